@@ -1,0 +1,77 @@
+"""lstmc: a compiler for LSTMs and other recurrent networks."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from lstmc.errors import Error
+
+if TYPE_CHECKING:
+    from lstmc import ir, nn, onnx_backend, ops, passes, testing, workloads
+    from lstmc.ir import Module, TensorType
+    from lstmc.ir.text.parser import parse
+    from lstmc.runtime.compilation import compile
+    from lstmc.runtime.differentiation import grad, value_and_grad, vjp
+    from lstmc.runtime.jit import jit, trace
+    from lstmc.runtime.loading import load
+    from lstmc.runtime.model import Model
+    from lstmc.runtime.stream import Stream
+    from lstmc.runtime.verification import verify
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Error",
+    "Model",
+    "Module",
+    "Stream",
+    "TensorType",
+    "compile",
+    "grad",
+    "ir",
+    "jit",
+    "load",
+    "nn",
+    "onnx_backend",
+    "ops",
+    "parse",
+    "passes",
+    "testing",
+    "trace",
+    "value_and_grad",
+    "verify",
+    "vjp",
+    "workloads",
+]
+
+# Names load on first use, so that `import lstmc` and `lstmc --help` stay quick.
+_SUBMODULES = ("ir", "nn", "onnx_backend", "ops", "passes", "testing", "torch", "workloads")
+_HOMES = {
+    "Model": "runtime.model",
+    "Module": "ir",
+    "Stream": "runtime.stream",
+    "TensorType": "ir",
+    "compile": "runtime.compilation",
+    "grad": "runtime.differentiation",
+    "jit": "runtime.jit",
+    "load": "runtime.loading",
+    "parse": "ir.text.parser",
+    "trace": "runtime.jit",
+    "value_and_grad": "runtime.differentiation",
+    "verify": "runtime.verification",
+    "vjp": "runtime.differentiation",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"lstmc.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'lstmc' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"lstmc.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

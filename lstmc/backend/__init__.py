@@ -1,0 +1,1 @@
+"""Ways to run a module: the interpreter, and the planner with its LLVM emitter."""

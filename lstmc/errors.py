@@ -1,0 +1,25 @@
+"""The exceptions that lstmc raises."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """A failure that the caller can mend. The message gives the cause and the remedy."""
+
+
+class IRError(Error):
+    """A node that breaks its op's type rule, or a graph that is not well formed."""
+
+
+class CheckError(Error):
+    """A `check` node whose condition was false at run time."""
+
+
+def suggestion(name: object, known: Iterable[str]) -> str:
+    """A clause to append to a message about an unknown name; empty if nothing is close."""
+    by_lower_case = {candidate.lower(): candidate for candidate in known}
+    close = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1)
+    return f" (did you mean {by_lower_case[close[0]]!r}?)" if close else ""

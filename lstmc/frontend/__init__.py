@@ -1,0 +1,1 @@
+"""Ways into the IR: the unrolled workload, ONNX files and traced Python functions."""

@@ -1,0 +1,94 @@
+"""What can be proved about a dimension from the ranges of its symbols. Every answer is conservative."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import TypeAlias
+
+from lstmc.ir import dims
+from lstmc.ir.dims import Application, Atom, Dim
+
+Interval: TypeAlias = tuple[float, float]
+Ranges: TypeAlias = Mapping[str, Interval]
+
+ANY_SIZE: Interval = (0, math.inf)
+
+# Each min or max doubles the cases to consider.
+_CASE_DEPTH = 6
+
+
+def interval(dim: Dim, ranges: Ranges) -> Interval:
+    """Plain interval arithmetic, which treats the terms as independent."""
+    low: float = 0
+    high: float = 0
+    for monomial, factor in dims.terms(dim):
+        term: Interval = (factor, factor)
+        for atom in monomial:
+            corners = [_times(a, b) for a in term for b in _atom_interval(atom, ranges)]
+            term = (min(corners), max(corners))
+        low, high = low + term[0], high + term[1]
+    return low, high
+
+
+def is_non_negative(dim: Dim, ranges: Ranges, depth: int = _CASE_DEPTH) -> bool:
+    """Stronger than `interval`: it sees that `T - min(T, 1)` and `T - T//2` are never negative."""
+    if interval(dim, ranges)[0] >= 0:
+        return True
+    applications = [
+        (monomial[0], factor)
+        for monomial, factor in dims.terms(dim)
+        if len(monomial) == 1 and isinstance(monomial[0], Application)
+    ]
+    if not applications or depth == 0:
+        return False
+    atom, factor = max(applications, key=lambda application: len(str(application[0])))
+    rest = dim - factor * dims.from_atom(atom)
+    if atom.function != "//":
+        cases = (is_non_negative(rest + factor * side, ranges, depth - 1) for side in (atom.left, atom.right))
+        return all(cases) if (atom.function == "min") == (factor > 0) else any(cases)
+    if not isinstance(divisor := atom.right, int):
+        return False
+    # left - (divisor - 1) <= divisor * (left // divisor) <= left, and an integer above -1 is at least 0.
+    extreme = atom.left - (divisor - 1) if factor > 0 else atom.left
+    return is_non_negative(rest * divisor + factor * extreme + divisor - 1, ranges, depth - 1)
+
+
+def is_increasing(dim: Dim) -> bool:
+    """Whether `dim` never shrinks when a symbol grows."""
+
+    def increasing(atom: Atom) -> bool:
+        if isinstance(atom, str):
+            return True
+        if atom.function == "//" and not isinstance(atom.right, int):
+            return False
+        return is_increasing(atom.left) and is_increasing(atom.right)
+
+    return all(
+        factor > 0
+        and all(map(increasing, monomial))
+        and (len(monomial) == 1 or all(_atom_interval(atom, {})[0] >= 0 for atom in monomial))
+        for monomial, factor in dims.terms(dim)
+        if monomial
+    )
+
+
+def _atom_interval(atom: Atom, ranges: Ranges) -> Interval:
+    if isinstance(atom, str):
+        return ranges.get(atom, ANY_SIZE)
+    (low, high), (other_low, other_high) = interval(atom.left, ranges), interval(atom.right, ranges)
+    if atom.function == "min":
+        return min(low, other_low), min(high, other_high)
+    if atom.function == "max":
+        return max(low, other_low), max(high, other_high)
+    if isinstance(atom.right, int):
+        return _floor_divide(low, atom.right), _floor_divide(high, atom.right)
+    return (0, high) if low >= 0 and other_low >= 0 else (-math.inf, math.inf)
+
+
+def _times(a: float, b: float) -> float:
+    return a * b if a and b else 0
+
+
+def _floor_divide(bound: float, divisor: int) -> float:
+    return bound // divisor if isinstance(bound, int) else bound

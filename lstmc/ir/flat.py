@@ -1,0 +1,51 @@
+"""A module as flat lists, for pickle, which would otherwise recurse along every chain of producers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lstmc.ir.builder import Builder
+from lstmc.ir.graph import Function
+from lstmc.ir.module import Module
+from lstmc.ir.sizes import Sizes
+
+
+def flatten(module: Module) -> dict[str, Any]:
+    bodies = dict.fromkeys(node.body for node in module.walk() if node.body)
+    functions = [*sorted(bodies, key=lambda function: function.depth), module.main]
+    position = {function: index for index, function in enumerate(functions)}
+
+    def flat(function: Function) -> tuple[Any, ...]:
+        number = {value: index for index, value in enumerate(function.users)}
+        nodes = [
+            (
+                node.op.name,
+                [number[operand] for operand in node.operands],
+                {**node.attrs, **({"body": position[node.body]} if node.body else {})},
+                node.results[0].name if node.results else "",
+                node.origin,
+            )
+            for node in function.nodes
+        ]
+        params = [(param.name, param.type) for param in function.params]
+        return function.name, params, nodes, [number[result] for result in function.results]
+
+    return {
+        "functions": [flat(function) for function in functions],
+        "outputs": module.output_names,
+        "constraints": module.constraints,
+    }
+
+
+def unflatten(flat: dict[str, Any]) -> Module:
+    sizes = Sizes(flat["constraints"])
+    functions: list[Function] = []
+    for function_name, params, nodes, results in flat["functions"]:
+        b = Builder(sizes)
+        values = [b.input(name, tensor) for name, tensor in params]
+        for op, operands, attrs, name, origin in nodes:
+            b.origin = origin
+            body = {"body": functions[attrs["body"]]} if "body" in attrs else {}
+            values += b.emit(op, [values[index] for index in operands], {**attrs, **body}, name=name)
+        functions.append(b.function([values[index] for index in results], function_name))
+    return Module(functions[-1], flat["outputs"], flat["constraints"])

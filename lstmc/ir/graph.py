@@ -1,0 +1,118 @@
+"""Values, nodes and functions: immutable, typed SSA. Only `Builder` makes them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from lstmc.ir.dims import Shape
+from lstmc.ir.types import Array, DType, TensorType
+
+if TYPE_CHECKING:
+    from lstmc.ir.ops.record import Op
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Value:
+    """A tensor: a result of `producer`, or a parameter if that is None. `name` is only a hint to readers."""
+
+    type: TensorType
+    producer: Node | None = None
+    name: str = ""
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def rank(self) -> int:
+        return len(self.type.shape)
+
+    @property
+    def constant(self) -> Array | None:
+        """The array, if this is the result of a `constant` node."""
+        return self.producer.attrs.get("value") if self.producer else None
+
+    def __repr__(self) -> str:
+        return f"<{self.name or (self.producer.op if self.producer else 'parameter')}: {self.type}>"
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Node:
+    """One application of an op. `origin` says where in the user's model it came from."""
+
+    op: Op
+    operands: tuple[Value, ...]
+    attrs: Mapping[str, Any]
+    results: tuple[Value, ...]
+    origin: str = ""
+
+    @property
+    def result(self) -> Value:
+        (only,) = self.results
+        return only
+
+    @property
+    def body(self) -> Function | None:
+        """The function that a `call`, `scan` or `fused` node runs."""
+        return self.attrs.get("body")
+
+    @property
+    def can_fail(self) -> bool:
+        """Such a node must run even if nothing uses its results."""
+        return self.op.can_fail or (self.body is not None and self.body.can_fail)
+
+    def __repr__(self) -> str:
+        return f"<{self.op} node{f' from {self.origin}' if self.origin else ''}>"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Function:
+    """A closed list of nodes, in an order in which they can run."""
+
+    name: str
+    params: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    results: tuple[Value, ...]
+
+    @cached_property
+    def can_fail(self) -> bool:
+        return any(node.can_fail for node in self.nodes)
+
+    @cached_property
+    def depth(self) -> int:
+        """How deeply bodies nest within this function."""
+        return max((node.body.depth + 1 for node in self.nodes if node.body), default=0)
+
+    @cached_property
+    def users(self) -> Mapping[Value, list[Node]]:
+        """The nodes that read each value, once per operand. Being a result of the function is no use."""
+        users: dict[Value, list[Node]] = {param: [] for param in self.params}
+        for node in self.nodes:
+            for operand in node.operands:
+                users[operand].append(node)
+            users.update((result, []) for result in node.results)
+        return users
+
+    def walk(self) -> Iterator[Node]:
+        """Every node, each followed by those of its body. A function with many callers is visited once."""
+        seen: set[Function] = set()
+        pending = [iter(self.nodes)]
+        while pending:
+            node = next(pending[-1], None)
+            if node is None:
+                pending.pop()
+                continue
+            yield node
+            if node.body and node.body not in seen:
+                seen.add(node.body)
+                pending.append(iter(node.body.nodes))
+
+    def __repr__(self) -> str:
+        return f"<function {self.name} of {len(self.nodes)} nodes>"

@@ -1,0 +1,69 @@
+"""Each function checks one kind of attribute and gives its canonical, immutable form."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from lstmc.errors import IRError
+from lstmc.ir.dims import Shape, as_dim
+from lstmc.ir.graph import Function
+from lstmc.ir.types import Array, as_dtype
+
+
+def integer(value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or abs(int(value)) >= 2**62:
+        raise IRError(f"expected an integer below 2**62, but found {value!r}")
+    return int(value)
+
+
+def integers(value: object) -> tuple[int, ...]:
+    return tuple(map(integer, _items(value)))
+
+
+def shape(value: object) -> Shape:
+    return tuple(map(as_dim, _items(value)))
+
+
+def flag(value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise IRError(f"expected true or false, but found {value!r}")
+    return bool(value)
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str):
+        raise IRError(f"expected a string, but found {value!r}")
+    return value
+
+
+def texts(value: object) -> tuple[str, ...]:
+    return tuple(map(text, _items(value)))
+
+
+def function(value: object) -> Function:
+    if not isinstance(value, Function):
+        raise IRError(f"expected a function, but found {value!r}")
+    return value
+
+
+def array(value: object) -> Array:
+    """Copies unless the data already lives in immutable bytes, so no caller can change a constant later."""
+    if not isinstance(value, np.ndarray | np.generic):
+        raise IRError(f"expected a NumPy array, but found {type(value).__name__}")
+    dtype = as_dtype(value.dtype)
+    owner: Any = value
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    is_frozen = type(value) is np.ndarray and isinstance(owner, bytes)
+    if is_frozen and value.dtype == dtype and value.flags.c_contiguous and value.flags.aligned:
+        return np.asarray(value)
+    return np.frombuffer(np.asarray(value, dtype).tobytes(), dtype).reshape(value.shape)
+
+
+def _items(value: object) -> Iterable[object]:
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        raise IRError(f"expected a list, but found {value!r}")
+    return value

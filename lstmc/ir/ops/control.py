@@ -1,0 +1,107 @@
+"""Ops that run a body, and run-time checks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from lstmc.errors import CheckError
+from lstmc.ir.dims import Dim, as_dim
+from lstmc.ir.graph import Function, Node, Value
+from lstmc.ir.ops import attributes
+from lstmc.ir.ops.record import Batch, Kind, Op, expect
+from lstmc.ir.sizes import Sizes
+from lstmc.ir.types import BOOL, Array, TensorType
+
+T = TypeVar("T")
+
+# Exported C code returns these numbers, so they never change. Sizes are checked on entry, not by a node.
+ERROR_CODES = {"size": 1, "length": 2, "index": 3, "condition": 4}
+
+
+def _call_type(sizes: Sizes, *operands: TensorType, body: Function) -> list[TensorType]:
+    expect(len(operands) == len(body.params), f"the body takes {len(body.params)} operands")
+    for index, (operand, param) in enumerate(zip(operands, body.params, strict=True)):
+        if not sizes.match_types(operand, param.type):
+            expect(False, f"the body's parameter {index} is {param.type}, but it is given {operand}")
+    return [result.type for result in body.results]
+
+
+CALL = Op("call", Kind.STRUCTURE, arity=None, infer=_call_type, attributes={"body": attributes.function})
+
+# It means what a call means, and tells the planner that the body is one kernel.
+FUSED = Op("fused", Kind.STRUCTURE, arity=None, infer=_call_type, attributes={"body": attributes.function})
+
+
+def _scan_type(
+    sizes: Sizes, *operands: TensorType, consts: int, carries: int, length: Dim, reverse: bool, body: Function
+) -> list[TensorType]:
+    fixed = consts + carries
+    expect(min(consts, carries) >= 0 and fixed <= len(operands), "consts and carries exceed the operands")
+    expect(carries <= len(body.results), f"the body must return the {carries} carries first")
+    expect(sizes.assume_at_least(length, 0), f"the length {length} is negative")
+    for x in operands[fixed:]:
+        expect(x.rank > 0 and sizes.match(x.shape[0], length), f"{x} has no leading axis of {length} steps")
+    steps = [x.with_shape(x.shape[1:]) for x in operands[fixed:]]
+    results = _call_type(sizes, *operands[:fixed], *steps, body=body)
+    for index, (before, after) in enumerate(zip(operands[consts:fixed], results, strict=False)):
+        expect(sizes.match_types(before, after), f"carry {index} starts as {before}, but becomes {after}")
+    return [*operands[consts:fixed], *(y.with_shape((length, *y.shape)) for y in results[carries:])]
+
+
+# (consts, carries, xs) -> (carries, ys), with a body of (consts, carries, x) -> (carries, y).
+# With `reverse` the steps run from last to first; ys[t] still belongs to xs[t].
+SCAN = Op(
+    "scan",
+    Kind.STRUCTURE,
+    arity=None,
+    infer=_scan_type,
+    attributes={
+        "consts": attributes.integer,
+        "carries": attributes.integer,
+        "length": as_dim,
+        "reverse": attributes.flag,
+        "body": attributes.function,
+    },
+)
+
+
+def split_scan_inputs(scan: Node, items: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
+    """Anything that lines up with a scan's operands, or its body's parameters, as (consts, carries, xs)."""
+    consts, fixed = scan.attrs["consts"], scan.attrs["consts"] + scan.attrs["carries"]
+    return list(items[:consts]), list(items[consts:fixed]), list(items[fixed:])
+
+
+def split_scan_outputs(scan: Node, items: Sequence[T]) -> tuple[list[T], list[T]]:
+    """Anything that lines up with a scan's results, or its body's, as (carries, ys)."""
+    return list(items[: scan.attrs["carries"]]), list(items[scan.attrs["carries"] :])
+
+
+def _check_type(sizes: Sizes, condition: TensorType, value: TensorType, code: str, message: str) -> TensorType:
+    expect(condition.dtype == BOOL, "the condition must be bool")
+    expect(code in ERROR_CODES, f"the code must be one of {', '.join(ERROR_CODES)}")
+    return value
+
+
+def _check(condition: Array, value: Array, code: str, message: str) -> Array:
+    if not condition.all():
+        raise CheckError(message)
+    return value
+
+
+def _batch_check(batch: Batch) -> Value:
+    return batch.b.apply(batch.node.op, *batch.all_stacked(), **batch.node.attrs)
+
+
+# Gives its second operand if every element of the first is true.
+CHECK = Op(
+    "check",
+    Kind.CHECK,
+    arity=2,
+    infer=_check_type,
+    evaluate=_check,
+    attributes={"code": attributes.text, "message": attributes.text},
+    derivative=lambda back, _: back.cotangent,
+    batch=_batch_check,
+    can_fail=True,
+)

@@ -1,0 +1,101 @@
+"""Gather and scatter along one axis.
+
+They are total: outside `[0, size)` a gather reads zero and a scatter does nothing. A frontend that wants
+an error, or negative indices, says so with `Builder.checked_indices`.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from lstmc.ir.graph import Value
+from lstmc.ir.ops import attributes
+from lstmc.ir.ops.record import Backward, Batch, Kind, Op, expect
+from lstmc.ir.ops.views import expect_axis, splice
+from lstmc.ir.sizes import Sizes
+from lstmc.ir.types import BOOL, INT64, Array, TensorType
+
+
+def _gather_type(sizes: Sizes, x: TensorType, indices: TensorType, axis: int) -> TensorType:
+    expect_axis(x, axis)
+    expect(indices.dtype == INT64, "the indices must be int64")
+    return x.with_shape(splice(x.shape, axis, *indices.shape))
+
+
+def _with_spare_row(x: Array, indices: Array, axis: int) -> tuple[Array, Array]:
+    """`x` with a row of zeros appended, and `indices` with those out of range sent to it."""
+    size = x.shape[axis]
+    spare = np.zeros((*x.shape[:axis], 1, *x.shape[axis + 1 :]), x.dtype)
+    return np.concatenate([x, spare], axis), np.where((indices >= 0) & (indices < size), indices, size)
+
+
+def _gather_derivative(back: Backward, _: int) -> Value:
+    x, indices = back.operands
+    return back.b.scatter(back.b.zeros(x.type), indices, back.cotangent, back.attrs["axis"], add=True)
+
+
+def _batch_gather(batch: Batch) -> Value | None:
+    b, axis = batch.b, batch.node.attrs["axis"]
+    if all(batch.stacked):
+        return None
+    if batch.stacked[0]:
+        return b.gather(batch.operands[0], batch.operands[1], axis + 1)
+    return b.move_axis(b.gather(batch.operands[0], batch.operands[1], axis), axis, 0)
+
+
+GATHER = Op(
+    "gather",
+    Kind.INDEXING,
+    arity=2,
+    infer=_gather_type,
+    evaluate=lambda x, indices, axis: np.take(*_with_spare_row(x, indices, axis), axis),
+    attributes={"axis": attributes.integer},
+    derivative=_gather_derivative,
+    batch=_batch_gather,
+)
+
+
+def _scatter_type(
+    sizes: Sizes, x: TensorType, indices: TensorType, updates: TensorType, axis: int, add: bool
+) -> TensorType:
+    wanted = _gather_type(sizes, x, indices, axis)
+    expect(sizes.match_types(updates, wanted), f"the updates must be {wanted}")
+    expect(not add or x.dtype != BOOL, "bool values cannot be added")
+    return x
+
+
+def _scatter(x: Array, indices: Array, updates: Array, axis: int, add: bool) -> Array:
+    result, indices = _with_spare_row(x, indices, axis)
+    before = (slice(None),) * axis
+    for position in np.ndindex(indices.shape):
+        row: Any = (*before, indices[position])
+        update = updates[before + position]
+        result[row] = result[row] + update if add else update
+    return result[(*before, slice(-1))]
+
+
+def _scatter_derivative(back: Backward, index: int) -> Value:
+    b, g, axis, add = back.b, back.cotangent, back.attrs["axis"], back.attrs["add"]
+    x, indices, updates = back.operands
+    if index == 0:
+        return g if add else b.scatter(g, indices, b.zeros(updates.type), axis)
+    if not add:
+        # An update that a later one overwrote has no effect.
+        order = b.reshape(b.iota(indices.type.size), indices.shape)
+        last = b.scatter(b.zeros(TensorType((x.shape[axis],), INT64)), indices, order, 0)
+        indices = b.select(b.eq(b.gather(last, indices, 0), order), indices, -1)
+    return b.gather(g, indices, axis)
+
+
+# Updates apply in row-major order of the indices, so of two that collide the later wins.
+SCATTER = Op(
+    "scatter",
+    Kind.INDEXING,
+    arity=3,
+    infer=_scatter_type,
+    evaluate=_scatter,
+    attributes={"axis": attributes.integer, "add": attributes.flag},
+    derivative=_scatter_derivative,
+)

@@ -1,0 +1,124 @@
+"""The record that holds all that the compiler knows about one op."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from lstmc.errors import IRError, suggestion
+from lstmc.ir.dims import Dim
+from lstmc.ir.graph import Node, Value
+from lstmc.ir.types import TensorType
+
+if TYPE_CHECKING:
+    from lstmc.ir.builder import Builder
+
+
+class Kind(enum.Enum):
+    SOURCE = "source"  # has no operands
+    ELEMENTWISE = "elementwise"  # operands broadcast as in NumPy
+    VIEW = "view"  # rearranges one operand in a way that strides can usually express
+    CONCATENATION = "concatenation"
+    REDUCTION = "reduction"
+    CONTRACTION = "contraction"
+    INDEXING = "indexing"  # gather and scatter
+    CHECK = "check"
+    STRUCTURE = "structure"  # runs a body
+
+
+class Precision(enum.Enum):
+    """How `mixed_precision` treats an op, unless a policy says otherwise."""
+
+    ALWAYS = "always"
+    FOLLOW = "follow"
+    NEVER = "never"
+
+
+@dataclass(frozen=True)
+class Backward:
+    """What a derivative rule works from. All values belong to the builder `b`, or can be captured by it."""
+
+    b: Builder
+    operands: Sequence[Value]
+    attrs: Mapping[str, Any]
+    result: Value
+    cotangent: Value
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A request to run `node` for `length` steps at once. A `stacked` operand has a new leading axis."""
+
+    b: Builder
+    node: Node
+    operands: Sequence[Value]
+    stacked: Sequence[bool]
+    length: Dim
+
+    def all_stacked(self) -> list[Value]:
+        return [
+            operand if stacked else self.b.broadcast(operand, (self.length, *operand.shape))
+            for operand, stacked in zip(self.operands, self.stacked, strict=True)
+        ]
+
+
+Derivative: TypeAlias = Callable[[Backward, int], Value | None]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Op:
+    """An op compares equal to its name, so a pass may write `node.op == "tanh"`.
+
+    arity: the number of operands, or None for any.
+    infer: `(sizes, *operand types, **attrs)` to the result type or types; raises `IRError`.
+    evaluate: `(*arrays, **attrs)` to the result, with dimensions in `attrs` already integers. The caller
+        rounds it to the result type. None where `lstmc.ir.evaluate` has to supply a body or a context.
+    attributes: for each attribute, the function that checks it and gives its canonical form.
+    derivative: the cotangent of the float operand at an index, in that operand's type, or None for zero.
+    batch: the stacked result, or None where the op has no stacked form for those operands.
+    cost: rough machine instructions per element, for fusion and for threading.
+    """
+
+    name: str
+    kind: Kind
+    arity: int | None
+    infer: Callable[..., TensorType | Sequence[TensorType]]
+    evaluate: Callable[..., Any] | None = None
+    attributes: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
+    derivative: Derivative | None = None
+    batch: Callable[[Batch], Value | None] | None = None
+    precision: Precision = Precision.FOLLOW
+    cost: int = 1
+    commutative: bool = False
+    can_fail: bool = False
+
+    def __post_init__(self) -> None:
+        OPS[self.name] = self
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or self.name == other
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+OPS: dict[str, Op] = {}
+
+
+def lookup(op: Op | str) -> Op:
+    if isinstance(op, Op):
+        return op
+    if op not in OPS:
+        raise IRError(f"there is no op named {op!r}{suggestion(op, OPS)}")
+    return OPS[op]
+
+
+def expect(condition: bool, complaint: str) -> None:
+    """For type rules. The builder adds the op, its operand types and the node's origin to the message."""
+    if not condition:
+        raise IRError(complaint)

@@ -1,0 +1,138 @@
+"""Reductions, which drop the axes that they reduce, and the matrix product."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from lstmc.ir import dims
+from lstmc.ir.graph import Value
+from lstmc.ir.ops import attributes, elementwise
+from lstmc.ir.ops.record import Backward, Batch, Derivative, Kind, Op, Precision, expect
+from lstmc.ir.ops.views import expect_axis
+from lstmc.ir.sizes import Sizes
+from lstmc.ir.types import BOOL, FLOAT64, Array, DType, TensorType, as_dtype, computation_dtype, is_float
+
+# For each reduction, the elementwise op that it folds with and its value over no elements.
+FOLDS: dict[Op, tuple[Op, Callable[[DType], float]]] = {}
+
+
+def _reduction_type(sizes: Sizes, x: TensorType, axes: tuple[int, ...]) -> TensorType:
+    expect(x.dtype != BOOL, "it takes numbers; cast the operand")
+    expect(list(axes) == sorted(set(axes)), "the axes must be in increasing order, each once")
+    for axis in axes:
+        expect_axis(x, axis)
+    return x.with_shape(size for axis, size in enumerate(x.shape) if axis not in axes)
+
+
+def _batch_reduction(batch: Batch) -> Value:
+    return batch.b.apply(batch.node.op, *batch.operands, axes=[axis + 1 for axis in batch.node.attrs["axes"]])
+
+
+def _reduction(
+    name: str, fold: Op, meaning: np.ufunc, identity: Callable[[DType], float], derivative: Derivative
+) -> Op:
+    def evaluate(x: Array, axes: tuple[int, ...]) -> Any:
+        wide = x.astype(FLOAT64) if is_float(x.dtype) else x
+        return meaning.reduce(wide, axes, dtype=wide.dtype, initial=identity(x.dtype))
+
+    op = Op(
+        name,
+        Kind.REDUCTION,
+        arity=1,
+        infer=_reduction_type,
+        evaluate=evaluate,
+        attributes={"axes": attributes.integers},
+        derivative=derivative,
+        batch=_batch_reduction,
+        precision=Precision.NEVER,
+    )
+    FOLDS[op] = fold, identity
+    return op
+
+
+def _restored(back: Backward, reduced: Value) -> Value:
+    return back.b.expand_dims(reduced, *back.attrs["axes"])
+
+
+def _sum_derivative(back: Backward, _: int) -> Value:
+    return back.b.broadcast(_restored(back, back.cotangent), back.operands[0].shape)
+
+
+def _extreme_derivative(back: Backward, _: int) -> Value:
+    """Elements that tie share the cotangent evenly."""
+    b, x = back.b, back.operands[0]
+    hits = b.eq(x, _restored(back, back.result))
+    ties = b.reduce_sum(b.cast(hits, x.dtype), back.attrs["axes"])
+    return b.select(hits, _restored(back, b.div(back.cotangent, ties)), 0)
+
+
+def _product_derivative(back: Backward, _: int) -> Value:
+    """The product of the other elements, found without dividing by a zero."""
+    b, x, axes = back.b, back.operands[0], back.attrs["axes"]
+    is_zero = b.eq(x, 0)
+    non_zero, zero_count = b.select(is_zero, 1, x), b.cast(is_zero, "int64")
+    others = b.div(b.reduce_prod(non_zero, axes, keepdims=True), non_zero)
+    no_other_zero = b.eq(b.reduce_sum(zero_count, axes, keepdims=True), zero_count)
+    return b.mul(_restored(back, back.cotangent), b.select(no_other_zero, others, 0))
+
+
+def _lowest(dtype: DType) -> float:
+    return -np.inf if is_float(dtype) else np.iinfo(dtype).min
+
+
+def _highest(dtype: DType) -> float:
+    return np.inf if is_float(dtype) else np.iinfo(dtype).max
+
+
+REDUCE_SUM = _reduction("reduce_sum", elementwise.ADD, np.add, lambda _: 0, _sum_derivative)
+REDUCE_PROD = _reduction("reduce_prod", elementwise.MUL, np.multiply, lambda _: 1, _product_derivative)
+REDUCE_MAX = _reduction("reduce_max", elementwise.MAXIMUM, np.maximum, _lowest, _extreme_derivative)
+REDUCE_MIN = _reduction("reduce_min", elementwise.MINIMUM, np.minimum, _highest, _extreme_derivative)
+
+
+def _matmul_type(sizes: Sizes, left: TensorType, right: TensorType, dtype: DType) -> TensorType:
+    expect(left.dtype == right.dtype and is_float(left.dtype), "it takes two floats of one type")
+    wide = computation_dtype(left.dtype)
+    expect(dtype in (left.dtype, wide), f"the result cannot be {dtype}; it accumulates in {wide}")
+    expect(left.rank >= 1 and right.rank >= 2, "the left operand needs one axis or more, the right two")
+    if right.rank > 2:
+        same = left.rank == right.rank and sizes.match_shapes(left.shape[:-2], right.shape[:-2])
+        expect(same, "the leading axes differ")
+    inner = left.shape[-1], right.shape[-2]
+    expect(sizes.match(*inner), f"the inner sizes {inner[0]} and {inner[1]} differ")
+    return TensorType((*left.shape[:-1], right.shape[-1]), dtype)
+
+
+def _matmul_derivative(back: Backward, index: int) -> Value:
+    b, g = back.b, back.cotangent
+    left, right = (b.cast(operand, g.dtype) for operand in back.operands)
+    if index == 0:
+        return b.cast(b.matmul(g, b.swap_axes(right, -1, -2)), back.operands[0].dtype)
+    if right.rank == 2:
+        left, g = (b.reshape(x, (dims.product(x.shape[:-1]), x.shape[-1])) for x in (left, g))
+    return b.cast(b.matmul(b.swap_axes(left, -1, -2), g), back.operands[1].dtype)
+
+
+def _batch_matmul(batch: Batch) -> Value | None:
+    """Only a shared matrix gains from stacking: it is then read once for all the steps."""
+    if batch.stacked[1] or batch.operands[1].rank > 2:
+        return None
+    return batch.b.apply(batch.node.op, *batch.operands, **batch.node.attrs)
+
+
+# [..., K] x [K, N], or [..., M, K] x [..., K, N] with equal leading axes. It accumulates in float32 or
+# wider, and rounds once to `dtype`.
+MATMUL = Op(
+    "matmul",
+    Kind.CONTRACTION,
+    arity=2,
+    infer=_matmul_type,
+    evaluate=lambda left, right, dtype: left.astype(FLOAT64) @ right.astype(FLOAT64),
+    attributes={"dtype": as_dtype},
+    derivative=_matmul_derivative,
+    batch=_batch_matmul,
+    precision=Precision.ALWAYS,
+)

@@ -1,0 +1,139 @@
+"""Module to text. The parser reads it back to an equal module."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from lstmc.ir import ops
+from lstmc.ir.graph import Function, Node, Value
+from lstmc.ir.module import Module
+from lstmc.ir.types import Array, computation_dtype, is_float
+
+FORMAT_VERSION = 1
+LARGEST_INLINE_CONSTANT = 64
+
+# Large constants print as a digest of their content. While such an array lives, text that names it parses
+# without a weights file; as the key is the content, it cannot resolve to the wrong numbers.
+printed_weights: weakref.WeakValueDictionary[str, Array] = weakref.WeakValueDictionary()
+
+_PLAIN_NAME = re.compile(r"[A-Za-z0-9_.]+")
+
+
+def print_module(module: Module) -> str:
+    return "\n".join(Printer(module).lines()) + "\n"
+
+
+def quoted(name: str) -> str:
+    return name if _PLAIN_NAME.fullmatch(name) else json.dumps(name)
+
+
+class Names:
+    """Distinct names within one function: the hint where there is one, and otherwise a number."""
+
+    def __init__(self) -> None:
+        self._given: dict[object, str] = {}
+        self._taken: set[str] = set()
+        self._next: dict[str, int] = {}
+
+    def define(self, thing: object, hint: str, *, exact: bool = False) -> str:
+        name = hint
+        while not exact and (not name or name in self._taken):
+            number = self._next.get(hint, 1 if hint else 0)
+            self._next[hint] = number + 1
+            name = f"{hint}.{number}" if hint else str(number)
+        self._taken.add(name)
+        self._given[thing] = quoted(name)
+        return self._given[thing]
+
+    def __getitem__(self, thing: object) -> str:
+        return self._given[thing]
+
+
+class Printer:
+    """After `lines`, `weights` holds the constants that the text refers to, and `values` each value's name."""
+
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        self.weights: dict[str, Array] = {}
+        self.values: dict[Value, str] = {}
+        self._functions = Names()
+
+    def lines(self) -> Iterator[str]:
+        yield f"lir {FORMAT_VERSION}"
+        for constraint in self.module.constraints:
+            yield f"require {constraint}"
+        self._functions.define(self.module.main, "main")
+        for function in self.module.functions:
+            is_main = function is self.module.main
+            name = "main" if is_main else self._functions.define(function, function.name)
+            yield ""
+            yield from self._function(function, f"func @{name}", "", Names(), is_main=is_main)
+
+    def _function(
+        self, function: Function, head: str, indent: str, names: Names, *, is_main: bool = False
+    ) -> Iterator[str]:
+        params = [f"{self._define(names, param, exact=is_main)}: {param.type}" for param in function.params]
+        if sum(map(len, params)) > 100:
+            yield f"{indent}{head}("
+            yield from (f"{indent}    {param}," for param in params)
+            yield f"{indent}) {{"
+        else:
+            yield f"{indent}{head}({', '.join(params)}) {{"
+        for node in function.nodes:
+            yield from self._node(node, indent + "  ", names)
+        results = [f"%{names[result]}" for result in function.results]
+        if is_main:
+            results = [f"{quoted(n)} = {r}" for n, r in zip(self.module.output_names, results, strict=True)]
+        yield f"{indent}  return {', '.join(results)}".rstrip()
+        yield f"{indent}}}"
+
+    def _node(self, node: Node, indent: str, names: Names) -> Iterator[str]:
+        operands = ", ".join(f"%{names[operand]}" for operand in node.operands)
+        results = ", ".join(self._define(names, result) for result in node.results)
+        attrs = ", ".join(f"{key}={self._attribute(x)}" for key, x in node.attrs.items() if key != "body")
+        types = ", ".join(str(result.type) for result in node.results)
+        callee = f"@{self._functions[node.body]}" if node.op is ops.CALL else ""
+        parts = [results and f"{results} =", node.op.name, callee, operands, attrs and f"{{{attrs}}}"]
+        line = " ".join(filter(None, [*parts, types and f": {types}"]))
+        if node.body and not callee:
+            yield from self._function(node.body, f"{line} body", indent, names)
+        else:
+            yield indent + line
+
+    def _define(self, names: Names, value: Value, *, exact: bool = False) -> str:
+        # A number is the printer's own name, not a hint: keeping it would leave gaps after a rewrite.
+        hint = value.name if exact or not value.name.isdigit() else ""
+        self.values[value] = f"%{names.define(value, hint, exact=exact)}"
+        return self.values[value]
+
+    def _attribute(self, value: Any) -> str:
+        if isinstance(value, np.ndarray):
+            return self._array(value)
+        if isinstance(value, tuple):
+            return f"[{', '.join(map(self._attribute, value))}]"
+        return json.dumps(value) if isinstance(value, bool | str) else str(value)
+
+    def _array(self, array: Array) -> str:
+        if array.size <= LARGEST_INLINE_CONSTANT:
+            return _literal(array) if array.size else "[]"
+        digest = hashlib.sha256(f"{array.dtype}{array.shape}".encode())
+        digest.update(array.reshape(-1).view(np.uint8).data)
+        key = digest.hexdigest()[:16]
+        self.weights[key] = printed_weights[key] = array
+        return f'weights("{key}")'
+
+
+def _literal(array: Array) -> str:
+    if array.ndim:
+        return f"[{', '.join(_literal(array[index, ...]) for index in range(len(array)))}]"
+    if not is_float(array.dtype):
+        return json.dumps(array.item())
+    number = array.astype(computation_dtype(array.dtype))[()]
+    return "-nan" if np.isnan(number) and np.signbit(number) else str(number)

@@ -1,0 +1,111 @@
+"""Tensor types and element types."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from lstmc.errors import IRError
+from lstmc.ir import dims
+from lstmc.ir.dims import Dim, Shape
+from lstmc.limits import MAX_RANK, MAX_TENSOR_BYTES
+
+Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+
+BOOL: DType = np.dtype("bool")
+INT32: DType = np.dtype("int32")
+INT64: DType = np.dtype("int64")
+FLOAT16: DType = np.dtype("float16")
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+FLOAT32: DType = np.dtype("float32")
+FLOAT64: DType = np.dtype("float64")
+
+NARROW_FLOATS = (FLOAT16, BFLOAT16)
+FLOATS = (*NARROW_FLOATS, FLOAT32, FLOAT64)
+INTEGERS: tuple[DType, ...] = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
+NUMBERS = (*FLOATS, *INTEGERS)
+DTYPES = (*NUMBERS, BOOL)
+
+_CANONICAL = {dtype: dtype for dtype in DTYPES}
+
+
+def as_dtype(value: object) -> DType:
+    try:
+        if value is not None:
+            return _CANONICAL[np.dtype(value).newbyteorder("=")]  # type: ignore[call-overload]
+    except (TypeError, KeyError, ValueError, SyntaxError):
+        pass
+    raise IRError(f"the element type {value} is not supported; use one of {', '.join(map(str, DTYPES))}")
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype in FLOATS
+
+
+def is_integer(dtype: DType) -> bool:
+    return dtype.kind in "iu"
+
+
+def computation_dtype(dtype: DType) -> DType:
+    """Narrow floats are a storage format: arithmetic on them is done in float32, then rounded."""
+    return FLOAT32 if dtype in NARROW_FLOATS else dtype
+
+
+def shape_text(shape: Iterable[object]) -> str:
+    return f"[{', '.join(map(str, shape))}]"
+
+
+@dataclass(frozen=True, init=False, slots=True, repr=False)
+class TensorType:
+    """A shape and an element type, as in `TensorType(("T", "B", 16), "float32")`."""
+
+    shape: Shape
+    dtype: DType
+    is_static: bool = field(compare=False)
+
+    def __init__(self, shape: Iterable[Dim | str], dtype: object = "float32") -> None:
+        if isinstance(shape, str) or not isinstance(shape, Iterable):
+            raise IRError(f"a shape is a sequence of sizes such as ('T', 16), not {shape!r}")
+        sizes = tuple(size if type(size) is int else dims.as_dim(size) for size in shape)
+        known = [size for size in sizes if isinstance(size, int)]
+        object.__setattr__(self, "shape", sizes)
+        object.__setattr__(self, "dtype", as_dtype(dtype))
+        object.__setattr__(self, "is_static", len(known) == len(sizes))
+        if len(sizes) > MAX_RANK:
+            raise IRError(f"a tensor has {len(sizes)} axes, but the limit is {MAX_RANK}")
+        if min(known, default=0) < 0:
+            raise IRError(f"the shape {shape_text(sizes)} has a negative size")
+        if math.prod(filter(None, known)) * self.dtype.itemsize > MAX_TENSOR_BYTES:
+            raise IRError(f"a tensor of type {self} is over the limit of {MAX_TENSOR_BYTES >> 30} GiB")
+
+    @classmethod
+    def of(cls, array: Array) -> TensorType:
+        return cls(array.shape, array.dtype)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Dim:
+        return dims.product(self.shape)
+
+    def with_shape(self, shape: Iterable[Dim]) -> TensorType:
+        return TensorType(shape, self.dtype)
+
+    def with_dtype(self, dtype: object) -> TensorType:
+        return TensorType(self.shape, dtype)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{shape_text(self.shape)}"
+
+    def __repr__(self) -> str:
+        shape = tuple(size if isinstance(size, int) else str(size) for size in self.shape)
+        return f"TensorType({shape}, {str(self.dtype)!r})"

@@ -1,0 +1,8 @@
+"""Limits far above real use, so that a damaged or hostile model is refused before it exhausts memory."""
+
+MAX_TENSOR_BYTES = 2**34
+MAX_NODES = 2_000_000
+MAX_NESTING = 32
+MAX_UNROLL = 100_000
+MAX_RANK = 16
+MAX_SIZE_TEXT = 2_000  # characters in one symbolic size, which repeated products would grow without bound

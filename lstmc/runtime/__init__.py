@@ -1,0 +1,1 @@
+"""Compiled models and everything that calls them."""
