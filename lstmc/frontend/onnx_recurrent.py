@@ -1,0 +1,193 @@
+"""ONNX's LSTM, GRU and RNN operators, over IR values. The onnx package is not needed for them."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from lstmc.errors import IRError, suggestion
+from lstmc.frontend import activations, cells
+from lstmc.frontend.cells import Activation, Cell, Weights
+from lstmc.ir import ops
+from lstmc.ir.builder import Builder
+from lstmc.ir.dims import Dim
+from lstmc.ir.graph import Value
+from lstmc.ir.types import is_float, shape_text
+
+_SHARED = ("activation_alpha", "activation_beta", "activations", "clip", "direction", "hidden_size", "layout")
+ATTRIBUTES = {"LSTM": (*_SHARED, "input_forget"), "GRU": (*_SHARED, "linear_before_reset"), "RNN": _SHARED}
+
+# Where each of the cell's gates lies in ONNX's order, which is i, o, f, c for an LSTM and z, r, h for a GRU.
+GATE_ORDER = {"LSTM": (0, 2, 3, 1), "GRU": (1, 0, 2), "RNN": (0,)}
+_PEEPHOLE_ORDER = (0, 2, 1)
+
+_DEFAULT_ACTIVATIONS = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}
+_REVERSED = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
+
+# Each function with the defaults of the alpha and beta that it takes. None means that there is no default.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float | None, ...]]] = {
+    "relu": (Builder.relu, ()),
+    "tanh": (Builder.tanh, ()),
+    "sigmoid": (Builder.sigmoid, ()),
+    "softsign": (activations.softsign, ()),
+    "softplus": (activations.softplus, ()),
+    "leakyrelu": (activations.leaky_relu, (0.01,)),
+    "thresholdedrelu": (activations.thresholded_relu, (1.0,)),
+    "elu": (activations.elu, (1.0,)),
+    "affine": (activations.affine, (1.0, 0.0)),
+    "hardsigmoid": (activations.hard_sigmoid, (0.2, 0.5)),
+    "scaledtanh": (activations.scaled_tanh, (None, None)),
+}
+
+
+def recurrent_operator(
+    b: Builder,
+    kind: str,
+    inputs: Sequence[Value | None],
+    attributes: Mapping[str, Any],
+    *,
+    state_outputs: Sequence[Collection[str]] = ((), ()),
+) -> list[Value]:
+    """(X, W, R, B, sequence_lens, initial_h, initial_c, P) -> (Y, Y_h, Y_c), the cell parts for an LSTM only.
+
+    `kind` is "LSTM", "GRU" or "RNN". Optional inputs may be None or left off. An empty sequence gives a zero
+    state, unless the caller carries one of the module outputs that `state_outputs` names for Y_h and for Y_c.
+    """
+    if unknown := [name for name in attributes if name not in ATTRIBUTES[kind]]:
+        raise IRError(f"{kind} has no attribute {unknown[0]!r}{suggestion(unknown[0], ATTRIBUTES[kind])}")
+    attributes = {name: value for name, value in attributes.items() if value is not None}
+    x, w, r, bias, lengths, initial_h, initial_c, peepholes = [*inputs, *[None] * (8 - len(inputs))]
+    if not (x and w and r):
+        raise IRError(f"{kind} needs the inputs X, W and R")
+    if not is_float(x.dtype) or x.rank != 3 or r.rank != 3:
+        raise IRError(f"X and R must be floats with three axes, but are {x.type} and {r.type}")
+    reverses = _REVERSED[_choice(attributes, "direction", list(_REVERSED))]
+    batch_first = _choice(attributes, "layout", [0, 1])
+    x = b.swap_axes(x, 0, 1) if batch_first else x
+    (steps, batch, features), directions = b.shape(x), len(reverses)
+    units = _number(attributes, "hidden_size", numbers.Integral, b.shape(r)[2])
+    rows = len(GATE_ORDER[kind]) * units
+    state_shape = (batch, directions, units) if batch_first else (directions, batch, units)
+    for name, value, shape in (
+        ("R", r, (directions, rows, units)),
+        ("W", w, (directions, rows, features)),
+        ("B", bias, (directions, 2 * rows)),
+        ("initial_h", initial_h, state_shape),
+        ("initial_c", initial_c, state_shape),
+        ("P", peepholes, (directions, 3 * units)),
+    ):
+        if value and not (value.dtype == x.dtype and b.sizes.match_shapes(b.shape(value), shape)):
+            raise IRError(
+                f"{name} is {value.type}, but must be {x.dtype}{shape_text(shape)} for an input size of {features}, "
+                f"a hidden_size of {units} and {directions} direction{'s' * (directions > 1)}"
+            )
+
+    mask = cells.step_mask(b, lengths, x, "sequence_lens") if lengths else None
+    initial = [initial_h, initial_c] if kind == "LSTM" else [initial_h]
+    runs = []
+    for index, functions in enumerate(_activations(kind, attributes, directions)):
+        cell = _cell(b, kind, _weights(b, kind, index, w, r, bias, peepholes), functions, attributes)
+        state = [b.index(s, batch_first, index) if s else b.full((batch, units), 0, x.dtype) for s in initial]
+        runs.append(cells.run_cell(b, cell, x, state, mask=mask, reverse=reverses[index]))
+
+    y = b.stack([y for y, _ in runs], 1)
+    results = [b.move_axis(y, 2, 0) if batch_first else y]
+    for part, (given, outputs) in enumerate(zip(initial, state_outputs, strict=False)):
+        finals = [final[part] for _, final in runs]
+        if given:
+            finals = [_zero_if_empty(b, final, steps, lengths, outputs) for final in finals]
+        results.append(b.stack(finals, batch_first))
+    return [b.cast(result, x.dtype) for result in results]
+
+
+def _zero_if_empty(b: Builder, state: Value, steps: Dim, lengths: Value | None, outputs: Collection[str]) -> Value:
+    if not lengths and b.sizes.at_least(steps, 1):
+        return state
+    keep = b.gt(b.expand_dims(lengths, 1) if lengths else b.dim(steps), 0)
+    if outputs:
+        keep = b.or_(keep, b.apply(ops.CARRIED, outputs=sorted(outputs)))
+    return b.select(keep, state, 0)
+
+
+def _weights(
+    b: Builder, kind: str, direction: int, w: Value, r: Value, bias: Value | None, peepholes: Value | None
+) -> Weights:
+    def reordered(x: Value, order: Sequence[int] = GATE_ORDER[kind]) -> Value:
+        gates = b.split(x, 0, len(order))
+        return b.concat([gates[index] for index in order])
+
+    biases = [reordered(half) for half in b.split(b.index(bias, 0, direction), 0, 2)] if bias else []
+    return Weights(
+        reordered(b.index(w, 0, direction)),
+        reordered(b.index(r, 0, direction)),
+        *biases,
+        **({"peepholes": reordered(b.index(peepholes, 0, direction), _PEEPHOLE_ORDER)} if peepholes else {}),
+    )
+
+
+def _cell(b: Builder, kind: str, weights: Weights, functions: list[Activation], attributes: Mapping[str, Any]) -> Cell:
+    limit = _number(attributes, "clip", numbers.Real, None)
+    if limit is not None and not limit > 0:
+        raise IRError(f"clip must be above zero, but is {limit}; leave it out for no clipping")
+
+    def clipped(function: Activation) -> Activation:
+        return function if limit is None else lambda b, x: function(b, b.clip(x, -limit, limit))
+
+    if kind == "RNN":
+        return cells.rnn_cell(b, weights, activation=clipped(functions[0]))
+    gate, candidate = map(clipped, functions[:2])
+    if kind == "GRU":
+        reset_after = _number(attributes, "linear_before_reset", numbers.Integral, 0) != 0
+        return cells.gru_cell(b, weights, gate=gate, candidate=candidate, reset_after=reset_after)
+    coupled = _number(attributes, "input_forget", numbers.Integral, 0) != 0
+    return cells.lstm_cell(b, weights, gate=gate, candidate=candidate, output=functions[2], coupled=coupled)
+
+
+def _activations(kind: str, attributes: Mapping[str, Any], directions: int) -> list[list[Activation]]:
+    """The functions of each direction. Alphas and betas go, in order, to the functions that take one."""
+    each = len(_DEFAULT_ACTIVATIONS[kind])
+    names = _list(attributes, "activations", str) or _DEFAULT_ACTIVATIONS[kind] * directions
+    # The default in ONNX's own schema for RNN lists two, whatever the direction.
+    if len(names) != each * directions and (kind, len(names)) != ("RNN", 2):
+        raise IRError(f"activations must list {each} for each of {directions} directions, but lists {len(names)}")
+    supplies = [iter(_list(attributes, f"activation_{name}", numbers.Real)) for name in ("alpha", "beta")]
+
+    def bound(name: str) -> Activation:
+        if name.lower() not in _ACTIVATIONS:
+            raise IRError(f"the activation {name!r} is unknown; use one of {', '.join(_ACTIVATIONS)}")
+        function, defaults = _ACTIVATIONS[name.lower()]
+        parameters = [next(supply, default) for supply, default in zip(supplies, defaults, strict=False)]
+        if None in parameters:
+            raise IRError(f"the activation {name} has no defaults; give activation_alpha and activation_beta")
+        return lambda b, x: function(b, x, *parameters)
+
+    functions = [bound(name) for name in names]
+    return [functions[index * each : (index + 1) * each] for index in range(directions)]
+
+
+def _choice(attributes: Mapping[str, Any], name: str, choices: Sequence[Any]) -> Any:
+    """The first choice is the default."""
+    value = attributes.get(name, choices[0])
+    if not isinstance(value, str | numbers.Integral) or value not in choices:
+        raise IRError(f"{name} must be one of {', '.join(map(repr, choices))}, but is {value!r}")
+    return choices[choices.index(value)]
+
+
+def _number(attributes: Mapping[str, Any], name: str, kind: type, default: Any) -> Any:
+    if name not in attributes:
+        return default
+    if not isinstance(attributes[name], kind):
+        wanted = "an integer" if kind is numbers.Integral else "a number"
+        raise IRError(f"{name} must be {wanted}, but is {attributes[name]!r}")
+    return np.asarray(attributes[name]).item()
+
+
+def _list(attributes: Mapping[str, Any], name: str, kind: type) -> list[Any]:
+    items = attributes.get(name, ())
+    items = items.tolist() if isinstance(items, np.ndarray) else items
+    if not isinstance(items, list | tuple) or not all(isinstance(item, kind) for item in items):
+        raise IRError(f"{name} must be a list of {'names' if kind is str else 'numbers'}, but is {items!r}")
+    return list(items)
