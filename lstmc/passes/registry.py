@@ -1,0 +1,79 @@
+"""Passes by name, and the text that selects them: `dce`, or `mixed-precision=float16:accumulate=float16`."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TypeAlias, TypeVar
+
+from lstmc.errors import Error, suggestion
+from lstmc.ir.module import Module
+
+Pass: TypeAlias = Callable[[Module], Module]
+PassList: TypeAlias = str | Pass | Iterable[str | Pass]
+
+_F = TypeVar("_F", bound=Callable[..., Module])
+_NAME = re.compile(r"[A-Za-z][\w.-]*")
+
+PASSES: dict[str, Callable[..., Module]] = {}
+
+
+@dataclass(frozen=True)
+class NamedPass:
+    name: str
+    function: Pass
+
+
+def register(name: str) -> Callable[[_F], _F]:
+    """Decorate a function from module to module, so that pass lists can name it.
+
+    In a list, `name=a:key=b` calls it as `function(module, "a", key="b")`. Registering a name again replaces
+    the earlier pass, unless that one is built in.
+    """
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise Error(f'{name!r} cannot name a pass; write @register("my-pass"), with letters, digits and dashes')
+
+    def decorate(function: _F) -> _F:
+        if not callable(function):
+            raise Error(f"the pass {name!r} must be a function from module to module, not {type(function).__name__}")
+        if name in PASSES and _is_built_in(PASSES[name]) and not _is_built_in(function):
+            raise Error(f"{name!r} is a built-in pass; choose another name")
+        PASSES[name] = function
+        return function
+
+    return decorate
+
+
+def resolve(passes: PassList) -> list[NamedPass]:
+    """Look up a whole list first, so that a mistake in it is found before any pass runs."""
+    listed = passes if isinstance(passes, Iterable) and not isinstance(passes, str) else [passes]
+    resolved: list[NamedPass] = []
+    for item in listed:
+        if isinstance(item, str):
+            resolved += [_from_text(text.strip()) for text in item.split(",") if text.strip()]
+        elif callable(item):
+            registered = (name for name, function in PASSES.items() if function is item)
+            resolved.append(NamedPass(next(registered, getattr(item, "__name__", repr(item))), item))
+        else:
+            raise Error(f"a pass is a name or a function from module to module, not {item!r}")
+    return resolved
+
+
+def _from_text(text: str) -> NamedPass:
+    head, *options = text.split(":")
+    name, has_argument, argument = (part.strip() for part in head.partition("="))
+    if name not in PASSES:
+        raise Error(f"there is no pass {name!r}{suggestion(name, PASSES)}; the passes are {', '.join(sorted(PASSES))}")
+    function, arguments = PASSES[name], [argument] if has_argument else []
+    keywords = {key.strip(): value.strip() for key, _, value in (option.partition("=") for option in options)}
+    try:
+        inspect.signature(function).bind(None, *arguments, **keywords)
+    except TypeError as error:
+        raise Error(f"the pass {name!r} cannot be run as {text!r}: {error}") from None
+    return NamedPass(text, lambda module: function(module, *arguments, **keywords))
+
+
+def _is_built_in(function: object) -> bool:
+    return getattr(function, "__module__", "").startswith("lstmc.")

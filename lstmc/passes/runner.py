@@ -1,0 +1,68 @@
+"""Runs a list of passes, and says which of them failed."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from lstmc.errors import Error, IRError
+from lstmc.ir.module import Module
+from lstmc.ir.verifier import verify_module
+from lstmc.passes.registry import PassList, resolve
+
+
+class PassError(Error):
+    """A pass that raised, or that gave something other than a valid module. `name` is the pass."""
+
+    name = ""
+
+
+class Stage(NamedTuple):
+    """What one pass gave, and how long it took."""
+
+    name: str
+    module: Module
+    seconds: float
+
+
+def run(module: Module, passes: PassList, *, verify: bool = False) -> Module:
+    """Apply passes in order. They are given as `"inline,fold"`, or as a list of names and functions.
+
+    With `verify`, every node's types are checked afresh after each pass.
+    """
+    for stage in stages(module, passes, verify=verify):
+        module = stage.module
+    return module
+
+
+def stages(module: Module, passes: PassList, *, verify: bool = False) -> Iterator[Stage]:
+    """Like `run`, but yields the module after each pass."""
+    expect_module(module)
+    earlier: list[str] = []
+    for step in resolve(passes):
+        start = time.perf_counter()
+        try:
+            module = step.function(module)
+            seconds = time.perf_counter() - start
+            if not isinstance(module, Module):
+                raise IRError(f"it must return a Module, but returned {type(module).__name__}")
+            if verify:
+                verify_module(module)
+        except Exception as error:
+            raise _failure(step.name, earlier, error) from error
+        earlier.append(step.name)
+        yield Stage(step.name, module, seconds)
+
+
+def expect_module(module: object) -> None:
+    if not isinstance(module, Module):
+        raise Error(f"a pass takes a Module, not {type(module).__name__}; lstmc.load reads one from a file")
+
+
+def _failure(name: str, earlier: list[str], cause: Exception) -> PassError:
+    after = f" (after {', '.join(earlier)})" if earlier else ""
+    kind = "" if isinstance(cause, Error) else f"{type(cause).__name__}: "
+    failure = PassError(f"the pass {name!r}{after} failed: {kind}{cause}")
+    failure.name = name
+    return failure

@@ -1,0 +1,128 @@
+"""Binding a module's inputs to constants, and its symbolic sizes to numbers or to other names."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from lstmc.errors import Error, IRError, suggestion
+from lstmc.ir import Builder, Function, Module, TensorType, Value, dims
+from lstmc.ir.dims import Dim, Shape
+from lstmc.ir.signature import as_array, name_list
+from lstmc.ir.sizes import Constraint, Sizes
+from lstmc.ir.types import shape_text
+
+
+def specialize(
+    module: Module,
+    *,
+    constants: Mapping[str, Any] | None = None,
+    shapes: Mapping[str, Iterable[Dim | str]] | None = None,
+) -> Module:
+    """The module with the `constants` as inputs no longer, and with the inputs in `shapes` narrowed to them.
+
+    A size that is already a number cannot become a symbol. It changes no rounding, and folds nothing.
+    """
+    constants, shapes = _by_input(module, "constants", constants), _by_input(module, "shapes", shapes)
+    if not constants and not shapes:
+        return module
+    inputs = module.inputs
+    arrays = {name: as_array(x, inputs[name].dtype, f"the constant {name!r}") for name, x in constants.items()}
+    given = [(name, TensorType(shape).shape) for name, shape in shapes.items()]
+    given += [(name, array.shape) for name, array in arrays.items()]
+    bindings, sizes = _bind_sizes(module, given)
+
+    b, resizer = Builder(sizes), _Resizer(bindings)
+    arguments = [
+        b.constant(arrays[name], name=name) if name in arrays else b.input(name, resizer.type(tensor))
+        for name, tensor in inputs.items()
+    ]
+    return b.module(dict(zip(module.output_names, resizer.emit(b, module.main, arguments), strict=True)))
+
+
+def _by_input(module: Module, option: str, given: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping):
+        raise Error(f"{option} is a dict by input name, not {type(given).__name__}")
+    inputs = module.inputs
+    for name in given:
+        if name not in inputs:
+            raise Error(
+                f"{option} names {name!r}, which is not an input{suggestion(name, inputs)}; "
+                f"the model takes {name_list(list(inputs))}"
+            )
+    return given
+
+
+def _bind_sizes(module: Module, given: Sequence[tuple[str, Shape]]) -> tuple[dict[str, Dim], Sizes]:
+    """What each of the module's symbols becomes, and the constraints between the symbols that are left."""
+    inputs, sizes = module.inputs, Sizes(unify=True)
+    bindings: dict[str, Dim] = {}
+
+    def mismatch(name: str, shape: Shape, cause: str = "") -> Error:
+        taken = shape_text(inputs[name].shape)
+        return Error(f"input {name!r} is given the shape {shape_text(shape)}, but the model takes {taken}{cause}")
+
+    for name, shape in given:
+        if len(shape) != inputs[name].rank:
+            raise mismatch(name, shape)
+        for old, new in zip(inputs[name].shape, shape, strict=True):
+            for symbol in dims.symbols(new):
+                sizes.declare(symbol)
+            if isinstance(old, int) and old != new:
+                raise mismatch(name, shape, "; a size that the model fixes cannot change")
+            if bound := dims.symbol_name(old):
+                bindings.setdefault(bound, new)
+
+    def where(*used: Dim) -> str:
+        names = dict.fromkeys(name for dim in used for name in dims.symbols(dim) if name in bindings)
+        return ", ".join(f"{name} = {bindings[name]}" for name in names)
+
+    for symbol in module.symbols:
+        sizes.declare(symbol)
+    for name, shape in given:
+        for old, new in zip(inputs[name].shape, shape, strict=True):
+            if not sizes.match(dims.substitute(old, bindings), new):
+                raise mismatch(name, shape, f", with {where(old)}")
+    for fact in module.constraints:
+        left, right = dims.substitute(fact.left, bindings), dims.substitute(fact.right, bindings)
+        if not sizes.assume(Constraint(left, fact.relation, right, fact.origin)):
+            needed_by = f" (for {fact.origin})" if fact.origin else ""
+            raise IRError(f"the model needs {fact}{needed_by}, but is given {where(fact.left, fact.right)}")
+    return bindings, sizes
+
+
+class _Resizer:
+    """Copies functions with their symbols replaced."""
+
+    def __init__(self, bindings: Mapping[str, Dim]) -> None:
+        self._bindings = bindings
+        self._bodies: dict[Function, Function] = {}
+
+    def type(self, tensor: TensorType) -> TensorType:
+        return (
+            tensor if tensor.is_static else tensor.with_shape(dims.substitute(x, self._bindings) for x in tensor.shape)
+        )
+
+    def emit(self, b: Builder, function: Function, arguments: Sequence[Value]) -> list[Value]:
+        if not self._bindings:
+            return b.inline(function, arguments)
+        values = dict(zip(function.params, arguments, strict=True))
+        for node in function.nodes:
+            attrs = {name: self._attribute(b, attribute) for name, attribute in node.attrs.items()}
+            values.update(zip(node.results, b.copy(node, [values[x] for x in node.operands], **attrs), strict=True))
+        return [values[result] for result in function.results]
+
+    def _attribute(self, b: Builder, attribute: Any) -> Any:
+        if isinstance(attribute, tuple):
+            return tuple(self._attribute(b, item) for item in attribute)
+        if isinstance(attribute, Function):
+            return self._body(b.detached(), attribute)
+        return dims.substitute(attribute, self._bindings) if isinstance(attribute, dims.SymbolicDim) else attribute
+
+    def _body(self, b: Builder, body: Function) -> Function:
+        if body not in self._bodies:
+            arguments = [b.input(param.name, self.type(param.type)) for param in body.params]
+            self._bodies[body] = b.function(self.emit(b, body, arguments), body.name)
+        return self._bodies[body]
