@@ -22,7 +22,7 @@ def flatten(module: Module) -> dict[str, Any]:
                 node.op.name,
                 [number[operand] for operand in node.operands],
                 {**node.attrs, **({"body": position[node.body]} if node.body else {})},
-                node.results[0].name if node.results else "",
+                [result.name for result in node.results],
                 node.origin,
             )
             for node in function.nodes

@@ -84,9 +84,9 @@ class Scope:
         operands: Sequence[Value],
         attrs: Mapping[str, Any] | None = None,
         *,
-        name: str = "",
+        name: str | Sequence[str] = "",
     ) -> tuple[Value, ...]:
-        """Add exactly one node, or raise `IRError` if it breaks the op's type rule."""
+        """Add exactly one node, or raise `IRError` if it breaks the op's type rule. `name` may list one per result."""
         op = ops.lookup(op)
         local = tuple(map(self._localize, operands))
         try:
@@ -107,7 +107,7 @@ class Scope:
 
     def copy(self, node: Node, operands: Sequence[Value], **changed_attrs: Any) -> tuple[Value, ...]:
         """Add a node like `node`, with its origin and name, over other operands."""
-        name = node.results[0].name if node.results else ""
+        name = [result.name for result in node.results]
         if not changed_attrs and _is_static_twin(node, operands):
             # Passes mostly copy nodes unchanged, and the type rule could only repeat itself.
             local, types = tuple(map(self._localize, operands)), [result.type for result in node.results]
@@ -206,14 +206,15 @@ class Scope:
         operands: tuple[Value, ...],
         attrs: Mapping[str, Any],
         types: Sequence[TensorType],
-        name: str,
+        name: str | Sequence[str],
         origin: str,
     ) -> tuple[Value, ...]:
         if len(self._nodes) >= MAX_NODES:
             raise IRError(f"a function has more nodes than the limit of {MAX_NODES:,}; use a loop")
         node = Node(op, operands, attrs, (), origin)
+        names = [name] * len(types) if isinstance(name, str) else name if len(name) == len(types) else [""] * len(types)
         # A node and its results point at each other, so one link is made after construction.
-        object.__setattr__(node, "results", tuple(Value(tensor, node, name) for tensor in types))
+        object.__setattr__(node, "results", tuple(map(Value, types, [node] * len(types), names)))
         self._nodes.append(node)
         for result in node.results:
             self._local[result] = result
