@@ -14,7 +14,8 @@ import numpy as np
 from lstmc.ir import ops
 from lstmc.ir.graph import Function, Node, Value
 from lstmc.ir.module import Module
-from lstmc.ir.types import Array, computation_dtype, is_float
+from lstmc.ir.text.literals import array_text
+from lstmc.ir.types import Array
 
 FORMAT_VERSION = 1
 LARGEST_INLINE_CONSTANT = 64
@@ -26,8 +27,22 @@ printed_weights: weakref.WeakValueDictionary[str, Array] = weakref.WeakValueDict
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9_.]+")
 
 
+class _TextWithWeights(str):
+    """Keeps alive the arrays that it names, so that `parse(str(make_module()))` does not race the collector."""
+
+    weights: dict[str, Array]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, ("".join([self, ""]),)
+
+
 def print_module(module: Module) -> str:
-    return "\n".join(Printer(module).lines()) + "\n"
+    printer = Printer(module)
+    text = "\n".join(printer.lines()) + "\n"
+    if printer.weights:
+        text = _TextWithWeights(text)
+        text.weights = printer.weights
+    return text
 
 
 def quoted(name: str) -> str:
@@ -122,18 +137,9 @@ class Printer:
 
     def _array(self, array: Array) -> str:
         if array.size <= LARGEST_INLINE_CONSTANT:
-            return _literal(array) if array.size else "[]"
+            return array_text(array)
         digest = hashlib.sha256(f"{array.dtype}{array.shape}".encode())
         digest.update(array.reshape(-1).view(np.uint8).data)
         key = digest.hexdigest()[:16]
         self.weights[key] = printed_weights[key] = array
         return f'weights("{key}")'
-
-
-def _literal(array: Array) -> str:
-    if array.ndim:
-        return f"[{', '.join(_literal(array[index, ...]) for index in range(len(array)))}]"
-    if not is_float(array.dtype):
-        return json.dumps(array.item())
-    number = array.astype(computation_dtype(array.dtype))[()]
-    return "-nan" if np.isnan(number) and np.signbit(number) else str(number)

@@ -1,0 +1,184 @@
+"""Text to module. Every node goes through the builder, so a text that parses is well typed."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Callable, Sequence
+
+from lark import Token
+
+from lstmc.errors import Error, suggestion
+from lstmc.ir import dims, ops
+from lstmc.ir.builder import Builder
+from lstmc.ir.graph import Function, Value
+from lstmc.ir.module import Module
+from lstmc.ir.sizes import Constraint, Sizes
+from lstmc.ir.text.attributes import blaming, read_attributes, read_type
+from lstmc.ir.text.printer import FORMAT_VERSION, printed_weights
+from lstmc.ir.text.syntax import Block, Definition, Item, Requirement, Source, Statement
+from lstmc.ir.types import Array
+from lstmc.limits import MAX_NESTING
+
+_VERSION_LINE = re.compile(r"(?:\s|#[^\n]*+)*+lir[^\S\n]+([\w.]+)")
+
+# Looking for a close name takes time in proportion to the number of names.
+_MOST_NAMES_TO_SUGGEST_FROM = 2000
+
+
+def parse(text: str) -> Module:
+    """The module that `text` describes: `parse(str(module)) == module`.
+
+    Large constants print by reference, so such a text parses only in the process that printed it.
+    `Module.save` and `lstmc.load` keep them in a file.
+    """
+    if not isinstance(text, str):
+        raise Error(f"parse takes the text of a module, not {type(text).__name__}; lstmc.load reads a file")
+    source = Source(text, "<text>")
+    own: dict[str, Array] = getattr(text, "weights", {})
+    return build_module(source, read_items(source), lambda key: own[key] if key in own else _printed_weight(key))
+
+
+def stated_version(source: Source) -> re.Match[str] | None:
+    return _VERSION_LINE.match(source.text)
+
+
+def read_items(source: Source) -> list[Item]:
+    # Checked first, since a later version may have a syntax that this one cannot read.
+    if (version := stated_version(source)) and version[1] != str(FORMAT_VERSION):
+        problem = f"this is format version {version[1]}, but this lstmc reads version {FORMAT_VERSION}"
+        raise source.error(version.start(1), f"{problem}; upgrade lstmc")
+    return source.items()
+
+
+def build_module(source: Source, items: Sequence[Item], weights: Callable[[str], Array]) -> Module:
+    """`weights` gives the array for a key."""
+    return _ModuleReader(source, items, weights).module()
+
+
+def _printed_weight(key: str) -> Array:
+    if (array := printed_weights.get(key)) is None:
+        raise Error(f"the weights {key!r} are not in the text; write the module with .save and read it with lstmc.load")
+    return array
+
+
+class _ModuleReader:
+    def __init__(self, source: Source, items: Sequence[Item], weights: Callable[[str], Array]) -> None:
+        self._source, self._weights = source, weights
+        self._sizes = Sizes()
+        self._constraints = [self._constraint(item) for item in items if isinstance(item, Requirement)]
+        self._definitions: dict[str, Definition] = {}
+        self._functions: dict[str, Function] = {}
+        self._open = ["main"]
+        for item in items:
+            if isinstance(item, Definition):
+                first = self._definitions.setdefault(source.unquoted(item.name), item)
+                if first is not item:
+                    raise source.error(item.name, f"{item.name} is already defined, on line {first.name.line}")
+
+    def module(self) -> Module:
+        if "main" not in self._definitions:
+            raise self._source.error(len(self._source.text.rstrip()), "the text has no `func @main`")
+        main, version = self._definitions["main"], self._sizes.version
+        b = Builder(self._sizes)
+        outputs: dict[str, Value] = {}
+        for (name, returned), value in zip(main.block.returns, self._block(b, main.block, 0), strict=True):
+            if (key := self._source.unquoted(name or returned)) in outputs:
+                raise self._source.error(name or returned, f"two outputs are named {key!r}; write `name = %value`")
+            outputs[key] = value
+        with blaming(self._source, main.name):
+            module = b.module(outputs)
+        # Which constraints `Sizes` finds redundant depends on their order, so those written are kept if they suffice.
+        used = {name for c in self._constraints for side in (c.left, c.right) for name in dims.symbols(side)}
+        if version == self._sizes.version and used <= set(module.symbols):
+            module = dataclasses.replace(module, constraints=tuple(self._constraints))
+        for name, definition in self._definitions.items():
+            if name != "main":
+                self._callee(definition.name, 0)
+        return module
+
+    def _constraint(self, requirement: Requirement) -> Constraint:
+        with blaming(self._source, requirement.left):
+            left = dims.as_dim(requirement.left.strip())
+        with blaming(self._source, requirement.right):
+            right = dims.as_dim(requirement.right.strip())
+        sign, origin = requirement.relation[:], self._source.origin(requirement.relation)
+        right += {">": 1, "<": -1}.get(sign, 0)
+        constraint = Constraint(left, "==" if sign == "==" else ">=" if ">" in sign else "<=", right, origin)
+        with blaming(self._source, requirement.relation):
+            if not self._sizes.assume(constraint):
+                raise Error(f"the size constraint {constraint} can never hold")
+        return constraint
+
+    def _callee(self, token: Token, depth: int) -> Function:
+        name = self._source.unquoted(token)
+        if name not in self._definitions:
+            raise self._source.error(token, f"there is no function {token}{suggestion(name, self._definitions)}")
+        if name in self._open:
+            problem = "@main cannot be called" if name == "main" else f"{token} calls itself; repeat with a scan"
+            raise self._source.error(token, problem)
+        if name not in self._functions:
+            self._open.append(name)
+            self._functions[name] = self._function(self._definitions[name].block, name, depth + 1)
+            self._open.pop()
+        return self._functions[name]
+
+    def _function(self, block: Block, name: str, depth: int) -> Function:
+        if depth > MAX_NESTING:
+            raise self._source.error(block.keyword, f"loops and calls nest deeper than the limit of {MAX_NESTING}")
+        for label, _ in block.returns:
+            if label:
+                raise self._source.error(label, "only the results of @main have names")
+        b = Builder(self._sizes)
+        with blaming(self._source, block.keyword):
+            return b.function(self._block(b, block, depth), name)
+
+    def _block(self, b: Builder, block: Block, depth: int) -> list[Value]:
+        values: dict[str, Value] = {}
+        for name, annotation in block.params:
+            tensor = read_type(self._source, annotation)
+            with blaming(self._source, annotation):
+                self._define(values, name, b.input(self._source.unquoted(name), tensor))
+        for statement in block.nodes:
+            with blaming(self._source, statement.op):
+                self._statement(b, statement, values, depth)
+        return [self._use(values, name) for _, name in block.returns]
+
+    def _statement(self, b: Builder, statement: Statement, values: dict[str, Value], depth: int) -> None:
+        source, op, names = self._source, ops.lookup(statement.op[:]), statement.results or []
+        operands = [self._use(values, name) for name in statement.operands or ()]
+        attrs = read_attributes(source, statement, op, operands, self._weights)
+        if (op is ops.CALL) != bool(statement.callee):
+            raise Error("a call, and no other op, names a function: `call @cell %x, %h`")
+        if ("body" in op.attributes and op is not ops.CALL) != bool(statement.body):
+            raise Error(f"{op} takes no body" if statement.body else f"{op} needs `body(...) {{` on the same line")
+        if statement.callee:
+            attrs["body"] = self._callee(statement.callee, depth)
+        elif statement.body:
+            attrs["body"] = self._function(statement.body, "body", depth + 1)
+        b.origin = b.sizes.origin = source.origin(statement.op)
+        results = b.emit(op, operands, attrs, name=[_hint(source.unquoted(name)) for name in names])
+        for what, written in (("names", names), ("types", statement.types)):
+            if written is not None and len(written) != len(results):
+                raise Error(f"the number of {what} is {len(written)}, but {op} gives {len(results)} here")
+        for annotation, result in zip(statement.types or (), results, strict=False):
+            if not b.sizes.match_types(read_type(source, annotation), result.type):
+                raise source.error(annotation, f"{op} gives {result.type}, not {annotation}")
+        for name, result in zip(names, results, strict=True):
+            self._define(values, name, result)
+
+    def _define(self, values: dict[str, Value], token: Token, value: Value) -> None:
+        if values.setdefault(self._source.unquoted(token), value) is not value:
+            raise self._source.error(token, f"{token} is already defined; give each value its own name")
+
+    def _use(self, values: dict[str, Value], token: Token) -> Value:
+        name = self._source.unquoted(token)
+        if name not in values:
+            close = suggestion(name, values) if len(values) <= _MOST_NAMES_TO_SUGGEST_FROM else ""
+            scope = "a function or a body sees only its own parameters and earlier lines"
+            raise self._source.error(token, f"{token} is not defined{close}; {scope}")
+        return values[name]
+
+
+def _hint(name: str) -> str:
+    return "" if name.isdigit() else name
