@@ -1,0 +1,117 @@
+"""Each elementwise op on vectors, with the meaning that its record gives it."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from llvmlite import ir
+
+from lstmc.backend.llvm.math import error_function, exponential, logarithm, power, rounding, saturating, trigonometric
+from lstmc.backend.llvm.narrow import from_storage, round_to, to_storage
+from lstmc.backend.llvm.vector import Vector, constant_vector, intrinsic, register_type, storage_type, where
+from lstmc.backend.target import Target
+from lstmc.ir.ops import elementwise as ops
+from lstmc.ir.ops.record import Op
+from lstmc.ir.types import DType, computation_dtype
+
+__all__ = [
+    "constant_vector",
+    "emit_elementwise",
+    "from_storage",
+    "intrinsic",
+    "register_type",
+    "round_to",
+    "storage_type",
+    "to_storage",
+]
+
+
+def emit_elementwise(
+    builder: ir.IRBuilder,
+    target: Target,
+    op: Op,
+    operands: Sequence[ir.Value],
+    operand_dtypes: Sequence[DType],
+    result_dtype: DType,
+) -> ir.Value:
+    """The operands have equal lane counts. No lane traps or is poison, whatever it holds. No block is added."""
+    vectors = [
+        Vector(builder, target, operand, computation_dtype(dtype))
+        for operand, dtype in zip(operands, operand_dtypes, strict=True)
+    ]
+    result = vectors[0].astype(computation_dtype(result_dtype)) if op is ops.CAST else EMITTERS[op](*vectors)
+    return result.value if op in _EXACT else round_to(builder, target, result.value, result_dtype)
+
+
+def _extremum(limit: Callable[[Vector, Vector], Vector]) -> Callable[[Vector, Vector], Vector]:
+    def emit(x: Vector, bound: Vector) -> Vector:
+        if isinstance(x.value, ir.Constant):
+            x, bound = bound, x  # so that the test for NaN folds away
+        return where(bound.is_nan(), bound, limit(x, bound)) if x.is_float and x.target.is_x86 else limit(x, bound)
+
+    return emit
+
+
+def _safe_divisor(y: Vector) -> Vector:
+    """Hardware traps on a divisor of zero, and on minus one under the lowest integer. One stands in for both."""
+    return where(y.equals(0) | y.equals(-1) if y.is_signed else y.equals(0), 1, y)
+
+
+def _divide(x: Vector, y: Vector) -> Vector:
+    if x.is_float:
+        return x / y
+    divisor = _safe_divisor(y)
+    return where(divisor.equals(y), x.apply("sdiv" if x.is_signed else "udiv", divisor), x * y)
+
+
+def _remainder(x: Vector, y: Vector) -> Vector:
+    return x.apply("srem" if x.is_signed else "urem", _safe_divisor(y))
+
+
+def _shift(shift: Callable[[Vector, Vector | int], Vector]) -> Callable[[Vector, Vector], Vector]:
+    def emit(x: Vector, count: Vector) -> Vector:
+        in_range = count.view(np.dtype(f"u{count.dtype.itemsize}")) < x.width
+        return where(in_range, shift(x, count & (x.width - 1)), shift(shift(x, x.width - 1), 1))
+
+    return emit
+
+
+EMITTERS: dict[Op, Callable[..., Vector]] = {
+    ops.ADD: operator.add,
+    ops.SUB: operator.sub,
+    ops.MUL: operator.mul,
+    ops.DIV: _divide,
+    ops.REM: _remainder,
+    ops.NEG: operator.neg,
+    ops.ABS: abs,
+    ops.MAXIMUM: _extremum(Vector.at_least),
+    ops.MINIMUM: _extremum(Vector.at_most),
+    ops.FLOOR: rounding.floor,
+    ops.ROUND: rounding.nearest,
+    ops.SQRT: lambda x: x.intrinsic("sqrt"),
+    ops.TANH: saturating.tanh,
+    ops.SIGMOID: saturating.sigmoid,
+    ops.SIN: trigonometric.sin,
+    ops.COS: trigonometric.cos,
+    ops.ERF: error_function.erf,
+    ops.EXP: exponential.exp,
+    ops.EXPM1: exponential.expm1,
+    ops.LOG: logarithm.log,
+    ops.LOG1P: logarithm.log1p,
+    ops.POW: power.power,
+    ops.EQ: Vector.equals,
+    ops.LT: operator.lt,
+    ops.LE: operator.le,
+    ops.AND: operator.and_,
+    ops.OR: operator.or_,
+    ops.XOR: operator.xor,
+    ops.NOT: operator.invert,
+    ops.SHIFT_LEFT: _shift(operator.lshift),
+    ops.SHIFT_RIGHT: _shift(operator.rshift),
+    ops.SELECT: where,
+}
+
+# On narrow floats these give a value that the type holds already.
+_EXACT = {ops.NEG, ops.ABS, ops.MAXIMUM, ops.MINIMUM, ops.FLOOR, ops.ROUND, ops.SELECT}

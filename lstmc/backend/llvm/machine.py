@@ -1,0 +1,180 @@
+"""LLVM IR to object code, and object code to memory that can be run."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from llvmlite import binding, ir
+from llvmlite.binding.newpassmanagers import NewPassManager
+
+from lstmc.backend.llvm.targets import host_target
+from lstmc.backend.target import Target
+
+# Held around every use of LLVM, and across a fork, so that no child inherits LLVM in the middle of a call.
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+_DEFINITION = re.compile(r"^define .*\)", re.MULTILINE)
+
+# The emitters have already vectorised, unrolled and tiled. What is left is to tidy up for the code generator.
+_PASSES = (
+    "always_inliner",
+    "global_dead_code_eliminate",
+    "sroa",
+    "instruction_combine",
+    "simplify_cfg",
+    "loop_rotate",
+    "new_gvn",
+    "instruction_combine",
+    "simplify_cfg",
+    "strip_dead_prototype",
+)
+
+
+def new_module(target: Target, name: str) -> ir.Module:
+    module = ir.Module(name, context=ir.Context())
+    module.triple = target.triple
+    module.data_layout = _data_layout(target)
+    return module
+
+
+def optimized_text(module: ir.Module | str, target: Target) -> str:
+    with _optimized(module, target) as (parsed, _):
+        return str(parsed)
+
+
+def assembly(module: ir.Module | str, target: Target) -> str:
+    with _optimized(module, target) as (parsed, machine):
+        return str(machine.emit_assembly(parsed))
+
+
+def object_code(module: ir.Module | str, target: Target) -> bytes:
+    """A position-independent object file in the target's format."""
+    with _optimized(module, target) as (parsed, machine):
+        return bytes(machine.emit_object(parsed))
+
+
+class Library:
+    """Object code in this process. Its addresses are valid for as long as it is referenced."""
+
+    def __init__(self, code: bytes) -> None:
+        self._resources = ExitStack()
+        # At exit a daemon thread may still be running the code, so it is left in place.
+        weakref.finalize(self, _discard, self._resources).atexit = False
+        with _using_llvm():
+            self._jit = self._resources.enter_context(binding.create_lljit_compiler(suppress_errors=True))
+            linker = binding.JITLibraryBuilder().add_object_img(code)
+            if "windows" in host_target().triple:
+                linker.import_symbol("_fltused", 1)  # a marker that COFF objects name and never read
+            self._resources.enter_context(linker.link(self._jit, "code"))
+
+    def address(self, symbol: str) -> int:
+        with _using_llvm():
+            return int(self._resources.enter_context(self._jit.lookup("code", symbol))[symbol])
+
+
+def load(code: bytes) -> Library:
+    return Library(code)
+
+
+_discarded: list[ExitStack] = []
+_in_use = False
+
+
+def _discard(resources: ExitStack) -> None:
+    """The collector calls this from any thread at any point, so it neither waits for LLVM nor re-enters it."""
+    _discarded.append(resources)
+    if _lock.acquire(blocking=False):
+        try:
+            with _using_llvm():
+                pass
+        finally:
+            _lock.release()
+
+
+@contextmanager
+def _using_llvm() -> Iterator[None]:
+    """The outermost use also frees the libraries that were dropped in the meantime."""
+    global _in_use
+    with _lock:
+        nested = _in_use
+        try:
+            _in_use = True
+            _initialize()
+            yield
+            while _discarded and not nested:
+                _discarded.pop().close()
+        finally:
+            _in_use = nested
+
+
+@functools.cache
+def _initialize() -> None:
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+
+
+def _target_machine(target: Target) -> binding.TargetMachine:
+    return binding.Target.from_triple(target.triple).create_target_machine(
+        cpu="x86-64" if target.is_x86 else "generic",
+        features=",".join(f"+{feature}" for feature in sorted(target.features)),
+        opt=2,
+        reloc="pic",
+        codemodel="small",
+    )
+
+
+@functools.cache
+def _data_layout(target: Target) -> str:
+    with _using_llvm(), _target_machine(target) as machine, machine.target_data as layout:
+        return str(layout)
+
+
+def _with_attributes(text: str, target: Target) -> str:
+    """Give every function the attributes that llvmlite has no way to spell.
+
+    They forbid calls to memcpy, memset and stack probes, and keep LLVM from splitting 512-bit vectors.
+    """
+    bits = 8 * target.vector_bytes
+    attributes = f'nounwind "no-builtins" "no-stack-arg-probe" "tune-cpu"="{target.cpu}"'
+    if target.is_x86:
+        attributes += f' "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
+    return _DEFINITION.sub(rf"\g<0> {attributes}", text)
+
+
+@contextmanager
+def _optimized(module: ir.Module | str, target: Target) -> Iterator[tuple[binding.ModuleRef, binding.TargetMachine]]:
+    """A context keeps every constant that it has seen, so each compilation has its own."""
+    text = _with_attributes(str(module), target)
+    with (
+        _using_llvm(),
+        binding.create_context() as context,
+        _target_machine(target) as machine,
+        binding.parse_assembly(text, context) as parsed,
+    ):
+        parsed.verify()
+        _run_passes(parsed, machine)
+        yield parsed, machine
+
+
+def _run_passes(parsed: binding.ModuleRef, machine: binding.TargetMachine) -> None:
+    with (
+        binding.create_pipeline_tuning_options() as options,
+        binding.create_pass_builder(machine, options) as builder,
+    ):
+        manager = binding.create_new_module_pass_manager()
+        try:
+            for name in _PASSES:
+                getattr(manager, f"add_{name}_pass")()
+            manager.run(parsed, builder)
+        finally:
+            # The manager's own `close` resolves to a base class that frees nothing.
+            NewPassManager._dispose(manager)
+            manager.detach()

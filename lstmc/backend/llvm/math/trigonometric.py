@@ -1,0 +1,72 @@
+"""sin and cos, within 2e-7 in float32 and 6e-16 in float64 for arguments of any size."""
+
+from __future__ import annotations
+
+import math
+
+from llvmlite import ir
+
+from lstmc.backend.llvm.math import coefficients
+from lstmc.backend.llvm.math.polynomial import horner
+from lstmc.backend.llvm.vector import I32, I64, Vector, multiply_add, where
+from lstmc.ir.types import FLOAT64
+
+_WINDOW = ir.IntType(192)
+_PIECE_BITS = 48  # few enough to convert to float64 exactly
+_TABLE = "lstmc.turns_per_radian"
+
+
+def sin(x: Vector) -> Vector:
+    magnitude = _sine(abs(x), quarter_turns=0)
+    return where(x.bits < 0, -magnitude, magnitude)
+
+
+def cos(x: Vector) -> Vector:
+    return _sine(abs(x), quarter_turns=1)
+
+
+def _sine(x: Vector, quarter_turns: int) -> Vector:
+    quadrant, reduced = _reduce(x.astype(FLOAT64).at_least(0.5))
+    small = x < math.pi / 4
+    quadrant = where(small, 0, quadrant.astype(x.bits.dtype)) + quarter_turns
+    r = where(small, x, reduced.astype(x.dtype))
+    square = r * r
+    sine = multiply_add(r * square, horner(square, coefficients.SIN[x.width]), r)
+    cosine = multiply_add(square, horner(square, coefficients.COS[x.width]), 1)
+    result = where((quadrant & 1).equals(0), sine, cosine)
+    return where(x < math.inf, where((quadrant & 2).equals(0), result, -result), math.nan)
+
+
+def _reduce(x: Vector) -> tuple[Vector, Vector]:
+    """The nearest count of quarter turns in x >= 0.5, modulo 4, and the radians left over (Payne and Hanek).
+
+    x is an integer times a power of 256. That power picks the bytes of 1 / 2 pi that matter, as earlier ones give
+    only whole turns, and the wrapping product of the two is the fraction of a turn in fixed point.
+    """
+    b = x.builder
+    exponent = ((x.bits >> 52) & 0x7FF) - 1075
+    integer = ((x.bits & (2**52 - 1)) | 2**52) << (exponent & 7)
+    offset = (coefficients.TURN_BITS - _WINDOW.width) // 8 - (exponent >> 3)
+    pieces = [integer.like(0).value] * 3
+    for lane in map(I32, range(x.lanes)):
+        address = b.gep(_table(b.module), [I64(0), b.extract_element(offset.value, lane)])
+        window = b.load(b.bitcast(address, _WINDOW.as_pointer()), align=1)
+        turns = b.mul(window, b.zext(b.extract_element(integer.value, lane), _WINDOW))
+        for index, piece in enumerate(pieces):
+            shifted = b.lshr(turns, _WINDOW(_WINDOW.width - _PIECE_BITS * (index + 1)))
+            pieces[index] = b.insert_element(piece, b.trunc(shifted, I64), lane)
+    first, second, third = (integer.wrap(piece) & (2**_PIECE_BITS - 1) for piece in pieces)
+    quarter_bits, unit = _PIECE_BITS - 2, 2.0**-_PIECE_BITS
+    quadrant = (first + 2 ** (quarter_bits - 1)) >> quarter_bits
+    left = (first - (quadrant << quarter_bits)).astype(FLOAT64)
+    left = left + second.astype(FLOAT64) * unit + third.astype(FLOAT64) * unit**2
+    return quadrant, left * (math.tau * unit)
+
+
+def _table(module: ir.Module) -> ir.GlobalVariable:
+    if _TABLE not in module.globals:
+        # The zeros at the top serve the arguments near one, whose window starts before the binary point.
+        content = bytearray(coefficients.TURNS_PER_RADIAN.to_bytes(coefficients.TURN_BITS // 8 + 8, "little"))
+        table = ir.GlobalVariable(module, ir.ArrayType(ir.IntType(8), len(content)), _TABLE)
+        table.initializer, table.global_constant, table.linkage = table.value_type(content), True, "private"
+    return module.globals[_TABLE]

@@ -1,0 +1,157 @@
+"""The CPUs and systems that code is made for.
+
+LLVM aborts the process on some names that it does not know, so only names from these tables reach it.
+A CPU's name decides tuning alone. The instructions used are exactly those in `Target.features`.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+import functools
+import sys
+from pathlib import Path
+
+from llvmlite import binding
+
+from lstmc.backend.target import Target
+from lstmc.errors import Error, suggestion
+
+_SSE2 = frozenset({"sse", "sse2"})
+_SSE4 = _SSE2 | {"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt"}
+_AVX = _SSE4 | {"avx"}
+_AVX2 = _AVX | {"avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"}
+_AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+_NEON = frozenset({"fp-armv8", "neon"})
+
+
+def _cpus(*groups: tuple[frozenset[str], str]) -> dict[str, frozenset[str]]:
+    return {name: features for features, names in groups for name in names.split()}
+
+
+# The first CPU of each architecture is its baseline.
+CPUS = {
+    "x86_64": _cpus(
+        (_SSE2, "x86-64 nocona core2 penryn bonnell atom k8 opteron athlon64 amdfam10 barcelona btver1"),
+        (_SSE4, "x86-64-v2 nehalem corei7 westmere silvermont goldmont goldmont-plus tremont"),
+        (_AVX, "sandybridge corei7-avx bdver1"),
+        (_AVX | {"f16c"}, "ivybridge core-avx-i btver2"),
+        (_AVX | {"f16c", "fma"}, "bdver2 bdver3"),
+        (_AVX2, "x86-64-v3 haswell core-avx2 broadwell skylake alderlake raptorlake meteorlake arrowlake arrowlake-s"),
+        (_AVX2, "lunarlake pantherlake gracemont sierraforest grandridge clearwaterforest bdver4 znver1 znver2 znver3"),
+        (_AVX512, "x86-64-v4 skylake-avx512 cascadelake cooperlake cannonlake icelake-client icelake-server tigerlake"),
+        (_AVX512, "rocketlake sapphirerapids emeraldrapids graniterapids diamondrapids znver4 znver5"),
+    ),
+    "aarch64": _cpus(
+        (_NEON, "generic cortex-a35 cortex-a53 cortex-a55 cortex-a57 cortex-a72 cortex-a73 cortex-a75 cortex-a76"),
+        (_NEON, "cortex-a77 cortex-a78 cortex-a510 cortex-a520 cortex-a710 cortex-a715 cortex-a720 cortex-a725"),
+        (_NEON, "cortex-x1 cortex-x2 cortex-x3 cortex-x4 cortex-x925 neoverse-n1 neoverse-n2 neoverse-n3 neoverse-v1"),
+        (_NEON, "neoverse-v2 neoverse-v3 ampere1 ampere1a a64fx carmel grace oryon-1 thunderx2t99 tsv110"),
+        (_NEON, "apple-a12 apple-a13 apple-a14 apple-a15 apple-a16 apple-a17 apple-m1 apple-m2 apple-m3 apple-m4"),
+    ),
+}
+_CPU_ALIASES = {
+    "x86_64": {"baseline": "x86-64", "generic": "x86-64", "avx2": "x86-64-v3", "avx512": "x86-64-v4"},
+    "aarch64": {"baseline": "generic", "neon": "generic"},
+}
+_ARCHITECTURES = {"x86_64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
+_VENDORS = {"unknown", "pc", "apple", "w64", "none", "alpine", "redhat", "suse", "conda"}
+# What follows the architecture and the vendor, without versions, to LLVM's spelling.
+_SYSTEMS = {
+    **dict.fromkeys(["linux", "linux-gnu"], "unknown-linux-gnu"),
+    "linux-musl": "unknown-linux-musl",
+    "linux-android": "unknown-linux-android",
+    **dict.fromkeys(["darwin", "macos", "macosx"], "apple-macosx11.0.0"),
+    **dict.fromkeys(["windows", "windows-msvc"], "pc-windows-msvc"),
+    **dict.fromkeys(["windows-gnu", "mingw"], "pc-windows-gnu"),
+}
+
+
+@functools.cache
+def host_target() -> Target:
+    triple = binding.get_process_triple()
+    architecture = _ARCHITECTURES.get(triple.partition("-")[0])
+    if architecture is None:
+        raise Error(f"lstmc makes code for x86-64 and aarch64, but this is {triple}; use backend='interpreter'")
+    features = _NEON
+    if architecture == "x86_64":
+        # A virtual machine may hide what its CPU's name promises, so ask for each feature.
+        present = {name for name, enabled in binding.get_host_cpu_features().items() if enabled}
+        features = _SSE2 | ((_AVX512 if present >= _AVX512 else _AVX2) & present)
+    target = _target(_canonical_triple(triple) or triple, binding.get_host_cpu_name(), features)
+    l1_bytes, l2_bytes = _cache_bytes(1), _cache_bytes(2)
+    return dataclasses.replace(target, l1_bytes=l1_bytes or target.l1_bytes, l2_bytes=l2_bytes or target.l2_bytes)
+
+
+def resolve_target(triple: str | None, cpu: str | None) -> Target:
+    """With neither, this machine. A triple without a CPU means the baseline of its architecture."""
+    if triple is None and cpu is None:
+        return host_target()
+    canonical = host_target().triple if triple is None else _canonical_triple(str(triple))
+    if canonical is None:
+        raise Error(
+            f"the target {triple!r} is not supported; give x86_64 or aarch64 and a system, "
+            "as in x86_64-linux-gnu, aarch64-apple-darwin or x86_64-windows-msvc"
+        )
+    architecture = canonical.partition("-")[0]
+    if cpu == "native":
+        if not host_target().triple.startswith(architecture):
+            raise Error(f"the CPU 'native' is this machine's, which is not {architecture}; name a CPU, or leave it out")
+        return dataclasses.replace(host_target(), triple=canonical)
+    known, aliases = CPUS[architecture], _CPU_ALIASES[architecture]
+    name = "baseline" if cpu is None else str(cpu).lower()
+    name = aliases.get(name, name)
+    if name not in known:
+        raise Error(
+            f"the CPU {cpu!r} is not known for {architecture}{suggestion(cpu, [*known, *aliases, 'native'])}; "
+            f"use native, {', '.join(aliases)}, or one of {', '.join(known)}"
+        )
+    return _target(canonical, name, known[name])
+
+
+def required_cpu(target: Target) -> str:
+    """In words, what a CPU must have to run code made for the target."""
+    if not target.is_x86:
+        return "any aarch64 CPU (NEON)"
+    levels = {
+        _SSE2: "any x86-64 CPU (SSE2)",
+        _SSE4: "an x86-64-v2 CPU (SSE4.2)",
+        _AVX2: "an x86-64-v3 CPU (AVX2, FMA, F16C)",
+        _AVX512: "an x86-64-v4 CPU (AVX-512 F, BW, CD, DQ, VL)",
+    }
+    return levels.get(target.features, f"an x86-64 CPU with {', '.join(sorted(target.features - _SSE2)).upper()}")
+
+
+def _canonical_triple(triple: str) -> str | None:
+    architecture, *rest = triple.lower().replace("x86-64", "x86_64").split("-")
+    system = "-".join(part.rstrip("0123456789.") for part in rest if part not in _VENDORS)
+    if architecture in _ARCHITECTURES and system in _SYSTEMS:
+        return f"{_ARCHITECTURES[architecture]}-{_SYSTEMS[system]}"
+    return None
+
+
+def _target(triple: str, cpu: str, features: frozenset[str]) -> Target:
+    return Target(
+        triple,
+        cpu,
+        features,
+        vector_bytes=64 if "avx512f" in features else 32 if "avx" in features else 16,
+        vector_registers=32 if features & {"avx512f", "neon"} else 16,
+        has_fma=bool(features & {"fma", "neon"}),
+    )
+
+
+def _cache_bytes(level: int) -> int:
+    """The size of the first core's data cache at a level, or zero where the system does not tell."""
+    if sys.platform == "darwin":
+        size, length = ctypes.c_uint64(0), ctypes.c_size_t(8)
+        name = b"hw.l1dcachesize" if level == 1 else b"hw.l2cachesize"
+        ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(size), ctypes.byref(length), None, ctypes.c_size_t(0))
+        return size.value
+    try:
+        for cache in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
+            if int((cache / "level").read_text()) == level and "Instruction" not in (cache / "type").read_text():
+                return 1024 * int((cache / "size").read_text().strip().removesuffix("K"))
+    except (OSError, ValueError):
+        pass
+    return 0

@@ -1,0 +1,68 @@
+"""Runs single elementwise ops natively, with no planner in between."""
+
+import contextlib
+import ctypes
+
+import numpy as np
+from llvmlite import ir
+
+from lstmc.backend.llvm import machine
+from lstmc.backend.llvm.elementwise import emit_elementwise, from_storage, storage_type, to_storage
+from lstmc.backend.llvm.float_mode import flushing_denormals
+from lstmc.backend.llvm.targets import host_target, resolve_target
+
+I64 = ir.IntType(64)
+
+# What this machine can run: itself, and the baseline of its architecture.
+RUNNABLE = {"host": host_target(), "baseline": resolve_target(None, "baseline")}
+
+
+def define_map(module, target, name, op, dtypes, result_dtype, lanes, flush=False):
+    """`void name(count, result, *operands)`, over a positive count of whole vectors."""
+    vectors = [ir.VectorType(storage_type(dtype), lanes) for dtype in (result_dtype, *dtypes)]
+    signature = ir.FunctionType(ir.VoidType(), [I64, *(vector.element.as_pointer() for vector in vectors)])
+    function = ir.Function(module, signature, name)
+    entry, loop, done = (function.append_basic_block() for _ in range(3))
+    count, *pointers = function.args
+    b = ir.IRBuilder(entry)
+    with flushing_denormals(b, target) if flush else contextlib.nullcontext():
+        b.branch(loop)
+        b.position_at_end(loop)
+        index = b.phi(I64)
+        result, *sources = (
+            b.bitcast(b.gep(pointer, [index]), vector.as_pointer())
+            for pointer, vector in zip(pointers, vectors, strict=True)
+        )
+        operands = [
+            from_storage(b, target, b.load(source, align=1), dtype)
+            for source, dtype in zip(sources, dtypes, strict=True)
+        ]
+        value = emit_elementwise(b, target, op, operands, dtypes, result_dtype)
+        b.store(to_storage(b, target, value, result_dtype), result, align=1)
+        following = b.add(index, I64(lanes))
+        index.add_incoming(I64(0), entry)
+        index.add_incoming(following, loop)
+        b.cbranch(b.icmp_signed("<", following, count), loop, done)
+        b.position_at_end(done)
+    b.ret_void()
+
+
+def compile_maps(target, signatures, lanes, flush=False):
+    """One function on flat arrays for each `(op, operand dtypes, result dtype)`."""
+    module = machine.new_module(target, "maps")
+    for number, signature in enumerate(signatures):
+        define_map(module, target, f"map{number}", *signature, lanes, flush)
+    library = machine.load(machine.object_code(module, target))
+
+    def wrap(number, result_dtype):
+        def run(*operands):
+            size = operands[0].size
+            padded = [np.concatenate([operand, np.zeros(-size % lanes, operand.dtype)]) for operand in operands]
+            arrays = [np.empty(padded[0].size, result_dtype), *padded]
+            prototype = ctypes.CFUNCTYPE(None, ctypes.c_int64, *[ctypes.c_void_p] * len(arrays))
+            prototype(library.address(f"map{number}"))(size, *(array.ctypes.data for array in arrays))
+            return arrays[0][:size]
+
+        return run
+
+    return [wrap(number, signature[2]) for number, signature in enumerate(signatures)]
