@@ -1,6 +1,7 @@
 """Limits far above real use, so that a damaged or hostile model is refused before it exhausts memory."""
 
 MAX_TENSOR_BYTES = 2**34
+MAX_SIZE = 2**31 - 1  # of one symbol, so that every size fits an int32, as exporters assume
 MAX_NODES = 2_000_000
 MAX_NESTING = 32
 MAX_UNROLL = 100_000

@@ -8,11 +8,12 @@ from typing import TypeAlias
 
 from lstmc.ir import dims
 from lstmc.ir.dims import Application, Atom, Dim
+from lstmc.limits import MAX_SIZE
 
 Interval: TypeAlias = tuple[float, float]
 Ranges: TypeAlias = Mapping[str, Interval]
 
-ANY_SIZE: Interval = (0, math.inf)
+ANY_SIZE: Interval = (0, MAX_SIZE)
 
 # Each min or max doubles the cases to consider.
 _CASE_DEPTH = 6

@@ -13,6 +13,7 @@ from lstmc.ir import dims
 from lstmc.ir.module import Module
 from lstmc.ir.sizes import Constraint
 from lstmc.ir.types import BFLOAT16, BOOL, Array, DType, TensorType, is_float, is_integer, shape_text
+from lstmc.limits import MAX_SIZE
 
 _NAMES_SHOWN = 8
 
@@ -71,6 +72,9 @@ class Signature:
                     f"input {name!r} has shape {shape_text(shapes[name])}, but the model takes "
                     f"{shape_text(tensor.shape)}{f', with {cause}' if cause else ''}"
                 )
+        for symbol, size in sizes.items():
+            if size > MAX_SIZE:
+                raise Error(f"{where(dims.symbol(symbol))} is over the limit of {MAX_SIZE}; pass it in smaller pieces")
         for constraint in self.constraints:
             if not constraint.holds(sizes):
                 needed_by = f" (for {constraint.origin})" if constraint.origin else ""
