@@ -50,37 +50,49 @@ class Signature:
             raise Error(f"{'; '.join(problems)}; the model takes {name_list(list(self.inputs))}")
 
     def bind_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
-        sizes: dict[str, int] = {}
-        given_by: dict[str, str] = {}
-        for name, tensor in self.inputs.items():
-            if not tensor.is_static and tensor.rank == len(shapes[name]):
-                for dim, size in zip(tensor.shape, shapes[name], strict=True):
-                    if (symbol := dims.symbol_name(dim)) and symbol not in sizes:
-                        sizes[symbol], given_by[symbol] = size, name
+        """The value of each symbol, if these shapes of all the inputs suit the module."""
+        sizes = self.sizes_given_by(shapes)
+        for constraint in self.constraints:
+            if not constraint.holds(sizes):
+                needed_by = f" (for {constraint.origin})" if constraint.origin else ""
+                found = self._explain(shapes, constraint.left, constraint.right)
+                raise Error(f"the model needs {constraint}{needed_by}, but {found}")
+        return sizes
 
-        def where(*used: dims.Dim) -> str:
-            names = dict.fromkeys(name for dim in used for name in dims.symbols(dim) if name in sizes)
-            return ", ".join(f"{name} = {sizes[name]} from input {given_by[name]!r}" for name in names)
-
+    def sizes_given_by(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
+        """The symbols that the shapes of some inputs determine, if those shapes agree with each other."""
+        sizes = {symbol: size for symbol, (size, _) in self._sources(shapes).items()}
         # A wrong rank leaves symbols unbound, so it is the cause to report first.
-        for name, tensor in sorted(self.inputs.items(), key=lambda item: item[1].rank == len(shapes[item[0]])):
-            wanted = tuple(dims.substitute(dim, sizes) for dim in tensor.shape)
-            if wanted != shapes[name]:
-                pairs = zip(tensor.shape, wanted, shapes[name], strict=False)
-                cause = where(*(dim for dim, size, found in pairs if size != found))
+        for name in sorted(shapes, key=lambda name: self.inputs[name].rank == len(shapes[name])):
+            tensor, shape = self.inputs[name], shapes[name]
+            pairs = zip(tensor.shape, shape, strict=False) if tensor.shape != shape else ()
+            wrong = [dim for dim, n in pairs if isinstance(known := dims.substitute(dim, sizes), int) and known != n]
+            if wrong or tensor.rank != len(shape):
+                cause = self._explain(shapes, *wrong) if tensor.rank == len(shape) else ""
                 raise Error(
-                    f"input {name!r} has shape {shape_text(shapes[name])}, but the model takes "
+                    f"input {name!r} has shape {shape_text(shape)}, but the model takes "
                     f"{shape_text(tensor.shape)}{f', with {cause}' if cause else ''}"
                 )
         for symbol, size in sizes.items():
             if size > MAX_SIZE:
-                raise Error(f"{where(dims.symbol(symbol))} is over the limit of {MAX_SIZE}; pass it in smaller pieces")
-        for constraint in self.constraints:
-            if not constraint.holds(sizes):
-                needed_by = f" (for {constraint.origin})" if constraint.origin else ""
-                found = where(constraint.left, constraint.right)
-                raise Error(f"the model needs {constraint}{needed_by}, but {found}")
+                found = self._explain(shapes, dims.symbol(symbol))
+                raise Error(f"{found} is over the limit of {MAX_SIZE}; pass it in smaller pieces")
         return sizes
+
+    def _sources(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, str]]:
+        """For each symbol, its value and the first input that gives it."""
+        sources: dict[str, tuple[int, str]] = {}
+        for name, shape in shapes.items():
+            if not (tensor := self.inputs[name]).is_static and tensor.rank == len(shape):
+                for dim, size in zip(tensor.shape, shape, strict=True):
+                    if symbol := dims.symbol_name(dim):
+                        sources.setdefault(symbol, (size, name))
+        return sources
+
+    def _explain(self, shapes: Mapping[str, tuple[int, ...]], *used: dims.Dim) -> str:
+        sources = self._sources(shapes)
+        symbols = dict.fromkeys(symbol for dim in used for symbol in dims.symbols(dim))
+        return ", ".join(f"{symbol} = {sources[symbol][0]} from input {sources[symbol][1]!r}" for symbol in symbols)
 
 
 def name_list(names: Sequence[str]) -> str:

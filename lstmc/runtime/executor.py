@@ -1,0 +1,52 @@
+"""What a model needs from a backend, and the interpreter in that role."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+from lstmc.ir import Module
+from lstmc.ir.evaluate import Evaluator
+from lstmc.ir.types import Array
+
+Shortcut = Callable[[Any], dict[str, Array] | None]
+
+
+class Executor(Protocol):
+    def execute(
+        self, inputs: Mapping[str, Array], sizes: Mapping[str, int], calls: int, carry: Mapping[str, str]
+    ) -> dict[str, Array]:
+        """Make `calls` calls, one or more, on checked inputs, feeding each output in `carry` to its input.
+
+        Carried inputs are the first state, and carried outputs the last. Every other array has a leading
+        axis that counts the calls.
+        """
+
+    def shortcut(self, carried: Collection[str] = ()) -> Shortcut:
+        """A quick way to make one call. It gives None, having changed nothing, if anything is amiss."""
+
+
+class InterpretingExecutor:
+    def __init__(self, module: Module) -> None:
+        self._module = module
+
+    def execute(
+        self, inputs: Mapping[str, Array], sizes: Mapping[str, int], calls: int, carry: Mapping[str, str]
+    ) -> dict[str, Array]:
+        module, carried = self._module, set(carry.values())
+        evaluator = Evaluator(sizes, carried)
+        state = {name: inputs[name] for name in carry}
+        history = []
+        for call in range(calls):
+            arguments = [state[name] if name in carry else inputs[name][call, ...] for name in module.inputs]
+            history.append(dict(zip(module.output_names, evaluator.function(module.main, arguments), strict=True)))
+            state = {name: history[-1][output] for name, output in carry.items()}
+        return {
+            name: np.array(history[-1][name] if name in carried else [past[name] for past in history], order="C")
+            for name in module.output_names
+        }
+
+    def shortcut(self, carried: Collection[str] = ()) -> Shortcut:
+        return lambda inputs: None

@@ -1,0 +1,66 @@
+"""`lstmc.load`: any supported source as a module."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from lstmc.errors import Error
+from lstmc.files import read_bytes
+from lstmc.ir import Module
+from lstmc.passes.specialize import specialize
+
+WEIGHTS_SUFFIXES = (".safetensors", ".npz", ".pt", ".pth")
+
+
+def load(
+    source: Any,
+    *,
+    constants: Mapping[str, Any] | None = None,
+    shapes: Mapping[str, Any] | None = None,
+    trainable: Iterable[str] = (),
+) -> Module:
+    """Read an `.onnx`, `.lir` or weights file, or an `onnx.ModelProto`.
+
+    constants: values for inputs, which are then inputs no longer.
+    shapes: shapes for inputs, of integers and symbols, as in `("B", 576)`.
+    trainable: ONNX initializers to turn into inputs.
+    """
+    for option, given in (("constants", constants), ("shapes", shapes)):
+        if given is not None and not isinstance(given, Mapping):
+            raise Error(f"{option} must be a dict keyed by input name, not {type(given).__name__}")
+    if not isinstance(trainable, Iterable):
+        raise Error(f"trainable must list the names of initializers, but it is {trainable!r}")
+    trainable = (trainable,) if isinstance(trainable, str) else tuple(trainable)
+    path = Path(source) if isinstance(source, str | os.PathLike) else None
+
+    if type(source).__name__ == "ModelProto" or (path and path.suffix.lower() == ".onnx"):
+        from lstmc.frontend.onnx import import_model
+
+        return import_model(source, constants=constants, shapes=shapes, trainable=trainable)
+
+    if trainable:
+        raise Error("trainable names ONNX initializers, but this source is not an ONNX model; leave it out")
+    if not path and not isinstance(source, Module):
+        raise Error(
+            f"a model must be a Module, a path or an onnx.ModelProto, not {type(source).__name__}; "
+            "for a Python function use lstmc.jit or lstmc.trace"
+        )
+    module = _read(path) if path else source
+    return specialize(module, constants=constants, shapes=shapes) if constants or shapes else module
+
+
+def _read(path: Path) -> Module:
+    suffix = path.suffix.lower()
+    if suffix == ".lir":
+        from lstmc.ir.text import storage
+
+        return storage.load(path)
+    if suffix in WEIGHTS_SUFFIXES:
+        from lstmc.runtime.checkpoints import module_from_weights
+
+        return module_from_weights(path)
+    read_bytes(path, "a model")  # a missing file is the likelier mistake, so it is reported first
+    raise Error(f"cannot tell what '{path}' holds; its name must end in .onnx, .lir or {', '.join(WEIGHTS_SUFFIXES)}")

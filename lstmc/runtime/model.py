@@ -1,0 +1,134 @@
+"""A compiled module."""
+
+from __future__ import annotations
+
+import pickle
+import uuid
+import weakref
+from collections import deque
+from collections.abc import Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from lstmc.errors import Error, suggestion
+from lstmc.files import PathLike
+from lstmc.ir import Module, TensorType
+from lstmc.ir.signature import Signature
+from lstmc.ir.types import Array
+from lstmc.passes import mixed_precision
+from lstmc.passes.pipeline import optimize
+from lstmc.runtime.executor import Executor, InterpretingExecutor
+from lstmc.runtime.options import Options
+from lstmc.runtime.stream import Stream
+
+if TYPE_CHECKING:
+    from lstmc.runtime.export import Export
+    from lstmc.runtime.profiling import KernelTime
+
+STAGES = ("graph", "optimized", "plan", "llvm", "asm")
+
+
+class Model:
+    """Made by `lstmc.compile`. Any number of threads may call one model at once."""
+
+    def __init__(self, module: Module, options: Options) -> None:
+        self._module, self._options = module, options
+        self._identity = uuid.uuid4()
+        self._signature = Signature.of(module)
+        self._executor: Executor
+        if options.backend == "llvm":
+            from lstmc.runtime.native import NativeExecutor
+
+            self._executor = NativeExecutor(self.optimized, options.threads)
+        elif options.precision:
+            converted = mixed_precision(module, options.precision, accumulate=options.accumulate)
+            self._executor = InterpretingExecutor(converted)
+        else:
+            self._executor = InterpretingExecutor(module)
+        self._shortcut = self._executor.shortcut()
+
+    @property
+    def module(self) -> Module:
+        """The source, with `constants` and `shapes` applied."""
+        return self._module
+
+    @cached_property
+    def optimized(self) -> Module:
+        """The module after the default pipeline."""
+        return optimize(self._module, self._options.precision, self._options.accumulate)
+
+    @property
+    def inputs(self) -> dict[str, TensorType]:
+        return self._module.inputs
+
+    @property
+    def outputs(self) -> dict[str, TensorType]:
+        return self._module.outputs
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        """New arrays, by name, in the model's order of outputs."""
+        outputs = self._shortcut(inputs)
+        return self._run_checked(inputs) if outputs is None else outputs
+
+    def _run_checked(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        arrays, sizes = self._signature.bind(inputs)
+        outputs = self._executor.execute({name: array[None] for name, array in arrays.items()}, sizes, 1, {})
+        return {name: array[0, ...] for name, array in outputs.items()}
+
+    def stream(self, *, carry: Mapping[str, str], initial: Mapping[str, Any] | None = None) -> Stream:
+        """Successive calls that keep state. `carry` maps each state input to the output that feeds it."""
+        return Stream(self._module, self._executor, carry, initial)
+
+    def dump(self, stage: str = "graph") -> str:
+        """The program as text at one stage: graph, optimized, plan, llvm or asm."""
+        if stage not in STAGES:
+            raise Error(f"there is no stage {stage!r}{suggestion(stage, STAGES)}; use one of {', '.join(STAGES)}")
+        if stage in ("graph", "optimized"):
+            return str(self._module if stage == "graph" else self.optimized)
+        from lstmc.runtime.native import listing
+
+        return listing(self.optimized, self._options.threads, stage)
+
+    def export(
+        self,
+        path: PathLike,
+        *,
+        name: str | None = None,
+        target: str | None = None,
+        cpu: str | None = None,
+        carry: Mapping[str, str] | None = None,
+    ) -> Export:
+        """Write an object file or a shared library, and its C header."""
+        from lstmc.runtime.export import export
+
+        return export(self.optimized, path, name=name, target=target, cpu=cpu, carry=carry)
+
+    def profile(self, inputs: Mapping[str, Any], *, seconds: float = 0.5) -> list[KernelTime]:
+        """Where the native code spends its time on these inputs, measured for about `seconds`."""
+        from lstmc.runtime.profiling import profile
+
+        return profile(self.optimized, self._options.threads, *self._signature.bind(inputs), seconds)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Native code suits one CPU, so only the source travels. It is nested so that a hit need not read it.
+        _by_identity[self._identity] = self
+        return _restore, (self._identity, pickle.dumps((self._module, self._options)))
+
+    def __repr__(self) -> str:
+        return f"<Model of {len(self.inputs)} inputs and {len(self.outputs)} outputs, on {self._options.backend}>"
+
+
+# A worker is sent the same model with every task, and drops it in between. Holding the latest few lets it
+# compile each once without keeping every model that it has ever seen.
+_by_identity: weakref.WeakValueDictionary[uuid.UUID, Model] = weakref.WeakValueDictionary()
+_latest_restored: deque[Model] = deque(maxlen=16)
+
+
+def _restore(identity: uuid.UUID, source: bytes) -> Model:
+    model = _by_identity.get(identity)
+    if model is None:
+        model = Model(*pickle.loads(source))
+        model._identity = identity
+        model = _by_identity.setdefault(identity, model)
+        _latest_restored.append(model)
+    return model

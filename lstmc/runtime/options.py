@@ -1,0 +1,48 @@
+"""How a module is to be compiled."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lstmc.errors import Error, suggestion
+from lstmc.ir.types import FLOATS, as_dtype
+
+BACKENDS = ("llvm", "interpreter")
+
+
+@dataclass(frozen=True)
+class Options:
+    precision: str | None = None
+    accumulate: str | None = None
+    threads: int | None = None
+    backend: str = "llvm"
+
+    @classmethod
+    def checked(cls, *, precision: Any, accumulate: Any, threads: Any, backend: Any) -> Options:
+        if not isinstance(backend, str) or backend not in BACKENDS:
+            raise Error(f"there is no backend {backend!r}{suggestion(backend, BACKENDS)}; use 'llvm' or 'interpreter'")
+        is_count = isinstance(threads, int | np.integer) and not isinstance(threads, bool) and threads >= 1
+        if threads is not None and not is_count:
+            raise Error(f"threads must be a positive integer, or None for the usable cores, not {threads!r}")
+        if accumulate is not None and precision is None:
+            raise Error("accumulate needs a precision; pass both, as in precision='float16', accumulate='float16'")
+        return cls(
+            _float_name("precision", precision),
+            _float_name("accumulate", accumulate),
+            None if threads is None else int(threads),
+            backend,
+        )
+
+
+def _float_name(option: str, value: Any) -> str | None:
+    if value is None:
+        return None
+    try:
+        if as_dtype(value) in FLOATS:
+            return str(as_dtype(value))
+    except Error:
+        pass
+    raise Error(f"{option} must be one of {', '.join(map(str, FLOATS))}, not {value!r}")

@@ -1,0 +1,128 @@
+"""Successive calls to a model, with state kept between them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from lstmc.errors import Error, suggestion
+from lstmc.ir import Module, dims
+from lstmc.ir.evaluate import Evaluator
+from lstmc.ir.signature import Signature, as_array, name_list
+from lstmc.ir.types import Array, shape_text
+from lstmc.runtime.carry import checked_carry
+from lstmc.runtime.executor import Executor
+
+
+class Stream:
+    """Made by `Model.stream`. Streams share their model's code and weights; each belongs to one thread at a time.
+
+    State arrays are replaced after a call succeeds and never written to, so a failure leaves them alone.
+    """
+
+    def __init__(
+        self, module: Module, executor: Executor, carry: Mapping[str, str], initial: Mapping[str, Any] | None
+    ) -> None:
+        self._carry = checked_carry(module, carry)
+        self._executor, self._signature, self._outputs = executor, Signature.of(module), module.outputs
+        self._fed = Signature({name: tensor for name, tensor in module.inputs.items() if name not in carry})
+        self._shortcut = executor.shortcut(self._carry.values())
+        self._keeps_shape = all(module.inputs[name] == self._outputs[source] for name, source in carry.items())
+        self._initial = self._checked_state({} if initial is None else initial)
+        self.reset()
+
+    @property
+    def state(self) -> dict[str, Array]:
+        """A copy, by input name. A state of unknown size is absent until the first call gives it one."""
+        return {name: self._state[name].copy() for name in self._carry if name in self._state}
+
+    @state.setter
+    def state(self, state: Mapping[str, Any]) -> None:
+        self._state = self._checked_state(state)
+
+    def reset(self) -> None:
+        """Go back to the initial state."""
+        self._state = self._initial
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        """One call. It takes the inputs, and gives the outputs, that are not carried."""
+        if self._keeps_shape and type(inputs) is dict and inputs.keys() == self._fed.inputs.keys():
+            outputs = self._shortcut(inputs | self._state)
+            if outputs is not None:
+                return self._advance(outputs)
+        outputs = self._execute({name: array[None] for name, array in self._checked_inputs(inputs).items()}, 1)
+        return {name: array[0, ...] for name, array in outputs.items()}
+
+    def run_many(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        """As many calls as the leading axis of every input counts. If one fails, none has any effect."""
+        arrays = self._checked_inputs(inputs)
+        if not arrays:
+            raise Error("every input is carried, so nothing counts the calls for run_many; use run")
+        for name, array in arrays.items():
+            if array.ndim != (tensor := self._fed.inputs[name]).rank + 1:
+                raise Error(
+                    f"input {name!r} has shape {shape_text(array.shape)}, but run_many takes "
+                    f"{shape_text(('calls', *tensor.shape))}"
+                )
+        counts = {name: len(array) for name, array in arrays.items()}
+        if len(set(counts.values())) > 1:
+            raise Error(f"the leading axes count the calls and must agree, but they are {counts}")
+        return self._execute(arrays, max(counts.values()))
+
+    def _execute(self, arrays: dict[str, Array], calls: int) -> dict[str, Array]:
+        shapes = {name: array.shape[1:] for name, array in arrays.items()}
+        state = self._completed(self._state, shapes)
+        if missing := [name for name in self._carry if name not in state]:
+            raise Error(
+                f"the inputs do not give the size of the state {missing[0]!r}, which is "
+                f"{self._signature.inputs[missing[0]]}; pass initial= to stream(), or shapes= to compile()"
+            )
+        sizes = self._signature.bind_shapes(shapes | {name: array.shape for name, array in state.items()})
+        results = {name: Evaluator(sizes).shape(tensor) for name, tensor in self._outputs.items()}
+        for name, source in self._carry.items():
+            if results[source] != state[name].shape:
+                raise Error(
+                    f"the output {source!r} would have shape {shape_text(results[source])}, but it feeds {name!r}, "
+                    f"which has {shape_text(state[name].shape)}; a stream's state must keep its shape"
+                )
+        if calls == 0:
+            kept = [name for name in self._outputs if name not in self._carry.values()]
+            return {name: np.empty((0, *results[name]), self._outputs[name].dtype) for name in kept}
+        return self._advance(self._executor.execute(arrays | state, sizes, calls, self._carry))
+
+    def _advance(self, outputs: dict[str, Array]) -> dict[str, Array]:
+        self._state = {name: outputs.pop(source) for name, source in self._carry.items()}
+        return outputs
+
+    def _checked_inputs(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        if isinstance(inputs, Mapping) and (carried := [name for name in self._carry if name in inputs]):
+            raise Error(f"the stream carries {name_list(carried)} itself; to change it, assign to stream.state")
+        self._fed.check_names(inputs)
+        return {name: as_array(inputs[name], t.dtype, f"input {name!r}") for name, t in self._fed.inputs.items()}
+
+    def _checked_state(self, state: Mapping[str, Any]) -> dict[str, Array]:
+        if not isinstance(state, Mapping):
+            raise Error(f"a state is a dict from input names to arrays, not {type(state).__name__}")
+        arrays = {}
+        for name, value in state.items():
+            if name not in self._carry:
+                raise Error(
+                    f"{name!r} is not a carried input{suggestion(name, self._carry)}; "
+                    f"the stream carries {name_list(list(self._carry))}"
+                )
+            arrays[name] = as_array(value, self._signature.inputs[name].dtype, f"state {name!r}").copy()
+        shapes = {name: array.shape for name, array in arrays.items()}
+        self._signature.sizes_given_by(shapes)
+        return self._completed(arrays, {})
+
+    def _completed(self, state: dict[str, Array], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Array]:
+        """`state`, with zeros for each absent part whose size is known."""
+        sizes = self._signature.sizes_given_by({**shapes, **{name: array.shape for name, array in state.items()}})
+        completed = dict(state)
+        for name in self._carry.keys() - state.keys():
+            tensor = self._signature.inputs[name]
+            if all(symbol in sizes for dim in tensor.shape for symbol in dims.symbols(dim)):
+                completed[name] = np.zeros(Evaluator(sizes).shape(tensor), tensor.dtype)
+        return completed
