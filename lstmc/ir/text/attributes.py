@@ -74,7 +74,7 @@ def read_attributes(
             elif isinstance(literal, Reference):
                 attrs[name[:]] = weights(source.unquoted(literal.key))
             else:
-                attrs[name[:]] = _array(source, literal, statement.types and statement.types[0] or None)
+                attrs[name[:]] = _array(source, literal, statement.types[0] if statement.types else None)
     attrs = {**_DEFAULTS.get(op, {}), **attrs}
     if op is ops.MATMUL and operands:
         attrs.setdefault("dtype", operands[0].dtype)
