@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress
@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from lstmc.ir import Builder, Function, Module, Node, Value, ops
 from lstmc.ir.rewriting import builder_for, parameters_like
+from lstmc.ir.structure import function_key
 from lstmc.passes.registry import register
 
 Mask: TypeAlias = tuple[bool, ...]
@@ -22,7 +23,12 @@ def dce(module: Module) -> Module:
     A carry goes too if it feeds only itself or other dead carries. A node that can fail always stays, and so
     does the module's interface. It needs nothing, and changes no rounding.
     """
-    pruner = _Pruner()
+    return prune(module)
+
+
+def prune(module: Module, *, keep_call_results: bool = False) -> Module:
+    """With `keep_call_results`, a function does not get a second version for a caller that ignores a result."""
+    pruner = _Pruner(keep_call_results)
     live = pruner.liveness(module.main, module.main.results, {})
     if live.is_complete:
         return module
@@ -62,7 +68,9 @@ class _BodyUse:
 class _Pruner:
     """Remembers each body by what is wanted of it, so that callers that shared a function still do."""
 
-    def __init__(self) -> None:
+    def __init__(self, keep_call_results: bool) -> None:
+        self._keep_call_results = keep_call_results
+        self._callees: dict[Hashable, Function] = {}
         self._uses: dict[tuple[Function, Mask, int, int], _BodyUse] = {}
         self._pruned: dict[_BodyUse, Function] = {}
 
@@ -89,7 +97,8 @@ class _Pruner:
                     elif value in feedback:
                         pending.append(feedback[value])
             for node in waiting:
-                live.bodies[node] = self._use(node, tuple(result in live.values for result in node.results))
+                keep = self._keep_call_results and node.op is ops.CALL
+                live.bodies[node] = self._use(node, tuple(keep or result in live.values for result in node.results))
                 pending += compress(node.operands, live.bodies[node].params)
         return live
 
@@ -116,7 +125,10 @@ class _Pruner:
             changed: dict[str, Any] = {}
             if (use := live.bodies.get(node)) and not use.is_whole:
                 operands, results = compress(operands, use.params), compress(results, use.results)
-                changed = {"body": self._body(b, use), **_scan_counts(node, use.params)}
+                body = self._body(b, use)
+                if node.op is ops.CALL:
+                    body = self._callees.setdefault((body.name, function_key(body)), body)
+                changed = {"body": body, **_scan_counts(node, use.params)}
             values.update(zip(results, b.copy(node, [values[x] for x in operands], **changed), strict=True))
 
     def _body(self, outer: Builder, use: _BodyUse) -> Function:

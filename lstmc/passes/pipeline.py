@@ -2,14 +2,34 @@
 
 from __future__ import annotations
 
+from lstmc.errors import Error
 from lstmc.ir.module import Module
+from lstmc.passes.precision_policy import Policy
 from lstmc.passes.runner import run
 
 
 def default_pipeline(precision: object = None, accumulate: object = None) -> list[str]:
     """The result has no calls left, and its kernels are marked as fused groups."""
-    return ["inline", "dce"]
+    return [
+        "reroll",
+        # Before any folding, so that constant arithmetic rounds as it does in the unoptimised, converted model.
+        *_conversion(precision, accumulate),
+        "inline",
+        "fold",
+        "simplify",
+        "fold",
+        "fuse",
+    ]
 
 
 def optimize(module: Module, precision: object = None, accumulate: object = None) -> Module:
     return run(module, default_pipeline(precision, accumulate))
+
+
+def _conversion(precision: object, accumulate: object) -> list[str]:
+    if precision is None:
+        if accumulate is not None:
+            raise Error("accumulate needs a precision; pass both, as in precision='float16', accumulate='float16'")
+        return []
+    policy = Policy(precision, accumulate)
+    return [f"mixed-precision={policy.target}" + ("" if accumulate is None else f":accumulate={policy.accumulate}")]

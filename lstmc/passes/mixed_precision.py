@@ -1,0 +1,238 @@
+"""Conversion to another float type."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from lstmc.errors import Error
+from lstmc.ir import Builder, Function, Kind, Module, Node, Value, ops
+from lstmc.ir.ops.elementwise import convert
+from lstmc.ir.rewriting import builder_for
+from lstmc.ir.types import FLOAT64, NARROW_FLOATS, Array, DType, computation_dtype, is_float
+from lstmc.passes.dce import prune
+from lstmc.passes.known import Folder, Known, compact, dense_constant
+from lstmc.passes.precision_policy import Format, Overrides, Policy, join
+from lstmc.passes.registry import register
+
+
+@register("mixed-precision")
+def mixed_precision(
+    module: Module,
+    dtype: object = "float16",
+    *,
+    accumulate: object = None,
+    keep_io_types: bool = True,
+    policy: Overrides | None = None,
+) -> Module:
+    """Convert a module to compute in `dtype`. This changes rounding, as it is meant to.
+
+    For float16 and bfloat16, an op's class decides: `always` converts its operands (products), `follow` takes
+    the type of its computed operands (elementwise ops, views), and `never` stays at float32 or above (exp, log,
+    pow, reductions). Products give float32, unless `accumulate` is `dtype`. For float32 and float64, every
+    float computation takes that type.
+
+    `policy` overrides classes: `{"tanh": "never"}`, or a function from a node to a class or None. Without
+    `keep_io_types`, float inputs and outputs take `dtype` too. Constants are converted now, and one that
+    overflows is an error. Calls and scans stay, dead nodes go, and a second run changes nothing.
+    """
+    rules = Policy(dtype, accumulate, policy)
+    if not isinstance(keep_io_types, bool):
+        raise Error(f"keep_io_types must be True or False, not {keep_io_types!r}")
+
+    def interface(value: Value) -> DType:
+        return rules.target if is_float(value.dtype) and not keep_io_types else value.dtype
+
+    main = _Conversion(builder_for(module), _Shared(rules, Folder(), {}))
+    arguments = [_Argument(Format(interface(param), flexible=True)) for param in module.main.params]
+    results = main.replay(module.main, arguments)
+    outputs = [main.as_dtype(new, interface(old)) for new, old in zip(results, module.main.results, strict=True)]
+    if main.overflows:
+        raise Error(main.overflows[0])
+    return prune(main.b.module(dict(zip(module.output_names, outputs, strict=True))), keep_call_results=True)
+
+
+class _Argument(NamedTuple):
+    """What a body knows of one parameter. Where `caller_casts`, it asks for other types instead of casting."""
+
+    format: Format
+    caller_casts: bool = False
+    is_constant: bool = False
+
+
+class _Body(NamedTuple):
+    """A converted body. Each of `sources` is the operand that a parameter takes, as (index, dtype)."""
+
+    function: Function
+    sources: list[tuple[int, DType]]
+    results: list[Format]
+    overflows: list[str]
+
+
+class _Shared(NamedTuple):
+    policy: Policy
+    folder: Folder
+    bodies: dict[tuple[Function, tuple[_Argument, ...], int, int], _Body]
+
+
+class _Conversion:
+    """Converts one function, for given types of its arguments. All its tables are keyed by new values."""
+
+    def __init__(self, b: Builder, shared: _Shared) -> None:
+        self.b, self._shared, self._policy = b, shared, shared.policy
+        self.overflows: list[str] = []
+        self._index: dict[Value, int] = {}
+        self._flexible: set[Value] = set()
+        self._constant: set[Value] = set()
+        self._known: dict[Value, Known] = {}
+        self._cast_by_caller: set[Value] = set()  # parameters, and views of them
+        self._versions: dict[tuple[Value, DType], Value] = {}
+
+    def replay(self, function: Function, arguments: Sequence[_Argument]) -> list[Value]:
+        values: dict[Value, Value] = {}
+        for index, (param, argument) in enumerate(zip(function.params, arguments, strict=True)):
+            new = values[param] = self.b.input(param.name, param.type.with_dtype(argument.format.dtype))
+            self._index[new] = index
+            for table, holds in (
+                (self._flexible, argument.format.flexible),
+                (self._cast_by_caller, argument.caller_casts),
+                (self._constant, argument.is_constant),
+            ):
+                if holds:
+                    table.add(new)
+        for node in function.nodes:
+            operands = [values[operand] for operand in node.operands]
+            with self.b.at(node.origin):
+                results = self._structure(node, operands) if node.body else [self._primitive(node, operands)]
+            values.update(zip(node.results, results, strict=True))
+        return [values[result] for result in function.results]
+
+    def as_dtype(self, value: Value, dtype: DType) -> Value:
+        """`value` in another type, made once, and as near to its source as is free."""
+        views: list[Node] = []
+        while value.dtype != dtype and (value, dtype) not in self._versions:
+            if value in self._cast_by_caller and value.producer:
+                views.append(value.producer)
+                value = value.producer.operands[0]
+            elif value not in self._known and _is_widened(value) and value.producer:
+                (value,) = value.producer.operands
+            else:
+                self._versions[value, dtype] = self._converted(value, dtype)
+        value = self._versions.get((value, dtype), value)
+        for view in reversed(views):
+            (value,) = self.b.copy(view, [value])
+            self._versions[view.result, dtype] = value
+        return value
+
+    def _converted(self, value: Value, dtype: DType) -> Value:
+        if value in self._cast_by_caller:
+            param = self.b.input(value.name, value.type.with_dtype(dtype))
+            self._index[param] = self._index[value]
+            return param
+        if (known := self._known.get(value)) is None:
+            return self.b.cast(value, dtype)
+        with np.errstate(all="ignore"):
+            exact = compact(known.array)
+            array = convert(exact, dtype)
+            if ml_dtypes.finfo(dtype).max < ml_dtypes.finfo(exact.dtype).max and (lost := np.isinf(array)).any():
+                self._note_overflow(known.name, value, exact[lost & np.isfinite(exact)], dtype)
+        converted = self.b.broadcast(dense_constant(self.b, array, known.name), value.shape)
+        self._known[converted] = Known(np.broadcast_to(array, known.array.shape), dtype, known.name)
+        return converted
+
+    def _note_overflow(self, name: str, value: Value, elements: Array, dtype: DType) -> None:
+        """Not raised yet, for a body is also converted on trial, while the types of its carries settle."""
+        if elements.size:
+            what = f"the constant {name!r}" if name else f"a constant of type {value.type}"
+            where = f" (in {self.b.origin})" if self.b.origin else ""
+            self.overflows.append(
+                f"{what}{where} holds {float(elements[0]):g}, which overflows {dtype}, whose largest value is "
+                f"{float(ml_dtypes.finfo(dtype).max):g}; use a type with more range, or a policy that keeps its op wide"
+            )
+
+    def _format(self, value: Value) -> Format:
+        return Format(value.dtype, value in self._flexible)
+
+    def _primitive(self, node: Node, operands: list[Value]) -> Value:
+        floats = [self._format(operand) for operand in operands if is_float(operand.dtype)]
+        changed, flexible = {}, node.op is ops.CONSTANT
+        if node.op is ops.CAST:
+            dtype = node.result.dtype
+            if is_float(dtype) and not self._policy.is_narrow:
+                # The model's own roundings between float types are part of the precision that is being replaced.
+                dtype = operands[0].dtype if floats else self._policy.target
+            if dtype == operands[0].dtype:
+                return operands[0]
+            changed, flexible = {"dtype": dtype}, any(x.flexible and x.dtype in NARROW_FLOATS for x in floats)
+        elif floats:
+            dtype, flexible = self._policy.operand_format(node, floats)
+            operands = [self.as_dtype(x, dtype) if is_float(x.dtype) else x for x in operands]
+            if node.op is ops.MATMUL:
+                changed, flexible = {"dtype": self._policy.product_dtype(dtype)}, False
+        (result,) = self.b.copy(node, operands, **changed)
+
+        if flexible:
+            self._flexible.add(result)
+        if node.op.kind is Kind.VIEW:
+            for table in (self._cast_by_caller, self._constant):
+                if operands[0] in table:
+                    table.add(result)
+        if all(operand in self._known for operand in operands) and result.producer:
+            known = self._shared.folder.evaluate(result.producer, [self._known[operand] for operand in operands])
+            self._known.update(zip([result], known or (), strict=False))
+        return result
+
+    def _structure(self, node: Node, operands: list[Value]) -> tuple[Value, ...]:
+        first, count = node.attrs.get("consts", len(operands)), node.attrs.get("carries", 0)
+        arguments = []
+        for index, operand in enumerate(operands):
+            is_constant = operand in self._known or operand in self._constant
+            # Casting all of xs ahead of the loop would take a buffer that grows with their length.
+            caller_casts = index < first or (index >= first + count and is_constant)
+            arguments.append(_Argument(self._format(operand), caller_casts, is_constant and caller_casts))
+
+        # A carry's type has to suit its initial value and every update. Joins only rise, so this ends.
+        while True:
+            body = self._body(node.attrs["body"], tuple(arguments), first, count)
+            carries = arguments[first : first + count]
+            joined = [_Argument(join([x.format, y])) for x, y in zip(carries, body.results, strict=False)]
+            if joined == carries:
+                break
+            arguments[first : first + count] = joined
+
+        self.overflows += body.overflows[:1]
+        consts = {"consts": sum(index < first for index, _ in body.sources)} if node.op is ops.SCAN else {}
+        passed = [self.as_dtype(operands[index], dtype) for index, dtype in body.sources]
+        results = self.b.copy(node, passed, body=body.function, **consts)
+        formats = [*(carry.format for carry in carries), *body.results[count:]]
+        self._flexible.update(result for result, format in zip(results, formats, strict=True) if format.flexible)
+        return results
+
+    def _body(self, function: Function, arguments: tuple[_Argument, ...], first: int, count: int) -> _Body:
+        """`count` carries start at parameter `first`."""
+        key = function, arguments, first, count
+        if key not in self._shared.bodies:
+            inner = _Conversion(self.b.detached(), self._shared)
+            results = inner.replay(function, arguments)
+            formats = list(map(inner._format, results))
+            for index, carry in enumerate(arguments[first : first + count]):
+                results[index] = inner.as_dtype(results[index], carry.format.dtype)
+            # Each parameter that was added in another type goes beside its original.
+            converted = inner.b.function(results, function.name)
+            params = tuple(sorted(converted.params, key=inner._index.__getitem__))
+            sources = [(inner._index[param], param.dtype) for param in params]
+            converted = dataclasses.replace(converted, params=params)
+            self._shared.bodies[key] = _Body(converted, sources, formats, inner.overflows)
+        return self._shared.bodies[key]
+
+
+def _is_widened(value: Value) -> bool:
+    """Whether `value` is a cast that lost nothing, so that its source serves as well."""
+    if not value.producer or value.producer.op is not ops.CAST:
+        return False
+    source = value.producer.operands[0].dtype
+    return is_float(source) and value.dtype in (computation_dtype(source), FLOAT64)

@@ -1,0 +1,95 @@
+"""Algebraic simplification. The rules are in the other modules here, by subject."""
+
+from __future__ import annotations
+
+from functools import cache
+
+from lstmc.ir import Function, Kind, Module, Value, ops
+from lstmc.ir.rewriting import builder_for, parameters_like
+from lstmc.passes.dce import dce
+from lstmc.passes.registry import register
+from lstmc.passes.simplify import arithmetic, axes, loops, products, views
+from lstmc.passes.simplify.engine import Rules, Simplifier
+from lstmc.passes.simplify.pieces import Pieces
+
+# One round follows most chains of rules to their end. Later ones see use counts and simplified loop bodies.
+_MAX_ROUNDS = 8
+
+# For a node, those listed under its op are tried first, then those under its kind. The first that applies wins.
+_RULES: Rules = {
+    ops.RESHAPE: [views.merge_reshapes, axes.merge_arrangements],
+    ops.TRANSPOSE: [axes.merge_arrangements],
+    ops.BROADCAST: [views.merge_broadcasts],
+    ops.SLICE: [
+        views.merge_slices,
+        views.slice_of_concat,
+        views.slice_of_broadcast,
+        axes.sink_below_slice,
+        loops.last_step,
+    ],
+    ops.WINDOW: [views.single_window],
+    ops.CONCAT: [views.merge_parts, axes.sink_below_concat],
+    ops.GATHER: [views.gather_as_slice],
+    ops.ADD: [products.combine_biases, views.add_disjoint_paddings],
+    ops.POW: [arithmetic.cheaper_power],
+    ops.DIV: [arithmetic.exact_reciprocal],
+    ops.CAST: [arithmetic.merge_casts],
+    ops.SELECT: [arithmetic.decide_select],
+    ops.CHECK: [arithmetic.proved_check],
+    ops.DIM: [arithmetic.fixed_size],
+    ops.MATMUL: [products.skip_zeros, products.narrow_operands],
+    Kind.VIEW: [views.view_of_uniform],
+    Kind.ELEMENTWISE: [
+        arithmetic.sink_broadcasts,
+        arithmetic.identities,
+        arithmetic.decide_comparison,
+        axes.sink_below_elementwise,
+    ],
+    Kind.REDUCTION: [axes.sink_below_reduction],
+}
+
+
+@register("simplify")
+def simplify(module: Module) -> Module:
+    """Remove needless work, and bring views into the form in which the loop passes and fusion do best.
+
+    Chains of views collapse, and transposes move toward the outputs until they cancel. What is only read in
+    part is only computed in part. Scans of no step or one step vanish. Repeated and dead nodes go too.
+    It does not look into a call's arguments, so inline first.
+
+    NaN and infinities propagate as before, but `x + 0` becomes `x`, so a zero may change its sign. Rounding
+    changes only where the terms of a product and its biases are summed in another order, and in `pow(x, 3)`.
+    """
+    module = dce(module)
+    for _ in range(_MAX_ROUNDS):
+        before, module = module, dce(_round(module))
+        if module == before:
+            break
+    return module
+
+
+def _round(module: Module) -> Module:
+    sizes = builder_for(module).sizes
+
+    def replay(b: Simplifier, function: Function, arguments: list[Value]) -> list[Value]:
+        values, pieces = dict(zip(function.params, arguments, strict=True)), Pieces(function)
+        for node in function.nodes:
+            with b.at(node.origin):
+                if pieces.emit(b, node, values):
+                    continue
+                operands = [values[operand] for operand in node.operands]
+                if node.op is ops.SCAN:
+                    results = loops.rebuild_scan(b, node, operands, replay)
+                else:
+                    results = list(b.copy(node, operands, **({"body": closed(node.body)} if node.body else {})))
+            values.update(zip(node.results, results, strict=True))
+        return [values[result] for result in function.results]
+
+    @cache
+    def closed(function: Function) -> Function:
+        b = Simplifier(sizes, rules=_RULES)
+        return b.function(replay(b, function, parameters_like(b, function)), function.name)
+
+    b = Simplifier(sizes, rules=_RULES)
+    results = replay(b, module.main, parameters_like(b, module.main))
+    return b.module(dict(zip(module.output_names, results, strict=True)))

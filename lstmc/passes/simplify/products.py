@@ -1,0 +1,85 @@
+"""Rules for matrix products and their biases."""
+
+from __future__ import annotations
+
+import itertools
+
+import numpy as np
+
+from lstmc.ir import Node, Value, dims, ops
+from lstmc.ir.types import NARROW_FLOATS, computation_dtype
+from lstmc.passes.simplify.engine import Simplifier, is_vector, operand_of
+
+
+def combine_biases(b: Simplifier, node: Node) -> Value | None:
+    """`(p + c) + d` is `p + (c + d)`, and `(p + c) + (q + d)` is `(p + (c + d)) + q`, for products `p` and `q`.
+
+    The order of a product's sum is free already. Other sums keep theirs, on which a program may rely.
+    """
+    for first, second in (node.operands, node.operands[::-1]):
+        if first.dtype in NARROW_FLOATS or not (biased := _product_and_bias(b, first)):
+            continue
+        other_product, other_bias = _product_and_bias(b, second) or (None, second)
+        arrays = b.array(biased[1]), b.array(other_bias)
+        if (
+            arrays[0] is None
+            or arrays[1] is None
+            or not is_vector(np.broadcast_shapes(arrays[0].shape, arrays[1].shape))
+        ):
+            continue
+        with np.errstate(all="ignore"):
+            bias = arrays[0] + arrays[1]
+        if np.isfinite(bias).all():
+            total = b.add(biased[0], b.constant(bias, name=biased[1].name))
+            return b.add(total, other_product) if other_product else total
+    return None
+
+
+def _product_and_bias(b: Simplifier, value: Value) -> tuple[Value, Value] | None:
+    if value.producer and value.producer.op is ops.ADD:
+        for product, bias in itertools.permutations(value.producer.operands):
+            if operand_of(product, ops.MATMUL) and b.array(bias) is not None:
+                return product, bias
+    return None
+
+
+def skip_zeros(b: Simplifier, node: Node) -> Value | None:
+    """Rows of a finite constant matrix that meet only zeros, such as a convolution's padding, are never read."""
+    left, right = node.operands
+    if left.shape[-1] == 0:
+        return b.zeros(node.result.type)
+    if b.is_all(left, 0):
+        return b.zeros(node.result.type) if _is_finite(b, right) else None
+    concat = (operand_of(left, ops.RESHAPE) or left).producer
+    if not concat or concat.op is not ops.CONCAT or right.rank != 2:
+        return None
+    axis, parts = concat.attrs["axis"], concat.operands
+    if dims.product(concat.result.shape[axis:]) != left.shape[-1] or not right.type.is_static:
+        return None
+    kept = [index for index, part in enumerate(parts) if not b.is_all(part, 0)]
+    if not kept or kept[-1] - kept[0] == len(parts) - 1 or not _is_finite(b, right):
+        return None
+    middle = b.concat(parts[kept[0] : kept[-1] + 1], axis)
+    start = dims.total(dims.product(part.shape[axis:]) for part in parts[: kept[0]])
+    size = dims.product(middle.shape[axis:])
+    if not isinstance(start, int) or not isinstance(size, int):
+        return None
+    if dims.product(left.shape[:-1]) != dims.product(middle.shape[:axis]):
+        return None
+    return b.matmul(b.reshape(middle, (*left.shape[:-1], size)), b.slice(right, 0, start, size), node.result.dtype)
+
+
+def _is_finite(b: Simplifier, matrix: Value) -> bool:
+    array = b.array(operand_of(matrix, ops.CAST) or matrix)
+    if array is None or matrix.dtype not in (array.dtype, computation_dtype(array.dtype)):
+        return False
+    with np.errstate(all="ignore"):
+        return bool(np.isfinite(array).all())
+
+
+def narrow_operands(b: Simplifier, node: Node) -> Value | None:
+    """A product widens its operands itself, as it reads them."""
+    left, right = (operand_of(operand, ops.CAST) for operand in node.operands)
+    if not left or not right or left.dtype != right.dtype or left.dtype not in NARROW_FLOATS:
+        return None
+    return b.matmul(left, right, node.result.dtype) if node.operands[0].dtype == computation_dtype(left.dtype) else None

@@ -1,0 +1,199 @@
+"""Rules that shorten chains of views, concatenations and gathers."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lstmc.ir import Node, Value, ops
+from lstmc.ir.dims import Dim
+from lstmc.ir.ops.views import splice
+from lstmc.passes.simplify.engine import Simplifier, operand_of
+
+# Flattening a chain of concatenations without bound would take quadratic time.
+_MAX_FLATTENED_PARTS = 16
+
+
+class Span(NamedTuple):
+    """The elements that a slice takes."""
+
+    axis: int
+    start: Dim
+    size: Dim
+    step: int = 1
+
+    @classmethod
+    def of(cls, node: Node) -> Span:
+        return cls(**node.attrs)
+
+
+def proved_slice(b: Simplifier, x: Value, span: Span) -> Value | None:
+    """The slice, if it provably fits. The builder would otherwise make that a condition on the inputs."""
+    axis, start, size, step = span
+    low, high = (start, start + (size - 1) * step)[:: 1 if step > 0 else -1]
+    fits = b.sizes.at_least(low, 0) and b.sizes.at_least(x.shape[axis] - 1, high)
+    return b.slice(x, *span) if fits else None
+
+
+def view_of_uniform(b: Simplifier, node: Node) -> Value | None:
+    (x,) = node.operands
+    source = operand_of(x, ops.BROADCAST)
+    return b.broadcast(source, node.result.shape) if source and source.rank == 0 else None
+
+
+def merge_reshapes(b: Simplifier, node: Node) -> Value | None:
+    (x,), shape = node.operands, node.result.shape
+    if x.shape == shape:
+        return x
+    source = operand_of(x, ops.RESHAPE)
+    return b.reshape(source, shape) if source and source.type.size == node.result.type.size else None
+
+
+def merge_broadcasts(b: Simplifier, node: Node) -> Value | None:
+    (x,), shape = node.operands, node.result.shape
+    if x.shape == shape or (x.rank and (1,) * (len(shape) - x.rank) + x.shape == shape):
+        return b.reshape(x, shape)
+    source = operand_of(x, ops.BROADCAST)
+    return source and b.broadcast(source, shape)
+
+
+def merge_slices(b: Simplifier, node: Node) -> Value | None:
+    (x,), (axis, start, size, step) = node.operands, Span.of(node)
+    if (start, size, step) == (0, x.shape[axis], 1):
+        return x
+    if size == 1 and step != 1:
+        return b.slice(x, axis, start, 1)
+    if not x.producer or not (source := operand_of(x, ops.SLICE)):
+        return None
+    first = Span.of(x.producer)
+    if first.axis == axis:
+        return proved_slice(b, source, Span(axis, first.start + start * first.step, size, first.step * step))
+    # Slices of different axes take one order, in which those of the same axis meet.
+    return b.slice(b.slice(source, axis, start, size, step), *first) if axis < first.axis else None
+
+
+def slice_of_concat(b: Simplifier, node: Node) -> Value | None:
+    """A slice that lies within one part reads that part."""
+    concat, span = node.operands[0].producer, Span.of(node)
+    if not concat or concat.op is not ops.CONCAT or concat.attrs["axis"] != span.axis:
+        return None
+    if concat not in b.offsets:
+        b.offsets[concat] = part_offsets(concat.operands, span.axis)
+    offsets = b.offsets[concat]
+    index = bisect.bisect(offsets, False, hi=len(offsets) - 1, key=lambda x: not b.sizes.at_least(span.start, x)) - 1
+    return proved_slice(b, concat.operands[index], span._replace(start=span.start - offsets[index]))
+
+
+def part_offsets(parts: Sequence[Value], axis: int) -> list[Dim]:
+    """Where each part starts, and last where they all end."""
+    return list(itertools.accumulate((part.shape[axis] for part in parts), initial=0))
+
+
+def slice_of_broadcast(b: Simplifier, node: Node) -> Value | None:
+    source = operand_of(node.operands[0], ops.BROADCAST)
+    return source and b.broadcast(aligned_slice(b, source, node.result.rank, Span.of(node)), node.result.shape)
+
+
+def aligned_span(x: Value, rank: int, span: Span) -> Span | None:
+    """The part of `x` that broadcasts to a span of `rank` axes, or None if that is all of it."""
+    axis = span.axis - (rank - x.rank)
+    return None if axis < 0 or x.shape[axis] == 1 else span._replace(axis=axis)
+
+
+def aligned_slice(b: Simplifier, x: Value, rank: int, span: Span) -> Value:
+    aligned = aligned_span(x, rank, span)
+    return b.slice(x, *aligned) if aligned else x
+
+
+def single_window(b: Simplifier, node: Node) -> Value | None:
+    """One window, or windows of one element, are a slice."""
+    axis, count, size, stride, dilation = (node.attrs[key] for key in ("axis", "count", "size", "stride", "dilation"))
+    if 1 not in (count, size):
+        return None
+    part = proved_slice(b, node.operands[0], Span(axis, 0, count * size, dilation if count == 1 else stride))
+    return part and b.reshape(part, node.result.shape)
+
+
+def gather_as_slice(b: Simplifier, node: Node) -> Value | None:
+    """Indices that are one size, or constants at even intervals."""
+    (x, indices), axis = node.operands, node.attrs["axis"]
+    if indices.producer and indices.producer.op is ops.DIM:
+        span = Span(axis, indices.producer.attrs["size"], 1)
+    elif (array := b.array(indices)) is not None and array.min() >= 0:
+        steps = np.unique(np.diff(array.ravel())).tolist() or [1]
+        if len(steps) > 1 or steps == [0]:
+            return None
+        span = Span(axis, int(array.flat[0]), array.size, steps[0])
+    else:
+        return None
+    part = proved_slice(b, x, span)
+    return part and b.reshape(part, node.result.shape)
+
+
+def merge_parts(b: Simplifier, node: Node) -> Value | None:
+    """Empty parts go, nested concatenations open, and neighbours that continue each other join."""
+    axis = node.attrs["axis"]
+    parts = [part for part in node.operands if part.shape[axis] != 0]
+    opened = [piece for part in parts for piece in _parts(part, axis)]
+    merged: list[Value] = []
+    for part in opened if len(opened) <= _MAX_FLATTENED_PARTS else parts:
+        if merged and (joined := _joined(b, merged[-1], part, axis)):
+            merged[-1] = joined
+        else:
+            merged.append(part)
+    return b.concat(merged, axis) if len(merged) == 1 or tuple(merged) != node.operands else None
+
+
+def _parts(value: Value, axis: int) -> Sequence[Value]:
+    concat = value.producer
+    is_open = concat and concat.op is ops.CONCAT and concat.attrs["axis"] == axis
+    return concat.operands if concat and is_open and len(concat.operands) <= _MAX_FLATTENED_PARTS else [value]
+
+
+def _joined(b: Simplifier, left: Value, right: Value, axis: int) -> Value | None:
+    size = left.shape[axis] + right.shape[axis]
+    if (scalar := operand_of(left, ops.BROADCAST)) and scalar.rank == 0 and scalar is operand_of(right, ops.BROADCAST):
+        return b.broadcast(scalar, splice(left.shape, axis, size))
+    source = operand_of(left, ops.SLICE)
+    if not (source and left.producer and right.producer) or source is not operand_of(right, ops.SLICE):
+        return None
+    first, second = Span.of(left.producer), Span.of(right.producer)
+    if first.axis != axis or second != Span(axis, first.start + first.size * first.step, second.size, first.step):
+        return None
+    return proved_slice(b, source, first._replace(size=size))
+
+
+def add_disjoint_paddings(b: Simplifier, node: Node) -> Value | None:
+    """`concat(x, 0) + concat(0, y)` is `concat(x, y)`. The derivative of a split is a sum of this kind."""
+    left, right = (operand.producer for operand in node.operands)
+    if not (left and right and left.op is right.op is ops.CONCAT and left.attrs == right.attrs):
+        return None
+    if left.result.shape != right.result.shape or len(left.operands) + len(right.operands) > 2 * _MAX_FLATTENED_PARTS:
+        return None
+    axis = left.attrs["axis"]
+    pending = [
+        [
+            (start, part)
+            for start, part in zip(part_offsets(side.operands, axis), side.operands, strict=False)
+            if not b.is_all(part, 0)
+        ]
+        for side in (left, right)
+    ]
+    parts: list[Value] = []
+    end: Dim = 0
+
+    def zeros_until(start: Dim) -> Value:
+        return b.zeros(node.result.type.with_shape(splice(node.result.shape, axis, start - end)))
+
+    while heads := [queue for queue in pending if queue]:
+        start, part = heads[0 if b.sizes.at_least(heads[-1][0][0], heads[0][0][0]) else -1].pop(0)
+        if not b.sizes.at_least(start, end):
+            return None
+        parts += [zeros_until(start), part]
+        end = start + part.shape[axis]
+    total = node.result.shape[axis]
+    return b.concat([*parts, zeros_until(total)], axis) if b.sizes.at_least(total, end) else None
