@@ -42,7 +42,7 @@ def minimax(columns, wanted, divisor):
     return solution
 
 
-def tanh(numerator_degree=4, denominator_degree=4):
+def tanh(numerator_degree=3, denominator_degree=4):
     """P and Q, both starting at 1, with P(x^2) / Q(x^2) near tanh(x) / x."""
     x = np.linspace(1e-3, TANH_LIMIT, 2000)
     ratio = np.tanh(x) / x

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import os
 import re
-import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,13 +11,9 @@ from contextlib import ExitStack, contextmanager
 from llvmlite import binding, ir
 from llvmlite.binding.newpassmanagers import NewPassManager
 
+from lstmc.backend.llvm.lock import LLVM_LOCK
 from lstmc.backend.llvm.targets import host_target
 from lstmc.backend.target import Target
-
-# Held around every use of LLVM, and across a fork, so that no child inherits LLVM in the middle of a call.
-_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 _DEFINITION = re.compile(r"^define .*\)", re.MULTILINE)
 
@@ -91,19 +85,19 @@ _in_use = False
 def _discard(resources: ExitStack) -> None:
     """The collector calls this from any thread at any point, so it neither waits for LLVM nor re-enters it."""
     _discarded.append(resources)
-    if _lock.acquire(blocking=False):
+    if LLVM_LOCK.acquire(blocking=False):
         try:
             with _using_llvm():
                 pass
         finally:
-            _lock.release()
+            LLVM_LOCK.release()
 
 
 @contextmanager
 def _using_llvm() -> Iterator[None]:
     """The outermost use also frees the libraries that were dropped in the meantime."""
     global _in_use
-    with _lock:
+    with LLVM_LOCK:
         nested = _in_use
         try:
             _in_use = True
@@ -143,9 +137,9 @@ def _with_attributes(text: str, target: Target) -> str:
     They forbid calls to memcpy, memset and stack probes, and keep LLVM from splitting 512-bit vectors.
     """
     bits = 8 * target.vector_bytes
-    attributes = f'nounwind "no-builtins" "no-stack-arg-probe" "tune-cpu"="{target.cpu}"'
-    if target.is_x86:
-        attributes += f' "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
+    attributes = 'nounwind "no-builtins" "no-stack-arg-probe"'
+    if target.is_x86:  # on aarch64 tuning stays generic: LLVM aborts on gaps in its models of some of those cores
+        attributes += f' "tune-cpu"="{target.cpu}" "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
     return _DEFINITION.sub(rf"\g<0> {attributes}", text)
 
 
@@ -153,6 +147,9 @@ def _with_attributes(text: str, target: Target) -> str:
 def _optimized(module: ir.Module | str, target: Target) -> Iterator[tuple[binding.ModuleRef, binding.TargetMachine]]:
     """A context keeps every constant that it has seen, so each compilation has its own."""
     text = _with_attributes(str(module), target)
+    if not target.is_x86:
+        # LLVM 22 aborts in a special case for storing three truncated bytes, which it skips for volatile stores.
+        text = text.replace("store <3 x i8>", "store volatile <3 x i8>")
     with (
         _using_llvm(),
         binding.create_context() as context,

@@ -1,7 +1,7 @@
 """The CPUs and systems that code is made for.
 
 LLVM aborts the process on some names that it does not know, so only names from these tables reach it.
-A CPU's name decides tuning alone. The instructions used are exactly those in `Target.features`.
+A CPU's name at most tunes the code. The instructions used are exactly those in `Target.features`.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from pathlib import Path
 
 from llvmlite import binding
 
+from lstmc.backend.llvm.lock import LLVM_LOCK
 from lstmc.backend.target import Target
 from lstmc.errors import Error, suggestion
 
@@ -69,16 +70,17 @@ _SYSTEMS = {
 
 @functools.cache
 def host_target() -> Target:
-    triple = binding.get_process_triple()
+    with LLVM_LOCK:
+        triple, cpu, has = binding.get_process_triple(), binding.get_host_cpu_name(), binding.get_host_cpu_features()
     architecture = _ARCHITECTURES.get(triple.partition("-")[0])
     if architecture is None:
         raise Error(f"lstmc makes code for x86-64 and aarch64, but this is {triple}; use backend='interpreter'")
     features = _NEON
     if architecture == "x86_64":
         # A virtual machine may hide what its CPU's name promises, so ask for each feature.
-        present = {name for name, enabled in binding.get_host_cpu_features().items() if enabled}
+        present = {name for name, enabled in has.items() if enabled}
         features = _SSE2 | ((_AVX512 if present >= _AVX512 else _AVX2) & present)
-    target = _target(_canonical_triple(triple) or triple, binding.get_host_cpu_name(), features)
+    target = _target(_canonical_triple(triple) or triple, cpu, features)
     l1_bytes, l2_bytes = _cache_bytes(1), _cache_bytes(2)
     return dataclasses.replace(target, l1_bytes=l1_bytes or target.l1_bytes, l2_bytes=l2_bytes or target.l2_bytes)
 
