@@ -74,6 +74,25 @@ def is_increasing(dim: Dim) -> bool:
     )
 
 
+def increasing_bound(dim: Dim) -> Dim:
+    """An expression that is at least `dim`, and never shrinks when a symbol grows."""
+    if is_increasing(dim):
+        return dim
+    # A term that is never positive is dropped, and any other is replaced by a bound on its magnitude.
+    parts = (dims.from_terms([term]) for term in dims.terms(dim))
+    return dims.total(_magnitude(part) for part in parts if interval(part, {})[1] > 0)
+
+
+def _magnitude(dim: Dim) -> Dim:
+    def of_atom(atom: Atom) -> Dim:
+        if isinstance(atom, str) or (is_increasing(dims.from_atom(atom)) and _atom_interval(atom, {})[0] >= 0):
+            return dims.from_atom(atom)
+        left = _magnitude(atom.left)
+        return left if atom.function == "//" else dims.maximum(left, _magnitude(atom.right))
+
+    return dims.total(abs(factor) * dims.product(map(of_atom, monomial)) for monomial, factor in dims.terms(dim))
+
+
 def _atom_interval(atom: Atom, ranges: Ranges) -> Interval:
     if isinstance(atom, str):
         return ranges.get(atom, ANY_SIZE)

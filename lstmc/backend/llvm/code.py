@@ -1,0 +1,274 @@
+"""Integers, loops and branches over llvmlite's builder, so that an emitter reads like the code that it makes."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from llvmlite import ir
+
+from lstmc.backend.llvm.vector import I64, intrinsic
+from lstmc.ir import dims
+from lstmc.ir.dims import Atom, Dim
+
+I1, I8 = ir.IntType(1), ir.IntType(8)
+POINTER, VOID = ir.PointerType(), ir.VoidType()
+NULL = ir.Constant(POINTER, None)
+
+Number: TypeAlias = "Int | int"
+
+
+@dataclass(frozen=True, eq=False)
+class Int:
+    """A 64-bit integer. Arithmetic on known ones is done here, so that static shapes emit less."""
+
+    builder: ir.IRBuilder
+    value: ir.Value
+
+    @property
+    def known(self) -> int | None:
+        return int(self.value.constant) if isinstance(self.value, ir.Constant) else None
+
+    def like(self, other: Number) -> Int:
+        return other if isinstance(other, Int) else Int(self.builder, I64(other))
+
+    def _apply(self, instruction: str, fold: Callable[[int, int], int], other: Number, neutral: int | None) -> Int:
+        other = self.like(other)
+        if self.known is not None and other.known is not None:
+            return self.like((fold(self.known, other.known) + 2**63) % 2**64 - 2**63)
+        if neutral is not None and other.known == neutral:
+            return self
+        if instruction.startswith("llvm."):
+            return Int(self.builder, intrinsic(self.builder, instruction, I64, [self.value, other.value]))
+        return Int(self.builder, getattr(self.builder, instruction)(self.value, other.value))
+
+    def __add__(self, other: Number) -> Int:
+        return self.like(other) if self.known == 0 else self._apply("add", operator.add, other, 0)
+
+    def __sub__(self, other: Number) -> Int:
+        return self._apply("sub", operator.sub, other, 0)
+
+    def __mul__(self, other: Number) -> Int:
+        other = self.like(other)
+        if self.known == 1 or other.known == 0:
+            return other
+        return self if self.known == 0 else self._apply("mul", operator.mul, other, 1)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __rsub__(self, other: int) -> Int:
+        return self.like(other) - self
+
+    def __floordiv__(self, other: Number) -> Int:
+        """For a dividend that is not negative and a divisor that is positive."""
+        return self._apply("udiv", operator.floordiv, other, 1)
+
+    def __mod__(self, other: Number) -> Int:
+        return self - self // other * other
+
+    def __and__(self, other: Number) -> Int:
+        return self._apply("and_", operator.and_, other, -1)
+
+    def ceil_divide(self, other: Number) -> Int:
+        return (self + other - 1) // other
+
+    def at_most(self, other: Number) -> Int:
+        return self._apply("llvm.smin", min, other, None)
+
+    def at_least(self, other: Number) -> Int:
+        return self._apply("llvm.smax", max, other, None)
+
+    def _compare(self, relation: str, other: Number) -> ir.Value:
+        return self.builder.icmp_signed(relation, self.value, self.like(other).value)
+
+    def __lt__(self, other: Number) -> ir.Value:
+        return self._compare("<", other)
+
+    def __le__(self, other: Number) -> ir.Value:
+        return self._compare("<=", other)
+
+    def __gt__(self, other: Number) -> ir.Value:
+        return self._compare(">", other)
+
+    def __ge__(self, other: Number) -> ir.Value:
+        return self._compare(">=", other)
+
+    def equals(self, other: Number) -> ir.Value:
+        return self._compare("==", other)
+
+    def differs(self, other: Number) -> ir.Value:
+        return self._compare("!=", other)
+
+
+class Code:
+    """One function being written. `symbols` gives the value of each name that a dimension may use."""
+
+    def __init__(
+        self, module: ir.Module, name: str, result: ir.Type, params: Sequence[ir.Type], *, exported: bool = False
+    ) -> None:
+        self.function = ir.Function(module, ir.FunctionType(result, params), name)
+        self.function.linkage = "" if exported else "internal"
+        self.b = ir.IRBuilder(self.function.append_basic_block("entry"))
+        self.symbols: dict[str, Int] = {}
+
+    @property
+    def args(self) -> Sequence[ir.Value]:
+        return tuple(self.function.args)
+
+    def integer(self, value: Number | ir.Value) -> Int:
+        if isinstance(value, Int):
+            return value
+        if isinstance(value, int):
+            return Int(self.b, I64(value))
+        return Int(self.b, value if value.type == I64 else self.b.zext(value, I64))
+
+    def select(self, condition: ir.Value, chosen: Number, other: Number) -> Int:
+        return self.integer(self.b.select(condition, self.integer(chosen).value, self.integer(other).value))
+
+    def dim(self, dim: Dim) -> Int:
+        total = self.integer(0)
+        for monomial, factor in dims.terms(dim):
+            term = self.integer(factor)
+            for atom in monomial:
+                term = self.multiply(term, self._atom(atom))
+            total = self.add(total, term)
+        return total
+
+    def add(self, a: Int, b: Int) -> Int:
+        return a + b
+
+    def multiply(self, a: Int, b: Int) -> Int:
+        return a * b
+
+    def _atom(self, atom: Atom) -> Int:
+        if isinstance(atom, str):
+            return self.symbols[atom]
+        left, right = self.dim(atom.left), self.dim(atom.right)
+        if atom.function != "//":
+            return left.at_most(right) if atom.function == "min" else left.at_least(right)
+        if right.known is None:
+            left = self.select(right < 0, 0 - left, self.select(right.equals(0), 0, left))
+            right = right.at_least(0 - right).at_least(1)
+        # For n < 0, n // d is -1 - (-1 - n) // d, and -1 - n is n with its bits flipped.
+        flip = self.b.ashr(left.value, I64(63))
+        return self.integer(self.b.xor(self.b.udiv(self.b.xor(left.value, flip), right.value), flip))
+
+    @contextmanager
+    def binding(self, symbols: Mapping[str, Int]) -> Iterator[None]:
+        outer = self.symbols
+        self.symbols = outer | dict(symbols)
+        yield
+        self.symbols = outer
+
+    def element(self, pointer: ir.Value, index: Number, type: ir.Type) -> ir.Value:
+        """The address of `pointer[index]`."""
+        index = self.integer(index)
+        return pointer if index.known == 0 else self.b.gep(pointer, [index.value], source_etype=type)
+
+    def load_int(self, array: ir.Value, index: Number = 0) -> Int:
+        return self.integer(self.b.load(self.element(array, index, I64), typ=I64))
+
+    def load_pointer(self, array: ir.Value, index: Number = 0) -> ir.Value:
+        return self.b.load(self.element(array, index, POINTER), typ=POINTER)
+
+    def store(self, array: ir.Value, index: Number, value: Number | ir.Value) -> None:
+        """Into an array of 64-bit words: integers or pointers."""
+        word = self.integer(value).value if isinstance(value, Int | int) else value
+        self.b.store(word, self.element(array, index, I64))
+
+    def local(self, type: ir.Type = I64, count: int = 1) -> ir.Value:
+        """Stack space, reserved once however often this point is reached."""
+        block = self.b.block
+        self.b.position_at_start(self.function.entry_basic_block)
+        pointer = self.b.alloca(ir.ArrayType(type, count))
+        pointer.type = POINTER
+        self.b.position_at_end(block)
+        return pointer
+
+    def call_pointer(self, pointer: ir.Value, result: ir.Type, args: Sequence[Number | ir.Value]) -> ir.Value:
+        values = [self.integer(arg).value if isinstance(arg, Int | int) else arg for arg in args]
+        return self.b.call(_Callee(pointer, ir.FunctionType(result, [value.type for value in values])), values)
+
+    def return_if(self, condition: ir.Value, result: ir.Value | None = None) -> None:
+        with self.b.if_then(condition, likely=False):
+            self.b.ret_void() if result is None else self.b.ret(result)
+
+    @contextmanager
+    def loop(self, stop: Number, start: Number = 0, step: int = 1) -> Iterator[Int]:
+        """`for index in range(start, stop, step)`."""
+        with self.folding([], stop, start, step) as (index, _):
+            yield index
+
+    @contextmanager
+    def folding(
+        self, values: list[ir.Value], stop: Number, start: Number = 0, step: int = 1
+    ) -> Iterator[tuple[Int, list[ir.Value]]]:
+        """A loop that carries `values`. The body updates that list in place, and afterwards it holds the results."""
+        b, start, stop = self.b, self.integer(start), self.integer(stop)
+        if start.known is not None and stop.known is not None and len(range(start.known, stop.known, step)) == 1:
+            yield start, values
+            return
+        before, body, after = b.block, b.append_basic_block("loop"), b.append_basic_block("done")
+        b.cbranch(start < stop, body, after)
+        b.position_at_end(body)
+        initial = [start.value, *values]
+        phis = [b.phi(value.type) for value in initial]
+        values[:] = phis[1:]
+        yield self.integer(phis[0]), values
+        following = self.integer(b.add(phis[0], I64(step), flags=["nsw"]))
+        b.cbranch(following < stop, body, after)
+        last, final = b.block, [following.value, *values]
+        b.position_at_end(after)
+        values[:] = [b.phi(value.type) for value in values]
+        for group in (phis, [None, *values]):
+            for phi, first, latest in zip(group, initial, final, strict=True):
+                if phi is not None:
+                    phi.add_incoming(first, before)
+                    phi.add_incoming(latest, last)
+
+    @contextmanager
+    def forever(self) -> Iterator[Callable[[ir.Value], None]]:
+        """`while True`. It yields a function that emits `if condition: break`."""
+        b = self.b
+        body, after = b.append_basic_block("again"), b.append_basic_block("left")
+
+        def break_if(condition: ir.Value) -> None:
+            with b.if_then(condition):
+                b.branch(after)
+
+        b.branch(body)
+        b.position_at_end(body)
+        yield break_if
+        b.branch(body)
+        b.position_at_end(after)
+
+    def cases(self, conditions: Sequence[ir.Value]) -> Iterator[int]:
+        """`if / elif / else`: the body of a `for` over this is emitted for each condition, and then for none."""
+        if not conditions:
+            yield 0
+            return
+        after = self.b.append_basic_block("joined")
+        for number, condition in enumerate(conditions):
+            with self.b.if_then(condition):
+                yield number
+                self.b.branch(after)
+        yield len(conditions)
+        self.b.branch(after)
+        self.b.position_at_end(after)
+
+    def constant_words(self, words: Sequence[int], name: str) -> ir.Value:
+        module = self.function.module
+        table = ir.GlobalVariable(module, ir.ArrayType(I64, len(words)), module.get_unique_name(name))
+        table.initializer, table.global_constant, table.linkage = table.value_type(list(words)), True, "private"
+        table.type = POINTER
+        return table
+
+
+class _Callee:
+    """What llvmlite needs in order to call through a pointer, which no longer carries a function type."""
+
+    def __init__(self, pointer: ir.Value, function_type: ir.FunctionType) -> None:
+        self.function_type, self.get_reference, self.type = function_type, pointer.get_reference, POINTER

@@ -1,0 +1,83 @@
+"""A plan as code in this process."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+
+from llvmlite import ir
+
+from lstmc.backend.llvm import machine
+from lstmc.backend.llvm.code import I8, POINTER, Code
+from lstmc.backend.llvm.program import emit_program
+from lstmc.backend.llvm.vector import I32, I64
+from lstmc.backend.plan.memory import aligned_bytes
+from lstmc.backend.plan.planner import Plan
+from lstmc.ir.types import Array
+
+_MEASURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
+_REPEAT = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 7, *[ctypes.c_int64] * 3)
+
+
+def jit_module(plan: Plan, *, profiled: bool = False) -> ir.Module:
+    module = machine.new_module(plan.target, "model")
+    program = emit_program(module, plan, profiled=profiled)
+    program.entry.linkage = program.measure.linkage = ""
+    program.entry.attributes.add("noinline")
+    _emit_repeat(module, program.entry)
+    return module
+
+
+class NativeCode:
+    """The code lives as long as this object does."""
+
+    def __init__(self, plan: Plan, *, profiled: bool = False) -> None:
+        self._library = machine.load(machine.object_code(jit_module(plan, profiled=profiled), plan.target))
+        self.entry, self.measure = self._library.address("model.entry"), self._library.address("model.measure")
+        self.weights = plan.weights.fill(aligned_bytes(plan.weights.size))
+        self._measure, self._repeat = _MEASURE(self.measure), _REPEAT(self._library.address("model.repeat"))
+        self._derived_count = len(plan.derived_sizes)
+
+    def workspace_size(self, sizes: Sequence[int]) -> int | None:
+        """None if the sizes are too large."""
+        size: int = self._measure(_words(sizes), (ctypes.c_int64 * self._derived_count)())
+        return size if size >= 0 else None
+
+    def repeat(
+        self,
+        calls: int,
+        pointers: Sequence[int],
+        advances: Sequence[int],
+        swaps: Sequence[tuple[int, int]],
+        sizes: Sequence[int],
+        workspace: Array,
+        team: int,
+    ) -> int:
+        """Call the entry until a call fails, and give its status.
+
+        After each call every pointer advances by its bytes, and the pairs of pointers in `swaps` change places.
+        """
+        entry_args = _words(pointers), _words(sizes), self.weights.ctypes.data, workspace.ctypes.data, team
+        pairs = _words([slot for pair in swaps for slot in pair])
+        return int(self._repeat(*entry_args, _words(advances), pairs, calls, len(pointers), len(swaps)))
+
+
+def _words(numbers: Sequence[int]) -> ctypes.Array[ctypes.c_int64]:
+    return (ctypes.c_int64 * len(numbers))(*numbers)
+
+
+def _emit_repeat(module: ir.Module, entry: ir.Function) -> None:
+    code = Code(module, "model.repeat", I32, [POINTER] * 7 + [I64] * 3, exported=True)
+    *entry_args, advances, swaps, calls, slots, pairs = code.args
+    table = entry_args[0]
+    with code.loop(code.integer(calls)):
+        status = code.b.call(entry, entry_args)
+        code.return_if(code.b.icmp_signed("!=", status, I32(0)), status)
+        with code.loop(code.integer(slots)) as slot:
+            code.store(table, slot, code.element(code.load_pointer(table, slot), code.load_int(advances, slot), I8))
+        with code.loop(code.integer(pairs)) as pair:
+            first, second = code.load_int(swaps, 2 * pair), code.load_int(swaps, 2 * pair + 1)
+            was_first = code.load_pointer(table, first)
+            code.store(table, first, code.load_pointer(table, second))
+            code.store(table, second, was_first)
+    code.b.ret(I32(0))

@@ -1,0 +1,165 @@
+"""What every kernel's function has: its views as addresses, vector loads and stores, and its formula."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+
+from llvmlite import ir
+
+from lstmc.backend.llvm.code import I1, POINTER, Code, Int, Number
+from lstmc.backend.llvm.elementwise import emit_elementwise, from_storage, to_storage
+from lstmc.backend.llvm.vector import I32, I64, call, constant_vector, mangled, storage_type
+from lstmc.backend.plan.formula import Formula
+from lstmc.backend.plan.kernels import Kernel
+from lstmc.backend.plan.views import Space, View
+from lstmc.backend.target import Target
+from lstmc.ir import dims
+from lstmc.ir.dims import Dim
+from lstmc.ir.types import BOOL, DType
+
+
+def symbols_of(kernel: Kernel) -> list[str]:
+    """The integers that a kernel's function takes after its views."""
+    used = [*kernel.scalars, *(dim for view in kernel.views for dim in view.shape + view.strides)]
+    return sorted({name for dim in used for name in dims.symbols(dim)})
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """A position in a view: an address, or for the counter the number itself."""
+
+    code: Code
+    position: ir.Value
+    dtype: DType
+    strides: tuple[Int, ...]
+
+    def moved(self, elements: Number) -> Cursor:
+        if self.position.type == I64:
+            return replace(self, position=(self.code.integer(self.position) + elements).value)
+        return replace(self, position=self.code.element(self.position, elements, storage_type(self.dtype)))
+
+    def along(self, axis: int, steps: Number) -> Cursor:
+        return self.moved(self.strides[axis] * steps)
+
+
+class Frame(Code):
+    """A kernel's function: `(views..., symbols..., [part, parts]) -> failed`."""
+
+    def __init__(self, module: ir.Module, name: str, kernel: Kernel, target: Target) -> None:
+        symbols = symbols_of(kernel)
+        params = [I64 if view.buffer.space is Space.COUNTER else POINTER for view in kernel.views]
+        super().__init__(module, name, I1, params + [I64] * (len(symbols) + 2 * kernel.shared))
+        self.target = target
+        integers = [self.integer(arg) for arg in self.args[len(params) :]]
+        self.symbols = dict(zip(symbols, integers, strict=False))
+        self.part, self.parts = integers[-2:] if kernel.shared else (self.integer(0), self.integer(1))
+        self.cursors = [self._cursor(view, arg) for view, arg in zip(kernel.views, self.args, strict=False)]
+
+    def _cursor(self, view: View, position: ir.Value) -> Cursor:
+        return Cursor(self, position, view.dtype, tuple(map(self.dim, view.strides)))
+
+    def share(self, count: Int) -> tuple[Int, Int]:
+        """This thread's range of `count` items."""
+        return count * self.part // self.parts, count * (self.part + 1) // self.parts
+
+    @contextmanager
+    def nest(self, cursors: Sequence[Cursor], ranges: dict[int, tuple[Number, Number]]) -> Iterator[list[Cursor]]:
+        """Loops over the given (start, stop) of each given axis, and yields the cursors moved along."""
+        with ExitStack() as loops:
+            for axis, (start, stop) in ranges.items():
+                index = loops.enter_context(self.loop(stop, start))
+                cursors = [cursor.along(axis, index) for cursor in cursors]
+            yield list(cursors)
+
+    def whole(self, shape: Sequence[Dim], axes: Sequence[int]) -> dict[int, tuple[Number, Number]]:
+        return {axis: (0, self.dim(shape[axis])) for axis in axes}
+
+    def vectors(self, size: Int, lanes: int, *, shared: bool = False) -> Iterator[tuple[Int, int]]:
+        """Covers `range(size)`: the body of a `for` over this is emitted for whole vectors, then for the rest."""
+        whole = size // lanes
+        first, last = self.share(whole) if shared else (self.integer(0), whole)
+        if whole.known != 0:
+            with self.loop(last * lanes, first * lanes, lanes) as start:
+                yield start, lanes
+        rest_lanes = 1 if size.known is None else size.known % lanes
+        if lanes > 1 and rest_lanes:
+            stop = self.select(self.part.equals(0), size, 0) if shared else size
+            with self.loop(stop, whole * lanes, rest_lanes) as start:
+                yield start, rest_lanes
+
+    def splat(self, scalar: ir.Value, lanes: int) -> ir.Value:
+        single = self.b.insert_element(ir.VectorType(scalar.type, 1)(ir.Undefined), scalar, I32(0))
+        return self.pick(single, [0] * lanes)
+
+    def pick(self, vector: ir.Value, lanes: Sequence[int]) -> ir.Value:
+        if list(lanes) == list(range(vector.type.count)):
+            return vector
+        mask = ir.VectorType(I32, len(lanes))(list(lanes) if any(lanes) else None)
+        return self.b.shuffle_vector(vector, vector.type(ir.Undefined), mask)
+
+    def first_lanes(self, count: Int, lanes: int) -> ir.Value:
+        """A mask for `read` and `write`."""
+        limit = self.splat(self.b.trunc(count.at_least(0).at_most(lanes).value, I32), lanes)
+        return self.b.icmp_signed("<", ir.VectorType(I32, lanes)(list(range(lanes))), limit)
+
+    def read(self, cursor: Cursor, lanes: int, axis: int = -1, mask: ir.Value | None = None) -> ir.Value:
+        """Elements along an axis, as they are stored. No byte beyond them is touched."""
+        b, stride, element = self.b, cursor.strides[axis], storage_type(cursor.dtype)
+        vector, align = ir.VectorType(element, lanes), cursor.dtype.itemsize
+        if cursor.position.type == I64:
+            numbers = b.add(self.splat(cursor.position, lanes), self._steps(stride, lanes))
+            return b.trunc(numbers, vector) if cursor.dtype == BOOL else numbers
+        if stride.known == 0:
+            return self.splat(b.load(cursor.position, typ=element, align=align), lanes)
+        if mask is not None:
+            kind, address = self._masked(cursor, stride, lanes, "load", "gather")
+            return call(b, f"llvm.masked.{kind}", vector, [address, mask, vector(None)])
+        if stride.known == 1 or lanes == 1:
+            return b.load(cursor.position, typ=vector, align=align)
+        gathered = vector(ir.Undefined)
+        for lane in range(lanes):
+            scalar = b.load(cursor.along(axis, lane).position, typ=element, align=align)
+            gathered = b.insert_element(gathered, scalar, I32(lane))
+        return gathered
+
+    def write(self, cursor: Cursor, stored: ir.Value, axis: int = -1, mask: ir.Value | None = None) -> None:
+        b, stride, lanes, align = self.b, cursor.strides[axis], stored.type.count, cursor.dtype.itemsize
+        if mask is not None:
+            kind, address = self._masked(cursor, stride, lanes, "store", "scatter")
+            call(b, f"llvm.masked.{kind}", ir.VoidType(), [stored, address, mask])
+        elif stride.known == 1 or lanes == 1:
+            b.store(stored, cursor.position, align=align)
+        else:
+            for lane in range(lanes):
+                b.store(b.extract_element(stored, I32(lane)), cursor.along(axis, lane).position, align=align)
+
+    def _steps(self, stride: Int, lanes: int) -> ir.Value:
+        return self.b.mul(ir.VectorType(I64, lanes)(list(range(lanes))), self.splat(stride.value, lanes))
+
+    def _masked(self, cursor: Cursor, stride: Int, lanes: int, dense: str, strided: str) -> tuple[str, ir.Value]:
+        vector = mangled(ir.VectorType(storage_type(cursor.dtype), lanes))
+        if stride.known == 1:
+            return f"{dense}.{vector}.p0", cursor.position
+        addresses = ir.VectorType(POINTER, lanes)(ir.Undefined)
+        for lane in range(lanes):
+            addresses = self.b.insert_element(addresses, cursor.moved(stride * lane).position, I32(lane))
+        return f"{strided}.{vector}.v{lanes}p0", addresses
+
+    def load(self, cursor: Cursor, lanes: int, axis: int = -1, mask: ir.Value | None = None) -> ir.Value:
+        """As `read`, in the form that arithmetic takes."""
+        return from_storage(self.b, self.target, self.read(cursor, lanes, axis, mask), cursor.dtype)
+
+    def save(self, cursor: Cursor, value: ir.Value, axis: int = -1, mask: ir.Value | None = None) -> None:
+        self.write(cursor, to_storage(self.b, self.target, value, cursor.dtype), axis, mask)
+
+    def compute(self, formula: Formula, arguments: Sequence[ir.Value], lanes: int) -> list[ir.Value]:
+        values, dtypes = list(arguments), formula.dtypes
+        for step in formula.instructions:
+            if step.bits:
+                values.append(constant_vector(step.literal, step.dtype, lanes))
+            else:
+                operands, types = [values[i] for i in step.operands], [dtypes[i] for i in step.operands]
+                values.append(emit_elementwise(self.b, self.target, step.op, operands, types, step.dtype))
+        return [values[index] for index in formula.results]

@@ -1,0 +1,102 @@
+"""Elementwise loops, and reductions of them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from llvmlite import ir
+
+from lstmc.backend.llvm.elementwise import emit_elementwise
+from lstmc.backend.llvm.kernels.frame import Cursor, Frame
+from lstmc.backend.llvm.vector import constant_vector
+from lstmc.backend.plan.kernels import Map, Reduce
+from lstmc.ir import ops
+from lstmc.ir.types import DType
+
+
+def emit_map(f: Frame, kernel: Map) -> None:
+    outer, count = f.whole(kernel.shape, range(len(kernel.shape) - 1)), len(kernel.reads)
+    if outer:
+        outer[0] = f.share(f.dim(kernel.shape[0]))
+    with f.nest(f.cursors, outer) as row:
+        for start, lanes in f.vectors(f.dim(kernel.shape[-1]), kernel.lanes, shared=kernel.shared and not outer):
+            here = [cursor.along(-1, start) for cursor in row]
+            if not kernel.formula.instructions:
+                stored = [f.read(cursor, lanes) for cursor in here[:count]]
+                for cursor, source in zip(here[count:], kernel.formula.results, strict=True):
+                    f.write(cursor, stored[source])
+                continue
+            # Every load comes before any store, which is what lets a map work in place.
+            results = f.compute(kernel.formula, [f.load(cursor, lanes) for cursor in here[:count]], lanes)
+            for cursor, result in zip(here[count:], results, strict=True):
+                f.save(cursor, result)
+
+
+def emit_reduce(f: Frame, kernel: Reduce) -> None:
+    reducer, axis = _Reducer(f, kernel), kernel.vector_axis
+    with f.nest(f.cursors, f.whole(kernel.shape, [kept for kept in range(kernel.kept) if kept != axis])) as row:
+        if axis >= kernel.kept:
+            reducer.along_vectors(row)
+            return
+        for start, lanes in f.vectors(f.dim(kernel.shape[axis]), kernel.lanes):
+            reducer.across_vectors([cursor.along(axis, start) for cursor in row], lanes)
+
+
+class _Reducer:
+    def __init__(self, f: Frame, kernel: Reduce) -> None:
+        self.f, self.kernel, self.axis = f, kernel, kernel.vector_axis
+        self.dtype = kernel.writes[0].dtype
+        self.fold, self.identity = ops.FOLDS[kernel.op]
+
+    def across_vectors(self, cursors: Sequence[Cursor], lanes: int) -> None:
+        """Each lane is a result of its own."""
+        totals = [self._empty(lanes)]
+        with ExitStack() as loops:
+            here = self._enter(loops, cursors, totals, range(self.kernel.kept, len(self.kernel.shape)))
+            totals[0] = self._combined(totals[0], self._terms(here, lanes))
+        self._finish(cursors[-1], totals[0])
+
+    def along_vectors(self, cursors: Sequence[Cursor]) -> None:
+        """The lanes are parts of one result."""
+        f, lanes, size = self.f, self.kernel.lanes, self.f.dim(self.kernel.shape[-1])
+        whole = size // lanes * lanes
+        totals = [self._empty(lanes), self._empty(1)]
+        with ExitStack() as loops:
+            row = self._enter(loops, cursors, totals, range(self.kernel.kept, self.axis))
+            for which, start, stop, step in ((0, f.integer(0), whole, lanes), (1, whole, size, 1)):
+                if start.known is None or start.known != stop.known:
+                    with f.folding(totals, stop, start, step) as (index, _):
+                        terms = self._terms([cursor.along(-1, index) for cursor in row], step)
+                        totals[which] = self._combined(totals[which], terms)
+        total, rest = totals
+        while lanes > 1:
+            lanes //= 2
+            total = self._combined(f.pick(total, range(lanes)), f.pick(total, range(lanes, 2 * lanes)))
+        self._finish(cursors[-1], self._combined(total, rest))
+
+    def _enter(self, loops: ExitStack, cursors: Sequence[Cursor], totals: list[ir.Value], axes: range) -> list[Cursor]:
+        for axis in axes:
+            index, _ = loops.enter_context(self.f.folding(totals, self.f.dim(self.kernel.shape[axis])))
+            cursors = [cursor.along(axis, index) for cursor in cursors]
+        return list(cursors)
+
+    def _empty(self, lanes: int) -> ir.Value:
+        return constant_vector(self.identity(self.dtype), self.kernel.accumulator, lanes)
+
+    def _terms(self, cursors: Sequence[Cursor], lanes: int) -> ir.Value:
+        loaded = [self.f.load(cursor, lanes, self.axis) for cursor in cursors[:-1]]
+        (terms,) = self.f.compute(self.kernel.formula, loaded, lanes)
+        return self._cast(terms, self.dtype, self.kernel.accumulator)
+
+    def _combined(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        dtype = self.kernel.accumulator
+        return emit_elementwise(self.f.b, self.f.target, self.fold, [a, b], [dtype, dtype], dtype)
+
+    def _finish(self, output: Cursor, total: ir.Value) -> None:
+        self.f.save(output, self._cast(total, self.kernel.accumulator, self.dtype), self.axis)
+
+    def _cast(self, value: ir.Value, source: DType, result: DType) -> ir.Value:
+        if source == result:
+            return value
+        return emit_elementwise(self.f.b, self.f.target, ops.CAST, [value], [source], result)

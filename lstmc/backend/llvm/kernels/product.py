@@ -1,0 +1,137 @@
+"""The matrix product.
+
+for each block of rows:                  stays in L2
+    for each strip of columns:           stays in L1, if K allows
+        for each tile of rows:           stays in registers
+            for k in range(K):
+                sums += broadcast(left[rows, k]) * right[k, columns]
+            store epilogue(sums)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from llvmlite import ir
+
+from lstmc.backend.llvm.code import Int
+from lstmc.backend.llvm.elementwise import round_to
+from lstmc.backend.llvm.kernels.frame import Cursor, Frame
+from lstmc.backend.llvm.vector import Vector, constant_vector, multiply_add
+from lstmc.backend.plan.kernels import Product, Tiling
+from lstmc.backend.plan.tiles import TALLEST
+
+
+def emit_product(f: Frame, kernel: Product) -> None:
+    _ProductEmitter(f, kernel).emit()
+
+
+class _ProductEmitter:
+    def __init__(self, f: Frame, kernel: Product) -> None:
+        self.f, self.kernel, self.lanes = f, kernel, kernel.lanes
+        self.left, self.right, *self.others = f.cursors
+        self.rows, self.depth, self.columns = f.dim(kernel.rows), f.dim(kernel.depth), f.dim(kernel.shape[-1])
+        width = kernel.reads[1].shape[-1]
+        assert isinstance(width, int)
+        self.panel_vectors = width // kernel.lanes
+        # The share of the columns that this thread takes, as `part` of `parts`.
+        self.part, self.parts = f.part, f.parts
+
+    def emit(self) -> None:
+        f, tilings = self.f, self.kernel.tilings
+        first, stop = f.integer(0), self.rows
+        if self.kernel.share_rows:
+            by_rows = self.rows >= f.parts * TALLEST
+            own_first, own_stop = f.share(self.rows)
+            first, stop = f.select(by_rows, own_first, first), f.select(by_rows, own_stop, stop)
+            self.part, self.parts = f.select(by_rows, 0, f.part), f.select(by_rows, 1, f.parts)
+        count = stop - first
+        with f.b.if_then(count > 0):
+            for case in f.cases([count <= tiling.most_rows for tiling in tilings[:-1] if tiling.most_rows]):
+                if most_rows := tilings[case].most_rows:
+                    self._strips(tilings[case], first, f.integer(most_rows))
+                    continue
+                blocks = count.ceil_divide(f.dim(self.kernel.block_rows))
+                with f.loop(blocks) as block:
+                    start = count * block // blocks
+                    self._strips(tilings[case], first + start, count * (block + 1) // blocks - start)
+
+    def _strips(self, tiling: Tiling, first_row: Int, rows: Int) -> None:
+        f, width = self.f, tiling.vectors * self.lanes
+        whole, strips = self.columns // width, self.columns.ceil_divide(width)
+        start, stop = strips * self.part // self.parts, strips * (self.part + 1) // self.parts
+        # Rows are dealt out evenly: the first `taller` tiles have one more than the others.
+        tiles = rows.ceil_divide(max(tiling.heights))
+        shorter = rows // tiles
+        taller = rows - shorter * tiles
+        # How many columns a strip has: all, or the remainder, which is None if it is known only at run time.
+        rest = None if self.columns.known is None else self.columns.known % width
+        kinds = [width] * (whole.known != 0) + [rest] * (rest != 0)
+
+        with f.loop(stop, start) as strip:
+            if self.kernel.sweep != 0:
+                strip = f.select((f.dim(self.kernel.sweep) & 1).equals(0), strip, start + stop - 1 - strip)
+            for kind in f.cases([strip < whole] * (len(kinds) - 1)):
+                with f.loop(tiles) as tile:
+                    row, height = first_row + tile * shorter + tile.at_most(taller), shorter + f.integer(tile < taller)
+                    for case in f.cases([height.equals(option) for option in tiling.heights[:-1]]):
+                        self._tile(row, tiling.heights[case], strip, tiling.vectors, kinds[kind])
+
+    def _tile(self, first_row: Int, height: int, strip: Int, strip_vectors: int, columns: int | None) -> None:
+        f, lanes = self.f, self.lanes
+        rows = [self._at_row([self.left, *self.others], first_row + row) for row in range(height)]
+        vectors = strip_vectors if columns is None else -(-columns // lanes)
+        weights = [self._at_vector(strip, strip_vectors, vector) for vector in range(vectors)]
+        sums = self._sums([left for left, *_ in rows], weights)
+
+        extras = len(self.kernel.reads) - 2
+        for vector in range(vectors):
+            column = (strip * strip_vectors + vector) * lanes
+            count = lanes if columns is None else min(lanes, columns - vector * lanes)
+            mask = f.first_lanes(self.columns - column, lanes) if columns is None else None
+            for row, (_, *others) in enumerate(rows):
+                here = [cursor.along(-1, column) for cursor in others]
+                total = f.pick(sums[row * vectors + vector], range(count))
+                arguments = [round_to(f.b, f.target, total, self.kernel.epilogue.arguments[0])]
+                arguments += [f.load(cursor, count, mask=mask) for cursor in here[:extras]]
+                for cursor, result in zip(
+                    here[extras:], f.compute(self.kernel.epilogue, arguments, count), strict=True
+                ):
+                    f.save(cursor, result, mask=mask)
+
+    def _sums(self, rows: Sequence[Cursor], columns: Sequence[Cursor]) -> list[ir.Value]:
+        f, dtype = self.f, self.left.dtype
+        sums = [constant_vector(0, dtype, self.lanes)] * (len(rows) * len(columns))
+        # The shorter side of the tile is held in registers while the longer one streams past it.
+        pairs = [(row, column) for row in range(len(rows)) for column in range(len(columns))]
+        if len(rows) <= len(columns):
+            pairs.sort(key=lambda pair: pair[::-1])
+        with f.folding(sums, self.depth) as (k, _):
+            factors: dict[int, Vector] = {}
+            weights: dict[int, Vector] = {}
+            for row, column in pairs:
+                if row not in factors:
+                    factor = f.pick(f.load(rows[row].along(-1, k), 1), [0] * self.lanes)
+                    factors[row] = Vector(f.b, f.target, factor, dtype)
+                if column not in weights:
+                    weights[column] = factors[row].wrap(f.load(columns[column].along(1, k), self.lanes))
+                index = row * len(columns) + column
+                sums[index] = multiply_add(factors[row], weights[column], factors[row].wrap(sums[index])).value
+        return sums
+
+    def _at_row(self, cursors: Sequence[Cursor], row: Int) -> list[Cursor]:
+        """`row` counts through all the leading axes, so a tile may span several images or sequences."""
+        for axis in reversed(range(len(self.kernel.shape) - 1)):
+            size = self.f.dim(self.kernel.shape[axis])
+            index, row = (row % size, row // size) if axis else (row, row)
+            cursors = [cursor.along(axis, index) for cursor in cursors]
+        return list(cursors)
+
+    def _at_vector(self, strip: Int, strip_vectors: int, vector: int) -> Cursor:
+        """The top of one vector's columns, in the packed right operand."""
+        per_panel = self.panel_vectors
+        if strip_vectors % per_panel == 0:
+            first = self.right.along(0, strip * (strip_vectors // per_panel))
+            return first.along(0, vector // per_panel).moved(vector % per_panel * self.lanes)
+        number = strip * strip_vectors + vector
+        return self.right.along(0, number // per_panel).moved(number % per_panel * self.lanes)

@@ -1,0 +1,90 @@
+"""The function that judges a call's sizes before any buffer is touched, and the layout of the workspace."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from llvmlite import ir
+
+from lstmc.backend.llvm.code import I1, POINTER, Code, Int
+from lstmc.backend.llvm.vector import I64, call
+from lstmc.backend.plan.kernels import Loop, Step
+from lstmc.backend.plan.memory import ALIGNMENT, Slot
+from lstmc.backend.plan.planner import Plan
+from lstmc.ir import dims
+from lstmc.ir.dims import Dim
+from lstmc.limits import MAX_SIZE, MAX_TENSOR_BYTES
+
+
+def slot_offsets(code: Code, slots: Sequence[Slot]) -> list[Int]:
+    """Where each slot starts, and last the size of the whole workspace."""
+    offsets = [code.integer(0)]
+    for slot in slots:
+        size = code.dim(slot.sizes[0])
+        for other in slot.sizes[1:]:
+            size = size.at_least(code.dim(other))
+        offsets.append(code.add(offsets[-1], code.add(size, code.integer(ALIGNMENT - 1)) & -ALIGNMENT))
+    return offsets
+
+
+def emit_measure(module: ir.Module, plan: Plan, name: str) -> ir.Function:
+    """`i64 (i64* sizes, i64* derived)`: the bytes of workspace, or -1 if the model does not take these sizes.
+
+    It fills `derived` with `plan.derived_sizes`. Once it has accepted the sizes, no arithmetic on them in the
+    entry can overflow, as each stride and offset is bounded by the size of some buffer.
+    """
+    code = _CheckedCode(module, name, I64, [POINTER, POINTER])
+    sizes, derived = code.args
+    code.symbols = {symbol: code.load_int(sizes, index) for index, symbol in enumerate(plan.module.symbols)}
+    for size in code.symbols.values():
+        code.refuse(code.b.icmp_unsigned(">", size.value, I64(MAX_SIZE)))
+    for margin in (margin for constraint in plan.module.constraints for margin in constraint.margins):
+        code.refuse(code.dim(margin) < 0)
+
+    tensors = {*plan.module.inputs.values(), *plan.module.outputs.values()}
+    for tensor in sorted((tensor for tensor in tensors if not tensor.is_static), key=str):
+        # An empty tensor counts as if it had one element along each empty axis, as it does in NumPy.
+        size = code.integer(tensor.dtype.itemsize)
+        for dim in tensor.shape:
+            size = code.multiply(size, code.dim(dim).at_least(1))
+        code.refuse(size > MAX_TENSOR_BYTES)
+    buffers = (buffer for slot in plan.slots for buffer in slot.buffers)
+    for limited in dict.fromkeys([*(b.size * b.dtype.itemsize for b in buffers), *_extents(plan.steps)]):
+        if not isinstance(limited, int) and code.symbols.keys() >= set(dims.symbols(limited)):
+            code.refuse(code.dim(limited) > MAX_TENSOR_BYTES)
+
+    for index, dim in enumerate(plan.derived_sizes):
+        code.store(derived, index, code.dim(dim))
+    workspace = slot_offsets(code, plan.slots)[-1]
+    code.b.ret(code.select(code.refused, -1, workspace).value)
+    return code.function
+
+
+def _extents(steps: Sequence[Step]) -> Iterator[Dim]:
+    """Trip counts, which a broadcast can make larger than any buffer."""
+    for step in steps:
+        if isinstance(step, Loop):
+            yield step.count
+            yield from _extents(step.body)
+        else:
+            yield dims.product(step.shape)
+
+
+class _CheckedCode(Code):
+    """Code in which an overflow while evaluating a dimension sets `refused`."""
+
+    refused: ir.Value = I1(False)
+
+    def refuse(self, condition: ir.Value) -> None:
+        self.refused = self.b.or_(self.refused, condition)
+
+    def add(self, a: Int, b: Int) -> Int:
+        return a + b if 0 in (a.known, b.known) or None not in (a.known, b.known) else self._checked("sadd", a, b)
+
+    def multiply(self, a: Int, b: Int) -> Int:
+        return a * b if 1 in (a.known, b.known) else self._checked("smul", a, b)
+
+    def _checked(self, operation: str, a: Int, b: Int) -> Int:
+        pair = call(self.b, f"llvm.{operation}.with.overflow.i64", ir.LiteralStructType([I64, I1]), [a.value, b.value])
+        self.refuse(self.b.extract_value(pair, 1))
+        return self.integer(self.b.extract_value(pair, 0))

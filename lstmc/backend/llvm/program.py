@@ -1,0 +1,186 @@
+"""A plan as LLVM functions: one for each distinct kernel, and the entry that calls them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from llvmlite import ir
+
+from lstmc.backend.llvm.code import I1, I8, NULL, POINTER, VOID, Code
+from lstmc.backend.llvm.float_mode import flushing_denormals
+from lstmc.backend.llvm.kernels.frame import Frame, symbols_of
+from lstmc.backend.llvm.kernels.indexing import emit_check, emit_gather, emit_scatter
+from lstmc.backend.llvm.kernels.maps import emit_map, emit_reduce
+from lstmc.backend.llvm.kernels.product import emit_product
+from lstmc.backend.llvm.measure import emit_measure, slot_offsets
+from lstmc.backend.llvm.vector import I32, I64, call, storage_type
+from lstmc.backend.plan.kernels import Check, Gather, Kernel, Loop, Map, Product, Reduce, Scatter, Step
+from lstmc.backend.plan.planner import Plan
+from lstmc.backend.plan.schedule import LEAST_SHARED_WORK
+from lstmc.backend.plan.views import Space, View
+
+_EMITTERS: dict[type[Kernel], Callable[[Frame, Any], None]] = {
+    Map: emit_map,
+    Reduce: emit_reduce,
+    Product: emit_product,
+    Gather: emit_gather,
+    Scatter: emit_scatter,
+    Check: emit_check,
+}
+
+# LLVM's time grows faster than a function's length, so a long program is cut into functions of this many steps.
+_STEPS_PER_FUNCTION = 64
+
+# What a profiled entry adds up for each kernel, in the plan's order, in an array after the outputs in its table.
+COUNTERS = ("calls", "ticks", "flops", "weight_bytes")
+
+
+@dataclass(frozen=True)
+class Program:
+    """Both functions are internal until the caller gives them another linkage.
+
+    entry: `i32 (ptr* table, i64* sizes, ptr weights, ptr workspace, ptr team)`. The table holds the inputs and
+        then the outputs, and `sizes` holds `plan.parameters`. Weights and workspace are aligned to 64 bytes.
+        `team` may be null. It returns 0, or the number of one of `plan.failures`, counting from 1.
+    measure: see `emit_measure`. The entry may be called only with sizes that it accepts.
+    """
+
+    entry: ir.Function
+    measure: ir.Function
+
+
+def emit_program(module: ir.Module, plan: Plan, prefix: str = "model", *, profiled: bool = False) -> Program:
+    library = _KernelLibrary(module, plan, prefix)
+    sections = [
+        _Section(library, f"{prefix}.steps{start}", profiled).emit(plan.steps[start : start + _STEPS_PER_FUNCTION])
+        for start in range(0, len(plan.steps), _STEPS_PER_FUNCTION)
+    ]
+    code = Code(module, f"{prefix}.entry", I32, [POINTER] * 5)
+    status = code.local(I32)
+    code.b.store(I32(0), status)
+    with flushing_denormals(code.b, plan.target):
+        for section in sections:
+            with code.b.if_then(code.b.icmp_signed("==", code.b.load(status, typ=I32), I32(0))):
+                code.b.store(code.b.call(section, code.args), status)
+    code.b.ret(code.b.load(status, typ=I32))
+    return Program(code.function, emit_measure(module, plan, f"{prefix}.measure"))
+
+
+class _KernelLibrary:
+    """The kernels' functions, each emitted once however many steps use it."""
+
+    def __init__(self, module: ir.Module, plan: Plan, prefix: str) -> None:
+        self.module, self.plan, self._prefix = module, plan, prefix
+        self.slot_numbers = {buffer: number for number, slot in enumerate(plan.slots) for buffer in slot.buffers}
+        self.calls_emitted = 0
+        self._functions: dict[Kernel, ir.Function] = {}
+        self._tasks: dict[ir.Function, ir.Function] = {}
+
+    def function(self, kernel: Kernel) -> ir.Function:
+        if (key := kernel.detached()) not in self._functions:
+            name = f"{self._prefix}.{type(kernel).__name__.lower()}{len(self._functions)}"
+            frame = Frame(self.module, name, key, self.plan.target)
+            _EMITTERS[type(kernel)](frame, key)
+            frame.b.ret(I1(False))
+            frame.function.attributes.add("noinline")
+            self._functions[key] = frame.function
+        return self._functions[key]
+
+    def task(self, function: ir.Function) -> ir.Function:
+        """`void (word* arguments, i64 part, i64 parts)`, the form in which a team of threads runs a kernel."""
+        if function not in self._tasks:
+            code = Code(self.module, f"{function.name}.task", VOID, [POINTER, I64, I64])
+            words, *share = code.args
+            params = enumerate(function.args[:-2])
+            code.b.call(function, [*(code.b.load(code.element(words, i, I64), typ=p.type) for i, p in params), *share])
+            code.b.ret_void()
+            self._tasks[function] = code.function
+        return self._tasks[function]
+
+
+class _Section(Code):
+    """Some consecutive steps of the plan, as a function with the entry's signature."""
+
+    def __init__(self, library: _KernelLibrary, name: str, profiled: bool) -> None:
+        super().__init__(library.module, name, I32, [POINTER] * 5)
+        self.function.attributes.add("noinline")
+        self.library, self.plan, self.profiled = library, library.plan, profiled
+        self.table, sizes, self.weights, self.workspace, self.team = self.args
+        self.symbols = {name: self.load_int(sizes, index) for index, name in enumerate(self.plan.parameters)}
+        self.offsets = slot_offsets(self, self.plan.slots)
+
+    def emit(self, steps: Sequence[Step]) -> ir.Function:
+        self._steps(steps)
+        self.b.ret(I32(0))
+        return self.function
+
+    def _steps(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            if isinstance(step, Loop):
+                self._loop(step)
+                continue
+            with self._counting(step) if self.profiled else nullcontext():
+                self._call(step)
+            self.library.calls_emitted += 1
+
+    def _loop(self, loop: Loop) -> None:
+        start, count = self.dim(loop.start), self.dim(loop.count)
+        with self.loop(count) as done, self.binding({}):
+            self.symbols[str(loop.index)] = start + (count - 1 - done if loop.reverse else done)
+            for name, value in loop.lets:
+                self.symbols[str(name)] = self.dim(value)
+            self._steps(loop.body)
+
+    def _call(self, kernel: Kernel) -> None:
+        b, function = self.b, self.library.function(kernel)
+        args = [*map(self._position, kernel.views), *(self.symbols[name].value for name in symbols_of(kernel))]
+        if not kernel.shared:
+            failed = b.call(function, args)
+            if isinstance(kernel, Check):
+                self.return_if(failed, I32(kernel.failure))
+            return
+        is_worthwhile = b.and_(b.icmp_unsigned("!=", self.team, NULL), self.dim(kernel.work) >= LEAST_SHARED_WORK)
+        with b.if_else(is_worthwhile) as (together, alone):
+            with together:
+                words = self.local(I64, len(args))
+                for index, arg in enumerate(args):
+                    self.store(words, index, arg)
+                task = self.library.task(function)
+                self.call_pointer(self.load_pointer(self.team), VOID, [self.team, task, words, self.dim(kernel.work)])
+            with alone:
+                b.call(function, [*args, I64(0), I64(1)])
+
+    def _position(self, view: View) -> ir.Value:
+        buffer, offset = view.buffer, self.dim(view.offset)
+        match buffer.space:
+            case Space.COUNTER:
+                return offset.value
+            case Space.WEIGHTS:
+                base = self.element(self.weights, self.plan.weights.offsets[buffer], I8)
+            case Space.WORKSPACE:
+                base = self.element(self.workspace, self.offsets[self.library.slot_numbers[buffer]], I8)
+            case Space.CHOICE:
+                slots = self.constant_words([choice.slot for choice in buffer.choices], "slots")
+                base = self.load_pointer(self.table, self.load_int(slots, self.dim(buffer.chooser)))
+            case _:
+                base = self.load_pointer(self.table, buffer.slot)
+        return self.element(base, offset, storage_type(buffer.dtype))
+
+    @contextmanager
+    def _counting(self, kernel: Kernel) -> Iterator[None]:
+        # The cycle counter is privileged on Arm.
+        clock = "llvm.readcyclecounter" if self.plan.target.is_x86 else "llvm.readsteadycounter"
+        began = self.integer(call(self.b, clock, I64, []))
+        yield
+        amounts = {
+            "calls": self.integer(1),
+            "ticks": self.integer(call(self.b, clock, I64, [])) - began,
+            "flops": self.dim(kernel.flops),
+            "weight_bytes": self.dim(kernel.weight_bytes if isinstance(kernel, Product) else 0),
+        }
+        counters = self.load_pointer(self.table, len(self.plan.module.inputs) + len(self.plan.module.outputs))
+        for index, name in enumerate(COUNTERS, self.library.calls_emitted * len(COUNTERS)):
+            self.store(counters, index, self.load_int(counters, index) + amounts[name])

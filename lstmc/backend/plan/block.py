@@ -1,0 +1,58 @@
+"""The steps of one function while they are being planned."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from lstmc.backend.plan.kernels import Kernel, Loop, Step, copy
+from lstmc.backend.plan.views import Buffer, Space, View, local_symbol
+from lstmc.ir import dims
+from lstmc.ir.dims import Dim, Shape
+from lstmc.ir.types import DType
+
+
+@dataclass
+class Block:
+    """The main function, or the body of a loop of `count` steps within `parent`."""
+
+    parent: Block | None = None
+    count: Dim = 1
+    invariants: set[Buffer] = field(default_factory=set)  # filled before the loop starts
+    steps: list[Step] = field(default_factory=list)
+    temporaries: set[Buffer] = field(default_factory=set)  # seen by no step outside this block
+    packed: dict[Hashable, View] = field(default_factory=dict)
+
+    @property
+    def lineage(self) -> list[Block]:
+        """The loops that this block is in, outermost first, ending with itself."""
+        return [*self.parent.lineage, self] if self.parent else []
+
+    @property
+    def index(self) -> Dim:
+        return local_symbol(f"t{len(self.lineage)}") if self.parent else 0
+
+    def add(self, step: Step) -> None:
+        is_empty = 0 in step.shape if isinstance(step, Kernel) else step.count == 0 or not step.body
+        if not is_empty:
+            self.steps.append(step)
+
+    def as_loop(self, *, reverse: bool = False) -> Loop:
+        return Loop(self.index, self.count, tuple(self.steps), reverse)
+
+    def temporary(self, shape: Shape, dtype: DType) -> View:
+        buffer = Buffer(Space.WORKSPACE, dtype, dims.product(shape))
+        self.temporaries.add(buffer)
+        return buffer.whole(shape)
+
+    def dense_copy(self, view: View, origin: str, dtype: DType | None = None) -> View:
+        result = self.temporary(view.shape, view.dtype if dtype is None else dtype)
+        self.add(copy(view, result, origin))
+        return result
+
+    def outermost_for(self, view: View) -> Block:
+        """The outermost block in which `view` already has the value that it has here."""
+        block = self
+        while block.parent and view.buffer in block.invariants and str(block.index) not in dims.symbols(view.offset):
+            block = block.parent
+        return block

@@ -1,0 +1,64 @@
+"""The arithmetic that a kernel does on each element, free of shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lstmc.ir import Node, Op, Value, ops
+from lstmc.ir.types import Array, DType
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """`operands` number the formula's arguments first, and then its instructions."""
+
+    op: Op
+    operands: tuple[int, ...]
+    dtype: DType
+    bits: bytes = b""  # of a constant
+
+    @property
+    def literal(self) -> Array:
+        return np.frombuffer(self.bits, self.dtype).reshape(())
+
+
+@dataclass(frozen=True)
+class Formula:
+    arguments: tuple[DType, ...]
+    instructions: tuple[Instruction, ...]
+    results: tuple[int, ...]
+
+    @classmethod
+    def conversion(cls, source: DType, destination: DType) -> Formula:
+        if source == destination:
+            return cls((source,), (), (0,))
+        return cls((source,), (Instruction(ops.CAST, (0,), destination),), (1,))
+
+    @classmethod
+    def of(
+        cls, arguments: Sequence[Value], literals: dict[Value, Array], nodes: Sequence[Node], results: Sequence[Value]
+    ) -> Formula:
+        """From elementwise nodes and scalar constants over `arguments` and values known to be `literals`."""
+        number = {value: index for index, value in enumerate([*arguments, *literals])}
+        instructions = [Instruction(ops.CONSTANT, (), x.dtype, x.tobytes()) for x in literals.values()]
+        for node in nodes:
+            bits = b"" if node.result.constant is None else node.result.constant.tobytes()
+            instructions.append(Instruction(node.op, tuple(number[x] for x in node.operands), node.result.dtype, bits))
+            number[node.result] = len(number)
+        return cls(tuple(x.dtype for x in arguments), tuple(instructions), tuple(number[x] for x in results))
+
+    @property
+    def dtypes(self) -> list[DType]:
+        """The type of each numbered value."""
+        return [*self.arguments, *(instruction.dtype for instruction in self.instructions)]
+
+    @property
+    def operations(self) -> list[Op]:
+        return [instruction.op for instruction in self.instructions if not instruction.bits]
+
+    @property
+    def cost(self) -> int:
+        return sum(op.cost for op in self.operations)

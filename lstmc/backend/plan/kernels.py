@@ -1,0 +1,231 @@
+"""The steps of a plan: kernels, and loops over them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Self, TypeAlias
+
+from lstmc.backend.plan.formula import Formula
+from lstmc.backend.plan.views import Buffer, Space, View
+from lstmc.ir import Op, dims
+from lstmc.ir.dims import Dim, Shape
+from lstmc.ir.types import DType
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernel:
+    """One loop nest. Unless a subclass says otherwise, all its views have the shape of that nest."""
+
+    reads: tuple[View, ...]
+    writes: tuple[View, ...] = ()
+    origin: str = field(default="", compare=False)
+    shared: bool = False  # whether threads may divide it, when `work` is large enough
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        return self.reads + self.writes
+
+    @property
+    def shape(self) -> Shape:
+        return self.views[-1].shape
+
+    @property
+    def work(self) -> Dim:
+        """Roughly, arithmetic and memory operations on single elements."""
+        return dims.product(self.shape) * len(self.views)
+
+    @property
+    def flops(self) -> Dim:
+        return 0
+
+    @property
+    def row_views(self) -> Sequence[int]:
+        """Which views to slice along axis 0 to do part of the work. Empty if it cannot be divided so."""
+        return ()
+
+    @property
+    def scalars(self) -> Shape:
+        """The dimensions that its code needs, other than the shapes and strides of its views."""
+        return ()
+
+    def with_views(self, views: Sequence[View]) -> Self:
+        return replace(self, reads=tuple(views[: len(self.reads)]), writes=tuple(views[len(self.reads) :]))
+
+    def detached(self) -> Self:
+        """Without its buffers and offsets. Kernels that are equal in this form can share their code."""
+        return self.with_views([View(_stand_in(v.buffer), 0, v.shape, v.strides) for v in self.views])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Map(Kernel):
+    """writes = formula(reads), element by element. It may write a view that it reads."""
+
+    formula: Formula
+    lanes: int = 1
+
+    @property
+    def work(self) -> Dim:
+        return dims.product(self.shape) * (len(self.views) + self.formula.cost)
+
+    @property
+    def flops(self) -> Dim:
+        return dims.product(self.shape) * len(self.formula.operations)
+
+    @property
+    def row_views(self) -> Sequence[int]:
+        return range(len(self.views)) if self.shape else ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reduce(Map):
+    """Folds formula(reads) over the axes after the first `kept`. The one write has stride zero along those."""
+
+    op: Op
+    kept: int
+    accumulator: DType
+    vector_axis: int = -1
+
+    @property
+    def flops(self) -> Dim:
+        return dims.product(self.shape) * (len(self.formula.operations) + 1)
+
+    @property
+    def row_views(self) -> Sequence[int]:
+        return range(len(self.views)) if self.kept else ()
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Register tiles of `vectors` by any of `heights` rows, for a product of at most `most_rows` rows."""
+
+    heights: tuple[int, ...]
+    vectors: int
+    most_rows: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Product(Kernel):
+    """writes = epilogue(left x right, *extras), where reads = (left, right, *extras).
+
+    left is [*rows, K]. right is [panels, K, width]: the columns, in panels that are read in order. The other
+    views are [*rows, N]. Each sum runs through K in order whatever the tile, so no bit of the result depends
+    on the number of rows or of threads.
+    """
+
+    epilogue: Formula
+    lanes: int
+    tilings: tuple[Tiling, ...] = ()  # the first that admits the number of rows is used
+    block_rows: Dim = 0  # how many rows of `left` stay in cache while the panels pass over them
+    sweep: Dim = 0  # when odd, panels go last to first, starting with those that the last step left in cache
+    share_rows: bool = False  # threads divide the rows if there are enough, and otherwise the columns
+
+    @property
+    def rows(self) -> Dim:
+        return dims.product(self.shape[:-1])
+
+    @property
+    def depth(self) -> Dim:
+        return self.reads[0].shape[-1]
+
+    @property
+    def weight_bytes(self) -> Dim:
+        return self.depth * self.shape[-1] * self.reads[1].dtype.itemsize
+
+    @property
+    def work(self) -> Dim:
+        # Loading a weight from beyond L1 takes about as long as using it on two more rows.
+        return (self.rows + 2) * self.depth * self.shape[-1]
+
+    @property
+    def flops(self) -> Dim:
+        return 2 * self.rows * self.depth * self.shape[-1]
+
+    @property
+    def row_views(self) -> Sequence[int]:
+        return [0, *range(2, len(self.views))] if len(self.shape) > 1 else ()
+
+    @property
+    def scalars(self) -> Shape:
+        return self.block_rows, self.sweep
+
+
+@dataclass(frozen=True, kw_only=True)
+class Indexed(Kernel):
+    """reads[0] holds indices, each of which moves one view by `stride` elements if it is below `extent`."""
+
+    extent: Dim
+    stride: Dim
+    lanes: int = 1
+
+    @property
+    def scalars(self) -> Shape:
+        return self.extent, self.stride
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gather(Indexed):
+    """writes[0] = reads[1], moved; or zero."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scatter(Indexed):
+    """writes[0], moved, is set to reads[1] or increased by it."""
+
+    add: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Check(Kernel):
+    """Ends the call unless all of reads[0] is true."""
+
+    failure: int = field(compare=False)  # what the entry then returns
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Runs `body` with `index` at each of `count` values from `start`, and each of `lets` bound to its value."""
+
+    index: Dim
+    count: Dim
+    body: tuple[Step, ...]
+    reverse: bool = False
+    start: Dim = 0
+    lets: tuple[tuple[Dim, Dim], ...] = ()
+
+
+Step: TypeAlias = Kernel | Loop
+
+
+def kernels_in(steps: Sequence[Step]) -> Iterator[Kernel]:
+    for step in steps:
+        if isinstance(step, Loop):
+            yield from kernels_in(step.body)
+        else:
+            yield step
+
+
+def map_kernels(steps: Sequence[Step], change: Callable[[Kernel], Kernel]) -> tuple[Step, ...]:
+    return tuple(
+        replace(step, body=map_kernels(step.body, change)) if isinstance(step, Loop) else change(step) for step in steps
+    )
+
+
+def map_views(steps: Sequence[Step], change: Callable[[View], View]) -> tuple[Step, ...]:
+    return map_kernels(steps, lambda kernel: kernel.with_views([change(view) for view in kernel.views]))
+
+
+def copy(source: View, destination: View, origin: str) -> Map:
+    formula = Formula.conversion(source.dtype, destination.dtype)
+    source = source.broadcast(destination.shape) if source.shape != destination.shape else source
+    return Map(reads=(source,), writes=(destination,), formula=formula, origin=origin)
+
+
+def _stand_in(buffer: Buffer) -> Buffer:
+    return _anonymous_buffer(Space.COUNTER if buffer.space is Space.COUNTER else Space.WORKSPACE, buffer.dtype)
+
+
+@cache
+def _anonymous_buffer(space: Space, dtype: DType) -> Buffer:
+    return Buffer(space, dtype)

@@ -1,0 +1,52 @@
+"""From an optimised module to its plan."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from lstmc.backend.plan.block import Block
+from lstmc.backend.plan.kernels import Step, map_kernels
+from lstmc.backend.plan.lowering import Failure, Lowering
+from lstmc.backend.plan.memory import Slot, Weights, assign_slots
+from lstmc.backend.plan.rolling import roll
+from lstmc.backend.plan.schedule import schedule
+from lstmc.backend.plan.views import Buffer, Space, View
+from lstmc.backend.target import Target
+from lstmc.ir import Module, Value
+from lstmc.ir.dims import Dim
+
+
+@dataclass(frozen=True)
+class Plan:
+    module: Module
+    target: Target
+    steps: tuple[Step, ...]
+    weights: Weights
+    slots: list[Slot]
+    failures: list[Failure]  # a call that returns n > 0 has failed with failures[n - 1]
+    flags: dict[tuple[str, ...], Dim]  # for each set of outputs, the symbol that is 1 if any of them is carried
+
+    @property
+    def parameters(self) -> list[str]:
+        """The integers that a call passes: the module's symbols, then the flags."""
+        return [*self.module.symbols, *map(str, self.flags.values())]
+
+    @property
+    def derived_sizes(self) -> list[Dim]:
+        """The axes of inputs and outputs that are expressions, such as `T-2`."""
+        main = self.module.main
+        sizes = (dim for value in (*main.params, *main.results) for dim in value.shape if not isinstance(dim, int))
+        return [dim for dim in dict.fromkeys(sizes) if dim not in self.module.symbols]
+
+
+def make_plan(module: Module, target: Target, *, threaded: bool = False) -> Plan:
+    """`module` must come from the default pipeline: no calls, and fused groups as `fuse` makes them."""
+
+    def external(space: Space, values: tuple[Value, ...], first_slot: int) -> list[View]:
+        return [Buffer(space, x.dtype, x.type.size, slot).whole(x.shape) for slot, x in enumerate(values, first_slot)]
+
+    main, lowering, block = module.main, Lowering(target), Block()
+    inputs, outputs = external(Space.INPUT, main.params, 0), external(Space.OUTPUT, main.results, len(main.params))
+    lowering.function(main, inputs, outputs, block)
+    steps = map_kernels(roll(block.steps), lambda kernel: schedule(kernel, target, threaded=threaded))
+    return Plan(module, target, steps, Weights.of(steps), assign_slots(steps), lowering.failures, lowering.flags)

@@ -1,0 +1,93 @@
+"""A plan as text, for people. A view prints as `buffer+offset[size:stride, ...]`, in elements."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from lstmc.backend.plan.formula import Formula
+from lstmc.backend.plan.kernels import Check, Indexed, Kernel, Loop, Map, Product, Reduce, Step
+from lstmc.backend.plan.planner import Plan
+from lstmc.backend.plan.views import Buffer, Space, View
+from lstmc.ir.types import shape_text
+
+
+def print_plan(plan: Plan) -> str:
+    return "\n".join(_Printer(plan).lines()) + "\n"
+
+
+def describe(kernel: Kernel) -> str:
+    """What a kernel does, in one line."""
+    kind, shape = type(kernel).__name__.lower(), shape_text(kernel.shape)
+    if isinstance(kernel, Product):
+        return f"product {kernel.rows} x {kernel.depth} x {kernel.shape[-1]} {_operations(kernel.epilogue)}".rstrip()
+    if isinstance(kernel, Reduce):
+        return f"{kernel.op} {shape} {_operations(kernel.formula)}".rstrip()
+    if isinstance(kernel, Map):
+        return f"map {shape} {_operations(kernel.formula)}" if kernel.formula.operations else f"copy {shape}"
+    return f"{kind} {shape}"
+
+
+def _operations(formula: Formula) -> str:
+    counts = Counter(formula.operations)
+    listed = ", ".join(f"{count} {op}" if count > 1 else str(op) for op, count in counts.items())
+    return f"({listed})" if listed else ""
+
+
+def _details(kernel: Kernel) -> Iterator[str]:
+    if isinstance(kernel, Product):
+        tiles = (f"{'|'.join(map(str, tiling.heights))}x{tiling.vectors}" for tiling in kernel.tilings)
+        yield f"tiles {' '.join(tiles)}"
+        if kernel.sweep != 0:
+            yield "alternating sweep"
+    if isinstance(kernel, Map | Product | Indexed):
+        yield f"{kernel.lanes} lanes"
+    if isinstance(kernel, Check):
+        yield f"failure {kernel.failure}"
+    if kernel.shared:
+        yield "threads share rows" if isinstance(kernel, Product) and kernel.share_rows else "threads share"
+
+
+class _Printer:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.external = [*plan.module.inputs, *plan.module.output_names]
+        self.names = {buffer: f"w{number}" for number, buffer in enumerate(plan.weights.offsets)}
+        for number, slot in enumerate(plan.slots):
+            self.names.update(dict.fromkeys(slot.buffers, f"tmp{number}"))
+
+    def lines(self) -> Iterator[str]:
+        plan, target = self.plan, self.plan.target
+        yield f"plan for {target.cpu}: {target.vector_registers} vector registers of {target.vector_bytes} bytes"
+        yield f"weights: {plan.weights.size} bytes"
+        yield "workspace, in bytes:"
+        for number, slot in enumerate(plan.slots):
+            yield f"  tmp{number}: {' or '.join(map(str, slot.sizes))}"
+        for number, failure in enumerate(plan.failures, 1):
+            yield f"failure {number}: {failure.message}"
+        yield ""
+        yield from self._steps(plan.steps, "")
+
+    def _steps(self, steps: Sequence[Step], indent: str) -> Iterator[str]:
+        for step in steps:
+            if isinstance(step, Loop):
+                order = " reversed" if step.reverse else ""
+                yield f"{indent}for {step.index} in {step.start} .. {step.start + step.count}{order}:"
+                yield from (f"{indent}  {name} = {value}" for name, value in step.lets)
+                yield from self._steps(step.body, indent + "  ")
+                continue
+            origin = f"  # {step.origin}" if step.origin else ""
+            yield f"{indent}{', '.join([describe(step), *_details(step)])}{origin}"
+            for verb, views in (("reads ", step.reads), ("writes", step.writes)):
+                if views:
+                    yield f"{indent}    {verb} {'  '.join(map(self._view, views))}"
+
+    def _view(self, view: View) -> str:
+        offset = f"+{view.offset}".replace("+-", "-") if view.offset != 0 else ""
+        axes = shape_text(f"{size}:{stride}" for size, stride in zip(view.shape, view.strides, strict=True))
+        return f"{self._buffer(view.buffer)}{offset}{axes}"
+
+    def _buffer(self, buffer: Buffer) -> str:
+        if buffer.space is Space.CHOICE:
+            return f"({self._buffer(buffer.choices[0])} .. {self._buffer(buffer.choices[-1])})"
+        return f"%{self.external[buffer.slot]}" if buffer.slot >= 0 else self.names.get(buffer, buffer.space.value)

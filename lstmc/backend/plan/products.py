@@ -1,0 +1,109 @@
+"""Plans a matrix product: its operands' layouts, and the packing of the right one into panels."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from lstmc.backend.plan import tiles
+from lstmc.backend.plan.block import Block
+from lstmc.backend.plan.formula import Formula
+from lstmc.backend.plan.kernels import Product, copy
+from lstmc.backend.plan.views import Buffer, Space, View
+from lstmc.backend.target import Target
+from lstmc.ir import dims
+from lstmc.ir.dims import Dim
+from lstmc.ir.types import NARROW_FLOATS, computation_dtype
+
+
+@dataclass
+class ProductPlanner:
+    target: Target
+    _packed_constants: dict[Hashable, View] = field(default_factory=dict)
+
+    def add(
+        self,
+        block: Block,
+        left: View,
+        right: View,
+        epilogue: Formula,
+        extras: tuple[View, ...],
+        writes: tuple[View, ...],
+        origin: str,
+    ) -> None:
+        if 0 in writes[0].shape:
+            return
+        if len(right.shape) > 2:
+            batch = Block(block, right.shape[0], {right.buffer})
+            left, right, *rest = (view.index(batch.index) for view in (left, right, *extras, *writes))
+            self.add(batch, left, right, epilogue, tuple(rest[: len(extras)]), tuple(rest[len(extras) :]), origin)
+            block.add(batch.as_loop())
+            return
+
+        if left.dtype in NARROW_FLOATS:
+            # Each element is loaded once for every panel, so it is cheaper to widen it beforehand.
+            left = block.dense_copy(left, origin, computation_dtype(left.dtype))
+        lanes, rows, columns = self.target.lanes(left.dtype), dims.product(left.shape[:-1]), right.shape[1]
+        vectors = -(-columns // lanes) if isinstance(columns, int) else None
+        panels = self._panels(block, right, tiles.panel_vectors(self.target, rows, vectors) * lanes, rows, origin)
+        kernel = Product(reads=(left, panels, *extras), writes=writes, epilogue=epilogue, lanes=lanes, origin=origin)
+        fits_l1 = isinstance(kernel.weight_bytes, int) and kernel.weight_bytes <= self.target.l1_bytes
+        is_repeated = block.outermost_for(right) is not block
+        block.add(replace(kernel, sweep=block.index) if is_repeated and not fits_l1 else kernel)
+
+    def _panels(self, block: Block, matrix: View, width: int, rows: Dim, origin: str) -> View:
+        """`matrix`, which is [K, N], as [panels, K, width]."""
+        if packed := self._pack_constant(block, matrix, width):
+            return packed
+        outer = block.outermost_for(matrix)
+        is_read_once = outer is block and isinstance(rows, int) and rows <= tiles.TALLEST
+        columns = matrix.shape[1]
+        if is_read_once and matrix.strides[1] == 1 and columns % self.target.lanes(matrix.dtype) == 0:
+            return _in_panels(matrix, dims.ceil_divide(columns, width), width)
+        if (matrix, width) not in outer.packed:
+            outer.packed[matrix, width] = _pack_at_run_time(outer, matrix, width, origin)
+        return outer.packed[matrix, width]
+
+    def _pack_constant(self, block: Block, matrix: View, width: int) -> View | None:
+        """Where enclosing loops step through a stack of matrices, the whole stack is packed."""
+        if (data := matrix.buffer.data) is None:
+            return None
+        steps = dict(dims.terms(matrix.offset))
+        loops = [loop for loop in block.lineage if (str(loop.index),) in steps]
+        shape = (*(loop.count for loop in loops), *matrix.shape)
+        strides = (*(steps.pop((str(loop.index),)) for loop in loops), *matrix.strides)
+        start = steps.pop((), 0)
+        sizes, jumps = ([n for n in dims_ if isinstance(n, int)] for dims_ in (shape, strides))
+        is_static = not steps and len(sizes) == len(jumps) == len(shape)
+        if not is_static or not 0 < np.prod(sizes) <= data.size:
+            return None
+
+        key = (matrix.buffer, start, shape, strides, width)
+        if key not in self._packed_constants:
+            stack = np.lib.stride_tricks.as_strided(data[start:], sizes, [jump * data.itemsize for jump in jumps])
+            *leading, depth, columns = sizes
+            packed = np.zeros((*leading, -(-columns // width), depth, width), data.dtype)
+            for panel, first in enumerate(range(0, columns, width)):
+                packed[..., panel, :, : columns - first] = stack[..., first : first + width]
+            buffer = Buffer(Space.WEIGHTS, data.dtype, packed.size, data=packed.reshape(-1))
+            self._packed_constants[key] = buffer.whole(packed.shape)
+        view = self._packed_constants[key]
+        for loop in loops:
+            view = view.index(loop.index)
+        return view
+
+
+def _in_panels(matrix: View, count: Dim, width: int) -> View:
+    return matrix.window(1, count, width, width, 1).transpose((1, 0, 2))
+
+
+def _pack_at_run_time(block: Block, matrix: View, width: int, origin: str) -> View:
+    """The last panel's spare columns keep whatever they held: their sums are computed, but never stored."""
+    depth, columns = matrix.shape
+    whole, rest = columns // width, columns % width
+    packed = block.temporary((dims.ceil_divide(columns, width), depth, width), matrix.dtype)
+    block.add(copy(_in_panels(matrix, whole, width), packed.slice(0, 0, whole), origin))
+    block.add(copy(matrix.slice(1, whole * width, rest), packed.index(whole).slice(1, 0, rest), origin))
+    return packed

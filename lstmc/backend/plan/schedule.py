@@ -1,0 +1,95 @@
+"""Settles each kernel's loops once its views are final: their order, vector width, tiles and sharing."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from lstmc.backend.plan import tiles
+from lstmc.backend.plan.kernels import Indexed, Kernel, Map, Product, Reduce
+from lstmc.backend.plan.views import View, merge_axes
+from lstmc.backend.target import Target
+from lstmc.ir import dims
+from lstmc.ir.dims import Dim
+
+# Below this much `Kernel.work`, handing a share to another core costs more than it saves.
+LEAST_SHARED_WORK = 100_000
+
+# A formula this costly is a long chain of dependent steps, so several vectors go through it side by side.
+_LONG_FORMULA = 12
+
+
+def schedule(kernel: Kernel, target: Target, *, threaded: bool) -> Kernel:
+    is_small = isinstance(kernel.work, int) and kernel.work < LEAST_SHARED_WORK
+    shared = threaded and not is_small
+    if isinstance(kernel, Product):
+        return _product(replace(kernel, shared=shared), target)
+    if isinstance(kernel, Reduce):
+        return _reduce(kernel, target)
+    if isinstance(kernel, Map):
+        return _map(replace(kernel, shared=shared), target)
+    kernel = kernel.with_views(_with_an_axis(merge_axes(kernel.views)))
+    if isinstance(kernel, Indexed) and kernel.reads[0].strides[-1] == 0:
+        return replace(kernel, lanes=target.lanes(kernel.reads[1].dtype))
+    return kernel
+
+
+def _map(kernel: Map, target: Target) -> Map:
+    views = _with_an_axis(merge_axes(kernel.views))
+    axes = range(len(views[0].shape))
+    lanes = min(map(target.lanes, kernel.formula.dtypes))
+    inner = min(reversed(axes), key=lambda axis: _cost_of_vectors(views, axis, lanes))
+    views = [view.transpose([*(axis for axis in axes if axis != inner), inner]) for view in views]
+    if kernel.formula.cost >= _LONG_FORMULA and isinstance(views[0].shape[-1], int):
+        lanes *= 2
+    return replace(kernel.with_views(views), lanes=lanes)
+
+
+def _reduce(kernel: Reduce, target: Target) -> Reduce:
+    inner_merged = merge_axes(kernel.views, kernel.kept)
+    reduced = len(inner_merged[0].shape) - kernel.kept
+    views = merge_axes(inner_merged, 0, kernel.kept)
+    if reduced == 0:
+        views, reduced = [replace(view, shape=(*view.shape, 1), strides=(*view.strides, 0)) for view in views], 1
+    kept, lanes = len(views[0].shape) - reduced, target.lanes(kernel.writes[0].dtype)
+    candidates = [len(views[0].shape) - 1, *([kept - 1] if kept else [])]
+    axis = min(candidates, key=lambda axis: _cost_of_vectors(views, axis, lanes))
+    # Several vectors at once hide the latency of each fold.
+    size = views[0].shape[axis]
+    lanes *= 4 if isinstance(size, int) and size >= 4 * lanes and kernel.formula.cost < _LONG_FORMULA else 1
+    return replace(kernel.with_views(views), kept=kept, vector_axis=axis, lanes=lanes)
+
+
+def _product(kernel: Product, target: Target) -> Product:
+    left, panels, *others = kernel.views
+    left, *others = merge_axes([left, *others], 0, len(left.shape) - 1)
+    rows, columns, width = kernel.rows, kernel.shape[-1], panels.shape[-1]
+    assert isinstance(width, int)
+
+    row_bytes = dims.maximum(kernel.depth * left.dtype.itemsize, 1)
+    block_rows = dims.maximum(target.l2_bytes // 4 // row_bytes, 4 * tiles.TALLEST)
+    is_one_block = isinstance(rows, int) and isinstance(block_rows, int) and rows <= block_rows
+    # A core that takes rows reads all the weights, which is free only if they stay in its cache.
+    share_rows = kernel.shared and _at_most(kernel.weight_bytes, target.l2_bytes // 4) and not _at_most(rows, 11)
+    known_rows = rows if isinstance(rows, int) and is_one_block and not share_rows else None
+    vectors = -(-columns // kernel.lanes) if isinstance(columns, int) else None
+    return replace(
+        kernel.with_views([left, panels, *others]),
+        tilings=tiles.tilings(target, known_rows, vectors, width // kernel.lanes),
+        block_rows=block_rows,
+        share_rows=share_rows,
+    )
+
+
+def _cost_of_vectors(views: list[View], axis: int, lanes: int) -> float:
+    """Loads and stores per element, if vectors run along `axis`."""
+    size = views[0].shape[axis]
+    filled = min(size, lanes) if isinstance(size, int) and size else lanes
+    return sum(1 / filled if view.strides[axis] in (0, 1) else 1 for view in views) + 1 / filled
+
+
+def _with_an_axis(views: list[View]) -> list[View]:
+    return [view if view.shape else view.broadcast((1,)) for view in views]
+
+
+def _at_most(size: Dim, limit: int) -> bool:
+    return isinstance(size, int) and size <= limit
