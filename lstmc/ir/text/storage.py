@@ -83,7 +83,7 @@ class _Weights:
             if path not in self._read and os.path.isfile(path):
                 if not any(map(_real(path).is_relative_to, self._folders)):
                     raise Error(f"'{path}' is a link to a file outside the module's folder; copy the file in")
-                self._read[path] = _read_weights(path)
+                self._read[path] = read_safetensors(path)
             if key in self._read.get(path, ()):
                 return self._read[path][key]
         if not self._read:
@@ -92,7 +92,7 @@ class _Weights:
         raise Error(f"there are no weights {key!r} in {searched}; use the file that was saved with this module")
 
 
-def _read_weights(path: Path) -> dict[str, Array]:
+def read_safetensors(path: Path) -> dict[str, Array]:
     content = read_bytes(path, "weights in the safetensors format")
     try:
         return {

@@ -6,6 +6,7 @@ wherever the wiring changes, because a scan's step can read only itself, the ste
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -68,17 +69,20 @@ class Run:
 
 
 def find_runs(sequence: WorkSequence, is_wanted: Callable[[Run], bool]) -> list[Run]:
-    """Wanted runs that do not overlap, in order. Of two that would, the one that saves more nodes is taken."""
-    taken = np.zeros(len(sequence.nodes), bool)
-    runs = []
-    for run in sorted(_candidates(sequence, is_wanted), key=lambda run: -run.saving):
-        # Two loops in a row may both claim the step where they meet.
-        skipped = int(taken[run.start : run.start + run.period].any())
-        run = run.part(skipped, run.steps - int(taken[run.stop - run.period : run.stop].any()))
-        if run.steps >= FEWEST_STEPS and not taken[run.start : run.stop].any() and is_wanted(run):
-            taken[run.start : run.stop] = True
-            runs.append(run)
-    return sorted(runs, key=lambda run: run.start)
+    """The wanted runs that save most nodes without overlapping, by weighted interval scheduling."""
+    candidates = sorted(_candidates(sequence, is_wanted), key=lambda run: run.stop)
+    stops = [run.stop for run in candidates]
+    savings = [0]  # the best that the first n candidates can do
+    for run in candidates:
+        savings.append(max(savings[-1], savings[bisect_right(stops, run.start)] + run.saving))
+    chosen, left = [], len(candidates)
+    while left:
+        if savings[left] == savings[left - 1]:
+            left -= 1
+        else:
+            chosen.append(candidates[left - 1])
+            left = bisect_right(stops, chosen[-1].start)
+    return chosen
 
 
 def _candidates(sequence: WorkSequence, is_wanted: Callable[[Run], bool]) -> Iterator[Run]:
@@ -92,11 +96,12 @@ def _candidates(sequence: WorkSequence, is_wanted: Callable[[Run], bool]) -> Ite
                 if best_saving[(start + stop) // 2] >= stretch.saving:
                     break
                 for run in _evenly_wired(stretch):
-                    parts = (run.part(skipped, run.steps) for skipped in (0, 1) if run.steps - skipped >= FEWEST_STEPS)
-                    if wanted := next(filter(is_wanted, parts), None):
-                        span = best_saving[wanted.start : wanted.stop]
-                        np.maximum(span, wanted.saving, out=span)
-                        yield wanted
+                    # Its first step may be what makes a run unwanted, or may belong to the loop before it too.
+                    for part in (run, run.part(1, run.steps)):
+                        if part.steps >= FEWEST_STEPS and is_wanted(part):
+                            span = best_saving[part.start : part.stop]
+                            np.maximum(span, part.saving, out=span)
+                            yield part
 
 
 def _likely_periods(actions: Array) -> list[int]:

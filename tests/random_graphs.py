@@ -1,0 +1,391 @@
+"""Random modules with inputs for them, from a seed: `random_graph(seed)`.
+
+Rounding may differ between two right implementations, so a step such as `floor` or `lt` is only given values that
+are exact: those that no arithmetic on floats has touched.
+"""
+
+import itertools
+import math
+import random
+from dataclasses import dataclass
+
+import numpy as np
+
+from lstmc.ir import Builder, Module, TensorType, dims, ops
+from lstmc.ir.sizes import Sizes
+from lstmc.ir.types import BOOL, FLOAT32, FLOATS, INT64, INTEGERS, is_float, is_integer
+
+FIXED_SIZES = (0, *[1, 2, 3, 4, 5] * 5, 7, 8, 9, 16, 17, 33, 70)
+SYMBOL_VALUES = (0, 1, 2, 3, 4, 5, 9, 19)
+MOST_ELEMENTS = 20_000
+MOST_AXES = 5
+DEEPEST_BODY = 2
+
+
+@dataclass(frozen=True)
+class Graph:
+    module: Module
+    calls: list  # inputs for one call, or for several at different sizes
+
+
+def random_graph(seed, moves=None):
+    rng = random.Random(seed)
+    module = _Generator(rng).module(moves or rng.randint(2, 12))
+    return Graph(module, random_calls(module, seed))
+
+
+def random_calls(module, seed):
+    rng = np.random.default_rng(seed)
+    choices = [
+        dict(zip(module.symbols, values, strict=True))
+        for values in itertools.product(SYMBOL_VALUES, repeat=len(module.symbols))
+    ]
+    allowed = [sizes for sizes in choices if all(constraint.holds(sizes) for constraint in module.constraints)]
+    return [
+        {
+            name: random_array(rng, [dims.evaluate(size, allowed[index]) for size in tensor.shape], tensor.dtype, 0.02)
+            for name, tensor in module.inputs.items()
+        }
+        for index in rng.permutation(len(allowed))[:3]
+    ]
+
+
+def random_array(rng, shape, dtype, chance_of_nan=0.0):
+    if dtype == BOOL:
+        return np.asarray(rng.random(shape) < 0.5)
+    if is_integer(dtype):
+        limits = np.iinfo(dtype)
+        low, high = (limits.min, limits.max) if rng.random() < 0.15 else (max(limits.min, -2), 6)
+        return rng.integers(low, high, shape, dtype, endpoint=True)
+    array = rng.uniform(-1.5, 1.5, shape)
+    if rng.random() < 0.2:
+        array = np.asarray(np.round(array * 2) / 2)
+    if array.size and rng.random() < chance_of_nan:
+        array.flat[rng.integers(array.size)] = np.nan
+    return array.astype(dtype)
+
+
+class _Generator:
+    """Holds what all the functions of one module share."""
+
+    def __init__(self, rng):
+        self.rng = rng
+        self.arrays = np.random.default_rng(rng.getrandbits(32))
+        self.main = Builder(Sizes())
+        self.symbols = [dims.symbol(name) for name in rng.choice(["", "", "T", "TB"])]
+        self.floats = rng.choice([[FLOAT32]] * 4 + [[rng.choice(FLOATS)], FLOATS])
+        self.inexact = set()
+        self.names = (f"x{number}" for number in itertools.count())
+
+    def module(self, moves):
+        rng = self.rng
+        shape = [*self.symbols, *(rng.choice(FIXED_SIZES) for _ in range(rng.randint(1, 2) - len(self.symbols) // 2))]
+        scope = _Scope(self, self.main, [self.input(TensorType(shape, rng.choice(self.floats)))], 0)
+        scope.grow(moves)
+        unused = [x for x in scope.pool[1:] if x not in scope.used]
+        outputs = [scope.pool[-1], *unused[-4:-1], *rng.choices(scope.pool, k=rng.randint(0, 2))]
+        return self.main.module({f"y{index}": value for index, value in enumerate(outputs)})
+
+    def input(self, tensor):
+        return self.main.input(next(self.names), tensor)
+
+
+def _elements(shape):
+    largest = dict.fromkeys("TB", max(SYMBOL_VALUES))
+    return math.prod(max(dims.evaluate(size, largest), 1) for size in shape)
+
+
+class _Scope:
+    """One function. Each move adds a few nodes that read values from the pool, and returns the new values."""
+
+    def __init__(self, generator, b, pool, depth):
+        self.g, self.rng, self.b, self.pool, self.depth = generator, generator.rng, b, pool, depth
+        self.used = set()
+
+    def grow(self, moves):
+        weights = {
+            self.unary: 4,
+            self.binary: 6,
+            self.stepped: 3,
+            self.select: 1.5,
+            self.cast: 1,
+            self.view: 6,
+            self.concat: 2,
+            self.reduction: 2,
+            self.product: 4,
+            self.indexing: 2,
+            self.source: 1,
+            self.check: 0.3,
+        }
+        if self.depth < DEEPEST_BODY:
+            weights |= {self.scan: 4 / (1 + 2 * self.depth), self.repeat: 1.5 / (1 + 4 * self.depth)}
+        for move in self.rng.choices(list(weights), list(weights.values()), k=moves):
+            made = move()
+            for value in made if isinstance(made, list) else [made]:
+                if value is not None and value.rank <= MOST_AXES and _elements(value.shape) <= MOST_ELEMENTS:
+                    self.pool.append(value)
+
+    # Choosing operands
+
+    def chance(self, probability):
+        return self.rng.random() < probability
+
+    def size(self):
+        return self.rng.choice(self.g.symbols if self.g.symbols and self.chance(0.2) else FIXED_SIZES)
+
+    def pick(self, fits=lambda value: True):
+        """Mostly a recent value, so that graphs are deep."""
+        fitting = [value for value in self.pool if fits(value)]
+        if not fitting:
+            return None
+        value = fitting[-1] if self.chance(0.5) else self.rng.choice(fitting[-6:] if self.chance(0.7) else fitting)
+        self.used.add(value)
+        return value
+
+    def pick_float(self, least_rank=0):
+        value = self.pick(lambda x: is_float(x.dtype) and x.rank >= least_rank)
+        return value or self.fresh([self.size() for _ in range(least_rank)], self.rng.choice(self.g.floats))
+
+    def fresh(self, shape, dtype, constant=0.5):
+        tensor = TensorType(shape, dtype)
+        if self.chance(0.08):
+            return self.b.full(shape, self.rng.choice([0, 1]), dtype)
+        if tensor.is_static and self.chance(constant):
+            return self.b.constant(random_array(self.g.arrays, shape, tensor.dtype))
+        return self.g.input(tensor)
+
+    def like(self, shape, dtype, *, exact=False):
+        shape = tuple(shape)
+        found = self.pick(lambda x: x.shape == shape and x.dtype == dtype and (not exact or self.is_exact(x)))
+        return found if found and self.chance(0.75) else self.fresh(shape, dtype)
+
+    def partner(self, x, dtype=None, *, exact=False):
+        """A value that broadcasts with `x`."""
+        shape = x.shape
+        if self.chance(0.4):
+            shape = [1 if self.chance(0.3) else size for size in shape[self.rng.randint(0, x.rank) :]]
+        elif self.chance(0.1):
+            shape = [self.rng.randint(2, 4) if size == 1 else size for size in shape]
+        return self.like(shape, x.dtype if dtype is None else dtype, exact=exact)
+
+    def is_exact(self, value):
+        return value not in self.g.inexact
+
+    def rounded(self, value):
+        if is_float(value.dtype):
+            self.g.inexact.add(value)
+        return value
+
+    def moved(self, value, *sources):
+        return value if all(map(self.is_exact, sources)) else self.rounded(value)
+
+    # Moves
+
+    def unary(self):
+        b, x = self.b, self.pick_float()
+        name = self.rng.choice(["tanh", "sigmoid"] * 3 + ["neg", "abs", "exp", "expm1", "sin", "cos", "erf", "root"])
+        if name == "root":
+            x, name = b.add(b.abs(x), 0.5), self.rng.choice(["sqrt", "log", "log1p"])
+        elif name.startswith("exp"):
+            x = b.minimum(x, 2)
+        return self.rounded(getattr(b, name)(x))
+
+    def binary(self):
+        b, x = self.b, self.pick(lambda x: x.dtype != BOOL) or self.pick_float()
+        y = self.partner(x) if self.chance(0.85) else b.constant(self.rng.choice([0, 1, 2]), x.dtype)
+        x, y = self.rng.sample([x, y], 2)
+        names = ["add", "mul"] * 3 + ["sub", "sub", "maximum", "minimum", "div"]
+        name = self.rng.choice([*names, "pow"] if is_float(x.dtype) else [*names, "rem", "shift_left", "shift_right"])
+        if name == "pow":
+            x, y = b.add(b.abs(x), 0.5), b.tanh(y)
+        elif name == "div" and is_float(x.dtype):
+            y = b.add(b.abs(y), 0.5)
+        return self.rounded(getattr(b, name)(x, y))
+
+    def stepped(self):
+        """An op that is not continuous."""
+        b, x = self.b, self.pick(self.is_exact)
+        if x is None:
+            return None
+        binary = ["eq"] + ["lt", "le"] * (x.dtype != BOOL) + ["and_", "or_", "xor"] * (not is_float(x.dtype))
+        unary = ["floor", "round"] if is_float(x.dtype) else ["not_"] + ["neg", "abs"] * (x.dtype != BOOL)
+        name = self.rng.choice([*binary, *unary, "cast", "cast"])
+        if name == "cast":
+            return b.cast(x, self.rng.choice([*INTEGERS, INT64, BOOL]))
+        return getattr(b, name)(x) if name in unary else getattr(b, name)(x, self.partner(x, exact=True))
+
+    def select(self):
+        x = self.pick()
+        condition, y = self.like(x.shape[self.rng.randint(0, x.rank) :], BOOL), self.partner(x)
+        return self.moved(self.b.select(condition, *self.rng.sample([x, y], 2)), x, y)
+
+    def cast(self):
+        x = self.pick()
+        x = self.b.cast(x, "int8") if is_integer(x.dtype) else x
+        return self.rounded(self.b.cast(x, self.rng.choice(FLOATS if self.chance(0.3) else self.g.floats)))
+
+    def view(self):
+        b, rng, x = self.b, self.rng, self.pick()
+        kind = rng.choice(["slice", "slice", "reshape", "reshape", "transpose", "broadcast", "window", "flip", "index"])
+        if x.rank == 0 or kind == "broadcast":
+            wide = b.expand_dims(x, rng.randint(0, x.rank))
+            return self.moved(b.broadcast(wide, [self.size() if size == 1 else size for size in wide.shape]), x)
+        axis = rng.randrange(x.rank)
+        length = x.shape[axis]
+        can_be_long = dims.evaluate(length, dict.fromkeys("TB", max(SYMBOL_VALUES))) >= 3
+        if kind == "slice":
+            start, stop = rng.choice([None, None, 0, 1, 2, -3]), rng.choice([None, None, None, -1, 4])
+            step = rng.choice([1, 1, 1, 2, 3, -1, -2])
+            result = b.slice_range(x, axis, *((start, stop) if step > 0 else (stop, start)), step)
+        elif kind == "reshape":
+            result = b.reshape(x, self.regrouped(x.shape, axis))
+        elif kind == "window" and can_be_long:
+            size, dilation = rng.choice([(1, 1), (2, 1), (3, 1), (2, 2)])
+            result = b.window(x, axis, size, rng.choice([1, 1, 2, 3]), dilation)
+        elif kind == "index" and can_be_long:
+            result = b.index(x, axis, rng.choice([0, 1, -1]))
+        elif kind == "flip":
+            result = b.flip(x, axis)
+        else:
+            result = b.transpose(x, rng.sample(range(x.rank), x.rank))
+        return self.moved(result, x)
+
+    def regrouped(self, shape, axis):
+        """Merges neighbouring axes, and may split them again another way."""
+        count = self.rng.randint(1, 3)
+        merged = dims.product(shape[axis : axis + count])
+        quotients = [(factor, dims.exact_quotient(merged, factor)) for factor in (1, 2, 3, 4, 5, *self.g.symbols)]
+        splits = [pair for pair in quotients if pair[1] is not None]
+        middle = self.rng.sample(self.rng.choice(splits), 2) if self.chance(0.6) else [merged]
+        return (*shape[:axis], *middle, *shape[axis + count :])
+
+    def concat(self):
+        x = self.pick(lambda x: x.rank) or self.pick_float(1)
+        axis = self.rng.randrange(x.rank)
+        parts = [x]
+        for _ in range(self.rng.choice([1, 1, 2, 3, 9])):
+            size = x.shape[axis] if self.chance(0.6) else self.size()
+            parts.append(self.like((*x.shape[:axis], size, *x.shape[axis + 1 :]), x.dtype))
+        self.rng.shuffle(parts)
+        return self.moved(self.b.concat(parts, axis), *parts)
+
+    def reduction(self):
+        b, x = self.b, self.pick(lambda x: x.rank and x.dtype != BOOL) or self.pick_float(1)
+        axes = self.rng.sample(range(x.rank), self.rng.randint(1, x.rank) if self.chance(0.4) else 1)
+        op = self.rng.choice([ops.REDUCE_SUM, ops.REDUCE_SUM, *ops.FOLDS])
+        x = b.tanh(x) if op is ops.REDUCE_PROD and is_float(x.dtype) else x
+        result = b.reduce(op, x, axes, keepdims=self.chance(0.4))
+        # The extreme of no elements is infinite.
+        is_extreme = op in (ops.REDUCE_MAX, ops.REDUCE_MIN) and is_float(x.dtype)
+        return self.rounded(b.minimum(b.maximum(result, -9), 9) if is_extreme else result)
+
+    def product(self, x=None, columns=None):
+        b, x = self.b, x or self.pick_float(1)
+        leading = x.shape[:-2] if self.chance(0.3) else ()
+        shape = [*leading, x.shape[-1], self.size() if columns is None else columns]
+        if _elements(shape) > 5 * MOST_ELEMENTS:
+            return None
+        if self.chance(0.3):
+            right = b.swap_axes(self.like([*leading, shape[-1], shape[-2]], x.dtype), -1, -2)
+        else:
+            right = self.like(shape, x.dtype) if self.chance(0.5) else self.fresh(shape, x.dtype, constant=0.8)
+        is_widened = columns is None and x.dtype.itemsize == 2 and self.chance(0.5)
+        return self.rounded(b.matmul(x, right, FLOAT32 if is_widened else None))
+
+    def indexing(self):
+        b, x = self.b, self.pick(lambda x: x.rank) or self.pick_float(1)
+        axis = self.rng.randrange(x.rank)
+        indices = self.pick(lambda i: i.dtype == INT64 and _elements(i.shape) < 50) if self.chance(0.5) else None
+        indices = indices or self.fresh(
+            [self.rng.choice([0, 1, 2, 3, 5]) for _ in range(self.rng.randint(0, 2))], INT64
+        )
+        shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+        if self.chance(0.5) or _elements(shape) > MOST_ELEMENTS:
+            return self.moved(b.gather(x, indices, axis), x)
+        add = x.dtype != BOOL and self.chance(0.5)
+        return self.rounded(b.scatter(x, indices, self.like(shape, x.dtype), axis, add=add))
+
+    def source(self):
+        size = self.size()
+        return self.rng.choice([self.b.iota, self.b.dim, lambda size: self.fresh([size], FLOAT32)])(size)
+
+    def check(self):
+        """It always passes, though no pass can tell."""
+        b, x = self.b, self.pick()
+        flags = self.fresh([self.size()], BOOL)
+        return self.moved(b.check(b.or_(flags, b.not_(flags)), x), x)
+
+    def step(self, b, carries, xs):
+        """A body: the next carries, and some outputs."""
+        for carry in carries:
+            self.rounded(carry)
+        inner = _Scope(self.g, b, [*self.rng.choices(self.pool, k=2), *xs, *carries], self.depth + 1)
+        inner.grow(self.rng.randint(0, 5))
+        following = [inner.next_carry(carry) for carry in carries]
+        inner.pool += following
+        inner.grow(self.rng.randint(0, 2))
+        ys = [inner.pick(lambda y: _elements(y.shape) <= 2000) for _ in range(self.rng.randint(not carries, 2))]
+        return following, [y for y in ys if y]
+
+    def next_carry(self, carry):
+        b, other = self.b, self.like(carry.shape, carry.dtype)
+        if carry.dtype == BOOL or self.chance(0.15):
+            return other
+        if not is_float(carry.dtype) or self.chance(0.2):
+            return self.rounded(b.add(carry, other))
+        mixed = self.product(carry, carry.shape[-1]) if carry.rank and self.chance(0.6) else None
+        if carry.rank and (x := self.pick(lambda x: x.rank and x.shape[:-1] == carry.shape[:-1])):
+            other = (x.dtype == carry.dtype and self.product(x, carry.shape[-1])) or other
+        return self.rounded(b.tanh(b.add(b.mul(mixed or carry, 0.5), other)))
+
+    def scan(self):
+        is_short = lambda size: _elements([size]) <= (20 if self.depth == 0 else 5)  # noqa: E731
+        first = self.pick(lambda x: x.rank and is_short(x.shape[0])) if self.chance(0.85) else None
+        length = first.shape[0] if first else self.rng.choice([0, 1, 2, 3, 5, *self.g.symbols[: 1 - self.depth]])
+        xs = [first] if first else []
+        if self.chance(0.4):
+            xs.append(self.like((length, self.size(), *[self.size()] * self.chance(0.3)), self.pick_float().dtype))
+        init = []
+        for _ in range(self.rng.choice([0, 1, 1, 1, 2, 2, 3])):
+            if first and self.chance(0.6):
+                shape = first.shape[1:] if self.chance(0.5) else (*first.shape[1:-1], self.rng.choice(FIXED_SIZES[:-2]))
+                init.append(self.like(shape, first.dtype))
+            else:
+                init.append(self.pick())
+
+        def step(b, carries, rows):
+            return self.step(b, carries, [self.moved(row, x) for row, x in zip(rows, xs, strict=True)])
+
+        carries, ys = self.b.scan(step, init, xs, length=length, reverse=self.chance(0.35))
+        return [self.rounded(value) for value in (*carries, *ys)]
+
+    def repeat(self):
+        """One function, run a number of times by calls or written out, as an exporter does with a loop."""
+        b, rng = self.b, self.rng
+        count = rng.choice([1, 2, 3, 4, 5, 9, 17] if self.depth == 0 else [1, 2, 3])
+        carries = [self.pick() for _ in range(rng.choice([0, 1, 1, 1, 2]))]
+        columns = [self.column(count, self.pick()) for _ in range(rng.randint(0, 2))]
+        inner = b.nested()
+        params = [self.rounded(inner.input("", x.type)) for x in (*carries, *(column[0] for column in columns))]
+        following, ys = self.step(inner, params[: len(carries)], params[len(carries) :])
+        function, run = inner.function([*following, *ys], "step"), rng.choice([b.call, b.inline])
+        rows = []
+        for index in range(count):
+            results = run(function, [*inner.captured, *carries, *(column[index] for column in columns)])
+            carries = results[: len(carries)]
+            rows.append(results[len(carries) :])
+        outputs = [
+            rng.choice(column) if self.chance(0.3) else b.stack(column[:: rng.choice([1, 1, -1, 2])], -self.chance(0.4))
+            for column in zip(*rows, strict=True)
+        ]
+        return [self.rounded(value) for value in (*carries, *outputs)]
+
+    def column(self, count, x):
+        """Values of the type of `x`: separate ones, or slices of one."""
+        if x.rank == 0 or not isinstance(size := x.shape[0], int) or self.chance(0.5):
+            constant = self.rng.choice([0, 0.5, 1])
+            return [self.fresh(x.shape, x.dtype, constant) for _ in range(count)]
+        stride, step = self.rng.choice([size, size, 1, 2]), self.rng.choice([1, 1, 2, -1])
+        whole = self.fresh((count * stride + 2 * size + 1, *x.shape[1:]), x.dtype)
+        starts = [index * stride + size * (step < 0) for index in range(count)]
+        return [self.b.slice(whole, 0, start, size, step) for start in starts[:: self.rng.choice([1, 1, -1])]]

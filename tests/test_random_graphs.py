@@ -1,0 +1,107 @@
+"""Every stage against the interpreter, on random graphs. LSTMC_TEST_EFFORT=20 tries twenty times as many."""
+
+import os
+import pickle
+
+import pytest
+from hypothesis import HealthCheck, Phase, given, note, settings
+from hypothesis import strategies as st
+
+import lstmc
+from lstmc.backend.interpreter import interpret
+from lstmc.ir.ops import OPS
+from lstmc.ir.verifier import verify_module
+from lstmc.passes.pipeline import optimize
+from lstmc.passes.registry import PASSES
+from tests.random_graphs import random_graph
+from tests.rounding import Expected
+
+# These two change a module's meaning, unless they are given arguments that keep it.
+SPECIAL = {"gradient": [], "mixed-precision": ["mixed-precision=float64"]}
+BUILT_IN = [name for name, function in sorted(PASSES.items()) if function.__module__.startswith("lstmc.")]
+PASS_LISTS = [*(text for name in BUILT_IN for text in SPECIAL.get(name, [name])), "unroll,reroll", "inline,reroll"]
+
+
+def on_random_graphs(count):
+    def decorate(test):
+        return settings(
+            max_examples=count * int(os.environ.get("LSTMC_TEST_EFFORT", "1")),
+            derandomize=True,
+            database=None,
+            deadline=None,
+            phases=[Phase.generate],  # a nearby seed is no simpler a graph
+            suppress_health_check=list(HealthCheck),
+        )(given(graph=st.integers(0, 2**32).map(noted_graph))(test))
+
+    return decorate
+
+
+def noted_graph(seed):
+    graph = random_graph(seed)
+    note(f"random_graph({seed}):\n{graph.module}")
+    return graph
+
+
+def assert_same_meaning(module, expectations):
+    verify_module(module)
+    for expected in expectations:
+        assert (module.inputs, module.outputs) == (expected.module.inputs, expected.module.outputs)
+        expected.check(interpret(module, expected.inputs))
+
+
+def assert_native_code_agrees(module, calls):
+    model = lstmc.compile(module)
+    for inputs in calls:
+        Expected(module, inputs).check(model.run(inputs))
+
+
+@on_random_graphs(100)
+def test_text_and_pickle_give_back_an_equal_module(graph):
+    text = str(graph.module)
+    parsed = lstmc.parse(text)
+    assert parsed == graph.module
+    assert str(parsed) == text
+    assert pickle.loads(pickle.dumps(graph.module)) == graph.module
+
+
+@on_random_graphs(80)
+def test_each_pass_keeps_the_meaning(graph):
+    expectations = [Expected(graph.module, inputs) for inputs in graph.calls]
+    for passes in PASS_LISTS:
+        after = lstmc.passes.run(graph.module, passes)
+        if after != graph.module:
+            note(f"checking {passes}")
+            assert_same_meaning(after, expectations)
+
+
+@on_random_graphs(100)
+def test_the_pipeline_keeps_the_meaning(graph):
+    optimized = optimize(graph.module)
+    assert_same_meaning(optimized, [Expected(graph.module, inputs) for inputs in graph.calls])
+    assert lstmc.parse(str(optimized)) == optimized
+
+
+@on_random_graphs(60)
+def test_native_code_agrees(graph):
+    assert_native_code_agrees(graph.module, graph.calls)
+
+
+@pytest.mark.parametrize("precision", ["float16", "bfloat16:accumulate=bfloat16"])
+@on_random_graphs(10)
+def test_native_code_agrees_in_mixed_precision(precision, graph):
+    assert_native_code_agrees(lstmc.passes.run(graph.module, f"mixed-precision={precision}"), graph.calls)
+
+
+def test_the_graphs_use_every_op():
+    used = {node.op.name for seed in range(300) for node in random_graph(seed).module.walk()}
+    assert set(OPS) - used == {"carried", "fused"}
+
+
+def test_the_tolerance_is_tight_enough_to_see_a_small_fault():
+    def skewed(b, node, operands):
+        return b.mul(b.tanh(*operands), 1.001) if node.op == "tanh" else None
+
+    module, params = lstmc.workloads.unrolled_lstm(3, 4)
+    inputs = {name: params.get(name, [[1, -1, 0.5, 2]]) for name in module.inputs}
+    with pytest.raises(AssertionError, match="Not equal to tolerance"):
+        Expected(module, inputs).check(interpret(lstmc.ir.rewrite(module, skewed), inputs))
