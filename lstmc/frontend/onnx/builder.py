@@ -1,0 +1,173 @@
+"""The builder that operators are given. It also answers their questions about operands and about the node."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from lstmc.errors import Error
+from lstmc.frontend.onnx.statics import Statics
+from lstmc.ir import dims
+from lstmc.ir.builder import Builder, normal_axis
+from lstmc.ir.dims import Dim
+from lstmc.ir.graph import Value
+from lstmc.ir.signature import name_list
+from lstmc.ir.sizes import Sizes
+from lstmc.ir.types import Array, is_float
+
+# A tensor, or a sequence of tensors whose length is known at import.
+Item: TypeAlias = Value | tuple[Value, ...]
+
+# Many operands began as attributes, and became inputs in a later opset.
+Integers: TypeAlias = Value | Sequence[int]
+
+_MOST_INTEGERS = 2**16
+
+
+class Unsettled(Error):
+    """Something must be known at import, but depends on the `constants` or on the `shapes` of these inputs."""
+
+    def __init__(self, message: str, constants: Sequence[str] = (), shapes: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.constants, self.shapes = constants, shapes
+
+
+@dataclass(frozen=True)
+class Counter:
+    """An integer that is `start + step * i` in a loop's iteration i."""
+
+    start: Dim
+    step: int
+
+
+@dataclass
+class LoopState:
+    """A Loop whose body is being built. `xs` grows as the body finds things to scan over."""
+
+    length: Dim
+    xs: list[Value] = field(default_factory=list)
+    counters: dict[Value, Counter] = field(default_factory=dict)
+
+
+class OnnxBuilder(Builder):
+    """`opset` and `wanted` describe the node in hand. `wanted` says which of its outputs have a name."""
+
+    def __init__(self, sizes: Sizes | None = None, parent: OnnxBuilder | None = None) -> None:
+        super().__init__(sizes, parent)
+        self.outer = parent
+        self.root: OnnxBuilder = parent.root if parent else self
+        self.captures: dict[Value, Value] = parent.captures if parent else {}
+        self.statics: Statics = parent.statics if parent else Statics(self.sizes, self.captures)
+        self.loop: LoopState | None = None
+        self.opset = 0
+        self.wanted: Sequence[bool] = ()
+
+    def is_outer(self, value: Value) -> bool:
+        """Whether `value` comes from outside this body, so that it is the same in every iteration."""
+        return value not in self._local or value in self.captures
+
+    def _localize(self, value: Value) -> Value:
+        local = super()._localize(value)
+        if local is not value:
+            self.captures[local] = value
+        return local
+
+    def known_numbers(self, value: Value) -> Array | None:
+        known = self.statics.contents(value)
+        return None if known is None or known.dtype == object else known
+
+    def numbers(self, value: Value, what: str) -> Array:
+        if (known := self.known_numbers(value)) is None:
+            raise self.unsettled(value, what)
+        return known
+
+    def number(self, value: Value, what: str) -> Any:
+        return _only(self.numbers(value, what).ravel().tolist(), what)
+
+    def dims(self, value: Integers, what: str) -> list[Dim]:
+        """The elements of an integer operand, each a number or an expression in the sizes."""
+        if not isinstance(value, Value):
+            return list(value)
+        if is_float(value.dtype) or value.rank > 1:
+            raise Error(f"{what} must be a list of integers, but is {value.type}")
+        if (known := self.statics.contents(value)) is None:
+            raise self.unsettled(value, what)
+        if known.size > _MOST_INTEGERS:
+            raise Error(f"{what} has {known.size:,} elements, but the limit is {_MOST_INTEGERS:,}")
+        return [x if isinstance(x, dims.SymbolicDim) else int(x) for x in known.flat]
+
+    def size(self, value: Value, what: str) -> Dim:
+        return _only(self.dims(value, what), what)  # type: ignore[no-any-return]
+
+    def ints(self, value: Integers, what: str) -> list[int]:
+        items = self.dims(value, what)
+        numbers = [item for item in items if isinstance(item, int)]
+        if len(numbers) < len(items):
+            raise self.unsettled_sizes(items, what)
+        return numbers
+
+    def axes(self, value: Integers, rank: int) -> list[int]:
+        axes = [normal_axis(axis, rank) for axis in self.ints(value, "the list of axes")]
+        if len(set(axes)) < len(axes):
+            raise Error(f"the axes {axes} name one axis twice")
+        return axes
+
+    def static(self, size: Dim, what: str) -> int:
+        if not isinstance(size := self.sizes.simplify(size), int):
+            raise self.unsettled_sizes([size], what)
+        return size
+
+    def scalar(self, value: Value, what: str) -> Value:
+        """Exporters write scalars with one axis as often as with none."""
+        if not self.sizes.match(value.type.size, 1):
+            raise Error(f"{what} must be a single value, but is {value.type}")
+        return self.reshape(value, ())
+
+    def vector(self, sizes: Sequence[Dim]) -> Value:
+        """Sizes as an int64 tensor."""
+        if all(isinstance(size, int) for size in sizes):
+            return self.constant(np.array(sizes, np.int64))
+        return self.stack([self.dim(size) for size in sizes])
+
+    def unsettled(self, value: Value, what: str) -> Error:
+        """The error for a value that has to be known now, with what would make it so."""
+        params, symbols = self.statics.causes(value)
+        inputs = [param for param in self.root._params if param in params]
+        if len(inputs) < len(params):
+            return Error(f"{what} must be known at compile time, but changes from one step of a loop to the next")
+        if not inputs:
+            return self.unsettled_sizes([dims.symbol(name) for name in symbols], what)
+        names = [param.name for param in inputs]
+        flags = " ".join(f"--constant {shlex.quote(f'{name}=VALUE')}" for name in names)
+        return Unsettled(
+            f"{what} must be known at compile time, but depends on the value of the input {name_list(names)}; "
+            f"fix it with {flags}, or with constants={{{', '.join(f'{name!r}: ...' for name in names)}}}",
+            constants=names,
+        )
+
+    def unsettled_sizes(self, sizes: Sequence[Dim], what: str) -> Error:
+        symbols = {name for size in sizes for name in dims.symbols(size)}
+        examples: dict[str, list[str]] = {}
+        for param in self.root._params:
+            shape = self.shape(param)
+            if given := symbols.intersection(map(str, shape)):
+                examples[param.name] = [f"<{size}>" if str(size) in given else str(size) for size in shape]
+                symbols -= given
+        if not examples:
+            return Error(f"{what} must be known at compile time, but its computation is too large, or runs a loop")
+        flags = " ".join(f"--shape {shlex.quote(name + '=' + ','.join(shape))}" for name, shape in examples.items())
+        return Unsettled(
+            f"{what} must be known at compile time, but depends on the shape of the input {name_list(list(examples))}; "
+            f"fix it with {flags}, with a number in place of each <size>, or with the option `shapes`",
+            shapes=list(examples),
+        )
+
+
+def _only(items: Sequence[Any], what: str) -> Any:
+    if len(items) != 1:
+        raise Error(f"{what} must be a single value, but has {len(items)} elements")
+    return items[0]

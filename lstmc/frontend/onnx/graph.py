@@ -1,0 +1,224 @@
+"""Turns ONNX nodes into IR, one at a time, with functions inlined."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+
+from lstmc.errors import Error
+from lstmc.frontend.onnx import protos
+from lstmc.frontend.onnx.builder import Item, OnnxBuilder
+from lstmc.frontend.onnx.reading import ModelFile
+from lstmc.frontend.onnx.registry import OPERATORS, Operator, schema_of
+from lstmc.frontend.onnx.survey import node_problems
+from lstmc.ir.graph import Value
+from lstmc.ir.types import FLOAT32, NARROW_FLOATS
+from lstmc.limits import MAX_NESTING
+
+Attributes = Mapping[str, onnx.AttributeProto]
+_Option = onnx.defs.OpSchema.FormalParameterOption
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The names that a list of nodes can see. `bound` holds the attributes of the function call around them.
+
+    With `inherited`, the nodes are ONNX's definition of an operator, and keep the origin of the user's node.
+    """
+
+    file: ModelFile
+    functions: Mapping[protos.FunctionKey, onnx.FunctionProto]
+    opset: int
+    values: ChainMap[str, Item | None] = dataclasses.field(default_factory=ChainMap)
+    bound: Attributes = dataclasses.field(default_factory=dict)
+    depth: int = 0
+    inherited: bool = False
+
+    def run_graph(self, b: OnnxBuilder, graph: onnx.GraphProto, arguments: Mapping[str, Item]) -> list[Item]:
+        """The graph's outputs. An argument takes the place of an initializer with its name."""
+        frame = dataclasses.replace(self, values=self.values.new_child(dict(arguments)), depth=self.depth + 1)
+        outputs = [output.name for output in graph.output]
+        nodes = protos.schedule(graph.node, outputs)
+        used = {*outputs, *(name for node in nodes for name in protos.names_read(node))}
+        for tensor in graph.initializer:
+            if tensor.name in used and tensor.name not in arguments:
+                frame.values[tensor.name] = b.root.constant(self.file.array(tensor), name=protos.text(tensor.name))
+        frame._run(b, nodes)
+        results = [frame._lookup(name) for name in outputs]
+        if None in results:
+            raise Error(f"the graph's output {outputs[results.index(None)]!r} has no value")
+        return [result for result in results if result is not None]
+
+    def _lookup(self, name: str) -> Item | None:
+        if name and name not in self.values:
+            raise Error(f"nothing gives the value {name!r}; the model is not valid ONNX")
+        return self.values[name] if name else None
+
+    def _run(self, b: OnnxBuilder, nodes: Iterable[onnx.NodeProto]) -> None:
+        if self.depth > MAX_NESTING:
+            raise Error(f"the model's graphs and functions nest deeper than the limit of {MAX_NESTING}")
+        for node in nodes:
+            with b.at("" if self.inherited else f"{protos.text(node.op_type)} node {protos.label(node)!r}"):
+                try:
+                    results = self._node(b, node, [self._lookup(name) for name in node.input])
+                    if any(node.output[len(results) :]):
+                        raise Error(f"only {len(results)} of its {len(node.output)} outputs can be computed")
+                except Error as error:
+                    raise _located(error, b.origin) from error.__cause__
+                except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+                    # An operator checks what users get wrong. This is for the rest of what a file can hold.
+                    raise _located(Error(f"its inputs or attributes are not valid ({error})"), b.origin) from error
+            self.values.update((name, result) for name, result in zip(node.output, results, strict=False) if name)
+
+    def _node(self, b: OnnxBuilder, node: onnx.NodeProto, inputs: list[Item | None]) -> Sequence[Item | None]:
+        attributes = {
+            attribute.name: _renamed(self.bound[attribute.ref_attr_name], attribute.name)
+            if attribute.ref_attr_name
+            else attribute
+            for attribute in node.attribute
+            if not attribute.ref_attr_name or attribute.ref_attr_name in self.bound
+        }
+        if function := self.functions.get(protos.callee(node)):
+            return self._inline(b, function, node, inputs, attributes, inherited=self.inherited)
+        for problem in node_problems(node, attributes.values(), self.opset):
+            raise Error(f"lstmc does not support {problem}")
+        operator, schema = OPERATORS[node.op_type], schema_of(node.op_type, self.opset)
+        assert schema
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        _check_operands(schema, operator, inputs, attributes)
+        if not operator.function:
+            defaults = {name: a.default_value for name, a in schema.attributes.items() if a.default_value.type}
+            function = _definition(b, schema, self.opset, node, inputs, attributes)
+            return self._inline(b, function, node, inputs, {**defaults, **attributes}, inherited=True)
+
+        narrow = next((x.dtype for x in inputs[:1] if isinstance(x, Value) and x.dtype in NARROW_FLOATS), None)
+        if operator.widen:
+            inputs = [b.cast(x, FLOAT32) if isinstance(x, Value) and x.dtype in NARROW_FLOATS else x for x in inputs]
+        b.opset, b.wanted = self.opset, [bool(name) for name in node.output]
+        returned = operator.function(b, *inputs, **{name: self._attribute(a) for name, a in attributes.items()})
+        results: list[Any] = returned if isinstance(returned, list) else [returned]
+        if operator.widen and narrow:
+            results = [b.cast(x, narrow) if x.dtype == FLOAT32 else x for x in results]
+        return results
+
+    def _attribute(self, attribute: onnx.AttributeProto) -> Any:
+        if attribute.type == attribute.GRAPH:
+            return Subgraph(attribute.g, self)
+        return self.file.array(attribute.t) if attribute.type == attribute.TENSOR else protos.attribute_value(attribute)
+
+    def _inline(
+        self,
+        b: OnnxBuilder,
+        function: onnx.FunctionProto,
+        call: onnx.NodeProto,
+        inputs: Sequence[Item | None],
+        attributes: Attributes,
+        *,
+        inherited: bool,
+    ) -> list[Item | None]:
+        bound = {**{default.name: default for default in function.attribute_proto}, **attributes}
+        declared = {*function.attribute, *(default.name for default in function.attribute_proto)}
+        if any(inputs[len(function.input) :]) or not (inherited or bound.keys() <= declared):
+            raise Error("it has inputs or attributes that its function does not declare")
+        values: dict[str, Item | None] = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
+        opset = protos.default_opset(function.opset_import, self.opset)
+        frame = Frame(self.file, self.functions, opset, ChainMap(values), bound, self.depth + 1, inherited)
+        outputs = [inner if outer else "" for inner, outer in zip(function.output, call.output, strict=False)]
+        frame._run(b, protos.schedule(function.node, outputs))
+        return [frame._lookup(name) for name in outputs]
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """A graph attribute, with the names that it can see. It is the `ops.control.Graph` that operators are given."""
+
+    proto: onnx.GraphProto
+    frame: Frame
+
+    def __call__(self, b: OnnxBuilder, arguments: Sequence[Item]) -> list[Item]:
+        names = [value.name for value in self.proto.input]
+        if len(names) != len(arguments):
+            raise Error(f"its graph takes {len(names)} inputs, but is given {len(arguments)}")
+        return self.frame.run_graph(b, self.proto, dict(zip(names, arguments, strict=True)))
+
+    def constant(self, b: OnnxBuilder, name: str) -> Item | None:
+        """The value of a name inside the graph, if it is there before the graph runs."""
+        for node in (node for node in self.proto.node if name in node.output):
+            return self.frame._node(b, node, [])[0] if protos.callee(node)[:2] == ("", "Constant") else None
+        if any(value.name == name for value in self.proto.input):
+            return None
+        for tensor in (tensor for tensor in self.proto.initializer if tensor.name == name):
+            return b.constant(self.frame.file.array(tensor))
+        return self.frame.values.get(name)
+
+
+def _located(error: Error, origin: str) -> Error:
+    """`error`, with its message led by the innermost node that it came through."""
+    if not getattr(error, "located", False):
+        error.args = (str(error) if str(error).startswith(origin) else f"{origin}: {error}",)
+        vars(error)["located"] = True
+    return error
+
+
+def _renamed(attribute: onnx.AttributeProto, name: str) -> onnx.AttributeProto:
+    copy = onnx.AttributeProto()
+    copy.CopyFrom(attribute)
+    copy.name = name
+    return copy
+
+
+def _check_operands(
+    schema: onnx.defs.OpSchema, operator: Operator, inputs: Sequence[Item | None], attributes: Attributes
+) -> None:
+    formals = schema.inputs
+    if len(inputs) > schema.max_input:
+        raise Error(f"it has {len(inputs)} inputs, but takes at most {schema.max_input}")
+    for index in range(max(len(inputs), schema.min_input)):
+        formal, given = formals[min(index, len(formals) - 1)], inputs[index] if index < len(inputs) else None
+        if given is None and formal.option != _Option.Optional and (index < len(inputs) or formal.min_arity):
+            raise Error(f"its input {formal.name} is missing")
+        if isinstance(given, tuple) and not operator.sequences:
+            raise Error(f"its input {formal.name} is a sequence, but must be a tensor")
+        if isinstance(given, Value) and not any(kind.startswith("tensor") for kind in formal.types):
+            raise Error(f"its input {formal.name} is a tensor, but must be a sequence")
+    for name, attribute in schema.attributes.items():
+        if attribute.required and name not in attributes:
+            raise Error(f"its attribute {name} is missing")
+
+
+def _definition(
+    b: OnnxBuilder,
+    schema: Any,
+    opset: int,
+    node: onnx.NodeProto,
+    inputs: Sequence[Any],
+    attributes: Attributes,
+) -> onnx.FunctionProto:
+    """The function that ONNX defines an operator by. Some depend on the node's attributes and input types."""
+    fixed = [version for version in schema.function_opset_versions if version <= opset]
+    dependent = [version for version in schema.context_dependent_function_opset_versions if version <= opset]
+    content = schema.get_function_with_opset_version(max(fixed)) if fixed else b""
+    if dependent:
+        given = [f"input{index}" if x else "" for index, x in enumerate(inputs)]
+        call = onnx.NodeProto(op_type=node.op_type, input=given, output=node.output, attribute=attributes.values())
+        types = [_type_proto(b, x).SerializeToString() for x in inputs]
+        content = schema.get_context_dependent_function_with_opset_version(
+            max(dependent), call.SerializeToString(), types
+        )
+    function: onnx.FunctionProto = onnx.FunctionProto.FromString(content)
+    if not function.node:
+        raise Error(f"ONNX does not define it for these inputs and attributes in opset {opset}")
+    return function
+
+
+def _type_proto(b: OnnxBuilder, value: Value | None) -> onnx.TypeProto:
+    if not value:
+        return onnx.TypeProto()
+    shape = [size if isinstance(size, int) else str(size) for size in b.shape(value)]
+    return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(value.dtype), shape)

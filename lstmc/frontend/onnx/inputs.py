@@ -1,0 +1,144 @@
+"""A model's inputs, as its file declares them and as the caller narrows them.
+
+Only these declared shapes are trusted. Exporters leave an example's sizes in those of outputs and intermediates.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import onnx
+
+from lstmc.errors import Error, suggestion
+from lstmc.frontend.onnx import protos
+from lstmc.frontend.onnx.builder import OnnxBuilder, Unsettled
+from lstmc.frontend.onnx.reading import ModelFile, element_type
+from lstmc.ir import dims
+from lstmc.ir.dims import Dim, Shape
+from lstmc.ir.graph import Value
+from lstmc.ir.signature import as_array, name_list
+from lstmc.ir.types import TensorType, shape_text
+
+# What exporters write for a size that they know nothing about. Two of these need not be equal.
+_NAMELESS = ("", "?", "*", "-1", "None", "none")
+
+
+def bind_inputs(
+    b: OnnxBuilder,
+    file: ModelFile,
+    constants: Mapping[str, Any] | None,
+    shapes: Mapping[str, Iterable[Dim | str]] | None,
+    trainable: Iterable[str],
+) -> dict[str, Value]:
+    """A parameter or a constant for each input, and a parameter for each trainable initializer.
+
+    An input that has an initializer is that constant, unless `constants` gives it another value.
+    """
+    graph = file.proto.graph
+    weights = {tensor.name: tensor for tensor in graph.initializer}
+    declared = {value.name: value.type.tensor_type for value in graph.input}
+    if len(declared) < len(graph.input) or not all(name and isinstance(name, str) for name in declared):
+        raise Error("the model's inputs do not each have a name of their own; it is not valid ONNX")
+    free = [name for name in declared if name not in weights]
+    constants, shapes = _by_name("constants", constants, declared, free), _by_name("shapes", shapes, free, free)
+    dtypes = {name: element_type(declared[name].elem_type, f"the input {name!r}") for name in (*free, *constants)}
+    arrays = {name: as_array(x, dtypes[name], f"the constant {name!r}") for name, x in constants.items()}
+    for name, array in arrays.items():
+        sizes = declared[name].shape.dim
+        if array.size == 1 and declared[name].HasField("shape") and all(size.dim_value == 1 for size in sizes):
+            arrays[name] = array.reshape([1] * len(sizes))
+    given = [(name, TensorType(shape).shape) for name, shape in shapes.items()]
+    given += [(name, array.shape) for name, array in arrays.items()]
+    found = _input_shapes(b, {name: declared[name] for name in dtypes}, given)
+
+    values = {name: b.constant(array, name=name) for name, array in arrays.items()}
+    values |= {name: b.input(name, TensorType(found[name], dtypes[name])) for name in free if name not in arrays}
+    for name in _trainable(trainable, weights):
+        if name in values:
+            raise Error(f"{name!r} cannot be both trainable and a constant")
+        dtype = element_type(weights[name].data_type, f"the initializer {name!r}")
+        values[name] = b.input(name, TensorType(weights[name].dims, dtype))
+    return values
+
+
+def _by_name(option: str, given: Any, known: Collection[str], free: list[str]) -> Mapping[str, Any]:
+    if not isinstance(given, Mapping | None):
+        raise Error(f"{option} is a dict by input name, not {type(given).__name__}")
+    for name in given or ():
+        if name not in known:
+            raise Error(
+                f"{option} names {name!r}, which is not an input{suggestion(name, free)}; "
+                f"the model takes {name_list(free)}"
+            )
+    return given or {}
+
+
+def _trainable(names: Iterable[str], weights: Collection[str]) -> list[str]:
+    if not isinstance(names, Iterable):
+        raise Error(f"trainable is a list of initializer names, not {type(names).__name__}")
+    listed = [names] if isinstance(names, str) else list(names)
+    for name in listed:
+        if not isinstance(name, str) or name not in weights:
+            known = [protos.text(weight) for weight in weights]
+            raise Error(
+                f"trainable names {name!r}, which is not an initializer{suggestion(name, known)}; "
+                f"the model has {name_list(known) if known else 'none'}"
+            )
+    return list(dict.fromkeys(listed))
+
+
+def _input_shapes(
+    b: OnnxBuilder, declared: Mapping[str, onnx.TypeProto.Tensor], given: list[tuple[str, Shape]]
+) -> dict[str, Shape]:
+    """The caller's symbols are declared first, so that they outlive the file's names for the same sizes."""
+    chosen = list(dict.fromkeys(name for _, shape in given for size in shape for name in dims.symbols(size)))
+    for symbol in chosen:
+        b.sizes.declare(symbol)
+    own = {protos.text(size.dim_param) for tensor in declared.values() for size in tensor.shape.dim}
+    taken, renamed = {*chosen, *own}, dict[str, Dim]()
+
+    def fresh(hint: str, *, anonymous: bool) -> Dim:
+        stem = re.sub(r"[^A-Za-z0-9_]+", "_", hint).strip("_")[:60]
+        name = stem = stem if dims.is_symbol_name(stem) else f"n_{stem}"
+        if name in taken:
+            name = next(unused for n in range(len(taken), 2 * len(taken) + 1) if (unused := f"{stem}_{n}") not in taken)
+        taken.add(name)
+        b.sizes.declare(name, anonymous=anonymous)
+        return dims.symbol(name)
+
+    def size_of(size: onnx.TensorShapeProto.Dimension, hint: str) -> Dim:
+        name = protos.text(size.dim_param)
+        if size.HasField("dim_value") and size.dim_value >= 0:
+            return size.dim_value
+        if name in _NAMELESS:
+            return fresh(hint, anonymous=True)
+        if dims.is_symbol_name(name):
+            b.sizes.declare(name)
+            return dims.symbol(name)
+        if name not in renamed:
+            renamed[name] = fresh(name, anonymous=False)
+        return renamed[name]
+
+    shapes = {
+        name: tuple(size_of(size, f"{name}_{axis}") for axis, size in enumerate(tensor.shape.dim))
+        for name, tensor in declared.items()
+        if tensor.HasField("shape")
+    }
+    for name, shape in given:
+        old = shapes.setdefault(name, shape)
+        now = tuple(map(b.sizes.simplify, old))
+        frees = any(isinstance(x, int) and not isinstance(y, int) for x, y in zip(old, shape, strict=False))
+        if frees or not b.sizes.match_shapes(old, shape):
+            raise Error(
+                f"input {name!r} is given the shape {shape_text(shape)}, but the model takes {shape_text(now)}"
+                + ("; a size that the model fixes cannot change" if len(old) == len(shape) else "")
+            )
+    if shapeless := [name for name in declared if name not in shapes]:
+        raise Unsettled(
+            f"the model declares no shape for the input {name_list(shapeless)}; give one with --shape, as in "
+            f"--shape {shapeless[0]}=T,B,16, or with the option `shapes`",
+            shapes=shapeless,
+        )
+    return shapes

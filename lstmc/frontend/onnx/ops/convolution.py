@@ -1,0 +1,196 @@
+"""Convolution and pooling, over any number of spatial axes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Literal
+
+from lstmc.errors import Error
+from lstmc.frontend import convolution, layers
+from lstmc.frontend.convolution import Sliding
+from lstmc.frontend.onnx.builder import OnnxBuilder
+from lstmc.frontend.onnx.registry import operator
+from lstmc.ir import Value, dims, ops
+from lstmc.ir.dims import Dim
+
+AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
+Ints = Sequence[int]
+
+
+def _sliding(
+    x: Value, kernel: Sequence[Dim], strides: Ints, dilations: Ints, pads: Ints, auto: AutoPad
+) -> list[Sliding]:
+    """Each spatial axis, with its explicit padding."""
+    rank = x.rank - 2
+    if auto != "NOTSET" and any(pads):
+        raise Error(f"it has both pads and auto_pad={auto}")
+    strides, dilations, pads = strides or [1] * rank, dilations or [1] * rank, pads or [0] * 2 * rank
+    if rank < 1 or not len(kernel) == len(strides) == len(dilations) == len(pads) / 2 == rank:
+        raise Error(f"its kernel, strides, dilations and pads do not fit the spatial axes of {x.type}")
+    if min(*strides, *dilations, *(size for size in kernel if isinstance(size, int))) < 1 or min(pads) < 0:
+        raise Error("its kernel, strides and dilations must be positive, and its pads not negative")
+    return [Sliding(*axis) for axis in zip(kernel, strides, dilations, pads, pads[rank:], strict=False)]
+
+
+def _shared_out(axis: Sliding, total: Dim, auto: AutoPad) -> Sliding:
+    before = total // 2 if auto == "SAME_UPPER" else total - total // 2
+    return dataclasses.replace(axis, before=before, after=total - before)
+
+
+def _auto_padded(b: OnnxBuilder, x: Value, axes: list[Sliding], auto: AutoPad) -> list[Sliding]:
+    def same(axis: Sliding, length: Dim) -> Sliding:
+        total = (dims.ceil_divide(length, axis.stride) - 1) * axis.stride + axis.span - length
+        return _shared_out(axis, b.sizes.simplify(dims.maximum(total, 0)), auto)
+
+    return list(map(same, axes, b.shape(x)[2:])) if auto.startswith("SAME") else axes
+
+
+def _kernel(b: OnnxBuilder, weight: Value, declared: Ints) -> Sequence[Dim]:
+    if declared and not b.sizes.match_shapes(weight.shape[2:], tuple(declared)):
+        raise Error(f"kernel_shape is {declared}, but the weights are {weight.type}")
+    return b.shape(weight)[2:]
+
+
+@operator("Conv")
+def conv(
+    b: OnnxBuilder,
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    axes = _sliding(x, _kernel(b, weight, kernel_shape), strides, dilations, pads, auto_pad)
+    return convolution.conv(b, x, weight, bias, _auto_padded(b, x, axes, auto_pad), group)
+
+
+@operator("ConvTranspose")
+def conv_transpose(
+    b: OnnxBuilder,
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    output_padding: Ints = (),
+    output_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    axes = _sliding(x, _kernel(b, weight, kernel_shape), strides, dilations, pads, auto_pad)
+    extras, lengths = output_padding or [0] * len(axes), b.shape(x)[2:]
+    wanted: Sequence[Dim] = output_shape[-len(axes) :]
+    if not wanted and auto_pad.startswith("SAME"):
+        wanted = [length * axis.stride for length, axis in zip(lengths, axes, strict=True)]
+    if len(extras) != len(axes) or len(wanted) not in (0, len(axes)):
+        raise Error(f"its output_padding and output_shape do not fit the spatial axes of {x.type}")
+    for index, (axis, extra, length) in enumerate(zip(axes, extras, lengths, strict=True)):
+        if wanted:
+            total = (length - 1) * axis.stride + axis.span + extra - wanted[index]
+            cut = _shared_out(axis, dims.maximum(total, 0), auto_pad).before
+            axis = dataclasses.replace(axis, before=cut, after=total - cut)
+        axes[index] = dataclasses.replace(axis, after=axis.after - extra)
+    return convolution.conv_transpose(b, x, weight, bias, axes, group)
+
+
+def _pool_axes(b: OnnxBuilder, x: Value, axes: list[Sliding], auto: AutoPad, ceil_mode: int) -> list[Sliding]:
+    """With `ceil_mode`, a last window that overhangs the end counts too, unless it starts beyond the data."""
+
+    def overhanging(axis: Sliding, length: Dim) -> Sliding:
+        last = dims.ceil_divide(length + axis.before + axis.after - axis.span, axis.stride)
+        last = dims.minimum(last, (length + axis.before - 1) // axis.stride)
+        after = last * axis.stride + axis.span - length - axis.before
+        return dataclasses.replace(axis, after=b.sizes.simplify(dims.maximum(after, 0)))
+
+    return list(map(overhanging, axes, b.shape(x)[2:])) if ceil_mode and auto == "NOTSET" else axes
+
+
+def _pooled(b: OnnxBuilder, reduction: ops.Op, x: Value, axes: list[Sliding]) -> Value:
+    windows = convolution.windows(b, x, axes, ops.FOLDS[reduction][1](x.dtype))
+    return b.move_axis(b.reduce(reduction, windows, range(1 + len(axes), windows.rank - 1)), -1, 1)
+
+
+@operator("MaxPool", limits="no `Indices` output")
+def max_pool(
+    b: OnnxBuilder,
+    x: Value,
+    *,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = (),
+    pads: Ints = (),
+    storage_order: int = 0,
+    strides: Ints = (),
+) -> Value:
+    """`storage_order` concerns only the indices."""
+    axes = _auto_padded(b, x, _sliding(x, kernel_shape, strides, dilations, pads, auto_pad), auto_pad)
+    return _pooled(b, ops.REDUCE_MAX, x, _pool_axes(b, x, axes, auto_pad, ceil_mode))
+
+
+@operator("AveragePool", widen=True)
+def average_pool(
+    b: OnnxBuilder,
+    x: Value,
+    *,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    padded = _auto_padded(b, x, _sliding(x, kernel_shape, strides, dilations, pads, auto_pad), auto_pad)
+    axes = _pool_axes(b, x, padded, auto_pad, ceil_mode)
+    total = _pooled(b, ops.REDUCE_SUM, x, axes)
+    if axes == padded and (count_include_pad or all(axis.before == axis.after == 0 for axis in axes)):
+        return b.div(total, b.cast(b.dim(dims.product(kernel_shape)), x.dtype))
+    # Count by pooling ones. What overhangs the padding never counts.
+    counted = list(x.shape[2:])
+    for index, (axis, own) in enumerate(zip(axes, padded, strict=True) if count_include_pad else ()):
+        within = dims.minimum(axis.after, own.after)
+        counted[index] += axis.before + within
+        axes[index] = dataclasses.replace(axis, before=0, after=axis.after - within)
+    return b.div(total, _pooled(b, ops.REDUCE_SUM, b.full((1, 1, *counted), 1, x.dtype), axes))
+
+
+@operator("LpPool", widen=True)
+def lp_pool(
+    b: OnnxBuilder,
+    x: Value,
+    *,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = (),
+    p: int = 2,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    axes = _auto_padded(b, x, _sliding(x, kernel_shape, strides, dilations, pads, auto_pad), auto_pad)
+    return b.pow(_pooled(b, ops.REDUCE_SUM, b.pow(b.abs(x), p), _pool_axes(b, x, axes, auto_pad, ceil_mode)), 1 / p)
+
+
+@operator("GlobalAveragePool", widen=True)
+def global_average_pool(b: OnnxBuilder, x: Value) -> Value:
+    return layers.mean(b, x, range(2, x.rank), keepdims=True)
+
+
+@operator("GlobalMaxPool")
+def global_max_pool(b: OnnxBuilder, x: Value) -> Value:
+    return b.reduce_max(x, range(2, x.rank), keepdims=True)
+
+
+@operator("GlobalLpPool", widen=True)
+def global_lp_pool(b: OnnxBuilder, x: Value, *, p: int = 2) -> Value:
+    return b.pow(b.reduce_sum(b.pow(b.abs(x), p), range(2, x.rank), keepdims=True), 1 / p)

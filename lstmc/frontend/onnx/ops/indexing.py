@@ -1,0 +1,139 @@
+"""Operators that move data to places given by other tensors. An index out of range fails the run."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from lstmc.errors import Error
+from lstmc.frontend import layers
+from lstmc.frontend.onnx.builder import Counter, OnnxBuilder
+from lstmc.frontend.onnx.registry import operator
+from lstmc.ir import Builder, Value, dims, ops
+from lstmc.ir.builder import normal_axis
+from lstmc.ir.dims import Dim
+from lstmc.ir.types import INT32, INT64, is_integer
+
+Reduction = Literal["none", "add", "mul", "max", "min"]
+
+_FOLDS = {"mul": ops.MUL, "max": ops.MAXIMUM, "min": ops.MINIMUM}
+
+
+def _checked(b: OnnxBuilder, indices: Value, size: Dim) -> Value:
+    """Indices in `[0, size)`. Constants are checked now, or by a size constraint."""
+    known = b.known_numbers(indices) if is_integer(indices.dtype) else None
+    if known is None:
+        return b.checked_indices(indices, size, f"{b.origin}: an index is out of range for an axis of size {size}")
+    low, high = (int(known.min()), int(known.max())) if known.size else (0, -1)
+    if not b.sizes.assume_at_least(size, max(high + 1, -low)):
+        raise Error(f"the index {high if high >= -low else low} is out of range for an axis of size {size}")
+    wide = b.cast(indices, INT64)
+    return wide if low >= 0 else b.select(b.lt(wide, 0), b.add(wide, b.dim(size)), wide)
+
+
+@operator("Gather")
+def gather(b: OnnxBuilder, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    axis = normal_axis(axis, x.rank)
+    size = b.shape(x)[axis]
+    if indices.type.size != 1 or not is_integer(indices.dtype):
+        return b.gather(x, _checked(b, indices, size), axis)
+    shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+    if scanned := _scanned(b, x, indices, axis):
+        return b.reshape(scanned, shape)
+    if b.statics.contents(indices) is not None:
+        position = b.size(b.reshape(indices, ()), "the index")
+        position += size if b.sizes.at_least(-1, position) else 0
+        if b.sizes.assume_at_least(position, 0) and b.sizes.assume_at_least(size, position + 1):
+            return b.reshape(b.slice(x, axis, position, 1), shape)
+    return b.gather(x, _checked(b, indices, size), axis)
+
+
+def _scanned(b: OnnxBuilder, x: Value, index: Value, axis: int) -> Value | None:
+    """Within a Loop, the element of an outer tensor at a counter, as an input that the loop scans over."""
+    if not (b.loop and b.outer and b.is_outer(x)):
+        return None
+    while index.producer and index.producer.op in (ops.CAST, ops.RESHAPE) and index.dtype in (INT32, INT64):
+        index = index.producer.operands[0]
+    counter, length = b.loop.counters.get(index, Counter(0, 0)), b.loop.length
+    low, high = (counter.start, counter.start + (length - 1) * counter.step)[:: 1 if counter.step > 0 else -1]
+    if not (counter.step and b.sizes.at_least(low, 0) and b.sizes.at_least(x.shape[axis] - 1, high)):
+        return None
+    rows = b.outer.move_axis(b.outer.slice(x, axis, counter.start, length, counter.step), axis, 0)
+    b.loop.xs.append(rows)
+    return b.input(x.name, rows.type.with_shape(rows.shape[1:]))
+
+
+@operator("GatherElements")
+def gather_elements(b: OnnxBuilder, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    return layers.take_along_axis(b, x, _checked(b, indices, x.shape[normal_axis(axis, x.rank)]), axis)
+
+
+@operator("ScatterElements", "Scatter")
+def scatter_elements(
+    b: OnnxBuilder, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: Reduction = "none"
+) -> Value:
+    flat = layers.flat_indices(b, x, _checked(b, indices, x.shape[normal_axis(axis, x.rank)]), axis)
+    return b.reshape(_scatter(b, b.reshape(x, (x.type.size,)), flat, updates, reduction), x.shape)
+
+
+@operator("GatherND")
+def gather_nd(b: OnnxBuilder, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    return b.gather(*_rows_and_numbers(b, x, indices, batch_dims))
+
+
+@operator("ScatterND")
+def scatter_nd(b: OnnxBuilder, x: Value, indices: Value, updates: Value, *, reduction: Reduction = "none") -> Value:
+    return b.reshape(_scatter(b, *_rows_and_numbers(b, x, indices, 0), updates, reduction), x.shape)
+
+
+def _rows_and_numbers(b: OnnxBuilder, x: Value, indices: Value, batch_dims: int) -> tuple[Value, Value]:
+    """`x` with its indexed axes merged into one, and each tuple of indices as a position along that axis."""
+    depth = batch_dims + b.static(indices.shape[normal_axis(-1, indices.rank)], "the length of an index")
+    batches_agree = b.sizes.match_shapes(x.shape[:batch_dims], indices.shape[:batch_dims])
+    if not (0 <= batch_dims < indices.rank and batch_dims < depth <= x.rank and batches_agree):
+        raise Error(f"the indices, {indices.type}, do not fit the data, {x.type}, with batch_dims={batch_dims}")
+    parts = [b.index(indices, -1, axis) for axis in range(depth - batch_dims)]
+    coordinates = [layers.positions(b, parts[0], axis) for axis in range(batch_dims)]
+    coordinates += [_checked(b, part, size) for part, size in zip(parts, x.shape[batch_dims:], strict=False)]
+    number = coordinates[0]
+    for coordinate, size in zip(coordinates[1:], x.shape[1:], strict=False):
+        number = b.add(b.mul(number, b.dim(size)), coordinate)
+    return b.reshape(x, (dims.product(x.shape[:depth]), *x.shape[depth:])), number
+
+
+def _scatter(b: OnnxBuilder, rows: Value, indices: Value, updates: Value, reduction: Reduction) -> Value:
+    if reduction not in _FOLDS:
+        return b.scatter(rows, indices, updates, add=reduction == "add")
+    if not b.sizes.match_shapes(updates.shape, (*indices.shape, *rows.shape[1:])):
+        raise Error(f"the updates, {updates.type}, do not fit the indices and the data")
+
+    def update(b: Builder, carries: list[Value], step: list[Value]) -> tuple[list[Value], list[Value]]:
+        (rows,), (index, row) = carries, step
+        return [b.scatter(rows, index, b.apply(_FOLDS[reduction], b.gather(rows, index), row))], []
+
+    count = indices.type.size
+    return b.scan(update, [rows], [b.reshape(indices, (count,)), b.reshape(updates, (count, *rows.shape[1:]))])[0][0]
+
+
+@operator("ReverseSequence")
+def reverse_sequence(
+    b: OnnxBuilder, x: Value, lengths: Value, *, batch_axis: Literal[0, 1] = 1, time_axis: Literal[0, 1] = 0
+) -> Value:
+    if x.rank < 2 or batch_axis == time_axis or not b.sizes.match_shapes(lengths.shape, (x.shape[batch_axis],)):
+        raise Error(f"sequence_lens, {lengths.type}, does not fit the input, {x.type}, and its batch and time axes")
+    steps = x.shape[time_axis]
+    in_range = b.and_(b.ge(lengths, 0), b.le(lengths, b.dim(steps)))
+    message = f"{b.origin}: sequence_lens holds a length below 0 or above the number of steps"
+    ends = b.expand_dims(b.check(in_range, lengths, "length", message), time_axis)
+    times = b.expand_dims(b.iota(steps), batch_axis)
+    sources = b.select(b.lt(times, ends), b.sub(b.sub(ends, 1), times), times)
+    rows = b.reshape(x, (x.shape[0] * x.shape[1], *x.shape[2:]))
+    return b.gather(rows, layers.flat_indices(b, sources, sources, time_axis))
+
+
+@operator("TopK", limits="`K` is a constant or comes from a size; the time grows as K times the axis's length")
+def top_k(
+    b: OnnxBuilder, x: Value, k: Value | int, *, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> list[Value]:
+    """Unsorted results may come in any order, so they too come sorted."""
+    indices = layers.top_k(b, x, b.size(k, "K") if isinstance(k, Value) else k, axis, largest=bool(largest))
+    return [layers.take_along_axis(b, x, indices, axis), indices]

@@ -1,0 +1,224 @@
+"""Operators that move data to places known at import."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal
+
+from lstmc.errors import Error
+from lstmc.frontend import layers
+from lstmc.frontend.onnx.builder import Integers, Item, OnnxBuilder
+from lstmc.frontend.onnx.registry import operator
+from lstmc.ir import Value, dims
+from lstmc.ir.builder import normal_axis
+from lstmc.ir.dims import Dim
+from lstmc.ir.ops.elementwise import broadcast_shapes
+from lstmc.ir.ops.views import splice
+from lstmc.ir.types import BOOL, shape_text
+from lstmc.limits import MAX_SIZE
+
+PadMode = Literal["constant", "reflect", "edge", "wrap"]
+
+
+@operator("Identity", sequences=True)
+def identity(b: OnnxBuilder, x: Item) -> Item:
+    return x
+
+
+@operator("Dropout", limits="inference only")
+def dropout(
+    b: OnnxBuilder, x: Value, ratio: Value | float | None = None, training: Value | None = None, *, seed: int = 0
+) -> list[Value]:
+    drops = training and b.number(training, "training_mode")
+    if drops and not (isinstance(ratio, Value) and b.number(ratio, "the ratio") == 0):
+        raise Error("it is in training mode, which is random; export the model for inference")
+    return [x, b.full(x.shape, 1, BOOL if b.opset >= 10 else x.dtype)]
+
+
+@operator("Reshape")
+def reshape(b: OnnxBuilder, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
+    old, asked = b.shape(x), b.dims(shape, "the shape")
+    new = [old[axis] if size == 0 and not allowzero and axis < x.rank else size for axis, size in enumerate(asked)]
+    if new.count(-1) > 1 or (not allowzero and 0 in asked[x.rank :]):
+        raise Error(f"{shape_text(asked)} is not a valid shape for {x.type}")
+    if -1 in new:
+        # Sizes on both sides cancel first, so that [0, -1] of an empty batch still has an answer.
+        left, right = list(old), [size for size in new if size != -1]
+        for size in old:
+            if size in right:
+                left.remove(size)
+                right.remove(size)
+        total, rest = dims.product(left), dims.product(right)
+        exact = dims.exact_quotient(total, rest)
+        new[new.index(-1)] = total // rest if exact is None else exact
+    return b.reshape(x, new)
+
+
+@operator("Flatten")
+def flatten(b: OnnxBuilder, x: Value, *, axis: int = 1) -> Value:
+    if axis != x.rank:
+        axis = normal_axis(axis, x.rank)
+    return b.reshape(x, (dims.product(x.shape[:axis]), dims.product(x.shape[axis:])))
+
+
+@operator("Squeeze", limits="without `axes`, a symbolic size must be 2 or more")
+def squeeze(b: OnnxBuilder, x: Value, axes: Integers | None = None) -> Value:
+    if axes is not None:
+        return b.squeeze(x, *b.axes(axes, x.rank))
+    # The rank cannot follow the sizes at run time, so a symbolic size is held to those that keep its axis.
+    dropped = [axis for axis, size in enumerate(b.shape(x)) if size != 0 and not b.sizes.assume_at_least(size, 2)]
+    return b.squeeze(x, *dropped)
+
+
+@operator("Unsqueeze")
+def unsqueeze(b: OnnxBuilder, x: Value, axes: Integers) -> Value:
+    listed = b.ints(axes, "the list of axes")
+    return b.expand_dims(x, *b.axes(listed, x.rank + len(listed)))
+
+
+@operator("Transpose")
+def transpose(b: OnnxBuilder, x: Value, *, perm: list[int] | None = None) -> Value:
+    return b.transpose(x, perm)
+
+
+@operator("Expand")
+def expand(b: OnnxBuilder, x: Value, shape: Value) -> Value:
+    return b.broadcast(x, broadcast_shapes(b.sizes, [b.shape(x), tuple(b.dims(shape, "the shape"))]))
+
+
+@operator("Concat")
+def concat(b: OnnxBuilder, *parts: Value, axis: int) -> Value:
+    # PyTorch lets an empty vector join tensors of any rank, and exports it as it is.
+    return b.concat([part for part in parts if part.shape != (0,)] or parts, axis)
+
+
+@operator("Split")
+def split(
+    b: OnnxBuilder, x: Value, split: Integers | None = None, *, axis: int = 0, num_outputs: int | None = None
+) -> list[Value]:
+    count, length = len(b.wanted), b.shape(x)[normal_axis(axis, x.rank)]
+    sizes = None if split is None else b.dims(split, "the list of sizes")
+    if num_outputs not in (None, count) or (sizes and len(sizes) != count):
+        raise Error(f"it has {count} outputs, but splits into {len(sizes) if sizes else num_outputs} parts")
+    if not sizes and num_outputs:
+        part = dims.ceil_divide(length, count)
+        sizes = [*[part] * (count - 1), length - part * (count - 1)]
+    return b.split(x, axis, sizes or count)
+
+
+@operator("Slice")
+def slice_(
+    b: OnnxBuilder, x: Value, starts: Integers, ends: Integers, axes: Integers | None = None, steps: Value | None = None
+) -> Value:
+    begins, stops = b.dims(starts, "the start"), b.dims(ends, "the end")
+    listed = range(len(begins)) if axes is None else axes
+    strides = b.ints(steps, "the step") if steps else [1] * len(begins)
+    if not len(begins) == len(stops) == len(strides) == len(sliced := b.axes(listed, x.rank)):
+        raise Error("its starts, ends, axes and steps differ in length")
+    for axis, begin, stop, step in zip(sliced, begins, stops, strides, strict=True):
+        length = b.shape(x)[axis]
+        step = max(-MAX_SIZE, min(step, MAX_SIZE))
+        first = _position(b, begin, length, 0, length if step > 0 else length - 1)
+        last = _position(b, stop, length, *((0, length) if step > 0 else (-1, length - 1)))
+        distance = dims.maximum(last - first if step > 0 else first - last, 0)
+        x = b.slice(x, axis, first, b.sizes.simplify(dims.ceil_divide(b.sizes.simplify(distance), abs(step))), step)
+    return x
+
+
+def _position(b: OnnxBuilder, index: Dim, length: Dim, low: Dim, high: Dim) -> Dim:
+    """An index that may count from the end, clamped as ONNX does it."""
+    if b.sizes.at_least(-1, index):
+        # Written so, the size of x[-1:] comes out as min(T, 1), from which a Squeeze can tell that T >= 1.
+        index = b.sizes.simplify(length - dims.minimum(-index, length - low))
+    elif not b.sizes.at_least(index, 0):
+        # Its sign depends on the sizes, as in x[:T-1] or x[-T:]. It is held to the sign that large sizes give.
+        if dims.evaluate(index, dict.fromkeys(dims.symbols(index), 2**20)) < 0:
+            b.sizes.assume_at_least(-1, index)
+            return _position(b, dims.minimum(index, -1), length, low, high)
+        b.sizes.assume_at_least(index, 0)
+    return b.sizes.simplify(dims.minimum(index, high))
+
+
+@operator("Tile")
+def tile(b: OnnxBuilder, x: Value, repeats: Value) -> Value:
+    counts = b.dims(repeats, "the list of repeats")
+    if len(counts) != x.rank:
+        raise Error(f"it has {len(counts)} repeats for the {x.rank} axes of {x.type}")
+    for axis, (count, size) in enumerate(zip(counts, b.shape(x), strict=True)):
+        if size == 1:
+            x = b.broadcast(x, splice(x.shape, axis, count))
+        elif count != 1:
+            copies = b.broadcast(b.expand_dims(x, axis), splice(x.shape, axis, count, size))
+            x = b.reshape(copies, splice(x.shape, axis, count * size))
+    return x
+
+
+@operator("Pad")
+def pad(
+    b: OnnxBuilder,
+    x: Value,
+    pads: Integers,
+    value: Value | float | None = None,
+    axes: Value | None = None,
+    *,
+    mode: PadMode = "constant",
+) -> Value:
+    widths, padded = b.dims(pads, "the padding"), b.axes(axes or range(x.rank), x.rank)
+    if len(widths) != 2 * len(padded):
+        raise Error(f"it has {len(widths)} pads for {len(padded)} axes, but needs two for each")
+    fill = b.scalar(value, "the constant value") if isinstance(value, Value) else value or 0
+    for axis, *ends in zip(padded, widths, widths[len(padded) :], strict=False):
+        (before, after), (cut_before, cut_after) = (
+            [b.sizes.simplify(dims.maximum(sign * end, 0)) for end in ends] for sign in (1, -1)
+        )
+        x = b.slice(x, axis, cut_before, x.shape[axis] - cut_before - cut_after)
+        if (before, after) != (0, 0):
+            x = (
+                b.pad(x, axis, before, after, fill)
+                if mode == "constant"
+                else _extended(b, x, axis, before, after, mode)
+            )
+    return x
+
+
+def _extended(b: OnnxBuilder, x: Value, axis: int, before: Dim, after: Dim, mode: PadMode) -> Value:
+    """`x` between borders that are taken from it."""
+    length = b.shape(x)[axis]
+    if not b.sizes.assume_at_least(length, 1):
+        raise Error(f"axis {axis} of {x.type} is empty, so it has no {mode} padding")
+    borders: Sequence[Value]
+    if mode == "edge":
+        ends = (b.slice(x, axis, 0, 1), before), (b.slice(x, axis, length - 1, 1), after)
+        borders = [b.broadcast(end, splice(x.shape, axis, width)) for end, width in ends]
+    elif mode == "reflect" and b.sizes.assume_at_least(length - 1, dims.maximum(before, after)):
+        borders = b.slice(x, axis, before, before, -1), b.slice(x, axis, length - 2, after, -1)
+    else:
+        period = b.dim(dims.maximum(2 * length - 2, 1) if mode == "reflect" else length)
+        offsets = b.rem(b.sub(b.iota(before + length + after), b.dim(before)), period)
+        wrapped = b.rem(b.add(offsets, period), period)
+        return b.gather(x, b.minimum(wrapped, b.sub(period, wrapped)) if mode == "reflect" else wrapped, axis)
+    return b.concat([part for part in (borders[0], x, borders[1]) if part.shape[axis] != 0], axis)
+
+
+@operator("Trilu")
+def trilu(b: OnnxBuilder, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
+    offsets = b.sub(layers.positions(b, x, -1), layers.positions(b, x, -2))
+    diagonal = b.scalar(k, "k") if k else 0
+    return b.select(b.ge(offsets, diagonal) if upper else b.le(offsets, diagonal), x, 0)
+
+
+@operator("DepthToSpace")
+def depth_to_space(b: OnnxBuilder, x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
+    (batch, channels, height, width), n = x.shape, blocksize
+    depth = channels // (n * n)
+    blocks = b.reshape(x, (batch, *((n, n, depth) if mode == "DCR" else (depth, n, n)), height, width))
+    blocks = b.transpose(blocks, (0, 3, 4, 1, 5, 2) if mode == "DCR" else (0, 1, 4, 2, 5, 3))
+    return b.reshape(blocks, (batch, depth, height * n, width * n))
+
+
+@operator("SpaceToDepth")
+def space_to_depth(b: OnnxBuilder, x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
+    (batch, channels, height, width), n = x.shape, blocksize
+    blocks = b.reshape(x, (batch, channels, height // n, n, width // n, n))
+    blocks = b.transpose(blocks, (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))
+    return b.reshape(blocks, (batch, channels * n * n, height // n, width // n))

@@ -1,0 +1,123 @@
+"""Normalisation layers."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from lstmc.errors import Error
+from lstmc.frontend import layers
+from lstmc.frontend.onnx.builder import OnnxBuilder
+from lstmc.frontend.onnx.reading import element_type
+from lstmc.frontend.onnx.registry import operator
+from lstmc.ir import Value
+from lstmc.ir.builder import normal_axis
+from lstmc.ir.types import FLOAT64, computation_dtype
+
+_EPSILON = 9.999999747378752e-06  # 1e-5 as a float32 attribute
+
+
+def _inverse_deviation(b: OnnxBuilder, variance: Value, epsilon: float) -> Value:
+    return b.div(1, b.sqrt(b.add(variance, epsilon)))
+
+
+def _per_channel(b: OnnxBuilder, values: Value, x: Value) -> Value:
+    if x.rank < 2 or not b.sizes.match_shapes(values.shape, x.shape[1:2]):
+        raise Error(f"a parameter is {values.type}, but needs one value for each channel of {x.type}")
+    return b.reshape(b.cast(values, x.dtype), (x.shape[1], *[1] * (x.rank - 2)))
+
+
+def _stashed(b: OnnxBuilder, x: Value, stash_type: int) -> Value:
+    """`x` in the type of its statistics, which is never narrower than its own or than float32."""
+    stash = element_type(stash_type, "stash_type")
+    return b.cast(x, FLOAT64 if stash == FLOAT64 else computation_dtype(x.dtype))
+
+
+@operator("BatchNormalization", widen=True, limits="`training_mode` needs opset 14")
+def batch_normalization(
+    b: OnnxBuilder,
+    x: Value,
+    *parameters: Value,
+    epsilon: float = _EPSILON,
+    momentum: float = 0.8999999761581421,
+    spatial: Literal[1] = 1,
+    training_mode: int = 0,
+) -> list[Value]:
+    scale, bias, mean, variance = (_per_channel(b, values, x) for values in parameters)
+    running = []
+    if training_mode:
+        old = mean, variance
+        mean, variance = layers.moments(b, x, [0, *range(2, x.rank)])
+        for before, now in zip(old, (mean, variance), strict=True):
+            running.append(b.reshape(b.add(b.mul(before, momentum), b.mul(now, 1 - momentum)), x.shape[1:2]))
+    factor = b.mul(scale, _inverse_deviation(b, variance, epsilon))
+    return [b.add(b.mul(b.sub(x, mean), factor), bias), *running]
+
+
+@operator("InstanceNormalization", widen=True)
+def instance_normalization(b: OnnxBuilder, x: Value, scale: Value, bias: Value, *, epsilon: float = _EPSILON) -> Value:
+    mean, variance = layers.moments(b, x, range(2, x.rank))
+    factor = b.mul(_per_channel(b, scale, x), _inverse_deviation(b, variance, epsilon))
+    return b.add(b.mul(b.sub(x, mean), factor), _per_channel(b, bias, x))
+
+
+@operator("GroupNormalization")
+def group_normalization(
+    b: OnnxBuilder,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    *,
+    num_groups: int,
+    epsilon: float = _EPSILON,
+    stash_type: int = 1,
+) -> Value:
+    if x.rank < 2 or num_groups < 1:
+        raise Error(f"{x.type} cannot be split into {num_groups} groups of channels")
+    by_group = b.opset < 21
+    groups = b.reshape(_stashed(b, x, stash_type), (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
+    mean, variance = layers.moments(b, groups, range(2, groups.rank))
+    y = b.mul(b.sub(groups, mean), _inverse_deviation(b, variance, epsilon))
+    y = y if by_group else b.reshape(y, x.shape)
+    return b.cast(b.reshape(b.add(b.mul(y, _per_channel(b, scale, y)), _per_channel(b, bias, y)), x.shape), x.dtype)
+
+
+@operator("LayerNormalization")
+def layer_normalization(
+    b: OnnxBuilder,
+    x: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = _EPSILON,
+    stash_type: int = 1,
+) -> list[Value]:
+    wide = _stashed(b, x, stash_type)
+    mean, variance = layers.moments(b, wide, range(normal_axis(axis, x.rank), x.rank))
+    inverse = _inverse_deviation(b, variance, epsilon)
+    y = b.mul(b.mul(b.sub(wide, mean), inverse), b.cast(scale, wide.dtype))
+    y = b.add(y, b.cast(bias, wide.dtype)) if bias else y
+    return [b.cast(y, x.dtype), *(b.cast(value, element_type(stash_type, "stash_type")) for value in (mean, inverse))]
+
+
+@operator("RMSNormalization")
+def rms_normalization(
+    b: OnnxBuilder, x: Value, scale: Value, *, axis: int = -1, epsilon: float = _EPSILON, stash_type: int = 1
+) -> Value:
+    wide = _stashed(b, x, stash_type)
+    power = layers.mean(b, b.mul(wide, wide), range(normal_axis(axis, x.rank), x.rank), keepdims=True)
+    return b.cast(b.mul(b.mul(wide, _inverse_deviation(b, power, epsilon)), b.cast(scale, wide.dtype)), scale.dtype)
+
+
+@operator("LpNormalization", widen=True)
+def lp_normalization(b: OnnxBuilder, x: Value, *, axis: int = -1, p: Literal[1, 2] = 2) -> Value:
+    total = b.reduce_sum(b.abs(x) if p == 1 else b.mul(x, x), axis, keepdims=True)
+    return b.select(b.eq(total, 0), 0, b.div(x, total if p == 1 else b.sqrt(total)))
+
+
+@operator("LRN", widen=True)
+def local_response_normalization(
+    b: OnnxBuilder, x: Value, *, size: int, alpha: float = 0.0001, beta: float = 0.75, bias: float = 1.0
+) -> Value:
+    squares = b.pad(b.mul(x, x), 1, (size - 1) // 2, size // 2)
+    return b.div(x, b.pow(b.add(b.mul(b.reduce_sum(b.window(squares, 1, size), 2), alpha / size), bias), beta))

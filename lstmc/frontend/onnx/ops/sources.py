@@ -1,0 +1,92 @@
+"""Operators that make a tensor from attributes or from sizes."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from lstmc.errors import Error
+from lstmc.frontend import layers
+from lstmc.frontend.onnx.builder import OnnxBuilder
+from lstmc.frontend.onnx.reading import element_type
+from lstmc.frontend.onnx.registry import operator
+from lstmc.ir import Value, dims
+from lstmc.ir.types import FLOAT32, FLOAT64, INT64, NARROW_FLOATS, Array, is_float
+
+
+@operator("Constant")
+def constant(
+    b: OnnxBuilder,
+    *,
+    value: Array | None = None,
+    value_float: float | None = None,
+    value_floats: list[float] | None = None,
+    value_int: int | None = None,
+    value_ints: list[int] | None = None,
+) -> Value:
+    forms = [(value, None), (value_float, FLOAT32), (value_floats, FLOAT32), (value_int, INT64), (value_ints, INT64)]
+    given = [np.asarray(form, dtype) for form, dtype in forms if form is not None]
+    if len(given) != 1:
+        raise Error(f"it needs exactly one value, but has {len(given)}")
+    with b.root.at(b.origin):
+        return b.root.constant(given[0])
+
+
+@operator("ConstantOfShape")
+def constant_of_shape(b: OnnxBuilder, shape: Value, *, value: Array | None = None) -> Value:
+    fill = b.constant(0, FLOAT32) if value is None else b.scalar(b.constant(value), "the value")
+    return b.broadcast(fill, b.dims(shape, "the shape"))
+
+
+@operator("Shape")
+def shape(b: OnnxBuilder, x: Value, *, start: int = 0, end: int | None = None) -> Value:
+    return b.vector(b.shape(x)[start:end])
+
+
+@operator("Size")
+def size(b: OnnxBuilder, x: Value) -> Value:
+    return b.dim(x.type.size)
+
+
+@operator("Range", limits="`delta` is a constant, and the bounds are constants or come from sizes")
+def range_(b: OnnxBuilder, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+    start, limit, delta = (b.scalar(x, "each input") for x in (start, limit, delta))
+    step, dtype = b.number(delta, "delta"), start.dtype
+    if step == 0:
+        raise Error("delta is zero")
+    first, last = b.statics.contents(start), b.statics.contents(limit)
+    if first is None or last is None:
+        raise b.unsettled(b.stack([start, limit]), "the range")
+    distance = last.item() - first.item() if object not in (first.dtype, last.dtype) else None
+    if is_float(dtype) and distance is not None:
+        count: dims.Dim = math.ceil(distance / step)
+    elif step == int(step):
+        whole = b.size(b.cast(b.sub(limit, start), INT64), "the range")
+        count = dims.ceil_divide(whole if step > 0 else -whole, abs(int(step)))
+    else:
+        raise b.unsettled(b.stack([start, limit]), "the range")
+    wide = element_type(stash_type, "stash_type") if dtype in NARROW_FLOATS else FLOAT64 if is_float(dtype) else dtype
+    steps = b.cast(b.iota(b.sizes.simplify(dims.maximum(count, 0))), wide)
+    if not is_float(dtype) and step == 1 and first.item() == 0:
+        return steps
+    return b.cast(b.add(b.mul(steps, b.cast(delta, wide)), b.cast(start, wide)), dtype)
+
+
+@operator("EyeLike")
+def eye_like(b: OnnxBuilder, x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
+    if x.rank != 2:
+        raise Error(f"its input must be a matrix, but is {x.type}")
+    diagonal = b.eq(b.add(layers.positions(b, x, 0), k), layers.positions(b, x, 1))
+    return b.cast(diagonal, x.dtype if dtype is None else element_type(dtype, "the result"))
+
+
+@operator("OneHot")
+def one_hot(b: OnnxBuilder, indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
+    count = b.size(b.cast(depth, INT64), "the depth")
+    wanted = b.expand_dims(b.cast(indices, INT64), axis)
+    if b.opset >= 11:
+        wanted = b.select(b.lt(wanted, 0), b.add(wanted, b.dim(count)), wanted)
+    classes = b.move_axis(b.reshape(b.iota(count), (count, *[1] * indices.rank)), 0, axis)
+    off, on = b.split(b.reshape(values, (2,)), 0, 2)
+    return b.select(b.eq(wanted, classes), on, off)

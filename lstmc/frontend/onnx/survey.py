@@ -1,0 +1,156 @@
+"""What a model holds and what it needs, found without importing it."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import onnx
+
+from lstmc.errors import Error
+from lstmc.frontend.onnx import protos
+from lstmc.frontend.onnx.ops import OPERATORS
+from lstmc.frontend.onnx.reading import ELEMENT_TYPES, ModelFile, Source, element_type_name
+from lstmc.frontend.onnx.registry import NEWEST_OPSET, OLDEST_OPSET, schema_of
+from lstmc.ir.signature import name_list
+from lstmc.ir.types import shape_text
+from lstmc.limits import MAX_NESTING, MAX_NODES
+
+_QUANTISED = ("Quant", "quant", "QLinear", "Integer", "NBits", "QGemm")
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A model as its file declares it. Types are text, such as "float32[batch, ?, 6]"."""
+
+    opset: int
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+    weights: dict[str, str]
+    parameters: int
+    operators: dict[str, int]
+    unsupported: list[str]
+
+
+def unsupported(source: Source) -> list[str]:
+    """One line for each operator, attribute or element type that lstmc lacks, with the nodes that use it."""
+    return Survey(ModelFile.read(source).proto).problems
+
+
+def summarize(source: Source) -> Summary:
+    """It works for a model that cannot be imported too."""
+    model = ModelFile.read(source).proto
+    survey, graph = Survey(model), model.graph
+    weights = {protos.text(t.name): f"{_type_name(t.data_type)}{shape_text(t.dims)}" for t in graph.initializer}
+    return Summary(
+        survey.opset,
+        {protos.text(x.name): _declared(x.type) for x in graph.input if x.name not in weights},
+        {protos.text(x.name): _declared(x.type) for x in graph.output},
+        weights,
+        sum(math.prod(tensor.dims) for tensor in graph.initializer),
+        dict(survey.operators.most_common()),
+        survey.problems,
+    )
+
+
+class Survey:
+    """One walk over the graphs and the functions that they call. It enforces the limits on size and nesting."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        # A model of other domains' operators alone need not name an opset. Before IR version 3 none did.
+        self.opset = protos.default_opset(model.opset_import, OLDEST_OPSET if model.opset_import else 1)
+        self.operators: Counter[str] = Counter()
+        self._functions = protos.local_functions(model)
+        self._function_sizes: dict[protos.FunctionKey, int] = {}
+        self._users: dict[str, list[str]] = {}
+        self._problems: list[str] = []
+        newest = onnx.defs.onnx_opset_version()
+        self.knows_opset = OLDEST_OPSET <= self.opset <= newest
+        if not self.knows_opset:
+            self._problems.append(f"opset {self.opset}, which is not among {OLDEST_OPSET} to {newest}")
+        for value in model.graph.input:
+            if not value.type.HasField("tensor_type"):
+                self._problems.append(f"the input {value.name!r}, which is not a tensor")
+            elif (code := value.type.tensor_type.elem_type) not in ELEMENT_TYPES:
+                self._problems.append(f"the element type {element_type_name(code)} of the input {value.name!r}")
+        if self._graph(model.graph, min(max(self.opset, OLDEST_OPSET), newest), 0) > MAX_NODES:
+            raise Error(f"with its functions inlined, the model has more nodes than the limit of {MAX_NODES:,}")
+
+    @property
+    def problems(self) -> list[str]:
+        at_nodes = (
+            f"{problem}, at node{'s' * (len(users) > 1)} {name_list(users)}" for problem, users in self._users.items()
+        )
+        return [*self._problems, *at_nodes]
+
+    def refuse_unsupported(self) -> None:
+        if problems := self.problems:
+            lines = "".join(f"\n  {problem}" for problem in problems)
+            raise Error(
+                f"lstmc does not support these parts of the model:{lines}\n"
+                "Export it without them; docs/onnx.md lists what is supported."
+            ) from None
+
+    def _graph(self, graph: onnx.GraphProto, opset: int, depth: int) -> int:
+        self._problems += [f"the sparse initializer {sparse.values.name!r}" for sparse in graph.sparse_initializer]
+        return self._nodes(graph.node, opset, depth)
+
+    def _nodes(self, nodes: Iterable[onnx.NodeProto], opset: int, depth: int) -> int:
+        """How many nodes these come to, once the functions are inlined."""
+        if depth > MAX_NESTING:
+            raise Error(f"the model's graphs and functions nest deeper than the limit of {MAX_NESTING}")
+        count = 0
+        for node in nodes:
+            self.operators[protos.text(node.op_type)] += 1
+            count += 1 + sum(self._graph(graph, opset, depth + 1) for graph in protos.subgraphs(node))
+            if (key := protos.callee(node)) in self._functions:
+                if key not in self._function_sizes:
+                    function = self._functions[key]
+                    own_opset = protos.default_opset(function.opset_import, opset)
+                    self._function_sizes[key] = self._nodes(function.node, own_opset, depth + 1)
+                count += self._function_sizes[key]
+            else:
+                for problem in node_problems(node, node.attribute, opset):
+                    self._users.setdefault(problem, []).append(protos.label(node))
+        return count
+
+
+def node_problems(node: onnx.NodeProto, attributes: Iterable[onnx.AttributeProto], opset: int) -> Iterator[str]:
+    """What is unsupported about a node that has these attributes."""
+    name, domain = protos.text(node.op_type), protos.domain(node.domain)
+    operator = None if domain else OPERATORS.get(name)
+    if not operator:
+        quantised = "quantised " if any(part in name for part in _QUANTISED) else ""
+        yield f"the {quantised}operator {f'{domain}.' if domain else ''}{name}"
+        return
+    schema = schema_of(name, opset)
+    if not schema or schema.since_version > NEWEST_OPSET or opset < OLDEST_OPSET:
+        yield f"the operator {name} in opset {opset}"
+        return
+    defined = schema.attributes
+    for attribute in attributes:
+        key = attribute.name
+        if key not in defined or not operator.takes(key):
+            yield f"the attribute {protos.text(key)} of {name}"
+        elif attribute.ref_attr_name:
+            continue
+        elif attribute.type != defined[key].type.value:
+            yield f"the attribute {key} of {name} with a type other than {defined[key].type.name.lower()}"
+        elif (choices := operator.choices(key)) and (value := protos.attribute_value(attribute)) not in choices:
+            yield f"{name} with {key}={value!r}"
+        elif (name, key) == ("Cast", "to") and attribute.i not in ELEMENT_TYPES:
+            yield f"Cast to {element_type_name(attribute.i)}"
+
+
+def _type_name(code: int) -> str:
+    return str(ELEMENT_TYPES[code]) if code in ELEMENT_TYPES else element_type_name(code)
+
+
+def _declared(type: onnx.TypeProto) -> str:
+    if not type.HasField("tensor_type"):
+        return str(type.WhichOneof("value") or "unknown").removesuffix("_type")
+    tensor = type.tensor_type
+    sizes = [size.dim_value if size.HasField("dim_value") else size.dim_param or "?" for size in tensor.shape.dim]
+    return _type_name(tensor.elem_type) + shape_text(sizes if tensor.HasField("shape") else ["..."])
