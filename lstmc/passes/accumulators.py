@@ -1,0 +1,121 @@
+"""Carries that only add up a term from each step, and their totals as ops over all the steps at once.
+
+sum of transpose(a[t]) @ g[t]   becomes   transpose(a as [T*B, M]) @ (g as [T*B, N])
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+from lstmc.ir import Builder, Kind, Node, Value, ops
+from lstmc.ir.types import is_float
+from lstmc.passes.loops import Loop, Outside, copy_nodes
+
+
+@dataclass(frozen=True)
+class Summand:
+    """A value to be summed over the steps. `node` makes it if that op can do the summing, from `parts` stacked."""
+
+    value: Value
+    node: Node | None
+    parts: tuple[Value, ...]
+
+    @property
+    def is_product(self) -> bool:
+        return self.node is not None and self.node.op is ops.MATMUL
+
+    def total(self, b: Builder, outside: Outside) -> Value:
+        stacks = [outside.stacked(part) for part in self.parts]
+        if self.node is None:
+            return b.reduce_sum(stacks[0], 0)
+        with b.at(self.node.origin):
+            if self.node.op is ops.REDUCE_SUM:
+                return b.reduce_sum(stacks[0], [0, *(axis + 1 for axis in self.node.attrs["axes"])])
+            if self.node.op is ops.SCATTER:
+                axis = self.node.attrs["axis"]
+                return b.scatter(b.zeros(self.value.type), stacks[0], b.move_axis(stacks[1], 0, axis), axis, add=True)
+            if not _untransposed(self.node.operands[0]):
+                stacks[0] = b.swap_axes(stacks[0], 1, 2)
+            left, right = (b.reshape(x, (x.shape[0] * x.shape[1], x.shape[2])) for x in stacks)
+            return b.matmul(b.transpose(b.cast(left, right.dtype)), right, self.value.dtype)
+
+
+@dataclass(frozen=True)
+class Accumulator:
+    """`carry` grows by `terms`, which the `linear` nodes make from the `summands`. Nothing else reads any of it."""
+
+    carry: Value
+    additions: list[Node]
+    terms: list[Value]
+    linear: list[Node]
+    summands: list[Summand]
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [*self.additions, *self.linear, *(summand.node for summand in self.summands if summand.node)]
+
+    def total(self, loop: Loop, outside: Outside) -> Value:
+        b, init = loop.b, loop.carries[self.carry]
+        totals = {summand.value: summand.total(b, outside) for summand in self.summands}
+        copy_nodes(b, self.linear, totals)
+        terms = [totals[term] for term in self.terms]
+        return b.broadcast(functools.reduce(b.add, terms if _is_zero(init) else [init, *terms]), init.shape)
+
+
+def find_accumulator(loop: Loop, carry: Value) -> Accumulator | None:
+    last = loop.following[carry]
+    if not is_float(carry.dtype) or last is carry or loop.body.users[last] or loop.times_returned[last] > 1:
+        return None
+    additions, terms, running = [], [], carry
+    while running is not last:
+        addition = loop.sole_user(running)
+        if addition is None or addition.op is not ops.ADD:
+            return None
+        additions.append(addition)
+        terms += [operand for operand in addition.operands if operand is not running]
+        running = addition.result
+
+    linear, summands, pending = [], [], list(terms)
+    while pending:
+        value = pending.pop()
+        node = value.producer if loop.sole_user(value) else None
+        if node and _is_linear(node):
+            linear.append(node)
+            pending += node.operands
+        else:
+            summands.append(_summand(value, node))
+    if any(part in loop.invariant for summand in summands for part in summand.parts):
+        return None
+    return Accumulator(carry, additions, terms, linear[::-1], summands)
+
+
+def _is_linear(node: Node) -> bool:
+    if node.op is ops.CAST:
+        return is_float(node.operands[0].dtype)
+    return node.op.kind is Kind.VIEW or node.op in (ops.ADD, ops.SUB, ops.NEG)
+
+
+def _summand(value: Value, node: Node | None) -> Summand:
+    if node and node.op is ops.MATMUL and node.operands[0].rank == 2:
+        left, right = node.operands
+        return Summand(value, node, (_untransposed(left) or left, right))
+    if node and node.op is ops.REDUCE_SUM:
+        return Summand(value, node, node.operands)
+    if node and node.op is ops.SCATTER and node.attrs["add"] and _is_zero(node.operands[0]):
+        return Summand(value, node, node.operands[1:])
+    return Summand(value, None, (value,))
+
+
+def _untransposed(matrix: Value) -> Value | None:
+    """`a`, if `matrix` is `transpose(a)` or a cast of that."""
+    node = matrix.producer
+    if node and node.op is ops.CAST:
+        node = node.operands[0].producer
+    return node.operands[0] if node and node.op is ops.TRANSPOSE and node.attrs["perm"] == (1, 0) else None
+
+
+def _is_zero(value: Value) -> bool:
+    while value.producer and value.producer.op.kind is Kind.VIEW:
+        value = value.producer.operands[0]
+    return value.constant is not None and not value.constant.any()
