@@ -1,0 +1,98 @@
+"""The results as Markdown tables and as a chart. Both are made from the JSON record alone."""
+
+import statistics
+
+from benchmarks.suite import GEOMETRIC_MEAN_TARGET
+from lstmc.runtime.timing import duration_text
+
+_LABELS = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO", "torch": "PyTorch"}
+_CHARTED = {"layers": "#2563eb", "models": "#0d9488", "training": "#9333ea"}
+
+
+def geometric_mean(group):
+    figures = [row["figure"] for row in group["rows"]]
+    return statistics.geometric_mean(figures) if all(figures) else None
+
+
+def progress_line(group_name, row):
+    times = ", ".join(f"{name} {duration_text(seconds)}" for name, seconds in row["seconds"].items())
+    share = f"; {row['share_of_limit']:.0%} of the limit" if row["share_of_limit"] else ""
+    head = f"{group_name + ':' + row['name']:26}{_figure(row):>7}  target {row['target']:<5g}{_verdict(row):7}"
+    return "\n    ".join([f"{head}{times}{share}", *row["notes"]])
+
+
+def markdown(results):
+    machine = results["machine"]
+    bandwidths = ", ".join(f"{rate / 1e9:.0f} GB/s at {size}" for size, rate in machine["read_bandwidth"].items())
+    versions = ", ".join(f"{_LABELS.get(name, name)} {version}" for name, version in results["versions"].items())
+    lines = [
+        f"- Command: `{results['command']}`",
+        f"- Machine: {machine['cpu']}, {machine['cores']} usable cores, {machine['system']}",
+        f"- Limits of one core: {machine['fma_peak'] / 1e9:.0f} GFLOP/s in float32; reads of {bandwidths}",
+        f"- Versions: {versions}",
+    ]
+    for name, group in results["groups"].items():
+        lines += ["", f"### {group['title']}", "", *_table(group)]
+        if name == "layers" and len(group["rows"]) > 1 and (mean := geometric_mean(group)):
+            lines += ["", f"Geometric mean: **{mean:.2f}** (target {GEOMETRIC_MEAN_TARGET})."]
+        if notes := [f"- {row['name']}: {note}" for row in group["rows"] for note in row["notes"]]:
+            lines += ["", *notes]
+    return "\n".join(lines) + "\n"
+
+
+def _table(group):
+    rows = group["rows"]
+    columns = {"Name": [row["name"] for row in rows], "Size": [row["about"] for row in rows]}
+    for name in dict.fromkeys(name for row in rows for name in row["seconds"]):
+        times = (row["seconds"].get(name) for row in rows)
+        columns[_LABELS.get(name, name)] = [duration_text(seconds) if seconds else "" for seconds in times]
+    columns[group["figure"]] = [f"**{_figure(row)}**" for row in rows]
+    relation = "≥" if group["higher_is_better"] else "≤"
+    columns["Target"] = [f"{relation} {row['target']:g}, {_verdict(row)}" for row in rows]
+    if any(row["share_of_limit"] for row in rows):
+        columns["Share of limit"] = [f"{row['share_of_limit']:.0%}" if row["share_of_limit"] else "" for row in rows]
+    rule = ["---", "---", *["---:"] * (len(columns) - 2)]
+    return [f"| {' | '.join(cells)} |" for cells in (columns, rule, *zip(*columns.values(), strict=True))]
+
+
+def _figure(row):
+    return "-" if row["figure"] is None else f"{row['figure']:.2f}"
+
+
+def _verdict(row):
+    if row["failed"]:
+        return "FAILED"
+    return {True: "met", False: "missed", None: "n/a"}[row["met"]]
+
+
+def draw_chart(results, paths):
+    """Whether there was anything to draw."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    panels = {
+        name: rows
+        for name in _CHARTED
+        if (rows := [row for row in results["groups"].get(name, {"rows": []})["rows"] if row["figure"]])
+    }
+    if not panels:
+        return False
+    heights = [len(rows) for rows in panels.values()]
+    figure = Figure(figsize=(8, 0.9 + 0.27 * sum(heights) + 0.4 * len(panels)), layout="constrained")
+    all_axes = figure.subplots(len(panels), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
+    for axes, (name, rows) in zip(all_axes, panels.items(), strict=True):
+        labels = [f"{row['name']}  ({row['about']})" for row in rows]
+        bars = axes.barh(labels, [row["figure"] for row in rows], 0.7, color=_CHARTED[name])
+        axes.bar_label(bars, [f"{row['figure']:.2f}×" for row in rows], padding=4, fontsize=9)  # noqa: RUF001
+        axes.axvline(1, color="#111827", linewidth=1, linestyle="--")
+        axes.set_title(results["groups"][name]["title"], loc="left", fontsize=10, fontweight="bold")
+        axes.set_ylim(len(rows) - 0.4, -0.6)
+        axes.margins(x=0.1)
+        axes.tick_params(labelsize=9, left=False)
+        axes.spines[["top", "right"]].set_visible(False)
+    cpu = results["machine"]["cpu"]
+    all_axes[-1].set_xlabel(f"Times as fast as the fastest peer (dashed: equal)\n{cpu}", fontsize=9)
+    with matplotlib.rc_context({"svg.hashsalt": "lstmc"}):
+        for path in paths:
+            figure.savefig(path, dpi=130, facecolor="white")
+    return True

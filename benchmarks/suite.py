@@ -1,0 +1,144 @@
+"""Every row, with its target."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from benchmarks import inference, resources, traced
+from benchmarks.layers import Layer
+from benchmarks.race import Measurement, Settings
+
+GEOMETRIC_MEAN_TARGET = 2
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    about: str
+    target: float
+    measure: Callable[[Settings], Measurement]
+
+
+@dataclass(frozen=True)
+class Group:
+    title: str
+    figure: str
+    rows: list[Row]
+    higher_is_better: bool = True
+
+
+# Steps, batch, input size and hidden size, with the target on one thread.
+_SHAPES = {
+    "tiny-step": (Layer(1, 1, 16, 16), 5),
+    "detector-step": (Layer(1, 1, 128, 128), 2.5),
+    "small-batch": (Layer(3, 32, 32, 16), 3),
+    "audio-effect": (Layer(2048, 1, 1, 32), 3),
+    "forecast": (Layer(96, 1, 16, 64), 2),
+    "speech": (Layer(100, 1, 256, 256), 1.5),
+    "large": (Layer(25, 1, 1024, 1024), 1.35),
+    "few-rows": (Layer(25, 4, 512, 512), 1.05),
+    "batch": (Layer(50, 32, 256, 256), 1.08),
+    "wide-batch": (Layer(50, 64, 32, 64), 1.35),
+}
+_TARGETS = {name: target for name, (_, target) in _SHAPES.items()}
+_ODD = {
+    "narrow": Layer(500, 1, 3, 21),
+    "three-rows": Layer(37, 3, 19, 45),
+    "hundred": Layer(80, 1, 40, 100),
+    "two-rows": Layer(40, 2, 300, 200),
+    "seven-rows": Layer(20, 7, 100, 150),
+    "odd-batch": Layer(17, 37, 65, 129),
+}
+
+
+def _rows(measure, targets, **changes):
+    layers = {name: replace(_SHAPES[name][0], **changes) for name in targets}
+    return [Row(name, str(layer), targets[name], partial(measure, layer)) for name, layer in layers.items()]
+
+
+def _same_targets(*names):
+    return {name: _TARGETS[name] for name in names}
+
+
+def groups():
+    """A fresh suite. Layers keep their weights once made, and these go when the suite does."""
+    peers, speedup = inference.against_peers, "Speed-up"
+    frames = {"silero": (1, 3), "dtln_1": (1, 3), "dtln_2": (1, 3), "silero_sequence": (60, 2)}
+    return {
+        "layers": Group("One LSTM layer, float32, one thread", speedup, _rows(peers, _TARGETS)),
+        "gru": Group(
+            "One GRU layer",
+            speedup,
+            _rows(
+                peers, _same_targets("detector-step", "audio-effect", "forecast", "speech", "wide-batch"), cell="GRU"
+            ),
+        ),
+        "odd": Group(
+            "LSTM layers of odd sizes", speedup, [Row(name, str(x), 1, partial(peers, x)) for name, x in _ODD.items()]
+        ),
+        "models": Group(
+            "Pretrained models",
+            speedup,
+            [
+                Row(name, f"{count} frame{'s' * (count > 1)}", target, partial(inference.pretrained, name))
+                for name, (count, target) in frames.items()
+            ],
+        ),
+        "float16": Group(
+            "float16 weights, against the peers in float32",
+            speedup,
+            _rows(partial(peers, precision="float16"), {"speech": 2, "large": 2}),
+        ),
+        "scaling": Group(
+            "Two threads, against lstmc on one",
+            speedup,
+            _rows(inference.against_one_thread, {"speech": 1.6, "batch": 1.6}),
+        ),
+        "threads": Group(
+            "Two threads, against the peers on two",
+            speedup,
+            _rows(partial(peers, threads=2), dict.fromkeys(_SHAPES, 1)),
+        ),
+        "training": Group(
+            "Forward and backward, all gradients",
+            speedup,
+            _rows(traced.training, {"audio-effect": 4, "forecast": 4, "speech": 1.5, "wide-batch": 1.5, "batch": 1.15}),
+        ),
+        "layer-norm": Group(
+            "A layer-norm cell written with lstmc.ops", speedup, _rows(traced.layer_norm_cell, {"forecast": 25})
+        ),
+        "symbolic": Group(
+            "Symbolic T and B, against fixed sizes",
+            "Time ratio",
+            _rows(inference.symbolic_slowdown, dict.fromkeys(_SHAPES, 1.1)),
+            higher_is_better=False,
+        ),
+        "denormals": Group(
+            "Inputs that decay into denormals, against ordinary inputs",
+            "Time ratio",
+            _rows(inference.denormal_slowdown, {"audio-effect": 1.2, "forecast": 1.2}, bias=False),
+            higher_is_better=False,
+        ),
+        "compile": Group(
+            "Compiling one layer",
+            "Seconds",
+            _rows(resources.layer_compile_seconds, dict.fromkeys(("tiny-step", "audio-effect", "large", "batch"), 1)),
+            higher_is_better=False,
+        ),
+        "unrolled": Group(
+            "Compiling the unrolled workload at 1,000 steps, against 10",
+            "Time ratio",
+            [
+                Row(name, "H=3", 15, partial(resources.unrolled_compile_growth, shared_weights=shared))
+                for name, shared in (("own-weights", False), ("shared-weights", True))
+            ],
+            higher_is_better=False,
+        ),
+        "memory": Group(
+            "Scratch memory when T grows 100 times",
+            "Growth, KB",
+            # The allowance is for Python's own bookkeeping, which varies from call to call.
+            _rows(resources.memory_growth, {"forecast": 4, "small-batch": 4}, steps=1000),
+            higher_is_better=False,
+        ),
+    }

@@ -1,0 +1,68 @@
+"""`lstmc bench`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import click
+
+from lstmc.cli import options, output
+
+if TYPE_CHECKING:
+    from lstmc.cli.source import Source
+    from lstmc.runtime.benchmarking import KernelSpeed
+
+
+@click.command()
+@options.inputs
+@click.option("--profile", is_flag=True, help="Also time each kernel.")
+@click.option(
+    "--seconds", type=click.FloatRange(0, 3600, min_open=True), default=1.0, metavar="S", help="How long to measure."
+)
+@options.source
+def bench(source: Source, input_files: Sequence[str], profile: bool, seconds: float, as_json: bool) -> None:
+    """Time a model, and with --profile each of its kernels.
+
+    The inputs are those of one call. With --carry it times one step of a stream.
+    """
+    from lstmc.runtime import roofline
+    from lstmc.runtime.benchmarking import kernel_speeds, model_speed
+    from lstmc.runtime.timing import duration_text, timed
+
+    with output.progress("Measuring"):
+        inputs = source.inputs(input_files, recording=False)
+        model, compile_seconds = timed(source.compile)
+        speed = model_speed(model, inputs, source.carry, seconds)
+        kernels = kernel_speeds(model, inputs, seconds) if profile else []
+
+    if as_json:
+        results = {"shapes": {name: x.shape for name, x in inputs.items()}, "compile_seconds": compile_seconds}
+        records = [
+            {"origin": x.origin, "description": x.description, "calls": x.calls} | vars(x.speed) for x in kernels
+        ]
+        output.print_json(results | vars(speed) | ({"kernels": records} if profile else {}))
+        return
+    if not input_files:
+        output.say(output.random_inputs_note(source.seed, inputs))
+    output.say(f"Compile time: {duration_text(compile_seconds)}")
+    output.say(f"Time per call: {duration_text(speed.seconds)}")
+    output.say(f"Products: {speed.flops:,} operations, {speed.gflops:.3g} GFLOP/s")
+    peak = f"{roofline.cpu_name()}, peak {roofline.fma_peak() / 1e9:.0f} GFLOP/s"
+    output.say(f"Share of one core's limit: {speed.share_of_limit:.0%} ({peak})")
+    if profile:
+        output.say()
+        _print_kernels(kernels)
+
+
+def _print_kernels(kernels: Sequence[KernelSpeed]) -> None:
+    from lstmc.runtime.timing import duration_text
+
+    total = sum(kernel.speed.seconds for kernel in kernels) or 1
+    rows = []
+    for kernel in kernels:
+        speed = kernel.speed
+        times = f"{kernel.calls:,}", duration_text(speed.seconds), f"{speed.seconds / total:.0%}"
+        rates = (f"{speed.gflops:.1f}", f"{speed.share_of_limit:.0%}") if speed.flops else ("", "")
+        rows.append((kernel.origin or "-", kernel.description, *times, *rates))
+    output.print_table(["Source", "Kernel", "Calls", "Time", "Of total", "GFLOP/s", "Of limit"], rows, text_columns=2)

@@ -1,0 +1,43 @@
+"""`lstmc compile`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from lstmc.cli import options, output
+
+if TYPE_CHECKING:
+    from lstmc.cli.source import Source
+
+
+@click.command(short_help="Write a model as native code, with a C header.")
+@click.option(
+    "-o",
+    "--output",
+    "destination",
+    type=options.PATH,
+    metavar="NAME.so|NAME.o",
+    required=True,
+    help="The file to write.",
+)
+@click.option("--name", metavar="PREFIX", help="The prefix of the C names.  [default: NAME, less a leading lib]")
+@click.option("--target", metavar="TRIPLE", help="As in aarch64-linux-gnu.  [default: this machine]")
+@click.option(
+    "--cpu", metavar="CPU", help="As in baseline, avx2 or cortex-a72.  [default: this one, or the target's baseline]"
+)
+@options.source
+def compile(
+    source: Source, destination: Path, name: str | None, target: str | None, cpu: str | None, as_json: bool
+) -> None:
+    """Write a model as an object file or a shared library that needs no runtime, with a C header, NAME.h."""
+    with output.progress("Compiling"):
+        # Exporting makes code for its own target, so none is needed for this process.
+        model = source.compile("interpreter")
+        export = model.export(destination, name=name, target=target, cpu=cpu, carry=source.carry or None)
+    if as_json:
+        output.print_json(export)
+    else:
+        output.say(str(export))

@@ -1,0 +1,100 @@
+"""`lstmc dump`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from lstmc.cli import options, output
+from lstmc.files import write_atomically
+
+if TYPE_CHECKING:
+    from lstmc.cli.source import Source
+    from lstmc.passes.runner import Stage
+
+_GRAPH_STAGES = ("graph", "optimized")
+_PICTURE_SUFFIXES = {".dot": "dot", ".gv": "dot", ".svg": "svg", ".png": "png"}
+
+
+@click.command()
+@click.option("--stage", type=click.Choice([*_GRAPH_STAGES, "plan", "llvm", "asm"]), default="graph", show_default=True)
+@click.option("--after-each", is_flag=True, help="Show the IR, its node count and the time after each pass.")
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["text", "dot", "svg", "png"], case_sensitive=False),
+    help="By default text, or what the name given to -o implies.",
+)
+@click.option(
+    "-o", "--output", "destination", type=options.PATH, metavar="FILE", help="A .lir file gets its weights too."
+)
+@options.source
+def dump(
+    source: Source, stage: str, after_each: bool, form: str | None, destination: Path | None, as_json: bool
+) -> None:
+    """Show the program at any stage, as text or as a picture.
+
+    --after-each follows the passes that lead to the stage; where there are none, the compiler's own.
+    """
+    from lstmc.ir.text import picture
+    from lstmc.runtime.listings import history
+    from lstmc.runtime.native import listing
+
+    suffix = destination.suffix.lower() if destination else ""
+    form = form or _PICTURE_SUFFIXES.get(suffix, "text")
+    if stage not in _GRAPH_STAGES and (form != "text" or suffix == ".lir"):
+        raise click.UsageError(f"the {stage} stage is plain text; pictures and .lir files show graph or optimized")
+    if form == "png" and not destination:
+        raise click.UsageError("a PNG picture needs a file; add -o FILE.png")
+
+    with output.progress("Compiling"):
+        optimize = stage != "graph" or (after_each and not source.passes)
+        steps = history(source.loaded, source.passes, source.precision, source.accumulate, optimize=optimize)
+        module = steps[-1].module
+        if destination and suffix == ".lir" and form == "text":
+            module.save(destination)
+            content = None
+        elif form in ("svg", "png"):
+            content = picture.render(module, form)
+        elif form == "dot":
+            content = picture.to_dot(module).encode()
+        else:
+            parts = [_titled(step) for step in steps] if after_each else []
+            if stage not in _GRAPH_STAGES:
+                parts.append(listing(module, source.threads, stage))
+            content = "\n".join(parts or [str(module)]).encode()
+    if destination and content is not None:
+        write_atomically({destination: content})
+
+    text = None if destination or content is None else content.decode()
+    if as_json:
+        passes = [{"name": x.name, "nodes": _node_count(x), "seconds": x.seconds} for x in steps]
+        output.print_json({"stage": stage, "format": form, "file": destination, "passes": passes, "text": text})
+        return
+    if text is not None:
+        output.print_program(text) if form == "text" else click.echo(text, nl=False)
+    if after_each and (destination or form == "text"):
+        _print_summary(steps)
+
+
+def _node_count(step: Stage) -> int:
+    return sum(1 for _ in step.module.walk())
+
+
+def _titled(step: Stage) -> str:
+    from lstmc.runtime.timing import duration_text
+
+    if step.name == "source":
+        return f"# source: {_node_count(step):,} nodes\n{step.module}"
+    return f"# after {step.name}: {_node_count(step):,} nodes, {duration_text(step.seconds)}\n{step.module}"
+
+
+def _print_summary(steps: Sequence[Stage]) -> None:
+    from lstmc.runtime.timing import duration_text
+
+    output.say()
+    rows = [(x.name, f"{_node_count(x):,}", duration_text(x.seconds) if x.seconds else "") for x in steps]
+    output.print_table(["Pass", "Nodes", "Time"], rows)

@@ -1,0 +1,89 @@
+"""The options that commands share."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import click
+
+Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+PATH = click.Path(path_type=Path, readable=False)  # the readers explain a bad path better than click does
+_FLOATS = click.Choice(["float16", "bfloat16", "float32", "float64"], case_sensitive=False)
+
+
+def _together(*decorators: Decorator) -> Decorator:
+    return lambda command: functools.reduce(lambda inner, decorate: decorate(inner), reversed(decorators), command)
+
+
+def _pairs(flag: str, name: str, metavar: str, help_text: str) -> Decorator:
+    def split(_context: click.Context, _option: click.Parameter, texts: Sequence[str]) -> dict[str, str]:
+        pairs: dict[str, str] = {}
+        for text in texts:
+            key, _, value = (part.strip() for part in text.partition("="))
+            if not key or not value:
+                raise click.BadParameter(f"write it as {metavar}, not {text!r}")
+            if key in pairs:
+                raise click.BadParameter(f"{key!r} is given twice")
+            pairs[key] = value
+        return pairs
+
+    return click.option(flag, name, metavar=metavar, multiple=True, callback=split, help=help_text)
+
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
+seed = click.option(
+    "--seed", type=click.IntRange(0), default=0, metavar="N", help="Seed for random inputs and weights."
+)
+inputs = click.option(
+    "-i",
+    "--input",
+    "input_files",
+    metavar="FILE.npz|NAME=FILE.npy",
+    multiple=True,
+    help="Inputs; repeat as needed. Without any, seeded random ones are used.",
+)
+tolerances = _together(
+    click.option("--rtol", type=float, metavar="R", help="Relative tolerance; the default suits the float type."),
+    click.option("--atol", type=float, metavar="A", help="Absolute tolerance; the default suits the float type."),
+)
+
+_source_options = _together(
+    click.option("--precision", type=_FLOATS, help="Compute products in this type."),
+    click.option("--accumulate", type=_FLOATS, metavar="TYPE", help="The precision again, to keep results narrow too."),
+    click.option("--threads", type=click.IntRange(1), metavar="N", help="Use at most this many threads."),
+    seed,
+    _pairs("--constant", "constants", "NAME=VALUE", "Bind an input to a number, a list or a .npy file."),
+    _pairs("--shape", "shapes", "NAME=B,576", "Narrow an input's shape, with numbers and names."),
+    _pairs("--carry", "carry", "IN=OUT", "Feed an output back to an input, as a stream's state."),
+    click.option("--trainable", metavar="NAME", multiple=True, help="Turn an ONNX initializer into an input."),
+    click.option("--grad", is_flag=True, help="Add the gradients for all float inputs."),
+    click.option("--passes", metavar="A,B", help="Run these passes on the source first."),
+    click.option(
+        "--plugin", "plugins", type=PATH, metavar="FILE.py", multiple=True, help="Run a file that adds passes."
+    ),
+    click.option("--prefix", help="Weights files: the start of the layer's keys."),
+    click.option("--batch-first", is_flag=True, help="Weights files: sequences are [B, T, input]."),
+    click.option("--nonlinearity", type=click.Choice(["tanh", "relu"]), help="Weights files: that of a plain RNN."),
+    click.option("--iterations", type=int, metavar="N", help="Without SOURCE: the steps.  [default: 5]"),
+    click.option("--hidden", type=int, metavar="N", help="Without SOURCE: the hidden size.  [default: 3]"),
+    click.option("--batch", type=int, metavar="N", help="Without SOURCE: the batch size.  [default: 1]"),
+    click.option("--shared-weights", is_flag=True, help="Without SOURCE: use one set of weights for all steps."),
+    as_json,
+)
+
+
+def source(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds SOURCE and the options that describe it. The command receives them as one `Source`."""
+
+    @functools.wraps(command)
+    def with_source(**options: Any) -> Any:
+        from lstmc.cli.source import Source
+
+        return command(Source(**{x.name: options.pop(x.name) for x in dataclasses.fields(Source)}), **options)
+
+    return click.argument("path", metavar="[SOURCE]", type=PATH, required=False)(_source_options(with_source))

@@ -1,0 +1,113 @@
+"""Printing results. Colour and progress appear only on a terminal."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import math
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import click
+
+# Highlighting takes about a second for each megabyte.
+_LONGEST_HIGHLIGHTED = 1_000_000
+
+# Later patterns win, so a comment or a string is one colour throughout.
+_PROGRAM_STYLES = {
+    r"(?<![\w%@.])-?\d[\d.]*(e[+-]?\d+)?\b": "cyan",
+    r"(?<= = )[a-z_]\w*(?= )|(?<=^\t)[a-z][\w.]*": "bold",
+    r"^ *(lir|require|func|return|define|declare|ret|br)\b|\bbody(?=\()": "bold magenta",
+    r"\b(float32|float)\b": "blue",
+    r"\b(float16|bfloat16|half)\b": "yellow",
+    r"\b(float64|double)\b": "magenta",
+    r"\b(u?int\d+|i\d+|bool|ptr)\b": "green",
+    r"@[\w.]+": "bold yellow",
+    r'"[^"\n]*"': "green",
+    r"(^|(?<=\s))[#;] .*": "dim",
+}
+
+
+def say(text: str = "", colour: str | None = None) -> None:
+    click.secho(text, fg=colour)
+
+
+def warn(text: str) -> None:
+    click.secho(f"warning: {text}", fg="yellow", err=True)
+
+
+def print_json(results: object) -> None:
+    click.echo(json.dumps(_plain(results), indent=2, allow_nan=False))
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no NaN and no infinity, so those become the strings that `float` reads."""
+    if dataclasses.is_dataclass(value):
+        value = vars(value)
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    return value if isinstance(value, int | str | None) else str(value)
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, text_columns: int = 1) -> None:
+    """The first columns are text, and the rest are figures, which align on the right."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, pad_edge=False)
+    for index, heading in enumerate(headings):
+        table.add_column(heading, justify="left" if index < text_columns else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(str(cell)) for cell in row))
+    # A line that is wrapped for no terminal only gets in the way of grep.
+    console = Console(width=None if sys.stdout.isatty() else 10_000, force_terminal=sys.stdout.isatty())
+    with console.capture() as captured:
+        console.print(table)
+    click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def print_program(text: str) -> None:
+    """Any stage's text. The IR, the plan, LLVM and assembly have enough in common to share one highlighter."""
+    if sys.stdout.isatty() and len(text) <= _LONGEST_HIGHLIGHTED:
+        from rich.console import Console
+        from rich.text import Text
+
+        styled, console = Text(text, end=""), Console(soft_wrap=True)
+        for pattern, style in _PROGRAM_STYLES.items():
+            styled.highlight_regex(f"(?m){pattern}", style)
+        with console.capture() as captured:
+            console.print(styled, end="")
+        text = captured.get()
+    click.echo(text, nl=not text.endswith("\n"))
+
+
+@contextlib.contextmanager
+def progress(message: str) -> Iterator[None]:
+    """A plain line, wiped afterwards. A spinner would need a thread, which would disturb the timings."""
+    if sys.stderr.isatty():
+        click.echo(f"{message}...", err=True, nl=False)
+    try:
+        yield
+    finally:
+        if sys.stderr.isatty():
+            click.echo(f"\r{' ' * (len(message) + 3)}\r", err=True, nl=False)
+
+
+def abridged(items: Sequence[Any], most: int) -> list[Any]:
+    """At most `most` items, evenly spread, with the first and the last among them."""
+    if len(items) <= most:
+        return list(items)
+    return [items[round(index * (len(items) - 1) / (most - 1))] for index in range(most)]
+
+
+def random_inputs_note(seed: int, inputs: Mapping[str, Any]) -> str:
+    listed = [f"{name} {list(array.shape)}" for name, array in inputs.items()]
+    shown = ", ".join(listed if len(listed) <= 6 else [*listed[:5], f"and {len(listed) - 5:,} more"])
+    return f"No inputs given, so using seeded random ones (seed {seed}): {shown or 'the model takes none'}"

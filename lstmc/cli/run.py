@@ -1,0 +1,66 @@
+"""`lstmc run`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from lstmc.cli import options, output
+
+if TYPE_CHECKING:
+    from lstmc.cli.source import Source
+
+
+@click.command()
+@options.inputs
+@click.option("-o", "--output", "destination", type=options.PATH, metavar="FILE.npz", help="Write the outputs here.")
+@click.option("--backend", type=click.Choice(["llvm", "interpreter"]), default="llvm", show_default=True)
+@click.option("--no-compare", is_flag=True, help="Do not run the interpreter as well, which is slow on long inputs.")
+@options.source
+def run(
+    source: Source, input_files: Sequence[str], destination: Path | None, backend: str, no_compare: bool, as_json: bool
+) -> None:
+    """Compile a model and run it.
+
+    With --carry, the inputs are a recording for a stream: their leading axis counts calls.
+    """
+    import numpy as np
+
+    from lstmc.ir import TensorType
+    from lstmc.runtime.array_files import storable, write_arrays
+    from lstmc.runtime.timing import duration_text
+    from lstmc.runtime.trial import run_trial
+
+    with output.progress("Compiling and running"):
+        inputs = source.inputs(input_files)
+        trial = run_trial(source.compile, backend, inputs, source.carry, compare_with_interpreter=not no_compare)
+    if destination:
+        write_arrays(destination, trial.outputs)
+    for name, difference in trial.differences.items():
+        if difference.problem:
+            output.warn(f"compared with the interpreter, output {name!r} {difference.problem}; try `lstmc verify`")
+
+    if as_json:
+        outputs = {
+            name: {"dtype": x.dtype, "shape": x.shape} | ({} if destination else {"values": storable(x).tolist()})
+            for name, x in trial.outputs.items()
+        }
+        settings = {"backend": backend, "random_inputs": not input_files, "file": destination}
+        output.print_json(settings | vars(trial) | {"outputs": outputs})
+        return
+    if not input_files:
+        output.say(output.random_inputs_note(source.seed, inputs))
+    for name, array in trial.outputs.items():
+        output.say(f"{name}: {TensorType.of(array)}", "cyan")
+        output.say(np.array2string(storable(array), max_line_width=110, precision=6, threshold=60))
+    output.say(f"\nCompiled {source.title} in {duration_text(trial.compile_seconds)}")
+    output.say(f"{'Native code' if backend == 'llvm' else 'Interpreter'}: {duration_text(trial.seconds)}")
+    if trial.interpreter_seconds is not None:
+        largest = max((difference.max for difference in trial.differences.values()), default=0)
+        output.say(f"Interpreter: {duration_text(trial.interpreter_seconds)}")
+        output.say(f"Largest difference from the interpreter: {largest:.3g}")
+    if destination:
+        output.say(f"Wrote {destination}")

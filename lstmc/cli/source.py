@@ -1,0 +1,139 @@
+"""From a command's options to the module, the model and the inputs that they describe."""
+
+from __future__ import annotations
+
+import os
+import runpy
+import traceback
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import lstmc
+from lstmc.cli.literals import parse_constant, parse_shape
+from lstmc.errors import Error
+from lstmc.files import read_bytes
+from lstmc.ir import Module
+from lstmc.ir.types import Array, is_float
+from lstmc.runtime.array_files import read_arrays
+from lstmc.runtime.carry import checked_carry
+from lstmc.runtime.loading import WEIGHTS_SUFFIXES
+from lstmc.runtime.model import Model
+from lstmc.runtime.random_inputs import random_inputs
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path | None
+    precision: str | None
+    accumulate: str | None
+    threads: int | None
+    seed: int
+    constants: Mapping[str, str]
+    shapes: Mapping[str, str]
+    carry: Mapping[str, str]
+    trainable: Sequence[str]
+    grad: bool
+    passes: str | None
+    plugins: Sequence[Path]
+    prefix: str | None
+    batch_first: bool
+    nonlinearity: str | None
+    iterations: int | None
+    hidden: int | None
+    batch: int | None
+    shared_weights: bool
+
+    @property
+    def title(self) -> str:
+        return str(self.path) if self.path else "the unrolled LSTM workload"
+
+    @cached_property
+    def loaded(self) -> Module:
+        """The module before `--passes`."""
+        for plugin in self.plugins:
+            _run_plugin(plugin)
+        source, weights = self._origin()
+        module = lstmc.load(
+            source,
+            constants=weights | {name: parse_constant(name, text) for name, text in self.constants.items()},
+            shapes={name: parse_shape(name, text) for name, text in self.shapes.items()},
+            trainable=self.trainable,
+        )
+        if self.grad:
+            module = lstmc.passes.gradient(module, [name for name, x in module.inputs.items() if is_float(x.dtype)])
+        if self.carry:
+            checked_carry(module, self.carry)
+        return module
+
+    @cached_property
+    def module(self) -> Module:
+        return lstmc.passes.run(self.loaded, self.passes or ())
+
+    def compile(self, backend: str = "llvm") -> Model:
+        return lstmc.compile(
+            self.module, precision=self.precision, accumulate=self.accumulate, threads=self.threads, backend=backend
+        )
+
+    def inputs(self, files: Sequence[str], *, recording: bool = True) -> dict[str, Array]:
+        """What the `-i` options hold, or random inputs. With `--carry`, those are a recording if one is wanted."""
+        if not files:
+            return random_inputs(self.loaded, self.seed, self.carry if recording else None)
+        arrays: dict[str, Array] = {}
+        for text in files:
+            read = self._read_input(text)
+            if repeated := sorted(read.keys() & arrays.keys()):
+                raise Error(f"the input {repeated[0]!r} is given twice; the second time by -i {text}")
+            arrays |= read
+        return arrays
+
+    def _read_input(self, text: str) -> dict[str, Array]:
+        name, file = text.split("=", 1) if "=" in text and not os.path.exists(text) else ("", text)
+        content = read_arrays(Path(os.path.expanduser(file)))
+        if isinstance(content, dict):
+            if name and name not in content:
+                raise Error(f"'{file}' has no array named {name!r}; to use all of its arrays, write -i {file}")
+            return {name: content[name]} if name else content
+        fed = [name for name in self.loaded.inputs if name not in self.carry]
+        if not name and len(fed) != 1:
+            raise Error(f"'{file}' holds one array with no name; say which input it is, as in -i NAME={file}")
+        return {name or fed[0]: content}
+
+    def _origin(self) -> tuple[Module | Path, dict[str, Any]]:
+        """What to load, and the weights to bind in it."""
+        is_weights_file = self.path is not None and self.path.suffix.lower() in WEIGHTS_SUFFIXES
+        layer = self._given("prefix", "batch_first", "nonlinearity")
+        workload = self._given("iterations", "hidden", "batch", "shared_weights")
+        if layer and not is_weights_file:
+            raise Error(f"{_flag(layer)} applies to weights files only ({', '.join(WEIGHTS_SUFFIXES)}); leave it out")
+        if self.path is None:
+            return lstmc.workloads.unrolled_lstm(**workload, seed=self.seed)
+        if workload:
+            raise Error(f"{_flag(workload)} applies to the built-in workload only; for a file's sizes use --shape")
+        if is_weights_file:
+            from lstmc.runtime.checkpoints import module_from_weights
+
+            return module_from_weights(self.path, **layer), {}
+        return self.path, {}
+
+    def _given(self, *options: str) -> dict[str, Any]:
+        return {name: x for name in options if (x := getattr(self, name)) is not None and x is not False}
+
+
+def _flag(options: Mapping[str, Any]) -> str:
+    return f"--{next(iter(options)).replace('_', '-')}"
+
+
+def _run_plugin(path: Path) -> None:
+    """The only file that a command ever runs as code, and only because it was named as such."""
+    read_bytes(path, "a Python plugin")
+    if path.suffix.lower() != ".py":
+        raise Error(f"a plugin is a Python file whose name ends in .py, but this is '{path}'")
+    try:
+        runpy.run_path(str(path), run_name="lstmc_plugin")
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        where = f" at line {lines[-1]}" if lines else ""
+        raise Error(f"the plugin '{path}' failed{where}: {type(error).__name__}: {error}") from None

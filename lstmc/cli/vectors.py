@@ -1,0 +1,53 @@
+"""`lstmc vectors`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from lstmc.cli import options, output
+
+
+@click.command()
+@click.option("--hidden", type=click.IntRange(1), metavar="H", help="The input and hidden size.")
+@click.option("--random-state", is_flag=True, help="Start from a random state, which exercises every weight and gate.")
+@options.seed
+@click.option("-o", "--output", "destination", type=options.PATH, metavar="FILE", help="Write a test vector here.")
+@click.option("--check", type=options.PATH, metavar="FILE", help="Compare this file's output with the interpreter's.")
+@options.tolerances
+@options.as_json
+def vectors(
+    hidden: int | None,
+    random_state: bool,
+    seed: int,
+    destination: Path | None,
+    check: Path | None,
+    rtol: float | None,
+    atol: float | None,
+    as_json: bool,
+) -> int:
+    """Write or check a binary test vector for one LSTM step."""
+    from lstmc.runtime.vector_files import check_vector, read_vector, write_vector
+
+    if destination and hidden and not check and rtol is None and atol is None:
+        size = write_vector(destination, hidden, random_state=random_state, seed=seed)
+        if as_json:
+            output.print_json({"file": destination, "hidden": hidden, "random_state": random_state, "bytes": size})
+        else:
+            state = "a random state" if random_state else "a zero state"
+            output.say(f"Wrote {destination}: hidden size {hidden}, {state}, {size:,} bytes")
+        return 0
+    if not check or destination or hidden or random_state:
+        raise click.UsageError("give either --hidden H [--random-state] -o FILE, or --check FILE [--rtol R] [--atol A]")
+
+    arrays = read_vector(check)
+    difference = check_vector(arrays, rtol, atol)
+    sizes = {"input_size": len(arrays["input"]), "hidden": len(arrays["hidden"])}
+    if as_json:
+        output.print_json({"ok": not difference.problem, "file": check, **sizes, **vars(difference)})
+    elif difference.problem:
+        output.say(f"FAILED: the output in {check} {difference.problem}", "red")
+    else:
+        output.say(f"OK: the output in {check} is right, to within {difference.max:.3g}", "green")
+    return int(bool(difference.problem))

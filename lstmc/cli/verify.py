@@ -1,0 +1,60 @@
+"""`lstmc verify`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import click
+
+import lstmc
+from lstmc.cli import options, output
+
+if TYPE_CHECKING:
+    from lstmc.cli.source import Source
+
+_STEPS_SHOWN = 10
+
+
+@click.command(short_help="Compare each pass and the native code with the interpreter.")
+@options.inputs
+@options.tolerances
+@options.source
+def verify(source: Source, input_files: Sequence[str], rtol: float | None, atol: float | None, as_json: bool) -> int:
+    """Compare each pass, and then the native code, with the interpreter.
+
+    With --precision it shows the error against the unconverted model, and how that grows over time steps.
+    With --carry, the inputs are a recording for a stream: their leading axis counts calls.
+    """
+    with output.progress("Verifying"):
+        inputs = source.inputs(input_files)
+        report = lstmc.verify(
+            source.loaded,
+            inputs,
+            passes=source.passes,
+            precision=source.precision,
+            rtol=rtol,
+            atol=atol,
+            accumulate=source.accumulate,
+            carry=source.carry,
+            threads=source.threads,
+        )
+    if as_json:
+        stages = [{"name": name, "max": error} for name, error in report.stages]
+        output.print_json({"ok": report.ok, "random_inputs": not input_files, **vars(report), "stages": stages})
+        return int(not report.ok)
+
+    if not input_files:
+        output.say(output.random_inputs_note(source.seed, inputs) + "\n")
+    output.print_table(["Stage", "Largest error"], [(name, f"{error:.2e}") for name, error in report.stages])
+    output.say()
+    rows = [(name, f"{error.max:.2e}", f"{error.mean:.2e}") for name, error in report.errors.items()]
+    output.print_table(["Output", "Largest error", "Mean error"], rows)
+    unit = "Call" if source.carry else "Step"
+    for name, errors in report.drift.items():
+        output.say(f"\nError over time: {name}")
+        steps = output.abridged(range(len(errors)), _STEPS_SHOWN)
+        rows = [(str(step + 1), f"{errors[step]:.2e}", f"{max(errors[: step + 1]):.2e}") for step in steps]
+        output.print_table([unit, "Largest error", "Largest so far"], rows, text_columns=0)
+    output.say(f"\n{'OK' if report.ok else 'FAILED'}: {report}", "green" if report.ok else "red")
+    return int(not report.ok)

@@ -1,0 +1,92 @@
+"""How far one set of outputs is from another."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from lstmc.errors import Error
+from lstmc.ir import Module
+from lstmc.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, DType, is_float, shape_text
+
+# Room for a few hundred steps of rounding in each type, as both the relative and the absolute tolerance.
+_DEFAULT_TOLERANCES = {BFLOAT16: 5e-2, FLOAT16: 1e-2, FLOAT32: 1e-4, FLOAT64: 1e-9}
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """A float is close enough where `abs(found - expected) <= atol + rtol * abs(expected)`."""
+
+    rtol: float
+    atol: float
+
+    @classmethod
+    def of(cls, dtypes: Iterable[DType], rtol: float | None = None, atol: float | None = None) -> Tolerance:
+        """What is not given follows from the coarsest of the types."""
+        for name, given in (("rtol", rtol), ("atol", atol)):
+            if given is not None and not (isinstance(given, numbers.Real) and float(given) >= 0):
+                raise Error(f"{name} must be a number of at least 0, not {given!r}")
+        default = max((_DEFAULT_TOLERANCES.get(dtype, 0.0) for dtype in dtypes), default=0.0)
+        return cls(default if rtol is None else float(rtol), default if atol is None else float(atol))
+
+    def __str__(self) -> str:
+        return f"rtol {self.rtol:g}, atol {self.atol:g}"
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The largest and the mean absolute error of one output. `problem` is empty if it is within tolerance."""
+
+    max: float
+    mean: float
+    problem: str = ""
+
+
+def dtypes_in(module: Module) -> set[DType]:
+    return {param.dtype for param in module.main.params} | {x.dtype for node in module.walk() for x in node.results}
+
+
+def compare(found: Mapping[str, Array], expected: Mapping[str, Array], tolerance: Tolerance) -> dict[str, Difference]:
+    return {name: _difference(found.get(name), array, tolerance) for name, array in expected.items()}
+
+
+def first_problem(differences: Mapping[str, Difference]) -> tuple[str, str] | None:
+    """The first output that is out of tolerance, and a sentence that says how."""
+    return next(((name, f"output {name!r} {x.problem}") for name, x in differences.items() if x.problem), None)
+
+
+def absolute_errors(found: Array, expected: Array) -> Array:
+    """Zero where both hold NaN or the same infinity, and infinite where only one does."""
+    with np.errstate(all="ignore"):
+        a, b = found.astype(FLOAT64), expected.astype(FLOAT64)
+        errors = np.nan_to_num(np.abs(a - b), nan=math.inf, posinf=math.inf)
+    return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0.0, errors)
+
+
+def _difference(found: Array | None, expected: Array, tolerance: Tolerance) -> Difference:
+    if found is None:
+        return Difference(math.inf, math.inf, "is missing")
+    # One float type may stand in for another, as that is what a change of precision does.
+    if found.shape != expected.shape or not (
+        found.dtype == expected.dtype or (is_float(found.dtype) and is_float(expected.dtype))
+    ):
+        types = [f"{array.dtype}{shape_text(array.shape)}" for array in (found, expected)]
+        return Difference(math.inf, math.inf, f"is {types[0]}, but should be {types[1]}")
+    errors = absolute_errors(found, expected)
+    with np.errstate(all="ignore"):
+        allowed = tolerance.atol + tolerance.rtol * np.abs(expected.astype(FLOAT64))
+        wrong = (np.isinf(errors) | (errors > allowed)) if is_float(expected.dtype) else found != expected
+        largest, mean = float(errors.max(initial=0)), float(errors.sum() / max(1, errors.size))
+    if not wrong.any():
+        return Difference(largest, mean)
+    worst = np.unravel_index(np.argmax(np.where(wrong, errors, -1)), errors.shape)
+    return Difference(
+        largest,
+        mean,
+        f"differs in {np.count_nonzero(wrong):,} of {errors.size:,} elements ({tolerance}); "
+        f"at {shape_text(worst)} it is {found[worst]!s}, but should be {expected[worst]!s}",
+    )

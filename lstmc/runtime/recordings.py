@@ -1,0 +1,24 @@
+"""Feeding a whole recording through a stream."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from lstmc.errors import Error
+from lstmc.ir.types import Array
+from lstmc.runtime.model import Model
+
+
+def play(
+    model: Model, inputs: Mapping[str, Any], carry: Mapping[str, str]
+) -> tuple[dict[str, Array], dict[str, Array]]:
+    """The outputs of every call, and the final state.
+
+    The leading axis of an input counts calls. A carried input, if it is given, is the initial state.
+    """
+    if not isinstance(inputs, Mapping):
+        raise Error(f"inputs are passed as a dict from names to arrays, not as {type(inputs).__name__}")
+    initial = {name: array for name, array in inputs.items() if name in carry}
+    stream = model.stream(carry=carry, initial=initial or None)
+    return stream.run_many({name: array for name, array in inputs.items() if name not in carry}), stream.state

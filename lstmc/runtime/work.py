@@ -1,0 +1,67 @@
+"""How much arithmetic one call of a module does, and how many weights it reads."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from lstmc.ir import Function, Kind, Module, dims, ops
+from lstmc.ir.dims import Dim
+from lstmc.ir.signature import Signature
+from lstmc.ir.types import Array, is_float
+
+
+@dataclass(frozen=True)
+class Work:
+    """`reads` has a pair for each function: the bytes of weights that it reads in all, and in one run."""
+
+    product_flops: int
+    reads: list[tuple[int, int]]
+
+
+def count_work(module: Module, inputs: Mapping[str, Any]) -> Work:
+    """The weights of a product are its right operand. Those of one loop body share a cache."""
+    _, sizes = Signature.of(module).bind(inputs)
+    reads = []
+    for function, runs in run_counts(module).items():
+        rights = {node.operands[1] for node in function.nodes if node.op.kind is Kind.CONTRACTION}
+        held = sum(dims.evaluate(right.type.size, sizes) * right.dtype.itemsize for right in rights)
+        reads.append((held * dims.evaluate(runs, sizes), held))
+    return Work(dims.evaluate(product_flops(module), sizes), reads)
+
+
+def product_flops(module: Module) -> Dim:
+    """Two for each multiply-add of a matrix product. Elementwise work is left out, as is the custom."""
+    return dims.total(
+        2 * runs * node.result.type.size * node.operands[0].shape[-1]
+        for function, runs in run_counts(module).items()
+        for node in function.nodes
+        if node.op.kind is Kind.CONTRACTION
+    )
+
+
+def run_counts(module: Module) -> dict[Function, Dim]:
+    """How often each function runs in one call of the module."""
+    bodies = dict.fromkeys(node.body for node in module.walk() if node.body)
+    runs: dict[Function, Dim] = {module.main: 1} | dict.fromkeys(sorted(bodies, key=lambda body: -body.depth), 0)
+    for function in runs:  # callers come before their callees
+        for node in function.nodes:
+            if node.body:
+                runs[node.body] += runs[function] * (node.attrs["length"] if node.op is ops.SCAN else 1)
+    return runs
+
+
+def node_counts(module: Module) -> dict[str, int]:
+    """The nodes of each op, most frequent first. A body counts once, however often it runs."""
+    return dict(Counter(node.op.name for node in module.walk()).most_common())
+
+
+def weights(module: Module) -> list[tuple[str, Array]]:
+    """The floating-point constants other than single numbers, each once, with a name or an origin."""
+    found: dict[int, tuple[str, Array]] = {}
+    for node in module.walk():
+        if node.op is ops.CONSTANT and is_float((array := node.attrs["value"]).dtype) and array.size > 1:
+            found.setdefault(id(array), (node.result.name or node.origin, array))
+    return list(found.values())
