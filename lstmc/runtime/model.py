@@ -37,9 +37,9 @@ class Model:
         self._signature = Signature.of(module)
         self._executor: Executor
         if options.backend == "llvm":
-            from lstmc.runtime.native import NativeExecutor
+            from lstmc.runtime.native import NativeExecutor, host_plan
 
-            self._executor = NativeExecutor(self.optimized, options.threads)
+            self._executor = NativeExecutor(host_plan(self.optimized, options.threads), options.threads)
         elif options.precision:
             converted = mixed_precision(module, options.precision, accumulate=options.accumulate)
             self._executor = InterpretingExecutor(converted)

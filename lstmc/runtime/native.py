@@ -8,7 +8,10 @@ import numpy as np
 
 from lstmc.backend.llvm import machine
 from lstmc.backend.llvm.jit import NativeCode, jit_module
+from lstmc.backend.llvm.shortcut import make_shortcut
 from lstmc.backend.llvm.targets import host_target
+from lstmc.backend.llvm.team import MOST_THREADS, make_team
+from lstmc.backend.plan.kernels import kernels_in
 from lstmc.backend.plan.memory import aligned_bytes
 from lstmc.backend.plan.planner import Plan, make_plan
 from lstmc.backend.plan.printer import print_plan
@@ -17,11 +20,16 @@ from lstmc.ir import Module
 from lstmc.ir.evaluate import Evaluator
 from lstmc.ir.types import Array
 from lstmc.limits import MAX_TENSOR_BYTES
+from lstmc.runtime.cores import usable_cores
 from lstmc.runtime.executor import Shortcut
 
 
+def thread_count(threads: int | None) -> int:
+    return min(usable_cores(), threads or MOST_THREADS, MOST_THREADS)
+
+
 def host_plan(module: Module, threads: int | None) -> Plan:
-    return make_plan(module, host_target(), threaded=False)
+    return make_plan(module, host_target(), threaded=thread_count(threads) > 1)
 
 
 def listing(module: Module, threads: int | None, stage: str) -> str:
@@ -34,13 +42,13 @@ def listing(module: Module, threads: int | None, stage: str) -> str:
 class NativeExecutor:
     """`counters`, if given, makes the code count its own time there; see `program.COUNTERS`."""
 
-    def __init__(self, module: Module, threads: int | None, counters: Array | None = None) -> None:
+    def __init__(self, plan: Plan, threads: int | None, counters: Array | None = None) -> None:
         # The plan is not kept, as it holds a second copy of the packed weights.
-        plan = host_plan(module, threads)
-        self._module, self._failures, self._flags = module, plan.failures, list(plan.flags)
+        self._module, self._failures, self._flags = plan.module, plan.failures, list(plan.flags)
         self._code = NativeCode(plan, profiled=counters is not None)
         self._counters = [] if counters is None else [counters]
-        self._team = 0
+        is_shared = any(kernel.shared for kernel in kernels_in(plan.steps))
+        self._team = make_team(thread_count(threads)) if is_shared else None
 
     def execute(
         self, inputs: Mapping[str, Array], sizes: Mapping[str, int], calls: int, carry: Mapping[str, str]
@@ -70,15 +78,15 @@ class NativeExecutor:
             (list(arguments).index(name), len(arguments) + module.output_names.index(source))
             for name, source in carry.items()
         ]
-        pointers = [array.ctypes.data for array in arrays]
-        if status := self._code.repeat(calls, pointers, advances, swaps, parameters, workspace, self._team):
+        pointers, team = [array.ctypes.data for array in arrays], 0 if self._team is None else self._team.ctypes.data
+        if status := self._code.repeat(calls, pointers, advances, swaps, parameters, workspace, team):
             raise CheckError(self._failures[status - 1].message)
         if calls % 2 == 0:
             outputs.update((source, arguments[name]) for name, source in carry.items())
         return outputs
 
     def shortcut(self, carried: Collection[str] = ()) -> Shortcut:
-        return lambda inputs: None
+        return make_shortcut(self._module, self._code, self._flag_values(carried), self._team)
 
     def _flag_values(self, carried: Collection[str]) -> list[int]:
         return [int(any(name in carried for name in outputs)) for outputs in self._flags]

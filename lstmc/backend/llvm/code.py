@@ -122,7 +122,7 @@ class Code:
         if isinstance(value, Int):
             return value
         if isinstance(value, int):
-            return Int(self.b, I64(value))
+            return Int(self.b, I64(int(value)))
         return Int(self.b, value if value.type == I64 else self.b.zext(value, I64))
 
     def select(self, condition: ir.Value, chosen: Number, other: Number) -> Int:
@@ -162,6 +162,9 @@ class Code:
         self.symbols = outer | dict(symbols)
         yield
         self.symbols = outer
+
+    def address(self, number: Number) -> ir.Value:
+        return self.b.inttoptr(self.integer(number).value, POINTER)
 
     def element(self, pointer: ir.Value, index: Number, type: ir.Type) -> ir.Value:
         """The address of `pointer[index]`."""

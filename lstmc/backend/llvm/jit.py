@@ -28,6 +28,11 @@ def jit_module(plan: Plan, *, profiled: bool = False) -> ir.Module:
     return module
 
 
+def keep_for_ever(*things: object) -> None:
+    """For what native code points to, and may still use while the interpreter is shutting down."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(things))
+
+
 class NativeCode:
     """The code lives as long as this object does."""
 
@@ -36,11 +41,11 @@ class NativeCode:
         self.entry, self.measure = self._library.address("model.entry"), self._library.address("model.measure")
         self.weights = plan.weights.fill(aligned_bytes(plan.weights.size))
         self._measure, self._repeat = _MEASURE(self.measure), _REPEAT(self._library.address("model.repeat"))
-        self._derived_count = len(plan.derived_sizes)
+        self.derived_sizes = plan.derived_sizes
 
     def workspace_size(self, sizes: Sequence[int]) -> int | None:
         """None if the sizes are too large."""
-        size: int = self._measure(_words(sizes), (ctypes.c_int64 * self._derived_count)())
+        size: int = self._measure(_words(sizes), (ctypes.c_int64 * len(self.derived_sizes))())
         return size if size >= 0 else None
 
     def repeat(

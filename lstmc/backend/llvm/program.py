@@ -9,7 +9,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from lstmc.backend.llvm.code import I1, I8, NULL, POINTER, VOID, Code
+from lstmc.backend.llvm.code import I1, I8, NULL, POINTER, VOID, Code, Int
 from lstmc.backend.llvm.float_mode import flushing_denormals
 from lstmc.backend.llvm.kernels.frame import Frame, symbols_of
 from lstmc.backend.llvm.kernels.indexing import emit_check, emit_gather, emit_scatter
@@ -19,7 +19,7 @@ from lstmc.backend.llvm.measure import emit_measure, slot_offsets
 from lstmc.backend.llvm.vector import I32, I64, call, storage_type
 from lstmc.backend.plan.kernels import Check, Gather, Kernel, Loop, Map, Product, Reduce, Scatter, Step
 from lstmc.backend.plan.planner import Plan
-from lstmc.backend.plan.schedule import LEAST_SHARED_WORK
+from lstmc.backend.plan.schedule import LEAST_SHARED_WORK, LEAST_WORK_TO_WAKE
 from lstmc.backend.plan.views import Space, View
 
 _EMITTERS: dict[type[Kernel], Callable[[Frame, Any], None]] = {
@@ -35,6 +35,7 @@ _EMITTERS: dict[type[Kernel], Callable[[Frame, Any], None]] = {
 _STEPS_PER_FUNCTION = 64
 
 # What a profiled entry adds up for each kernel, in the plan's order, in an array after the outputs in its table.
+# One more row follows the kernels', whose ticks are the clock's reading at the end of the call.
 COUNTERS = ("calls", "ticks", "flops", "weight_bytes")
 
 
@@ -65,8 +66,19 @@ def emit_program(module: ir.Module, plan: Plan, prefix: str = "model", *, profil
         for section in sections:
             with code.b.if_then(code.b.icmp_signed("==", code.b.load(status, typ=I32), I32(0))):
                 code.b.store(code.b.call(section, code.args), status)
+    if profiled:
+        code.store(_counters(code, plan), library.calls_emitted * len(COUNTERS) + 1, _clock(code, plan))
     code.b.ret(code.b.load(status, typ=I32))
     return Program(code.function, emit_measure(module, plan, f"{prefix}.measure"))
+
+
+def _clock(code: Code, plan: Plan) -> Int:
+    # The cycle counter is privileged on Arm.
+    return code.integer(call(code.b, f"llvm.read{'cycle' if plan.target.is_x86 else 'steady'}counter", I64, []))
+
+
+def _counters(code: Code, plan: Plan) -> ir.Value:
+    return code.load_pointer(code.args[0], len(plan.module.main.params) + len(plan.module.main.results))
 
 
 class _KernelLibrary:
@@ -111,6 +123,8 @@ class _Section(Code):
         self.table, sizes, self.weights, self.workspace, self.team = self.args
         self.symbols = {name: self.load_int(sizes, index) for index, name in enumerate(self.plan.parameters)}
         self.offsets = slot_offsets(self, self.plan.slots)
+        self.work_met = self.local()
+        self.store(self.work_met, 0, 0)
 
     def emit(self, steps: Sequence[Step]) -> ir.Function:
         self._steps(steps)
@@ -142,14 +156,16 @@ class _Section(Code):
             if isinstance(kernel, Check):
                 self.return_if(failed, I32(kernel.failure))
             return
-        is_worthwhile = b.and_(b.icmp_unsigned("!=", self.team, NULL), self.dim(kernel.work) >= LEAST_SHARED_WORK)
-        with b.if_else(is_worthwhile) as (together, alone):
+        work = self.dim(kernel.work)
+        self.store(self.work_met, 0, work_met := self.load_int(self.work_met) + work)
+        is_worthwhile = b.and_(work >= LEAST_SHARED_WORK, work_met >= LEAST_WORK_TO_WAKE)
+        with b.if_else(b.and_(is_worthwhile, b.icmp_unsigned("!=", self.team, NULL))) as (together, alone):
             with together:
                 words = self.local(I64, len(args))
                 for index, arg in enumerate(args):
                     self.store(words, index, arg)
                 task = self.library.task(function)
-                self.call_pointer(self.load_pointer(self.team), VOID, [self.team, task, words, self.dim(kernel.work)])
+                self.call_pointer(self.load_pointer(self.team), VOID, [self.team, task, words, work])
             with alone:
                 b.call(function, [*args, I64(0), I64(1)])
 
@@ -171,16 +187,14 @@ class _Section(Code):
 
     @contextmanager
     def _counting(self, kernel: Kernel) -> Iterator[None]:
-        # The cycle counter is privileged on Arm.
-        clock = "llvm.readcyclecounter" if self.plan.target.is_x86 else "llvm.readsteadycounter"
-        began = self.integer(call(self.b, clock, I64, []))
+        began = _clock(self, self.plan)
         yield
         amounts = {
             "calls": self.integer(1),
-            "ticks": self.integer(call(self.b, clock, I64, [])) - began,
+            "ticks": _clock(self, self.plan) - began,
             "flops": self.dim(kernel.flops),
             "weight_bytes": self.dim(kernel.weight_bytes if isinstance(kernel, Product) else 0),
         }
-        counters = self.load_pointer(self.table, len(self.plan.module.inputs) + len(self.plan.module.outputs))
+        counters = _counters(self, self.plan)
         for index, name in enumerate(COUNTERS, self.library.calls_emitted * len(COUNTERS)):
             self.store(counters, index, self.load_int(counters, index) + amounts[name])

@@ -95,8 +95,9 @@ class _FreeSlots:
             if position == len(self._fixed_sizes):
                 return Slot([size])
             return self._by_size[self._fixed_sizes.pop(position)].pop()
+        same = self._by_size[size]
         others = (slots for key, slots in self._by_size.items() if slots and not isinstance(key, int))
-        slot = (self._by_size[size] or next(others, [Slot([size])])).pop()
+        slot = (same or next(others, [Slot([size])])).pop()
         if size not in slot.sizes:
             slot.sizes.append(size)
         return slot

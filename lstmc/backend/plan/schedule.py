@@ -14,6 +14,9 @@ from lstmc.ir.dims import Dim
 # Below this much `Kernel.work`, handing a share to another core costs more than it saves.
 LEAST_SHARED_WORK = 100_000
 
+# Waking a worker takes tens of microseconds, so a call stays on one thread until it has met this much work.
+LEAST_WORK_TO_WAKE = 2_000_000
+
 # A formula this costly is a long chain of dependent steps, so several vectors go through it side by side.
 _LONG_FORMULA = 12
 

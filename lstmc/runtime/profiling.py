@@ -1,0 +1,57 @@
+"""Time per kernel, from a build of the model that counts for itself."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from lstmc.backend.llvm.program import COUNTERS
+from lstmc.backend.plan.kernels import kernels_in
+from lstmc.backend.plan.printer import describe
+from lstmc.ir import Module
+from lstmc.ir.types import Array
+from lstmc.runtime.native import NativeExecutor, host_plan
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    """One kernel's totals for one call of the model. `weight_bytes` counts each reading of a right operand."""
+
+    origin: str
+    description: str
+    calls: int
+    seconds: float
+    flops: int
+    weight_bytes: int
+
+
+def profile(
+    module: Module, threads: int | None, inputs: Mapping[str, Array], sizes: Mapping[str, int], seconds: float
+) -> list[KernelTime]:
+    """In the plan's order, from the quickest of the calls made. Reading the clock adds about 20 ns a kernel."""
+    plan = host_plan(module, threads)
+    kernels = list(kernels_in(plan.steps))
+    # The last row is the entry's own: the clock as it ends, which relates ticks to seconds.
+    counters = np.zeros((len(kernels) + 1, len(COUNTERS)), np.int64)
+    executor = NativeExecutor(plan, threads, counters)
+    batch = {name: array[None] for name, array in inputs.items()}
+
+    def call() -> tuple[float, Array]:
+        counters[:] = 0
+        executor.execute(batch, sizes, 1, {})
+        return time.perf_counter(), counters.copy()
+
+    call()
+    (began, first), (ended, last) = call(), call()
+    best, ticks = last, COUNTERS.index("ticks")
+    while ended - began < seconds:
+        ended, last = call()
+        best = min(best, last, key=lambda counted: int(counted[:-1, ticks].sum()))
+    seconds_per_tick = (ended - began) / max(1, int(last[-1, ticks] - first[-1, ticks]))
+    return [
+        KernelTime(kernel.origin, describe(kernel), calls, spent * seconds_per_tick, flops, weight_bytes)
+        for kernel, (calls, spent, flops, weight_bytes) in zip(kernels, best.tolist(), strict=False)
+    ]
