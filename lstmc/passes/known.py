@@ -65,13 +65,12 @@ class Folder:
         if key not in self._results:
             arrays = self._arrays(node, operands)
             self._results[key] = (
-                (arrays
+                arrays
                 and [
                     Known(array, result.dtype, result.name or _inherited_name(operands))
                     for array, result in zip(arrays, node.results, strict=True)
-                ])
-                or None
-            )
+                ]
+            ) or None
         return self._results[key]
 
     def _arrays(self, node: Node, operands: Sequence[Known]) -> list[Array] | None:

@@ -163,8 +163,9 @@ class _Conversion:
         if node.op is ops.CAST:
             dtype = node.result.dtype
             if is_float(dtype) and not self._policy.is_narrow:
-                # The model's own roundings between float types are part of the precision that is being replaced.
-                dtype = operands[0].dtype if floats else self._policy.target
+                if floats and dtype != self._policy.target:
+                    return self._bypassed(operands[0], dtype)
+                dtype = self._policy.target
             if dtype == operands[0].dtype:
                 return operands[0]
             changed, flexible = {"dtype": dtype}, any(x.flexible and x.dtype in NARROW_FLOATS for x in floats)
@@ -185,6 +186,15 @@ class _Conversion:
             known = self._shared.folder.evaluate(result.producer, [self._known[operand] for operand in operands])
             self._known.update(zip([result], known or (), strict=False))
         return result
+
+    def _bypassed(self, source: Value, dtype: DType) -> Value:
+        """The model's own casts between floats belong to the precision that is being replaced, so they go.
+
+        One that turns out to be needed keeps its place, so that a second run moves nothing.
+        """
+        if source not in self._known:
+            self.as_dtype(source, dtype)
+        return source
 
     def _structure(self, node: Node, operands: list[Value]) -> tuple[Value, ...]:
         first, count = node.attrs.get("consts", len(operands)), node.attrs.get("carries", 0)

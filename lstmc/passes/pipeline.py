@@ -11,11 +11,17 @@ from lstmc.passes.runner import run
 def default_pipeline(precision: object = None, accumulate: object = None) -> list[str]:
     """The result has no calls left, and its kernels are marked as fused groups."""
     return [
-        "reroll",
-        # Before any folding, so that constant arithmetic rounds as it does in the unoptimised, converted model.
+        # First, so that it gives every value the type that it has in the unoptimised model, and sees every name.
         *_conversion(precision, accumulate),
+        "reroll",
         "inline",
         "fold",
+        "simplify",
+        "fold",
+        "hoist",
+        "merge-products",
+        "batch",
+        "sink",
         "simplify",
         "fold",
         "fuse",

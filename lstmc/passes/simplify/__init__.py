@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from functools import cache
 
 from lstmc.ir import Function, Kind, Module, Value, ops
@@ -17,14 +18,16 @@ _MAX_ROUNDS = 8
 
 # For a node, those listed under its op are tried first, then those under its kind. The first that applies wins.
 _RULES: Rules = {
-    ops.RESHAPE: [views.merge_reshapes, axes.merge_arrangements],
-    ops.TRANSPOSE: [axes.merge_arrangements],
+    ops.RESHAPE: [views.merge_reshapes, products.unflatten_rows, axes.merge_arrangements],
+    ops.TRANSPOSE: [axes.merge_arrangements, axes.transpose_of_stack],
     ops.BROADCAST: [views.merge_broadcasts],
     ops.SLICE: [
         views.merge_slices,
         views.slice_of_concat,
         views.slice_of_broadcast,
+        views.slice_of_window,
         axes.sink_below_slice,
+        views.slice_of_reshape,
         loops.last_step,
     ],
     ops.WINDOW: [views.single_window],
@@ -73,6 +76,7 @@ def _round(module: Module) -> Module:
 
     def replay(b: Simplifier, function: Function, arguments: list[Value]) -> list[Value]:
         values, pieces = dict(zip(function.params, arguments, strict=True)), Pieces(function)
+        uses = Counter([*(operand for node in function.nodes for operand in node.operands), *function.results])
         for node in function.nodes:
             with b.at(node.origin):
                 if pieces.emit(b, node, values):
@@ -83,6 +87,7 @@ def _round(module: Module) -> Module:
                 else:
                     results = list(b.copy(node, operands, **({"body": closed(node.body)} if node.body else {})))
             values.update(zip(node.results, results, strict=True))
+            b.shared.update(values[result] for result in node.results if uses[result] > 1)
         return [values[result] for result in function.results]
 
     @cache

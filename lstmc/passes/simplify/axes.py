@@ -43,6 +43,16 @@ def merge_arrangements(b: Simplifier, node: Node) -> Value | None:
     return _arrange(b, base, axes) if is_needless or length >= shortest else None
 
 
+def transpose_of_stack(b: Simplifier, node: Node) -> Value | None:
+    """If it only moves the axis along which the parts are stacked, they are stacked there in the first place."""
+    stack, perm = node.operands[0].producer, node.attrs["perm"]
+    if not stack or stack.op is not ops.CONCAT or stack.result in b.shared:
+        return None
+    if any(_is_permuted(_compose(perm, _peel(part).axes)) for part in stack.operands):
+        return None
+    return b.concat([b.transpose(part, perm) for part in stack.operands], perm.index(stack.attrs["axis"]))
+
+
 def sink_below_elementwise(b: Simplifier, node: Node) -> Value | None:
     whole = [operand for operand in node.operands if operand.shape == node.result.shape]
     for leader in map(_peel, whole):

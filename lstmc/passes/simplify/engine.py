@@ -27,6 +27,7 @@ class Simplifier(Builder):
     def __init__(self, sizes: Sizes, parent: Simplifier | None = None, *, rules: Rules) -> None:
         super().__init__(sizes, parent)
         self.offsets: dict[Node, list[Dim]] = {}  # where each part of a concatenation starts
+        self.shared: set[Value] = set()  # read more than once, so that rebuilding one would repeat its work
         self._rules, self._outer = rules, parent
         self._rule_depth = 0
         self._expressions: dict[Hashable, tuple[Value, ...]] = {}

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
-from lstmc.ir import Function, Kind, Node, Value, ops
+from lstmc.ir import Function, Kind, Node, Value, dims, ops
 from lstmc.passes.simplify.engine import Simplifier
-from lstmc.passes.simplify.views import Span, aligned_span
+from lstmc.passes.simplify.views import Span, aligned_span, part_offsets
 
 _MAX_PIECES = 8
 
@@ -47,31 +47,52 @@ class Pieces:
             return True
         for span in self._spans.get(node, ()):
             operands = list(map(piece, node.operands, _operand_spans(node, span)))
-            (self._emitted[node.result, span],) = b.copy(node, operands)
+            if _cuts_across_parts(node, span):
+                self._emitted[node.result, span] = _trimmed(b, operands, span)
+            else:
+                (self._emitted[node.result, span],) = b.copy(node, operands)
         return node in self._spans
 
 
 def _splits(node: Node, spans: Collection[Span]) -> bool:
     if len(spans) != 1:
         return node.op.kind is Kind.ELEMENTWISE and _are_disjoint_columns(node, spans) and not _ends_product(node)
-    ((axis, _, size, step),) = spans
+    ((axis, start, size, step),) = spans
     is_last = axis == node.result.rank - 1
     if size == node.result.shape[axis] or node.result.shape[axis] == 1 or (is_last and step != 1 and size != 1):
         return False
     if node.op is ops.CONCAT:
-        return bool(axis != node.attrs["axis"])
-    return node.op.kind in (Kind.ELEMENTWISE, Kind.CONTRACTION)
+        lengths = [start, size, *(part.shape[axis] for part in node.operands)]
+        return axis != node.attrs["axis"] or (step == 1 and all(isinstance(length, int) for length in lengths))
+    return node.op.kind in (Kind.ELEMENTWISE, Kind.CONTRACTION, Kind.CHECK)
 
 
 def _operand_spans(node: Node, span: Span) -> list[Span | None]:
     """What each operand contributes to a span of the result, with None for all of it."""
     rank = node.result.rank
+    if _cuts_across_parts(node, span):
+        return [None] * len(node.operands)
+    if node.op is ops.CHECK:
+        return [None, span]
     if node.op is ops.MATMUL:
         right = node.operands[1]
         if span.axis == rank - 1:
             return [None, span._replace(axis=right.rank - 1)]
         return [span, span if span.axis < right.rank - 2 else None]
     return [aligned_span(operand, rank, span) for operand in node.operands]
+
+
+def _cuts_across_parts(node: Node, span: Span) -> bool:
+    return node.op is ops.CONCAT and node.attrs["axis"] == span.axis
+
+
+def _trimmed(b: Simplifier, parts: Sequence[Value], span: Span) -> Value:
+    """A span of the parts' concatenation, as a concatenation of what it takes from each."""
+    taken = []
+    for part, offset in zip(parts, part_offsets(parts, span.axis), strict=False):
+        start, stop = (dims.maximum(position - offset, 0) for position in (span.start, span.start + span.size))
+        taken.append(b.slice_range(part, span.axis, start, stop))
+    return b.concat(taken, span.axis)
 
 
 def _are_disjoint_columns(node: Node, spans: Collection[Span]) -> bool:

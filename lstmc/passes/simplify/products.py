@@ -36,11 +36,24 @@ def combine_biases(b: Simplifier, node: Node) -> Value | None:
 
 
 def _product_and_bias(b: Simplifier, value: Value) -> tuple[Value, Value] | None:
-    if value.producer and value.producer.op is ops.ADD:
+    if value.producer and value.producer.op is ops.ADD and value not in b.shared:
         for product, bias in itertools.permutations(value.producer.operands):
             if operand_of(product, ops.MATMUL) and b.array(bias) is not None:
                 return product, bias
     return None
+
+
+def unflatten_rows(b: Simplifier, node: Node) -> Value | None:
+    """A product takes any number of leading axes, so they need not be merged before it and split after."""
+    (product,) = node.operands
+    left = operand_of(product, ops.MATMUL)
+    if not left or not product.producer or product in b.shared or not (rows := operand_of(left, ops.RESHAPE)):
+        return None
+    right = product.producer.operands[1]
+    if right.rank != 2 or rows.shape[-1:] != left.shape[-1:] or node.result.shape != (*rows.shape[:-1], right.shape[1]):
+        return None
+    with b.at(product.producer.origin):
+        return b.matmul(rows, right, product.dtype)
 
 
 def skip_zeros(b: Simplifier, node: Node) -> Value | None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lstmc.ir import Node, Value, ops
+from lstmc.ir import Node, Value, dims, ops
 from lstmc.ir.dims import Dim
 from lstmc.ir.ops.views import splice
 from lstmc.passes.simplify.engine import Simplifier, operand_of
@@ -96,6 +96,30 @@ def part_offsets(parts: Sequence[Value], axis: int) -> list[Dim]:
 def slice_of_broadcast(b: Simplifier, node: Node) -> Value | None:
     source = operand_of(node.operands[0], ops.BROADCAST)
     return source and b.broadcast(aligned_slice(b, source, node.result.rank, Span.of(node)), node.result.shape)
+
+
+def slice_of_reshape(b: Simplifier, node: Node) -> Value | None:
+    """Along an axis that the reshape leaves as it is, and everything before it too."""
+    (x,), span = node.operands, Span.of(node)
+    source = operand_of(x, ops.RESHAPE)
+    if not source or source.shape[: span.axis + 1] != x.shape[: span.axis + 1]:
+        return None
+    if dims.product(source.shape[span.axis + 1 :]) != dims.product(x.shape[span.axis + 1 :]):
+        return None
+    return b.reshape(b.slice(source, *span), node.result.shape)
+
+
+def slice_of_window(b: Simplifier, node: Node) -> Value | None:
+    """Some of the windows are all the windows of a slice."""
+    window, (axis, start, count, step) = node.operands[0].producer, Span.of(node)
+    if not window or window.op is not ops.WINDOW or window.attrs["axis"] != axis or step < 0:
+        return None
+    size, stride, dilation = (window.attrs[key] for key in ("size", "stride", "dilation"))
+    covered = (count - 1) * stride * step + (size - 1) * dilation + 1
+    if not b.sizes.at_least(covered, 0):
+        return None
+    part = proved_slice(b, window.operands[0], Span(axis, start * stride, covered))
+    return part and b.apply(ops.WINDOW, part, **{**window.attrs, "count": count, "stride": stride * step})
 
 
 def aligned_span(x: Value, rank: int, span: Span) -> Span | None:
