@@ -11,7 +11,7 @@ from lstmc.ir.dims import Dim
 from lstmc.ir.graph import Value
 from lstmc.ir.ops.elementwise import broadcast_shapes
 from lstmc.ir.ops.views import splice
-from lstmc.ir.types import BOOL, INT64, is_float
+from lstmc.ir.types import BOOL, is_float
 
 _INFINITY = float("inf")
 

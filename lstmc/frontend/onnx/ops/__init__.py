@@ -11,8 +11,30 @@ from lstmc.frontend.onnx.ops import (  # noqa: F401
     normalization,
     recurrent,
     reductions,
+    resizing,
+    sequences,
+    signal,
     sources,
+    trigonometry,
 )
-from lstmc.frontend.onnx.registry import OPERATORS
+from lstmc.frontend.onnx.registry import OPERATORS, expanded
 
 __all__ = ["OPERATORS"]
+
+expanded(
+    "AffineGrid",
+    "Attention",
+    "BlackmanWindow",
+    "CausalConvWithState",
+    "CenterCropPad",
+    "GeGLU",
+    "GroupedMatMul",
+    "HammingWindow",
+    "HannWindow",
+    "LinearAttention",
+    "MeanVarianceNormalization",
+    "NegativeLogLikelihoodLoss",
+    "RotaryEmbedding",
+    "SoftmaxCrossEntropyLoss",
+    "SwiGLU",
+)

@@ -1,0 +1,145 @@
+"""lstmc as an `onnx.backend.base.Backend`, so that ONNX's test suite and other tools can run it.
+
+Keyword arguments go to `lstmc.compile`. Where a shape or a condition depends on an input, compilation waits for
+a run, binds that input as a constant, and is repeated when its value changes.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.backend.base import Backend, BackendRep, namedtupledict
+
+from lstmc.errors import Error
+from lstmc.frontend.onnx import unsupported
+from lstmc.frontend.onnx.builder import Unsettled
+from lstmc.ir.signature import name_list, to_numpy
+from lstmc.ir.types import as_dtype
+from lstmc.runtime.compilation import compile
+from lstmc.runtime.model import Model
+
+__all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+
+_MODELS_KEPT = 16
+
+
+class _Prepared(BackendRep):
+    def __init__(self, model: onnx.ModelProto, options: Mapping[str, Any]) -> None:
+        self._proto = onnx.ModelProto()
+        self._proto.CopyFrom(model)
+        self._options = dict(options)
+        weights = {tensor.name for tensor in model.graph.initializer}
+        bound = weights.union(options.get("constants") or ())
+        self._names = [value.name for value in model.graph.input if value.name not in bound]
+        self._outputs = namedtupledict("Outputs", [value.name for value in model.graph.output])
+        self._constants: list[str] = []
+        self._shapes: list[str] = []
+        self._compiled = functools.lru_cache(_MODELS_KEPT)(self._compile)
+        try:
+            self._compiled((), ())
+        except Unsettled as unsettled:
+            self._settle(unsettled)
+
+    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """`inputs` is a list in the model's order, a dict by name, or one array. Outputs index by name too."""
+        if kwargs:
+            raise Error(f"run takes no options, but is given {name_list(list(kwargs))}; pass them to prepare")
+        given = _by_name(self._names, inputs)
+        while True:
+            arrays = {name: to_numpy(given[name], f"input {name!r}") for name in (*self._constants, *self._shapes)}
+            constants = tuple((name, _frozen(arrays[name])) for name in self._constants)
+            try:
+                model = self._compiled(constants, tuple((name, arrays[name].shape) for name in self._shapes))
+            except Unsettled as unsettled:
+                # A larger input is data, and to bind it would be to compile for every call.
+                if any(to_numpy(given[name], f"input {name!r}").ndim > 1 for name in unsettled.constants):
+                    raise
+                self._settle(unsettled)
+            else:
+                outputs = model.run({name: x for name, x in given.items() if name not in self._constants})
+                return self._outputs(*(outputs[value.name] for value in self._proto.graph.output))
+
+    def _settle(self, unsettled: Unsettled) -> None:
+        constants = [name for name in unsettled.constants if name not in self._constants]
+        shapes = [name for name in unsettled.shapes if name not in self._shapes]
+        if not constants and not shapes:
+            raise unsettled
+        self._constants += constants
+        self._shapes += shapes
+
+    def _compile(self, constants: tuple[tuple[str, Any], ...], shapes: tuple[tuple[str, Any], ...]) -> Model:
+        arrays = {name: np.frombuffer(content, dtype).reshape(shape) for name, (content, dtype, shape) in constants}
+        options = dict(self._options)
+        options["constants"] = {**(options.get("constants") or {}), **arrays}
+        options["shapes"] = {**(options.get("shapes") or {}), **dict(shapes)}
+        return compile(self._proto, **options)
+
+
+def _frozen(array: Any) -> tuple[Any, ...]:
+    dtype = as_dtype(array.dtype)
+    return array.astype(dtype).tobytes(), dtype, array.shape
+
+
+def _by_name(names: Sequence[str], inputs: Any) -> Mapping[str, Any]:
+    if not isinstance(inputs, Mapping):
+        listed = inputs if isinstance(inputs, list | tuple) else [inputs]
+        if len(listed) != len(names):
+            raise Error(f"{len(listed)} inputs are given, but the model takes {len(names)}: {name_list(names)}")
+        return dict(zip(names, listed, strict=True))
+    if missing := [name for name in names if name not in inputs]:
+        raise Error(f"missing input {name_list(missing)}; the model takes {name_list(names)}")
+    return inputs
+
+
+class _Backend(Backend):
+    @classmethod
+    def supports_device(cls, device: str) -> bool:
+        return device in ("CPU", "CPU:0")
+
+    @classmethod
+    def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
+        """Whether lstmc knows every operator and attribute in the model."""
+        return cls.supports_device(device) and not unsupported(model)
+
+    @classmethod
+    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> BackendRep:
+        if not cls.supports_device(device):
+            raise Error(f"lstmc runs on the device 'CPU', not on {device!r}")
+        if not isinstance(model, onnx.ModelProto):
+            raise Error(f"the model must be an onnx.ModelProto, not {type(model).__name__}; read it with onnx.load")
+        # ONNX's test runner passes its own tolerances along with the backend's options.
+        options = {name: value for name, value in kwargs.items() if name not in ("rtol", "atol")}
+        if unknown := [name for name in options if name not in (compile.__kwdefaults__ or ())]:
+            raise Error(f"there is no option {name_list(unknown)}; the options are those of lstmc.compile")
+        return _Prepared(model, options)
+
+    @classmethod
+    def run_model(cls, model: onnx.ModelProto, inputs: Any, device: str = "CPU", **kwargs: Any) -> tuple[Any, ...]:
+        return cls.prepare(model, device, **kwargs).run(inputs)
+
+    @classmethod
+    def run_node(
+        cls, node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **kwargs: Any
+    ) -> tuple[Any, ...]:
+        """Run one node, in the opset `opset_version` or else the newest. The outputs' types are inferred."""
+        given = _by_name([name for name in node.input if name], inputs)
+        arrays = {name: to_numpy(x, f"input {name!r}") for name, x in given.items()}
+        declared = [
+            onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(as_dtype(x.dtype)), x.shape)
+            for name, x in arrays.items()
+        ]
+        outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
+        opset = onnx.helper.make_opsetid("", kwargs.pop("opset_version", onnx.defs.onnx_opset_version()))
+        model = onnx.helper.make_model(onnx.helper.make_graph([node], "node", declared, outputs), opset_imports=[opset])
+        return cls.run_model(model, arrays, device, **kwargs)
+
+
+is_compatible = _Backend.is_compatible
+prepare = _Backend.prepare
+run_model = _Backend.run_model
+run_node = _Backend.run_node
+supports_device = _Backend.supports_device
