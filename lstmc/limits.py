@@ -7,3 +7,4 @@ MAX_NESTING = 32
 MAX_UNROLL = 100_000
 MAX_RANK = 16
 MAX_SIZE_TEXT = 2_000  # characters in one symbolic size, which repeated products would grow without bound
+MAX_EXPORTED_WEIGHT_BYTES = 2**31 - 2**28  # code reaches its constants by signed 32-bit offsets

@@ -1,0 +1,216 @@
+"""The header, in C99 that is also C++. A model's names may hold anything, so none is written as it came."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from lstmc.backend.llvm.export.interface import STATUSES, Interface
+from lstmc.backend.llvm.targets import required_cpu
+from lstmc.ir import dims
+from lstmc.ir.dims import Atom, Dim
+from lstmc.ir.types import BOOL, FLOAT32, FLOAT64, NARROW_FLOATS, DType, TensorType
+from lstmc.limits import MAX_SIZE
+
+_WIDTH = 100
+_CAUSES_SHOWN = 4
+_MEANINGS = {
+    "size": "The model does not take these dimensions.",
+    "length": "A sequence length is below zero or above the number of steps.",
+    "index": "An index is out of range.",
+    "condition": "Some other condition on the inputs is false.",
+    "workspace": "The workspace is a null pointer.",
+}
+_SIZE_FUNCTIONS = {
+    "min": ("MIN", "((a) < (b) ? (a) : (b))"),
+    "max": ("MAX", "((a) > (b) ? (a) : (b))"),
+    "//": ("FLOOR_DIVIDE", "((b) == 0 ? 0 : (a) / (b) - ((a) % (b) * (b) < 0))"),
+}
+
+
+def header_text(interface: Interface, fixed_workspace_size: int | None) -> str:
+    return _Header(interface).text(fixed_workspace_size)
+
+
+def c_prefix(name: str) -> str:
+    """The name itself if it is a C identifier, and otherwise the nearest that is."""
+    if name.isascii() and name.isidentifier():
+        return name
+    word = _word(name)
+    return word if word[:1].isalpha() else f"model_{word}".rstrip("_")
+
+
+@dataclass(frozen=True)
+class _Array:
+    role: str  # "in" or "out". As a prefix, it keeps the model's names clear of keywords and macros.
+    name: str
+    word: str
+    type: TensorType
+
+    @property
+    def parameter(self) -> str:
+        return f"{self.role}_{self.word}"
+
+    @property
+    def declaration(self) -> str:
+        return f"{'const ' * (self.role == 'in')}{_c_type(self.type.dtype)} *{self.parameter}"
+
+
+class _Header:
+    def __init__(self, interface: Interface) -> None:
+        self._interface, self._prefix, self._module = interface, interface.prefix, interface.plan.module
+        self._dimensions = {symbol: f"dim_{word}" for symbol, word in _words(self._module.symbols).items()}
+        self._inputs, self._outputs = _arrays("in", self._module.inputs), _arrays("out", self._module.outputs)
+        self._functions_used: set[str] = set()
+
+    def text(self, fixed_workspace_size: int | None) -> str:
+        target, guard = self._interface.plan.target, f"LSTMC_{self._prefix}_H"
+        shapes = [self._shape_macros(array) for array in (*self._inputs.values(), *self._outputs.values())]
+        sections = [
+            _comment(
+                f"The model {self._prefix}, compiled by lstmc for {target.triple}. It needs {required_cpu(target)}.",
+                "",
+                "The weights are in the code, which allocates nothing, starts no threads and keeps no state. Any "
+                "number of threads may call it at once, each with its own workspace.",
+            ),
+            f"#ifndef {guard}\n#define {guard}",
+            "#include <stddef.h>\n#include <stdint.h>",
+            "\n".join(self._statuses()),
+            "\n".join(self._size_functions()),
+            _comment(
+                "Arrays are dense and row-major. COUNT is the number of elements. A macro takes the dimensions "
+                f"that it depends on, in the order in which {self._prefix}_run takes them."
+            ),
+            *shapes,
+            self._fixed_workspace(fixed_workspace_size),
+            '#ifdef __cplusplus\nextern "C" {\n#endif',
+            self._workspace_size(),
+            self._run(),
+            "#ifdef __cplusplus\n}\n#endif",
+            "#endif",
+        ]
+        return "\n\n".join(filter(None, sections)) + "\n"
+
+    def _statuses(self) -> Iterator[str]:
+        yield f"#define {self._prefix}_OK 0"
+        for code, number in STATUSES.items():
+            failures = self._interface.plan.failures
+            causes = list(dict.fromkeys(failure.message for failure in failures if failure.code == code))
+            yield _comment(_MEANINGS[code], *(f"  {cause}" for cause in causes[:_CAUSES_SHOWN]))
+            yield f"#define {self._prefix}_ERROR_{code.upper()} {number}"
+
+    def _size_functions(self) -> Iterator[str]:
+        for function in sorted(self._functions_used):
+            name, body = _SIZE_FUNCTIONS[function]
+            yield f"#define {self._prefix}_{name}(a, b) {body}"
+
+    def _shape_macros(self, array: _Array) -> str:
+        tensor = array.type
+        sizes: dict[str, Dim] = {"RANK": tensor.rank}
+        sizes |= {f"DIM{axis}": size for axis, size in enumerate(tensor.shape)} | {"COUNT": tensor.size}
+        note = ", as bit patterns" if tensor.dtype in NARROW_FLOATS else ", as 0 or 1" * (tensor.dtype == BOOL)
+        lines = [_comment(f"The {array.role}put {array.name!r}: {tensor}{note}")]
+        for suffix, size in sizes.items():
+            used = ", ".join(name for symbol, name in self._dimensions.items() if symbol in dims.symbols(size))
+            macro = f"{self._prefix}_{array.role.upper()}_{array.word}_{suffix}"
+            lines.append(f"#define {macro}{f'({used})' if used else ''} {self._expression(size)}")
+        return "\n".join(lines)
+
+    def _expression(self, size: Dim) -> str:
+        if isinstance(size, int):
+            return str(size)
+        terms = (
+            " * ".join([str(factor)] * (factor != 1 or not monomial) + [self._atom(atom) for atom in monomial])
+            for monomial, factor in size.terms
+        )
+        return f"({' + '.join(terms).replace('+ -', '- ')})"
+
+    def _atom(self, atom: Atom) -> str:
+        if isinstance(atom, str):
+            return f"(int64_t)({self._dimensions[atom]})"
+        self._functions_used.add(atom.function)
+        name, _ = _SIZE_FUNCTIONS[atom.function]
+        return f"{self._prefix}_{name}({self._expression(atom.left)}, {self._expression(atom.right)})"
+
+    def _fixed_workspace(self, size: int | None) -> str:
+        if size is None:
+            return ""
+        about = _comment(f"What {self._prefix}_workspace_size returns, for a static buffer.")
+        return f"{about}\n#define {self._prefix}_WORKSPACE_SIZE {size}"
+
+    def _workspace_size(self) -> str:
+        about = [f"The bytes of workspace that {self._prefix}_run needs."]
+        if self._dimensions:
+            carried = (f"{old} == {new}" for old, new in self._interface.carried_sizes)
+            about[0] += (
+                " A workspace for the largest dimensions serves all smaller ones. The result is SIZE_MAX if the model "
+                f"does not take the dimensions. Each must be from 0 to {MAX_SIZE}."
+            )
+            if conditions := [f"  {condition}" for condition in (*self._module.constraints, *carried)]:
+                about += ["", "The model also needs:", *conditions]
+        return f"{_comment(*about)}\n{self._declaration('size_t', 'workspace_size', [])}"
+
+    def _run(self) -> str:
+        about = [
+            f"Runs the model once. Returns {self._prefix}_OK, or one of the errors, after which the outputs are "
+            "unspecified. The workspace needs no particular alignment or contents.",
+            "",
+        ]
+        if carry := self._interface.carry:
+            about.append("These may be the same buffer, which a failed call leaves untouched. No others may overlap.")
+            about += [
+                f"  {self._inputs[old].parameter} and {self._outputs[new].parameter}" for old, new in carry.items()
+            ]
+        else:
+            about.append("No two buffers may overlap.")
+        arrays = [array.declaration for array in (*self._inputs.values(), *self._outputs.values())]
+        return f"{_comment(*about)}\n{self._declaration('int', 'run', [*arrays, 'void *workspace'])}"
+
+    def _declaration(self, result: str, name: str, pointers: list[str]) -> str:
+        params = [*(f"int64_t {dimension}" for dimension in self._dimensions.values()), *pointers] or ["void"]
+        start = f"{result} {self._prefix}_{name}("
+        line = f"{start}{', '.join(params)});"
+        return line if len(line) <= _WIDTH else start + ",".join(f"\n    {param}" for param in params) + ");"
+
+
+def _arrays(role: str, tensors: Mapping[str, TensorType]) -> dict[str, _Array]:
+    return {name: _Array(role, name, word, tensors[name]) for name, word in _words(tensors).items()}
+
+
+def _c_type(dtype: DType) -> str:
+    if dtype in (FLOAT32, FLOAT64):
+        return "float" if dtype == FLOAT32 else "double"
+    return f"{'int' if dtype.kind == 'i' else 'uint'}{8 * dtype.itemsize}_t"
+
+
+def _word(name: str) -> str:
+    return "_".join(re.findall("[A-Za-z0-9]+", name))
+
+
+def _words(names: Iterable[str]) -> dict[str, str]:
+    """A distinct piece of an identifier for each name. A name that is one already keeps it."""
+    stems = {name: _word(name) or "unnamed" for name in names}
+    taken, repeats, words = {name for name, stem in stems.items() if name == stem}, Counter[str](), {}
+    for name, stem in stems.items():
+        word = stem
+        while name != stem and word in taken:
+            repeats[stem] += 1
+            word = f"{stem}_{repeats[stem] + 1}"
+        taken.add(word)
+        words[name] = word
+    return words
+
+
+def _comment(*paragraphs: str) -> str:
+    """Printable ASCII, with a space put into whatever would end the comment, start another or be a trigraph."""
+    lines: list[str] = []
+    for paragraph in paragraphs:
+        text = re.sub("[^ -~]", lambda match: ascii(match[0])[1:-1], paragraph)
+        text = re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", " ", text)
+        lines += textwrap.wrap(text, _WIDTH - 6, subsequent_indent="    " * text.startswith(" ")) or [""]
+    if len(lines) == 1:
+        return f"/* {lines[0]} */"
+    return "\n".join([f"/* {lines[0]}", *(f" * {line}".rstrip() for line in lines[1:]), " */"])
