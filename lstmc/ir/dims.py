@@ -252,8 +252,8 @@ def as_dim(value: object) -> Dim:
     if isinstance(value, SymbolicDim):
         return value
     try:
-        if isinstance(value, str):
-            return _from_syntax(ast.parse(value.strip()[: MAX_SIZE_TEXT + 1], mode="eval").body)
+        if isinstance(value, str) and len(value) <= 2 * MAX_SIZE_TEXT:
+            return _from_syntax(ast.parse(value.strip(), mode="eval").body)
         if not isinstance(value, bool):
             return operator.index(value)  # type: ignore[arg-type]
     except (SyntaxError, TypeError, ValueError, RecursionError, MemoryError):

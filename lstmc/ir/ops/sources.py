@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from lstmc.ir.dims import as_dim
+from lstmc.ir.dims import Dim, as_dim, terms
 from lstmc.ir.ops import attributes
-from lstmc.ir.ops.record import Kind, Op
+from lstmc.ir.ops.record import Kind, Op, expect
+from lstmc.ir.sizes import Sizes
 from lstmc.ir.types import BOOL, INT64, TensorType
 
 CONSTANT = Op(
@@ -18,12 +19,18 @@ CONSTANT = Op(
     attributes={"value": attributes.array},
 )
 
+
+def _dim_type(sizes: Sizes, size: Dim) -> TensorType:
+    expect(all(abs(factor) < 2**63 for _, factor in terms(size)), f"{size} does not fit an int64")
+    return TensorType((), INT64)
+
+
 DIM = Op(
     "dim",
     Kind.SOURCE,
     arity=0,
-    infer=lambda sizes, size: TensorType((), INT64),
-    evaluate=lambda size: np.int64(size),
+    infer=_dim_type,
+    evaluate=lambda size: np.uint64(size % 2**64),  # it wraps, as all integer arithmetic does
     attributes={"size": as_dim},
 )
 
