@@ -21,8 +21,8 @@ _COLOURS = {FLOAT32: "#bfdbfe", FLOAT16: "#fed7aa", BFLOAT16: "#fbcfe8", FLOAT64
 _INTEGER_COLOUR = "#bbf7d0"
 _FONT = 'fontname="Helvetica,Arial,sans-serif", fontsize=11'
 _CLUSTER_STYLES = {
-    "scan": 'style="rounded,filled", fillcolor="#fefce8", color="#ca8a04", penwidth=1.5',
-    "fused": 'style="rounded,filled,dashed", fillcolor="#f8fafc", color="#64748b", penwidth=1',
+    "scan": 'style="rounded,filled", fillcolor="#fefce8", color="#ca8a04", penwidth=1.5, labelloc=t',
+    "fused": 'style="rounded,filled,dashed", fillcolor="#f8fafc", color="#64748b", penwidth=1, labelloc=b',
     "call": 'style="rounded", color="#64748b"',
 }
 _LONGEST_LABEL = 40
