@@ -20,9 +20,10 @@ from lstmc.ir.types import Array, DType, computation_dtype
 SMALL_RESULT = 1 << 16
 MAX_GROWTH = 4
 
-# Work is counted in elements touched. A module gets a fixed allowance, and more for each constant element.
-_FIXED_ALLOWANCE = 1 << 24
-_ALLOWANCE_PER_ELEMENT = 16
+# Each budget of a module is a fixed number of elements, and more for each element of its constants. Growth is what
+# results hold beyond what their operands held, and work is all that is read or written on the way.
+_FIXED_GROWTH, _GROWTH_PER_ELEMENT = 1 << 21, 2
+_FIXED_WORK, _WORK_PER_ELEMENT = 1 << 24, 16
 _WORK_PER_INTERPRETED_NODE = 4096
 _MULTIPLY_ADDS_PER_ELEMENT = 16
 
@@ -47,59 +48,67 @@ class Folder:
     """Evaluates the nodes of one module. It declines whatever would cost far more than the module's own size."""
 
     def __init__(self) -> None:
-        self._allowance: float = _FIXED_ALLOWANCE
-        self._results: dict[Hashable, list[Known] | None] = {}
+        self._growth_left: float = _FIXED_GROWTH
+        self._work_left: float = _FIXED_WORK
+        self._unclaimed: dict[Known, int] = {}  # the elements of each that no result has taken the place of
+        self._results: dict[Hashable, list[Known]] = {}
         self._body_work: dict[Function, float] = {}
 
     def evaluate(self, node: Node, operands: Sequence[Known]) -> list[Known] | None:
         """The results, or None if the node has to run. A repeated expression gives the very same results."""
         if not is_static(node):
             return None
-        if node.op is ops.CONSTANT:
-            key: Hashable = id(node.attrs["value"])
-            if key not in self._results:
-                self._allowance += _ALLOWANCE_PER_ELEMENT * node.attrs["value"].size
-                self._results[key] = [Known(node.attrs["value"], node.result.dtype, node.result.name)]
-            return self._results[key]
-        key = node.op, tuple(operands), attrs_key(node.attrs)
+        key = id(node.attrs["value"]) if node.op is ops.CONSTANT else (node.op, tuple(operands), attrs_key(node.attrs))
         if key not in self._results:
-            arrays = self._arrays(node, operands)
-            self._results[key] = (
-                arrays
-                and [
-                    Known(array, result.dtype, result.name or _inherited_name(operands))
-                    for array, result in zip(arrays, node.results, strict=True)
-                ]
-            ) or None
+            if (arrays := self._arrays(node, operands)) is None:
+                return None
+            self._results[key] = [
+                Known(array, result.dtype, result.name or _inherited_name(operands))
+                for array, result in zip(arrays, node.results, strict=True)
+            ]
+            self._unclaimed.update((known, compact(known.array).size) for known in self._results[key])
         return self._results[key]
 
     def _arrays(self, node: Node, operands: Sequence[Known]) -> list[Array] | None:
+        if node.op is ops.CONSTANT:
+            self._growth_left += _GROWTH_PER_ELEMENT * _size(node.result)
+            self._work_left += _WORK_PER_ELEMENT * _size(node.result)
+            return [node.attrs["value"]]
         stored = [compact(x.array) for x in operands]
-        if node.op is ops.CAST and node.result.dtype == computation_dtype(operands[0].dtype):
-            return [operands[0].array]
-        if node.op is ops.BROADCAST:
-            return [np.broadcast_to(operands[0].array, _shape(node.result))]
         if node.op.kind is Kind.VIEW and stored[0].size == 1:
             return [np.broadcast_to(stored[0].reshape(()), _shape(node.result))]
-
-        is_elementwise = node.op.kind is Kind.ELEMENTWISE
-        if is_elementwise:
-            work: float = math.prod(np.broadcast_shapes(*(x.shape for x in stored)))
-            made = work
+        is_compact = node.op.kind is Kind.ELEMENTWISE or node.op is ops.BROADCAST
+        if is_compact:
+            made = math.prod(np.broadcast_shapes(*(array.shape for array in stored)))
         else:
-            made, work = sum(map(_size, node.results)), self._work(node)
-        held = sum(array.size for array in dict(zip(operands, stored, strict=True)).values())
-        if made > max(SMALL_RESULT, MAX_GROWTH * held) or work > self._allowance:
+            made = sum(map(_size, node.results))
+        if not self._affords(operands, made, made if is_compact else self._work(node)):
             return None
-        self._allowance -= work
 
+        if node.op is ops.CAST and node.result.dtype == computation_dtype(operands[0].dtype):
+            return [operands[0].array]
         if node.op.kind in _MOVES_DATA and len({x.array.dtype for x in operands}) == 1:
             return [_moved(node, [x.array for x in operands])]
         try:
-            results = Evaluator().node(node, [compact(x.value) if is_elementwise else x.value for x in operands])
+            results = Evaluator().node(node, [compact(x.value) if is_compact else x.value for x in operands])
         except CheckError:
             return None
         return [np.broadcast_to(array, _shape(result)) for array, result in zip(results, node.results, strict=True)]
+
+    def _affords(self, operands: Sequence[Known], made: int, work: float) -> bool:
+        """Whether a result of `made` elements is within the limits. If so, it is charged to the budgets."""
+        distinct = dict.fromkeys(operands)
+        if made > max(SMALL_RESULT, MAX_GROWTH * sum(compact(x.array).size for x in distinct)):
+            return False
+        if work > self._work_left or made - sum(self._unclaimed.get(x, 0) for x in distinct) > self._growth_left:
+            return False
+        for operand in distinct:
+            claimed = min(made, self._unclaimed.setdefault(operand, 0))
+            self._unclaimed[operand] -= claimed
+            made -= claimed
+        self._growth_left -= made
+        self._work_left -= work
+        return True
 
     def _work(self, node: Node) -> float:
         work: float = sum(map(_size, node.results))

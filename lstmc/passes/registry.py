@@ -16,6 +16,7 @@ PassList: TypeAlias = str | Pass | Iterable[str | Pass]
 
 _F = TypeVar("_F", bound=Callable[..., Module])
 _NAME = re.compile(r"[A-Za-z][\w.-]*")
+_FLAGS = {"true": True, "false": False}
 
 PASSES: dict[str, Callable[..., Module]] = {}
 
@@ -29,8 +30,8 @@ class NamedPass:
 def register(name: str) -> Callable[[_F], _F]:
     """Decorate a function from module to module, so that pass lists can name it.
 
-    In a list, `name=a:key=b` calls it as `function(module, "a", key="b")`. Registering a name again replaces
-    the earlier pass, unless that one is built in.
+    In a list, `name=a:key=b` calls it as `function(module, "a", key="b")`; `true` and `false` become
+    bools. Registering a name again replaces the earlier pass, unless that one is built in.
     """
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise Error(f'{name!r} cannot name a pass; write @register("my-pass"), with letters, digits and dashes')
@@ -67,7 +68,8 @@ def _from_text(text: str) -> NamedPass:
     if name not in PASSES:
         raise Error(f"there is no pass {name!r}{suggestion(name, PASSES)}; the passes are {', '.join(sorted(PASSES))}")
     function, arguments = PASSES[name], [argument] if has_argument else []
-    keywords = {key.strip(): value.strip() for key, _, value in (option.partition("=") for option in options)}
+    settings = (map(str.strip, option.partition("=")) for option in options)
+    keywords = {key: _FLAGS.get(value.lower(), value) for key, _, value in settings}
     try:
         inspect.signature(function).bind(None, *arguments, **keywords)
     except TypeError as error:

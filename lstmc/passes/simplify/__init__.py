@@ -7,6 +7,7 @@ from functools import cache
 
 from lstmc.ir import Function, Kind, Module, Value, ops
 from lstmc.ir.rewriting import builder_for, parameters_like
+from lstmc.passes.cse import cse
 from lstmc.passes.dce import dce
 from lstmc.passes.registry import register
 from lstmc.passes.simplify import arithmetic, axes, loops, products, views
@@ -19,7 +20,7 @@ _MAX_ROUNDS = 8
 # For a node, those listed under its op are tried first, then those under its kind. The first that applies wins.
 _RULES: Rules = {
     ops.RESHAPE: [views.merge_reshapes, products.unflatten_rows, axes.merge_arrangements],
-    ops.TRANSPOSE: [axes.merge_arrangements, axes.transpose_of_stack],
+    ops.TRANSPOSE: [axes.merge_arrangements, axes.transpose_of_concat],
     ops.BROADCAST: [views.merge_broadcasts],
     ops.SLICE: [
         views.merge_slices,
@@ -63,7 +64,7 @@ def simplify(module: Module) -> Module:
     NaN and infinities propagate as before, but `x + 0` becomes `x`, so a zero may change its sign. Rounding
     changes only where the terms of a product and its biases are summed in another order, and in `pow(x, 3)`.
     """
-    module = dce(module)
+    module = dce(cse(module))
     for _ in range(_MAX_ROUNDS):
         before, module = module, dce(_round(module))
         if module == before:

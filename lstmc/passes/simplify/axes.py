@@ -43,21 +43,21 @@ def merge_arrangements(b: Simplifier, node: Node) -> Value | None:
     return _arrange(b, base, axes) if is_needless or length >= shortest else None
 
 
-def transpose_of_stack(b: Simplifier, node: Node) -> Value | None:
-    """If it only moves the axis along which the parts are stacked, they are stacked there in the first place."""
-    stack, perm = node.operands[0].producer, node.attrs["perm"]
-    if not stack or stack.op is not ops.CONCAT or stack.result in b.shared:
+def transpose_of_concat(b: Simplifier, node: Node) -> Value | None:
+    """If no part then needs a transpose, as with a stack or with padding, they are joined in the new order."""
+    concat, perm = node.operands[0].producer, node.attrs["perm"]
+    if not concat or concat.op is not ops.CONCAT or concat.result in b.shared:
         return None
-    if any(_is_permuted(_compose(perm, _peel(part).axes)) for part in stack.operands):
+    if not all(_is_free(b, part, perm) for part in concat.operands):
         return None
-    return b.concat([b.transpose(part, perm) for part in stack.operands], perm.index(stack.attrs["axis"]))
+    return b.concat([b.transpose(part, perm) for part in concat.operands], perm.index(concat.attrs["axis"]))
 
 
 def sink_below_elementwise(b: Simplifier, node: Node) -> Value | None:
     whole = [operand for operand in node.operands if operand.shape == node.result.shape]
     for leader in map(_peel, whole):
         if leader.permutes:
-            pays = all(_follows_freely(b, operand, leader) for operand in node.operands)
+            pays = all(_is_free(b, x, _frame(x, leader)) for x in node.operands)
         else:
             pays = leader.length > 0 and _is_computed(leader.base) and not any(map(_is_computed, whole))
         if pays:
@@ -67,13 +67,14 @@ def sink_below_elementwise(b: Simplifier, node: Node) -> Value | None:
 
 
 def sink_below_concat(b: Simplifier, node: Node) -> Value | None:
-    for leader in map(_peel, node.operands):
-        if leader.permutes and (axis := leader.axes[node.attrs["axis"]]) is not None:
-            if not all(_follows_freely(b, part, leader) for part in node.operands):
-                return None
-            parts = [_arrange(b, part, _frame(part, leader)) for part in node.operands]
-            return _arrange(b, b.concat(parts, axis), leader.axes)
-    return None
+    """Only where computed parts meet. Padding copies its tensor anyway, and can transpose it on the way."""
+    leaders = [part for part in map(_peel, node.operands) if part.permutes and _is_computed(part.base)]
+    if len(leaders) < 2 or (axis := leaders[0].axes[node.attrs["axis"]]) is None:
+        return None
+    frame = _frame(node.result, leaders[0])
+    if not all(_is_free(b, part, frame) for part in node.operands):
+        return None
+    return _arrange(b, b.concat([_arrange(b, part, frame) for part in node.operands], axis), leaders[0].axes)
 
 
 def sink_below_slice(b: Simplifier, node: Node) -> Value | None:
@@ -138,11 +139,10 @@ def _without_leading_ones(b: Simplifier, x: Value, axes: Axes) -> Value:
     return _arrange(b, x, axes[min(first, max(len(axes) - base.rank, 0)) :])
 
 
-def _follows_freely(b: Simplifier, x: Value, leader: Arrangement) -> bool:
-    """Whether `x` can join the leader's base without a transpose at run time."""
+def _is_free(b: Simplifier, x: Value, wanted: Axes) -> bool:
+    """Whether these axes of `x` can be had without a transpose at run time."""
     base, axes, _ = _peel(x)
-    is_constant = b.array(base) is not None or b.element(base) is not None
-    return is_constant or not _is_permuted(_compose(_frame(x, leader), axes))
+    return b.array(base) is not None or b.element(base) is not None or not _is_permuted(_compose(wanted, axes))
 
 
 def _is_computed(value: Value) -> bool:

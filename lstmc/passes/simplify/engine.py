@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
-import numpy as np
-
 from lstmc.ir import Builder, Kind, Node, Op, TensorType, Value, ops
-from lstmc.ir.dims import Dim, Shape
+from lstmc.ir.dims import Dim
 from lstmc.ir.evaluate import Evaluator
 from lstmc.ir.sizes import Sizes
 from lstmc.ir.types import Array
@@ -21,6 +19,8 @@ Rules: TypeAlias = Mapping[Op | Kind, Sequence[Rule]]
 
 # Rules call each other through the builder. Past this depth a node is added as it is, for the next round.
 _MAX_DEPTH = 12
+
+_MAX_FOLDED_ELEMENTS = 256
 
 
 class Simplifier(Builder):
@@ -83,7 +83,7 @@ class Simplifier(Builder):
         return results
 
     def _simpler(self, node: Node) -> Value | None:
-        for rule in (_empty, _fold_vector, *self._rules.get(node.op, ()), *self._rules.get(node.op.kind, ())):
+        for rule in (_empty, _fold_small, *self._rules.get(node.op, ()), *self._rules.get(node.op.kind, ())):
             if simpler := rule(self, node):
                 return self.broadcast(simpler, node.result.shape) if node.op.kind is Kind.ELEMENTWISE else simpler
         return None
@@ -94,24 +94,21 @@ def operand_of(value: Value, op: Op) -> Value | None:
     return value.producer.operands[0] if value.producer and value.producer.op is op else None
 
 
-def is_vector(shape: Shape) -> bool:
-    return sum(size != 1 for size in shape) <= 1
-
-
 def _empty(b: Simplifier, node: Node) -> Value | None:
     if 0 not in node.result.shape or node.can_fail or (node.op is ops.BROADCAST and node.operands[0].rank == 0):
         return None
     return b.zeros(node.result.type)
 
 
-def _fold_vector(b: Simplifier, node: Node) -> Value | None:
-    """Rules make new constant expressions, on which further rules depend. Matrices are left to `fold`."""
+def _fold_small(b: Simplifier, node: Node) -> Value | None:
+    """Rules make new constant expressions, on which further rules depend. Large ones are left to `fold`."""
     arrays = [array for operand in node.operands if (array := b.array(operand)) is not None]
-    if not 0 < len(arrays) == len(node.operands) or node.op is ops.BROADCAST or node.can_fail:
+    if not 0 < len(arrays) == len(node.operands) or not is_static(node) or node.can_fail:
         return None
-    if node.op.kind is Kind.CONTRACTION or not is_static(node) or not is_vector(node.result.shape):
+    # `fold` chooses these two forms on purpose.
+    if node.op is ops.BROADCAST or (node.op is ops.CAST and node.result.rank > 1):
         return None
-    if not b.sizes.at_least(max(np.size(array) for array in arrays), node.result.type.size):
+    if not all(b.sizes.at_least(_MAX_FOLDED_ELEMENTS, x.type.size) for x in (*node.operands, node.result)):
         return None
     name = next((operand.name for operand in node.operands if operand.name), "")
     return b.constant(Evaluator().node(node, arrays)[0], name=name)

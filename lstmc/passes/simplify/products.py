@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import math
 
 import numpy as np
 
 from lstmc.ir import Node, Value, dims, ops
-from lstmc.ir.types import NARROW_FLOATS, computation_dtype
-from lstmc.passes.simplify.engine import Simplifier, is_vector, operand_of
+from lstmc.ir.types import NARROW_FLOATS, Array, computation_dtype
+from lstmc.passes.simplify.engine import Simplifier, operand_of
 
 
 def combine_biases(b: Simplifier, node: Node) -> Value | None:
@@ -20,19 +21,20 @@ def combine_biases(b: Simplifier, node: Node) -> Value | None:
         if first.dtype in NARROW_FLOATS or not (biased := _product_and_bias(b, first)):
             continue
         other_product, other_bias = _product_and_bias(b, second) or (None, second)
-        arrays = b.array(biased[1]), b.array(other_bias)
-        if (
-            arrays[0] is None
-            or arrays[1] is None
-            or not is_vector(np.broadcast_shapes(arrays[0].shape, arrays[1].shape))
-        ):
+        product, bias = biased
+        one, other = b.array(bias), b.array(other_bias)
+        if one is None or other is None or not _are_rows(one, other):
             continue
         with np.errstate(all="ignore"):
-            bias = arrays[0] + arrays[1]
-        if np.isfinite(bias).all():
-            total = b.add(biased[0], b.constant(bias, name=biased[1].name))
+            combined = one + other
+        if np.isfinite(combined).all():
+            total = b.add(product, b.constant(combined, name=bias.name))
             return b.add(total, other_product) if other_product else total
     return None
+
+
+def _are_rows(*arrays: Array) -> bool:
+    return all(math.prod(array.shape[:-1]) == 1 for array in arrays)
 
 
 def _product_and_bias(b: Simplifier, value: Value) -> tuple[Value, Value] | None:

@@ -1,0 +1,74 @@
+"""What the pipeline hands to the planner, and the manual's pages about it."""
+
+import re
+
+import numpy as np
+import pytest
+
+import lstmc
+from lstmc.cli import main
+from lstmc.passes import registry
+from lstmc.passes.pipeline import default_pipeline, optimize
+from tests.cases import ROOT, Case, case_names
+
+
+def outer_value(module, value):
+    """What a parameter of a group or a scan's const stands for, outside all bodies."""
+    passed = {
+        param: operand
+        for node in module.walk()
+        if node.body
+        for param, operand in list(zip(node.body.params, node.operands, strict=True))[: node.attrs.get("consts")]
+    }
+    while value in passed:
+        value = passed[value]
+    return value
+
+
+@pytest.mark.parametrize("precision", [None, "float16"])
+@pytest.mark.parametrize("name", case_names("models"))
+def test_real_models_end_with_plain_weights_and_no_transposes(name, precision):
+    case = Case(name)
+    module = optimize(lstmc.load(case.model, **case.options), precision)
+    assert not {"call", "transpose", "pow"} & {node.op.name for node in module.walk()}
+    for product in (node for node in module.walk() if node.op == "matmul"):
+        matrix = outer_value(module, product.operands[1])
+        stored = matrix.producer.operands[0] if matrix.producer.op == "cast" else matrix
+        assert stored.constant is not None and (precision is None or matrix.constant.dtype == np.float16)
+
+
+def test_accumulate_needs_a_precision():
+    with pytest.raises(lstmc.Error, match="needs a precision"):
+        default_pipeline(None, "float16")
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+@pytest.fixture
+def own_registry(monkeypatch):
+    monkeypatch.setattr(registry, "PASSES", dict(registry.PASSES))
+
+
+@pytest.mark.parametrize("page", ["passes.md", "precision.md"])
+def test_the_python_in_the_manual_runs(page, own_registry):
+    names = {"__name__": "manual"}
+    for block in blocks(page, "python"):
+        exec(block, names)
+    assert "module" in names
+
+
+def test_the_manual_lists_every_pass():
+    listed = re.findall(r"^\| `([\w-]+)` \|", (ROOT / "docs" / "passes.md").read_text(), re.MULTILINE)
+    built_in = [name for name, function in registry.PASSES.items() if function.__module__.startswith("lstmc.")]
+    assert sorted(listed) == sorted(built_in)
+
+
+def test_the_plugin_in_the_manual_works_from_the_command_line(own_registry, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (plugin,) = (block for block in blocks("passes.md", "python") if "@lstmc.passes.register" in block)
+    (tmp_path / "sigmoid_as_tanh.py").write_text(plugin)
+    dump, verify = (line.split()[1:] for line in blocks("passes.md", "sh")[-1].splitlines())
+    assert main(dump) == 0 and "= sigmoid" not in capsys.readouterr().out
+    assert main(verify) == 0 and "sigmoid-as-tanh" in capsys.readouterr().out
