@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -26,6 +27,8 @@ def bench(source: Source, input_files: Sequence[str], profile: bool, seconds: fl
 
     The inputs are those of one call. With --carry it times one step of a stream.
     """
+    if math.isnan(seconds):
+        raise click.BadParameter("it must be a number", param_hint="--seconds")
     from lstmc.runtime import roofline
     from lstmc.runtime.benchmarking import kernel_speeds, model_speed
     from lstmc.runtime.timing import duration_text, timed

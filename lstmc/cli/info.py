@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -25,10 +27,12 @@ def info(source: Source, as_json: bool) -> None:
 
     try:
         module = source.module
-    except Error:
-        if source.path and source.path.suffix.lower() == ".onnx":
-            _describe_file(source, as_json)
-        raise
+    except Error as error:
+        # Where an option could be at fault, the error is the user's to mend, and not a fact about the file.
+        if not source.path or source.path.suffix.lower() != ".onnx" or not source.is_plain:
+            raise
+        _describe_file(source.path, error, as_json)
+        return
     weights = sorted(work.weights(module), key=lambda weight: -weight[1].size)
     count, size = sum(array.size for _, array in weights), sum(array.nbytes for _, array in weights)
     flops, nodes = work.product_flops(module), work.node_counts(module)
@@ -53,12 +57,12 @@ def info(source: Source, as_json: bool) -> None:
     output.say("Unsupported: nothing")
 
 
-def _describe_file(source: Source, as_json: bool) -> None:
-    """What an ONNX file says of itself. Loading stops at the first thing that it cannot do, and this lists them all."""
+def _describe_file(path: Path, refusal: Error, as_json: bool) -> None:
+    """What an ONNX file says of itself, where it cannot be loaded as it stands."""
     from lstmc.frontend.onnx import summarize
 
-    assert source.path
-    summary = summarize(source.path)
+    summary = summarize(path)
+    summary = dataclasses.replace(summary, unsupported=summary.unsupported or [str(refusal)])
     if as_json:
         output.print_json(summary)
         return
@@ -66,8 +70,7 @@ def _describe_file(source: Source, as_json: bool) -> None:
         _print_tensors(heading, list(tensors.items()))
     output.say(f"Weights: {summary.parameters:,} parameters")
     output.say(f"Operators, of opset {summary.opset}: {_counted(summary.operators)}")
-    if summary.unsupported:
-        output.say("\n  ".join(["Unsupported:", *summary.unsupported]))
+    output.say("\n  ".join(["Unsupported:", *summary.unsupported]))
 
 
 def _print_tensors(heading: str, tensors: Sequence[tuple[str, object]]) -> None:

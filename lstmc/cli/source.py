@@ -23,6 +23,9 @@ from lstmc.runtime.loading import WEIGHTS_SUFFIXES
 from lstmc.runtime.model import Model
 from lstmc.runtime.random_inputs import random_inputs
 
+_LAYER_OPTIONS = ("prefix", "batch_first", "nonlinearity")
+_WORKLOAD_OPTIONS = ("iterations", "hidden", "batch", "shared_weights")
+
 
 @dataclass(frozen=True)
 class Source:
@@ -49,6 +52,12 @@ class Source:
     @property
     def title(self) -> str:
         return str(self.path) if self.path else "the unrolled LSTM workload"
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether no option changes what is loaded."""
+        changes = (self.constants, self.shapes, self.carry, self.trainable, self.grad, self.passes, self.plugins)
+        return not any(changes) and not self._given(*_LAYER_OPTIONS, *_WORKLOAD_OPTIONS)
 
     @cached_property
     def loaded(self) -> Module:
@@ -104,8 +113,7 @@ class Source:
     def _origin(self) -> tuple[Module | Path, dict[str, Any]]:
         """What to load, and the weights to bind in it."""
         is_weights_file = self.path is not None and self.path.suffix.lower() in WEIGHTS_SUFFIXES
-        layer = self._given("prefix", "batch_first", "nonlinearity")
-        workload = self._given("iterations", "hidden", "batch", "shared_weights")
+        layer, workload = self._given(*_LAYER_OPTIONS), self._given(*_WORKLOAD_OPTIONS)
         if layer and not is_weights_file:
             raise Error(f"{_flag(layer)} applies to weights files only ({', '.join(WEIGHTS_SUFFIXES)}); leave it out")
         if self.path is None:

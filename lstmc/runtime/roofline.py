@@ -21,7 +21,7 @@ def cpu_name() -> str:
 def fma_peak() -> float:
     """float32 operations a second."""
     call, flops = probes.arithmetic_probe()
-    return flops / best_seconds(call, 0.2)
+    return flops / best_seconds(call, 0.4)
 
 
 def read_bandwidth(working_set: int) -> float:

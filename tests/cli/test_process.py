@@ -1,0 +1,95 @@
+"""What shows only in a real process: imports, terminals, pipes, signals and the launchers."""
+
+import contextlib
+import os
+import pty
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.cases import ROOT
+
+COMMAND = [sys.executable, "-m", "lstmc"]
+
+
+def test_help_loads_nothing_heavy():
+    script = (
+        "import sys, lstmc.cli\n"
+        "for name in ['', *lstmc.cli.commands.commands]: assert lstmc.cli.main(f'{name} --help'.split()) == 0\n"
+        "print(sorted({'onnx', 'networkx', 'torch', 'llvmlite', 'numpy'} & set(sys.modules)))"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert done.stdout.endswith("\n[]\n")
+
+
+def test_a_terminal_gets_the_same_text_in_colour(cli):
+    screen, terminal = pty.openpty()
+    environment = {name: x for name, x in os.environ.items() if name != "NO_COLOR"} | {"TERM": "xterm"}
+    with subprocess.Popen([*COMMAND, "dump"], stdout=terminal, env=environment):
+        os.close(terminal)
+        shown = b""
+        with contextlib.suppress(OSError):  # how Linux says that the other end has closed
+            while chunk := os.read(screen, 65536):
+                shown += chunk
+    os.close(screen)
+    text = shown.decode().replace("\r\n", "\n")
+    assert re.search(r"\x1b\[\d+mfloat32", text)
+    assert re.sub(r"\x1b\[[\d;]*m", "", text) == cli("dump").out
+
+
+def test_a_closed_pipe_ends_the_command_quietly():
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run([*COMMAND, "dump"], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (141, b"")
+
+
+def test_ctrl_c_ends_the_command_without_a_traceback(tmp_path):
+    (tmp_path / "wait.py").write_text("import time\nprint('waiting', flush=True)\ntime.sleep(60)")
+    with subprocess.Popen(
+        [*COMMAND, "run", "--plugin", "wait.py", "-o", "out.npz"],
+        cwd=tmp_path,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits it ignored
+    ) as process:
+        assert process.stdout.readline() == b"waiting\n"
+        process.send_signal(signal.SIGINT)
+        assert (process.stderr.read().strip(), process.wait()) == (b"interrupted", 130)
+    assert os.listdir(tmp_path) == ["wait.py"]
+
+
+def test_ctrl_c_during_a_write_leaves_the_old_file(cli, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    Path("out.npz").write_text("old")
+    monkeypatch.setattr(Path, "replace", interrupt)
+    cli("run --backend interpreter -o out.npz", status=130)
+    assert os.listdir() == ["out.npz"] and Path("out.npz").read_text() == "old"
+
+
+def test_the_launchers_install_only_when_the_project_changes(tmp_path):
+    """The environment's Python is a script that records how it was called."""
+    checkout = tmp_path / "my checkout"
+    shutil.copytree(ROOT / "bin", checkout / "bin")
+    (checkout / ".venv" / "bin").mkdir(parents=True)
+    for program in ("python", "pip"):
+        (checkout / ".venv" / "bin" / program).write_text('#!/bin/sh\necho "$*" >> "$CALLS"\n')
+        (checkout / ".venv" / "bin" / program).chmod(0o755)
+    (tmp_path / "link").symlink_to(checkout / "bin" / "lstmc")
+
+    def calls(launcher, project):
+        (checkout / "pyproject.toml").write_text(project)
+        (log := tmp_path / "calls").write_text("")
+        subprocess.run([launcher, "last"], env=os.environ | {"CALLS": str(log)}, check=True, capture_output=True)
+        return [line.split()[-1] for line in log.read_text().splitlines()]
+
+    assert calls(tmp_path / "link", "first") == [".", "last"]
+    assert calls(tmp_path / "link", "first") == ["last"]
+    assert calls(checkout / "bin" / "test", "second") == [".[test]", "last"]
+    assert calls(checkout / "bin" / "test", "second") == calls(tmp_path / "link", "second") == ["last"]

@@ -1,0 +1,61 @@
+import runpy
+import subprocess
+import sys
+import wave
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import lstmc
+from tests.cases import ROOT, Case
+
+SPEECH, DASK = ROOT / "examples" / "speech_timestamps.py", ROOT / "examples" / "score_with_dask.py"
+
+
+def run_example(*arguments):
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=300)
+
+
+def test_speech_timestamps_are_those_that_onnx_runtime_gives():
+    case, example = Case("models/silero"), runpy.run_path(SPEECH)
+    with wave.open(str(case.folder / "speech.wav")) as recording:
+        audio = np.frombuffer(recording.readframes(recording.getnframes()), np.int16) / np.float32(32768)
+    session, state, frames = onnxruntime.InferenceSession(case.model), np.zeros((2, 1, 128), np.float32), []
+    for window in np.lib.stride_tricks.sliding_window_view(np.pad(audio, (64, 0)), 576)[::512]:
+        probability, state = session.run(None, {"input": window[None], "state": state, "sr": np.array(16000)})
+        frames.append((512, probability.item()))
+    expected = [(start / 16000, end / 16000) for start, end in example["stretches"](frames) if end - start > 4000]
+
+    done = run_example(SPEECH, case.model, case.folder / "speech.wav")
+    assert done.returncode == 0, done.stderr
+    assert len(expected) > 10
+    np.testing.assert_allclose(np.loadtxt(done.stdout.splitlines()), expected, atol=1e-3)
+
+
+def test_a_short_pause_does_not_end_a_stretch_of_speech():
+    probabilities = [0.1, 0.9, 0.1, 0.1, 0.9, 0.4, *[0.1] * 5, 0.6]
+    stretches = runpy.run_path(SPEECH)["stretches"]((512, probability) for probability in probabilities)
+    assert list(stretches) == [(512, 6 * 512), (11 * 512, 12 * 512)]
+
+
+def test_speech_timestamps_refuses_another_sample_rate(tmp_path):
+    with wave.open(str(tmp_path / "music.wav"), "wb") as recording:
+        recording.setparams((1, 2, 44100, 0, "NONE", ""))
+    done = run_example(SPEECH, "model.onnx", tmp_path / "music.wav")
+    assert done.returncode == 2
+    assert "16 kHz" in done.stderr
+
+
+def test_two_dask_workers_give_the_interpreters_scores():
+    distributed = pytest.importorskip("dask.distributed")
+    example = runpy.run_path(DASK)
+    model, sequences = example["make_model"](), example["make_sequences"](120)
+    with example["local_cluster"]() as cluster, distributed.Client(cluster) as client:
+        scores = example["score_all"](client, model, sequences)
+        tasks = client.run(lambda dask_worker: dask_worker.state.executed_count)
+    assert len(tasks) == 2
+    assert all(address.startswith("tcp://127.0.0.1:") and count for address, count in tasks.items())
+    interpreter = lstmc.compile(model.module, backend="interpreter")
+    assert len(scores) == len(sequences)
+    np.testing.assert_allclose(scores[::10], example["score_chunk"](sequences[::10], interpreter), atol=1e-5)
