@@ -17,7 +17,7 @@ _INFINITY = float("inf")
 
 
 def mean(b: Builder, x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
-    listed = range(x.rank) if axes is None else [axes] if isinstance(axes, int) else list(axes)
+    listed = _listed(x, axes)
     count = dims.product(x.shape[normal_axis(axis, x.rank)] for axis in listed)
     return b.div(b.reduce_sum(x, listed, keepdims=keepdims), b.cast(b.dim(count), x.dtype))
 
@@ -36,14 +36,25 @@ def softmax(b: Builder, x: Value, axes: Axes = -1) -> Value:
 
 def log_softmax(b: Builder, x: Value, axes: Axes = -1) -> Value:
     shifted = b.sub(x, b.reduce_max(x, axes, keepdims=True))
-    return b.sub(shifted, b.log(b.reduce_sum(b.exp(shifted), axes, keepdims=True)))
+    return b.sub(shifted, _log_of_total(b, shifted, axes))
 
 
 def log_sum_exp(b: Builder, x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
     largest = b.reduce_max(x, axes, keepdims=True)
     shift = b.select(b.lt(b.abs(largest), _INFINITY), largest, 0)
-    total = b.reduce_sum(b.exp(b.sub(x, shift)), axes, keepdims=keepdims)
-    return b.add(b.log(total), b.reshape(shift, total.shape))
+    result = b.add(_log_of_total(b, b.sub(x, shift), axes), shift)
+    return result if keepdims else b.squeeze(result, *_listed(x, axes))
+
+
+def _log_of_total(b: Builder, shifted: Value, axes: Axes) -> Value:
+    """log(sum(exp(shifted))), where the largest term is 1. That is kept out of the sum, or it would absorb the rest."""
+    ones = b.cast(b.eq(shifted, 0), shifted.dtype)
+    rest = b.reduce_sum(b.sub(b.exp(shifted), ones), axes, keepdims=True)
+    return b.log1p(b.add(rest, b.sub(b.reduce_sum(ones, axes, keepdims=True), 1)))
+
+
+def _listed(x: Value, axes: Axes) -> Sequence[int]:
+    return range(x.rank) if axes is None else [axes] if isinstance(axes, int) else list(axes)
 
 
 def positions(b: Builder, x: Value, axis: int) -> Value:

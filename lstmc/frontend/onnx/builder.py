@@ -51,6 +51,22 @@ class LoopState:
     length: Dim
     xs: list[Value] = field(default_factory=list)
     counters: dict[Value, Counter] = field(default_factory=dict)
+    iteration: Value | None = None
+
+    @property
+    def index(self) -> Dim:
+        """A symbol for the number of the iteration. It serves proofs, and never enters the module."""
+        return dims.symbol(f"iteration_{id(self)}")
+
+    @property
+    def seeds(self) -> dict[Value, Dim]:
+        return {value: counter.start + counter.step * self.index for value, counter in self.counters.items()}
+
+    def at(self, size: Dim, iteration: Dim) -> Dim:
+        return dims.substitute(size, {str(self.index): iteration})
+
+    def varies(self, *sizes: Dim) -> bool:
+        return any(str(self.index) in dims.symbols(size) for size in sizes)
 
 
 class OnnxBuilder(Builder):
@@ -99,6 +115,19 @@ class OnnxBuilder(Builder):
         if known.size > _MOST_INTEGERS:
             raise Error(f"{what} has {known.size:,} elements, but the limit is {_MOST_INTEGERS:,}")
         return [x if isinstance(x, dims.SymbolicDim) else int(x) for x in known.flat]
+
+    def dims_by_iteration(self, value: Integers, what: str) -> list[Dim]:
+        """As `dims`, but within a Loop the elements may be expressions in `loop.index` too."""
+        if (
+            self.loop
+            and isinstance(value, Value)
+            and not is_float(value.dtype)
+            and self.statics.contents(value) is None
+        ):
+            known = Statics(self.sizes, self.captures, self.loop.seeds, assume=False).contents(value)
+            if known is not None:
+                return list(known.ravel().tolist())
+        return self.dims(value, what)
 
     def size(self, value: Value, what: str) -> Dim:
         return _only(self.dims(value, what), what)  # type: ignore[no-any-return]

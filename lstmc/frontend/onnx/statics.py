@@ -24,7 +24,7 @@ from lstmc.ir.ops.elementwise import convert
 from lstmc.ir.sizes import Sizes
 from lstmc.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, Array, DType, is_float
 
-_MOST_NUMBERS = 2**16
+_MOST_NUMBERS = 2**12
 _MOST_EXPRESSIONS = 2**8
 
 # Up to here each type holds every integer exactly. No size comes near the limits of the 64-bit types.

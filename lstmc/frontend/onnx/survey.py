@@ -43,13 +43,13 @@ def summarize(source: Source) -> Summary:
     """It works for a model that cannot be imported too."""
     model = ModelFile.read(source).proto
     survey, graph = Survey(model), model.graph
-    weights = {protos.text(t.name): f"{_type_name(t.data_type)}{shape_text(t.dims)}" for t in graph.initializer}
+    initialized = {tensor.name for tensor in graph.initializer}
     return Summary(
         survey.opset,
-        {protos.text(x.name): _declared(x.type) for x in graph.input if x.name not in weights},
+        {protos.text(x.name): _declared(x.type) for x in graph.input if x.name not in initialized},
         {protos.text(x.name): _declared(x.type) for x in graph.output},
-        weights,
-        sum(math.prod(tensor.dims) for tensor in graph.initializer),
+        {name: _type_name(tensor.data_type) + shape_text(tensor.dims) for name, tensor in survey.weights.items()},
+        sum(math.prod(tensor.dims) for tensor in survey.weights.values()),
         dict(survey.operators.most_common()),
         survey.problems,
     )
@@ -62,6 +62,7 @@ class Survey:
         # A model of other domains' operators alone need not name an opset. Before IR version 3 none did.
         self.opset = protos.default_opset(model.opset_import, OLDEST_OPSET if model.opset_import else 1)
         self.operators: Counter[str] = Counter()
+        self.weights: dict[str, onnx.TensorProto] = {}
         self._functions = protos.local_functions(model)
         self._function_sizes: dict[protos.FunctionKey, int] = {}
         self._users: dict[str, list[str]] = {}
@@ -95,6 +96,7 @@ class Survey:
 
     def _graph(self, graph: onnx.GraphProto, opset: int, depth: int) -> int:
         self._problems += [f"the sparse initializer {sparse.values.name!r}" for sparse in graph.sparse_initializer]
+        self.weights.update((protos.text(tensor.name), tensor) for tensor in graph.initializer)
         return self._nodes(graph.node, opset, depth)
 
     def _nodes(self, nodes: Iterable[onnx.NodeProto], opset: int, depth: int) -> int:
@@ -104,6 +106,10 @@ class Survey:
         count = 0
         for node in nodes:
             self.operators[protos.text(node.op_type)] += 1
+            if node.op_type == "Constant":
+                # Some exporters keep the weights in nodes. Scalars and integers there are shapes and settings.
+                tensors = (attribute.t for attribute in node.attribute if attribute.t.dims)
+                self.weights.update((protos.label(node), t) for t in tensors if "float" in _type_name(t.data_type))
             count += 1 + sum(self._graph(graph, opset, depth + 1) for graph in protos.subgraphs(node))
             if (key := protos.callee(node)) in self._functions:
                 if key not in self._function_sizes:

@@ -137,7 +137,7 @@ def max_pool(
     return _pooled(b, ops.REDUCE_MAX, x, _pool_axes(b, x, axes, auto_pad, ceil_mode))
 
 
-@operator("AveragePool", widen=True)
+@operator("AveragePool", widen=True, limits="not `ceil_mode`, `count_include_pad` and `dilations` all at once")
 def average_pool(
     b: OnnxBuilder,
     x: Value,
@@ -152,6 +152,8 @@ def average_pool(
 ) -> Value:
     padded = _auto_padded(b, x, _sliding(x, kernel_shape, strides, dilations, pads, auto_pad), auto_pad)
     axes = _pool_axes(b, x, padded, auto_pad, ceil_mode)
+    if count_include_pad and axes != padded and max(dilations, default=1) > 1:
+        raise Error("runtimes disagree on the divisor for ceil_mode with count_include_pad and dilations; drop one")
     total = _pooled(b, ops.REDUCE_SUM, x, axes)
     if axes == padded and (count_include_pad or all(axis.before == axis.after == 0 for axis in axes)):
         return b.div(total, b.cast(b.dim(dims.product(kernel_shape)), x.dtype))

@@ -8,12 +8,12 @@ from collections.abc import Callable
 from typing import Literal
 
 from lstmc.errors import Error
-from lstmc.frontend import activations
+from lstmc.frontend import activations, layers
 from lstmc.frontend.onnx.builder import OnnxBuilder
 from lstmc.frontend.onnx.reading import element_type
 from lstmc.frontend.onnx.registry import operator
-from lstmc.ir import Builder, Value
-from lstmc.ir.types import FLOAT32, FLOAT64, INT64, is_float
+from lstmc.ir import Builder, Node, Op, Value, ops
+from lstmc.ir.types import FLOAT32, FLOAT64, INT64, computation_dtype, is_float
 
 _DIRECT: dict[str, Callable[..., Value]] = {
     "Abs": Builder.abs,
@@ -35,7 +35,6 @@ _DIRECT: dict[str, Callable[..., Value]] = {
     "GreaterOrEqual": Builder.ge,
     "Less": Builder.lt,
     "LessOrEqual": Builder.le,
-    "Log": Builder.log,
     "Log1p": Builder.log1p,
     "Mul": Builder.mul,
     "Neg": Builder.neg,
@@ -83,6 +82,24 @@ def cast(b: OnnxBuilder, x: Value, *, to: int, saturate: int = 1, round_mode: st
 @operator("CastLike")
 def cast_like(b: OnnxBuilder, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
     return b.cast(x, like.dtype)
+
+
+@operator("Log")
+def log(b: OnnxBuilder, x: Value) -> Value:
+    """A log-sum-exp that the model spells out is computed as one, as the sum would round its small terms away."""
+    total = _behind(x, ops.CAST, ops.RESHAPE)
+    if total and total.op is ops.REDUCE_SUM and is_float(total.result.dtype):
+        terms = _behind(total.operands[0], ops.CAST)
+        if terms and terms.op is ops.EXP:
+            exponents = b.cast(terms.operands[0], computation_dtype(terms.result.dtype))
+            return b.reshape(b.cast(layers.log_sum_exp(b, exponents, total.attrs["axes"]), x.dtype), x.shape)
+    return b.log(x)
+
+
+def _behind(x: Value, *skipped: Op) -> Node | None:
+    while x.producer and x.producer.op in skipped and is_float(x.dtype):
+        x = x.producer.operands[0]
+    return x.producer
 
 
 @operator("Clip")

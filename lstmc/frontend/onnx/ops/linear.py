@@ -35,10 +35,11 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    if (left.rank, right.rank) != (2, 2):
+    if right.rank != 2 or (left.rank != 2 and b.opset < 29):
         raise Error(f"it takes two matrices, not {left.type} and {right.type}")
+    left = b.swap_axes(left, -1, -2) if transA and left.rank > 1 else left
     wide = computation_dtype(left.dtype)
-    y = layers.matmul(b, b.transpose(left) if transA else left, b.transpose(right) if transB else right, wide)
+    y = layers.matmul(b, left, b.transpose(right) if transB else right, wide)
     if not (is_float(wide) or (alpha.is_integer() and beta.is_integer())):
         y = b.cast(y, FLOAT64)
     y = y if alpha == 1 else b.mul(y, alpha)

@@ -39,7 +39,7 @@ def loop(
         raise Error(f"its body's inputs and outputs do not fit its {count} carried values")
     length = _trip_count(b, trips)
     start = condition_of(b, condition) if condition else b.constant(True)
-    if condition and (known := b.known_numbers(start)) is not None and not known:
+    if (known := b.known_numbers(start)) is not None and not known:
         length = 0
     steps = _steps(b, body, initial)
     moving = [index for index in range(count) if index not in steps]
@@ -49,7 +49,7 @@ def loop(
     carries = {index: inner.input(protos.text(graph.input[2 + index].name), initial[index].type) for index in moving}
     # The scanned inputs come after the carries, and whether this carry is needed is not known yet.
     running = inner.input("running", TensorType((), BOOL))
-    iteration = _counter(inner, b.constant(0, INT64), 1)
+    state.iteration = iteration = _counter(inner, b.constant(0, INT64), 1)
     arguments = [
         carries[index] if index in carries else _counter(inner, value, steps[index]) if steps[index] else value
         for index, value in enumerate(initial)
@@ -58,25 +58,25 @@ def loop(
     proceed, *results = tensors(body(inner, [iteration, inner.constant(True), *arguments]))
     proceed, updated, ys = condition_of(inner, proceed), [results[index] for index in moving], results[count:]
 
-    stops = condition is not None and not _runs_to_the_end(b, state, start, proceed)
-    if stops and ys:
+    stops = not _runs_to_the_end(b, state, start, proceed)
+    # Stopping would change the shape of a scan output. Without an initial condition, runtimes disagree on it.
+    must_finish = stops and bool(ys or not condition)
+    if must_finish:
         ys = [*ys, proceed]
     elif stops:
         updated = [inner.select(running, new, old) for new, old in zip(updated, carries.values(), strict=True)]
-        ys = [inner.cast(running, INT64)]
-    still_running = inner.and_(running, proceed) if stops else running
-    function = inner.function([*updated, still_running, *ys])
+        ys, running = [inner.cast(running, INT64)], inner.and_(running, proceed)
+    function = inner.function([*updated, running, *ys])
     attrs = {"body": function, "consts": len(inner.captured), "carries": len(moving) + 1, "length": length}
     operands = [*inner.captured, *(initial[index] for index in moving), start, *state.xs]
     outputs = b.emit(ops.SCAN, operands, {**attrs, "reverse": False})
     finals, stacked = dict(zip(moving, outputs, strict=False)), list(outputs[len(moving) + 1 :])
 
     done = b.dim(length)
-    if stops and results[count:]:
+    if must_finish:
         # Step i runs if the condition before it holds. What the last step says no longer matters.
         before = b.slice(b.concat([b.expand_dims(start, 0), stacked.pop()]), 0, 0, length)
-        message = f"{b.origin}: the loop stops before its trip count, which would change the shape of its outputs"
-        stacked[0] = b.check(before, stacked[0], "condition", message)
+        done = b.check(before, done, "condition", f"{b.origin}: the loop stops before its trip count")
     elif stops:
         done = b.reduce_sum(stacked.pop())
     for index, step in steps.items():
@@ -142,15 +142,14 @@ def _counter(inner: OnnxBuilder, start: Value, step: int) -> Value:
 
 def _runs_to_the_end(b: OnnxBuilder, state: LoopState, start: Value, proceed: Value) -> bool:
     """Whether the condition is proved true before every step."""
-    index = dims.symbol(f"iteration_{id(state)}")
-    seeds = {value: counter.start + counter.step * index for value, counter in state.counters.items()}
+    index, seeds = state.index, state.seeds
 
     def holds(condition: Value, *facts: Constraint) -> bool:
         sizes = Sizes(b.sizes.constraints)
         if not all(map(sizes.assume, facts)):
             return True
         known = Statics(sizes, b.captures, seeds, assume=False).contents(condition)
-        return known is not None and sizes.at_least(known.item() + 0, 1)
+        return known is not None and sizes.at_least(known.item(), 1)
 
     def proved(*facts: Constraint) -> bool:
         first, later = Constraint(state.length, ">=", 1), Constraint(index, "<=", state.length - 2)

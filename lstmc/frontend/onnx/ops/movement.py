@@ -110,19 +110,38 @@ def split(
 def slice_(
     b: OnnxBuilder, x: Value, starts: Integers, ends: Integers, axes: Integers | None = None, steps: Value | None = None
 ) -> Value:
-    begins, stops = b.dims(starts, "the start"), b.dims(ends, "the end")
+    begins, stops = b.dims_by_iteration(starts, "the start"), b.dims_by_iteration(ends, "the end")
     listed = range(len(begins)) if axes is None else axes
     strides = b.ints(steps, "the step") if steps else [1] * len(begins)
     if not len(begins) == len(stops) == len(strides) == len(sliced := b.axes(listed, x.rank)):
         raise Error("its starts, ends, axes and steps differ in length")
     for axis, begin, stop, step in zip(sliced, begins, stops, strides, strict=True):
         length = b.shape(x)[axis]
+        if b.loop and b.loop.varies(begin, stop):
+            x = _moving_slice(b, x, axis, begin, stop, step)
+            continue
         step = max(-MAX_SIZE, min(step, MAX_SIZE))
         first = _position(b, begin, length, 0, length if step > 0 else length - 1)
         last = _position(b, stop, length, *((0, length) if step > 0 else (-1, length - 1)))
         distance = dims.maximum(last - first if step > 0 else first - last, 0)
         x = b.slice(x, axis, first, b.sizes.simplify(dims.ceil_divide(b.sizes.simplify(distance), abs(step))), step)
     return x
+
+
+def _moving_slice(b: OnnxBuilder, x: Value, axis: int, begin: Dim, stop: Dim, step: int) -> Value:
+    """Within a Loop, a slice of fixed size at a position that follows a counter, as in x[i * n : (i + 1) * n]."""
+    assert b.loop
+    assert b.loop.iteration
+    size, first, second, last = stop - begin, *(b.loop.at(begin, index) for index in (0, 1, b.loop.length - 1))
+    stride = second - first
+    if step != 1 or b.loop.varies(size) or begin != first + stride * b.loop.index:
+        raise Error("within a loop, a slice that moves must keep its size, move evenly and have a step of 1")
+    low, high = (first, last) if b.sizes.at_least(stride, 0) else (last, first)
+    margins = size, low, high - low + dims.maximum(stride, -stride), x.shape[axis] - high - size
+    if not all(b.sizes.assume_at_least(margin, 0) for margin in margins):
+        raise Error(f"the slice moves outside axis {axis} of {x.type}, so its size would change")
+    offset = b.add(b.mul(b.loop.iteration, b.dim(stride)), b.dim(first))
+    return b.gather(x, b.add(b.iota(size), offset), axis)
 
 
 def _position(b: OnnxBuilder, index: Dim, length: Dim, low: Dim, high: Dim) -> Dim:
@@ -171,13 +190,11 @@ def pad(
         (before, after), (cut_before, cut_after) = (
             [b.sizes.simplify(dims.maximum(sign * end, 0)) for end in ends] for sign in (1, -1)
         )
+        if mode == "constant":
+            x = b.pad(x, axis, before, after, fill)
         x = b.slice(x, axis, cut_before, x.shape[axis] - cut_before - cut_after)
-        if (before, after) != (0, 0):
-            x = (
-                b.pad(x, axis, before, after, fill)
-                if mode == "constant"
-                else _extended(b, x, axis, before, after, mode)
-            )
+        if mode != "constant" and (before, after) != (0, 0):
+            x = _extended(b, x, axis, before, after, mode)
     return x
 
 

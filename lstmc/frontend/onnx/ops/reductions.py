@@ -107,4 +107,5 @@ def _along_axis(function: Callable[..., Value], b: OnnxBuilder, x: Value, *, axi
 
 
 for _name, _function in {"Softmax": layers.softmax, "LogSoftmax": layers.log_softmax, "Hardmax": _hardmax}.items():
-    operator(_name, widen=True)(functools.partial(_along_axis, _function))
+    # A narrow Softmax rounds each step, as its definition in ONNX does. Nothing in it cancels.
+    operator(_name, widen=_name == "LogSoftmax")(functools.partial(_along_axis, _function))

@@ -85,7 +85,7 @@ def _source_positions(b: OnnxBuilder, old: Dim, new: Dim, factor: float | None, 
     if mode == "asymmetric":
         return unscaled(index)
     if mode == "align_corners":
-        return b.select(b.gt(after, 1), b.div(b.mul(index, b.sub(before, 1)), b.sub(unrounded, 1)), 0)
+        return b.select(b.gt(after, 1), b.div(b.mul(index, b.sub(before, 1)), b.sub(after, 1)), 0)
     centred = b.sub(unscaled(b.add(index, 0.5)), 0.5)
     if mode == "half_pixel_symmetric":
         return b.add(centred, b.mul(b.sub(before, unscaled(after)), 0.5))

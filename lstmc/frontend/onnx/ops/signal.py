@@ -35,7 +35,7 @@ def _transform(b: OnnxBuilder, x: Value, length: Dim, *, inverse: bool, onesided
     return b.reshape(y, (*x.shape[:-2], bins, 2 - to_real))
 
 
-@operator("DFT", widen=True, limits=_LIMITS)
+@operator("DFT", widen=True, limits=f"{_LIMITS}; `inverse` needs `onesided`")
 def dft(
     b: OnnxBuilder,
     x: Value,
@@ -49,6 +49,8 @@ def dft(
     along = normal_axis((1 if b.opset < 20 else -2) if named is None else named, x.rank)
     if along == x.rank - 1:
         raise Error("the last axis holds the real and imaginary parts, and cannot be transformed")
+    if inverse and not onesided:
+        raise Error("an inverse transform is supported only with onesided=1, as for a real signal")
     whole = 2 * (x.shape[along] - 1) if inverse and onesided else x.shape[along]
     points = b.size(length, "dft_length") if length else whole
     y = _transform(b, b.move_axis(x, along, -2), points, inverse=bool(inverse), onesided=bool(onesided))

@@ -1,0 +1,124 @@
+import numpy as np
+import pytest
+
+import lstmc
+from tests.frontend.onnx.support import assert_matches_runtime, model_of, normal
+
+LENGTHS = [{"T": length} for length in (1, 2, 7)]
+
+
+def loop(body, *, outputs="total, count", trips="t", condition="yes", scanned=""):
+    """A Loop over x whose body gives `go` and `next`. Its carries are a sum, a counter `k` and an unchanged x."""
+    return model_of(f"""(float[T, 3] x, bool flag) => ({outputs})
+        <bool yes = {{1}}, int64 one = {{1}}, int64 zero = {{0}}, float[3] start = {{0, 0, 0}}, float limit = {{1}},
+         int64[1] first = {{0}}, int64 forever = {{9223372036854775807}}> {{
+        shape = Shape(x)
+        t = Gather(shape, zero)
+        total, count, same{scanned and ", rows"} = Loop({trips}, {condition}, start, zero, x) <body = step
+            (int64 i, bool going, float[3] sum, int64 k, float[T, 3] data)
+            => (bool go, float[3] next, int64 after, float[T, 3] kept{scanned and ", float[3] copy"}) {{
+            after = Add(k, one)
+            kept = Identity(data)
+            {body}
+            {scanned and f"copy = Identity({scanned})"}
+        }}>
+    }}""")
+
+
+SUM = "row = Gather(data, k) next = Add(sum, row)"
+WHILE_SMALL = f"{SUM} top = ReduceMax<keepdims=0>(next) go = Less(top, limit)"
+
+
+def body_ops(model):
+    (scan,) = (node for node in lstmc.load(model).walk() if node.op == "scan")
+    return [node.op.name for node in scan.body.nodes]
+
+
+@pytest.mark.parametrize(
+    "condition",
+    ["go = Identity(going)", "go = Less(after, t)", "a = Cast<to=1>(after) b = Cast<to=1>(t) go = Less(a, b)"],
+)
+def test_a_loop_that_provably_runs_to_its_end_scans_its_input(condition, backend):
+    model = loop(f"{SUM} {condition}", outputs="total, count, rows", scanned="next")
+    assert_matches_runtime(model, backend, *LENGTHS)
+    assert body_ops(model) == ["add"]
+    assert not lstmc.load(model).main.can_fail
+
+
+def test_a_loop_of_no_steps_gives_its_initial_values(backend):
+    model = lstmc.compile(
+        loop(f"{SUM} go = Less(after, t)", outputs="total, count, rows", scanned="row"), backend=backend
+    )
+    outputs = model.run({"x": normal(0, 3), "flag": True})
+    assert (outputs["total"].tolist(), outputs["count"], outputs["rows"].shape) == ([0, 0, 0], 0, (0, 3))
+
+
+def test_a_condition_that_fails_one_step_early_is_honoured(backend):
+    model = loop(f"{SUM} ahead = Add(after, one) go = Less(ahead, t)")
+    assert_matches_runtime(model, backend, *LENGTHS)
+
+
+def test_a_loop_stops_when_its_data_says_so(backend):
+    steps = [{"T": 6, "x": np.full((6, 3), size), "flag": flag} for size in (0.1, 0.4, 2) for flag in (True, False)]
+    assert_matches_runtime(loop(WHILE_SMALL, condition="flag"), backend, *steps)
+
+
+@pytest.mark.parametrize("options", [{"outputs": "rows", "scanned": "row"}, {"condition": '""'}])
+def test_stopping_early_fails_the_run_where_it_has_no_one_meaning(options, backend):
+    model = assert_matches_runtime(loop(WHILE_SMALL, **options), backend, {"x": np.full((3, 3), 0.4)})
+    with pytest.raises(lstmc.Error, match="stops before its trip count"):
+        model.run({"x": np.full((4, 3), 0.4), "flag": True})
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        "j = Sub(t, after) row = Gather(x, j)",
+        "a = Unsqueeze(i, first) b = Unsqueeze(after, first) s = Slice(x, a, b, first) row = Squeeze(s, first)",
+    ],
+)
+def test_other_ways_to_index_by_the_counter(row, backend):
+    model = loop(f"{row} next = Add(sum, row) go = Identity(going)", outputs="rows", scanned="next")
+    assert_matches_runtime(model, backend, *LENGTHS)
+
+
+def test_a_gather_past_the_end_is_not_turned_into_a_scanned_input(backend):
+    model = lstmc.compile(loop("row = Gather(x, after) next = Add(sum, row) go = Identity(going)"), backend=backend)
+    with pytest.raises(lstmc.Error, match="index is out of range"):
+        model.run({"x": normal(4, 3), "flag": True})
+
+
+@pytest.mark.parametrize("trips", ['""', "forever"])
+def test_a_loop_needs_a_bound(trips):
+    with pytest.raises(lstmc.Error, match="no bound on its trip count"):
+        lstmc.load(loop(WHILE_SMALL, trips=trips))
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [("0, 0", 1), ("1, 1", 0), ("1, 1", 1), ("0, 1", 0)])
+def test_scan_axes_and_directions(inputs, outputs, backend):
+    text = f"""(float[3] s, float[3, T] x, float[T, 3] z) => (float[3] last, float[3, T] y) {{
+        last, y = Scan(s, x, z) <num_scan_inputs=2, scan_input_axes=[1, 0], scan_input_directions=[{inputs}],
+            scan_output_axes=[1], scan_output_directions=[{outputs}],
+            body = step (float[3] h, float[3] a, float[3] b) => (float[3] next, float[3] out) {{
+                m = Mul(h, a) next = Add(m, b) out = Tanh(next)
+            }}>
+    }}"""
+    assert_matches_runtime(model_of(text), backend, *LENGTHS)
+
+
+def branching(otherwise):
+    return model_of(f"""(float[3] x, int64[3] i) => (y) <float zero = {{0}}> {{
+        total = ReduceSum<keepdims=0>(x)
+        positive = Greater(total, zero)
+        y = If(positive) <then_branch = a () => (p) {{ p = Tanh(x) }}, else_branch = b () => (q) {{ q = {otherwise} }}>
+    }}""")
+
+
+def test_a_condition_on_data_selects_between_harmless_branches(backend):
+    assert_matches_runtime(branching("Neg(x)"), backend, {"x": [1, 2, 3]}, {"x": [1, 2, -4]})
+
+
+@pytest.mark.parametrize("otherwise", ["Gather(x, i)", "Concat<axis=0>(x, x)"])
+def test_branches_that_can_fail_or_that_differ_in_shape_need_a_known_condition(otherwise):
+    with pytest.raises(lstmc.Error, match=r"If node 'y': the condition .* --constant x=VALUE"):
+        lstmc.load(branching(otherwise))
