@@ -58,10 +58,8 @@ def test_a_chain_of_calls_becomes_a_scan():
         }"""
     after = """
         func @main(%w: float32[2], %h0: float32[2], %a: float32[2], %b: float32[2], %c: float32[2]) {
-          %0 = reshape %a {shape=[1, 2]}
-          %1 = reshape %b {shape=[1, 2]}
-          %2 = reshape %c {shape=[1, 2]}
-          %xs = concat %0, %1, %2 {axis=0}
+          %joined = concat %a, %b, %c {axis=0}
+          %xs = reshape %joined {shape=[3, 2]}
           %h3 = scan %w, %h0, %xs {consts=1, carries=1} body(%w: float32[2], %h: float32[2], %x: float32[2]) {
             %next = call @step %w, %h, %x
             return %next

@@ -54,7 +54,7 @@ class Copies:
         for kinship, group in groupby(values, self._kinship):
             members = list(group)
             whole = self._at_once(members, depth) if kinship and depth and len(members) > 1 else None
-            parts += [whole] if whole else [self.b.expand_dims(self.get(value), 0) for value in members]
+            parts.append(whole or self._one_by_one(members))
         return self.b.concat(parts)
 
     def concat(self, values: Sequence[Value], axis: int) -> Value:
@@ -68,6 +68,12 @@ class Copies:
             else:
                 parts += map(self.get, members)
         return self.b.concat(parts, axis)
+
+    def _one_by_one(self, values: list[Value]) -> Value:
+        """Joined along the axis that they have, as a node for each of thousands would slow every later pass."""
+        b, shape = self.b, values[0].shape
+        joined = b.concat([b.reshape(self.get(value), shape or (1,)) for value in values])
+        return b.reshape(joined, (len(values), *shape))
 
     def _kinship(self, value: Value) -> Hashable:
         """Equal for neighbours that might be stacked in one go, and None for a value that cannot be."""
