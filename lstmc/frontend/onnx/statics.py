@@ -160,7 +160,9 @@ class Statics:
         if any(isinstance(x, _Ratio) for x in xs):
             result = self._with_ratio(op, dtype, *xs)
         elif op is ops.CAST:
-            result = _indicator(_absolute(xs[0])) if dtype == BOOL else xs[0]
+            result = 1 - self._equal(xs[0], 0) if dtype == BOOL else xs[0]
+        elif op in (ops.LT, ops.LE, ops.EQ):
+            result = self._equal(*xs) if op is ops.EQ else self._less(xs[0], xs[1] + int(op is ops.LE))
         elif op is ops.DIV and is_float(dtype):
             result = _Ratio(*xs) if isinstance(xs[1], int) and xs[1] > 0 else None
         elif op in (ops.DIV, ops.REM):
@@ -173,6 +175,15 @@ class Statics:
         if result is None or not self._fits(result.numerator if isinstance(result, _Ratio) else result, dtype):
             return None
         return result if isinstance(result, _Ratio) else self._sizes.simplify(result)
+
+    def _less(self, x: Dim, y: Dim) -> Dim:
+        if self._sizes.at_least(y, x + 1):
+            return 1
+        return 0 if self._sizes.at_least(x, y) else dims.minimum(dims.maximum(y - x, 0), 1)
+
+    def _equal(self, x: Dim, y: Dim) -> Dim:
+        below, above = self._less(x, y), self._less(y, x)
+        return 0 if 1 in (below, above) else 1 - below - above
 
     def _with_ratio(self, op: ops.Op, dtype: DType, *xs: Any) -> Dim | _Ratio | None:
         ratio, other = xs[0], xs[-1]
@@ -235,11 +246,6 @@ def _absolute(x: Dim) -> Dim:
     return dims.maximum(x, -x)
 
 
-def _indicator(x: Dim) -> Dim:
-    """1 if x is positive, else 0."""
-    return dims.minimum(dims.maximum(x, 0), 1)
-
-
 _ARITHMETIC: dict[ops.Op, Callable[..., Dim]] = {
     ops.ADD: operator.add,
     ops.SUB: operator.sub,
@@ -250,9 +256,6 @@ _ARITHMETIC: dict[ops.Op, Callable[..., Dim]] = {
     ops.MAXIMUM: dims.maximum,
     ops.FLOOR: lambda x: x,
     ops.ROUND: lambda x: x,
-    ops.LT: lambda x, y: _indicator(y - x),
-    ops.LE: lambda x, y: _indicator(y - x + 1),
-    ops.EQ: lambda x, y: 1 - _indicator(_absolute(x - y)),
     ops.SELECT: lambda condition, x, y: y + condition * (x - y),
 }
 _LOGIC: dict[ops.Op, Callable[..., Dim]] = {

@@ -9,12 +9,14 @@ from typing import Any
 from lstmc.frontend.onnx.builder import OnnxBuilder
 from lstmc.frontend.onnx.registry import operator
 from lstmc.frontend.onnx_recurrent import ATTRIBUTES, recurrent_operator
-from lstmc.ir import Builder, Kind, Module, Node, Value, ops, rewrite
+from lstmc.ir import Builder, Kind, Module, Node, Value, ops
+from lstmc.ir.rewriting import builder_for, parameters_like, replay
 
 
 def _recurrent(kind: str, b: OnnxBuilder, *inputs: Value | None, **attributes: Any) -> list[Value]:
-    # The outputs that each state reaches are not known until the whole graph is built.
-    return recurrent_operator(b, kind, inputs, attributes, state_outputs=(["?"], ["?"]))
+    # The outputs that each state reaches are not known until the whole graph is built. Those in a loop reach none.
+    placeholder = ["?"] if b is b.root else []
+    return recurrent_operator(b, kind, inputs, attributes, state_outputs=(placeholder, placeholder))
 
 
 for _kind in ATTRIBUTES:
@@ -23,7 +25,7 @@ for _kind in ATTRIBUTES:
 
 def name_carried_outputs(module: Module) -> Module:
     """Give each `carried` node the outputs that its state reaches with no computation on the way."""
-    if not any(node.op is ops.CARRIED for node in module.walk()):
+    if not any(node.op is ops.CARRIED for node in module.main.nodes):
         return module
     reached: dict[Value, set[str]] = defaultdict(set)
     for name, result in zip(module.output_names, module.main.results, strict=True):
@@ -41,4 +43,6 @@ def name_carried_outputs(module: Module) -> Module:
         outputs = sorted(reached[node.result])
         return b.apply(ops.CARRIED, outputs=outputs) if outputs else b.constant(False)
 
-    return rewrite(module, rule)
+    b = builder_for(module)
+    results = replay(b, module.main, parameters_like(b, module.main), rule)
+    return b.module(dict(zip(module.output_names, results, strict=True)))
