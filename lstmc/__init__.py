@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from lstmc.concurrency import COMPILER_LOCK
 from lstmc.errors import Error
 
 if TYPE_CHECKING:
@@ -69,7 +70,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"lstmc.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'lstmc' has no attribute {name!r}")
-    globals()[name] = getattr(importlib.import_module(f"lstmc.{_HOMES[name]}"), name)
+    with COMPILER_LOCK:
+        globals()[name] = getattr(importlib.import_module(f"lstmc.{_HOMES[name]}"), name)
     return globals()[name]
 
 

@@ -12,7 +12,7 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from lstmc.concurrency import cached_property
 from typing import Literal, TypeAlias
 
 from lstmc.errors import IRError

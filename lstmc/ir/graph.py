@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from lstmc.concurrency import cached_property
 from typing import TYPE_CHECKING, Any
 
 from lstmc.ir.dims import Shape

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from lstmc.concurrency import cached_property
 from typing import Any
 
 from lstmc.files import PathLike

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from lstmc.concurrency import cached_property
 from itertools import compress
 from typing import Any, TypeAlias
 

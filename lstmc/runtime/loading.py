@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from lstmc.concurrency import COMPILER_LOCK
 from lstmc.errors import Error
 from lstmc.files import read_bytes
 from lstmc.ir import Module
@@ -37,9 +38,10 @@ def load(
     path = Path(source) if isinstance(source, str | os.PathLike) else None
 
     if type(source).__name__ == "ModelProto" or (path and path.suffix.lower() == ".onnx"):
-        from lstmc.frontend.onnx import import_model
+        with COMPILER_LOCK:
+            from lstmc.frontend.onnx import import_model
 
-        return import_model(source, constants=constants, shapes=shapes, trainable=trainable)
+            return import_model(source, constants=constants, shapes=shapes, trainable=trainable)
 
     if trainable:
         raise Error("trainable names ONNX initializers, but this source is not an ONNX model; leave it out")
@@ -48,7 +50,8 @@ def load(
             f"a model must be a Module, a path or an onnx.ModelProto, not {type(source).__name__}; "
             "for a Python function use lstmc.jit or lstmc.trace"
         )
-    module = _read(path) if path else source
+    with COMPILER_LOCK:
+        module = _read(path) if path else source
     return specialize(module, constants=constants, shapes=shapes) if constants or shapes else module
 
 

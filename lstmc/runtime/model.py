@@ -7,7 +7,7 @@ import uuid
 import weakref
 from collections import deque
 from collections.abc import Mapping
-from functools import cached_property
+from lstmc.concurrency import COMPILER_LOCK, cached_property
 from typing import TYPE_CHECKING, Any
 
 from lstmc.errors import Error, suggestion
@@ -35,17 +35,19 @@ class Model:
         self._module, self._options = module, options
         self._identity = uuid.uuid4()
         self._signature = Signature.of(module)
-        self._executor: Executor
+        with COMPILER_LOCK:
+            self._executor = self._make_executor()
+            self._shortcut = self._executor.shortcut()
+
+    def _make_executor(self) -> Executor:
+        options = self._options
         if options.backend == "llvm":
             from lstmc.runtime.native import NativeExecutor, host_plan
 
-            self._executor = NativeExecutor(host_plan(self.optimized, options.threads), options.threads)
-        elif options.precision:
-            converted = mixed_precision(module, options.precision, accumulate=options.accumulate)
-            self._executor = InterpretingExecutor(converted)
-        else:
-            self._executor = InterpretingExecutor(module)
-        self._shortcut = self._executor.shortcut()
+            return NativeExecutor(host_plan(self.optimized, options.threads), options.threads)
+        if options.precision:
+            return InterpretingExecutor(mixed_precision(self._module, options.precision, accumulate=options.accumulate))
+        return InterpretingExecutor(self._module)
 
     @property
     def module(self) -> Module:
@@ -125,10 +127,10 @@ _latest_restored: deque[Model] = deque(maxlen=16)
 
 
 def _restore(identity: uuid.UUID, source: bytes) -> Model:
-    model = _by_identity.get(identity)
-    if model is None:
-        model = Model(*pickle.loads(source))
-        model._identity = identity
-        model = _by_identity.setdefault(identity, model)
-        _latest_restored.append(model)
+    with COMPILER_LOCK:
+        model = _by_identity.get(identity)
+        if model is None:
+            model = _by_identity[identity] = Model(*pickle.loads(source))
+            model._identity = identity
+            _latest_restored.append(model)
     return model

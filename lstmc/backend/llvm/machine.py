@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from llvmlite import binding, ir
 from llvmlite.binding.newpassmanagers import NewPassManager
 
-from lstmc.backend.llvm.lock import LLVM_LOCK
+from lstmc.concurrency import COMPILER_LOCK
 from lstmc.backend.llvm.targets import host_target
 from lstmc.backend.target import Target
 
@@ -85,19 +85,19 @@ _in_use = False
 def _discard(resources: ExitStack) -> None:
     """The collector calls this from any thread at any point, so it neither waits for LLVM nor re-enters it."""
     _discarded.append(resources)
-    if LLVM_LOCK.acquire(blocking=False):
+    if COMPILER_LOCK.acquire(blocking=False):
         try:
             with _using_llvm():
                 pass
         finally:
-            LLVM_LOCK.release()
+            COMPILER_LOCK.release()
 
 
 @contextmanager
 def _using_llvm() -> Iterator[None]:
     """The outermost use also frees the libraries that were dropped in the meantime."""
     global _in_use
-    with LLVM_LOCK:
+    with COMPILER_LOCK:
         nested = _in_use
         try:
             _in_use = True

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from llvmlite import binding
 
-from lstmc.backend.llvm.lock import LLVM_LOCK
+from lstmc.concurrency import COMPILER_LOCK
 from lstmc.backend.target import Target
 from lstmc.errors import Error, suggestion
 
@@ -70,7 +70,7 @@ _SYSTEMS = {
 
 @functools.cache
 def host_target() -> Target:
-    with LLVM_LOCK:
+    with COMPILER_LOCK:
         triple, cpu, has = binding.get_process_triple(), binding.get_host_cpu_name(), binding.get_host_cpu_features()
     architecture = _ARCHITECTURES.get(triple.partition("-")[0])
     if architecture is None:
