@@ -12,9 +12,9 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from lstmc.concurrency import cached_property
 from typing import Literal, TypeAlias
 
+from lstmc.concurrency import cached_property
 from lstmc.errors import IRError
 from lstmc.limits import MAX_SIZE_TEXT
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from lstmc.concurrency import cached_property
 from typing import TYPE_CHECKING, Any
 
+from lstmc.concurrency import cached_property
 from lstmc.ir.dims import Shape
 from lstmc.ir.types import Array, DType, TensorType
 

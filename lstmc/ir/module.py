@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from lstmc.concurrency import cached_property
 from typing import Any
 
+from lstmc.concurrency import cached_property
 from lstmc.files import PathLike
 from lstmc.ir import dims
 from lstmc.ir.graph import Function, Node

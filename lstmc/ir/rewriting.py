@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from types import MappingProxyType
 from typing import TypeAlias
 
 from lstmc.errors import IRError
@@ -21,16 +23,34 @@ def rewrite(module: Module, rule: Rule) -> Module:
     """A module in which each node is replaced by what `rule(builder, node, operands)` returns.
 
     `operands` are the node's operands as already rewritten, so their producers show the new graph. The rule
-    returns one value for each result, of the same type, or None to keep the node. Bodies are rewritten
-    before the nodes that run them. Nodes that fall out of use stay until `dce`.
+    returns one value for each result, of the same type, or None to keep the node. Nodes that fall out of use
+    stay until `dce`.
+
+    The rule sees the module's own nodes and values, so they can be looked up in a table made beforehand. Only
+    a node that runs a body is a stand-in: it has the same operands and results, and the body already rewritten.
     """
-    return transform(module, lambda b, function, arguments: replay(b, function, arguments, rule))
+    b = builder_for(module)
+    done: dict[Function, Function] = {}
+
+    def entering(builder: Builder, node: Node, operands: list[Value]) -> Value | Sequence[Value] | None:
+        if node.body is None:
+            return rule(builder, node, operands)
+        if node.body not in done:
+            inner = b.detached()
+            results = replay(inner, node.body, parameters_like(inner, node.body), entering)
+            done[node.body] = inner.function(results, node.body.name)
+        stand_in = replace(node, attrs=MappingProxyType({**node.attrs, "body": done[node.body]}))
+        replacement = rule(builder, stand_in, list(operands))
+        return builder.copy(node, operands, body=stand_in.body) if replacement is None else replacement
+
+    results = replay(b, module.main, parameters_like(b, module.main), entering)
+    return b.module(dict(zip(module.output_names, results, strict=True)))
 
 
 def transform(module: Module, rebuild: Transform) -> Module:
     """Rebuild each function with its signature kept, innermost first, for passes that need a whole function.
 
-    The function that `rebuild` sees already runs rebuilt bodies.
+    The function that `rebuild` sees is a copy that already runs rebuilt bodies.
     """
     b = builder_for(module)
     done: dict[Function, Function] = {}

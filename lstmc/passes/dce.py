@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from lstmc.concurrency import cached_property
 from itertools import compress
 from typing import Any, TypeAlias
 
+from lstmc.concurrency import cached_property
 from lstmc.ir import Builder, Function, Module, Node, Value, ops
 from lstmc.ir.rewriting import builder_for, parameters_like
 from lstmc.ir.structure import function_key

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from lstmc.concurrency import cached_property
 from typing import Any
 
+from lstmc.concurrency import cached_property
 from lstmc.errors import IRError
 from lstmc.ir import Builder, Function, Kind, Module, Node, TensorType, Value, ops, rewrite
 from lstmc.ir.dims import Dim

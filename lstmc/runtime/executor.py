@@ -31,12 +31,16 @@ class Executor(Protocol):
 class InterpretingExecutor:
     def __init__(self, module: Module) -> None:
         self._module = module
+        types = (result.type for node in module.walk() for result in node.results)
+        self._symbolic_types = list(dict.fromkeys(tensor for tensor in types if not tensor.is_static))
 
     def execute(
         self, inputs: Mapping[str, Array], sizes: Mapping[str, int], calls: int, carry: Mapping[str, str]
     ) -> dict[str, Array]:
         module, carried = self._module, set(carry.values())
         evaluator = Evaluator(sizes, carried)
+        for tensor in self._symbolic_types:
+            evaluator.shape(tensor)  # refuses a size over the limit before anything is allocated
         state = {name: inputs[name] for name in carry}
         history = []
         for call in range(calls):

@@ -7,9 +7,9 @@ import uuid
 import weakref
 from collections import deque
 from collections.abc import Mapping
-from lstmc.concurrency import COMPILER_LOCK, cached_property
 from typing import TYPE_CHECKING, Any
 
+from lstmc.concurrency import COMPILER_LOCK, cached_property
 from lstmc.errors import Error, suggestion
 from lstmc.files import PathLike
 from lstmc.ir import Module, TensorType

@@ -11,9 +11,9 @@ from contextlib import ExitStack, contextmanager
 from llvmlite import binding, ir
 from llvmlite.binding.newpassmanagers import NewPassManager
 
-from lstmc.concurrency import COMPILER_LOCK
 from lstmc.backend.llvm.targets import host_target
 from lstmc.backend.target import Target
+from lstmc.concurrency import COMPILER_LOCK
 
 _DEFINITION = re.compile(r"^define .*\)", re.MULTILINE)
 

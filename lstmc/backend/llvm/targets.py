@@ -14,8 +14,8 @@ from pathlib import Path
 
 from llvmlite import binding
 
-from lstmc.concurrency import COMPILER_LOCK
 from lstmc.backend.target import Target
+from lstmc.concurrency import COMPILER_LOCK
 from lstmc.errors import Error, suggestion
 
 _SSE2 = frozenset({"sse", "sse2"})

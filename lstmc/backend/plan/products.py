@@ -11,7 +11,7 @@ from lstmc.backend.plan import tiles
 from lstmc.backend.plan.block import Block
 from lstmc.backend.plan.formula import Formula
 from lstmc.backend.plan.kernels import Product, copy
-from lstmc.backend.plan.views import Buffer, Space, View
+from lstmc.backend.plan.views import Buffer, Space, View, is_at_most
 from lstmc.backend.target import Target
 from lstmc.ir import dims
 from lstmc.ir.dims import Dim
@@ -47,11 +47,13 @@ class ProductPlanner:
             left = block.dense_copy(left, origin, computation_dtype(left.dtype))
         lanes, rows, columns = self.target.lanes(left.dtype), dims.product(left.shape[:-1]), right.shape[1]
         vectors = -(-columns // lanes) if isinstance(columns, int) else None
-        panels = self._panels(block, right, tiles.panel_vectors(self.target, rows, vectors) * lanes, rows, origin)
+        panels = self._panels(block, right, tiles.panel_vectors(self.target, vectors) * lanes, rows, origin)
         kernel = Product(reads=(left, panels, *extras), writes=writes, epilogue=epilogue, lanes=lanes, origin=origin)
-        fits_l1 = isinstance(kernel.weight_bytes, int) and kernel.weight_bytes <= self.target.l1_bytes
         is_repeated = block.outermost_for(right) is not block
-        block.add(replace(kernel, sweep=block.index) if is_repeated and not fits_l1 else kernel)
+        if not is_at_most(kernel.weight_bytes, self.target.l1_bytes):
+            stays_in_l2 = is_repeated and is_at_most(kernel.weight_bytes, self.target.l2_bytes // 2)
+            kernel = replace(kernel, sweep=block.index if is_repeated else 0, prefetch=not stays_in_l2)
+        block.add(kernel)
 
     def _panels(self, block: Block, matrix: View, width: int, rows: Dim, origin: str) -> View:
         """`matrix`, which is [K, N], as [panels, K, width]."""

@@ -6,10 +6,9 @@ from dataclasses import replace
 
 from lstmc.backend.plan import tiles
 from lstmc.backend.plan.kernels import Indexed, Kernel, Map, Product, Reduce
-from lstmc.backend.plan.views import View, merge_axes
+from lstmc.backend.plan.views import View, is_at_most, merge_axes
 from lstmc.backend.target import Target
 from lstmc.ir import dims
-from lstmc.ir.dims import Dim
 
 # Below this much `Kernel.work`, handing a share to another core costs more than it saves.
 LEAST_SHARED_WORK = 100_000
@@ -22,8 +21,7 @@ _LONG_FORMULA = 12
 
 
 def schedule(kernel: Kernel, target: Target, *, threaded: bool) -> Kernel:
-    is_small = isinstance(kernel.work, int) and kernel.work < LEAST_SHARED_WORK
-    shared = threaded and not is_small
+    shared = threaded and not is_at_most(kernel.work, LEAST_SHARED_WORK - 1)
     if isinstance(kernel, Product):
         return _product(replace(kernel, shared=shared), target)
     if isinstance(kernel, Reduce):
@@ -72,7 +70,11 @@ def _product(kernel: Product, target: Target) -> Product:
     block_rows = dims.maximum(target.l2_bytes // 4 // row_bytes, 4 * tiles.TALLEST)
     is_one_block = isinstance(rows, int) and isinstance(block_rows, int) and rows <= block_rows
     # A core that takes rows reads all the weights, which is free only if they stay in its cache.
-    share_rows = kernel.shared and _at_most(kernel.weight_bytes, target.l2_bytes // 4) and not _at_most(rows, 11)
+    share_rows = (
+        kernel.shared
+        and is_at_most(kernel.weight_bytes, target.l2_bytes // 4)
+        and not is_at_most(rows, 2 * tiles.TALLEST - 1)
+    )
     known_rows = rows if isinstance(rows, int) and is_one_block and not share_rows else None
     vectors = -(-columns // kernel.lanes) if isinstance(columns, int) else None
     return replace(
@@ -92,7 +94,3 @@ def _cost_of_vectors(views: list[View], axis: int, lanes: int) -> float:
 
 def _with_an_axis(views: list[View]) -> list[View]:
     return [view if view.shape else view.broadcast((1,)) for view in views]
-
-
-def _at_most(size: Dim, limit: int) -> bool:
-    return isinstance(size, int) and size <= limit

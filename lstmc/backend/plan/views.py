@@ -42,6 +42,11 @@ def local_symbol(name: str) -> Dim:
     return dims.from_atom(f"${name}")
 
 
+def is_at_most(size: Dim, limit: int) -> bool:
+    """A symbolic size is taken to be large."""
+    return isinstance(size, int) and size <= limit
+
+
 def row_major_strides(shape: Shape) -> Shape:
     return tuple(dims.product(shape[axis + 1 :]) for axis in range(len(shape)))
 

@@ -21,6 +21,10 @@ from lstmc.backend.llvm.vector import Vector, constant_vector, multiply_add
 from lstmc.backend.plan.kernels import Product, Tiling
 from lstmc.backend.plan.tiles import TALLEST
 
+EXP = {}
+_LINE_BYTES = 64
+_PREFETCH_DISTANCE = 8  # in steps of k
+
 
 def emit_product(f: Frame, kernel: Product) -> None:
     _ProductEmitter(f, kernel).emit()
@@ -34,6 +38,7 @@ class _ProductEmitter:
         width = kernel.reads[1].shape[-1]
         assert isinstance(width, int)
         self.panel_vectors = width // kernel.lanes
+        self.vectors_per_line = min(self.panel_vectors, max(1, _LINE_BYTES // (self.lanes * self.right.dtype.itemsize)))
         # The share of the columns that this thread takes, as `part` of `parts`.
         self.part, self.parts = f.part, f.parts
 
@@ -82,6 +87,10 @@ class _ProductEmitter:
         rows = [self._at_row([self.left, *self.others], first_row + row) for row in range(height)]
         vectors = strip_vectors if columns is None else -(-columns // lanes)
         weights = [self._at_vector(strip, strip_vectors, vector) for vector in range(vectors)]
+        if EXP.get("epi") and height > 4:
+            for _, *others in rows:
+                for c in others[EXP["epi"]]:
+                    f.prefetch(c.along(-1, strip * strip_vectors * lanes))
         sums = self._sums([left for left, *_ in rows], weights)
 
         extras = len(self.kernel.reads) - 2
@@ -107,6 +116,9 @@ class _ProductEmitter:
         if len(rows) <= len(columns):
             pairs.sort(key=lambda pair: pair[::-1])
         with f.folding(sums, self.depth) as (k, _):
+            if self.kernel.prefetch:
+                for cursor in columns[:: self.vectors_per_line]:
+                    f.prefetch(cursor.along(1, k + _PREFETCH_DISTANCE))
             factors: dict[int, Vector] = {}
             weights: dict[int, Vector] = {}
             for row, column in pairs:

@@ -1,0 +1,85 @@
+"""Native code against guard pages: one byte read or written beyond any buffer ends the process."""
+
+import ctypes
+import mmap
+
+import numpy as np
+import pytest
+
+import lstmc
+from lstmc.backend.llvm.jit import NativeCode
+from lstmc.backend.llvm.targets import host_target, resolve_target
+from lstmc.backend.plan.planner import make_plan
+from lstmc.ir.evaluate import Evaluator
+from lstmc.ir.signature import Signature
+from lstmc.passes.pipeline import optimize
+from tests.cases import Case, case_names
+from tests.layers import assert_identical, random_floats, recurrent_layer
+from tests.random_graphs import random_graph
+
+
+def guarded(content, at_end):
+    """A copy that touches an inaccessible page with its last byte, or with its first."""
+    page = mmap.PAGESIZE
+    room = -(-content.nbytes // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
+    for guard in (0, page + room):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + guard), ctypes.c_size_t(page), 0) == 0
+    start = page + (room - content.nbytes) * at_end
+    copy = memory[start : start + content.nbytes].view(content.dtype).reshape(content.shape)
+    copy[...] = content
+    return copy
+
+
+def filled(shape, dtype, byte):
+    return np.full(int(np.prod(shape)) * np.dtype(dtype).itemsize, byte, np.uint8).view(dtype).reshape(shape)
+
+
+def run_guarded(module, calls, target=None, precision=None):
+    """Outputs and workspace start as NaN (all bits set) and then as zero, so stale content would show."""
+    plan = make_plan(optimize(module, precision), target or host_target())
+    code, results = NativeCode(plan), []
+    for inputs in calls:
+        arrays, sizes = Signature.of(module).bind(inputs)
+        parameters = [sizes[name] for name in plan.module.symbols] + [0] * len(plan.flags)
+        runs = []
+        for at_end, byte in ((True, 0xFF), (False, 0)):
+            code.weights = guarded(code.weights, at_end)
+            arguments = [guarded(array, at_end) for array in arrays.values()]
+            outputs = {
+                name: guarded(filled(Evaluator(sizes).shape(tensor), tensor.dtype, byte), at_end)
+                for name, tensor in module.outputs.items()
+            }
+            workspace = guarded(filled((code.workspace_size(parameters),), np.uint8, byte), at_end)
+            pointers = [array.ctypes.data for array in (*arguments, *outputs.values())]
+            status = code.repeat(1, pointers, [0] * len(pointers), [], parameters, workspace, 0)
+            assert [a.tobytes() for a in arguments] == [a.tobytes() for a in arrays.values()]
+            runs.append((status, [array.tobytes() for array in outputs.values() if status == 0]))
+        assert runs[0] == runs[1]
+        results.append(outputs)
+    return results
+
+
+@pytest.mark.parametrize("precision", [None, "float16", "float64"])
+@pytest.mark.parametrize(("op", "hidden"), [("LSTM", 1), ("LSTM", 33), ("GRU", 7)])
+def test_layers_of_odd_sizes(op, hidden, precision):
+    module = lstmc.load(recurrent_layer(op, features=3, hidden=hidden, direction="bidirectional"))
+    calls = [{"x": random_floats(steps, batch, 3)} for steps, batch in [(0, 2), (2, 0), (1, 1), (3, 5), (70, 7)]]
+    model = lstmc.compile(module, precision=precision)
+    for inputs, outputs in zip(calls, run_guarded(module, calls, precision=precision), strict=True):
+        assert_identical(outputs, model.run(inputs))
+
+
+@pytest.mark.parametrize("name", case_names("exports", "models"))
+def test_real_models(name):
+    case = Case(name)
+    (outputs,) = run_guarded(lstmc.load(case.model, **case.options), [case.arrays("inputs")])
+    case.assert_matches(outputs)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_graphs(seed):
+    """Every other one is compiled for the oldest CPU of this family, which has other vector widths."""
+    graph = random_graph(seed)
+    oldest = resolve_target(host_target().triple, "x86-64") if host_target().is_x86 and seed % 2 else None
+    assert len(run_guarded(graph.module, graph.calls, oldest)) == len(graph.calls)

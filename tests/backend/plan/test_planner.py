@@ -1,0 +1,136 @@
+import numpy as np
+import pytest
+
+import lstmc
+from lstmc.backend.llvm.jit import NativeCode
+from lstmc.backend.llvm.targets import host_target, resolve_target
+from lstmc.backend.plan import tiles
+from lstmc.backend.plan.kernels import Loop, Map, Product, kernels_in
+from lstmc.backend.plan.planner import make_plan
+from lstmc.backend.plan.views import Space
+from lstmc.passes.pipeline import optimize
+from tests.cases import Case
+from tests.layers import assert_close, random_floats, recurrent_layer
+
+AVX2 = resolve_target("x86_64-linux-gnu", "x86-64-v3")
+
+
+def plan_of(source, target=AVX2, precision=None, **options):
+    module = lstmc.parse(source) if isinstance(source, str) else lstmc.load(source)
+    return make_plan(optimize(module, precision), target, **options)
+
+
+def innermost_loop(steps):
+    loop = next(step for step in steps if isinstance(step, Loop))
+    return innermost_loop(loop.body) if any(isinstance(step, Loop) for step in loop.body) else loop
+
+
+def is_copy(kernel):
+    return isinstance(kernel, Map) and not kernel.formula.instructions
+
+
+@pytest.mark.parametrize(("op", "attributes"), [("LSTM", {}), ("GRU", {"linear_before_reset": 1})])
+def test_a_step_is_one_product_and_one_map_that_writes_the_output(op, attributes):
+    product, gates = innermost_loop(plan_of(recurrent_layer(op, hidden=64, **attributes)).steps).body
+    assert isinstance(product, Product)
+    assert Space.OUTPUT in [view.buffer.space for view in gates.writes]
+    assert product.reads[0].buffer in [view.buffer for view in gates.writes]
+
+
+@pytest.mark.parametrize("name", ["models/dtln_2", "models/silero"])
+def test_written_out_cells_get_the_kernels_of_a_recurrent_node(name):
+    case = Case(name)
+    kernels = list(kernels_in(plan_of(lstmc.load(case.model, **case.options)).steps))
+    cells = [k for k in kernels if isinstance(k, Map) and "tanh" in k.formula.operations]
+    assert cells
+    for cell in cells:
+        assert [cell.formula.operations.count(op) for op in ("sigmoid", "tanh")] == [3, 2]
+    assert all(k.reads[1].buffer.space is Space.WEIGHTS for k in kernels if isinstance(k, Product))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"direction": "bidirectional"},
+        {"lengths": True},
+        {"layout": 1},
+        {"layout": 1, "lengths": True},
+        {"op": "GRU"},
+    ],
+    ids=str,
+)
+def test_the_workspace_does_not_grow_with_the_length(options):
+    plan = plan_of(recurrent_layer(hidden=32, **options), host_target())
+    code = NativeCode(plan)
+    sizes = [code.workspace_size([{"T": steps, "B": 4}[name] for name in plan.module.symbols]) for steps in (10, 10**6)]
+    assert sizes[0] == sizes[1] < 100_000
+
+
+def test_the_plan_is_the_same_length_for_any_number_of_steps():
+    counts = [len(list(kernels_in(plan_of(recurrent_layer(steps=steps, batch=1)).steps))) for steps in (10, 10_000)]
+    assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("as_constants", [True, False])
+def test_many_inputs_are_copied_by_a_loop(as_constants):
+    module, params = lstmc.workloads.unrolled_lstm(200, 4)
+    plan = plan_of(lstmc.load(module, constants=params if as_constants else None))
+    assert len(list(kernels_in(plan.steps))) < 30
+
+
+def test_narrow_weights_stay_narrow():
+    layer = recurrent_layer(features=64, hidden=64)
+    assert plan_of(layer, precision="float16").weights.size < 0.51 * plan_of(layer).weights.size
+
+
+def test_parts_of_a_concatenation_are_written_in_place():
+    plan = plan_of("""
+        func @main(%x: float32[T, 8], %y: float32[T, 3]) {
+          %a = tanh %x
+          %b = exp %y
+          %c = concat %a, %b {axis=1}
+          return c = %c
+        }""")
+    assert not plan.slots
+    assert not any(map(is_copy, kernels_in(plan.steps)))
+
+
+def test_run_time_weights_are_packed_once_outside_the_loop():
+    plan = plan_of(lstmc.load(recurrent_layer(hidden=32), trainable=["R"]))
+    assert not any(map(is_copy, innermost_loop(plan.steps).body))
+
+
+def test_carries_that_swap_are_not_updated_in_place():
+    module = lstmc.parse("""
+        func @main(%a: float32[9], %b: float32[9], %x: float32[T, 9]) {
+          %p, %q, %y = scan %a, %b, %x {carries=2} body(%a: float32[9], %b: float32[9], %x: float32[9]) {
+            %back = slice %a {axis=0, start=8, size=9, step=-1}
+            %sum = add %back, %x
+            return %b, %sum, %a
+          }
+          return p = %p, q = %q, y = %y
+        }""")
+    inputs = {"a": random_floats(9), "b": random_floats(9, seed=1), "x": random_floats(5, 9)}
+    a, b, rows = inputs["a"], inputs["b"], []
+    for x in inputs["x"]:
+        rows.append(a)
+        a, b = b, a[::-1] + x
+    assert_close(lstmc.compile(module).run(inputs), {"p": a, "q": b, "y": np.stack(rows)})
+
+
+def test_small_work_is_not_shared():
+    assert not any(k.shared for k in kernels_in(plan_of(recurrent_layer(steps=3, batch=1), threaded=True).steps))
+    large = plan_of(recurrent_layer(steps=3, batch=1, hidden=256), threaded=True)
+    assert any(kernel.shared for kernel in kernels_in(large.steps))
+
+
+@pytest.mark.parametrize(
+    ("triple", "cpu"),
+    [("x86_64-linux-gnu", cpu) for cpu in ("x86-64", "x86-64-v3", "x86-64-v4")] + [("aarch64-linux-gnu", None)],
+)
+def test_tiles_fill_the_registers_without_exceeding_them(triple, cpu):
+    target = resolve_target(triple, cpu)
+    for tiling in tiles.tilings(target, None, 96, tiles.panel_vectors(target, 96)):
+        height = max(tiling.heights)
+        assert 8 <= height * tiling.vectors < target.vector_registers - min(height, tiling.vectors)

@@ -1,0 +1,184 @@
+import pickle
+import sys
+
+import numpy as np
+import pytest
+
+import lstmc
+from tests.layers import assert_close, assert_identical, onnx_runtime, random_floats, recurrent_layer
+
+LAYER = recurrent_layer(features=4, state=True, lengths=True)
+
+
+@pytest.fixture(scope="module", params=["llvm", "interpreter"])
+def model(request):
+    return lstmc.compile(LAYER, backend=request.param)
+
+
+@pytest.fixture
+def inputs():
+    state = {"h": random_floats(1, 3, 7, seed=1), "c": random_floats(1, 3, 7, seed=2)}
+    return {"x": random_floats(6, 3, 4), "lengths": np.array([6, 2, 4], "int32"), **state}
+
+
+def unaligned(array):
+    copy = np.zeros(array.nbytes + 1, "uint8")[1:].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def read_only(array):
+    return np.frombuffer(array.tobytes(), array.dtype).reshape(array.shape)
+
+
+FORMS = {
+    "strided": lambda a: np.repeat(a, 2, axis=-1)[..., ::2],
+    "fortran": np.asfortranarray,
+    "reversed": lambda a: a[..., ::-1].copy()[..., ::-1],
+    "unaligned": unaligned,
+    "read-only": read_only,
+    "byte-swapped": lambda a: a.astype(a.dtype.newbyteorder()),
+    "list": lambda a: a.tolist(),
+    "wider": lambda a: a.astype(f"{a.dtype.kind}8"),
+    "unpickled": lambda a: pickle.loads(pickle.dumps(a)),
+    "subclass": np.ma.array,
+    "tensor": lambda a: pytest.importorskip("torch").tensor(a, requires_grad=a.dtype.kind == "f"),
+}
+
+
+def test_it_agrees_with_onnx_runtime(model, inputs):
+    assert_close(model.run(inputs), onnx_runtime(LAYER, inputs))
+    assert model.inputs["x"] == lstmc.TensorType(("T", "B", 4), "float32")
+    assert model.outputs["y"].shape == ("T", 1, "B", 7)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_any_form_of_an_array_gives_the_clean_result(model, inputs, form):
+    assert_identical(model.run({name: FORMS[form](array) for name, array in inputs.items()}), model.run(inputs))
+
+
+def test_a_broadcast_array(model, inputs):
+    stretched = np.broadcast_to(inputs["x"][0], inputs["x"].shape)
+    assert_identical(model.run({**inputs, "x": stretched}), model.run({**inputs, "x": stretched.copy()}))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"x": random_floats(6, 3, 5)}, r"input 'x' has shape \[6, 3, 5\], but the model takes \[T, B, 4\]"),
+        ({"x": random_floats(6, 12)}, r"input 'x' has shape \[6, 12\]"),
+        ({"h": random_floats(1, 2, 7)}, r"input 'h' has shape .* with B = 3 from input 'x'"),
+        ({"lengths": np.array([1.0, 2, 3])}, "'lengths' has dtype float64, but the model takes int32"),
+        ({"lengths": np.array([1, 2, 2**40])}, "does not fit"),
+        ({"lengths": np.array([1, 7, 2], "int32")}, "length"),
+        ({"lengths": np.array([1, -1, 2], "int32")}, "length"),
+        ({"x": np.zeros((6, 3, 4), complex)}, "complex128"),
+        ({"x": np.zeros((6, 3, 4), object)}, "object"),
+        ({"x": np.zeros((6, 3, 4), "int32")}, "int32, but the model takes float32"),
+        ({"x": None}, "'x'"),
+        ({"lenghts": 0}, r"no input 'lenghts' \(did you mean 'lengths'\?\)"),
+        ({3: 0}, "no input 3"),
+    ],
+)
+def test_bad_inputs_are_refused(model, inputs, change, message):
+    with pytest.raises(lstmc.Error, match=message):
+        model.run({**inputs, **change})
+
+
+def test_missing_inputs_and_a_bare_array_are_refused(model, inputs):
+    with pytest.raises(lstmc.Error, match="missing inputs 'lengths', 'h', 'c'"):
+        model.run({"x": inputs["x"]})
+    with pytest.raises(lstmc.Error, match="dict from names to arrays"):
+        model.run(inputs["x"])
+
+
+def test_inputs_and_earlier_outputs_never_change(model, inputs):
+    before, first = {name: array.copy() for name, array in inputs.items()}, model.run(inputs)
+    kept = {name: array.copy() for name, array in first.items()}
+    model.run({**inputs, "x": -inputs["x"]})
+    assert_identical(inputs, before)
+    assert_identical(first, kept)
+    assert all(array.flags.writeable and array.flags.c_contiguous for array in first.values())
+
+
+def test_an_output_that_is_an_input_or_a_constant_is_a_fresh_array(backend):
+    b = lstmc.ir.Builder()
+    x = b.input("x", lstmc.TensorType(()))
+    model = lstmc.compile(b.module({"same": x, "again": x, "fixed": b.constant([1.0, 2.0])}), backend=backend)
+    given = np.array(3, "float32")
+    for array in model.run({"x": given}).values():
+        array[...] = 0
+    assert_identical(model.run({"x": given}), {"same": given, "again": given, "fixed": np.array([1.0, 2.0])})
+    assert given == 3
+
+
+def test_the_quick_path_takes_clean_inputs_and_keeps_no_references(inputs):
+    model = lstmc.compile(LAYER)
+    failing = {**inputs, "lengths": np.array([9, 9, 9], "int32")}
+    assert_identical(model._shortcut(inputs), model._run_checked(inputs))
+    watched = [inputs, failing, *inputs.values(), np.dtype("float32")]
+    before = list(map(sys.getrefcount, watched))
+    for _ in range(100):
+        assert model._shortcut(inputs) is not None
+        assert model._shortcut(failing) is None
+    assert list(map(sys.getrefcount, watched)) == before
+
+
+@pytest.mark.parametrize("reduced", [False, True])
+def test_sizes_that_would_overflow_are_refused(backend, reduced):
+    b = lstmc.ir.Builder()
+    x = b.input("x", lstmc.TensorType(("N", 0)))
+    huge = b.broadcast(b.iota(x.shape[0]), [x.shape[0]] * 4)
+    model = lstmc.compile(b.module({"y": b.reduce_max(huge) if reduced else huge}), backend=backend)
+    assert model.run({"x": np.empty((3, 0), "float32")})["y"].max() == 2
+    for size in (2**16, 2**31 - 1, 2**40):
+        with pytest.raises(lstmc.Error, match="limit"):
+            model.run({"x": np.empty((size, 0), "float32")})
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"backend": "lvm"}, "did you mean 'llvm'"),
+        ({"threads": 0}, "positive integer"),
+        ({"threads": 1.5}, "positive integer"),
+        ({"precision": "int8"}, "precision must be one of"),
+        ({"accumulate": "float16"}, "needs a precision"),
+        ({"constants": ["x"]}, "must be a dict"),
+    ],
+)
+def test_bad_options_are_refused(options, message):
+    with pytest.raises(lstmc.Error, match=message):
+        lstmc.compile(LAYER, **options)
+
+
+def test_bad_sources_are_refused(tmp_path):
+    (tmp_path / "model.txt").write_text("weights")
+    for source, message in [(3, "not int"), (tmp_path / "absent", "no such file"), (tmp_path / "model.txt", r"\.onnx")]:
+        with pytest.raises(lstmc.Error, match=message):
+            lstmc.compile(source)
+
+
+def test_each_stage_dumps(model):
+    marks = {"graph": "scan", "optimized": "fused", "plan": "product", "llvm": "define", "asm": "ret"}
+    for stage, mark in marks.items():
+        assert mark in model.dump(stage)
+    with pytest.raises(lstmc.Error, match="did you mean 'optimized'"):
+        model.dump("optimised")
+
+
+def test_the_profile_counts_each_kernels_work(inputs):
+    products = [k for k in lstmc.compile(LAYER).profile(inputs, seconds=0) if k.description.startswith("product")]
+    assert [(k.calls, k.flops) for k in products] == [(1, 2 * 18 * 4 * 28), (6, 2 * 18 * 7 * 28)]
+    assert all("layer" in k.origin and k.seconds >= 0 for k in products)
+
+
+def test_a_pickled_model_compiles_once_in_a_process(inputs):
+    model = lstmc.compile(LAYER, precision="float16")
+    pickled, expected = pickle.dumps(model), model.run(inputs)
+    del model
+    restored = pickle.loads(pickled)
+    assert_identical(restored.run(inputs), expected)
+    identity = id(restored)
+    del restored
+    assert id(pickle.loads(pickled)) == identity

@@ -1,0 +1,109 @@
+"""What only a whole process can show: forks, exit, idle workers and memory. Each scenario runs in its own."""
+
+import subprocess
+import sys
+import textwrap
+
+from tests.cases import ROOT
+
+PRELUDE = """
+import gc, multiprocessing, os, subprocess, threading, time
+import numpy as np
+import lstmc
+from lstmc.runtime import native
+from tests.layers import assert_identical, random_floats, recurrent_layer
+
+native.usable_cores = lambda: 2
+model = lstmc.compile(recurrent_layer(hidden=256, batch=1))
+inputs = {"x": random_floats(50, 1, 5)}
+expected = model.run(inputs)
+
+def compile_small():
+    return lstmc.compile(recurrent_layer("RNN", steps=2, batch=1, hidden=3, state=True))
+
+def in_background(work):
+    def repeat():
+        while True:
+            work()
+    threading.Thread(target=repeat, daemon=True).start()
+
+def resident_kilobytes():
+    gc.collect()
+    return int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(os.getpid())]))
+"""
+
+
+def run(scenario):
+    program = PRELUDE + textwrap.dedent(scenario)
+    done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_fork_after_use_and_during_other_threads_work():
+    output = run("""
+        in_background(compile_small)
+        in_background(lambda: model.run(inputs))
+        def child():
+            assert_identical(model.run(inputs), expected)
+            assert_identical(lstmc.compile(model.module).run(inputs), expected)
+        for _ in range(6):
+            time.sleep(0.03)
+            process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+            process.start()
+            process.join(60)
+            print(process.exitcode)
+    """)
+    assert output.split() == ["0"] * 6
+
+
+def test_spawn_receives_a_model():
+    output = run("""
+        in_background(compile_small)
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            assert_identical(pool.apply(model.run, (inputs,)), expected)
+        print("same")
+    """)
+    assert output == "same\n"
+
+
+def test_exit_while_other_threads_run_and_compile():
+    output = run("""
+        for work in (compile_small, lambda: model.run(inputs), lambda: model.run(inputs)):
+            in_background(work)
+        time.sleep(0.3)
+        print("leaving")
+    """)
+    assert output == "leaving\n"
+
+
+def test_idle_workers_use_no_processor_time():
+    output = run("""
+        time.sleep(0.5)
+        model.run(inputs)
+        time.sleep(0.1)
+        before = time.process_time()
+        time.sleep(0.5)
+        print(time.process_time() - before)
+    """)
+    assert float(output) < 0.05
+
+
+def test_memory_stays_flat_over_compiles_and_stream_steps():
+    output = run("""
+        for _ in range(20):
+            compile_small()
+        before = resident_kilobytes()
+        for _ in range(200):
+            compile_small()
+        print((resident_kilobytes() - before) / 200)
+
+        stream, block = compile_small().stream(carry={"h": "h_n"}), {"x": random_floats(2, 1, 5)}
+        before = resident_kilobytes()
+        for _ in range(1_000_000):
+            stream.run(block)
+        print(resident_kilobytes() - before)
+    """)
+    per_compile, over_all_steps = map(float, output.split())
+    assert per_compile < 55
+    assert over_all_steps < 1000

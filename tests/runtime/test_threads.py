@@ -1,0 +1,95 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import lstmc
+from lstmc.runtime import native
+from lstmc.runtime.cores import cgroup_quotas
+from tests.layers import assert_close, assert_identical, onnx_runtime, random_floats, recurrent_layer
+
+
+@pytest.fixture
+def many_cores(monkeypatch):
+    monkeypatch.setattr(native, "usable_cores", lambda: 8)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"hidden": 203, "features": 130}, {"op": "GRU", "hidden": 70, "features": 9, "direction": "bidirectional"}],
+    ids=["columns", "rows"],
+)
+def test_results_have_the_same_bits_at_any_thread_count(many_cores, options):
+    layer = recurrent_layer(**options)
+    calls = [{"x": random_floats(steps, batch, options["features"])} for steps, batch in [(30, 1), (9, 7), (5, 101)]]
+    single = lstmc.compile(layer, threads=1)
+    assert "threads share" not in single.dump("plan")
+    for threads in (2, 3, 7):
+        model = lstmc.compile(layer, threads=threads)
+        for inputs in calls:
+            assert_identical(model.run(inputs), single.run(inputs))
+    assert "threads share" in model.dump("plan")
+    assert_close(model.run(inputs), onnx_runtime(layer, inputs))
+
+
+def test_workers_flush_denormals_as_the_caller_does(many_cores):
+    b = lstmc.ir.Builder()
+    model = lstmc.compile(b.module({"y": b.mul(b.input("x", lstmc.TensorType(("N",))), 1e-10)}), threads=4)
+    for _ in range(20):
+        assert not model.run({"x": np.full(1_000_003, 1e-30, "float32")})["y"].any()
+
+
+def test_one_model_serves_eight_threads(many_cores):
+    model = lstmc.compile(recurrent_layer(hidden=200), threads=2)
+    calls = [{"x": random_floats(5 + 4 * n, 1 + n, 5, seed=n)} for n in range(8)]
+    expected = [model.run(inputs) for inputs in calls]
+
+    def work(n):
+        for _ in range(25):
+            assert_identical(model.run(calls[n]), expected[n])
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(8)))
+
+
+def test_streams_in_threads_are_independent():
+    model = lstmc.compile(recurrent_layer("GRU", state=True))
+
+    def final_state(seed):
+        stream = model.stream(carry={"h": "h_n"})
+        for block in random_floats(200, 2, 1, 5, seed=seed):
+            stream.run({"x": block})
+        return stream.state
+
+    with ThreadPoolExecutor(8) as pool:
+        for seed, state in enumerate(pool.map(final_state, range(8))):
+            assert_identical(state, final_state(seed))
+
+
+def test_compiling_in_threads():
+    def check(hidden):
+        layer, inputs = recurrent_layer(hidden=hidden, batch=2), {"x": random_floats(4, 2, 5)}
+        assert_close(lstmc.compile(layer).run(inputs), onnx_runtime(layer, inputs))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(check, range(1, 9)))
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "quotas"),
+    [
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000"}, [2]),
+        ("0::/elsewhere", {"cpu.max": "400000 100000"}, [4]),
+        (
+            "4:cpu,cpuacct:/\n3:memory:/",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "3000\n", "cpu,cpuacct/cpu.cfs_period_us": "1000\n"},
+            [3],
+        ),
+        ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "1000"}, []),
+    ],
+)
+def test_control_group_quotas(tmp_path, membership, files, quotas):
+    for name, content in {"membership": membership, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    assert list(cgroup_quotas(tmp_path / "membership", tmp_path)) == quotas
