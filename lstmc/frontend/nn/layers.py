@@ -1,0 +1,208 @@
+"""Stacked recurrent layers with PyTorch's arguments and parameters. A layer is a description, and holds no weights."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+
+from lstmc.errors import Error
+from lstmc.frontend import cells
+from lstmc.frontend.cells import Cell, Weights
+from lstmc.frontend.nn import layouts
+from lstmc.frontend.nn.architecture import Architecture, output_size, parameter_shapes, parameter_values, suffixes
+from lstmc.frontend.nn.dropout import dropout
+from lstmc.frontend.onnx_recurrent import recurrent_operator
+from lstmc.frontend.tracing import trees
+from lstmc.frontend.tracing.frames import builder
+from lstmc.frontend.tracing.promotion import common_dtype
+from lstmc.frontend.tracing.staging import operation, value_of
+from lstmc.frontend.tracing.tracer import Tracer
+from lstmc.ir import Builder, TensorType, Value
+from lstmc.ir.dims import Dim
+from lstmc.ir.types import FLOAT32, FLOAT64, Array, DType, as_dtype, is_float, is_integer, shape_text
+
+_WEIGHT_NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
+
+
+@dataclass(frozen=True)
+class Layer(Architecture):
+    state_names: ClassVar[tuple[str, ...]] = ("h",)
+
+    def init(self, seed: int = 0, *, dtype: Any = "float32") -> dict[str, Array]:
+        """New parameters, uniform within 1 / sqrt(hidden_size) as in PyTorch."""
+        if not isinstance(seed, int | np.integer) or seed < 0 or not is_float(as_dtype(dtype)):
+            raise Error(f"init takes a seed of 0 or more and a float dtype, not {seed!r} and {dtype!r}")
+        generator, bound = np.random.default_rng(seed), self.hidden_size**-0.5
+        types = {name: TensorType(shape, dtype) for name, shape in parameter_shapes(self).items()}
+        return {name: generator.uniform(-bound, bound, t.shape).astype(t.dtype) for name, t in types.items()}  # type: ignore[arg-type]
+
+    @operation
+    def __call__(
+        self,
+        params: Mapping[str, Any],
+        x: Any,
+        state: Any = None,
+        *,
+        lengths: Any = None,
+        training: bool = False,
+        seed: Any = None,
+    ) -> tuple[Any, Any]:
+        """The last layer's output at every step, and the final state: `(h, c)` for an LSTM, else `h`.
+
+        `x` is [T, B, input], or [B, T, input] with `batch_first`, or [T, input] for one sequence. A state is
+        [layers * directions, B, size], without B for one sequence, and starts at zero unless it is given. Past a
+        row's entry in `lengths` the output is zero and the state holds. Dropout needs `training` and a `seed`.
+        """
+        b, weights = builder(), parameter_values(self, params)
+        dtype = FLOAT64 if any(w.dtype == FLOAT64 for w in weights.values()) else FLOAT32
+        y = b.cast(value_of(x, "x"), dtype)
+        if y.rank not in (2, 3) or not b.sizes.match(y.shape[-1], self.input_size):
+            wanted = f"[{'B, T' if self.batch_first else 'T, B'}, {self.input_size}]"
+            raise Error(f"x has shape {shape_text(y.shape)}, but the layer takes {wanted} or [T, {self.input_size}]")
+        batched = y.rank == 3
+        y = b.swap_axes(y, 0, int(self.batch_first)) if batched else b.expand_dims(y, 1)
+        initial = self._initial_state(b, state, y.shape[1] if batched else None, dtype)
+        mask = None if lengths is None else cells.step_mask(b, _lengths(b, lengths, batched), y)
+        key = _seed(seed) if self.dropout and self.num_layers > 1 and training else None
+
+        finals: list[list[Value]] = []
+        for depth, directions in enumerate(suffixes(self)):
+            inputs, outputs = dropout(b, y, self.dropout, key, depth) if key and depth else y, []
+            for index, suffix in enumerate(directions):
+                found = [weights.get(name + suffix) for name in _WEIGHT_NAMES]
+                cell = self._cell(b, Weights(*(w and _for_use_in(b, w, dtype) for w in found)))  # type: ignore[arg-type]
+                output, final = cells.run_cell(b, cell, inputs, initial[len(finals)], mask=mask, reverse=index == 1)
+                outputs.append(output)
+                finals.append(final)
+            y = b.concat(outputs, -1)
+
+        y = b.swap_axes(y, 0, int(self.batch_first)) if batched else b.squeeze(y, 1)
+        last = tuple(b.stack(parts) if batched else b.concat(parts) for parts in zip(*finals, strict=True))
+        return y, last if len(last) > 1 else last[0]
+
+    @operation
+    def import_weights(self, w: Any, layout: str = "cudnn") -> Any:
+        """Parameters from the layout "cudnn", "combined", "keras" or "onnx". Gradients flow back to `w`."""
+        params = layouts.lookup(self, layout).read(builder(), self, w)
+        return {name: params[name] for name in parameter_shapes(self)}
+
+    @operation
+    def export_weights(self, params: Mapping[str, Any], layout: str = "cudnn") -> Any:
+        """The parameters in one of the layouts of `import_weights`."""
+        b, weights = builder(), parameter_values(self, params)
+        dtype = common_dtype([Tracer(w) for w in weights.values()])
+        return layouts.lookup(self, layout).write(b, self, {name: b.cast(w, dtype) for name, w in weights.items()})
+
+    def _cell(self, b: Builder, weights: Weights) -> Cell:
+        raise NotImplementedError
+
+    def _initial_state(self, b: Builder, state: Any, batch: Dim | None, dtype: DType) -> list[list[Value]]:
+        """The [B, size] parts of the state, for each layer and direction."""
+        count = len(self.state_names)
+        parts = [None] * count if state is None else [state] if count == 1 else state
+        if not isinstance(parts, tuple | list) or len(parts) != count:
+            raise Error(f"the state of an {self.kind} is a pair (h, c)")
+        runs = self.num_layers * (1 + self.bidirectional)
+        columns = []
+        for name, part, size in zip(self.state_names, parts, (output_size(self), self.hidden_size), strict=False):
+            shape = (runs, size) if batch is None else (runs, batch, size)
+            row = (1 if batch is None else batch, size)
+            value = None if part is None else b.cast(value_of(part, f"the state {name}"), dtype)
+            if value and not b.sizes.match_shapes(value.shape, shape):
+                raise Error(
+                    f"the state {name} has shape {shape_text(value.shape)}, but must be {shape_text(shape)}: "
+                    f"[layers * directions, {'' if batch is None else 'batch, '}size]"
+                )
+            columns.append(
+                [b.reshape(b.index(value, 0, i), row) if value else b.full(row, 0, dtype) for i in range(runs)]
+            )
+        return [list(parts) for parts in zip(*columns, strict=True)]
+
+
+@dataclass(frozen=True)
+class LSTM(Layer):
+    """As `torch.nn.LSTM`: gates i, f, g, o."""
+
+    kind, gates, state_names = "LSTM", 4, ("h", "c")
+
+    def _cell(self, b: Builder, weights: Weights) -> Cell:
+        return cells.lstm_cell(b, weights)
+
+
+@dataclass(frozen=True)
+class GRU(Layer):
+    """As `torch.nn.GRU`: gates r, z, n, with the reset applied after the product."""
+
+    kind, gates = "GRU", 3
+
+    def _cell(self, b: Builder, weights: Weights) -> Cell:
+        return cells.gru_cell(b, weights)
+
+
+@dataclass(frozen=True)
+class RNN(Layer):
+    """As `torch.nn.RNN`, with a `nonlinearity` of "tanh" or "relu"."""
+
+    kind, gates = "RNN", 1
+
+    nonlinearity: str = field(default="tanh", kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.nonlinearity not in ("tanh", "relu"):
+            raise Error(f"nonlinearity must be 'tanh' or 'relu', not {self.nonlinearity!r}")
+
+    def _cell(self, b: Builder, weights: Weights) -> Cell:
+        return cells.rnn_cell(b, weights, activation=Builder.tanh if self.nonlinearity == "tanh" else Builder.relu)
+
+
+@operation
+def onnx_lstm(
+    X: Any,
+    W: Any,
+    R: Any,
+    B: Any = None,
+    sequence_lens: Any = None,
+    initial_h: Any = None,
+    initial_c: Any = None,
+    P: Any = None,
+    **attributes: Any,
+) -> tuple[Any, ...]:
+    """ONNX's LSTM operator, with all of its attributes. Gives `(Y, Y_h, Y_c)`.
+
+    Floats of several types are converted to that of W, or to float32 if that is narrower.
+    """
+    b = builder()
+    given = {"X": X, "W": W, "R": R, "B": B, "sequence_lens": sequence_lens}
+    given |= {"initial_h": initial_h, "initial_c": initial_c, "P": P}
+    values = {name: value_of(array, name) for name, array in given.items() if array is not None}
+    floats = {name: value.dtype for name, value in values.items() if is_float(value.dtype) and name != "sequence_lens"}
+    dtype = floats.get("W", FLOAT32)
+    if dtype != FLOAT64 and len(set(floats.values())) > 1:
+        dtype = FLOAT32
+    values |= {name: b.cast(values[name], dtype) for name in floats}
+    # The onnx package gives the strings in a node's attributes as bytes.
+    attributes = trees.map_leaves(lambda x: x.decode(errors="replace") if isinstance(x, bytes) else x, attributes)
+    return tuple(recurrent_operator(b, "LSTM", [values.get(name) for name in given], attributes))
+
+
+def _for_use_in(b: Builder, weight: Value, dtype: DType) -> Value:
+    """The cells widen narrow floats to float32 themselves."""
+    return b.cast(weight, dtype) if dtype == FLOAT64 else weight
+
+
+def _lengths(b: Builder, lengths: Any, batched: bool) -> Value:
+    value = value_of(lengths, "lengths")
+    return b.reshape(value, (1,)) if value.rank == 0 and not batched else value
+
+
+def _seed(seed: Any) -> Value:
+    if seed is None:
+        raise Error("dropout in training needs a seed; pass seed=, with a new integer at each step")
+    value = value_of(seed, "seed")
+    if value.rank or not is_integer(value.dtype):
+        raise Error(f"seed must be one integer, not {value.type}")
+    return value

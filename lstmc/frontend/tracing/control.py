@@ -1,0 +1,163 @@
+"""`scan`: a Python loop on arrays, and one loop node under a trace."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from lstmc.errors import Error
+from lstmc.frontend.tracing import trees
+from lstmc.frontend.tracing.frames import Frame, active, builder, current, entered
+from lstmc.frontend.tracing.promotion import common_dtype, converted
+from lstmc.frontend.tracing.staging import dimension, is_number, lift, numeric_array, operation
+from lstmc.frontend.tracing.tracer import Tracer
+from lstmc.frontend.tracing.trees import Structure
+from lstmc.ir import Builder, TensorType, Value
+from lstmc.ir.dims import Dim
+from lstmc.ir.types import Array
+
+Step: TypeAlias = Callable[[Any, Any], tuple[Any, Any]]
+
+
+def scan(step: Step, init: Any, xs: Any = None, *, length: Any = None, reverse: bool = False) -> tuple[Any, Any]:
+    """Run `carry, y = step(carry, x)` over the leading axis of `xs`. Gives the last carry, and every y stacked.
+
+    The carry, `xs` and y are any nesting of arrays and None. The carry must keep its structure, shapes and types,
+    though a Python number in `init` takes the type that the step gives it. Without `xs`, give `length`. With
+    `reverse` the steps run from last to first, and `ys[t]` still belongs to `xs[t]`.
+    """
+    if not callable(step):
+        raise Error(f"scan takes a function step(carry, x) first, not {type(step).__name__}")
+    if active.frame is None:
+        leaves, structure = trees.flatten(xs)
+        arrays = [None if x is None else numeric_array(x, "a leaf of xs") for x in leaves]
+        steps = _step_count(Builder(), [TensorType.of(x) for x in arrays if x is not None], length)
+        # Without a step to run, only tracing can tell the types of the results.
+        if isinstance(steps, int) and steps > 0:
+            return _loop(step, init, structure, arrays, range(steps)[:: -1 if reverse else 1])
+    return _staged(step, init, xs, length, bool(reverse))  # type: ignore[no-any-return]
+
+
+def _step_count(b: Builder, xs: Sequence[TensorType], length: Any) -> Dim:
+    if any(x.rank == 0 for x in xs):
+        raise Error(
+            "scan runs over the leading axis of each leaf of xs, but one is a scalar; pass an array, not a list"
+        )
+    counts = [*([] if length is None else [dimension(length, "the length of a scan")]), *(x.shape[0] for x in xs)]
+    if not counts:
+        raise Error("scan needs `xs` to run over, or a `length`")
+    if not all(b.sizes.match(counts[0], count) for count in counts):
+        raise Error(f"scan is given different numbers of steps: {', '.join(map(str, counts))}")
+    return counts[0]
+
+
+def _take_step(step: Step, carry_structure: Structure, carries: Sequence[Any], x: Any) -> tuple[list[Any], Any]:
+    result = step(carry_structure.unflatten(carries), x)
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise Error("the step of a scan must return a pair (carry, y); y may be None")
+    following = trees.leaves_like(carry_structure, result[0], "the carry that the step of a scan returns")
+    if [leaf is None for leaf in following] != [leaf is None for leaf in carries]:
+        raise Error("the carry of a scan must be None in the same places before and after a step")
+    return following, result[1]
+
+
+def _carry_error(before: TensorType, after: TensorType) -> Error:
+    return Error(
+        f"a carry of a scan starts as {before}, but the step returns {after}; "
+        "give the initial carry the shape and dtype that the step returns"
+    )
+
+
+def _loop(step: Step, init: Any, x_structure: Structure, xs: Sequence[Array | None], order: range) -> tuple[Any, Any]:
+    def owned(leaf: Any) -> Any:
+        """The step may write to what it is given, as `h += x` does."""
+        return leaf if leaf is None or is_number(leaf) else numeric_array(leaf, "a carry").copy()
+
+    def settled(before: Any, after: Any) -> Any:
+        if before is None:
+            return None
+        old, new = TensorType.of(np.asarray(before)), TensorType.of(numeric_array(after, "a carry"))
+        if old.shape != new.shape or (old.dtype != new.dtype and not is_number(before) and not is_number(after)):
+            raise _carry_error(old, new)
+        return owned(after if is_number(before) else np.asarray(after, old.dtype))
+
+    leaves, carry_structure = trees.flatten(init)
+    carries = [owned(leaf) for leaf in leaves]
+    outputs = []
+    for index in order:
+        x = x_structure.unflatten(None if x is None else x[index, ...].copy() for x in xs)
+        following, y = _take_step(step, carry_structure, carries, x)
+        carries = list(map(settled, carries, following))
+        outputs.append(trees.map_leaves(owned, y))
+    y_structure = trees.flatten(outputs[0])[1]
+    rows = [trees.leaves_like(y_structure, y, "the y of every step") for y in outputs[:: order.step]]
+    return carry_structure.unflatten(carries), y_structure.unflatten(map(_stacked, zip(*rows, strict=True)))
+
+
+def _stacked(rows: Sequence[Any]) -> Array | None:
+    if len({None if row is None else np.shape(row) for row in rows}) > 1:
+        raise Error("the y of a scan must have the same shape at every step")
+    # A y that echoes a carry is a Python number until the carry has met an array.
+    return None if rows[0] is None else np.array(rows, np.result_type(*{type(r): r for r in rows}.values()))
+
+
+class _Retrace(Exception):
+    """A Python number in the carry has taken another type, which the step must now be traced with."""
+
+
+@operation
+def _staged(step: Step, init: Any, xs: Any, length: Any, reverse: bool) -> tuple[Any, Any]:
+    (leaves, carry_structure), (x_leaves, x_structure) = trees.flatten(init), trees.flatten(xs)
+    carries = [lift(leaf, "a carry") for leaf in leaves if leaf is not None]
+    sequences = [lift(leaf, "a leaf of xs") for leaf in x_leaves if leaf is not None]
+    steps = _step_count(builder(), [x.type for x in sequences], length)
+    outer, y_tree = current(), None
+
+    def body(b: Builder, state: list[Value], inputs: list[Value]) -> tuple[list[Value], list[Value]]:
+        nonlocal y_tree
+        with entered(Frame(b, outer)):
+            given = _refilled(leaves, [Tracer(value, weak=c.weak) for value, c in zip(state, carries, strict=True)])
+            x = x_structure.unflatten(_refilled(x_leaves, list(map(Tracer, inputs))))
+            following, y_tree = _take_step(step, carry_structure, given, x)
+            results = [lift(leaf, "a carry") for leaf in following if leaf is not None]
+            ys = [lift(leaf, "the y of a scan").value for leaf in trees.flatten(y_tree)[0] if leaf is not None]
+            if any(map(_changes_type, carries, results)):
+                raise _Retrace(results)
+            return list(map(_matched, carries, results)), ys
+
+    while True:
+        try:
+            last, ys = builder().scan(
+                body, [c.value for c in carries], [x.value for x in sequences], length=steps, reverse=reverse
+            )
+            break
+        except _Retrace as retrace:
+            # Each round moves a carry from bool to integer to float, or from weak to strong, so this ends.
+            carries = list(map(_widened, carries, retrace.args[0]))
+    final = [Tracer(value, weak=carry.weak) for value, carry in zip(last, carries, strict=True)]
+    y_leaves, y_structure = trees.flatten(y_tree)
+    return carry_structure.unflatten(_refilled(leaves, final)), y_structure.unflatten(_refilled(y_leaves, ys))
+
+
+def _refilled(leaves: Sequence[Any], replacements: Sequence[Any]) -> list[Any]:
+    supply = iter(replacements)
+    return [None if leaf is None else next(supply) for leaf in leaves]
+
+
+def _changes_type(before: Tracer, after: Tracer) -> bool:
+    return before.weak and (not after.weak or common_dtype([before, after]) != before.dtype)
+
+
+def _widened(before: Tracer, after: Tracer) -> Tracer:
+    if not _changes_type(before, after):
+        return before
+    return Tracer(converted(before, common_dtype([before, after]) if after.weak else after.dtype), weak=after.weak)
+
+
+def _matched(before: Tracer, after: Tracer) -> Value:
+    value = converted(after, before.dtype) if after.weak else after.value
+    if not builder().sizes.match_types(before.type, value.type):
+        raise _carry_error(before.type, after.type)
+    return value

@@ -1,0 +1,53 @@
+"""The functions that this thread is in the middle of tracing."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from lstmc.ir import Builder, Value
+
+
+@dataclass(eq=False)
+class Frame:
+    """One function being traced. A loop body or a differentiated function has the frame around it as `parent`."""
+
+    builder: Builder
+    parent: Frame | None = None
+    in_op: bool = False  # whether an op is running, so that the ops that it calls keep its origin
+    constants: dict[int, Value] = field(default_factory=dict)  # by the id of the array that each was copied from
+
+    @property
+    def root(self) -> Frame:
+        return self.parent.root if self.parent else self
+
+    def sees(self, other: Frame) -> bool:
+        """Whether code in this frame may use the values of `other`."""
+        return self is other or (self.parent is not None and self.parent.sees(other))
+
+
+class _Active(threading.local):
+    frame: Frame | None = None
+
+
+active = _Active()
+
+
+def current() -> Frame:
+    assert active.frame, "only code inside an operation asks for the frame"
+    return active.frame
+
+
+def builder() -> Builder:
+    return current().builder
+
+
+@contextlib.contextmanager
+def entered(frame: Frame) -> Iterator[Builder]:
+    outer, active.frame = active.frame, frame
+    try:
+        yield frame.builder
+    finally:
+        active.frame = outer

@@ -1,0 +1,118 @@
+"""The names that a function's parameters give to the leaves of its arguments, and the options that use them."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from lstmc.errors import Error, suggestion
+from lstmc.frontend.tracing import trees
+from lstmc.frontend.tracing.trees import Structure
+from lstmc.ir import TensorType, dims
+from lstmc.ir.signature import name_list
+
+
+class Parameters:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        if not callable(function):
+            raise Error(f"expected a function, but found {type(function).__name__}")
+        try:
+            self._signature = inspect.signature(function)
+        except (TypeError, ValueError):
+            self._signature = inspect.signature(lambda *args, **kwargs: None)
+        self._function_name = getattr(function, "__name__", type(function).__name__)
+        listed = self._signature.parameters.values()
+        self.positional = [p.name for p in listed if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        self._rest = next((p.name for p in listed if p.kind is p.VAR_POSITIONAL), "args")
+        self._takes_any_keyword = any(p.kind is p.VAR_KEYWORD for p in listed)
+
+    def check_known(self, name: object, option: str) -> None:
+        known = list(self._signature.parameters)
+        if not isinstance(name, str) or not (name in known or self._takes_any_keyword):
+            raise Error(
+                f"{option} names {name!r}, which is not a parameter of {self._function_name}"
+                f"{suggestion(name, known)}; it takes {name_list(known)}"
+            )
+
+    def leaf_names(self, structure: Structure) -> list[str]:
+        """A name such as `params.weight` for each leaf of `(args, kwargs)`."""
+        args, kwargs = structure.unflatten([None] * structure.num_leaves)
+        try:
+            self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise Error(f"{self._function_name} cannot be called with these arguments: {error}") from None
+        positional = [*self.positional, *(f"{self._rest}.{index}" for index in range(len(args)))]
+        return trees.distinct(
+            trees.dotted((key if is_keyword else positional[key], *inner))
+            for is_keyword, key, *inner in structure.paths()
+        )
+
+
+class DynamicAxes:
+    """`jit`'s `dynamic` option. A name covers all the arrays under it, and a longer name overrides a shorter."""
+
+    def __init__(self, axes: Mapping[str, Mapping[int, str]] | None, parameters: Parameters) -> None:
+        axes = {} if axes is None else axes
+        if not isinstance(axes, Mapping) or not all(map(_is_axis_table, axes.values())):
+            raise Error(f"dynamic must look like {{'x': {{0: 'T', 1: 'B'}}}}, but is {axes!r}")
+        for name in axes:
+            parameters.check_known(name.partition(".")[0] if isinstance(name, str) else name, "dynamic")
+        self._axes = {
+            name: {axis: dims.as_dim(size) for axis, size in axes[name].items()} for name in sorted(axes, key=len)
+        }
+
+    def check_used(self, leaves: Sequence[str]) -> None:
+        """An argument may be left out or be None, but a path into one that is there must lead somewhere."""
+        for name in self._axes:
+            siblings = [leaf for leaf in leaves if _covers(name.partition(".")[0], leaf)]
+            if siblings and not any(_covers(name, leaf) or _covers(leaf, name) for leaf in siblings):
+                raise Error(f"dynamic names {name!r}{suggestion(name, siblings)}, but there are {name_list(siblings)}")
+
+    def applied(self, leaf: str, tensor: TensorType) -> TensorType:
+        shape = list(tensor.shape)
+        for axis, size in (pair for name, axes in self._axes.items() if _covers(name, leaf) for pair in axes.items()):
+            if not -tensor.rank <= axis < tensor.rank:
+                hint = "; a list is a nesting of scalars, so pass an array" if tensor.rank == 0 else ""
+                raise Error(f"dynamic names axis {axis} of {leaf!r}, which has {tensor.rank} axes{hint}")
+            shape[axis] = size
+        return tensor.with_shape(shape)
+
+
+def _is_axis_table(table: object) -> bool:
+    return isinstance(table, Mapping) and all(type(axis) is int and isinstance(s, str) for axis, s in table.items())
+
+
+def _covers(name: str, leaf: str) -> bool:
+    return leaf == name or leaf.startswith(f"{name}.")
+
+
+class Static:
+    """A whole argument as one leaf that stays in Python. Types count, as 1, 1.0 and True trace differently."""
+
+    def __init__(self, name: str, value: Any) -> None:
+        self.value = value
+        self.key = (value, *map(type, trees.flatten(value)[0]))
+        try:
+            hash(self.key)
+        except TypeError:
+            raise Error(
+                f"the static argument {name!r} must be hashable, but it is a {type(value).__name__}; "
+                "use a tuple in place of a list, and leave arrays out of static_argnames"
+            ) from None
+
+
+class StaticNames:
+    """`jit`'s `static_argnames` option."""
+
+    def __init__(self, names: str | Iterable[str], parameters: Parameters) -> None:
+        self.names = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+        for name in self.names:
+            parameters.check_known(name, "static_argnames")
+        self._positions = {index: name for index, name in enumerate(parameters.positional) if name in self.names}
+
+    def marked(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return (
+            tuple(Static(self._positions[i], x) if i in self._positions else x for i, x in enumerate(args)),
+            {name: Static(name, x) if name in self.names else x for name, x in kwargs.items()},
+        )

@@ -1,0 +1,152 @@
+"""Operations along axes: sums, statistics, extremes and normalisations."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lstmc.errors import Error
+from lstmc.frontend import layers
+from lstmc.frontend.tracing.creation import astype
+from lstmc.frontend.tracing.elementwise import maximum, sqrt, square
+from lstmc.frontend.tracing.frames import builder
+from lstmc.frontend.tracing.promotion import float_dtype, summed_dtype
+from lstmc.frontend.tracing.shapes import along, some_axes
+from lstmc.frontend.tracing.staging import lift, op, size_of, value_of
+from lstmc.ir import Builder, Op, Value, dims, ops
+from lstmc.ir.types import BOOL, FLOAT64, DType, as_dtype, computation_dtype, is_float
+
+
+def _accumulated(a: Any, dtype: Any) -> Value:
+    x = value_of(a)
+    return builder().cast(x, summed_dtype(x.dtype) if dtype is None else dtype)
+
+
+def _counted(x: Value) -> Value:
+    """Reductions take no bools."""
+    return builder().cast(x, "uint8") if x.dtype == BOOL else x
+
+
+@op
+def sum(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+    """As `numpy.sum`."""
+    x = _accumulated(a, dtype)
+    return builder().reduce_sum(x, some_axes(axis, x.rank), keepdims=keepdims)
+
+
+@op
+def prod(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+    """As `numpy.prod`."""
+    x = _accumulated(a, dtype)
+    return builder().reduce_prod(x, some_axes(axis, x.rank), keepdims=keepdims)
+
+
+@op
+def cumsum(a: Any, axis: Any = None, dtype: Any = None) -> Any:
+    """As `numpy.cumsum`."""
+    return layers.cumulative(builder(), Builder.add, 0, *along(_accumulated(a, dtype), axis))
+
+
+def _for_statistics(a: Any, dtype: Any) -> tuple[Value, DType]:
+    """The operand in a type that can hold its sum and its count, and the type of the result."""
+    x = value_of(a)
+    result = as_dtype(dtype) if dtype is not None else x.dtype if is_float(x.dtype) else FLOAT64
+    if not is_float(result):
+        raise Error(f"a mean or a variance needs a float dtype, not {result}")
+    return builder().cast(x, computation_dtype(result)), result
+
+
+@op
+def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+    """As `numpy.mean`."""
+    x, dtype = _for_statistics(a, dtype)
+    return astype(layers.mean(builder(), x, some_axes(axis, x.rank), keepdims=keepdims), dtype)
+
+
+@op
+def var(a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Any:
+    """As `numpy.var`."""
+    x, dtype = _for_statistics(a, dtype)
+    count = size_of(dims.product(x.shape[index] for index in some_axes(axis, x.rank)))
+    total = sum(square(lift(x) - mean(x, axis, keepdims=True)), axis, keepdims=keepdims)
+    return astype(total / astype(maximum(count - ddof, 0), x.dtype), dtype)
+
+
+@op
+def std(a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Any:
+    """As `numpy.std`."""
+    x, dtype = _for_statistics(a, dtype)
+    return astype(sqrt(var(x, axis, ddof=ddof, keepdims=keepdims)), dtype)
+
+
+def _extreme(reduction: Op, a: Any, axis: Any, keepdims: bool) -> Value:
+    b, x = builder(), value_of(a)
+    axes = some_axes(axis, x.rank)
+    for index in axes:
+        if not b.sizes.assume_at_least(x.shape[index], 1):
+            raise Error(f"axis {index} of {x.type} is empty, so it has no largest or smallest element")
+    return b.cast(b.reduce(reduction, _counted(x), axes, keepdims=keepdims), x.dtype)
+
+
+@op
+def max(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """As `numpy.max`. Elements that tie share the gradient evenly."""
+    return _extreme(ops.REDUCE_MAX, a, axis, keepdims)
+
+
+@op
+def min(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """As `numpy.min`. Elements that tie share the gradient evenly."""
+    return _extreme(ops.REDUCE_MIN, a, axis, keepdims)
+
+
+@op
+def any(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """As `numpy.any`."""
+    return sum(astype(a, BOOL), axis, keepdims=keepdims) != 0
+
+
+@op
+def all(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """As `numpy.all`."""
+    return ~any(~astype(a, BOOL), axis, keepdims=keepdims)
+
+
+def _arg_extreme(a: Any, axis: Any, keepdims: bool, *, largest: bool) -> Value:
+    b, x = builder(), _counted(value_of(a))
+    index = layers.arg_extreme(b, *along(x, axis), largest=largest, keepdims=keepdims)
+    return b.reshape(index, (1,) * x.rank) if keepdims and axis is None else index
+
+
+@op
+def argmax(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """As `numpy.argmax`."""
+    return _arg_extreme(a, axis, keepdims, largest=True)
+
+
+@op
+def argmin(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """As `numpy.argmin`."""
+    return _arg_extreme(a, axis, keepdims, largest=False)
+
+
+def _floats_along(a: Any, axis: Any) -> tuple[Value, list[int]]:
+    x = value_of(a)
+    return builder().cast(x, float_dtype(x.dtype)), some_axes(axis, x.rank)
+
+
+@op
+def softmax(x: Any, axis: Any = -1) -> Any:
+    """exp(x), scaled to sum to one along `axis`, without overflow."""
+    return layers.softmax(builder(), *_floats_along(x, axis))
+
+
+@op
+def log_softmax(x: Any, axis: Any = -1) -> Any:
+    """log(softmax(x)), without underflow."""
+    return layers.log_softmax(builder(), *_floats_along(x, axis))
+
+
+@op
+def logsumexp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """log(sum(exp(a))), without overflow."""
+    return layers.log_sum_exp(builder(), *_floats_along(a, axis), keepdims=keepdims)

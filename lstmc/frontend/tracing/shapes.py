@@ -1,0 +1,223 @@
+"""Operations that rearrange, join and divide arrays."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from lstmc.errors import Error
+from lstmc.frontend.tracing import trees
+from lstmc.frontend.tracing.creation import arange, asarray, zeros_like
+from lstmc.frontend.tracing.elementwise import where
+from lstmc.frontend.tracing.frames import builder
+from lstmc.frontend.tracing.promotion import promoted
+from lstmc.frontend.tracing.staging import dimension, dimensions, integer, integers, lift, op, size_of, value_of
+from lstmc.frontend.tracing.tracer import Tracer, as_size
+from lstmc.ir import Value, dims
+from lstmc.ir.builder import normal_axis
+from lstmc.ir.ops.views import splice
+from lstmc.ir.types import shape_text
+
+
+def one_axis(axis: Any, rank: int) -> int:
+    return normal_axis(integer(axis, "an axis"), rank)
+
+
+def some_axes(axis: Any, rank: int) -> list[int]:
+    """One axis or several, or all of them for None."""
+    axes = list(range(rank)) if axis is None else [normal_axis(a, rank) for a in integers(axis, "an axis")]
+    if len(set(axes)) < len(axes):
+        raise Error(f"the axes {axis} name one axis twice")
+    return axes
+
+
+def along(a: Any, axis: Any) -> tuple[Value, int]:
+    """An operand and an axis of it, where None means that of the flattened operand."""
+    x = value_of(ravel(a) if axis is None else a)
+    return x, 0 if axis is None else one_axis(axis, x.rank)
+
+
+@op
+def reshape(a: Any, /, shape: Any) -> Any:
+    """As `numpy.reshape`. One size may be -1."""
+    b, x, sizes = builder(), value_of(a), dimensions(shape, "a size in a shape")
+    if -1 in sizes:
+        total, known = dims.product(b.shape(x)), dims.product(size for size in sizes if size != -1)
+        rest = dims.exact_quotient(total, known)
+        if sizes.count(-1) > 1 or known == 0 or (rest is None and isinstance(total + known, int)):
+            raise Error(f"{x.type} cannot be reshaped to {shape_text(sizes)}")
+        sizes[sizes.index(-1)] = total // known if rest is None else rest
+    return b.reshape(x, sizes)
+
+
+@op
+def ravel(a: Any) -> Any:
+    """As `numpy.ravel`."""
+    return reshape(a, -1)
+
+
+@op
+def transpose(a: Any, axes: Any = None) -> Any:
+    """As `numpy.transpose`."""
+    return builder().transpose(value_of(a), None if axes is None else integers(axes, "an axis"))
+
+
+@op
+def swapaxes(a: Any, axis1: Any, axis2: Any) -> Any:
+    """As `numpy.swapaxes`."""
+    return builder().swap_axes(value_of(a), integer(axis1, "an axis"), integer(axis2, "an axis"))
+
+
+@op
+def moveaxis(a: Any, source: Any, destination: Any) -> Any:
+    """As `numpy.moveaxis`."""
+    x = value_of(a)
+    sources, destinations = some_axes(source, x.rank), some_axes(destination, x.rank)
+    if len(sources) != len(destinations):
+        raise Error(f"moveaxis is given {len(sources)} sources, but {len(destinations)} destinations")
+    order = [axis for axis in range(x.rank) if axis not in sources]
+    for position, axis in sorted(zip(destinations, sources, strict=True)):
+        order.insert(position, axis)
+    return builder().transpose(x, order)
+
+
+@op
+def expand_dims(a: Any, axis: Any) -> Any:
+    """As `numpy.expand_dims`."""
+    x = value_of(a)
+    return builder().expand_dims(x, *some_axes(axis, x.rank + len(integers(axis, "an axis"))))
+
+
+@op
+def squeeze(a: Any, axis: Any = None) -> Any:
+    """As `numpy.squeeze`. With dynamic sizes, `axis` is needed."""
+    b, x = builder(), value_of(a)
+    if axis is None and not b.sizes.simplify_type(x.type).is_static:
+        raise Error(f"squeeze needs `axis` for {x.type}, as a dynamic size may or may not be 1")
+    ones = [index for index, size in enumerate(b.shape(x)) if size == 1]
+    return b.squeeze(x, *(ones if axis is None else some_axes(axis, x.rank)))
+
+
+@op
+def broadcast_to(array: Any, shape: Any) -> Any:
+    """As `numpy.broadcast_to`."""
+    return builder().broadcast(value_of(array), dimensions(shape, "a size in a shape"))
+
+
+@op
+def concatenate(arrays: Any, /, axis: Any = 0) -> Any:
+    """As `numpy.concatenate`."""
+    parts = [along(part, axis) for part in promoted(_parts(arrays))]
+    return builder().concat([part for part, _ in parts], parts[0][1])
+
+
+@op
+def stack(arrays: Any, axis: Any = 0) -> Any:
+    """As `numpy.stack`."""
+    return builder().stack(promoted(_parts(arrays)), integer(axis, "an axis"))
+
+
+def _parts(arrays: Any) -> list[Tracer]:
+    parts = [lift(part) for part in (arrays if isinstance(arrays, list | tuple) else lift(arrays))]
+    if not parts:
+        raise Error("there are no arrays to join; pass at least one")
+    return parts
+
+
+@op
+def split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> Any:
+    """As `numpy.split`: into a number of equal parts, or at the given positions."""
+    b, x = builder(), value_of(ary)
+    axis = one_axis(axis, x.rank)
+    if as_size(indices_or_sections) is not None or isinstance(indices_or_sections, Tracer):
+        if (count := integer(indices_or_sections, "the number of parts")) < 1:
+            raise Error(f"an array cannot be split into {count} parts")
+        return b.split(x, axis, count)
+    cuts = [None, *dimensions(indices_or_sections, "a position to split at"), None]
+    return [b.slice_range(x, axis, start, stop) for start, stop in itertools.pairwise(cuts)]
+
+
+@op
+def unstack(x: Any, /, *, axis: Any = 0) -> Any:
+    """As `numpy.unstack`."""
+    return tuple(moveaxis(x, integer(axis, "an axis"), 0))
+
+
+@op
+def flip(m: Any, axis: Any = None) -> Any:
+    """As `numpy.flip`."""
+    x = value_of(m)
+    for flipped in some_axes(axis, x.rank):
+        x = builder().flip(x, flipped)
+    return x
+
+
+@op
+def roll(a: Any, shift: Any, axis: Any = None) -> Any:
+    """As `numpy.roll`, along one axis. `shift` may be traced."""
+    x, position = along(a, axis)
+    length = size_of(x.shape[position])
+    if lift(shift).ndim or lift(shift).dtype.kind not in "iu":
+        raise Error(f"roll takes one integer as its shift, not {shift!r}")
+    sources = (arange(length) - asarray(shift, "int64")) % length
+    return reshape(builder().gather(x, sources.value, position), lift(a).shape)
+
+
+@op
+def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
+    """As `numpy.repeat`, with one count for all elements."""
+    b, (x, axis), count = builder(), along(a, axis), dimension(repeats, "the number of repeats")
+    copies = b.broadcast(b.expand_dims(x, axis + 1), splice(x.shape, axis, x.shape[axis], count))
+    return b.reshape(copies, splice(x.shape, axis, x.shape[axis] * count))
+
+
+@op
+def tile(A: Any, reps: Any) -> Any:
+    """As `numpy.tile`."""
+    b, x, counts = builder(), value_of(A), dimensions(reps, "the number of repeats")
+    x = b.expand_dims(x, *range(len(counts) - x.rank))
+    for axis, count in enumerate(counts, x.rank - len(counts)):
+        copies = b.broadcast(b.expand_dims(x, axis), splice(x.shape, axis, count, x.shape[axis]))
+        x = b.reshape(copies, splice(x.shape, axis, count * x.shape[axis]))
+    return x
+
+
+@op
+def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
+    """As `numpy.pad`, with one constant."""
+    b, x = builder(), value_of(array)
+    fill = asarray(constant_values, x.dtype)
+    if mode != "constant" or fill.ndim:
+        raise Error("pad fills with one constant; for anything else use concatenate or take")
+    try:
+        widths = np.broadcast_to(np.array(trees.map_leaves(_width, pad_width), object), (x.rank, 2))
+    except ValueError:
+        raise Error(f"pad_width must give (before, after) for {x.rank} axes, but is {pad_width!r}") from None
+    for axis, (before, after) in enumerate(widths):
+        x = b.pad(x, axis, before, after, fill.value)
+    return x
+
+
+def _width(width: Any) -> Any:
+    what = "a width in pad_width"
+    return trees.map_leaves(_width, width.tolist()) if isinstance(width, np.ndarray) else dimension(width, what)
+
+
+@op
+def tril(m: Any, k: Any = 0) -> Any:
+    """As `numpy.tril`."""
+    return where(_diagonal_numbers(lift(m)) <= k, m, zeros_like(m))
+
+
+@op
+def triu(m: Any, k: Any = 0) -> Any:
+    """As `numpy.triu`."""
+    return where(_diagonal_numbers(lift(m)) >= k, m, zeros_like(m))
+
+
+def _diagonal_numbers(x: Tracer) -> Any:
+    if x.ndim < 2:
+        raise Error(f"tril and triu need two axes or more, but are given {x.type}")
+    return arange(x.shape[-1]) - arange(x.shape[-2])[:, None]

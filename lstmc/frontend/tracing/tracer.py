@@ -1,0 +1,281 @@
+"""What a traced function sees in place of arrays and of run-time sizes."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NoReturn
+
+from lstmc.errors import Error, suggestion
+from lstmc.frontend.tracing.frames import Frame, active, current
+from lstmc.ir import Module, TensorType, Value, dims
+from lstmc.ir.dims import Dim
+from lstmc.ir.types import INT64, DType
+
+# Every operation, under NumPy's name for it. They are written in terms of `Tracer`, so it finds them late.
+OPERATIONS: dict[str, Callable[..., Any]] = {}
+
+_NUMPY_SYNONYMS = {"amax": "max", "amin": "min", "around": "round", "fabs": "absolute", "rint": "round"}
+
+
+def _method(name: str) -> Callable[..., Any]:
+    return lambda *args, **kwargs: OPERATIONS[name](*args, **kwargs)
+
+
+def _operators(name: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """An operator and its reflection."""
+    return _method(name), lambda self, other: OPERATIONS[name](other, self)
+
+
+class Tracer:
+    """An array whose type is known while tracing, but whose elements are not.
+
+    A `weak` one stands for a Python number: as in NumPy, it takes the element type of the array that it meets.
+    """
+
+    __slots__ = ("_frame", "_value", "weak")
+
+    def __init__(self, value: Value, *, weak: bool = False) -> None:
+        self._frame, self._value, self.weak = current(), value, weak
+
+    @property
+    def value(self) -> Value:
+        self._check_in_scope(self._frame)
+        return self._value
+
+    @property
+    def type(self) -> TensorType:
+        return self._frame.builder.sizes.simplify_type(self._value.type)
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(sized(dim, self._frame) for dim in self.type.shape)
+
+    @property
+    def ndim(self) -> int:
+        return self.type.rank
+
+    @property
+    def size(self) -> Any:
+        return sized(self.type.size, self._frame)
+
+    __add__, __radd__ = _operators("add")
+    __sub__, __rsub__ = _operators("subtract")
+    __mul__, __rmul__ = _operators("multiply")
+    __truediv__, __rtruediv__ = _operators("divide")
+    __floordiv__, __rfloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__ = _operators("remainder")
+    __pow__, __rpow__ = _operators("power")
+    __matmul__, __rmatmul__ = _operators("matmul")
+    __and__, __rand__ = _operators("bitwise_and")
+    __or__, __ror__ = _operators("bitwise_or")
+    __xor__, __rxor__ = _operators("bitwise_xor")
+    __lshift__, __rlshift__ = _operators("left_shift")
+    __rshift__, __rrshift__ = _operators("right_shift")
+    __lt__, __gt__ = _operators("less")
+    __le__, __ge__ = _operators("less_equal")
+    __neg__, __pos__, __abs__, __invert__ = map(_method, ("negative", "positive", "absolute", "invert"))
+    __getitem__ = _method("getitem")
+
+    all, any, argmax, argmin, cumsum = map(_method, ("all", "any", "argmax", "argmin", "cumsum"))
+    max, mean, min, prod, std, sum, var = map(_method, ("max", "mean", "min", "prod", "std", "sum", "var"))
+    astype, clip, dot, repeat, round, take = map(_method, ("astype", "clip", "dot", "repeat", "round", "take"))
+    flatten, ravel, squeeze, swapaxes = map(_method, ("ravel", "ravel", "squeeze", "swapaxes"))
+    T = property(_method("transpose"))
+    mT = property(lambda self: self.swapaxes(-1, -2))
+
+    def reshape(self, *shape: Any) -> Any:
+        return OPERATIONS["reshape"](self, shape[0] if len(shape) == 1 else shape)
+
+    def transpose(self, *axes: Any) -> Any:
+        return OPERATIONS["transpose"](self, axes[0] if len(axes) == 1 else axes or None)
+
+    def copy(self) -> Tracer:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Tracer:
+        return self
+
+    def __eq__(self, other: object) -> Any:
+        return NotImplemented if other is None or isinstance(other, str) else OPERATIONS["equal"](self, other)
+
+    def __ne__(self, other: object) -> Any:
+        return NotImplemented if other is None or isinstance(other, str) else OPERATIONS["not_equal"](self, other)
+
+    def __len__(self) -> int:
+        if self.ndim == 0:
+            raise Error(f"{self!r} has no axes, so it has no length and cannot be iterated")
+        if not isinstance(length := self.shape[0], int):
+            raise Error(
+                f"the length of {self!r} is known only at run time; use .shape[0] in place of len(), "
+                "and lstmc.ops.scan in place of a for loop"
+            )
+        return length
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+    def __bool__(self) -> NoReturn:
+        raise Error(
+            f"Python cannot branch on {self!r}, as its value is not known while tracing; use lstmc.ops.where in "
+            "place of `if`, lstmc.ops.maximum in place of max(), or name the argument in static_argnames"
+        )
+
+    def _not_concrete(self, *args: object, **kwargs: object) -> NoReturn:
+        raise Error(
+            f"{self!r} cannot become a Python number or a NumPy array, as its value is not known while tracing; "
+            "use lstmc.ops in place of math and NumPy (ops.take to index an array, ops.scan to loop), "
+            "or name the argument in static_argnames"
+        )
+
+    __array__ = __complex__ = __float__ = __index__ = __int__ = __round__ = item = tolist = _not_concrete
+
+    def __setitem__(self, index: object, value: object) -> NoReturn:
+        raise Error("a traced array cannot be assigned to; build a new one with lstmc.ops.where or concatenate")
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if "out" in kwargs:
+            raise Error("a traced value cannot be written into a NumPy array; write `a = a + x`, not `a += x`")
+        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        return _call_for_numpy(name, inputs, kwargs)
+
+    def __array_function__(self, function: Any, types: object, args: Any, kwargs: Any) -> Any:
+        if function.__name__ in ("ndim", "shape", "size") and len(args) == 1 and not kwargs:
+            return getattr(self, function.__name__)
+        return _call_for_numpy(f"{function.__module__}.{function.__name__}".removeprefix("numpy."), args, kwargs)
+
+    def __apply_module__(self, module: Module, inputs: Mapping[str, Any]) -> Any:
+        return OPERATIONS["call_module"](module, inputs)
+
+    def __format__(self, specification: str) -> str:
+        return repr(self)
+
+    def __repr__(self) -> str:
+        return f"<traced {self.type}>"
+
+    def _check_in_scope(self, home: Frame) -> None:
+        if not (active.frame and active.frame.sees(home)):
+            raise Error(
+                f"{self!r} has leaked out of the jit, grad, trace or scan that made it; return it from that "
+                "function, rather than keeping it in an outer variable or passing it to another thread"
+            )
+
+
+def _size_operator(name: str, function: Callable[[Any, Any], Dim], *, reflected: bool = False) -> Callable[..., Any]:
+    def method(self: Size, other: Any) -> Any:
+        order = slice(None, None, -1 if reflected else 1)
+        if (dim := as_size(other)) is None:
+            return OPERATIONS[name](*(self, other)[order])
+        return sized(function(*(self.dim, dim)[order]), self._frame)
+
+    return method
+
+
+def _size_comparison(name: str, margin: Callable[[Dim], Dim]) -> Callable[..., Any]:
+    """A comparison that holds where `margin(self - other)` is not negative."""
+
+    def method(self: Size, other: Any) -> Any:
+        if (dim := as_size(other)) is not None:
+            sizes, excess = self._frame.builder.sizes, margin(self.dim - dim)
+            if (holds := sizes.at_least(excess, 0)) or sizes.at_least(-1, excess):
+                return holds
+        return OPERATIONS[name](self, other)
+
+    return method
+
+
+class Size(Tracer):
+    """A size that is known only at run time. It acts as a Python integer would, and can also be part of a shape.
+
+    Comparing it gives a bool where the answer is the same for all sizes, and otherwise a traced value.
+    """
+
+    __slots__ = ("dim",)
+
+    def __init__(self, dim: Dim, frame: Frame) -> None:
+        self._frame, self.dim, self.weak = frame.root, dim, True
+
+    @property
+    def value(self) -> Value:
+        self._check_in_scope(self._frame)
+        return current().builder.dim(self.dim)
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType((), INT64)
+
+    __add__ = __radd__ = _size_operator("add", operator.add)
+    __mul__ = __rmul__ = _size_operator("multiply", operator.mul)
+    __sub__ = _size_operator("subtract", operator.sub)
+    __rsub__ = _size_operator("subtract", operator.sub, reflected=True)
+    __floordiv__ = _size_operator("floor_divide", dims.floor_divide)
+    __rfloordiv__ = _size_operator("floor_divide", dims.floor_divide, reflected=True)
+    __mod__ = _size_operator("remainder", operator.mod)
+    __ge__ = _size_comparison("greater_equal", lambda excess: excess)
+    __gt__ = _size_comparison("greater", lambda excess: excess - 1)
+    __le__ = _size_comparison("less_equal", lambda excess: -excess)
+    __lt__ = _size_comparison("less", lambda excess: -excess - 1)
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __eq__(self, other: object) -> Any:
+        if other is None or isinstance(other, str):
+            return repr(self) == other
+        return (self >= other) & (self <= other) if self._is_comparable(other) else super().__eq__(other)
+
+    def __ne__(self, other: object) -> Any:
+        equal = self == other
+        return not equal if isinstance(equal, bool) else OPERATIONS["logical_not"](equal)
+
+    def _is_comparable(self, other: object) -> bool:
+        if (dim := as_size(other)) is None:
+            return False
+        sizes = self._frame.builder.sizes
+        return sizes.equal(self.dim, dim) or sizes.at_least(self.dim, dim + 1) or sizes.at_least(dim, self.dim + 1)
+
+    def __hash__(self) -> int:
+        return hash(self.dim)
+
+    def __repr__(self) -> str:
+        return str(self.dim)
+
+    def _not_concrete(self, *args: object, **kwargs: object) -> NoReturn:
+        raise Error(
+            f"the size {self} is dynamic, so Python cannot branch on it or count to it while tracing; use lstmc.ops "
+            "(zeros, arange, scan, where) in place of NumPy, range and `if`, or leave the axis out of `dynamic`"
+        )
+
+    __array__ = __bool__ = __complex__ = __float__ = __index__ = __int__ = __round__ = _not_concrete
+
+
+def sized(dim: Dim, frame: Frame) -> int | Size:
+    dim = frame.builder.sizes.simplify(dim)
+    return dim if isinstance(dim, int) else Size(dim, frame)
+
+
+def as_size(value: object) -> Dim | None:
+    """The dimension that `value` stands for, if it is an integer that is known while tracing, or a `Size`."""
+    if isinstance(value, Size):
+        value._check_in_scope(value._frame)
+        return value.dim
+    try:
+        return None if isinstance(value, Tracer | bool) else operator.index(value)  # type: ignore[arg-type]
+    except TypeError:
+        return None
+
+
+def _call_for_numpy(name: str, args: Any, kwargs: Any) -> Any:
+    function = OPERATIONS.get(_NUMPY_SYNONYMS.get(name, name))
+    if function is None:
+        raise Error(f"numpy.{name} cannot be traced; write it with lstmc.ops{suggestion(name, OPERATIONS)}")
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError as error:
+        raise Error(f"numpy.{name} cannot be traced with these arguments: {error}") from None
+    return function(*args, **kwargs)

@@ -1,0 +1,151 @@
+"""`trace` makes a module of a Python function, and `jit` compiles one for each kind of call that it gets."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lstmc.errors import Error
+from lstmc.frontend.tracing import trees
+from lstmc.frontend.tracing.frames import active
+from lstmc.frontend.tracing.modules import Input, Traced, trace_leaves
+from lstmc.frontend.tracing.parameters import DynamicAxes, Parameters, Static, StaticNames
+from lstmc.frontend.tracing.staging import is_number, is_static, numeric_array
+from lstmc.frontend.tracing.tracer import Tracer
+from lstmc.frontend.tracing.trees import Structure
+from lstmc.ir import Module, TensorType
+from lstmc.runtime.compilation import compile
+from lstmc.runtime.model import Model
+
+# A full cache is emptied, so that a function called with ever new shapes does not hold ever more memory.
+_MAX_COMPILED = 512
+_MAX_CALL_KEYS = 8192
+
+
+def trace(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Module:
+    """The module that computes `f`. A leaf of the arguments is an example array, or a `TensorType`.
+
+    Inputs take the names of the parameters, with nested paths joined by dots. Outputs take their dict keys, or
+    else `output`, `output.0` and so on.
+    """
+    leaves, structure = trees.flatten((args, kwargs))
+    names = Parameters(f).leaf_names(structure)
+    abstract = [
+        Input(name, leaf) if isinstance(leaf, TensorType) else _abstract(name, leaf)
+        for name, leaf in zip(names, leaves, strict=True)
+    ]
+    return _trace(f, structure, abstract).module
+
+
+def jit(
+    f: Callable[..., Any],
+    *,
+    dynamic: Mapping[str, Mapping[int, str]] | None = None,
+    static_argnames: str | Iterable[str] = (),
+    precision: str | None = None,
+    threads: int | None = None,
+) -> Callable[..., Any]:
+    """`f` as native code, compiled once for each structure, dtype and shape of its arguments.
+
+    `dynamic`, such as `{"x": {0: "T", 1: "B"}}`, names axes whose sizes may change without a new compilation.
+    Python numbers are run-time scalars. Bools, strings, None and the arguments in `static_argnames` stay in
+    Python, and each new value compiles again. Arrays that `f` closes over are copied in as constants.
+
+    Called within another traced function, it becomes part of that one, and takes its precision and threads.
+    """
+    parameters = Parameters(f)
+    static = StaticNames(static_argnames, parameters)
+    cache = _Cache(f, parameters, DynamicAxes(dynamic, parameters), {"precision": precision, "threads": threads})
+
+    @functools.wraps(f, updated=())
+    def compiled(*args: Any, **kwargs: Any) -> Any:
+        if active.frame is not None:
+            return f(*args, **kwargs)
+        leaves, structure = trees.flatten(static.marked(args, kwargs) if static.names else (args, kwargs))
+        return cache.entry(structure, leaves).run(leaves)
+
+    return compiled
+
+
+@dataclass(frozen=True)
+class _Entry:
+    traced: Traced
+    model: Model
+    places: list[tuple[str, int]]  # each input's name, and its place among the leaves
+
+    def run(self, leaves: Sequence[Any]) -> Any:
+        return self.traced.result(self.model.run({name: leaves[place] for name, place in self.places}).values())
+
+
+class _Cache:
+    """It takes no lock, which a fork could leave held. Threads that race compile twice, and keep one result."""
+
+    def __init__(
+        self, function: Callable[..., Any], parameters: Parameters, dynamic: DynamicAxes, options: dict[str, Any]
+    ) -> None:
+        self._function, self._parameters, self._dynamic, self._options = function, parameters, dynamic, options
+        self._by_call: dict[Hashable, _Entry] = {}  # by exact shapes, which are quick to read
+        self._by_type: dict[Hashable, _Entry] = {}  # with symbols for the dynamic axes
+
+    def entry(self, structure: Structure, leaves: Sequence[Any]) -> _Entry:
+        key = (structure, *[(x.shape, x.dtype) if type(x) is np.ndarray else _call_key(x) for x in leaves])
+        return self._by_call.get(key) or _remembered(self._by_call, key, self._find(structure, leaves), _MAX_CALL_KEYS)
+
+    def _find(self, structure: Structure, leaves: Sequence[Any]) -> _Entry:
+        names = self._parameters.leaf_names(structure)
+        self._dynamic.check_used(names)
+        abstract = [
+            Input(x.name, self._dynamic.applied(x.name, x.type), x.weak) if isinstance(x, Input) else x
+            for x in map(_abstract, names, leaves)
+        ]
+        key = (structure, *[x.key if isinstance(x, Static) else x for x in abstract])
+        if entry := self._by_type.get(key):
+            return entry
+        traced = _trace(self._function, structure, abstract)
+        places = [(x.name, place) for place, x in enumerate(abstract) if isinstance(x, Input)]
+        entry = _Entry(traced, compile(traced.module, **self._options), places)
+        return _remembered(self._by_type, key, entry, _MAX_COMPILED)
+
+
+def _remembered(table: dict[Hashable, _Entry], key: Hashable, entry: _Entry, limit: int) -> _Entry:
+    if len(table) >= limit:
+        table.clear()
+    return table.setdefault(key, entry)
+
+
+def _call_key(leaf: Any) -> Hashable:
+    if type(leaf) is float or (type(leaf) is int and abs(leaf) < 2**63):
+        return type(leaf)
+    if isinstance(leaf, Static):
+        return (Static, leaf.key)
+    try:
+        return _abstract("", leaf)  # type: ignore[no-any-return]
+    except Error:
+        # No entry has this key, and the search for one reports the fault with the leaf's name.
+        return Error
+
+
+def _abstract(name: str, leaf: Any) -> Any:
+    """The `Input` that a leaf becomes, or the leaf itself if it stays in Python."""
+    if is_static(leaf) or isinstance(leaf, Static):
+        return leaf
+    if isinstance(leaf, Tracer):
+        return Input(name, leaf.value.type, leaf.weak)
+    try:
+        return Input(name, TensorType.of(numeric_array(leaf, f"the argument {name!r}")), is_number(leaf))
+    except Error as error:
+        if isinstance(leaf, int) or hasattr(leaf, "shape"):
+            raise
+        raise Error(f"{error}; close over it, or name it in jit's static_argnames") from None
+
+
+def _trace(f: Callable[..., Any], structure: Structure, abstract: Sequence[Any]) -> Traced:
+    def call(leaves: list[Any]) -> Any:
+        args, kwargs = structure.unflatten(x.value if isinstance(x, Static) else x for x in leaves)
+        return f(*args, **kwargs)
+
+    return trace_leaves(call, abstract)

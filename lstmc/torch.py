@@ -1,0 +1,130 @@
+"""Drop-in replacements for `torch.nn.LSTM` and `torch.nn.GRU` on the CPU, compiled forward and backward."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import Any, ClassVar
+
+from lstmc.errors import Error
+from lstmc.frontend.nn import layers
+from lstmc.frontend.nn.architecture import output_size, parameter_shapes
+from lstmc.ir import TensorType
+from lstmc.runtime.jit import trace
+
+try:
+    import torch
+except ImportError:
+    raise Error("lstmc.torch needs PyTorch; install lstmc[torch]") from None
+
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+
+from lstmc.runtime.autograd import Operation
+
+__all__ = ["GRU", "LSTM"]
+
+_SETTINGS = operator.attrgetter(
+    "input_size", "hidden_size", "num_layers", "bias", "batch_first", "dropout", "bidirectional", "proj_size"
+)
+_DTYPES = {torch.float32: "float32", torch.float64: "float64"}
+
+
+class _Compiled(torch.nn.RNNBase):
+    """Only `forward` is replaced, and compiled code is kept outside the module, so all else is PyTorch's own."""
+
+    _layer_class: ClassVar[type[layers.Layer]]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        try:
+            super().__init__(*args, **kwargs)
+        except (TypeError, ValueError) as error:
+            raise Error(f"cannot make this {type(self).__name__}: {error}") from None
+
+    def forward(self, input: Any, hx: Any = None) -> Any:
+        is_lstm = self._layer_class is layers.LSTM
+        if is_lstm and hx is not None and not (isinstance(hx, tuple | list) and len(hx) == 2):
+            raise Error("the state of an LSTM is a pair (h, c)")
+        state = [] if hx is None else list(hx) if is_lstm else [hx]
+        for tensor in (input.data if isinstance(input, PackedSequence) else input, *state):
+            if not isinstance(tensor, Tensor):
+                raise Error(f"the input and the state must be tensors, not {type(tensor).__name__}")
+        if isinstance(input, PackedSequence):
+            y, *state = self._run_packed(input, state)
+        elif input.dim() == 2:
+            axis = 0 if self.batch_first else 1
+            y, *state = self._run(input.unsqueeze(axis), [torch.atleast_1d(part).unsqueeze(1) for part in state])
+            y, state = y.squeeze(axis), [part.squeeze(1) for part in state]
+        else:
+            y, *state = self._run(input, state)
+        return y, tuple(state) if is_lstm else state[0]
+
+    def _run_packed(self, packed: PackedSequence, state: list[Tensor]) -> list[Any]:
+        x, lengths = pad_packed_sequence(packed, self.batch_first)
+        y, *state = self._run(x, state, lengths)
+        if (order := packed.sorted_indices) is not None:
+            y, lengths = y.index_select(0 if self.batch_first else 1, order), lengths[order]
+        data = pack_padded_sequence(y, lengths, self.batch_first).data
+        return [PackedSequence(data, packed.batch_sizes, packed.sorted_indices, packed.unsorted_indices), *state]
+
+    def _run(self, x: Tensor, state: list[Tensor], lengths: Tensor | None = None) -> tuple[Tensor, ...]:
+        # By name, as weight norm, pruning and functional_call put other tensors in the parameters' places.
+        weights = [getattr(self, name) for name in self._flat_weights_names]
+        floats, dtype = [x, *state, *weights], weights[0].dtype
+        for tensor in floats:
+            if not tensor.is_cpu or tensor.is_nested or tensor.layout is not torch.strided:
+                raise Error(f"lstmc.torch takes dense tensors on the CPU, not {tensor.layout} on {tensor.device}")
+            if tensor.dtype is not dtype and not (torch.is_autocast_enabled("cpu") and tensor.is_floating_point()):
+                raise Error(f"the weights are {dtype}, but are given a tensor of {tensor.dtype}; convert it with .to()")
+        wide = dtype if dtype in _DTYPES else torch.float32
+        if not dtype.is_floating_point:
+            raise Error(f"the weights must be floats, not {dtype}")
+        extras = [] if lengths is None else [lengths]
+        if drops := bool(self.training and self.dropout and self.num_layers > 1):
+            extras.append(torch.randint(2**62, (), device="cpu"))
+        variant = (_DTYPES[wide], bool(state), lengths is not None, drops, torch.get_num_threads())
+        operation = _operation(self._layer_class, _SETTINGS(self), *variant)
+        results = operation(*[tensor if tensor.dtype is wide else tensor.to(wide) for tensor in floats], *extras)
+        return results if wide is dtype else tuple(result.to(dtype) for result in results)
+
+
+class LSTM(_Compiled, torch.nn.LSTM):
+    """`torch.nn.LSTM`, with the same arguments, parameters, state dict and results."""
+
+    _layer_class = layers.LSTM
+
+
+class GRU(_Compiled, torch.nn.GRU):
+    """`torch.nn.GRU`, with the same arguments, parameters, state dict and results."""
+
+    _layer_class = layers.GRU
+
+
+@functools.lru_cache(maxsize=256)
+def _operation(
+    layer_class: type[layers.Layer],
+    settings: tuple[Any, ...],
+    dtype: str,
+    has_state: bool,
+    has_lengths: bool,
+    drops: bool,
+    threads: int,
+) -> Operation:
+    """(x, *state, *weights, lengths, seed) -> (y, *state), for every length and batch size."""
+    layer = layer_class(*settings)
+    runs = layer.num_layers * (1 + layer.bidirectional)
+    state_sizes = (output_size(layer), layer.hidden_size)[: len(layer.state_names)]
+
+    def forward(input: Any, hx: Any, weights: Any, lengths: Any, seed: Any) -> Any:
+        return layer(weights, input, hx, lengths=lengths, training=drops, seed=seed)
+
+    state = [TensorType((runs, "B", size), dtype) for size in state_sizes]
+    module = trace(
+        forward,
+        TensorType((*("BT" if layer.batch_first else "TB"), layer.input_size), dtype),
+        None if not has_state else state if len(state) > 1 else state[0],
+        {name: TensorType(shape, dtype) for name, shape in parameter_shapes(layer).items()},
+        TensorType(("B",), "int64") if has_lengths else None,
+        TensorType((), "int64") if drops else None,
+    )
+    return Operation(module, threads)
