@@ -119,7 +119,7 @@ def test_bad_streams_are_refused(model, options, message):
 
 def test_bad_calls_are_refused(model):
     stream = model.stream(carry=CARRY)
-    with pytest.raises(lstmc.Error, match="assign to stream.state"):
+    with pytest.raises(lstmc.Error, match=r"assign to stream\.state"):
         stream.run({"x": X, "h": X})
     with pytest.raises(lstmc.Error, match=r"run_many takes \[calls, T, B, 5\]"):
         stream.run_many({"x": X})
