@@ -9,6 +9,7 @@ import functools
 from dataclasses import dataclass
 
 from lstmc.ir import Builder, Kind, Node, Value, ops
+from lstmc.ir.dims import Shape
 from lstmc.ir.types import is_float
 from lstmc.passes.loops import Loop, Outside, copy_nodes
 
@@ -46,37 +47,37 @@ class Accumulator:
     """`carry` grows by `terms`, which the `linear` nodes make from the `summands`. Nothing else reads any of it."""
 
     carry: Value
-    additions: list[Node]
-    terms: list[Value]
+    chain: list[Node]
+    terms: list[tuple[Value, Shape]]  # each with the shape at which it is added
     linear: list[Node]
     summands: list[Summand]
 
     @property
     def nodes(self) -> list[Node]:
-        return [*self.additions, *self.linear, *(summand.node for summand in self.summands if summand.node)]
+        return [*self.chain, *self.linear, *(summand.node for summand in self.summands if summand.node)]
 
     def total(self, loop: Loop, outside: Outside) -> Value:
         b, init = loop.b, loop.carries[self.carry]
         totals = {summand.value: summand.total(b, outside) for summand in self.summands}
         copy_nodes(b, self.linear, totals)
-        terms = [totals[term] for term in self.terms]
-        return b.broadcast(functools.reduce(b.add, terms if _is_zero(init) else [init, *terms]), init.shape)
+        terms = [b.reshape(b.broadcast(totals[term], shape), init.shape) for term, shape in self.terms]
+        return functools.reduce(b.add, terms if terms and _is_zero(init) else [init, *terms])
 
 
 def find_accumulator(loop: Loop, carry: Value) -> Accumulator | None:
     last = loop.following[carry]
     if not is_float(carry.dtype) or last is carry or loop.body.users[last] or loop.times_returned[last] > 1:
         return None
-    additions, terms, running = [], [], carry
+    chain, terms, running = [], [], carry
     while running is not last:
-        addition = loop.sole_user(running)
-        if addition is None or addition.op is not ops.ADD:
+        link = loop.sole_user(running)
+        if link is None or link.op not in (ops.ADD, ops.RESHAPE):
             return None
-        additions.append(addition)
-        terms += [operand for operand in addition.operands if operand is not running]
-        running = addition.result
+        chain.append(link)
+        terms += [(operand, link.result.shape) for operand in link.operands if operand is not running]
+        running = link.result
 
-    linear, summands, pending = [], [], list(terms)
+    linear, summands, pending = [], [], [term for term, _ in terms]
     while pending:
         value = pending.pop()
         node = value.producer if loop.sole_user(value) else None
@@ -87,7 +88,7 @@ def find_accumulator(loop: Loop, carry: Value) -> Accumulator | None:
             summands.append(_summand(value, node))
     if any(part in loop.invariant for summand in summands for part in summand.parts):
         return None
-    return Accumulator(carry, additions, terms, linear[::-1], summands)
+    return Accumulator(carry, chain, terms, linear[::-1], summands)
 
 
 def _is_linear(node: Node) -> bool:

@@ -63,6 +63,7 @@ def partition(function: Function) -> Partition:
     groups.join_maps(groups.in_order(), groups.producers)
     for group in groups.in_order():
         groups.join_only_consumer(group)
+    groups.join_siblings()
     return groups
 
 
@@ -167,6 +168,17 @@ class Partition:
             repeats = group.domain.type.size != consumer.domain.type.size
             if not repeats or group.cost <= MAX_REPEATED_COST:
                 self._merge(consumer, [group])
+
+    def join_siblings(self) -> None:
+        """Join maps that read one value of their own shape, if they are on one level, so it is loaded once."""
+        level: dict[Group, int] = {}
+        first_reader: dict[tuple[int, Value], Node] = {}
+        for group in self.in_order():
+            level[group] = 1 + max((level[producer] for producer in self.producers(group)), default=0)
+            shared = [value for value in group.inputs if group.is_map and value.shape == group.domain.shape]
+            siblings = {self.owner[first_reader.setdefault((level[group], x), group.anchor)] for x in shared}
+            if siblings - {group}:
+                self._merge(group, list(siblings - {group}))
 
     def _is_private(self, value: Value, groups: Collection[Group]) -> bool:
         return value not in self._returned and all(reader in groups for reader in self.readers[value])

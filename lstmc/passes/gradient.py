@@ -13,6 +13,7 @@ from lstmc.ir.types import is_float
 from lstmc.passes.dce import dce
 from lstmc.passes.inline import inline
 from lstmc.passes.registry import register
+from lstmc.passes.reroll import reroll
 from lstmc.passes.reverse_mode import linearize
 
 
@@ -26,7 +27,8 @@ def gradient(module: Module, wrt: str | Iterable[str] | None = None) -> Module:
     """
     b = builder_for(module)
     names = _checked_names(module, wrt)
-    main = dce(inline(module)).main
+    # Unrolled steps become a loop first, so that their weight gradients become one product.
+    main = dce(inline(reroll(module))).main
     arguments = parameters_like(b, main)
     results, pullback = linearize(b, main, arguments, [param.name in names for param in main.params])
 

@@ -17,9 +17,9 @@ _WHOLE_VIEWS = (ops.RESHAPE, ops.TRANSPOSE, ops.BROADCAST, ops.WINDOW)
 def sink(module: Module) -> Module:
     """Run after a scan the products that only its ys need, and the sums that its carries only accumulate.
 
-    So a weight's gradient becomes one product over all steps and rows. The scan stacks what they read, each
-    value once, and nothing that cheap ops give from its xs and other stacks. It needs calls inlined and dead
-    nodes gone. It may change rounding, by reordering sums.
+    So a weight's gradient becomes one product over all steps and rows. Elementwise ys that depend on no carry
+    leave too. The scan stacks what they read, each value once, and nothing that cheap ops give from its xs and
+    other stacks. It needs calls inlined and dead nodes gone. It may change rounding, by reordering sums.
     """
     return rewrite_loops(module, _sunk)
 
@@ -67,21 +67,24 @@ def _accumulators(loop: Loop) -> dict[Value, Accumulator]:
 
 
 def _late_nodes(loop: Loop, carries: Sequence[Value], summed: Collection[Node]) -> set[Node]:
-    """The products with a shared matrix that `carries` do not need, and all that follows from them."""
-    if not any(node.op.kind is Kind.CONTRACTION for node in loop.body.nodes):
-        return set()
+    """Of what `carries` do not need: products with a shared matrix, their followers, and ys made from xs alone."""
     fed_back = {loop.following[carry] for carry in carries}
     movable: dict[Node, None] = {}
+    independent: set[Node] = set()
     for node in reversed(loop.body.nodes):
-        users = (user for result in node.results for user in loop.body.users[result])
-        is_free = fed_back.isdisjoint(node.results) and all(user in movable or user in summed for user in users)
+        users = {user for result in node.results for user in loop.body.users[result] if user not in summed}
+        is_free = fed_back.isdisjoint(node.results) and all(user in movable for user in users)
         if is_free and node not in summed and not node.can_fail and loop.can_batch(node):
             movable[node] = None
+            # What follows a node that shrinks its operand is small, but what precedes it may be vast.
+            never_shrinks = node.op.kind is Kind.ELEMENTWISE or node.op in _WHOLE_VIEWS
+            if never_shrinks and node.result in loop.per_step and users <= independent:
+                independent.add(node)
     late: set[Node] = set()
     for node in reversed(movable):
         if node.op.kind is Kind.CONTRACTION or any(operand.producer in late for operand in node.operands):
             late.add(node)
-    return late
+    return late | independent
 
 
 def _viewed(value: Value) -> Value:

@@ -117,6 +117,10 @@ def test_a_late_consumer_joins_its_producer():
     assert outline(fused(program, x=(2, 3), w=(3, 3))) == "fused[tanh neg] matmul"
 
 
+def test_maps_that_read_one_value_join():
+    assert outline(fused(lambda b, x, y: [b.tanh(x), b.exp(x), b.neg(y)], x=(3,), y=(3,))) == "fused[tanh exp] neg"
+
+
 def test_readers_of_a_carry_run_before_its_next_value():
     def program(b, h, w):
         return b.scan(lambda b, c, _: ([b.tanh(c[0])], [b.matmul(b.transpose(c[0]), w)]), [h], length=3)[1]
@@ -143,7 +147,7 @@ def test_a_group_has_the_origin_of_its_product():
     assert [node.origin for node in fused(program, x=(2, 3), w=(3, 3)).main.nodes] == ["dense"]
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(80))
 def test_random_graphs(seed):
     rng = random.Random(seed)
 

@@ -221,8 +221,15 @@ def test_random_nested_loops(seed):
 
 
 def test_through_calls_and_fused_groups():
-    module, _ = lstmc.workloads.unrolled_lstm(3, 2, dtype="float64", shared_weights=True)
+    module, _ = lstmc.workloads.unrolled_lstm(2, 2, dtype="float64")
     assert_matches_differences(fuse(module))
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_unrolled_steps_are_differentiated_as_a_loop(shared):
+    module, _ = lstmc.workloads.unrolled_lstm(6, 2, dtype="float64", shared_weights=shared)
+    assert len(scans(gradient(module))) == 2
+    assert_matches_differences(module)
 
 
 def test_a_pullback_runs_in_a_nested_builder_and_more_than_once():

@@ -193,6 +193,18 @@ class TestSink:
         module = applied(sink, loop(lambda b, x, h, w, r, v: (b.tanh(h), term(b, x, h), h), total=total))
         assert scans(module)[0].attrs["carries"] == 1
 
+    def test_a_total_may_be_reshaped_on_its_way(self):
+        def program(b, xs, start):
+            return b.scan(lambda b, c, x: ([b.reshape(b.add(b.reshape(c[0], (2, 3)), x[0]), (6,))], []), [start], [xs])[
+                0
+            ]
+
+        assert outline(applied(sink, build(program, xs=("T", 3), start=(6,)))) == "reduce_sum broadcast reshape add"
+
+    def test_a_y_made_from_xs_alone_leaves(self, loop):
+        module = loop(lambda b, x, h, w, r, v: [b.tanh(h), b.neg(b.exp(x)), b.mul(h, b.reduce_max(x))])
+        assert outline(applied(sink, module)) == "scan[tanh reduce_max mul] exp neg"
+
     def test_a_plain_sum_is_not_worth_a_stack(self, loop):
         module = loop(lambda b, x, h, w, r, v: (b.tanh(h), b.reduce_sum(h, 0)), total=(3,))
         assert applied(sink, module) == dce(module)

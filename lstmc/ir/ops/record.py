@@ -45,6 +45,7 @@ class Backward:
     attrs: Mapping[str, Any]
     result: Value
     cotangent: Value
+    memo: dict[str, Any] = field(default_factory=dict)  # for work that all the operands of one node share
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 
 from lstmc.ir import dims
@@ -179,8 +181,9 @@ def _concat_type(sizes: Sizes, *parts: TensorType, axis: int) -> TensorType:
 
 def _concat_derivative(back: Backward, index: int) -> Value:
     axis = back.attrs["axis"]
-    start = dims.total(part.shape[axis] for part in back.operands[:index])
-    return back.b.slice(back.cotangent, axis, start, back.operands[index].shape[axis])
+    if not back.memo:
+        back.memo["starts"] = list(itertools.accumulate((part.shape[axis] for part in back.operands), initial=0))
+    return back.b.slice(back.cotangent, axis, back.memo["starts"][index], back.operands[index].shape[axis])
 
 
 CONCAT = Op(
