@@ -6,6 +6,7 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 
 from lstmc.errors import CheckError
@@ -151,6 +152,12 @@ def common_element(array: Array) -> Array | None:
     if bits.size > 1 and ((bits.flat[:: bits.size // _SAMPLED_ELEMENTS | 1] != first).any() or (bits != first).any()):
         return None
     return np.asarray(first).view(array.dtype)
+
+
+def normal_range(dtype: DType) -> tuple[float, float]:
+    """The smallest and the largest magnitude of a float type's normal numbers."""
+    limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+    return float(limits.smallest_normal), float(limits.max)
 
 
 def dense_constant(b: Builder, array: Array, name: str = "") -> Value:

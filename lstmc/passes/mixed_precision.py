@@ -6,7 +6,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from lstmc.errors import Error
@@ -15,7 +14,7 @@ from lstmc.ir.ops.elementwise import convert
 from lstmc.ir.rewriting import builder_for
 from lstmc.ir.types import FLOAT64, NARROW_FLOATS, Array, DType, computation_dtype, is_float
 from lstmc.passes.dce import prune
-from lstmc.passes.known import Folder, Known, compact, dense_constant
+from lstmc.passes.known import Folder, Known, compact, dense_constant, normal_range
 from lstmc.passes.precision_policy import Format, Overrides, Policy, join
 from lstmc.passes.registry import register
 
@@ -138,7 +137,7 @@ class _Conversion:
         with np.errstate(all="ignore"):
             exact = compact(known.array)
             array = convert(exact, dtype)
-            if ml_dtypes.finfo(dtype).max < ml_dtypes.finfo(exact.dtype).max and (lost := np.isinf(array)).any():
+            if (lost := np.isinf(array)).any():
                 self._note_overflow(known.name, value, exact[lost & np.isfinite(exact)], dtype)
         converted = self.b.broadcast(dense_constant(self.b, array, known.name), value.shape)
         self._known[converted] = Known(np.broadcast_to(array, known.array.shape), dtype, known.name)
@@ -151,7 +150,7 @@ class _Conversion:
             where = f" (in {self.b.origin})" if self.b.origin else ""
             self.overflows.append(
                 f"{what}{where} holds {float(elements[0]):g}, which overflows {dtype}, whose largest value is "
-                f"{float(ml_dtypes.finfo(dtype).max):g}; use a type with more range, or a policy that keeps its op wide"
+                f"{normal_range(dtype)[1]:g}; use a type with more range, or a policy that keeps its op wide"
             )
 
     def _format(self, value: Value) -> Format:

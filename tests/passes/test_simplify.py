@@ -230,6 +230,12 @@ def test_products_and_pieces(program, left):
     assert outline(simplified(program, x=(3, "B", 4))) == left
 
 
+@pytest.mark.parametrize(("columns", "left"), [(16, "transpose matmul"), (2, "transpose matmul transpose")])
+def test_the_transpose_of_a_weights_gradient(columns, left):
+    after = simplified(lambda b, a, g: b.transpose(b.matmul(b.transpose(a), g)), a=("T", columns), g=("T", 5))
+    assert outline(after) == left
+
+
 def test_a_product_reads_narrow_operands_itself():
     after = simplified(lambda b, x: b.matmul(*[b.cast(x, "float32")] * 2), "float16", x=(3, 3))
     assert outline(after) == "matmul"

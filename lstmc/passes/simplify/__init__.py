@@ -20,7 +20,7 @@ _MAX_ROUNDS = 8
 # For a node, those listed under its op are tried first, then those under its kind. The first that applies wins.
 _RULES: Rules = {
     ops.RESHAPE: [views.merge_reshapes, products.unflatten_rows, axes.merge_arrangements],
-    ops.TRANSPOSE: [axes.merge_arrangements, axes.transpose_of_concat],
+    ops.TRANSPOSE: [axes.merge_arrangements, axes.transpose_of_concat, products.transposed_product],
     ops.BROADCAST: [views.merge_broadcasts],
     ops.SLICE: [
         views.merge_slices,

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 
-import ml_dtypes
 import numpy as np
 
 from lstmc.ir import Node, Value, ops
 from lstmc.ir.dims import Dim
 from lstmc.ir.types import BOOL, FLOAT64, NARROW_FLOATS, DType, computation_dtype, is_float, is_integer
+from lstmc.passes.known import normal_range
 from lstmc.passes.simplify.engine import Simplifier, operand_of
 
 # `op(x, neutral)` is x. For AND that holds on bools only.
@@ -81,7 +81,7 @@ def exact_reciprocal(b: Simplifier, node: Node) -> Value | None:
     x, divisor = node.operands
     if not is_float(x.dtype) or (element := b.element(divisor)) is None:
         return None
-    number, smallest = float(element), float(ml_dtypes.finfo(x.dtype).smallest_normal)
+    number, smallest = float(element), normal_range(x.dtype)[0]
     is_exact = abs(math.frexp(number)[0]) == 0.5 and smallest <= abs(number) <= 1 / smallest
     return b.mul(x, 1 / number) if is_exact else None
 

@@ -11,6 +11,9 @@ from lstmc.ir import Node, Value, dims, ops
 from lstmc.ir.types import NARROW_FLOATS, Array, computation_dtype
 from lstmc.passes.simplify.engine import Simplifier, operand_of
 
+# A product with no more columns than this leaves most of its vector lanes idle.
+_FEW_COLUMNS = 15
+
 
 def combine_biases(b: Simplifier, node: Node) -> Value | None:
     """`(p + c) + d` is `p + (c + d)`, and `(p + c) + (q + d)` is `(p + (c + d)) + q`, for products `p` and `q`.
@@ -56,6 +59,18 @@ def unflatten_rows(b: Simplifier, node: Node) -> Value | None:
         return None
     with b.at(product.producer.origin):
         return b.matmul(rows, right, product.dtype)
+
+
+def transposed_product(b: Simplifier, node: Node) -> Value | None:
+    """`(a' g)'` is `g' a`, which needs no transposing copy. The gradient of a transposed weight has this form."""
+    (product,) = node.operands
+    left = operand_of(product, ops.MATMUL)
+    if not left or not product.producer or product.rank != 2 or product in b.shared:
+        return None
+    if not (source := operand_of(left, ops.TRANSPOSE)) or b.sizes.at_least(_FEW_COLUMNS, source.shape[1]):
+        return None
+    with b.at(product.producer.origin):
+        return b.matmul(b.transpose(product.producer.operands[1]), source, product.dtype)
 
 
 def skip_zeros(b: Simplifier, node: Node) -> Value | None:
