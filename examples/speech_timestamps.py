@@ -57,7 +57,8 @@ def main():
         with wave.open(arguments.wav) as recording:
             if (recording.getframerate(), recording.getsampwidth()) != (RATE, 2):
                 parser.error(f"{arguments.wav} is not 16-bit PCM at 16 kHz; convert it, with sox or ffmpeg")
-            model = lstmc.compile(arguments.model, constants={"sr": RATE}, shapes={"input": (1, CONTEXT + FRAME)})
+            shapes = {"input": (1, CONTEXT + FRAME), "state": (2, 1, 128)}
+            model = lstmc.compile(arguments.model, constants={"sr": RATE}, shapes=shapes)
             for start, end in stretches(speech_probabilities(model, recording)):
                 if end - start > SHORTEST_SPEECH:
                     print(f"{start / RATE:.3f} {end / RATE:.3f}")

@@ -39,11 +39,11 @@ def info(source: Source, as_json: bool) -> None:
 
     if as_json:
         interface = {
-            side: {name: {"dtype": x.dtype, "shape": x.shape} for name, x in tensors.items()}
+            side: {name: {"dtype": x.dtype, "shape": list(map(_size, x.shape))} for name, x in tensors.items()}
             for side, tensors in (("inputs", module.inputs), ("outputs", module.outputs))
         }
         listed = [{"name": name, "dtype": array.dtype, "shape": array.shape} for name, array in weights]
-        totals = {"parameters": count, "weight_bytes": size, "flops": flops, "nodes": nodes, "unsupported": []}
+        totals = {"parameters": count, "weight_bytes": size, "flops": _size(flops), "nodes": nodes, "unsupported": []}
         output.print_json(interface | {"constraints": list(map(str, module.constraints)), "weights": listed} | totals)
         return
     _print_tensors("Input", list(module.inputs.items()))
@@ -78,6 +78,10 @@ def _print_tensors(heading: str, tensors: Sequence[tuple[str, object]]) -> None:
         more = [(f"and {len(tensors) - _ROWS_SHOWN:,} more", "")] if len(tensors) > _ROWS_SHOWN else []
         output.print_table([heading, "Type"], [*tensors[:_ROWS_SHOWN], *more], text_columns=2)
         output.say()
+
+
+def _size(size: object) -> int | str:
+    return size if isinstance(size, int) else str(size)
 
 
 def _counted(nodes: Mapping[str, int]) -> str:

@@ -16,7 +16,7 @@ from lstmc.cli.literals import parse_constant, parse_shape
 from lstmc.errors import Error
 from lstmc.files import read_bytes
 from lstmc.ir import Module
-from lstmc.ir.types import Array, is_float
+from lstmc.ir.types import Array
 from lstmc.runtime.array_files import read_arrays
 from lstmc.runtime.carry import checked_carry
 from lstmc.runtime.loading import WEIGHTS_SUFFIXES
@@ -72,7 +72,7 @@ class Source:
             trainable=self.trainable,
         )
         if self.grad:
-            module = lstmc.passes.gradient(module, [name for name, x in module.inputs.items() if is_float(x.dtype)])
+            module = lstmc.passes.gradient(module)
         if self.carry:
             checked_carry(module, self.carry)
         return module

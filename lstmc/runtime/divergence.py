@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -40,46 +41,81 @@ class _Fingerprint(NamedTuple):
         return any(abs(known[index].projection - self.projection) <= slack for index in range(first, last))
 
 
+class _Cause(NamedTuple):
+    """A value that nothing wrong led to, and that the other module never computes. The earliest sorts first."""
+
+    order: int
+    value: Value
+    run: int
+
+
+@dataclass(frozen=True)
+class _Tracker(Evaluator):
+    """Passes the cause of each unknown value on to the unknown values that are made from it.
+
+    A value that is known has no cause, so a sound rewrite, which leads back to known values, is forgotten.
+    """
+
+    known: Sequence[_Fingerprint] = ()
+    rtol: float = 0
+    causes: dict[Value, _Cause | None] = field(default_factory=dict)
+    runs: Counter[Node] = field(default_factory=Counter)
+    _ever: dict[Value, _Cause] = field(default_factory=dict)  # for a loop's stacked results, as any step may be wrong
+    _callers: list[Node] = field(default_factory=list)
+    _clock: Iterator[int] = field(default_factory=itertools.count)
+
+    def node(self, node: Node, operands: Sequence[Array]) -> list[Array]:
+        inherited = [self.causes.get(operand) for operand in node.operands]
+        if node.body:
+            self.causes.update(zip(node.body.params, inherited, strict=True))
+        self._callers.append(node)
+        results = super().node(node, operands)
+        self._callers.pop()
+        self.runs[node] += 1
+        for index, (value, array) in enumerate(zip(node.results, results, strict=True)):
+            if node.body:
+                inner = node.body.results[index]
+                inherited = [self.causes.get(inner) or self._ever.get(inner)]
+            self.causes[value] = None
+            # A rewrite's own numbers are unknown too, but it is what uses them that a reader can judge.
+            is_number = node.op is ops.CONSTANT and array.size == 1
+            if not is_number and not _Fingerprint.of(array).is_among(self.known, self.rtol):
+                cause = min(filter(None, inherited), default=_Cause(next(self._clock), value, self.runs[node]))
+                self.causes[value] = self._ever[value] = cause
+        return results
+
+    def function(self, function: Function, arguments: Sequence[Array]) -> list[Array]:
+        results = super().function(function, arguments)
+        if self._callers and (caller := self._callers[-1]).op is ops.SCAN:
+            carries = ops.split_scan_inputs(caller, function.params)[1]
+            self.causes.update(zip(carries, [self.causes.get(x) for x in function.results], strict=False))
+        return results
+
+
 def first_divergent_value(before: Module, after: Module, inputs: Mapping[str, Any], output: str, rtol: float) -> str:
     """Describes the value of `after` at which a wrong `output` starts to go wrong; empty if none stands out.
 
-    A pass renames and restructures freely, so values are matched by content. A value is new if `before` never
-    computes it. New values that lead back to old ones are a sound rewrite, so the culprit is the earliest
-    new value that reaches the output through new values only.
+    A pass renames and restructures freely, so values are matched by their content.
     """
     seen = {_Fingerprint.of(x) for x in Signature.of(before).bind(inputs)[0].values()}
     _evaluate(Evaluator, before, inputs, observe=lambda _, results: seen.update(map(_Fingerprint.of, results)))
-    known, runs = sorted(seen), Counter[Node]()
-    new: dict[Value, int] = {}  # in the order found, with the run of its node
-
-    def observe(node: Node, results: Sequence[Array]) -> None:
-        runs[node] += 1
-        for value, array in zip(node.results, results, strict=True):
-            if value not in new and not _Fingerprint.of(array).is_among(known, rtol):
-                new[value] = runs[node]
-
-    _evaluate(Evaluator, after, inputs, observe=observe)
-    sources, reached = _sources(after), set()
-    pending = [after.main.results[after.output_names.index(output)]]
-    while pending:
-        value = pending.pop()
-        if value not in reached and (value in new or value.producer is None):
-            reached.add(value)
-            pending += sources[value]
-    # A rewrite's own small constants are new too, but it is what uses them that a reader can judge.
-    culprit = next((x for x in new if x in reached and (x.constant is None or x.constant.size > 1)), None)
-    if culprit is None or (node := culprit.producer) is None:
+    tracker = _evaluate(_Tracker, after, inputs, known=sorted(seen), rtol=rtol)
+    cause = tracker.causes.get(after.main.results[after.output_names.index(output)])
+    if cause is None or (node := cause.value.producer) is None:
         return ""
     printer = Printer(after)
     list(printer.lines())
-    text = f"{printer.values[culprit]} = {node.op} {', '.join(printer.values[x] for x in node.operands)}".rstrip()
+    operands = ", ".join(printer.values[operand] for operand in node.operands)
+    text = f"{printer.values[cause.value]} = {node.op} {operands}".rstrip()
     home = next(function for function in after.functions if any(x is node for x in _own_nodes(function)))
     details = [
         home is not after.main and f"in @{home.name}",
         node.origin and f"from {node.origin}",
-        runs[node] > 1 and f"on run {new[culprit]} of {runs[node]}",
+        tracker.runs[node] > 1 and f"on run {cause.run} of {tracker.runs[node]}",
     ]
-    return ", ".join([f"{text} : {culprit.type}", *(detail for detail in details if detail)])
+    return ", ".join(
+        [f"{text} : {cause.value.type}", *(detail for detail in details if isinstance(detail, str) and detail)]
+    )
 
 
 def _own_nodes(function: Function) -> Iterator[Node]:
@@ -89,21 +125,6 @@ def _own_nodes(function: Function) -> Iterator[Node]:
         yield (node := pending.pop())
         if node.body and node.op is not ops.CALL:
             pending += node.body.nodes
-
-
-def _sources(module: Module) -> Mapping[Value, list[Value]]:
-    """The values that each value is made from, across the borders of bodies and from step to step."""
-    sources: dict[Value, list[Value]] = defaultdict(list)
-    for node in module.walk():
-        if node.body is None:
-            sources[node.result] += node.operands
-            continue
-        links = [*zip(node.results, node.body.results, strict=True), *zip(node.body.params, node.operands, strict=True)]
-        if node.op is ops.SCAN:
-            links += zip(ops.split_scan_inputs(node, node.body.params)[1], node.body.results, strict=False)
-        for value, source in links:
-            sources[value].append(source)
-    return sources
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ STREAM_CALLS = 16
 
 # Distinct sizes, so that code which confuses two axes gives itself away.
 _USUAL_SIZES = (7, 3, 5, 4, 6, 2)
-_OTHER_SIZES = (*range(1, 1025), *(2**power for power in range(11, 25)), 0)
+_OTHER_SIZES = (*range(1, 1025), *(2**power for power in range(11, 25)))
 
 # Integers are mostly lengths and indices. Each range is tried in turn, until the module's checks pass.
 _INTEGER_RANGES = ((1, 7), (1, 3), (1, 1), (0, 1), (0, 0))

@@ -8,9 +8,10 @@ import onnx
 import pytest
 
 import lstmc
+from lstmc.cli import commands
 from lstmc.cli.literals import parse_constant, parse_shape
 from lstmc.passes import registry
-from tests.cases import Case
+from tests.cases import ROOT, Case
 
 WRONG_PASS = """
 import lstmc
@@ -268,3 +269,14 @@ def test_constants_as_people_type_them():
     for text in ("0,5", "16k", "__import__('os')"):
         with pytest.raises(lstmc.Error, match="not a value"):
             parse_constant("x", text)
+
+
+@pytest.mark.skipif(not shutil.which("dot") or not shutil.which("cc"), reason="it needs Graphviz and a C compiler")
+def test_the_manuals_commands_run_and_it_names_every_option(cli, layer):
+    page = (ROOT / "docs" / "cli.md").read_text(encoding="utf-8")
+    lines = re.findall(r"(?m)^lstmc ([^#\n]+)", page)
+    assert {line.split()[0] for line in lines} == set(commands.commands)
+    for line in lines:
+        cli(line)
+    options = [option.opts for command in commands.commands.values() for option in command.params]
+    assert [flags for flags in options if flags != ["path"] and not any(f"`{x}" in page for x in flags)] == []

@@ -1,0 +1,80 @@
+"""Whatever is public stays supported, so a change to it must be made on purpose.
+
+After adding a name or an option, store the new list with `python -m tests.test_public_interface`.
+"""
+
+import dataclasses
+import functools
+import importlib
+import inspect
+from pathlib import Path
+
+import pytest
+
+from lstmc.cli import commands
+from lstmc.runtime.comparison import Difference
+from lstmc.runtime.verification import Report
+
+STORED = Path(__file__).with_name("public_interface.txt")
+BUILT_BY_USERS = ("TensorType", "Builder", "LSTM", "GRU", "RNN")
+MODULES = ["", ".ir", ".nn", ".onnx_backend", ".ops", ".passes", ".testing", ".workloads"]
+
+
+def signature(function):
+    """Names, kinds and defaults. Annotations are left out, as they can change without breaking a caller."""
+    found = inspect.signature(function)
+    parameters = [parameter.replace(annotation=parameter.empty) for parameter in found.parameters.values()]
+    return str(inspect.Signature(parameters))
+
+
+def described(name, thing):
+    if not inspect.isclass(thing):
+        return [name + signature(thing) if callable(thing) else name]
+    members = (
+        dict.fromkeys(field.name for field in dataclasses.fields(thing)) if dataclasses.is_dataclass(thing) else {}
+    )
+    for base in reversed(thing.__mro__):
+        if base.__module__.startswith("lstmc"):
+            members |= vars(base)
+    lines = [f"class {name}"]
+    for member, value in sorted(members.items()):
+        is_method = inspect.isfunction(value) or isinstance(value, classmethod | staticmethod | functools.partialmethod)
+        if (
+            not member.startswith("_")
+            or member == "__call__"
+            or (member == "__init__" and name.endswith(BUILT_BY_USERS))
+        ):
+            lines.append(f"{name}.{member}{signature(getattr(thing, member)) if is_method else ''}")
+    return lines
+
+
+def names_in(module_name):
+    module = importlib.import_module(module_name)
+    return [
+        line for name in sorted(module.__all__) for line in described(f"{module_name}.{name}", getattr(module, name))
+    ]
+
+
+def without_torch():
+    lines = [line for suffix in MODULES for line in names_in(f"lstmc{suffix}")]
+    lines += described("Report", Report) + described("Difference", Difference)
+    for name, command in sorted(commands.commands.items()):
+        lines.append(f"$ lstmc {name} {' '.join(sorted(flag for option in command.params for flag in option.opts))}")
+    return lines
+
+
+def stored(*, torch):
+    return [line for line in STORED.read_text().splitlines() if ("lstmc.torch." in line) == torch]
+
+
+def test_the_public_names_and_options_are_the_stored_ones():
+    assert without_torch() == stored(torch=False)
+
+
+def test_the_torch_modules_are_the_stored_ones():
+    pytest.importorskip("torch")
+    assert names_in("lstmc.torch") == stored(torch=True)
+
+
+if __name__ == "__main__":
+    STORED.write_text("".join(f"{line}\n" for line in without_torch() + names_in("lstmc.torch")))
