@@ -196,28 +196,20 @@ def add_disjoint_paddings(b: Simplifier, node: Node) -> Value | None:
     left, right = (operand.producer for operand in node.operands)
     if not (left and right and left.op is right.op is ops.CONCAT and left.attrs == right.attrs):
         return None
-    if left.result.shape != right.result.shape or len(left.operands) + len(right.operands) > 2 * _MAX_FLATTENED_PARTS:
+    if left.result.shape != right.result.shape or max(len(left.operands), len(right.operands)) > _MAX_FLATTENED_PARTS:
         return None
-    axis = left.attrs["axis"]
-    pending = [
-        [
-            (start, part)
-            for start, part in zip(part_offsets(side.operands, axis), side.operands, strict=False)
-            if not b.is_all(part, 0)
-        ]
+    axis, shape = left.attrs["axis"], node.result.shape
+    placed = [
+        (start, part)
         for side in (left, right)
+        for start, part in zip(part_offsets(side.operands, axis), side.operands, strict=False)
+        if not b.is_all(part, 0)
     ]
-    parts: list[Value] = []
-    end: Dim = 0
-
-    def zeros_until(start: Dim) -> Value:
-        return b.zeros(node.result.type.with_shape(splice(node.result.shape, axis, start - end)))
-
-    while heads := [queue for queue in pending if queue]:
-        start, part = heads[0 if b.sizes.at_least(heads[-1][0][0], heads[0][0][0]) else -1].pop(0)
-        if not b.sizes.at_least(start, end):
-            return None
-        parts += [zeros_until(start), part]
-        end = start + part.shape[axis]
-    total = node.result.shape[axis]
-    return b.concat([*parts, zeros_until(total)], axis) if b.sizes.at_least(total, end) else None
+    starts = [start for start, _ in placed]
+    placed.sort(key=lambda item: sum(b.sizes.at_least(item[0], start) for start in starts))
+    ends: list[Dim] = [0, *(start + part.shape[axis] for start, part in placed)]
+    gaps = [start - end for start, end in zip([*(start for start, _ in placed), shape[axis]], ends, strict=True)]
+    if not all(b.sizes.at_least(gap, 0) for gap in gaps):
+        return None
+    first, *zeros = (b.full(splice(shape, axis, gap), 0, node.result.dtype) for gap in gaps)
+    return b.concat([first, *(x for (_, part), gap in zip(placed, zeros, strict=True) for x in (part, gap))], axis)
