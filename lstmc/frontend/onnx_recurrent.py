@@ -59,7 +59,8 @@ def recurrent_operator(
     if unknown := [name for name in attributes if name not in ATTRIBUTES[kind]]:
         raise IRError(f"{kind} has no attribute {unknown[0]!r}{suggestion(unknown[0], ATTRIBUTES[kind])}")
     attributes = {name: value for name, value in attributes.items() if value is not None}
-    x, w, r, bias, lengths, initial_h, initial_c, peepholes = [*inputs, *[None] * (8 - len(inputs))]
+    padded = [*inputs, *[None] * (8 - len(inputs))]
+    x, w, r, bias, lengths, initial_h, initial_c, peepholes = padded
     if not (x and w and r):
         raise IRError(f"{kind} needs the inputs X, W and R")
     if not is_float(x.dtype) or x.rank != 3 or r.rank != 3:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from lstmc.errors import Error
@@ -16,6 +17,7 @@ from lstmc.frontend.onnx.survey import Survey
 from lstmc.ir import Module, Value
 from lstmc.ir.dims import Dim
 from lstmc.passes.dce import dce
+from lstmc.passes.specialize import specialize
 
 
 def import_model(
@@ -23,22 +25,47 @@ def import_model(
     *,
     constants: Mapping[str, Any] | None = None,
     shapes: Mapping[str, Iterable[Dim | str]] | None = None,
-    trainable: Iterable[str] = (),
+    trainable: Collection[str] = (),
 ) -> Module:
     """The model at a path, or an `onnx.ModelProto`, which is left as it was.
 
     An unsupported node is no obstacle if nothing needs it, as in the branch that an If does not take.
     """
     file = ModelFile.read(source)
-    survey, graph, b = Survey(file.proto), file.proto.graph, OnnxBuilder()
+    survey = Survey(file.proto)
     if not survey.knows_opset:
         survey.refuse_unsupported()
     try:
-        arguments = bind_inputs(b, file, constants, shapes, trainable)
-        results = Frame(file, protos.local_functions(file.proto), survey.opset).run_graph(b, graph, arguments)
+        module = _import(file, survey.opset, constants, shapes, trainable)
     except Error:
         survey.refuse_unsupported()
         raise
+    if shapes and _may_have_broadcast(module, shapes):
+        with contextlib.suppress(Error):
+            return specialize(_import(file, survey.opset, constants, None, trainable), shapes=shapes)
+    return module
+
+
+def _may_have_broadcast(module: Module, shaped: Collection[str]) -> bool:
+    """Whether a size of 1 from the caller may have stretched to a symbol of another input, and left it free.
+
+    Someone who fixes a batch at 1 means the state's batch too. Fixing it after the import has that effect.
+    """
+    inputs = module.inputs
+    has_one = any(1 in inputs[name].shape for name in shaped if name in inputs)
+    return has_one and not all(type.is_static for name, type in inputs.items() if name not in shaped)
+
+
+def _import(
+    file: ModelFile,
+    opset: int,
+    constants: Mapping[str, Any] | None,
+    shapes: Mapping[str, Iterable[Dim | str]] | None,
+    trainable: Collection[str],
+) -> Module:
+    graph, b = file.proto.graph, OnnxBuilder()
+    arguments = bind_inputs(b, file, constants, shapes, trainable)
+    results = Frame(file, protos.local_functions(file.proto), opset).run_graph(b, graph, arguments)
     outputs: dict[str, Value] = {}
     for output, result in zip(graph.output, results, strict=True):
         if not isinstance(result, Value):

@@ -16,6 +16,8 @@ from typing import Any, Literal, TypeVar
 
 import onnx
 
+from lstmc.concurrency import cached_property
+
 OLDEST_OPSET = 7
 
 # The operators were written against the definitions up to this opset. A later one may mean something else.
@@ -37,7 +39,7 @@ class Operator:
     widen: bool = False
     sequences: bool = False
 
-    @functools.cached_property
+    @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
         return inspect.signature(self.function, eval_str=True).parameters if self.function else {}
 

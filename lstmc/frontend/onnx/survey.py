@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import onnx
 
@@ -68,7 +69,7 @@ class Survey:
         self._users: dict[str, list[str]] = {}
         self._problems: list[str] = []
         newest = onnx.defs.onnx_opset_version()
-        self.knows_opset = OLDEST_OPSET <= self.opset <= newest
+        self.knows_opset = 1 <= self.opset <= newest
         if not self.knows_opset:
             self._problems.append(f"opset {self.opset}, which is not among {OLDEST_OPSET} to {newest}")
         for value in model.graph.input:
@@ -76,7 +77,7 @@ class Survey:
                 self._problems.append(f"the input {value.name!r}, which is not a tensor")
             elif (code := value.type.tensor_type.elem_type) not in ELEMENT_TYPES:
                 self._problems.append(f"the element type {element_type_name(code)} of the input {value.name!r}")
-        if self._graph(model.graph, min(max(self.opset, OLDEST_OPSET), newest), 0) > MAX_NODES:
+        if self._graph(model.graph, self.opset if self.knows_opset else newest, 0) > MAX_NODES:
             raise Error(f"with its functions inlined, the model has more nodes than the limit of {MAX_NODES:,}")
 
     @property
@@ -132,10 +133,12 @@ def node_problems(node: onnx.NodeProto, attributes: Iterable[onnx.AttributeProto
         yield f"the {quantised}operator {f'{domain}.' if domain else ''}{name}"
         return
     schema = schema_of(name, opset)
-    if not schema or schema.since_version > NEWEST_OPSET or opset < OLDEST_OPSET:
+    # In an older opset, an operator is supported if its definition was still the same in the oldest one.
+    lasting = schema_of(name, max(opset, OLDEST_OPSET))
+    if not (schema and lasting and lasting.since_version == schema.since_version <= NEWEST_OPSET):
         yield f"the operator {name} in opset {opset}"
         return
-    defined = schema.attributes
+    defined: Mapping[str, Any] = schema.attributes
     for attribute in attributes:
         key = attribute.name
         if key not in defined or not operator.takes(key):

@@ -45,6 +45,12 @@ def test_shapes_and_constants_narrow_every_input_that_shares_a_size():
     assert lstmc.load(linear(), constants={"z": normal(5, 2)}).inputs == {"x": lstmc.TensorType((5, 3))}
 
 
+def test_an_unnamed_size_follows_a_batch_of_one_unless_it_is_given_a_name():
+    model = model_of("(float[?, 2] x, float[?, 2] state) => (y) { y = Add(x, state) }")
+    assert lstmc.load(model, shapes={"x": (1, 2)}).inputs["state"].shape == (1, 2)
+    assert lstmc.load(model, shapes={"x": (1, 2), "state": ("B", 2)}).outputs["y"].shape == ("B", 2)
+
+
 def test_a_trainable_initializer_becomes_an_input():
     inputs = {"x": normal(4, 3), "z": normal(4, 2), "w": np.ones((3, 2), np.float32)}
     found = interpret(lstmc.load(linear(), trainable=["w"]), inputs)["y"]
@@ -108,7 +114,7 @@ def test_a_model_that_does_not_import_still_has_a_summary():
     assert (summary.parameters, summary.operators["NonZero"], len(summary.unsupported)) == (6, 2, 5)
 
 
-@pytest.mark.parametrize("opset", [6, onnx.defs.onnx_opset_version() + 1])
+@pytest.mark.parametrize("opset", [5, onnx.defs.onnx_opset_version() + 1])
 def test_an_unknown_opset_is_refused(opset):
     with pytest.raises(lstmc.Error, match=f"opset {opset}"):
         lstmc.load(model_of("(float[2] x) => (y) { y = Relu(x) }", opset))

@@ -20,7 +20,7 @@ class SoundTagger(nn.Module):
             nn.Conv2d(1, 4, 3, padding=1),
             nn.BatchNorm2d(4),
             nn.SiLU(),
-            nn.MaxPool2d(2),
+            nn.MaxPool2d((1, 2)),
             nn.Conv2d(4, 6, (1, 3), padding="same", groups=2),
             nn.GroupNorm(2, 6),
         )
@@ -51,13 +51,14 @@ class CausalAttender(nn.Module):
     def __init__(self):
         super().__init__()
         self.rnn, self.norm = nn.GRU(8, 8, batch_first=True), nn.LayerNorm(8)
-        self.attention = nn.MultiheadAttention(8, 2, batch_first=True)
+        self.project = nn.Linear(8, 24)
 
     def forward(self, x):
         steps = torch.arange(x.shape[1])
         y, _ = self.rnn(x + torch.sin(steps[:, None] / 10.0))
-        mixed, _ = self.attention(y, y, y, attn_mask=steps[None] > steps[:, None])
-        return F.gelu(self.norm(y + mixed))
+        q, k, v = self.project(y).view(*x.shape[:2], 3, 2, 4).permute(2, 0, 3, 1, 4).unbind(0)
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return F.gelu(self.norm(y + mixed.transpose(1, 2).flatten(2)))
 
 
 class Forecaster(nn.Module):
@@ -100,9 +101,16 @@ class Retriever(nn.Module):
 @pytest.mark.parametrize("dynamo", [False, True], ids=["torchscript", "dynamo"])
 @pytest.mark.parametrize("kind", [SoundTagger, Denoiser, CausalAttender, Forecaster, Retriever])
 def test_an_export_matches_pytorch_at_several_sizes(kind, dynamo, tmp_path):
+    # After its first use of a recurrent op, PyTorch remembers a form of it that fixes the number of steps.
+    for op in torch.ops.aten.lstm.input, torch.ops.aten.gru.input:
+        op._dispatch_cache.clear()
     torch.manual_seed(0)
     network, path, axes = kind().eval(), tmp_path / "model.onnx", {0: "batch", 1: "time"}
-    free = {"dynamic_shapes": {"x": axes}} if dynamo else {"dynamic_axes": {"x": axes}}
+    free = (
+        {"dynamic_shapes": {"x": dict.fromkeys(axes, torch.export.Dim.AUTO)}}
+        if dynamo
+        else {"dynamic_axes": {"x": axes}}
+    )
     torch.onnx.export(network, (torch.randn(3, 10, 8),), path, input_names=["x"], dynamo=dynamo, verbose=False, **free)
     models = [lstmc.compile(path, backend=backend, threads=1) for backend in ("interpreter", "llvm")]
     for shape in (3, 10, 8), (2, 17, 8), (1, 6, 8):

@@ -9,8 +9,7 @@ from typing import Any
 from lstmc.frontend.onnx.builder import OnnxBuilder
 from lstmc.frontend.onnx.registry import operator
 from lstmc.frontend.onnx_recurrent import ATTRIBUTES, recurrent_operator
-from lstmc.ir import Builder, Kind, Module, Node, Value, ops
-from lstmc.ir.rewriting import builder_for, parameters_like, replay
+from lstmc.ir import Builder, Kind, Module, Node, Value, ops, rewrite
 
 
 def _recurrent(kind: str, b: OnnxBuilder, *inputs: Value | None, **attributes: Any) -> list[Value]:
@@ -43,6 +42,4 @@ def name_carried_outputs(module: Module) -> Module:
         outputs = sorted(reached[node.result])
         return b.apply(ops.CARRIED, outputs=outputs) if outputs else b.constant(False)
 
-    b = builder_for(module)
-    results = replay(b, module.main, parameters_like(b, module.main), rule)
-    return b.module(dict(zip(module.output_names, results, strict=True)))
+    return rewrite(module, rule)
