@@ -82,14 +82,20 @@ def draw_chart(results, paths):
     all_axes = figure.subplots(len(panels), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     for axes, (name, rows) in zip(all_axes, panels.items(), strict=True):
         labels = [f"{row['name']}  ({row['about']})" for row in rows]
-        bars = axes.barh(labels, [row["figure"] for row in rows], 0.7, color=_CHARTED[name])
+        bars = axes.barh(labels, [row["figure"] - 1 for row in rows], 0.7, left=1, color=_CHARTED[name])
         axes.bar_label(bars, [f"{row['figure']:.2f}×" for row in rows], padding=4, fontsize=9)  # noqa: RUF001
         axes.axvline(1, color="#111827", linewidth=1, linestyle="--")
         axes.set_title(results["groups"][name]["title"], loc="left", fontsize=10, fontweight="bold")
         axes.set_ylim(len(rows) - 0.4, -0.6)
-        axes.margins(x=0.1)
         axes.tick_params(labelsize=9, left=False)
         axes.spines[["top", "right"]].set_visible(False)
+    # On a log scale, with bars that start from 1, a loss points left and a large win hides no small one.
+    figures = [row["figure"] for rows in panels.values() for row in rows]
+    ticks = [0.25, 0.5, 1, 1.5, 2, 3, 5, 10, 20, 50]
+    all_axes[-1].set_xscale("log")
+    all_axes[-1].set_xticks(ticks, map(str, ticks))
+    all_axes[-1].set_xticks([], minor=True)
+    all_axes[-1].set_xlim(0.75 * min(*figures, 1.2), 1.45 * max(*figures, 1))
     cpu = results["machine"]["cpu"]
     all_axes[-1].set_xlabel(f"Times as fast as the fastest peer (dashed: equal)\n{cpu}", fontsize=9)
     with matplotlib.rc_context({"svg.hashsalt": "lstmc"}):

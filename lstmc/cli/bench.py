@@ -30,12 +30,13 @@ def bench(source: Source, input_files: Sequence[str], profile: bool, seconds: fl
     if math.isnan(seconds):
         raise click.BadParameter("it must be a number", param_hint="--seconds")
     from lstmc.runtime import roofline
-    from lstmc.runtime.benchmarking import kernel_speeds, model_speed
+    from lstmc.runtime.benchmarking import kernel_speeds, model_speed, with_state
     from lstmc.runtime.timing import duration_text, timed
 
     with output.progress("Measuring"):
         inputs = source.inputs(input_files, recording=False)
         model, compile_seconds = timed(source.compile)
+        inputs = with_state(model, inputs, source.carry)
         speed = model_speed(model, inputs, source.carry, seconds)
         kernels = kernel_speeds(model, inputs, seconds) if profile else []
 

@@ -24,15 +24,17 @@ def info(source: Source, as_json: bool) -> None:
     """Show a model's inputs, outputs, weights and operation count, and anything unsupported."""
     from lstmc.ir import TensorType
     from lstmc.runtime import work
+    from lstmc.runtime.listings import history
 
     try:
-        module = source.module
+        module = source.loaded
     except Error as error:
         # Where an option could be at fault, the error is the user's to mend, and not a fact about the file.
         if not source.path or source.path.suffix.lower() != ".onnx" or not source.is_plain:
             raise
         _describe_file(source.path, error, as_json)
         return
+    module = history(module, source.passes, source.precision, source.accumulate, optimize=False)[-1].module
     weights = sorted(work.weights(module), key=lambda weight: -weight[1].size)
     count, size = sum(array.size for _, array in weights), sum(array.nbytes for _, array in weights)
     flops, nodes = work.product_flops(module), work.node_counts(module)
@@ -43,7 +45,13 @@ def info(source: Source, as_json: bool) -> None:
             for side, tensors in (("inputs", module.inputs), ("outputs", module.outputs))
         }
         listed = [{"name": name, "dtype": array.dtype, "shape": array.shape} for name, array in weights]
-        totals = {"parameters": count, "weight_bytes": size, "flops": _size(flops), "nodes": nodes, "unsupported": []}
+        totals: dict[str, object] = {
+            "parameters": count,
+            "weight_bytes": size,
+            "flops": _size(flops),
+            "nodes": nodes,
+            "unsupported": [],
+        }
         output.print_json(interface | {"constraints": list(map(str, module.constraints)), "weights": listed} | totals)
         return
     _print_tensors("Input", list(module.inputs.items()))

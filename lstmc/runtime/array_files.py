@@ -72,7 +72,7 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     if path.suffix.lower() == ".npy":
         if len(plain) != 1:
             raise Error(f"a .npy file holds one array, but there are {len(plain)} outputs; name a .npz file")
-        npy.write_array(content, *plain.values(), allow_pickle=False)
+        npy.write_array(content, next(iter(plain.values())), allow_pickle=False)
     else:
         # numpy.savez takes the names as keywords, so it cannot write an output that is called "file".
         with zipfile.ZipFile(content, "w") as archive:

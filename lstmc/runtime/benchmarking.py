@@ -9,6 +9,7 @@ from functools import partial
 from lstmc.ir.types import Array
 from lstmc.runtime import roofline
 from lstmc.runtime.model import Model
+from lstmc.runtime.recordings import play
 from lstmc.runtime.timing import best_seconds
 from lstmc.runtime.work import count_work
 
@@ -36,11 +37,19 @@ class KernelSpeed:
     speed: Speed
 
 
+def with_state(model: Model, inputs: Mapping[str, Array], carry: Mapping[str, str]) -> dict[str, Array]:
+    """The inputs of one call, with a state from the stream for each carried input that they lack."""
+    if carry.keys() <= inputs.keys():
+        return dict(inputs)
+    recording = {name: array if name in carry else array[None] for name, array in inputs.items()}
+    return play(model, recording, carry)[1] | dict(inputs)
+
+
 def model_speed(model: Model, inputs: Mapping[str, Array], carry: Mapping[str, str], seconds: float) -> Speed:
     """With `carry`, it times a stream that is fed the same frame again and again."""
     call = partial(model.run, inputs)
     if carry:
-        stream = model.stream(carry=carry, initial={name: inputs[name] for name in carry if name in inputs})
+        stream = model.stream(carry=carry, initial={name: inputs[name] for name in carry})
         call = partial(stream.run, {name: array for name, array in inputs.items() if name not in carry})
     call()
     work = count_work(model.optimized, inputs)

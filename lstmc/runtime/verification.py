@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from lstmc.backend.interpreter import interpret
 from lstmc.errors import Error, IRError
 from lstmc.ir import Module
@@ -141,7 +139,7 @@ class _Checker:
         return {
             name: [float(call.max(initial=0)) for call in absolute_errors(self._found[name], expected)]
             for name, expected in self._expected.items()
-            if name not in states and np.shape(self._found.get(name)) == expected.shape
+            if name not in states and name in self._found and self._found[name].shape == expected.shape
         }
 
     def _check(self, name: str, subject: Module | Model) -> tuple[str, str] | None:

@@ -168,7 +168,8 @@ def test_bench_accounts_for_every_product(cli, layer):
     assert results["flops"] == layer.flops
     assert results["gflops"] == pytest.approx(layer.flops / results["seconds"] / 1e9)
     assert sum(kernel["flops"] for kernel in results["kernels"]) >= layer.flops
-    assert "LSTM node 'layer'" in cli("bench model.onnx --profile --seconds 0.01 --carry h=Y_h").out
+    streamed = cli("bench model.onnx -i X=inputs.npz --carry h=Y_h --carry c=Y_c --profile --seconds 0.01")
+    assert "LSTM node 'layer'" in streamed.out
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler to link with")
