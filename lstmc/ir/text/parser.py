@@ -92,8 +92,8 @@ class _ModuleReader:
         used = {name for c in self._constraints for side in (c.left, c.right) for name in dims.symbols(side)}
         if version == self._sizes.version and used <= set(module.symbols):
             module = dataclasses.replace(module, constraints=tuple(self._constraints))
-        for name, definition in self._definitions.items():
-            if name != "main":
+        for definition in self._definitions.values():
+            if definition is not main:
                 self._callee(definition.name, 0)
         return module
 

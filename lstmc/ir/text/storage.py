@@ -97,7 +97,7 @@ def read_safetensors(path: Path) -> dict[str, Array]:
     try:
         return {
             key: np.frombuffer(entry["data"], _STORED_DTYPES[entry["dtype"]]).reshape(entry["shape"])
-            for key, entry in safetensors.deserialize(content)
+            for key, entry in safetensors.deserialize(content)  # type: ignore[no-untyped-call]
         }
     except KeyError as error:
         raise Error(f"'{path}' holds weights of type {error}, which lstmc does not support") from None

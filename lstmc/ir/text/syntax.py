@@ -116,7 +116,8 @@ class Source:
             raise self.error(token, "this string has an unknown escape; write a backslash as \\\\") from None
 
     def _syntax_error(self, error: lark.UnexpectedToken | lark.UnexpectedCharacters) -> ParseError:
-        expected = " or ".join(sorted(map(_described, error.interactive_parser.accepts())))
+        acceptable = error.interactive_parser.accepts()  # type: ignore[no-untyped-call]
+        expected = " or ".join(sorted(map(_described, acceptable)))
         if isinstance(error, lark.UnexpectedToken) and error.token.type == "$END":
             return self.error(len(self.text.rstrip()), f"the text ends too soon; expected {expected}")
         offset = error.pos_in_stream or 0
