@@ -70,7 +70,7 @@ class Frame:
                         raise Error(f"only {len(results)} of its {len(node.output)} outputs can be computed")
                 except Error as error:
                     raise _located(error, b.origin) from error.__cause__
-                except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+                except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
                     # An operator checks what users get wrong. This is for the rest of what a file can hold.
                     raise _located(Error(f"its inputs or attributes are not valid ({error})"), b.origin) from error
             self.values.update((name, result) for name, result in zip(node.output, results, strict=False) if name)
@@ -183,7 +183,7 @@ def _check_operands(
         formal, given = formals[min(index, len(formals) - 1)], inputs[index] if index < len(inputs) else None
         if given is None and formal.option != _Option.Optional and (index < len(inputs) or formal.min_arity):
             raise Error(f"its input {formal.name} is missing")
-        if isinstance(given, tuple) and not operator.sequences:
+        if isinstance(given, tuple) and not (operator.sequences and any("seq" in kind for kind in formal.types)):
             raise Error(f"its input {formal.name} is a sequence, but must be a tensor")
         if isinstance(given, Value) and not any(kind.startswith("tensor") for kind in formal.types):
             raise Error(f"its input {formal.name} is a tensor, but must be a sequence")

@@ -27,6 +27,9 @@ from lstmc.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, Array, DType, i
 _MOST_NUMBERS = 2**12
 _MOST_EXPRESSIONS = 2**8
 
+# A size times 0.75 is exact. Times the float nearest to 0.1 it is rounded, which no size expression can follow.
+_EXACT_DENOMINATORS = [2**power for power in range(9)]
+
 # Up to here each type holds every integer exactly. No size comes near the limits of the 64-bit types.
 EXACT_UP_TO = {INT32: 2**31 - 1, FLOAT32: 2**24, INT64: None, FLOAT64: None, BOOL: None}
 
@@ -189,7 +192,7 @@ class Statics:
         ratio, other = xs[0], xs[-1]
         if not isinstance(ratio, _Ratio):
             ratio, other = other, ratio
-        if op is ops.MUL and not isinstance(other, _Ratio) and ratio.denominator.bit_count() == 1:
+        if op is ops.MUL and not isinstance(other, _Ratio) and ratio.denominator in _EXACT_DENOMINATORS:
             return _Ratio(ratio.numerator * other, ratio.denominator)
         if op is ops.NEG:
             return _Ratio(-ratio.numerator, ratio.denominator)

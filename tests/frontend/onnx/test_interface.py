@@ -94,6 +94,15 @@ def test_a_shape_from_an_input_asks_for_a_constant():
     assert lstmc.load(model, constants={"s": [-2, 3]}).outputs["y"].shape == (2, 3)
 
 
+def test_a_size_times_an_inexact_float_asks_for_a_shape():
+    text = """(float[T] x) => (y) <float tenth = {0.1}> {
+        s = Shape(x) f = Cast<to=1>(s) p = Mul(f, tenth) n = Cast<to=7>(p) y = ConstantOfShape(n)
+    }"""
+    with pytest.raises(lstmc.Error, match="--shape 'x=<T>'"):
+        lstmc.load(model_of(text))
+    assert lstmc.load(model_of(text), shapes={"x": (30,)}).outputs["y"].shape == (3,)
+
+
 def test_one_error_lists_everything_unsupported():
     model = model_of(LACKING, w=normal(2, 3))
     assert unsupported(model) == [
