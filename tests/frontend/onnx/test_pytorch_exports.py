@@ -28,7 +28,7 @@ class SoundTagger(nn.Module):
 
     def forward(self, x):
         y, _ = self.gru(self.front(x.unsqueeze(1)).permute(0, 2, 1, 3).flatten(2))
-        return self.head(torch.cat([y.amax(1), y.std(1)], -1)).log_softmax(-1)
+        return self.head(torch.cat([y.amax(1), y.std(1, correction=0)], -1)).log_softmax(-1)
 
 
 class Denoiser(nn.Module):
