@@ -48,7 +48,6 @@ def layer_norm_lstm(params, x):
 
 
 def main():
-    """Gives the largest difference between the compiled and the eager result."""
     params = init(16, 64)
     x = np.random.default_rng(1).normal(size=(96, 1, 16)).astype("float32")
 
@@ -57,7 +56,6 @@ def main():
     difference = float(np.abs(fast(x) - layer_norm_lstm(params, x)).max())
     seconds = min(timeit.repeat(lambda: fast(x), number=1, repeat=200))
     print(f"{len(x)} steps take {seconds * 1e6:.0f} µs, and differ from the eager run by {difference:.1e}")
-    return difference
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from typing import Any, ClassVar
+from typing import Any
 
 from lstmc.errors import Error
 from lstmc.frontend.nn import layers
@@ -33,8 +33,6 @@ _DTYPES = {torch.float32: "float32", torch.float64: "float64"}
 class _Compiled(torch.nn.RNNBase):
     """Only `forward` is replaced, and compiled code is kept outside the module, so all else is PyTorch's own."""
 
-    _layer_class: ClassVar[type[layers.Layer]]
-
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         try:
             super().__init__(*args, **kwargs)
@@ -42,7 +40,7 @@ class _Compiled(torch.nn.RNNBase):
             raise Error(f"cannot make this {type(self).__name__}: {error}") from None
 
     def forward(self, input: Any, hx: Any = None) -> Any:
-        is_lstm = self._layer_class is layers.LSTM
+        is_lstm = self.mode == "LSTM"
         if is_lstm and hx is not None and not (isinstance(hx, tuple | list) and len(hx) == 2):
             raise Error("the state of an LSTM is a pair (h, c)")
         state = [] if hx is None else list(hx) if is_lstm else [hx]
@@ -53,7 +51,7 @@ class _Compiled(torch.nn.RNNBase):
             y, *state = self._run_packed(input, state)
         elif input.dim() == 2:
             axis = 0 if self.batch_first else 1
-            y, *state = self._run(input.unsqueeze(axis), [torch.atleast_1d(part).unsqueeze(1) for part in state])
+            y, *state = self._run(input.unsqueeze(axis), [part.unsqueeze(min(part.dim(), 1)) for part in state])
             y, state = y.squeeze(axis), [part.squeeze(1) for part in state]
         else:
             y, *state = self._run(input, state)
@@ -83,7 +81,7 @@ class _Compiled(torch.nn.RNNBase):
         if drops := bool(self.training and self.dropout and self.num_layers > 1):
             extras.append(torch.randint(2**62, (), device="cpu"))
         variant = (_DTYPES[wide], bool(state), lengths is not None, drops, torch.get_num_threads())
-        operation = _operation(self._layer_class, _SETTINGS(self), *variant)
+        operation = _operation(self.mode, _SETTINGS(self), *variant)
         results = operation(*[tensor if tensor.dtype is wide else tensor.to(wide) for tensor in floats], *extras)
         return results if wide is dtype else tuple(result.to(dtype) for result in results)
 
@@ -91,18 +89,14 @@ class _Compiled(torch.nn.RNNBase):
 class LSTM(_Compiled, torch.nn.LSTM):
     """`torch.nn.LSTM`, with the same arguments, parameters, state dict and results."""
 
-    _layer_class = layers.LSTM
-
 
 class GRU(_Compiled, torch.nn.GRU):
     """`torch.nn.GRU`, with the same arguments, parameters, state dict and results."""
 
-    _layer_class = layers.GRU
-
 
 @functools.lru_cache(maxsize=256)
 def _operation(
-    layer_class: type[layers.Layer],
+    mode: str,
     settings: tuple[Any, ...],
     dtype: str,
     has_state: bool,
@@ -111,7 +105,7 @@ def _operation(
     threads: int,
 ) -> Operation:
     """(x, *state, *weights, lengths, seed) -> (y, *state), for every length and batch size."""
-    layer = layer_class(*settings)
+    layer = (layers.LSTM if mode == "LSTM" else layers.GRU)(*settings)
     runs = layer.num_layers * (1 + layer.bidirectional)
     state_sizes = (output_size(layer), layer.hidden_size)[: len(layer.state_names)]
 

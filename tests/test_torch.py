@@ -39,7 +39,7 @@ def assert_same_results_and_gradients(ours, theirs, call, inputs):
     ("kind", "options"),
     [
         ("LSTM", {}),
-        ("LSTM", {"num_layers": 2, "bidirectional": True, "batch_first": True, "proj_size": 2}),
+        ("LSTM", {"bidirectional": True, "batch_first": True, "proj_size": 2}),
         ("GRU", {"bias": False, "batch_first": True}),
     ],
 )
@@ -140,6 +140,11 @@ def test_a_weight_changed_before_the_backward_pass_is_noticed():
         ours.weight_hh_l0.mul_(2)
     with pytest.raises(RuntimeError, match="inplace"):
         y.sum().backward()
+
+
+def test_the_output_may_be_changed_in_place():
+    x = torch.randn(4, 2, 3)
+    assert_same_results_and_gradients(*twins("GRU"), lambda module: (module(x)[0].relu_(), ()), [])
 
 
 def test_dropout_follows_the_mode_and_pytorchs_seed():

@@ -93,8 +93,8 @@ def inline_module(b: Builder, module: Module, arguments: Sequence[Value]) -> lis
         values = dict(zip(function.params, operands, strict=True))
         for node in function.nodes:
             if node.op is ops.CARRIED:
-                # It speaks of this module's outputs, which are now inner values that no stream can carry.
-                values[node.result] = b.constant(False)
+                # It names this module's outputs, which are now inner values. The caller may name its own.
+                values[node.result] = b.apply(ops.CARRIED, outputs=[])
                 continue
             attrs = {name: bound(attribute) for name, attribute in node.attrs.items()}
             results = b.copy(node, [values[operand] for operand in node.operands], **attrs)

@@ -39,8 +39,8 @@ class _Program:
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         if self._model is None:
             self._model = compile(self._module, threads=self._threads)
-        inputs = {name: tensor.numpy(force=True) for name, tensor in zip(self._names, tensors, strict=True)}
-        return [torch.from_numpy(array) for array in self._model.run(inputs).values()]
+        arrays = [tensor.contiguous().numpy() for tensor in tensors]
+        return list(map(torch.from_numpy, self._model.run(dict(zip(self._names, arrays, strict=True))).values()))
 
 
 class _Gradient:
@@ -48,7 +48,7 @@ class _Gradient:
 
     def __init__(self, operation: Operation, active: Sequence[bool]) -> None:
         stages = stage_gradient(operation.module, active)
-        self.active = active
+        self.active, self.residuals = active, stages.residuals
         self.forward = _Program(stages.forward, operation.threads)
         self.backward = _Program(stages.backward, operation.threads)
         self.joint = Operation(stages.joint, operation.threads)
@@ -61,7 +61,7 @@ class _Function(torch.autograd.Function):
             return tuple(operation.inference(inputs))
         results = gradient.forward(inputs)
         ctx.gradient = gradient
-        ctx.save_for_backward(*inputs, *results)
+        ctx.save_for_backward(*inputs, *[results[place] for place in gradient.residuals])
         return tuple(results[: len(operation.module.output_names)])
 
     @staticmethod

@@ -98,7 +98,7 @@ def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Pullback]:
         cotangents = _cotangent_leaves(traced.structure, cotangent)
         return _linearized(outputs, saved)[1]([cotangents[place] for place in traced.places])
 
-    saved = structure.unflatten(leaves)
+    saved: Any = structure.unflatten(leaves)
     return traced.result(outputs(*saved)), pullback
 
 

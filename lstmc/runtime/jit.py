@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from lstmc.concurrency import COMPILER_LOCK
 from lstmc.errors import Error
 from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.frames import active
@@ -65,8 +66,7 @@ def jit(
     def compiled(*args: Any, **kwargs: Any) -> Any:
         if active.frame is not None:
             return f(*args, **kwargs)
-        leaves, structure = trees.flatten(static.marked(args, kwargs) if static.names else (args, kwargs))
-        return cache.entry(structure, leaves).run(leaves)
+        return cache.call(*static.marked(args, kwargs)) if static.names else cache.call(args, kwargs)
 
     return compiled
 
@@ -76,13 +76,17 @@ class _Entry:
     traced: Traced
     model: Model
     places: list[tuple[str, int]]  # each input's name, and its place among the leaves
+    scalars: list[str]  # the inputs that are Python numbers; `Model.run` is quicker with arrays
 
     def run(self, leaves: Sequence[Any]) -> Any:
-        return self.traced.result(self.model.run({name: leaves[place] for name, place in self.places}).values())
+        inputs = {name: leaves[place] for name, place in self.places}
+        for name in self.scalars:
+            inputs[name] = np.asarray(inputs[name])
+        return self.traced.result(self.model.run(inputs).values())
 
 
 class _Cache:
-    """It takes no lock, which a fork could leave held. Threads that race compile twice, and keep one result."""
+    """No lock is held while the user's function runs, so threads that race may each trace it. One compiles."""
 
     def __init__(
         self, function: Callable[..., Any], parameters: Parameters, dynamic: DynamicAxes, options: dict[str, Any]
@@ -91,11 +95,19 @@ class _Cache:
         self._by_call: dict[Hashable, _Entry] = {}  # by exact shapes, which are quick to read
         self._by_type: dict[Hashable, _Entry] = {}  # with symbols for the dynamic axes
 
-    def entry(self, structure: Structure, leaves: Sequence[Any]) -> _Entry:
-        key = (structure, *[(x.shape, x.dtype) if type(x) is np.ndarray else _call_key(x) for x in leaves])
-        return self._by_call.get(key) or _remembered(self._by_call, key, self._find(structure, leaves), _MAX_CALL_KEYS)
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # A call with only arrays, by position, has no structure to find, hash and compare.
+        leaves: Sequence[Any] = args
+        parts: list[Any] = [(x.shape, x.dtype) for x in args if type(x) is np.ndarray]
+        if kwargs or len(parts) < len(args):
+            leaves, structure = trees.flatten((args, kwargs))
+            parts = [structure, *[(x.shape, x.dtype) if type(x) is np.ndarray else _call_key(x) for x in leaves]]
+        entry = self._by_call.get(key := tuple(parts))
+        if entry is None:
+            entry = _remembered(self._by_call, key, self._find(*trees.flatten((args, kwargs))), _MAX_CALL_KEYS)
+        return entry.run(leaves)
 
-    def _find(self, structure: Structure, leaves: Sequence[Any]) -> _Entry:
+    def _find(self, leaves: Sequence[Any], structure: Structure) -> _Entry:
         names = self._parameters.leaf_names(structure)
         self._dynamic.check_used(names)
         abstract = [
@@ -107,8 +119,10 @@ class _Cache:
             return entry
         traced = _trace(self._function, structure, abstract)
         places = [(x.name, place) for place, x in enumerate(abstract) if isinstance(x, Input)]
-        entry = _Entry(traced, compile(traced.module, **self._options), places)
-        return _remembered(self._by_type, key, entry, _MAX_COMPILED)
+        scalars = [x.name for x in abstract if isinstance(x, Input) and x.weak]
+        with COMPILER_LOCK:
+            entry = self._by_type.get(key) or _Entry(traced, compile(traced.module, **self._options), places, scalars)
+            return _remembered(self._by_type, key, entry, _MAX_COMPILED)
 
 
 def _remembered(table: dict[Hashable, _Entry], key: Hashable, entry: _Entry, limit: int) -> _Entry:
@@ -117,13 +131,15 @@ def _remembered(table: dict[Hashable, _Entry], key: Hashable, entry: _Entry, lim
     return table.setdefault(key, entry)
 
 
-def _call_key(leaf: Any) -> Hashable:
+def _call_key(leaf: Any) -> Any:
     if type(leaf) is float or (type(leaf) is int and abs(leaf) < 2**63):
         return type(leaf)
+    if is_static(leaf):
+        return leaf
     if isinstance(leaf, Static):
         return (Static, leaf.key)
     try:
-        return _abstract("", leaf)  # type: ignore[no-any-return]
+        return _abstract("", leaf)
     except Error:
         # No entry has this key, and the search for one reports the fault with the leaf's name.
         return Error

@@ -16,12 +16,13 @@ from lstmc.passes.reverse_mode import linearize
 class StagedGradient:
     """Everything goes by position. There is a seed for each output, and a gradient for each active input.
 
-    forward:  inputs -> outputs, residuals
-    backward: inputs, outputs, residuals, seeds -> gradients
+    forward:  inputs -> outputs, and any further values that the backward pass reads
+    backward: inputs, the results of `forward` at `residuals`, seeds -> gradients
     joint:    inputs, seeds -> gradients. It depends on the inputs directly, so it can be differentiated again.
     """
 
     forward: Module
+    residuals: Sequence[int]
     backward: Module
     joint: Module
 
@@ -35,8 +36,9 @@ def stage_gradient(module: Module, active: Sequence[bool]) -> StagedGradient:
     found = pullback(later, [later.input("", output.type) for output in outputs])
     gradients = [g or later.zeros(x.type) for x, g, wanted in zip(inputs, found, active, strict=True) if wanted]
     reverse = later.function(gradients)
-    residuals = _residuals(later.captured, known={*inputs, *outputs})
-    forward = b.function([*outputs, *residuals])
+    residuals = _residuals(later.captured, inputs, outputs)
+    forward = b.function([*outputs, *(value for value in residuals if value not in outputs)])
+    place = {value: index for index, value in enumerate(forward.results)}
 
     def with_seeds(given: Sequence[Value]) -> Module:
         b = builder_for(module)
@@ -45,18 +47,18 @@ def stage_gradient(module: Module, active: Sequence[bool]) -> StagedGradient:
         copy_nodes(b, needed_nodes(forward, later.captured, values), values)
         return _module(b, b.inline(reverse, [*(values[value] for value in later.captured), *seeds]))
 
-    return StagedGradient(_as_module(module, forward), with_seeds([*inputs, *forward.results]), with_seeds(inputs))
+    places = [place[value] for value in residuals]
+    return StagedGradient(_as_module(module, forward), places, with_seeds([*inputs, *residuals]), with_seeds(inputs))
 
 
-def _residuals(read: Sequence[Value], known: set[Value]) -> list[Value]:
+def _residuals(read: Sequence[Value], inputs: Sequence[Value], outputs: Sequence[Value]) -> list[Value]:
     """What to keep so that all that is `read` can be had again for free: a view is redone, not copied out."""
-    residuals = []
-    pending = list(read)
+    residuals, known, pending = [], set(inputs), list(read)
     while pending:
         value = pending.pop()
         if value not in known:
             known.add(value)
-            if value.producer and value.producer.op.kind in (Kind.VIEW, Kind.SOURCE):
+            if value.producer and value.producer.op.kind in (Kind.VIEW, Kind.SOURCE) and value not in outputs:
                 pending += value.producer.operands
             else:
                 residuals.append(value)

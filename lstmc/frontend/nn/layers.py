@@ -186,7 +186,9 @@ def onnx_lstm(
     values |= {name: b.cast(values[name], dtype) for name in floats}
     # The onnx package gives the strings in a node's attributes as bytes.
     attributes = trees.map_leaves(lambda x: x.decode(errors="replace") if isinstance(x, bytes) else x, attributes)
-    return tuple(recurrent_operator(b, "LSTM", [values.get(name) for name in given], attributes))
+    # The outputs that the states reach are not known until the whole function is traced.
+    inputs, unknown = [values.get(name) for name in given], ["?"]
+    return tuple(recurrent_operator(b, "LSTM", inputs, attributes, state_outputs=(unknown, unknown)))
 
 
 def _for_use_in(b: Builder, weight: Value, dtype: DType) -> Value:

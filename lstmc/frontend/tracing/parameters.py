@@ -37,7 +37,8 @@ class Parameters:
 
     def leaf_names(self, structure: Structure) -> list[str]:
         """A name such as `params.weight` for each leaf of `(args, kwargs)`."""
-        args, kwargs = structure.unflatten([None] * structure.num_leaves)
+        call: Any = structure.unflatten([None] * structure.num_leaves)
+        args, kwargs = call
         try:
             self._signature.bind(*args, **kwargs)
         except TypeError as error:

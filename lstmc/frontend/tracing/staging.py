@@ -158,7 +158,7 @@ def integers(numbers: object, what: str) -> list[int]:
 
 def _listed(items: Any) -> Iterable[object]:
     is_sequence = isinstance(items, list | tuple | range) or (isinstance(items, np.ndarray) and items.ndim > 0)
-    return items if is_sequence else [items]  # type: ignore[no-any-return]
+    return items if is_sequence else [items]
 
 
 def size_of(dim: Dim) -> Any:

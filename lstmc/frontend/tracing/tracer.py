@@ -168,10 +168,9 @@ class Tracer:
 
 def _size_operator(name: str, function: Callable[[Any, Any], Dim], *, reflected: bool = False) -> Callable[..., Any]:
     def method(self: Size, other: Any) -> Any:
-        order = slice(None, None, -1 if reflected else 1)
         if (dim := as_size(other)) is None:
-            return OPERATIONS[name](*(self, other)[order])
-        return sized(function(*(self.dim, dim)[order]), self._frame)
+            return OPERATIONS[name](other, self) if reflected else OPERATIONS[name](self, other)
+        return sized(function(dim, self.dim) if reflected else function(self.dim, dim), self._frame)
 
     return method
 

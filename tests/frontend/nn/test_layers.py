@@ -157,6 +157,19 @@ def test_onnx_lstm_compiles_and_differentiates_like_the_layer():
         np.testing.assert_allclose(*pair, rtol=1e-4, atol=1e-6)
 
 
+def test_onnx_lstm_zeroes_the_state_of_an_empty_sequence_unless_a_stream_carries_it():
+    layer = nn.LSTM(4, 5)
+    (weights,), h = layer.export_weights(layer.init(), "onnx"), random(1, 2, 5)
+    x_type = lstmc.TensorType(("T", 2, 4))
+    inner = lstmc.trace(lambda x, h: nn.onnx_lstm(x, *weights, initial_h=h)[1], x_type, h)
+    for module in (inner, lstmc.trace(lambda x, h: {"state": inner(x, h)}, x_type, h)):
+        model, (output,) = lstmc.compile(module), module.outputs
+        assert not model.run({"x": random(0, 2, 4), "h": h})[output].any()
+        stream = model.stream(carry={"h": output}, initial={"h": h})
+        stream.run({"x": random(0, 2, 4)})
+        np.testing.assert_array_equal(stream.state["h"], h)
+
+
 LAYER = nn.LSTM(4, 5, 2, dropout=0.5)
 PARAMS, X, H = LAYER.init(), random(3, 2, 4), random(2, 2, 5)
 

@@ -16,8 +16,15 @@ def test_the_forecaster_clearly_beats_the_naive_forecast():
     assert trained < naive / 10
 
 
-def test_the_layer_norm_cell_compiles_to_its_eager_result():
-    assert example("layer_norm_cell")["main"]() < 1e-4
+def test_the_layer_norm_cell_compiles_to_its_eager_result(capsys):
+    cell = example("layer_norm_cell")
+    cell["main"]()
+    assert "96 steps" in capsys.readouterr().out
+    # The cell amplifies rounding errors some hundredfold over 96 steps, so the long run is compared in float64.
+    params, x = cell["init"](16, 64), np.random.default_rng(1).normal(size=(96, 1, 16))
+    fast = lstmc.jit(lambda x: cell["layer_norm_lstm"](params, x))
+    for given, atol in ((x, 1e-10), (x[:10].astype("float32"), 1e-5)):
+        np.testing.assert_allclose(fast(given), cell["layer_norm_lstm"](params, given), rtol=0, atol=atol, strict=True)
 
 
 def test_the_layer_norm_cell_and_its_gradient_agree_with_pytorch():
