@@ -92,7 +92,7 @@ class Retriever(nn.Module):
 
     def forward(self, x):
         y, _ = self.lstm(self.embedding(x.argmax(-1)).flip(1))
-        y = F.interpolate(y.roll(1, 1).transpose(1, 2), scale_factor=2.0, mode="linear")
+        y = F.interpolate(torch.cat([y[:, -1:], y[:, :-1]], 1).transpose(1, 2), scale_factor=2.0, mode="linear")
         scores = torch.einsum("bct,kc->btk", F.normalize(F.avg_pool1d(y, 3, 2, 1), dim=1), self.keys)
         best, index = scores.topk(2)
         return best + scores.gather(-1, index).masked_fill(index == 0, 0.0)
