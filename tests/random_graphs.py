@@ -7,7 +7,7 @@ are exact: those that no arithmetic on floats has touched.
 import itertools
 import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -25,7 +25,7 @@ DEEPEST_BODY = 2
 @dataclass(frozen=True)
 class Graph:
     module: Module
-    calls: list  # inputs for one call, or for several at different sizes
+    calls: list = field(repr=False)  # inputs for one call, or for several at different sizes
 
 
 def random_graph(seed, moves=None):
@@ -150,9 +150,20 @@ class _Scope:
         tensor = TensorType(shape, dtype)
         if self.chance(0.08):
             return self.b.full(shape, self.rng.choice([0, 1]), dtype)
+        if tensor.rank and self.chance(0.2):
+            return self.strided(tensor, constant)
         if tensor.is_static and self.chance(constant):
             return self.b.constant(random_array(self.g.arrays, shape, tensor.dtype))
         return self.g.input(tensor)
+
+    def strided(self, tensor, constant):
+        """A fresh value behind a view, so that kernels meet zero, negative and swapped strides."""
+        b, shape, kind = self.b, tensor.shape, self.rng.choice(["broadcast", "broadcast", "flip", "transpose"])
+        if kind == "broadcast":
+            return b.broadcast(self.fresh([self.rng.choice([1, n]) for n in shape], tensor.dtype, constant), shape)
+        if kind == "flip":
+            return b.flip(self.fresh(shape, tensor.dtype, constant), self.rng.randrange(tensor.rank))
+        return b.transpose(self.fresh(shape[::-1], tensor.dtype, constant))
 
     def like(self, shape, dtype, *, exact=False):
         shape = tuple(shape)

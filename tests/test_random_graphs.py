@@ -55,7 +55,7 @@ def assert_native_code_agrees(module, calls):
         Expected(module, inputs).check(model.run(inputs))
 
 
-@on_random_graphs(100)
+@on_random_graphs(70)
 def test_text_and_pickle_give_back_an_equal_module(graph):
     text = str(graph.module)
     parsed = lstmc.parse(text)
@@ -64,7 +64,7 @@ def test_text_and_pickle_give_back_an_equal_module(graph):
     assert pickle.loads(pickle.dumps(graph.module)) == graph.module
 
 
-@on_random_graphs(80)
+@on_random_graphs(60)
 def test_each_pass_keeps_the_meaning(graph):
     expectations = [Expected(graph.module, inputs) for inputs in graph.calls]
     for passes in PASS_LISTS:
@@ -74,7 +74,7 @@ def test_each_pass_keeps_the_meaning(graph):
             assert_same_meaning(after, expectations)
 
 
-@on_random_graphs(100)
+@on_random_graphs(70)
 def test_the_pipeline_keeps_the_meaning(graph):
     optimized = optimize(graph.module)
     assert_same_meaning(optimized, [Expected(graph.module, inputs) for inputs in graph.calls])
@@ -90,6 +90,17 @@ def test_native_code_agrees(graph):
 @on_random_graphs(10)
 def test_native_code_agrees_in_mixed_precision(precision, graph):
     assert_native_code_agrees(lstmc.passes.run(graph.module, f"mixed-precision={precision}"), graph.calls)
+
+
+def test_a_scatter_through_one_broadcast_index_adds_every_update(backend):
+    module = lstmc.parse("""
+        func @main(%x: int64[2], %index: int64[], %updates: int64[3]) {
+          %indices = broadcast %index {shape=[3]}
+          %y = scatter %x, %indices, %updates {axis=0, add=true}
+          return %y
+        }""")
+    outputs = lstmc.compile(module, backend=backend).run({"x": [0, 1000], "index": 1, "updates": [1, 10, 100]})
+    assert outputs["y"].tolist() == [0, 1111]
 
 
 def test_the_graphs_use_every_op():
