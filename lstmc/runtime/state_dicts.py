@@ -30,7 +30,8 @@ def read_tensors(path: PathLike) -> dict[str, Any]:
     if path.suffix.lower() == ".safetensors":
         from lstmc.ir.text.storage import read_safetensors
 
-        return read_safetensors(path)
+        # The library gives them in a new order each time, which would show in messages.
+        return dict(sorted(read_safetensors(path).items()))
     if path.suffix.lower() in _TORCH_SUFFIXES:
         return _read_torch(path)
     if not isinstance(arrays := read_arrays(path), dict):
