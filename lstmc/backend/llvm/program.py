@@ -15,9 +15,10 @@ from lstmc.backend.llvm.kernels.frame import Frame, symbols_of
 from lstmc.backend.llvm.kernels.indexing import emit_check, emit_gather, emit_scatter
 from lstmc.backend.llvm.kernels.maps import emit_map, emit_reduce
 from lstmc.backend.llvm.kernels.product import emit_product
+from lstmc.backend.llvm.kernels.transpose import emit_transpose
 from lstmc.backend.llvm.measure import emit_measure, slot_offsets
 from lstmc.backend.llvm.vector import I32, I64, call, storage_type
-from lstmc.backend.plan.kernels import Check, Gather, Kernel, Loop, Map, Product, Reduce, Scatter, Step
+from lstmc.backend.plan.kernels import Check, Gather, Kernel, Loop, Map, Product, Reduce, Scatter, Step, Transpose
 from lstmc.backend.plan.planner import Plan
 from lstmc.backend.plan.schedule import LEAST_SHARED_WORK, LEAST_WORK_TO_WAKE
 from lstmc.backend.plan.views import Space, View
@@ -26,6 +27,7 @@ _EMITTERS: dict[type[Kernel], Callable[[Frame, Any], None]] = {
     Map: emit_map,
     Reduce: emit_reduce,
     Product: emit_product,
+    Transpose: emit_transpose,
     Gather: emit_gather,
     Scatter: emit_scatter,
     Check: emit_check,

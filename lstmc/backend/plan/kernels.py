@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Self, TypeAlias
+from typing import ClassVar, Self, TypeAlias
 
 from lstmc.backend.plan.formula import Formula
 from lstmc.backend.plan.views import Buffer, Space, View
@@ -94,6 +94,17 @@ class Reduce(Map):
     @property
     def row_views(self) -> Sequence[int]:
         return range(len(self.views)) if self.kept else ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transpose(Kernel):
+    """A copy whose source is dense along the last axis but one, and whose destination is dense along the last."""
+
+    BAND: ClassVar[int] = 16  # elements of each source row taken at a time: a cache line of float32
+
+    @property
+    def work(self) -> Dim:
+        return 8 * dims.product(self.shape)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from lstmc.backend.plan.views import Buffer, Space, View, is_at_most
 from lstmc.backend.target import Target
 from lstmc.ir import dims
 from lstmc.ir.dims import Dim
-from lstmc.ir.types import NARROW_FLOATS, computation_dtype
+from lstmc.ir.types import computation_dtype
 
 
 @dataclass
@@ -42,9 +42,7 @@ class ProductPlanner:
             block.add(batch.as_loop())
             return
 
-        if left.dtype in NARROW_FLOATS:
-            # Each element is loaded once for every panel, so it is cheaper to widen it beforehand.
-            left = block.dense_copy(left, origin, computation_dtype(left.dtype))
+        left = self._rows(block, left, right.shape[1], origin)
         lanes, rows, columns = self.target.lanes(left.dtype), dims.product(left.shape[:-1]), right.shape[1]
         vectors = -(-columns // lanes) if isinstance(columns, int) else None
         panels = self._panels(block, right, tiles.panel_vectors(self.target, vectors) * lanes, rows, origin)
@@ -54,6 +52,19 @@ class ProductPlanner:
             stays_in_l2 = is_repeated and is_at_most(kernel.weight_bytes, self.target.l2_bytes // 2)
             kernel = replace(kernel, sweep=block.index if is_repeated else 0, prefetch=not stays_in_l2)
         block.add(kernel)
+
+    def _rows(self, block: Block, left: View, columns: Dim, origin: str) -> View:
+        """The left operand is read once for every panel, so it can pay to widen or transpose it beforehand."""
+        dtype = computation_dtype(left.dtype)
+        is_one_panel = is_at_most(columns, tiles.panel_vectors(self.target, None) * self.target.lanes(dtype))
+        is_one_tile = is_at_most(dims.product(left.shape[:-1]), tiles.TALLEST)
+        is_dense = left.shape[-1] == 1 or left.strides[-1] in (0, 1)
+        if left.dtype == dtype and (is_dense or is_one_panel or is_one_tile):
+            return left
+        outer = block.outermost_for(left)
+        if left not in outer.packed:
+            outer.packed[left] = outer.dense_copy(left, origin, dtype)
+        return outer.packed[left]
 
     def _panels(self, block: Block, matrix: View, width: int, rows: Dim, origin: str) -> View:
         """`matrix`, which is [K, N], as [panels, K, width]."""

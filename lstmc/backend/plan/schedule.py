@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from lstmc.backend.plan import tiles
-from lstmc.backend.plan.kernels import Indexed, Kernel, Map, Product, Reduce
+from lstmc.backend.plan.kernels import Indexed, Kernel, Map, Product, Reduce, Transpose
 from lstmc.backend.plan.views import View, is_at_most, merge_axes
 from lstmc.backend.target import Target
 from lstmc.ir import dims
@@ -27,11 +27,27 @@ def schedule(kernel: Kernel, target: Target, *, threaded: bool) -> Kernel:
     if isinstance(kernel, Reduce):
         return _reduce(kernel, target)
     if isinstance(kernel, Map):
-        return _map(replace(kernel, shared=shared), target)
+        kernel = replace(kernel, shared=shared)
+        return _transpose(kernel) or _map(kernel, target)
     kernel = kernel.with_views(_with_an_axis(merge_axes(kernel.views)))
-    if isinstance(kernel, Indexed) and kernel.reads[0].strides[-1] == 0:
+    # The lanes of a vector share one index, and must not collide where they are written.
+    if isinstance(kernel, Indexed) and kernel.reads[0].strides[-1] == 0 and kernel.writes[0].strides[-1] != 0:
         return replace(kernel, lanes=target.lanes(kernel.reads[1].dtype))
     return kernel
+
+
+def _transpose(kernel: Map) -> Transpose | None:
+    if kernel.formula.instructions or len(kernel.views) != 2:
+        return None
+    views = merge_axes(kernel.views)
+    if any(1 not in view.strides for view in views):
+        return None
+    shape, dense = views[0].shape, [view.strides.index(1) for view in views]
+    if dense[0] == dense[1] or any(is_at_most(shape[axis], 3) for axis in dense):
+        return None
+    source, destination = (view.transpose([a for a in range(len(shape)) if a not in dense] + dense) for view in views)
+    shared = kernel.shared and not is_at_most(shape[dense[0]], 2 * Transpose.BAND)
+    return Transpose(reads=(source,), writes=(destination,), origin=kernel.origin, shared=shared)
 
 
 def _map(kernel: Map, target: Target) -> Map:

@@ -100,3 +100,15 @@ def test_a_long_straight_program_runs_in_order():
         value = b.add(b.flip(value, 0), b.mul(x, size % 7))
         expected = expected[::-1] + array * np.float32(size % 7)
     assert_close(lstmc.compile(b.module({"y": value})).run({"x": array}), {"y": expected})
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int64", "bool"])
+@pytest.mark.parametrize("declared", [("A", "B", "C"), (2, 23, 37)])
+def test_transposing_copies(dtype, declared):
+    b = lstmc.ir.Builder()
+    x = b.input("x", lstmc.TensorType(declared, dtype))
+    model = lstmc.compile(b.module({"last": b.transpose(x, (0, 2, 1)), "all": b.transpose(x)}))
+    assert "transpose" in model.dump("plan")
+    for shape in [(2, 23, 37), *([(1, 4, 16), (5, 0, 3), (3, 1, 1), (2, 700, 900)] if "A" in declared else [])]:
+        array = (random_floats(*shape) * 3).astype("int8").astype(dtype)
+        assert_identical(model.run({"x": array}), {"last": array.transpose(0, 2, 1), "all": array.T})
