@@ -91,7 +91,9 @@ class Retriever(nn.Module):
         self.keys = nn.Parameter(torch.randn(9, 6))
 
     def forward(self, x):
-        y, _ = self.lstm(self.embedding(x.argmax(-1)).flip(1))
+        y = self.embedding(x.argmax(-1))
+        _, (h, _) = self.lstm(y.flip(1))
+        y = y + h[-1, :, None]
         y = F.interpolate(torch.cat([y[:, -1:], y[:, :-1]], 1).transpose(1, 2), scale_factor=2.0, mode="linear")
         scores = torch.einsum("bct,kc->btk", F.normalize(F.avg_pool1d(y, 3, 2, 1), dim=1), self.keys)
         best, index = scores.topk(2)
