@@ -21,7 +21,6 @@ from lstmc.backend.llvm.vector import Vector, constant_vector, multiply_add
 from lstmc.backend.plan.kernels import Product, Tiling
 from lstmc.backend.plan.tiles import TALLEST
 
-EXP = {}
 _LINE_BYTES = 64
 _PREFETCH_DISTANCE = 8  # in steps of k
 
@@ -87,10 +86,6 @@ class _ProductEmitter:
         rows = [self._at_row([self.left, *self.others], first_row + row) for row in range(height)]
         vectors = strip_vectors if columns is None else -(-columns // lanes)
         weights = [self._at_vector(strip, strip_vectors, vector) for vector in range(vectors)]
-        if EXP.get("epi") and height > 4:
-            for _, *others in rows:
-                for c in others[EXP["epi"]]:
-                    f.prefetch(c.along(-1, strip * strip_vectors * lanes))
         sums = self._sums([left for left, *_ in rows], weights)
 
         extras = len(self.kernel.reads) - 2
