@@ -22,6 +22,11 @@ class Target:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
+    @property
+    def widens_faster_from_registers(self) -> bool:
+        """On Zen 2, a float16 conversion and an FMA take 1.1 cycles together, but 1.6 if the conversion also loads."""
+        return self.cpu == "znver2" and "f16c" in self.features
+
     def lanes(self, dtype: DType) -> int:
         """How many values of a type one vector register computes on."""
         return self.vector_bytes // max(4, computation_dtype(dtype).itemsize)

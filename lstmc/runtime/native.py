@@ -11,7 +11,7 @@ from lstmc.backend.llvm.jit import NativeCode, jit_module
 from lstmc.backend.llvm.shortcut import make_shortcut
 from lstmc.backend.llvm.targets import host_target
 from lstmc.backend.llvm.team import MOST_THREADS, make_team
-from lstmc.backend.plan.kernels import kernels_in
+from lstmc.backend.plan.kernels import uses_threads
 from lstmc.backend.plan.memory import aligned_bytes
 from lstmc.backend.plan.planner import Plan, make_plan
 from lstmc.backend.plan.printer import print_plan
@@ -29,7 +29,7 @@ def thread_count(threads: int | None) -> int:
 
 
 def host_plan(module: Module, threads: int | None) -> Plan:
-    return make_plan(module, host_target(), threaded=thread_count(threads) > 1)
+    return make_plan(module, host_target(), threads=thread_count(threads))
 
 
 def listing(module: Module, threads: int | None, stage: str) -> str:
@@ -47,8 +47,7 @@ class NativeExecutor:
         self._module, self._failures, self._flags = plan.module, plan.failures, list(plan.flags)
         self._code = NativeCode(plan, profiled=counters is not None)
         self._counters = [] if counters is None else [counters]
-        is_shared = any(kernel.shared for kernel in kernels_in(plan.steps))
-        self._team = make_team(thread_count(threads)) if is_shared else None
+        self._team = make_team(thread_count(threads)) if uses_threads(plan.steps) else None
 
     def execute(
         self, inputs: Mapping[str, Array], sizes: Mapping[str, int], calls: int, carry: Mapping[str, str]

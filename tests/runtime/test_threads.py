@@ -4,9 +4,13 @@ import numpy as np
 import pytest
 
 import lstmc
+from lstmc.backend.llvm import program
+from lstmc.backend.plan import parallel, schedule
+from lstmc.backend.plan.parallel import rows
 from lstmc.runtime import native
 from lstmc.runtime.cores import cgroup_quotas
 from tests.layers import assert_close, assert_identical, onnx_runtime, random_floats, recurrent_layer
+from tests.random_graphs import random_graph
 
 
 @pytest.fixture
@@ -16,20 +20,66 @@ def many_cores(monkeypatch):
 
 @pytest.mark.parametrize(
     "options",
-    [{"hidden": 203, "features": 130}, {"op": "GRU", "hidden": 70, "features": 9, "direction": "bidirectional"}],
-    ids=["columns", "rows"],
+    [
+        {"hidden": 203, "features": 130},
+        {"op": "GRU", "hidden": 70, "features": 9, "direction": "bidirectional"},
+        {"hidden": 41, "features": 9},
+        {"hidden": 41, "features": 9, "layout": 1},
+    ],
+    ids=["columns", "directions", "rows", "batch first"],
 )
 def test_results_have_the_same_bits_at_any_thread_count(many_cores, options):
     layer = recurrent_layer(**options)
-    calls = [{"x": random_floats(steps, batch, options["features"])} for steps, batch in [(30, 1), (9, 7), (5, 101)]]
+    calls = [
+        {"x": random_floats(steps, batch, options["features"])}
+        for steps, batch in [(30, 1), (9, 7), (5, 101), (60, 33)]
+    ]
     single = lstmc.compile(layer, threads=1)
-    assert "threads share" not in single.dump("plan")
+    assert "threads" not in single.dump("plan")
     for threads in (2, 3, 7):
         model = lstmc.compile(layer, threads=threads)
         for inputs in calls:
             assert_identical(model.run(inputs), single.run(inputs))
-    assert "threads share" in model.dump("plan")
-    assert_close(model.run(inputs), onnx_runtime(layer, inputs))
+    assert "threads" in model.dump("plan")
+    assert_close(model.run(inputs), lstmc.compile(layer, backend="interpreter").run(inputs))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_graphs_have_the_same_bits_when_all_work_is_shared(many_cores, monkeypatch, seed):
+    graph = random_graph(seed, moves=14)
+    single = lstmc.compile(graph.module, threads=1)
+    for module in (program, schedule, parallel):
+        monkeypatch.setattr(module, "LEAST_WORK_TO_WAKE", 0)
+    for module in (program, schedule):
+        monkeypatch.setattr(module, "LEAST_SHARED_WORK", 2)
+    monkeypatch.setattr(rows, "_LEAST_WORK_A_STEP", 1)
+    shared = lstmc.compile(graph.module, threads=3)
+    for inputs in graph.calls:
+        assert_identical(shared.run(inputs), single.run(inputs))
+
+
+@pytest.mark.parametrize(
+    ("mixing", "is_divided"),
+    [
+        ("transpose %h {perm=[1, 0]}", False),
+        ("slice %h {axis=0, start=63, size=64, step=-1}", False),
+        ("slice %h {axis=1, start=63, size=64, step=-1}", True),
+    ],
+)
+def test_a_loop_is_divided_by_rows_only_if_they_never_mix(many_cores, mixing, is_divided):
+    module = lstmc.parse(f"""
+        func @main(%h: float32[64, 64], %x: float32[T, 64, 64]) {{
+          %last = scan %h, %x {{carries=1}} body(%h: float32[64, 64], %x: float32[64, 64]) {{
+            %mixed = {mixing}
+            %sum = add %mixed, %x
+            %new = tanh %sum
+            return %new
+          }}
+          return last = %last
+        }}""")
+    model, inputs = lstmc.compile(module, threads=3), {"h": random_floats(64, 64), "x": random_floats(99, 64, 64)}
+    assert ("on 3 threads" in model.dump("plan")) == is_divided
+    assert_close(model.run(inputs), lstmc.compile(module, backend="interpreter").run(inputs))
 
 
 def test_workers_flush_denormals_as_the_caller_does(many_cores):

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import mmap
 from collections.abc import Sequence
 
+import numpy as np
 from llvmlite import ir
 
 from lstmc.backend.llvm import machine
@@ -15,6 +18,7 @@ from lstmc.backend.plan.memory import aligned_bytes
 from lstmc.backend.plan.planner import Plan
 from lstmc.ir.types import Array
 
+_HUGE_PAGE = 2 << 20
 _MEASURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
 _REPEAT = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 7, *[ctypes.c_int64] * 3)
 
@@ -39,7 +43,7 @@ class NativeCode:
     def __init__(self, plan: Plan, *, profiled: bool = False) -> None:
         self._library = machine.load(machine.object_code(jit_module(plan, profiled=profiled), plan.target))
         self.entry, self.measure = self._library.address("model.entry"), self._library.address("model.measure")
-        self.weights = plan.weights.fill(aligned_bytes(plan.weights.size))
+        self.weights = plan.weights.fill(_weights_memory(plan))
         self._measure, self._repeat = _MEASURE(self.measure), _REPEAT(self._library.address("model.repeat"))
         self.derived_sizes = plan.derived_sizes
 
@@ -65,6 +69,18 @@ class NativeCode:
         entry_args = _words(pointers), _words(sizes), self.weights.ctypes.data, workspace.ctypes.data, team
         pairs = _words([slot for pair in swaps for slot in pair])
         return int(self._repeat(*entry_args, _words(advances), pairs, calls, len(pointers), len(swaps)))
+
+
+def _weights_memory(plan: Plan) -> Array:
+    """L2 is indexed by physical address, so only on huge pages do weights of about its size fill it evenly."""
+    size = plan.weights.size
+    if size < plan.target.l2_bytes // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return aligned_bytes(size)
+    memory = mmap.mmap(-1, size + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # a kernel built without them
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    block = np.frombuffer(memory, np.uint8)
+    return block[-block.ctypes.data % _HUGE_PAGE :][:size]
 
 
 def _words(numbers: Sequence[int]) -> ctypes.Array[ctypes.c_int64]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from llvmlite import ir
@@ -18,10 +18,23 @@ from lstmc.backend.llvm.kernels.product import emit_product
 from lstmc.backend.llvm.kernels.transpose import emit_transpose
 from lstmc.backend.llvm.measure import emit_measure, slot_offsets
 from lstmc.backend.llvm.vector import I32, I64, call, storage_type
-from lstmc.backend.plan.kernels import Check, Gather, Kernel, Loop, Map, Product, Reduce, Scatter, Step, Transpose
+from lstmc.backend.plan.kernels import (
+    THREADS,
+    Check,
+    Gather,
+    Kernel,
+    Loop,
+    Map,
+    Product,
+    Reduce,
+    Scatter,
+    Step,
+    Transpose,
+)
 from lstmc.backend.plan.planner import Plan
 from lstmc.backend.plan.schedule import LEAST_SHARED_WORK, LEAST_WORK_TO_WAKE
-from lstmc.backend.plan.views import Space, View
+from lstmc.backend.plan.views import Space, View, local_symbol
+from lstmc.ir.dims import Dim
 
 _EMITTERS: dict[type[Kernel], Callable[[Frame, Any], None]] = {
     Map: emit_map,
@@ -116,14 +129,15 @@ class _KernelLibrary:
 
 
 class _Section(Code):
-    """Some consecutive steps of the plan, as a function with the entry's signature."""
+    """Some consecutive steps of the plan, as a function with the entry's arguments and then `indices`."""
 
-    def __init__(self, library: _KernelLibrary, name: str, profiled: bool) -> None:
-        super().__init__(library.module, name, I32, [POINTER] * 5)
+    def __init__(self, library: _KernelLibrary, name: str, profiled: bool, indices: Sequence[Dim] = ()) -> None:
+        super().__init__(library.module, name, I32, [POINTER] * 5 + [I64] * len(indices))
         self.function.attributes.add("noinline")
         self.library, self.plan, self.profiled = library, library.plan, profiled
-        self.table, sizes, self.weights, self.workspace, self.team = self.args
+        self.table, sizes, self.weights, self.workspace, self.team = self.args[:5]
         self.symbols = {name: self.load_int(sizes, index) for index, name in enumerate(self.plan.parameters)}
+        self.symbols.update(zip(map(str, indices), map(self.integer, self.args[5:]), strict=True))
         self.offsets = slot_offsets(self, self.plan.slots)
         self.work_met = self.local()
         self.store(self.work_met, 0, 0)
@@ -136,7 +150,7 @@ class _Section(Code):
     def _steps(self, steps: Sequence[Step]) -> None:
         for step in steps:
             if isinstance(step, Loop):
-                self._loop(step)
+                (self._loop if step.threads == 1 else self._shared_loop)(step)
                 continue
             with self._counting(step) if self.profiled else nullcontext():
                 self._call(step)
@@ -150,6 +164,37 @@ class _Section(Code):
                 self.symbols[str(name)] = self.dim(value)
             self._steps(loop.body)
 
+    def _shared_loop(self, loop: Loop) -> None:
+        """It is in the main function and cannot fail, so each thread runs a section of its own."""
+        part = local_symbol("thread")
+        start, stop = loop.count * part // THREADS, loop.count * (part + 1) // THREADS
+        name = self.library.module.get_unique_name(f"{self.function.name}.shared")
+        section = _Section(self.library, name, self.profiled, [part, THREADS])
+        function = section.emit([replace(loop, start=start, count=stop - start, threads=1)])
+        threads = self.dim(loop.threads)
+        is_worthwhile = self.b.and_(threads > 1, self.dim(loop.work) > LEAST_WORK_TO_WAKE)
+        self._share(is_worthwhile, threads, function, [*self.args[:4], NULL], self.args[:5])
+
+    def _share(
+        self,
+        worthwhile: ir.Value,
+        parts: Int,
+        function: ir.Function,
+        args: Sequence[ir.Value],
+        args_alone: Sequence[ir.Value],
+    ) -> None:
+        """Call `function(*args, part, parts)` on the team if there is one, and otherwise as one part."""
+        b = self.b
+        with b.if_else(b.and_(worthwhile, b.icmp_unsigned("!=", self.team, NULL))) as (together, alone):
+            with together:
+                words = self.local(I64, len(args))
+                for index, arg in enumerate(args):
+                    self.store(words, index, arg)
+                dispatch = self.load_pointer(self.team)
+                self.call_pointer(dispatch, VOID, [self.team, self.library.task(function), words, parts])
+            with alone:
+                b.call(function, [*args_alone, I64(0), I64(1)])
+
     def _call(self, kernel: Kernel) -> None:
         b, function = self.b, self.library.function(kernel)
         args = [*map(self._position, kernel.views), *(self.symbols[name].value for name in symbols_of(kernel))]
@@ -161,15 +206,7 @@ class _Section(Code):
         work = self.dim(kernel.work)
         self.store(self.work_met, 0, work_met := self.load_int(self.work_met) + work)
         is_worthwhile = b.and_(work >= LEAST_SHARED_WORK, work_met >= LEAST_WORK_TO_WAKE)
-        with b.if_else(b.and_(is_worthwhile, b.icmp_unsigned("!=", self.team, NULL))) as (together, alone):
-            with together:
-                words = self.local(I64, len(args))
-                for index, arg in enumerate(args):
-                    self.store(words, index, arg)
-                task = self.library.task(function)
-                self.call_pointer(self.load_pointer(self.team), VOID, [self.team, task, words, work])
-            with alone:
-                b.call(function, [*args, I64(0), I64(1)])
+        self._share(is_worthwhile, work // (LEAST_SHARED_WORK // 2), function, args, args)
 
     def _position(self, view: View) -> ir.Value:
         buffer, offset = view.buffer, self.dim(view.offset)
@@ -199,4 +236,4 @@ class _Section(Code):
         }
         counters = _counters(self, self.plan)
         for index, name in enumerate(COUNTERS, self.library.calls_emitted * len(COUNTERS)):
-            self.store(counters, index, self.load_int(counters, index) + amounts[name])
+            self.b.atomic_rmw("add", self.element(counters, index, I64), amounts[name].value, "monotonic")

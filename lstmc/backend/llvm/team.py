@@ -1,6 +1,6 @@
 """The worker threads that share large kernels, one pool for the process.
 
-The calling thread runs the whole program. At a large kernel it posts part w to worker w, so each core keeps
+The calling thread runs the whole program. At a large kernel or loop it posts part w to worker w, so each core keeps
 the same weights from step to step, does part 0, and then takes back any part that no worker has started. A
 worker that is asleep, or has no core, therefore delays nothing. Workers start on first use, never touch
 Python, and sleep when no work has come for about a tenth of a millisecond.
@@ -22,12 +22,11 @@ from lstmc.backend.llvm.jit import keep_for_ever
 from lstmc.backend.llvm.targets import host_target
 from lstmc.backend.llvm.vector import I32, I64, call
 from lstmc.backend.plan.memory import aligned_bytes
-from lstmc.backend.plan.schedule import LEAST_SHARED_WORK
 from lstmc.ir.types import Array
 
 MOST_THREADS = 64 if os.name == "posix" else 1
 
-# A team is three words. The entry calls the first as `void (team, task, arguments, work)`.
+# A team is three words. The entry calls the first as `void (team, task, arguments, most parts)`.
 _DISPATCH, _POOL, _THREADS = range(3)
 
 # The pool is one mailbox for each thread, two cache lines apart. The caller's says whether the pool is taken.
@@ -116,13 +115,13 @@ def _emit_worker(module: ir.Module) -> ir.Function:
 
 def _emit_dispatch(module: ir.Module, worker: ir.Function) -> None:
     code = _ThreadCode(module, "dispatch", VOID, [POINTER, POINTER, POINTER, I64], exported=True)
-    (team, task, arguments, work), b, spins = code.args, code.b, code.local()
+    (team, task, arguments, most_parts), b, spins = code.args, code.b, code.local()
     pool = code.load_pointer(team, _POOL)
     with b.if_then(b.not_(code.change_state(pool, _FREE, _TAKEN))):
         code.call_pointer(task, VOID, [arguments, 0, 1])
         b.ret_void()
 
-    parts = code.load_int(team, _THREADS).at_most(code.integer(work) // (LEAST_SHARED_WORK // 2))
+    parts = code.load_int(team, _THREADS).at_most(code.integer(most_parts))
     with code.loop(parts, 1) as part:
         mailbox = code.element(pool, part * _MAILBOX_WORDS, I64)
         for word, value in ((_TASK, task), (_ARGUMENTS, arguments), (_PART, part), (_PARTS, parts)):

@@ -38,7 +38,8 @@ class Block:
             self.steps.append(step)
 
     def as_loop(self, *, reverse: bool = False) -> Loop:
-        return Loop(self.index, self.count, tuple(self.steps), reverse)
+        work = self.count * dims.total(step.work for step in self.steps)
+        return Loop(self.index, self.count, tuple(self.steps), reverse, work=work)
 
     def temporary(self, shape: Shape, dtype: DType) -> View:
         buffer = Buffer(Space.WORKSPACE, dtype, dims.product(shape))

@@ -8,7 +8,7 @@ from functools import cache
 from typing import ClassVar, Self, TypeAlias
 
 from lstmc.backend.plan.formula import Formula
-from lstmc.backend.plan.views import Buffer, Space, View
+from lstmc.backend.plan.views import Buffer, Space, View, local_symbol
 from lstmc.ir import Op, dims
 from lstmc.ir.dims import Dim, Shape
 from lstmc.ir.types import DType
@@ -197,7 +197,11 @@ class Check(Kernel):
 
 @dataclass(frozen=True)
 class Loop:
-    """Runs `body` with `index` at each of `count` values from `start`, and each of `lets` bound to its value."""
+    """Runs `body` with `index` at each of `count` values from `start`, and each of `lets` bound to its value.
+
+    Where `threads` is not 1, the passes are independent, and that many threads share them if `work` is enough
+    to wake them for. Such a loop may use the symbol `THREADS`, the number that do.
+    """
 
     index: Dim
     count: Dim
@@ -205,9 +209,14 @@ class Loop:
     reverse: bool = False
     start: Dim = 0
     lets: tuple[tuple[Dim, Dim], ...] = ()
+    threads: Dim = 1
+    work: Dim = 0
+    may_share_kernels: bool = True  # False where threads gain only by sharing the loop itself
 
 
 Step: TypeAlias = Kernel | Loop
+
+THREADS = local_symbol("threads")
 
 
 def kernels_in(steps: Sequence[Step]) -> Iterator[Kernel]:
@@ -216,6 +225,12 @@ def kernels_in(steps: Sequence[Step]) -> Iterator[Kernel]:
             yield from kernels_in(step.body)
         else:
             yield step
+
+
+def uses_threads(steps: Sequence[Step]) -> bool:
+    return any(
+        step.threads != 1 or uses_threads(step.body) if isinstance(step, Loop) else step.shared for step in steps
+    )
 
 
 def map_kernels(steps: Sequence[Step], change: Callable[[Kernel], Kernel]) -> tuple[Step, ...]:

@@ -18,6 +18,9 @@ from lstmc.ir.types import Array
 
 ALIGNMENT = 64
 
+# Bytes between buffers that different threads write. Any nearer, and one core's prefetcher takes the other's lines.
+THREAD_GAP = 2048
+
 
 def aligned_bytes(size: int, alignment: int = ALIGNMENT) -> Array:
     block = np.empty(size + alignment, np.uint8)
@@ -68,12 +71,14 @@ def assign_slots(steps: Sequence[Step]) -> list[Slot]:
     )
     slots: dict[Buffer, Slot] = {}
     free = _FreeSlots()
+    shared_loops = [step for step in steps if isinstance(step, Loop) and step.threads != 1]
+    kept_apart = {view.buffer for kernel in kernels_in(shared_loops) for view in kernel.writes}
     for _, is_end, _, buffer in events:
         if is_end:
             free.release(slots[buffer])
             continue
         # An increasing bound, so that a workspace for the largest sizes serves all smaller ones.
-        size = bounds.increasing_bound(buffer.size) * buffer.dtype.itemsize
+        size = bounds.increasing_bound(buffer.size) * buffer.dtype.itemsize + THREAD_GAP * (buffer in kept_apart)
         slots[buffer] = free.take(_rounded(size) if isinstance(size, int) else size)
         slots[buffer].buffers.append(buffer)
     return sorted(dict.fromkeys(slots.values()), key=lambda slot: not isinstance(slot.sizes[0], int))
@@ -104,7 +109,10 @@ class _FreeSlots:
 
 
 def _live_intervals(steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:
-    """A buffer that is used both inside a loop and outside it is live for the whole of that loop."""
+    """A buffer that is used both inside a loop and outside it is live for the whole of that loop.
+
+    So is any buffer in a loop that threads share, as they may be at different steps of it.
+    """
     first: dict[Buffer, list[list[int]]] = {}
     last: dict[Buffer, list[list[int]]] = {}
 
@@ -112,10 +120,10 @@ def _live_intervals(steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:
         for step in steps:
             span = [next(clock)]
             path = [*around, span]
-            if isinstance(step, Loop):
+            if isinstance(step, Loop) and step.threads == 1:
                 visit(step.body, path, clock)
             else:
-                for view in step.views:
+                for view in (view for kernel in kernels_in([step]) for view in kernel.views):
                     if view.buffer.space is Space.WORKSPACE:
                         first.setdefault(view.buffer, path)
                         last[view.buffer] = path

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from lstmc.backend.plan.block import Block
-from lstmc.backend.plan.kernels import Step, map_kernels
+from lstmc.backend.plan.kernels import Step
 from lstmc.backend.plan.lowering import Failure, Lowering
 from lstmc.backend.plan.memory import Slot, Weights, assign_slots
+from lstmc.backend.plan.parallel import parallelize
 from lstmc.backend.plan.rolling import roll
 from lstmc.backend.plan.schedule import schedule
 from lstmc.backend.plan.views import Buffer, Space, View
@@ -39,7 +40,7 @@ class Plan:
         return [dim for dim in dict.fromkeys(sizes) if dim not in self.module.symbols]
 
 
-def make_plan(module: Module, target: Target, *, threaded: bool = False) -> Plan:
+def make_plan(module: Module, target: Target, *, threads: int = 1) -> Plan:
     """`module` must come from the default pipeline: no calls, and fused groups as `fuse` makes them."""
 
     def external(space: Space, values: tuple[Value, ...], first_slot: int) -> list[View]:
@@ -48,5 +49,6 @@ def make_plan(module: Module, target: Target, *, threaded: bool = False) -> Plan
     main, lowering, block = module.main, Lowering(target), Block()
     inputs, outputs = external(Space.INPUT, main.params, 0), external(Space.OUTPUT, main.results, len(main.params))
     lowering.function(main, inputs, outputs, block)
-    steps = map_kernels(roll(block.steps), lambda kernel: schedule(kernel, target, threaded=threaded))
+    rolled = roll(block.steps)
+    steps = schedule(parallelize(rolled, target, threads) if threads > 1 else rolled, target, threads)
     return Plan(module, target, steps, Weights.of(steps), assign_slots(steps), lowering.failures, lowering.flags)

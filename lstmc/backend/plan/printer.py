@@ -71,8 +71,9 @@ class _Printer:
     def _steps(self, steps: Sequence[Step], indent: str) -> Iterator[str]:
         for step in steps:
             if isinstance(step, Loop):
+                threads = f", on {step.threads} threads" if step.threads != 1 else ""
                 order = " reversed" if step.reverse else ""
-                yield f"{indent}for {step.index} in {step.start} .. {step.start + step.count}{order}:"
+                yield f"{indent}for {step.index} in {step.start} .. {step.start + step.count}{order}{threads}:"
                 yield from (f"{indent}  {name} = {value}" for name, value in step.lets)
                 yield from self._steps(step.body, indent + "  ")
                 continue

@@ -48,10 +48,8 @@ class ProductPlanner:
         panels = self._panels(block, right, tiles.panel_vectors(self.target, vectors) * lanes, rows, origin)
         kernel = Product(reads=(left, panels, *extras), writes=writes, epilogue=epilogue, lanes=lanes, origin=origin)
         is_repeated = block.outermost_for(right) is not block
-        if not is_at_most(kernel.weight_bytes, self.target.l1_bytes):
-            stays_in_l2 = is_repeated and is_at_most(kernel.weight_bytes, self.target.l2_bytes // 2)
-            kernel = replace(kernel, sweep=block.index if is_repeated else 0, prefetch=not stays_in_l2)
-        block.add(kernel)
+        fits_l1 = is_at_most(kernel.weight_bytes, self.target.l1_bytes)
+        block.add(replace(kernel, sweep=block.index) if is_repeated and not fits_l1 else kernel)
 
     def _rows(self, block: Block, left: View, columns: Dim, origin: str) -> View:
         """The left operand is read once for every panel, so it can pay to widen or transpose it beforehand."""

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from lstmc.backend.plan import tiles
-from lstmc.backend.plan.kernels import Indexed, Kernel, Map, Product, Reduce, Transpose
+from lstmc.backend.plan.kernels import Indexed, Kernel, Map, Product, Reduce, Step, Transpose
 from lstmc.backend.plan.views import View, is_at_most, merge_axes
 from lstmc.backend.target import Target
 from lstmc.ir import dims
@@ -20,10 +21,19 @@ LEAST_WORK_TO_WAKE = 2_000_000
 _LONG_FORMULA = 12
 
 
-def schedule(kernel: Kernel, target: Target, *, threaded: bool) -> Kernel:
-    shared = threaded and not is_at_most(kernel.work, LEAST_SHARED_WORK - 1)
+def schedule(steps: Sequence[Step], target: Target, threads: int) -> tuple[Step, ...]:
+    def scheduled(step: Step) -> Step:
+        if isinstance(step, Kernel):
+            return _kernel(step, target, threads)
+        return replace(step, body=schedule(step.body, target, threads if step.may_share_kernels else 1))
+
+    return tuple(map(scheduled, steps))
+
+
+def _kernel(kernel: Kernel, target: Target, threads: int) -> Kernel:
+    shared = threads > 1 and not is_at_most(kernel.work, LEAST_SHARED_WORK - 1)
     if isinstance(kernel, Product):
-        return _product(replace(kernel, shared=shared), target)
+        return _product(replace(kernel, shared=shared), target, threads)
     if isinstance(kernel, Reduce):
         return _reduce(kernel, target)
     if isinstance(kernel, Map):
@@ -76,7 +86,7 @@ def _reduce(kernel: Reduce, target: Target) -> Reduce:
     return replace(kernel.with_views(views), kept=kept, vector_axis=axis, lanes=lanes)
 
 
-def _product(kernel: Product, target: Target) -> Product:
+def _product(kernel: Product, target: Target, threads: int) -> Product:
     left, panels, *others = kernel.views
     left, *others = merge_axes([left, *others], 0, len(left.shape) - 1)
     rows, columns, width = kernel.rows, kernel.shape[-1], panels.shape[-1]
@@ -92,11 +102,14 @@ def _product(kernel: Product, target: Target) -> Product:
         and not is_at_most(rows, 2 * tiles.TALLEST - 1)
     )
     known_rows = rows if isinstance(rows, int) and is_one_block and not share_rows else None
+    # A loop that sweeps the same weights again finds them in L2, if each thread's share fits there.
+    cache = target.l2_bytes * (threads if kernel.shared else 1) if kernel.sweep != 0 else target.l1_bytes
     vectors = -(-columns // kernel.lanes) if isinstance(columns, int) else None
     return replace(
         kernel.with_views([left, panels, *others]),
         tilings=tiles.tilings(target, known_rows, vectors, width // kernel.lanes),
         block_rows=block_rows,
+        prefetch=not is_at_most(kernel.weight_bytes, cache),
         share_rows=share_rows,
     )
 

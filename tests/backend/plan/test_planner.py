@@ -120,8 +120,8 @@ def test_carries_that_swap_are_not_updated_in_place():
 
 
 def test_small_work_is_not_shared():
-    assert not any(k.shared for k in kernels_in(plan_of(recurrent_layer(steps=3, batch=1), threaded=True).steps))
-    large = plan_of(recurrent_layer(steps=3, batch=1, hidden=256), threaded=True)
+    assert not any(k.shared for k in kernels_in(plan_of(recurrent_layer(steps=3, batch=1), threads=2).steps))
+    large = plan_of(recurrent_layer(steps=3, batch=1, hidden=256), threads=2)
     assert any(kernel.shared for kernel in kernels_in(large.steps))
 
 

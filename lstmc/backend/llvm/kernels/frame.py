@@ -62,7 +62,15 @@ class Frame(Code):
 
     def share(self, count: Int) -> tuple[Int, Int]:
         """This thread's range of `count` items."""
-        return count * self.part // self.parts, count * (self.part + 1) // self.parts
+        if self.parts.known == 1:
+            return self.integer(0), count
+        ends = self.local(I64, 2)
+        self.store(ends, 0, 0)
+        self.store(ends, 1, count)
+        with self.b.if_then(self.parts > 1):  # a small kernel that runs alone cannot afford two divisions
+            self.store(ends, 0, count * self.part // self.parts)
+            self.store(ends, 1, count * (self.part + 1) // self.parts)
+        return self.load_int(ends, 0), self.load_int(ends, 1)
 
     @contextmanager
     def nest(self, cursors: Sequence[Cursor], ranges: dict[int, tuple[Number, Number]]) -> Iterator[list[Cursor]]:

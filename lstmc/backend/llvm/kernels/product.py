@@ -15,11 +15,12 @@ from collections.abc import Sequence
 from llvmlite import ir
 
 from lstmc.backend.llvm.code import Int
-from lstmc.backend.llvm.elementwise import round_to
+from lstmc.backend.llvm.elementwise import from_storage, round_to
 from lstmc.backend.llvm.kernels.frame import Cursor, Frame
 from lstmc.backend.llvm.vector import Vector, constant_vector, multiply_add
 from lstmc.backend.plan.kernels import Product, Tiling
 from lstmc.backend.plan.tiles import TALLEST
+from lstmc.ir.types import FLOAT16
 
 _LINE_BYTES = 64
 _PREFETCH_DISTANCE = 8  # in steps of k
@@ -38,17 +39,14 @@ class _ProductEmitter:
         assert isinstance(width, int)
         self.panel_vectors = width // kernel.lanes
         self.vectors_per_line = min(self.panel_vectors, max(1, _LINE_BYTES // (self.lanes * self.right.dtype.itemsize)))
-        # The share of the columns that this thread takes, as `part` of `parts`.
-        self.part, self.parts = f.part, f.parts
+        self.by_rows = self.rows >= f.parts * TALLEST if kernel.share_rows else None
 
     def emit(self) -> None:
         f, tilings = self.f, self.kernel.tilings
         first, stop = f.integer(0), self.rows
-        if self.kernel.share_rows:
-            by_rows = self.rows >= f.parts * TALLEST
+        if self.by_rows is not None:
             own_first, own_stop = f.share(self.rows)
-            first, stop = f.select(by_rows, own_first, first), f.select(by_rows, own_stop, stop)
-            self.part, self.parts = f.select(by_rows, 0, f.part), f.select(by_rows, 1, f.parts)
+            first, stop = f.select(self.by_rows, own_first, first), f.select(self.by_rows, own_stop, stop)
         count = stop - first
         with f.b.if_then(count > 0):
             for case in f.cases([count <= tiling.most_rows for tiling in tilings[:-1] if tiling.most_rows]):
@@ -63,7 +61,9 @@ class _ProductEmitter:
     def _strips(self, tiling: Tiling, first_row: Int, rows: Int) -> None:
         f, width = self.f, tiling.vectors * self.lanes
         whole, strips = self.columns // width, self.columns.ceil_divide(width)
-        start, stop = strips * self.part // self.parts, strips * (self.part + 1) // self.parts
+        start, stop = f.share(strips)
+        if self.by_rows is not None:
+            start, stop = f.select(self.by_rows, 0, start), f.select(self.by_rows, strips, stop)
         # Rows are dealt out evenly: the first `taller` tiles have one more than the others.
         tiles = rows.ceil_divide(max(tiling.heights))
         shorter = rows // tiles
@@ -121,10 +121,18 @@ class _ProductEmitter:
                     factor = f.pick(f.load(rows[row].along(-1, k), 1), [0] * self.lanes)
                     factors[row] = Vector(f.b, f.target, factor, dtype)
                 if column not in weights:
-                    weights[column] = factors[row].wrap(f.load(columns[column].along(1, k), self.lanes))
+                    weights[column] = factors[row].wrap(self._load_weights(columns[column].along(1, k)))
                 index = row * len(columns) + column
                 sums[index] = multiply_add(factors[row], weights[column], factors[row].wrap(sums[index])).value
         return sums
+
+    def _load_weights(self, cursor: Cursor) -> ir.Value:
+        f = self.f
+        stored = f.read(cursor, self.lanes)
+        if cursor.dtype == FLOAT16 and f.target.widens_faster_from_registers:
+            # An empty instruction that wants its operand in a register keeps LLVM from merging the load.
+            stored = f.b.asm(ir.FunctionType(stored.type, [stored.type]), "", "=x,0", [stored], side_effect=False)
+        return from_storage(f.b, f.target, stored, cursor.dtype)
 
     def _at_row(self, cursors: Sequence[Cursor], row: Int) -> list[Cursor]:
         """`row` counts through all the leading axes, so a tile may span several images or sequences."""

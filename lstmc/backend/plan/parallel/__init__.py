@@ -1,0 +1,38 @@
+"""Gives whole loops to threads where they never need to meet: two independent loops, or the rows of a batch.
+
+That beats sharing each kernel, where every step waits for all threads and moves its state between their caches.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import TypeGuard
+
+from lstmc.backend.plan.kernels import Loop, Step, kernels_in
+from lstmc.backend.plan.parallel.pairs import side_by_side
+from lstmc.backend.plan.parallel.rows import by_rows
+from lstmc.backend.plan.schedule import LEAST_WORK_TO_WAKE
+from lstmc.backend.plan.views import is_at_most
+from lstmc.backend.target import Target
+
+
+def parallelize(steps: Sequence[Step], target: Target, threads: int) -> list[Step]:
+    """For the steps of the main function."""
+    runs: list[list[Step]] = [[]]  # after the first, each is a large loop and the steps that follow it
+    for step in steps:
+        if not _is_unshared_loop(step):
+            runs[-1].append(step)
+        elif len(runs) > 1 and _is_unshared_loop(runs[-1][0]) and (paired := side_by_side(runs[-1], step, threads)):
+            *runs[-1], both = paired
+            runs.append([both])
+        else:
+            runs.append([step])
+    ordered = [step for run in runs for step in run]
+    touches = Counter(buffer for step in ordered for buffer in {v.buffer for k in kernels_in([step]) for v in k.views})
+    outside = {buffer for buffer, count in touches.items() if count > 1}
+    return [by_rows(step, outside, target, threads) if _is_unshared_loop(step) else step for step in ordered]
+
+
+def _is_unshared_loop(step: Step) -> TypeGuard[Loop]:
+    return isinstance(step, Loop) and step.threads == 1 and not is_at_most(step.work, LEAST_WORK_TO_WAKE)

@@ -1,0 +1,29 @@
+"""What a step reads and writes."""
+
+from __future__ import annotations
+
+from lstmc.backend.plan.kernels import Check, Loop, Scatter, Step, kernels_in
+
+
+class Footprint:
+    """Apart from scatters and carries, which also read, no two steps write the same element of a buffer."""
+
+    def __init__(self, step: Step) -> None:
+        kernels = list(kernels_in([step]))
+        self.writes = {view.buffer for kernel in kernels for view in kernel.writes}
+        self.reads = {view.buffer for k in kernels for view in (k.views if isinstance(k, Scatter) else k.reads)}
+        self.can_fail = any(isinstance(kernel, Check) for kernel in kernels)
+
+    def meets(self, other: Footprint) -> bool:
+        return bool(self.writes & other.reads or self.reads & other.writes)
+
+    def absorb(self, other: Footprint) -> None:
+        self.reads |= other.reads
+        self.writes |= other.writes
+        self.can_fail |= other.can_fail
+
+
+def unchunked(loop: Loop) -> Loop:
+    """The loop over single steps, within the loop over chunks if there is one."""
+    last = loop.body[-1]
+    return last if loop.lets and isinstance(last, Loop) else loop
