@@ -103,5 +103,5 @@ def _chunked(loop: Loop, feeders: list[Kernel], target: Target, suffix: str) -> 
 
     body = map_views([*map(partial, feeders), replace(loop, start=start, count=length)], rebased)
     lets = ((start, chunk * steps), (length, 1 if steps == 1 else dims.minimum(steps, loop.count - start)))
-    work = dims.total(step.work for step in (*feeders, loop))
+    work = loop.work + dims.total(kernel.work for kernel in feeders)
     return Loop(chunk, dims.ceil_divide(loop.count, steps), body, loop.reverse, lets=lets, work=work)

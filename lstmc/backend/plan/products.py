@@ -45,7 +45,8 @@ class ProductPlanner:
         left = self._rows(block, left, right.shape[1], origin)
         lanes, rows, columns = self.target.lanes(left.dtype), dims.product(left.shape[:-1]), right.shape[1]
         vectors = -(-columns // lanes) if isinstance(columns, int) else None
-        panels = self._panels(block, right, tiles.panel_vectors(self.target, vectors) * lanes, rows, origin)
+        width = tiles.panel_vectors(self.target, vectors, rows if isinstance(rows, int) else None) * lanes
+        panels = self._panels(block, right, width, rows, origin)
         kernel = Product(reads=(left, panels, *extras), writes=writes, epilogue=epilogue, lanes=lanes, origin=origin)
         is_repeated = block.outermost_for(right) is not block
         fits_l1 = is_at_most(kernel.weight_bytes, self.target.l1_bytes)

@@ -2,41 +2,89 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from lstmc.backend.plan.kernels import Tiling
 from lstmc.backend.target import Target
 
 # Six row pointers and a few more for the panels fit the integer registers of every target.
 TALLEST = 6
 
-# Up to this many rows, a tile is widened to keep the FMA units busy.
-_FEW_ROWS = 4
-
-# Independent sums needed to hide the latency of an FMA on two units. More than the most gain nothing.
-_SUMS_IN_FLIGHT = 10
+# Independent sums needed to hide the latency of an FMA on two units. Ten only just do, and never make up for a stall.
+_SUMS_IN_FLIGHT = 10.5
 _MOST_VECTORS = 16
 
+# Finding a row's addresses and bringing in its outputs, spread over a typical K.
+_ROW_OVERHEAD = 0.1
 
-def panel_vectors(target: Target, columns: int | None) -> int:
-    """The width in which to pack a right operand of `columns` vectors: that of the tallest tile.
+# A tile that straddles panels needs a pointer for each vector, which only a narrow one can afford.
+_MOST_STRADDLING_VECTORS = 4
+_STRADDLING_PENALTY = 1.03
+
+# Stand-ins for a number of rows that is large or unknown.
+_MANY_ROWS = 100
+_SAMPLE_ROWS = (8, 16, 32, _MANY_ROWS)
+
+
+def panel_vectors(target: Target, columns: int | None, rows: int | None = None) -> int:
+    """The width in which to pack a right operand of `columns` vectors: that of a tall tile.
 
     A wider tile then reads several panels side by side, which hardware prefetches better than one stream.
     """
-    return min(_widest(target, TALLEST), columns or TALLEST)
+    if columns is None:
+        return _widest(target, TALLEST)
+    widths = {height: min(_widest(target, height), columns) for height in (TALLEST, 4)}
+    if rows is None or rows < 4:
+        return widths[TALLEST]
+    return widths[min(widths, key=lambda height: _time(min(rows, _MANY_ROWS), columns, height, widths[height]))]
 
 
 def tilings(target: Target, rows: int | None, columns: int | None, panel: int) -> tuple[Tiling, ...]:
     """For `rows` rows, or for any number if that is None."""
 
-    def single(height: int) -> Tiling:
-        return Tiling((height,), panel if columns is None else _best_width(target, height, columns, panel), height)
+    def best(tallests: Sequence[int], samples: Sequence[int]) -> tuple[int, int]:
+        """The quickest height and width."""
+        if columns is None:
+            return max(tallests), panel
+        shapes = [(height, width) for height in tallests for width in _widths(target, height, columns, panel)]
 
-    if rows is None:
-        # Shared out evenly, five rows or more never leave a tile below three.
-        return *map(single, range(1, _FEW_ROWS + 1)), Tiling(tuple(range(3, TALLEST + 1)), panel)
-    if rows <= TALLEST:
-        return (single(rows),)
-    count = -(-rows // TALLEST)
-    return (Tiling(tuple(sorted({rows // count, -(-rows // count)})), panel),)
+        def time(shape: tuple[int, int]) -> float:
+            penalty = 1 if shape[1] % panel == 0 else _STRADDLING_PENALTY
+            return penalty * sum(_time(count, columns, *shape) / count for count in samples)
+
+        return min(shapes, key=time)
+
+    def exactly(count: int) -> Tiling:
+        tallest, width = best([count] if count <= TALLEST else [4, TALLEST], [count])
+        return Tiling(tuple(sorted(set(_heights(count, tallest)))), width, count)
+
+    if rows is not None:
+        return (exactly(rows),)
+    # With more rows than these few, tiles that share them out evenly have three rows or more.
+    tallest, width = best([4, TALLEST], _SAMPLE_ROWS)
+    return *map(exactly, range(1, 6 if tallest == 4 else 5)), Tiling(tuple(range(3, tallest + 1)), width)
+
+
+def _heights(rows: int, tallest: int) -> list[int]:
+    count = -(-rows // tallest)
+    return [rows // count + (tile < rows % count) for tile in range(count)]
+
+
+def _time(rows: int, columns: int, tallest: int, width: int) -> float:
+    """In half cycles for each k, with each tile limited by FMAs, by loads or by latency."""
+    strips = {width: columns // width, columns % width: columns % width > 0}
+    return sum(
+        count * (max(height * vectors, height + vectors, _SUMS_IN_FLIGHT) + _ROW_OVERHEAD * height)
+        for height in _heights(rows, tallest)
+        for vectors, count in strips.items()
+    )
+
+
+def _widths(target: Target, height: int, columns: int, panel: int) -> list[int]:
+    widest = _widest(target, height)
+    if columns <= widest:
+        return [columns]
+    return [width for width in range(1, widest + 1) if width % panel == 0 or width <= _MOST_STRADDLING_VECTORS]
 
 
 def _widest(target: Target, height: int) -> int:
@@ -44,17 +92,3 @@ def _widest(target: Target, height: int) -> int:
     spare = 1 if target.has_fma else 2
     widths = range(1, _MOST_VECTORS + 1)
     return max(width for width in widths if height * width + min(height, width) + spare <= target.vector_registers)
-
-
-def _best_width(target: Target, height: int, columns: int, panel: int) -> int:
-    widest = _widest(target, height)
-    if columns <= widest:
-        return columns
-
-    def time(width: int) -> int:
-        """In half cycles for each k, as limited by FMAs, by loads or by latency."""
-        tiles = [width] * (columns // width) + [columns % width] * (columns % width > 0)
-        return sum(max(height * tile, height + tile, _SUMS_IN_FLIGHT) for tile in tiles)
-
-    # A tile that straddles panels needs a pointer for each vector, which only a narrow one can afford.
-    return min((width for width in range(1, widest + 1) if width % panel == 0 or width <= _FEW_ROWS), key=time)

@@ -39,6 +39,8 @@ class _ProductEmitter:
         assert isinstance(width, int)
         self.panel_vectors = width // kernel.lanes
         self.vectors_per_line = min(self.panel_vectors, max(1, _LINE_BYTES // (self.lanes * self.right.dtype.itemsize)))
+        self.row_sizes = [f.dim(size) for size in kernel.shape[:-1]]
+        self.next_row = f.local(count=len(self.row_sizes))
         self.by_rows = self.rows >= f.parts * TALLEST if kernel.share_rows else None
 
     def emit(self) -> None:
@@ -72,18 +74,20 @@ class _ProductEmitter:
         rest = None if self.columns.known is None else self.columns.known % width
         kinds = [width] * (whole.known != 0) + [rest] * (rest != 0)
 
+        first_indices = self._indices(first_row)
         with f.loop(stop, start) as strip:
+            for axis, index in enumerate(first_indices):
+                f.store(self.next_row, axis, index)
             if self.kernel.sweep != 0:
                 strip = f.select((f.dim(self.kernel.sweep) & 1).equals(0), strip, start + stop - 1 - strip)
             for kind in f.cases([strip < whole] * (len(kinds) - 1)):
                 with f.loop(tiles) as tile:
-                    row, height = first_row + tile * shorter + tile.at_most(taller), shorter + f.integer(tile < taller)
+                    height = shorter + f.integer(tile < taller)
                     for case in f.cases([height.equals(option) for option in tiling.heights[:-1]]):
-                        self._tile(row, tiling.heights[case], strip, tiling.vectors, kinds[kind])
+                        self._tile(self._take_rows(tiling.heights[case]), strip, tiling.vectors, kinds[kind])
 
-    def _tile(self, first_row: Int, height: int, strip: Int, strip_vectors: int, columns: int | None) -> None:
+    def _tile(self, rows: Sequence[Sequence[Cursor]], strip: Int, strip_vectors: int, columns: int | None) -> None:
         f, lanes = self.f, self.lanes
-        rows = [self._at_row([self.left, *self.others], first_row + row) for row in range(height)]
         vectors = strip_vectors if columns is None else -(-columns // lanes)
         weights = [self._at_vector(strip, strip_vectors, vector) for vector in range(vectors)]
         sums = self._sums([left for left, *_ in rows], weights)
@@ -134,13 +138,30 @@ class _ProductEmitter:
             stored = f.b.asm(ir.FunctionType(stored.type, [stored.type]), "", "=x,0", [stored], side_effect=False)
         return from_storage(f.b, f.target, stored, cursor.dtype)
 
-    def _at_row(self, cursors: Sequence[Cursor], row: Int) -> list[Cursor]:
-        """`row` counts through all the leading axes, so a tile may span several images or sequences."""
-        for axis in reversed(range(len(self.kernel.shape) - 1)):
-            size = self.f.dim(self.kernel.shape[axis])
-            index, row = (row % size, row // size) if axis else (row, row)
-            cursors = [cursor.along(axis, index) for cursor in cursors]
-        return list(cursors)
+    def _indices(self, row: Int) -> list[Int]:
+        """Rows count through all the leading axes, so a tile may span several images or sequences."""
+        inner: list[Int] = []
+        for size in reversed(self.row_sizes[1:]):
+            inner.insert(0, row % size)
+            row //= size
+        return [row, *inner] if self.row_sizes else []
+
+    def _take_rows(self, count: int) -> list[list[Cursor]]:
+        """The cursors of the next rows. Their indices advance like an odometer, as dividing would be slow."""
+        f, rows = self.f, []
+        indices = [f.load_int(self.next_row, axis) for axis in range(len(self.row_sizes))]
+        for _ in range(count):
+            rows.append([self.left, *self.others])
+            carry = f.integer(1)
+            for axis, index in reversed(list(enumerate(indices))):
+                rows[-1] = [cursor.along(axis, index) for cursor in rows[-1]]
+                indices[axis] = index + carry
+                if axis:
+                    wraps = indices[axis].equals(self.row_sizes[axis])
+                    indices[axis], carry = f.select(wraps, 0, indices[axis]), f.integer(wraps)
+        for axis, index in enumerate(indices):
+            f.store(self.next_row, axis, index)
+        return rows
 
     def _at_vector(self, strip: Int, strip_vectors: int, vector: int) -> Cursor:
         """The top of one vector's columns, in the packed right operand."""
