@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -11,10 +12,8 @@ import numpy as np
 from lstmc.errors import IRError, suggestion
 from lstmc.frontend import activations, cells
 from lstmc.frontend.cells import Activation, Cell, Weights
-from lstmc.ir import ops
-from lstmc.ir.builder import Builder
+from lstmc.ir import Builder, Kind, Module, Node, Value, ops, rewrite
 from lstmc.ir.dims import Dim
-from lstmc.ir.graph import Value
 from lstmc.ir.types import is_float, shape_text
 
 _SHARED = ("activation_alpha", "activation_beta", "activations", "clip", "direction", "hidden_size", "layout")
@@ -102,6 +101,29 @@ def recurrent_operator(
             finals = [_zero_if_empty(b, final, steps, lengths, outputs) for final in finals]
         results.append(b.stack(finals, batch_first))
     return [b.cast(result, x.dtype) for result in results]
+
+
+def name_carried_outputs(module: Module) -> Module:
+    """Give each `carried` node the outputs that its state reaches with no computation on the way."""
+    if not any(node.op is ops.CARRIED for node in module.main.nodes):
+        return module
+    reached: dict[Value, set[str]] = defaultdict(set)
+    for name, result in zip(module.output_names, module.main.results, strict=True):
+        reached[result].add(name)
+    for node in reversed(module.main.nodes):
+        moves = node.op.kind in (Kind.VIEW, Kind.CONCATENATION, Kind.INDEXING)
+        # The `carried` node itself is behind the `or` in the condition of a `select`.
+        if (moves or node.op in (ops.CAST, ops.SELECT, ops.OR)) and node.result in reached:
+            for operand in node.operands:
+                reached[operand] |= reached[node.result]
+
+    def rule(b: Builder, node: Node, operands: list[Value]) -> Value | None:
+        if node.op is not ops.CARRIED:
+            return None
+        outputs = sorted(reached[node.result])
+        return b.apply(ops.CARRIED, outputs=outputs) if outputs else b.constant(False)
+
+    return rewrite(module, rule)
 
 
 def _zero_if_empty(b: Builder, state: Value, steps: Dim, lengths: Value | None, outputs: Collection[str]) -> Value:

@@ -11,9 +11,9 @@ from lstmc.frontend.onnx import protos
 from lstmc.frontend.onnx.builder import OnnxBuilder
 from lstmc.frontend.onnx.graph import Frame
 from lstmc.frontend.onnx.inputs import bind_inputs
-from lstmc.frontend.onnx.ops.recurrent import name_carried_outputs
 from lstmc.frontend.onnx.reading import ModelFile, Source
 from lstmc.frontend.onnx.survey import Survey
+from lstmc.frontend.onnx_recurrent import name_carried_outputs
 from lstmc.ir import Module, Value
 from lstmc.ir.dims import Dim
 from lstmc.passes.dce import dce
