@@ -9,6 +9,7 @@ import re
 import shlex
 import sys
 import traceback
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
@@ -16,6 +17,8 @@ import click
 from benchmarks import report, suite
 from benchmarks.contenders import PEERS
 from benchmarks.race import Measurement, Settings
+from benchmarks.report import Record
+from benchmarks.suite import Group, Row
 from lstmc.errors import suggestion
 from lstmc.runtime import roofline
 
@@ -29,7 +32,7 @@ _WORKING_SETS = {"16 KB": 16 << 10, "256 KB": 256 << 10, "4 MB": 4 << 20, "128 M
 @click.option("--seconds", type=float, help="Time spent on one row's rounds.  [default: 2, or 0.3 with --quick]")
 @click.option("--list", "list_only", is_flag=True, help="Name the rows and stop.")
 @click.option("-o", "--output", type=click.Path(file_okay=False, path_type=Path), default="build/benchmarks")
-def main(only, peers, quick, seconds, list_only, output):
+def main(only: str | None, peers: str, quick: bool, seconds: float | None, list_only: bool, output: Path) -> None:
     groups = suite.groups()
     chosen = _chosen_rows(groups, only)
     if list_only:
@@ -63,7 +66,7 @@ def main(only, peers, quick, seconds, list_only, output):
     sys.exit(any(row["failed"] for group in results["groups"].values() for row in group["rows"]))
 
 
-def _record(group, row, settings):
+def _record(group: Group, row: Row, settings: Settings) -> Record:
     try:
         found, failed = row.measure(settings), False
     except Exception as error:
@@ -85,7 +88,7 @@ def _record(group, row, settings):
     }
 
 
-def _chosen_rows(groups, only):
+def _chosen_rows(groups: dict[str, Group], only: str | None) -> dict[str, list[Row]]:
     names = {f"{name}:{row.name}": name for name, group in groups.items() for row in group.rows}
     wanted = [part.strip().replace(" ", "-") for part in only.split(",")] if only else list(groups)
     for part in wanted:
@@ -98,7 +101,7 @@ def _chosen_rows(groups, only):
     return {name: rows for name, rows in chosen.items() if rows}
 
 
-def _chosen_peers(text):
+def _chosen_peers(text: str) -> list[str]:
     peers = [] if text == "none" else text.split(",")
     for peer in peers:
         if peer not in PEERS:
@@ -106,7 +109,7 @@ def _chosen_peers(text):
     return peers
 
 
-def _versions(peers):
+def _versions(peers: Sequence[str]) -> dict[str, str]:
     try:
         packages = {name: importlib.metadata.version(name) for name in ("lstmc", "llvmlite", "numpy", *peers)}
     except importlib.metadata.PackageNotFoundError as error:
@@ -114,7 +117,7 @@ def _versions(peers):
     return {"Python": platform.python_version()} | packages
 
 
-def _machine():
+def _machine() -> Record:
     name = platform.processor() or platform.machine()
     with contextlib.suppress(OSError):
         if found := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):

@@ -2,19 +2,26 @@
 
 import contextlib
 from functools import partial
+from typing import Any
+
+from onnx import ModelProto
 
 import lstmc
-from benchmarks.race import Contender
+from benchmarks.layers import Arrays, Layer
+from benchmarks.race import Contender, Maker, Settings
+from lstmc.ir.types import Array
 
 PEERS = ("onnxruntime", "openvino", "torch")
 
 
-def ours(proto, inputs, threads=1, **options):
+def ours(proto: ModelProto, inputs: Arrays, threads: int = 1, **options: Any) -> Contender:
     model = lstmc.compile(proto, threads=threads, **options)
     return Contender(partial(model.run, inputs), lambda outputs: list(outputs.values()))
 
 
-def peers(settings, proto, inputs, threads=1, layer=None):
+def peers(
+    settings: Settings, proto: ModelProto, inputs: Arrays, threads: int = 1, layer: Layer | None = None
+) -> dict[str, Maker]:
     """Makers of the chosen peers. PyTorch does not read ONNX, so it enters only where there is a `layer`."""
     makers = {
         "onnxruntime": partial(onnx_runtime, proto, inputs, threads),
@@ -24,7 +31,7 @@ def peers(settings, proto, inputs, threads=1, layer=None):
     return {name: makers[name] for name in settings.peers if makers[name]}
 
 
-def onnx_runtime(proto, inputs, threads):
+def onnx_runtime(proto: ModelProto, inputs: Arrays, threads: int) -> Contender:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -40,7 +47,7 @@ def onnx_runtime(proto, inputs, threads):
     return Contender(partial(session.run, [output.name for output in proto.graph.output], inputs))
 
 
-def open_vino(proto, inputs, threads):
+def open_vino(proto: ModelProto, inputs: Arrays, threads: int) -> Contender:
     import openvino
 
     core = openvino.Core()
@@ -55,24 +62,24 @@ def open_vino(proto, inputs, threads):
     return Contender(call, lambda outputs: [outputs[output.name] for output in proto.graph.output])
 
 
-def torch_inference(layer, inputs, threads):
+def torch_inference(layer: Layer, inputs: Arrays, threads: int) -> Contender:
     import torch
 
     module = torch_module(layer).eval()
     x, h, c = inputs["X"], inputs["h"], inputs.get("c")
 
-    def lstm():
+    def lstm() -> tuple[Array, ...]:
         y, (last_h, last_c) = module(torch.from_numpy(x), (torch.from_numpy(h), torch.from_numpy(c)))
         return y.numpy(), last_h.numpy(), last_c.numpy()
 
-    def gru():
+    def gru() -> tuple[Array, ...]:
         y, last_h = module(torch.from_numpy(x), torch.from_numpy(h))
         return y.numpy(), last_h.numpy()
 
     return Contender(lstm if layer.cell == "LSTM" else gru, context=partial(torch_mode, threads, inference=True))
 
 
-def torch_module(layer):
+def torch_module(layer: Layer) -> Any:
     import torch
 
     module = getattr(torch.nn, layer.cell)(layer.input_size, layer.hidden)
@@ -80,7 +87,7 @@ def torch_module(layer):
     return module
 
 
-def torch_mode(threads, *, inference):
+def torch_mode(threads: int, *, inference: bool) -> contextlib.AbstractContextManager[object]:
     import torch
 
     torch.set_num_threads(threads)

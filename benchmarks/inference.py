@@ -10,7 +10,8 @@ import onnx
 
 import lstmc
 from benchmarks import contenders
-from benchmarks.race import Measurement, best_rounds, race
+from benchmarks.layers import Layer
+from benchmarks.race import Measurement, Settings, best_rounds, race
 from lstmc.passes.pipeline import optimize
 from lstmc.runtime import roofline
 from lstmc.runtime.work import count_work
@@ -18,7 +19,7 @@ from lstmc.runtime.work import count_work
 CASES = Path(os.environ.get("LSTMC_CASES") or Path(__file__).resolve().parents[2] / "shared" / "cases")
 
 
-def against_peers(layer, settings, *, threads=1, precision=None):
+def against_peers(layer: Layer, settings: Settings, *, threads: int = 1, precision: str | None = None) -> Measurement:
     proto, inputs = layer.onnx(), layer.inputs()
     ours = contenders.ours(proto, inputs, threads, precision=precision)
     peers = contenders.peers(settings, proto, inputs, threads, layer)
@@ -29,27 +30,27 @@ def against_peers(layer, settings, *, threads=1, precision=None):
     return measurement
 
 
-def layer_limit(layer, itemsize):
+def layer_limit(layer: Layer, itemsize: int) -> float:
     """At best the input weights are read once for all steps, and the recurrent ones once a step."""
     once, each_step = (layer.rows * size * itemsize for size in (layer.input_size, layer.hidden))
     reads = [(once + each_step, once + each_step), (each_step * (layer.steps - 1), each_step)]
     return roofline.least_seconds(layer.flops, reads)
 
 
-def against_one_thread(layer, settings):
+def against_one_thread(layer: Layer, settings: Settings) -> Measurement:
     proto, inputs = layer.onnx(), layer.inputs()
     rivals = {"lstmc, one thread": partial(contenders.ours, proto, inputs)}
     return race(settings, contenders.ours(proto, inputs, 2), rivals, layer.expected(inputs), threads=2)
 
 
-def symbolic_slowdown(layer, settings):
+def symbolic_slowdown(layer: Layer, settings: Settings) -> Measurement:
     inputs = layer.inputs()
     rivals = {"lstmc, fixed sizes": partial(contenders.ours, layer.onnx(), inputs)}
     ours = contenders.ours(layer.onnx(symbolic=True), inputs)
     return _as_slowdown(race(settings, ours, rivals, layer.expected(inputs)))
 
 
-def denormal_slowdown(layer, settings):
+def denormal_slowdown(layer: Layer, settings: Settings) -> Measurement:
     """The signal fades into the denormal range and stays there. With no biases, the state follows it."""
     proto, ordinary = layer.onnx(), layer.inputs()
     fade = np.maximum(10.0 ** (-160 * np.arange(layer.steps) / layer.steps), 1e-40)
@@ -62,7 +63,7 @@ def denormal_slowdown(layer, settings):
     return Measurement(seconds["lstmc"] / seconds["lstmc, ordinary input"], seconds)
 
 
-def pretrained(name, settings):
+def pretrained(name: str, settings: Settings) -> Measurement:
     folder = CASES / "models" / name
     if not folder.is_dir():
         return Measurement(None, notes=[f"not run: there is no models/{name} in the folder that LSTMC_CASES names"])
@@ -78,6 +79,6 @@ def pretrained(name, settings):
     return measurement
 
 
-def _as_slowdown(measurement):
+def _as_slowdown(measurement: Measurement) -> Measurement:
     measurement.figure = measurement.figure and 1 / measurement.figure
     return measurement

@@ -4,7 +4,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from onnx import TensorProto, helper, numpy_helper
+from onnx import ModelProto, TensorProto, helper, numpy_helper
+
+from lstmc.ir.types import Array
+
+Arrays = dict[str, Array]
 
 # For each of ONNX's gates, its position in PyTorch's order.
 _ONNX_GATES = {"LSTM": (0, 3, 1, 2), "GRU": (1, 0, 2)}
@@ -21,35 +25,35 @@ class Layer:
     cell: str = "LSTM"
     bias: bool = True
 
-    def __str__(self):
+    def __str__(self) -> str:
         return f"T={self.steps} B={self.batch} I={self.input_size} H={self.hidden}"
 
     @property
-    def rows(self):
+    def rows(self) -> int:
         return len(_ONNX_GATES[self.cell]) * self.hidden
 
     @property
-    def flops(self):
+    def flops(self) -> int:
         return 2 * self.steps * self.batch * self.rows * (self.input_size + self.hidden)
 
     @property
-    def states(self):
+    def states(self) -> tuple[str, ...]:
         return ("h", "c") if self.cell == "LSTM" else ("h",)
 
     @cached_property
-    def params(self):
+    def params(self) -> Arrays:
         rng, bound = np.random.default_rng(0), self.hidden**-0.5
         shapes = {"weight_ih_l0": (self.rows, self.input_size), "weight_hh_l0": (self.rows, self.hidden)}
         params = {name: rng.uniform(-bound, bound, shape) for name, shape in shapes.items()}
         params |= {name: rng.uniform(-bound, bound, self.rows) * self.bias for name in ("bias_ih_l0", "bias_hh_l0")}
         return {name: array.astype(np.float32) for name, array in params.items()}
 
-    def inputs(self):
+    def inputs(self) -> Arrays:
         rng = np.random.default_rng(1)
         shapes = self._input_shapes(self.steps, self.batch)
         return {name: rng.uniform(-1, 1, shape).astype(np.float32) for name, shape in shapes.items()}
 
-    def onnx(self, *, symbolic=False):
+    def onnx(self, *, symbolic: bool = False) -> ModelProto:
         steps, batch = ("T", "B") if symbolic else (self.steps, self.batch)
         w, r, *biases = (self._in_onnx_order(array) for array in self.params.values())
         weights = {"W": w, "R": r, "B": np.concatenate(biases)}
@@ -64,7 +68,7 @@ class Layer:
         graph = helper.make_graph([node], "layer", *declared, initializers)
         return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 14)], ir_version=8)
 
-    def expected(self, inputs):
+    def expected(self, inputs: Arrays) -> list[Array]:
         w, r, input_bias, hidden_bias = (array.astype(np.float64) for array in self.params.values())
         h, c, ys = inputs["h"][0], inputs.get("c", inputs["h"])[0], []
         for from_x in inputs["X"] @ w.T + input_bias:
@@ -80,13 +84,13 @@ class Layer:
             ys.append(h)
         return [np.stack(ys), h, c][: 1 + len(self.states)]
 
-    def _input_shapes(self, steps, batch):
+    def _input_shapes(self, steps: int | str, batch: int | str) -> dict[str, tuple[int | str, ...]]:
         return {"X": (steps, batch, self.input_size)} | dict.fromkeys(self.states, (1, batch, self.hidden))
 
-    def _in_onnx_order(self, array):
+    def _in_onnx_order(self, array: Array) -> Array:
         gates = np.split(array, len(_ONNX_GATES[self.cell]))
         return np.concatenate([gates[index] for index in _ONNX_GATES[self.cell]])
 
 
-def sigmoid(x):
+def sigmoid(x: Array) -> Array:
     return 0.5 + 0.5 * np.tanh(0.5 * x)

@@ -5,10 +5,12 @@ import gc
 import itertools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+
+from lstmc.ir.types import Array
 
 ROUND_SECONDS = 0.005
 LEAST_ROUNDS = 3
@@ -33,7 +35,7 @@ class Contender:
     arrays: Callable[[object], Sequence[np.ndarray]] = list
     context: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext
 
-    def check(self, expected, tolerance):
+    def check(self, expected: Sequence[Array], tolerance: float) -> None:
         with self.context():
             found = self.arrays(self.call())
         for index, (array, wanted) in enumerate(zip(found, expected, strict=True)):
@@ -41,7 +43,7 @@ class Contender:
             if not error <= tolerance:
                 raise WrongResult(f"output {index} is off by {error:.2g}, over the tolerance of {tolerance:g}")
 
-    def round(self, calls):
+    def round(self, calls: int) -> float:
         """Seconds per call. An untimed call comes first, to refill the caches and wake the workers."""
         call = self.call
         with self.context():
@@ -50,6 +52,9 @@ class Contender:
             for _ in itertools.repeat(None, calls):
                 call()
             return (time.perf_counter() - start) / calls
+
+
+Maker = Callable[[], Contender]
 
 
 @dataclass
@@ -62,7 +67,15 @@ class Measurement:
     notes: list[str] = field(default_factory=list)
 
 
-def race(settings, ours, rivals, expected, *, tolerance=1e-4, threads=1):
+def race(
+    settings: Settings,
+    ours: Contender,
+    rivals: Mapping[str, Maker],
+    expected: Sequence[Array],
+    *,
+    tolerance: float = 1e-4,
+    threads: int = 1,
+) -> Measurement:
     """The fastest rival's time over ours. `rivals` maps names to functions that make contenders.
 
     A rival that cannot run the model, or gets it wrong, is left out with a note. Our own failure is raised.
@@ -82,7 +95,7 @@ def race(settings, ours, rivals, expected, *, tolerance=1e-4, threads=1):
     return Measurement(min(others) / seconds["lstmc"] if others else None, seconds, notes=notes)
 
 
-def best_rounds(contenders, seconds, *, settle):
+def best_rounds(contenders: Mapping[str, Contender], seconds: float, *, settle: bool) -> dict[str, float]:
     calls, best = dict.fromkeys(contenders, 1), dict.fromkeys(contenders, math.inf)
     deadline = time.perf_counter() + seconds
     wait_until_idle()
@@ -102,7 +115,7 @@ def best_rounds(contenders, seconds, *, settle):
         gc.enable()
 
 
-def wait_until_idle():
+def wait_until_idle() -> None:
     """The peers are fastest with workers that spin after a call, which would take a core from the next round."""
     deadline = time.perf_counter() + LONGEST_SPIN_SECONDS
     while time.perf_counter() < deadline:

@@ -1,27 +1,32 @@
 """The results as Markdown tables and as a chart. Both are made from the JSON record alone."""
 
 import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 from benchmarks.suite import GEOMETRIC_MEAN_TARGET
 from lstmc.runtime.timing import duration_text
+
+Record = dict[str, Any]
 
 _LABELS = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO", "torch": "PyTorch"}
 _CHARTED = {"layers": "#2563eb", "models": "#0d9488", "training": "#9333ea"}
 
 
-def geometric_mean(group):
+def geometric_mean(group: Record) -> float | None:
     figures = [row["figure"] for row in group["rows"]]
     return statistics.geometric_mean(figures) if all(figures) else None
 
 
-def progress_line(group_name, row):
+def progress_line(group_name: str, row: Record) -> str:
     times = ", ".join(f"{name} {duration_text(seconds)}" for name, seconds in row["seconds"].items())
     share = f"; {row['share_of_limit']:.0%} of the limit" if row["share_of_limit"] else ""
     head = f"{group_name + ':' + row['name']:26}{_figure(row):>7}  target {row['target']:<5g}{_verdict(row):7}"
     return "\n    ".join([f"{head}{times}{share}", *row["notes"]])
 
 
-def markdown(results):
+def markdown(results: Record) -> str:
     machine = results["machine"]
     bandwidths = ", ".join(f"{rate / 1e9:.0f} GB/s at {size}" for size, rate in machine["read_bandwidth"].items())
     versions = ", ".join(f"{_LABELS.get(name, name)} {version}" for name, version in results["versions"].items())
@@ -40,7 +45,7 @@ def markdown(results):
     return "\n".join(lines) + "\n"
 
 
-def _table(group):
+def _table(group: Record) -> list[str]:
     rows = group["rows"]
     columns = {"Name": [row["name"] for row in rows], "Size": [row["about"] for row in rows]}
     for name in dict.fromkeys(name for row in rows for name in row["seconds"]):
@@ -55,17 +60,17 @@ def _table(group):
     return [f"| {' | '.join(cells)} |" for cells in (columns, rule, *zip(*columns.values(), strict=True))]
 
 
-def _figure(row):
+def _figure(row: Record) -> str:
     return "-" if row["figure"] is None else f"{row['figure']:.2f}"
 
 
-def _verdict(row):
+def _verdict(row: Record) -> str:
     if row["failed"]:
         return "FAILED"
     return {True: "met", False: "missed", None: "n/a"}[row["met"]]
 
 
-def draw_chart(results, paths):
+def draw_chart(results: Record, paths: Sequence[Path]) -> bool:
     """Whether there was anything to draw."""
     import matplotlib
     from matplotlib.figure import Figure

@@ -3,19 +3,21 @@
 import dataclasses
 import time
 import tracemalloc
+from typing import Any
 
 import lstmc
-from benchmarks.race import Measurement
+from benchmarks.layers import Layer
+from benchmarks.race import Measurement, Settings
 
 
-def layer_compile_seconds(layer, settings):
+def layer_compile_seconds(layer: Layer, settings: Settings) -> Measurement:
     proto = layer.onnx()
     seconds = _compile_seconds(proto, settings)
     return Measurement(seconds, {"lstmc": seconds})
 
 
-def unrolled_compile_growth(settings, *, shared_weights):
-    def seconds(iterations):
+def unrolled_compile_growth(settings: Settings, *, shared_weights: bool) -> Measurement:
+    def seconds(iterations: int) -> float:
         module, params = lstmc.workloads.unrolled_lstm(iterations, shared_weights=shared_weights)
         return _compile_seconds(module, settings, constants=params)
 
@@ -23,11 +25,11 @@ def unrolled_compile_growth(settings, *, shared_weights):
     return Measurement(many / few, {"lstmc": many, "lstmc, 10 steps": few})
 
 
-def memory_growth(layer, _):
+def memory_growth(layer: Layer, _: Settings) -> Measurement:
     """How many more kilobytes a call allocates, beyond its outputs, when the sequence is 100 times as long."""
     proto = layer.onnx(symbolic=True)
 
-    def scratch_bytes(steps):
+    def scratch_bytes(steps: int) -> int:
         model, inputs = lstmc.compile(proto, threads=1), dataclasses.replace(layer, steps=steps).inputs()
         tracemalloc.start()
         try:
@@ -42,7 +44,7 @@ def memory_growth(layer, _):
     )
 
 
-def _compile_seconds(source, settings, **options):
+def _compile_seconds(source: Any, settings: Settings, **options: Any) -> float:
     """The best of two or more compilations, since the first also pays for imports."""
     times = []
     while len(times) < 2 or sum(times) < settings.seconds:

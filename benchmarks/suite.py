@@ -1,8 +1,9 @@
 """Every row, with its target."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from benchmarks import inference, resources, traced
 from benchmarks.layers import Layer
@@ -51,16 +52,16 @@ _ODD = {
 }
 
 
-def _rows(measure, targets, **changes):
+def _rows(measure: Callable[[Layer, Settings], Measurement], targets: Mapping[str, float], **changes: Any) -> list[Row]:
     layers = {name: replace(_SHAPES[name][0], **changes) for name in targets}
     return [Row(name, str(layer), targets[name], partial(measure, layer)) for name, layer in layers.items()]
 
 
-def _same_targets(*names):
+def _same_targets(*names: str) -> dict[str, float]:
     return {name: _TARGETS[name] for name in names}
 
 
-def groups():
+def groups() -> dict[str, Group]:
     """A fresh suite. Layers keep their weights once made, and these go when the suite does."""
     peers, speedup = inference.against_peers, "Speed-up"
     frames = {"silero": (1, 3), "dtln_1": (1, 3), "dtln_2": (1, 3), "silero_sequence": (60, 2)}
@@ -103,6 +104,11 @@ def groups():
             "Forward and backward, all gradients",
             speedup,
             _rows(traced.training, {"audio-effect": 4, "forecast": 4, "speech": 1.5, "wide-batch": 1.5, "batch": 1.15}),
+        ),
+        "drop-in": Group(
+            "Forward and backward through lstmc.torch.LSTM",
+            speedup,
+            _rows(traced.drop_in, dict.fromkeys(("audio-effect", "forecast", "speech", "wide-batch", "batch"), 1)),
         ),
         "layer-norm": Group(
             "A layer-norm cell written with lstmc.ops", speedup, _rows(traced.layer_norm_cell, {"forecast": 25})

@@ -1,46 +1,43 @@
 """Rows that compile a Python function, against the same computation in PyTorch."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
+from types import ModuleType
+from typing import Any
 
 import numpy as np
 
 import lstmc
 from benchmarks.contenders import torch_mode, torch_module
-from benchmarks.layers import sigmoid
-from benchmarks.race import Contender, race
+from benchmarks.layers import Arrays, Layer, sigmoid
+from benchmarks.race import Contender, Maker, Measurement, Settings, race
+from lstmc.ir.types import Array
 from lstmc.runtime import roofline
 
 EPSILON = 1e-5
 
 
-def training(layer, settings):
+def training(layer: Layer, settings: Settings) -> Measurement:
     """The loss sum(y**2), and its gradients for every parameter, the input and the initial state."""
-    import torch
-
     inputs = layer.inputs()
     lstm = lstmc.nn.LSTM(layer.input_size, layer.hidden)
 
-    def loss(params, x, h, c):
+    def loss(params: Arrays, x: Array, h: Array, c: Array) -> Array:
         y, _ = lstm(params, x, (h, c))
         return lstmc.ops.sum(y * y)
 
-    def flattened(result):
+    def flattened(result: Any) -> list[Array]:
         value, (by_params, *by_inputs) = result
         return [value, *(by_params[name] for name in layer.params), *by_inputs]
-
-    def with_torch(module, arrays):
-        x, h, c = (torch.from_numpy(array).requires_grad_() for array in arrays)
-        y, _ = module(x, (h, c))
-        value = (y * y).sum()
-        gradients = torch.autograd.grad(value, [*module.parameters(), x, h, c])
-        return [value.detach().numpy(), *(gradient.numpy() for gradient in gradients)]
 
     step = lstmc.jit(lstmc.value_and_grad(loss, argnums=(0, 1, 2, 3)), threads=1)
     ours = Contender(partial(step, layer.params, *inputs.values()), flattened)
     mode = partial(torch_mode, 1, inference=False)
-    peer = Contender(partial(with_torch, torch_module(layer), list(inputs.values())), context=mode)
+    peer = Contender(partial(_torch_gradients, torch_module(layer), list(inputs.values())), context=mode)
     with mode():
-        expected = with_torch(torch_module(layer).double(), [array.astype(np.float64) for array in inputs.values()])
+        expected = _torch_gradients(
+            torch_module(layer).double(), [array.astype(np.float64) for array in inputs.values()]
+        )
     measurement = race(settings, ours, _if_chosen(settings, lambda: peer), expected)
     # Each forward product has two backward ones, and only the one for the state must reread its weights.
     recurrent = 4 * layer.rows * layer.hidden
@@ -48,7 +45,29 @@ def training(layer, settings):
     return measurement
 
 
-def layer_norm_cell(layer, settings):
+def drop_in(layer: Layer, settings: Settings) -> Measurement:
+    """The same loss and gradients through PyTorch's autograd, with `lstmc.torch.LSTM` in place of its own."""
+    reference, arrays = torch_module(layer), list(layer.inputs().values())
+    module = lstmc.torch.LSTM(layer.input_size, layer.hidden)
+    module.load_state_dict(reference.state_dict())
+    mode = partial(torch_mode, 1, inference=False)
+    ours, peer = (Contender(partial(_torch_gradients, lstm, arrays), context=mode) for lstm in (module, reference))
+    with mode():
+        expected = _torch_gradients(torch_module(layer).double(), [array.astype(np.float64) for array in arrays])
+    return race(settings, ours, _if_chosen(settings, lambda: peer), expected)
+
+
+def _torch_gradients(module: Any, arrays: Sequence[Array]) -> list[Array]:
+    import torch
+
+    x, h, c = (torch.from_numpy(array).requires_grad_() for array in arrays)
+    y, _ = module(x, (h, c))
+    value = (y * y).sum()
+    gradients = torch.autograd.grad(value, [*module.parameters(), x, h, c])
+    return [value.detach().numpy(), *(gradient.numpy() for gradient in gradients)]
+
+
+def layer_norm_cell(layer: Layer, settings: Settings) -> Measurement:
     """An LSTM that normalises its gates and its cell, which no runtime has a kernel for."""
     rng = np.random.default_rng(2)
     w, r, bias = (
@@ -61,8 +80,10 @@ def layer_norm_cell(layer, settings):
     inputs = layer.inputs()
     arguments = inputs["X"], inputs["h"][0], inputs["c"][0]
 
-    def step(xp, logistic, state, x):
-        def normalised(v):
+    def step(
+        xp: ModuleType, logistic: Callable[[Array], Array], state: Sequence[Array], x: Array
+    ) -> tuple[Sequence[Array], Array]:
+        def normalised(v: Array) -> Array:
             centred = v - xp.mean(v, axis=-1, keepdims=True)
             return centred / xp.sqrt(xp.mean(centred * centred, axis=-1, keepdims=True) + EPSILON)
 
@@ -72,16 +93,16 @@ def layer_norm_cell(layer, settings):
         h = logistic(o) * xp.tanh(normalised(c) * cell_gain + cell_bias)
         return (h, c), h
 
-    def network(xs, h, c):
+    def network(xs: Array, h: Array, c: Array) -> Array:
         return lstmc.ops.scan(partial(step, lstmc.ops, lstmc.ops.sigmoid), (h, c), xs)[1]
 
-    def in_torch():
+    def in_torch() -> Contender:
         import torch
         from torch.nn.functional import layer_norm
 
         tw, tr, *norms = map(torch.from_numpy, (w, r, gate_gain, bias, cell_gain, cell_bias))
 
-        def loop():
+        def loop() -> list[Array]:
             xs, h, c = map(torch.from_numpy, arguments)
             ys = []
             for x in xs:
@@ -103,5 +124,5 @@ def layer_norm_cell(layer, settings):
     return measurement
 
 
-def _if_chosen(settings, make_torch):
+def _if_chosen(settings: Settings, make_torch: Maker) -> dict[str, Maker]:
     return {"torch": make_torch} if "torch" in settings.peers else {}

@@ -5,9 +5,14 @@ ruff format lstmc/backend/llvm/math/coefficients.py
 """
 
 import textwrap
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import mpmath as mp
 import numpy as np
+
+Floats = tuple[float, ...]
+Function = Callable[[Any], Any]
 
 mp.mp.prec = 1400
 
@@ -16,19 +21,19 @@ ERF_LIMIT = {32: 4.0, 64: 6.0}
 TURN_BITS = 1168  # the largest float64 is an integer times 2^971, and 192 bits follow that place
 
 
-def rounded(values, width):
+def rounded(values: Iterable[Any], width: int) -> Floats:
     """As the shortest decimals that give the same floats of that width."""
     return tuple(float(str(np.dtype(f"float{width}").type(float(value)))) for value in values)
 
 
-def polynomials(function, low, high, *, terms):
+def polynomials(function: Function, low: float, high: float, *, terms: tuple[int, int]) -> dict[int, Floats]:
     """Chebyshev fits, with the given numbers of terms for float32 and for float64."""
     with mp.workprec(200):
         fits = {width: mp.chebyfit(function, [low, high], count) for width, count in zip((32, 64), terms, strict=True)}
     return {width: rounded(reversed(fit), width) for width, fit in fits.items()}
 
 
-def minimax(columns, wanted, divisor):
+def minimax(columns: list[np.ndarray], wanted: np.ndarray, divisor: Function) -> np.ndarray:
     """Lawson's iteration, for the c that makes the largest |columns c - wanted| / divisor(c) least."""
     columns = np.stack(columns, axis=1)
     sizes, weights, scale = np.abs(columns).max(axis=0), np.ones_like(wanted), np.ones_like(wanted)
@@ -42,7 +47,7 @@ def minimax(columns, wanted, divisor):
     return solution
 
 
-def tanh(numerator_degree=3, denominator_degree=4):
+def tanh(numerator_degree: int = 3, denominator_degree: int = 4) -> tuple[Floats, Floats]:
     """P and Q, both starting at 1, with P(x^2) / Q(x^2) near tanh(x) / x."""
     x = np.linspace(1e-3, TANH_LIMIT, 2000)
     ratio = np.tanh(x) / x
@@ -52,37 +57,37 @@ def tanh(numerator_degree=3, denominator_degree=4):
     return rounded([1, *fit[:numerator_degree]], 32), rounded([1, *fit[numerator_degree:]], 32)
 
 
-def sigmoid():
+def sigmoid() -> Floats:
     """c and s, with (c + sf + f^2) / (c - sf + f^2) near 2^f."""
     f = np.linspace(1e-3, 0.5, 1000)
     fit = minimax([1 - 2**f, f * (1 + 2**f)], f * f * (2**f - 1), lambda c: c[0] + c[1] * f + f * f)
     return rounded(fit, 32)
 
 
-def ln2(width, bits):
+def ln2(width: int, bits: int) -> Floats:
     high = mp.nint(mp.ln2 * 2**bits) / 2**bits
     return float(high), *rounded([mp.ln2 - high], width)
 
 
-def of_square(function):
+def of_square(function: Function) -> Function:
     return lambda square: function(mp.sqrt(square))
 
 
-def erf_far(width):
-    def scaled(u):
+def erf_far(width: int) -> Floats:
+    def scaled(u: mp.mpf) -> mp.mpf:
         x = 2 * (1 + u) / (1 - u)
         return mp.erfc(x) * mp.exp(x * x)
 
     return polynomials(scaled, -1 / 3, (ERF_LIMIT[width] - 2) / (ERF_LIMIT[width] + 2), terms=(7, 16))[width]
 
 
-def show(comment, **constants):
+def show(comment: str, **constants: object) -> None:
     print(f"\n# {comment}")
     for name, value in constants.items():
         print(f"{name} = {value}")
 
 
-def main():
+def main() -> None:
     print('"""Written by tools/fit_coefficients.py. Tables are keyed by the width of the float type."""')
     numerator, denominator = tanh()
     show("tanh(x) / x, in x^2", TANH_LIMIT=TANH_LIMIT, TANH_NUMERATOR=numerator, TANH_DENOMINATOR=denominator)
