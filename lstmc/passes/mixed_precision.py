@@ -12,9 +12,10 @@ from lstmc.errors import Error
 from lstmc.ir import Builder, Function, Kind, Module, Node, Value, ops
 from lstmc.ir.ops.elementwise import convert
 from lstmc.ir.rewriting import builder_for
-from lstmc.ir.types import FLOAT64, NARROW_FLOATS, Array, DType, computation_dtype, is_float
+from lstmc.ir.types import FLOAT64, NARROW_FLOATS, DType, computation_dtype, is_float
 from lstmc.passes.dce import prune
-from lstmc.passes.known import Folder, Known, compact, dense_constant, normal_range
+from lstmc.passes.known import Folder, Known, compact, dense_constant
+from lstmc.passes.overflow import refuse_overflow
 from lstmc.passes.precision_policy import Format, Overrides, Policy, join
 from lstmc.passes.registry import register
 
@@ -46,13 +47,15 @@ def mixed_precision(
     def interface(value: Value) -> DType:
         return rules.target if is_float(value.dtype) and not keep_io_types else value.dtype
 
-    main = _Conversion(builder_for(module), _Shared(rules, Folder(), {}))
+    shared = _Shared(rules)
+    main = _Conversion(builder_for(module), shared)
     arguments = [_Argument(Format(interface(param), flexible=True)) for param in module.main.params]
     results = main.replay(module.main, arguments)
     outputs = [main.as_dtype(new, interface(old)) for new, old in zip(results, module.main.results, strict=True)]
-    if main.overflows:
-        raise Error(main.overflows[0])
-    return prune(main.b.module(dict(zip(module.output_names, outputs, strict=True))), keep_call_results=True)
+    converted = main.b.module(dict(zip(module.output_names, outputs, strict=True)))
+    # Not sooner, for a body is also converted on trial, while the types of its carries settle.
+    refuse_overflow(converted, shared.originals, shared.known)
+    return prune(converted, keep_call_results=True)
 
 
 class _Argument(NamedTuple):
@@ -69,25 +72,26 @@ class _Body(NamedTuple):
     function: Function
     sources: list[tuple[int, DType]]
     results: list[Format]
-    overflows: list[str]
 
 
-class _Shared(NamedTuple):
-    policy: Policy
-    folder: Folder
-    bodies: dict[tuple[Function, tuple[_Argument, ...], int, int], _Body]
+class _Shared:
+    """What the conversions of all a module's functions have in common."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy, self.folder = policy, Folder()
+        self.known: dict[Value, Known] = {}
+        self.originals: dict[Value, Value] = {}  # for each value made by converting another
+        self.bodies: dict[tuple[Function, tuple[_Argument, ...], int, int], _Body] = {}
 
 
 class _Conversion:
     """Converts one function, for given types of its arguments. All its tables are keyed by new values."""
 
     def __init__(self, b: Builder, shared: _Shared) -> None:
-        self.b, self._shared, self._policy = b, shared, shared.policy
-        self.overflows: list[str] = []
+        self.b, self._shared, self._policy, self._known = b, shared, shared.policy, shared.known
         self._index: dict[Value, int] = {}
         self._flexible: set[Value] = set()
         self._constant: set[Value] = set()
-        self._known: dict[Value, Known] = {}
         self._cast_by_caller: set[Value] = set()  # parameters, and views of them
         self._versions: dict[tuple[Value, DType], Value] = {}
 
@@ -133,25 +137,14 @@ class _Conversion:
             self._index[param] = self._index[value]
             return param
         if (known := self._known.get(value)) is None:
-            return self.b.cast(value, dtype)
-        with np.errstate(all="ignore"):
-            exact = compact(known.array)
-            array = convert(exact, dtype)
-            if (lost := np.isinf(array)).any():
-                self._note_overflow(known.name, value, exact[lost & np.isfinite(exact)], dtype)
-        converted = self.b.broadcast(dense_constant(self.b, array, known.name), value.shape)
-        self._known[converted] = Known(np.broadcast_to(array, known.array.shape), dtype, known.name)
+            converted = self.b.cast(value, dtype)
+        else:
+            with np.errstate(all="ignore"):
+                array = convert(compact(known.array), dtype)
+            converted = self.b.broadcast(dense_constant(self.b, array, known.name), value.shape)
+            self._known[converted] = Known(np.broadcast_to(array, known.array.shape), dtype, known.name)
+        self._shared.originals[converted] = value
         return converted
-
-    def _note_overflow(self, name: str, value: Value, elements: Array, dtype: DType) -> None:
-        """Not raised yet, for a body is also converted on trial, while the types of its carries settle."""
-        if elements.size:
-            what = f"the constant {name!r}" if name else f"a constant of type {value.type}"
-            where = f" (in {self.b.origin})" if self.b.origin else ""
-            self.overflows.append(
-                f"{what}{where} holds {float(elements[0]):g}, which overflows {dtype}, whose largest value is "
-                f"{normal_range(dtype)[1]:g}; use a type with more range, or a policy that keeps its op wide"
-            )
 
     def _format(self, value: Value) -> Format:
         return Format(value.dtype, value in self._flexible)
@@ -213,7 +206,6 @@ class _Conversion:
                 break
             arguments[first : first + count] = joined
 
-        self.overflows += body.overflows[:1]
         consts = {"consts": sum(index < first for index, _ in body.sources)} if node.op is ops.SCAN else {}
         passed = [self.as_dtype(operands[index], dtype) for index, dtype in body.sources]
         results = self.b.copy(node, passed, body=body.function, **consts)
@@ -235,7 +227,7 @@ class _Conversion:
             params = tuple(sorted(converted.params, key=inner._index.__getitem__))
             sources = [(inner._index[param], param.dtype) for param in params]
             converted = dataclasses.replace(converted, params=params)
-            self._shared.bodies[key] = _Body(converted, sources, formats, inner.overflows)
+            self._shared.bodies[key] = _Body(converted, sources, formats)
         return self._shared.bodies[key]
 
 

@@ -214,6 +214,41 @@ def test_an_overflow_is_found_through_constant_arithmetic_and_only_where_it_is_n
         mixed_precision(program(1))
 
 
+def after_the_folding_budget(b, table, x):
+    spent = table
+    for _ in range(100):
+        spent = b.neg(spent)
+    return b.matmul(x, b.transpose(table))
+
+
+def through_a_call(b, table, x):
+    inner = b.detached()
+    return b.matmul(x, *b.call(inner.function([inner.flip(inner.input("w", table.type), 0)]), [table]))
+
+
+ROUTES = {
+    "after the folding budget": after_the_folding_budget,
+    "through a call": through_a_call,
+    "symbolic view": lambda b, table, x: b.matmul(b.broadcast(table, ("T", 2, 2)), b.transpose(x)),
+    "concatenation": lambda b, table, x: b.matmul(b.concat([table, x]), b.transpose(x)),
+    "gather": lambda b, table, x: b.matmul(b.gather(table, b.iota("T")), b.transpose(x)),
+    "carry": lambda b, table, x: b.scan(lambda b, h, _: ([b.matmul(*h, *h)], []), [table], [x])[0][0],
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_an_overflow_is_found_where_the_constant_is_not_folded(route, monkeypatch):
+    monkeypatch.setattr("lstmc.passes.known._FIXED_WORK", 0)
+
+    def module(largest):
+        table = [[1.0, 2.0], [largest, np.inf]]
+        return build(lambda b, x: ROUTES[route](b, b.constant(table, "float32", name="w"), x), "float32", x=("T", 2))
+
+    assert product_operands(mixed_precision(module(65519))) == {"float16"}
+    with pytest.raises(lstmc.Error, match="'w' holds -65520, which overflows"):
+        mixed_precision(module(-65520))
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -82,6 +82,29 @@ def test_the_workload_keeps_one_copy_of_its_cell(flat, as_constants, shared):
 
 
 @pytest.mark.parametrize("flat", [False, True])
+@pytest.mark.parametrize("as_constants", [False, True])
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize(("dtype", "accumulate"), [("float16", None), ("bfloat16", "bfloat16"), ("float64", None)])
+def test_the_workload_keeps_one_copy_in_another_precision(flat, as_constants, shared, dtype, accumulate):
+    module, params = unrolled_lstm(5, 3, shared_weights=shared)
+    module = specialize(module, constants=params if as_constants else None)
+    after = rerolled(lstmc.passes.mixed_precision(inline(module) if flat else module, dtype, accumulate=accumulate))
+    assert (lengths(after), count(after, "matmul")) == ([5], 2)
+
+
+@pytest.mark.parametrize("at_front", [False, True])
+def test_outputs_that_grow_step_by_step_are_stacked(at_front):
+    b = Builder()
+    x, h, w = b.input("x", TensorType((6, "B", 4))), b.input("h", STATE), weight(b, 0)
+    outputs = b.zeros(TensorType(("B", 0, 4)))
+    for t in range(6):
+        h = cell(b, b.index(x, 0, t), h, w)
+        outputs = b.concat([outputs, b.expand_dims(h, 1)][:: -1 if at_front else 1], 1)
+    after = rerolled(b.module({"y": outputs}))
+    assert (lengths(after), count(after, "concat")) == ([6], 1)
+
+
+@pytest.mark.parametrize("flat", [False, True])
 def test_constant_weights_are_transposed_as_one_stack(flat):
     module, params = unrolled_lstm(6, 5)
     module = specialize(module, constants=params)

@@ -2,16 +2,19 @@
 
 Sources and views are left out of it. An exporter shares some between steps and repeats others, and
 `x[0]`, `x[1]`, ... differ in every step, so they would hide the repetition. They count as part of an operand.
+A cast counts as a view here, because a first step's state is mostly a constant that needs none.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from lstmc.ir import Function, Kind, Node, Value
+from lstmc.ir import Function, Kind, Node, Value, ops
 from lstmc.ir.structure import attrs_key
 
 
@@ -27,7 +30,7 @@ class Trace(NamedTuple):
 def viewed(value: Value) -> Value | None:
     """The operand, if `value` is the result of a view."""
     node = value.producer
-    return node.operands[0] if node and node.op.kind is Kind.VIEW else None
+    return node.operands[0] if node and (node.op.kind is Kind.VIEW or node.op is ops.CAST) else None
 
 
 def action(node: Node) -> Hashable:
@@ -48,12 +51,12 @@ class WorkSequence:
 
         for param in function.params:
             self.traces[param] = Trace(param, -1, 0, number(param))
-        for node in function.nodes:
+        for node in _with_flat_concatenations(function):
             kind = number(action(node))
             if node.op.kind is Kind.SOURCE:
                 self.traces[node.result] = Trace(node.result, -1, 0, kind)
-            elif node.op.kind is Kind.VIEW:
-                root, position, path, content = self.traces[node.operands[0]]
+            elif not node.body and (base := viewed(node.result)):
+                root, position, path, content = self.traces[base]
                 self.traces[node.result] = Trace(root, position, number((kind, path)), number((kind, content)))
             else:
                 for operand in node.operands:
@@ -64,3 +67,26 @@ class WorkSequence:
                 actions.append(kind)
         self.last_use.update((self.traces[result].root, len(self.nodes)) for result in function.results)
         self.actions = np.array(actions, np.int64)
+
+
+def _with_flat_concatenations(function: Function) -> Iterator[Node]:
+    """`ys = concat(ys, y)` has another type in every step, so such a chain is taken as one node at its end."""
+    concats = [node for node in function.nodes if node.op is ops.CONCAT]
+    uses = Counter([*(x for node in function.nodes for x in node.operands), *function.results] if concats else ())
+    partial = {
+        part: part.producer
+        for node in concats
+        for part in node.operands
+        if part.producer and part.producer.op is ops.CONCAT and part.producer.attrs == node.attrs and uses[part] == 1
+    }
+    for node in function.nodes:
+        if node.op is not ops.CONCAT:
+            yield node
+        elif node.result not in partial:
+            parts, pending = [], list(node.operands)
+            while pending:
+                if (part := pending.pop()) in partial:
+                    pending += partial[part].operands
+                else:
+                    parts.append(part)
+            yield replace(node, operands=tuple(reversed(parts)))
