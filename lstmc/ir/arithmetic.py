@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from lstmc.errors import IRError
 from lstmc.ir import ops
-from lstmc.ir.dims import Dim
+from lstmc.ir.dims import Dim, as_dim
 from lstmc.ir.graph import Value
 from lstmc.ir.ops import Op
 from lstmc.ir.scope import Scope
@@ -40,7 +40,7 @@ class Arithmetic(Scope):
 
     def dim(self, size: Dim) -> Value:
         """A size as an int64 scalar."""
-        size = self.sizes.simplify(size)
+        size = self.sizes.simplify(as_dim(size))
         return self.constant(size, "int64") if isinstance(size, int) else self.apply(ops.DIM, size=size)
 
     def iota(self, length: Dim) -> Value:

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Self
 
+import numpy as np
+
 from lstmc.errors import IRError
 from lstmc.ir import dims, ops
 from lstmc.ir.arithmetic import Arithmetic, Operand
-from lstmc.ir.dims import Dim
+from lstmc.ir.dims import Dim, Shape
 from lstmc.ir.graph import Function, Value
 from lstmc.ir.ops import Op
 from lstmc.ir.ops.views import splice
@@ -18,9 +20,17 @@ Axes = int | Iterable[int] | None
 
 
 def normal_axis(axis: int, rank: int) -> int:
+    if not isinstance(axis, int | np.integer):
+        raise IRError(f"an axis is an integer, not {axis!r}")
     if not -rank <= axis < rank:
         raise IRError(f"axis {axis} is out of range for a tensor of {rank} axes")
-    return axis % rank
+    return int(axis) % rank
+
+
+def _as_tuple(shape: Iterable[Dim]) -> Shape:
+    if isinstance(shape, str) or not isinstance(shape, Iterable):
+        raise IRError(f"a shape is a sequence of sizes such as ('T', 16), not {shape!r}")
+    return tuple(shape)
 
 
 class Builder(Arithmetic):
@@ -38,7 +48,7 @@ class Builder(Arithmetic):
         return self.full(type.shape, 0, type.dtype)
 
     def reshape(self, x: Value, shape: Iterable[Dim]) -> Value:
-        shape = tuple(shape)
+        shape = _as_tuple(shape)
         return x if shape == x.shape else self.apply(ops.RESHAPE, x, shape=shape)
 
     def expand_dims(self, x: Value, *axes: int) -> Value:
@@ -70,7 +80,7 @@ class Builder(Arithmetic):
         return self.transpose(x, perm)
 
     def broadcast(self, x: Value, shape: Iterable[Dim]) -> Value:
-        shape = tuple(shape)
+        shape = _as_tuple(shape)
         return x if shape == x.shape else self.apply(ops.BROADCAST, x, shape=shape)
 
     def slice(self, x: Value, axis: int, start: Dim, size: Dim, step: int = 1) -> Value:
@@ -91,6 +101,7 @@ class Builder(Arithmetic):
         def position(index: Dim | None, default: Dim) -> Dim:
             if index is None:
                 return default
+            index = dims.as_dim(index)
             if self.sizes.at_least(-1, index):
                 return self.sizes.simplify(dims.maximum(index + length, low))
             self.sizes.assume_at_least(index, 0)
@@ -113,7 +124,7 @@ class Builder(Arithmetic):
     def split(self, x: Value, axis: int, parts: int | Sequence[Dim]) -> list[Value]:
         """Into a number of equal parts, or into parts of the given sizes."""
         length = x.shape[normal_axis(axis, x.rank)]
-        sizes = [length // max(parts, 1)] * parts if isinstance(parts, int) else parts
+        sizes = [length // max(parts, 1)] * parts if isinstance(parts, int) else [*map(dims.as_dim, parts)]
         if not self.sizes.match(dims.total(sizes), length):
             raise IRError(f"axis {axis} of {x.type} does not split into {parts} parts")
         pieces: list[Value] = []
@@ -126,7 +137,9 @@ class Builder(Arithmetic):
     def window(self, x: Value, axis: int, size: Dim, stride: int = 1, dilation: int = 1) -> Value:
         """Replace an axis by (windows, size), with as many windows as fit, which must be one or more."""
         axis = normal_axis(axis, x.rank)
-        span = (size - 1) * dilation + 1
+        if stride < 1:
+            raise IRError(f"a window's stride must be at least 1, not {stride}")
+        span = (dims.as_dim(size) - 1) * dilation + 1
         if not self.sizes.assume_at_least(x.shape[axis], span):
             raise IRError(f"axis {axis} of {x.type} is shorter than a window of {span} elements")
         count = (x.shape[axis] - span) // stride + 1
@@ -150,7 +163,7 @@ class Builder(Arithmetic):
         return self.concat([*border(before), x, *border(after)], axis)
 
     def reduce(self, op: Op, x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
-        listed = range(x.rank) if axes is None else [axes] if isinstance(axes, int) else axes
+        listed = range(x.rank) if axes is None else axes if isinstance(axes, Iterable) else [axes]
         ordered = sorted(normal_axis(axis, x.rank) for axis in listed)
         reduced = self.apply(op, x, axes=ordered) if ordered else x
         return self.expand_dims(reduced, *ordered) if keepdims else reduced
@@ -214,11 +227,14 @@ class Builder(Arithmetic):
         if any(x.rank == 0 for x in xs) or (length is None and not xs):
             raise IRError("a scan needs a length, or inputs with a leading axis to run over")
         inner = self.nested()
-        carries, ys = step(
+        returned = step(
             inner,
             [inner.input(carry.name, carry.type) for carry in init],
             [inner.input(x.name, x.type.with_shape(x.shape[1:])) for x in xs],
         )
+        if not isinstance(returned, Sequence) or [isinstance(part, Sequence) for part in returned] != [True, True]:
+            raise IRError(f"a scan's step returns two lists, the next carries and the outputs, not {returned!r}")
+        carries, ys = returned
         if len(carries) != len(init):
             raise IRError(f"a scan starts with {len(init)} carries, but its step returns {len(carries)}")
         attrs = {

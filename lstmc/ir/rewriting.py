@@ -30,6 +30,8 @@ def rewrite(module: Module, rule: Rule) -> Module:
     a node that runs a body is a stand-in: it has the same operands and results, and the body already rewritten.
     """
     b = builder_for(module)
+    if not callable(rule):
+        raise IRError(f"a rule is a function of (builder, node, operands), not {type(rule).__name__}")
     done: dict[Function, Function] = {}
 
     def entering(builder: Builder, node: Node, operands: list[Value]) -> Value | Sequence[Value] | None:

@@ -28,6 +28,7 @@ FLOAT32: DType = np.dtype("float32")
 FLOAT64: DType = np.dtype("float64")
 
 NARROW_FLOATS = (FLOAT16, BFLOAT16)
+WIDE_FLOATS = (FLOAT32, FLOAT64)
 FLOATS = (*NARROW_FLOATS, FLOAT32, FLOAT64)
 INTEGERS: tuple[DType, ...] = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
 NUMBERS = (*FLOATS, *INTEGERS)
@@ -56,6 +57,11 @@ def is_integer(dtype: DType) -> bool:
 def computation_dtype(dtype: DType) -> DType:
     """Narrow floats are a storage format: arithmetic on them is done in float32, then rounded."""
     return FLOAT32 if dtype in NARROW_FLOATS else dtype
+
+
+def widens_exactly(source: DType, target: DType) -> bool:
+    """Whether `source` is a float type whose values all survive a cast to `target`, which is float32 or float64."""
+    return is_float(source) and target in (computation_dtype(source), FLOAT64)
 
 
 def shape_text(shape: Iterable[object]) -> str:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from lstmc.ir import Builder, Kind, Node, Value, ops
 from lstmc.ir.dims import Shape
-from lstmc.ir.types import is_float
+from lstmc.ir.types import WIDE_FLOATS, DType, computation_dtype, widens_exactly
 from lstmc.passes.loops import Loop, Outside, copy_nodes
 
 
@@ -26,20 +26,25 @@ class Summand:
     def is_product(self) -> bool:
         return self.node is not None and self.node.op is ops.MATMUL
 
-    def total(self, b: Builder, outside: Outside) -> Value:
+    def total(self, b: Builder, outside: Outside, dtype: DType) -> Value:
+        """`dtype` is the carry's, as the sum may overflow the type of its terms."""
         stacks = [outside.stacked(part) for part in self.parts]
         if self.node is None:
-            return b.reduce_sum(stacks[0], 0)
+            return b.reduce_sum(b.cast(stacks[0], dtype), 0)
         with b.at(self.node.origin):
             if self.node.op is ops.REDUCE_SUM:
-                return b.reduce_sum(stacks[0], [0, *(axis + 1 for axis in self.node.attrs["axes"])])
+                return b.reduce_sum(b.cast(stacks[0], dtype), [0, *(axis + 1 for axis in self.node.attrs["axes"])])
             if self.node.op is ops.SCATTER:
                 axis = self.node.attrs["axis"]
-                return b.scatter(b.zeros(self.value.type), stacks[0], b.move_axis(stacks[1], 0, axis), axis, add=True)
+                updates = b.move_axis(b.cast(stacks[1], dtype), 0, axis)
+                return b.scatter(b.full(self.value.shape, 0, dtype), stacks[0], updates, axis, add=True)
             if not _untransposed(self.node.operands[0]):
                 stacks[0] = b.swap_axes(stacks[0], 1, 2)
             left, right = (b.reshape(x, (x.shape[0] * x.shape[1], x.shape[2])) for x in stacks)
-            return b.matmul(b.transpose(b.cast(left, right.dtype)), right, self.value.dtype)
+            left = b.cast(left, right.dtype)
+            if dtype != computation_dtype(right.dtype):
+                left, right = b.cast(left, dtype), b.cast(right, dtype)
+            return b.matmul(b.transpose(left), right, dtype)
 
 
 @dataclass(frozen=True)
@@ -58,15 +63,20 @@ class Accumulator:
 
     def total(self, loop: Loop, outside: Outside) -> Value:
         b, init = loop.b, loop.carries[self.carry]
-        totals = {summand.value: summand.total(b, outside) for summand in self.summands}
-        copy_nodes(b, self.linear, totals)
+        totals = {summand.value: summand.total(b, outside, init.dtype) for summand in self.summands}
+        for node in self.linear:
+            if node.op is ops.CAST:
+                totals[node.result] = totals[node.operands[0]]
+            else:
+                copy_nodes(b, [node], totals)
         terms = [b.reshape(b.broadcast(totals[term], shape), init.shape) for term, shape in self.terms]
         return functools.reduce(b.add, terms if terms and _is_zero(init) else [init, *terms])
 
 
 def find_accumulator(loop: Loop, carry: Value) -> Accumulator | None:
+    """A narrow carry is none, since the rounding of each partial sum shapes its result."""
     last = loop.following[carry]
-    if not is_float(carry.dtype) or last is carry or loop.body.users[last] or loop.times_returned[last] > 1:
+    if carry.dtype not in WIDE_FLOATS or last is carry or loop.body.users[last] or loop.times_returned[last] > 1:
         return None
     chain, terms, running = [], [], carry
     while running is not last:
@@ -81,7 +91,7 @@ def find_accumulator(loop: Loop, carry: Value) -> Accumulator | None:
     while pending:
         value = pending.pop()
         node = value.producer if loop.sole_user(value) else None
-        if node and _is_linear(node):
+        if node and _is_linear(node, carry.dtype):
             linear.append(node)
             pending += node.operands
         else:
@@ -91,10 +101,13 @@ def find_accumulator(loop: Loop, carry: Value) -> Accumulator | None:
     return Accumulator(carry, chain, terms, linear[::-1], summands)
 
 
-def _is_linear(node: Node) -> bool:
+def _is_linear(node: Node, dtype: DType) -> bool:
+    """Whether `node` may follow a sum in `dtype` instead of preceding it, with no coarser rounding lost."""
     if node.op is ops.CAST:
-        return is_float(node.operands[0].dtype)
-    return node.op.kind is Kind.VIEW or node.op in (ops.ADD, ops.SUB, ops.NEG)
+        return widens_exactly(node.operands[0].dtype, node.result.dtype)
+    if node.op in (ops.ADD, ops.SUB):
+        return node.result.dtype == dtype
+    return node.op.kind is Kind.VIEW or node.op is ops.NEG
 
 
 def _summand(value: Value, node: Node | None) -> Summand:

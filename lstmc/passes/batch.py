@@ -11,13 +11,10 @@ import itertools
 
 from lstmc.ir import Builder, Kind, Module, Node, Value, ops
 from lstmc.ir.rewriting import replay
-from lstmc.ir.types import FLOAT32, FLOAT64
+from lstmc.ir.types import WIDE_FLOATS
 from lstmc.passes.hoist import hoisted
 from lstmc.passes.loops import Loop, Outside, rewrite_loops
 from lstmc.passes.registry import register
-
-# A narrow type would round each partial sum, so only these are regrouped.
-_WIDE_FLOATS = (FLOAT32, FLOAT64)
 
 
 class _Varies(enum.Enum):
@@ -32,7 +29,7 @@ def batch(module: Module) -> Module:
 
     The work that feeds such a product moves with it, and so do its bias and other cheap ops on its result.
     Other per-step work stays, since the loop does it without storing it. It needs calls inlined. It may
-    change rounding, by regrouping sums.
+    change rounding, by regrouping sums, though never those of a narrow type, which rounds each partial sum.
     """
     return rewrite_loops(module, batched)
 
@@ -86,7 +83,7 @@ def _with_joined_operands_split(loop: Loop) -> Loop:
 
 def _mixed_join(loop: Loop, product: Node) -> Node | None:
     """The concatenation that gives a product's left operand, if its parts vary in different ways."""
-    if product.op is not ops.MATMUL or product.result.dtype not in _WIDE_FLOATS:
+    if product.op is not ops.MATMUL or product.result.dtype not in WIDE_FLOATS:
         return None
     left, right = product.operands
     join = left.producer.operands[0].producer if left.producer and left.producer.op is ops.CAST else left.producer
@@ -104,7 +101,7 @@ def _with_sums_regrouped(loop: Loop) -> Loop:
     partial_sums: dict[Value, list[tuple[Value, Value]]] = {}
 
     def rule(b: Builder, node: Node, operands: list[Value]) -> Value | None:
-        if node.op is not ops.ADD or node.result.dtype not in _WIDE_FLOATS:
+        if node.op is not ops.ADD or node.result.dtype not in WIDE_FLOATS:
             return None
         terms, others = (partial_sums.pop(old, [(old, new)]) for old, new in zip(node.operands, operands, strict=True))
         terms += others

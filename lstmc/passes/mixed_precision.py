@@ -12,7 +12,7 @@ from lstmc.errors import Error
 from lstmc.ir import Builder, Function, Kind, Module, Node, Value, ops
 from lstmc.ir.ops.elementwise import convert
 from lstmc.ir.rewriting import builder_for
-from lstmc.ir.types import FLOAT64, NARROW_FLOATS, DType, computation_dtype, is_float
+from lstmc.ir.types import NARROW_FLOATS, DType, is_float, widens_exactly
 from lstmc.passes.dce import prune
 from lstmc.passes.known import Folder, Known, compact, dense_constant
 from lstmc.passes.overflow import refuse_overflow
@@ -233,7 +233,5 @@ class _Conversion:
 
 def _is_widened(value: Value) -> bool:
     """Whether `value` is a cast that lost nothing, so that its source serves as well."""
-    if not value.producer or value.producer.op is not ops.CAST:
-        return False
-    source = value.producer.operands[0].dtype
-    return is_float(source) and value.dtype in (computation_dtype(source), FLOAT64)
+    node = value.producer
+    return node is not None and node.op is ops.CAST and widens_exactly(node.operands[0].dtype, value.dtype)

@@ -19,7 +19,8 @@ def sink(module: Module) -> Module:
 
     So a weight's gradient becomes one product over all steps and rows. Elementwise ys that depend on no carry
     leave too. The scan stacks what they read, each value once, and nothing that cheap ops give from its xs and
-    other stacks. It needs calls inlined and dead nodes gone. It may change rounding, by reordering sums.
+    other stacks. It needs calls inlined and dead nodes gone. It may change rounding: sums are reordered,
+    and a product or a reduction that is accumulated in a wider type is no longer rounded on its own.
     """
     return rewrite_loops(module, _sunk)
 

@@ -165,3 +165,28 @@ def test_the_verifier_finds_a_wrong_type():
 def test_a_faulty_rewrite_rule_is_explained(rule, mention):
     with pytest.raises(lstmc.Error, match=mention):
         rewrite(chain(1), rule)
+
+
+@pytest.mark.parametrize(
+    ("misuse", "mention"),
+    [
+        (lambda b, x: b.reshape(x, 8), "a shape is a sequence"),
+        (lambda b, x: b.transpose(x, "ab"), "an axis is an integer"),
+        (lambda b, x: b.window(x, 1, 2, 0), "stride must be at least 1"),
+        (lambda b, x: b.scan(lambda b, carries, rows: (*carries, *rows), [x], [x]), "returns two lists"),
+        (lambda b, x: rewrite(b.module({"y": x}), "tanh"), "a rule is a function"),
+    ],
+)
+def test_misuse_is_explained(misuse, mention):
+    b = Builder()
+    with pytest.raises(lstmc.Error, match=mention):
+        misuse(b, b.input("x", TensorType(("T", 4))))
+
+
+def test_sizes_may_be_text_and_axes_numpy_integers():
+    b = Builder()
+    x = b.input("x", TensorType(("T", 4)))
+    _, rest = b.split(x, 0, [1, "T-1"])
+    module = b.module({"n": b.dim("T+1"), "y": b.reduce_sum(b.slice_range(rest, 0, None, "T-2"), np.int64(0))})
+    outputs = interpret(module, {"x": np.ones((5, 4))})
+    assert outputs["n"] == 6 and outputs["y"].tolist() == [3] * 4

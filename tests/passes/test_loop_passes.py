@@ -201,6 +201,28 @@ class TestSink:
 
         assert outline(applied(sink, build(program, xs=("T", 3), start=(6,)))) == "reduce_sum broadcast reshape add"
 
+    @pytest.mark.parametrize(
+        ("given", "total", "term", "expected"),
+        [
+            ("float16", "float32", lambda b, x: x, 300_100),
+            ("float16", "float32", lambda b, x: b.neg(b.reduce_sum(x, 0)), -300_100),
+            ("float16", "float32", lambda b, x: b.matmul(b.transpose(x), x), 30_010_000),
+            ("float16", "float64", lambda b, x: b.cast(b.matmul(b.transpose(x), x), "float32"), 30_010_000),
+            ("float32", "float64", lambda b, x: b.mul(x, 2**14 + 1 / 4), 3001 * 1_638_425),
+            ("float32", "float32", lambda b, x: b.cast(b.add(x, 0.2), "bfloat16"), 300_100),
+            ("bfloat16", "bfloat16", lambda b, x: x, 32_768),
+        ],
+    )
+    def test_a_sum_keeps_the_precision_of_its_carry(self, given, total, term, expected):
+        def program(b, xs):
+            def step(b, carries, x):
+                return [b.add(*carries, b.cast(term(b, *x), total))], []
+
+            return b.scan(step, [b.full((1, 1), 0, total)], [xs])[0]
+
+        module = sink(build(program, given, xs=("T", 1, 1)))
+        assert interpret(module, {"xs": np.full((3001, 1, 1), 100.0)})["y0"].item() == expected
+
     def test_a_y_made_from_xs_alone_leaves(self, loop):
         module = loop(lambda b, x, h, w, r, v: [b.tanh(h), b.neg(b.exp(x)), b.mul(h, b.reduce_max(x))])
         assert outline(applied(sink, module)) == "scan[tanh reduce_max mul] exp neg"

@@ -8,7 +8,7 @@ import numpy as np
 
 from lstmc.ir import Node, Value, ops
 from lstmc.ir.dims import Dim
-from lstmc.ir.types import BOOL, FLOAT64, NARROW_FLOATS, DType, computation_dtype, is_float, is_integer
+from lstmc.ir.types import BOOL, NARROW_FLOATS, DType, is_float, is_integer, widens_exactly
 from lstmc.passes.known import normal_range
 from lstmc.passes.simplify.engine import Simplifier, operand_of
 
@@ -97,7 +97,7 @@ def merge_casts(b: Simplifier, node: Node) -> Value | None:
 
 def _holds(wide: DType, narrow: DType) -> bool:
     if is_float(narrow):
-        return wide in (computation_dtype(narrow), FLOAT64)
+        return widens_exactly(narrow, wide)
     return narrow == BOOL or (is_integer(wide) and bool(np.can_cast(narrow, wide)))
 
 
