@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import numpy as np
 
+from lstmc.errors import Error
 from lstmc.ir import Module
 from lstmc.ir.evaluate import Evaluator
 from lstmc.ir.types import Array
 
 Shortcut = Callable[[Any], dict[str, Array] | None]
+
+
+@contextmanager
+def within_memory(remedy: str = "pass the inputs in smaller pieces") -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise Error(f"there is not enough memory{f' ({error})' if str(error) else ''}; {remedy}") from None
 
 
 class Executor(Protocol):

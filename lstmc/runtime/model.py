@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import pickle
 import uuid
 import weakref
 from collections import deque
 from collections.abc import Mapping
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from lstmc.concurrency import COMPILER_LOCK, cached_property
@@ -17,7 +19,7 @@ from lstmc.ir.signature import Signature
 from lstmc.ir.types import Array
 from lstmc.passes import mixed_precision
 from lstmc.passes.pipeline import optimize
-from lstmc.runtime.executor import Executor, InterpretingExecutor
+from lstmc.runtime.executor import Executor, InterpretingExecutor, within_memory
 from lstmc.runtime.options import Options
 from lstmc.runtime.stream import Stream
 
@@ -35,7 +37,7 @@ class Model:
         self._module, self._options = module, options
         self._identity = uuid.uuid4()
         self._signature = Signature.of(module)
-        with COMPILER_LOCK:
+        with COMPILER_LOCK, within_memory("compiling holds several copies of the weights"):
             self._executor = self._make_executor()
             self._shortcut = self._executor.shortcut()
 
@@ -72,6 +74,7 @@ class Model:
         outputs = self._shortcut(inputs)
         return self._run_checked(inputs) if outputs is None else outputs
 
+    @within_memory()
     def _run_checked(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         arrays, sizes = self._signature.bind(inputs)
         outputs = self._executor.execute({name: array[None] for name, array in arrays.items()}, sizes, 1, {})
@@ -79,7 +82,7 @@ class Model:
 
     def stream(self, *, carry: Mapping[str, str], initial: Mapping[str, Any] | None = None) -> Stream:
         """Successive calls that keep state. `carry` maps each state input to the output that feeds it."""
-        return Stream(self._module, self._executor, carry, initial)
+        return Stream(self, self._executor, carry, initial)
 
     def dump(self, stage: str = "graph") -> str:
         """The program as text at one stage: graph, optimized, plan, llvm or asm."""
@@ -105,10 +108,13 @@ class Model:
 
         return export(self.optimized, path, name=name, target=target, cpu=cpu, carry=carry)
 
+    @within_memory()
     def profile(self, inputs: Mapping[str, Any], *, seconds: float = 0.5) -> list[KernelTime]:
         """Where the native code spends its time on these inputs, measured for about `seconds`."""
         from lstmc.runtime.profiling import profile
 
+        if not isinstance(seconds, Real) or not math.isfinite(seconds):
+            raise Error(f"seconds must be a finite number, not {seconds!r}")
         return profile(self.optimized, self._options.threads, *self._signature.bind(inputs), seconds)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -67,8 +67,8 @@ class NativeExecutor:
                 name: np.empty(shape(tensor) if name in carried else (calls, *shape(tensor)), tensor.dtype)
                 for name, tensor in module.outputs.items()
             }
-        except (MemoryError, ValueError):
-            raise Error("there is not enough memory for this call; pass the inputs in smaller pieces") from None
+        except ValueError as error:  # how NumPy refuses a size beyond any address
+            raise MemoryError(str(error)) from None
 
         arrays = [*arguments.values(), *outputs.values(), *self._counters]
         stays = [name in carry for name in arguments] + [name in carried for name in outputs] + [True]

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from lstmc.errors import Error, suggestion
-from lstmc.ir import Module, dims
+from lstmc.ir import dims
 from lstmc.ir.evaluate import Evaluator
 from lstmc.ir.signature import Signature, as_array, name_list
 from lstmc.ir.types import Array, shape_text
 from lstmc.runtime.carry import checked_carry
-from lstmc.runtime.executor import Executor
+from lstmc.runtime.executor import Executor, within_memory
+
+if TYPE_CHECKING:
+    from lstmc.runtime.model import Model
 
 
 class Stream:
@@ -23,13 +27,15 @@ class Stream:
     """
 
     def __init__(
-        self, module: Module, executor: Executor, carry: Mapping[str, str], initial: Mapping[str, Any] | None
+        self, model: Model, executor: Executor, carry: Mapping[str, str], initial: Mapping[str, Any] | None
     ) -> None:
+        self._model, module = model, model.module
         self._carry = checked_carry(module, carry)
         self._executor, self._signature, self._outputs = executor, Signature.of(module), module.outputs
         self._fed = Signature({name: tensor for name, tensor in module.inputs.items() if name not in carry})
         self._shortcut = executor.shortcut(self._carry.values())
-        self._keeps_shape = all(module.inputs[name] == self._outputs[source] for name, source in carry.items())
+        inputs = self._signature.inputs
+        self._keeps_shape = all(inputs[name] == self._outputs[source] for name, source in carry.items())
         self._initial = self._checked_state({} if initial is None else initial)
         self.reset()
 
@@ -52,9 +58,11 @@ class Stream:
             outputs = self._shortcut(inputs | self._state)
             if outputs is not None:
                 return self._advance(outputs)
-        outputs = self._execute({name: array[None] for name, array in self._checked_inputs(inputs).items()}, 1)
+        with within_memory():
+            outputs = self._execute({name: array[None] for name, array in self._checked_inputs(inputs).items()}, 1)
         return {name: array[0, ...] for name, array in outputs.items()}
 
+    @within_memory()
     def run_many(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """As many calls as the leading axis of every input counts. If one fails, none has any effect."""
         arrays = self._checked_inputs(inputs)
@@ -70,6 +78,13 @@ class Stream:
         if len(set(counts.values())) > 1:
             raise Error(f"the leading axes count the calls and must agree, but they are {counts}")
         return self._execute(arrays, max(counts.values()))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, here or in another process, goes on from the same state independently."""
+        return partial(self._model.stream, carry=self._carry, initial=self._initial), (), self._state
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        self._state = self._checked_state(state)
 
     def _execute(self, arrays: dict[str, Array], calls: int) -> dict[str, Array]:
         shapes = {name: array.shape[1:] for name, array in arrays.items()}
@@ -102,6 +117,7 @@ class Stream:
         self._fed.check_names(inputs)
         return {name: as_array(inputs[name], t.dtype, f"input {name!r}") for name, t in self._fed.inputs.items()}
 
+    @within_memory("use a smaller state")
     def _checked_state(self, state: Mapping[str, Any]) -> dict[str, Array]:
         if not isinstance(state, Mapping):
             raise Error(f"a state is a dict from input names to arrays, not {type(state).__name__}")

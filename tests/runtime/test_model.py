@@ -182,3 +182,19 @@ def test_a_pickled_model_compiles_once_in_a_process(inputs):
     identity = id(restored)
     del restored
     assert id(pickle.loads(pickled)) == identity
+
+
+def test_an_unpickled_module_keeps_the_quick_path(inputs):
+    module = pickle.loads(pickle.dumps(lstmc.load(LAYER)))
+    assert lstmc.compile(module)._shortcut(inputs) is not None
+
+
+def test_running_out_of_memory_is_an_error(model, inputs):
+    class Unaffordable:
+        def __array__(self, *args, **kwargs):
+            raise MemoryError
+
+    stream = model.stream(carry={})
+    for call in (model.run, model.profile, stream.run, stream.run_many):
+        with pytest.raises(lstmc.Error, match="not enough memory"):
+            call({**inputs, "x": Unaffordable()})

@@ -1,4 +1,6 @@
+import copy
 import gc
+import pickle
 
 import numpy as np
 import pytest
@@ -89,6 +91,16 @@ def test_an_empty_row_keeps_a_carried_state_and_a_failure_keeps_all(backend):
     with pytest.raises(lstmc.Error, match="length"):
         stream.run_many({"x": [X[:3]] * 3, "lengths": [[3, 3], [3, 3], [3, 4]]})
     assert_identical(stream.state, state)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda stream: pickle.loads(pickle.dumps(stream))])
+def test_a_copy_of_a_stream_goes_on_independently(model, duplicate):
+    stream = model.stream(carry=CARRY, initial={"h": random_floats(1, 2, 19)})
+    start = stream.run({"x": X})
+    twin = duplicate(stream)
+    assert_identical(twin.run({"x": X}), stream.run({"x": X}))
+    twin.reset()
+    assert_identical(twin.run({"x": X}), start)
 
 
 def test_a_stream_outlives_its_model():

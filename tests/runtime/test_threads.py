@@ -82,6 +82,21 @@ def test_a_loop_is_divided_by_rows_only_if_they_never_mix(many_cores, mixing, is
     assert_close(model.run(inputs), lstmc.compile(module, backend="interpreter").run(inputs))
 
 
+def test_dividing_rows_never_changes_the_order_of_a_sum(many_cores):
+    module = lstmc.parse("""
+        func @main(%h: float32[4], %x: float32[40, 4000, 4]) {
+          %last = scan %h, %x {carries=1} body(%h: float32[4], %x: float32[4000, 4]) {
+            %moved = add %x, %h
+            %bent = sin %moved
+            %sum = reduce_sum %bent {axes=[0]}
+            return %sum
+          }
+          return last = %last
+        }""")
+    inputs = {"h": random_floats(4), "x": random_floats(40, 4000, 4)}
+    assert_identical(lstmc.compile(module, threads=2).run(inputs), lstmc.compile(module, threads=1).run(inputs))
+
+
 def test_workers_flush_denormals_as_the_caller_does(many_cores):
     b = lstmc.ir.Builder()
     model = lstmc.compile(b.module({"y": b.mul(b.input("x", lstmc.TensorType(("N",))), 1e-10)}), threads=4)

@@ -76,7 +76,10 @@ def _weights_memory(plan: Plan) -> Array:
     size = plan.weights.size
     if size < plan.target.l2_bytes // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
         return aligned_bytes(size)
-    memory = mmap.mmap(-1, size + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    try:
+        memory = mmap.mmap(-1, size + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    except OSError:
+        return aligned_bytes(size)
     with contextlib.suppress(OSError):  # a kernel built without them
         memory.madvise(mmap.MADV_HUGEPAGE)
     block = np.frombuffer(memory, np.uint8)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 
 from llvmlite import ir
 
@@ -11,8 +13,9 @@ from lstmc.backend.llvm.vector import I64, call
 from lstmc.backend.plan.kernels import Loop, Step
 from lstmc.backend.plan.memory import ALIGNMENT, Slot
 from lstmc.backend.plan.planner import Plan
+from lstmc.backend.plan.views import Buffer
 from lstmc.ir import dims
-from lstmc.ir.dims import Dim
+from lstmc.ir.dims import Dim, Shape
 from lstmc.limits import MAX_SIZE, MAX_TENSOR_BYTES
 
 
@@ -20,11 +23,40 @@ def slot_offsets(code: Code, slots: Sequence[Slot]) -> list[Int]:
     """Where each slot starts, and last the size of the whole workspace."""
     offsets = [code.integer(0)]
     for slot in slots:
-        size = code.dim(slot.sizes[0])
-        for other in slot.sizes[1:]:
-            size = size.at_least(code.dim(other))
-        offsets.append(code.add(offsets[-1], code.add(size, code.integer(ALIGNMENT - 1)) & -ALIGNMENT))
+        offsets.append(code.add(offsets[-1], _room_for(code, slot.sizes)))
     return offsets
+
+
+def _room_for(code: Code, sizes: Sequence[Dim]) -> Int:
+    largest = functools.reduce(Int.at_least, map(code.dim, sizes))
+    return code.add(largest, code.integer(ALIGNMENT - 1)) & -ALIGNMENT
+
+
+class WorkspaceLayout:
+    """Slots stand in banks of equal units, so that a function can find any of them from a few sums."""
+
+    def __init__(self, slots: Sequence[Slot]) -> None:
+        self._units: Counter[Shape] = Counter()  # for each bank, named by the sizes that its unit must hold
+        self._places: dict[Buffer, tuple[Shape, int]] = {}
+        for slot in slots:
+            size = slot.sizes[0]
+            bank, units = ((ALIGNMENT,), size // ALIGNMENT) if isinstance(size, int) else (tuple(slot.sizes), 1)
+            self._places.update(dict.fromkeys(slot.buffers, (bank, self._units[bank])))
+            self._units[bank] += units
+
+    def emit(self, code: Code) -> Callable[[Buffer], Int]:
+        """What gives a buffer's offset in bytes, anywhere later in this function."""
+        banks, start = {}, code.integer(0)
+        for bank, units in self._units.items():
+            banks[bank] = start, (unit := _room_for(code, bank))
+            start += unit * units
+
+        def offset(buffer: Buffer) -> Int:
+            bank, index = self._places[buffer]
+            start, unit = banks[bank]
+            return start + unit * index
+
+        return offset
 
 
 def emit_measure(module: ir.Module, plan: Plan, name: str) -> ir.Function:

@@ -16,7 +16,7 @@ from lstmc.backend.llvm.kernels.indexing import emit_check, emit_gather, emit_sc
 from lstmc.backend.llvm.kernels.maps import emit_map, emit_reduce
 from lstmc.backend.llvm.kernels.product import emit_product
 from lstmc.backend.llvm.kernels.transpose import emit_transpose
-from lstmc.backend.llvm.measure import emit_measure, slot_offsets
+from lstmc.backend.llvm.measure import WorkspaceLayout, emit_measure
 from lstmc.backend.llvm.vector import I32, I64, call, storage_type
 from lstmc.backend.plan.kernels import (
     THREADS,
@@ -101,7 +101,7 @@ class _KernelLibrary:
 
     def __init__(self, module: ir.Module, plan: Plan, prefix: str) -> None:
         self.module, self.plan, self._prefix = module, plan, prefix
-        self.slot_numbers = {buffer: number for number, slot in enumerate(plan.slots) for buffer in slot.buffers}
+        self.layout = WorkspaceLayout(plan.slots)
         self.calls_emitted = 0
         self._functions: dict[Kernel, ir.Function] = {}
         self._tasks: dict[ir.Function, ir.Function] = {}
@@ -138,7 +138,7 @@ class _Section(Code):
         self.table, sizes, self.weights, self.workspace, self.team = self.args[:5]
         self.symbols = {name: self.load_int(sizes, index) for index, name in enumerate(self.plan.parameters)}
         self.symbols.update(zip(map(str, indices), map(self.integer, self.args[5:]), strict=True))
-        self.offsets = slot_offsets(self, self.plan.slots)
+        self.workspace_offset = library.layout.emit(self)
         self.work_met = self.local()
         self.store(self.work_met, 0, 0)
 
@@ -216,7 +216,7 @@ class _Section(Code):
             case Space.WEIGHTS:
                 base = self.element(self.weights, self.plan.weights.offsets[buffer], I8)
             case Space.WORKSPACE:
-                base = self.element(self.workspace, self.offsets[self.library.slot_numbers[buffer]], I8)
+                base = self.element(self.workspace, self.workspace_offset(buffer), I8)
             case Space.CHOICE:
                 slots = self.constant_words([choice.slot for choice in buffer.choices], "slots")
                 base = self.load_pointer(self.table, self.load_int(slots, self.dim(buffer.chooser)))

@@ -25,7 +25,7 @@ from lstmc.backend.llvm.targets import host_target
 from lstmc.backend.llvm.vector import I32, I64
 from lstmc.backend.plan.memory import ALIGNMENT
 from lstmc.ir import Module
-from lstmc.ir.types import Array
+from lstmc.ir.types import Array, as_dtype
 from lstmc.limits import MAX_RANK
 
 # The pointers and sizes of a call live on the stack, so a model with more than this takes the general path.
@@ -71,7 +71,8 @@ def make_shortcut(
     words += [len(module.inputs), len(module.outputs), len(module.symbols), len(module.symbols) + len(flags)]
     words += [len(values), *values]
     for name, tensor in tensors:
-        record = [id(name), id(tensor.dtype), tensor.rank, *map([*sizes, *fixed].index, tensor.shape)]
+        # An unpickled module holds copies of NumPy's own dtype objects, which are the ones that arrays point to.
+        record = [id(name), id(as_dtype(tensor.dtype)), tensor.rank, *map([*sizes, *fixed].index, tensor.shape)]
         words += record + [0] * (_RECORD - len(record))
     # The function's `self`: the table, a workspace to reuse, and all that the table points to.
     state = [np.array(words, np.uint64), np.empty(0, _BYTE), (code, team, tensors)]

@@ -8,7 +8,9 @@ for t in range(T):         ->          p[0:n] = f(x[s:s+n])
 
 from __future__ import annotations
 
+import heapq
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from lstmc.backend.plan.block import Block
@@ -54,16 +56,19 @@ class _Touches:
         row_sizes: dict[Buffer, set[Dim | None]] = defaultdict(set)
         for view in (view for kernel in kernels_in(loop.body) for view in kernel.reads):
             row_sizes[view.buffer].add(dims.substitute(view.offset, {str(loop.index): loop.index + 1}) - view.offset)
-        candidates = {writer for buffer in row_sizes for writer in self.writers[buffer] if writer < position}
-        while candidates:
-            candidates.remove(latest := max(candidates))
-            kernel = self.steps[latest]
+        # Latest first, so that every reader of a kernel's results is judged before the kernel is.
+        pending = sorted(-writer for writer in self._sole_writers(row_sizes, position))
+        judged = position
+        while pending:
+            if (latest := -heapq.heappop(pending)) == judged:
+                continue
+            judged, kernel = latest, self.steps[latest]
             if not isinstance(kernel, Kernel) or not kernel.row_views or kernel.shape[0] != loop.count:
                 continue
             # A view that stays in bounds while it moves by one row a step never leaves its own row.
             if all(
                 self.writers[view.buffer] == {latest}
-                and self.readers[view.buffer] <= {position, *found}
+                and all(reader == position or reader in found for reader in self.readers[view.buffer])
                 and row_sizes[view.buffer] <= {view.strides[0]}
                 and view.strides[0] * loop.count == view.buffer.size
                 for view in kernel.writes
@@ -71,8 +76,13 @@ class _Touches:
                 found[latest] = kernel
                 for index, view in enumerate(kernel.reads):
                     row_sizes[view.buffer].add(view.strides[0] if index in kernel.row_views else None)
-                    candidates.update(writer for writer in self.writers[view.buffer] if writer < latest)
+                for writer in self._sole_writers((view.buffer for view in kernel.reads), latest):
+                    heapq.heappush(pending, -writer)
         return dict(sorted(found.items()))
+
+    def _sole_writers(self, buffers: Iterable[Buffer], before: int) -> Iterator[int]:
+        alone = (self.writers[buffer] for buffer in buffers if len(self.writers[buffer]) == 1)
+        return (writer for (writer,) in alone if writer < before)
 
 
 def _chunked(loop: Loop, feeders: list[Kernel], target: Target, suffix: str) -> Loop | None:

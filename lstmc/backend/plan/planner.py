@@ -49,6 +49,7 @@ def make_plan(module: Module, target: Target, *, threads: int = 1) -> Plan:
     main, lowering, block = module.main, Lowering(target), Block()
     inputs, outputs = external(Space.INPUT, main.params, 0), external(Space.OUTPUT, main.results, len(main.params))
     lowering.function(main, inputs, outputs, block)
-    rolled = roll(block.steps)
-    steps = schedule(parallelize(rolled, target, threads) if threads > 1 else rolled, target, threads)
+    divided = parallelize(block.steps, target, threads) if threads > 1 else block.steps
+    # Rolling hides which input or output a kernel touches, so it follows all that looks for dependences.
+    steps = schedule(roll(divided), target, threads)
     return Plan(module, target, steps, Weights.of(steps), assign_slots(steps), lowering.failures, lowering.flags)

@@ -72,7 +72,9 @@ class ProductPlanner:
         outer = block.outermost_for(matrix)
         is_read_once = outer is block and isinstance(rows, int) and rows <= tiles.TALLEST
         columns = matrix.shape[1]
-        if is_read_once and matrix.strides[1] == 1 and columns % self.target.lanes(matrix.dtype) == 0:
+        # The last tile reads whole vectors, or a whole panel where its width is known only at run time.
+        grain = self.target.lanes(matrix.dtype) if isinstance(columns, int) else width
+        if is_read_once and matrix.strides[1] == 1 and columns % grain == 0:
             return _in_panels(matrix, dims.ceil_divide(columns, width), width)
         if (matrix, width) not in outer.packed:
             outer.packed[matrix, width] = _pack_at_run_time(outer, matrix, width, origin)

@@ -30,6 +30,11 @@ def schedule(steps: Sequence[Step], target: Target, threads: int) -> tuple[Step,
     return tuple(map(scheduled, steps))
 
 
+def folds_across_lanes(kernel: Kernel, target: Target) -> bool:
+    """Whether a reduction's vectors will hold parts of one result, which changes the order of its terms."""
+    return isinstance(kernel, Reduce) and (settled := _reduce(kernel, target)).vector_axis >= settled.kept
+
+
 def _kernel(kernel: Kernel, target: Target, threads: int) -> Kernel:
     shared = threads > 1 and not is_at_most(kernel.work, LEAST_SHARED_WORK - 1)
     if isinstance(kernel, Product):

@@ -14,7 +14,7 @@ from lstmc.ir.evaluate import Evaluator
 from lstmc.ir.signature import Signature
 from lstmc.passes.pipeline import optimize
 from tests.cases import Case, case_names
-from tests.layers import assert_identical, random_floats, recurrent_layer
+from tests.layers import assert_close, assert_identical, random_floats, recurrent_layer
 from tests.random_graphs import random_graph
 
 
@@ -83,3 +83,12 @@ def test_random_graphs(seed):
     graph = random_graph(seed)
     oldest = resolve_target(host_target().triple, "x86-64") if host_target().is_x86 and seed % 2 else None
     assert len(run_guarded(graph.module, graph.calls, oldest)) == len(graph.calls)
+
+
+def test_a_right_operand_whose_columns_are_whole_vectors_but_not_whole_panels():
+    b = lstmc.ir.Builder()
+    left, right = b.input("a", lstmc.TensorType((2, 3))), b.input("b", lstmc.TensorType((3, "N", 8)))
+    module = b.module({"y": b.matmul(left, b.reshape(right, (3, right.shape[1] * 8)))})
+    inputs = {"a": random_floats(2, 3), "b": random_floats(3, 5, 8)}
+    (outputs,) = run_guarded(module, [inputs])
+    assert_close(outputs, {"y": inputs["a"] @ inputs["b"].reshape(3, 40)})

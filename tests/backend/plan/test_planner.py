@@ -134,3 +134,18 @@ def test_tiles_fill_the_registers_without_exceeding_them(triple, cpu):
     for tiling in tiles.tilings(target, None, 96, tiles.panel_vectors(target, 96)):
         height = max(tiling.heights)
         assert 8 <= height * tiling.vectors < target.vector_registers - min(height, tiling.vectors)
+
+
+def test_rolled_stores_to_outputs_keep_two_loops_in_order():
+    """The second loop depends on the first only through one of a run of like outputs."""
+    b = lstmc.ir.Builder()
+
+    def summed(rows):
+        start = [b.full(rows.shape[1:], 0, rows.dtype)]
+        return b.scan(lambda b, h, x: ([new := b.tanh(b.add(h[0], x[0]))], [new]), start, [rows])[1][0]
+
+    first = summed(b.input("x", lstmc.TensorType(("T", 64))))
+    parts = [b.exp(b.slice(first, 1, 7 * n, 7)) for n in range(9)]
+    outputs = {f"part{n}": part for n, part in enumerate(parts)} | {"second": summed(parts[4])}
+    plan = make_plan(lstmc.passes.run(b.module(outputs), "dce"), AVX2, threads=2)
+    assert not any(isinstance(step, Loop) and step.threads != 1 for step in plan.steps)

@@ -21,6 +21,7 @@ from lstmc.backend.plan.kernels import (
 )
 from lstmc.backend.plan.memory import ALIGNMENT, THREAD_GAP
 from lstmc.backend.plan.parallel.footprint import Footprint, unchunked
+from lstmc.backend.plan.schedule import folds_across_lanes
 from lstmc.backend.plan.views import Buffer, Space, View, is_at_most, local_symbol
 from lstmc.backend.target import Target
 from lstmc.ir import dims
@@ -50,6 +51,11 @@ def by_rows(loop: Loop, outside: Collection[Buffer], target: Target, threads: in
     # With a fixed count of rows, a part's kernels need code for no other.
     even = dims.exact_quotient(batch, parts) if isinstance(parts, int) and isinstance(loop.work, int) else None
     count, rows = (parts, even) if even else (THREADS, _ROWS)
+    part = map_kernels([loop], lambda kernel: _rows_of(kernel, batch, _FIRST_ROW, rows))
+    pairs = zip(kernels_in([loop]), kernels_in(part), strict=True)
+    if any(folds_across_lanes(whole, target) != folds_across_lanes(some, target) for whole, some in pairs):
+        return loop  # the last bits would depend on the number of threads
+
     states = {
         buffer: buffer.whole((batch, size)).slice(0, _FIRST_ROW, rows)
         for buffer, size in row_sizes.items()
@@ -68,7 +74,7 @@ def by_rows(loop: Loop, outside: Collection[Buffer], target: Target, threads: in
 
     body = (
         *(copy(state, own(state), kernels[0].origin) for state in states.values()),
-        *map_views(map_kernels([loop], lambda kernel: _rows_of(kernel, batch, _FIRST_ROW, rows)), own),
+        *map_views(part, own),
         *(copy(own(state), state, kernels[0].origin) for state in states.values()),
     )
     lets = (_FIRST_ROW, batch * _PART // count), (_ROWS, batch * (_PART + 1) // count - _FIRST_ROW)
