@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import secrets
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -27,8 +29,8 @@ def read_bytes(path: PathLike, what: str) -> bytes:
     return content
 
 
-def write_atomically(contents: Mapping[Path, bytes], *, mode: int = 0o666) -> None:
-    """Write files that belong together. None appears until all are complete."""
+def write_atomically(contents: Mapping[Path, bytes]) -> None:
+    """Write files that belong together. None appears until all are complete, and each keeps its permissions."""
     drafts: dict[Path, Path] = {}
     try:
         for path, content in contents.items():
@@ -38,17 +40,26 @@ def write_atomically(contents: Mapping[Path, bytes], *, mode: int = 0o666) -> No
                 # Renaming over a device or a pipe, such as /dev/stdout, would replace it.
                 path.write_bytes(content)
                 continue
-            target = path.resolve()
+            target = Path(os.path.realpath(path))
             drafts[target] = target.with_name(f".{secrets.token_hex(8)}.part")
-            with open(drafts[target], "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            with drafts[target].open("xb") as file:
+                with contextlib.suppress(OSError):  # there may be no earlier file, or no permissions on this disk
+                    shutil.copymode(target, drafts[target])
                 file.write(content)
-        for path, draft in drafts.items():
-            draft.replace(path)
+        try:
+            for path, draft in drafts.items():
+                draft.replace(path)
+        except KeyboardInterrupt:
+            # To stop between two renames would pair new code with an old header, or a graph with other weights.
+            for path, draft in drafts.items():
+                if draft.exists():
+                    draft.replace(path)
+            raise
     except (OSError, ValueError) as error:
         raise Error(f"cannot write '{path}': {_reason(error)}") from None
     finally:
         for draft in drafts.values():
-            if draft.exists():
+            with contextlib.suppress(OSError, ValueError):
                 draft.unlink()
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from lstmc.cli import commands
+from lstmc.cli.commands import group
 from lstmc.runtime.comparison import Difference
 from lstmc.runtime.verification import Report
 
@@ -58,7 +58,7 @@ def names_in(module_name):
 def without_torch():
     lines = [line for suffix in MODULES for line in names_in(f"lstmc{suffix}")]
     lines += described("Report", Report) + described("Difference", Difference)
-    for name, command in sorted(commands.commands.items()):
+    for name, command in sorted(group.commands.items()):
         lines.append(f"$ lstmc {name} {' '.join(sorted(flag for option in command.params for flag in option.opts))}")
     return lines
 

@@ -1,73 +1,23 @@
-"""The `lstmc` command. Each command imports the compiler only when it runs, so that `--help` is quick."""
+"""The `lstmc` command."""
 
 from __future__ import annotations
 
-import io
-import os
 import sys
 from collections.abc import Sequence
-from typing import Any
 
-import click
-
-import lstmc
-from lstmc.cli import bench, compile, dump, info, run, vectors, verify
-from lstmc.errors import Error
+from lstmc.cli.interrupts import dependable_interrupts
 
 __all__ = ["main"]
 
-_BAD_INPUT = 2
-# What a shell reports for a command that SIGINT or SIGPIPE ended.
-_INTERRUPTED = 130
-_PIPE_CLOSED = 141
-
-
-class _Commands(click.Group):
-    def invoke(self, context: click.Context) -> Any:
-        """Left alone, click would end a broken pipe with status 1, which here means a failed comparison."""
-        try:
-            return super().invoke(context)
-        except BrokenPipeError:
-            _discard_output()
-            return _PIPE_CLOSED
-
-
-@click.group(
-    cls=_Commands,
-    commands=[run.run, compile.compile, dump.dump, verify.verify, bench.bench, info.info, vectors.vectors],
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-    epilog="Exit status: 0 for success, 1 where a comparison fails, 2 for bad usage or bad input.",
-)
-@click.version_option(lstmc.__version__, message="lstmc %(version)s")
-def commands() -> None:
-    """A compiler for LSTMs and other recurrent networks.
-
-    SOURCE is a .onnx, .lir or weights file. Without one, a command uses a built-in unrolled LSTM, so
-    `lstmc run` is a good first try.
-    """
+_INTERRUPTED = 130  # what a shell reports for a command that SIGINT ended
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # names and units need not fit the terminal's encoding
     try:
-        return int(commands.main(arguments, "lstmc", standalone_mode=False) or 0)
-    except click.ClickException as error:
-        error.show()
-    except Error as error:
-        click.echo(f"error: {error}", err=True)
-    except MemoryError:
-        click.echo("error: out of memory; use smaller sizes, or pass the inputs in pieces", err=True)
-    except OSError as error:
-        click.echo(f"error: {error}", err=True)
-        _discard_output()
-    except (click.Abort, KeyboardInterrupt):
-        click.echo("interrupted", err=True)
+        with dependable_interrupts():
+            from lstmc.cli.commands import execute  # Ctrl-C may come while this loads
+
+            return execute(arguments)
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
         return _INTERRUPTED
-    return _BAD_INPUT
-
-
-def _discard_output() -> None:
-    """Python flushes standard output as it exits, and would fail a second time."""
-    if sys.__stdout__ and sys.stdout is sys.__stdout__:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.__stdout__.fileno())

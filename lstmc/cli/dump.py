@@ -41,6 +41,7 @@ def dump(
     """
     from lstmc.ir.text import picture
     from lstmc.runtime.listings import history
+    from lstmc.runtime.loading import WEIGHTS_SUFFIXES
     from lstmc.runtime.native import listing
 
     suffix = destination.suffix.lower() if destination else ""
@@ -49,12 +50,16 @@ def dump(
         raise click.UsageError(f"the {stage} stage is plain text; pictures and .lir files show graph or optimized")
     if form == "png" and not destination:
         raise click.UsageError("a PNG picture needs a file; add -o FILE.png")
+    if suffix in (".onnx", *WEIGHTS_SUFFIXES):
+        raise click.UsageError(f"dump writes no {suffix} files; for one that lstmc can load, end the name with .lir")
+    if suffix == ".lir" and form != "text":
+        raise click.UsageError(f"a .lir file is text; for a picture, end the name with .{form}")
 
     with output.progress("Compiling"):
         optimize = stage != "graph" or (after_each and not source.passes)
         steps = history(source.loaded, source.passes, source.precision, source.accumulate, optimize=optimize)
         module = steps[-1].module
-        if destination and suffix == ".lir" and form == "text":
+        if destination and suffix == ".lir":
             module.save(destination)
             content = None
         elif form in ("svg", "png"):

@@ -34,6 +34,7 @@ def run(
     from lstmc.runtime.timing import duration_text
     from lstmc.runtime.trial import run_trial
 
+    source.refuse_to_overwrite(destination)
     with output.progress("Compiling and running"):
         inputs = source.inputs(input_files)
         trial = run_trial(source.compile, backend, inputs, source.carry, compare_with_interpreter=not no_compare)

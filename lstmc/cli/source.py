@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import runpy
+import sys
 import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -81,6 +83,11 @@ class Source:
     def module(self) -> Module:
         return lstmc.passes.run(self.loaded, self.passes or ())
 
+    def refuse_to_overwrite(self, destination: Path | None) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            if self.path and destination and destination.is_file() and destination.samefile(self.path):
+                raise Error(f"-o {destination} would overwrite the model itself; name another file")
+
     def compile(self, backend: str = "llvm") -> Model:
         return lstmc.compile(
             self.module, precision=self.precision, accumulate=self.accumulate, threads=self.threads, backend=backend
@@ -100,6 +107,8 @@ class Source:
 
     def _read_input(self, text: str) -> dict[str, Array]:
         name, file = text.split("=", 1) if "=" in text and not os.path.exists(text) else ("", text)
+        if not file:
+            raise Error(f"-i {text!r} names no file; write -i FILE.npz or -i NAME=FILE.npy")
         content = read_arrays(Path(os.path.expanduser(file)))
         if isinstance(content, dict):
             if name and name not in content:
@@ -139,9 +148,10 @@ def _run_plugin(path: Path) -> None:
     read_bytes(path, "a Python plugin")
     if path.suffix.lower() != ".py":
         raise Error(f"a plugin is a Python file whose name ends in .py, but this is '{path}'")
+    sys.path.append(str(path.resolve().parent))  # like a script, it may import the files beside it
     try:
         runpy.run_path(str(path), run_name="lstmc_plugin")
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         where = f" at line {lines[-1]}" if lines else ""
         raise Error(f"the plugin '{path}' failed{where}: {type(error).__name__}: {error}") from None

@@ -18,6 +18,7 @@ from lstmc.ir.types import BFLOAT16, FLOAT32, Array
 from lstmc.limits import MAX_TENSOR_BYTES
 
 _ZIP_MAGIC = b"PK"
+_SAVED_BFLOAT16 = np.dtype("V2")
 
 
 def read_arrays(path: Path) -> Array | dict[str, Array]:
@@ -51,6 +52,8 @@ def _read_array(file: IO[bytes], size: int, what: str) -> Array:
     shape, _, dtype = read_header(file)
     if dtype.hasobject:
         raise Error(f"{what} holds pickled Python objects, which lstmc never loads; save plain arrays of numbers")
+    if dtype == _SAVED_BFLOAT16:
+        raise Error(f"{what} holds untyped pairs of bytes, as numpy.save makes of bfloat16; save it as float32")
     needed = math.prod(shape) * dtype.itemsize
     if needed > size - file.tell():
         raise Error(f"{what} is truncated: its header describes {needed:,} bytes of data; copy or write it again")

@@ -1,4 +1,5 @@
 import json
+import sys
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ class Outcome(NamedTuple):
 def cli(capsys, monkeypatch, tmp_path):
     """Runs a command line in an empty folder. The first argument is split at spaces, and any others are not."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))  # plugins add to it
 
     def run(line, *arguments, status=0):
         outcome = Outcome(main([*line.split(), *map(str, arguments)]), *capsys.readouterr())

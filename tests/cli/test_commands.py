@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import lstmc
-from lstmc.cli import commands
+from lstmc.cli.commands import group
 from lstmc.cli.literals import parse_constant, parse_shape
 from lstmc.passes import registry
 from tests.cases import ROOT, Case
@@ -132,10 +132,12 @@ def test_dump_draws(cli):
 
 def test_verify_names_a_wrong_pass_from_a_plugin(cli, monkeypatch):
     monkeypatch.setattr(registry, "PASSES", dict(registry.PASSES))
-    Path("plugin.py").write_text(WRONG_PASS)
-    assert "OK: " in cli("verify --plugin plugin.py").out
-    assert "FAILED: the pass 'wrong'" in cli("verify --plugin plugin.py --passes cse,wrong", status=1).out
-    report = cli("verify --plugin plugin.py --passes wrong --json", status=1).json
+    Path("plugins").mkdir()
+    Path("plugins/wrong_pass.py").write_text(WRONG_PASS)
+    Path("plugins/main.py").write_text("import wrong_pass")
+    assert "OK: " in cli("verify --plugin plugins/main.py").out
+    assert "FAILED: the pass 'wrong'" in cli("verify --plugin plugins/main.py --passes cse,wrong", status=1).out
+    report = cli("verify --plugin plugins/main.py --passes wrong --json", status=1).json
     assert (report["ok"], report["stage"]) == (False, "wrong") and "sigmoid" in report["value"]
 
 
@@ -207,6 +209,12 @@ def test_vectors_are_written_and_checked(cli):
         ("run model.onnx -i x=one.npy", "did you mean 'X'"),
         ("run model.onnx -i inputs.npz -i X=one.npy", "given twice"),
         ("run model.onnx -o out.npy", "3 outputs"),
+        ("run model.onnx -o ./model.onnx", "overwrite the model"),
+        ("dump model.onnx -o model.onnx", "end the name with .lir"),
+        ("dump -o graph.lir --format dot", "end the name with .dot"),
+        ("run model.onnx -i X=", "names no file"),
+        ("run model.onnx -i X=narrow.npy", "save it as float32"),
+        ("run --plugin leaving.py", "line 1: SystemExit"),
         ("run -o nowhere/out.npz", "cannot write"),
         ("run model.onnx --hidden 4", "built-in workload"),
         ("run model.onnx --batch-first", "weights files"),
@@ -234,6 +242,8 @@ def test_vectors_are_written_and_checked(cli):
 )
 def test_bad_usage_is_explained_and_writes_nothing(cli, layer, line, words):
     np.save("one.npy", np.ones(3))
+    np.save("narrow.npy", np.ones(3, lstmc.ir.types.BFLOAT16))
+    Path("leaving.py").write_text("raise SystemExit(1)")
     Path("broken.py").write_text("\n1 / 0")
     Path("lfs.onnx").write_text("version https://git-lfs.github.com/spec/v1\n")
     before = set(Path().iterdir())
@@ -276,8 +286,8 @@ def test_constants_as_people_type_them():
 def test_the_manuals_commands_run_and_it_names_every_option(cli, layer):
     page = (ROOT / "docs" / "cli.md").read_text(encoding="utf-8")
     lines = re.findall(r"(?m)^lstmc ([^#\n]+)", page)
-    assert {line.split()[0] for line in lines} == set(commands.commands)
+    assert {line.split()[0] for line in lines} == set(group.commands)
     for line in lines:
         cli(line)
-    options = [option.opts for command in commands.commands.values() for option in command.params]
+    options = [option.opts for command in group.commands.values() for option in command.params]
     assert [flags for flags in options if flags != ["path"] and not any(f"`{x}" in page for x in flags)] == []

@@ -10,6 +10,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.cases import ROOT
 
 COMMAND = [sys.executable, "-m", "lstmc"]
@@ -17,8 +19,8 @@ COMMAND = [sys.executable, "-m", "lstmc"]
 
 def test_help_loads_nothing_heavy():
     script = (
-        "import sys, lstmc.cli\n"
-        "for name in ['', *lstmc.cli.commands.commands]: assert lstmc.cli.main(f'{name} --help'.split()) == 0\n"
+        "import sys, lstmc.cli.commands\n"
+        "for name in ['', *lstmc.cli.commands.group.commands]: assert lstmc.cli.main(f'{name} --help'.split()) == 0\n"
         "print(sorted({'onnx', 'networkx', 'torch', 'llvmlite', 'numpy'} & set(sys.modules)))"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
@@ -61,6 +63,45 @@ def test_ctrl_c_ends_the_command_without_a_traceback(tmp_path):
         process.send_signal(signal.SIGINT)
         assert (process.stderr.read().strip(), process.wait()) == (b"interrupted", 130)
     assert os.listdir(tmp_path) == ["wait.py"]
+
+
+INTERRUPTED_PLUGINS = {
+    "in a finalizer": "weakref.finalize(set(), signal.raise_signal, signal.SIGINT)",
+    "as another error": "try: signal.raise_signal(signal.SIGINT)\nfinally: raise ImportError",
+}
+
+
+@pytest.mark.parametrize("body", INTERRUPTED_PLUGINS.values(), ids=INTERRUPTED_PLUGINS)
+def test_ctrl_c_is_not_lost(cli, body):
+    Path("stop.py").write_text(f"import signal, time, weakref\n{body}\nfor _ in range(999): time.sleep(0.01)")
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        assert cli("dump --plugin stop.py -o graph.txt", status=130).err.split()[-1] == "interrupted"
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+    assert os.listdir() == ["stop.py"]
+
+
+def test_ctrl_c_between_two_files_leaves_a_matching_pair(cli, monkeypatch):
+    def replace_then_interrupt(draft, path):
+        monkeypatch.setattr(Path, "replace", replace)
+        replace(draft, path)
+        raise KeyboardInterrupt
+
+    replace = Path.replace
+    monkeypatch.setattr(Path, "replace", replace_then_interrupt)
+    cli("compile --iterations 1 -o net.o", status=130)
+    assert sorted(os.listdir()) == ["net.h", "net.o"]
+
+
+def test_an_output_keeps_its_permissions_and_its_links(cli):
+    Path("private.txt").touch(0o600)
+    Path("link.txt").symlink_to("private.txt")
+    Path("loop.txt").symlink_to("loop.txt")
+    cli("dump -o link.txt")
+    cli("dump -o loop.txt")
+    assert Path("private.txt").read_text() == Path("loop.txt").read_text() == cli("dump").out
+    assert Path("link.txt").is_symlink() and Path("private.txt").stat().st_mode & 0o777 == 0o600
 
 
 def test_ctrl_c_during_a_write_leaves_the_old_file(cli, monkeypatch):

@@ -48,6 +48,7 @@ class Library:
 
 @pytest.mark.parametrize(("compiler", "standard"), [("gcc", "c99"), ("g++", "c++11")])
 def test_two_models_in_one_program(compiler, standard, tmp_path):
+    run(compiler, "--version")
     assert scaling(1).export(tmp_path / "first-model.o").name == "first_model"
     assert scaling(10).export(tmp_path / "libsecond.so").name == "second"
     assert scaling(100).export(tmp_path / "third.o", name="Other").header == tmp_path / "third.h"
@@ -72,7 +73,9 @@ def test_two_models_in_one_program(compiler, standard, tmp_path):
     assert run(str(tmp_path / "main")) == b"1000 8000 27000"
 
 
-@pytest.mark.parametrize(("stem", "prefix"), [("3 é */", "model_3"), ("lib", "lib"), ("é", "model"), ("int", "int")])
+@pytest.mark.parametrize(
+    ("stem", "prefix"), [("3 é */", "model_3"), ("lib", "lib"), ("é", "model"), ("int", "int"), ("llvm", "llvm")]
+)
 def test_any_names_give_a_valid_header(stem, prefix, tmp_path):
     names = ["a.b", "a_b", "a_b_2", "a/b", "int", "new", "workspace", "0", "é", "ü", "linux", "/* x", "??/", "x\\"]
     names += ["*/ #error escaped /*", "*\\\n/\n#error escaped", "*" * 300 + "/", "nul\0"]

@@ -30,7 +30,8 @@ def exported_object(interface: Interface, *, shared: bool) -> bytes:
             f"{MAX_EXPORTED_WEIGHT_BYTES >> 20} MiB; use a narrower precision, or make some of them inputs"
         )
     module = machine.new_module(plan.target, interface.prefix)
-    program = emit_program(module, plan, interface.prefix)
+    # The bare prefix will not do for internal names, as LLVM reserves those that start with "llvm.".
+    program = emit_program(module, plan, f"{interface.prefix}_run")
     workspace_size = _emit_workspace_size(module, interface, program)
     run = _emit_run(module, interface, program, workspace_size)
     if shared and "windows" in plan.target.triple:
@@ -126,7 +127,7 @@ def _copy(code: Code, source: ir.Value, destination: ir.Value, size: Int, vector
 def _room_for_weights(module: ir.Module, interface: Interface) -> ir.Value:
     marker = ir.ArrayType(I8, len(_MARKER))(bytearray(_MARKER))
     room = ir.Constant.literal_struct([marker, ir.ArrayType(I8, interface.plan.weights.size - len(_MARKER))(None)])
-    weights = ir.GlobalVariable(module, room.type, f"{interface.prefix}.weights")
+    weights = ir.GlobalVariable(module, room.type, f"{interface.prefix}_run.weights")
     # The second word keeps LLVM from folding loads of the content that it sees.
     weights.linkage = "internal externally_initialized"
     weights.initializer, weights.global_constant, weights.align, weights.type = room, True, ALIGNMENT, POINTER
