@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from typing import TypeAlias
 
 from lstmc.ir import dims
@@ -11,7 +10,9 @@ from lstmc.ir.dims import Application, Atom, Dim
 from lstmc.limits import MAX_SIZE
 
 Interval: TypeAlias = tuple[float, float]
-Ranges: TypeAlias = Mapping[str, Interval]
+
+# The ranges of symbols. Those of other atoms are added as they are worked out, since sizes repeat their parts.
+Ranges: TypeAlias = dict[Atom, Interval]
 
 ANY_SIZE: Interval = (0, MAX_SIZE)
 
@@ -36,23 +37,44 @@ def is_non_negative(dim: Dim, ranges: Ranges, depth: int = _CASE_DEPTH) -> bool:
     """Stronger than `interval`: it sees that `T - min(T, 1)` and `T - T//2` are never negative."""
     if interval(dim, ranges)[0] >= 0:
         return True
-    applications = [
-        (monomial[0], factor)
-        for monomial, factor in dims.terms(dim)
-        if len(monomial) == 1 and isinstance(monomial[0], Application)
-    ]
+    applications = _applications(dim)
     if not applications or depth == 0:
         return False
-    atom, factor = max(applications, key=lambda application: len(str(application[0])))
+    atom, factor = max(applications, key=lambda term: (_is_least_of_two(*term), len(str(term[0]))))
     rest = dim - factor * dims.from_atom(atom)
     if atom.function != "//":
         cases = (is_non_negative(rest + factor * side, ranges, depth - 1) for side in (atom.left, atom.right))
-        return all(cases) if (atom.function == "min") == (factor > 0) else any(cases)
+        return all(cases) if _is_least_of_two(atom, factor) else any(cases)
     if not isinstance(divisor := atom.right, int):
         return False
     # left - (divisor - 1) <= divisor * (left // divisor) <= left, and an integer above -1 is at least 0.
     extreme = atom.left - (divisor - 1) if factor > 0 else atom.left
     return is_non_negative(rest * divisor + factor * extreme + divisor - 1, ranges, depth - 1)
+
+
+def unclamped(dim: Dim, floor: Dim, ranges: Ranges) -> Dim:
+    """A simpler size with the same `max(dim, floor)`, so that a slice of a slice does not double in length."""
+    for atom, factor in _applications(dim):
+        if atom.function != "//" and not _is_least_of_two(atom, factor):
+            rest = dim - factor * dims.from_atom(atom)
+            for kept, other in ((atom.left, atom.right), (atom.right, atom.left)):
+                if is_non_negative(floor - rest - factor * other, ranges):
+                    return unclamped(rest + factor * kept, floor, ranges)
+    return dim
+
+
+def _applications(dim: Dim) -> list[tuple[Application, int]]:
+    """The terms that are one application times a factor."""
+    return [
+        (monomial[0], factor)
+        for monomial, factor in dims.terms(dim)
+        if len(monomial) == 1 and isinstance(monomial[0], Application)
+    ]
+
+
+def _is_least_of_two(atom: Application, factor: int) -> bool:
+    """Whether the term is the smaller of two cases. A proof loses nothing by taking those cases apart first."""
+    return atom.function == ("min" if factor > 0 else "max")
 
 
 def is_increasing(dim: Dim) -> bool:
@@ -96,6 +118,12 @@ def _magnitude(dim: Dim) -> Dim:
 def _atom_interval(atom: Atom, ranges: Ranges) -> Interval:
     if isinstance(atom, str):
         return ranges.get(atom, ANY_SIZE)
+    if atom not in ranges:
+        ranges[atom] = _application_interval(atom, ranges)
+    return ranges[atom]
+
+
+def _application_interval(atom: Application, ranges: Ranges) -> Interval:
     (low, high), (other_low, other_high) = interval(atom.left, ranges), interval(atom.right, ranges)
     if atom.function == "min":
         return min(low, other_low), min(high, other_high)

@@ -54,7 +54,7 @@ class Sizes:
         self.version = 0  # advances whenever `simplify` may give a new answer
         self._age: dict[str, int] = {}
         self._solved: dict[str, Dim] = {}
-        self._ranges: dict[str, bounds.Interval] = {}
+        self._ranges: bounds.Ranges = {}
         self._kept: dict[tuple[Dim, str], Constraint] = {}
         self._simplified: dict[Dim, Dim] = {}
         for constraint in constraints:
@@ -148,7 +148,7 @@ class Sizes:
         if low == high:
             self._eliminate(name, int(low), origin)
             return
-        self._ranges[name] = narrowed
+        self._ranges = {atom: span for atom, span in self._ranges.items() if isinstance(atom, str)} | {name: narrowed}
         if low > before[0]:
             self._keep((size, ">="), Constraint(size, ">=", int(low), origin))
         if high < before[1]:
@@ -188,6 +188,9 @@ class Sizes:
             for larger, smaller in ((left, right), (right, left)):
                 if bounds.is_non_negative(larger - smaller, self._ranges):
                     return larger if atom.function == "max" else smaller
+        if atom.function == "max":
+            left = bounds.unclamped(left, right, self._ranges)
+            right = bounds.unclamped(right, left, self._ranges)
         result = dims.apply(atom.function, left, right)
         low, high = bounds.interval(result, self._ranges)
         return int(low) if low == high else result

@@ -190,3 +190,17 @@ def test_sizes_may_be_text_and_axes_numpy_integers():
     module = b.module({"n": b.dim("T+1"), "y": b.reduce_sum(b.slice_range(rest, 0, None, "T-2"), np.int64(0))})
     outputs = interpret(module, {"x": np.ones((5, 4))})
     assert outputs["n"] == 6 and outputs["y"].tolist() == [3] * 4
+
+
+def test_the_size_of_a_slice_of_a_slice_stays_short():
+    b = Builder()
+    x = b.input("x", TensorType(("T",)))
+    for _ in range(12):
+        x = b.slice_range(x, 0, 1, -1)
+    assert x.shape == ("max(T-24, 0)",) and not b.sizes.constraints
+    for step in (2, 1, 1, 3, 1, 2):
+        x = b.slice_range(x, 0, 1, -1, step)
+    module = b.module({"y": x})
+    for length in (0, 25, 33, 200):
+        expected = np.arange(length)[12:-12][1:-1:2][2:-2][1:-1:3][1:-1][1:-1:2]
+        assert interpret(module, {"x": np.arange(float(length))})["y"].tolist() == expected.tolist()

@@ -119,3 +119,9 @@ def test_a_result_over_the_limit_is_refused_before_it_is_made():
     module = b.module({"y": b.add(b.broadcast(x, x.shape * 3), 1)})
     with pytest.raises(lstmc.Error, match="limit"):
         interpret(module, {"x": np.zeros(10_000)})
+
+
+@pytest.mark.parametrize("exponent", [0.5, [0.5] * 4])
+def test_a_power_does_not_depend_on_the_shape_of_its_exponent(exponent):
+    found = run(Builder.pow, [-INF, -0.0, 4, -1], exponent)
+    np.testing.assert_equal(found.tolist(), [INF, 0.0, 2, NAN])

@@ -116,6 +116,11 @@ def _sigmoid(x: Array) -> Any:
     return np.where(x >= 0, 1, small) / (1 + small)
 
 
+def _power(x: Array, y: Array) -> Any:
+    """For a scalar exponent of 0.5 NumPy takes a square root, which differs from IEEE's pow at -inf and -0."""
+    return np.power(np.where((y == 0.5) & ((x == 0) | np.isinf(x)), np.abs(x), x), y)
+
+
 def _share(b: Builder, g: Value, wins: Value, ties: Value) -> Value:
     """A tie splits the cotangent evenly, as in PyTorch and JAX."""
     return b.select(wins, g, b.select(ties, b.mul(g, 0.5), 0))
@@ -193,7 +198,7 @@ EXP = _function("exp", np.exp, lambda b, g, r, x: b.mul(g, r), **_WIDE)
 EXPM1 = _function("expm1", np.expm1, lambda b, g, r, x: b.mul(g, b.exp(x)), **_WIDE)
 LOG = _function("log", np.log, lambda b, g, r, x: b.div(g, x), **_WIDE)
 LOG1P = _function("log1p", np.log1p, lambda b, g, r, x: b.div(g, b.add(x, 1)), **_WIDE)
-POW = _function("pow", np.power, _power_by_base, _power_by_exponent, precision=Precision.NEVER, cost=120)
+POW = _function("pow", _power, _power_by_base, _power_by_exponent, precision=Precision.NEVER, cost=120)
 
 EQ = _elementwise("eq", 2, DTYPES, np.equal, result=BOOL, commutative=True)
 LT = _elementwise("lt", 2, NUMBERS, np.less, result=BOOL)
