@@ -5,9 +5,10 @@ from __future__ import annotations
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
+import onnx
 
 from lstmc.errors import Error
 from lstmc.frontend.onnx.statics import Statics
@@ -17,15 +18,34 @@ from lstmc.ir.dims import Dim
 from lstmc.ir.graph import Value
 from lstmc.ir.signature import name_list
 from lstmc.ir.sizes import Sizes
-from lstmc.ir.types import Array, is_float
+from lstmc.ir.types import Array, is_float, is_integer
 
-# A tensor, or a sequence of tensors whose length is known at import.
-Item: TypeAlias = Value | tuple[Value, ...]
+
+@dataclass(frozen=True)
+class Rows:
+    """A sequence of tensors of one type, as the rows of one tensor, so that their number may be symbolic."""
+
+    stacked: Value
+
+
+# A tensor, or a sequence of tensors.
+Item: TypeAlias = Value | tuple[Value, ...] | Rows
 
 # Many operands began as attributes, and became inputs in a later opset.
 Integers: TypeAlias = Value | Sequence[int]
 
 _MOST_INTEGERS = 2**16
+
+
+class Graph(Protocol):
+    """A graph attribute. Calling it emits its nodes."""
+
+    @property
+    def proto(self) -> onnx.GraphProto: ...
+
+    def __call__(self, b: OnnxBuilder, arguments: Sequence[Item]) -> list[Item]: ...
+
+    def constant(self, b: OnnxBuilder, name: str) -> Item | None: ...
 
 
 class Unsettled(Error):
@@ -36,21 +56,16 @@ class Unsettled(Error):
         self.constants, self.shapes = constants, shapes
 
 
-@dataclass(frozen=True)
-class Counter:
-    """An integer that is `start + step * i` in a loop's iteration i."""
-
-    start: Dim
-    step: int
-
-
 @dataclass
 class LoopState:
-    """A Loop whose body is being built. `xs` grows as the body finds things to scan over."""
+    """A Loop whose body is being built. `xs` grows as the body finds things to scan over.
+
+    `counters` gives the parameters that count, as expressions in `index`.
+    """
 
     length: Dim
     xs: list[Value] = field(default_factory=list)
-    counters: dict[Value, Counter] = field(default_factory=dict)
+    counters: dict[Value, Dim] = field(default_factory=dict)
     iteration: Value | None = None
 
     @property
@@ -58,19 +73,21 @@ class LoopState:
         """A symbol for the number of the iteration. It serves proofs, and never enters the module."""
         return dims.symbol(f"iteration_{id(self)}")
 
-    @property
-    def seeds(self) -> dict[Value, Dim]:
-        return {value: counter.start + counter.step * self.index for value, counter in self.counters.items()}
-
     def at(self, size: Dim, iteration: Dim) -> Dim:
         return dims.substitute(size, {str(self.index): iteration})
+
+    def stride(self, size: Dim) -> Dim | None:
+        """What each iteration adds to `size`, if that is always the same."""
+        first = self.at(size, 0)
+        stride = self.at(size, 1) - first
+        return stride if size == first + stride * self.index else None
 
     def varies(self, *sizes: Dim) -> bool:
         return any(str(self.index) in dims.symbols(size) for size in sizes)
 
 
 class OnnxBuilder(Builder):
-    """`opset` and `wanted` describe the node in hand. `wanted` says which of its outputs have a name."""
+    """`opset` and `wanted` describe the node in hand. `wanted` says which of its outputs are read."""
 
     def __init__(self, sizes: Sizes | None = None, parent: OnnxBuilder | None = None) -> None:
         super().__init__(sizes, parent)
@@ -116,18 +133,17 @@ class OnnxBuilder(Builder):
             raise Error(f"{what} has {known.size:,} elements, but the limit is {_MOST_INTEGERS:,}")
         return [x if isinstance(x, dims.SymbolicDim) else int(x) for x in known.flat]
 
+    def by_iteration(self, value: Value) -> list[Dim] | None:
+        """Within a Loop, the elements of an integer operand as expressions in `loop.index`, if they are known."""
+        if not self.loop or not is_integer(value.dtype):
+            return None
+        known = Statics(self.sizes, self.captures, self.loop.counters, assume=False).contents(value)
+        return None if known is None else list(known.ravel().tolist())
+
     def dims_by_iteration(self, value: Integers, what: str) -> list[Dim]:
         """As `dims`, but within a Loop the elements may be expressions in `loop.index` too."""
-        if (
-            self.loop
-            and isinstance(value, Value)
-            and not is_float(value.dtype)
-            and self.statics.contents(value) is None
-        ):
-            known = Statics(self.sizes, self.captures, self.loop.seeds, assume=False).contents(value)
-            if known is not None:
-                return list(known.ravel().tolist())
-        return self.dims(value, what)
+        varying = isinstance(value, Value) and self.statics.contents(value) is None and self.by_iteration(value)
+        return varying or self.dims(value, what)
 
     def size(self, value: Value, what: str) -> Dim:
         return _only(self.dims(value, what), what)  # type: ignore[no-any-return]

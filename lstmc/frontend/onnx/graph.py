@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +12,12 @@ import onnx
 
 from lstmc.errors import Error
 from lstmc.frontend.onnx import protos
-from lstmc.frontend.onnx.builder import Item, OnnxBuilder
+from lstmc.frontend.onnx.builder import Item, OnnxBuilder, Rows
 from lstmc.frontend.onnx.reading import ModelFile
 from lstmc.frontend.onnx.registry import OPERATORS, Operator, schema_of
 from lstmc.frontend.onnx.survey import node_problems
 from lstmc.ir.graph import Value
-from lstmc.ir.types import FLOAT32, NARROW_FLOATS
+from lstmc.ir.types import FLOAT32, NARROW_FLOATS, is_float
 from lstmc.limits import MAX_NESTING
 
 Attributes = Mapping[str, onnx.AttributeProto]
@@ -44,11 +44,11 @@ class Frame:
         frame = dataclasses.replace(self, values=self.values.new_child(dict(arguments)), depth=self.depth + 1)
         outputs = [output.name for output in graph.output]
         nodes = protos.schedule(graph.node, outputs)
-        used = {*outputs, *(name for node in nodes for name in protos.names_read(node))}
+        used = protos.names_used(nodes, outputs)
         for tensor in graph.initializer:
             if tensor.name in used and tensor.name not in arguments:
                 frame.values[tensor.name] = b.root.constant(self.file.array(tensor), name=protos.text(tensor.name))
-        frame._run(b, nodes)
+        frame._run(b, nodes, used)
         results = [frame._lookup(name) for name in outputs]
         if None in results:
             raise Error(f"the graph's output {outputs[results.index(None)]!r} has no value")
@@ -59,23 +59,33 @@ class Frame:
             raise Error(f"nothing gives the value {name!r}; the model is not valid ONNX")
         return self.values[name] if name else None
 
-    def _run(self, b: OnnxBuilder, nodes: Iterable[onnx.NodeProto]) -> None:
+    def _run(self, b: OnnxBuilder, nodes: Iterable[onnx.NodeProto], used: Collection[str]) -> None:
         if self.depth > MAX_NESTING:
             raise Error(f"the model's graphs and functions nest deeper than the limit of {MAX_NESTING}")
         for node in nodes:
+            wanted = [bool(name) and name in used for name in node.output]
             with b.at("" if self.inherited else f"{protos.text(node.op_type)} node {protos.label(node)!r}"):
                 try:
-                    results = self._node(b, node, [self._lookup(name) for name in node.input])
-                    if any(node.output[len(results) :]):
+                    results = self._node(b, node, [self._lookup(name) for name in node.input], wanted)
+                    if any(wanted[len(results) :]):
                         raise Error(f"only {len(results)} of its {len(node.output)} outputs can be computed")
                 except Error as error:
                     raise _located(error, b.origin) from error.__cause__
                 except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
-                    # An operator checks what users get wrong. This is for the rest of what a file can hold.
-                    raise _located(Error(f"its inputs or attributes are not valid ({error})"), b.origin) from error
+                    raise _located(self._malformed(node, error), b.origin) from error
             self.values.update((name, result) for name, result in zip(node.output, results, strict=False) if name)
 
-    def _node(self, b: OnnxBuilder, node: onnx.NodeProto, inputs: list[Item | None]) -> Sequence[Item | None]:
+    def _malformed(self, node: onnx.NodeProto, cause: Exception) -> Error:
+        """An operator checks what users get wrong. This is for the rest of what a file can hold."""
+        types = [str(x.type) for x in map(self.values.get, node.input) if isinstance(x, Value)]
+        return Error(
+            f"it cannot be compiled with its attributes and the inputs ({', '.join(types)}): {cause}; "
+            "check the model with onnx.checker.check_model(model, full_check=True)"
+        )
+
+    def _node(
+        self, b: OnnxBuilder, node: onnx.NodeProto, inputs: list[Item | None], wanted: Sequence[bool]
+    ) -> Sequence[Item | None]:
         attributes = {
             attribute.name: _renamed(self.bound[attribute.ref_attr_name], attribute.name)
             if attribute.ref_attr_name
@@ -100,7 +110,7 @@ class Frame:
         narrow = next((x.dtype for x in inputs[:1] if isinstance(x, Value) and x.dtype in NARROW_FLOATS), None)
         if operator.widen:
             inputs = [b.cast(x, FLOAT32) if isinstance(x, Value) and x.dtype in NARROW_FLOATS else x for x in inputs]
-        b.opset, b.wanted = self.opset, [bool(name) for name in node.output]
+        b.opset, b.wanted = self.opset, wanted
         returned = operator.function(b, *inputs, **{name: self._attribute(a) for name, a in attributes.items()})
         results: list[Any] = returned if isinstance(returned, list) else [returned]
         if operator.widen and narrow:
@@ -130,13 +140,14 @@ class Frame:
         opset = protos.default_opset(function.opset_import, self.opset)
         frame = Frame(self.file, self.functions, opset, ChainMap(values), bound, self.depth + 1, inherited)
         outputs = [inner if outer else "" for inner, outer in zip(function.output, call.output, strict=False)]
-        frame._run(b, protos.schedule(function.node, outputs))
+        nodes = protos.schedule(function.node, outputs)
+        frame._run(b, nodes, protos.names_used(nodes, outputs))
         return [frame._lookup(name) for name in outputs]
 
 
 @dataclass(frozen=True)
 class Subgraph:
-    """A graph attribute, with the names that it can see. It is the `ops.control.Graph` that operators are given."""
+    """A graph attribute, with the names that it can see. It is the `builder.Graph` that operators are given."""
 
     proto: onnx.GraphProto
     frame: Frame
@@ -150,7 +161,7 @@ class Subgraph:
     def constant(self, b: OnnxBuilder, name: str) -> Item | None:
         """The value of a name inside the graph, if it is there before the graph runs."""
         for node in (node for node in self.proto.node if name in node.output):
-            return self.frame._node(b, node, [])[0] if protos.callee(node)[:2] == ("", "Constant") else None
+            return self.frame._node(b, node, [], [True])[0] if protos.callee(node)[:2] == ("", "Constant") else None
         if any(value.name == name for value in self.proto.input):
             return None
         for tensor in (tensor for tensor in self.proto.initializer if tensor.name == name):
@@ -183,10 +194,12 @@ def _check_operands(
         formal, given = formals[min(index, len(formals) - 1)], inputs[index] if index < len(inputs) else None
         if given is None and formal.option != _Option.Optional and (index < len(inputs) or formal.min_arity):
             raise Error(f"its input {formal.name} is missing")
-        if isinstance(given, tuple) and not (operator.sequences and any("seq" in kind for kind in formal.types)):
+        if isinstance(given, tuple | Rows) and not (operator.sequences and any("seq" in kind for kind in formal.types)):
             raise Error(f"its input {formal.name} is a sequence, but must be a tensor")
         if isinstance(given, Value) and not any(kind.startswith("tensor") for kind in formal.types):
             raise Error(f"its input {formal.name} is a tensor, but must be a sequence")
+        if isinstance(given, Value) and is_float(given.dtype) and all("int" in kind for kind in formal.types):
+            raise Error(f"its input {formal.name} is {given.type}, but must hold integers")
     for name, attribute in schema.attributes.items():
         if attribute.required and name not in attributes:
             raise Error(f"its attribute {name} is missing")

@@ -160,6 +160,8 @@ class Statics:
             return xs[2 - xs[0]]  # type: ignore[no-any-return]
         if None in xs:
             return None
+        if op in (ops.DIV, ops.REM) and isinstance(xs[1], int) and xs[1] < 0 and not isinstance(xs[0], _Ratio):
+            xs = -xs[0] if op is ops.DIV else xs[0], -xs[1]
         if any(isinstance(x, _Ratio) for x in xs):
             result = self._with_ratio(op, dtype, *xs)
         elif op is ops.CAST:

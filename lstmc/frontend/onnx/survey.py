@@ -142,7 +142,9 @@ def node_problems(node: onnx.NodeProto, attributes: Iterable[onnx.AttributeProto
     for attribute in attributes:
         key = attribute.name
         if key not in defined or not operator.takes(key):
-            yield f"the attribute {protos.text(key)} of {name}"
+            # An attribute that another opset defines is a sign that the model names the wrong one.
+            misplaced = operator.takes(key)
+            yield f"the attribute {protos.text(key)} of {name}" + f" in opset {opset}" * misplaced
         elif attribute.ref_attr_name:
             continue
         elif attribute.type != defined[key].type.value:

@@ -150,11 +150,16 @@ def test_functions_can_neither_recurse_nor_multiply_without_bound():
         ("y = Concat(x, x)", "attribute axis is missing"),
         ("y = Softmax<axis=1.5>(x)", "type other than int"),
         ("a, y = Relu(x)", "only 1 of its 2 outputs"),
+        ("y = Slice(x, zero, zero, zero, zero)", "a step is zero"),
+        ("y = CumSum(x, x)", r"its input axis is float32\[4\], but must hold integers"),
+        ("y = DepthToSpace<blocksize=2>(x)", r"it takes \[batch, channels, height, width\]"),
+        ("y = GlobalLpPool<p=0>(x)", "p is 0"),
+        ("y = ReduceSum<axes=[0]>(x)", "the attribute axes of ReduceSum in opset 20"),
     ],
 )
 def test_an_invalid_graph_is_explained(nodes, message):
     with pytest.raises(lstmc.Error, match=message):
-        lstmc.load(model_of(f"(float[4] x) => (y) {{ {nodes} }}"))
+        lstmc.load(model_of(f"(float[4] x) => (y) {{ {nodes} }}", zero=[0]))
 
 
 def test_a_long_chain_of_shape_arithmetic_needs_no_recursion():

@@ -63,6 +63,94 @@ def test_a_loop_stops_when_its_data_says_so(backend):
     assert_matches_runtime(loop(WHILE_SMALL, condition="flag"), backend, *steps)
 
 
+@pytest.mark.parametrize(
+    "row",
+    [
+        "row = Gather(x, after)",
+        """row = Loop(one, yes, start) <body = inner (int64 j, bool on, float[3] old) => (bool on, float[3] new) {
+            new = Gather(x, after)
+        }>""",
+    ],
+    ids=["directly", "in_a_nested_loop"],
+)
+def test_the_steps_after_a_loop_stops_fail_no_check(row, backend):
+    model = loop(WHILE_SMALL.replace("row = Gather(data, k)", row))
+    compiled = assert_matches_runtime(model, backend, {"x": np.full((3, 3), 0.6), "T": 3})
+    with pytest.raises(lstmc.Error, match="index is out of range"):
+        compiled.run({"x": np.zeros((3, 3)), "flag": True})
+
+
+def test_a_scan_output_that_nothing_reads_lets_the_loop_stop():
+    assert_matches_runtime(loop(WHILE_SMALL, scanned="row"), "interpreter", {"x": np.ones((4, 3)), "T": 4})
+
+
+@pytest.mark.parametrize("trips", ['""', "forever", "three"])
+@pytest.mark.parametrize(
+    ("first", "change", "test"),
+    [
+        ("zero", "Add(k, one)", "Less({}, t)"),
+        ("one", "Add(three, k)", "GreaterOrEqual(t, {})"),
+        ("t", "Sub(k, three)", "Greater({}, zero)"),
+        ("t", "Sub(k, one)", "LessOrEqual(three, {})"),
+    ],
+)
+def test_a_limit_on_a_counter_gives_the_number_of_steps(trips, first, change, test):
+    text = f"""(float[T] x) => (last, seen)
+        <int64 zero = {{0}}, int64 one = {{1}}, int64 three = {{3}}, int64 forever = {{9223372036854775807}}> {{
+        t = Size(x)
+        start = {test.format(first)}
+        last, seen = Loop({trips}, start, {first}) <body = step (int64 i, bool on, int64 k)
+            => (bool go, int64 after, int64 copy) {{ after = {change} go = {test.format("after")} copy = Neg(k) }}>
+    }}"""
+    assert_matches_runtime(model_of(text), "interpreter", *({"T": length} for length in range(8)))
+
+
+def test_a_while_loop_runs_once_past_its_limit_if_it_is_told_to_start():
+    model = loop(f"{SUM} ahead = Less(after, zero) go = And(ahead, going)", trips="forever")
+    assert_matches_runtime(model, "interpreter", *LENGTHS)
+
+
+def appending(also=""):
+    return model_of(f"""(float[T, 2, 3] x, float[2, 3] h) => (stacked, joined, last) <int64 end = {{-1}}> {{
+        rows = SplitToSequence<keepdims=0>(x)
+        t = SequenceLength(rows)
+        start = SequenceConstruct(h)
+        yes = Equal(end, end)
+        all = Loop(t, yes, start) <body = step (int64 i, bool go, seq(float[]) before)
+            => (bool go, seq(float[]) after) {{
+            row = SequenceAt({also or "rows"}, i)
+            bent = Tanh(row)
+            between = SequenceInsert(before, row)
+            after = SequenceInsert(between, bent)
+        }}>
+        more = SequenceInsert(all, h)
+        stacked = ConcatFromSequence<axis=-1, new_axis=1>(more)
+        joined = ConcatFromSequence<axis=1>(all)
+        last = SequenceAt(all, end)
+    }}""")
+
+
+def test_a_sequence_that_a_loop_appends_to_is_a_scan_output(backend):
+    assert_matches_runtime(appending(), backend, {"T": 0}, *LENGTHS)
+    assert "gather" not in body_ops(appending())
+
+
+def test_a_loop_may_not_read_the_sequence_that_it_appends_to():
+    with pytest.raises(lstmc.Error, match="may only append to the sequence 'before'"):
+        lstmc.load(appending("before"))
+
+
+@pytest.mark.parametrize("rows", ["3", "B"])
+def test_a_carry_that_grows_is_refused(rows):
+    text = f"""(float[{rows}] x) => (y) <int64 two = {{2}}> {{
+        y = Loop(two, , x) <body = step (int64 i, bool go, float[] old) => (bool go, float[] new) {{
+            new = Concat<axis=0>(old, x)
+        }}>
+    }}"""
+    with pytest.raises(lstmc.Error, match="the carried value 'old' starts as"):
+        lstmc.load(model_of(text))
+
+
 @pytest.mark.parametrize("options", [{"outputs": "rows", "scanned": "row"}, {"condition": '""'}])
 def test_stopping_early_fails_the_run_where_it_has_no_one_meaning(options, backend):
     model = assert_matches_runtime(loop(WHILE_SMALL, **options), backend, {"x": np.full((3, 3), 0.4)})
@@ -80,6 +168,10 @@ def test_stopping_early_fails_the_run_where_it_has_no_one_meaning(options, backe
 def test_other_ways_to_index_by_the_counter(row, backend):
     model = loop(f"{row} next = Add(sum, row) go = Identity(going)", outputs="rows", scanned="next")
     assert_matches_runtime(model, backend, *LENGTHS)
+
+
+def test_a_gather_that_runs_backward_is_a_scanned_input():
+    assert body_ops(loop("j = Sub(t, after) row = Gather(x, j) next = Add(sum, row) go = Identity(going)")) == ["add"]
 
 
 def test_a_gather_past_the_end_is_not_turned_into_a_scanned_input(backend):
@@ -118,7 +210,12 @@ def test_a_condition_on_data_selects_between_harmless_branches(backend):
     assert_matches_runtime(branching("Neg(x)"), backend, {"x": [1, 2, 3]}, {"x": [1, 2, -4]})
 
 
-@pytest.mark.parametrize("otherwise", ["Gather(x, i)", "Concat<axis=0>(x, x)"])
-def test_branches_that_can_fail_or_that_differ_in_shape_need_a_known_condition(otherwise):
+def test_only_the_branch_that_is_taken_can_fail(backend):
+    model = assert_matches_runtime(branching("Gather(x, i)"), backend, {"x": [1, 2, 3], "i": [0, 1, 3]})
+    with pytest.raises(lstmc.Error, match="index is out of range"):
+        model.run({"x": [1, 2, -4], "i": [0, 1, 3]})
+
+
+def test_branches_that_differ_in_shape_need_a_known_condition():
     with pytest.raises(lstmc.Error, match=r"If node 'y': the condition .* --constant x=VALUE"):
-        lstmc.load(branching(otherwise))
+        lstmc.load(branching("Concat<axis=0>(x, x)"))

@@ -33,6 +33,12 @@ GRAPHS = {
     "float_sizes": f"{LENGTH} f = Cast<to=1>(t) k = Constant<value_float=3.0>() q = Div(f, k) c = Ceil(q)"
     " n = Cast<to=7>(c) y = Slice(x, zero, n, two)",
     "last_by_size": f"{LENGTH} i = Sub(t, one) y = Gather<axis=2>(x, i)",
+    "first_by_size": f"{LENGTH} i = Neg(t) y = Gather<axis=2>(x, i)",
+    "index_of_either_sign": f"{LENGTH} k = Constant<value_ints=[9]>() i = Sub(t, k) y = Gather<axis=2>(x, i)",
+    "negative_divisor": f"{LENGTH} d = Neg(two) n = Div(t, d) y = Slice(x, n, t, two)",
+    "negative_float_divisor": f"{LENGTH} f = Cast<to=1>(t) k = Constant<value_float=-4.0>() q = Div(f, k) c = Ceil(q)"
+    " n = Cast<to=7>(c) y = Slice(x, n, t, two)",
+    "unread_indices": "y, indices = MaxPool<kernel_shape=[2]>(x)",
     "tile": f"{LENGTH} r = Concat<axis=0>(two, t, one) y = Tile(x, r)",
     "expand_minus_one": "s = Shape(x) e = Equal(s, last) k = Where(e, one, s) m = ReduceMax(x, two) y = Expand(m, k)",
     "range": f"{LENGTH} s = Squeeze(t) z = Squeeze(zero) d = Constant<value_int=-2>() y = Range(s, z, d)",

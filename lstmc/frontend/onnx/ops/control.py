@@ -3,26 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Protocol
-
-import onnx
 
 from lstmc.errors import Error
-from lstmc.frontend.onnx.builder import Item, OnnxBuilder, Unsettled
+from lstmc.frontend.onnx.builder import Graph, Item, OnnxBuilder, Unsettled
 from lstmc.frontend.onnx.registry import operator
-from lstmc.ir import Value
+from lstmc.ir import Builder, Node, Value, ops
+from lstmc.ir.graph import Function
+from lstmc.ir.ops.control import split_scan_inputs, split_scan_outputs
+from lstmc.ir.rewriting import replay
 from lstmc.ir.types import BOOL, is_float
-
-
-class Graph(Protocol):
-    """A graph attribute. Calling it emits its nodes."""
-
-    @property
-    def proto(self) -> onnx.GraphProto: ...
-
-    def __call__(self, b: OnnxBuilder, arguments: Sequence[Item]) -> list[Item]: ...
-
-    def constant(self, b: OnnxBuilder, name: str) -> Item | None: ...
 
 
 def tensors(items: Sequence[Item]) -> list[Value]:
@@ -32,13 +21,43 @@ def tensors(items: Sequence[Item]) -> list[Value]:
     return values
 
 
+def check_carry(b: OnnxBuilder, name: str, before: Value, after: Value) -> None:
+    """A carry that grows by B rows would keep its shape if B were 0, which is never what the model means."""
+    old, new = b.shape(before), b.shape(after)
+    fits = before.dtype == after.dtype and b.sizes.match_shapes(old, new)
+    if not fits or any(x != y and b.sizes.simplify(x) == 0 for x, y in zip(old, new, strict=True)):
+        raise Error(
+            f"the carried value {name!r} starts as {before.type} and becomes {after.type}, but must keep its type; "
+            "to collect a result from each step, append it to a list, or make it a scan output"
+        )
+
+
 def condition_of(b: OnnxBuilder, value: Value) -> Value:
     if value.dtype != BOOL:
         raise Error(f"the condition must be bool, but is {value.type}")
     return b.scalar(value, "the condition")
 
 
-@operator("If", limits="the condition is known at compile time, or depends on data and both branches can always run")
+def inline_where(b: Builder, active: Value, function: Function, arguments: Sequence[Value]) -> list[Value]:
+    """Inline a function whose results count only if `active`. If not, it still runs, but its checks pass."""
+
+    def rule(b: Builder, node: Node, operands: list[Value]) -> Sequence[Value] | None:
+        if node.op is ops.CHECK:
+            return b.copy(node, [b.or_(operands[0], b.not_(active)), operands[1]])
+        if not (node.can_fail and (body := node.body)):
+            return None
+        consts, initial, xs = split_scan_inputs(node, operands)
+
+        def step(b: Builder, carries: list[Value], x: list[Value]) -> tuple[list[Value], list[Value]]:
+            return split_scan_outputs(node, inline_where(b, active, body, [*consts, *carries, *x]))
+
+        finals, ys = b.scan(step, initial, xs, length=node.attrs["length"], reverse=node.attrs["reverse"])
+        return [*finals, *ys]
+
+    return replay(b, function, arguments, rule)
+
+
+@operator("If", limits="the condition is known at compile time, or both branches give the same types and both run")
 def if_(b: OnnxBuilder, condition: Value, *, then_branch: Graph, else_branch: Graph) -> list[Item]:
     condition = condition_of(b, condition)
     if (known := b.known_numbers(condition)) is not None:
@@ -54,18 +73,20 @@ def if_(b: OnnxBuilder, condition: Value, *, then_branch: Graph, else_branch: Gr
 
 
 def _both_branches(b: OnnxBuilder, condition: Value, *branches: Graph) -> list[Item] | None:
-    """None unless the results agree in type, and the branch that is not taken can do no harm."""
-    version, inner = b.sizes.version, b.nested()
+    """None unless the results agree in type, and neither branch restricts the sizes that the other takes."""
+    version, scopes = b.sizes.version, [b.nested() for _ in branches]
     try:
-        chosen, other = (tensors(branch(inner, [])) for branch in branches)
+        functions = [inner.function(tensors(branch(inner, []))) for inner, branch in zip(scopes, branches, strict=True)]
     except Error:
         return None
-    function = inner.function([*chosen, *other])
-    types = [[b.sizes.simplify_type(value.type) for value in results] for results in (chosen, other)]
-    if function.can_fail or b.sizes.version != version or types[0] != types[1]:
+    types = [[b.sizes.simplify_type(value.type) for value in function.results] for function in functions]
+    if b.sizes.version != version or types[0] != types[1]:
         return None
-    results = b.inline(function, inner.captured)
-    return [b.select(condition, *pair) for pair in zip(results, results[len(chosen) :], strict=False)]
+    chosen, other = (
+        inline_where(b, active, function, inner.captured)
+        for active, function, inner in zip((condition, b.not_(condition)), functions, scopes, strict=True)
+    )
+    return [b.select(condition, *pair) for pair in zip(chosen, other, strict=True)]
 
 
 @operator("Scan", limits="in opset 8, no `sequence_lens`")
@@ -93,6 +114,8 @@ def scan(
 
     def step(b: OnnxBuilder, carries: list[Value], x: list[Value]) -> tuple[list[Value], list[Value]]:
         results = tensors(body(b, [*carries, *x]))
+        for formal, before, after in zip(body.proto.input, carries, results, strict=False):
+            check_carry(b, formal.name, before, after)
         return results[:states], results[states:]
 
     def run(b: OnnxBuilder, given: list[Value]) -> list[Value]:

@@ -166,6 +166,12 @@ def average_pool(
     return b.div(total, _pooled(b, ops.REDUCE_SUM, b.full((1, 1, *counted), 1, x.dtype), axes))
 
 
+def _root(b: OnnxBuilder, total: Value, p: int) -> Value:
+    if p < 1:
+        raise Error(f"p is {p}, but must be positive")
+    return b.pow(total, 1 / p)
+
+
 @operator("LpPool", widen=True)
 def lp_pool(
     b: OnnxBuilder,
@@ -180,7 +186,7 @@ def lp_pool(
     strides: Ints = (),
 ) -> Value:
     axes = _auto_padded(b, x, _sliding(x, kernel_shape, strides, dilations, pads, auto_pad), auto_pad)
-    return b.pow(_pooled(b, ops.REDUCE_SUM, b.pow(b.abs(x), p), _pool_axes(b, x, axes, auto_pad, ceil_mode)), 1 / p)
+    return _root(b, _pooled(b, ops.REDUCE_SUM, b.pow(b.abs(x), p), _pool_axes(b, x, axes, auto_pad, ceil_mode)), p)
 
 
 @operator("GlobalAveragePool", widen=True)
@@ -195,4 +201,4 @@ def global_max_pool(b: OnnxBuilder, x: Value) -> Value:
 
 @operator("GlobalLpPool", widen=True)
 def global_lp_pool(b: OnnxBuilder, x: Value, *, p: int = 2) -> Value:
-    return b.pow(b.reduce_sum(b.pow(b.abs(x), p), range(2, x.rank), keepdims=True), 1 / p)
+    return _root(b, b.reduce_sum(b.pow(b.abs(x), p), range(2, x.rank), keepdims=True), p)

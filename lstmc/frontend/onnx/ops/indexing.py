@@ -6,12 +6,12 @@ from typing import Literal
 
 from lstmc.errors import Error
 from lstmc.frontend import layers
-from lstmc.frontend.onnx.builder import Counter, OnnxBuilder
+from lstmc.frontend.onnx.builder import OnnxBuilder
 from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Builder, Value, dims, ops
 from lstmc.ir.builder import normal_axis
 from lstmc.ir.dims import Dim
-from lstmc.ir.types import INT32, INT64, is_integer
+from lstmc.ir.types import INT64, is_integer
 
 Reduction = Literal["none", "add", "mul", "max", "min"]
 
@@ -39,25 +39,29 @@ def gather(b: OnnxBuilder, x: Value, indices: Value, *, axis: int = 0) -> Value:
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     if scanned := _scanned(b, x, indices, axis):
         return b.reshape(scanned, shape)
-    if b.statics.contents(indices) is not None:
+    if b.statics.contents(indices) is not None and b.sizes.assume_at_least(size, 1):
         position = b.size(b.reshape(indices, ()), "the index")
-        position += size if b.sizes.at_least(-1, position) else 0
-        if b.sizes.assume_at_least(position, 0) and b.sizes.assume_at_least(size, position + 1):
+        # An index whose sign depends on the sizes, such as T - 2, is left to run time.
+        negative = b.sizes.at_least(-1, position)
+        if (negative or b.sizes.at_least(position, 0)) and b.sizes.assume_at_least(
+            size, -position if negative else position + 1
+        ):
+            position += size if negative else 0
             return b.reshape(b.slice(x, axis, position, 1), shape)
     return b.gather(x, _checked(b, indices, size), axis)
 
 
 def _scanned(b: OnnxBuilder, x: Value, index: Value, axis: int) -> Value | None:
-    """Within a Loop, the element of an outer tensor at a counter, as an input that the loop scans over."""
-    if not (b.loop and b.outer and b.is_outer(x)):
+    """Within a Loop, an outer tensor's element at an index that moves evenly, as an input that the loop scans."""
+    if not (b.loop and b.outer and b.is_outer(x) and (known := b.by_iteration(index))):
         return None
-    while index.producer and index.producer.op in (ops.CAST, ops.RESHAPE) and index.dtype in (INT32, INT64):
-        index = index.producer.operands[0]
-    counter, length = b.loop.counters.get(index, Counter(0, 0)), b.loop.length
-    low, high = (counter.start, counter.start + (length - 1) * counter.step)[:: 1 if counter.step > 0 else -1]
-    if not (counter.step and b.sizes.at_least(low, 0) and b.sizes.at_least(x.shape[axis] - 1, high)):
+    step, first, last = b.loop.stride(known[0]), b.loop.at(known[0], 0), b.loop.at(known[0], b.loop.length - 1)
+    if not (isinstance(step, int) and step):
         return None
-    rows = b.outer.move_axis(b.outer.slice(x, axis, counter.start, length, counter.step), axis, 0)
+    low, high = (first, last) if step > 0 else (last, first)
+    if not (b.sizes.at_least(low, 0) and b.sizes.at_least(x.shape[axis] - 1, high)):
+        return None
+    rows = b.outer.move_axis(b.outer.slice(x, axis, first, b.loop.length, step), axis, 0)
     b.loop.xs.append(rows)
     return b.input(x.name, rows.type.with_shape(rows.shape[1:]))
 

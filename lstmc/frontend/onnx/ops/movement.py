@@ -11,7 +11,7 @@ from lstmc.frontend.onnx.builder import Integers, Item, OnnxBuilder
 from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Value, dims
 from lstmc.ir.builder import normal_axis
-from lstmc.ir.dims import Dim
+from lstmc.ir.dims import Dim, Shape
 from lstmc.ir.ops.elementwise import broadcast_shapes
 from lstmc.ir.ops.views import splice
 from lstmc.ir.types import BOOL, shape_text
@@ -115,6 +115,8 @@ def slice_(
     strides = b.ints(steps, "the step") if steps else [1] * len(begins)
     if not len(begins) == len(stops) == len(strides) == len(sliced := b.axes(listed, x.rank)):
         raise Error("its starts, ends, axes and steps differ in length")
+    if 0 in strides:
+        raise Error("a step is zero")
     for axis, begin, stop, step in zip(sliced, begins, stops, strides, strict=True):
         length = b.shape(x)[axis]
         if b.loop and b.loop.varies(begin, stop):
@@ -132,9 +134,9 @@ def _moving_slice(b: OnnxBuilder, x: Value, axis: int, begin: Dim, stop: Dim, st
     """Within a Loop, a slice of fixed size at a position that follows a counter, as in x[i * n : (i + 1) * n]."""
     assert b.loop
     assert b.loop.iteration
-    size, first, second, last = stop - begin, *(b.loop.at(begin, index) for index in (0, 1, b.loop.length - 1))
-    stride = second - first
-    if step != 1 or b.loop.varies(size) or begin != first + stride * b.loop.index:
+    size, stride = stop - begin, b.loop.stride(begin)
+    first, last = b.loop.at(begin, 0), b.loop.at(begin, b.loop.length - 1)
+    if step != 1 or stride is None or b.loop.varies(size):
         raise Error("within a loop, a slice that moves must keep its size, move evenly and have a step of 1")
     low, high = (first, last) if b.sizes.at_least(stride, 0) else (last, first)
     margins = size, low, high - low + dims.maximum(stride, -stride), x.shape[axis] - high - size
@@ -224,9 +226,15 @@ def trilu(b: OnnxBuilder, x: Value, k: Value | None = None, *, upper: int = 1) -
     return b.select(b.ge(offsets, diagonal) if upper else b.le(offsets, diagonal), x, 0)
 
 
+def _image_shape(x: Value, blocksize: int) -> Shape:
+    if x.rank != 4 or blocksize < 1:
+        raise Error(f"it takes [batch, channels, height, width] and a positive blocksize, not {x.type} and {blocksize}")
+    return x.shape
+
+
 @operator("DepthToSpace")
 def depth_to_space(b: OnnxBuilder, x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
-    (batch, channels, height, width), n = x.shape, blocksize
+    (batch, channels, height, width), n = _image_shape(x, blocksize), blocksize
     depth = channels // (n * n)
     blocks = b.reshape(x, (batch, *((n, n, depth) if mode == "DCR" else (depth, n, n)), height, width))
     blocks = b.transpose(blocks, (0, 3, 4, 1, 5, 2) if mode == "DCR" else (0, 1, 4, 2, 5, 3))
@@ -235,7 +243,7 @@ def depth_to_space(b: OnnxBuilder, x: Value, *, blocksize: int, mode: Literal["D
 
 @operator("SpaceToDepth")
 def space_to_depth(b: OnnxBuilder, x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
-    (batch, channels, height, width), n = x.shape, blocksize
+    (batch, channels, height, width), n = _image_shape(x, blocksize), blocksize
     blocks = b.reshape(x, (batch, channels, height // n, n, width // n, n))
     blocks = b.transpose(blocks, (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))
     return b.reshape(blocks, (batch, channels * n * n, height // n, width // n))

@@ -7,7 +7,7 @@ from typing import Any
 
 from lstmc.frontend.onnx.builder import OnnxBuilder
 from lstmc.frontend.onnx.registry import operator
-from lstmc.frontend.onnx_recurrent import ATTRIBUTES, name_carried_outputs, recurrent_operator  # noqa: F401
+from lstmc.frontend.onnx_recurrent import ATTRIBUTES, recurrent_operator
 from lstmc.ir import Value
 
 

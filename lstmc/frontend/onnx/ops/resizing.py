@@ -50,7 +50,7 @@ def resize(
     listed = b.axes(axes or range(x.rank), x.rank)
     factors = b.numbers(scales, "the list of scales").ravel().tolist() if scales and scales.type.size != 0 else []
     lengths = b.dims(sizes, "the list of sizes") if sizes else []
-    if sorted((len(factors), len(lengths))) != [0, len(listed)] or not all(factor > 0 for factor in factors):
+    if sorted((len(factors), len(lengths))) != [0, len(listed)] or not all(0 < x < np.inf for x in factors):
         raise Error(f"it needs either a positive scale or a size for each of {len(listed)} axes")
     if (mode != "nearest" and not is_float(x.dtype)) or (b.opset < 11 and min(factors, default=1) < 1):
         raise Error("it interpolates integers, or shrinks in an opset before 11, which is not supported")

@@ -72,6 +72,8 @@ def stft(
     if x.rank != 3:
         raise Error(f"the signal must be [batch, samples, 1 or 2], but is {x.type}")
     length = b.size(frame_length, "frame_length") if frame_length else window.type.size if window else x.shape[1]
-    frames = b.window(x, 1, length, b.number(step, "frame_step"))
+    if (stride := b.number(step, "frame_step")) < 1:
+        raise Error(f"frame_step is {stride}, but must be positive")
+    frames = b.window(x, 1, length, stride)
     frames = b.mul(frames, b.reshape(window, (length, 1))) if window else frames
     return _transform(b, frames, length, inverse=False, onesided=bool(onesided))

@@ -60,6 +60,8 @@ def range_(b: OnnxBuilder, start: Value, limit: Value, delta: Value, *, stash_ty
         raise b.unsettled(b.stack([start, limit]), "the range")
     distance = last.item() - first.item() if object not in (first.dtype, last.dtype) else None
     if is_float(dtype) and distance is not None:
+        if not math.isfinite(distance / step):
+            raise Error("its start, limit and delta must be finite")
         count: dims.Dim = math.ceil(distance / step)
     elif step == int(step):
         whole = b.size(b.cast(b.sub(limit, start), INT64), "the range")
