@@ -66,11 +66,11 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in _SUBMODULES:
-        return importlib.import_module(f"lstmc.{name}")
-    if name not in _HOMES:
+    if name not in _HOMES and name not in _SUBMODULES:
         raise AttributeError(f"module 'lstmc' has no attribute {name!r}")
     with COMPILER_LOCK:
+        if name in _SUBMODULES:
+            return importlib.import_module(f"lstmc.{name}")
         globals()[name] = getattr(importlib.import_module(f"lstmc.{_HOMES[name]}"), name)
     return globals()[name]
 
