@@ -10,13 +10,17 @@ import keyword
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from lstmc.concurrency import cached_property
 from lstmc.errors import IRError
 from lstmc.limits import MAX_SIZE_TEXT
+
+_longest_text = ContextVar("longest_text", default=MAX_SIZE_TEXT)
 
 
 @dataclass(frozen=True)
@@ -140,9 +144,19 @@ def from_terms(parts: Iterable[tuple[Monomial, int]]) -> Dim:
         return factors.get((), 0)
     kept.sort(key=lambda term: (term[1] < 0, -len(term[0]), [str(atom) for atom in term[0]]))
     dim = SymbolicDim(tuple(kept))
-    if len(dim.text) > MAX_SIZE_TEXT:
+    if len(dim.text) > _longest_text.get():
         raise IRError(f"a symbolic size has grown too complex ({dim.text[:60]}...); fix the input shapes")
     return dim
+
+
+@contextmanager
+def longer_sizes(factor: int) -> Iterator[None]:
+    """For arithmetic that multiplies a module's sizes together, as strides and offsets do."""
+    token = _longest_text.set(factor * MAX_SIZE_TEXT)
+    try:
+        yield
+    finally:
+        _longest_text.reset(token)
 
 
 def product(dims: Iterable[Dim]) -> Dim:

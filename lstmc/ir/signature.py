@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy import ma  # NumPy would import it on first use, and a fork during an import can hang the child
 
 from lstmc.errors import Error, suggestion
 from lstmc.ir import dims
 from lstmc.ir.module import Module
 from lstmc.ir.sizes import Constraint
 from lstmc.ir.types import BFLOAT16, BOOL, Array, DType, TensorType, is_float, is_integer, shape_text
-from lstmc.limits import MAX_SIZE
+from lstmc.limits import MAX_SIZE, MAX_TENSOR_BYTES
 
 _NAMES_SHOWN = 8
 
@@ -103,6 +104,11 @@ def name_list(names: Sequence[str]) -> str:
 def as_array(value: Any, dtype: DType, what: str) -> Array:
     """`value` as an aligned, C-ordered array of `dtype`. It is copied only if it is not one already."""
     array = to_numpy(value, what)
+    if array.size * dtype.itemsize > MAX_TENSOR_BYTES:
+        raise Error(
+            f"{what} has shape {shape_text(array.shape)}, which is over the limit of {MAX_TENSOR_BYTES >> 30} GiB; "
+            "pass it in smaller pieces"
+        )
     if array.dtype != dtype:
         # Python's integers carry no type, so [1, 2] is as good a float input as [1.0, 2.0].
         array = _converted(array, dtype, what, untyped=isinstance(value, list | tuple | int))
@@ -111,7 +117,7 @@ def as_array(value: Any, dtype: DType, what: str) -> Array:
 
 def to_numpy(value: Any, what: str) -> Array:
     """An array, a nested list or a CPU tensor as a plain NumPy array."""
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+    if isinstance(value, ma.MaskedArray) and ma.is_masked(value):
         raise Error(f"{what} has masked elements; choose their values with .filled(...)")
     try:
         if hasattr(value, "detach"):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import ml_dtypes
 import numpy as np
@@ -154,6 +155,7 @@ def common_element(array: Array) -> Array | None:
     return np.asarray(first).view(array.dtype)
 
 
+@cache
 def normal_range(dtype: DType) -> tuple[float, float]:
     """The smallest and the largest magnitude of a float type's normal numbers."""
     limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]

@@ -77,6 +77,8 @@ def read_vector(path: Path) -> dict[str, Array]:
 def check_vector(arrays: Mapping[str, Array], rtol: float | None = None, atol: float | None = None) -> Difference:
     """How far the stored output is from the interpreter's."""
     expected = _step({name: array for name, array in arrays.items() if name != "output"})
+    if np.isnan(expected).all():
+        raise Error("the test vector's inputs and weights give only NaN, so it checks nothing; write finite numbers")
     return compare({"output": arrays["output"]}, {"output": expected}, Tolerance.of([FLOAT32], rtol, atol))["output"]
 
 

@@ -11,6 +11,7 @@ from lstmc.errors import Error, IRError
 from lstmc.ir import Module
 from lstmc.ir.types import Array
 from lstmc.passes import mixed_precision
+from lstmc.passes.dce import prune
 from lstmc.passes.pipeline import default_pipeline
 from lstmc.passes.registry import PassList
 from lstmc.passes.runner import PassError, run, stages
@@ -168,4 +169,6 @@ def _drift(module: Module, inputs: Mapping[str, Any], options: Options) -> dict[
         return {}
     # A cell that an exporter wrote out step by step has no steps to speak of until it is a loop again.
     looped = module if module.main.depth else run(module, "reroll")
-    return drift_over_steps(looped, mixed_precision(looped, options.precision, accumulate=options.accumulate), inputs)
+    # The conversion drops dead loops and results, and the two runs must line up.
+    exact = prune(looped, keep_call_results=True)
+    return drift_over_steps(exact, mixed_precision(exact, options.precision, accumulate=options.accumulate), inputs)

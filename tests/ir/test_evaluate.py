@@ -125,3 +125,7 @@ def test_a_result_over_the_limit_is_refused_before_it_is_made():
 def test_a_power_does_not_depend_on_the_shape_of_its_exponent(exponent):
     found = run(Builder.pow, [-INF, -0.0, 4, -1], exponent)
     np.testing.assert_equal(found.tolist(), [INF, 0.0, 2, NAN])
+
+
+def test_an_empty_slice_may_start_anywhere():
+    assert run(lambda b, x: b.slice(x, 0, 10**30, 0), X).shape == (0, 4, 5)

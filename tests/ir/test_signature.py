@@ -84,3 +84,8 @@ def test_binding_orders_the_inputs_and_finds_the_sizes():
 def test_inputs_that_do_not_fit_are_explained(shapes, message):
     with pytest.raises(lstmc.Error, match=re.escape(message)):
         SIGNATURE.bind({name: np.zeros(shape) for name, shape in shapes.items()})
+
+
+def test_a_vast_broadcast_array_is_refused_before_it_is_copied():
+    with pytest.raises(lstmc.Error, match="over the limit of 16 GiB"):
+        Signature({"x": lstmc.TensorType(("T", 10))}).bind({"x": np.broadcast_to(np.float32(1), (2**31 - 1, 10))})

@@ -73,6 +73,12 @@ def test_a_bad_vector_is_explained(tmp_path, damage, words):
         read_vector(tmp_path / "v")
 
 
+def test_a_vector_of_erased_memory_does_not_pass(tmp_path):
+    (tmp_path / "v").write_bytes(struct.pack("<II", 2, 2) + b"\xff" * 224)
+    with pytest.raises(lstmc.Error, match="only NaN"):
+        check_vector(read_vector(tmp_path / "v"))
+
+
 def npz(save=np.savez):
     save(content := io.BytesIO(), x=np.arange(6.0).reshape(2, 3))
     return content.getvalue()

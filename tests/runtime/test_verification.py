@@ -142,3 +142,17 @@ def test_assert_equivalent():
 def test_what_counts_as_agreement(found, expected, agree):
     (difference,) = compare({"y": np.array(found)}, {"y": np.array(expected)}, Tolerance(1e-3, 1e-3)).values()
     assert (not difference.problem) == agree
+
+
+def test_the_drift_is_measured_in_a_module_with_dead_loops_and_results():
+    b = lstmc.ir.Builder()
+    x, w = b.input("x", lstmc.TensorType((5, 3))), b.input("w", lstmc.TensorType((3, 3)))
+
+    def step(b, carries, rows):
+        h = b.tanh(b.add(b.matmul(carries[1], w), *rows))
+        return [b.reduce_sum(h), h], [b.mul(h, 100), h]
+
+    _, (_, (_, y)) = (b.scan(step, [b.full((), 0, "float32"), b.index(x, 0, 0)], [x]) for _ in range(2))
+    report = lstmc.verify(b.module({"y": y}), precision="float16")
+    (errors,) = report.drift.values()
+    assert report.ok and len(errors) == 5 and max(errors) == pytest.approx(report.errors["y"].max, rel=0.1)

@@ -120,7 +120,7 @@ SLICE = Op(
     Kind.VIEW,
     arity=1,
     infer=_slice_type,
-    evaluate=lambda x, axis, start, size, step: x.take(start + step * np.arange(size), axis),
+    evaluate=lambda x, axis, start, size, step: x.take((start if size else 0) + step * np.arange(size), axis),
     attributes={"axis": attributes.integer, "start": as_dim, "size": as_dim, "step": attributes.integer},
     derivative=_slice_derivative,
     batch=batch_along_axis,
