@@ -29,6 +29,9 @@ def in_background(work):
 
 def resident_kilobytes():
     gc.collect()
+    if os.path.exists("/proc/self/statm"):
+        with open("/proc/self/statm") as pages:
+            return int(pages.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") // 1024
     return int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(os.getpid())]))
 """
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -157,9 +157,10 @@ class Code:
         return self.integer(self.b.xor(self.b.udiv(self.b.xor(left.value, flip), right.value), flip))
 
     @contextmanager
-    def binding(self, symbols: Mapping[str, Int]) -> Iterator[None]:
+    def scope(self) -> Iterator[None]:
+        """Symbols that are bound inside are forgotten afterwards."""
         outer = self.symbols
-        self.symbols = outer | dict(symbols)
+        self.symbols = dict(outer)
         yield
         self.symbols = outer
 

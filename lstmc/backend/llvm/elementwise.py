@@ -9,23 +9,12 @@ import numpy as np
 from llvmlite import ir
 
 from lstmc.backend.llvm.math import error_function, exponential, logarithm, power, rounding, saturating, trigonometric
-from lstmc.backend.llvm.narrow import from_storage, round_to, to_storage
-from lstmc.backend.llvm.vector import Vector, constant_vector, intrinsic, register_type, storage_type, where
+from lstmc.backend.llvm.narrow import round_to
+from lstmc.backend.llvm.vector import Vector, where
 from lstmc.backend.target import Target
 from lstmc.ir.ops import elementwise as ops
 from lstmc.ir.ops.record import Op
 from lstmc.ir.types import DType, computation_dtype
-
-__all__ = [
-    "constant_vector",
-    "emit_elementwise",
-    "from_storage",
-    "intrinsic",
-    "register_type",
-    "round_to",
-    "storage_type",
-    "to_storage",
-]
 
 
 def emit_elementwise(

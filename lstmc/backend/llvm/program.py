@@ -31,7 +31,7 @@ from lstmc.backend.plan.kernels import (
     Step,
     Transpose,
 )
-from lstmc.backend.plan.planner import Plan
+from lstmc.backend.plan.planner import Plan, with_long_sizes
 from lstmc.backend.plan.schedule import LEAST_SHARED_WORK, LEAST_WORK_TO_WAKE
 from lstmc.backend.plan.views import Space, View, local_symbol
 from lstmc.ir.dims import Dim
@@ -68,6 +68,7 @@ class Program:
     measure: ir.Function
 
 
+@with_long_sizes
 def emit_program(module: ir.Module, plan: Plan, prefix: str = "model", *, profiled: bool = False) -> Program:
     library = _KernelLibrary(module, plan, prefix)
     sections = [
@@ -158,7 +159,7 @@ class _Section(Code):
 
     def _loop(self, loop: Loop) -> None:
         start, count = self.dim(loop.start), self.dim(loop.count)
-        with self.loop(count) as done, self.binding({}):
+        with self.loop(count) as done, self.scope():
             self.symbols[str(loop.index)] = start + (count - 1 - done if loop.reverse else done)
             for name, value in loop.lets:
                 self.symbols[str(name)] = self.dim(value)

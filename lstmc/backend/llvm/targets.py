@@ -96,12 +96,12 @@ def resolve_target(triple: str | None, cpu: str | None) -> Target:
             "as in x86_64-linux-gnu, aarch64-apple-darwin or x86_64-windows-msvc"
         )
     architecture = canonical.partition("-")[0]
-    if cpu == "native":
+    name = "baseline" if cpu is None else str(cpu).lower()
+    if name == "native":
         if not host_target().triple.startswith(architecture):
             raise Error(f"the CPU 'native' is this machine's, which is not {architecture}; name a CPU, or leave it out")
         return dataclasses.replace(host_target(), triple=canonical)
     known, aliases = CPUS[architecture], _CPU_ALIASES[architecture]
-    name = "baseline" if cpu is None else str(cpu).lower()
     name = aliases.get(name, name)
     if name not in known:
         raise Error(

@@ -13,8 +13,12 @@ from lstmc.backend.plan.rolling import roll
 from lstmc.backend.plan.schedule import schedule
 from lstmc.backend.plan.views import Buffer, Space, View
 from lstmc.backend.target import Target
-from lstmc.ir import Module, Value
+from lstmc.ir import Module, Value, dims
 from lstmc.ir.dims import Dim
+
+# Strides, offsets and amounts of work multiply a module's sizes together, so they are far longer than any of those.
+# This decorates each function that computes them.
+with_long_sizes = dims.longer_sizes(100)
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class Plan:
         return [dim for dim in dict.fromkeys(sizes) if dim not in self.module.symbols]
 
 
+@with_long_sizes
 def make_plan(module: Module, target: Target, *, threads: int = 1) -> Plan:
     """`module` must come from the default pipeline: no calls, and fused groups as `fuse` makes them."""
 

@@ -7,15 +7,17 @@ from collections.abc import Iterator, Sequence
 
 from lstmc.backend.plan.formula import Formula
 from lstmc.backend.plan.kernels import Check, Indexed, Kernel, Loop, Map, Product, Reduce, Step
-from lstmc.backend.plan.planner import Plan
+from lstmc.backend.plan.planner import Plan, with_long_sizes
 from lstmc.backend.plan.views import Buffer, Space, View
 from lstmc.ir.types import shape_text
 
 
+@with_long_sizes
 def print_plan(plan: Plan) -> str:
     return "\n".join(_Printer(plan).lines()) + "\n"
 
 
+@with_long_sizes
 def describe(kernel: Kernel) -> str:
     """What a kernel does, in one line."""
     kind, shape = type(kernel).__name__.lower(), shape_text(kernel.shape)

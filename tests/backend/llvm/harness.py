@@ -7,9 +7,11 @@ import numpy as np
 from llvmlite import ir
 
 from lstmc.backend.llvm import machine
-from lstmc.backend.llvm.elementwise import emit_elementwise, from_storage, storage_type, to_storage
+from lstmc.backend.llvm.elementwise import emit_elementwise
 from lstmc.backend.llvm.float_mode import flushing_denormals
+from lstmc.backend.llvm.narrow import from_storage, to_storage
 from lstmc.backend.llvm.targets import host_target, resolve_target
+from lstmc.backend.llvm.vector import storage_type
 
 I64 = ir.IntType(64)
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,8 +15,16 @@ from lstmc.ir.evaluate import Evaluator
 from lstmc.ir.signature import Signature
 from lstmc.passes.pipeline import optimize
 from tests.cases import Case, case_names
-from tests.layers import assert_close, assert_identical, random_floats, recurrent_layer
+from tests.layers import assert_close, assert_identical, onnx_runtime, random_floats, recurrent_layer
 from tests.random_graphs import random_graph
+from tests.rounding import Expected
+
+# LLVM splits vectors that are too wide for the host, so any plan can run here. A small L1 cuts loops into chunks.
+TARGETS = [
+    host_target(),
+    replace(resolve_target(host_target().triple, "baseline"), l1_bytes=64),
+    replace(host_target(), cpu="x86-64", vector_bytes=64, vector_registers=32, l1_bytes=1024),
+]
 
 
 def guarded(content, at_end):
@@ -79,10 +88,16 @@ def test_real_models(name):
 
 @pytest.mark.parametrize("seed", range(60))
 def test_random_graphs(seed):
-    """Every other one is compiled for the oldest CPU of this family, which has other vector widths."""
-    graph = random_graph(seed)
-    oldest = resolve_target(host_target().triple, "x86-64") if host_target().is_x86 and seed % 2 else None
-    assert len(run_guarded(graph.module, graph.calls, oldest)) == len(graph.calls)
+    graph, target = random_graph(seed), TARGETS[seed % len(TARGETS)]
+    for inputs, outputs in zip(graph.calls, run_guarded(graph.module, graph.calls, target), strict=True):
+        Expected(graph.module, inputs).check(outputs)
+
+
+@pytest.mark.parametrize("target", TARGETS[1:], ids=lambda target: f"{target.vector_bytes} bytes")
+def test_a_layer_in_short_chunks_at_other_vector_widths(target):
+    layer = recurrent_layer(hidden=21, direction="bidirectional", lengths=True)
+    inputs = {"x": random_floats(11, 7, 5), "lengths": np.array([11, 1, 4, 9, 11, 2, 7], "int32")}
+    assert_close(run_guarded(lstmc.load(layer), [inputs], target)[0], onnx_runtime(layer, inputs))
 
 
 def test_a_right_operand_whose_columns_are_whole_vectors_but_not_whole_panels():

@@ -149,3 +149,18 @@ def test_rolled_stores_to_outputs_keep_two_loops_in_order():
     outputs = {f"part{n}": part for n, part in enumerate(parts)} | {"second": summed(parts[4])}
     plan = make_plan(lstmc.passes.run(b.module(outputs), "dce"), AVX2, threads=2)
     assert not any(isinstance(step, Loop) and step.threads != 1 for step in plan.steps)
+
+
+def test_long_sizes_may_be_multiplied_together():
+    """Each size is short, but the number of elements has 256 terms."""
+    b = lstmc.ir.Builder()
+    total, expected, inputs = b.constant(0, "float32"), np.float32(0), {}
+    for axis in "abcd":
+        parts = {f"{axis}{n}": random_floats(n % 3, seed=n) for n in range(4)}
+        line = b.concat([b.input(name, lstmc.TensorType((name,))) for name in parts])
+        total = b.add(b.expand_dims(total, total.rank), line)
+        expected, inputs = expected[..., None] + np.concatenate(list(parts.values())), inputs | parts
+    model = lstmc.compile(b.module({"y": total}))
+    assert_close(model.run(inputs), {"y": expected})
+    assert "map" in model.dump("plan")
+    assert model.profile(inputs, seconds=0)

@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from llvmlite import ir
 
 from lstmc.backend.llvm.code import I1, POINTER, Code, Int, Number
-from lstmc.backend.llvm.elementwise import emit_elementwise, from_storage, to_storage
+from lstmc.backend.llvm.elementwise import emit_elementwise
+from lstmc.backend.llvm.narrow import from_storage, to_storage
 from lstmc.backend.llvm.vector import I32, I64, call, constant_vector, mangled, storage_type
 from lstmc.backend.plan.formula import Formula
 from lstmc.backend.plan.kernels import Kernel

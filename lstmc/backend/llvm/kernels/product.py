@@ -15,8 +15,8 @@ from collections.abc import Sequence
 from llvmlite import ir
 
 from lstmc.backend.llvm.code import Int
-from lstmc.backend.llvm.elementwise import from_storage, round_to
 from lstmc.backend.llvm.kernels.frame import Cursor, Frame
+from lstmc.backend.llvm.narrow import from_storage, round_to
 from lstmc.backend.llvm.vector import Vector, constant_vector, multiply_add
 from lstmc.backend.plan.kernels import Product, Tiling
 from lstmc.backend.plan.tiles import TALLEST
