@@ -1,6 +1,7 @@
 """A damaged or hostile file gives `lstmc.Error`, quickly, and reads nothing outside its folder."""
 
 import contextlib
+import math
 import os
 import random
 
@@ -12,6 +13,7 @@ import lstmc
 from lstmc.backend.interpreter import interpret
 from lstmc.frontend.onnx import summarize
 from lstmc.frontend.onnx.ops import OPERATORS
+from lstmc.ir import dims
 from lstmc.ir.verifier import verify_module
 from tests.frontend.onnx import test_control, test_operators
 from tests.frontend.onnx.support import model_of, normal
@@ -175,6 +177,7 @@ def seed_models():
     for _ in range(3):
         yield model_of(recurrent, w=normal(1, 3, 2), r=normal(1, 3, 1))
         yield test_control.loop(test_control.WHILE_SMALL, outputs="rows", scanned="row")
+        yield test_control.appending()
         yield test_control.branching("Neg(x)")
         yield functions("q = local.F1(p)", "q = Elu<alpha=2.0>(p)")
 
@@ -211,10 +214,37 @@ def with_a_changed_field(original, rng):
     return model.SerializeToString()
 
 
+def outcome(module, backend, inputs):
+    try:
+        return lstmc.compile(module, backend=backend, threads=1).run(inputs)
+    except lstmc.Error:
+        return None
+
+
+def assert_backends_agree(module):
+    """Both give the same results, or both refuse. A module that needs much memory is only compiled."""
+
+    def shape_of(type):
+        return [dims.evaluate(size, dict.fromkeys(dims.symbols(size), 8)) for size in type.shape]
+
+    values = [*module.main.params, *(result for node in module.walk() for result in node.results)]
+    lengths = [shape_of(lstmc.TensorType([node.attrs["length"]]))[0] for node in module.walk() if node.op == "scan"]
+    if max(*lengths, 0, *(math.prod(filter(None, shape_of(value.type))) for value in values)) > 10**5:
+        with contextlib.suppress(lstmc.Error):
+            lstmc.compile(module, threads=1)
+        return
+    inputs = {name: np.abs(normal(*shape_of(type))).astype(type.dtype) for name, type in module.inputs.items()}
+    expected, found = (outcome(module, backend, inputs) for backend in ("interpreter", "llvm"))
+    assert (expected is None) == (found is None)
+    for name, array in (expected or {}).items():
+        np.testing.assert_allclose(found[name].astype(float), array.astype(float), rtol=2e-2, atol=2e-2, strict=True)
+
+
 @pytest.mark.parametrize("mutated", [with_flipped_bytes, with_a_changed_field])
-def test_a_mutated_model_imports_or_is_refused(mutated, tmp_path):
-    rng, seeds, imported = random.Random(0), list(seed_models()), 0
-    rounds, path = int(os.environ.get("LSTMC_FUZZ_ROUNDS", 500)), tmp_path / "model.onnx"
+def test_a_mutated_model_runs_or_is_refused(mutated, tmp_path):
+    rng, seeds = random.Random(0), list(seed_models())
+    rounds, path = int(os.environ.get("LSTMC_FUZZ_ROUNDS", 300)), tmp_path / "model.onnx"
+    seen, compiled = {str(lstmc.load(seed)) for seed in seeds}, 0
     for _ in range(rounds):
         path.write_bytes(mutated(rng.choice(seeds), rng))
         with contextlib.suppress(lstmc.Error):
@@ -224,5 +254,9 @@ def test_a_mutated_model_imports_or_is_refused(mutated, tmp_path):
         except lstmc.Error:
             continue
         verify_module(module)
-        imported += 1
-    assert 0 < imported < rounds
+        # Many mutations change nothing that matters, and compiling is the slow part.
+        if compiled < rounds // 20 and str(module) not in seen:
+            seen.add(str(module))
+            assert_backends_agree(module)
+            compiled += 1
+    assert compiled
