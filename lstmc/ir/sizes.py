@@ -148,7 +148,8 @@ class Sizes:
         if low == high:
             self._eliminate(name, int(low), origin)
             return
-        self._ranges = {atom: span for atom, span in self._ranges.items() if isinstance(atom, str)} | {name: narrowed}
+        self._ranges = {atom: span for atom, span in self._ranges.items() if isinstance(atom, str)}
+        self._ranges[name] = narrowed
         if low > before[0]:
             self._keep((size, ">="), Constraint(size, ">=", int(low), origin))
         if high < before[1]:

@@ -74,13 +74,15 @@ class _Folding:
     def _scan(self, b: Builder, node: Node, operands: list[Term]) -> list[Value]:
         consts, init, xs = ops.split_scan_inputs(node, operands)
 
-        def step(inner: Builder, carries: list[Value], x: list[Value]) -> tuple[list[Value], list[Value]]:
-            results = self.replay(inner, node.attrs["body"], [*consts, *carries, *x])
+        def step(inner: Builder, carries: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
+            widened = [inner.cast(row, x.dtype) for row, x in zip(rows, xs, strict=True)]
+            results = self.replay(inner, node.attrs["body"], [*consts, *carries, *widened])
             return ops.split_scan_outputs(node, self.values(inner, results))
 
         with b.at(node.origin):
             length, reverse = node.attrs["length"], node.attrs["reverse"]
-            finals, ys = b.scan(step, self.values(b, init), self.values(b, xs), length=length, reverse=reverse)
+            stored = self.values(b, [_as_stored(x) for x in xs])
+            finals, ys = b.scan(step, self.values(b, init), stored, length=length, reverse=reverse)
         return [*finals, *ys]
 
     def _value(self, b: Builder, known: Known) -> Value:
@@ -109,3 +111,10 @@ class _Folding:
             array = known.array if key[1] else compact(known.value)
             self._dense[key] = self._root.cast(dense_constant(self._root, array, known.name), known.dtype)
         return self._dense[key]
+
+
+def _as_stored(xs: Term) -> Term:
+    """A stack of narrow matrices, one for each step, is widened in the loop."""
+    if isinstance(xs, Known) and xs.array.dtype != xs.dtype and xs.array.ndim > 2:
+        return Known(xs.array, xs.array.dtype, xs.name)
+    return xs

@@ -92,6 +92,17 @@ def test_the_workload_keeps_one_copy_in_another_precision(flat, as_constants, sh
     assert (lengths(after), count(after, "matmul")) == ([5], 2)
 
 
+def test_narrow_weights_that_each_step_widens_stay_narrow():
+    b = Builder()
+    h = b.input("h", STATE)
+    for matrix in np.random.default_rng(0).uniform(-0.5, 0.5, (5, 4, 4)):
+        h = b.tanh(b.matmul(h, b.transpose(b.cast(b.constant(matrix, "float16"), "float32"))))
+    module = b.module({"h": h})
+    after, inputs = optimize(module), {"h": np.ones((2, 4))}
+    assert [str(node.result.type) for node in after.walk() if node.op == "constant"] == ["float16[5, 4, 4]"]
+    Expected(module, inputs).check(lstmc.compile(module).run(inputs))
+
+
 @pytest.mark.parametrize("at_front", [False, True])
 def test_outputs_that_grow_step_by_step_are_stacked(at_front):
     b = Builder()
