@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import sys
 from typing import Any
 
 from lstmc.errors import Error
@@ -40,6 +41,12 @@ class _Compiled(torch.nn.RNNBase):
             raise Error(f"cannot make this {type(self).__name__}: {error}") from None
 
     def forward(self, input: Any, hx: Any = None) -> Any:
+        if _is_being_transformed():
+            return super().forward(input, hx)
+        # torch.compile would trace lstmc itself. Hiding from it loads it, so that is done only once it is loaded.
+        return self._hidden_forward(input, hx) if "torch._dynamo" in sys.modules else self._forward(input, hx)
+
+    def _forward(self, input: Any, hx: Any) -> Any:
         is_lstm = self.mode == "LSTM"
         if is_lstm and hx is not None and not (isinstance(hx, tuple | list) and len(hx) == 2):
             raise Error("the state of an LSTM is a pair (h, c)")
@@ -57,6 +64,8 @@ class _Compiled(torch.nn.RNNBase):
             y, *state = self._run(input, state)
         return y, tuple(state) if is_lstm else state[0]
 
+    _hidden_forward = torch._disable_dynamo(_forward)  # type: ignore[attr-defined]
+
     def _run_packed(self, packed: PackedSequence, state: list[Tensor]) -> list[Any]:
         x, lengths = pad_packed_sequence(packed, self.batch_first)
         y, *state = self._run(x, state, lengths)
@@ -66,23 +75,19 @@ class _Compiled(torch.nn.RNNBase):
         return [PackedSequence(data, packed.batch_sizes, packed.sorted_indices, packed.unsorted_indices), *state]
 
     def _run(self, x: Tensor, state: list[Tensor], lengths: Tensor | None = None) -> tuple[Tensor, ...]:
-        # By name, as weight norm, pruning and functional_call put other tensors in the parameters' places.
-        weights = [getattr(self, name) for name in self._flat_weights_names]
+        # Weight norm and pruning put attributes in the parameters' places, which are slower to look up.
+        own: dict[str, Any] = self._parameters
+        weights = [own[name] if name in own else getattr(self, name) for name in self._flat_weights_names]
         floats, dtype = [x, *state, *weights], weights[0].dtype
-        for tensor in floats:
-            if not tensor.is_cpu or tensor.is_nested or tensor.layout is not torch.strided:
-                raise Error(f"lstmc.torch takes dense tensors on the CPU, not {tensor.layout} on {tensor.device}")
-            if tensor.dtype is not dtype and not (torch.is_autocast_enabled("cpu") and tensor.is_floating_point()):
-                raise Error(f"the weights are {dtype}, but are given a tensor of {tensor.dtype}; convert it with .to()")
         wide = dtype if dtype in _DTYPES else torch.float32
-        if not dtype.is_floating_point:
-            raise Error(f"the weights must be floats, not {dtype}")
+        if {tensor.dtype for tensor in floats} != {wide}:
+            floats = [_widened(tensor, dtype, wide) for tensor in floats]
         extras = [] if lengths is None else [lengths]
         if drops := bool(self.training and self.dropout and self.num_layers > 1):
             extras.append(torch.randint(2**62, (), device="cpu"))
         variant = (_DTYPES[wide], bool(state), lengths is not None, drops, torch.get_num_threads())
         operation = _operation(self.mode, _SETTINGS(self), *variant)
-        results = operation(*[tensor if tensor.dtype is wide else tensor.to(wide) for tensor in floats], *extras)
+        results = operation(*floats, *extras)
         return results if wide is dtype else tuple(result.to(dtype) for result in results)
 
 
@@ -92,6 +97,24 @@ class LSTM(_Compiled, torch.nn.LSTM):
 
 class GRU(_Compiled, torch.nn.GRU):
     """`torch.nn.GRU`, with the same arguments, parameters, state dict and results."""
+
+
+def _is_being_transformed() -> bool:
+    """Exporters, torch.func and forward-mode differentiation can follow only PyTorch's own operators."""
+    return bool(
+        torch.compiler.is_exporting()
+        or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def _widened(tensor: Tensor, weights: torch.dtype, wide: torch.dtype) -> Tensor:
+    if not weights.is_floating_point:
+        raise Error(f"the weights must be floats, not {weights}")
+    if tensor.dtype is not weights and not (torch.is_autocast_enabled("cpu") and tensor.is_floating_point()):
+        raise Error(f"the weights are {weights}, but are given a tensor of {tensor.dtype}; convert it with .to()")
+    return tensor.to(wide)
 
 
 @functools.lru_cache(maxsize=256)

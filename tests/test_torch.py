@@ -1,5 +1,6 @@
 import copy
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -142,6 +143,43 @@ def test_a_weight_changed_before_the_backward_pass_is_noticed():
         y.sum().backward()
 
 
+def test_what_the_backward_pass_reads_is_freed_after_it():
+    y, _ = twins()[0](torch.randn(4, 2, 3))
+    residual = weakref.ref(y.grad_fn.saved_tensors[0].arrays[-1])
+    y.sum().backward(retain_graph=True)
+    assert residual() is not None
+    y.sum().backward()
+    assert residual() is None
+
+
+def test_checkpointing_and_a_lazily_negated_input():
+    x = torch.randn(4, 2, 3, requires_grad=True)
+
+    def call(module):
+        return torch.utils.checkpoint.checkpoint(module, torch._neg_view(x), use_reentrant=False)
+
+    assert_same_results_and_gradients(*twins(), call, [x])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_pytorchs_transformations_get_its_own_operators():
+    x, forward_ad = torch.randn(4, 2, 3), torch.autograd.forward_ad
+
+    def results(module):
+        with forward_ad.dual_level(), torch.no_grad():
+            tangent = forward_ad.unpack_dual(module(forward_ad.make_dual(x, x))[0]).tangent
+        return tangent, torch.func.grad(lambda x: module(x)[0].sum())(x), torch.jit.trace(module, x[:1])(x)
+
+    torch.testing.assert_close(*map(results, twins("GRU")))
+
+
+def test_torch_compile_leaves_the_module_alone():
+    x = torch.randn(4, 2, 3)
+    ours, theirs = twins("GRU", bias=False)
+    with torch.no_grad():
+        torch.testing.assert_close(torch.compile(lambda x: ours(x), backend="eager")(x), theirs(x))
+
+
 def test_the_output_may_be_changed_in_place():
     x = torch.randn(4, 2, 3)
     assert_same_results_and_gradients(*twins("GRU"), lambda module: (module(x)[0].relu_(), ()), [])
@@ -186,6 +224,7 @@ def test_a_reparametrized_weight_is_used():
         (lambda m, x: m(x.double()), "float64"),
         (lambda m, x: m(x.numpy()), "tensors"),
         (lambda m, x: m(x.to("meta")), "CPU"),
+        (lambda m, x: m(x.to_sparse()), "dense"),
         (lambda m, x: m(x, torch.zeros(2, 2, 4)), "pair"),
         (lambda m, x: m(x, (torch.zeros(1, 5, 4),) * 2), "B = 2"),
         (lambda m, x: m(x[:, 0], (torch.zeros(1, 1, 4),) * 2), "shape"),
