@@ -1,37 +1,45 @@
 """Train a small LSTM to forecast a noisy seasonal series. Loss, gradient and Adam compile into one native call."""
 
+from typing import Any
+
 import numpy as np
 
 import lstmc
 from lstmc import ops
 
+Array = Any  # a NumPy array, or a traced value that stands for one
+Params = dict[str, Array]
+Moments = dict[str, tuple[Array, Array]]
+
 WINDOW, HORIZON, HIDDEN = 48, 6, 24
 layer = lstmc.nn.LSTM(1, HIDDEN)
 
 
-def make_series(length, generator):
+def make_series(length: int, generator: np.random.Generator) -> Array:
     time = np.arange(length)
     seasons = np.sin(2 * np.pi * time / 24) + 0.5 * np.sin(2 * np.pi * time / 7)
     return (seasons + 0.1 * generator.normal(size=length)).astype("float32")
 
 
-def make_examples(series):
+def make_examples(series: Array) -> tuple[Array, Array]:
     """Every window as x [WINDOW, count, 1], and the HORIZON values after it as [count, HORIZON]."""
     spans = np.lib.stride_tricks.sliding_window_view(series, WINDOW + HORIZON)
     return spans[:, :WINDOW].T[:, :, None], spans[:, WINDOW:]
 
 
-def predict(params, x):
+def predict(params: Params, x: Array) -> Array:
     y, _ = layer({name: w for name, w in params.items() if name != "head"}, x)
     return x[-1] + y[-1] @ params["head"]
 
 
-def loss(params, x, target):
+def loss(params: Params, x: Array, target: Array) -> Array:
     return ops.mean((predict(params, x) - target) ** 2)
 
 
 @lstmc.jit
-def train_step(params, moments, step, x, target, rate):
+def train_step(
+    params: Params, moments: Moments, step: int, x: Array, target: Array, rate: float
+) -> tuple[Array, Params, Moments]:
     value, grads = lstmc.value_and_grad(loss)(params, x, target)
     new_params, new_moments = {}, {}
     for name, grad in grads.items():
@@ -42,7 +50,7 @@ def train_step(params, moments, step, x, target, rate):
     return value, new_params, new_moments
 
 
-def main(steps=400):
+def main(steps: int = 400) -> tuple[float, float]:
     """Gives the mean squared error on unseen data of the model, and of repeating the last value."""
     generator = np.random.default_rng(0)
     series = make_series(3000, generator)

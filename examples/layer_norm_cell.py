@@ -1,20 +1,24 @@
 """A layer-norm LSTM in a few lines. It goes through the same compiler as the built-in layers."""
 
 import timeit
+from typing import Any
 
 import numpy as np
 
 import lstmc
 from lstmc import ops
 
+Array = Any  # a NumPy array, or a traced value that stands for one
+State = tuple[Array, Array]
 
-def init(input_size, hidden_size, seed=0):
+
+def init(input_size: int, hidden_size: int, seed: int = 0) -> dict[str, Any]:
     generator, bound = np.random.default_rng(seed), hidden_size**-0.5
 
-    def matrix(rows):
+    def matrix(rows: int) -> Array:
         return generator.uniform(-bound, bound, (rows, 4 * hidden_size)).astype("float32")
 
-    def norm(size):
+    def norm(size: int) -> dict[str, Array]:
         return {"gain": np.ones(size, "float32"), "bias": np.zeros(size, "float32")}
 
     return {
@@ -26,15 +30,15 @@ def init(input_size, hidden_size, seed=0):
     }
 
 
-def layer_norm(x, gain, bias):
+def layer_norm(x: Array, gain: Array, bias: Array) -> Array:
     centred = x - x.mean(-1, keepdims=True)
     return centred / ops.sqrt((centred * centred).mean(-1, keepdims=True) + 1e-5) * gain + bias
 
 
-def layer_norm_lstm(params, x):
+def layer_norm_lstm(params: dict[str, Any], x: Array) -> Array:
     """From x [T, B, input] to every h, [T, B, hidden]."""
 
-    def step(state, x_t):
+    def step(state: State, x_t: Array) -> tuple[State, Array]:
         h, c = state
         gates = layer_norm(x_t @ params["input"], **params["input_norm"])
         gates = gates + layer_norm(h @ params["hidden"], **params["hidden_norm"])
@@ -47,7 +51,7 @@ def layer_norm_lstm(params, x):
     return ops.scan(step, (zeros, zeros), x)[1]
 
 
-def main():
+def main() -> None:
     params = init(16, 64)
     x = np.random.default_rng(1).normal(size=(96, 1, 16)).astype("float32")
 

@@ -8,6 +8,7 @@ from lstmc.frontend.tracing.creation import (
     eye,
     full,
     full_like,
+    linspace,
     ones,
     ones_like,
     zeros,
@@ -95,8 +96,10 @@ from lstmc.frontend.tracing.reductions import (
 from lstmc.frontend.tracing.shapes import (
     broadcast_to,
     concatenate,
+    diff,
     expand_dims,
     flip,
+    hstack,
     moveaxis,
     pad,
     ravel,
@@ -112,6 +115,7 @@ from lstmc.frontend.tracing.shapes import (
     tril,
     triu,
     unstack,
+    vstack,
 )
 
 # NumPy's other names for the same operations.
@@ -145,6 +149,7 @@ __all__ = [
     "cos",
     "cosh",
     "cumsum",
+    "diff",
     "divide",
     "dot",
     "einsum",
@@ -161,6 +166,7 @@ __all__ = [
     "full_like",
     "greater",
     "greater_equal",
+    "hstack",
     "invert",
     "isfinite",
     "isinf",
@@ -168,6 +174,7 @@ __all__ = [
     "left_shift",
     "less",
     "less_equal",
+    "linspace",
     "log",
     "log1p",
     "log2",
@@ -236,6 +243,7 @@ __all__ = [
     "trunc",
     "unstack",
     "var",
+    "vstack",
     "where",
     "zeros",
     "zeros_like",

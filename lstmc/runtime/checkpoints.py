@@ -13,8 +13,9 @@ from lstmc.errors import Error, suggestion
 from lstmc.files import PathLike
 from lstmc.frontend.nn.architecture import parameter_shapes
 from lstmc.frontend.nn.layers import GRU, LSTM, RNN, Layer
-from lstmc.frontend.tracing.staging import numeric_array
-from lstmc.ir import Module, TensorType
+from lstmc.frontend.tracing.frames import builder
+from lstmc.frontend.tracing.staging import numeric_array, operation, value_of
+from lstmc.ir import Module, TensorType, Value
 from lstmc.ir.signature import name_list
 from lstmc.ir.types import FLOAT32, FLOAT64, Array, is_float, shape_text
 from lstmc.runtime.jit import trace
@@ -23,10 +24,11 @@ from lstmc.runtime.state_dicts import read_tensors
 _PARAMETER = re.compile(r"(?:weight|bias)_(?:ih|hh|hr)_(l\d+)(?:_reverse)?")
 
 # What DataParallel and torch.compile put into a path, and the keys under which checkpoints keep a state dict.
-_WRAPPER = re.compile(r"module|_orig_mod|model|net|.*state_dict|model_state")
+_WRAPPER = re.compile(r"module|_orig_mod|model|net|.*state_dict|model_state|weights|params")
 
 # What a training loop saves beside the state dict in order to resume.
 _TRAINING_RECORD = re.compile(r"optim|sched|scaler|rng|loss|epoch|step|callbacks|^opt(_state.*)?$|^best", re.IGNORECASE)
+_MODEL_TENSOR = re.compile(r"\.(weight|bias|running_)[^.]*$")
 
 
 def load(
@@ -61,8 +63,14 @@ def module_from_weights(
     """The layer in a weights file, from `x` of any length and batch size to `y`, `h_n` and an LSTM's `c_n`."""
     layer, params = load(path, prefix=prefix, batch_first=batch_first, nonlinearity=nonlinearity)
 
+    def named(name: str) -> Value:
+        with builder().at(name):
+            return value_of(params[name])
+
+    @operation
     def forward(x: Any) -> dict[str, Any]:
-        y, state = layer(params, x)
+        with builder().at(layer.kind):
+            y, state = layer({name: named(name) for name in params}, x)
         return {"y": y, "h_n": state[0], "c_n": state[1]} if isinstance(layer, LSTM) else {"y": y, "h_n": state}
 
     dtype = FLOAT64 if any(array.dtype == FLOAT64 for array in params.values()) else FLOAT32
@@ -89,7 +97,8 @@ def _home(keys: Collection[str], prefix: str | None) -> str:
     names = [home.removesuffix(".") for home in chosen or homes]
     if chosen:
         raise Error(f"there are several recurrent layers; choose one with prefix, from {name_list(names)}")
-    raise Error(f"no recurrent layer has the prefix {prefix!r}{suggestion(prefix, names)}; use {name_list(names)}")
+    remedy = "leave the prefix out" if names == [""] else f"use {name_list(names)}"
+    raise Error(f"no recurrent layer has the prefix {prefix!r}{suggestion(prefix, names)}; {remedy}")
 
 
 def _unwrapped(home: str) -> str:
@@ -149,9 +158,14 @@ def _check_unused(keys: list[str], home: str, prefix: str | None) -> None:
     # Only a checkpoint that nests its state dict has room beside it for the training loop's own records.
     top = home.partition(".")[0]
     beside = [key for key in keys if _WRAPPER.fullmatch(top) and not key.startswith(f"{top}.")]
-    records = dict.fromkeys(key for key in beside if _TRAINING_RECORD.search(key.partition(".")[0]))
+    records = dict.fromkeys(filter(_is_training_record, beside))
     remedy = f"pass the prefix {_unwrapped(home)!r} to load only the recurrent layer"
     if others := [key for key in keys if key not in records]:
         raise Error(f"{name_list(others)} would be left unused; {remedy}")
     if records:
         warnings.warn(f"the training state {name_list(list(records))} is not loaded; {remedy}", stacklevel=3)
+
+
+def _is_training_record(key: str) -> bool:
+    """A part of the model may be named like one, as in `loss_head.weight`."""
+    return bool(_TRAINING_RECORD.search(key.partition(".")[0])) and not _MODEL_TENSOR.search(key)

@@ -12,7 +12,7 @@ from lstmc.errors import Error
 from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.frames import Frame, active, builder, current, entered
 from lstmc.frontend.tracing.modules import Input, call_module, trace_leaves
-from lstmc.frontend.tracing.parameters import Parameters
+from lstmc.frontend.tracing.parameters import check_callable
 from lstmc.frontend.tracing.promotion import converted
 from lstmc.frontend.tracing.staging import is_number, is_static, lift, numeric_array, operation
 from lstmc.frontend.tracing.tracer import Tracer
@@ -28,7 +28,7 @@ def value_and_grad(
     f: Callable[..., Any], argnums: int | Sequence[int] = 0, *, has_aux: bool = False
 ) -> Callable[..., tuple[Any, Any]]:
     """A function that gives `(f(...), gradient)`. See `grad`. With `has_aux` it gives `((value, aux), gradient)`."""
-    Parameters(f)
+    check_callable(f)
     chosen = tuple(argnums) if isinstance(argnums, tuple | list) else (argnums,)
     if not all(type(number) is int for number in chosen):
         raise Error(f"argnums must be an integer or a tuple of them, not {argnums!r}")
@@ -73,7 +73,7 @@ def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Pullback]:
 
     The cotangent has the structure of the result. None, for any part of it, means zeros.
     """
-    Parameters(f)
+    check_callable(f)
     if active.frame is not None:
         return operation(_linearized)(lambda *args: trees.map_leaves(_lifted, f(*args)), args)  # type: ignore[no-any-return]
     # The pullback outlives this call, so it keeps a graph and copies of the arguments, and differentiates those.

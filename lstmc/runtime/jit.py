@@ -19,8 +19,8 @@ from lstmc.frontend.tracing.staging import is_number, is_static, numeric_array
 from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.frontend.tracing.trees import Structure
 from lstmc.ir import Module, TensorType
-from lstmc.runtime.compilation import compile
 from lstmc.runtime.model import Model
+from lstmc.runtime.options import Options
 
 # A full cache is emptied, so that a function called with ever new shapes does not hold ever more memory.
 _MAX_COMPILED = 512
@@ -60,13 +60,14 @@ def jit(
     """
     parameters = Parameters(f)
     static = StaticNames(static_argnames, parameters)
-    cache = _Cache(f, parameters, DynamicAxes(dynamic, parameters), {"precision": precision, "threads": threads})
+    options = Options.checked(precision=precision, accumulate=None, threads=threads, backend="llvm")
+    cache = _Cache(f, parameters, DynamicAxes(dynamic, parameters), options)
 
     @functools.wraps(f, updated=())
     def compiled(*args: Any, **kwargs: Any) -> Any:
         if active.frame is not None:
             return f(*args, **kwargs)
-        return cache.call(*static.marked(args, kwargs)) if static.names else cache.call(args, kwargs)
+        return cache.call(*parameters.mapped(static.marked, args, kwargs)) if static.names else cache.call(args, kwargs)
 
     return compiled
 
@@ -89,7 +90,7 @@ class _Cache:
     """No lock is held while the user's function runs, so threads that race may each trace it. One compiles."""
 
     def __init__(
-        self, function: Callable[..., Any], parameters: Parameters, dynamic: DynamicAxes, options: dict[str, Any]
+        self, function: Callable[..., Any], parameters: Parameters, dynamic: DynamicAxes, options: Options
     ) -> None:
         self._function, self._parameters, self._dynamic, self._options = function, parameters, dynamic, options
         self._by_call: dict[Hashable, _Entry] = {}  # by exact shapes, which are quick to read
@@ -104,7 +105,11 @@ class _Cache:
             parts = [structure, *[(x.shape, x.dtype) if type(x) is np.ndarray else _call_key(x) for x in leaves]]
         entry = self._by_call.get(key := tuple(parts))
         if entry is None:
-            entry = _remembered(self._by_call, key, self._find(*trees.flatten((args, kwargs))), _MAX_CALL_KEYS)
+            leaves, structure = trees.flatten((args, kwargs))
+            packed = self._parameters.mapped(self._dynamic.packed, args, kwargs)
+            if trees.flatten(packed)[1] != structure:
+                return self.call(*packed)
+            entry = _remembered(self._by_call, key, self._find(leaves, structure), _MAX_CALL_KEYS)
         return entry.run(leaves)
 
     def _find(self, leaves: Sequence[Any], structure: Structure) -> _Entry:
@@ -121,7 +126,7 @@ class _Cache:
         places = [(x.name, place) for place, x in enumerate(abstract) if isinstance(x, Input)]
         scalars = [x.name for x in abstract if isinstance(x, Input) and x.weak]
         with COMPILER_LOCK:
-            entry = self._by_type.get(key) or _Entry(traced, compile(traced.module, **self._options), places, scalars)
+            entry = self._by_type.get(key) or _Entry(traced, Model(traced.module, self._options), places, scalars)
             return _remembered(self._by_type, key, entry, _MAX_COMPILED)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 import pickle
+import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from lstmc.concurrency import COMPILER_LOCK
 from lstmc.errors import Error
 from lstmc.files import PathLike, read_bytes, write_atomically
 from lstmc.frontend.tracing import trees
@@ -20,21 +22,21 @@ from lstmc.ir.types import BFLOAT16, Array
 from lstmc.limits import MAX_NESTING
 from lstmc.runtime.array_files import read_arrays, write_arrays
 
-_TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin")
+_TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".tar")
 _SUFFIXES = (".safetensors", ".npz", *_TORCH_SUFFIXES)
 
 
 def read_tensors(path: PathLike) -> dict[str, Any]:
     """Every array or tensor in the file, by its dotted path."""
     path = _weights_path(path)
-    if path.suffix.lower() == ".safetensors":
-        from lstmc.ir.text.storage import read_safetensors
+    with COMPILER_LOCK:  # each format imports something on first use
+        if path.suffix.lower() == ".safetensors":
+            from lstmc.ir.text.storage import read_safetensors
 
-        # The library gives them in a new order each time, which would show in messages.
-        return dict(sorted(read_safetensors(path).items()))
-    if path.suffix.lower() in _TORCH_SUFFIXES:
-        return _read_torch(path)
-    if not isinstance(arrays := read_arrays(path), dict):
+            # The library gives them in a new order each time, which would show in messages.
+            return dict(sorted(read_safetensors(path).items()))
+        arrays = _read_torch(path) if path.suffix.lower() in _TORCH_SUFFIXES else read_arrays(path)
+    if not isinstance(arrays, dict):
         raise Error(f"'{path}' holds one unnamed array, not a state dict; write it with numpy.savez")
     return arrays
 
@@ -52,14 +54,15 @@ def save(path: PathLike, params: Mapping[str, Any]) -> None:
         name: np.array(numeric_array(leaf, f"the parameter {name!r}"), order="C")
         for name, leaf in zip(names, leaves, strict=True)
     }
-    if path.suffix.lower() == ".npz":
-        write_arrays(path, arrays)
-    elif path.suffix.lower() in _TORCH_SUFFIXES:
-        write_atomically({path: _torch_content(path, arrays)})
-    else:
-        import safetensors.numpy
+    with COMPILER_LOCK:
+        if path.suffix.lower() == ".npz":
+            write_arrays(path, arrays)
+        elif path.suffix.lower() in _TORCH_SUFFIXES:
+            write_atomically({path: _torch_content(path, arrays)})
+        else:
+            import safetensors.numpy
 
-        write_atomically({path: safetensors.numpy.save(arrays)})
+            write_atomically({path: safetensors.numpy.save(arrays)})
 
 
 def _weights_path(path: PathLike) -> Path:
@@ -94,7 +97,12 @@ def _read_torch(path: Path) -> dict[str, Any]:
     try:
         with warnings.catch_warnings(action="ignore"):
             loaded = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError:
+    except pickle.UnpicklingError as error:
+        if found := re.search(r"GLOBAL (\S+)", str(error)):
+            raise Error(
+                f"'{path}' holds pickled objects, such as {found[1]}, which could run code and are never loaded; "
+                "save model.state_dict(), with nothing but tensors and Python numbers beside it"
+            ) from None
         raise Error(
             f"'{path}' is not a PyTorch file of plain weights: it is of another kind, or holds pickled objects, "
             "which could run code and are never loaded; save model.state_dict() in place of the model"

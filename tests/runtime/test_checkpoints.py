@@ -121,7 +121,7 @@ def test_prefixes(tmp_path, arrays, prefix):
 
 
 def test_a_training_checkpoint_loads_with_a_word_about_the_rest(torch, tmp_path):
-    model, path = torch.nn.LSTM(3, 4, 2), tmp_path / "checkpoint.pth"
+    model, path = torch.nn.LSTM(3, 4, 2), tmp_path / "checkpoint.pth.tar"
     optimizer = torch.optim.Adam(model.parameters())
     model(torch.ones(1, 3))[0].sum().backward()
     optimizer.step()
@@ -132,12 +132,22 @@ def test_a_training_checkpoint_loads_with_a_word_about_the_rest(torch, tmp_path)
     torch.save({"state_dict": model.state_dict(), "head": torch.ones(2)}, path)
     with pytest.raises(lstmc.Error, match="'head' would be left unused"):
         nn.load(path)
+    torch.save({"state_dict": model.state_dict(), "accuracy": np.float64(1)}, path)
+    with pytest.raises(lstmc.Error, match="such as numpy"):
+        nn.load(path)
+
+
+def test_a_module_from_weights_names_them(tmp_path):
+    nn.save(tmp_path / "w.npz", PARAMS)
+    assert {node.origin for node in module_from_weights(tmp_path / "w.npz").main.nodes} == {"LSTM", *PARAMS}
 
 
 @pytest.mark.parametrize(
     ("arrays", "options", "words"),
     [
         ({**prefixed("rnn."), "head.weight": np.ones(2)}, {}, "'head.weight'.*prefix 'rnn'"),
+        ({**prefixed("net."), "loss_head.weight": np.ones(2)}, {}, "'loss_head.weight' would be left unused"),
+        (PARAMS, {"prefix": "rnn"}, "leave the prefix out"),
         ({**PARAMS, "head.weight": np.ones(2)}, {}, "'head.weight'"),
         ({**prefixed("rnn."), "rnn.gain": np.ones(2)}, {"prefix": "rnn"}, "'rnn.gain'"),
         ({**PARAMS, "weight_hr_l1": np.ones((2, 4))}, {}, "'weight_hr_l1'"),

@@ -1,5 +1,7 @@
 import collections
 import gc
+import subprocess
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,11 +19,11 @@ def compilations(monkeypatch):
     """The modules that jit has compiled."""
     modules = []
 
-    def counted(module, **options):
+    def counted(module, options):
         modules.append(module)
-        return lstmc.compile(module, **options)
+        return lstmc.Model(module, options)
 
-    monkeypatch.setattr("lstmc.runtime.jit.compile", counted)
+    monkeypatch.setattr("lstmc.runtime.jit.Model", counted)
     return modules
 
 
@@ -230,7 +232,8 @@ def test_leaked_values_are_refused():
         ({"dynamic": {"sise": {0: "T"}}}, (X,), "did you mean 'size'"),
         ({"dynamic": {"size.b": {0: "T"}}}, ({"a": X},), "size.a"),
         ({"dynamic": {"size": {2: "T"}}}, (X,), "has 2 axes"),
-        ({"dynamic": {"size": {0: "T"}}}, ([1, 2],), "pass an array"),
+        ({"dynamic": {"size": {0: "T"}}}, ({"a": [1, 2]},), "pass an array"),
+        ({"dynamic": {"size": {0: "T"}}}, ([[1, 2], [3]],), "not an array"),
         ({"dynamic": {"size": {0: "not a name"}}}, (X,), "not a size"),
         ({"dynamic": {"size": [0]}}, (X,), "must look like"),
         ({"precision": "float8"}, (X,), "float8"),
@@ -244,3 +247,37 @@ def test_leaked_values_are_refused():
 def test_bad_options_and_arguments_are_refused(options, args, words):
     with pytest.raises(lstmc.Error, match=words):
         lstmc.jit(lambda size: size, **options)(*args)
+
+
+def test_a_list_of_numbers_with_a_dynamic_axis_is_an_array(compilations):
+    f = lstmc.jit(lambda x, lengths: x * lengths.sum(), dynamic={"lengths": {0: "B"}})
+    for result, total in [(f(X, [1, 2]), 3), (f(X, lengths=(4, 1, 1)), 6), (f(X, [5]), 5), (f(X, np.array([2])), 2)]:
+        np.testing.assert_array_equal(result, X * total)
+    assert len(compilations) == 2  # by position, and by name
+
+
+def test_a_bad_option_is_refused_before_the_first_call():
+    with pytest.raises(lstmc.Error, match="threads"):
+        lstmc.jit(abs, threads=0)
+
+
+def test_nothing_is_imported_where_a_fork_could_interrupt_it(tmp_path):
+    """A child that inherits a half-done import waits for it for ever. A fork waits only for the compiler's lock."""
+    program = """if True:
+        import sys, numpy as np, lstmc
+        from lstmc.concurrency import COMPILER_LOCK
+
+        class Watcher:
+            def find_spec(name, path, target):
+                assert COMPILER_LOCK._is_owned(), name
+
+        sys.meta_path.insert(0, Watcher)
+        layer, x = lstmc.nn.LSTM(1, 2), np.ones((1, 1, 1), "float32")
+        for name in ("w.npz", "w.safetensors"):
+            lstmc.nn.save(name, layer.init())
+            (weights,) = layer.export_weights(lstmc.nn.load(name)[1], "onnx")
+        lstmc.jit(lstmc.grad(lambda x: lstmc.ops.sum(lstmc.nn.onnx_lstm(x, *weights)[1])))(x)
+        assert "onnx" not in sys.modules
+    """
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.random import default_rng  # now, as NumPy's late import of it would not be safe beside a fork
 
 from lstmc.errors import Error
 from lstmc.frontend import cells
@@ -17,6 +18,7 @@ from lstmc.frontend.nn.dropout import dropout
 from lstmc.frontend.onnx_recurrent import recurrent_operator
 from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.frames import builder
+from lstmc.frontend.tracing.indexing import index_array
 from lstmc.frontend.tracing.promotion import common_dtype
 from lstmc.frontend.tracing.staging import operation, value_of
 from lstmc.frontend.tracing.tracer import Tracer
@@ -35,7 +37,7 @@ class Layer(Architecture):
         """New parameters, uniform within 1 / sqrt(hidden_size) as in PyTorch."""
         if not isinstance(seed, int | np.integer) or seed < 0 or not is_float(as_dtype(dtype)):
             raise Error(f"init takes a seed of 0 or more and a float dtype, not {seed!r} and {dtype!r}")
-        generator, bound = np.random.default_rng(seed), self.hidden_size**-0.5
+        generator, bound = default_rng(seed), self.hidden_size**-0.5
         types = {name: TensorType(shape, dtype) for name, shape in parameter_shapes(self).items()}
         return {name: generator.uniform(-bound, bound, t.shape).astype(t.dtype) for name, t in types.items()}  # type: ignore[arg-type]
 
@@ -197,7 +199,7 @@ def _for_use_in(b: Builder, weight: Value, dtype: DType) -> Value:
 
 
 def _lengths(b: Builder, lengths: Any, batched: bool) -> Value:
-    value = value_of(lengths, "lengths")
+    value = index_array(lengths, "lengths")
     return b.reshape(value, (1,)) if value.rank == 0 and not batched else value
 
 

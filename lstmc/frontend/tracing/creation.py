@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from lstmc.errors import Error
+from lstmc.frontend.tracing.elementwise import floor, where
 from lstmc.frontend.tracing.frames import builder
-from lstmc.frontend.tracing.promotion import converted
+from lstmc.frontend.tracing.promotion import common_dtype, converted
 from lstmc.frontend.tracing.staging import dimension, dimensions, integer, lift, op, size_of
 from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.ir import dims
-from lstmc.ir.types import FLOAT64, as_dtype
+from lstmc.ir.types import FLOAT64, as_dtype, is_float
 
 
 @op
@@ -23,8 +24,8 @@ def asarray(a: Any, dtype: Any = None) -> Any:
 
 
 @op
-def astype(x: Any, dtype: Any, /) -> Any:
-    """As `numpy.astype`. Floats that are out of an integer type's range saturate, and NaN gives zero."""
+def astype(x: Any, dtype: Any, /, *, copy: bool = True) -> Any:
+    """As `numpy.astype`, but always a copy. Floats outside an integer type's range saturate, and NaN gives zero."""
     return asarray(x, as_dtype(dtype))
 
 
@@ -79,6 +80,19 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> An
         raise Error("the step of arange cannot be zero")
     length = dims.ceil_divide(dims.maximum(end - first if stride > 0 else first - end, 0), abs(stride))
     return asarray(Tracer(builder().iota(length)) * stride + size_of(first), dtype)
+
+
+@op
+def linspace(start: Any, stop: Any, num: Any = 50, endpoint: bool = True, *, dtype: Any = None) -> Any:
+    """As `numpy.linspace`, between two scalars. `num` may be a dynamic size."""
+    first, last, count = lift(start), lift(stop), dimension(num, "the number of points")
+    if first.ndim or last.ndim or not builder().sizes.assume_at_least(count, 0):
+        raise Error(f"linspace takes two scalars and a count of 0 or more, not {first.type}, {last.type} and {count}")
+    result = common_dtype([first, last, lift(0.0)]) if dtype is None else as_dtype(dtype)
+    first, last = asarray(first, FLOAT64), asarray(last, FLOAT64)
+    positions, intervals = arange(size_of(count)), size_of(dims.maximum(count - bool(endpoint), 1))
+    points = where(positions == intervals, last, positions * ((last - first) / intervals) + first)
+    return astype(points if is_float(result) else floor(points), result)
 
 
 @op

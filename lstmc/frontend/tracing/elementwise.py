@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -11,7 +12,7 @@ import numpy as np
 from lstmc.errors import Error
 from lstmc.frontend.tracing.frames import builder
 from lstmc.frontend.tracing.promotion import common_dtype, converted, float_dtype, promoted
-from lstmc.frontend.tracing.staging import lift, op
+from lstmc.frontend.tracing.staging import integer, lift, op
 from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.ir import Builder, Value
 from lstmc.ir.types import BOOL, FLOAT32, FLOAT64, INT64, DType, is_float, is_integer
@@ -206,9 +207,16 @@ right_shift = _binary("right_shift", _counting, Builder.shift_right)
 
 
 @op
-def round(a: Any) -> Any:
-    """To the nearest integer, with halves going to the even one."""
-    return _apply(_numeric, _on_floats(Builder.round), a)
+def round(a: Any, decimals: Any = 0) -> Any:
+    """As `numpy.round`: halves go to the even neighbour."""
+    x, places = lift(a), integer(decimals, "decimals")
+    if abs(places) > sys.float_info.max_10_exp:
+        raise Error(f"round cannot scale by 10 to the power of {places}; pass fewer decimals")
+    if places == 0 or (places > 0 and not is_float(x.dtype)):
+        return _apply(_numeric, _on_floats(Builder.round), x)
+    scale = 10.0 ** abs(places)
+    rounded = round(x * scale) / scale if places > 0 else round(x / scale) * scale
+    return Tracer(converted(rounded, x.dtype), weak=x.weak)
 
 
 @op

@@ -55,7 +55,7 @@ def getitem(a: Any, key: Any) -> Any:
 def take(a: Any, indices: Any, axis: Any = None) -> Any:
     """As `numpy.take`. This is how a NumPy array is indexed by a traced value."""
     x, axis = along(a, axis)
-    return _gathered(builder(), x, {axis: _index_array(indices)}, axis)
+    return _gathered(builder(), x, {axis: index_array(indices)}, axis)
 
 
 @op
@@ -81,14 +81,15 @@ def _parsed(item: Any) -> Any:
         return slice(start, stop, 1 if item.step is None else integer(item.step, "the step of a slice"))
     if (position := as_size(item)) is not None:
         return position
-    indices = _index_array(item)
+    indices = index_array(item)
     if indices.dtype == BOOL and (indices.constant is None or indices.rank == 0):
         raise Error("the shape that this mask selects is not known while tracing; use lstmc.ops.where")
     return indices
 
 
-def _index_array(indices: Any) -> Value:
-    return value_of(np.zeros(0, INT64) if isinstance(indices, list | tuple) and not indices else indices, "an index")
+def index_array(indices: Any, what: str = "an index") -> Value:
+    """NumPy takes an empty list for floats, but here it is integers."""
+    return value_of(np.zeros(0, INT64) if isinstance(indices, list | tuple) and not indices else indices, what)
 
 
 def _axes_taken(item: Any) -> int:

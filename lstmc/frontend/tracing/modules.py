@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from lstmc.errors import Error
+from lstmc.frontend.onnx_recurrent import name_carried_outputs
 from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.frames import Frame, builder, entered
 from lstmc.frontend.tracing.promotion import converted, narrowed
 from lstmc.frontend.tracing.staging import lift, op
 from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.frontend.tracing.trees import Structure
-from lstmc.ir import Builder, Module, TensorType, Value, ops
+from lstmc.ir import Builder, Module, TensorType, Value
 from lstmc.ir.application import inline_module
 from lstmc.ir.signature import as_array
 from lstmc.ir.types import Array, DType, is_float, is_integer
@@ -76,10 +77,6 @@ def trace_leaves(function: Callable[[list[Any]], Any], leaves: Sequence[Any]) ->
             for place, leaf in enumerate(template)
             if not (leaf is None or isinstance(leaf, str))
         }
-        module = b.module({names[place]: output.value for place, output in outputs.items()})
-    if any(node.op is ops.CARRIED for node in module.main.nodes):
-        from lstmc.frontend.onnx.ops.recurrent import name_carried_outputs
-
-        module = name_carried_outputs(module)
+        module = name_carried_outputs(b.module({names[place]: output.value for place, output in outputs.items()}))
     template = [None if place in outputs else leaf for place, leaf in enumerate(template)]
     return Traced(module, structure, template, list(outputs), [place for place, x in outputs.items() if x.weak])

@@ -6,24 +6,46 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from lstmc.errors import Error, suggestion
 from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.trees import Structure
 from lstmc.ir import TensorType, dims
-from lstmc.ir.signature import name_list
+from lstmc.ir.signature import name_list, to_numpy
+
+
+def check_callable(function: object) -> None:
+    if not callable(function):
+        raise Error(f"expected a function, but found {type(function).__name__}")
+
+
+def check_call(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    signature = _signature(function)
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        takes = name_list([name for name in signature.parameters if name != "self"])
+        raise Error(f"{_name(function)} cannot be called with these arguments: {error}; it takes {takes}") from None
+
+
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(function)
+    except (TypeError, ValueError):
+        return inspect.signature(lambda *args, **kwargs: None)
+
+
+def _name(function: object) -> str:
+    return getattr(function, "__name__", type(function).__name__)
 
 
 class Parameters:
     def __init__(self, function: Callable[..., Any]) -> None:
-        if not callable(function):
-            raise Error(f"expected a function, but found {type(function).__name__}")
-        try:
-            self._signature = inspect.signature(function)
-        except (TypeError, ValueError):
-            self._signature = inspect.signature(lambda *args, **kwargs: None)
-        self._function_name = getattr(function, "__name__", type(function).__name__)
+        check_callable(function)
+        self._function, self._signature = function, _signature(function)
         listed = self._signature.parameters.values()
-        self.positional = [p.name for p in listed if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        self._positional = [p.name for p in listed if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         self._rest = next((p.name for p in listed if p.kind is p.VAR_POSITIONAL), "args")
         self._takes_any_keyword = any(p.kind is p.VAR_KEYWORD for p in listed)
 
@@ -31,7 +53,7 @@ class Parameters:
         known = list(self._signature.parameters)
         if not isinstance(name, str) or not (name in known or self._takes_any_keyword):
             raise Error(
-                f"{option} names {name!r}, which is not a parameter of {self._function_name}"
+                f"{option} names {name!r}, which is not a parameter of {_name(self._function)}"
                 f"{suggestion(name, known)}; it takes {name_list(known)}"
             )
 
@@ -39,14 +61,20 @@ class Parameters:
         """A name such as `params.weight` for each leaf of `(args, kwargs)`."""
         call: Any = structure.unflatten([None] * structure.num_leaves)
         args, kwargs = call
-        try:
-            self._signature.bind(*args, **kwargs)
-        except TypeError as error:
-            raise Error(f"{self._function_name} cannot be called with these arguments: {error}") from None
-        positional = [*self.positional, *(f"{self._rest}.{index}" for index in range(len(args)))]
+        check_call(self._function, args, kwargs)
+        positional = [*self._positional, *(f"{self._rest}.{index}" for index in range(len(args)))]
         return trees.distinct(
             trees.dotted((key if is_keyword else positional[key], *inner))
             for is_keyword, key, *inner in structure.paths()
+        )
+
+    def mapped(
+        self, change: Callable[[str, Any], Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """A call with `change(name, argument)` in the place of each argument that has a name."""
+        return (
+            (*map(change, self._positional, args), *args[len(self._positional) :]),
+            {name: change(name, argument) for name, argument in kwargs.items()},
         )
 
 
@@ -69,6 +97,13 @@ class DynamicAxes:
             siblings = [leaf for leaf in leaves if _covers(name.partition(".")[0], leaf)]
             if siblings and not any(_covers(name, leaf) or _covers(leaf, name) for leaf in siblings):
                 raise Error(f"dynamic names {name!r}{suggestion(name, siblings)}, but there are {name_list(siblings)}")
+
+    def packed(self, name: str, argument: Any) -> Any:
+        """A list of numbers is a nesting of scalars, unless it is said to have axes: then it is an array."""
+        is_list = isinstance(argument, list | tuple) and bool(self._axes.get(name))
+        if is_list and all(isinstance(leaf, int | float | np.generic) for leaf in trees.flatten(argument)[0]):
+            return to_numpy(argument, f"the argument {name!r}")
+        return argument
 
     def applied(self, leaf: str, tensor: TensorType) -> TensorType:
         shape = list(tensor.shape)
@@ -110,10 +145,6 @@ class StaticNames:
         self.names = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
         for name in self.names:
             parameters.check_known(name, "static_argnames")
-        self._positions = {index: name for index, name in enumerate(parameters.positional) if name in self.names}
 
-    def marked(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        return (
-            tuple(Static(self._positions[i], x) if i in self._positions else x for i, x in enumerate(args)),
-            {name: Static(name, x) if name in self.names else x for name, x in kwargs.items()},
-        )
+    def marked(self, name: str, argument: Any) -> Any:
+        return Static(name, argument) if name in self.names else argument

@@ -18,7 +18,8 @@ from lstmc.frontend.tracing.tracer import Tracer, as_size
 from lstmc.ir import Value, dims
 from lstmc.ir.builder import normal_axis
 from lstmc.ir.ops.views import splice
-from lstmc.ir.types import shape_text
+from lstmc.ir.types import BOOL, shape_text
+from lstmc.limits import MAX_UNROLL
 
 
 def one_axis(axis: Any, rank: int) -> int:
@@ -119,6 +120,19 @@ def stack(arrays: Any, axis: Any = 0) -> Any:
     return builder().stack(promoted(_parts(arrays)), integer(axis, "an axis"))
 
 
+@op
+def hstack(tup: Any) -> Any:
+    """As `numpy.hstack`."""
+    parts = [part if part.ndim else part[None] for part in _parts(tup)]
+    return concatenate(parts, min(parts[0].ndim - 1, 1))
+
+
+@op
+def vstack(tup: Any) -> Any:
+    """As `numpy.vstack`."""
+    return concatenate([part[(None,) * (2 - part.ndim)] for part in _parts(tup)])
+
+
 def _parts(arrays: Any) -> list[Tracer]:
     parts = [lift(part) for part in (arrays if isinstance(arrays, list | tuple) else lift(arrays))]
     if not parts:
@@ -137,6 +151,19 @@ def split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> Any:
         return b.split(x, axis, count)
     cuts = [None, *dimensions(indices_or_sections, "a position to split at"), None]
     return [b.slice_range(x, axis, start, stop) for start, stop in itertools.pairwise(cuts)]
+
+
+@op
+def diff(a: Any, n: Any = 1, axis: Any = -1) -> Any:
+    """As `numpy.diff`."""
+    x, order = lift(a), integer(n, "the order of diff")
+    if not 0 <= order <= MAX_UNROLL:
+        raise Error(f"the order of diff must be from 0 to {MAX_UNROLL}, not {order}")
+    leading = (slice(None),) * one_axis(axis, x.ndim)
+    for _ in range(order):
+        later, earlier = x[*leading, 1:], x[*leading, :-1]
+        x = later != earlier if x.dtype == BOOL else later - earlier
+    return x
 
 
 @op

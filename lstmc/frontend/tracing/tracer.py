@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
@@ -16,7 +15,14 @@ from lstmc.ir.types import INT64, DType
 # Every operation, under NumPy's name for it. They are written in terms of `Tracer`, so it finds them late.
 OPERATIONS: dict[str, Callable[..., Any]] = {}
 
-_NUMPY_SYNONYMS = {"amax": "max", "amin": "min", "around": "round", "fabs": "absolute", "rint": "round"}
+_NUMPY_SYNONYMS = {
+    "amax": "max",
+    "amin": "min",
+    "around": "round",
+    "copy": "asarray",
+    "fabs": "absolute",
+    "rint": "round",
+}
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -94,6 +100,9 @@ class Tracer:
 
     def transpose(self, *axes: Any) -> Any:
         return OPERATIONS["transpose"](self, axes[0] if len(axes) == 1 else axes or None)
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
 
     def copy(self) -> Tracer:
         return self
@@ -273,8 +282,4 @@ def _call_for_numpy(name: str, args: Any, kwargs: Any) -> Any:
     function = OPERATIONS.get(_NUMPY_SYNONYMS.get(name, name))
     if function is None:
         raise Error(f"numpy.{name} cannot be traced; write it with lstmc.ops{suggestion(name, OPERATIONS)}")
-    try:
-        inspect.signature(function).bind(*args, **kwargs)
-    except TypeError as error:
-        raise Error(f"numpy.{name} cannot be traced with these arguments: {error}") from None
     return function(*args, **kwargs)

@@ -43,6 +43,7 @@ EXPRESSIONS = {
         xp.where(p, x, 0); xp.where(i, 1.0, d); xp.where(p, 1, 0); xp.logaddexp(x * 50, v); xp.logaddexp(odd, odd)
         xp.isnan(odd); xp.isinf(odd); xp.isfinite(odd); xp.isfinite(i); xp.logical_and(i, d); xp.logical_or(p, 0)
         xp.logical_not(i); xp.logical_xor(p, i); x.astype("int32"); p.astype(np.float32); xp.astype(i, bool)
+        xp.round(d, 2); xp.round(d * 50, -1); (i * 7).round(-1); i.round(1); x.astype(float, copy=False); divmod(i, 4)
     """,
     "reductions": """
         xp.sum(x); x.sum(1); xp.sum(x, (0, -1), keepdims=True); p.sum(); u.sum(); i.sum(0); x.sum(()); xp.prod(v)
@@ -67,6 +68,7 @@ EXPRESSIONS = {
         xp.roll(x, 2, 0); xp.roll(m, -n); xp.repeat(x, 2, 0); xp.repeat(m, 3); xp.tile(x, (2, 1, 1, 2)); xp.tile(m, 2)
         xp.pad(x, 1); xp.pad(m, ((1, 0), (0, 2)), constant_values=7); xp.tril(x); xp.triu(p, 1); list(m)
         xp.zeros_like(x); xp.ones_like(i, "float32"); xp.full_like(x, 2); np.shape(x)[1] + np.ndim(x); x / x.size
+        xp.hstack([x, x]); xp.hstack([v, v[0]]); xp.vstack([v, d]); xp.diff(x, axis=0); xp.diff(i, 2); xp.diff(p)
     """,
     "indexing": """
         x[1]; x[-1]; x[:, 1]; x[..., -2]; x[1:]; x[:-1]; x[::-1]; x[::2, 3:0:-2]; x[-2:, -9:9]; x[2:1]
@@ -80,7 +82,8 @@ EXPRESSIONS = {
         xp.zeros(x.shape, x.dtype); xp.zeros(3); xp.ones((x.shape[0], 2), "int32"); xp.full((2,), 1.5); xp.full(3, 1)
         xp.arange(x.shape[0]); xp.arange(x.shape[0], 0, -2); xp.arange(1, 9, 3); xp.arange(0, 1, 0.3); xp.arange(4, 2)
         xp.arange(3, dtype="float32"); xp.eye(x.shape[0]); xp.eye(2, 3, 1, "float32"); xp.asarray([r, n])
-        xp.array(v, "float64")
+        xp.array(v, "float64"); xp.linspace(0, 1, x.shape[0]); xp.linspace(r, 2, 4, False); xp.linspace(1, 5, 1)
+        xp.linspace(-3, 4, 5, dtype="int32"); xp.linspace(v[0], 1, 3); xp.linspace(0, 1, 0)
         x / x.shape[0]; 1 / x.shape[0]; x.shape[0] ** -0.5; x.shape[0] % 2; 7 - x.shape[0]; x.shape[0] > 2
     """,
 }
@@ -218,6 +221,9 @@ def test_eager_results_are_fresh_arrays():
         ("np.sort(x)", "numpy.sort cannot be traced"),
         ("np.add.reduce(x)", "add.reduce"),
         ("np.sum(x, where=True)", "where"),
+        ("xp.sum(x, dim=0)", "it takes 'a', 'axis'"),
+        ("x.max(0, None, True)", "too many"),
+        ("xp.linspace(v, 1)", "two scalars"),
         ("np.asarray(x)", "lstmc.ops"),
         ("np.ones(5).__iadd__(v)", "a = a + x"),
         ("math.exp(r)", "lstmc.ops"),
