@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -98,9 +98,9 @@ class Survey:
     def _graph(self, graph: onnx.GraphProto, opset: int, depth: int) -> int:
         self._problems += [f"the sparse initializer {sparse.values.name!r}" for sparse in graph.sparse_initializer]
         self.weights.update((protos.text(tensor.name), tensor) for tensor in graph.initializer)
-        return self._nodes(graph.node, opset, depth)
+        return self._nodes(graph.node, [output.name for output in graph.output], opset, depth)
 
-    def _nodes(self, nodes: Iterable[onnx.NodeProto], opset: int, depth: int) -> int:
+    def _nodes(self, nodes: Sequence[onnx.NodeProto], outputs: Iterable[str], opset: int, depth: int) -> int:
         """How many nodes these come to, once the functions are inlined."""
         if depth > MAX_NESTING:
             raise Error(f"the model's graphs and functions nest deeper than the limit of {MAX_NESTING}")
@@ -116,9 +116,10 @@ class Survey:
                 if key not in self._function_sizes:
                     function = self._functions[key]
                     own_opset = protos.default_opset(function.opset_import, opset)
-                    self._function_sizes[key] = self._nodes(function.node, own_opset, depth + 1)
+                    self._function_sizes[key] = self._nodes(function.node, function.output, own_opset, depth + 1)
                 count += self._function_sizes[key]
-            else:
+        for node in protos.schedule(nodes, outputs):
+            if protos.callee(node) not in self._functions:
                 for problem in node_problems(node, node.attribute, opset):
                     self._users.setdefault(problem, []).append(protos.label(node))
         return count

@@ -117,6 +117,13 @@ def test_one_error_lists_everything_unsupported():
     assert all(line in str(raised.value) for line in unsupported(model))
 
 
+def test_an_unsupported_node_that_nothing_needs_does_not_hide_the_real_fault():
+    model = model_of("(float[6] x, int64[2] s) => (y) { unused = NonZero(x) y = Reshape(x, s) }")
+    assert unsupported(model) == []
+    with pytest.raises(lstmc.Error, match="--constant s=VALUE"):
+        lstmc.load(model)
+
+
 def test_a_model_that_does_not_import_still_has_a_summary():
     summary = summarize(model_of(LACKING, w=normal(2, 3)))
     assert (summary.inputs, summary.weights) == ({"x": "float32[B, 1, ?]"}, {"w": "float32[2, 3]"})

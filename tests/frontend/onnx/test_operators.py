@@ -78,6 +78,12 @@ def test_older_opsets_keep_their_meaning(name):
     assert_matches_runtime(model_of(f"(float[B, 4, T] x) => (y) {{ {nodes} }}", opset), "interpreter", *SIZES)
 
 
+def test_an_old_batch_normalization_in_training_mode_is_refused():
+    text = "(float[B, 4] x) => (y) { y, a, b, c, d = BatchNormalization(x, v, v, v, v) }"
+    with pytest.raises(lstmc.Error, match="training mode"):
+        lstmc.load(model_of(text, 9, v=normal(4)))
+
+
 @pytest.mark.parametrize("step", [1, 2, -1, -3])
 def test_slices_clamp_at_every_length(step):
     for start, end in itertools.product([0, 2, -1, -4, 2**63 - 1, -(2**63)], [0, 3, -2, 2**31 - 2, -(2**63) + 1]):

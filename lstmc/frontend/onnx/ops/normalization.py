@@ -42,6 +42,8 @@ def batch_normalization(
     spatial: Literal[1] = 1,
     training_mode: int = 0,
 ) -> list[Value]:
+    if b.opset < 14 and len(b.wanted) > 1:
+        raise Error("before opset 14, more than one output means training mode; export the model for inference")
     scale, bias, mean, variance = (_per_channel(b, values, x) for values in parameters)
     running = []
     if training_mode:
