@@ -7,6 +7,7 @@ The model is in the silero-vad package on PyPI. The file must be 16-bit PCM at 1
 
 import argparse
 import wave
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -21,7 +22,7 @@ SHORTEST_PAUSE = RATE // 10
 STARTS, STOPS = 0.5, 0.35
 
 
-def speech_probabilities(model, recording):
+def speech_probabilities(model: lstmc.Model, recording: wave.Wave_read) -> Iterator[tuple[int, float]]:
     """Each frame's number of samples and its probability, read as a live source would deliver them."""
     stream = model.stream(carry={"state": "stateN"})
     window = np.zeros((1, CONTEXT + FRAME), np.float32)
@@ -32,7 +33,7 @@ def speech_probabilities(model, recording):
         yield count, stream.run({"input": window})["output"].item()
 
 
-def stretches(frames):
+def stretches(frames: Iterable[tuple[int, float]]) -> Iterator[tuple[int, int]]:
     """The first and the last sample of each stretch of speech. A short pause does not end one."""
     now, start, pause = 0, None, None
     for count, probability in frames:
@@ -48,7 +49,7 @@ def stretches(frames):
         yield start, now
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("wav")
@@ -63,7 +64,7 @@ def main():
                 if end - start > SHORTEST_SPEECH:
                     print(f"{start / RATE:.3f} {end / RATE:.3f}")
     except (EOFError, wave.Error) as error:
-        parser.error(f"{arguments.wav} is not a PCM WAV file: {error}")
+        parser.error(f"{arguments.wav} is not a PCM WAV file: {str(error) or 'it ends too soon'}")
     except (OSError, lstmc.Error) as error:
         parser.error(str(error))
 

@@ -13,6 +13,9 @@ from lstmc.errors import Error
 
 PathLike = str | os.PathLike[str]
 
+TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".tar")
+WEIGHTS_SUFFIXES = (".safetensors", ".npz", *TORCH_SUFFIXES)
+
 _LFS_POINTER = b"version https://git-lfs"
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from lstmc.cli import options, output
-from lstmc.files import write_atomically
+from lstmc.files import WEIGHTS_SUFFIXES, write_atomically
 
 if TYPE_CHECKING:
     from lstmc.cli.source import Source
@@ -41,7 +41,6 @@ def dump(
     """
     from lstmc.ir.text import picture
     from lstmc.runtime.listings import history
-    from lstmc.runtime.loading import WEIGHTS_SUFFIXES
     from lstmc.runtime.native import listing
 
     suffix = destination.suffix.lower() if destination else ""

@@ -8,7 +8,7 @@ import json
 import math
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TextIO
 
 import click
 
@@ -28,6 +28,11 @@ _PROGRAM_STYLES = {
     r'"[^"\n]*"': "green",
     r"(^|(?<=\s))[#;] .*": "dim",
 }
+
+
+def _is_terminal(stream: TextIO | None) -> bool:
+    """Python has None for a stream that was closed before it started."""
+    return stream is not None and stream.isatty()
 
 
 def say(text: str = "", colour: str | None = None) -> None:
@@ -67,7 +72,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, te
     for row in rows:
         table.add_row(*(Text(str(cell)) for cell in row))
     # A line that is wrapped for no terminal only gets in the way of grep.
-    console = Console(width=None if sys.stdout.isatty() else 10_000, force_terminal=sys.stdout.isatty())
+    console = Console(width=None if _is_terminal(sys.stdout) else 10_000, force_terminal=_is_terminal(sys.stdout))
     with console.capture() as captured:
         console.print(table)
     click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
@@ -75,7 +80,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, te
 
 def print_program(text: str) -> None:
     """Any stage's text. The IR, the plan, LLVM and assembly have enough in common to share one highlighter."""
-    if sys.stdout.isatty() and len(text) <= _LONGEST_HIGHLIGHTED:
+    if _is_terminal(sys.stdout) and len(text) <= _LONGEST_HIGHLIGHTED:
         from rich.console import Console
         from rich.text import Text
 
@@ -91,12 +96,12 @@ def print_program(text: str) -> None:
 @contextlib.contextmanager
 def progress(message: str) -> Iterator[None]:
     """A plain line, wiped afterwards. A spinner would need a thread, which would disturb the timings."""
-    if sys.stderr.isatty():
+    if _is_terminal(sys.stderr):
         click.echo(f"{message}...", err=True, nl=False)
     try:
         yield
     finally:
-        if sys.stderr.isatty():
+        if _is_terminal(sys.stderr):
             click.echo(f"\r{' ' * (len(message) + 3)}\r", err=True, nl=False)
 
 

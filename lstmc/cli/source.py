@@ -16,12 +16,11 @@ from typing import Any
 import lstmc
 from lstmc.cli.literals import parse_constant, parse_shape
 from lstmc.errors import Error
-from lstmc.files import read_bytes
+from lstmc.files import WEIGHTS_SUFFIXES, read_bytes
 from lstmc.ir import Module
 from lstmc.ir.types import Array
 from lstmc.runtime.array_files import read_arrays
 from lstmc.runtime.carry import checked_carry
-from lstmc.runtime.loading import WEIGHTS_SUFFIXES
 from lstmc.runtime.model import Model
 from lstmc.runtime.random_inputs import random_inputs
 

@@ -9,11 +9,9 @@ from typing import Any
 
 from lstmc.concurrency import COMPILER_LOCK
 from lstmc.errors import Error
-from lstmc.files import read_bytes
+from lstmc.files import WEIGHTS_SUFFIXES, read_bytes
 from lstmc.ir import Module
 from lstmc.passes.specialize import specialize
-
-WEIGHTS_SUFFIXES = (".safetensors", ".npz", ".pt", ".pth")
 
 
 def load(
@@ -66,4 +64,7 @@ def _read(path: Path) -> Module:
 
         return module_from_weights(path)
     read_bytes(path, "a model")  # a missing file is the likelier mistake, so it is reported first
-    raise Error(f"cannot tell what '{path}' holds; its name must end in .onnx, .lir or {', '.join(WEIGHTS_SUFFIXES)}")
+    raise Error(
+        f"cannot tell what '{path}' holds; the name of a model ends in .onnx or .lir, "
+        f"and that of a weights file in one of {', '.join(WEIGHTS_SUFFIXES)}"
+    )

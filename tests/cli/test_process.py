@@ -50,6 +50,14 @@ def test_a_closed_pipe_ends_the_command_quietly():
     assert (done.returncode, done.stderr) == (141, b"")
 
 
+@pytest.mark.parametrize("stream", ["stdout", "stderr"])
+def test_a_command_needs_neither_of_its_streams(cli, monkeypatch, stream):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, stream, None)
+        cli("dump --passes inline --after-each -o graph.txt")
+    assert "after inline" in Path("graph.txt").read_text()
+
+
 def test_ctrl_c_ends_the_command_without_a_traceback(tmp_path):
     (tmp_path / "wait.py").write_text("import time\nprint('waiting', flush=True)\ntime.sleep(60)")
     with subprocess.Popen(
