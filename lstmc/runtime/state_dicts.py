@@ -15,15 +15,12 @@ import numpy as np
 
 from lstmc.concurrency import COMPILER_LOCK
 from lstmc.errors import Error
-from lstmc.files import PathLike, read_bytes, write_atomically
+from lstmc.files import TORCH_SUFFIXES, WEIGHTS_SUFFIXES, PathLike, read_bytes, write_atomically
 from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.staging import numeric_array
 from lstmc.ir.types import BFLOAT16, Array
 from lstmc.limits import MAX_NESTING
 from lstmc.runtime.array_files import read_arrays, write_arrays
-
-_TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".tar")
-_SUFFIXES = (".safetensors", ".npz", *_TORCH_SUFFIXES)
 
 
 def read_tensors(path: PathLike) -> dict[str, Any]:
@@ -35,7 +32,7 @@ def read_tensors(path: PathLike) -> dict[str, Any]:
 
             # The library gives them in a new order each time, which would show in messages.
             return dict(sorted(read_safetensors(path).items()))
-        arrays = _read_torch(path) if path.suffix.lower() in _TORCH_SUFFIXES else read_arrays(path)
+        arrays = _read_torch(path) if path.suffix.lower() in TORCH_SUFFIXES else read_arrays(path)
     if not isinstance(arrays, dict):
         raise Error(f"'{path}' holds one unnamed array, not a state dict; write it with numpy.savez")
     return arrays
@@ -57,7 +54,7 @@ def save(path: PathLike, params: Mapping[str, Any]) -> None:
     with COMPILER_LOCK:
         if path.suffix.lower() == ".npz":
             write_arrays(path, arrays)
-        elif path.suffix.lower() in _TORCH_SUFFIXES:
+        elif path.suffix.lower() in TORCH_SUFFIXES:
             write_atomically({path: _torch_content(path, arrays)})
         else:
             import safetensors.numpy
@@ -68,8 +65,10 @@ def save(path: PathLike, params: Mapping[str, Any]) -> None:
 def _weights_path(path: PathLike) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise Error(f"expected the path of a weights file, but found {type(path).__name__}")
-    if Path(path).suffix.lower() not in _SUFFIXES:
-        raise Error(f"cannot tell the format of '{path}'; the name of a weights file ends in {', '.join(_SUFFIXES)}")
+    if Path(path).suffix.lower() not in WEIGHTS_SUFFIXES:
+        raise Error(
+            f"cannot tell the format of '{path}'; the name of a weights file ends in {', '.join(WEIGHTS_SUFFIXES)}"
+        )
     return Path(path)
 
 
