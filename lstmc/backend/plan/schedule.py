@@ -112,7 +112,9 @@ def _product(kernel: Product, target: Target, threads: int) -> Product:
     vectors = -(-columns // kernel.lanes) if isinstance(columns, int) else None
     return replace(
         kernel.with_views([left, panels, *others]),
-        tilings=tiles.tilings(target, known_rows, vectors, width // kernel.lanes),
+        tilings=tiles.tilings(
+            target, known_rows, vectors, width // kernel.lanes, shared=kernel.shared and not share_rows
+        ),
         block_rows=block_rows,
         prefetch=not is_at_most(kernel.weight_bytes, cache),
         share_rows=share_rows,

@@ -14,6 +14,9 @@ TALLEST = 6
 _SUMS_IN_FLIGHT = 10.5
 _MOST_VECTORS = 16
 
+# Threads take whole strips of columns, so wide strips leave one thread waiting for another.
+_MOST_SHARED_VECTORS = 8
+
 # Finding a row's addresses and bringing in its outputs, spread over a typical K.
 _ROW_OVERHEAD = 0.1
 
@@ -39,14 +42,18 @@ def panel_vectors(target: Target, columns: int | None, rows: int | None = None) 
     return widths[min(widths, key=lambda height: _time(min(rows, _MANY_ROWS), columns, height, widths[height]))]
 
 
-def tilings(target: Target, rows: int | None, columns: int | None, panel: int) -> tuple[Tiling, ...]:
-    """For `rows` rows, or for any number if that is None."""
+def tilings(
+    target: Target, rows: int | None, columns: int | None, panel: int, *, shared: bool = False
+) -> tuple[Tiling, ...]:
+    """For `rows` rows, or for any number if that is None. With `shared`, threads divide the columns."""
 
     def best(tallests: Sequence[int], samples: Sequence[int]) -> tuple[int, int]:
         """The quickest height and width."""
         if columns is None:
             return max(tallests), panel
         shapes = [(height, width) for height in tallests for width in _widths(target, height, columns, panel)]
+        if shared:
+            shapes = [shape for shape in shapes if shape[1] <= _MOST_SHARED_VECTORS] or shapes
 
         def time(shape: tuple[int, int]) -> float:
             penalty = 1 if shape[1] % panel == 0 else _STRADDLING_PENALTY
