@@ -85,6 +85,12 @@ class _Touches:
         return (writer for (writer,) in alone if writer < before)
 
 
+def _evenest(steps: int, count: int) -> int:
+    """A length of chunk near `steps` that overshoots `count` least."""
+    nearby = range(-(-steps // 2), 3 * steps // 2 + 1)
+    return min(nearby, key=lambda length: (-count % length, abs(length - steps)))
+
+
 def _chunked(loop: Loop, feeders: list[Kernel], target: Target, suffix: str) -> Loop | None:
     row_sizes = {view.buffer: view.strides[0] for kernel in feeders for view in kernel.writes}
     step_bytes = dims.total(size * buffer.dtype.itemsize for buffer, size in row_sizes.items())
@@ -92,26 +98,35 @@ def _chunked(loop: Loop, feeders: list[Kernel], target: Target, suffix: str) -> 
     weight_bytes = [kernel.weight_bytes for kernel in feeders if isinstance(kernel, Product)]
     budget = max(target.l1_bytes, sum(size for size in weight_bytes if isinstance(size, int))) // 2
     steps = dims.maximum(budget // dims.maximum(step_bytes, 1), 1)
-    if isinstance(steps, int) and isinstance(loop.count, int) and loop.count <= steps:
-        return None
+    is_fixed = isinstance(steps, int) and isinstance(loop.count, int)
+    if isinstance(steps, int) and isinstance(loop.count, int):
+        if loop.count <= 3 * steps // 2:
+            return None
+        steps = _evenest(steps, loop.count)
 
     def smaller(buffer: Buffer, row: Dim) -> Buffer:
         size = steps * row if isinstance(steps, int) else dims.maximum(budget // buffer.dtype.itemsize, row)
         return Buffer(Space.WORKSPACE, buffer.dtype, size)
 
     chunk, start, length = (local_symbol(name + suffix) for name in ("chunk", "start", "length"))
+    # A feeder of fixed size needs code for one count of rows only, so the last chunk repeats a few to fill up.
+    first, rows = (local_symbol(f"first{suffix}"), steps) if is_fixed else (start, length)
     buffers = {buffer: smaller(buffer, row) for buffer, row in row_sizes.items()}
 
     def rebased(view: View) -> View:
         if view.buffer not in buffers:
             return view
-        return replace(view, buffer=buffers[view.buffer], offset=view.offset - start * row_sizes[view.buffer])
+        return replace(view, buffer=buffers[view.buffer], offset=view.offset - first * row_sizes[view.buffer])
 
     def partial(kernel: Kernel) -> Kernel:
         views = enumerate(kernel.views)
-        return kernel.with_views([view.slice(0, start, length) if i in kernel.row_views else view for i, view in views])
+        return kernel.with_views([view.slice(0, first, rows) if i in kernel.row_views else view for i, view in views])
 
     body = map_views([*map(partial, feeders), replace(loop, start=start, count=length)], rebased)
-    lets = ((start, chunk * steps), (length, 1 if steps == 1 else dims.minimum(steps, loop.count - start)))
+    lets = (
+        (start, chunk * steps),
+        (length, 1 if steps == 1 else dims.minimum(steps, loop.count - start)),
+        *([(first, dims.minimum(start, loop.count - steps))] if is_fixed else []),
+    )
     work = loop.work + dims.total(kernel.work for kernel in feeders)
     return Loop(chunk, dims.ceil_divide(loop.count, steps), body, loop.reverse, lets=lets, work=work)

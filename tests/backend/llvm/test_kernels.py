@@ -73,6 +73,15 @@ def test_one_compiled_layer_serves_every_length_and_batch(op, hidden):
         assert_close(model.run(inputs), onnx_runtime(layer, inputs))
 
 
+@pytest.mark.parametrize(("steps", "batch"), [(97, 1), (101, 3), (7, 9), (5, 40)])
+def test_fixed_lengths_that_chunks_do_not_divide(steps, batch):
+    layer = recurrent_layer(steps=steps, batch=batch, hidden=48, direction="bidirectional", lengths=True)
+    inputs = {"x": random_floats(steps, batch, 5), "lengths": steps - np.arange(batch, dtype="int32") % steps}
+    model = lstmc.compile(layer)
+    assert "$chunk" in model.dump("plan") or host_target().l1_bytes > 32 * 1024
+    assert_close(model.run(inputs), onnx_runtime(layer, inputs))
+
+
 def test_the_assembly_has_full_width_fma_and_no_outside_call():
     assembly = lstmc.compile(recurrent_layer(hidden=64), threads=1).dump("asm")
     target = host_target()
