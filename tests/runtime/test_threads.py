@@ -1,4 +1,6 @@
+import os
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -6,16 +8,29 @@ import pytest
 import lstmc
 from lstmc.backend.llvm import program
 from lstmc.backend.plan import parallel, schedule
+from lstmc.backend.plan.kernels import Loop
 from lstmc.backend.plan.parallel import rows
+from lstmc.ir import dims
+from lstmc.passes.pipeline import optimize
 from lstmc.runtime import native
 from lstmc.runtime.cores import cgroup_quotas
 from tests.layers import assert_close, assert_identical, onnx_runtime, random_floats, recurrent_layer
+from tests.races import races
 from tests.random_graphs import random_graph
 
 
 @pytest.fixture
 def many_cores(monkeypatch):
     monkeypatch.setattr(native, "usable_cores", lambda: 8)
+
+
+@pytest.fixture
+def all_work_is_shared(many_cores, monkeypatch):
+    for module in (program, schedule, parallel):
+        monkeypatch.setattr(module, "LEAST_WORK_TO_WAKE", 0)
+    for module in (program, schedule):
+        monkeypatch.setattr(module, "LEAST_SHARED_WORK", 2)
+    monkeypatch.setattr(rows, "_LEAST_WORK_A_STEP", 1)
 
 
 @pytest.mark.parametrize(
@@ -44,18 +59,65 @@ def test_results_have_the_same_bits_at_any_thread_count(many_cores, options):
     assert_close(model.run(inputs), lstmc.compile(layer, backend="interpreter").run(inputs))
 
 
+def assert_no_races(module, calls):
+    plan = native.host_plan(optimize(module), threads=3)
+    for inputs in calls:
+        shapes = [zip(tensor.shape, inputs[name].shape, strict=True) for name, tensor in module.inputs.items()]
+        sizes = {str(dim): size for shape in shapes for dim, size in shape if dim in map(dims.symbol, module.symbols)}
+        assert races(plan, sizes) == []
+
+
 @pytest.mark.parametrize("seed", range(40))
-def test_random_graphs_have_the_same_bits_when_all_work_is_shared(many_cores, monkeypatch, seed):
+def test_random_graphs_have_the_same_bits_when_all_work_is_shared(all_work_is_shared, seed):
     graph = random_graph(seed, moves=14)
-    single = lstmc.compile(graph.module, threads=1)
-    for module in (program, schedule, parallel):
-        monkeypatch.setattr(module, "LEAST_WORK_TO_WAKE", 0)
-    for module in (program, schedule):
-        monkeypatch.setattr(module, "LEAST_SHARED_WORK", 2)
-    monkeypatch.setattr(rows, "_LEAST_WORK_A_STEP", 1)
-    shared = lstmc.compile(graph.module, threads=3)
+    single, shared = (lstmc.compile(graph.module, threads=threads) for threads in (1, 3))
     for inputs in graph.calls:
         assert_identical(shared.run(inputs), single.run(inputs))
+
+
+@pytest.mark.parametrize("seed", range(100 * int(os.environ.get("LSTMC_TEST_EFFORT", "1"))))
+def test_no_thread_touches_what_another_writes(all_work_is_shared, seed):
+    graph = random_graph(seed, moves=14)
+    assert_no_races(graph.module, graph.calls)
+
+
+LOOP_THAT_ONLY_OVERWRITES_ITS_CARRY = """
+    func @main(%h: float32[8], %x: float32[T, 8], %few: float32[2, 8], %z: float32[T, 8]) {
+      %first = scan %h, %x {carries=1} body(%h: float32[8], %x: float32[8]) {
+        %sum = add %h, %x
+        %new = tanh %sum
+        return %new
+      }
+      %middle = scan %first, %MIDDLE {carries=1} body(%unused: float32[8], %x: float32[8]) {
+        %new = sin %x
+        return %new
+      }
+      %last = scan %h, %z {carries=1} body(%h: float32[8], %x: float32[8]) {
+        %product = mul %h, %x
+        %new = cos %product
+        return %new
+      }
+      return middle = %middle, last = %last
+    }"""
+
+
+@pytest.mark.parametrize("middle", ["z", "few"], ids=["a loop worth a thread", "a short loop between two such"])
+def test_a_carry_is_filled_before_a_loop_that_never_reads_it(many_cores, middle):
+    module = lstmc.parse(LOOP_THAT_ONLY_OVERWRITES_ITS_CARRY.replace("MIDDLE", middle))
+    model, oracle = lstmc.compile(module, threads=2), lstmc.compile(module, backend="interpreter")
+    assert "on 2 threads" in model.dump("plan")
+    for steps in (0, 1, 6):
+        x, z = random_floats(steps, 8), random_floats(steps, 8, seed=1)
+        inputs = {"h": random_floats(8), "x": x, "few": random_floats(2, 8, seed=2), "z": z}
+        assert_no_races(module, [inputs])
+        assert_close(model.run(inputs), oracle.run(inputs))
+
+
+def test_the_search_for_races_finds_one():
+    plan = native.host_plan(optimize(lstmc.parse(LOOP_THAT_ONLY_OVERWRITES_ITS_CARRY.replace("MIDDLE", "z"))), 1)
+    steps_shared = tuple(replace(step, threads=2) if isinstance(step, Loop) else step for step in plan.steps)
+    assert not races(plan, {"T": 3})
+    assert races(replace(plan, steps=steps_shared), {"T": 3})
 
 
 @pytest.mark.parametrize(

@@ -41,8 +41,8 @@ class Block:
         work = self.count * dims.total(step.work for step in self.steps)
         return Loop(self.index, self.count, tuple(self.steps), reverse, work=work)
 
-    def temporary(self, shape: Shape, dtype: DType) -> View:
-        buffer = Buffer(Space.WORKSPACE, dtype, dims.product(shape))
+    def temporary(self, shape: Shape, dtype: DType, *, is_carry: bool = False) -> View:
+        buffer = Buffer(Space.WORKSPACE, dtype, dims.product(shape), is_carry=is_carry)
         self.temporaries.add(buffer)
         return buffer.whole(shape)
 

@@ -181,7 +181,9 @@ class _FunctionLowering:
 
     def _scan(self, node: Node, operands: list[View]) -> list[View]:
         consts, initial, xs = ops.split_scan_inputs(node, operands)
-        carries = [self.block.dense_copy(view, node.origin) for view in initial]
+        carries = [self.block.temporary(view.shape, view.dtype, is_carry=True) for view in initial]
+        for view, carry in zip(initial, carries, strict=True):
+            self.block.add(copy(view, carry, node.origin))
         updated = [self.block.temporary(view.shape, view.dtype) for view in initial]
         ys = [self.destinations.home(y) for y in ops.split_scan_outputs(node, node.results)[1]]
         body = Block(self.block, node.attrs["length"], {view.buffer for view in consts})

@@ -32,6 +32,7 @@ class Buffer:
     data: Array | None = None  # of weights: flat
     choices: tuple[Buffer, ...] = ()
     chooser: Dim = 0
+    is_carry: bool = False  # filled before a loop, which then writes over it
 
     def whole(self, shape: Shape) -> View:
         return View(self, 0, shape, row_major_strides(shape))

@@ -6,12 +6,17 @@ from lstmc.backend.plan.kernels import Check, Loop, Scatter, Step, kernels_in
 
 
 class Footprint:
-    """Apart from scatters and carries, which also read, no two steps write the same element of a buffer."""
+    """Two steps may write one buffer without meeting, as a concatenation's parts do.
+
+    Only a scatter's result and a carry have an element written by two steps. There the order of the writes
+    matters, so each counts as a read too, even of a carry that no step uses.
+    """
 
     def __init__(self, step: Step) -> None:
         kernels = list(kernels_in([step]))
         self.writes = {view.buffer for kernel in kernels for view in kernel.writes}
         self.reads = {view.buffer for k in kernels for view in (k.views if isinstance(k, Scatter) else k.reads)}
+        self.reads |= {buffer for buffer in self.writes if buffer.is_carry}
         self.can_fail = any(isinstance(kernel, Check) for kernel in kernels)
 
     def meets(self, other: Footprint) -> bool:
