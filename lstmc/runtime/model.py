@@ -6,7 +6,6 @@ import math
 import pickle
 import uuid
 import weakref
-from collections import deque
 from collections.abc import Mapping
 from numbers import Real
 from typing import TYPE_CHECKING, Any
@@ -35,7 +34,7 @@ class Model:
 
     def __init__(self, module: Module, options: Options) -> None:
         self._module, self._options = module, options
-        self._identity = uuid.uuid4()
+        self._identity, self._is_restored = uuid.uuid4(), False
         self._signature = Signature.of(module)
         with COMPILER_LOCK, within_memory("compiling holds several copies of the weights"):
             self._executor = self._make_executor()
@@ -129,7 +128,8 @@ class Model:
 # A worker is sent the same model with every task, and drops it in between. Holding the latest few lets it
 # compile each once without keeping every model that it has ever seen.
 _by_identity: weakref.WeakValueDictionary[uuid.UUID, Model] = weakref.WeakValueDictionary()
-_latest_restored: deque[Model] = deque(maxlen=16)
+_MODELS_KEPT = 16
+_latest_restored: dict[uuid.UUID, Model] = {}  # the least recently used comes first
 
 
 def _restore(identity: uuid.UUID, source: bytes) -> Model:
@@ -137,6 +137,10 @@ def _restore(identity: uuid.UUID, source: bytes) -> Model:
         model = _by_identity.get(identity)
         if model is None:
             model = _by_identity[identity] = Model(*pickle.loads(source))
-            model._identity = identity
-            _latest_restored.append(model)
+            model._identity, model._is_restored = identity, True
+        if model._is_restored:  # one that was compiled here lives only as long as its owner keeps it
+            _latest_restored.pop(identity, None)
+            _latest_restored[identity] = model
+            if len(_latest_restored) > _MODELS_KEPT:
+                del _latest_restored[next(iter(_latest_restored))]
     return model

@@ -1,10 +1,12 @@
 import pickle
 import sys
+import weakref
 
 import numpy as np
 import pytest
 
 import lstmc
+from lstmc.ir.types import DTYPES
 from tests.layers import assert_close, assert_identical, onnx_runtime, random_floats, recurrent_layer
 
 LAYER = recurrent_layer(features=4, state=True, lengths=True)
@@ -182,6 +184,36 @@ def test_a_pickled_model_compiles_once_in_a_process(inputs):
     identity = id(restored)
     del restored
     assert id(pickle.loads(pickled)) == identity
+
+
+def test_the_unpickled_models_that_stay_are_those_used_last():
+    module = lstmc.trace(lambda x: x, np.zeros(1))
+    busy, idle, *others = (pickle.dumps(lstmc.compile(module, backend="interpreter")) for _ in range(20))
+    kept, dropped = weakref.ref(pickle.loads(busy)), weakref.ref(pickle.loads(idle))
+    for other in others:
+        pickle.loads(other)
+        assert pickle.loads(busy) is kept()
+    assert dropped() is None
+
+
+def test_a_copy_does_not_keep_the_original_alive():
+    model = lstmc.compile(lstmc.trace(lambda x: x, np.zeros(1)), backend="interpreter")
+    original = weakref.ref(pickle.loads(pickle.dumps(model)))
+    assert original() is model
+    del model
+    assert original() is None
+
+
+def test_the_quick_path_takes_equal_dtypes_and_no_others():
+    arrays = {str(dtype): np.arange(3).astype(dtype) for dtype in DTYPES}
+    quick = lstmc.compile(lstmc.trace(lambda **inputs: inputs, **arrays))._shortcut
+    assert_identical(quick(pickle.loads(pickle.dumps(arrays))), arrays)
+    assert_identical(quick(arrays | {"int64": np.arange(3, dtype=np.longlong)}), arrays)
+    for name, array in arrays.items():
+        swapped = array.dtype.newbyteorder()
+        for other in (*DTYPES, swapped, f"V{array.itemsize}", [("field", array.dtype)], "m8[s]", object):
+            if other is not array.dtype and (other is not swapped or array.itemsize > 1):
+                assert quick(arrays | {name: np.zeros(3, other)}) is None, (name, other)
 
 
 def test_an_unpickled_module_keeps_the_quick_path(inputs):

@@ -19,7 +19,7 @@ import numpy as np
 from llvmlite import ir
 
 from lstmc.backend.llvm import machine
-from lstmc.backend.llvm.code import I1, NULL, POINTER, VOID, Code, Int, Number
+from lstmc.backend.llvm.code import I1, I8, NULL, POINTER, VOID, Code, Int, Number
 from lstmc.backend.llvm.jit import NativeCode, keep_for_ever
 from lstmc.backend.llvm.targets import host_target
 from lstmc.backend.llvm.vector import I32, I64
@@ -52,7 +52,7 @@ _NAME, _DTYPE, _RANK, _AXES, _RECORD = 0, 1, 2, 3, 3 + MAX_RANK
 # Words of an ndarray object. NumPy's ABI fixes them, and `_has_expected_layout` makes sure.
 _REFERENCES, _TYPE, _DATA, _NDIM, _SHAPE, _DESCRIPTOR, _FLAGS = 0, 1, 2, 3, 4, 7, 8
 _CONTIGUOUS_AND_ALIGNED = 0x101
-_NEW_FROM_DESCR = 94  # in NumPy's table of C functions
+_NEW_FROM_DESCR, _EQUIV_TYPES = 94, 182  # in NumPy's table of C functions
 _METH_O = 8
 _BYTE = np.dtype(np.uint8)
 
@@ -117,13 +117,16 @@ class _PythonCode(Code):
     def low_half(self, pointer: ir.Value, word: int) -> Int:
         return self.integer(self.b.load(self.element(pointer, word, I64), typ=I32))
 
-    def new_array(self, dtype: ir.Value, rank: Int, shape: ir.Value) -> ir.Value:
+    def numpy_api(self, index: int, result: ir.Type, *args: Number | ir.Value) -> ir.Value:
         capsule = importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API
         get_pointer = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, ctypes.c_char_p)
-        function = get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)[_NEW_FROM_DESCR]
+        function = get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)[index]
+        return self.call_pointer(self.address(function), result, args)
+
+    def new_array(self, dtype: ir.Value, rank: Int, shape: ir.Value) -> ir.Value:
         self.api("Py_IncRef", VOID, dtype)  # NumPy takes this reference over
         args = [self.address(id(np.ndarray)), dtype, self.b.trunc(rank.value, I32), shape, NULL, NULL, I32(0), NULL]
-        return self.call_pointer(self.address(function), POINTER, args)
+        return self.numpy_api(_NEW_FROM_DESCR, POINTER, *args)
 
 
 def _emit_call(module: ir.Module) -> None:
@@ -189,7 +192,7 @@ class _Attempt(_PythonCode):
             array = self.api("PyDict_GetItemWithError", POINTER, self.inputs, self.load_pointer(record, _NAME))
             self._give_up_if(self.is_null(array))
             self._give_up_if(self.load_int(array, _TYPE).differs(id(np.ndarray)))
-            self._give_up_if(self.load_int(array, _DESCRIPTOR).differs(self.load_int(record, _DTYPE)))
+            self._check_dtype(self.load_pointer(array, _DESCRIPTOR), self.load_pointer(record, _DTYPE))
             self._give_up_if(self.low_half(array, _NDIM).differs(self.load_int(record, _RANK)))
             self._give_up_if((self.low_half(array, _FLAGS) & _CONTIGUOUS_AND_ALIGNED).differs(_CONTIGUOUS_AND_ALIGNED))
             shape = self.load_pointer(array, _SHAPE)
@@ -199,6 +202,11 @@ class _Attempt(_PythonCode):
                 index = self.load_int(record, _AXES + axis)
                 with self.b.if_then(index < self._word(_Word.SYMBOLS)):
                     self.store(self.values, index, self.load_int(shape, axis))
+
+    def _check_dtype(self, found: ir.Value, wanted: ir.Value) -> None:
+        """An unpickled array has a dtype object of its own, and int64 goes by two of C's names."""
+        with self.b.if_then(self.b.icmp_unsigned("!=", found, wanted), likely=False):
+            self._give_up_if(self.integer(self.numpy_api(_EQUIV_TYPES, I8, found, wanted)).equals(0))
 
     def _size(self, record: ir.Value, axis: Int) -> Int:
         return self.load_int(self.values, self.load_int(record, _AXES + axis))
