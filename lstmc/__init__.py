@@ -1,15 +1,14 @@
 """lstmc: a compiler for LSTMs and other recurrent networks."""
 
-from __future__ import annotations
+from lstmc.compiler_lock import COMPILER_LOCK
 
-import importlib
-from typing import TYPE_CHECKING, Any
-
-from lstmc.concurrency import COMPILER_LOCK
-from lstmc.errors import Error
-
+# The command cannot catch Ctrl-C until this file has run, so it does without `typing`, which is slow to import.
+TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from lstmc import ir, nn, onnx_backend, ops, passes, testing, workloads
+    from lstmc.errors import Error
     from lstmc.ir import Module, TensorType
     from lstmc.ir.text.parser import parse
     from lstmc.runtime.compilation import compile
@@ -47,8 +46,9 @@ __all__ = [
 ]
 
 # Names load on first use, so that `import lstmc` and `lstmc --help` stay quick.
-_SUBMODULES = ("ir", "nn", "onnx_backend", "ops", "passes", "testing", "torch", "workloads")
+_SUBMODULES = ("errors", "ir", "nn", "onnx_backend", "ops", "passes", "testing", "torch", "workloads")
 _HOMES = {
+    "Error": "errors",
     "Model": "runtime.model",
     "Module": "ir",
     "Stream": "runtime.stream",
@@ -65,10 +65,12 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> "Any":
     if name not in _HOMES and name not in _SUBMODULES:
         raise AttributeError(f"module 'lstmc' has no attribute {name!r}")
     with COMPILER_LOCK:
+        import importlib
+
         if name in _SUBMODULES:
             return importlib.import_module(f"lstmc.{name}")
         globals()[name] = getattr(importlib.import_module(f"lstmc.{_HOMES[name]}"), name)

@@ -2,21 +2,14 @@
 
 from __future__ import annotations
 
-import os
-import threading
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from lstmc.compiler_lock import COMPILER_LOCK
+
+__all__ = ["COMPILER_LOCK", "cached_property"]
+
 T = TypeVar("T")
-
-# Held while a model is loaded or compiled, around every use of LLVM, and across a fork. A child therefore
-# never inherits LLVM in the middle of a call, nor the lock of a module that another thread was importing.
-COMPILER_LOCK = threading.RLock()
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=COMPILER_LOCK.acquire, after_in_parent=COMPILER_LOCK.release, after_in_child=COMPILER_LOCK.release
-    )
 
 
 class cached_property(Generic[T]):

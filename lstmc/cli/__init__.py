@@ -1,21 +1,18 @@
-"""The `lstmc` command."""
-
-from __future__ import annotations
+"""The `lstmc` command. Ctrl-C may come during any import, so all of them wait until it can be caught."""
 
 import sys
-from collections.abc import Sequence
-
-from lstmc.cli.interrupts import dependable_interrupts
 
 __all__ = ["main"]
 
 _INTERRUPTED = 130  # what a shell reports for a command that SIGINT ended
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def main(arguments: list[str] | tuple[str, ...] | None = None) -> int:
     try:
+        from lstmc.cli.interrupts import dependable_interrupts
+
         with dependable_interrupts():
-            from lstmc.cli.commands import execute  # Ctrl-C may come while this loads
+            from lstmc.cli.commands import execute
 
             return execute(arguments)
     except KeyboardInterrupt:

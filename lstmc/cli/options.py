@@ -10,6 +10,8 @@ from typing import Any, TypeAlias
 
 import click
 
+from lstmc.cli import output
+
 Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 PATH = click.Path(path_type=Path, readable=False)  # the readers explain a bad path better than click does
@@ -84,6 +86,8 @@ def source(command: Callable[..., Any]) -> Callable[..., Any]:
     def with_source(**options: Any) -> Any:
         from lstmc.cli.source import Source
 
+        if options["as_json"] and options["plugins"]:
+            output.reserve_output_for_json()
         return command(Source(**{x.name: options.pop(x.name) for x in dataclasses.fields(Source)}), **options)
 
     return click.argument("path", metavar="[SOURCE]", type=PATH, required=False)(_source_options(with_source))

@@ -6,11 +6,14 @@ import contextlib
 import dataclasses
 import json
 import math
+import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TextIO
 
 import click
+
+_DIVERSION = "lstmc.diversion"
 
 # Highlighting takes about a second for each megabyte.
 _LONGEST_HIGHLIGHTED = 1_000_000
@@ -43,7 +46,31 @@ def warn(text: str) -> None:
     click.secho(f"warning: {text}", fg="yellow", err=True)
 
 
+def reserve_output_for_json() -> None:
+    """Until `print_json`, send what a plugin prints to standard error: from Python, from C or from a child process."""
+    context = click.get_current_context()
+    diversion = context.meta[_DIVERSION] = context.with_resource(contextlib.ExitStack())
+    if (original := sys.__stdout__) and sys.__stderr__ and sys.stdout is original:
+        descriptor = original.fileno()
+        kept = os.dup(descriptor)
+        diversion.callback(os.close, kept)
+        diversion.callback(os.dup2, kept, descriptor)
+        diversion.callback(_flush_every_buffer, original)
+        os.dup2(sys.__stderr__.fileno(), descriptor)
+    diversion.enter_context(contextlib.redirect_stdout(sys.stderr))
+
+
+def _flush_every_buffer(stream: TextIO) -> None:
+    import ctypes
+
+    stream.flush()
+    if os.name == "posix":
+        ctypes.CDLL(None).fflush(None)
+
+
 def print_json(results: object) -> None:
+    if diversion := click.get_current_context().meta.pop(_DIVERSION, None):
+        diversion.close()
     click.echo(json.dumps(_plain(results), indent=2, allow_nan=False))
 
 

@@ -1,6 +1,7 @@
 """What shows only in a real process: imports, terminals, pipes, signals and the launchers."""
 
 import contextlib
+import json
 import os
 import pty
 import re
@@ -25,6 +26,48 @@ def test_help_loads_nothing_heavy():
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert done.stdout.endswith("\n[]\n")
+
+
+def test_little_is_imported_before_ctrl_c_can_be_caught():
+    script = "import os, sys; old = set(sys.modules); import lstmc.cli; print(*sorted(set(sys.modules) - old))"
+    done = subprocess.run([sys.executable, "-S", "-c", script], cwd=ROOT, capture_output=True, text=True, check=True)
+    assert done.stdout.split() == ["lstmc", "lstmc.cli", "lstmc.compiler_lock"]
+
+
+def test_ctrl_c_during_the_first_import(cli, monkeypatch):
+    class Interrupting:
+        def find_spec(self, *_):
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.delitem(sys.modules, "lstmc.cli.interrupts", raising=False)
+        patch.setattr(sys, "meta_path", [Interrupting()])
+        assert cli("--help", status=130).err == "interrupted\n"
+
+
+NOISY_PLUGIN = """
+import ctypes, os, sys, lstmc
+print("python")
+sys.__stdout__.write("original\\n")
+os.system("echo child")
+ctypes.CDLL(None).puts(b"c")
+lstmc.passes.register("noisy")(lambda module: print("pass") or module)
+"""
+
+
+def test_what_a_plugin_prints_stays_out_of_json(tmp_path):
+    (tmp_path / "noisy.py").write_text(NOISY_PLUGIN)
+    line = ["dump", "--plugin", "noisy.py", "--passes", "noisy", "--json"]
+    done = subprocess.run([*COMMAND, *line], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert "func @main" in json.loads(done.stdout)["text"]
+    assert set(done.stderr.split()) == {"python", "original", "child", "c", "pass"}
+
+
+def test_a_failed_command_gives_standard_output_back(cli):
+    Path("bad.py").write_text("print('noise')\nraise ValueError")
+    outcome = cli("run --plugin bad.py --json", status=2)
+    assert (outcome.out, outcome.err.split()[0]) == ("", "noise")
+    assert "func @main" in cli("dump").out
 
 
 def test_a_terminal_gets_the_same_text_in_colour(cli):
