@@ -10,6 +10,10 @@ class Error(Exception):
     """A failure that the caller can mend. The message gives the cause and the remedy."""
 
 
+class ArgumentError(Error, TypeError):
+    """A call with an argument of the wrong Python type, or one that the function does not take."""
+
+
 class IRError(Error):
     """A node that breaks its op's type rule, or a graph that is not well formed."""
 

@@ -7,6 +7,7 @@ a run, binds that input as a constant, and is repeated when its value changes.
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ import numpy as np
 import onnx
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
+from lstmc.arguments import explained_methods
 from lstmc.errors import Error
 from lstmc.frontend.onnx import unsupported
 from lstmc.frontend.onnx.builder import Unsettled
@@ -95,6 +97,7 @@ def _by_name(names: Sequence[str], inputs: Any) -> Mapping[str, Any]:
     return inputs
 
 
+@explained_methods()
 class _Backend(Backend):
     @classmethod
     def supports_device(cls, device: str) -> bool:
@@ -113,8 +116,12 @@ class _Backend(Backend):
             raise Error(f"the model must be an onnx.ModelProto, not {type(model).__name__}; read it with onnx.load")
         # ONNX's test runner passes its own tolerances along with the backend's options.
         options = {name: value for name, value in kwargs.items() if name not in ("rtol", "atol")}
-        if unknown := [name for name in options if name not in (compile.__kwdefaults__ or ())]:
+        _, *known = inspect.signature(compile).parameters
+        if unknown := [name for name in options if name not in known]:
             raise Error(f"there is no option {name_list(unknown)}; the options are those of lstmc.compile")
+        for name in ("constants", "shapes"):
+            if not isinstance(options.get(name), Mapping | None):
+                raise Error(f"{name} must be a dict by input name, not {type(options[name]).__name__}")
         return _Prepared(model, options)
 
     @classmethod
@@ -133,7 +140,10 @@ class _Backend(Backend):
             for name, x in arrays.items()
         ]
         outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
-        opset = onnx.helper.make_opsetid("", kwargs.pop("opset_version", onnx.defs.onnx_opset_version()))
+        version = kwargs.pop("opset_version", onnx.defs.onnx_opset_version())
+        if type(version) is not int or not 0 < version < 2**31:
+            raise Error(f"opset_version must be a positive integer, not {version!r}")
+        opset = onnx.helper.make_opsetid("", version)
         model = onnx.helper.make_model(onnx.helper.make_graph([node], "node", declared, outputs), opset_imports=[opset])
         return cls.run_model(model, arrays, device, **kwargs)
 

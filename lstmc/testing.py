@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from lstmc.arguments import explained
 from lstmc.backend.interpreter import interpret
 from lstmc.errors import Error
 from lstmc.ir import Module
@@ -16,6 +17,7 @@ from lstmc.runtime.random_inputs import random_inputs
 __all__ = ["assert_equivalent"]
 
 
+@explained
 def assert_equivalent(
     before: Module,
     after: Module,

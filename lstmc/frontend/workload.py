@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from lstmc.arguments import explained
 from lstmc.errors import Error
 from lstmc.ir import Builder, Function, Module, TensorType, Value
 from lstmc.ir.types import FLOATS, Array, as_dtype, is_float
@@ -15,6 +16,7 @@ from lstmc.limits import MAX_TENSOR_BYTES, MAX_UNROLL
 _GATES = 4
 
 
+@explained
 def unrolled_lstm(
     iterations: int = 5,
     hidden: int = 3,

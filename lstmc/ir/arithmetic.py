@@ -8,6 +8,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
+from lstmc.arguments import explained_methods
 from lstmc.errors import IRError
 from lstmc.ir import ops
 from lstmc.ir.dims import Dim, as_dim
@@ -21,13 +22,21 @@ Operand: TypeAlias = Value | float
 
 
 def _unary(op: Op) -> Callable[[Arithmetic, Value], Value]:
-    return lambda self, x: self.apply(op, x)
+    def method(self: Arithmetic, x: Value) -> Value:
+        return self.emit(op, (x,))[0]
+
+    return method
 
 
 def _binary(op: Op, *, swapped: bool = False) -> Callable[[Arithmetic, Operand, Operand], Value]:
-    return lambda self, x, y: self.apply(op, *self._values((y, x) if swapped else (x, y)))
+    def method(self: Arithmetic, x: Operand, y: Operand) -> Value:
+        operands = (y, x) if swapped else (x, y)
+        return self.emit(op, operands if type(x) is type(y) is Value else self._values(operands))[0]  # type: ignore[arg-type]
+
+    return method
 
 
+@explained_methods()
 class Arithmetic(Scope):
     def constant(self, value: ArrayLike, dtype: object = None, *, name: str = "") -> Value:
         """A copy of `value`. Without `dtype`, it has the type that NumPy gives it."""
@@ -87,6 +96,10 @@ class Arithmetic(Scope):
     sin = _unary(ops.SIN)
     cos = _unary(ops.COS)
     erf = _unary(ops.ERF)
+
+    def stop_gradient(self, x: Value) -> Value:
+        """`x`, as a constant that no gradient flows through."""
+        return self.apply(ops.STOP_GRADIENT, x) if is_float(x.dtype) else x
 
     def ne(self, x: Operand, y: Operand) -> Value:
         return self.not_(self.eq(x, y))

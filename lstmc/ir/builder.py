@@ -7,6 +7,7 @@ from typing import Self
 
 import numpy as np
 
+from lstmc.arguments import explained_methods
 from lstmc.errors import IRError
 from lstmc.ir import dims, ops
 from lstmc.ir.arithmetic import Arithmetic, Operand
@@ -33,6 +34,7 @@ def _as_tuple(shape: Iterable[Dim]) -> Shape:
     return tuple(shape)
 
 
+@explained_methods()
 class Builder(Arithmetic):
     """Builds one function, checking each node's types as it is added.
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from lstmc.arguments import explained
 from lstmc.concurrency import cached_property
 from lstmc.files import PathLike
 from lstmc.ir import dims
@@ -50,6 +51,7 @@ class Module:
         """Every node, including those inside calls, scans and fused groups."""
         return self.main.walk()
 
+    @explained
     def save(self, path: PathLike) -> None:
         """Write a `.lir` file. Large constants go to a safetensors file beside it."""
         from lstmc.ir.text.storage import save

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Self
 
+from lstmc.arguments import SYMPTOMS, check_arguments, explained_methods
 from lstmc.errors import IRError
 from lstmc.ir import dims, ops
 from lstmc.ir.dims import Shape, SymbolicDim
@@ -20,6 +21,8 @@ from lstmc.limits import MAX_NESTING, MAX_NODES
 _OPERANDS_SHOWN = 8
 
 
+# Every node goes through the methods that are left out, so they explain their own failures and need no wrapper.
+@explained_methods(but=("emit", "apply", "copy", "input", "at"))
 class Scope:
     """One function under construction.
 
@@ -51,6 +54,8 @@ class Scope:
     @contextlib.contextmanager
     def at(self, origin: str) -> Iterator[None]:
         """Give the nodes made within this block an origin, for errors and profiles."""
+        if type(origin) is not str and origin is not None:
+            check_arguments(Scope.at, (self, origin), {})
         outer, self.origin = self.origin, origin or self.origin
         self.sizes.origin = self.origin
         try:
@@ -87,28 +92,46 @@ class Scope:
         name: str | Sequence[str] = "",
     ) -> tuple[Value, ...]:
         """Add exactly one node, or raise `IRError` if it breaks the op's type rule. `name` may list one per result."""
-        op = ops.lookup(op)
-        local = tuple(map(self._localize, operands))
         try:
-            checked = self._checked_attrs(op, attrs or {})
+            op = ops.lookup(op)
+            local = tuple(map(self._localize, operands))
+        except SYMPTOMS:
+            check_arguments(Scope.emit, (self, op, operands), {})
+            raise
+        if type(name) is not str and not (type(name) is list and all(type(part) is str for part in name)):
+            check_arguments(Scope.emit, (self, op, local), {"name": name})
+        try:
+            checked, version = self._checked_attrs(op, attrs or {}), self.sizes.version
             types = self._infer(op, local, checked)
+            if version != self.sizes.version:  # the type rule may have solved for a symbol in the attributes
+                checked = {key: self._simplified(attribute) for key, attribute in checked.items()}
         except IRError as error:
             shown = [str(operand.type) for operand in local[:_OPERANDS_SHOWN]] + ["..."] * (
                 len(local) > _OPERANDS_SHOWN
             )
             where = f"{self.origin}: " if self.origin else ""
             raise IRError(f"{where}{op}({', '.join(shown)}): {error}") from None
+        except SYMPTOMS:
+            check_arguments(Scope.emit, (self, op, local, attrs), {})
+            raise
         return self._append(op, local, MappingProxyType(checked), types, name, self.origin)
 
     def apply(self, op: Op | str, *operands: Value, **attrs: Any) -> Value:
         """`emit` for an op with one result."""
-        (result,) = self.emit(op, operands, attrs)
-        return result
+        results = self.emit(op, operands, attrs)
+        if len(results) != 1:
+            raise IRError(f"this {op} has {len(results)} results, but apply gives exactly one; use emit")
+        return results[0]
 
     def copy(self, node: Node, operands: Sequence[Value], **changed_attrs: Any) -> tuple[Value, ...]:
         """Add a node like `node`, with its origin and name, over other operands."""
-        name = [result.name for result in node.results]
-        if not changed_attrs and _is_static_twin(node, operands):
+        try:
+            name = [result.name for result in node.results]
+            is_twin = not changed_attrs and _is_static_twin(node, operands)
+        except SYMPTOMS:
+            check_arguments(Scope.copy, (self, node, operands), {})
+            raise
+        if is_twin:
             # Passes mostly copy nodes unchanged, and the type rule could only repeat itself.
             local, types = tuple(map(self._localize, operands)), [result.type for result in node.results]
             return self._append(node.op, local, node.attrs, types, name, node.origin or self.origin)
@@ -117,6 +140,8 @@ class Scope:
 
     def inline(self, function: Function, operands: Sequence[Value]) -> list[Value]:
         """Add a copy of the nodes of `function`, and give its results."""
+        if len(operands) != len(function.params):
+            raise IRError(f"the function {function.name} takes {len(function.params)} operands, not {len(operands)}")
         values = dict(zip(function.params, operands, strict=True))
         for node in function.nodes:
             values.update(zip(node.results, self.copy(node, [values[x] for x in node.operands]), strict=True))
@@ -124,6 +149,8 @@ class Scope:
 
     def function(self, results: Sequence[Value], name: str = "body") -> Function:
         """Close this scope. The parameters are the captured values, then the inputs."""
+        if not isinstance(name, str):
+            raise IRError(f"a function's name is a string, not {name!r}")
         local = tuple(map(self._localize, results))
         function = Function(name, (*self._captures.values(), *self._params), tuple(self._nodes), local)
         if function.depth > MAX_NESTING:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Container, Iterable
 
+from lstmc.arguments import explained
 from lstmc.errors import Error, suggestion
-from lstmc.ir import Module
+from lstmc.ir import Module, ops, rewrite
 from lstmc.ir.rewriting import builder_for, parameters_like
 from lstmc.ir.signature import name_list
 from lstmc.ir.types import is_float
@@ -18,6 +19,7 @@ from lstmc.passes.reverse_mode import linearize
 
 
 @register("gradient")
+@explained
 def gradient(module: Module, wrt: str | Iterable[str] | None = None) -> Module:
     """Add the backward pass: an input `seed_<output>` for each float output, and an output `grad_<input>`.
 
@@ -43,6 +45,17 @@ def gradient(module: Module, wrt: str | Iterable[str] | None = None) -> Module:
     for name in names:
         outputs[_unused(f"grad_{name}", outputs)] = gradients[name] or b.zeros(inputs[name].type)
     return dce(b.module(outputs))
+
+
+@register("release-stops")
+def release_stops(module: Module) -> Module:
+    """Remove every `stop_gradient`, so that none stands in the way of a view or of another pass.
+
+    No value changes, but gradients now flow where they were stopped, so it belongs after the last `gradient`.
+    """
+    if not any(node.op is ops.STOP_GRADIENT for node in module.walk()):
+        return module
+    return rewrite(module, lambda b, node, operands: operands if node.op is ops.STOP_GRADIENT else None)
 
 
 def _checked_names(module: Module, wrt: str | Iterable[str] | None) -> dict[str, None]:

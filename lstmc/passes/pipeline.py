@@ -15,6 +15,7 @@ def default_pipeline(precision: object = None, accumulate: object = None) -> lis
         *_conversion(precision, accumulate),
         "reroll",
         "inline",
+        "release-stops",
         "fold",
         "simplify",
         "fold",

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from lstmc.arguments import explained
 from lstmc.errors import Error, suggestion
 from lstmc.files import PathLike
 from lstmc.frontend.nn.architecture import parameter_shapes
@@ -31,6 +32,7 @@ _TRAINING_RECORD = re.compile(r"optim|sched|scaler|rng|loss|epoch|step|callbacks
 _MODEL_TENSOR = re.compile(r"\.(weight|bias|running_)[^.]*$")
 
 
+@explained
 def load(
     path: PathLike, *, prefix: str | None = None, batch_first: bool = False, nonlinearity: str | None = None
 ) -> tuple[Layer, dict[str, Array]]:
@@ -163,7 +165,7 @@ def _check_unused(keys: list[str], home: str, prefix: str | None) -> None:
     if others := [key for key in keys if key not in records]:
         raise Error(f"{name_list(others)} would be left unused; {remedy}")
     if records:
-        warnings.warn(f"the training state {name_list(list(records))} is not loaded; {remedy}", stacklevel=3)
+        warnings.warn(f"the training state {name_list(list(records))} is not loaded; {remedy}", stacklevel=4)
 
 
 def _is_training_record(key: str) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from lstmc.arguments import explained
 from lstmc.errors import Error
 from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.frames import Frame, active, builder, current, entered
@@ -24,11 +25,13 @@ from lstmc.passes.reverse_mode import linearize
 Pullback: TypeAlias = Callable[[Any], tuple[Any, ...]]
 
 
+@explained
 def value_and_grad(
     f: Callable[..., Any], argnums: int | Sequence[int] = 0, *, has_aux: bool = False
 ) -> Callable[..., tuple[Any, Any]]:
     """A function that gives `(f(...), gradient)`. See `grad`. With `has_aux` it gives `((value, aux), gradient)`."""
     check_callable(f)
+    has_aux = bool(has_aux)
     chosen = tuple(argnums) if isinstance(argnums, tuple | list) else (argnums,)
     if not all(type(number) is int for number in chosen):
         raise Error(f"argnums must be an integer or a tuple of them, not {argnums!r}")
@@ -52,6 +55,7 @@ def value_and_grad(
     return differentiated
 
 
+@explained
 def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, *, has_aux: bool = False) -> Callable[..., Any]:
     """A function that gives the gradient of the scalar `f(...)` for the argument `argnums`, or a tuple for several.
 
@@ -68,6 +72,7 @@ def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, *, has_aux: bo
     return gradient
 
 
+@explained
 def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Pullback]:
     """`f(*args)`, and a function from a cotangent of that result to a tuple of one gradient for each argument.
 

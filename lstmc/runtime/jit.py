@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from lstmc.arguments import explained
 from lstmc.concurrency import COMPILER_LOCK
 from lstmc.errors import Error
 from lstmc.frontend.tracing import trees
@@ -27,6 +28,7 @@ _MAX_COMPILED = 512
 _MAX_CALL_KEYS = 8192
 
 
+@explained
 def trace(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Module:
     """The module that computes `f`. A leaf of the arguments is an example array, or a `TensorType`.
 
@@ -42,6 +44,7 @@ def trace(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Module:
     return _trace(f, structure, abstract).module
 
 
+@explained
 def jit(
     f: Callable[..., Any],
     *,

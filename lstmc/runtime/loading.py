@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from lstmc.arguments import explained
 from lstmc.concurrency import COMPILER_LOCK
 from lstmc.errors import Error
 from lstmc.files import WEIGHTS_SUFFIXES, read_bytes
@@ -14,6 +15,7 @@ from lstmc.ir import Module
 from lstmc.passes.specialize import specialize
 
 
+@explained
 def load(
     source: Any,
     *,

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
+from lstmc.arguments import explained_methods
 from lstmc.concurrency import COMPILER_LOCK, cached_property
 from lstmc.errors import Error, suggestion
 from lstmc.files import PathLike
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 STAGES = ("graph", "optimized", "plan", "llvm", "asm")
 
 
+@explained_methods(but=("__init__", "run"))  # a wrapper would be a good part of the time of a short `run`
 class Model:
     """Made by `lstmc.compile`. Any number of threads may call one model at once."""
 
@@ -57,7 +59,7 @@ class Model:
 
     @cached_property
     def optimized(self) -> Module:
-        """The module after the default pipeline."""
+        """The module after the default pipeline. It has lost any `stop_gradient`, so differentiate `module`."""
         return optimize(self._module, self._options.precision, self._options.accumulate)
 
     @property

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from lstmc.arguments import explained
 from lstmc.concurrency import COMPILER_LOCK
 from lstmc.errors import Error
 from lstmc.files import TORCH_SUFFIXES, WEIGHTS_SUFFIXES, PathLike, read_bytes, write_atomically
@@ -38,6 +39,7 @@ def read_tensors(path: PathLike) -> dict[str, Any]:
     return arrays
 
 
+@explained
 def save(path: PathLike, params: Mapping[str, Any]) -> None:
     """Write parameters as `.safetensors`, `.npz` or `.pt`. The keys of nested dicts are joined by dots."""
     path = _weights_path(path)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from lstmc.arguments import explained_methods
 from lstmc.errors import Error, suggestion
 from lstmc.ir import dims
 from lstmc.ir.evaluate import Evaluator
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from lstmc.runtime.model import Model
 
 
+@explained_methods(but=("__init__", "run"))  # as for `Model`
 class Stream:
     """Made by `Model.stream`. Streams share their model's code and weights; each belongs to one thread at a time.
 

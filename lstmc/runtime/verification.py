@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from lstmc.arguments import explained
 from lstmc.backend.interpreter import interpret
 from lstmc.errors import Error, IRError
 from lstmc.ir import Module
@@ -61,6 +62,7 @@ class Report:
         return f"{where} diverges: {self.problem}" + (f"\nfirst divergent value: {self.value}" if self.value else "")
 
 
+@explained
 def verify(
     module: Module,
     inputs: Mapping[str, Any] | None = None,

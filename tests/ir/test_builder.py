@@ -204,3 +204,10 @@ def test_the_size_of_a_slice_of_a_slice_stays_short():
     for length in (0, 25, 33, 200):
         expected = np.arange(length)[12:-12][1:-1:2][2:-2][1:-1:3][1:-1][1:-1:2]
         assert interpret(module, {"x": np.arange(float(length))})["y"].tolist() == expected.tolist()
+
+
+def test_a_size_that_a_node_fixes_leaves_its_own_attributes():
+    b = Builder()
+    x, _ = b.input("x", TensorType((2, 2))), b.input("like", TensorType(("N",)))
+    module = b.module({"y": b.reshape(x, ("N",))})
+    assert module.inputs["like"].shape == module.main.nodes[0].attrs["shape"] == (4,)

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.random import default_rng  # now, as NumPy's late import of it would not be safe beside a fork
 
+from lstmc.arguments import explained, explained_methods
 from lstmc.errors import Error
 from lstmc.frontend import cells
 from lstmc.frontend.cells import Cell, Weights
@@ -33,6 +34,7 @@ _WEIGHT_NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
 class Layer(Architecture):
     state_names: ClassVar[tuple[str, ...]] = ("h",)
 
+    @explained
     def init(self, seed: int = 0, *, dtype: Any = "float32") -> dict[str, Array]:
         """New parameters, uniform within 1 / sqrt(hidden_size) as in PyTorch."""
         if not isinstance(seed, int | np.integer) or seed < 0 or not is_float(as_dtype(dtype)):
@@ -124,6 +126,7 @@ class Layer(Architecture):
         return [list(parts) for parts in zip(*columns, strict=True)]
 
 
+@explained_methods()
 @dataclass(frozen=True)
 class LSTM(Layer):
     """As `torch.nn.LSTM`: gates i, f, g, o."""
@@ -134,6 +137,7 @@ class LSTM(Layer):
         return cells.lstm_cell(b, weights)
 
 
+@explained_methods()
 @dataclass(frozen=True)
 class GRU(Layer):
     """As `torch.nn.GRU`: gates r, z, n, with the reset applied after the product."""
@@ -144,6 +148,7 @@ class GRU(Layer):
         return cells.gru_cell(b, weights)
 
 
+@explained_methods()
 @dataclass(frozen=True)
 class RNN(Layer):
     """As `torch.nn.RNN`, with a `nonlinearity` of "tanh" or "relu"."""

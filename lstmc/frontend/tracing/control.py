@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from lstmc.arguments import explained
 from lstmc.errors import Error
 from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.frames import Frame, active, builder, current, entered
@@ -21,6 +22,7 @@ from lstmc.ir.types import Array
 Step: TypeAlias = Callable[[Any, Any], tuple[Any, Any]]
 
 
+@explained
 def scan(step: Step, init: Any, xs: Any = None, *, length: Any = None, reverse: bool = False) -> tuple[Any, Any]:
     """Run `carry, y = step(carry, x)` over the leading axis of `xs`. Gives the last carry, and every y stacked.
 

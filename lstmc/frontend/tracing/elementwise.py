@@ -10,9 +10,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from lstmc.errors import Error
+from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.frames import builder
 from lstmc.frontend.tracing.promotion import common_dtype, converted, float_dtype, promoted
-from lstmc.frontend.tracing.staging import integer, lift, op
+from lstmc.frontend.tracing.staging import integer, is_static, lift, op
 from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.ir import Builder, Value
 from lstmc.ir.types import BOOL, FLOAT32, FLOAT64, INT64, DType, is_float, is_integer
@@ -204,6 +205,18 @@ bitwise_xor = _binary("bitwise_xor", common_dtype, Builder.xor)
 invert = _unary("invert", _numeric, Builder.not_)
 left_shift = _binary("left_shift", _counting, Builder.shift_left)
 right_shift = _binary("right_shift", _counting, Builder.shift_right)
+
+
+@op
+def stop_gradient(x: Any, /) -> Any:
+    """`x`, an array or any nesting of arrays, as a constant that no gradient flows through."""
+
+    def stopped(leaf: Any) -> Any:
+        if is_static(leaf) or not is_float((traced := lift(leaf)).dtype):
+            return leaf
+        return Tracer(builder().stop_gradient(traced.value), weak=traced.weak)
+
+    return trees.map_leaves(stopped, x)
 
 
 @op

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from lstmc.arguments import check_call, function_name, signature_of
 from lstmc.errors import Error, suggestion
 from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.trees import Structure
@@ -20,30 +20,10 @@ def check_callable(function: object) -> None:
         raise Error(f"expected a function, but found {type(function).__name__}")
 
 
-def check_call(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-    signature = _signature(function)
-    try:
-        signature.bind(*args, **kwargs)
-    except TypeError as error:
-        takes = name_list([name for name in signature.parameters if name != "self"])
-        raise Error(f"{_name(function)} cannot be called with these arguments: {error}; it takes {takes}") from None
-
-
-def _signature(function: Callable[..., Any]) -> inspect.Signature:
-    try:
-        return inspect.signature(function)
-    except (TypeError, ValueError):
-        return inspect.signature(lambda *args, **kwargs: None)
-
-
-def _name(function: object) -> str:
-    return getattr(function, "__name__", type(function).__name__)
-
-
 class Parameters:
     def __init__(self, function: Callable[..., Any]) -> None:
         check_callable(function)
-        self._function, self._signature = function, _signature(function)
+        self._function, self._signature = function, signature_of(function)
         listed = self._signature.parameters.values()
         self._positional = [p.name for p in listed if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         self._rest = next((p.name for p in listed if p.kind is p.VAR_POSITIONAL), "args")
@@ -53,7 +33,7 @@ class Parameters:
         known = list(self._signature.parameters)
         if not isinstance(name, str) or not (name in known or self._takes_any_keyword):
             raise Error(
-                f"{option} names {name!r}, which is not a parameter of {_name(self._function)}"
+                f"{option} names {name!r}, which is not a parameter of {function_name(self._function)}"
                 f"{suggestion(name, known)}; it takes {name_list(known)}"
             )
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from lstmc.errors import Error
 from lstmc.frontend import layers
 from lstmc.frontend.tracing.creation import astype
@@ -11,7 +13,8 @@ from lstmc.frontend.tracing.elementwise import maximum, sqrt, square
 from lstmc.frontend.tracing.frames import builder
 from lstmc.frontend.tracing.promotion import float_dtype, summed_dtype
 from lstmc.frontend.tracing.shapes import along, some_axes
-from lstmc.frontend.tracing.staging import lift, op, size_of, value_of
+from lstmc.frontend.tracing.staging import is_number, lift, op, size_of, value_of
+from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.ir import Builder, Op, Value, dims, ops
 from lstmc.ir.types import BOOL, FLOAT64, DType, as_dtype, computation_dtype, is_float
 
@@ -67,6 +70,8 @@ def var(a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims:
     """As `numpy.var`."""
     x, dtype = _for_statistics(a, dtype)
     count = size_of(dims.product(x.shape[index] for index in some_axes(axis, x.rank)))
+    if not (is_number(ddof) or isinstance(ddof, Tracer | np.integer | np.floating)):
+        raise Error(f"ddof must be a number, not {type(ddof).__name__}")
     total = sum(square(lift(x) - mean(x, axis, keepdims=True)), axis, keepdims=keepdims)
     return astype(total / astype(maximum(count - ddof, 0), x.dtype), dtype)
 

@@ -11,10 +11,10 @@ from typing import Any, ParamSpec
 
 import numpy as np
 
+from lstmc.arguments import SYMPTOMS, check_arguments
 from lstmc.errors import Error, IRError
 from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.frames import Frame, active, builder, current, entered
-from lstmc.frontend.tracing.parameters import check_call
 from lstmc.frontend.tracing.tracer import OPERATIONS, Size, Tracer, as_size
 from lstmc.ir import Builder, Value
 from lstmc.ir.dims import Dim
@@ -42,8 +42,8 @@ def operation(function: Callable[P, Any]) -> Callable[P, Any]:
         try:
             with frame.builder.at(_user_line()):
                 return _traced(function(*args, **kwargs))
-        except TypeError:
-            check_call(function, args, kwargs)
+        except SYMPTOMS:
+            check_arguments(function, args, kwargs)
             raise
         finally:
             frame.in_op = False

@@ -182,6 +182,9 @@ FLOOR = _elementwise("floor", 1, FLOATS, np.floor)
 ROUND = _elementwise("round", 1, FLOATS, np.rint)  # halves go to the even neighbour
 SQRT = _elementwise("sqrt", 1, FLOATS, np.sqrt, lambda b, g, r, x: b.div(b.mul(g, 0.5), r), cost=6)
 
+# The identity, with a derivative of zero. Only the pass `release-stops` may remove it from a value that can vary.
+STOP_GRADIENT = _elementwise("stop_gradient", 1, FLOATS, lambda x: x, cost=0)
+
 TANH = _function("tanh", np.tanh, lambda b, g, r, x: b.mul(g, b.sub(1, b.mul(r, r))), cost=16)
 SIGMOID = _function("sigmoid", _sigmoid, lambda b, g, r, x: b.mul(g, b.mul(r, b.sub(1, r))), cost=16)
 SIN = _function("sin", np.sin, lambda b, g, r, x: b.mul(g, b.cos(x)), cost=60)

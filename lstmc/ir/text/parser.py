@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from lark import Token
 
+from lstmc.arguments import explained
 from lstmc.errors import Error, suggestion
 from lstmc.ir import dims, ops
 from lstmc.ir.builder import Builder
@@ -26,6 +27,7 @@ _VERSION_LINE = re.compile(r"(?:\s|#[^\n]*+)*+lir[^\S\n]+([\w.]+)")
 _MOST_NAMES_TO_SUGGEST_FROM = 2000
 
 
+@explained
 def parse(text: str) -> Module:
     """The module that `text` describes: `parse(str(module)) == module`.
 
