@@ -281,3 +281,16 @@ def test_nothing_is_imported_where_a_fork_could_interrupt_it(tmp_path):
     """
     done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(
+    "scale",
+    [np.sqrt, np.log, np.sum, ops.sqrt, lambda n: n**0.5, lambda n: np.maximum(n, 1), lambda n: np.clip(n, 1, 9) / 2],
+)
+def test_a_function_of_a_dynamic_size_or_a_number_has_the_type_that_it_has_eagerly(scale):
+    def f(x, n):
+        return x / scale(x.shape[0]), x / scale(n)
+
+    x = np.ones(3, "float32")
+    for found, expected in zip(lstmc.jit(f, dynamic={"x": {0: "T"}})(x, 5), f(x, 5), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-6, strict=True)

@@ -282,4 +282,6 @@ def _call_for_numpy(name: str, args: Any, kwargs: Any) -> Any:
     function = OPERATIONS.get(_NUMPY_SYNONYMS.get(name, name))
     if function is None:
         raise Error(f"numpy.{name} cannot be traced; write it with lstmc.ops{suggestion(name, OPERATIONS)}")
-    return function(*args, **kwargs)
+    result = function(*args, **kwargs)
+    # Even from Python's numbers NumPy makes a scalar of its own, which keeps its type beside an array.
+    return Tracer(result.value) if isinstance(result, Tracer) and result.weak else result
