@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import sys
-from typing import Any
+from typing import Any, NoReturn
 
 from lstmc.errors import Error
 from lstmc.frontend.nn import layers
@@ -45,6 +45,13 @@ class _Compiled(torch.nn.RNNBase):
             return super().forward(input, hx)
         # torch.compile would trace lstmc itself. Hiding from it loads it, so that is done only once it is loaded.
         return self._hidden_forward(input, hx) if "torch._dynamo" in sys.modules else self._forward(input, hx)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        # Giving PyTorch's own module would work, but torch.jit.script would also put it into the original model.
+        raise Error(
+            f"torch.jit.script cannot compile lstmc.torch.{self.mode}, which runs code outside PyTorch; use "
+            f"torch.export or torch.jit.trace, or build the model with torch.nn.{self.mode} and load its state dict"
+        )
 
     def _forward(self, input: Any, hx: Any) -> Any:
         is_lstm = self.mode == "LSTM"

@@ -173,6 +173,24 @@ def test_pytorchs_transformations_get_its_own_operators():
     torch.testing.assert_close(*map(results, twins("GRU")))
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_scripting_is_refused_with_a_remedy(kind):
+    ours, _ = twins(kind)
+    for module in (ours, model := torch.nn.Sequential(ours)):
+        with pytest.raises(lstmc.Error, match=rf"torch.jit.trace, or .* torch.nn.{kind}"):
+            torch.jit.script(module)
+    assert model[0] is ours
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("used", range(3))
+def test_an_unused_output_has_a_zero_cotangent(used, create_graph):
+    x = torch.randn(4, 2, 3, dtype=torch.float64, requires_grad=True)
+    losses = [flat(module(x))[used].sum() for module in twins(dtype=torch.float64)]
+    torch.testing.assert_close(*(torch.autograd.grad(loss, x, create_graph=create_graph) for loss in losses))
+
+
 def test_torch_compile_leaves_the_module_alone():
     x = torch.randn(4, 2, 3)
     ours, theirs = twins("GRU", bias=False)
