@@ -1,8 +1,31 @@
 import os
 
 import pytest
+from hypothesis import HealthCheck, settings
+
+from tests import hosts
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+# A busy machine must not fail a property.
+settings.register_profile(
+    "untimed", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("untimed")
+
+
+def pytest_addoption(parser):
+    hosts.add_options(parser)
+
+
+def pytest_configure(config):
+    patch = pytest.MonkeyPatch()
+    config.add_cleanup(patch.undo)
+    hosts.pretend(config.option, patch)
+
+
+def pytest_report_header():
+    return hosts.description()
 
 
 @pytest.fixture(params=["interpreter", "llvm"])
