@@ -10,13 +10,18 @@ from lstmc.backend.llvm import machine
 from lstmc.backend.llvm.elementwise import emit_elementwise
 from lstmc.backend.llvm.float_mode import flushing_denormals
 from lstmc.backend.llvm.narrow import from_storage, to_storage
-from lstmc.backend.llvm.targets import host_target, resolve_target
+from lstmc.backend.llvm.targets import host_target
 from lstmc.backend.llvm.vector import storage_type
+from tests.hosts import runnable_targets
 
 I64 = ir.IntType(64)
 
-# What this machine can run: itself, and the baseline of its architecture.
-RUNNABLE = {"host": host_target(), "baseline": resolve_target(None, "baseline")}
+# What this machine can run: itself, the baseline of its architecture, and any level between them.
+RUNNABLE = {"host": host_target()} | {
+    name: target
+    for name, target in runnable_targets().items()
+    if name == "baseline" or target.features != host_target().features
+}
 
 
 def define_map(module, target, name, op, dtypes, result_dtype, lanes, flush=False):

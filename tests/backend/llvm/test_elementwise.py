@@ -23,6 +23,7 @@ ELEMENTWISE = [op for op in vars(ops).values() if isinstance(op, Op) and op.kind
 APPROXIMATE = {ops.TANH, ops.SIGMOID, ops.SIN, ops.COS, ops.ERF, ops.EXP, ops.EXPM1, ops.LOG, ops.LOG1P, ops.POW}
 # One unit in the last place for narrow floats, where a result near a tie may round either way.
 TOLERANCE = {FLOAT16: 2.0**-10, BFLOAT16: 2.0**-7, FLOAT32: 6e-6, FLOAT64: 1e-15}
+HOST_LANES = RUNNABLE["host"].lanes(FLOAT32)
 
 
 def signatures(dtype):
@@ -55,7 +56,7 @@ def test_every_elementwise_op_has_an_emitter():
     assert set(ELEMENTWISE) == {*EMITTERS, ops.CAST}
 
 
-@pytest.mark.parametrize(("target", "lanes"), [("host", 8), ("host", 3), ("baseline", 4), ("baseline", 1)])
+@pytest.mark.parametrize(("target", "lanes"), [("host", HOST_LANES), ("host", 3), ("baseline", 4), ("baseline", 1)])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_ops_mean_what_their_records_say(dtype, target, lanes):
     cases = signatures(dtype)
@@ -80,7 +81,7 @@ def test_ops_mean_what_their_records_say(dtype, target, lanes):
 def test_results_do_not_depend_on_the_lane_count(dtype):
     cases = [case for case in signatures(dtype) if case[0] in APPROXIMATE]
     operands = np.random.default_rng(0).normal(0, 3, (2, 1000)).astype(dtype)
-    versions = [compile_maps(RUNNABLE["host"], cases, lanes) for lanes in (1, 7, 8)]
+    versions = [compile_maps(RUNNABLE["host"], cases, lanes) for lanes in (1, 7, 8, 2 * HOST_LANES)]
     for (op, *_), first, *others in zip(cases, *versions, strict=True):
         for other in others:
             np.testing.assert_array_equal(other(*operands[: op.arity]), first(*operands[: op.arity]))
@@ -100,6 +101,8 @@ def test_narrow_conversions_on_every_value_and_around_every_tie(dtype, target, f
     bits = np.concatenate([ties, edges, np.float32([65520])]).view(np.uint32)
     wide = np.concatenate([bits - 1, bits, bits + 1, every.astype(FLOAT32).view(np.uint32)]).view(FLOAT32)
     np.testing.assert_array_equal(narrow(wide).astype(FLOAT32), wide.astype(dtype).astype(FLOAT32))
+    zeros = np.float32([0.0, -0.0, 1e-45, -1e-45])
+    np.testing.assert_array_equal(np.signbit(widen(narrow(zeros))), np.signbit(zeros))
 
 
 @pytest.mark.parametrize("target", RUNNABLE)

@@ -1,4 +1,4 @@
-"""Exported code gives the expected values, on this machine and on emulated ones."""
+"""Exported code gives the expected values, for this machine, for each named CPU that it can run, and under QEMU."""
 
 import wave
 
@@ -9,9 +9,10 @@ import lstmc
 from lstmc.ir.builder import Builder
 from lstmc.ir.ops import elementwise as ops
 from tests.cases import ROOT, Case, case_names
-from tests.runtime.export.toolchain import EMULATED, HOST, STRICT, call_from_c, run
+from tests.runtime.export.toolchain import EMULATED, HOST, NAMED, STRICT, call_from_c, run
 
-MACHINES = {"host": HOST, **EMULATED}
+OTHERS = NAMED | EMULATED
+MACHINES = {"host": HOST, **OTHERS}
 SPREAD = [
     "recurrent/all_attributes_01",
     "recurrent/act_softplus",
@@ -42,7 +43,7 @@ def test_cases(name, machine, tmp_path):
     ("name", "machine"),
     [
         *((name, "host") for name in case_names("models", having="stream_inputs.npz") if isinstance(name, str)),
-        *(("models/dtln_1", machine) for machine in EMULATED),
+        *(("models/dtln_1", machine) for machine in OTHERS),
     ],
 )
 def test_streams_with_the_state_in_place(name, machine, tmp_path):
@@ -66,7 +67,7 @@ def test_narrow_precisions(precision, tolerance, narrow_results, machine, tmp_pa
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("machine", EMULATED.values(), ids=EMULATED)
+@pytest.mark.parametrize("machine", OTHERS.values(), ids=OTHERS)
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 6e-6), ("float64", 1e-15)])
 def test_math_and_conversions(dtype, tolerance, machine, tmp_path):
     b = Builder()

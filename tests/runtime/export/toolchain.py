@@ -10,6 +10,7 @@ import pytest
 
 from lstmc.ir.evaluate import Evaluator
 from lstmc.ir.signature import Signature
+from tests.hosts import runnable_targets
 
 STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic"]
 
@@ -43,6 +44,8 @@ def emulated(architecture, cpu, qemu_cpu):
 
 
 HOST = Machine()
+# The baseline runs under QEMU instead, where any later instruction would show.
+NAMED = {cpu: Machine(cpu=cpu) for cpu in runnable_targets() if cpu != "baseline"}
 EMULATED = {"aarch64": emulated("aarch64", None, "cortex-a53")}
 if platform.machine() == "x86_64":
     EMULATED["x86-64"] = emulated("x86_64", "baseline", "Opteron_G1")  # SSE2 and nothing later
