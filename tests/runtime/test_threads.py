@@ -7,9 +7,11 @@ import pytest
 
 import lstmc
 from lstmc.backend.llvm import program
+from lstmc.backend.llvm.targets import host_target
 from lstmc.backend.plan import parallel, schedule
 from lstmc.backend.plan.kernels import Loop
 from lstmc.backend.plan.parallel import rows
+from lstmc.backend.plan.printer import print_plan
 from lstmc.ir import dims
 from lstmc.passes.pipeline import optimize
 from lstmc.runtime import native
@@ -17,6 +19,9 @@ from lstmc.runtime.cores import cgroup_quotas
 from tests.layers import assert_close, assert_identical, onnx_runtime, random_floats, recurrent_layer
 from tests.races import races
 from tests.random_graphs import random_graph
+from tests.random_loops import random_loops
+
+EFFORT = int(os.environ.get("LSTMC_TEST_EFFORT", "1"))
 
 
 @pytest.fixture
@@ -75,10 +80,31 @@ def test_random_graphs_have_the_same_bits_when_all_work_is_shared(all_work_is_sh
         assert_identical(shared.run(inputs), single.run(inputs))
 
 
-@pytest.mark.parametrize("seed", range(100 * int(os.environ.get("LSTMC_TEST_EFFORT", "1"))))
+@pytest.mark.parametrize("seed", range(100 * EFFORT))
 def test_no_thread_touches_what_another_writes(all_work_is_shared, seed):
     graph = random_graph(seed, moves=14)
     assert_no_races(graph.module, graph.calls)
+
+
+@pytest.fixture
+def short_chunks(monkeypatch):
+    target = replace(host_target(), l1_bytes=1024, l2_bytes=512 * 1024)
+    monkeypatch.setattr(native, "host_target", lambda: target)
+
+
+@pytest.mark.parametrize("seed", range(100, 100 + 6 * EFFORT))
+def test_random_loops_have_no_race_and_the_same_bits(all_work_is_shared, short_chunks, seed):
+    graph = random_loops(seed)
+    assert_no_races(graph.module, graph.calls[:1])
+    single, shared = (lstmc.compile(graph.module, threads=threads) for threads in (1, (2, 3, 7)[seed % 3]))
+    for inputs in graph.calls:
+        assert_identical(shared.run(inputs), single.run(inputs))
+
+
+def test_the_random_loops_are_chunked_paired_and_divided(all_work_is_shared, short_chunks):
+    plans = [print_plan(native.host_plan(optimize(random_loops(seed).module), 3)) for seed in range(100, 106)]
+    for index in ("$chunk", "$once", "$first_row"):
+        assert any(index in plan for plan in plans), index
 
 
 LOOP_THAT_ONLY_OVERWRITES_ITS_CARRY = """

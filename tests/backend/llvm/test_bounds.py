@@ -15,8 +15,10 @@ from lstmc.ir.evaluate import Evaluator
 from lstmc.ir.signature import Signature
 from lstmc.passes.pipeline import optimize
 from tests.cases import Case, case_names
+from tests.hosts import runnable_targets
 from tests.layers import assert_close, assert_identical, onnx_runtime, random_floats, recurrent_layer
 from tests.random_graphs import random_graph
+from tests.random_loops import random_loops
 from tests.rounding import Expected
 
 # LLVM splits vectors that are too wide for the host, so any plan can run here. A small L1 cuts loops into chunks.
@@ -24,6 +26,7 @@ TARGETS = [
     host_target(),
     replace(resolve_target(host_target().triple, "baseline"), l1_bytes=64),
     replace(host_target(), cpu="x86-64", vector_bytes=64, vector_registers=32, l1_bytes=1024),
+    replace(runnable_targets().get("avx2", host_target()), vector_bytes=32, vector_registers=16, l1_bytes=4096),
 ]
 
 
@@ -86,9 +89,11 @@ def test_real_models(name):
     case.assert_matches(outputs)
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_random_graphs(seed):
-    graph, target = random_graph(seed), TARGETS[seed % len(TARGETS)]
+@pytest.mark.parametrize(
+    ("generate", "seed"), [*((random_graph, seed) for seed in range(60)), *((random_loops, seed) for seed in range(8))]
+)
+def test_random_graphs(generate, seed):
+    graph, target = generate(seed), TARGETS[seed % len(TARGETS)]
     for inputs, outputs in zip(graph.calls, run_guarded(graph.module, graph.calls, target), strict=True):
         Expected(graph.module, inputs).check(outputs)
 
