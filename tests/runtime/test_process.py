@@ -1,5 +1,6 @@
 """What only a whole process can show: forks, exit, idle workers and memory. Each scenario runs in its own."""
 
+import os
 import subprocess
 import sys
 import textwrap
@@ -7,7 +8,11 @@ import textwrap
 from tests.cases import ROOT
 
 PRELUDE = """
-import gc, multiprocessing, os, subprocess, threading, time
+import ctypes, gc, multiprocessing, os, subprocess, sys, threading, time
+if sys.platform == "linux":
+    # Where huge pages are the default, resident memory grows by megabytes whenever the kernel gets round to it.
+    PR_SET_THP_DISABLE = 41
+    ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 import numpy as np
 import lstmc
 from lstmc.runtime import native
@@ -38,7 +43,9 @@ def resident_kilobytes():
 
 def run(scenario):
     program = PRELUDE + textwrap.dedent(scenario)
-    done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, timeout=300)
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # NumPy's own workers spin, one for each core
+    command = [sys.executable, "-c", program]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -81,10 +88,10 @@ def test_exit_while_other_threads_run_and_compile():
 
 
 def test_idle_workers_use_no_processor_time():
+    """The bound is on processor time, which other work on the machine does not add to."""
     output = run("""
-        time.sleep(0.5)
+        assert " threads" in model.dump("plan")
         model.run(inputs)
-        time.sleep(0.1)
         before = time.process_time()
         time.sleep(0.5)
         print(time.process_time() - before)
