@@ -44,19 +44,19 @@ class WorkspaceLayout:
             self._places.update(dict.fromkeys(slot.buffers, (bank, self._units[bank])))
             self._units[bank] += units
 
-    def emit(self, code: Code) -> Callable[[Buffer], Int]:
-        """What gives a buffer's offset in bytes, anywhere later in this function."""
+    def emit(self, code: Code) -> tuple[Callable[[Buffer], Int], Int]:
+        """What gives a buffer's offset in bytes, anywhere later in this function, and the bytes of the whole."""
         banks, start = {}, code.integer(0)
         for bank, units in self._units.items():
             banks[bank] = start, (unit := _room_for(code, bank))
-            start += unit * units
+            start = code.add(start, code.multiply(unit, code.integer(units)))
 
         def offset(buffer: Buffer) -> Int:
             bank, index = self._places[buffer]
             start, unit = banks[bank]
             return start + unit * index
 
-        return offset
+        return offset, start
 
 
 def emit_measure(module: ir.Module, plan: Plan, name: str) -> ir.Function:
@@ -87,7 +87,7 @@ def emit_measure(module: ir.Module, plan: Plan, name: str) -> ir.Function:
 
     for index, dim in enumerate(plan.derived_sizes):
         code.store(derived, index, code.dim(dim))
-    workspace = slot_offsets(code, plan.slots)[-1]
+    _, workspace = WorkspaceLayout(plan.slots).emit(code)
     code.b.ret(code.select(code.refused, -1, workspace).value)
     return code.function
 

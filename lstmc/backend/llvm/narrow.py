@@ -1,22 +1,28 @@
 """Between values in registers and their form in memory, which differs for bool, float16 and bfloat16.
 
 The software conversions never make or read a denormal float32, so they hold while denormals are flushed.
+Those to float16 are called, since a kernel has one after each op, and inline they would be most of its code.
+Widening is inline, as it is in the innermost loop of a product, where a call would spill every sum.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 from llvmlite import ir
 
+from lstmc.backend.llvm.code import Code
 from lstmc.backend.llvm.vector import Vector, storage_type, where
 from lstmc.backend.target import Target
 from lstmc.ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, NARROW_FLOATS, DType
 
-_UINT8, _UINT16 = np.dtype("uint8"), np.dtype("uint16")
+_UINT8, _UINT16, _UINT32 = np.dtype("uint8"), np.dtype("uint16"), np.dtype("uint32")
 
 _EXTRA_BITS = 23 - 10  # of float32's fraction over float16's
-_EXTRA_BIAS = (127 - 15) << 23
-_HALF_INFINITY, _HALF_NAN, _HALF_SMALLEST_NORMAL = 0x7C00, 0x7E00, 0x0400
+_EXTRA_RANGE = 127 - 15  # of float32's largest exponent over float16's
+_SIGN = -(1 << 31)
+_HALF_NAN, _HALF_SMALLEST_NORMAL = 0x7E00, 2.0**-14
 
 
 def from_storage(builder: ir.IRBuilder, target: Target, vector: ir.Value, dtype: DType) -> ir.Value:
@@ -43,15 +49,19 @@ def to_storage(builder: ir.IRBuilder, target: Target, vector: ir.Value, dtype: D
     if dtype == FLOAT16 and _converts_float16(target):
         halves = builder.fptrunc(vector, ir.VectorType(ir.HalfType(), x.lanes))
         return builder.bitcast(halves, ir.VectorType(storage_type(dtype), x.lanes))
-    return (_narrow_float16(x) if dtype == FLOAT16 else _round_bfloat16(x).bits >> 16).astype(_UINT16).value
+    if dtype == FLOAT16:
+        return _called(_narrow_float16, x, _UINT16)
+    return (_round_bfloat16(x).bits >> 16).astype(_UINT16).value
 
 
 def round_to(builder: ir.IRBuilder, target: Target, vector: ir.Value, dtype: DType) -> ir.Value:
     """Round a float32 vector to the values that a narrow float can hold. Other types pass through."""
     if dtype == BFLOAT16:
         return _round_bfloat16(Vector(builder, target, vector, FLOAT32)).value
-    if dtype == FLOAT16:
+    if dtype == FLOAT16 and _converts_float16(target):
         return from_storage(builder, target, to_storage(builder, target, vector, dtype), dtype)
+    if dtype == FLOAT16:
+        return _called(_round_float16, Vector(builder, target, vector, FLOAT32), FLOAT32)
     return vector
 
 
@@ -70,16 +80,39 @@ def _round_bfloat16(x: Vector) -> Vector:
 
 
 def _widen_float16(bits: Vector) -> Vector:
-    magnitude = bits & 0x7FFF
-    normal = (magnitude << _EXTRA_BITS) + _EXTRA_BIAS
-    large = where(magnitude >= _HALF_INFINITY, normal + _EXTRA_BIAS, normal)
-    small = (magnitude.astype(FLOAT32) * 2.0**-24).bits
-    return (where(magnitude < _HALF_SMALLEST_NORMAL, small, large) | ((bits ^ magnitude) << 16)).view(FLOAT32)
+    top = bits << 16
+    # Under three more exponent bits, all set, float16's infinities and NaNs are float32's. They cover the sign too.
+    normal = ((top.view(_UINT32) >> 3) | 0x70000000).view(FLOAT32) * 2.0**-_EXTRA_RANGE
+    # A denormal was read with a leading one that it does not have. Only for those is the corrected value less.
+    magnitude = normal.at_most(normal + normal - _HALF_SMALLEST_NORMAL)
+    return (magnitude.bits | (top & _SIGN)).view(FLOAT32)
+
+
+def _rounded_by_addition(x: Vector) -> tuple[Vector, Vector]:
+    """`abs(x) + power`, and that power of two, above which floats are as far apart as float16's are around `x`."""
+    magnitude = abs(x).at_most(65536.0)  # which has the bits of infinity once it is narrowed
+    power = (magnitude.bits & 0x7F800000).view(FLOAT32).at_least(_HALF_SMALLEST_NORMAL) * 2.0**_EXTRA_BITS
+    return magnitude + power, power
+
+
+def _round_float16(x: Vector) -> Vector:
+    total, power = _rounded_by_addition(x)
+    # Scaled so, what is too large for float16 overflows float32.
+    return ((total - power) * 2.0**_EXTRA_RANGE * 2.0**-_EXTRA_RANGE).with_sign_of(x)
 
 
 def _narrow_float16(x: Vector) -> Vector:
-    magnitude = abs(x).at_most(65536.0)  # which has the bits of infinity once it is narrowed
-    normal = _carry_if_rounding_up(magnitude.bits - _EXTRA_BIAS, _EXTRA_BITS) >> _EXTRA_BITS
-    # Floats just above one half are as far apart as float16's denormals, so the addition does the rounding.
-    small = (magnitude + 0.5).bits - x.like(0.5).bits
-    return where(x.is_nan(), _HALF_NAN, where(magnitude < 2.0**-14, small, normal)) | ((x.bits >> 16) & 0x8000)
+    # The sum's low bits are the significand, whose leading one adds one to the exponent.
+    bits = _rounded_by_addition(x)[0].bits
+    magnitude = bits + (bits >> _EXTRA_BITS) - ((_EXTRA_RANGE + _EXTRA_BITS + 1) << 10)
+    return (where(x.is_nan(), _HALF_NAN, magnitude) | ((x.bits >> 16) & 0x8000)).astype(_UINT16)
+
+
+def _called(convert: Callable[[Vector], Vector], x: Vector, result: DType) -> ir.Value:
+    """`convert(x)`, as a call to the module's one copy for this many lanes."""
+    module, name = x.builder.module, f"{convert.__name__.lstrip('_')}.v{x.lanes}"
+    if name not in module.globals:
+        code = Code(module, name, x.type_of(result), [x.value.type])
+        code.function.attributes.add("noinline")
+        code.b.ret(convert(Vector(code.b, x.target, code.args[0], x.dtype)).value)
+    return x.builder.call(module.globals[name], [x.value])

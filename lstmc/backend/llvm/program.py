@@ -34,7 +34,6 @@ from lstmc.backend.plan.kernels import (
 from lstmc.backend.plan.planner import Plan, with_long_sizes
 from lstmc.backend.plan.schedule import LEAST_SHARED_WORK, LEAST_WORK_TO_WAKE
 from lstmc.backend.plan.views import Space, View, local_symbol
-from lstmc.ir.dims import Dim
 
 _EMITTERS: dict[type[Kernel], Callable[[Frame, Any], None]] = {
     Map: emit_map,
@@ -46,7 +45,7 @@ _EMITTERS: dict[type[Kernel], Callable[[Frame, Any], None]] = {
     Check: emit_check,
 }
 
-# LLVM's time grows faster than a function's length, so a long program is cut into functions of this many steps.
+# LLVM's time grows faster than a function's length, so a long list of steps is cut into functions of this many.
 _STEPS_PER_FUNCTION = 64
 
 # What a profiled entry adds up for each kernel, in the plan's order, in an array after the outputs in its table.
@@ -71,20 +70,13 @@ class Program:
 @with_long_sizes
 def emit_program(module: ir.Module, plan: Plan, prefix: str = "model", *, profiled: bool = False) -> Program:
     library = _KernelLibrary(module, plan, prefix)
-    sections = [
-        _Section(library, f"{prefix}.steps{start}", profiled).emit(plan.steps[start : start + _STEPS_PER_FUNCTION])
-        for start in range(0, len(plan.steps), _STEPS_PER_FUNCTION)
-    ]
+    steps = _Section(library, f"{prefix}.steps", profiled).emit(plan.steps)
     code = Code(module, f"{prefix}.entry", I32, [POINTER] * 5)
-    status = code.local(I32)
-    code.b.store(I32(0), status)
     with flushing_denormals(code.b, plan.target):
-        for section in sections:
-            with code.b.if_then(code.b.icmp_signed("==", code.b.load(status, typ=I32), I32(0))):
-                code.b.store(code.b.call(section, code.args), status)
+        status = code.b.call(steps, code.args)
     if profiled:
         code.store(_counters(code, plan), library.calls_emitted * len(COUNTERS) + 1, _clock(code, plan))
-    code.b.ret(code.b.load(status, typ=I32))
+    code.b.ret(status)
     return Program(code.function, emit_measure(module, plan, f"{prefix}.measure"))
 
 
@@ -97,11 +89,31 @@ def _counters(code: Code, plan: Plan) -> ir.Value:
     return code.load_pointer(code.args[0], len(plan.module.main.params) + len(plan.module.main.results))
 
 
+def _length(steps: Sequence[Step]) -> int:
+    return sum(1 + _length(step.body) if isinstance(step, Loop) else 1 for step in steps)
+
+
+def _pieces(steps: Sequence[Step]) -> list[list[Step]]:
+    """Runs of steps for functions of their own. Where they would be too many, they are longer, and are cut again."""
+    most, length = _STEPS_PER_FUNCTION, _length(steps)
+    while most * _STEPS_PER_FUNCTION < length:
+        most *= _STEPS_PER_FUNCTION
+    pieces: list[list[Step]] = []
+    room = 0
+    for step in steps:
+        if (needed := _length([step])) > room:
+            pieces.append([])
+            room = most
+        pieces[-1].append(step)
+        room -= needed
+    return pieces
+
+
 class _KernelLibrary:
     """The kernels' functions, each emitted once however many steps use it."""
 
     def __init__(self, module: ir.Module, plan: Plan, prefix: str) -> None:
-        self.module, self.plan, self._prefix = module, plan, prefix
+        self.module, self.plan, self.prefix = module, plan, prefix
         self.layout = WorkspaceLayout(plan.slots)
         self.calls_emitted = 0
         self._functions: dict[Kernel, ir.Function] = {}
@@ -109,7 +121,7 @@ class _KernelLibrary:
 
     def function(self, kernel: Kernel) -> ir.Function:
         if (key := kernel.detached()) not in self._functions:
-            name = f"{self._prefix}.{type(kernel).__name__.lower()}{len(self._functions)}"
+            name = f"{self.prefix}.{type(kernel).__name__.lower()}{len(self._functions)}"
             frame = Frame(self.module, name, key, self.plan.target)
             _EMITTERS[type(kernel)](frame, key)
             frame.b.ret(I1(False))
@@ -130,18 +142,25 @@ class _KernelLibrary:
 
 
 class _Section(Code):
-    """Some consecutive steps of the plan, as a function with the entry's arguments and then `indices`."""
+    """Some consecutive steps of the plan, as a function with the entry's arguments and then `indices`.
 
-    def __init__(self, library: _KernelLibrary, name: str, profiled: bool, indices: Sequence[Dim] = ()) -> None:
-        super().__init__(library.module, name, I32, [POINTER] * 5 + [I64] * len(indices))
+    An `inner` section continues its caller, and takes last the address of the caller's `work_met`.
+    """
+
+    def __init__(
+        self, library: _KernelLibrary, name: str, profiled: bool, indices: Sequence[str] = (), *, inner: bool = False
+    ) -> None:
+        params = [POINTER] * 5 + [I64] * len(indices) + [POINTER] * inner
+        super().__init__(library.module, library.module.get_unique_name(name), I32, params)
         self.function.attributes.add("noinline")
         self.library, self.plan, self.profiled = library, library.plan, profiled
         self.table, sizes, self.weights, self.workspace, self.team = self.args[:5]
         self.symbols = {name: self.load_int(sizes, index) for index, name in enumerate(self.plan.parameters)}
-        self.symbols.update(zip(map(str, indices), map(self.integer, self.args[5:]), strict=True))
-        self.workspace_offset = library.layout.emit(self)
-        self.work_met = self.local()
-        self.store(self.work_met, 0, 0)
+        self.symbols.update((name, self.integer(self.args[at])) for at, name in enumerate(indices, 5))
+        self.workspace_offset, _ = library.layout.emit(self)
+        self.work_met = self.args[-1] if inner else self.local()
+        if not inner:
+            self.store(self.work_met, 0, 0)
 
     def emit(self, steps: Sequence[Step]) -> ir.Function:
         self._steps(steps)
@@ -149,6 +168,10 @@ class _Section(Code):
         return self.function
 
     def _steps(self, steps: Sequence[Step]) -> None:
+        if len(pieces := _pieces(steps)) > 1:
+            for piece in pieces:
+                self._continue_in_section(piece)
+            return
         for step in steps:
             if isinstance(step, Loop):
                 (self._loop if step.threads == 1 else self._shared_loop)(step)
@@ -156,6 +179,14 @@ class _Section(Code):
             with self._counting(step) if self.profiled else nullcontext():
                 self._call(step)
             self.library.calls_emitted += 1
+
+    def _continue_in_section(self, steps: Sequence[Step]) -> None:
+        indices = [name for name in self.symbols if name not in self.plan.parameters]
+        function = _Section(self.library, f"{self.library.prefix}.steps", self.profiled, indices, inner=True).emit(
+            steps
+        )
+        status = self.b.call(function, [*self.args[:5], *(self.symbols[name].value for name in indices), self.work_met])
+        self.return_if(self.b.icmp_signed("!=", status, I32(0)), status)
 
     def _loop(self, loop: Loop) -> None:
         start, count = self.dim(loop.start), self.dim(loop.count)
@@ -169,8 +200,7 @@ class _Section(Code):
         """It is in the main function and cannot fail, so each thread runs a section of its own."""
         part = local_symbol("thread")
         start, stop = loop.count * part // THREADS, loop.count * (part + 1) // THREADS
-        name = self.library.module.get_unique_name(f"{self.function.name}.shared")
-        section = _Section(self.library, name, self.profiled, [part, THREADS])
+        section = _Section(self.library, f"{self.function.name}.shared", self.profiled, [str(part), str(THREADS)])
         function = section.emit([replace(loop, start=start, count=stop - start, threads=1)])
         threads = self.dim(loop.threads)
         is_worthwhile = self.b.and_(threads > 1, self.dim(loop.work) > LEAST_WORK_TO_WAKE)
