@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 from typing import TypeAlias
 
 from lstmc.ir import dims
@@ -17,7 +18,7 @@ Ranges: TypeAlias = dict[Atom, Interval]
 ANY_SIZE: Interval = (0, MAX_SIZE)
 
 # Each min or max doubles the cases to consider.
-_CASE_DEPTH = 6
+_MOST_PROOF_STEPS = 64
 
 
 def interval(dim: Dim, ranges: Ranges) -> Interval:
@@ -33,23 +34,57 @@ def interval(dim: Dim, ranges: Ranges) -> Interval:
     return low, high
 
 
-def is_non_negative(dim: Dim, ranges: Ranges, depth: int = _CASE_DEPTH) -> bool:
+def is_non_negative(dim: Dim, ranges: Ranges) -> bool:
     """Stronger than `interval`: it sees that `T - min(T, 1)` and `T - T//2` are never negative."""
     if interval(dim, ranges)[0] >= 0:
         return True
-    applications = _applications(dim)
-    if not applications or depth == 0:
-        return False
-    atom, factor = max(applications, key=lambda term: (_is_least_of_two(*term), len(str(term[0]))))
-    rest = dim - factor * dims.from_atom(atom)
-    if atom.function != "//":
-        cases = (is_non_negative(rest + factor * side, ranges, depth - 1) for side in (atom.left, atom.right))
-        return all(cases) if _is_least_of_two(atom, factor) else any(cases)
-    if not isinstance(divisor := atom.right, int):
-        return False
-    # left - (divisor - 1) <= divisor * (left // divisor) <= left, and an integer above -1 is at least 0.
-    extreme = atom.left - (divisor - 1) if factor > 0 else atom.left
-    return is_non_negative(rest * divisor + factor * extreme + divisor - 1, ranges, depth - 1)
+    return bool(_applications(dim)) and _proof(dim, tuple((x, ranges.get(x, ANY_SIZE)) for x in dims.symbols(dim)))
+
+
+# Every pass asks again what the one before it asked.
+@lru_cache(maxsize=4096)
+def _proof(dim: Dim, symbols: tuple[tuple[Atom, Interval], ...]) -> bool:
+    ranges: Ranges = dict(symbols)
+    # Trying both ends of the ranges refutes most false cases at once, where a search would try all their cases.
+    ends: list[Ranges] = [{name: (span[end], span[end]) for name, span in symbols} for end in (0, 1)]
+    steps_left = _MOST_PROOF_STEPS
+
+    def holds(dim: Dim) -> bool:
+        nonlocal steps_left
+        if interval(dim, ranges)[0] >= 0:
+            return True
+        applications = _applications(dim)
+        if not applications or steps_left == 0 or any(interval(dim, end)[1] < 0 for end in ends):
+            return False
+        steps_left -= 1
+        atom, factor = _first_to_open(applications)
+        rest = dim - factor * dims.from_atom(atom)
+        if atom.function != "//":
+            cases = (holds(rest + factor * side) for side in (atom.left, atom.right))
+            return all(cases) if _is_least_of_two(atom, factor) else any(cases)
+        if not isinstance(divisor := atom.right, int):
+            return False
+        # left - (divisor - 1) <= divisor * (left // divisor) <= left, and an integer above -1 is at least 0.
+        extreme = atom.left - (divisor - 1) if factor > 0 else atom.left
+        return holds(rest * divisor + factor * extreme + divisor - 1)
+
+    return holds(dim)
+
+
+def _first_to_open(applications: list[tuple[Application, int]]) -> tuple[Application, int]:
+    """Cases that must all hold come before a choice of one case, which may then differ between them.
+
+    Otherwise the longest comes first, since an atom that it holds may cancel against one outside.
+    """
+
+    def urgency(term: tuple[Application, int]) -> tuple[bool, bool, int]:
+        atom, factor = term
+        inside = _applications(atom.left) if atom.function == "//" else []
+        hides_cases = any(_is_least_of_two(inner, factor * scale) for inner, scale in inside)
+        may_cancel = any(atom.text in other.text for other, _ in applications if other is not atom)
+        return _is_least_of_two(atom, factor), hides_cases and not may_cancel, len(atom.text)
+
+    return max(applications, key=urgency)
 
 
 def unclamped(dim: Dim, floor: Dim, ranges: Ranges) -> Dim:
@@ -61,6 +96,23 @@ def unclamped(dim: Dim, floor: Dim, ranges: Ranges) -> Dim:
                 if is_non_negative(floor - rest - factor * other, ranges):
                     return unclamped(rest + factor * kept, floor, ranges)
     return dim
+
+
+def absorbed(dim: Dim) -> Dim:
+    """`n - max(n - 5, 0)` as `min(n, 5)`, which names `n` once."""
+    for atom, factor in _applications(dim):
+        if atom.function != "//" and _is_least_of_two(atom, factor):
+            rest = dim - factor * dims.from_atom(atom)
+            cases = rest + factor * atom.left, rest + factor * atom.right
+            if not isinstance(rest, int) and any(isinstance(case, int) for case in cases):
+                return dims.minimum(*cases)
+    return dim
+
+
+def clamp_depth(dim: Dim) -> int:
+    """How deeply `min` and `max` nest."""
+    depths = ((x.function != "//") + max(clamp_depth(x.left), clamp_depth(x.right)) for x, _ in _applications(dim))
+    return max(depths, default=0)
 
 
 def _applications(dim: Dim) -> list[tuple[Application, int]]:

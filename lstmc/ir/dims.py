@@ -31,10 +31,21 @@ class Application:
     left: Dim
     right: Dim
 
-    def __str__(self) -> str:
+    @cached_property
+    def text(self) -> str:
         if self.function != "//":
             return f"{self.function}({self.left}, {self.right})"
         return f"{_bracketed(self.left)}//{_bracketed(self.right)}"
+
+    @cached_property
+    def symbols(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys([*symbols(self.left), *symbols(self.right)]))
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __hash__(self) -> int:
+        return hash(self.text)
 
 
 Atom: TypeAlias = str | Application
@@ -124,7 +135,7 @@ def symbols(dim: Dim) -> list[str]:
     names: list[str] = []
     for monomial, _ in terms(dim):
         for atom in monomial:
-            names += [atom] if isinstance(atom, str) else [*symbols(atom.left), *symbols(atom.right)]
+            names += [atom] if isinstance(atom, str) else atom.symbols
     return list(dict.fromkeys(names))
 
 

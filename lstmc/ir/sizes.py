@@ -103,7 +103,7 @@ class Sizes:
         return a == b or (len(a) == len(b) and all(map(self.match, a, b)))
 
     def match_types(self, a: TensorType, b: TensorType) -> bool:
-        return a.dtype == b.dtype and self.match_shapes(a.shape, b.shape)
+        return a is b or (a.dtype == b.dtype and self.match_shapes(a.shape, b.shape))
 
     def assume_at_least(self, a: Dim, b: Dim) -> bool:
         """Make `a >= b` a condition of entry. False, with nothing recorded, if it can never hold."""
@@ -186,15 +186,21 @@ class Sizes:
             if quotient is not None and bounds.is_non_negative(right - 1, self._ranges):
                 return quotient
         else:
+            # Dropping the `max` from `max(n - min(n, 1), 0)` would name `n` twice, and so double at each slice.
+            if atom.function == "max" and max(bounds.clamp_depth(left), bounds.clamp_depth(right)) > 1:
+                left, right = self._unclamped(bounds.absorbed(left), bounds.absorbed(right))
             for larger, smaller in ((left, right), (right, left)):
                 if bounds.is_non_negative(larger - smaller, self._ranges):
                     return larger if atom.function == "max" else smaller
         if atom.function == "max":
-            left = bounds.unclamped(left, right, self._ranges)
-            right = bounds.unclamped(right, left, self._ranges)
+            left, right = self._unclamped(left, right)
         result = dims.apply(atom.function, left, right)
         low, high = bounds.interval(result, self._ranges)
         return int(low) if low == high else result
+
+    def _unclamped(self, left: Dim, right: Dim) -> tuple[Dim, Dim]:
+        left = bounds.unclamped(left, right, self._ranges)
+        return left, bounds.unclamped(right, left, self._ranges)
 
 
 def _as_limit(margin: Dim) -> tuple[str, bounds.Interval] | None:

@@ -17,6 +17,8 @@ from lstmc.passes.simplify.engine import Simplifier, operand_of
 # Flattening a chain of concatenations without bound would take quadratic time.
 _MAX_FLATTENED_PARTS = 16
 
+_LONGEST_MERGED_START = 200  # characters
+
 
 class Span(NamedTuple):
     """The elements that a slice takes."""
@@ -71,6 +73,9 @@ def merge_slices(b: Simplifier, node: Node) -> Value | None:
         return None
     first = Span.of(x.producer)
     if first.axis == axis:
+        # The start of a chain sums those of its slices. Each use of it would take longer, up to the limit on sizes.
+        if len(f"{first.start}{start}") > _LONGEST_MERGED_START:
+            return None
         return proved_slice(b, source, Span(axis, first.start + start * first.step, size, first.step * step))
     # Slices of different axes take one order, in which those of the same axis meet.
     return b.slice(b.slice(source, axis, start, size, step), *first) if axis < first.axis else None
