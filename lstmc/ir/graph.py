@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from lstmc.concurrency import cached_property
@@ -52,16 +52,16 @@ class Node:
     attrs: Mapping[str, Any]
     results: tuple[Value, ...]
     origin: str = ""
+    body: Function | None = field(init=False)  # what a `call`, `scan` or `fused` node runs
+
+    def __post_init__(self) -> None:
+        # Stored, as every traversal asks every node for it.
+        object.__setattr__(self, "body", self.attrs.get("body"))
 
     @property
     def result(self) -> Value:
         (only,) = self.results
         return only
-
-    @property
-    def body(self) -> Function | None:
-        """The function that a `call`, `scan` or `fused` node runs."""
-        return self.attrs.get("body")
 
     @property
     def can_fail(self) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from types import MappingProxyType
 from typing import TypeAlias
 
+from lstmc.arguments import explained
 from lstmc.errors import IRError
 from lstmc.ir.builder import Builder
 from lstmc.ir.graph import Function, Node, Value
@@ -19,6 +20,7 @@ Rule: TypeAlias = Callable[[Builder, Node, list[Value]], Value | Sequence[Value]
 Transform: TypeAlias = Callable[[Builder, Function, list[Value]], Sequence[Value]]
 
 
+@explained
 def rewrite(module: Module, rule: Rule) -> Module:
     """A module in which each node is replaced by what `rule(builder, node, operands)` returns.
 
@@ -33,20 +35,28 @@ def rewrite(module: Module, rule: Rule) -> Module:
     if not callable(rule):
         raise IRError(f"a rule is a function of (builder, node, operands), not {type(rule).__name__}")
     done: dict[Function, Function] = {}
+    has_replaced = False
+
+    def applying(builder: Builder, node: Node, operands: list[Value]) -> Value | Sequence[Value] | None:
+        nonlocal has_replaced
+        replacement = rule(builder, node, operands)
+        has_replaced |= replacement is not None
+        return replacement
 
     def entering(builder: Builder, node: Node, operands: list[Value]) -> Value | Sequence[Value] | None:
         if node.body is None:
-            return rule(builder, node, operands)
+            return applying(builder, node, operands)
         if node.body not in done:
             inner = b.detached()
             results = replay(inner, node.body, parameters_like(inner, node.body), entering)
             done[node.body] = inner.function(results, node.body.name)
         stand_in = replace(node, attrs=MappingProxyType({**node.attrs, "body": done[node.body]}))
-        replacement = rule(builder, stand_in, list(operands))
+        replacement = applying(builder, stand_in, list(operands))
         return builder.copy(node, operands, body=stand_in.body) if replacement is None else replacement
 
     results = replay(b, module.main, parameters_like(b, module.main), entering)
-    return b.module(dict(zip(module.output_names, results, strict=True)))
+    is_same = not has_replaced and b.sizes.constraints == module.constraints
+    return module if is_same else b.module(dict(zip(module.output_names, results, strict=True)))
 
 
 def transform(module: Module, rebuild: Transform) -> Module:

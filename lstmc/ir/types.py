@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -38,6 +39,8 @@ _CANONICAL = {dtype: dtype for dtype in DTYPES}
 
 
 def as_dtype(value: object) -> DType:
+    if isinstance(value, np.dtype) and value in _CANONICAL:
+        return _CANONICAL[value]
     try:
         if value is not None:
             return _CANONICAL[np.dtype(value).newbyteorder("=")]  # type: ignore[call-overload]
@@ -91,9 +94,9 @@ class TensorType:
         if math.prod(filter(None, known)) * self.dtype.itemsize > MAX_TENSOR_BYTES:
             raise IRError(f"a tensor of type {self} is over the limit of {MAX_TENSOR_BYTES >> 30} GiB")
 
-    @classmethod
-    def of(cls, array: Array) -> TensorType:
-        return cls(array.shape, array.dtype)
+    @staticmethod
+    def of(array: Array) -> TensorType:
+        return _shared_type(array.shape, array.dtype)
 
     @property
     def rank(self) -> int:
@@ -107,7 +110,7 @@ class TensorType:
         return TensorType(shape, self.dtype)
 
     def with_dtype(self, dtype: object) -> TensorType:
-        return TensorType(self.shape, dtype)
+        return _shared_type(self.shape, as_dtype(dtype))
 
     def __str__(self) -> str:
         return f"{self.dtype}{shape_text(self.shape)}"
@@ -115,3 +118,7 @@ class TensorType:
     def __repr__(self) -> str:
         shape = tuple(size if isinstance(size, int) else str(size) for size in self.shape)
         return f"TensorType({shape}, {str(self.dtype)!r})"
+
+
+# A model's thousands of values have few types. One object for each is checked once, and compares by identity.
+_shared_type = lru_cache(maxsize=1024)(TensorType)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any, TypeAlias
 
@@ -32,6 +32,10 @@ def prune(module: Module, *, keep_call_results: bool = False) -> Module:
     live = pruner.liveness(module.main, module.main.results, {})
     if live.is_complete:
         return module
+    if all(use.is_whole for use in live.bodies.values()):
+        # The nodes that stay need no change, and are immutable, so the two modules can share them.
+        nodes = tuple(node for node in module.main.nodes if node in live.nodes)
+        return replace(module, main=replace(module.main, nodes=nodes))
     b = builder_for(module)
     values = dict(zip(module.main.params, parameters_like(b, module.main), strict=True))
     pruner.emit(b, live, values)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,11 +12,14 @@ from lstmc.errors import Error
 from lstmc.ir import Builder, Function, Kind, Module, Node, Value, ops
 from lstmc.ir.ops.elementwise import convert
 from lstmc.ir.rewriting import builder_for
-from lstmc.ir.types import NARROW_FLOATS, DType, is_float, widens_exactly
+from lstmc.ir.structure import function_key
+from lstmc.ir.types import DType, is_float, widens_exactly
 from lstmc.passes.dce import prune
 from lstmc.passes.known import Folder, Known, compact, dense_constant
-from lstmc.passes.overflow import refuse_overflow
-from lstmc.passes.precision_policy import Format, Overrides, Policy, join
+from lstmc.passes.loops import needed_nodes
+from lstmc.passes.overflow import guard_overflow
+from lstmc.passes.precision_flow import Answers, result_formats
+from lstmc.passes.precision_policy import Format, Overrides, Policy
 from lstmc.passes.registry import register
 
 
@@ -38,7 +41,8 @@ def mixed_precision(
 
     `policy` overrides classes: `{"tanh": "never"}`, or a function from a node to a class or None. Without
     `keep_io_types`, float inputs and outputs take `dtype` too. Constants are converted now, and one that
-    overflows is an error. Calls and scans stay, dead nodes go, and a second run changes nothing.
+    overflows is an error; a value that comes from constants but is not computed now is checked when it is.
+    Calls and scans stay, dead nodes go, and a second run changes nothing.
     """
     rules = Policy(dtype, accumulate, policy)
     if not isinstance(keep_io_types, bool):
@@ -53,9 +57,7 @@ def mixed_precision(
     results = main.replay(module.main, arguments)
     outputs = [main.as_dtype(new, interface(old)) for new, old in zip(results, module.main.results, strict=True)]
     converted = main.b.module(dict(zip(module.output_names, outputs, strict=True)))
-    # Not sooner, for a body is also converted on trial, while the types of its carries settle.
-    refuse_overflow(converted, shared.originals, shared.known)
-    return prune(converted, keep_call_results=True)
+    return prune(guard_overflow(converted, shared.originals, shared.known), keep_call_results=True)
 
 
 class _Argument(NamedTuple):
@@ -79,6 +81,8 @@ class _Shared:
 
     def __init__(self, policy: Policy) -> None:
         self.policy, self.folder = policy, Folder()
+        self.twins: dict[Hashable, Function] = {}  # other arguments often give the same body
+        self.answers: Answers = {}
         self.known: dict[Value, Known] = {}
         self.originals: dict[Value, Value] = {}  # for each value made by converting another
         self.bodies: dict[tuple[Function, tuple[_Argument, ...], int, int], _Body] = {}
@@ -142,7 +146,8 @@ class _Conversion:
             with np.errstate(all="ignore"):
                 array = convert(compact(known.array), dtype)
             converted = self.b.broadcast(dense_constant(self.b, array, known.name), value.shape)
-            self._known[converted] = Known(np.broadcast_to(array, known.array.shape), dtype, known.name)
+            spread = array if array.shape == value.shape else np.broadcast_to(array, known.array.shape)
+            self._known[converted] = Known(spread, dtype, known.name)
         self._shared.originals[converted] = value
         return converted
 
@@ -150,22 +155,12 @@ class _Conversion:
         return Format(value.dtype, value in self._flexible)
 
     def _primitive(self, node: Node, operands: list[Value]) -> Value:
-        floats = [self._format(operand) for operand in operands if is_float(operand.dtype)]
-        changed, flexible = {}, node.op is ops.CONSTANT
-        if node.op is ops.CAST:
-            dtype = node.result.dtype
-            if is_float(dtype) and not self._policy.is_narrow:
-                if floats and dtype != self._policy.target:
-                    return self._bypassed(operands[0], dtype)
-                dtype = self._policy.target
-            if dtype == operands[0].dtype:
-                return operands[0]
-            changed, flexible = {"dtype": dtype}, any(x.flexible and x.dtype in NARROW_FLOATS for x in floats)
-        elif floats:
-            dtype, flexible = self._policy.operand_format(node, floats)
-            operands = [self.as_dtype(x, dtype) if is_float(x.dtype) else x for x in operands]
-            if node.op is ops.MATMUL:
-                changed, flexible = {"dtype": self._policy.product_dtype(dtype)}, False
+        common, (dtype, flexible) = self._policy.formats(node, list(map(self._format, operands)))
+        if node.op is ops.CAST and dtype == operands[0].dtype:
+            return self._bypassed(operands[0], node.result.dtype)
+        if common is not None:
+            operands = [self.as_dtype(x, common) if is_float(x.dtype) else x for x in operands]
+        changed = {"dtype": dtype} if node.op in (ops.CAST, ops.MATMUL) else {}
         (result,) = self.b.copy(node, operands, **changed)
 
         if flexible:
@@ -180,10 +175,7 @@ class _Conversion:
         return result
 
     def _bypassed(self, source: Value, dtype: DType) -> Value:
-        """The model's own casts between floats belong to the precision that is being replaced, so they go.
-
-        One that turns out to be needed keeps its place, so that a second run moves nothing.
-        """
+        """In place of a cast that goes. One that is needed after all keeps its place, so a second run moves nothing."""
         if source not in self._known:
             self.as_dtype(source, dtype)
         return source
@@ -197,21 +189,19 @@ class _Conversion:
             caller_casts = index < first or (index >= first + count and is_constant)
             arguments.append(_Argument(self._format(operand), caller_casts, is_constant and caller_casts))
 
-        # A carry's type has to suit its initial value and every update. Joins only rise, so this ends.
-        while True:
-            body = self._body(node.attrs["body"], tuple(arguments), first, count)
-            carries = arguments[first : first + count]
-            joined = [_Argument(join([x.format, y])) for x, y in zip(carries, body.results, strict=False)]
-            if joined == carries:
-                break
-            arguments[first : first + count] = joined
+        carries = self._settled(node, operands)[:count] if count else []
+        arguments[first : first + count] = map(_Argument, carries)
+        body = self._body(node.attrs["body"], tuple(arguments), first, count)
 
         consts = {"consts": sum(index < first for index, _ in body.sources)} if node.op is ops.SCAN else {}
         passed = [self.as_dtype(operands[index], dtype) for index, dtype in body.sources]
         results = self.b.copy(node, passed, body=body.function, **consts)
-        formats = [*(carry.format for carry in carries), *body.results[count:]]
+        formats = [*carries, *body.results[count:]]
         self._flexible.update(result for result, format in zip(results, formats, strict=True) if format.flexible)
         return results
+
+    def _settled(self, scan: Node, operands: Sequence[Value]) -> list[Format]:
+        return result_formats(scan, list(map(self._format, operands)), self._policy, self._shared.answers)
 
     def _body(self, function: Function, arguments: tuple[_Argument, ...], first: int, count: int) -> _Body:
         """`count` carries start at parameter `first`."""
@@ -224,9 +214,14 @@ class _Conversion:
                 results[index] = inner.as_dtype(results[index], carry.format.dtype)
             # Each parameter that was added in another type goes beside its original.
             converted = inner.b.function(results, function.name)
-            params = tuple(sorted(converted.params, key=inner._index.__getitem__))
+            # Those that nothing reads go now, which saves rebuilding every caller to drop them.
+            nodes = tuple(needed_nodes(converted, converted.results, with_failing=True))
+            read = {*converted.results, *converted.params[first : first + count]}
+            read.update(operand for node in nodes for operand in node.operands)
+            params = tuple(sorted(filter(read.__contains__, converted.params), key=inner._index.__getitem__))
             sources = [(inner._index[param], param.dtype) for param in params]
-            converted = dataclasses.replace(converted, params=params)
+            converted = dataclasses.replace(converted, params=params, nodes=nodes)
+            converted = self._shared.twins.setdefault((function, function_key(converted)), converted)
             self._shared.bodies[key] = _Body(converted, sources, formats)
         return self._shared.bodies[key]
 

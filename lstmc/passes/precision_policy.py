@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from lstmc.errors import Error, IRError, suggestion
 from lstmc.ir import Kind, Node, Op, ops
 from lstmc.ir.ops import Precision
-from lstmc.ir.types import FLOAT32, FLOAT64, FLOATS, NARROW_FLOATS, DType, as_dtype, computation_dtype
+from lstmc.ir.types import FLOAT32, FLOAT64, FLOATS, NARROW_FLOATS, DType, as_dtype, computation_dtype, is_float
 
 # Classes by op name, or a function that gives a node's class, or None for its usual one.
 Overrides: TypeAlias = Mapping[str, Precision | str] | Callable[[Node], Precision | str | None]
@@ -21,6 +21,11 @@ class Format(NamedTuple):
 
     dtype: DType
     flexible: bool = False
+
+
+class NodeFormats(NamedTuple):
+    operands: DType | None  # what its float operands are converted to, if they are
+    result: Format
 
 
 def join(formats: Iterable[Format]) -> Format:
@@ -43,7 +48,28 @@ class Policy:
             raise Error(f"products in {self.target} cannot accumulate in {self.accumulate}; use {choices}")
         self._override = _as_function(overrides)
 
-    def operand_format(self, node: Node, floats: Iterable[Format]) -> Format:
+    def formats(self, node: Node, operands: Sequence[Format]) -> NodeFormats:
+        """For a node without a body, given the formats of its operands."""
+        dtype = node.result.dtype
+        if node.op is ops.CAST:
+            return NodeFormats(None, self._cast_format(operands[0], dtype))
+        if not (floats := [operand for operand in operands if is_float(operand.dtype)]):
+            return NodeFormats(None, Format(dtype, flexible=node.op is ops.CONSTANT))
+        common = self._operand_format(node, floats)
+        if node.op is ops.MATMUL:
+            product = self.accumulate if common.dtype == self.target else computation_dtype(common.dtype)
+            return NodeFormats(common.dtype, Format(product))
+        return NodeFormats(common.dtype, common if is_float(dtype) else Format(dtype, common.flexible))
+
+    def _cast_format(self, source: Format, dtype: DType) -> Format:
+        if is_float(dtype) and not self.is_narrow:
+            # The model's own casts between floats belong to the precision that is being replaced, so they go.
+            if is_float(source.dtype) and dtype != self.target:
+                return source
+            dtype = self.target
+        return source if dtype == source.dtype else Format(dtype, source.flexible and source.dtype in NARROW_FLOATS)
+
+    def _operand_format(self, node: Node, floats: Iterable[Format]) -> Format:
         """What the float operands of `node` are converted to, given what they are."""
         match self._class_of(node):
             case Precision.ALWAYS:
@@ -51,9 +77,6 @@ class Policy:
             case Precision.NEVER:
                 return Format(computation_dtype(join(floats).dtype))
         return join(floats)
-
-    def product_dtype(self, operands: DType) -> DType:
-        return self.accumulate if operands == self.target else computation_dtype(operands)
 
     def _class_of(self, node: Node) -> Precision:
         if (chosen := self._override(node)) is not None:

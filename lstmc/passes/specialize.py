@@ -29,7 +29,7 @@ def specialize(
     inputs = module.inputs
     arrays = {name: as_array(x, inputs[name].dtype, f"the constant {name!r}") for name, x in constants.items()}
     given = [(name, TensorType(shape).shape) for name, shape in shapes.items()]
-    given += [(name, array.shape) for name, array in arrays.items()]
+    given += [(name, array.shape) for name, array in arrays.items() if array.shape != inputs[name].shape]
     bindings, sizes = _bind_sizes(module, given)
 
     b, resizer = Builder(sizes), _Resizer(bindings)

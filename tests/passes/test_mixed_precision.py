@@ -10,6 +10,7 @@ from lstmc.passes.pipeline import optimize
 from lstmc.passes.specialize import specialize
 from tests.passes.loop_helpers import build, outline, random_inputs, scans
 from tests.passes.text_helpers import parse
+from tests.work import calls_made
 
 MODES = [
     ("float16", None, 0.01),
@@ -266,3 +267,78 @@ def test_an_overflow_is_found_where_the_constant_is_not_folded(route, monkeypatc
 def test_refusals(options, message):
     with pytest.raises(lstmc.Error, match=message):
         mixed_precision(SOFTMAX, **options)
+
+
+def delay_line(length, through_a_call):
+    """A product's type takes `length` steps to reach the last carry, and one node reads them all."""
+
+    def shifted(b, x, *carries):
+        return [b.matmul(x, b.constant(np.eye(2), "float32")), *map(b.tanh, carries[:-1])]
+
+    def step(b, carries, x):
+        if through_a_call:
+            inner = b.detached()
+            callee = inner.function(shifted(inner, *(inner.input("v", v.type) for v in [*x, *carries])))
+            return b.call(callee, [*x, *carries]), [b.concat(carries)]
+        return shifted(b, *x, *carries), [b.concat(carries)]
+
+    return build(lambda b, x: b.scan(step, [b.full((2,), 0, "float32")] * length, [x])[1][0], "float32", x=("T", 2))
+
+
+@pytest.mark.parametrize("through_a_call", [False, True])
+def test_a_chain_of_carries_settles_in_linear_work(through_a_call):
+    short, long = (delay_line(length, through_a_call) for length in (50, 400))
+    (scan,) = scans(converted(short, accumulate="float16"))
+    assert {str(carry.dtype) for carry in scan.results[:-1]} == {"float16"}
+    assert calls_made(mixed_precision, long) < 9 * calls_made(mixed_precision, short)
+
+
+def test_a_function_that_a_loop_calls_twice_settles_for_each_call():
+    def step(b, carries, x):
+        inner = b.detached()
+        callee = inner.function([inner.neg(inner.input("v", x[0].type))])
+        product = b.matmul(x[0], b.constant(np.eye(2), "float32"))
+        return [product, b.exp(product), *b.call(callee, carries[:1]), *b.call(callee, carries[1:2])], []
+
+    module = build(lambda b, x: b.concat(b.scan(step, [b.full((2,), 0, "float32")] * 4, [x])[0]), "float32", x=("T", 2))
+    (scan,) = scans(converted(module, accumulate="float16"))
+    assert [str(carry.dtype) for carry in scan.results] == ["float16", "float32"] * 2
+
+
+def doubled_in_a_call(b, table, x):
+    inner = b.detached()
+    product = inner.matmul(inner.input("x", x.type), inner.mul(inner.input("w", table.type), 2))
+    return b.call(inner.function([product]), [x, table])[0]
+
+
+COMPUTED = {
+    "past the budget": lambda b, table, x: b.matmul(x, b.transpose(b.mul(table, 2))),
+    "in a call": doubled_in_a_call,
+    "in a loop": lambda b, table, x: b.scan(lambda b, _, row: ([], [b.matmul(*row, b.mul(table, 2))]), [], [x])[1][0],
+}
+
+
+@pytest.mark.parametrize("route", COMPUTED)
+def test_an_overflow_in_what_is_not_folded_is_an_error_at_run_time(route, backend, monkeypatch):
+    for budget in ("_FIXED_WORK", "_WORK_PER_ELEMENT") if route == "past the budget" else ():
+        monkeypatch.setattr(f"lstmc.passes.known.{budget}", 0)
+
+    def run(largest):
+        table = [[1.0, 2.0], [largest, np.inf]]
+        module = build(
+            lambda b, x: COMPUTED[route](b, b.constant(table, "float32", name="w"), x), "float32", x=("T", 2)
+        )
+        model = lstmc.compile(module, precision="float16", backend=backend)
+        assert mixed_precision(mixed_precision(module)) == mixed_precision(module)
+        return model, *model.run({"x": np.float32([[1, 0]])}).values()
+
+    model, y = run(32759.5)
+    assert y[0, 0] == 2
+    assert model.optimized.main.can_fail == (route == "past the budget")
+    with pytest.raises(lstmc.Error, match="computed from the constant 'w' overflows float16"):
+        run(-32760)
+
+
+def test_what_a_call_computes_from_an_input_is_not_checked():
+    module = build(doubled_in_a_call, "float32", w=(2, 2), x=("T", 2))
+    assert not converted(module).main.can_fail

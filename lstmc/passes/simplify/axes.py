@@ -68,7 +68,8 @@ def sink_below_elementwise(b: Simplifier, node: Node) -> Value | None:
 
 def sink_below_concat(b: Simplifier, node: Node) -> Value | None:
     """Only where computed parts meet. Padding copies its tensor anyway, and can transpose it on the way."""
-    leaders = [part for part in map(_peel, node.operands) if part.permutes and _is_computed(part.base)]
+    made = (operand for operand in node.operands if operand.producer)
+    leaders = [part for part in map(_peel, made) if part.permutes and _is_computed(part.base)]
     if len(leaders) < 2 or (axis := leaders[0].axes[node.attrs["axis"]]) is None:
         return None
     frame = _frame(node.result, leaders[0])
