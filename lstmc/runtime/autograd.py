@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,8 +16,6 @@ from lstmc.runtime.compilation import compile
 from lstmc.runtime.model import Model
 from lstmc.runtime.staged_gradient import stage_gradient
 
-_REQUIRES_GRAD = operator.attrgetter("requires_grad")
-
 
 class Operation:
     """Tensors go in and come out by position. Each program is compiled when it is first needed."""
@@ -30,12 +26,12 @@ class Operation:
         self._gradients: dict[tuple[bool, ...], _Gradient] = {}
 
     def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        active = tuple(map(_REQUIRES_GRAD, tensors)) if torch.is_grad_enabled() else ()
+        active = tuple([tensor.requires_grad for tensor in tensors]) if torch.is_grad_enabled() else ()
         if True not in active:
             return tuple(map(torch.from_numpy, self._inference(_arrays(tensors))))
-        if (gradient := self._gradients.get(active)) is None:
-            gradient = self._gradients[active] = _Gradient(self._module, active, self._threads)
-        return _Function.apply(gradient, *tensors)  # type: ignore[no-any-return,no-untyped-call]
+        if active not in self._gradients:
+            self._gradients[active] = _Gradient(self._module, active, self._threads)
+        return _Function.apply(self._gradients[active], *tensors)  # type: ignore[no-any-return,no-untyped-call]
 
 
 class _Program:
@@ -56,7 +52,6 @@ class _Gradient:
     def __init__(self, module: Module, active: Sequence[bool], threads: int) -> None:
         stages = stage_gradient(module, active)
         self.active, self.residuals, self.output_count = active, stages.residuals, len(module.output_names)
-        self.output_dtypes = [tensor.dtype for tensor in module.outputs.values()]
         self.outputs_read = [place for place in stages.residuals if place < self.output_count]
         self.forward, self.backward = _Program(stages.forward, threads), _Program(stages.backward, threads)
         self.joint = Operation(stages.joint, threads)
@@ -76,23 +71,19 @@ class _Function(torch.autograd.Function):
         outputs = tuple(map(torch.from_numpy, results[: gradient.output_count]))
         holder: Any = inputs[0].new_empty(0)
         holder.arrays = arrays + [results[place] for place in gradient.residuals]
-        ctx.gradient, ctx.shapes = gradient, [array.shape for array in results[: gradient.output_count]]
-        ctx.set_materialize_grads(False)  # NumPy makes the zeros for an unused output much sooner
+        ctx.gradient = gradient
         ctx.save_for_backward(holder, *inputs, *[outputs[place] for place in gradient.outputs_read])
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *seeds: Tensor) -> tuple[Tensor | None, ...]:
         gradient, (holder, *saved) = ctx.gradient, ctx.saved_tensors
-        seeds = zip(given, ctx.shapes, gradient.output_dtypes, strict=True)
         # With create_graph=True the gradients need a history, which the arrays do not have. Hooks on saved
         # tensors, as in checkpointing, give back a holder without its arrays. Both start again from the inputs.
         if torch.is_grad_enabled() or not hasattr(holder, "arrays"):
-            tensors = [torch.from_numpy(np.zeros(shape, dtype)) if x is None else x for x, shape, dtype in seeds]
-            found = iter(gradient.joint(*saved[: len(gradient.active)], *tensors))
+            found = iter(gradient.joint(*saved[: len(gradient.active)], *seeds))
         else:
-            arrays = [np.zeros(shape, dtype) if x is None else _arrays([x])[0] for x, shape, dtype in seeds]
-            found = map(torch.from_numpy, gradient.backward(holder.arrays + arrays))
+            found = map(torch.from_numpy, gradient.backward(holder.arrays + _arrays(seeds)))
         return None, *[next(found) if wanted else None for wanted in gradient.active]
 
 
