@@ -95,6 +95,7 @@ class OnnxBuilder(Builder):
         self.root: OnnxBuilder = parent.root if parent else self
         self.captures: dict[Value, Value] = parent.captures if parent else {}
         self.statics: Statics = parent.statics if parent else Statics(self.sizes, self.captures)
+        self.open_sizes: dict[Dim, Error] = parent.open_sizes if parent else {}  # each with its refusal
         self.loop: LoopState | None = None
         self.opset = 0
         self.wanted: Sequence[bool] = ()
@@ -177,6 +178,21 @@ class OnnxBuilder(Builder):
         if all(isinstance(size, int) for size in sizes):
             return self.constant(np.array(sizes, np.int64))
         return self.stack([self.dim(size) for size in sizes])
+
+    def open_size(self, refusal: Error) -> Dim:
+        """A size that comes from data. The model is refused unless its use makes it equal to sizes of the inputs."""
+        taken = {name for param in self.root._params for size in param.shape for name in dims.symbols(size)}
+        name = f"from_data_{len(self.open_sizes)}"
+        while name in taken:
+            name += "_"
+        self.sizes.declare(name, anonymous=True)
+        self.open_sizes[size := dims.symbol(name)] = refusal
+        return size
+
+    def refuse_open_sizes(self) -> None:
+        for size, refusal in self.open_sizes.items():
+            if self.sizes.simplify(size) == size:
+                raise refusal from None
 
     def unsettled(self, value: Value, what: str) -> Error:
         """The error for a value that has to be known now, with what would make it so."""

@@ -65,7 +65,12 @@ def _import(
 ) -> Module:
     graph, b = file.proto.graph, OnnxBuilder()
     arguments = bind_inputs(b, file, constants, shapes, trainable)
-    results = Frame(file, protos.local_functions(file.proto), opset).run_graph(b, graph, arguments)
+    try:
+        results = Frame(file, protos.local_functions(file.proto), opset).run_graph(b, graph, arguments)
+    except Error:
+        b.refuse_open_sizes()  # the likelier cause, as the node that failed may have needed one of them
+        raise
+    b.refuse_open_sizes()
     outputs: dict[str, Value] = {}
     for output, result in zip(graph.output, results, strict=True):
         if not isinstance(result, Value):

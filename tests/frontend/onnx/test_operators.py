@@ -38,6 +38,9 @@ GRAPHS = {
     "negative_divisor": f"{LENGTH} d = Neg(two) n = Div(t, d) y = Slice(x, n, t, two)",
     "negative_float_divisor": f"{LENGTH} f = Cast<to=1>(t) k = Constant<value_float=-4.0>() q = Div(f, k) c = Ceil(q)"
     " n = Cast<to=7>(c) y = Slice(x, n, t, two)",
+    "max_pool_indices": "m, y = MaxPool<kernel_shape=[3], strides=[2], pads=[1, 1], ceil_mode=1>(x)",
+    "max_pool_ties": "u = Unsqueeze(x, one) r = Floor(u)"
+    " m, y = MaxPool<kernel_shape=[2, 3], dilations=[2, 1], pads=[1, 2, 0, 1], storage_order=1>(r)",
     "unread_indices": "y, indices = MaxPool<kernel_shape=[2]>(x)",
     "tile": f"{LENGTH} r = Concat<axis=0>(two, t, one) y = Tile(x, r)",
     "expand_minus_one": "s = Shape(x) e = Equal(s, last) k = Where(e, one, s) m = ReduceMax(x, two) y = Expand(m, k)",
@@ -112,7 +115,7 @@ def test_a_constant_index_out_of_range_is_refused_at_once_or_on_entry():
 def test_a_squeeze_whose_rank_would_follow_a_size_refuses_that_size():
     module = lstmc.load(model_of("(float[B, 1] x) => (y) { y = Squeeze(x) }"))
     assert interpret(module, {"x": normal(2, 1)})["y"].shape == (2,)
-    with pytest.raises(lstmc.Error, match=r"B >= 2 \(for Squeeze node"):
+    with pytest.raises(lstmc.Error, match=r"B >= 2 \(for Squeeze node.*give it axes.*--shape"):
         interpret(module, {"x": normal(1, 1)})
 
 
@@ -172,3 +175,37 @@ def test_nodes_may_come_in_any_order_and_unused_ones_may_be_unsupported():
     before = onnx.ModelProto.FromString(model.SerializeToString())
     assert interpret(lstmc.load(model), {"x": [-1, 2]})["y"].tolist() == [0, -2]
     assert model == before
+
+
+def test_squeeze_without_axes_takes_a_batch_that_is_fixed_at_one():
+    model = lstmc.compile(model_of("(float[B, 1] x) => (y) { y = Squeeze(x) }"), shapes={"x": (1, 1)})
+    assert model.run({"x": [[3.0]]})["y"].shape == ()
+
+
+def test_max_pool_indices_never_point_into_the_padding(backend):
+    model = model_of("(float[1, 1, T] x) => (y) { m, y = MaxPool<kernel_shape=[3], pads=[1, 1]>(x) }")
+    x = np.float32([[[-np.inf, -np.inf, -np.inf, 0, np.nan, 0, 0]]])
+    assert lstmc.compile(model, backend=backend).run({"x": x})["y"].ravel().tolist() == [0, 0, 3, 4, 4, 4, 5]
+
+
+def masking(last, start=0, step=1):
+    return model_of(f"""(float[B, T] x, int64[B] lengths) => (y)
+        <int64 start = {{{start}}}, int64 step = {{{step}}}, int64[1] second = {{1}}, float nothing = {{0}}> {{
+        longest = ReduceMax<keepdims=0>(lengths) times = Range(start, longest, step)
+        ends = Unsqueeze(lengths, second) mask = Less(times, ends) {last} }}""")
+
+
+@pytest.mark.parametrize(("start", "step", "steps"), [(0, 1, 5), (1, 3, 2), (12, -2, 4)])
+def test_a_range_from_data_takes_the_size_of_the_axis_that_it_meets(start, step, steps, backend):
+    call = {"B": 2, "T": steps, "lengths": [2, 5]}
+    model = assert_matches_runtime(masking("y = Where(mask, x, nothing)", start, step), backend, call)
+    assert model.outputs["y"].shape == ("B", "T")
+    for wrong in (steps - 1, steps + 1):
+        with pytest.raises(lstmc.Error, match=r"Range node.*differs from the axis.*arange\(x.size"):
+            model.run({"x": normal(2, wrong), "lengths": [2, 5]})
+
+
+@pytest.mark.parametrize("last", ["y = Not(mask)", "a, y = Split<axis=1, num_outputs=2>(mask)"])
+def test_a_range_from_data_that_meets_no_axis_is_refused(last):
+    with pytest.raises(lstmc.Error, match=r"Range node.*input 'lengths'.*--constant.*arange\(x.size"):
+        lstmc.load(masking(last))

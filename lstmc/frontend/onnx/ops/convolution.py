@@ -13,9 +13,12 @@ from lstmc.frontend.onnx.builder import OnnxBuilder
 from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Value, dims, ops
 from lstmc.ir.dims import Dim
+from lstmc.ir.types import INT64
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 Ints = Sequence[int]
+
+_LAST_PLACE = 2**62
 
 
 def _sliding(
@@ -119,7 +122,23 @@ def _pooled(b: OnnxBuilder, reduction: ops.Op, x: Value, axes: list[Sliding]) ->
     return b.move_axis(b.reduce(reduction, windows, range(1 + len(axes), windows.rank - 1)), -1, 1)
 
 
-@operator("MaxPool", limits="no `Indices` output")
+def _largest_indices(b: OnnxBuilder, x: Value, largest: Value, axes: list[Sliding], column_major: bool) -> Value:
+    """Where in the whole of `x` each window has its first largest element, or its first NaN."""
+    spatial, area = x.shape[2:], dims.product(x.shape[2:])
+    # Padding gets a place after all others, so it never wins a tie with data that is as low as it can be.
+    places = convolution.windows(b, b.reshape(b.iota(area), (1, 1, *spatial)), axes, _LAST_PLACE)
+    windows, kernel = convolution.windows(b, x, axes), range(1 + len(axes), 1 + 2 * len(axes))
+    hits = b.or_(b.eq(windows, b.expand_dims(b.move_axis(largest, 1, -1), *kernel)), b.ne(windows, windows))
+    place = b.move_axis(b.reduce_min(b.select(hits, places, _LAST_PLACE), kernel), -1, 1)
+    if column_major:
+        rest, place = place, b.constant(0, INT64)
+        for size in map(b.dim, reversed(spatial)):
+            place, rest = b.add(b.mul(place, size), b.rem(rest, size)), b.div(rest, size)
+    planes = b.reshape(b.iota(x.shape[0] * x.shape[1]), (*x.shape[:2], *[1] * len(axes)))
+    return b.add(b.mul(planes, b.dim(area)), place)
+
+
+@operator("MaxPool")
 def max_pool(
     b: OnnxBuilder,
     x: Value,
@@ -131,10 +150,11 @@ def max_pool(
     pads: Ints = (),
     storage_order: int = 0,
     strides: Ints = (),
-) -> Value:
-    """`storage_order` concerns only the indices."""
+) -> list[Value]:
     axes = _auto_padded(b, x, _sliding(x, kernel_shape, strides, dilations, pads, auto_pad), auto_pad)
-    return _pooled(b, ops.REDUCE_MAX, x, _pool_axes(b, x, axes, auto_pad, ceil_mode))
+    axes = _pool_axes(b, x, axes, auto_pad, ceil_mode)
+    largest = _pooled(b, ops.REDUCE_MAX, x, axes)
+    return [largest, _largest_indices(b, x, largest, axes, bool(storage_order))] if any(b.wanted[1:]) else [largest]
 
 
 @operator("AveragePool", widen=True, limits="not `ceil_mode`, `count_include_pad` and `dilations` all at once")

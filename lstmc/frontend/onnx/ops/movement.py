@@ -66,7 +66,9 @@ def squeeze(b: OnnxBuilder, x: Value, axes: Integers | None = None) -> Value:
     if axes is not None:
         return b.squeeze(x, *b.axes(axes, x.rank))
     # The rank cannot follow the sizes at run time, so a symbolic size is held to those that keep its axis.
-    dropped = [axis for axis, size in enumerate(b.shape(x)) if size != 0 and not b.sizes.assume_at_least(size, 2)]
+    remedy = "give it axes, as in squeeze(-1), or fix that size with --shape or `shapes`"
+    with b.at(f"{b.origin}, whose result would lose an axis at size 1; {remedy}"):
+        dropped = [axis for axis, size in enumerate(b.shape(x)) if size != 0 and not b.sizes.assume_at_least(size, 2)]
     return b.squeeze(x, *dropped)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from lstmc.errors import Error
 from lstmc.frontend import layers
-from lstmc.frontend.onnx.builder import OnnxBuilder
+from lstmc.frontend.onnx.builder import OnnxBuilder, Unsettled
 from lstmc.frontend.onnx.reading import element_type
 from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Value, dims
@@ -49,7 +49,11 @@ def size(b: OnnxBuilder, x: Value) -> Value:
     return b.dim(x.type.size)
 
 
-@operator("Range", limits="`delta` is a constant, and the bounds are constants or come from sizes")
+@operator(
+    "Range",
+    limits="`delta` is a constant; the bounds are constants or come from sizes, "
+    "or they are integers and the result meets an axis of known size, which its length must then equal",
+)
 def range_(b: OnnxBuilder, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
     start, limit, delta = (b.scalar(x, "each input") for x in (start, limit, delta))
     step, dtype = b.number(delta, "delta"), start.dtype
@@ -57,7 +61,7 @@ def range_(b: OnnxBuilder, start: Value, limit: Value, delta: Value, *, stash_ty
         raise Error("delta is zero")
     first, last = b.statics.contents(start), b.statics.contents(limit)
     if first is None or last is None:
-        raise b.unsettled(b.stack([start, limit]), "the range")
+        return _range_from_data(b, start, limit, step)
     distance = last.item() - first.item() if object not in (first.dtype, last.dtype) else None
     if is_float(dtype) and distance is not None:
         if not math.isfinite(distance / step):
@@ -73,6 +77,21 @@ def range_(b: OnnxBuilder, start: Value, limit: Value, delta: Value, *, stash_ty
     if not is_float(dtype) and step == 1 and first.item() == 0:
         return steps
     return b.cast(b.add(b.mul(steps, b.cast(delta, wide)), b.cast(start, wide)), dtype)
+
+
+def _range_from_data(b: OnnxBuilder, start: Value, limit: Value, step: float) -> Value:
+    """A mask made from `arange(lengths.max())` is applied to a time axis, so the model runs only where they agree."""
+    refusal = b.unsettled(b.stack([start, limit]), "the range")
+    if is_float(start.dtype) or not (isinstance(refusal, Unsettled) and refusal.constants):
+        raise refusal
+    remedy = "for a mask, count up to a size, as in arange(x.size(1))"
+    length = b.open_size(Unsettled(f"{b.origin}: {refusal}; {remedy}", refusal.constants))
+    first, last = b.cast(start, INT64), b.cast(limit, INT64)
+    distance = b.sub(last, first) if step > 0 else b.sub(first, last)
+    count = b.div(b.add(b.maximum(distance, 0), abs(step) - 1), abs(step))
+    message = f"{b.origin}: its length, which comes from an input's values, differs from the axis that it meets"
+    first = b.check(b.eq(count, b.dim(length)), first, "length", f"{message}; {remedy}")
+    return b.cast(b.add(b.mul(b.iota(length), step), first), start.dtype)
 
 
 @operator("EyeLike")
