@@ -311,3 +311,14 @@ def test_ten_thousand_steps_compile_and_run():
     tail = {f"data{step or ''}": row for step, row in enumerate(data[-200:])}
     wanted = interpret(unrolled_lstm(200, 3, shared_weights=True)[0], params | tail)["output"]
     np.testing.assert_allclose(found, wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize("is_same_check", [True, False])
+def test_checks_are_one_step_if_only_the_nodes_that_they_name_differ(is_same_check):
+    b = Builder()
+    h, w = b.input("h", STATE), b.input("w", TensorType((4, 4)))
+    for step in range(6):
+        with b.at(f"Gather node 'step{step}'"):
+            fault = "too large" if is_same_check else f"fault {step}"
+            h = b.tanh(b.matmul(b.check(b.lt(h, 1e9), h, message=f"{b.origin}: {fault}"), w))
+    assert count(rerolled(b.module({"h": h})), "matmul") == (1 if is_same_check else 6)

@@ -35,7 +35,10 @@ def viewed(value: Value) -> Value | None:
 
 def action(node: Node) -> Hashable:
     """Equal for nodes that do the same to operands of the same types."""
-    return node.op.name, attrs_key(node.attrs) if node.attrs else (), *[x.type for x in node.operands]
+    attrs = node.attrs
+    if node.op is ops.CHECK:  # its message may name its origin, which is another node of the model in each step
+        attrs = {**attrs, "message": attrs["message"].removeprefix(node.origin)}
+    return node.op.name, attrs_key(attrs) if attrs else (), *[x.type for x in node.operands]
 
 
 class WorkSequence:
