@@ -166,7 +166,7 @@ def _is_a(value: Any, kind: type) -> bool:
 
 
 def _described(wanted: Any) -> str:
-    return " or ".join(map(_described_one, _choices(wanted)))
+    return " or ".join(_described_one(choice) for choice in _choices(wanted) if choice is not types.EllipsisType)
 
 
 def _described_one(wanted: Any) -> str:

@@ -123,6 +123,7 @@ def other_calls():
     proto = onnx.helper.make_model(onnx.helper.make_graph([node], "graph", [x], [y]))
     return {
         "Builder": (Builder, {}),
+        "TensorType.of": (TensorType.of, {"array": X}),
         "compile": (lstmc.compile, {"source": module, "backend": "interpreter"}),
         "load": (lstmc.load, {"source": module}),
         "parse": (lstmc.parse, {"text": str(module)}),

@@ -22,7 +22,7 @@ _OPERANDS_SHOWN = 8
 
 
 # Every node goes through the methods that are left out, so they explain their own failures and need no wrapper.
-@explained_methods(but=("emit", "apply", "copy", "input", "at"))
+@explained_methods(but=("emit", "apply", "copy", "at"))
 class Scope:
     """One function under construction.
 

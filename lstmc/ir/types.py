@@ -12,6 +12,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from lstmc.arguments import explained
 from lstmc.errors import IRError
 from lstmc.ir import dims
 from lstmc.ir.dims import Dim, Shape
@@ -95,6 +96,7 @@ class TensorType:
             raise IRError(f"a tensor of type {self} is over the limit of {MAX_TENSOR_BYTES >> 30} GiB")
 
     @staticmethod
+    @explained
     def of(array: Array) -> TensorType:
         return _shared_type(array.shape, array.dtype)
 

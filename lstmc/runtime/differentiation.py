@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from lstmc.arguments import explained
+from lstmc.arguments import check_call, explained
 from lstmc.errors import Error
 from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.frames import Frame, active, builder, current, entered
@@ -92,7 +92,11 @@ def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Pullback]:
         if _is_float_leaf(leaf)
     }
     abstract = [inputs.get(place, leaf) for place, leaf in enumerate(leaves)]
-    traced = trace_leaves(lambda leaves: f(*structure.unflatten(leaves)), abstract)
+    try:
+        traced = trace_leaves(lambda leaves: f(*structure.unflatten(leaves)), abstract)
+    except TypeError:
+        check_call(f, args, {})
+        raise
 
     def outputs(*args: Any) -> Any:
         given = trees.flatten(args)[0]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,7 @@ def trace(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Module:
 
 @explained
 def jit(
-    f: Callable[..., Any],
+    f: Callable[..., Any] | EllipsisType = ...,
     *,
     dynamic: Mapping[str, Mapping[int, str]] | None = None,
     static_argnames: str | Iterable[str] = (),
@@ -60,7 +61,12 @@ def jit(
     Python, and each new value compiles again. Arrays that `f` closes over are copied in as constants.
 
     Called within another traced function, it becomes part of that one, and takes its precision and threads.
+    Without `f`, it gives a decorator that has these options.
     """
+    if f is ...:
+        return functools.partial(
+            jit, dynamic=dynamic, static_argnames=static_argnames, precision=precision, threads=threads
+        )
     parameters = Parameters(f)
     static = StaticNames(static_argnames, parameters)
     options = Options.checked(precision=precision, accumulate=None, threads=threads, backend="llvm")

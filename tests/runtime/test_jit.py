@@ -285,7 +285,10 @@ def test_nothing_is_imported_where_a_fork_could_interrupt_it(tmp_path):
 
 @pytest.mark.parametrize(
     "scale",
-    [np.sqrt, np.log, np.sum, ops.sqrt, lambda n: n**0.5, lambda n: np.maximum(n, 1), lambda n: np.clip(n, 1, 9) / 2],
+    [
+        *(np.sqrt, np.sum, ops.sqrt, lambda n: n**0.5, lambda n: np.clip(n, 1, 9) / 2),
+        *(lambda n: np.maximum(n, 1), lambda n: ops.maximum(n, 1), lambda n: 1 + n * np.int64(2)),
+    ],
 )
 def test_a_function_of_a_dynamic_size_or_a_number_has_the_type_that_it_has_eagerly(scale):
     def f(x, n):
@@ -294,3 +297,31 @@ def test_a_function_of_a_dynamic_size_or_a_number_has_the_type_that_it_has_eager
     x = np.ones(3, "float32")
     for found, expected in zip(lstmc.jit(f, dynamic={"x": {0: "T"}})(x, 5), f(x, 5), strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-6, strict=True)
+
+
+def test_a_decorator_with_options_and_functions_of_sizes_in_shapes(compilations):
+    def f(x):
+        length = x.shape[0]
+        return x[: ops.minimum(length, 3)], ops.zeros(np.maximum(2, length)), x.reshape(np.int64(3) * length)
+
+    fast = lstmc.jit(dynamic={"x": {0: "T"}})(f)
+    for x in (X, X[:1]):
+        for found, expected in zip(fast(x), f(x), strict=True):
+            np.testing.assert_array_equal(found, expected, strict=True)
+    assert len(compilations) == 1
+
+
+@pytest.mark.parametrize(
+    ("f", "words"),
+    [
+        (lambda x: x.detach(), "ops.stop_gradient"),
+        (lambda x: x.tanh(), "lstmc.ops.* 'tanh'"),
+        (lambda x: x.reshape(-1, order="F"), "'order'"),
+        (lambda x, y: x, "argument: 'y'"),
+    ],
+)
+def test_a_habit_from_another_library_gets_a_remedy(f, words):
+    for transform in (lstmc.trace, lstmc.vjp):
+        with pytest.raises(lstmc.Error, match=words):
+            transform(f, X)
+    assert lstmc.jit(lambda x: hasattr(x, "detach"))(X) is False

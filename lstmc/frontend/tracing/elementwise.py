@@ -14,7 +14,7 @@ from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.frames import builder
 from lstmc.frontend.tracing.promotion import common_dtype, converted, float_dtype, promoted
 from lstmc.frontend.tracing.staging import integer, is_static, lift, op
-from lstmc.frontend.tracing.tracer import Tracer
+from lstmc.frontend.tracing.tracer import Tracer, of_sizes
 from lstmc.ir import Builder, Value
 from lstmc.ir.types import BOOL, FLOAT32, FLOAT64, INT64, DType, is_float, is_integer
 
@@ -69,7 +69,8 @@ def _unary(name: str, rule: TypeRule, build: Callable[[Builder, Value], Value], 
 
 def _binary(name: str, rule: TypeRule, build: Callable[[Builder, Value, Value], Value]) -> Callable[..., Any]:
     def function(x1: Any, x2: Any, /) -> Any:
-        return _apply(rule, build, x1, x2)
+        size = of_sizes(name, x1, x2) if name in ("maximum", "minimum") else None
+        return _apply(rule, build, x1, x2) if size is None else size
 
     return _published(function, name, "")
 

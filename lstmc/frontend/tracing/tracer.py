@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
+from lstmc.arguments import explained
 from lstmc.errors import Error, suggestion
 from lstmc.frontend.tracing.frames import Frame, active, current
 from lstmc.ir import Module, TensorType, Value, dims
@@ -23,6 +24,33 @@ _NUMPY_SYNONYMS = {
     "fabs": "absolute",
     "rint": "round",
 }
+
+
+# For the methods of PyTorch's and JAX's arrays whose names do not lead to ours.
+_REMEDIES = {
+    "at": "build the new array with lstmc.ops.where or concatenate",
+    "chunk": "use lstmc.ops.split",
+    "detach": "use lstmc.ops.stop_gradient",
+    "permute": "use .transpose",
+    "to": "use .astype",
+    "unsqueeze": "use lstmc.ops.expand_dims",
+    "view": "use .reshape or .astype",
+}
+
+# What gives a size, and so can be part of a shape, when it is applied to sizes.
+_SIZE_FUNCTIONS: dict[str, Callable[[Any, Any], Dim]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "floor_divide": dims.floor_divide,
+    "remainder": operator.mod,
+    "minimum": dims.minimum,
+    "maximum": dims.maximum,
+}
+
+
+class _NoAttribute(Error, AttributeError):
+    """`hasattr` and NumPy's protocols need an AttributeError."""
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -95,9 +123,11 @@ class Tracer:
     T = property(_method("transpose"))
     mT = property(lambda self: self.swapaxes(-1, -2))
 
+    @explained
     def reshape(self, *shape: Any) -> Any:
         return OPERATIONS["reshape"](self, shape[0] if len(shape) == 1 else shape)
 
+    @explained
     def transpose(self, *axes: Any) -> Any:
         return OPERATIONS["transpose"](self, axes[0] if len(axes) == 1 else axes or None)
 
@@ -161,6 +191,14 @@ class Tracer:
     def __apply_module__(self, module: Module, inputs: Mapping[str, Any]) -> Any:
         return OPERATIONS["call_module"](module, inputs)
 
+    if not TYPE_CHECKING:  # the type checker would accept every attribute
+
+        def __getattr__(self, name: str) -> Any:
+            if name.startswith("_") or hasattr(type(self), name):
+                return object.__getattribute__(self, name)  # fails as it did, for a probe or for a fault of ours
+            remedy = "use a function of lstmc.ops, which has NumPy's names" + suggestion(name, OPERATIONS)
+            raise _NoAttribute(f"a traced array has no attribute {name!r}; {_REMEDIES.get(name, remedy)}")
+
     def __format__(self, specification: str) -> str:
         return repr(self)
 
@@ -175,11 +213,21 @@ class Tracer:
             )
 
 
-def _size_operator(name: str, function: Callable[[Any, Any], Dim], *, reflected: bool = False) -> Callable[..., Any]:
+def of_sizes(name: str, left: Any, right: Any) -> Any:
+    """The operation's result as a size, if both operands are sizes and one is dynamic. Otherwise None."""
+    dynamic = next((x for x in (left, right) if isinstance(x, Size)), None)
+    if dynamic is None or name not in _SIZE_FUNCTIONS or None in (pair := (as_size(left), as_size(right))):
+        return None
+    result = sized(_SIZE_FUNCTIONS[name](*pair), dynamic._frame)
+    is_weak = all(x.weak if isinstance(x, Size) else not hasattr(x, "dtype") for x in (left, right))
+    return result if is_weak else _strong(result)
+
+
+def _size_operator(name: str, *, reflected: bool = False) -> Callable[..., Any]:
     def method(self: Size, other: Any) -> Any:
-        if (dim := as_size(other)) is None:
-            return OPERATIONS[name](other, self) if reflected else OPERATIONS[name](self, other)
-        return sized(function(dim, self.dim) if reflected else function(self.dim, dim), self._frame)
+        operands = (other, self) if reflected else (self, other)
+        size = of_sizes(name, *operands)
+        return OPERATIONS[name](*operands) if size is None else size
 
     return method
 
@@ -205,8 +253,8 @@ class Size(Tracer):
 
     __slots__ = ("dim",)
 
-    def __init__(self, dim: Dim, frame: Frame) -> None:
-        self._frame, self.dim, self.weak = frame.root, dim, True
+    def __init__(self, dim: Dim, frame: Frame, *, weak: bool = True) -> None:
+        self._frame, self.dim, self.weak = frame.root, dim, weak
 
     @property
     def value(self) -> Value:
@@ -217,13 +265,13 @@ class Size(Tracer):
     def type(self) -> TensorType:
         return TensorType((), INT64)
 
-    __add__ = __radd__ = _size_operator("add", operator.add)
-    __mul__ = __rmul__ = _size_operator("multiply", operator.mul)
-    __sub__ = _size_operator("subtract", operator.sub)
-    __rsub__ = _size_operator("subtract", operator.sub, reflected=True)
-    __floordiv__ = _size_operator("floor_divide", dims.floor_divide)
-    __rfloordiv__ = _size_operator("floor_divide", dims.floor_divide, reflected=True)
-    __mod__ = _size_operator("remainder", operator.mod)
+    __add__ = __radd__ = _size_operator("add")
+    __mul__ = __rmul__ = _size_operator("multiply")
+    __sub__ = _size_operator("subtract")
+    __rsub__ = _size_operator("subtract", reflected=True)
+    __floordiv__ = _size_operator("floor_divide")
+    __rfloordiv__ = _size_operator("floor_divide", reflected=True)
+    __mod__ = _size_operator("remainder")
     __ge__ = _size_comparison("greater_equal", lambda excess: excess)
     __gt__ = _size_comparison("greater", lambda excess: excess - 1)
     __le__ = _size_comparison("less_equal", lambda excess: -excess)
@@ -282,6 +330,14 @@ def _call_for_numpy(name: str, args: Any, kwargs: Any) -> Any:
     function = OPERATIONS.get(_NUMPY_SYNONYMS.get(name, name))
     if function is None:
         raise Error(f"numpy.{name} cannot be traced; write it with lstmc.ops{suggestion(name, OPERATIONS)}")
-    result = function(*args, **kwargs)
-    # Even from Python's numbers NumPy makes a scalar of its own, which keeps its type beside an array.
-    return Tracer(result.value) if isinstance(result, Tracer) and result.weak else result
+    size = of_sizes(name, *args) if len(args) == 2 and not kwargs else None
+    return _strong(function(*args, **kwargs) if size is None else size)
+
+
+def _strong(result: Any) -> Any:
+    """Even from Python's numbers NumPy makes a scalar of its own, which keeps its type beside an array."""
+    if isinstance(result, Size):
+        return Size(result.dim, result._frame, weak=False)
+    if isinstance(result, Tracer):
+        return Tracer(result.value) if result.weak else result
+    return INT64.type(result) if type(result) is int else result
