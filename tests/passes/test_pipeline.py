@@ -10,6 +10,7 @@ from lstmc.cli import main
 from lstmc.passes import registry
 from lstmc.passes.pipeline import default_pipeline, optimize
 from tests.cases import ROOT, Case, case_names
+from tests.work import calls_made
 
 
 def outer_value(module, value):
@@ -72,3 +73,17 @@ def test_the_plugin_in_the_manual_works_from_the_command_line(own_registry, tmp_
     dump, verify = (line.split()[1:] for line in blocks("passes.md", "sh")[-1].splitlines())
     assert main(dump) == 0 and "= sigmoid" not in capsys.readouterr().out
     assert main(verify) == 0 and "sigmoid-as-tanh" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("bound", "precision", "most"),
+    [(True, None, 1100), (True, "float16", 2600), (False, None, 1580), (False, "float16", 2800)],
+)
+def test_the_work_for_each_unrolled_step_is_small(bound, precision, most):
+    """These bounds on function calls keep 1,000 steps well within 15 times the compile time of 10."""
+
+    def work(steps):
+        module, params = lstmc.workloads.unrolled_lstm(steps)
+        return calls_made(lambda: optimize(lstmc.load(module, constants=params if bound else None), precision))
+
+    assert (work(120) - work(40)) / 80 < most
