@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -113,6 +113,7 @@ class Code:
         self.function.linkage = "" if exported else "internal"
         self.b = ir.IRBuilder(self.function.append_basic_block("entry"))
         self.symbols: dict[str, Int] = {}
+        self._evaluated: dict[tuple[ir.Block, Hashable], Int] = {}
 
     @property
     def args(self) -> Sequence[ir.Value]:
@@ -146,6 +147,15 @@ class Code:
     def _atom(self, atom: Atom) -> Int:
         if isinstance(atom, str):
             return self.symbols[atom]
+        # LLVM would repeat each division, which a call of under a microsecond notices.
+        key = atom, *(self.symbols[name] for name in sorted(dims.symbols(dims.from_atom(atom))))
+        for block in (self.function.entry_basic_block, self.b.block):
+            if (block, key) in self._evaluated:
+                return self._evaluated[block, key]
+        value = self._evaluated[self.b.block, key] = self._evaluate(atom)
+        return value
+
+    def _evaluate(self, atom: dims.Application) -> Int:
         left, right = self.dim(atom.left), self.dim(atom.right)
         if atom.function != "//":
             return left.at_most(right) if atom.function == "min" else left.at_least(right)
