@@ -47,6 +47,7 @@ class NativeExecutor:
         self._module, self._failures, self._flags = plan.module, plan.failures, list(plan.flags)
         self._code = NativeCode(plan, profiled=counters is not None)
         self._counters = [] if counters is None else [counters]
+        self._profiled_workspace = aligned_bytes(0)
         self._team = make_team(thread_count(threads)) if uses_threads(plan.steps) else None
 
     def execute(
@@ -60,7 +61,7 @@ class NativeExecutor:
                 f"the limit of {MAX_TENSOR_BYTES >> 30} GiB; pass the inputs in smaller pieces"
             )
         try:
-            workspace, shape = aligned_bytes(workspace_size), Evaluator(sizes).shape
+            workspace, shape = self._workspace(workspace_size), Evaluator(sizes).shape
             # A carried pair takes turns as input and output, so the caller's state is copied.
             arguments = {name: inputs[name].copy() if name in carry else inputs[name] for name in module.inputs}
             outputs = {
@@ -86,6 +87,14 @@ class NativeExecutor:
 
     def shortcut(self, carried: Collection[str] = ()) -> Shortcut:
         return make_shortcut(self._module, self._code, self._flag_values(carried), self._team)
+
+    def _workspace(self, size: int) -> Array:
+        if not self._counters:
+            return aligned_bytes(size)
+        # A profile would charge the page faults of a new workspace to whichever kernel touches it first.
+        if self._profiled_workspace.size < size:
+            self._profiled_workspace = aligned_bytes(size)
+        return self._profiled_workspace
 
     def _flag_values(self, carried: Collection[str]) -> list[int]:
         return [int(any(name in carried for name in outputs)) for outputs in self._flags]
