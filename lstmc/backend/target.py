@@ -27,6 +27,11 @@ class Target:
         """On Zen 2, a float16 conversion and an FMA take 1.1 cycles together, but 1.6 if the conversion also loads."""
         return self.cpu == "znver2" and "f16c" in self.features
 
+    @property
+    def reads_one_stream_fastest(self) -> bool:
+        """Zen 5 reads weights from L2 and L3 10 to 20% faster as one stream, with no prefetch instructions."""
+        return self.cpu == "znver5"
+
     def lanes(self, dtype: DType) -> int:
         """How many values of a type one vector register computes on."""
         return self.vector_bytes // max(4, computation_dtype(dtype).itemsize)

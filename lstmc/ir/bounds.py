@@ -161,6 +161,9 @@ def _magnitude(dim: Dim) -> Dim:
     def of_atom(atom: Atom) -> Dim:
         if isinstance(atom, str) or (is_increasing(dims.from_atom(atom)) and _atom_interval(atom, {})[0] >= 0):
             return dims.from_atom(atom)
+        unlimited: Ranges = dict.fromkeys(dims.symbols(dims.from_atom(atom)), (0, math.inf))
+        if isinstance(largest := max(map(abs, _atom_interval(atom, unlimited))), int):
+            return largest
         left = _magnitude(atom.left)
         return left if atom.function == "//" else dims.maximum(left, _magnitude(atom.right))
 

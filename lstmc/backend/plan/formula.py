@@ -38,6 +38,10 @@ class Formula:
         return cls((source,), (Instruction(ops.CAST, (0,), destination),), (1,))
 
     @classmethod
+    def addition(cls, dtype: DType) -> Formula:
+        return cls((dtype, dtype), (Instruction(ops.ADD, (0, 1), dtype),), (2,))
+
+    @classmethod
     def of(
         cls, arguments: Sequence[Value], literals: dict[Value, Array], nodes: Sequence[Node], results: Sequence[Value]
     ) -> Formula:

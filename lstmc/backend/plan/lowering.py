@@ -11,7 +11,7 @@ from lstmc.backend.plan.chunks import chunk_loops
 from lstmc.backend.plan.destinations import Destinations, Wish
 from lstmc.backend.plan.formula import Formula
 from lstmc.backend.plan.kernels import Check, Gather, Map, Reduce, Scatter, copy
-from lstmc.backend.plan.products import ProductPlanner
+from lstmc.backend.plan.products import Ending, ProductPlanner
 from lstmc.backend.plan.views import Buffer, Space, View, local_symbol
 from lstmc.backend.target import Target
 from lstmc.ir import Function, Kind, Node, Value, dims, ops
@@ -136,7 +136,7 @@ class _FunctionLowering:
         reads = tuple(view.broadcast(writes[0].shape) for view in reads)
         if anchor:
             left, right = (inputs[operand] for operand in anchor.operands)
-            self.shared.products.add(self.block, left, right, formula, reads, writes, node.origin)
+            self.shared.products.add(self.block, left, right, Ending(formula, reads, writes), node.origin)
         else:
             self.block.add(Map(reads=reads, writes=writes, formula=formula, origin=node.origin))
         return [views[0] for views in homes]

@@ -10,12 +10,29 @@ import numpy as np
 from lstmc.backend.plan import tiles
 from lstmc.backend.plan.block import Block
 from lstmc.backend.plan.formula import Formula
-from lstmc.backend.plan.kernels import Product, copy
+from lstmc.backend.plan.kernels import Map, Product, copy
 from lstmc.backend.plan.views import Buffer, Space, View, is_at_most
 from lstmc.backend.target import Target
 from lstmc.ir import dims
 from lstmc.ir.dims import Dim
 from lstmc.ir.types import computation_dtype
+
+# Each slab loads and stores the whole result, which costs about 1% at this depth and pays from about eight slabs.
+_SLAB_DEPTH = 256
+_DEEPEST_WHOLE = 8 * _SLAB_DEPTH
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What becomes of the sums: `writes = formula(sums, *extras)`."""
+
+    formula: Formula
+    extras: tuple[View, ...]
+    writes: tuple[View, ...]
+
+    def index(self, position: Dim) -> Ending:
+        extras, writes = (tuple(view.index(position) for view in views) for views in (self.extras, self.writes))
+        return Ending(self.formula, extras, writes)
 
 
 @dataclass
@@ -23,31 +40,52 @@ class ProductPlanner:
     target: Target
     _packed_constants: dict[Hashable, View] = field(default_factory=dict)
 
-    def add(
-        self,
-        block: Block,
-        left: View,
-        right: View,
-        epilogue: Formula,
-        extras: tuple[View, ...],
-        writes: tuple[View, ...],
-        origin: str,
-    ) -> None:
-        if 0 in writes[0].shape:
+    def add(self, block: Block, left: View, right: View, ending: Ending, origin: str) -> None:
+        if 0 in ending.writes[0].shape:
             return
         if len(right.shape) > 2:
             batch = Block(block, right.shape[0], {right.buffer})
-            left, right, *rest = (view.index(batch.index) for view in (left, right, *extras, *writes))
-            self.add(batch, left, right, epilogue, tuple(rest[: len(extras)]), tuple(rest[len(extras) :]), origin)
+            self.add(batch, left.index(batch.index), right.index(batch.index), ending.index(batch.index), origin)
             block.add(batch.as_loop())
-            return
+        elif _is_too_deep(block, left, right):
+            self._add_in_slabs(block, left, right, ending, origin)
+        else:
+            self._add_kernel(block, left, right, ending, origin)
 
+    def _add_in_slabs(self, block: Block, left: View, right: View, ending: Ending, origin: str) -> None:
+        """Adds up products over parts of K, so that the packed operands stay in cache however long K is.
+
+        A weight's gradient is such a product, with every step of every sequence along K.
+        """
+        dtype, rounded = computation_dtype(left.dtype), ending.formula.arguments[0]
+        store = Formula.conversion(dtype, dtype)
+        is_result = ending.formula == store
+        total = ending.writes[0] if is_result else block.temporary(ending.writes[0].shape, dtype)
+
+        def operands(start: Dim, depth: Dim) -> tuple[View, View]:
+            return left.slice(len(left.shape) - 1, start, depth), right.slice(0, start, depth)
+
+        slabs = Block(block, right.shape[0] // _SLAB_DEPTH)
+        # The clamp changes nothing, but shows the workspace's layout that the rest does not grow with K.
+        rest = dims.maximum(dims.minimum(right.shape[0] % _SLAB_DEPTH, _SLAB_DEPTH), 0)
+        self._add_kernel(block, *operands(0, rest), Ending(store, (), (total,)), origin)
+        slab = operands(rest + slabs.index * _SLAB_DEPTH, _SLAB_DEPTH)
+        self._add_kernel(slabs, *slab, Ending(Formula.addition(dtype), (total,), (total,)), origin)
+        block.add(slabs.as_loop())
+        if not is_result:
+            sums = total if rounded == dtype else block.dense_copy(total, origin, rounded)
+            block.add(Map(reads=(sums, *ending.extras), writes=ending.writes, formula=ending.formula, origin=origin))
+
+    def _add_kernel(self, block: Block, left: View, right: View, ending: Ending, origin: str) -> None:
         left = self._rows(block, left, right.shape[1], origin)
         lanes, rows, columns = self.target.lanes(left.dtype), dims.product(left.shape[:-1]), right.shape[1]
         vectors = -(-columns // lanes) if isinstance(columns, int) else None
-        width = tiles.panel_vectors(self.target, vectors, rows if isinstance(rows, int) else None) * lanes
+        known_rows = rows if isinstance(rows, int) else None
+        one_stream = tiles.is_one_stream(self.target, right.size, right.dtype)
+        width = tiles.panel_vectors(self.target, vectors, known_rows, one_stream=one_stream) * lanes
         panels = self._panels(block, right, width, rows, origin)
-        kernel = Product(reads=(left, panels, *extras), writes=writes, epilogue=epilogue, lanes=lanes, origin=origin)
+        reads = (left, panels, *ending.extras)
+        kernel = Product(reads=reads, writes=ending.writes, epilogue=ending.formula, lanes=lanes, origin=origin)
         is_repeated = block.outermost_for(right) is not block
         fits_l1 = is_at_most(kernel.weight_bytes, self.target.l1_bytes)
         block.add(replace(kernel, sweep=block.index) if is_repeated and not fits_l1 else kernel)
@@ -74,7 +112,8 @@ class ProductPlanner:
         columns = matrix.shape[1]
         # The last tile reads whole vectors, or a whole panel where its width is known only at run time.
         grain = self.target.lanes(matrix.dtype) if isinstance(columns, int) else width
-        if is_read_once and matrix.strides[1] == 1 and columns % grain == 0:
+        is_one_panel = columns == width and matrix.strides == (width, 1)
+        if is_one_panel or (is_read_once and matrix.strides[1] == 1 and columns % grain == 0):
             return _in_panels(matrix, dims.ceil_divide(columns, width), width)
         if (matrix, width) not in outer.packed:
             outer.packed[matrix, width] = _pack_at_run_time(outer, matrix, width, origin)
@@ -107,6 +146,13 @@ class ProductPlanner:
         for loop in loops:
             view = view.index(loop.index)
         return view
+
+
+def _is_too_deep(block: Block, left: View, right: View) -> bool:
+    """A right operand that is packed once for many products, or read by one tile only, gains nothing from slabs."""
+    is_packed_here = right.buffer.data is None and block.outermost_for(right) is block
+    is_one_tile = is_at_most(dims.product(left.shape[:-1]), tiles.TALLEST)
+    return is_packed_here and not is_one_tile and not is_at_most(right.shape[0], _DEEPEST_WHOLE)
 
 
 def _in_panels(matrix: View, count: Dim, width: int) -> View:

@@ -113,10 +113,15 @@ def _product(kernel: Product, target: Target, threads: int) -> Product:
     return replace(
         kernel.with_views([left, panels, *others]),
         tilings=tiles.tilings(
-            target, known_rows, vectors, width // kernel.lanes, shared=kernel.shared and not share_rows
+            target,
+            known_rows,
+            vectors,
+            width // kernel.lanes,
+            shared=kernel.shared and not share_rows,
+            one_stream=tiles.is_one_stream(target, kernel.depth * columns, panels.dtype),
         ),
         block_rows=block_rows,
-        prefetch=not is_at_most(kernel.weight_bytes, cache),
+        prefetch=not target.reads_one_stream_fastest and not is_at_most(kernel.weight_bytes, cache),
         share_rows=share_rows,
     )
 

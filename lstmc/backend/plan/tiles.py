@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from lstmc.backend.plan.kernels import Tiling
+from lstmc.backend.plan.views import is_at_most
 from lstmc.backend.target import Target
+from lstmc.ir.dims import Dim
+from lstmc.ir.types import NARROW_FLOATS, DType
 
 # Six row pointers and a few more for the panels fit the integer registers of every target.
 TALLEST = 6
@@ -20,30 +23,45 @@ _MOST_SHARED_VECTORS = 8
 # Finding a row's addresses and bringing in its outputs, spread over a typical K.
 _ROW_OVERHEAD = 0.1
 
+# Of two tiles that do the same work, the taller reads fewer weights.
+_VECTOR_OVERHEAD = 0.01
+
 # A tile that straddles panels needs a pointer for each vector, which only a narrow one can afford.
 _MOST_STRADDLING_VECTORS = 4
 _STRADDLING_PENALTY = 1.03
+
+# Enough sums to keep up with L2. A wider panel would leave less of a sweep in cache for the next one.
+_WIDEST_STREAM = 8
 
 # Stand-ins for a number of rows that is large or unknown.
 _MANY_ROWS = 100
 _SAMPLE_ROWS = (8, 16, 32, _MANY_ROWS)
 
 
-def panel_vectors(target: Target, columns: int | None, rows: int | None = None) -> int:
-    """The width in which to pack a right operand of `columns` vectors: that of a tall tile.
+def is_one_stream(target: Target, weights: Dim, dtype: DType) -> bool:
+    """Whether tiles should read this many weights one panel at a time. Narrow ones wait for conversion instead."""
+    is_in_l1 = is_at_most(weights * dtype.itemsize, target.l1_bytes)
+    return target.reads_one_stream_fastest and not is_in_l1 and dtype not in NARROW_FLOATS
 
-    A wider tile then reads several panels side by side, which hardware prefetches better than one stream.
+
+def panel_vectors(target: Target, columns: int | None, rows: int | None = None, *, one_stream: bool = False) -> int:
+    """The width in which to pack a right operand of `columns` vectors: as a rule that of a tall tile.
+
+    A wider tile then reads several panels side by side, which most hardware prefetches better than one stream.
     """
     if columns is None:
         return _widest(target, TALLEST)
     widths = {height: min(_widest(target, height), columns) for height in (TALLEST, 4)}
-    if rows is None or rows < 4:
+    if one_stream and rows == 1:
+        panels = -(-columns // _WIDEST_STREAM)
+        return -(-columns // panels)
+    if one_stream or rows is None or rows < 4:
         return widths[TALLEST]
     return widths[min(widths, key=lambda height: _time(min(rows, _MANY_ROWS), columns, height, widths[height]))]
 
 
 def tilings(
-    target: Target, rows: int | None, columns: int | None, panel: int, *, shared: bool = False
+    target: Target, rows: int | None, columns: int | None, panel: int, *, shared: bool = False, one_stream: bool = False
 ) -> tuple[Tiling, ...]:
     """For `rows` rows, or for any number if that is None. With `shared`, threads divide the columns."""
 
@@ -62,6 +80,8 @@ def tilings(
         return min(shapes, key=time)
 
     def exactly(count: int) -> Tiling:
+        if count == 1 and one_stream:
+            return Tiling((1,), panel, 1)
         tallest, width = best([count] if count <= TALLEST else [4, TALLEST], [count])
         return Tiling(tuple(sorted(set(_heights(count, tallest)))), width, count)
 
@@ -78,13 +98,17 @@ def _heights(rows: int, tallest: int) -> list[int]:
 
 
 def _time(rows: int, columns: int, tallest: int, width: int) -> float:
-    """In half cycles for each k, with each tile limited by FMAs, by loads or by latency."""
+    """In half cycles for each k."""
     strips = {width: columns // width, columns % width: columns % width > 0}
     return sum(
-        count * (max(height * vectors, height + vectors, _SUMS_IN_FLIGHT) + _ROW_OVERHEAD * height)
-        for height in _heights(rows, tallest)
-        for vectors, count in strips.items()
+        count * _tile_time(height, vectors) for height in _heights(rows, tallest) for vectors, count in strips.items()
     )
+
+
+def _tile_time(height: int, vectors: int) -> float:
+    """Each tile is limited by FMAs, by loads or by latency."""
+    overhead = _ROW_OVERHEAD * height + _VECTOR_OVERHEAD * vectors
+    return max(height * vectors, height + vectors, _SUMS_IN_FLIGHT) + overhead
 
 
 def _widths(target: Target, height: int, columns: int, panel: int) -> list[int]:

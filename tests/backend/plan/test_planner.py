@@ -164,3 +164,12 @@ def test_long_sizes_may_be_multiplied_together():
     assert_close(model.run(inputs), {"y": expected})
     assert "map" in model.dump("plan")
     assert model.profile(inputs, seconds=0)
+
+
+@pytest.mark.parametrize("batch", [1, "B"])
+@pytest.mark.parametrize(("cpu", "is_one_stream"), [("znver5", True), ("x86-64-v4", False)])
+def test_one_row_reads_one_panel_at_a_time_where_that_is_fastest(cpu, is_one_stream, batch):
+    plan = plan_of(recurrent_layer(hidden=256, batch=batch), resolve_target("x86_64-linux-gnu", cpu))
+    product = innermost_loop(plan.steps).body[0]
+    assert (product.tilings[0].vectors * product.lanes == product.reads[1].shape[-1]) == is_one_stream
+    assert product.prefetch != is_one_stream
