@@ -132,6 +132,9 @@ def other_calls():
         "grad": (lstmc.grad, {"f": ops.sum}),
         "rewrite": (lstmc.ir.rewrite, {"module": module, "rule": lambda b, node, operands: None}),
         "gradient": (lstmc.passes.gradient, {"module": module}),
+        "mixed_precision": (lstmc.passes.mixed_precision, {"module": module}),
+        "passes.run": (lstmc.passes.run, {"module": module, "passes": "dce"}),
+        "register": (lstmc.passes.register, {"name": "mine"}),
         "assert_equivalent": (lstmc.testing.assert_equivalent, {"before": module, "after": module}),
         "unrolled_lstm": (lstmc.workloads.unrolled_lstm, {"iterations": 1}),
         "Module.save": (module.save, {"path": "model.lir"}),
@@ -173,6 +176,7 @@ def test_the_other_public_functions(monkeypatch, tmp_path):
         (lambda b, x: b.scan(lambda c, x: 0, [x], length=1), r"function of 3 arguments, not one that takes \(c, x\)"),
         (lambda b, x: ops.scan(lambda x: x, 0, X), r"function of 2 arguments, not one that takes \(x\)"),
         (lambda b, x: lstmc.nn.LSTM(2, 2, layers=2), r"LSTM cannot .* 'layers' \(did you mean 'num_layers'\?\)"),
+        (lambda b, x: lstmc.passes.mixed_precision(b.module({"y": b.neg(x)}), policy=lambda: 0), "'policy' of mixed"),
         (lambda b, x: lstmc.nn.GRU(2), "GRU cannot .* missing a required argument: 'hidden_size'"),
     ],
 )

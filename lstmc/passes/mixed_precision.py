@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lstmc.arguments import explained
 from lstmc.errors import Error
 from lstmc.ir import Builder, Function, Kind, Module, Node, Value, ops
 from lstmc.ir.ops.elementwise import convert
@@ -24,6 +25,7 @@ from lstmc.passes.registry import register
 
 
 @register("mixed-precision")
+@explained
 def mixed_precision(
     module: Module,
     dtype: object = "float16",

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
+from lstmc.arguments import explained
 from lstmc.errors import Error, suggestion
 from lstmc.ir.module import Module
 
@@ -27,6 +28,7 @@ class NamedPass:
     function: Pass
 
 
+@explained
 def register(name: str) -> Callable[[_F], _F]:
     """Decorate a function from module to module, so that pass lists can name it.
 

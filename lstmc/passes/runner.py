@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from lstmc.arguments import explained
 from lstmc.errors import Error, IRError
 from lstmc.ir.module import Module
 from lstmc.ir.verifier import verify_module
@@ -26,6 +27,7 @@ class Stage(NamedTuple):
     seconds: float
 
 
+@explained
 def run(module: Module, passes: PassList, *, verify: bool = False) -> Module:
     """Apply passes in order. They are given as `"inline,fold"`, or as a list of names and functions.
 
@@ -49,7 +51,7 @@ def stages(module: Module, passes: PassList, *, verify: bool = False) -> Iterato
                 raise IRError(f"it must return a Module, but returned {type(module).__name__}")
             if verify:
                 verify_module(module)
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # a pass that exits would make `verify` seem to succeed
             raise _failure(step.name, earlier, error) from error
         earlier.append(step.name)
         yield Stage(step.name, module, seconds)
@@ -60,7 +62,7 @@ def expect_module(module: object) -> None:
         raise Error(f"a pass takes a Module, not {type(module).__name__}; lstmc.load reads one from a file")
 
 
-def _failure(name: str, earlier: list[str], cause: Exception) -> PassError:
+def _failure(name: str, earlier: list[str], cause: BaseException) -> PassError:
     after = f" (after {', '.join(earlier)})" if earlier else ""
     kind = "" if isinstance(cause, Error) else f"{type(cause).__name__}: "
     failure = PassError(f"the pass {name!r}{after} failed: {kind}{cause}")

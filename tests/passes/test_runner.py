@@ -97,3 +97,11 @@ def test_a_name_that_no_list_could_hold(name):
 def test_importing_the_passes_loads_no_heavy_library():
     code = "import sys, lstmc.passes; assert not {'networkx', 'onnx', 'llvmlite'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_pass_that_exits_has_failed():
+    def leaving(module):
+        raise SystemExit(0)
+
+    with pytest.raises(lstmc.Error, match="'leaving' failed: SystemExit"):
+        lstmc.passes.run(lstmc.workloads.unrolled_lstm(1)[0], [leaving])
