@@ -5,16 +5,16 @@ from collections import defaultdict
 
 import numpy as np
 
-from lstmc.backend.plan.kernels import THREADS, Gather, Loop, Scatter
+from lstmc.backend.plan.kernels import THREADS, Gather, Loop, Map, Product, Scatter
 from lstmc.backend.plan.views import Space
 from lstmc.ir import dims
 
 
 def races(plan, sizes):
-    """A description of each conflict between two threads of a shared loop, at these values of the symbols."""
+    """A description of each conflict within a kernel or between a shared loop's threads, at these sizes."""
     sizes = dict.fromkeys(plan.parameters, 0) | sizes
     homes = {buffer: slot for slot in plan.slots for buffer in slot.buffers}
-    found = []
+    found = list(_overlaps(plan.steps, homes, sizes | {str(THREADS): 1}))
     for number, loop in enumerate(plan.steps):
         if not isinstance(loop, Loop) or loop.threads == 1:
             continue
@@ -25,6 +25,24 @@ def races(plan, sizes):
                 if shared := written & (other.read[home] | other.written.get(home, set())):
                     found.append(f"step {number}: {len(shared)} bytes are written by one thread and used by another")
     return found
+
+
+def _overlaps(steps, homes, sizes):
+    """A kernel's vectors, tiles and threads go in any order, so it may overwrite only the element that it just read."""
+    for step in steps:
+        if isinstance(step, Loop):
+            for inner in itertools.islice(_passes(step, sizes), 2):
+                yield from _overlaps(step.body, homes, inner)
+            continue
+        first_elementwise = 0 if type(step) is Map else 2 if isinstance(step, Product) else len(step.reads)
+        for (position, view), (later, written) in itertools.combinations(enumerate(step.views), 2):
+            if later < len(step.reads) or len({homes.get(v.buffer, v.buffer) for v in (view, written)}) > 1:
+                continue
+            if position >= first_elementwise and view.broadcast(view.shape) == written.broadcast(written.shape):
+                continue
+            one, other = (_Touched(homes).through(step, index, sizes) for index in (position, later))
+            if any(touched & other.written[home] for home, touched in (one.read | one.written).items()):
+                yield f"a {type(step).__name__} overwrites its view {position} through its view {later}"
 
 
 def _passes(loop, sizes):
@@ -46,12 +64,16 @@ class _Touched:
                 for inner in _passes(step, sizes):
                     self.by(step.body, inner)
                 continue
-            moved = 1 if isinstance(step, Gather) else 2 if isinstance(step, Scatter) else None
-            for position, view in enumerate(step.views):
-                axes = list(zip(view.shape, view.strides, strict=True))
-                if position == moved:
-                    axes.append((step.extent, step.stride))
-                self._add(self.read if position < len(step.reads) else self.written, view, axes, sizes)
+            for position in range(len(step.views)):
+                self.through(step, position, sizes)
+        return self
+
+    def through(self, kernel, position, sizes):
+        view = kernel.views[position]
+        axes = list(zip(view.shape, view.strides, strict=True))
+        if position == (1 if isinstance(kernel, Gather) else 2 if isinstance(kernel, Scatter) else None):
+            axes.append((kernel.extent, kernel.stride))
+        self._add(self.read if position < len(kernel.reads) else self.written, view, axes, sizes)
         return self
 
     def _add(self, touched, view, axes, sizes):

@@ -33,7 +33,7 @@ class _Network:
         self.widths = rng.sample(SIZES, 3)
         self.steps = dims.symbol("T") if self.chance(0.5) else max(rng.choice([*self.widths, 19]), 2)
         self.batch = dims.symbol("B") if self.chance(0.4) else rng.choice([*self.widths, 6])
-        self.mixing = rng.choice([0, 0, 0.15])
+        self.mixing = rng.choice([0, 0.15])
 
     def module(self):
         b, rng = self.main, self.rng
@@ -177,11 +177,13 @@ class _Network:
     def next_carry(self, b, carry, pool):
         width = carry.shape[1]
         other = self.fitted(b, self.pick(pool), width)
-        match self.one_of("cell cell cell leak replace queue"):
+        match self.one_of("cell cell cell leak replace queue turn"):
             case "cell":
                 return b.tanh(b.add(self.product(b, carry, width), other))
             case "queue" if width > 1:
                 return b.concat([b.slice(carry, 1, 1, width - 1), b.slice(other, 1, 0, 1)], 1)
+            case "turn":  # it cannot be updated in place, nor divided by rows if those are what it turns
+                carry = b.flip(carry, 0 if self.mixing else 1)
             case "replace":
                 return other
         return b.add(b.mul(carry, 0.5), b.tanh(other))

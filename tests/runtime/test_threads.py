@@ -8,7 +8,7 @@ import pytest
 import lstmc
 from lstmc.backend.llvm import program
 from lstmc.backend.llvm.targets import host_target
-from lstmc.backend.plan import parallel, schedule
+from lstmc.backend.plan import carries, parallel, schedule
 from lstmc.backend.plan.kernels import Loop
 from lstmc.backend.plan.parallel import rows
 from lstmc.backend.plan.printer import print_plan
@@ -137,6 +137,21 @@ def test_a_carry_is_filled_before_a_loop_that_never_reads_it(many_cores, middle)
         inputs = {"h": random_floats(8), "x": x, "few": random_floats(2, 8, seed=2), "z": z}
         assert_no_races(module, [inputs])
         assert_close(model.run(inputs), oracle.run(inputs))
+
+
+def test_the_search_for_races_finds_a_kernel_that_overwrites_its_operand(monkeypatch):
+    module = lstmc.parse("""
+        func @main(%h: float32[4], %x: float32[T, 4]) {
+          %last = scan %h, %x {carries=1} body(%h: float32[4], %x: float32[4]) {
+            %back = slice %h {axis=0, start=3, size=4, step=-1}
+            %new = add %back, %x
+            return %new
+          }
+          return last = %last
+        }""")
+    assert not races(native.host_plan(optimize(module), 1), {"T": 3})
+    monkeypatch.setattr(carries, "_can_overwrite", lambda *_: True)
+    assert races(native.host_plan(optimize(module), 1), {"T": 3})
 
 
 def test_the_search_for_races_finds_one():
