@@ -29,7 +29,7 @@ class Target:
 
     @property
     def reads_one_stream_fastest(self) -> bool:
-        """Zen 5 reads weights from L2 and L3 10 to 20% faster as one stream, with no prefetch instructions."""
+        """Zen 5 reads weights from L2 and L3 10 to 20% faster as one stream, with no prefetches just ahead."""
         return self.cpu == "znver5"
 
     def lanes(self, dtype: DType) -> int:

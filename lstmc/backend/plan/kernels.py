@@ -130,7 +130,8 @@ class Product(Kernel):
     tilings: tuple[Tiling, ...] = ()  # the first that admits the number of rows is used
     block_rows: Dim = 0  # how many rows of `left` stay in cache while the panels pass over them
     sweep: Dim = 0  # when odd, panels go last to first, starting with those that the last step left in cache
-    prefetch: bool = False  # whether the panels are likely to come from beyond L2
+    prefetch: bool = False  # whether a tile asks for its own weights a few steps of k ahead
+    prefetch_strips: bool = False  # whether the tiles of one strip of columns ask for the weights of the next
     share_rows: bool = False  # threads divide the rows if there are enough, and otherwise the columns
 
     @property

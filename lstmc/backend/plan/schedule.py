@@ -122,6 +122,7 @@ def _product(kernel: Product, target: Target, threads: int) -> Product:
         ),
         block_rows=block_rows,
         prefetch=not target.reads_one_stream_fastest and not is_at_most(kernel.weight_bytes, cache),
+        prefetch_strips=target.reads_one_stream_fastest and not is_at_most(kernel.weight_bytes, 2 * target.l2_bytes),
         share_rows=share_rows,
     )
 

@@ -1,12 +1,15 @@
 """Kernels against NumPy and ONNX Runtime, at sizes that reach each remainder path."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import lstmc
 from lstmc.backend.llvm.targets import host_target
+from lstmc.backend.target import Target
+from lstmc.runtime import native
 from tests.layers import assert_close, assert_identical, onnx_runtime, random_floats, recurrent_layer
 
 
@@ -45,6 +48,18 @@ def test_packed_weights_with_any_number_of_rows(columns):
 @pytest.mark.parametrize(("rows", "columns"), [(1, 200), (2, 104), (3, 45), (4, 72), (5, 9), (7, 33), (32, 40)])
 def test_fixed_sizes_with_run_time_weights(rows, columns, dtype):
     assert_product(product_model(rows, 11, columns, dtype=dtype), product_inputs(rows, 11, columns))
+
+
+@pytest.mark.parametrize("batch", ["B", 1, 17])
+def test_weights_streamed_as_on_zen_5(monkeypatch, batch):
+    small_caches = replace(host_target(), l1_bytes=256, l2_bytes=1024)
+    monkeypatch.setattr(native, "host_target", lambda: small_caches)
+    monkeypatch.setattr(Target, "reads_one_stream_fastest", True)
+    layer = recurrent_layer(hidden=75, batch=batch)
+    model = lstmc.compile(layer)
+    for rows in (1, 2, 7, 50) if batch == "B" else (batch,):
+        inputs = {"x": random_floats(5, rows, 5)}
+        assert_close(model.run(inputs), onnx_runtime(layer, inputs))
 
 
 def test_a_row_has_the_same_bits_in_any_batch():

@@ -144,10 +144,10 @@ class Frame(Code):
             for lane in range(lanes):
                 b.store(b.extract_element(stored, I32(lane)), cursor.along(axis, lane).position, align=align)
 
-    def prefetch(self, cursor: Cursor) -> None:
-        """A hint, which is harmless at any address."""
+    def prefetch(self, cursor: Cursor, level: int = 1) -> None:
+        """A hint to bring a line into that level of cache, which is harmless at any address."""
         if cursor.position.type != I64:
-            call(self.b, "llvm.prefetch.p0", ir.VoidType(), [cursor.position, I32(0), I32(3), I32(1)])
+            call(self.b, "llvm.prefetch.p0", ir.VoidType(), [cursor.position, I32(0), I32(4 - level), I32(1)])
 
     def _steps(self, stride: Int, lanes: int) -> ir.Value:
         return self.b.mul(ir.VectorType(I64, lanes)(list(range(lanes))), self.splat(stride.value, lanes))

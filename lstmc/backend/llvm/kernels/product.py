@@ -38,7 +38,8 @@ class _ProductEmitter:
         width = kernel.reads[1].shape[-1]
         assert isinstance(width, int)
         self.panel_vectors = width // kernel.lanes
-        self.vectors_per_line = min(self.panel_vectors, max(1, _LINE_BYTES // (self.lanes * self.right.dtype.itemsize)))
+        self.line = _LINE_BYTES // self.right.dtype.itemsize
+        self.vectors_per_line = min(self.panel_vectors, max(1, self.line // self.lanes))
         self.row_sizes = [f.dim(size) for size in kernel.shape[:-1]]
         self.next_row = f.local(count=len(self.row_sizes))
         self.by_rows = self.rows >= f.parts * TALLEST if kernel.share_rows else None
@@ -78,19 +79,36 @@ class _ProductEmitter:
         with f.loop(stop, start) as strip:
             for axis, index in enumerate(first_indices):
                 f.store(self.next_row, axis, index)
+            following = strip + 1
             if self.kernel.sweep != 0:
-                strip = f.select((f.dim(self.kernel.sweep) & 1).equals(0), strip, start + stop - 1 - strip)
+                is_forward = (f.dim(self.kernel.sweep) & 1).equals(0)
+                strip, following = (f.select(is_forward, n, start + stop - 1 - n) for n in (strip, following))
             for kind in f.cases([strip < whole] * (len(kinds) - 1)):
                 with f.loop(tiles) as tile:
                     height = shorter + f.integer(tile < taller)
+                    ahead = self._share_of(following, tiling, tile)
                     for case in f.cases([height.equals(option) for option in tiling.heights[:-1]]):
-                        self._tile(self._take_rows(tiling.heights[case]), strip, tiling.vectors, kinds[kind])
+                        self._tile(self._take_rows(tiling.heights[case]), strip, tiling.vectors, kinds[kind], ahead)
 
-    def _tile(self, rows: Sequence[Sequence[Cursor]], strip: Int, strip_vectors: int, columns: int | None) -> None:
+    def _share_of(self, strip: Int, tiling: Tiling, tile: Int) -> Cursor | None:
+        """The part of a later strip that a tile brings into L2, one line for each k. A lone tile has no time to."""
+        if not self.kernel.prefetch_strips or (tiling.most_rows is not None and tiling.most_rows <= TALLEST):
+            return None
+        shares = max(1, tiling.vectors // self.vectors_per_line)
+        return self._at_vector(strip, tiling.vectors, 0).moved(tile.at_most(shares - 1) * self.depth * self.line)
+
+    def _tile(
+        self,
+        rows: Sequence[Sequence[Cursor]],
+        strip: Int,
+        strip_vectors: int,
+        columns: int | None,
+        ahead: Cursor | None,
+    ) -> None:
         f, lanes = self.f, self.lanes
         vectors = strip_vectors if columns is None else -(-columns // lanes)
         weights = [self._at_vector(strip, strip_vectors, vector) for vector in range(vectors)]
-        sums = self._sums([left for left, *_ in rows], weights)
+        sums = self._sums([left for left, *_ in rows], weights, ahead)
 
         extras = len(self.kernel.reads) - 2
         for vector in range(vectors):
@@ -107,7 +125,7 @@ class _ProductEmitter:
                 ):
                     f.save(cursor, result, mask=mask)
 
-    def _sums(self, rows: Sequence[Cursor], columns: Sequence[Cursor]) -> list[ir.Value]:
+    def _sums(self, rows: Sequence[Cursor], columns: Sequence[Cursor], ahead: Cursor | None) -> list[ir.Value]:
         f, dtype = self.f, self.left.dtype
         sums = [constant_vector(0, dtype, self.lanes)] * (len(rows) * len(columns))
         # The shorter side of the tile is held in registers while the longer one streams past it.
@@ -118,6 +136,8 @@ class _ProductEmitter:
             if self.kernel.prefetch:
                 for cursor in columns[:: self.vectors_per_line]:
                     f.prefetch(cursor.along(1, k + _PREFETCH_DISTANCE))
+            if ahead:
+                f.prefetch(ahead.moved(k * self.line), level=2)
             factors: dict[int, Vector] = {}
             weights: dict[int, Vector] = {}
             for row, column in pairs:
