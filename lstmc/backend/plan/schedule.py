@@ -20,6 +20,8 @@ LEAST_WORK_TO_WAKE = 2_000_000
 # A formula this costly is a long chain of dependent steps, so several vectors go through it side by side.
 _LONG_FORMULA = 12
 
+_LEAST_BLOCK_ROWS = 4 * tiles.TALLEST
+
 
 def schedule(steps: Sequence[Step], target: Target, threads: int) -> tuple[Step, ...]:
     def scheduled(step: Step) -> Step:
@@ -98,8 +100,8 @@ def _product(kernel: Product, target: Target, threads: int) -> Product:
     assert isinstance(width, int)
 
     row_bytes = dims.maximum(kernel.depth * left.dtype.itemsize, 1)
-    block_rows = dims.maximum(target.l2_bytes // 4 // row_bytes, 4 * tiles.TALLEST)
-    is_one_block = isinstance(rows, int) and isinstance(block_rows, int) and rows <= block_rows
+    block_rows = dims.maximum(target.l2_bytes // 4 // row_bytes, _LEAST_BLOCK_ROWS)
+    is_one_block = is_at_most(rows, block_rows if isinstance(block_rows, int) else _LEAST_BLOCK_ROWS)
     # A core that takes rows reads all the weights, which is free only if they stay in its cache.
     share_rows = (
         kernel.shared
@@ -110,16 +112,18 @@ def _product(kernel: Product, target: Target, threads: int) -> Product:
     # A loop that sweeps the same weights again finds them in L2, if each thread's share fits there.
     cache = target.l2_bytes * (threads if kernel.shared else 1) if kernel.sweep != 0 else target.l1_bytes
     vectors = -(-columns // kernel.lanes) if isinstance(columns, int) else None
+    tilings = tiles.tilings(
+        target,
+        known_rows,
+        vectors,
+        width // kernel.lanes,
+        shared=kernel.shared and not share_rows,
+        one_stream=tiles.is_one_stream(target, kernel.depth * columns, panels.dtype),
+    )
     return replace(
         kernel.with_views([left, panels, *others]),
-        tilings=tiles.tilings(
-            target,
-            known_rows,
-            vectors,
-            width // kernel.lanes,
-            shared=kernel.shared and not share_rows,
-            one_stream=tiles.is_one_stream(target, kernel.depth * columns, panels.dtype),
-        ),
+        # Blocks and threads' shares of a fixed number of rows are never shorter than the tallest tile.
+        tilings=tilings[-1:] if isinstance(rows, int) else tilings,
         block_rows=block_rows,
         prefetch=not target.reads_one_stream_fastest and not is_at_most(kernel.weight_bytes, cache),
         prefetch_strips=target.reads_one_stream_fastest and not is_at_most(kernel.weight_bytes, 2 * target.l2_bytes),

@@ -62,6 +62,15 @@ def test_weights_streamed_as_on_zen_5(monkeypatch, batch):
         assert_close(model.run(inputs), onnx_runtime(layer, inputs))
 
 
+@pytest.mark.parametrize("rows", [1, 2, 5, 12, 13, 24, 25, 49])
+def test_fixed_rows_in_blocks_and_shares(monkeypatch, rows):
+    monkeypatch.setattr(native, "usable_cores", lambda: 8)
+    for declared, depths in (("K", (1, 250, 3000)), (600, (600,))):
+        model = product_model(rows, declared, 40)
+        for depth in depths:
+            assert_product(model, product_inputs(rows, depth, 40))
+
+
 def test_a_row_has_the_same_bits_in_any_batch():
     inputs = product_inputs(13, 50, 70)
     model = product_model("M", 50, 70, inputs.pop("w"))
@@ -89,11 +98,12 @@ def test_one_compiled_layer_serves_every_length_and_batch(op, hidden):
 
 
 @pytest.mark.parametrize(("steps", "batch"), [(97, 1), (101, 3), (7, 9), (5, 40)])
-def test_fixed_lengths_that_chunks_do_not_divide(steps, batch):
+def test_fixed_lengths_that_chunks_do_not_divide(monkeypatch, steps, batch):
+    monkeypatch.setattr(native, "host_target", lambda: replace(host_target(), l1_bytes=32 * 1024))
     layer = recurrent_layer(steps=steps, batch=batch, hidden=48, direction="bidirectional", lengths=True)
     inputs = {"x": random_floats(steps, batch, 5), "lengths": steps - np.arange(batch, dtype="int32") % steps}
     model = lstmc.compile(layer)
-    assert "$chunk" in model.dump("plan") or host_target().l1_bytes > 32 * 1024
+    assert "$chunk" in model.dump("plan")
     assert_close(model.run(inputs), onnx_runtime(layer, inputs))
 
 

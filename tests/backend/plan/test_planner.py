@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -61,7 +63,7 @@ def test_written_out_cells_get_the_kernels_of_a_recurrent_node(name):
     ids=str,
 )
 def test_the_workspace_does_not_grow_with_the_length(options):
-    plan = plan_of(recurrent_layer(hidden=32, **options), host_target())
+    plan = plan_of(recurrent_layer(hidden=32, **options), replace(host_target(), l1_bytes=32 * 1024))
     code = NativeCode(plan)
     sizes = [code.workspace_size([{"T": steps, "B": 4}[name] for name in plan.module.symbols]) for steps in (10, 10**6)]
     assert sizes[0] == sizes[1] < 100_000
@@ -173,3 +175,13 @@ def test_one_row_reads_one_panel_at_a_time_where_that_is_fastest(cpu, is_one_str
     product = innermost_loop(plan.steps).body[0]
     assert (product.tilings[0].vectors * product.lanes == product.reads[1].shape[-1]) == is_one_stream
     assert product.prefetch != is_one_stream
+
+
+@pytest.mark.parametrize(("widths", "is_paired"), [((512, 512), True), ((512, 64), False)])
+def test_loops_of_large_products_are_paired_only_if_their_work_is_equal(widths, is_paired):
+    b = lstmc.ir.Builder()
+    x = b.input("x", lstmc.TensorType(("K", 64)))
+    gradients = {f"g{n}": b.input(f"g{n}", lstmc.TensorType(("K", width))) for n, width in enumerate(widths)}
+    module = b.module({f"y{name}": b.matmul(b.transpose(x), g) for name, g in gradients.items()})
+    loops = [step for step in plan_of(module, threads=2).steps if isinstance(step, Loop)]
+    assert [loop.threads for loop in loops] == ([2] if is_paired else [1, 1])

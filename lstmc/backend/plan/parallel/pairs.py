@@ -4,19 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from lstmc.backend.plan.kernels import Loop, Step, kernels_in
+from lstmc.backend.plan.kernels import Kernel, Loop, Product, Step, kernels_in
 from lstmc.backend.plan.parallel.footprint import Footprint, unchunked
 from lstmc.backend.plan.schedule import LEAST_SHARED_WORK
 from lstmc.backend.plan.views import is_at_most, local_symbol
+from lstmc.ir import dims
+from lstmc.ir.dims import Dim
 
 
 def side_by_side(earlier: Sequence[Step], second: Loop, threads: int) -> list[Step] | None:
     """`earlier` is a loop and the steps after it. Those that do not depend on it move ahead of both loops."""
-    is_small = all(is_at_most(kernel.work, LEAST_SHARED_WORK) for kernel in kernels_in(unchunked(second).body))
-    if threads >= 4 and not is_small:
-        return None  # two loops would leave most of the threads idle
     first, *between = earlier
-    ahead, branch, footprint = [], [first], Footprint(first)
+    assert isinstance(first, Loop)
+    # Large kernels can be shared instead, which is better if two loops would leave threads idle.
+    ours, theirs = (list(kernels_in(unchunked(loop).body)) for loop in (first, second))
+    is_small = all(is_at_most(kernel.work, LEAST_SHARED_WORK) for kernel in ours + theirs)
+    if not is_small and (threads >= 4 or _product_flops(ours) != _product_flops(theirs)):
+        return None
+    ahead: list[Step] = []
+    branch, footprint = [earlier[0]], Footprint(first)
     for step in between:
         if footprint.meets(own := Footprint(step)):
             branch.append(step)
@@ -29,3 +35,7 @@ def side_by_side(earlier: Sequence[Step], second: Loop, threads: int) -> list[St
     part, once = local_symbol("part"), local_symbol("once")
     branches = Loop(once, 1 - part, tuple(branch)), Loop(once, part, (second,))
     return [*ahead, Loop(part, 2, branches, threads=2, work=second.work, may_share_kernels=False)]
+
+
+def _product_flops(kernels: Sequence[Kernel]) -> Dim:
+    return dims.total(kernel.flops for kernel in kernels if isinstance(kernel, Product))
