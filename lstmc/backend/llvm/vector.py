@@ -217,7 +217,8 @@ class Vector:
         return where(self > bound, bound, self)
 
     def clamp(self, low: float, high: float) -> Vector:
-        return self.at_least(low).at_most(high)
+        # In the other order, AVX-512 code for a product with a value clamped to 1 takes two more instructions.
+        return self.at_most(high).at_least(low)
 
     def with_sign_of(self, other: Vector) -> Vector:
         return self.intrinsic("copysign", other)

@@ -18,6 +18,7 @@ LEAST_SHARED_WORK = 100_000
 LEAST_WORK_TO_WAKE = 2_000_000
 
 # A formula this costly is a long chain of dependent steps, so several vectors go through it side by side.
+# With 512-bit vectors, one at a time is up to 5% faster.
 _LONG_FORMULA = 12
 
 _LEAST_BLOCK_ROWS = 4 * tiles.TALLEST
@@ -73,7 +74,7 @@ def _map(kernel: Map, target: Target) -> Map:
     lanes = min(map(target.lanes, kernel.formula.dtypes))
     inner = min(reversed(axes), key=lambda axis: _cost_of_vectors(views, axis, lanes))
     views = [view.transpose([*(axis for axis in axes if axis != inner), inner]) for view in views]
-    if kernel.formula.cost >= _LONG_FORMULA and isinstance(views[0].shape[-1], int):
+    if kernel.formula.cost >= _LONG_FORMULA and isinstance(views[0].shape[-1], int) and target.vector_bytes < 64:
         lanes *= 2
     return replace(kernel.with_views(views), lanes=lanes)
 
