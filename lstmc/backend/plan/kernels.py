@@ -127,6 +127,7 @@ class Product(Kernel):
 
     epilogue: Formula
     lanes: int
+    interleaved: bool = False  # whether each two vectors of a bfloat16 panel alternate, so that one load gives both
     tilings: tuple[Tiling, ...] = ()  # the first that admits the number of rows is used
     block_rows: Dim = 0  # how many rows of `left` stay in cache while the panels pass over them
     sweep: Dim = 0  # when odd, panels go last to first, starting with those that the last step left in cache

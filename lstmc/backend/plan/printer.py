@@ -40,6 +40,8 @@ def _details(kernel: Kernel) -> Iterator[str]:
     if isinstance(kernel, Product):
         tiles = (f"{'|'.join(map(str, tiling.heights))}x{tiling.vectors}" for tiling in kernel.tilings)
         yield f"tiles {' '.join(tiles)}"
+        if kernel.interleaved:
+            yield "interleaved"
         if kernel.sweep != 0:
             yield "alternating sweep"
     if isinstance(kernel, Map | Product | Indexed):

@@ -15,7 +15,7 @@ from lstmc.backend.plan.views import Buffer, Space, View, is_at_most
 from lstmc.backend.target import Target
 from lstmc.ir import dims
 from lstmc.ir.dims import Dim
-from lstmc.ir.types import computation_dtype
+from lstmc.ir.types import BFLOAT16, computation_dtype
 
 # Each slab loads and stores the whole result, which costs about 1% at this depth and pays from about eight slabs.
 _SLAB_DEPTH = 256
@@ -83,9 +83,16 @@ class ProductPlanner:
         known_rows = rows if isinstance(rows, int) else None
         one_stream = tiles.is_one_stream(self.target, right.size, right.dtype)
         width = tiles.panel_vectors(self.target, vectors, known_rows, one_stream=one_stream) * lanes
-        panels = self._panels(block, right, width, rows, origin)
-        reads = (left, panels, *ending.extras)
-        kernel = Product(reads=reads, writes=ending.writes, epilogue=ending.formula, lanes=lanes, origin=origin)
+        interleaved = right.dtype == BFLOAT16 and width % (2 * lanes) == 0
+        constant = self._pack_constant(block, right, width, interleaved)
+        kernel = Product(
+            reads=(left, constant or self._panels(block, right, width, rows, origin), *ending.extras),
+            writes=ending.writes,
+            epilogue=ending.formula,
+            lanes=lanes,
+            interleaved=interleaved and constant is not None,
+            origin=origin,
+        )
         is_repeated = block.outermost_for(right) is not block
         fits_l1 = is_at_most(kernel.weight_bytes, self.target.l1_bytes)
         block.add(replace(kernel, sweep=block.index) if is_repeated and not fits_l1 else kernel)
@@ -105,8 +112,6 @@ class ProductPlanner:
 
     def _panels(self, block: Block, matrix: View, width: int, rows: Dim, origin: str) -> View:
         """`matrix`, which is [K, N], as [panels, K, width]."""
-        if packed := self._pack_constant(block, matrix, width):
-            return packed
         outer = block.outermost_for(matrix)
         is_read_once = outer is block and isinstance(rows, int) and rows <= tiles.TALLEST
         columns = matrix.shape[1]
@@ -119,7 +124,7 @@ class ProductPlanner:
             outer.packed[matrix, width] = _pack_at_run_time(outer, matrix, width, origin)
         return outer.packed[matrix, width]
 
-    def _pack_constant(self, block: Block, matrix: View, width: int) -> View | None:
+    def _pack_constant(self, block: Block, matrix: View, width: int, interleaved: bool) -> View | None:
         """Where enclosing loops step through a stack of matrices, the whole stack is packed."""
         if (data := matrix.buffer.data) is None:
             return None
@@ -140,6 +145,8 @@ class ProductPlanner:
             packed = np.zeros((*leading, -(-columns // width), depth, width), data.dtype)
             for panel, first in enumerate(range(0, columns, width)):
                 packed[..., panel, :, : columns - first] = stack[..., first : first + width]
+            if interleaved:
+                packed = packed.reshape(-1, 2, self.target.lanes(data.dtype)).swapaxes(1, 2).reshape(packed.shape)
             buffer = Buffer(Space.WEIGHTS, data.dtype, packed.size, data=packed.reshape(-1))
             self._packed_constants[key] = buffer.whole(packed.shape)
         view = self._packed_constants[key]

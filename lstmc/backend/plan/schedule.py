@@ -120,6 +120,7 @@ def _product(kernel: Product, target: Target, threads: int) -> Product:
         width // kernel.lanes,
         shared=kernel.shared and not share_rows,
         one_stream=tiles.is_one_stream(target, kernel.depth * columns, panels.dtype),
+        in_pairs=kernel.interleaved,
     )
     return replace(
         kernel.with_views([left, panels, *others]),

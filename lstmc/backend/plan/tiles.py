@@ -61,15 +61,27 @@ def panel_vectors(target: Target, columns: int | None, rows: int | None = None, 
 
 
 def tilings(
-    target: Target, rows: int | None, columns: int | None, panel: int, *, shared: bool = False, one_stream: bool = False
+    target: Target,
+    rows: int | None,
+    columns: int | None,
+    panel: int,
+    *,
+    shared: bool = False,
+    one_stream: bool = False,
+    in_pairs: bool = False,
 ) -> tuple[Tiling, ...]:
-    """For `rows` rows, or for any number if that is None. With `shared`, threads divide the columns."""
+    """For `rows` rows, or for any number if that is None.
+
+    With `shared`, threads divide the columns. With `in_pairs`, every strip starts at an even vector.
+    """
 
     def best(tallests: Sequence[int], samples: Sequence[int]) -> tuple[int, int]:
         """The quickest height and width."""
         if columns is None:
             return max(tallests), panel
         shapes = [(height, width) for height in tallests for width in _widths(target, height, columns, panel)]
+        if in_pairs:
+            shapes = [shape for shape in shapes if shape[1] % 2 == 0 or shape[1] == columns]
         if shared:
             shapes = [shape for shape in shapes if shape[1] <= _MOST_SHARED_VECTORS] or shapes
 

@@ -11,8 +11,10 @@ import lstmc
 from lstmc.backend.llvm.jit import NativeCode
 from lstmc.backend.llvm.targets import host_target, resolve_target
 from lstmc.backend.plan.planner import make_plan
+from lstmc.backend.plan.printer import print_plan
 from lstmc.ir.evaluate import Evaluator
 from lstmc.ir.signature import Signature
+from lstmc.ir.types import BFLOAT16
 from lstmc.passes.pipeline import optimize
 from tests.cases import Case, case_names
 from tests.hosts import runnable_targets
@@ -112,3 +114,19 @@ def test_a_right_operand_whose_columns_are_whole_vectors_but_not_whole_panels():
     inputs = {"a": random_floats(2, 3), "b": random_floats(3, 5, 8)}
     (outputs,) = run_guarded(module, [inputs])
     assert_close(outputs, {"y": inputs["a"] @ inputs["b"].reshape(3, 40)})
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: f"{target.cpu}-{target.vector_bytes}")
+@pytest.mark.parametrize(("rows", "columns"), [("M", 100), ("M", 333), (1, 200), (9, 120)])
+def test_interleaved_bfloat16_weights(target, rows, columns):
+    weights = random_floats(7, columns).astype(BFLOAT16)
+    weights[2, 3], weights[4, 20] = np.inf, np.nan  # neither may reach the column that shares its word
+    b = lstmc.ir.Builder()
+    x = b.input("x", lstmc.TensorType((rows, 7), "bfloat16"))
+    module = b.module({"y": b.matmul(x, b.constant(weights), "float32")})
+    assert rows != "M" or "interleaved" in print_plan(make_plan(optimize(module), target))
+    calls = [
+        {"x": random_floats(count, 7).astype(BFLOAT16)} for count in ([*range(1, 8), 20] if rows == "M" else [rows])
+    ]
+    for inputs, outputs in zip(calls, run_guarded(module, calls, target), strict=True):
+        np.testing.assert_allclose(outputs["y"], inputs["x"].astype("float64") @ weights.astype("float64"), atol=1e-5)

@@ -17,10 +17,10 @@ from llvmlite import ir
 from lstmc.backend.llvm.code import Int
 from lstmc.backend.llvm.kernels.frame import Cursor, Frame
 from lstmc.backend.llvm.narrow import from_storage, round_to
-from lstmc.backend.llvm.vector import Vector, constant_vector, multiply_add
+from lstmc.backend.llvm.vector import I32, Vector, constant_vector, multiply_add
 from lstmc.backend.plan.kernels import Product, Tiling
 from lstmc.backend.plan.tiles import TALLEST
-from lstmc.ir.types import FLOAT16
+from lstmc.ir.types import FLOAT16, FLOAT32, INT32
 
 _LINE_BYTES = 64
 _PREFETCH_DISTANCE = 8  # in steps of k
@@ -145,13 +145,19 @@ class _ProductEmitter:
                     factor = f.pick(f.load(rows[row].along(-1, k), 1), [0] * self.lanes)
                     factors[row] = Vector(f.b, f.target, factor, dtype)
                 if column not in weights:
-                    weights[column] = factors[row].wrap(self._load_weights(columns[column].along(1, k)))
+                    weights[column] = factors[row].wrap(self._load_weights(columns, column, k))
                 index = row * len(columns) + column
                 sums[index] = multiply_add(factors[row], weights[column], factors[row].wrap(sums[index])).value
         return sums
 
-    def _load_weights(self, cursor: Cursor) -> ir.Value:
+    def _load_weights(self, columns: Sequence[Cursor], column: int, k: Int) -> ir.Value:
         f = self.f
+        if self.kernel.interleaved:
+            # A bfloat16 is the upper half of a float32, so no value has to change lanes.
+            both = f.read(columns[column - column % 2].along(1, k), 2 * self.lanes)
+            pairs = Vector(f.b, f.target, f.b.bitcast(both, ir.VectorType(I32, self.lanes)), INT32)
+            return (pairs & -(1 << 16) if column % 2 else pairs << 16).view(FLOAT32).value
+        cursor = columns[column].along(1, k)
         stored = f.read(cursor, self.lanes)
         if cursor.dtype == FLOAT16 and f.target.widens_faster_from_registers:
             # An empty instruction that wants its operand in a register keeps LLVM from merging the load.
