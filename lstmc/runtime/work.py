@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from lstmc.ir import Function, Kind, Module, dims, ops
+from lstmc.ir import Function, Kind, Module, Value, dims, ops
 from lstmc.ir.dims import Dim
 from lstmc.ir.signature import Signature
 from lstmc.ir.types import Array, is_float
@@ -24,12 +24,23 @@ class Work:
 def count_work(module: Module, inputs: Mapping[str, Any]) -> Work:
     """The weights of a product are its right operand. Those of one loop body share a cache."""
     _, sizes = Signature.of(module).bind(inputs)
-    reads = []
+    groups, reads = {node.body for node in module.walk() if node.op is ops.FUSED}, []
     for function, runs in run_counts(module).items():
-        rights = {node.operands[1] for node in function.nodes if node.op.kind is Kind.CONTRACTION}
-        held = sum(dims.evaluate(right.type.size, sizes) * right.dtype.itemsize for right in rights)
-        reads.append((held * dims.evaluate(runs, sizes), held))
+        if function not in groups:
+            rights = set(_right_operands(function))
+            held = sum(dims.evaluate(right.type.size, sizes) * right.dtype.itemsize for right in rights)
+            reads.append((held * dims.evaluate(runs, sizes), held))
     return Work(dims.evaluate(product_flops(module), sizes), reads)
+
+
+def _right_operands(function: Function) -> Iterator[Value]:
+    """A fused group's product counts as one of the function that holds the group."""
+    for node in function.nodes:
+        if node.op.kind is Kind.CONTRACTION:
+            yield node.operands[1]
+        elif node.op is ops.FUSED and node.body:
+            outside = dict(zip(node.body.params, node.operands, strict=True))
+            yield from (outside.get(right, right) for right in _right_operands(node.body))
 
 
 def product_flops(module: Module) -> Dim:
