@@ -15,7 +15,7 @@ from lstmc.ir.types import Array, is_float
 
 @dataclass(frozen=True)
 class Work:
-    """`reads` has a pair for each function: the bytes of weights that it reads in all, and in one run."""
+    """`reads` has a pair for each function with products: the bytes of weights that it reads, and their working set."""
 
     product_flops: int
     reads: list[tuple[int, int]]
@@ -25,11 +25,18 @@ def count_work(module: Module, inputs: Mapping[str, Any]) -> Work:
     """The weights of a product are its right operand. Those of one loop body share a cache."""
     _, sizes = Signature.of(module).bind(inputs)
     groups, reads = {node.body for node in module.walk() if node.op is ops.FUSED}, []
+    stacked = {
+        param: node.attrs["length"]
+        for node in module.walk()
+        if node.op is ops.SCAN and node.body
+        for param in ops.split_scan_inputs(node, node.body.params)[2]
+    }
     for function, runs in run_counts(module).items():
         if function not in groups:
-            rights = set(_right_operands(function))
-            held = sum(dims.evaluate(right.type.size, sizes) * right.dtype.itemsize for right in rights)
-            reads.append((held * dims.evaluate(runs, sizes), held))
+            rights = {right: right.type.size * right.dtype.itemsize for right in _right_operands(function)}
+            held = dims.total(size * stacked.get(right, 1) for right, size in rights.items())
+            if rights:
+                reads.append((dims.evaluate(runs * dims.total(rights.values()), sizes), dims.evaluate(held, sizes)))
     return Work(dims.evaluate(product_flops(module), sizes), reads)
 
 
