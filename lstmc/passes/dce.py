@@ -42,6 +42,20 @@ def prune(module: Module, *, keep_call_results: bool = False) -> Module:
     return b.module({name: values[x] for name, x in zip(module.output_names, module.main.results, strict=True)})
 
 
+def live_values(module: Module) -> set[Value]:
+    """The values that `prune` with `keep_call_results` finds a use for, in every function."""
+    pending = [_Pruner(keep_call_results=True).liveness(module.main, module.main.results, {})]
+    values: set[Value] = set()
+    seen: set[_BodyUse] = set()
+    while pending:
+        live = pending.pop()
+        values |= live.values
+        uses = set(live.bodies.values()) - seen
+        seen |= uses
+        pending += [use.live for use in uses]
+    return values
+
+
 @dataclass(frozen=True)
 class _Liveness:
     """The needed part of a function. `bodies` has an entry for each needed node that runs a body."""

@@ -58,6 +58,8 @@ def mixed_precision(
     arguments = [_Argument(Format(interface(param), flexible=True)) for param in module.main.params]
     results = main.replay(module.main, arguments)
     outputs = [main.as_dtype(new, interface(old)) for new, old in zip(results, module.main.results, strict=True)]
+    for output in outputs if keep_io_types else ():
+        shared.originals.pop(output, None)  # back in its own type, it overflows only where it did before
     converted = main.b.module(dict(zip(module.output_names, outputs, strict=True)))
     return prune(guard_overflow(converted, shared.originals, shared.known), keep_call_results=True)
 

@@ -13,9 +13,10 @@ from lstmc.errors import Error
 from lstmc.ir import Builder, Kind, Module, Node, Value, ops, rewrite
 from lstmc.ir.ops.elementwise import convert
 from lstmc.ir.types import INT32, DType, is_float
+from lstmc.passes.dce import live_values
 from lstmc.passes.known import Known, compact, is_static, normal_range
 
-_PASSES_ELEMENTS_ON = (ops.CAST, ops.GATHER, ops.SCATTER, ops.CHECK)
+_PASSES_ELEMENTS_ON = (ops.CAST, ops.GATHER, ops.SCATTER, ops.CHECK, ops.STOP_GRADIENT)
 _REMEDY = "use a type with more range, or a policy that keeps its op wide"
 
 
@@ -26,23 +27,23 @@ def guard_overflow(module: Module, originals: Mapping[Value, Value], known: Mapp
     back through whatever only moves elements, and any element of a constant found there is taken to arrive.
     A value found there that is computed from constants alone, but is not known, gains a `check` instead.
     """
-    sources = _sources(module)
+    sources, live = _sources(module), live_values(module)
     seen: set[tuple[Value, DType]] = set()
     computed: dict[Value, DType] = {}
-    for node in module.walk():
-        for result in filter(originals.__contains__, node.results):
-            pending = [originals[result]]
-            while pending:
-                value = pending.pop()
-                if (value, result.dtype) in seen or not _has_more_range(value.dtype, result.dtype):
-                    continue
-                seen.add((value, result.dtype))
-                if value in known:
-                    _check(known[value], result.dtype, node.origin)
-                elif value in sources:
-                    pending += sources[value]
-                elif value.producer and is_static(value.producer):
-                    computed[value] = min(computed.get(value, result.dtype), result.dtype, key=_threshold)
+    for result, original in originals.items():
+        # A converted constant that nothing reads may have been folded into one that is read.
+        pending = [original] if result in live or original in known else []
+        while pending:
+            value = pending.pop()
+            if (value, result.dtype) in seen or not _has_more_range(value.dtype, result.dtype):
+                continue
+            seen.add((value, result.dtype))
+            if value in known:
+                _check(known[value], result.dtype, result.producer.origin if result.producer else "")
+            elif value in sources:
+                pending += sources[value]
+            elif value.producer and is_static(value.producer):
+                computed[value] = min(computed.get(value, result.dtype), result.dtype, key=_threshold)
     return _with_checks(module, computed) if computed else module
 
 

@@ -342,3 +342,56 @@ def test_an_overflow_in_what_is_not_folded_is_an_error_at_run_time(route, backen
 def test_what_a_call_computes_from_an_input_is_not_checked():
     module = build(doubled_in_a_call, "float32", w=(2, 2), x=("T", 2))
     assert not converted(module).main.can_fail
+
+
+@pytest.mark.parametrize("in_a_loop", [False, True])
+def test_an_overflow_is_found_in_a_constant_that_is_folded_away(in_a_loop):
+    def shifted(b, x):
+        product = b.matmul(b.constant([1e-3, 0], "float32"), b.constant([[1e5, 0], [0, 0]], "float32", name="w"))
+        return b.add(b.exp(x), product)
+
+    def model(b, x):
+        return b.scan(lambda b, _, row: ([], [shifted(b, *row)]), [], [x])[1][0] if in_a_loop else shifted(b, x)
+
+    with pytest.raises(lstmc.Error, match=r"'w'.*overflows float16"):
+        mixed_precision(build(model, "float32", x=("T", 2)), accumulate="float16")
+
+
+def test_an_overflow_is_found_behind_stop_gradient():
+    def model(b, x):
+        return b.matmul(x, b.stop_gradient(b.broadcast(b.constant([[1e5], [0]], "float32", name="w"), (2, x.shape[0]))))
+
+    with pytest.raises(lstmc.Error, match=r"'w'.*overflows float16"):
+        mixed_precision(build(model, "float32", x=("T", 2)))
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_cast_that_widening_removes_cannot_overflow(factor, backend, monkeypatch):
+    for budget in ("_FIXED_WORK", "_WORK_PER_ELEMENT"):
+        monkeypatch.setattr(f"lstmc.passes.known.{budget}", 0)
+
+    def model(b, x):
+        table = b.constant([[1e5, 1]], "float32")
+        rows = b.concat([x, table if factor == 1 else b.mul(table, factor)])
+        return b.cast(b.cast(rows, "float16"), "float32")
+
+    module = build(model, "float32", x=(1, 2))
+    (y,) = lstmc.compile(module, precision="float64", backend=backend).run({"x": [[3.0, 4.0]]}).values()
+    assert y.tolist() == [[3, 4], [1e5 * factor, factor]]
+
+
+def test_what_is_unused_is_not_checked():
+    def model(b, x):
+        doubled_in_a_call(b, b.constant(np.full((2, 2), 4e4), "float32"), x)
+        return b.neg(x)
+
+    assert not converted(build(model, "float32", x=("T", 2))).main.can_fail
+
+
+def test_an_output_that_returns_to_its_own_type_is_not_checked():
+    def model(b, x):
+        return b.scan(lambda b, h, _: ([b.tanh(*h)], []), [b.full((2,), 1, "float32")], [], length=3)[0][0]
+
+    widened = mixed_precision(build(model, "float32", x=(2,)), "float64")
+    assert not widened.main.can_fail
+    assert mixed_precision(widened, "float64") == widened
