@@ -38,6 +38,26 @@ class _NoisyEvaluator(Evaluator):
             return [np.asarray(exact + units * _epsilon(node.result.dtype) * (terms + 0.25)).astype(node.result.dtype)]
 
 
+@dataclass(frozen=True)
+class _OverflowWatcher(Evaluator):
+    overflowed: list = field(default_factory=list)
+
+    def node(self, node, operands):
+        results = super().node(node, operands)
+        if node.op.kind in _ROUNDING_KINDS and node.op.name not in _EXACT_OPS and is_float(node.result.dtype):
+            is_new = not any(np.isinf(x).any() for x in operands if is_float(x.dtype))
+            self.overflowed.append(is_new and np.isinf(results[0]).any())
+        return results
+
+
+def overflows(module, inputs):
+    """Whether arithmetic on finite values gives an infinity anywhere in the call."""
+    arrays, sizes = Signature.of(module).bind(inputs)
+    watcher = _OverflowWatcher(sizes)
+    watcher.function(module.main, list(arrays.values()))
+    return any(watcher.overflowed)
+
+
 class Expected:
     """What a module gives for some inputs."""
 

@@ -4,6 +4,8 @@ import os
 import pickle
 
 import pytest
+from hypothesis import HealthCheck, Phase, example, given, note, settings
+from hypothesis import strategies as st
 
 import lstmc
 from lstmc.backend.interpreter import interpret
@@ -12,24 +14,31 @@ from lstmc.ir.verifier import verify_module
 from lstmc.passes.pipeline import optimize
 from lstmc.passes.registry import PASSES
 from tests.random_graphs import random_graph
-from tests.rounding import Expected
+from tests.rounding import Expected, overflows
 
 # These two change a module's meaning, unless they are given arguments that keep it.
-SPECIAL = {"gradient": [], "mixed-precision": ["mixed-precision=float64"]}
+WIDENING = "mixed-precision=float64"
+SPECIAL = {"gradient": [], "mixed-precision": [WIDENING]}
 BUILT_IN = [name for name, function in sorted(PASSES.items()) if function.__module__.startswith("lstmc.")]
 PASS_LISTS = [*(text for name in BUILT_IN for text in SPECIAL.get(name, [name])), "unroll,reroll", "inline,reroll"]
 
 
-def on_random_graphs(count, first):
-    """Plain seeds, as the numbers that Hypothesis draws change with its version and with the code that is loaded."""
-    seeds = range(first, first + count * int(os.environ.get("LSTMC_TEST_EFFORT", "1")))
-    return pytest.mark.parametrize("graph", seeds, indirect=True)
+def on_random_graphs(count):
+    """A test takes a seed and not its graph, which Hypothesis would print as a tree of exponential size."""
+
+    def decorate(test):
+        return settings(
+            max_examples=count * int(os.environ.get("LSTMC_TEST_EFFORT", "1")),
+            phases=[Phase.generate],  # a nearby seed is no simpler a graph
+            suppress_health_check=list(HealthCheck),
+        )(given(seed=st.integers(0, 2**32))(test))
+
+    return decorate
 
 
-@pytest.fixture
-def graph(request):
-    graph = random_graph(request.param)
-    print(graph.module)  # shown if the test fails
+def noted_graph(seed):
+    graph = random_graph(seed)
+    note(f"random_graph({seed}):\n{graph.module}")
     return graph
 
 
@@ -46,8 +55,9 @@ def assert_native_code_agrees(module, calls):
         Expected(module, inputs).check(model.run(inputs))
 
 
-@on_random_graphs(70, first=10_000)
-def test_text_and_pickle_give_back_an_equal_module(graph):
+@on_random_graphs(70)
+def test_text_and_pickle_give_back_an_equal_module(seed):
+    graph = noted_graph(seed)
     text = str(graph.module)
     parsed = lstmc.parse(text)
     assert parsed == graph.module
@@ -55,31 +65,38 @@ def test_text_and_pickle_give_back_an_equal_module(graph):
     assert pickle.loads(pickle.dumps(graph.module)) == graph.module
 
 
-@on_random_graphs(60, first=20_000)
-def test_each_pass_keeps_the_meaning(graph):
+@on_random_graphs(60)
+@example(seed=754429)  # it overflows float32, which gives NaN
+def test_each_pass_keeps_the_meaning(seed):
+    graph = noted_graph(seed)
     expectations = [Expected(graph.module, inputs) for inputs in graph.calls]
+    # Widening is meant to change the result of a call that overflowed.
+    in_range = [expected for expected in expectations if not overflows(graph.module, expected.inputs)]
     for passes in PASS_LISTS:
         after = lstmc.passes.run(graph.module, passes)
         if after != graph.module:
-            print(f"checking {passes}")
-            assert_same_meaning(after, expectations)
+            note(f"checking {passes}")
+            assert_same_meaning(after, in_range if passes == WIDENING else expectations)
 
 
-@on_random_graphs(70, first=30_000)
-def test_the_pipeline_keeps_the_meaning(graph):
+@on_random_graphs(70)
+def test_the_pipeline_keeps_the_meaning(seed):
+    graph = noted_graph(seed)
     optimized = optimize(graph.module)
     assert_same_meaning(optimized, [Expected(graph.module, inputs) for inputs in graph.calls])
     assert lstmc.parse(str(optimized)) == optimized
 
 
-@on_random_graphs(60, first=40_000)
-def test_native_code_agrees(graph):
+@on_random_graphs(60)
+def test_native_code_agrees(seed):
+    graph = noted_graph(seed)
     assert_native_code_agrees(graph.module, graph.calls)
 
 
 @pytest.mark.parametrize("precision", ["float16", "bfloat16:accumulate=bfloat16"])
-@on_random_graphs(10, first=50_000)
-def test_native_code_agrees_in_mixed_precision(precision, graph):
+@on_random_graphs(10)
+def test_native_code_agrees_in_mixed_precision(precision, seed):
+    graph = noted_graph(seed)
     assert_native_code_agrees(lstmc.passes.run(graph.module, f"mixed-precision={precision}"), graph.calls)
 
 
