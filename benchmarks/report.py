@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.suite import GEOMETRIC_MEAN_TARGET
-from lstmc.runtime.timing import duration_text
+from lstmc.runtime.measuring.timing import duration_text
 
 Record = dict[str, Any]
 

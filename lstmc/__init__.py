@@ -1,6 +1,6 @@
 """lstmc: a compiler for LSTMs and other recurrent networks."""
 
-from lstmc.compiler_lock import COMPILER_LOCK
+from lstmc.support.compiler_lock import COMPILER_LOCK
 
 # The command cannot catch Ctrl-C until this file has run, so it does without `typing`, which is slow to import.
 TYPE_CHECKING = False
@@ -11,13 +11,13 @@ if TYPE_CHECKING:
     from lstmc.errors import Error
     from lstmc.ir import Module, TensorType
     from lstmc.ir.text.parser import parse
+    from lstmc.runtime.checking.verification import verify
     from lstmc.runtime.compilation import compile
     from lstmc.runtime.differentiation import grad, value_and_grad, vjp
     from lstmc.runtime.jit import jit, trace
     from lstmc.runtime.loading import load
     from lstmc.runtime.model import Model
     from lstmc.runtime.stream import Stream
-    from lstmc.runtime.verification import verify
 
 __version__ = "0.1.0"
 
@@ -60,7 +60,7 @@ _HOMES = {
     "parse": "ir.text.parser",
     "trace": "runtime.jit",
     "value_and_grad": "runtime.differentiation",
-    "verify": "runtime.verification",
+    "verify": "runtime.checking.verification",
     "vjp": "runtime.differentiation",
 }
 

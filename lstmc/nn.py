@@ -1,7 +1,7 @@
 """Recurrent layers, and their weights."""
 
 from lstmc.frontend.nn.layers import GRU, LSTM, RNN, onnx_lstm
-from lstmc.runtime.checkpoints import load
-from lstmc.runtime.state_dicts import save
+from lstmc.runtime.formats.checkpoints import load
+from lstmc.runtime.formats.state_dicts import save
 
 __all__ = ["GRU", "LSTM", "RNN", "load", "onnx_lstm", "save"]

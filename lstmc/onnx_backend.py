@@ -15,14 +15,14 @@ import numpy as np
 import onnx
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
-from lstmc.arguments import explained_methods
 from lstmc.errors import Error
 from lstmc.frontend.onnx import unsupported
 from lstmc.frontend.onnx.builder import Unsettled
-from lstmc.ir.signature import name_list, to_numpy
+from lstmc.ir.calling.signature import name_list, to_numpy
 from lstmc.ir.types import as_dtype
 from lstmc.runtime.compilation import compile
 from lstmc.runtime.model import Model
+from lstmc.support.arguments import explained_methods
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from lstmc.arguments import explained
 from lstmc.backend.interpreter import interpret
 from lstmc.errors import Error
 from lstmc.ir import Module
-from lstmc.ir.verifier import verify_module
-from lstmc.runtime.comparison import Tolerance, compare, dtypes_in, first_problem
-from lstmc.runtime.divergence import first_divergent_value
-from lstmc.runtime.random_inputs import random_inputs
+from lstmc.ir.building.verifier import verify_module
+from lstmc.runtime.checking.comparison import Tolerance, compare, dtypes_in, first_problem
+from lstmc.runtime.checking.divergence import first_divergent_value
+from lstmc.runtime.checking.random_inputs import random_inputs
+from lstmc.support.arguments import explained
 
 __all__ = ["assert_equivalent"]
 

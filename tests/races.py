@@ -7,7 +7,7 @@ import numpy as np
 
 from lstmc.backend.plan.kernels import THREADS, Gather, Loop, Map, Product, Scatter
 from lstmc.backend.plan.views import Space
-from lstmc.ir import dims
+from lstmc.ir.shapes import dims
 
 
 def races(plan, sizes):

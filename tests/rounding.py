@@ -11,8 +11,8 @@ import numpy as np
 
 from lstmc.backend.interpreter import interpret
 from lstmc.ir import Kind, ops
-from lstmc.ir.evaluate import Evaluator
-from lstmc.ir.signature import Signature
+from lstmc.ir.calling.evaluate import Evaluator
+from lstmc.ir.calling.signature import Signature
 from lstmc.ir.types import is_float
 
 _EXACT_OPS = {"select", "maximum", "minimum", "neg", "abs", "floor", "round", "gather", "reduce_max", "reduce_min"}

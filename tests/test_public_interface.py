@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from lstmc.cli.commands import group
-from lstmc.runtime.comparison import Difference
-from lstmc.runtime.verification import Report
+from lstmc.runtime.checking.comparison import Difference
+from lstmc.runtime.checking.verification import Report
 
 STORED = Path(__file__).with_name("public_interface.txt")
 BUILT_BY_USERS = ("TensorType", "Builder", "LSTM", "GRU", "RNN")

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import lstmc
 from lstmc.backend.interpreter import interpret
+from lstmc.ir.building.verifier import verify_module
 from lstmc.ir.ops import OPS
-from lstmc.ir.verifier import verify_module
 from lstmc.passes.pipeline import optimize
 from lstmc.passes.registry import PASSES
 from tests.random_graphs import random_graph

@@ -101,7 +101,7 @@ def test_training_follows_the_same_loss_curve():
 def test_new_sizes_and_copies_do_not_compile_again(monkeypatch):
     ours, theirs = twins()
     ours(torch.randn(2, 2, 3))[0].sum().backward()
-    monkeypatch.setattr("lstmc.runtime.autograd.compile", None)
+    monkeypatch.setattr("lstmc.torch.autograd.compile", None)
     for module in (ours, copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
         x = torch.randn(3, 5, 7).permute(2, 1, 0)
         assert_same_results_and_gradients(module, theirs, lambda module, x=x: module(x), [])

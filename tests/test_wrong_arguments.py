@@ -9,8 +9,8 @@ import pytest
 
 import lstmc
 from lstmc import onnx_backend, ops
-from lstmc.arguments import explained
 from lstmc.ir import Builder, TensorType, Value
+from lstmc.support.arguments import explained
 
 X = np.ones((2, 2), "float32")
 WRONG = [None, object(), "text", b"b", 1.5, True, [object()], [[1], 2], {1: 2}, {"x": object()}, np.ones(3), {1}, 1j]

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from lstmc.ir import Module
-from lstmc.ir.evaluate import Evaluator
-from lstmc.ir.signature import Signature
+from lstmc.ir.calling.evaluate import Evaluator
+from lstmc.ir.calling.signature import Signature
 from lstmc.ir.types import Array
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from lstmc.cli import options, output
-from lstmc.files import WEIGHTS_SUFFIXES, write_atomically
+from lstmc.support.files import WEIGHTS_SUFFIXES, write_atomically
 
 if TYPE_CHECKING:
     from lstmc.cli.source import Source
@@ -40,7 +40,7 @@ def dump(
     --after-each follows the passes that lead to the stage; where there are none, the compiler's own.
     """
     from lstmc.ir.text import picture
-    from lstmc.runtime.listings import history
+    from lstmc.runtime.checking.listings import history
     from lstmc.runtime.native import listing
 
     suffix = destination.suffix.lower() if destination else ""
@@ -89,7 +89,7 @@ def _node_count(step: Stage) -> int:
 
 
 def _titled(step: Stage) -> str:
-    from lstmc.runtime.timing import duration_text
+    from lstmc.runtime.measuring.timing import duration_text
 
     if step.name == "source":
         return f"# source: {_node_count(step):,} nodes\n{step.module}"
@@ -97,7 +97,7 @@ def _titled(step: Stage) -> str:
 
 
 def _print_summary(steps: Sequence[Stage]) -> None:
-    from lstmc.runtime.timing import duration_text
+    from lstmc.runtime.measuring.timing import duration_text
 
     output.say()
     rows = [(x.name, f"{_node_count(x):,}", duration_text(x.seconds) if x.seconds else "") for x in steps]

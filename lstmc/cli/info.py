@@ -23,8 +23,8 @@ _ROWS_SHOWN = 20
 def info(source: Source, as_json: bool) -> None:
     """Show a model's inputs, outputs, weights and operation count, and anything unsupported."""
     from lstmc.ir import TensorType
-    from lstmc.runtime import work
-    from lstmc.runtime.listings import history
+    from lstmc.runtime.checking.listings import history
+    from lstmc.runtime.measuring import work
 
     try:
         module = source.loaded

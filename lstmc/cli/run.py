@@ -30,9 +30,9 @@ def run(
     import numpy as np
 
     from lstmc.ir import TensorType
-    from lstmc.runtime.array_files import storable, write_arrays
-    from lstmc.runtime.timing import duration_text
-    from lstmc.runtime.trial import run_trial
+    from lstmc.runtime.checking.trial import run_trial
+    from lstmc.runtime.formats.array_files import storable, write_arrays
+    from lstmc.runtime.measuring.timing import duration_text
 
     source.refuse_to_overwrite(destination)
     with output.progress("Compiling and running"):

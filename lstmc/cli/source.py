@@ -16,13 +16,13 @@ from typing import Any
 import lstmc
 from lstmc.cli.literals import parse_constant, parse_shape
 from lstmc.errors import Error
-from lstmc.files import WEIGHTS_SUFFIXES, read_bytes
 from lstmc.ir import Module
 from lstmc.ir.types import Array
-from lstmc.runtime.array_files import read_arrays
 from lstmc.runtime.carry import checked_carry
+from lstmc.runtime.checking.random_inputs import random_inputs
+from lstmc.runtime.formats.array_files import read_arrays
 from lstmc.runtime.model import Model
-from lstmc.runtime.random_inputs import random_inputs
+from lstmc.support.files import WEIGHTS_SUFFIXES, read_bytes
 
 _LAYER_OPTIONS = ("prefix", "batch_first", "nonlinearity")
 _WORKLOAD_OPTIONS = ("iterations", "hidden", "batch", "shared_weights")
@@ -129,7 +129,7 @@ class Source:
         if workload:
             raise Error(f"{_flag(workload)} applies to the built-in workload only; for a file's sizes use --shape")
         if is_weights_file:
-            from lstmc.runtime.checkpoints import module_from_weights
+            from lstmc.runtime.formats.checkpoints import module_from_weights
 
             return module_from_weights(self.path, **layer), {}
         return self.path, {}

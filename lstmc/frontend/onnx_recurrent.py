@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from lstmc.errors import IRError, suggestion
-from lstmc.frontend import activations, cells
-from lstmc.frontend.cells import Activation, Cell, Weights
+from lstmc.frontend.library import activations, cells
+from lstmc.frontend.library.cells import Activation, Cell, Weights
 from lstmc.ir import Builder, Kind, Module, Node, Value, ops, rewrite
-from lstmc.ir.dims import Dim
+from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import is_float, shape_text
 
 _SHARED = ("activation_alpha", "activation_beta", "activations", "clip", "direction", "hidden_size", "layout")

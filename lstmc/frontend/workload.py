@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lstmc.arguments import explained
 from lstmc.errors import Error
 from lstmc.ir import Builder, Function, Module, TensorType, Value
 from lstmc.ir.types import FLOATS, Array, as_dtype, is_float
-from lstmc.limits import MAX_TENSOR_BYTES, MAX_UNROLL
+from lstmc.support.arguments import explained
+from lstmc.support.limits import MAX_TENSOR_BYTES, MAX_UNROLL
 
 _GATES = 4
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from lstmc.ir.builder import Builder
+from lstmc.ir.building.builder import Builder
 from lstmc.ir.graph import Function
 from lstmc.ir.module import Module
-from lstmc.ir.sizes import Sizes
+from lstmc.ir.shapes.sizes import Sizes
 
 
 def flatten(module: Module) -> dict[str, Any]:

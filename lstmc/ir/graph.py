@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from lstmc.concurrency import cached_property
-from lstmc.ir.dims import Shape
+from lstmc.ir.shapes.dims import Shape
 from lstmc.ir.types import Array, DType, TensorType
+from lstmc.support.concurrency import cached_property
 
 if TYPE_CHECKING:
     from lstmc.ir.ops.record import Op

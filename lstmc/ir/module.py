@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from lstmc.arguments import explained
-from lstmc.concurrency import cached_property
-from lstmc.files import PathLike
-from lstmc.ir import dims
 from lstmc.ir.graph import Function, Node
-from lstmc.ir.sizes import Constraint
+from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.sizes import Constraint
 from lstmc.ir.structure import function_key
 from lstmc.ir.types import TensorType
+from lstmc.support.arguments import explained
+from lstmc.support.concurrency import cached_property
+from lstmc.support.files import PathLike
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -60,7 +60,7 @@ class Module:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Apply the module to arrays or traced values. One output comes back bare, several as a dict."""
-        from lstmc.ir.application import apply_module
+        from lstmc.ir.calling.application import apply_module
 
         return apply_module(self, args, kwargs)
 

@@ -12,11 +12,11 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from lstmc.arguments import explained
 from lstmc.errors import IRError
-from lstmc.ir import dims
-from lstmc.ir.dims import Dim, Shape
-from lstmc.limits import MAX_RANK, MAX_TENSOR_BYTES
+from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Dim, Shape
+from lstmc.support.arguments import explained
+from lstmc.support.limits import MAX_RANK, MAX_TENSOR_BYTES
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]

@@ -1,8 +1,12 @@
 """Passes: pure functions from module to module. Importing one registers it by name."""
 
-from lstmc.passes import batch, cse, dce, fold, fuse, hoist, inline, merge_products, reroll, simplify, sink, unroll  # noqa: F401
-from lstmc.passes.gradient import gradient
-from lstmc.passes.mixed_precision import mixed_precision
+# ruff: noqa: F401
+from lstmc.passes import reroll, simplify
+from lstmc.passes.autodiff.gradient import gradient
+from lstmc.passes.cleanup import cse, dce, fold, inline
+from lstmc.passes.fusion import fuse
+from lstmc.passes.loops import batch, hoist, merge_products, sink, unroll
+from lstmc.passes.precision.mixed import mixed_precision
 from lstmc.passes.registry import register
 from lstmc.passes.runner import run
 

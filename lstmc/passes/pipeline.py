@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from lstmc.errors import Error
 from lstmc.ir.module import Module
-from lstmc.passes.precision_policy import Policy
+from lstmc.passes.precision.policy import Policy
 from lstmc.passes.runner import run
 
 

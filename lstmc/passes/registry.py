@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
-from lstmc.arguments import explained
 from lstmc.errors import Error, suggestion
 from lstmc.ir.module import Module
+from lstmc.support.arguments import explained
 
 Pass: TypeAlias = Callable[[Module], Module]
 PassList: TypeAlias = str | Pass | Iterable[str | Pass]

@@ -6,11 +6,11 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from lstmc.arguments import explained
 from lstmc.errors import Error, IRError
+from lstmc.ir.building.verifier import verify_module
 from lstmc.ir.module import Module
-from lstmc.ir.verifier import verify_module
 from lstmc.passes.registry import PassList, resolve
+from lstmc.support.arguments import explained
 
 
 class PassError(Error):

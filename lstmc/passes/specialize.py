@@ -6,10 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from lstmc.errors import Error, IRError, suggestion
-from lstmc.ir import Builder, Function, Module, TensorType, Value, dims
-from lstmc.ir.dims import Dim, Shape
-from lstmc.ir.signature import as_array, name_list
-from lstmc.ir.sizes import Constraint, Sizes
+from lstmc.ir import Builder, Function, Module, TensorType, Value
+from lstmc.ir.calling.signature import as_array, name_list
+from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Dim, Shape
+from lstmc.ir.shapes.sizes import Constraint, Sizes
 from lstmc.ir.types import shape_text
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from lstmc.arguments import explained
 from lstmc.runtime.loading import load
 from lstmc.runtime.model import Model
 from lstmc.runtime.options import Options
+from lstmc.support.arguments import explained
 
 
 @explained

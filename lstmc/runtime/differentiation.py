@@ -8,7 +8,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from lstmc.arguments import check_call, explained
 from lstmc.errors import Error
 from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.frames import Frame, active, builder, current, entered
@@ -20,7 +19,8 @@ from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.frontend.tracing.trees import Structure
 from lstmc.ir import TensorType, Value
 from lstmc.ir.types import is_float
-from lstmc.passes.reverse_mode import linearize
+from lstmc.passes.autodiff.reverse_mode import linearize
+from lstmc.support.arguments import check_call, explained
 
 Pullback: TypeAlias = Callable[[Any], tuple[Any, ...]]
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from lstmc.errors import Error
 from lstmc.ir import Module
-from lstmc.ir.evaluate import Evaluator
+from lstmc.ir.calling.evaluate import Evaluator
 from lstmc.ir.types import Array
 
 Shortcut = Callable[[Any], dict[str, Array] | None]

@@ -10,8 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from lstmc.arguments import explained
-from lstmc.concurrency import COMPILER_LOCK
 from lstmc.errors import Error
 from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.frames import active
@@ -23,6 +21,8 @@ from lstmc.frontend.tracing.trees import Structure
 from lstmc.ir import Module, TensorType
 from lstmc.runtime.model import Model
 from lstmc.runtime.options import Options
+from lstmc.support.arguments import explained
+from lstmc.support.concurrency import COMPILER_LOCK
 
 # A full cache is emptied, so that a function called with ever new shapes does not hold ever more memory.
 _MAX_COMPILED = 512

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from lstmc.arguments import explained
-from lstmc.concurrency import COMPILER_LOCK
 from lstmc.errors import Error
-from lstmc.files import WEIGHTS_SUFFIXES, read_bytes
 from lstmc.ir import Module
 from lstmc.passes.specialize import specialize
+from lstmc.support.arguments import explained
+from lstmc.support.concurrency import COMPILER_LOCK
+from lstmc.support.files import WEIGHTS_SUFFIXES, read_bytes
 
 
 @explained
@@ -62,7 +62,7 @@ def _read(path: Path) -> Module:
 
         return storage.load(path)
     if suffix in WEIGHTS_SUFFIXES:
-        from lstmc.runtime.checkpoints import module_from_weights
+        from lstmc.runtime.formats.checkpoints import module_from_weights
 
         return module_from_weights(path)
     read_bytes(path, "a model")  # a missing file is the likelier mistake, so it is reported first

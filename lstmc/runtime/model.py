@@ -10,22 +10,22 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
-from lstmc.arguments import explained_methods
-from lstmc.concurrency import COMPILER_LOCK, cached_property
 from lstmc.errors import Error, suggestion
-from lstmc.files import PathLike
 from lstmc.ir import Module, TensorType
-from lstmc.ir.signature import Signature
+from lstmc.ir.calling.signature import Signature
 from lstmc.ir.types import Array
 from lstmc.passes import mixed_precision
 from lstmc.passes.pipeline import optimize
 from lstmc.runtime.executor import Executor, InterpretingExecutor, within_memory
 from lstmc.runtime.options import Options
 from lstmc.runtime.stream import Stream
+from lstmc.support.arguments import explained_methods
+from lstmc.support.concurrency import COMPILER_LOCK, cached_property
+from lstmc.support.files import PathLike
 
 if TYPE_CHECKING:
     from lstmc.runtime.export import Export
-    from lstmc.runtime.profiling import KernelTime
+    from lstmc.runtime.measuring.profiling import KernelTime
 
 STAGES = ("graph", "optimized", "plan", "llvm", "asm")
 
@@ -112,7 +112,7 @@ class Model:
     @within_memory()
     def profile(self, inputs: Mapping[str, Any], *, seconds: float = 0.5) -> list[KernelTime]:
         """Where the native code spends its time on these inputs, measured for about `seconds`."""
-        from lstmc.runtime.profiling import profile
+        from lstmc.runtime.measuring.profiling import profile
 
         if not isinstance(seconds, Real) or not math.isfinite(seconds):
             raise Error(f"seconds must be a finite number, not {seconds!r}")

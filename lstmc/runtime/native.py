@@ -7,21 +7,21 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from lstmc.backend.llvm import machine
-from lstmc.backend.llvm.jit import NativeCode, jit_module
-from lstmc.backend.llvm.shortcut import make_shortcut
+from lstmc.backend.llvm.host.jit import NativeCode, jit_module
+from lstmc.backend.llvm.host.shortcut import make_shortcut
+from lstmc.backend.llvm.host.team import MOST_THREADS, make_team
 from lstmc.backend.llvm.targets import host_target
-from lstmc.backend.llvm.team import MOST_THREADS, make_team
 from lstmc.backend.plan.kernels import uses_threads
 from lstmc.backend.plan.memory import aligned_bytes
 from lstmc.backend.plan.planner import Plan, make_plan
 from lstmc.backend.plan.printer import print_plan
 from lstmc.errors import CheckError, Error
 from lstmc.ir import Module
-from lstmc.ir.evaluate import Evaluator
+from lstmc.ir.calling.evaluate import Evaluator
 from lstmc.ir.types import Array
-from lstmc.limits import MAX_TENSOR_BYTES
 from lstmc.runtime.cores import usable_cores
 from lstmc.runtime.executor import Shortcut
+from lstmc.support.limits import MAX_TENSOR_BYTES
 
 
 def thread_count(threads: int | None) -> int:

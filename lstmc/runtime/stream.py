@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lstmc.arguments import explained_methods
 from lstmc.errors import Error, suggestion
-from lstmc.ir import dims
-from lstmc.ir.evaluate import Evaluator
-from lstmc.ir.signature import Signature, as_array, name_list
+from lstmc.ir.calling.evaluate import Evaluator
+from lstmc.ir.calling.signature import Signature, as_array, name_list
+from lstmc.ir.shapes import dims
 from lstmc.ir.types import Array, shape_text
 from lstmc.runtime.carry import checked_carry
 from lstmc.runtime.executor import Executor, within_memory
+from lstmc.support.arguments import explained_methods
 
 if TYPE_CHECKING:
     from lstmc.runtime.model import Model

@@ -7,9 +7,9 @@ import pytest
 import lstmc
 from lstmc.backend.interpreter import interpret
 from lstmc.ir import Builder, TensorType, rewrite
-from lstmc.ir.sizes import Sizes
-from lstmc.ir.verifier import verify_module
-from lstmc.limits import MAX_NESTING
+from lstmc.ir.building.verifier import verify_module
+from lstmc.ir.shapes.sizes import Sizes
+from lstmc.support.limits import MAX_NESTING
 
 
 def chain(length, op="tanh"):
@@ -47,7 +47,7 @@ def chain(length, op="tanh"):
         (lambda b, x: b.constant(["a"]), "not supported"),
         (lambda b, x: Builder().neg(x), "another function"),
         (lambda b, x: b.input("x", x.type), "two inputs are named 'x'"),
-        (lambda b, x: b.iota(lstmc.ir.dims.symbol("N")), "no input has an axis of size N"),
+        (lambda b, x: b.iota(lstmc.ir.shapes.dims.symbol("N")), "no input has an axis of size N"),
         (lambda b, x: b.scan(lambda b, h, _: (h, []), [x]), "needs a length"),
         (lambda b, x: b.scan(lambda b, h, row: (row, []), [x], [x]), "carry 0 starts as"),
         (lambda b, x: b.scan(lambda b, h, _: ([], []), [], [x, b.transpose(x)]), "leading axis of 2"),
@@ -108,7 +108,7 @@ def test_the_nesting_limit():
 
 
 def test_the_node_limit(monkeypatch):
-    monkeypatch.setattr("lstmc.ir.scope.MAX_NODES", 10)
+    monkeypatch.setattr("lstmc.ir.building.scope.MAX_NODES", 10)
     assert len(chain(10).main.nodes) == 10
     with pytest.raises(lstmc.Error, match="limit of 10"):
         chain(11)

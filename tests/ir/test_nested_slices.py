@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import lstmc
-from lstmc.ir import Builder, TensorType, bounds, dims
+from lstmc.ir import Builder, TensorType
+from lstmc.ir.shapes import bounds, dims
 from lstmc.passes.pipeline import optimize
 from tests.work import calls_made
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import lstmc
-from lstmc.ir.signature import Signature, as_array
+from lstmc.ir.calling.signature import Signature, as_array
 
 CLEAN = np.arange(6, dtype="float32").reshape(2, 3)
 SIGNATURE = Signature.of(

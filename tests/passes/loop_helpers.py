@@ -3,9 +3,10 @@
 import numpy as np
 
 from lstmc.backend.interpreter import interpret
-from lstmc.ir import Builder, TensorType, dims
-from lstmc.ir.verifier import verify_module
-from lstmc.passes.dce import dce
+from lstmc.ir import Builder, TensorType
+from lstmc.ir.building.verifier import verify_module
+from lstmc.ir.shapes import dims
+from lstmc.passes.cleanup.dce import dce
 
 
 def build(program, dtype="float64", **shapes):

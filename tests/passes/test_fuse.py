@@ -4,9 +4,9 @@ import pytest
 
 import lstmc
 from lstmc.ir import Kind
-from lstmc.passes.dce import dce
-from lstmc.passes.fuse import fuse
-from lstmc.passes.fusion_groups import MAX_OPS, MAX_PORTS
+from lstmc.passes.cleanup.dce import dce
+from lstmc.passes.fusion.fuse import fuse
+from lstmc.passes.fusion.groups import MAX_OPS, MAX_PORTS
 from tests.passes.loop_helpers import applied, build, outline
 
 

@@ -6,13 +6,13 @@ import pytest
 
 import lstmc
 from lstmc.backend.interpreter import interpret
-from lstmc.frontend import cells
+from lstmc.frontend.library import cells
 from lstmc.ir import Kind, TensorType, ops
-from lstmc.ir.verifier import verify_module
-from lstmc.passes.fuse import fuse
-from lstmc.passes.gradient import gradient
+from lstmc.ir.building.verifier import verify_module
+from lstmc.passes.autodiff.gradient import gradient
+from lstmc.passes.autodiff.reverse_mode import linearize
+from lstmc.passes.fusion.fuse import fuse
 from lstmc.passes.pipeline import optimize
-from lstmc.passes.reverse_mode import linearize
 from tests.cases import Case, case_names
 from tests.passes.loop_helpers import build, outline, random_inputs, scans
 

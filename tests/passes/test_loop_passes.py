@@ -6,11 +6,11 @@ import pytest
 import lstmc
 from lstmc.backend.interpreter import interpret
 from lstmc.ir import TensorType
-from lstmc.passes.batch import batch
-from lstmc.passes.dce import dce
-from lstmc.passes.hoist import hoist
-from lstmc.passes.merge_products import merge_products
-from lstmc.passes.sink import sink
+from lstmc.passes.cleanup.dce import dce
+from lstmc.passes.loops.batch import batch
+from lstmc.passes.loops.hoist import hoist
+from lstmc.passes.loops.merge_products import merge_products
+from lstmc.passes.loops.sink import sink
 from tests.passes.loop_helpers import applied, build, outline, random_inputs, scans
 
 

@@ -4,7 +4,7 @@ import pytest
 import lstmc
 from lstmc.backend.interpreter import interpret
 from lstmc.ir import TensorType
-from lstmc.ir.verifier import verify_module
+from lstmc.ir.building.verifier import verify_module
 from lstmc.passes import mixed_precision
 from lstmc.passes.pipeline import optimize
 from lstmc.passes.specialize import specialize
@@ -239,7 +239,7 @@ ROUTES = {
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_an_overflow_is_found_where_the_constant_is_not_folded(route, monkeypatch):
-    monkeypatch.setattr("lstmc.passes.known._FIXED_WORK", 0)
+    monkeypatch.setattr("lstmc.passes.cleanup.known._FIXED_WORK", 0)
 
     def module(largest):
         table = [[1.0, 2.0], [largest, np.inf]]
@@ -321,7 +321,7 @@ COMPUTED = {
 @pytest.mark.parametrize("route", COMPUTED)
 def test_an_overflow_in_what_is_not_folded_is_an_error_at_run_time(route, backend, monkeypatch):
     for budget in ("_FIXED_WORK", "_WORK_PER_ELEMENT") if route == "past the budget" else ():
-        monkeypatch.setattr(f"lstmc.passes.known.{budget}", 0)
+        monkeypatch.setattr(f"lstmc.passes.cleanup.known.{budget}", 0)
 
     def run(largest):
         table = [[1.0, 2.0], [largest, np.inf]]
@@ -368,7 +368,7 @@ def test_an_overflow_is_found_behind_stop_gradient():
 @pytest.mark.parametrize("factor", [1, 2])
 def test_a_cast_that_widening_removes_cannot_overflow(factor, backend, monkeypatch):
     for budget in ("_FIXED_WORK", "_WORK_PER_ELEMENT"):
-        monkeypatch.setattr(f"lstmc.passes.known.{budget}", 0)
+        monkeypatch.setattr(f"lstmc.passes.cleanup.known.{budget}", 0)
 
     def model(b, x):
         table = b.constant([[1e5, 1]], "float32")

@@ -4,12 +4,12 @@ import pytest
 import lstmc
 from lstmc.backend.interpreter import interpret
 from lstmc.ir import Builder, TensorType
-from lstmc.ir.verifier import verify_module
-from lstmc.passes.inline import inline
+from lstmc.ir.building.verifier import verify_module
+from lstmc.passes.cleanup.inline import inline
+from lstmc.passes.loops.unroll import unroll
 from lstmc.passes.pipeline import optimize
 from lstmc.passes.reroll import reroll
 from lstmc.passes.specialize import specialize
-from lstmc.passes.unroll import unroll
 from lstmc.workloads import unrolled_lstm
 from tests.cases import Case
 from tests.random_graphs import random_calls

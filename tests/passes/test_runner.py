@@ -6,7 +6,7 @@ import pytest
 import lstmc
 from lstmc.ir import Function, Module
 from lstmc.passes import register, registry, run
-from lstmc.passes.dce import dce
+from lstmc.passes.cleanup.dce import dce
 from lstmc.passes.runner import PassError, stages
 from tests.passes.loop_helpers import build, outline
 

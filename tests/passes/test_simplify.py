@@ -5,7 +5,8 @@ import pytest
 
 import lstmc
 from lstmc.backend.interpreter import interpret
-from lstmc.ir import TensorType, dims
+from lstmc.ir import TensorType
+from lstmc.ir.shapes import dims
 from lstmc.passes import run
 from tests.passes.loop_helpers import build, outline, scans
 from tests.passes.text_helpers import assert_becomes, checked

@@ -3,7 +3,7 @@ import pytest
 
 import lstmc
 from lstmc.backend.interpreter import interpret
-from lstmc.passes.unroll import unroll
+from lstmc.passes.loops.unroll import unroll
 
 
 def running_sum(length, reverse="false"):

@@ -7,7 +7,7 @@ import pytest
 
 import lstmc
 from lstmc import nn
-from lstmc.runtime.checkpoints import module_from_weights
+from lstmc.runtime.formats.checkpoints import module_from_weights
 from tests.cases import Case, case_names
 
 LAYER = nn.LSTM(3, 4, 2)

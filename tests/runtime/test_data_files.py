@@ -7,8 +7,8 @@ import pytest
 
 import lstmc
 from lstmc.backend.interpreter import interpret
-from lstmc.runtime.array_files import read_arrays, write_arrays
-from lstmc.runtime.vector_files import check_vector, read_vector, write_vector
+from lstmc.runtime.formats.array_files import read_arrays, write_arrays
+from lstmc.runtime.formats.vector_files import check_vector, read_vector, write_vector
 
 
 def foreign_vector(input_size, hidden):

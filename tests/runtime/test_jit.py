@@ -265,7 +265,7 @@ def test_nothing_is_imported_where_a_fork_could_interrupt_it(tmp_path):
     """A child that inherits a half-done import waits for it for ever. A fork waits only for the compiler's lock."""
     program = """if True:
         import sys, numpy as np, lstmc
-        from lstmc.concurrency import COMPILER_LOCK
+        from lstmc.support.concurrency import COMPILER_LOCK
 
         class Watcher:
             def find_spec(name, path, target):

@@ -4,7 +4,7 @@ import pytest
 import lstmc
 from lstmc.backend.interpreter import interpret
 from lstmc.ir import Builder, TensorType
-from lstmc.runtime.random_inputs import random_inputs
+from lstmc.runtime.checking.random_inputs import random_inputs
 from tests.cases import Case, case_names
 
 

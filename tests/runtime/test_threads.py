@@ -12,7 +12,7 @@ from lstmc.backend.plan import carries, parallel, schedule
 from lstmc.backend.plan.kernels import Loop
 from lstmc.backend.plan.parallel import rows
 from lstmc.backend.plan.printer import print_plan
-from lstmc.ir import dims
+from lstmc.ir.shapes import dims
 from lstmc.passes.pipeline import optimize
 from lstmc.runtime import native
 from lstmc.runtime.cores import cgroup_quotas

@@ -4,8 +4,8 @@ import pytest
 import lstmc
 from benchmarks.layers import Layer
 from lstmc.backend.interpreter import interpret
-from lstmc.runtime.comparison import Tolerance, compare
-from lstmc.runtime.random_inputs import random_inputs
+from lstmc.runtime.checking.comparison import Tolerance, compare
+from lstmc.runtime.checking.random_inputs import random_inputs
 from lstmc.testing import assert_equivalent
 
 WORKLOAD, _ = lstmc.workloads.unrolled_lstm(4, 3)

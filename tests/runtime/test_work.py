@@ -2,7 +2,7 @@ import pytest
 
 import lstmc
 from lstmc.passes.pipeline import optimize
-from lstmc.runtime.work import count_work
+from lstmc.runtime.measuring.work import count_work
 from tests.layers import random_floats
 
 

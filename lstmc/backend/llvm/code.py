@@ -11,8 +11,8 @@ from typing import TypeAlias
 from llvmlite import ir
 
 from lstmc.backend.llvm.vector import I64, intrinsic
-from lstmc.ir import dims
-from lstmc.ir.dims import Atom, Dim
+from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Atom, Dim
 
 I1, I8 = ir.IntType(1), ir.IntType(8)
 POINTER, VOID = ir.PointerType(), ir.VoidType()

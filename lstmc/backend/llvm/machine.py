@@ -13,7 +13,7 @@ from llvmlite.binding.newpassmanagers import NewPassManager
 
 from lstmc.backend.llvm.targets import host_target
 from lstmc.backend.target import Target
-from lstmc.concurrency import COMPILER_LOCK
+from lstmc.support.concurrency import COMPILER_LOCK
 
 _DEFINITION = re.compile(r"^define .*\)", re.MULTILINE)
 

@@ -14,9 +14,9 @@ from lstmc.backend.plan.kernels import Loop, Step
 from lstmc.backend.plan.memory import ALIGNMENT, Slot
 from lstmc.backend.plan.planner import Plan
 from lstmc.backend.plan.views import Buffer
-from lstmc.ir import dims
-from lstmc.ir.dims import Dim, Shape
-from lstmc.limits import MAX_SIZE, MAX_TENSOR_BYTES
+from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Dim, Shape
+from lstmc.support.limits import MAX_SIZE, MAX_TENSOR_BYTES
 
 
 def slot_offsets(code: Code, slots: Sequence[Slot]) -> list[Int]:

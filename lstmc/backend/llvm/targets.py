@@ -15,8 +15,8 @@ from pathlib import Path
 from llvmlite import binding
 
 from lstmc.backend.target import Target
-from lstmc.concurrency import COMPILER_LOCK
 from lstmc.errors import Error, suggestion
+from lstmc.support.concurrency import COMPILER_LOCK
 
 _SSE2 = frozenset({"sse", "sse2"})
 _SSE4 = _SSE2 | {"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt"}

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from lstmc.backend.plan.kernels import Kernel, Loop, Step, copy
 from lstmc.backend.plan.views import Buffer, Space, View, local_symbol
-from lstmc.ir import dims
-from lstmc.ir.dims import Dim, Shape
+from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Dim, Shape
 from lstmc.ir.types import DType
 
 

@@ -17,8 +17,8 @@ from lstmc.backend.plan.block import Block
 from lstmc.backend.plan.kernels import Kernel, Loop, Product, Step, kernels_in, map_views
 from lstmc.backend.plan.views import Buffer, Space, View, local_symbol
 from lstmc.backend.target import Target
-from lstmc.ir import dims
-from lstmc.ir.dims import Dim
+from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Dim
 
 
 def chunk_loops(block: Block, target: Target) -> None:

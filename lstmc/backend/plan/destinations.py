@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from lstmc.backend.plan.block import Block
 from lstmc.backend.plan.views import View
 from lstmc.ir import Function, Node, Value, ops
-from lstmc.ir.dims import Dim
 from lstmc.ir.ops.views import inverse_permutation
+from lstmc.ir.shapes.dims import Dim
 
 
 @dataclass

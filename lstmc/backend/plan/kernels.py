@@ -9,8 +9,9 @@ from typing import ClassVar, Self, TypeAlias
 
 from lstmc.backend.plan.formula import Formula
 from lstmc.backend.plan.views import Buffer, Space, View, local_symbol
-from lstmc.ir import Op, dims
-from lstmc.ir.dims import Dim, Shape
+from lstmc.ir import Op
+from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Dim, Shape
 from lstmc.ir.types import DType
 
 

@@ -14,7 +14,8 @@ from lstmc.backend.plan.kernels import Check, Gather, Map, Reduce, Scatter, copy
 from lstmc.backend.plan.products import Ending, ProductPlanner
 from lstmc.backend.plan.views import Buffer, Space, View, local_symbol
 from lstmc.backend.target import Target
-from lstmc.ir import Function, Kind, Node, Value, dims, ops
+from lstmc.ir import Function, Kind, Node, Value, ops
+from lstmc.ir.shapes import dims
 from lstmc.ir.types import BOOL, FLOAT64, INT64, Array, computation_dtype, is_float
 
 # A float32 sum of more terms than this loses digits that users would miss, so it is kept in float64.

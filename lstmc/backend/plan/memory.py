@@ -12,8 +12,8 @@ import numpy as np
 
 from lstmc.backend.plan.kernels import Loop, Step, kernels_in
 from lstmc.backend.plan.views import Buffer, Space
-from lstmc.ir import bounds
-from lstmc.ir.dims import Dim
+from lstmc.ir.shapes import bounds
+from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import Array
 
 ALIGNMENT = 64

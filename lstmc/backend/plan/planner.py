@@ -13,8 +13,9 @@ from lstmc.backend.plan.rolling import roll
 from lstmc.backend.plan.schedule import schedule
 from lstmc.backend.plan.views import Buffer, Space, View
 from lstmc.backend.target import Target
-from lstmc.ir import Module, Value, dims
-from lstmc.ir.dims import Dim
+from lstmc.ir import Module, Value
+from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Dim
 
 # Strides, offsets and amounts of work multiply a module's sizes together, so they are far longer than any of those.
 # This decorates each function that computes them.

@@ -13,8 +13,8 @@ from lstmc.backend.plan.formula import Formula
 from lstmc.backend.plan.kernels import Map, Product, copy
 from lstmc.backend.plan.views import Buffer, Space, View, is_at_most
 from lstmc.backend.target import Target
-from lstmc.ir import dims
-from lstmc.ir.dims import Dim
+from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import BFLOAT16, computation_dtype
 
 # Each slab loads and stores the whole result, which costs about 1% at this depth and pays from about eight slabs.

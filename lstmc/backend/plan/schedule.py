@@ -9,7 +9,7 @@ from lstmc.backend.plan import tiles
 from lstmc.backend.plan.kernels import Indexed, Kernel, Map, Product, Reduce, Step, Transpose
 from lstmc.backend.plan.views import View, is_at_most, merge_axes
 from lstmc.backend.target import Target
-from lstmc.ir import dims
+from lstmc.ir.shapes import dims
 
 # Below this much `Kernel.work`, handing a share to another core costs more than it saves.
 LEAST_SHARED_WORK = 100_000

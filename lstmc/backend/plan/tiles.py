@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from lstmc.backend.plan.kernels import Tiling
 from lstmc.backend.plan.views import is_at_most
 from lstmc.backend.target import Target
-from lstmc.ir.dims import Dim
+from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import NARROW_FLOATS, DType
 
 # Six row pointers and a few more for the panels fit the integer registers of every target.

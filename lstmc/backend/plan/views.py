@@ -6,9 +6,9 @@ import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from lstmc.ir import dims
-from lstmc.ir.dims import Dim, Shape
 from lstmc.ir.ops.views import splice
+from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Dim, Shape
 from lstmc.ir.types import Array, DType
 
 

@@ -11,7 +11,7 @@ from lstmc.errors import Error, suggestion
 from lstmc.frontend.tracing.frames import builder
 from lstmc.frontend.tracing.staging import value_of
 from lstmc.ir import Value
-from lstmc.ir.signature import name_list
+from lstmc.ir.calling.signature import name_list
 from lstmc.ir.types import is_float, shape_text
 
 

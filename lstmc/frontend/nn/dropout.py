@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from lstmc.ir import Builder, Value, dims
+from lstmc.ir import Builder, Value
+from lstmc.ir.shapes import dims
 
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15
 _SPLITMIX64 = (30, 0xBF58476D1CE4E5B9, 27, 0x94D049BB133111EB, 31)

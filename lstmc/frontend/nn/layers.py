@@ -9,10 +9,9 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.random import default_rng  # now, as NumPy's late import of it would not be safe beside a fork
 
-from lstmc.arguments import explained, explained_methods
 from lstmc.errors import Error
-from lstmc.frontend import cells
-from lstmc.frontend.cells import Cell, Weights
+from lstmc.frontend.library import cells
+from lstmc.frontend.library.cells import Cell, Weights
 from lstmc.frontend.nn import layouts
 from lstmc.frontend.nn.architecture import Architecture, output_size, parameter_shapes, parameter_values, suffixes
 from lstmc.frontend.nn.dropout import dropout
@@ -24,8 +23,9 @@ from lstmc.frontend.tracing.promotion import common_dtype
 from lstmc.frontend.tracing.staging import operation, value_of
 from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.ir import Builder, TensorType, Value
-from lstmc.ir.dims import Dim
+from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import FLOAT32, FLOAT64, Array, DType, as_dtype, is_float, is_integer, shape_text
+from lstmc.support.arguments import explained, explained_methods
 
 _WEIGHT_NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
 

@@ -12,12 +12,12 @@ import onnx
 
 from lstmc.errors import Error
 from lstmc.frontend.onnx.statics import Statics
-from lstmc.ir import dims
-from lstmc.ir.builder import Builder, normal_axis
-from lstmc.ir.dims import Dim
+from lstmc.ir.building.builder import Builder, normal_axis
+from lstmc.ir.calling.signature import name_list
 from lstmc.ir.graph import Value
-from lstmc.ir.signature import name_list
-from lstmc.ir.sizes import Sizes
+from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Dim
+from lstmc.ir.shapes.sizes import Sizes
 from lstmc.ir.types import Array, is_float, is_integer
 
 

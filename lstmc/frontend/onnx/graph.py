@@ -18,7 +18,7 @@ from lstmc.frontend.onnx.registry import OPERATORS, Operator, schema_of
 from lstmc.frontend.onnx.survey import node_problems
 from lstmc.ir.graph import Value
 from lstmc.ir.types import FLOAT32, NARROW_FLOATS, is_float
-from lstmc.limits import MAX_NESTING
+from lstmc.support.limits import MAX_NESTING
 
 Attributes = Mapping[str, onnx.AttributeProto]
 _Option = onnx.defs.OpSchema.FormalParameterOption

@@ -15,10 +15,10 @@ from lstmc.errors import Error, suggestion
 from lstmc.frontend.onnx import protos
 from lstmc.frontend.onnx.builder import OnnxBuilder, Unsettled
 from lstmc.frontend.onnx.reading import ModelFile, element_type
-from lstmc.ir import dims
-from lstmc.ir.dims import Dim, Shape
+from lstmc.ir.calling.signature import as_array, name_list
 from lstmc.ir.graph import Value
-from lstmc.ir.signature import as_array, name_list
+from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Dim, Shape
 from lstmc.ir.types import TensorType, shape_text
 
 # What exporters write for a size that they know nothing about. Two of these need not be equal.

@@ -15,8 +15,8 @@ from lstmc.frontend.onnx.reading import ModelFile, Source
 from lstmc.frontend.onnx.survey import Survey
 from lstmc.frontend.onnx_recurrent import name_carried_outputs
 from lstmc.ir import Module, Value
-from lstmc.ir.dims import Dim
-from lstmc.passes.dce import dce
+from lstmc.ir.shapes.dims import Dim
+from lstmc.passes.cleanup.dce import dce
 from lstmc.passes.specialize import specialize
 
 

@@ -13,8 +13,8 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from lstmc.errors import Error
-from lstmc.files import PathLike, read_bytes
 from lstmc.ir.types import BOOL, DTYPES, Array, DType, TensorType
+from lstmc.support.files import PathLike, read_bytes
 
 Source: TypeAlias = PathLike | onnx.ModelProto
 

@@ -16,7 +16,7 @@ from typing import Any, Literal, TypeVar
 
 import onnx
 
-from lstmc.concurrency import cached_property
+from lstmc.support.concurrency import cached_property
 
 OLDEST_OPSET = 7
 

@@ -15,9 +15,9 @@ from lstmc.frontend.onnx import protos
 from lstmc.frontend.onnx.ops import OPERATORS
 from lstmc.frontend.onnx.reading import ELEMENT_TYPES, ModelFile, Source, element_type_name
 from lstmc.frontend.onnx.registry import NEWEST_OPSET, OLDEST_OPSET, schema_of
-from lstmc.ir.signature import name_list
+from lstmc.ir.calling.signature import name_list
 from lstmc.ir.types import shape_text
-from lstmc.limits import MAX_NESTING, MAX_NODES
+from lstmc.support.limits import MAX_NESTING, MAX_NODES
 
 _QUANTISED = ("Quant", "quant", "QLinear", "Integer", "NBits", "QGemm")
 

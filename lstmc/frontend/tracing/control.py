@@ -7,7 +7,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from lstmc.arguments import explained
 from lstmc.errors import Error
 from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.frames import Frame, active, builder, current, entered
@@ -16,8 +15,9 @@ from lstmc.frontend.tracing.staging import dimension, is_number, lift, numeric_a
 from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.frontend.tracing.trees import Structure
 from lstmc.ir import Builder, TensorType, Value
-from lstmc.ir.dims import Dim
+from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import Array
+from lstmc.support.arguments import explained
 
 Step: TypeAlias = Callable[[Any, Any], tuple[Any, Any]]
 

@@ -12,7 +12,7 @@ from lstmc.frontend.tracing.frames import builder
 from lstmc.frontend.tracing.promotion import common_dtype, converted
 from lstmc.frontend.tracing.staging import dimension, dimensions, integer, lift, op, size_of
 from lstmc.frontend.tracing.tracer import Tracer
-from lstmc.ir import dims
+from lstmc.ir.shapes import dims
 from lstmc.ir.types import FLOAT64, as_dtype, is_float
 
 

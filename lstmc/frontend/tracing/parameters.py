@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from lstmc.arguments import check_call, function_name, signature_of
 from lstmc.errors import Error, suggestion
 from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.trees import Structure
-from lstmc.ir import TensorType, dims
-from lstmc.ir.signature import name_list, to_numpy
+from lstmc.ir import TensorType
+from lstmc.ir.calling.signature import name_list, to_numpy
+from lstmc.ir.shapes import dims
+from lstmc.support.arguments import check_call, function_name, signature_of
 
 
 def check_callable(function: object) -> None:

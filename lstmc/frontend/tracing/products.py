@@ -7,13 +7,14 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from lstmc.errors import Error
-from lstmc.frontend import layers
+from lstmc.frontend.library import layers
 from lstmc.frontend.tracing.creation import asarray
 from lstmc.frontend.tracing.frames import builder
 from lstmc.frontend.tracing.promotion import promoted
 from lstmc.frontend.tracing.shapes import ravel, some_axes
 from lstmc.frontend.tracing.staging import integer, lift, op
-from lstmc.ir import Builder, Value, dims
+from lstmc.ir import Builder, Value
+from lstmc.ir.shapes import dims
 from lstmc.ir.types import BOOL, INT64
 
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lstmc.errors import Error
-from lstmc.frontend import layers
+from lstmc.frontend.library import layers
 from lstmc.frontend.tracing.creation import astype
 from lstmc.frontend.tracing.elementwise import maximum, sqrt, square
 from lstmc.frontend.tracing.frames import builder
@@ -15,7 +15,8 @@ from lstmc.frontend.tracing.promotion import float_dtype, summed_dtype
 from lstmc.frontend.tracing.shapes import along, some_axes
 from lstmc.frontend.tracing.staging import is_number, lift, op, size_of, value_of
 from lstmc.frontend.tracing.tracer import Tracer
-from lstmc.ir import Builder, Op, Value, dims, ops
+from lstmc.ir import Builder, Op, Value, ops
+from lstmc.ir.shapes import dims
 from lstmc.ir.types import BOOL, FLOAT64, DType, as_dtype, computation_dtype, is_float
 
 

@@ -15,11 +15,12 @@ from lstmc.frontend.tracing.frames import builder
 from lstmc.frontend.tracing.promotion import promoted
 from lstmc.frontend.tracing.staging import dimension, dimensions, integer, integers, lift, op, size_of, value_of
 from lstmc.frontend.tracing.tracer import Tracer, as_size
-from lstmc.ir import Value, dims
-from lstmc.ir.builder import normal_axis
+from lstmc.ir import Value
+from lstmc.ir.building.builder import normal_axis
 from lstmc.ir.ops.views import splice
+from lstmc.ir.shapes import dims
 from lstmc.ir.types import BOOL, shape_text
-from lstmc.limits import MAX_UNROLL
+from lstmc.support.limits import MAX_UNROLL
 
 
 def one_axis(axis: Any, rank: int) -> int:

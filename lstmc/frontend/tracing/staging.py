@@ -11,16 +11,16 @@ from typing import Any, ParamSpec
 
 import numpy as np
 
-from lstmc.arguments import SYMPTOMS, check_arguments
 from lstmc.errors import Error, IRError
 from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.frames import Frame, active, builder, current, entered
 from lstmc.frontend.tracing.tracer import OPERATIONS, Size, Tracer, as_size
 from lstmc.ir import Builder, Value
-from lstmc.ir.dims import Dim
-from lstmc.ir.evaluate import Evaluator
-from lstmc.ir.signature import to_numpy
+from lstmc.ir.calling.evaluate import Evaluator
+from lstmc.ir.calling.signature import to_numpy
+from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import Array, as_dtype
+from lstmc.support.arguments import SYMPTOMS, check_arguments
 
 P = ParamSpec("P")
 

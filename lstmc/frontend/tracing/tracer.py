@@ -6,12 +6,13 @@ import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from lstmc.arguments import explained
 from lstmc.errors import Error, suggestion
 from lstmc.frontend.tracing.frames import Frame, active, current
-from lstmc.ir import Module, TensorType, Value, dims
-from lstmc.ir.dims import Dim
+from lstmc.ir import Module, TensorType, Value
+from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import INT64, DType
+from lstmc.support.arguments import explained
 
 # Every operation, under NumPy's name for it. They are written in terms of `Tracer`, so it finds them late.
 OPERATIONS: dict[str, Callable[..., Any]] = {}

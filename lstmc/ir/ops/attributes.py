@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from lstmc.errors import IRError
-from lstmc.ir.dims import Shape, as_dim
 from lstmc.ir.graph import Function
+from lstmc.ir.shapes.dims import Shape, as_dim
 from lstmc.ir.types import Array, as_dtype
 
 

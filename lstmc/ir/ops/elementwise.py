@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lstmc.ir.dims import Dim, Shape
 from lstmc.ir.graph import Value
 from lstmc.ir.ops.record import Backward, Batch, Derivative, Kind, Op, Precision, expect
-from lstmc.ir.sizes import Sizes
+from lstmc.ir.shapes.dims import Dim, Shape
+from lstmc.ir.shapes.sizes import Sizes
 from lstmc.ir.types import (
     BOOL,
     DTYPES,
@@ -34,7 +34,7 @@ from lstmc.ir.types import (
 )
 
 if TYPE_CHECKING:
-    from lstmc.ir.builder import Builder
+    from lstmc.ir.building.builder import Builder
 
 # `(builder, cotangent, result, *operands)` to one operand's cotangent, in the result's shape.
 Partial = Callable[..., Value]

@@ -14,7 +14,7 @@ from lstmc.ir.graph import Value
 from lstmc.ir.ops import attributes
 from lstmc.ir.ops.record import Backward, Batch, Kind, Op, expect
 from lstmc.ir.ops.views import expect_axis, splice
-from lstmc.ir.sizes import Sizes
+from lstmc.ir.shapes.sizes import Sizes
 from lstmc.ir.types import BOOL, INT64, Array, TensorType
 
 

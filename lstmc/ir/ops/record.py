@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from lstmc.errors import IRError, suggestion
-from lstmc.ir.dims import Dim
 from lstmc.ir.graph import Node, Value
+from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import TensorType
 
 if TYPE_CHECKING:
-    from lstmc.ir.builder import Builder
+    from lstmc.ir.building.builder import Builder
 
 
 class Kind(enum.Enum):
@@ -75,7 +75,7 @@ class Op:
     arity: the number of operands, or None for any.
     infer: `(sizes, *operand types, **attrs)` to the result type or types; raises `IRError`.
     evaluate: `(*arrays, **attrs)` to the result, with dimensions in `attrs` already integers. The caller
-        rounds it to the result type. None where `lstmc.ir.evaluate` has to supply a body or a context.
+        rounds it to the result type. None where `lstmc.ir.calling.evaluate` has to supply a body or a context.
     attributes: for each attribute, the function that checks it and gives its canonical form.
     derivative: the cotangent of the float operand at an index, in that operand's type, or None for zero.
     batch: the stacked result, or None where the op has no stacked form for those operands.

@@ -6,12 +6,12 @@ import itertools
 
 import numpy as np
 
-from lstmc.ir import dims
-from lstmc.ir.dims import Dim, Shape, as_dim
 from lstmc.ir.graph import Value
 from lstmc.ir.ops import attributes
 from lstmc.ir.ops.record import Backward, Batch, Kind, Op, expect
-from lstmc.ir.sizes import Sizes
+from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Dim, Shape, as_dim
+from lstmc.ir.shapes.sizes import Sizes
 from lstmc.ir.types import Array, TensorType, shape_text
 
 

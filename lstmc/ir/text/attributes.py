@@ -13,9 +13,9 @@ from lark import Token
 
 from lstmc.errors import Error, IRError, suggestion
 from lstmc.ir import ops
-from lstmc.ir.dims import as_dim
 from lstmc.ir.graph import Value
 from lstmc.ir.ops import Op, attributes
+from lstmc.ir.shapes.dims import as_dim
 from lstmc.ir.text import literals
 from lstmc.ir.text.syntax import Literal, ParseError, Reference, Source, Statement
 from lstmc.ir.types import BOOL, DTYPES, FLOAT32, INT64, Array, DType, TensorType, as_dtype, shape_text

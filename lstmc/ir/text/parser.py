@@ -8,18 +8,19 @@ from collections.abc import Callable, Sequence
 
 from lark import Token
 
-from lstmc.arguments import explained
 from lstmc.errors import Error, suggestion
-from lstmc.ir import dims, ops
-from lstmc.ir.builder import Builder
+from lstmc.ir import ops
+from lstmc.ir.building.builder import Builder
 from lstmc.ir.graph import Function, Value
 from lstmc.ir.module import Module
-from lstmc.ir.sizes import Constraint, Sizes
+from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.sizes import Constraint, Sizes
 from lstmc.ir.text.attributes import blaming, read_attributes, read_type
 from lstmc.ir.text.printer import FORMAT_VERSION, printed_weights
 from lstmc.ir.text.syntax import Block, Definition, Item, Requirement, Source, Statement
 from lstmc.ir.types import Array
-from lstmc.limits import MAX_NESTING
+from lstmc.support.arguments import explained
+from lstmc.support.limits import MAX_NESTING
 
 _VERSION_LINE = re.compile(r"(?:\s|#[^\n]*+)*+lir[^\S\n]+([\w.]+)")
 

@@ -13,12 +13,12 @@ import safetensors
 import safetensors.numpy
 
 from lstmc.errors import Error
-from lstmc.files import PathLike, read_bytes, write_atomically
 from lstmc.ir.module import Module
 from lstmc.ir.text.parser import build_module, read_items, stated_version
 from lstmc.ir.text.printer import FORMAT_VERSION, Printer
 from lstmc.ir.text.syntax import Source, WeightsFile
 from lstmc.ir.types import BFLOAT16, BOOL, NUMBERS, Array
+from lstmc.support.files import PathLike, read_bytes, write_atomically
 
 _WEIGHTS_SUFFIX = ".safetensors"
 

@@ -6,9 +6,9 @@ from collections import Counter
 from functools import cache
 
 from lstmc.ir import Function, Kind, Module, Value, ops
-from lstmc.ir.rewriting import builder_for, parameters_like
-from lstmc.passes.cse import cse
-from lstmc.passes.dce import dce
+from lstmc.ir.building.rewriting import builder_for, parameters_like
+from lstmc.passes.cleanup.cse import cse
+from lstmc.passes.cleanup.dce import dce
 from lstmc.passes.registry import register
 from lstmc.passes.simplify import arithmetic, axes, loops, products, views
 from lstmc.passes.simplify.engine import Rules, Simplifier

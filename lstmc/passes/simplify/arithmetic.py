@@ -7,9 +7,9 @@ import math
 import numpy as np
 
 from lstmc.ir import Node, Value, ops
-from lstmc.ir.dims import Dim
+from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import BOOL, NARROW_FLOATS, DType, is_float, is_integer, widens_exactly
-from lstmc.passes.known import normal_range
+from lstmc.passes.cleanup.known import normal_range
 from lstmc.passes.simplify.engine import Simplifier, operand_of
 
 # `op(x, neutral)` is x. For AND that holds on bools only.

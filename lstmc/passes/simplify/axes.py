@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from lstmc.ir import Kind, Node, Value, ops
-from lstmc.ir.dims import Shape
+from lstmc.ir.shapes.dims import Shape
 from lstmc.passes.simplify.engine import Simplifier, operand_of
 
 # For each axis of a value, the axis of another value that it runs along, or None for an axis of size one.

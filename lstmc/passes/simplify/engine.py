@@ -6,12 +6,12 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
 from lstmc.ir import Builder, Kind, Node, Op, TensorType, Value, ops
-from lstmc.ir.dims import Dim
-from lstmc.ir.evaluate import Evaluator
-from lstmc.ir.sizes import Sizes
+from lstmc.ir.calling.evaluate import Evaluator
+from lstmc.ir.shapes.dims import Dim
+from lstmc.ir.shapes.sizes import Sizes
 from lstmc.ir.types import Array
-from lstmc.passes.cse import expression_key
-from lstmc.passes.known import common_element, is_static
+from lstmc.passes.cleanup.cse import expression_key
+from lstmc.passes.cleanup.known import common_element, is_static
 
 # A rule sees a node that is not in the graph yet, and gives what should stand in its place, or None.
 Rule: TypeAlias = Callable[["Simplifier", Node], Value | None]

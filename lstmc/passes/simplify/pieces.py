@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Sequence
 
-from lstmc.ir import Function, Kind, Node, Value, dims, ops
+from lstmc.ir import Function, Kind, Node, Value, ops
+from lstmc.ir.shapes import dims
 from lstmc.passes.simplify.engine import Simplifier
 from lstmc.passes.simplify.views import Span, aligned_span, part_offsets
 

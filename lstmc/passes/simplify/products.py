@@ -7,7 +7,8 @@ import math
 
 import numpy as np
 
-from lstmc.ir import Node, Value, dims, ops
+from lstmc.ir import Node, Value, ops
+from lstmc.ir.shapes import dims
 from lstmc.ir.types import NARROW_FLOATS, Array, computation_dtype
 from lstmc.passes.simplify.engine import Simplifier, operand_of
 

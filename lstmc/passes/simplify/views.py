@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lstmc.ir import Node, Value, dims, ops
-from lstmc.ir.dims import Dim
+from lstmc.ir import Node, Value, ops
 from lstmc.ir.ops.views import splice
+from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Dim
 from lstmc.passes.simplify.engine import Simplifier, operand_of
 
 # Flattening a chain of concatenations without bound would take quadratic time.

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import lstmc
-from lstmc.backend.llvm.jit import NativeCode
+from lstmc.backend.llvm.host.jit import NativeCode
 from lstmc.backend.llvm.targets import host_target, resolve_target
 from lstmc.backend.plan.planner import make_plan
 from lstmc.backend.plan.printer import print_plan
-from lstmc.ir.evaluate import Evaluator
-from lstmc.ir.signature import Signature
+from lstmc.ir.calling.evaluate import Evaluator
+from lstmc.ir.calling.signature import Signature
 from lstmc.ir.types import BFLOAT16
 from lstmc.passes.pipeline import optimize
 from tests.cases import Case, case_names

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import lstmc
-from lstmc.backend.llvm.jit import jit_module
+from lstmc.backend.llvm.host.jit import jit_module
 from lstmc.backend.llvm.targets import resolve_target
 from lstmc.backend.plan.planner import make_plan
 from lstmc.ir import Builder, TensorType

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import lstmc
-from lstmc.backend.llvm.jit import NativeCode
+from lstmc.backend.llvm.host.jit import NativeCode
 from lstmc.backend.plan import products
 from lstmc.passes.pipeline import optimize
 from lstmc.runtime import native

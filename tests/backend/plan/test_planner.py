@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import lstmc
-from lstmc.backend.llvm.jit import NativeCode
+from lstmc.backend.llvm.host.jit import NativeCode
 from lstmc.backend.llvm.targets import host_target, resolve_target
 from lstmc.backend.plan import tiles
 from lstmc.backend.plan.kernels import Loop, Map, Product, kernels_in

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lstmc.backend.plan.views import Buffer, Space, merge_axes
-from lstmc.ir.dims import symbol
+from lstmc.ir.shapes.dims import symbol
 from lstmc.ir.types import INT64
 
 T, B = symbol("T"), symbol("B")

@@ -6,7 +6,7 @@ import onnx.parser
 import onnxruntime
 
 import lstmc
-from lstmc.ir import dims
+from lstmc.ir.shapes import dims
 
 
 def model_of(text, opset=20, **weights):

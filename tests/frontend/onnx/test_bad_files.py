@@ -13,8 +13,8 @@ import lstmc
 from lstmc.backend.interpreter import interpret
 from lstmc.frontend.onnx import summarize
 from lstmc.frontend.onnx.ops import OPERATORS
-from lstmc.ir import dims
-from lstmc.ir.verifier import verify_module
+from lstmc.ir.building.verifier import verify_module
+from lstmc.ir.shapes import dims
 from tests.frontend.onnx import test_control, test_operators
 from tests.frontend.onnx.support import model_of, normal
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import lstmc
 from lstmc.ir import Builder, TensorType
 from lstmc.ir.types import BOOL, DTYPES
-from lstmc.limits import MAX_NESTING
+from lstmc.support.limits import MAX_NESTING
 
 PRINTED = """\
 lir 1

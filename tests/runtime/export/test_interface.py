@@ -10,8 +10,8 @@ import pytest
 
 import lstmc
 from lstmc import TensorType
-from lstmc.ir import dims
-from lstmc.ir.builder import Builder
+from lstmc.ir.building.builder import Builder
+from lstmc.ir.shapes import dims
 from tests.cases import Case
 from tests.runtime.export.toolchain import EMULATED, HOST, STRICT, call_from_c, run
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import lstmc
-from lstmc.ir.builder import Builder
+from lstmc.ir.building.builder import Builder
 from lstmc.ir.ops import elementwise as ops
 from tests.cases import ROOT, Case, case_names
 from tests.runtime.export.toolchain import EMULATED, HOST, NAMED, STRICT, call_from_c, run

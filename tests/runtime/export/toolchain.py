@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from lstmc.ir.evaluate import Evaluator
-from lstmc.ir.signature import Signature
+from lstmc.ir.calling.evaluate import Evaluator
+from lstmc.ir.calling.signature import Signature
 from tests.hosts import runnable_targets
 
 STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic"]

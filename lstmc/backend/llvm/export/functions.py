@@ -15,8 +15,8 @@ from lstmc.backend.llvm.program import Program, emit_program
 from lstmc.backend.llvm.vector import I32, I64
 from lstmc.backend.plan.memory import ALIGNMENT, Slot
 from lstmc.errors import Error
-from lstmc.ir import bounds
-from lstmc.limits import MAX_EXPORTED_WEIGHT_BYTES
+from lstmc.ir.shapes import bounds
+from lstmc.support.limits import MAX_EXPORTED_WEIGHT_BYTES
 
 # LLVM is given only room for the weights, starting with this, and they are written over it in the finished object.
 _MARKER = b"lstmc writes the weights here".ljust(ALIGNMENT, b"\xa5")

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 from lstmc.backend.llvm.export.interface import STATUSES, Interface
 from lstmc.backend.llvm.targets import required_cpu
-from lstmc.ir import dims
-from lstmc.ir.dims import Atom, Dim
+from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Atom, Dim
 from lstmc.ir.types import BOOL, FLOAT32, FLOAT64, NARROW_FLOATS, DType, TensorType
-from lstmc.limits import MAX_SIZE
+from lstmc.support.limits import MAX_SIZE
 
 _WIDTH = 100
 _CAUSES_SHOWN = 4

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from lstmc.backend.plan.planner import Plan
-from lstmc.ir.dims import Dim
 from lstmc.ir.ops.control import ERROR_CODES
+from lstmc.ir.shapes.dims import Dim
 
 # Programs are compiled against these numbers, so they never change. A failed `check` gives the one for its code.
 STATUSES = {**ERROR_CODES, "workspace": 5}

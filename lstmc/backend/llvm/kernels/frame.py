@@ -16,8 +16,8 @@ from lstmc.backend.plan.formula import Formula
 from lstmc.backend.plan.kernels import Kernel
 from lstmc.backend.plan.views import Space, View
 from lstmc.backend.target import Target
-from lstmc.ir import dims
-from lstmc.ir.dims import Dim
+from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import BOOL, DType
 
 

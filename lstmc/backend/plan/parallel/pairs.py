@@ -8,8 +8,8 @@ from lstmc.backend.plan.kernels import Kernel, Loop, Product, Step, kernels_in
 from lstmc.backend.plan.parallel.footprint import Footprint, unchunked
 from lstmc.backend.plan.schedule import LEAST_SHARED_WORK
 from lstmc.backend.plan.views import is_at_most, local_symbol
-from lstmc.ir import dims
-from lstmc.ir.dims import Dim
+from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Dim
 
 
 def side_by_side(earlier: Sequence[Step], second: Loop, threads: int) -> list[Step] | None:

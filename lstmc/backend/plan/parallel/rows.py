@@ -24,8 +24,8 @@ from lstmc.backend.plan.parallel.footprint import Footprint, unchunked
 from lstmc.backend.plan.schedule import folds_across_lanes
 from lstmc.backend.plan.views import Buffer, Space, View, is_at_most, local_symbol
 from lstmc.backend.target import Target
-from lstmc.ir import dims
-from lstmc.ir.dims import Dim
+from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Dim
 
 _PART, _FIRST_ROW, _ROWS = (local_symbol(name) for name in ("part", "first_row", "rows"))
 

@@ -8,9 +8,9 @@ from lstmc.errors import Error
 from lstmc.frontend.onnx.builder import Graph, Item, OnnxBuilder, Unsettled
 from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Builder, Node, Value, ops
+from lstmc.ir.building.rewriting import replay
 from lstmc.ir.graph import Function
 from lstmc.ir.ops.control import split_scan_inputs, split_scan_outputs
-from lstmc.ir.rewriting import replay
 from lstmc.ir.types import BOOL, is_float
 
 

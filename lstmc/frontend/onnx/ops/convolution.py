@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from typing import Literal
 
 from lstmc.errors import Error
-from lstmc.frontend import convolution, layers
-from lstmc.frontend.convolution import Sliding
+from lstmc.frontend.library import convolution, layers
+from lstmc.frontend.library.convolution import Sliding
 from lstmc.frontend.onnx.builder import OnnxBuilder
 from lstmc.frontend.onnx.registry import operator
-from lstmc.ir import Value, dims, ops
-from lstmc.ir.dims import Dim
+from lstmc.ir import Value, ops
+from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import INT64
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from lstmc.errors import Error
-from lstmc.frontend import activations, layers
+from lstmc.frontend.library import activations, layers
 from lstmc.frontend.onnx.builder import OnnxBuilder
 from lstmc.frontend.onnx.reading import element_type
 from lstmc.frontend.onnx.registry import operator

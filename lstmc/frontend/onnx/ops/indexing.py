@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import Literal
 
 from lstmc.errors import Error
-from lstmc.frontend import layers
+from lstmc.frontend.library import layers
 from lstmc.frontend.onnx.builder import OnnxBuilder
 from lstmc.frontend.onnx.registry import operator
-from lstmc.ir import Builder, Value, dims, ops
-from lstmc.ir.builder import normal_axis
-from lstmc.ir.dims import Dim
+from lstmc.ir import Builder, Value, ops
+from lstmc.ir.building.builder import normal_axis
+from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import INT64, is_integer
 
 Reduction = Literal["none", "add", "mul", "max", "min"]

@@ -6,12 +6,13 @@ import re
 import string
 
 from lstmc.errors import Error
-from lstmc.frontend import layers
+from lstmc.frontend.library import layers
 from lstmc.frontend.onnx.builder import OnnxBuilder
 from lstmc.frontend.onnx.registry import operator
-from lstmc.ir import Value, dims
-from lstmc.ir.dims import Dim
+from lstmc.ir import Value
 from lstmc.ir.ops.elementwise import broadcast_shapes
+from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import FLOAT64, computation_dtype, is_float
 
 # A tensor, with one letter for each of its axes.

@@ -6,16 +6,17 @@ from collections.abc import Sequence
 from typing import Literal
 
 from lstmc.errors import Error
-from lstmc.frontend import layers
+from lstmc.frontend.library import layers
 from lstmc.frontend.onnx.builder import Integers, Item, OnnxBuilder
 from lstmc.frontend.onnx.registry import operator
-from lstmc.ir import Value, dims
-from lstmc.ir.builder import normal_axis
-from lstmc.ir.dims import Dim, Shape
+from lstmc.ir import Value
+from lstmc.ir.building.builder import normal_axis
 from lstmc.ir.ops.elementwise import broadcast_shapes
 from lstmc.ir.ops.views import splice
+from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Dim, Shape
 from lstmc.ir.types import BOOL, shape_text
-from lstmc.limits import MAX_SIZE
+from lstmc.support.limits import MAX_SIZE
 
 PadMode = Literal["constant", "reflect", "edge", "wrap"]
 

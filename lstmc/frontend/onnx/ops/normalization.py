@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Literal
 
 from lstmc.errors import Error
-from lstmc.frontend import layers
+from lstmc.frontend.library import layers
 from lstmc.frontend.onnx.builder import OnnxBuilder
 from lstmc.frontend.onnx.reading import element_type
 from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Value
-from lstmc.ir.builder import normal_axis
+from lstmc.ir.building.builder import normal_axis
 from lstmc.ir.types import FLOAT64, computation_dtype
 
 _EPSILON = 9.999999747378752e-06  # 1e-5 as a float32 attribute

@@ -6,11 +6,12 @@ import functools
 import math
 from collections.abc import Callable
 
-from lstmc.frontend import layers
+from lstmc.frontend.library import layers
 from lstmc.frontend.onnx.builder import Integers, OnnxBuilder
 from lstmc.frontend.onnx.registry import operator
-from lstmc.ir import Builder, Value, dims
-from lstmc.ir.builder import normal_axis
+from lstmc.ir import Builder, Value
+from lstmc.ir.building.builder import normal_axis
+from lstmc.ir.shapes import dims
 from lstmc.ir.types import BOOL, FLOAT64, is_float
 
 # (builder, x, axes, keepdims=) -> the result

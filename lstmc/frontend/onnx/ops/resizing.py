@@ -8,11 +8,11 @@ from typing import Literal
 import numpy as np
 
 from lstmc.errors import Error
-from lstmc.frontend.activations import affine
+from lstmc.frontend.library.activations import affine
 from lstmc.frontend.onnx.builder import OnnxBuilder
 from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Value
-from lstmc.ir.dims import Dim
+from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import FLOAT64, INT64, is_float
 
 Coordinates = Literal["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"]

@@ -8,10 +8,11 @@ from lstmc.errors import Error
 from lstmc.frontend.onnx.builder import OnnxBuilder, Rows
 from lstmc.frontend.onnx.ops.indexing import gather
 from lstmc.frontend.onnx.registry import operator
-from lstmc.ir import Value, dims
-from lstmc.ir.builder import normal_axis
+from lstmc.ir import Value
+from lstmc.ir.building.builder import normal_axis
 from lstmc.ir.ops.views import splice
-from lstmc.limits import MAX_UNROLL
+from lstmc.ir.shapes import dims
+from lstmc.support.limits import MAX_UNROLL
 
 Tensors = tuple[Value, ...]
 

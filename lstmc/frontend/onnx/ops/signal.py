@@ -8,8 +8,8 @@ from lstmc.errors import Error
 from lstmc.frontend.onnx.builder import OnnxBuilder
 from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Value
-from lstmc.ir.builder import normal_axis
-from lstmc.ir.dims import Dim
+from lstmc.ir.building.builder import normal_axis
+from lstmc.ir.shapes.dims import Dim
 
 _LONGEST = 4096
 _LIMITS = f"up to {_LONGEST} points, known at compile time; a matrix product, not an FFT"

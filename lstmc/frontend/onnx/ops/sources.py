@@ -7,11 +7,12 @@ import math
 import numpy as np
 
 from lstmc.errors import Error
-from lstmc.frontend import layers
+from lstmc.frontend.library import layers
 from lstmc.frontend.onnx.builder import OnnxBuilder, Unsettled
 from lstmc.frontend.onnx.reading import element_type
 from lstmc.frontend.onnx.registry import operator
-from lstmc.ir import Value, dims
+from lstmc.ir import Value
+from lstmc.ir.shapes import dims
 from lstmc.ir.types import FLOAT32, FLOAT64, INT64, NARROW_FLOATS, Array, is_float
 
 

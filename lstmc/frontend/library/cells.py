@@ -1,0 +1,153 @@
+"""Recurrent cells, and the loop that runs one over a sequence.
+
+A cell is written as its equations read, one step at a time. The loop passes move the input product out of
+the loop, and constant folding takes care of the transposes here. Gates are in PyTorch's order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from lstmc.errors import IRError
+from lstmc.ir.building.builder import Builder
+from lstmc.ir.graph import Value
+from lstmc.ir.types import INT64, computation_dtype, is_integer
+
+Activation: TypeAlias = Callable[[Builder, Value], Value]
+
+# (builder, x [B, input], state) -> the next state. The first part of a state, h, is also the step's output.
+Cell: TypeAlias = Callable[[Builder, Value, Sequence[Value]], list[Value]]
+
+
+@dataclass(frozen=True)
+class Weights:
+    """One layer in one direction, shaped as in PyTorch, for G gates of H units."""
+
+    input: Value  # [G*H, input size]
+    hidden: Value  # [G*H, H], or [G*H, P] with a projection
+    input_bias: Value | None = None  # [G*H]
+    hidden_bias: Value | None = None  # [G*H]
+    projection: Value | None = None  # [P, H]; LSTM only
+    peepholes: Value | None = None  # [3*H], for the gates i, f, o; LSTM only
+
+
+def lstm_cell(
+    b: Builder,
+    weights: Weights,
+    *,
+    gate: Activation = Builder.sigmoid,
+    candidate: Activation = Builder.tanh,
+    output: Activation = Builder.tanh,
+    coupled: bool = False,
+) -> Cell:
+    """Gates i, f, g, o, and the state (h, c). `coupled` makes the forget gate 1 - i."""
+    from_x, from_h = _linear(b, weights.input), _linear(b, weights.hidden)
+    bias = _total(b, weights.input_bias, weights.hidden_bias)
+    project = _linear(b, weights.projection) if weights.projection else None
+    peep_i, peep_f, peep_o = b.split(_widened(b, weights.peepholes), 0, 3) if weights.peepholes else [None] * 3
+
+    def step(b: Builder, x: Value, state: Sequence[Value]) -> list[Value]:
+        def gated(total: Value, peephole: Value | None, cell: Value) -> Value:
+            return gate(b, b.add(total, b.mul(peephole, cell)) if peephole else total)
+
+        h, c = state
+        i, f, g, o = b.split(b.add(_biased(b, from_x(b, x), bias), from_h(b, h)), -1, 4)
+        admitted = gated(i, peep_i, c)
+        kept = b.sub(1, admitted) if coupled else gated(f, peep_f, c)
+        c = b.add(b.mul(kept, c), b.mul(admitted, candidate(b, g)))
+        h = b.mul(gated(o, peep_o, c), output(b, c))
+        return [project(b, h) if project else h, c]
+
+    return step
+
+
+def gru_cell(
+    b: Builder,
+    weights: Weights,
+    *,
+    gate: Activation = Builder.sigmoid,
+    candidate: Activation = Builder.tanh,
+    reset_after: bool = True,
+) -> Cell:
+    """Gates r, z, n, and the state (h,). Without `reset_after`, r scales h before its product, not after."""
+    from_x = _linear(b, weights.input)
+    if reset_after:
+        from_h = _linear(b, weights.hidden)
+        input_bias, hidden_bias = _total(b, weights.input_bias), _total(b, weights.hidden_bias)
+    else:
+        units = weights.hidden.shape[1]
+        from_h, from_reset_h = (_linear(b, part) for part in b.split(weights.hidden, 0, [2 * units, units]))
+        input_bias, hidden_bias = _total(b, weights.input_bias, weights.hidden_bias), None
+
+    def step(b: Builder, x: Value, state: Sequence[Value]) -> list[Value]:
+        (h,) = state
+        x_r, x_z, x_n = b.split(_biased(b, from_x(b, x), input_bias), -1, 3)
+        h_r, h_z, *h_n = b.split(_biased(b, from_h(b, h), hidden_bias), -1, 3 if reset_after else 2)
+        r, z = gate(b, b.add(x_r, h_r)), gate(b, b.add(x_z, h_z))
+        n = candidate(b, b.add(x_n, b.mul(r, h_n[0]) if reset_after else from_reset_h(b, b.mul(r, h))))
+        return [b.add(b.mul(b.sub(1, z), n), b.mul(z, h))]
+
+    return step
+
+
+def rnn_cell(b: Builder, weights: Weights, *, activation: Activation = Builder.tanh) -> Cell:
+    """Elman's cell, with the state (h,)."""
+    from_x, from_h = _linear(b, weights.input), _linear(b, weights.hidden)
+    bias = _total(b, weights.input_bias, weights.hidden_bias)
+    return lambda b, x, state: [activation(b, b.add(_biased(b, from_x(b, x), bias), from_h(b, state[0])))]
+
+
+def run_cell(
+    b: Builder, cell: Cell, x: Value, state: Sequence[Value], *, mask: Value | None = None, reverse: bool = False
+) -> tuple[Value, list[Value]]:
+    """Run over x [T, B, input] from a state of [B, size] parts. Gives every h, [T, B, size], and the last state.
+
+    `mask` comes from `step_mask`. A step that it leaves out outputs zero and keeps the state, so a reverse
+    run starts at each row's own end. Narrow floats are carried, and returned, as float32.
+    """
+    if mask:
+        # Before any product, or NaN in the padding would reach the gradients of the weights.
+        x = b.select(mask, x, 0)
+
+    def step(b: Builder, old: list[Value], inputs: list[Value]) -> tuple[list[Value], list[Value]]:
+        new = cell(b, inputs[0], old)
+        if not mask:
+            return new, [new[0]]
+        valid = inputs[1]
+        return [b.select(valid, *pair) for pair in zip(new, old, strict=True)], [b.select(valid, new[0], 0)]
+
+    final, (y,) = b.scan(step, [_widened(b, part) for part in state], [x, mask] if mask else [x], reverse=reverse)
+    return y, final
+
+
+def step_mask(b: Builder, lengths: Value, x: Value, what: str = "lengths") -> Value:
+    """bool [T, B, 1]: which steps of x [T, B, input] lie within their row's length. Bad lengths fail the run."""
+    steps, batch = b.shape(x)[:2]
+    if not is_integer(lengths.dtype) or not b.sizes.match_shapes(b.shape(lengths), (batch,)):
+        raise IRError(f"{what} must be integers of shape [{batch}], one for each sequence, not {lengths.type}")
+    wide = b.cast(lengths, INT64)
+    in_range = b.and_(b.ge(wide, 0), b.le(wide, b.dim(steps)))
+    wide = b.check(in_range, wide, "length", f"{what} holds a length below 0 or above the number of steps")
+    return b.lt(b.expand_dims(b.iota(steps), 1, 2), b.expand_dims(wide, 1))
+
+
+def _linear(b: Builder, weight: Value) -> Activation:
+    """`x @ weight.T`, in float32 at least. A narrow weight stays narrow if x is narrow too, which is exact."""
+    narrow = b.transpose(weight)
+    wide = _widened(b, narrow)
+    return lambda b, x: b.matmul(x, narrow if x.dtype == narrow.dtype else wide, wide.dtype)
+
+
+def _widened(b: Builder, x: Value) -> Value:
+    return b.cast(x, computation_dtype(x.dtype))
+
+
+def _total(b: Builder, *biases: Value | None) -> Value | None:
+    present = [_widened(b, bias) for bias in biases if bias]
+    return b.add(*present) if len(present) == 2 else next(iter(present), None)
+
+
+def _biased(b: Builder, x: Value, bias: Value | None) -> Value:
+    return b.add(x, bias) if bias else x

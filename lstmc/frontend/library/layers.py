@@ -1,0 +1,158 @@
+"""Common layers and array functions, built from the primitives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from lstmc.errors import IRError
+from lstmc.ir import ops
+from lstmc.ir.building.builder import Axes, Builder, normal_axis
+from lstmc.ir.graph import Value
+from lstmc.ir.ops.elementwise import broadcast_shapes
+from lstmc.ir.ops.views import splice
+from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Dim
+from lstmc.ir.types import BOOL, is_float
+
+_INFINITY = float("inf")
+
+
+def mean(b: Builder, x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
+    listed = _listed(x, axes)
+    count = dims.product(x.shape[normal_axis(axis, x.rank)] for axis in listed)
+    return b.div(b.reduce_sum(x, listed, keepdims=keepdims), b.cast(b.dim(count), x.dtype))
+
+
+def moments(b: Builder, x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
+    """The mean and the variance, with their axes kept. Two passes, as E[x*x] - E[x]**2 cancels badly."""
+    centre = mean(b, x, axes, keepdims=True)
+    deviation = b.sub(x, centre)
+    return centre, mean(b, b.mul(deviation, deviation), axes, keepdims=True)
+
+
+def softmax(b: Builder, x: Value, axes: Axes = -1) -> Value:
+    weights = b.exp(b.sub(x, b.reduce_max(x, axes, keepdims=True)))
+    return b.div(weights, b.reduce_sum(weights, axes, keepdims=True))
+
+
+def log_softmax(b: Builder, x: Value, axes: Axes = -1) -> Value:
+    shifted = b.sub(x, b.reduce_max(x, axes, keepdims=True))
+    return b.sub(shifted, _log_of_total(b, shifted, axes))
+
+
+def log_sum_exp(b: Builder, x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
+    largest = b.reduce_max(x, axes, keepdims=True)
+    shift = b.select(b.lt(b.abs(largest), _INFINITY), largest, 0)
+    result = b.add(_log_of_total(b, b.sub(x, shift), axes), shift)
+    return result if keepdims else b.squeeze(result, *_listed(x, axes))
+
+
+def _log_of_total(b: Builder, shifted: Value, axes: Axes) -> Value:
+    """log(sum(exp(shifted))), where the largest term is 1. That is kept out of the sum, or it would absorb the rest."""
+    ones = b.cast(b.eq(shifted, 0), shifted.dtype)
+    rest = b.reduce_sum(b.sub(b.exp(shifted), ones), axes, keepdims=True)
+    return b.log1p(b.add(rest, b.sub(b.reduce_sum(ones, axes, keepdims=True), 1)))
+
+
+def _listed(x: Value, axes: Axes) -> Sequence[int]:
+    return range(x.rank) if axes is None else [axes] if isinstance(axes, int) else list(axes)
+
+
+def positions(b: Builder, x: Value, axis: int) -> Value:
+    """Each element's index along an axis, in a shape that broadcasts against `x`."""
+    axis = normal_axis(axis, x.rank)
+    return b.reshape(b.iota(x.shape[axis]), splice((1,) * x.rank, axis, x.shape[axis]))
+
+
+def arg_extreme(
+    b: Builder, x: Value, axis: int, *, largest: bool = True, last: bool = False, keepdims: bool = False
+) -> Value:
+    """NumPy's argmax or argmin: the first index of the extreme, or the `last`. NaN beats every number."""
+    size = x.shape[normal_axis(axis, x.rank)]
+    if not b.sizes.assume_at_least(size, 1):
+        raise IRError(f"axis {axis} of {x.type} is empty, so it has no {'largest' if largest else 'smallest'} element")
+    hits = b.eq(x, b.reduce(ops.REDUCE_MAX if largest else ops.REDUCE_MIN, x, axis, keepdims=True))
+    if is_float(x.dtype):
+        hits = b.or_(hits, b.ne(x, x))
+    candidates = b.select(hits, positions(b, x, axis), -1 if last else b.dim(size))
+    return b.reduce(ops.REDUCE_MAX if last else ops.REDUCE_MIN, candidates, axis, keepdims=keepdims)
+
+
+def top_k(b: Builder, x: Value, k: Dim, axis: int, *, largest: bool = True) -> Value:
+    """The indices of the `k` extreme elements, in order. Ties go to the lower index, and NaN ranks as +inf."""
+    size = x.shape[normal_axis(axis, x.rank)]
+    if not (b.sizes.assume_at_least(size, k) and b.sizes.assume_at_least(k, 0)):
+        raise IRError(f"cannot take {k} elements from axis {axis} of {x.type}")
+    keys = b.select(b.eq(x, x), x, _INFINITY) if is_float(x.dtype) else x
+    reduction = ops.REDUCE_MAX if largest else ops.REDUCE_MIN
+    worst = ops.FOLDS[reduction][1](x.dtype)
+    where = positions(b, x, axis)
+
+    def take_next(b: Builder, carries: list[Value], _: list[Value]) -> tuple[list[Value], list[Value]]:
+        (left,) = carries
+        hits = b.and_(left, b.eq(keys, b.reduce(reduction, b.select(left, keys, worst), axis, keepdims=True)))
+        index = b.reduce_min(b.select(hits, where, b.dim(size)), axis)
+        return [b.and_(left, b.ne(where, b.expand_dims(index, axis)))], [index]
+
+    _, (indices,) = b.scan(take_next, [b.full(x.shape, True, BOOL)], length=k)
+    return b.move_axis(indices, 0, axis)
+
+
+def cumulative(
+    b: Builder,
+    combine: Callable[[Builder, Value, Value], Value],
+    identity: float,
+    x: Value,
+    axis: int,
+    *,
+    exclusive: bool = False,
+    reverse: bool = False,
+) -> Value:
+    """The running totals along an axis. `exclusive` leaves each element out of its own total."""
+    rows = b.move_axis(x, axis, 0)
+
+    def step(b: Builder, before: list[Value], row: list[Value]) -> tuple[list[Value], list[Value]]:
+        after = [combine(b, before[0], row[0])]
+        return after, before if exclusive else after
+
+    _, (totals,) = b.scan(step, [b.full(rows.shape[1:], identity, x.dtype)], [rows], reverse=reverse)
+    return b.move_axis(totals, 0, axis)
+
+
+def flat_indices(b: Builder, x: Value, indices: Value, axis: int) -> Value:
+    """Where `take_along_axis` finds each element in `x` flattened. The indices are int64, and within range."""
+    axis = normal_axis(axis, x.rank)
+    if indices.rank != x.rank:
+        raise IRError(f"the indices are {indices.type}, but need as many axes as the data, {x.type}")
+    flat = b.mul(indices, b.dim(dims.product(x.shape[axis + 1 :])))
+    for other in (other for other in range(x.rank) if other != axis):
+        if not b.sizes.assume_at_least(x.shape[other], indices.shape[other]):
+            raise IRError(f"the indices, {indices.type}, are larger than the data, {x.type}, along axis {other}")
+        flat = b.add(flat, b.mul(positions(b, indices, other), b.dim(dims.product(x.shape[other + 1 :]))))
+    return flat
+
+
+def take_along_axis(b: Builder, x: Value, indices: Value, axis: int) -> Value:
+    """The result has the shape of `indices`, which are int64 and within range."""
+    return b.gather(b.reshape(x, (x.type.size,)), flat_indices(b, x, indices, axis))
+
+
+def matmul(b: Builder, left: Value, right: Value, dtype: object = None) -> Value:
+    """NumPy's matmul: a vector on either side, leading axes that broadcast, and integers too."""
+    if left.rank == 0 or right.rank == 0:
+        raise IRError(f"a matrix product needs one axis or more on each side, not {left.type} and {right.type}")
+    if right.rank == 1:
+        return b.squeeze(matmul(b, left, b.expand_dims(right, 1), dtype), -1)
+    if left.rank == 1 and (right.rank > 2 or not is_float(left.dtype)):
+        return b.squeeze(matmul(b, b.expand_dims(left, 0), right, dtype), -2)
+    if not is_float(left.dtype):
+        if not b.sizes.match(left.shape[-1], right.shape[-2]):
+            raise IRError(f"the inner sizes of {left.type} and {right.type} differ")
+        return b.reduce_sum(b.mul(b.expand_dims(left, -1), b.expand_dims(right, -3)), -2)
+    if right.rank == 2:
+        return b.matmul(left, right, dtype)
+    leading = broadcast_shapes(b.sizes, [b.shape(left)[:-2], b.shape(right)[:-2]])
+    left = b.broadcast(left, (*leading, *left.shape[-2:]))
+    if all(size == 1 for size in b.shape(right)[:-2]):
+        return b.matmul(left, b.reshape(right, right.shape[-2:]), dtype)
+    return b.matmul(left, b.broadcast(right, (*leading, *right.shape[-2:])), dtype)

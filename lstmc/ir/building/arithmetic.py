@@ -1,0 +1,130 @@
+"""The builder's constants and elementwise arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lstmc.errors import IRError
+from lstmc.ir import ops
+from lstmc.ir.building.scope import Scope
+from lstmc.ir.graph import Value
+from lstmc.ir.ops import Op
+from lstmc.ir.shapes.dims import Dim, as_dim
+from lstmc.ir.types import as_dtype, is_float
+from lstmc.support.arguments import explained_methods
+
+# A Python number takes the element type of the value beside it.
+Operand: TypeAlias = Value | float
+
+
+def _unary(op: Op) -> Callable[[Arithmetic, Value], Value]:
+    def method(self: Arithmetic, x: Value) -> Value:
+        return self.emit(op, (x,))[0]
+
+    return method
+
+
+def _binary(op: Op, *, swapped: bool = False) -> Callable[[Arithmetic, Operand, Operand], Value]:
+    def method(self: Arithmetic, x: Operand, y: Operand) -> Value:
+        operands = (y, x) if swapped else (x, y)
+        return self.emit(op, operands if type(x) is type(y) is Value else self._values(operands))[0]  # type: ignore[arg-type]
+
+    return method
+
+
+@explained_methods()
+class Arithmetic(Scope):
+    def constant(self, value: ArrayLike, dtype: object = None, *, name: str = "") -> Value:
+        """A copy of `value`. Without `dtype`, it has the type that NumPy gives it."""
+        try:
+            with np.errstate(over="ignore"):
+                array = np.asarray(value, None if dtype is None else as_dtype(dtype))
+        except (ValueError, TypeError, OverflowError) as error:
+            raise IRError(f"cannot make a constant of {value!r}: {error}") from None
+        return self.emit(ops.CONSTANT, [], {"value": array}, name=name)[0]
+
+    def dim(self, size: Dim) -> Value:
+        """A size as an int64 scalar."""
+        size = self.sizes.simplify(as_dim(size))
+        return self.constant(size, "int64") if isinstance(size, int) else self.apply(ops.DIM, size=size)
+
+    def iota(self, length: Dim) -> Value:
+        """0, 1, ..., length - 1, as int64."""
+        return self.apply(ops.IOTA, length=length)
+
+    def cast(self, x: Value, dtype: object) -> Value:
+        return x if x.dtype == as_dtype(dtype) else self.apply(ops.CAST, x, dtype=dtype)
+
+    def select(self, condition: Value, chosen: Operand, otherwise: Operand) -> Value:
+        return self.apply(ops.SELECT, condition, *self._values((chosen, otherwise)))
+
+    add = _binary(ops.ADD)
+    sub = _binary(ops.SUB)
+    mul = _binary(ops.MUL)
+    div = _binary(ops.DIV)
+    rem = _binary(ops.REM)
+    pow = _binary(ops.POW)
+    maximum = _binary(ops.MAXIMUM)
+    minimum = _binary(ops.MINIMUM)
+    eq = _binary(ops.EQ)
+    lt = _binary(ops.LT)
+    le = _binary(ops.LE)
+    gt = _binary(ops.LT, swapped=True)
+    ge = _binary(ops.LE, swapped=True)
+    and_ = _binary(ops.AND)
+    or_ = _binary(ops.OR)
+    xor = _binary(ops.XOR)
+    shift_left = _binary(ops.SHIFT_LEFT)
+    shift_right = _binary(ops.SHIFT_RIGHT)
+
+    not_ = _unary(ops.NOT)
+    neg = _unary(ops.NEG)
+    abs = _unary(ops.ABS)
+    floor = _unary(ops.FLOOR)
+    round = _unary(ops.ROUND)
+    sqrt = _unary(ops.SQRT)
+    tanh = _unary(ops.TANH)
+    sigmoid = _unary(ops.SIGMOID)
+    exp = _unary(ops.EXP)
+    expm1 = _unary(ops.EXPM1)
+    log = _unary(ops.LOG)
+    log1p = _unary(ops.LOG1P)
+    sin = _unary(ops.SIN)
+    cos = _unary(ops.COS)
+    erf = _unary(ops.ERF)
+
+    def stop_gradient(self, x: Value) -> Value:
+        """`x`, as a constant that no gradient flows through."""
+        return self.apply(ops.STOP_GRADIENT, x) if is_float(x.dtype) else x
+
+    def ne(self, x: Operand, y: Operand) -> Value:
+        return self.not_(self.eq(x, y))
+
+    def ceil(self, x: Value) -> Value:
+        return self.neg(self.floor(self.neg(x)))
+
+    def sign(self, x: Value) -> Value:
+        """-1, 0 or 1, and NaN for NaN. Its derivative is zero everywhere."""
+        sign = self.sub(self.cast(self.gt(x, 0), x.dtype), self.cast(self.lt(x, 0), x.dtype))
+        return self.select(self.eq(x, x), sign, x) if is_float(x.dtype) else sign
+
+    def relu(self, x: Value) -> Value:
+        """NaN stays NaN, and the derivative at zero is zero, as in PyTorch."""
+        return self.select(self.le(x, 0), 0, x)
+
+    def clip(self, x: Value, low: Operand, high: Operand) -> Value:
+        """NaN stays NaN, and the derivative at either bound is one, as in PyTorch."""
+        raised = self.select(self.lt(x, low), low, x)
+        return self.select(self.gt(raised, high), high, raised)
+
+    def _values(self, operands: Sequence[Operand]) -> list[Value]:
+        dtype = next((x.dtype for x in operands if isinstance(x, Value)), None)
+        if dtype is None:
+            raise IRError("at least one operand must be a Value, to give the element type")
+        if not is_float(dtype) and any(isinstance(x, float) and not x.is_integer() for x in operands):
+            raise IRError(f"a fraction cannot be combined with a value of type {dtype}; cast the value")
+        return [x if isinstance(x, Value) else self.constant(x, dtype) for x in operands]

@@ -1,0 +1,276 @@
+"""The core of the builder: it type-checks nodes, and closes them into functions and modules."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, Self
+
+from lstmc.errors import IRError
+from lstmc.ir import ops
+from lstmc.ir.graph import Function, Node, Value
+from lstmc.ir.module import Module
+from lstmc.ir.ops import Op
+from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Shape, SymbolicDim
+from lstmc.ir.shapes.sizes import Sizes
+from lstmc.ir.types import TensorType
+from lstmc.support.arguments import SYMPTOMS, check_arguments, explained_methods
+from lstmc.support.limits import MAX_NESTING, MAX_NODES
+
+_OPERANDS_SHOWN = 8
+
+
+# Every node goes through the methods that are left out, so they explain their own failures and need no wrapper.
+@explained_methods(but=("emit", "apply", "copy", "at"))
+class Scope:
+    """One function under construction.
+
+    A nested scope may use the values of the scopes around it. They become its first parameters, and
+    `captured` lists what to pass for them, so every finished function is closed.
+    """
+
+    def __init__(self, sizes: Sizes | None = None, parent: Scope | None = None) -> None:
+        self.sizes = Sizes(unify=True) if sizes is None else sizes
+        self.origin: str = parent.origin if parent else ""
+        self._parent = parent
+        self._depth: int = parent._depth + 1 if parent else 0
+        self._sizes_version = self.sizes.version
+        self._params: list[Value] = []
+        self._captures: dict[Value, Value] = {}
+        self._nodes: list[Node] = []
+        self._local: dict[Value, Value] = {}
+        if self._depth > MAX_NESTING:
+            raise IRError(f"loops and calls nest deeper than the limit of {MAX_NESTING}")
+
+    def nested(self) -> Self:
+        """A builder for a body that may capture this one's values."""
+        return type(self)(self.sizes, self)
+
+    def detached(self) -> Self:
+        """A builder for a function of the same module that captures nothing."""
+        return type(self)(self.sizes)
+
+    @contextlib.contextmanager
+    def at(self, origin: str) -> Iterator[None]:
+        """Give the nodes made within this block an origin, for errors and profiles."""
+        if type(origin) is not str and origin is not None:
+            check_arguments(Scope.at, (self, origin), {})
+        outer, self.origin = self.origin, origin or self.origin
+        self.sizes.origin = self.origin
+        try:
+            yield
+        finally:
+            self.origin = self.sizes.origin = outer
+
+    @property
+    def captured(self) -> list[Value]:
+        return list(self._captures)
+
+    def shape(self, value: Value) -> Shape:
+        """The shape of `value` in the light of the constraints found since it was made."""
+        return self.sizes.simplify_type(value.type).shape
+
+    def input(self, name: str, type: TensorType) -> Value:
+        """Add a parameter."""
+        if not isinstance(name, str) or not isinstance(type, TensorType):
+            raise IRError(f"an input takes a name and a TensorType, not {name!r} and {type!r}")
+        if not type.is_static:
+            for symbol in (symbol for dim in type.shape for symbol in dims.symbols(dim)):
+                self.sizes.declare(symbol)
+        param = Value(self.sizes.simplify_type(type), None, name)
+        self._params.append(param)
+        self._local[param] = param
+        return param
+
+    def emit(
+        self,
+        op: Op | str,
+        operands: Sequence[Value],
+        attrs: Mapping[str, Any] | None = None,
+        *,
+        name: str | Sequence[str] = "",
+    ) -> tuple[Value, ...]:
+        """Add exactly one node, or raise `IRError` if it breaks the op's type rule. `name` may list one per result."""
+        try:
+            op = ops.lookup(op)
+            local = tuple(map(self._localize, operands))
+        except SYMPTOMS:
+            check_arguments(Scope.emit, (self, op, operands), {})
+            raise
+        if type(name) is not str and not (type(name) is list and all(type(part) is str for part in name)):
+            check_arguments(Scope.emit, (self, op, local), {"name": name})
+        try:
+            checked, version = self._checked_attrs(op, attrs or {}), self.sizes.version
+            types = self._infer(op, local, checked)
+            if version != self.sizes.version:  # the type rule may have solved for a symbol in the attributes
+                checked = {key: self._simplified(attribute) for key, attribute in checked.items()}
+        except IRError as error:
+            shown = [str(operand.type) for operand in local[:_OPERANDS_SHOWN]] + ["..."] * (
+                len(local) > _OPERANDS_SHOWN
+            )
+            where = f"{self.origin}: " if self.origin else ""
+            raise IRError(f"{where}{op}({', '.join(shown)}): {error}") from None
+        except SYMPTOMS:
+            check_arguments(Scope.emit, (self, op, local, attrs), {})
+            raise
+        return self._append(op, local, MappingProxyType(checked), types, name, self.origin)
+
+    def apply(self, op: Op | str, *operands: Value, **attrs: Any) -> Value:
+        """`emit` for an op with one result."""
+        results = self.emit(op, operands, attrs)
+        if len(results) != 1:
+            raise IRError(f"this {op} has {len(results)} results, but apply gives exactly one; use emit")
+        return results[0]
+
+    def copy(self, node: Node, operands: Sequence[Value], **changed_attrs: Any) -> tuple[Value, ...]:
+        """Add a node like `node`, with its origin and name, over other operands."""
+        try:
+            name = [result.name for result in node.results]
+            is_twin = not changed_attrs and _is_static_twin(node, operands)
+        except SYMPTOMS:
+            check_arguments(Scope.copy, (self, node, operands), {})
+            raise
+        if is_twin:
+            # Passes mostly copy nodes unchanged, and the type rule could only repeat itself.
+            local, types = tuple(map(self._localize, operands)), [result.type for result in node.results]
+            return self._append(node.op, local, node.attrs, types, name, node.origin or self.origin)
+        with self.at(node.origin):
+            return self.emit(node.op, operands, {**node.attrs, **changed_attrs}, name=name)
+
+    def inline(self, function: Function, operands: Sequence[Value]) -> list[Value]:
+        """Add a copy of the nodes of `function`, and give its results."""
+        if len(operands) != len(function.params):
+            raise IRError(f"the function {function.name} takes {len(function.params)} operands, not {len(operands)}")
+        values = dict(zip(function.params, operands, strict=True))
+        for node in function.nodes:
+            values.update(zip(node.results, self.copy(node, [values[x] for x in node.operands]), strict=True))
+        return [values[result] for result in function.results]
+
+    def function(self, results: Sequence[Value], name: str = "body") -> Function:
+        """Close this scope. The parameters are the captured values, then the inputs."""
+        if not isinstance(name, str):
+            raise IRError(f"a function's name is a string, not {name!r}")
+        local = tuple(map(self._localize, results))
+        function = Function(name, (*self._captures.values(), *self._params), tuple(self._nodes), local)
+        if function.depth > MAX_NESTING:
+            raise IRError(f"loops and calls nest deeper than the limit of {MAX_NESTING}")
+        return function
+
+    def module(self, outputs: Mapping[str, Value]) -> Module:
+        """Close this scope as the main function of a module."""
+        if not isinstance(outputs, Mapping) or not all(isinstance(name, str) for name in outputs):
+            raise IRError("a module's outputs are a dict from names to values")
+        main = self.function(list(outputs.values()), "main")
+        version = self._sizes_version
+        while version != self.sizes.version:
+            version = self.sizes.version
+            main = self._refreshed(main, {})
+        module = Module(main, tuple(outputs), self.sizes.constraints)
+        check_interface(module)
+        return module
+
+    def _refreshed(self, function: Function, done: dict[Function, Function]) -> Function:
+        """`function` with every size simplified by constraints that were found after it was built."""
+        if function not in done:
+            scope = self.detached()
+            values = {param: scope.input(param.name, param.type) for param in function.params}
+            for node in function.nodes:
+                body = {"body": self._refreshed(node.body, done)} if node.body else {}
+                results = scope.copy(node, [values[operand] for operand in node.operands], **body)
+                values.update(zip(node.results, results, strict=True))
+            done[function] = scope.function([values[result] for result in function.results], function.name)
+        return done[function]
+
+    def _localize(self, value: Value) -> Value:
+        if not isinstance(value, Value):
+            raise IRError(f"an operand must be a Value, not {type(value).__name__}; use builder.constant")
+        if value not in self._local:
+            if self._parent is None:
+                raise IRError(
+                    f"the value {value!r} belongs to another function; in a rewrite rule, "
+                    "use the operands that the rule is given, not node.operands"
+                )
+            if value.producer and value.producer.op.kind is ops.Kind.SOURCE and value.rank == 0:
+                # A scalar is worth more as a literal in the body than as a parameter.
+                (self._local[value],) = self.copy(value.producer, [])
+            else:
+                outer = self._parent._localize(value)
+                param = self._captures.setdefault(outer, Value(outer.type, None, outer.name))
+                self._local[value] = self._local[param] = param
+        return self._local[value]
+
+    def _checked_attrs(self, op: Op, attrs: Mapping[str, Any]) -> dict[str, Any]:
+        if attrs.keys() != op.attributes.keys():
+            wanted = f"the attributes {', '.join(op.attributes)}" if op.attributes else "no attributes"
+            raise IRError(f"it takes {wanted}, but is given {', '.join(attrs) or 'none'}")
+        checked = {}
+        for name, canonical in op.attributes.items():
+            try:
+                checked[name] = self._simplified(canonical(attrs[name]))
+            except IRError as error:
+                raise IRError(f"attribute {name}: {error}") from None
+        return checked
+
+    def _simplified(self, attribute: Any) -> Any:
+        if isinstance(attribute, tuple):
+            return tuple(map(self._simplified, attribute))
+        return self.sizes.simplify(attribute) if isinstance(attribute, SymbolicDim) else attribute
+
+    def _infer(self, op: Op, operands: Sequence[Value], attrs: Mapping[str, Any]) -> list[TensorType]:
+        if op.arity not in (None, len(operands)):
+            raise IRError(f"it takes {op.arity} operands")
+        inferred = op.infer(self.sizes, *(self.sizes.simplify_type(x.type) for x in operands), **attrs)
+        types = [inferred] if isinstance(inferred, TensorType) else inferred
+        for dim in (dim for tensor in types if not tensor.is_static for dim in tensor.shape):
+            if not self.sizes.assume_at_least(dim, 0):
+                raise IRError(f"the size {dim} is negative")
+        return [self.sizes.simplify_type(tensor) for tensor in types]
+
+    def _append(
+        self,
+        op: Op,
+        operands: tuple[Value, ...],
+        attrs: Mapping[str, Any],
+        types: Sequence[TensorType],
+        name: str | Sequence[str],
+        origin: str,
+    ) -> tuple[Value, ...]:
+        if len(self._nodes) >= MAX_NODES:
+            raise IRError(f"a function has more nodes than the limit of {MAX_NODES:,}; use a loop")
+        node = Node(op, operands, attrs, (), origin)
+        names = [name] * len(types) if isinstance(name, str) else name if len(name) == len(types) else [""] * len(types)
+        # A node and its results point at each other, so one link is made after construction.
+        object.__setattr__(node, "results", tuple(map(Value, types, [node] * len(types), names)))
+        self._nodes.append(node)
+        for result in node.results:
+            self._local[result] = result
+        return node.results
+
+
+def _is_static_twin(node: Node, operands: Sequence[Value]) -> bool:
+    return (
+        len(operands) == len(node.operands)
+        and all(
+            isinstance(new, Value) and old.type.is_static and (new.type is old.type or new.type == old.type)
+            for old, new in zip(node.operands, operands, strict=True)
+        )
+        and all(result.type.is_static for result in node.results)
+        and not any(isinstance(attribute, SymbolicDim) for attribute in node.attrs.values())
+    )
+
+
+def check_interface(module: Module) -> None:
+    """Inputs have distinct names, and their shapes give a value to every symbol."""
+    if len(module.inputs) < len(module.main.params):
+        names = [param.name for param in module.main.params]
+        raise IRError(f"two inputs are named {max(names, key=names.count)!r}; rename one")
+    given = {dims.symbol_name(dim) for param in module.main.params for dim in param.shape}
+    used = {dim for param in module.main.params for dim in param.shape}
+    used.update(margin for constraint in module.constraints for margin in constraint.margins)
+    for attribute in (attribute for node in module.walk() for attribute in node.attrs.values()):
+        parts = attribute if isinstance(attribute, tuple) else (attribute,)
+        used.update(part for part in parts if isinstance(part, SymbolicDim))
+    if unknown := sorted({name for dim in used for name in dims.symbols(dim)} - given):
+        raise IRError(f"no input has an axis of size {unknown[0]}, so that size cannot be known at run time")

@@ -1,0 +1,1 @@
+"""Applying a module to arguments: checking them, and evaluating it in NumPy."""

@@ -1,0 +1,85 @@
+"""What a graph means, in NumPy. The interpreter and constant folding both rest on this."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from lstmc.errors import Error
+from lstmc.ir import ops
+from lstmc.ir.graph import Function, Node
+from lstmc.ir.ops.elementwise import convert
+from lstmc.ir.shapes import dims
+from lstmc.ir.types import Array, TensorType, shape_text
+from lstmc.support.limits import MAX_TENSOR_BYTES
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    """One call's context: the value of each symbol, and the outputs that the caller carries as state.
+
+    `observe`, if given, sees each node with its results, every time that it runs.
+    """
+
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    carried: Collection[str] = ()
+    observe: Callable[[Node, Sequence[Array]], None] | None = None
+
+    def function(self, function: Function, arguments: Sequence[Array]) -> list[Array]:
+        values = dict(zip(function.params, arguments, strict=True))
+        kept = set(function.results)
+        for node in function.nodes:
+            values.update(zip(node.results, self.node(node, [values[x] for x in node.operands]), strict=True))
+            for operand in node.operands:
+                if function.users[operand][-1] is node and operand not in kept:
+                    values.pop(operand, None)
+        return [values[result] for result in function.results]
+
+    def node(self, node: Node, operands: Sequence[Array]) -> list[Array]:
+        """The results, each rounded to its type."""
+        for result in node.results:
+            if not result.type.is_static:
+                self.shape(result.type)
+        if node.op is ops.SCAN:
+            results = self._scan(node, operands)
+        elif node.body:
+            results = self.function(node.body, operands)
+        elif node.op is ops.CARRIED:
+            results = [np.asarray(any(name in self.carried for name in node.attrs["outputs"]))]
+        else:
+            assert node.op.evaluate
+            attrs = {name: self._concrete(attribute) for name, attribute in node.attrs.items()}
+            with np.errstate(all="ignore"):
+                results = [convert(np.asarray(node.op.evaluate(*operands, **attrs)), node.result.dtype)]
+        if self.observe:
+            self.observe(node, results)
+        return results
+
+    def shape(self, tensor: TensorType) -> tuple[int, ...]:
+        shape = tuple(dims.evaluate(dim, self.sizes) for dim in tensor.shape)
+        if math.prod(filter(None, shape)) * tensor.dtype.itemsize > MAX_TENSOR_BYTES:
+            raise Error(
+                f"these inputs need a tensor of shape {shape_text(shape)}, which is over the limit of "
+                f"{MAX_TENSOR_BYTES >> 30} GiB; pass them in smaller pieces"
+            )
+        return shape
+
+    def _scan(self, node: Node, operands: Sequence[Array]) -> list[Array]:
+        consts, carries, xs = ops.split_scan_inputs(node, operands)
+        ys = [np.empty(self.shape(y.type), y.dtype) for y in ops.split_scan_outputs(node, node.results)[1]]
+        steps = range(dims.evaluate(node.attrs["length"], self.sizes))
+        for step in reversed(steps) if node.attrs["reverse"] else steps:
+            results = self.function(node.attrs["body"], [*consts, *carries, *(x[step, ...] for x in xs)])
+            carries, rows = ops.split_scan_outputs(node, results)
+            for y, row in zip(ys, rows, strict=True):
+                y[step] = row
+        return [*carries, *ys]
+
+    def _concrete(self, attribute: Any) -> Any:
+        if isinstance(attribute, tuple):
+            return tuple(map(self._concrete, attribute))
+        return dims.evaluate(attribute, self.sizes) if isinstance(attribute, dims.SymbolicDim) else attribute

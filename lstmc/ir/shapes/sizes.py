@@ -1,0 +1,221 @@
+"""The facts that hold between a module's sizes, and their use in simplifying dimensions."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from lstmc.errors import IRError
+from lstmc.ir.shapes import bounds, dims
+from lstmc.ir.shapes.dims import Atom, Dim
+from lstmc.ir.types import TensorType
+
+_LARGEST_SIZE = 2**62
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """A relation between sizes that is checked on entry to a module."""
+
+    left: Dim
+    relation: Literal[">=", "<=", "=="]
+    right: Dim
+    origin: str = field(default="", compare=False)
+
+    def __str__(self) -> str:
+        return f"{self.left} {self.relation} {self.right}"
+
+    @property
+    def margins(self) -> tuple[Dim, ...]:
+        """The expressions that are non-negative exactly when the constraint holds."""
+        excess = self.left - self.right
+        return {">=": (excess,), "<=": (-excess,), "==": (excess, -excess)}[self.relation]
+
+    def holds(self, sizes: Mapping[str, int]) -> bool:
+        return all(dims.evaluate(margin, sizes) >= 0 for margin in self.margins)
+
+
+class Sizes:
+    """A growing set of constraints, shared by all the builders of one module.
+
+    An equality that can be solved for a symbol removes that symbol from the module. An inequality in one
+    symbol narrows its range. Anything else is kept as it is written.
+
+    With `unify`, sizes that a type rule needs equal become equal, as a frontend wants. Without it they
+    must be provably equal already, so that a faulty pass cannot narrow the inputs that a model takes.
+    """
+
+    def __init__(self, constraints: Iterable[Constraint] = (), *, unify: bool = False) -> None:
+        self.unify = unify
+        self.origin = ""  # recorded in new constraints, to explain a refusal
+        self.version = 0  # advances whenever `simplify` may give a new answer
+        self._age: dict[str, int] = {}
+        self._solved: dict[str, Dim] = {}
+        self._ranges: bounds.Ranges = {}
+        self._kept: dict[tuple[Dim, str], Constraint] = {}
+        self._simplified: dict[Dim, Dim] = {}
+        for constraint in constraints:
+            self.require(constraint)
+
+    @property
+    def constraints(self) -> tuple[Constraint, ...]:
+        return tuple(sorted(self._kept.values(), key=str))
+
+    def declare(self, name: str, *, anonymous: bool = False) -> None:
+        """Of two symbols found equal, the one declared first survives, and a named one before any other."""
+        self._age.setdefault(name, len(self._age) + anonymous * _LARGEST_SIZE)
+
+    def simplify(self, dim: Dim) -> Dim:
+        if isinstance(dim, int):
+            return dim
+        if dim not in self._simplified:
+            self._simplified[dim] = dims.map_atoms(dim, self._simplify_atom)
+        return self._simplified[dim]
+
+    def simplify_type(self, tensor: TensorType) -> TensorType:
+        if tensor.is_static:
+            return tensor
+        shape = tuple(map(self.simplify, tensor.shape))
+        return tensor if shape == tensor.shape else tensor.with_shape(shape)
+
+    def at_least(self, a: Dim, b: Dim) -> bool:
+        """Whether `a >= b` is proved. False means unknown, not less."""
+        margin = self.simplify(a - b)
+        if isinstance(margin, int):
+            return margin >= 0
+        if bounds.is_non_negative(margin, self._ranges):
+            return True
+        known = (fact for constraint in self._kept.values() for fact in constraint.margins)
+        return any(bounds.is_non_negative(margin - fact, self._ranges) for fact in known)
+
+    def equal(self, a: Dim, b: Dim) -> bool:
+        """Whether `a == b` is proved."""
+        return a == b or (self.at_least(a, b) and self.at_least(b, a))
+
+    def match(self, a: Dim, b: Dim) -> bool:
+        """Whether a type rule may treat `a` and `b` as one size; with `unify`, this can make it so."""
+        return self.equal(a, b) or (self.unify and self.assume(Constraint(a, "==", b, self.origin)))
+
+    def match_shapes(self, a: dims.Shape, b: dims.Shape) -> bool:
+        return a == b or (len(a) == len(b) and all(map(self.match, a, b)))
+
+    def match_types(self, a: TensorType, b: TensorType) -> bool:
+        return a is b or (a.dtype == b.dtype and self.match_shapes(a.shape, b.shape))
+
+    def assume_at_least(self, a: Dim, b: Dim) -> bool:
+        """Make `a >= b` a condition of entry. False, with nothing recorded, if it can never hold."""
+        return self.at_least(a, b) or self.assume(Constraint(a, ">=", b, self.origin))
+
+    def require(self, constraint: Constraint) -> None:
+        if not self.assume(constraint):
+            needed_by = f", which {constraint.origin} needs," if constraint.origin else ""
+            raise IRError(f"the size constraint {constraint}{needed_by} can never hold")
+
+    def assume(self, constraint: Constraint) -> bool:
+        """Add a constraint. False, with nothing recorded, if it can never hold."""
+        left, right = self.simplify(constraint.left), self.simplify(constraint.right)
+        constraint = Constraint(left, constraint.relation, right, constraint.origin)
+        if any(self.at_least(-1, margin) for margin in constraint.margins):
+            return False
+        open_margins = [margin for margin in constraint.margins if not self.at_least(margin, 0)]
+        if not open_margins or (constraint.relation == "==" and self._solve(left - right, constraint.origin)):
+            return True
+        limits = [limit for margin in open_margins if (limit := _as_limit(margin))]
+        if len(limits) < len(open_margins):
+            self._keep((left - right, constraint.relation), constraint)
+            return True
+        name = limits[0][0]
+        low, high = self._ranges.get(name, bounds.ANY_SIZE)
+        for _, (at_least, at_most) in limits:
+            low, high = max(low, at_least), min(high, at_most)
+        if low <= high:
+            self._narrow(name, (low, high), constraint.origin)
+        return low <= high
+
+    def _keep(self, key: tuple[Dim, str], constraint: Constraint) -> None:
+        self._kept[key] = constraint
+        self._changed()
+
+    def _changed(self) -> None:
+        self._simplified.clear()
+        self.version += 1
+
+    def _narrow(self, name: str, narrowed: bounds.Interval, origin: str) -> None:
+        (low, high), before, size = narrowed, self._ranges.get(name, bounds.ANY_SIZE), dims.symbol(name)
+        if low == high:
+            self._eliminate(name, int(low), origin)
+            return
+        self._ranges = {atom: span for atom, span in self._ranges.items() if isinstance(atom, str)}
+        self._ranges[name] = narrowed
+        if low > before[0]:
+            self._keep((size, ">="), Constraint(size, ">=", int(low), origin))
+        if high < before[1]:
+            self._keep((size, "<="), Constraint(size, "<=", int(high), origin))
+
+    def _solve(self, zero: Dim, origin: str) -> bool:
+        solutions: dict[str, Dim] = {}
+        for name in dims.symbols(zero):
+            factor = dict(dims.terms(zero)).get((name,), 0)
+            rest = zero - factor * dims.symbol(name)
+            value = None if name in dims.symbols(rest) else dims.exact_quotient(-rest, factor)
+            if value is not None:
+                solutions[name] = value
+        if solutions:
+            youngest = max(solutions, key=lambda name: self._age.get(name, 0))
+            self._eliminate(youngest, solutions[youngest], origin)
+        return bool(solutions)
+
+    def _eliminate(self, name: str, value: Dim, origin: str) -> None:
+        self._solved[name] = value
+        earlier = [*self._kept.values(), Constraint(value, ">=", 0, origin)]
+        self._kept.clear()
+        self._ranges.clear()
+        self._changed()
+        for constraint in earlier:
+            self.require(constraint)
+
+    def _simplify_atom(self, atom: Atom) -> Dim:
+        if isinstance(atom, str):
+            return self.simplify(self._solved[atom]) if atom in self._solved else dims.from_atom(atom)
+        left, right = self.simplify(atom.left), self.simplify(atom.right)
+        if atom.function == "//":
+            quotient = dims.exact_quotient(left, right)
+            if quotient is not None and bounds.is_non_negative(right - 1, self._ranges):
+                return quotient
+        else:
+            # Dropping the `max` from `max(n - min(n, 1), 0)` would name `n` twice, and so double at each slice.
+            if atom.function == "max" and max(bounds.clamp_depth(left), bounds.clamp_depth(right)) > 1:
+                left, right = self._unclamped(bounds.absorbed(left), bounds.absorbed(right))
+            for larger, smaller in ((left, right), (right, left)):
+                if bounds.is_non_negative(larger - smaller, self._ranges):
+                    return larger if atom.function == "max" else smaller
+        if atom.function == "max":
+            left, right = self._unclamped(left, right)
+        result = dims.apply(atom.function, left, right)
+        low, high = bounds.interval(result, self._ranges)
+        return int(low) if low == high else result
+
+    def _unclamped(self, left: Dim, right: Dim) -> tuple[Dim, Dim]:
+        left = bounds.unclamped(left, right, self._ranges)
+        return left, bounds.unclamped(right, left, self._ranges)
+
+
+def _as_limit(margin: Dim) -> tuple[str, bounds.Interval] | None:
+    """`margin >= 0` as a range of its one symbol, where it is monotonic."""
+    names = dims.symbols(margin)
+    if len(names) != 1:
+        return None
+
+    def first(holding: bool) -> int:
+        return bisect.bisect_left(
+            range(_LARGEST_SIZE), True, key=lambda n: (dims.evaluate(margin, {names[0]: n}) >= 0) == holding
+        )
+
+    if bounds.is_increasing(margin):
+        return names[0], (first(holding=True), math.inf)
+    if bounds.is_increasing(-margin):
+        return names[0], (0, first(holding=False) - 1)
+    return None

@@ -1,0 +1,1 @@
+"""Passes that remove work and change no structure of their own."""

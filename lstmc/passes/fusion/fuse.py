@@ -1,0 +1,100 @@
+"""Wraps groups of nodes in `fused` nodes, each of which becomes one kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from lstmc.ir import Builder, Function, Kind, Module, Node, Value, ops
+from lstmc.ir.building.rewriting import builder_for, parameters_like
+from lstmc.passes.fusion.groups import Group, Partition, is_literal, partition
+from lstmc.passes.registry import register
+from lstmc.support.limits import MAX_NESTING
+
+
+@register("fuse")
+def fuse(module: Module) -> Module:
+    """Group elementwise work into kernels.
+
+    A fused body holds elementwise ops, scalar constants and at most one other node, in one of three forms:
+
+    - a map, whose results all have one shape, to which every node's shape broadcasts;
+    - a `matmul` of two parameters, then cheap ops of its shape, with one result;
+    - elementwise ops that feed a reduction, which gives the one result.
+
+    Views stay outside, and a node that is alone stays bare. In a loop body, whatever reads a carry comes
+    before the node that gives its next value, where that is possible, so that the two can share a buffer.
+    It should run last, on a module without dead nodes. It does not change rounding.
+    """
+    b = builder_for(module)
+    if module.main.depth >= MAX_NESTING:
+        return module
+    results = _Fuser().emit(b, module.main, {})
+    return b.module(dict(zip(module.output_names, results, strict=True)))
+
+
+class _Fuser:
+    def __init__(self) -> None:
+        self._done: dict[Function, Function] = {}
+
+    def emit(self, b: Builder, function: Function, next_values: Mapping[Value, Value]) -> list[Value]:
+        """`next_values` maps each carry to its value in the next step, if `function` is a loop body."""
+        groups = partition(function)
+        values = dict(zip(function.params, parameters_like(b, function), strict=True))
+        for group in groups.in_order(_readers_first(groups, next_values)):
+            if len(group.nodes) == 1:
+                node = group.anchor
+                body = {"body": self._body(b, node, node.body)} if node.body else {}
+                results = b.copy(node, _lookup(b, values, node.operands), **body)
+                values.update(zip(node.results, results, strict=True))
+            elif group.outputs:
+                _emit_group(b, values, group, sorted(set(group.nodes), key=groups.position.__getitem__))
+        return _lookup(b, values, function.results)
+
+    def _body(self, b: Builder, node: Node, body: Function) -> Function:
+        if node.op is ops.FUSED:
+            return body
+        if body not in self._done:
+            inner = b.detached()
+            carries = ops.split_scan_inputs(node, body.params)[1] if node.op is ops.SCAN else []
+            results = self.emit(inner, body, dict(zip(carries, body.results, strict=False)))
+            self._done[body] = inner.function(results, body.name)
+        return self._done[body]
+
+
+def _emit_group(b: Builder, values: dict[Value, Value], group: Group, nodes: Sequence[Node]) -> None:
+    inner = b.detached()
+    made = [node.result for node in nodes]
+    read = dict.fromkeys(x for node in nodes for x in node.operands if x in group.inputs and x not in made)
+    local = {value: inner.input(value.name, value.type) for value in read}
+    for node in nodes:
+        (local[node.result],) = inner.copy(node, _lookup(inner, local, node.operands))
+    outputs = [value for value in made if value in group.outputs]
+    body = inner.function([local[value] for value in outputs])
+    with b.at(group.anchor.origin):
+        results = b.emit(ops.FUSED, [values[value] for value in read], {"body": body})
+    values.update(zip(outputs, results, strict=True))
+
+
+def _lookup(b: Builder, values: dict[Value, Value], originals: Sequence[Value]) -> list[Value]:
+    """The copies of `originals`. A scalar constant is copied when it is first wanted."""
+    for value in originals:
+        if value not in values and value.producer:
+            (values[value],) = b.copy(value.producer, [])
+    return [values[value] for value in originals]
+
+
+def _readers_first(groups: Partition, next_values: Mapping[Value, Value]) -> dict[Group, set[Group]]:
+    """For each group that gives a carry's next value, the others that read the carry or a view of it."""
+    wishes: dict[Group, set[Group]] = {}
+    for carry, following in next_values.items():
+        while following.producer and following.producer.op.kind is Kind.VIEW:
+            following = following.producer.operands[0]
+        if not following.producer or is_literal(following):
+            continue
+        writer = groups.owner[following.producer]
+        aliases = [carry]
+        while aliases:
+            readers = groups.readers[aliases.pop()] - {writer}
+            wishes.setdefault(writer, set()).update(readers)
+            aliases += [reader.anchor.result for reader in readers if reader.anchor.op.kind is Kind.VIEW]
+    return wishes

@@ -1,0 +1,1 @@
+"""Passes that move work into and out of scans."""

@@ -1,0 +1,31 @@
+"""Loop-invariant code motion."""
+
+from __future__ import annotations
+
+from lstmc.ir import Kind, Module, Node, ops
+from lstmc.passes.loops.loop import Loop, Outside, rewrite_loops
+from lstmc.passes.registry import register
+
+
+@register("hoist")
+def hoist(module: Module) -> Module:
+    """Compute once, before a scan, what is the same in all its steps.
+
+    A node that can fail stays, as there may be no steps. It needs nothing, and changes no rounding.
+    """
+    return rewrite_loops(module, hoisted)
+
+
+def hoisted(loop: Loop) -> Loop:
+    nodes = (node for node in loop.body.nodes if not _is_better_inside(node))
+    moved = [result for node in nodes for result in node.results if result in loop.invariant]
+    if not moved:
+        return loop
+    outside = Outside(loop)
+    outside.compute(moved)
+    return loop.supplied({value: outside.values[value] for value in moved})
+
+
+def _is_better_inside(node: Node) -> bool:
+    """A literal or a broadcast costs nothing, and as a parameter it would hide that its elements repeat."""
+    return node.op is ops.BROADCAST or (node.op.kind is Kind.SOURCE and node.result.rank == 0)

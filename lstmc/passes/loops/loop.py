@@ -1,0 +1,225 @@
+"""A scan taken apart: what the loop passes and differentiation know about one, and how they rebuild it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lstmc.errors import IRError
+from lstmc.ir import Builder, Function, Kind, Module, Node, TensorType, Value, ops, rewrite
+from lstmc.ir.building.rewriting import Transform, parameters_like
+from lstmc.ir.shapes.dims import Dim
+from lstmc.support.concurrency import cached_property
+
+# An op up to this cost is quicker to repeat than to store and load again.
+_RECOMPUTED_COST = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """A scan that `b` has yet to emit. `consts`, `init` and `xs` are values of `b`; the rest are the body's."""
+
+    b: Builder
+    body: Function
+    consts: Sequence[Value]
+    init: Sequence[Value]
+    xs: Sequence[Value]
+    length: Dim
+    reverse: bool
+
+    @classmethod
+    def of(cls, b: Builder, scan: Node, operands: Sequence[Value]) -> Loop:
+        consts, init, xs = ops.split_scan_inputs(scan, operands)
+        return cls(b, scan.attrs["body"], consts, init, xs, scan.attrs["length"], scan.attrs["reverse"])
+
+    @cached_property
+    def const_params(self) -> dict[Value, Value]:
+        """Each with its operand, as in `carries` and `x_params`."""
+        return dict(zip(self.body.params, self.consts, strict=False))
+
+    @cached_property
+    def carries(self) -> dict[Value, Value]:
+        return dict(zip(self.body.params[len(self.consts) :], self.init, strict=False))
+
+    @cached_property
+    def x_params(self) -> dict[Value, Value]:
+        return dict(zip(self.body.params[len(self.consts) + len(self.init) :], self.xs, strict=True))
+
+    @cached_property
+    def following(self) -> dict[Value, Value]:
+        """Each carry's value in the next step."""
+        return dict(zip(self.carries, self.body.results, strict=False))
+
+    @property
+    def ys(self) -> Sequence[Value]:
+        return self.body.results[len(self.init) :]
+
+    @cached_property
+    def invariant(self) -> set[Value]:
+        """The values that are the same in every step. None can fail, as a loop of no steps must not."""
+        found = set(self.const_params)
+        for node in self.body.nodes:
+            if not node.can_fail and found.issuperset(node.operands):
+                found.update(node.results)
+        return found
+
+    @cached_property
+    def per_step(self) -> set[Value]:
+        """The values that vary, but depend on no carry, and can be computed for all steps at once."""
+        found = set(self.x_params)
+        for node in self.body.nodes:
+            if all(x in found or x in self.invariant for x in node.operands) and self.can_batch(node):
+                found.add(node.result)
+        return found
+
+    @cached_property
+    def times_returned(self) -> Counter[Value]:
+        return Counter(self.body.results)
+
+    def sole_user(self, value: Value) -> Node | None:
+        """The node that reads `value`, if it is read just once and is not returned."""
+        users = self.body.users[value]
+        return users[0] if len(users) == 1 and not self.times_returned[value] else None
+
+    def stacked_type(self, value: Value) -> TensorType:
+        return value.type.with_shape((self.length, *value.shape))
+
+    def can_stack(self, value: Value) -> bool:
+        """Whether all its steps together are within the limits on a tensor."""
+        try:
+            self.stacked_type(value)
+        except IRError:
+            return False
+        return True
+
+    def can_batch(self, node: Node) -> bool:
+        """Whether a node that varies has a form over all steps. The op's rule is tried in a scratch builder."""
+        stacked = [operand not in self.invariant for operand in node.operands]
+        if node.op.batch is None or not any(stacked):
+            return False
+        scratch = self.b.detached()
+        try:
+            operands = [
+                scratch.input("", x.type if x in self.invariant else self.stacked_type(x)) for x in node.operands
+            ]
+            return node.op.batch(ops.Batch(scratch, node, operands, stacked, self.length)) is not None
+        except IRError:
+            return False
+
+    def worth_stacking(self, wanted: Collection[Value], stacked: Collection[Value]) -> list[Value]:
+        """What to stack, beside `stacked`, so that all of `wanted` follows by cheap ops from stacks and operands."""
+        chosen = [carry for carry in self.carries if carry in wanted and carry not in stacked]
+        available = {*self.invariant, *self.x_params, *stacked, *chosen}
+        for node in self.body.nodes:
+            is_cheap = node.op.kind in (Kind.VIEW, Kind.ELEMENTWISE) and node.op.cost <= _RECOMPUTED_COST
+            if is_cheap and available.issuperset(node.operands):
+                available.add(node.result)
+            missing = [result for result in node.results if result in wanted and result not in available]
+            chosen += missing
+            available.update(missing)
+        return chosen
+
+    def rewritten(self, rebuild: Transform) -> Loop:
+        """This loop with another body of the same signature, less its dead nodes."""
+        inner = self.b.detached()
+        body = inner.function(rebuild(inner, self.body, parameters_like(inner, self.body)))
+        return replace(self, body=body).supplied({})
+
+    def supplied(self, values: Mapping[Value, Value]) -> Loop:
+        """This loop with some values passed in and not computed: as consts if invariant, and else as xs."""
+        return self._rebuilt(values, list(self.carries), self.ys)
+
+    def returning(self, carries: Sequence[Value], ys: Sequence[Value]) -> Loop:
+        """This loop with only some of its carries, which must not depend on the others, and with other ys."""
+        return self._rebuilt({}, carries, ys)
+
+    def emit(self) -> list[Value]:
+        """Add the scan to `b`. Gives the last carries, then the stacked ys."""
+        attrs: dict[str, Any] = {"consts": len(self.consts), "carries": len(self.init), "body": self.body}
+        attrs |= {"length": self.length, "reverse": self.reverse}
+        return list(self.b.emit(ops.SCAN, [*self.consts, *self.init, *self.xs], attrs))
+
+    def _rebuilt(self, supplied: Mapping[Value, Value], carries: Sequence[Value], ys: Sequence[Value]) -> Loop:
+        outer = {**self.const_params, **self.x_params, **supplied}
+        results = [*(self.following[carry] for carry in carries), *ys]
+        nodes = needed_nodes(self.body, results, outer, with_failing=True)
+        read = {*results, *(operand for node in nodes for operand in node.operands)}
+        consts = [value for value in outer if value in read and value in self.invariant]
+        xs = [value for value in outer if value in read and value not in self.invariant]
+        inner = self.b.detached()
+        values = {value: inner.input(value.name, value.type) for value in (*consts, *carries, *xs)}
+        copy_nodes(inner, nodes, values)
+        return replace(
+            self,
+            body=inner.function([values[result] for result in results]),
+            consts=[outer[value] for value in consts],
+            init=[self.carries[carry] for carry in carries],
+            xs=[outer[value] for value in xs],
+        )
+
+
+class Outside:
+    """Computes a body's values outside its loop: an invariant one once, and any other for all steps at once."""
+
+    def __init__(self, loop: Loop, stacks: Mapping[Value, Value] | None = None) -> None:
+        self.values = {**loop.const_params, **loop.x_params, **(stacks or {})}
+        self._loop = loop
+
+    def compute(self, wanted: Iterable[Value]) -> list[Node]:
+        """Add `wanted` to `values`, and give the nodes that it took. Those that vary must pass `can_batch`."""
+        loop = self._loop
+        nodes = needed_nodes(loop.body, wanted, self.values)
+        for node in nodes:
+            stacked = [operand not in loop.invariant for operand in node.operands]
+            if not any(stacked):
+                copy_nodes(loop.b, [node], self.values)
+                continue
+            assert node.op.batch
+            with loop.b.at(node.origin):
+                result = node.op.batch(
+                    ops.Batch(loop.b, node, [self.values[x] for x in node.operands], stacked, loop.length)
+                )
+            assert result
+            self.values[node.result] = result
+        return nodes
+
+    def stacked(self, value: Value) -> Value:
+        """A computed value with its leading axis of steps, even if it is invariant."""
+        return self._loop.b.broadcast(self.values[value], (self._loop.length, *value.shape))
+
+
+def rewrite_loops(module: Module, rule: Callable[[Loop], Loop | Sequence[Value]]) -> Module:
+    """Replace each scan, innermost first, by the loop or the results that `rule` gives for it."""
+
+    def replace_scan(b: Builder, node: Node, operands: list[Value]) -> Sequence[Value] | None:
+        if node.op is not ops.SCAN:
+            return None
+        loop = Loop.of(b, node, operands)
+        outcome = rule(loop)
+        if outcome is loop:
+            return None
+        return outcome.emit() if isinstance(outcome, Loop) else outcome
+
+    return rewrite(module, replace_scan) if any(node.op is ops.SCAN for node in module.walk()) else module
+
+
+def needed_nodes(
+    function: Function, wanted: Iterable[Value], given: Container[Value] = (), *, with_failing: bool = False
+) -> list[Node]:
+    """The nodes that compute `wanted` from `given` and the parameters, in order."""
+    missing = {value for value in wanted if value not in given}
+    nodes = []
+    for node in reversed(function.nodes):
+        must_run = with_failing and node.can_fail and not any(result in given for result in node.results)
+        if must_run or not missing.isdisjoint(node.results):
+            nodes.append(node)
+            missing.update(operand for operand in node.operands if operand not in given)
+    return nodes[::-1]
+
+
+def copy_nodes(b: Builder, nodes: Iterable[Node], values: dict[Value, Value]) -> None:
+    """`values` maps the operands to values of `b`, and gains the results."""
+    for node in nodes:
+        values.update(zip(node.results, b.copy(node, [values[x] for x in node.operands]), strict=True))

@@ -1,0 +1,58 @@
+"""Whether a run is better off as a loop."""
+
+from __future__ import annotations
+
+import math
+
+from lstmc.ir import Kind, Value, ops
+from lstmc.passes.reroll.runs import Run
+from lstmc.support.limits import MAX_RANK, MAX_TENSOR_BYTES
+
+# A few layers with weights of their own run best as they are, each specialised to its constants.
+_LARGE_WEIGHTS_BYTES = 64 * 1024
+_FEWEST_STEPS_WITH_LARGE_WEIGHTS = 8
+
+# Steps that are independent, or that hold loops already, are rolled only to keep the code small.
+_MANY_STEPS = 16
+
+# Without a product, a short chain fuses into one kernel, which no loop would beat.
+_FEWEST_LIGHT_NODES = 24
+
+# A stack holds a copy for each step, even of a value that several steps shared.
+_MOST_REPEATED_BYTES = 1024 * 1024
+
+
+def is_worth_rolling(run: Run) -> bool:
+    bodies = [node.body for node in run.first_step if node.body]
+    inner_nodes = [*run.first_step, *(node for body in bodies for node in body.walk())]
+    is_light = not bodies and not any(node.op.kind is Kind.CONTRACTION for node in inner_nodes)
+    if is_light and run.period * run.steps < _FEWEST_LIGHT_NODES:
+        return False
+
+    columns = [column for offset in range(run.period) for column in run.columns(offset) if not run.is_local(column)]
+    carried = [column[0] for column in columns if not run.is_outer(column)]
+    varying = [(column, count) for column in columns if run.is_outer(column) and (count := run.distinct(column)) > 1]
+    if run.steps < _MANY_STEPS and (not carried or (varying and any(node.op is ops.SCAN for node in inner_nodes))):
+        return False
+
+    state_bytes = max(map(_bytes, carried), default=0)
+    weights = [
+        column[0]
+        for column, _ in varying
+        if run.sequence.traces[column[0]].root.constant is not None or _bytes(column[0]) > state_bytes
+    ]
+    if run.steps < _FEWEST_STEPS_WITH_LARGE_WEIGHTS and sum(map(_bytes, weights)) > _LARGE_WEIGHTS_BYTES:
+        return False
+    if sum((run.steps - count) * _bytes(column[0]) for column, count in varying) > _MOST_REPEATED_BYTES:
+        return False
+    results = [result for node in run.first_step for result in node.results]
+    return all(can_stack(value, run.steps) for value in [*results, *(column[0] for column, _ in varying)])
+
+
+def can_stack(value: Value, steps: int) -> bool:
+    return value.rank < MAX_RANK and steps * _bytes(value) <= MAX_TENSOR_BYTES
+
+
+def _bytes(value: Value) -> int:
+    """With one for each size that is symbolic or zero."""
+    return math.prod(size for size in value.shape if isinstance(size, int) and size) * value.dtype.itemsize

@@ -1,1 +1,0 @@
-"""The parts of `reroll`: finding repeated steps, judging them, and stacking their operands."""

@@ -1,0 +1,1 @@
+"""Comparing passes and native code with the interpreter."""

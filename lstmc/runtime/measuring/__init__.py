@@ -1,0 +1,1 @@
+"""Timing, profiles and the machine's limits."""

@@ -1,0 +1,154 @@
+"""Drop-in replacements for `torch.nn.LSTM` and `torch.nn.GRU` on the CPU, compiled forward and backward."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import sys
+from typing import Any, NoReturn
+
+from lstmc.errors import Error
+from lstmc.frontend.nn import layers
+from lstmc.frontend.nn.architecture import output_size, parameter_shapes
+from lstmc.ir import TensorType
+from lstmc.runtime.jit import trace
+
+try:
+    import torch
+except ImportError:
+    raise Error("lstmc.torch needs PyTorch; install lstmc[torch]") from None
+
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+
+from lstmc.torch.autograd import Operation
+
+__all__ = ["GRU", "LSTM"]
+
+_SETTINGS = operator.attrgetter(
+    "input_size", "hidden_size", "num_layers", "bias", "batch_first", "dropout", "bidirectional", "proj_size"
+)
+_DTYPES = {torch.float32: "float32", torch.float64: "float64"}
+
+
+class _Compiled(torch.nn.RNNBase):
+    """Only `forward` is replaced, and compiled code is kept outside the module, so all else is PyTorch's own."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        try:
+            super().__init__(*args, **kwargs)
+        except (TypeError, ValueError) as error:
+            raise Error(f"cannot make this {type(self).__name__}: {error}") from None
+
+    def forward(self, input: Any, hx: Any = None) -> Any:
+        if _is_being_transformed():
+            return super().forward(input, hx)
+        # torch.compile would trace lstmc itself. Hiding from it loads it, so that is done only once it is loaded.
+        return self._hidden_forward(input, hx) if "torch._dynamo" in sys.modules else self._forward(input, hx)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        # Giving PyTorch's own module would work, but torch.jit.script would also put it into the original model.
+        raise Error(
+            f"torch.jit.script cannot compile lstmc.torch.{self.mode}, which runs code outside PyTorch; use "
+            f"torch.export or torch.jit.trace, or build the model with torch.nn.{self.mode} and load its state dict"
+        )
+
+    def _forward(self, input: Any, hx: Any) -> Any:
+        is_lstm = self.mode == "LSTM"
+        if is_lstm and hx is not None and not (isinstance(hx, tuple | list) and len(hx) == 2):
+            raise Error("the state of an LSTM is a pair (h, c)")
+        state = [] if hx is None else list(hx) if is_lstm else [hx]
+        for tensor in (input.data if isinstance(input, PackedSequence) else input, *state):
+            if not isinstance(tensor, Tensor):
+                raise Error(f"the input and the state must be tensors, not {type(tensor).__name__}")
+        if isinstance(input, PackedSequence):
+            y, *state = self._run_packed(input, state)
+        elif input.dim() == 2:
+            axis = 0 if self.batch_first else 1
+            y, *state = self._run(input.unsqueeze(axis), [part.unsqueeze(min(part.dim(), 1)) for part in state])
+            y, state = y.squeeze(axis), [part.squeeze(1) for part in state]
+        else:
+            y, *state = self._run(input, state)
+        return y, tuple(state) if is_lstm else state[0]
+
+    _hidden_forward = torch._disable_dynamo(_forward)  # type: ignore[attr-defined]
+
+    def _run_packed(self, packed: PackedSequence, state: list[Tensor]) -> list[Any]:
+        x, lengths = pad_packed_sequence(packed, self.batch_first)
+        y, *state = self._run(x, state, lengths)
+        if (order := packed.sorted_indices) is not None:
+            y, lengths = y.index_select(0 if self.batch_first else 1, order), lengths[order]
+        data = pack_padded_sequence(y, lengths, self.batch_first).data
+        return [PackedSequence(data, packed.batch_sizes, packed.sorted_indices, packed.unsorted_indices), *state]
+
+    def _run(self, x: Tensor, state: list[Tensor], lengths: Tensor | None = None) -> tuple[Tensor, ...]:
+        # Weight norm and pruning put attributes in the parameters' places, which are slower to look up.
+        own: dict[str, Any] = self._parameters
+        weights = [own[name] if name in own else getattr(self, name) for name in self._flat_weights_names]
+        floats, dtype = [x, *state, *weights], weights[0].dtype
+        wide = dtype if dtype in _DTYPES else torch.float32
+        if {tensor.dtype for tensor in floats} != {wide}:
+            floats = [_widened(tensor, dtype, wide) for tensor in floats]
+        extras = [] if lengths is None else [lengths]
+        if drops := bool(self.training and self.dropout and self.num_layers > 1):
+            extras.append(torch.randint(2**62, (), device="cpu"))
+        variant = (_DTYPES[wide], bool(state), lengths is not None, drops, torch.get_num_threads())
+        operation = _operation(self.mode, _SETTINGS(self), *variant)
+        results = operation(*floats, *extras)
+        return results if wide is dtype else tuple(result.to(dtype) for result in results)
+
+
+class LSTM(_Compiled, torch.nn.LSTM):
+    """`torch.nn.LSTM`, with the same arguments, parameters, state dict and results."""
+
+
+class GRU(_Compiled, torch.nn.GRU):
+    """`torch.nn.GRU`, with the same arguments, parameters, state dict and results."""
+
+
+def _is_being_transformed() -> bool:
+    """Exporters, torch.func and forward-mode differentiation can follow only PyTorch's own operators."""
+    return bool(
+        torch.compiler.is_exporting()
+        or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def _widened(tensor: Tensor, weights: torch.dtype, wide: torch.dtype) -> Tensor:
+    if not weights.is_floating_point:
+        raise Error(f"the weights must be floats, not {weights}")
+    if tensor.dtype is not weights and not (torch.is_autocast_enabled("cpu") and tensor.is_floating_point()):
+        raise Error(f"the weights are {weights}, but are given a tensor of {tensor.dtype}; convert it with .to()")
+    return tensor.to(wide)
+
+
+@functools.lru_cache(maxsize=256)
+def _operation(
+    mode: str,
+    settings: tuple[Any, ...],
+    dtype: str,
+    has_state: bool,
+    has_lengths: bool,
+    drops: bool,
+    threads: int,
+) -> Operation:
+    """(x, *state, *weights, lengths, seed) -> (y, *state), for every length and batch size."""
+    layer = (layers.LSTM if mode == "LSTM" else layers.GRU)(*settings)
+    runs = layer.num_layers * (1 + layer.bidirectional)
+    state_sizes = (output_size(layer), layer.hidden_size)[: len(layer.state_names)]
+
+    def forward(input: Any, hx: Any, weights: Any, lengths: Any, seed: Any) -> Any:
+        return layer(weights, input, hx, lengths=lengths, training=drops, seed=seed)
+
+    state = [TensorType((runs, "B", size), dtype) for size in state_sizes]
+    module = trace(
+        forward,
+        TensorType((*("BT" if layer.batch_first else "TB"), layer.input_size), dtype),
+        None if not has_state else state if len(state) > 1 else state[0],
+        {name: TensorType(shape, dtype) for name, shape in parameter_shapes(layer).items()},
+        TensorType(("B",), "int64") if has_lengths else None,
+        TensorType((), "int64") if drops else None,
+    )
+    return Operation(module, threads)

@@ -1,0 +1,104 @@
+"""A module as an operation that PyTorch can differentiate. Tensors and arrays share their memory throughout."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lstmc.errors import Error
+from lstmc.ir import Module
+from lstmc.ir.types import Array
+from lstmc.runtime.compilation import compile
+from lstmc.runtime.model import Model
+from lstmc.support.concurrency import cached_property
+from lstmc.torch.staged_gradient import stage_gradient
+
+
+class Operation:
+    """Tensors go in and come out by position. Each program is compiled when it is first needed."""
+
+    def __init__(self, module: Module, threads: int) -> None:
+        self._module, self._threads = module, threads
+        self._inference = _Program(module, threads)
+        self._gradients: dict[tuple[bool, ...], _Gradient] = {}
+
+    def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        active = tuple([tensor.requires_grad for tensor in tensors]) if torch.is_grad_enabled() else ()
+        if True not in active:
+            return tuple(map(torch.from_numpy, self._inference(_arrays(tensors))))
+        if active not in self._gradients:
+            self._gradients[active] = _Gradient(self._module, active, self._threads)
+        return _Function.apply(self._gradients[active], *tensors)  # type: ignore[no-any-return,no-untyped-call]
+
+
+class _Program:
+    def __init__(self, module: Module, threads: int) -> None:
+        self._module, self._threads, self._names = module, threads, list(module.inputs)
+
+    @cached_property
+    def _model(self) -> Model:
+        return compile(self._module, threads=self._threads)
+
+    def __call__(self, arrays: Sequence[Array]) -> list[Array]:
+        return list(self._model.run(dict(zip(self._names, arrays, strict=True))).values())
+
+
+class _Gradient:
+    """The programs for one choice of the inputs that need gradients."""
+
+    def __init__(self, module: Module, active: Sequence[bool], threads: int) -> None:
+        stages = stage_gradient(module, active)
+        self.active, self.residuals, self.output_count = active, stages.residuals, len(module.output_names)
+        self.outputs_read = [place for place in stages.residuals if place < self.output_count]
+        self.forward, self.backward = _Program(stages.forward, threads), _Program(stages.backward, threads)
+        self.joint = Operation(stages.joint, threads)
+
+
+class _Function(torch.autograd.Function):
+    """What the backward pass reads stays in NumPy, which saves converting it twice.
+
+    It hangs on an empty saved tensor, so that PyTorch frees it at the usual time. The tensors that share its memory
+    are saved too, so that PyTorch notices a write to one.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, gradient: _Gradient, *inputs: Tensor) -> tuple[Tensor, ...]:
+        arrays = _arrays(inputs)
+        results = gradient.forward(arrays)
+        outputs = tuple(map(torch.from_numpy, results[: gradient.output_count]))
+        holder: Any = inputs[0].new_empty(0)
+        holder.arrays = arrays + [results[place] for place in gradient.residuals]
+        ctx.gradient = gradient
+        ctx.save_for_backward(holder, *inputs, *[outputs[place] for place in gradient.outputs_read])
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: Tensor) -> tuple[Tensor | None, ...]:
+        gradient, (holder, *saved) = ctx.gradient, ctx.saved_tensors
+        # With create_graph=True the gradients need a history, which the arrays do not have. Hooks on saved
+        # tensors, as in checkpointing, give back a holder without its arrays. Both start again from the inputs.
+        if torch.is_grad_enabled() or not hasattr(holder, "arrays"):
+            found = iter(gradient.joint(*saved[: len(gradient.active)], *seeds))
+        else:
+            found = map(torch.from_numpy, gradient.backward(holder.arrays + _arrays(seeds)))
+        return None, *[next(found) if wanted else None for wanted in gradient.active]
+
+
+def _arrays(tensors: Sequence[Tensor]) -> list[Array]:
+    try:
+        return [tensor.contiguous().numpy() for tensor in tensors]
+    except (TypeError, RuntimeError):
+        return list(map(_unusual_array, tensors))
+
+
+def _unusual_array(tensor: Tensor) -> Array:
+    if not tensor.is_cpu or tensor.is_nested or tensor.layout is not torch.strided:
+        found = "a nested one" if tensor.is_nested else f"{tensor.layout} on {tensor.device}"
+        raise Error(f"lstmc.torch takes dense tensors on the CPU, not {found}")
+    try:
+        return tensor.numpy(force=True)
+    except RuntimeError as error:
+        raise Error(f"lstmc.torch takes plain tensors, not batched gradients or subclasses ({error})") from None
