@@ -7,8 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lstmc.errors import Error
 from lstmc.ir import Node, Op, Value, ops
 from lstmc.ir.types import Array, DType
+
+
+def no_native_form(op: Op) -> Error:
+    return Error(f"the op {op} has no native form; rewrite it in other ops, or use backend='interpreter'")
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,8 @@ class Formula:
         number = {value: index for index, value in enumerate([*arguments, *literals])}
         instructions = [Instruction(ops.CONSTANT, (), x.dtype, x.tobytes()) for x in literals.values()]
         for node in nodes:
+            if len(node.results) != 1 or (node.attrs and node.op not in (ops.CAST, ops.CONSTANT)):
+                raise no_native_form(node.op)  # an instruction has no room for more
             bits = b"" if node.result.constant is None else node.result.constant.tobytes()
             instructions.append(Instruction(node.op, tuple(number[x] for x in node.operands), node.result.dtype, bits))
             number[node.result] = len(number)

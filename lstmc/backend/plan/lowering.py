@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeAlias
 
 from lstmc.backend.plan.block import Block
 from lstmc.backend.plan.carries import close_carries
 from lstmc.backend.plan.chunks import chunk_loops
 from lstmc.backend.plan.destinations import Destinations, Wish
-from lstmc.backend.plan.formula import Formula
+from lstmc.backend.plan.formula import Formula, no_native_form
 from lstmc.backend.plan.kernels import Check, Gather, Map, Reduce, Scatter, copy
 from lstmc.backend.plan.products import Ending, ProductPlanner
 from lstmc.backend.plan.views import Buffer, Space, View, local_symbol
 from lstmc.backend.target import Target
-from lstmc.ir import Function, Kind, Node, Value, ops
+from lstmc.ir import Function, Kind, Node, Op, Value, ops
 from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import BOOL, FLOAT64, INT64, Array, computation_dtype, is_float
 
 # A float32 sum of more terms than this loses digits that users would miss, so it is kept in float64.
@@ -39,7 +41,7 @@ class Lowering:
 
     target: Target
     failures: list[Failure] = field(default_factory=list)
-    flags: dict[tuple[str, ...], dims.Dim] = field(default_factory=dict)  # the symbol for each `carried` node
+    flags: dict[tuple[str, ...], Dim] = field(default_factory=dict)  # the symbol for each `carried` node
 
     def __post_init__(self) -> None:
         self.products = ProductPlanner(self.target)
@@ -67,29 +69,11 @@ class _FunctionLowering:
             self.views.update(zip(node.results, self._node(node, [self.views[x] for x in node.operands]), strict=True))
         self._grant(self.destinations.results, "outputs")
 
-    def _node(self, node: Node, operands: list[View]) -> list[View]:
-        match node.op.kind:
-            case Kind.SOURCE:
-                return [self._source(node)]
-            case Kind.VIEW:
-                return [self._view(node, *operands)]
-            case Kind.CONCATENATION:
-                home, wishes = self.destinations.concatenations[node]
-                self._grant(wishes, node.origin)
-                return [home]
-            case Kind.INDEXING:
-                return [self._indexing(node, *operands)]
-            case Kind.CHECK:
-                self.shared.failures.append(Failure(node.attrs["code"], node.attrs["message"]))
-                self.block.add(Check(reads=(operands[0],), failure=len(self.shared.failures), origin=node.origin))
-                return [operands[1]]
-            case Kind.STRUCTURE if node.op is ops.SCAN:
-                return self._scan(node, operands)
-            case Kind.STRUCTURE:
-                body = node.attrs["body"]
-                return self._group(node, dict(zip(body.params, operands, strict=True)), body.nodes, body.results)
-            case _:
-                return self._group(node, dict(zip(node.operands, operands, strict=True)), [node], node.results)
+    def _node(self, node: Node, operands: list[View]) -> Sequence[View]:
+        if (lower := lowering_of(node.op)) is None:
+            raise no_native_form(node.op)
+        views = lower(self, node, *operands)
+        return [views] if isinstance(views, View) else views
 
     def _grant(self, wishes: Sequence[Wish], origin: str) -> None:
         """Copy whatever no kernel stored in place. Copies from one buffer go together, so they can be rolled."""
@@ -103,23 +87,38 @@ class _FunctionLowering:
             for kernel in copies:
                 self.block.add(kernel)
 
-    def _source(self, node: Node) -> View:
-        if (array := node.result.constant) is not None:
-            return Buffer(Space.WEIGHTS, array.dtype, array.size, data=array.reshape(-1)).whole(array.shape)
-        if node.op is ops.CARRIED:
-            flags = self.shared.flags
-            flag = flags.setdefault(node.attrs["outputs"], local_symbol(f"carried{len(flags)}"))
-            return View(Buffer(Space.COUNTER, BOOL), flag, (), ())
-        counter = Buffer(Space.COUNTER, INT64)
-        return View(counter, node.attrs["size"], (), ()) if node.op is ops.DIM else counter.whole(node.result.shape)
+    def _constant(self, node: Node) -> View:
+        array = node.attrs["value"]
+        return Buffer(Space.WEIGHTS, array.dtype, array.size, data=array.reshape(-1)).whole(array.shape)
 
-    def _view(self, node: Node, operand: View) -> View:
-        if node.op is not ops.RESHAPE:
-            # The other view ops are the methods of the same names.
-            view: View = getattr(operand, node.op.name)(**node.attrs)
-            return view
+    def _carried(self, node: Node) -> View:
+        flags = self.shared.flags
+        flag = flags.setdefault(node.attrs["outputs"], local_symbol(f"carried{len(flags)}"))
+        return View(Buffer(Space.COUNTER, BOOL), flag, (), ())
+
+    def _reshape(self, node: Node, operand: View) -> View:
         shape = node.result.shape
         return operand.reshape(shape) or self.block.dense_copy(operand, node.origin).buffer.whole(shape)
+
+    def _concat(self, node: Node, *_: View) -> View:
+        home, wishes = self.destinations.concatenations[node]
+        self._grant(wishes, node.origin)
+        return home
+
+    def _check(self, node: Node, condition: View, value: View) -> View:
+        self.shared.failures.append(Failure(node.attrs["code"], node.attrs["message"]))
+        self.block.add(Check(reads=(condition,), failure=len(self.shared.failures), origin=node.origin))
+        return value
+
+    def _fused(self, node: Node, *operands: View) -> list[View]:
+        body = node.attrs["body"]
+        for inner in body.nodes:
+            if inner.op is not ops.CONSTANT and lowering_of(inner.op) is not _FunctionLowering._alone:
+                raise no_native_form(inner.op)
+        return self._group(node, dict(zip(body.params, operands, strict=True)), body.nodes, body.results)
+
+    def _alone(self, node: Node, *operands: View) -> list[View]:
+        return self._group(node, dict(zip(node.operands, operands, strict=True)), [node], node.results)
 
     def _group(
         self, node: Node, inputs: dict[Value, View], nodes: Sequence[Node], results: Sequence[Value]
@@ -161,26 +160,21 @@ class _FunctionLowering:
             self.block.steps.append(kernel)  # even over no elements it has a result to store
         return home
 
-    def _indexing(self, node: Node, table: View, indices: View, updates: View | None = None) -> View:
-        axis, home = node.attrs["axis"], self.destinations.home(node.result)
-        indexed = table if updates is None else home
-        extent, stride = indexed.shape[axis], indexed.strides[axis]
-        moved = indexed.replace_axis(axis, 0, indices.shape, (0,) * len(indices.shape))
-        after = len(table.shape) - axis - 1
-        indices = replace(indices, shape=moved.shape, strides=(0,) * axis + indices.strides + (0,) * after)
-        if updates is None:
-            self.block.add(
-                Gather(reads=(indices, moved), writes=(home,), extent=extent, stride=stride, origin=node.origin)
-            )
-        else:
-            self.block.add(copy(table, home, node.origin))
-            reads, add = (indices, updates), node.attrs["add"]
-            self.block.add(
-                Scatter(reads=reads, writes=(moved,), extent=extent, stride=stride, add=add, origin=node.origin)
-            )
+    def _gather(self, node: Node, table: View, indices: View) -> View:
+        home = self.destinations.home(node.result)
+        indices, moved, extent, stride = _indexed(table, indices, node.attrs["axis"])
+        self.block.add(Gather(reads=(indices, moved), writes=(home,), extent=extent, stride=stride, origin=node.origin))
         return home
 
-    def _scan(self, node: Node, operands: list[View]) -> list[View]:
+    def _scatter(self, node: Node, table: View, indices: View, updates: View) -> View:
+        home = self.destinations.home(node.result)
+        indices, moved, extent, stride = _indexed(home, indices, node.attrs["axis"])
+        reads, add = (indices, updates), node.attrs["add"]
+        self.block.add(copy(table, home, node.origin))
+        self.block.add(Scatter(reads=reads, writes=(moved,), extent=extent, stride=stride, add=add, origin=node.origin))
+        return home
+
+    def _scan(self, node: Node, *operands: View) -> list[View]:
         consts, initial, xs = ops.split_scan_inputs(node, operands)
         carries = [self.block.temporary(view.shape, view.dtype, is_carry=True) for view in initial]
         for view, carry in zip(initial, carries, strict=True):
@@ -197,6 +191,41 @@ class _FunctionLowering:
         close_carries(body, carries, updated, node.origin)
         self.block.add(body.as_loop(reverse=node.attrs["reverse"]))
         return [*carries, *ys]
+
+
+_Lower: TypeAlias = Callable[..., View | Sequence[View]]  # `(lowering, node, *operands)` to the results
+
+_LOWERINGS: dict[Op, _Lower] = {
+    ops.CONSTANT: _FunctionLowering._constant,
+    ops.CARRIED: _FunctionLowering._carried,
+    ops.DIM: lambda _, node: View(Buffer(Space.COUNTER, INT64), node.attrs["size"], (), ()),
+    ops.IOTA: lambda _, node: Buffer(Space.COUNTER, INT64).whole(node.result.shape),
+    ops.BROADCAST: lambda _, node, x: x.broadcast(**node.attrs),
+    ops.SLICE: lambda _, node, x: x.slice(**node.attrs),
+    ops.TRANSPOSE: lambda _, node, x: x.transpose(**node.attrs),
+    ops.WINDOW: lambda _, node, x: x.window(**node.attrs),
+    ops.RESHAPE: _FunctionLowering._reshape,
+    ops.CONCAT: _FunctionLowering._concat,
+    ops.GATHER: _FunctionLowering._gather,
+    ops.SCATTER: _FunctionLowering._scatter,
+    ops.CHECK: _FunctionLowering._check,
+    ops.SCAN: _FunctionLowering._scan,
+    ops.FUSED: _FunctionLowering._fused,
+    ops.MATMUL: _FunctionLowering._alone,
+    **dict.fromkeys(ops.FOLDS, _FunctionLowering._alone),
+}
+
+
+def lowering_of(op: Op) -> _Lower | None:
+    """A formula names its elementwise ops and assumes nothing of them, so their table is the emitter's."""
+    return _FunctionLowering._alone if op.kind is Kind.ELEMENTWISE else _LOWERINGS.get(op)
+
+
+def _indexed(table: View, indices: View, axis: int) -> tuple[View, View, Dim, Dim]:
+    """The indices and the table at index zero, in the shape of what is selected; and that axis's size and stride."""
+    moved = table.replace_axis(axis, 0, indices.shape, (0,) * len(indices.shape))
+    strides = (0,) * axis + indices.strides + (0,) * (len(table.shape) - axis - 1)
+    return replace(indices, shape=moved.shape, strides=strides), moved, table.shape[axis], table.strides[axis]
 
 
 def _formula(

@@ -1,15 +1,19 @@
+import dataclasses
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import lstmc
+from lstmc.backend.llvm.elementwise import EMITTERS
 from lstmc.backend.llvm.host.jit import NativeCode
 from lstmc.backend.llvm.targets import host_target, resolve_target
 from lstmc.backend.plan import tiles
 from lstmc.backend.plan.kernels import Loop, Map, Product, kernels_in
+from lstmc.backend.plan.lowering import lowering_of
 from lstmc.backend.plan.planner import make_plan
 from lstmc.backend.plan.views import Space
+from lstmc.ir import ops
 from lstmc.passes.pipeline import optimize
 from tests.cases import Case
 from tests.layers import assert_close, random_floats, recurrent_layer
@@ -185,3 +189,30 @@ def test_loops_of_large_products_are_paired_only_if_their_work_is_equal(widths, 
     module = b.module({f"y{name}": b.matmul(b.transpose(x), g) for name, g in gradients.items()})
     loops = [step for step in plan_of(module, threads=2).steps if isinstance(step, Loop)]
     assert [loop.threads for loop in loops] == ([2] if is_paired else [1, 1])
+
+
+def test_every_op_has_a_native_form():
+    assert [name for name, op in ops.OPS.items() if lowering_of(op) is None] == ["call"]  # which is inlined
+    elementwise = {op for op in ops.OPS.values() if op.kind is ops.Kind.ELEMENTWISE}
+    assert elementwise - EMITTERS.keys() == {ops.CAST}
+
+
+@pytest.mark.parametrize("like", ["gather", "transpose", "reduce_sum", "matmul", "tanh", "add", "check"])
+def test_a_new_op_is_refused_and_never_taken_for_another_of_its_kind(like, monkeypatch):
+    monkeypatch.setitem(ops.OPS, "novel", None)
+    novel = dataclasses.replace(ops.OPS[like], name="novel")
+    b = lstmc.ir.Builder()
+    x, indices = b.input("x", lstmc.TensorType((3, 3))), b.input("i", lstmc.TensorType((3,), "int64"))
+    operands, attrs = {
+        "gather": ([x, indices], {"axis": 0}),
+        "transpose": ([x], {"perm": (1, 0)}),
+        "reduce_sum": ([x], {"axes": (0,)}),
+        "matmul": ([x, x], {"dtype": "float32"}),
+        "tanh": ([x], {}),
+        "add": ([x, x], {}),
+        "check": ([b.lt(x, 1), x], {"code": "condition", "message": "no"}),
+    }[like]
+    operands[-1] = b.neg(operands[-1])
+    module = b.module({"y": b.neg(b.apply(novel, *operands, **attrs))})
+    with pytest.raises(lstmc.Error, match=r"novel has no native form.*interpreter"):
+        lstmc.compile(module)

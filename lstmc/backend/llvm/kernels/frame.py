@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from llvmlite import ir
 
 from lstmc.backend.llvm.code import I1, POINTER, Code, Int, Number
-from lstmc.backend.llvm.elementwise import emit_elementwise
+from lstmc.backend.llvm.elementwise import EMITTERS, emit_elementwise
 from lstmc.backend.llvm.narrow import from_storage, to_storage
 from lstmc.backend.llvm.vector import I32, I64, call, constant_vector, mangled, storage_type
-from lstmc.backend.plan.formula import Formula
+from lstmc.backend.plan.formula import Formula, no_native_form
 from lstmc.backend.plan.kernels import Kernel
 from lstmc.backend.plan.views import Space, View
 from lstmc.backend.target import Target
@@ -173,6 +173,8 @@ class Frame(Code):
         for step in formula.instructions:
             if step.bits:
                 values.append(constant_vector(step.literal, step.dtype, lanes))
+            elif step.op not in EMITTERS and step.op != "cast":
+                raise no_native_form(step.op)
             else:
                 operands, types = [values[i] for i in step.operands], [dtypes[i] for i in step.operands]
                 values.append(emit_elementwise(self.b, self.target, step.op, operands, types, step.dtype))
