@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ContextDecorator
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,12 +16,16 @@ from lstmc.ir.types import Array
 Shortcut = Callable[[Any], dict[str, Array] | None]
 
 
-@contextmanager
-def within_memory(remedy: str = "pass the inputs in smaller pieces") -> Iterator[None]:
-    try:
-        yield
-    except MemoryError as error:
-        raise Error(f"there is not enough memory{f' ({error})' if str(error) else ''}; {remedy}") from None
+class within_memory(ContextDecorator):  # a generator would cost each call a microsecond more
+    def __init__(self, remedy: str = "pass the inputs in smaller pieces") -> None:
+        self._remedy = remedy
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, MemoryError):
+            raise Error(f"there is not enough memory{f' ({error})' if str(error) else ''}; {self._remedy}") from None
 
 
 class Executor(Protocol):

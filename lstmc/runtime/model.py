@@ -38,6 +38,7 @@ class Model:
         self._module, self._options = module, options
         self._identity, self._is_restored = uuid.uuid4(), False
         self._signature = Signature.of(module)
+        self._latest_sizes: tuple[object, dict[str, int]] = None, {}  # the shapes of a call, and what they gave
         with COMPILER_LOCK, within_memory("compiling holds several copies of the weights"):
             self._executor = self._make_executor()
             self._shortcut = self._executor.shortcut()
@@ -77,7 +78,9 @@ class Model:
 
     @within_memory()
     def _run_checked(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        arrays, sizes = self._signature.bind(inputs)
+        arrays, (shapes, sizes) = self._signature.arrays(inputs), self._latest_sizes
+        if shapes != (shapes := {name: array.shape for name, array in arrays.items()}):
+            self._latest_sizes = shapes, (sizes := self._signature.bind_shapes(shapes))
         outputs = self._executor.execute({name: array[None] for name, array in arrays.items()}, sizes, 1, {})
         return {name: array[0, ...] for name, array in outputs.items()}
 

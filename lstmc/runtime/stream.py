@@ -38,6 +38,7 @@ class Stream:
         self._shortcut = executor.shortcut(self._carry.values())
         inputs = self._signature.inputs
         self._keeps_shape = all(inputs[name] == self._outputs[source] for name, source in carry.items())
+        self._latest_sizes: tuple[object, dict[str, int]] = None, {}  # as in `Model`
         self._initial = self._checked_state({} if initial is None else initial)
         self.reset()
 
@@ -90,24 +91,31 @@ class Stream:
 
     def _execute(self, arrays: dict[str, Array], calls: int) -> dict[str, Array]:
         shapes = {name: array.shape[1:] for name, array in arrays.items()}
-        state = self._completed(self._state, shapes)
+        state = self._state if len(self._state) == len(self._carry) else self._completed(self._state, shapes)
         if missing := [name for name in self._carry if name not in state]:
             raise Error(
                 f"the inputs do not give the size of the state {missing[0]!r}, which is "
                 f"{self._signature.inputs[missing[0]]}; pass initial= to stream(), or shapes= to compile()"
             )
-        sizes = self._signature.bind_shapes(shapes | {name: array.shape for name, array in state.items()})
+        shapes |= {name: array.shape for name, array in state.items()}
+        if shapes != self._latest_sizes[0]:
+            self._latest_sizes = shapes, self._checked_sizes(shapes)
+        sizes = self._latest_sizes[1]
+        if calls == 0:
+            kept = {name: tensor for name, tensor in self._outputs.items() if name not in self._carry.values()}
+            return {name: np.empty((0, *Evaluator(sizes).shape(t)), t.dtype) for name, t in kept.items()}
+        return self._advance(self._executor.execute(arrays | state, sizes, calls, self._carry))
+
+    def _checked_sizes(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
+        sizes = self._signature.bind_shapes(shapes)
         results = {name: Evaluator(sizes).shape(tensor) for name, tensor in self._outputs.items()}
         for name, source in self._carry.items():
-            if results[source] != state[name].shape:
+            if results[source] != shapes[name]:
                 raise Error(
                     f"the output {source!r} would have shape {shape_text(results[source])}, but it feeds {name!r}, "
-                    f"which has {shape_text(state[name].shape)}; a stream's state must keep its shape"
+                    f"which has {shape_text(shapes[name])}; a stream's state must keep its shape"
                 )
-        if calls == 0:
-            kept = [name for name in self._outputs if name not in self._carry.values()]
-            return {name: np.empty((0, *results[name]), self._outputs[name].dtype) for name in kept}
-        return self._advance(self._executor.execute(arrays | state, sizes, calls, self._carry))
+        return sizes
 
     def _advance(self, outputs: dict[str, Array]) -> dict[str, Array]:
         self._state = {name: outputs.pop(source) for name, source in self._carry.items()}
@@ -116,8 +124,7 @@ class Stream:
     def _checked_inputs(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         if isinstance(inputs, Mapping) and (carried := [name for name in self._carry if name in inputs]):
             raise Error(f"the stream carries {name_list(carried)} itself; to change it, assign to stream.state")
-        self._fed.check_names(inputs)
-        return {name: as_array(inputs[name], t.dtype, f"input {name!r}") for name, t in self._fed.inputs.items()}
+        return self._fed.arrays(inputs)
 
     @within_memory("use a smaller state")
     def _checked_state(self, state: Mapping[str, Any]) -> dict[str, Array]:

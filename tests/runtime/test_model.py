@@ -1,3 +1,4 @@
+import functools
 import pickle
 import sys
 import weakref
@@ -6,6 +7,7 @@ import numpy as np
 import pytest
 
 import lstmc
+from lstmc.backend.llvm.host import shortcut
 from lstmc.ir.types import DTYPES
 from tests.layers import assert_close, assert_identical, onnx_runtime, random_floats, recurrent_layer
 
@@ -230,3 +232,17 @@ def test_running_out_of_memory_is_an_error(model, inputs):
     for call in (model.run, model.profile, stream.run, stream.run_many):
         with pytest.raises(lstmc.Error, match="not enough memory"):
             call({**inputs, "x": Unaffordable()})
+
+
+@pytest.mark.parametrize(("name", "value"), [("_DATA", 3), ("_SHAPE", 5), ("_KNOWN_ABI", 0), ("_EQUIV_TYPES", 0)])
+def test_where_the_quick_path_fails_its_self_test_the_general_one_serves(name, value, inputs, monkeypatch):
+    expected = lstmc.compile(LAYER).run(inputs)
+    monkeypatch.setattr(shortcut, name, value)
+    for cached in ("_passes_self_test", "_method"):
+        monkeypatch.setattr(shortcut, cached, functools.cache(getattr(shortcut, cached).__wrapped__))
+    model = lstmc.compile(LAYER)
+    assert model._shortcut(inputs) is None
+    shorter = {**inputs, "x": inputs["x"][:1], "lengths": np.ones(3, "int32")}
+    for _ in range(2):
+        assert_identical(model.run(inputs), expected)
+        assert len(model.run(shorter)["y"]) == 1

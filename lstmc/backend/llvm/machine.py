@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,10 +12,10 @@ from contextlib import ExitStack, contextmanager
 from llvmlite import binding, ir
 from llvmlite.binding.newpassmanagers import NewPassManager
 
-from lstmc.backend.llvm.targets import host_target
 from lstmc.backend.target import Target
 from lstmc.support.concurrency import COMPILER_LOCK
 
+_HAS_JIT_LINK = sys.platform != "win32"
 _DEFINITION = re.compile(r"^define .*\)", re.MULTILINE)
 
 # The emitters have already vectorised, unrolled and tiled, and the code generator hoists and combines by itself.
@@ -47,33 +48,36 @@ def assembly(module: ir.Module | str, target: Target) -> str:
         return str(machine.emit_assembly(parsed))
 
 
-def object_code(module: ir.Module | str, target: Target) -> bytes:
+def object_code(module: ir.Module | str, target: Target, code_model: str = "small") -> bytes:
     """A position-independent object file in the target's format."""
-    with _optimized(module, target) as (parsed, machine):
+    with _optimized(module, target, code_model) as (parsed, machine):
         return bytes(machine.emit_object(parsed))
 
 
 class Library:
-    """Object code in this process. Its addresses are valid for as long as it is referenced."""
+    """A module as code in this process. Its addresses are valid for as long as it is referenced.
 
-    def __init__(self, code: bytes) -> None:
+    Code of the small model reaches its constants by 32-bit offsets, so the two must be close. JITLink maps them as
+    one block. RuntimeDyld maps them apart, and aborts if a large array lies in between. llvmlite offers only that
+    on Windows, so x86-64 code there has the large model, whose addresses are whole.
+    """
+
+    def __init__(self, module: ir.Module | str, target: Target) -> None:
+        code = object_code(module, target, "large" if target.is_x86 and not _HAS_JIT_LINK else "small")
         self._resources = ExitStack()
         # At exit a daemon thread may still be running the code, so it is left in place.
         weakref.finalize(self, _discard, self._resources).atexit = False
         with _using_llvm():
-            self._jit = self._resources.enter_context(binding.create_lljit_compiler(suppress_errors=True))
+            jit = binding.create_lljit_compiler(use_jit_link=_HAS_JIT_LINK, suppress_errors=True)
+            self._jit = self._resources.enter_context(jit)
             linker = binding.JITLibraryBuilder().add_object_img(code)
-            if "windows" in host_target().triple:
+            if "windows" in target.triple:
                 linker.import_symbol("_fltused", 1)  # a marker that COFF objects name and never read
             self._resources.enter_context(linker.link(self._jit, "code"))
 
     def address(self, symbol: str) -> int:
         with _using_llvm():
             return int(self._resources.enter_context(self._jit.lookup("code", symbol))[symbol])
-
-
-def load(code: bytes) -> Library:
-    return Library(code)
 
 
 _discarded: list[ExitStack] = []
@@ -113,13 +117,13 @@ def _initialize() -> None:
     binding.initialize_all_asmprinters()
 
 
-def _target_machine(target: Target) -> binding.TargetMachine:
+def _target_machine(target: Target, code_model: str = "small") -> binding.TargetMachine:
     return binding.Target.from_triple(target.triple).create_target_machine(
         cpu="x86-64" if target.is_x86 else "generic",
         features=",".join(f"+{feature}" for feature in sorted(target.features)),
         opt=2,
         reloc="pic",
-        codemodel="small",
+        codemodel=code_model,
     )
 
 
@@ -142,7 +146,9 @@ def _with_attributes(text: str, target: Target) -> str:
 
 
 @contextmanager
-def _optimized(module: ir.Module | str, target: Target) -> Iterator[tuple[binding.ModuleRef, binding.TargetMachine]]:
+def _optimized(
+    module: ir.Module | str, target: Target, code_model: str = "small"
+) -> Iterator[tuple[binding.ModuleRef, binding.TargetMachine]]:
     """A context keeps every constant that it has seen, so each compilation has its own."""
     text = _with_attributes(str(module), target)
     if not target.is_x86:
@@ -151,7 +157,7 @@ def _optimized(module: ir.Module | str, target: Target) -> Iterator[tuple[bindin
     with (
         _using_llvm(),
         binding.create_context() as context,
-        _target_machine(target) as machine,
+        _target_machine(target, code_model) as machine,
         binding.parse_assembly(text, context) as parsed,
     ):
         parsed.verify()

@@ -30,9 +30,13 @@ class Signature:
 
     def bind(self, given: Mapping[str, Any]) -> tuple[dict[str, Array], dict[str, int]]:
         """Clean arrays in the module's order, and the value of each symbol."""
-        self.check_names(given)
-        arrays = {name: as_array(given[name], t.dtype, f"input {name!r}") for name, t in self.inputs.items()}
+        arrays = self.arrays(given)
         return arrays, self.bind_shapes({name: array.shape for name, array in arrays.items()})
+
+    def arrays(self, given: Mapping[str, Any]) -> dict[str, Array]:
+        if type(given) is not dict or given.keys() != self.inputs.keys():
+            self.check_names(given)
+        return {name: as_array(given[name], t.dtype, f"input {name!r}") for name, t in self.inputs.items()}
 
     def check_names(self, given: Mapping[str, Any]) -> None:
         if not isinstance(given, Mapping):
@@ -103,7 +107,7 @@ def name_list(names: Sequence[str]) -> str:
 
 def as_array(value: Any, dtype: DType, what: str) -> Array:
     """`value` as an aligned, C-ordered array of `dtype`. It is copied only if it is not one already."""
-    array = to_numpy(value, what)
+    array = value if type(value) is np.ndarray else to_numpy(value, what)
     if array.size * dtype.itemsize > MAX_TENSOR_BYTES:
         raise Error(
             f"{what} has shape {shape_text(array.shape)}, which is over the limit of {MAX_TENSOR_BYTES >> 30} GiB; "

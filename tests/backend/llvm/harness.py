@@ -59,7 +59,7 @@ def compile_maps(target, signatures, lanes, flush=False):
     module = machine.new_module(target, "maps")
     for number, signature in enumerate(signatures):
         define_map(module, target, f"map{number}", *signature, lanes, flush)
-    library = machine.load(machine.object_code(module, target))
+    library = machine.Library(module, target)
 
     def wrap(number, result_dtype):
         def run(*operands):

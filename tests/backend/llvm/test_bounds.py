@@ -10,6 +10,7 @@ import pytest
 import lstmc
 from lstmc.backend.llvm.host.jit import NativeCode
 from lstmc.backend.llvm.targets import host_target, resolve_target
+from lstmc.backend.plan.memory import ALIGNMENT
 from lstmc.backend.plan.planner import make_plan
 from lstmc.backend.plan.printer import print_plan
 from lstmc.ir.calling.evaluate import Evaluator
@@ -65,8 +66,8 @@ def run_guarded(module, calls, target=None, precision=None):
                 for name, tensor in module.outputs.items()
             }
             workspace = guarded(filled((code.workspace_size(parameters),), np.uint8, byte), at_end)
-            pointers = [array.ctypes.data for array in (*arguments, *outputs.values())]
-            status = code.repeat(1, pointers, [0] * len(pointers), [], parameters, workspace, 0)
+            assert workspace.ctypes.data % ALIGNMENT == 0
+            status = code.runner(parameters)([*arguments, *outputs.values()], workspace)
             assert [a.tobytes() for a in arguments] == [a.tobytes() for a in arrays.values()]
             runs.append((status, [array.tobytes() for array in outputs.values() if status == 0]))
         assert runs[0] == runs[1]

@@ -1,5 +1,6 @@
 import ctypes
 import gc
+import struct
 import subprocess
 import sys
 import textwrap
@@ -32,7 +33,7 @@ done:
 
 
 def library_returning(number):
-    return machine.load(machine.object_code(f"define i64 @number() {{ ret i64 {number} }}", host_target()))
+    return machine.Library(f"define i64 @number() {{ ret i64 {number} }}", host_target())
 
 
 def number_in(library):
@@ -55,7 +56,7 @@ def test_llvm_adds_no_calls(triple):
 def test_a_missing_symbol_is_an_exception():
     text = "declare i64 @absent()\ndefine i64 @number() {\n%n = call i64 @absent()\nret i64 %n\n}"
     with pytest.raises(RuntimeError):
-        number_in(machine.load(machine.object_code(text, host_target())))
+        number_in(machine.Library(text, host_target()))
 
 
 def test_threads_compile_while_the_collector_frees_libraries():
@@ -105,3 +106,44 @@ def test_fork_and_exit_during_another_threads_compilation():
     """
     root = Path(__file__).parents[3]
     subprocess.run([sys.executable, "-c", textwrap.dedent(script)], cwd=root, check=True, timeout=120)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="relies on how Linux places mappings")
+@pytest.mark.parametrize("has_jit_link", [True, False] if host_target().is_x86 else [True])
+def test_compiling_beside_an_array_of_over_2_gib(has_jit_link):
+    """The only free page above the array is one of the two that code and constants need."""
+    script = f"""
+        import mmap
+        import numpy as np
+        import lstmc
+        from lstmc.backend.llvm import machine
+
+        machine._HAS_JIT_LINK = {has_jit_link}
+        x = np.linspace(-2, 2, 64, dtype="float32")
+        module = lstmc.trace(lstmc.ops.tanh, x)
+        warm = lstmc.compile(module)
+
+        def page():
+            return np.frombuffer(mmap.mmap(-1, mmap.PAGESIZE), np.uint8)
+
+        first, array, pages = page(), np.zeros(3 << 30, np.uint8), [page()]
+        while pages[-1].ctypes.data > array.ctypes.data:
+            pages.append(page())
+        del first
+        (y,) = lstmc.compile(module).run(dict.fromkeys(module.inputs, x)).values()
+        np.testing.assert_allclose(y, np.tanh(x), atol=1e-6)
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(script)], cwd=Path(__file__).parents[3], check=True)
+
+
+def test_windows_code_of_the_large_model_needs_no_section_to_be_near_another():
+    text = "define float @f(float %x) {\n%a = alloca [99 x i8]\nstore volatile i8 0, ptr %a\n"
+    text += "%y = fadd float %x, 1.5\nret float %y\n}"
+
+    def relocation_types(code_model):
+        code = machine.object_code(text, resolve_target("x86_64-windows", None), code_model)
+        sections = [struct.unpack_from("<24xI4xH", code, 20 + 40 * n) for n in range(code[2])]
+        return {struct.unpack_from("<8xH", code, start + 10 * n)[0] for start, count in sections for n in range(count)}
+
+    addr64, rel32 = 1, 4  # IMAGE_REL_AMD64_*, in Microsoft's PE format specification
+    assert (relocation_types("small"), relocation_types("large")) == ({rel32}, {addr64})

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
 import ctypes
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from llvmlite import ir
@@ -14,13 +15,16 @@ from lstmc.backend.llvm import machine
 from lstmc.backend.llvm.code import I8, POINTER, Code
 from lstmc.backend.llvm.program import emit_program
 from lstmc.backend.llvm.vector import I32, I64
-from lstmc.backend.plan.memory import aligned_bytes
+from lstmc.backend.plan.memory import ALIGNMENT, aligned_bytes
 from lstmc.backend.plan.planner import Plan
 from lstmc.ir.types import Array
 
 _HUGE_PAGE = 2 << 20
 _MEASURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
 _REPEAT = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 7, *[ctypes.c_int64] * 3)
+
+# `(inputs and then outputs, workspace)` to the status. The workspace is used from its first aligned byte.
+Runner = Callable[[Sequence[Array], Array], int]
 
 
 def jit_module(plan: Plan, *, profiled: bool = False) -> ir.Module:
@@ -41,7 +45,7 @@ class NativeCode:
     """The code lives as long as this object does."""
 
     def __init__(self, plan: Plan, *, profiled: bool = False) -> None:
-        self._library = machine.load(machine.object_code(jit_module(plan, profiled=profiled), plan.target))
+        self._library = machine.Library(jit_module(plan, profiled=profiled), plan.target)
         self.entry, self.measure = self._library.address("model.entry"), self._library.address("model.measure")
         self.weights = plan.weights.fill(_weights_memory(plan))
         self._measure, self._repeat = _MEASURE(self.measure), _REPEAT(self._library.address("model.repeat"))
@@ -52,23 +56,34 @@ class NativeCode:
         size: int = self._measure(_words(sizes), (ctypes.c_int64 * len(self.derived_sizes))())
         return size if size >= 0 else None
 
-    def repeat(
+    def runner(
         self,
-        calls: int,
-        pointers: Sequence[int],
-        advances: Sequence[int],
-        swaps: Sequence[tuple[int, int]],
         sizes: Sequence[int],
-        workspace: Array,
-        team: int,
-    ) -> int:
-        """Call the entry until a call fails, and give its status.
+        calls: int = 1,
+        advances: Sequence[int] = (),
+        swaps: Sequence[tuple[int, int]] = (),
+        team: Array | None = None,
+    ) -> Runner:
+        """What calls the entry `calls` times or until it fails. It is valid while this object and `team` live.
 
-        After each call every pointer advances by its bytes, and the pairs of pointers in `swaps` change places.
+        After each call the pointers advance by their bytes in `advances`, and the pairs in `swaps` change places.
         """
-        entry_args = _words(pointers), _words(sizes), self.weights.ctypes.data, workspace.ctypes.data, team
-        pairs = _words([slot for pair in swaps for slot in pair])
-        return int(self._repeat(*entry_args, _words(advances), pairs, calls, len(pointers), len(swaps)))
+        repeat, parameters, weights = self._repeat, _words(sizes), _address(self.weights)
+        pairs, counts = _words([slot for pair in swaps for slot in pair]), (calls, len(advances), len(swaps))
+        rest = None if team is None else _address(team), _words(advances), pairs, *map(ctypes.c_int64, counts)
+
+        def run(arrays: Sequence[Array], workspace: Array) -> int:
+            table, aligned = array.array("q", map(_address, arrays)), _address(workspace) + ALIGNMENT - 1 & -ALIGNMENT
+            return int(repeat(table.buffer_info()[0], parameters, weights, aligned, *rest))
+
+        return run
+
+
+def _address(block: Array) -> int:
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(block))  # type: ignore[arg-type]
+    except (TypeError, ValueError):  # it is read-only, empty or bfloat16, and takes three times as long
+        return block.ctypes.data
 
 
 def _weights_memory(plan: Plan) -> Array:

@@ -53,7 +53,7 @@ def _accumulators(target: Target) -> int:
 def _library() -> machine.Library:
     target = host_target()
     text = "\n".join([str(machine.new_module(target, "probes")), *_multiply_add(target), *_read(target)])
-    return machine.load(machine.object_code(text, target))
+    return machine.Library(text, target)
 
 
 def _multiply_add(target: Target) -> list[str]:

@@ -24,7 +24,8 @@ from lstmc.backend.llvm.host.jit import NativeCode, keep_for_ever
 from lstmc.backend.llvm.targets import host_target
 from lstmc.backend.llvm.vector import I32, I64
 from lstmc.backend.plan.memory import ALIGNMENT
-from lstmc.ir import Module
+from lstmc.ir import Builder, Module, TensorType
+from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import Array, as_dtype
 from lstmc.support.limits import MAX_RANK
 
@@ -52,7 +53,8 @@ _NAME, _DTYPE, _RANK, _AXES, _RECORD = 0, 1, 2, 3, 3 + MAX_RANK
 # Words of an ndarray object. NumPy's ABI fixes them, and `_has_expected_layout` makes sure.
 _REFERENCES, _TYPE, _DATA, _NDIM, _SHAPE, _DESCRIPTOR, _FLAGS = 0, 1, 2, 3, 4, 7, 8
 _CONTIGUOUS_AND_ALIGNED = 0x101
-_NEW_FROM_DESCR, _EQUIV_TYPES = 94, 182  # in NumPy's table of C functions
+_ABI_VERSION, _NEW_FROM_DESCR, _EQUIV_TYPES = 0, 94, 182  # in NumPy's table of C functions
+_KNOWN_ABI = 0x2000000
 _METH_O = 8
 _BYTE = np.dtype(np.uint8)
 
@@ -60,35 +62,87 @@ _BYTE = np.dtype(np.uint8)
 def make_shortcut(
     module: Module, code: NativeCode, flags: Sequence[int], team: Array | None
 ) -> Callable[[Any], dict[str, Array] | None]:
-    tensors = [*module.inputs.items(), *module.outputs.items()]
-    sizes = [*module.symbols, *[None] * len(flags), *code.derived_sizes]
-    fixed = list(dict.fromkeys(dim for _, tensor in tensors for dim in tensor.shape if isinstance(dim, int)))
-    values = [0] * len(module.symbols) + [*flags] + [0] * len(code.derived_sizes) + fixed
-    if max(len(tensors), len(values)) > _CAPACITY or not _has_expected_layout():
-        return lambda inputs: None
+    addresses = [code.entry, code.measure, code.weights.ctypes.data, 0 if team is None else team.ctypes.data]
+    shortcut = _passes_self_test() and _bound(module, code.derived_sizes, flags, addresses, (code, team))
+    return shortcut or (lambda inputs: None)
 
-    words = [code.entry, code.measure, code.weights.ctypes.data, 0 if team is None else team.ctypes.data]
-    words += [len(module.inputs), len(module.outputs), len(module.symbols), len(module.symbols) + len(flags)]
+
+def _bound(
+    module: Module, derived_sizes: Sequence[Dim], flags: Sequence[int], addresses: Sequence[int], owners: object
+) -> Callable[[Any], Any] | None:
+    """The function with its table, which starts with `addresses`. Those are valid while `owners` lives."""
+    tensors = [*module.inputs.items(), *module.outputs.items()]
+    sizes = [*module.symbols, *[None] * len(flags), *derived_sizes]
+    fixed = list(dict.fromkeys(dim for _, tensor in tensors for dim in tensor.shape if isinstance(dim, int)))
+    values = [0] * len(module.symbols) + [*flags] + [0] * len(derived_sizes) + fixed
+    if max(len(tensors), len(values)) > _CAPACITY:
+        return None
+
+    words = [*addresses, len(module.inputs), len(module.outputs), len(module.symbols), len(module.symbols) + len(flags)]
     words += [len(values), *values]
     for name, tensor in tensors:
         # An unpickled module holds copies of NumPy's own dtype objects, which are the ones that arrays point to.
         record = [id(name), id(as_dtype(tensor.dtype)), tensor.rank, *map([*sizes, *fixed].index, tensor.shape)]
         words += record + [0] * (_RECORD - len(record))
     # The function's `self`: the table, a workspace to reuse, and all that the table points to.
-    state = [np.array(words, np.uint64), np.empty(0, _BYTE), (code, team, tensors)]
+    state = [np.array(words, np.uint64), np.empty(0, _BYTE), (owners, tensors)]
     new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
     shortcut: Callable[[Any], Any] = new_function(("PyCFunction_NewEx", ctypes.pythonapi))(_method(), state, None)
     return shortcut
 
 
 @functools.cache
+def _passes_self_test() -> bool:
+    """Whether it works in this Python and this NumPy, tried on a stand-in entry that records what it is given."""
+    if not _has_expected_layout():
+        return False
+    given: list[tuple[int, ...]] = []
+
+    def record(pointers: Any, sizes: Any, weights: int, workspace: int, team: int) -> int:
+        given.append((pointers[0], pointers[1], sizes[0], workspace))
+        return 0
+
+    entry = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.POINTER(ctypes.c_int64)] * 2, *[ctypes.c_void_p] * 3)(record)
+    measure = ctypes.CFUNCTYPE(ctypes.c_int64)(lambda: 100)
+    b = Builder()
+    module = b.module({"y": b.transpose(b.input("x", TensorType(("T", 3), "int64")))})
+    call = _bound(module, [], [], [_address(entry), _address(measure), 0, 0], None)
+    assert call
+    x = np.empty((2, 3), "q")  # int64 under another of C's names
+    references = sys.getrefcount(x)
+    results = [call({"x": each}) for each in (x, x, x.astype("float64"), x[::-1], x.reshape(3, 2), x[0], None)]
+    if [result is None for result in results] != [False] * 2 + [True] * 5 or sys.getrefcount(x) != references:
+        return False
+    outputs, workspace = [result["y"] for result in results[:2]], given[0][-1]
+    are_right = all(y.shape == (3, 2) and y.dtype == x.dtype and y.flags.c_contiguous for y in outputs)
+    return are_right and given == [(x.ctypes.data, y.ctypes.data, 2, workspace) for y in outputs]
+
+
 def _has_expected_layout() -> bool:
+    """What must hold before it is safe even to try: each word that is read, and the version of NumPy's table."""
     if sys.implementation.name != "cpython" or object.__basicsize__ != 16 or sys.byteorder != "little":
         return False
     probe = np.empty((2, 3), np.float32)
     words = (ctypes.c_uint64 * 9).from_address(id(probe))
     found = words[_TYPE], words[_DATA], words[_NDIM] % 2**32, words[_DESCRIPTOR], words[_FLAGS] % 2**32
-    return found == (id(np.ndarray), probe.ctypes.data, 2, id(probe.dtype), probe.flags.num)
+    if found != (id(np.ndarray), probe.ctypes.data, 2, id(probe.dtype), probe.flags.num):
+        return False
+    references, holder = words[_REFERENCES] % 2**32, [probe]
+    return (
+        words[_REFERENCES] % 2**32 == references + len(holder)
+        and tuple((ctypes.c_int64 * 2).from_address(words[_SHAPE])) == probe.shape
+        and ctypes.CFUNCTYPE(ctypes.c_uint)(_numpy_function(_ABI_VERSION))() == _KNOWN_ABI
+    )
+
+
+def _numpy_function(index: int) -> int:
+    capsule = importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API
+    get_pointer = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, ctypes.c_char_p)
+    return int(get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)[index])
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 @functools.cache
@@ -96,7 +150,7 @@ def _method() -> int:
     """The address of the function's PyMethodDef."""
     module = machine.new_module(host_target(), "shortcut")
     _emit_call(module)
-    library = machine.load(machine.object_code(module, host_target()))
+    library = machine.Library(module, host_target())
     name = ctypes.create_string_buffer(b"run")
     definition = (ctypes.c_uint64 * 4)(ctypes.addressof(name), library.address("call"), _METH_O, 0)
     keep_for_ever(library, name, definition)
@@ -107,9 +161,7 @@ class _PythonCode(Code):
     """Code that calls the C interfaces of Python and NumPy, at the addresses that they have in this process."""
 
     def api(self, name: str, result: ir.Type, *args: Number | ir.Value) -> ir.Value:
-        address = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value
-        assert address
-        return self.call_pointer(self.address(address), result, args)
+        return self.call_pointer(self.address(_address(getattr(ctypes.pythonapi, name))), result, args)
 
     def is_null(self, pointer: ir.Value) -> ir.Value:
         return self.b.icmp_unsigned("==", pointer, NULL)
@@ -118,10 +170,7 @@ class _PythonCode(Code):
         return self.integer(self.b.load(self.element(pointer, word, I64), typ=I32))
 
     def numpy_api(self, index: int, result: ir.Type, *args: Number | ir.Value) -> ir.Value:
-        capsule = importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API
-        get_pointer = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, ctypes.c_char_p)
-        function = get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)[index]
-        return self.call_pointer(self.address(function), result, args)
+        return self.call_pointer(self.address(_numpy_function(index)), result, args)
 
     def new_array(self, dtype: ir.Value, rank: Int, shape: ir.Value) -> ir.Value:
         self.api("Py_IncRef", VOID, dtype)  # NumPy takes this reference over

@@ -48,7 +48,7 @@ def _pool() -> tuple[int, int]:
     """The addresses of the dispatch function and of the mailboxes."""
     module = machine.new_module(host_target(), "team")
     _emit_dispatch(module, _emit_worker(module))
-    library = machine.load(machine.object_code(module, host_target()))
+    library = machine.Library(module, host_target())
     mailboxes = aligned_bytes(8 * _MAILBOX_WORDS * MOST_THREADS, 128).view(np.uint64).reshape(MOST_THREADS, -1)
     keep_for_ever(library, mailboxes)
 
