@@ -39,6 +39,17 @@ def label(node: onnx.NodeProto) -> str:
     return text(node.name or next(filter(None, node.output), ""))
 
 
+def operator_name(node: onnx.NodeProto) -> str:
+    """Such as "Gelu" or "com.microsoft.Gelu"."""
+    return ".".join(filter(None, (domain(node.domain), text(node.op_type))))
+
+
+def tensor_type(type: onnx.TypeProto) -> onnx.TypeProto.Tensor | None:
+    """That of a tensor, or of an optional one."""
+    element = type.optional_type.elem_type if type.HasField("optional_type") else type
+    return element.tensor_type if element.HasField("tensor_type") else None
+
+
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
     return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
 
@@ -73,24 +84,23 @@ def schedule(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[on
         for name in filter(None, node.output):
             if producers.setdefault(name, index) != index:
                 raise Error(f"two nodes both give the value {name!r}; the model is not valid ONNX")
-    needs: dict[int, list[int]] = {}
-    pending = [producers[name] for name in outputs if name in producers]
-    while pending:
-        if (index := pending.pop()) not in needs:
-            needs[index] = [producers[name] for name in names_read(nodes[index]) if name in producers]
-            pending += needs[index]
+    needs = [{producers[name] for name in names_read(node) if name in producers} for node in nodes]
+    is_ordered = all(need < index for index, earlier in enumerate(needs) for need in earlier)
+    order = range(len(nodes)) if is_ordered else _sorted(nodes, needs)
+    needed = {producers[name] for name in outputs if name in producers}
+    for index in reversed(order):
+        if index in needed:
+            needed |= needs[index]
+    return [nodes[index] for index in order if index in needed]
 
-    order: dict[int, onnx.NodeProto] = {}
-    entered: set[int] = set()
-    pending = sorted(needs, reverse=True)
-    while pending:
-        waiting = [need for need in needs[pending[-1]] if need not in order] if pending[-1] not in order else []
-        if not waiting:
-            index = pending.pop()
-            order.setdefault(index, nodes[index])
-        elif pending[-1] in entered:
-            raise Error(f"the node {label(nodes[pending[-1]])!r} depends on itself; the model is not valid ONNX")
-        else:
-            entered.add(pending[-1])
-            pending += waiting
-    return list(order.values())
+
+def _sorted(nodes: Sequence[onnx.NodeProto], needs: Sequence[set[int]]) -> Sequence[int]:
+    import networkx  # slow to import, and ONNX asks for files to be in order
+
+    graph = networkx.DiGraph(dict(enumerate(needs))).reverse()
+    try:
+        return list(networkx.lexicographical_topological_sort(graph))
+    except networkx.NetworkXUnfeasible:
+        on_cycles = (min(part) for part in networkx.strongly_connected_components(graph) if part & needs[min(part)])
+        node = nodes[min(on_cycles)]
+        raise Error(f"the node {label(node)!r} depends on itself; the model is not valid ONNX") from None
