@@ -13,12 +13,17 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from lstmc.errors import Error
-from lstmc.ir.types import BOOL, DTYPES, Array, DType, TensorType
+from lstmc.ir.types import BFLOAT16, BOOL, DTYPES, Array, DType, TensorType
 from lstmc.support.files import PathLike, read_bytes
 
 Source: TypeAlias = PathLike | onnx.ModelProto
 
-ELEMENT_TYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in DTYPES}
+# Before version 1.19, onnx has a bfloat16 of its own, and does not know that of ml_dtypes.
+ELEMENT_CODES: dict[DType, int] = {
+    dtype: onnx.TensorProto.BFLOAT16 if dtype == BFLOAT16 else onnx.helper.np_dtype_to_tensor_dtype(dtype)
+    for dtype in DTYPES
+}
+ELEMENT_TYPES = {code: dtype for dtype, code in ELEMENT_CODES.items()}
 
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint, a Keras model or a .npz file",
@@ -65,6 +70,8 @@ class ModelFile:
             proto = onnx.ModelProto()
         if proto.HasField("graph") and (proto.opset_import or proto.ir_version < 3):
             return cls(proto, Path(source))
+        if content[4:8] == b"ORTM":
+            raise Error(f"'{source}' is in ONNX Runtime's own format, not ONNX; use the model that it was made from")
         for start, kind in _OTHER_FORMATS.items():
             if content.startswith(start):
                 raise Error(f"'{source}' is not an ONNX model: it looks like {kind}; export the model to ONNX")
@@ -84,7 +91,7 @@ class ModelFile:
             elif tensor.HasField("raw_data"):
                 content = tensor.raw_data
             else:
-                return onnx.numpy_helper.to_array(tensor)
+                return onnx.numpy_helper.to_array(tensor).view(dtype)
             if dtype == BOOL:
                 # Native code relies on a bool's byte being 0 or 1.
                 return np.frombuffer(content, np.uint8).astype(BOOL).reshape(shape)
