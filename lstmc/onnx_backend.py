@@ -18,6 +18,7 @@ from onnx.backend.base import Backend, BackendRep, namedtupledict
 from lstmc.errors import Error
 from lstmc.frontend.onnx import unsupported
 from lstmc.frontend.onnx.builder import Unsettled
+from lstmc.frontend.onnx.reading import ELEMENT_CODES
 from lstmc.ir.calling.signature import name_list, to_numpy
 from lstmc.ir.types import as_dtype
 from lstmc.runtime.compilation import compile
@@ -28,6 +29,8 @@ __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device
 
 _MODELS_KEPT = 16
 
+_Pairs = tuple[tuple[str, Any], ...]
+
 
 class _Prepared(BackendRep):
     def __init__(self, model: onnx.ModelProto, options: Mapping[str, Any]) -> None:
@@ -37,12 +40,13 @@ class _Prepared(BackendRep):
         weights = {tensor.name for tensor in model.graph.initializer}
         bound = weights.union(options.get("constants") or ())
         self._names = [value.name for value in model.graph.input if value.name not in bound]
+        self._optional = [x.name for x in model.graph.input if x.type.HasField("optional_type") and x.name not in bound]
         self._outputs = namedtupledict("Outputs", [value.name for value in model.graph.output])
         self._constants: list[str] = []
         self._shapes: list[str] = []
         self._compiled = functools.lru_cache(_MODELS_KEPT)(self._compile)
         try:
-            self._compiled((), ())
+            self._compiled((), (), ())
         except Unsettled as unsettled:
             self._settle(unsettled)
 
@@ -51,11 +55,15 @@ class _Prepared(BackendRep):
         if kwargs:
             raise Error(f"run takes no options, but is given {name_list(list(kwargs))}; pass them to prepare")
         given = _by_name(self._names, inputs)
+        absent = tuple(name for name in self._optional if given[name] is None)
+        given = {name: x for name, x in given.items() if name not in absent}
         while True:
-            arrays = {name: to_numpy(given[name], f"input {name!r}") for name in (*self._constants, *self._shapes)}
-            constants = tuple((name, _frozen(arrays[name])) for name in self._constants)
+            settled = [name for name in (*self._constants, *self._shapes) if name in given]
+            arrays = {name: to_numpy(given[name], f"input {name!r}") for name in settled}
+            constants = tuple((name, _frozen(x)) for name, x in arrays.items() if name in self._constants)
+            shapes = tuple((name, x.shape) for name, x in arrays.items() if name in self._shapes)
             try:
-                model = self._compiled(constants, tuple((name, arrays[name].shape) for name in self._shapes))
+                model = self._compiled(constants, shapes, absent)
             except Unsettled as unsettled:
                 # A larger input is data, and to bind it would be to compile for every call.
                 if any(to_numpy(given[name], f"input {name!r}").ndim > 1 for name in unsettled.constants):
@@ -73,10 +81,10 @@ class _Prepared(BackendRep):
         self._constants += constants
         self._shapes += shapes
 
-    def _compile(self, constants: tuple[tuple[str, Any], ...], shapes: tuple[tuple[str, Any], ...]) -> Model:
+    def _compile(self, constants: _Pairs, shapes: _Pairs, absent: tuple[str, ...]) -> Model:
         arrays = {name: np.frombuffer(content, dtype).reshape(shape) for name, (content, dtype, shape) in constants}
         options = dict(self._options)
-        options["constants"] = {**(options.get("constants") or {}), **arrays}
+        options["constants"] = {**(options.get("constants") or {}), **arrays, **dict.fromkeys(absent)}
         options["shapes"] = {**(options.get("shapes") or {}), **dict(shapes)}
         return compile(self._proto, **options)
 
@@ -136,7 +144,7 @@ class _Backend(Backend):
         given = _by_name([name for name in node.input if name], inputs)
         arrays = {name: to_numpy(x, f"input {name!r}") for name, x in given.items()}
         declared = [
-            onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(as_dtype(x.dtype)), x.shape)
+            onnx.helper.make_tensor_value_info(name, ELEMENT_CODES[as_dtype(x.dtype)], x.shape)
             for name, x in arrays.items()
         ]
         outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]

@@ -11,7 +11,7 @@ from tests.frontend.onnx.node_suite import node_cases, run_case
 from tests.frontend.onnx.support import model_of, normal
 
 # The node suite has no test of these that takes and gives tensors, in a supported opset.
-UNTESTED = re.compile("Sequence(At|Construct|Empty|Erase|Insert|Length)|ConcatFromSequence|SplitToSequence")
+UNTESTED = re.compile("Sequence(At|Construct|Empty|Erase|Insert|Length)|ConcatFromSequence|SplitToSequence|Optional")
 
 
 def test_a_node_test_of_every_operator_passes(backend):
@@ -27,7 +27,8 @@ def test_a_node_test_of_every_operator_passes(backend):
             except AssertionError as error:
                 raise AssertionError(case.name) from error
             passed[node.op_type] += 1
-    assert [name for name in OPERATORS if not passed[name] and not UNTESTED.fullmatch(name)] == []
+    standard = [name for name, operator in OPERATORS.items() if operator.standard]
+    assert [name for name in standard if not passed[name] and not UNTESTED.fullmatch(name)] == []
 
 
 def test_every_recurrent_node_test_passes(backend):

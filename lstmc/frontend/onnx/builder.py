@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
@@ -28,8 +29,32 @@ class Rows:
     stacked: Value
 
 
-# A tensor, or a sequence of tensors.
-Item: TypeAlias = Value | tuple[Value, ...] | Rows
+@dataclass(frozen=True)
+class Growing:
+    """A sequence that a Loop carries, as its body sees it: contents that cannot be read, and rows added at each end."""
+
+    formal: onnx.ValueInfoProto
+    front: tuple[Value, ...] = ()
+    back: tuple[Value, ...] = ()
+
+    @property
+    def stacked(self) -> Value:
+        raise self.misuse()
+
+    def misuse(self) -> Error:
+        return Error(
+            f"a loop's body may only append to the sequence {self.formal.name!r}, or insert at its front; "
+            "carry what else it needs as a tensor"
+        )
+
+
+class Absent:
+    """An optional with no element. One that has an element is that element."""
+
+
+Tensors: TypeAlias = tuple[Value, ...]
+TensorSequence: TypeAlias = Tensors | Rows | Growing
+Item: TypeAlias = Value | TensorSequence | Absent
 
 # Many operands began as attributes, and became inputs in a later opset.
 Integers: TypeAlias = Value | Sequence[int]
@@ -99,6 +124,16 @@ class OnnxBuilder(Builder):
         self.loop: LoopState | None = None
         self.opset = 0
         self.wanted: Sequence[bool] = ()
+
+    @contextlib.contextmanager
+    def handling(self, opset: int, wanted: Sequence[bool]) -> Iterator[None]:
+        """A node may run others, from a graph attribute, and is in hand again after them."""
+        outer = self.opset, self.wanted
+        self.opset, self.wanted = opset, wanted
+        try:
+            yield
+        finally:
+            self.opset, self.wanted = outer
 
     def is_outer(self, value: Value) -> bool:
         """Whether `value` comes from outside this body, so that it is the same in every iteration."""

@@ -12,8 +12,8 @@ import onnx
 
 from lstmc.errors import Error
 from lstmc.frontend.onnx import protos
-from lstmc.frontend.onnx.builder import Item, OnnxBuilder, Rows
-from lstmc.frontend.onnx.reading import ModelFile
+from lstmc.frontend.onnx.builder import Absent, Growing, Item, OnnxBuilder, Rows
+from lstmc.frontend.onnx.reading import ELEMENT_CODES, ModelFile
 from lstmc.frontend.onnx.registry import OPERATORS, Operator, schema_of
 from lstmc.frontend.onnx.survey import node_problems
 from lstmc.ir.graph import Value
@@ -97,24 +97,26 @@ class Frame:
             return self._inline(b, function, node, inputs, attributes, inherited=self.inherited)
         for problem in node_problems(node, attributes.values(), self.opset):
             raise Error(f"lstmc does not support {problem}")
-        operator, schema = OPERATORS[node.op_type], schema_of(node.op_type, self.opset)
+        operator, schema = OPERATORS[name := protos.operator_name(node)], schema_of(name, self.opset)
         assert schema
         while inputs and inputs[-1] is None:
             inputs.pop()
         _check_operands(schema, operator, inputs, attributes)
         if not operator.function:
-            defaults = {name: a.default_value for name, a in schema.attributes.items() if a.default_value.type}
+            defaults = {key: a.default_value for key, a in schema.attributes.items() if a.default_value.type}
             function = _definition(b, schema, self.opset, node, inputs, attributes)
             return self._inline(b, function, node, inputs, {**defaults, **attributes}, inherited=True)
 
         narrow = next((x.dtype for x in inputs[:1] if isinstance(x, Value) and x.dtype in NARROW_FLOATS), None)
         if operator.widen:
             inputs = [b.cast(x, FLOAT32) if isinstance(x, Value) and x.dtype in NARROW_FLOATS else x for x in inputs]
-        b.opset, b.wanted = self.opset, wanted
-        returned = operator.function(b, *inputs, **{name: self._attribute(a) for name, a in attributes.items()})
+        with b.handling(self.opset, wanted):
+            returned = operator.function(b, *inputs, **{key: self._attribute(a) for key, a in attributes.items()})
         results: list[Any] = returned if isinstance(returned, list) else [returned]
+        if any(is_read and x is None for is_read, x in zip(wanted, results, strict=False)):
+            raise Error("an output that only training needs is in use; export the model for inference")
         if operator.widen and narrow:
-            results = [b.cast(x, narrow) if x.dtype == FLOAT32 else x for x in results]
+            results = [b.cast(x, narrow) if x and x.dtype == FLOAT32 else x for x in results]
         return results
 
     def _attribute(self, attribute: onnx.AttributeProto) -> Any:
@@ -194,9 +196,12 @@ def _check_operands(
         formal, given = formals[min(index, len(formals) - 1)], inputs[index] if index < len(inputs) else None
         if given is None and formal.option != _Option.Optional and (index < len(inputs) or formal.min_arity):
             raise Error(f"its input {formal.name} is missing")
-        if isinstance(given, tuple | Rows) and not (operator.sequences and any("seq" in kind for kind in formal.types)):
+        if isinstance(given, Absent) and not any(kind.startswith("optional") for kind in formal.types):
+            raise Error(f"its input {formal.name} is an optional with no element")
+        takes_sequence = operator.sequences and any("seq" in kind for kind in formal.types)
+        if isinstance(given, tuple | Rows | Growing) and not takes_sequence:
             raise Error(f"its input {formal.name} is a sequence, but must be a tensor")
-        if isinstance(given, Value) and not any(kind.startswith("tensor") for kind in formal.types):
+        if isinstance(given, Value) and all("seq" in kind for kind in formal.types):
             raise Error(f"its input {formal.name} is a tensor, but must be a sequence")
         if isinstance(given, Value) and is_float(given.dtype) and all("int" in kind for kind in formal.types):
             raise Error(f"its input {formal.name} is {given.type}, but must hold integers")
@@ -234,4 +239,4 @@ def _type_proto(b: OnnxBuilder, value: Value | None) -> onnx.TypeProto:
     if not value:
         return onnx.TypeProto()
     shape = [size if isinstance(size, int) else str(size) for size in b.shape(value)]
-    return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(value.dtype), shape)
+    return onnx.helper.make_tensor_type_proto(ELEMENT_CODES[value.dtype], shape)

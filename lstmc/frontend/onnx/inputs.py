@@ -13,10 +13,9 @@ import onnx
 
 from lstmc.errors import Error, suggestion
 from lstmc.frontend.onnx import protos
-from lstmc.frontend.onnx.builder import OnnxBuilder, Unsettled
+from lstmc.frontend.onnx.builder import Absent, Item, OnnxBuilder, Unsettled
 from lstmc.frontend.onnx.reading import ModelFile, element_type
 from lstmc.ir.calling.signature import as_array, name_list
-from lstmc.ir.graph import Value
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, Shape
 from lstmc.ir.types import TensorType, shape_text
@@ -31,18 +30,22 @@ def bind_inputs(
     constants: Mapping[str, Any] | None,
     shapes: Mapping[str, Iterable[Dim | str]] | None,
     trainable: Iterable[str],
-) -> dict[str, Value]:
+) -> dict[str, Item]:
     """A parameter or a constant for each input, and a parameter for each trainable initializer.
 
-    An input that has an initializer is that constant, unless `constants` gives it another value.
+    An input that has an initializer is that constant, unless `constants` gives it another value. An optional input
+    is a parameter, unless `constants` gives it None.
     """
     graph = file.proto.graph
     weights = {tensor.name: tensor for tensor in graph.initializer}
-    declared = {value.name: value.type.tensor_type for value in graph.input}
+    declared = {value.name: protos.tensor_type(value.type) or value.type.tensor_type for value in graph.input}
     if len(declared) < len(graph.input) or not all(name and isinstance(name, str) for name in declared):
         raise Error("the model's inputs do not each have a name of their own; it is not valid ONNX")
     free = [name for name in declared if name not in weights]
     constants, shapes = _by_name("constants", constants, declared, free), _by_name("shapes", shapes, free, free)
+    absent = [x.name for x in graph.input if x.type.HasField("optional_type") and constants.get(x.name, ...) is None]
+    constants, free = {k: x for k, x in constants.items() if k not in absent}, [x for x in free if x not in absent]
+    shapes = {name: shape for name, shape in shapes.items() if name not in absent}
     dtypes = {name: element_type(declared[name].elem_type, f"the input {name!r}") for name in (*free, *constants)}
     arrays = {name: as_array(x, dtypes[name], f"the constant {name!r}") for name, x in constants.items()}
     for name, array in arrays.items():
@@ -53,7 +56,8 @@ def bind_inputs(
     given += [(name, array.shape) for name, array in arrays.items()]
     found = _input_shapes(b, {name: declared[name] for name in dtypes}, given)
 
-    values = {name: b.constant(array, name=name) for name, array in arrays.items()}
+    values: dict[str, Item] = dict.fromkeys(absent, Absent())
+    values |= {name: b.constant(array, name=name) for name, array in arrays.items()}
     values |= {name: b.input(name, TensorType(found[name], dtypes[name])) for name in free if name not in arrays}
     for name in _trainable(trainable, weights):
         if name in values:

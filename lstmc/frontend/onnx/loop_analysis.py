@@ -43,19 +43,6 @@ def counter_steps(b: OnnxBuilder, body: Graph, initial: Sequence[Item]) -> dict[
     return steps
 
 
-def check_only_appends(graph: onnx.GraphProto, index: int) -> None:
-    """The body may add to the end of the sequence in this carry, but nothing else may read it."""
-    before, name = graph.input[2 + index].name, graph.output[1 + index].name
-    producers, uses = _producers(graph), protos.names_used(graph.node, (output.name for output in graph.output))
-    while uses.pop(name, 0) == 1:
-        if name == before:
-            return
-        node = producers.get(name)
-        if node and (node.op_type, len(list(filter(None, node.input)))) in (("Identity", 1), ("SequenceInsert", 2)):
-            name = node.input[0]
-    raise Error(f"its body may only append to the sequence {before!r}; carry what else it needs as a tensor")
-
-
 def most_steps(
     b: OnnxBuilder, trips: Value | None, start: Value | None, body: Graph, counters: Mapping[int, tuple[Value, int]]
 ) -> Dim:

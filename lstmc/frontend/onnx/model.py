@@ -8,7 +8,7 @@ from typing import Any
 
 from lstmc.errors import Error
 from lstmc.frontend.onnx import protos
-from lstmc.frontend.onnx.builder import OnnxBuilder
+from lstmc.frontend.onnx.builder import Absent, OnnxBuilder
 from lstmc.frontend.onnx.graph import Frame
 from lstmc.frontend.onnx.inputs import bind_inputs
 from lstmc.frontend.onnx.reading import ModelFile, Source
@@ -74,7 +74,8 @@ def _import(
     outputs: dict[str, Value] = {}
     for output, result in zip(graph.output, results, strict=True):
         if not isinstance(result, Value):
-            raise Error(f"the output {output.name!r} is a sequence, but must be a tensor; stack it before export")
+            kind, remedy = ("an empty optional", "drop") if isinstance(result, Absent) else ("a sequence", "stack")
+            raise Error(f"the output {output.name!r} is {kind}, but must be a tensor; {remedy} it before export")
         outputs[protos.text(output.name)] = result
     if not outputs:
         raise Error("the model has no outputs")

@@ -3,6 +3,9 @@
 An operator is a function `(builder, inputs..., *, attributes...)`. Its signature is its whole declaration:
 an attribute that it does not name is unsupported, and so is a value outside a `Literal`. The importer, the
 list of what a model lacks and the table in the docs all read it from there.
+
+An operator outside ONNX's own domain is named with its domain, as in "com.microsoft.Gelu". Where ONNX has no schema
+for an operator, the signature gives one.
 """
 
 from __future__ import annotations
@@ -10,18 +13,31 @@ from __future__ import annotations
 import functools
 import inspect
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
-import onnx
+from onnx.defs import OpSchema, SchemaError, get_schema
 
+from lstmc.ir import Value
 from lstmc.support.concurrency import cached_property
 
 OLDEST_OPSET = 7
 
 # The operators were written against the definitions up to this opset. A later one may mean something else.
 NEWEST_OPSET = 29
+
+# ONNX Runtime had these before ONNX did, so it writes them into models of older opsets.
+_ADOPTED_IN = {"LayerNormalization": 17}
+
+_ATTRIBUTE_TYPES = {
+    int: OpSchema.AttrType.INT,
+    float: OpSchema.AttrType.FLOAT,
+    str: OpSchema.AttrType.STRING,
+    Sequence[int]: OpSchema.AttrType.INTS,
+    Sequence[float]: OpSchema.AttrType.FLOATS,
+    Sequence[str]: OpSchema.AttrType.STRINGS,
+}
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -32,16 +48,24 @@ class Operator:
     limits: what a user should know, for the docs.
     widen: narrow floats go in as float32 and are rounded once on the way out, as the operator has many steps.
     sequences: it takes sequences of tensors as well as tensors.
+    standard: ONNX defines it.
+    extends: an operator whose attributes it takes too, as `**attributes`.
     """
 
     function: Callable[..., Any] | None
     limits: str = ""
     widen: bool = False
     sequences: bool = False
+    standard: bool = True
+    extends: str = ""
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
-        return inspect.signature(self.function, eval_str=True).parameters if self.function else {}
+        own = inspect.signature(self.function, eval_str=True).parameters if self.function else {}
+        if not self.extends:
+            return own
+        inherited = {name: p for name, p in OPERATORS[self.extends].parameters.items() if p.kind is p.KEYWORD_ONLY}
+        return {name: p for name, p in own.items() if p.kind is not p.VAR_KEYWORD} | inherited
 
     def takes(self, attribute: str) -> bool:
         takes_all = not self.function or any(p.kind is p.VAR_KEYWORD for p in self.parameters.values())
@@ -56,9 +80,16 @@ class Operator:
 OPERATORS: dict[str, Operator] = {}
 
 
-def operator(*names: str, limits: str = "", widen: bool = False, sequences: bool = False) -> Callable[[F], F]:
+def operator(
+    *names: str,
+    limits: str = "",
+    widen: bool = False,
+    sequences: bool = False,
+    standard: bool = True,
+    extends: str = "",
+) -> Callable[[F], F]:
     def register(function: F) -> F:
-        OPERATORS.update(dict.fromkeys(names, Operator(function, limits, widen, sequences)))
+        OPERATORS.update(dict.fromkeys(names, Operator(function, limits, widen, sequences, standard, extends)))
         return function
 
     return register
@@ -68,9 +99,42 @@ def expanded(*names: str, limits: str = "") -> None:
     OPERATORS.update(dict.fromkeys(names, Operator(None, limits)))
 
 
+def function_of(name: str) -> Callable[..., Any]:
+    """For an operator that is built from others."""
+    function = OPERATORS[name].function
+    assert function
+    return function
+
+
 @functools.lru_cache(maxsize=4096)
-def schema_of(name: str, opset: int) -> onnx.defs.OpSchema | None:
+def schema_of(name: str, opset: int) -> OpSchema | None:
+    if not OPERATORS[name].standard:
+        return _schema_from_signature(name)
     try:
-        return onnx.defs.get_schema(name, opset)
-    except (onnx.defs.SchemaError, TypeError):
+        return get_schema(name, max(opset, _ADOPTED_IN.get(name, opset)))
+    except (SchemaError, TypeError):
         return None
+
+
+def _schema_from_signature(name: str) -> OpSchema:
+    _, *parameters = OPERATORS[name].parameters.values()
+    option = OpSchema.FormalParameterOption
+    inputs = [
+        OpSchema.FormalParameter(p.name, "T", param_option=option.Single if p.annotation is Value else option.Optional)
+        for p in parameters
+        if p.kind is not p.KEYWORD_ONLY
+    ]
+    attributes = [
+        OpSchema.Attribute(p.name, _attribute_type(p.annotation), required=p.default is p.empty)
+        for p in parameters
+        if p.kind is p.KEYWORD_ONLY
+    ]
+    any_tensor = [("T", ["tensor(float)"], "")]  # the importer asks only whether it is a tensor
+    return OpSchema(name, "", 1, inputs=inputs, type_constraints=any_tensor, attributes=attributes)
+
+
+def _attribute_type(annotation: Any) -> OpSchema.AttrType:
+    if annotation in _ATTRIBUTE_TYPES:
+        return _ATTRIBUTE_TYPES[annotation]
+    first, *_ = typing.get_args(annotation)  # of a Literal, or of a union with None
+    return _attribute_type(type(first) if typing.get_origin(annotation) is Literal else first)

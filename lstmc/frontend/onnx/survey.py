@@ -21,6 +21,11 @@ from lstmc.support.limits import MAX_NESTING, MAX_NODES
 
 _QUANTISED = ("Quant", "quant", "QLinear", "Integer", "NBits", "QGemm")
 
+_LAYOUTS = ("nchwc", "nhwc")
+_TIED_TO_A_CPU = (
+    " (ONNX Runtime laid it out for one CPU; use the original model, or save it at the level ORT_ENABLE_EXTENDED)"
+)
+
 
 @dataclass(frozen=True)
 class Summary:
@@ -73,9 +78,9 @@ class Survey:
         if not self.knows_opset:
             self._problems.append(f"opset {self.opset}, which is not among {OLDEST_OPSET} to {newest}")
         for value in model.graph.input:
-            if not value.type.HasField("tensor_type"):
+            if not (tensor := protos.tensor_type(value.type)):
                 self._problems.append(f"the input {value.name!r}, which is not a tensor")
-            elif (code := value.type.tensor_type.elem_type) not in ELEMENT_TYPES:
+            elif (code := tensor.elem_type) not in ELEMENT_TYPES:
                 self._problems.append(f"the element type {element_type_name(code)} of the input {value.name!r}")
         if self._graph(model.graph, self.opset if self.knows_opset else newest, 0) > MAX_NODES:
             raise Error(f"with its functions inlined, the model has more nodes than the limit of {MAX_NODES:,}")
@@ -127,11 +132,10 @@ class Survey:
 
 def node_problems(node: onnx.NodeProto, attributes: Iterable[onnx.AttributeProto], opset: int) -> Iterator[str]:
     """What is unsupported about a node that has these attributes."""
-    name, domain = protos.text(node.op_type), protos.domain(node.domain)
-    operator = None if domain else OPERATORS.get(name)
-    if not operator:
+    name = protos.operator_name(node)
+    if not (operator := OPERATORS.get(name)):
         quantised = "quantised " if any(part in name for part in _QUANTISED) else ""
-        yield f"the {quantised}operator {f'{domain}.' if domain else ''}{name}"
+        yield f"the {quantised}operator {name}" + _TIED_TO_A_CPU * any(part in name.lower() for part in _LAYOUTS)
         return
     schema = schema_of(name, opset)
     # In an older opset, an operator is supported if its definition was still the same in the oldest one.
@@ -161,6 +165,8 @@ def _type_name(code: int) -> str:
 
 
 def _declared(type: onnx.TypeProto) -> str:
+    if type.HasField("optional_type"):
+        return f"optional {_declared(type.optional_type.elem_type)}"
     if not type.HasField("tensor_type"):
         return str(type.WhichOneof("value") or "unknown").removesuffix("_type")
     tensor = type.tensor_type

@@ -4,6 +4,7 @@ from lstmc.frontend.onnx.ops import (  # noqa: F401
     control,
     convolution,
     elementwise,
+    fused,
     indexing,
     linear,
     loop,

@@ -17,7 +17,7 @@ from lstmc.ir.types import BOOL, is_float
 def tensors(items: Sequence[Item]) -> list[Value]:
     values = [item for item in items if isinstance(item, Value)]
     if len(values) < len(items):
-        raise Error("a sequence passes through it, which is not supported; use a tensor")
+        raise Error("a sequence or an empty optional passes through it, which is not supported; use a tensor")
     return values
 
 

@@ -1,11 +1,13 @@
-"""Sequences of tensors, which exporters use for `split`, `unbind` and `stack`. They exist only at import."""
+"""Sequences of tensors, which exporters use for `split`, `unbind` and `stack`, and optionals. They end at import."""
 
 from __future__ import annotations
 
 import functools
 
+import onnx
+
 from lstmc.errors import Error
-from lstmc.frontend.onnx.builder import OnnxBuilder, Rows
+from lstmc.frontend.onnx.builder import Absent, Growing, Item, OnnxBuilder, Rows, Tensors, TensorSequence
 from lstmc.frontend.onnx.ops.indexing import gather
 from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Value
@@ -14,27 +16,28 @@ from lstmc.ir.ops.views import splice
 from lstmc.ir.shapes import dims
 from lstmc.support.limits import MAX_UNROLL
 
-Tensors = tuple[Value, ...]
-
 _sequence_operator = functools.partial(operator, sequences=True, limits="a sequence is not a model's input or output")
 _editing_operator = functools.partial(_sequence_operator, limits="the position is known at compile time")
 
 
-def _listed(b: OnnxBuilder, sequence: Tensors | Rows) -> Tensors:
+def _listed(b: OnnxBuilder, sequence: TensorSequence) -> Tensors:
     if isinstance(sequence, tuple):
         return sequence
     count = _limited(b.static(sequence.stacked.shape[0], "the length of the sequence"))
     return tuple(b.index(sequence.stacked, 0, index) for index in range(count))
 
 
-def extended(b: OnnxBuilder, *sequences: Tensors | Rows) -> Rows:
-    """Sequences of tensors of one type, end to end."""
-    parts = [
-        part
-        for items in sequences
-        for part in ([items.stacked] if isinstance(items, Rows) else (b.expand_dims(x, 0) for x in items))
-    ]
-    return Rows(b.concat(parts))
+def _stacked(b: OnnxBuilder, sequence: TensorSequence) -> Value:
+    return b.stack(sequence) if isinstance(sequence, tuple) else sequence.stacked
+
+
+def extended(b: OnnxBuilder, sequence: TensorSequence, rows: Value, *, at_front: bool) -> TensorSequence:
+    """A sequence of tensors of one type, with more of them at one end."""
+    if isinstance(sequence, Growing):
+        ends = ((rows, *sequence.front), sequence.back) if at_front else (sequence.front, (*sequence.back, rows))
+        return Growing(sequence.formal, *ends)
+    old = [_stacked(b, sequence)] if sequence else []
+    return Rows(b.concat([rows, *old] if at_front else [*old, rows]))
 
 
 def _position(b: OnnxBuilder, sequence: Tensors, position: Value | None, last: int) -> int:
@@ -63,37 +66,40 @@ def sequence_construct(b: OnnxBuilder, *tensors: Value) -> Tensors:
 
 
 @_sequence_operator("SequenceLength")
-def sequence_length(b: OnnxBuilder, sequence: Tensors | Rows) -> Value:
-    return b.dim(sequence.stacked.shape[0] if isinstance(sequence, Rows) else len(sequence))
+def sequence_length(b: OnnxBuilder, sequence: TensorSequence) -> Value:
+    return b.dim(len(sequence) if isinstance(sequence, tuple) else sequence.stacked.shape[0])
 
 
 @_sequence_operator("SequenceAt")
-def sequence_at(b: OnnxBuilder, sequence: Tensors | Rows, position: Value) -> Value:
+def sequence_at(b: OnnxBuilder, sequence: TensorSequence, position: Value) -> Value:
     if isinstance(sequence, tuple) and (b.known_numbers(position) is not None or len(set(map(b.shape, sequence))) > 1):
         return sequence[_position(b, sequence, position, len(sequence) - 1)]
-    return gather(b, extended(b, sequence).stacked, b.scalar(position, "the position"))
+    return gather(b, _stacked(b, sequence), b.scalar(position, "the position"))
 
 
 @_editing_operator("SequenceInsert")
 def sequence_insert(
-    b: OnnxBuilder, sequence: Tensors | Rows, tensor: Value, position: Value | None = None
-) -> Tensors | Rows:
-    if isinstance(sequence, Rows) and not position and b.shape(tensor) == b.shape(sequence.stacked)[1:]:
-        return extended(b, sequence, (tensor,))
+    b: OnnxBuilder, sequence: TensorSequence, tensor: Value, position: Value | None = None
+) -> TensorSequence:
+    alike = isinstance(sequence, Growing) or (
+        isinstance(sequence, Rows) and b.shape(tensor) == b.shape(sequence.stacked)[1:]
+    )
+    if alike and (not position or b.number(position, "the position") == 0):
+        return extended(b, sequence, b.expand_dims(tensor, 0), at_front=bool(position))
     items = _listed(b, sequence)
     index = _position(b, items, position, len(items))
     return (*items[:index], tensor, *items[index:])
 
 
 @_editing_operator("SequenceErase")
-def sequence_erase(b: OnnxBuilder, sequence: Tensors | Rows, position: Value | None = None) -> Tensors:
+def sequence_erase(b: OnnxBuilder, sequence: TensorSequence, position: Value | None = None) -> Tensors:
     items = _listed(b, sequence)
     index = _position(b, items, position, len(items) - 1)
     return (*items[:index], *items[index + 1 :])
 
 
 @_sequence_operator("ConcatFromSequence")
-def concat_from_sequence(b: OnnxBuilder, sequence: Tensors | Rows, *, axis: int, new_axis: int = 0) -> Value:
+def concat_from_sequence(b: OnnxBuilder, sequence: TensorSequence, *, axis: int, new_axis: int = 0) -> Value:
     if isinstance(sequence, tuple):
         return b.stack(sequence, axis) if new_axis else b.concat(sequence, axis)
     if new_axis:
@@ -106,17 +112,39 @@ def concat_from_sequence(b: OnnxBuilder, sequence: Tensors | Rows, *, axis: int,
 @_sequence_operator("SplitToSequence")
 def split_to_sequence(
     b: OnnxBuilder, x: Value, split: Value | None = None, *, axis: int = 0, keepdims: int = 1
-) -> Tensors | Rows:
+) -> TensorSequence:
     if split and split.rank:
         return tuple(b.split(x, axis, b.dims(split, "the list of sizes")))
     axis = normal_axis(axis, x.rank)
     length, part = b.shape(x)[axis], b.size(split, "the size of a part") if split else 1
     if not b.sizes.assume_at_least(part, 1):
         raise Error(f"the size of a part is {part}, but must be positive")
+    # ONNX says that `split` overrides `keepdims`, but PyTorch writes `unbind` so, and ONNX Runtime drops the axis.
+    drops_axis = not keepdims and part == 1
     exact = dims.exact_quotient(length, part)
     if isinstance(exact, dims.SymbolicDim):
-        sizes = (exact, part) if split or keepdims else (exact,)
+        sizes = (exact,) if drops_axis else (exact, part)
         return Rows(b.move_axis(b.reshape(x, splice(x.shape, axis, *sizes)), axis, 0))
     count = _limited(b.static(dims.ceil_divide(length, part) if exact is None else exact, "the number of parts"))
     parts = b.split(x, axis, [*[part] * (count - 1), length - part * (count - 1)]) if count else []
-    return tuple(parts if split or keepdims else (b.squeeze(piece, axis) for piece in parts))
+    return tuple((b.squeeze(piece, axis) for piece in parts) if drops_axis else parts)
+
+
+_optional_operator = functools.partial(operator, sequences=True, limits="presence is known at compile time")
+
+
+@_optional_operator("Optional")
+def optional(b: OnnxBuilder, element: Item | None = None, *, type: onnx.TypeProto | None = None) -> Item:
+    return Absent() if element is None else element
+
+
+@_optional_operator("OptionalHasElement")
+def optional_has_element(b: OnnxBuilder, element: Item | None = None) -> Value:
+    return b.constant(not isinstance(element, Absent | None))
+
+
+@_optional_operator("OptionalGetElement")
+def optional_get_element(b: OnnxBuilder, element: Item) -> Item:
+    if isinstance(element, Absent):
+        raise Error("the optional has no element; the model needs one here")
+    return element

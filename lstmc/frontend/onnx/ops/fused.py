@@ -1,0 +1,130 @@
+"""What ONNX Runtime writes into a model that it optimises and saves, taken apart into the operators that it fused."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from lstmc.errors import Error
+from lstmc.frontend.onnx.builder import OnnxBuilder
+from lstmc.frontend.onnx.registry import function_of, operator
+from lstmc.ir import Value
+
+_fused = functools.partial(operator, standard=False, widen=True)
+
+_GemmActivation = Literal[
+    "Elu", "HardSigmoid", "LeakyRelu", "Relu", "Selu", "Sigmoid", "Softplus", "Softsign", "Tanh", "ThresholdedRelu"
+]
+_ConvActivation = Literal["Clip", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Sigmoid", "Silu", "Tanh"]
+
+# What `activation_params` holds.
+_CONV_PARAMETERS = {"Clip": ("min", "max"), "HardSigmoid": ("alpha", "beta"), "LeakyRelu": ("alpha",)}
+
+_SKIP_EPSILON = 9.999999960041972e-13  # 1e-12 as a float32 attribute
+
+
+def _total(b: OnnxBuilder, *terms: Value | None) -> Value:
+    return functools.reduce(b.add, filter(None, terms))
+
+
+@_fused("com.microsoft.FusedGemm", extends="Gemm")
+def fused_gemm(
+    b: OnnxBuilder,
+    left: Value,
+    right: Value,
+    bias: Value | None = None,
+    *,
+    activation: _GemmActivation,
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
+    **attributes: Any,
+) -> Any:
+    parameters = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
+    y = function_of("Gemm")(b, left, right, bias, **attributes)
+    return function_of(activation)(b, y, **{name: x for name, x in parameters.items() if x is not None})
+
+
+@_fused("com.microsoft.FusedConv", extends="Conv")
+def fused_conv(
+    b: OnnxBuilder,
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    residual: Value | None = None,
+    *,
+    activation: _ConvActivation = "",  # type: ignore[assignment]
+    activation_params: Sequence[float] = (),
+    **attributes: Any,
+) -> Any:
+    y = _total(b, function_of("Conv")(b, x, weight, bias, **attributes), residual)
+    names = _CONV_PARAMETERS.get(activation, ())
+    if len(activation_params) != len(names):
+        raise Error(f"activation_params has {len(activation_params)} values, but its activation takes {len(names)}")
+    function = function_of({"": "Identity", "Silu": "Swish"}.get(activation, activation))
+    return function(b, y, **dict(zip(names, activation_params, strict=True)))
+
+
+@_fused("com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul")
+def fused_matmul(
+    b: OnnxBuilder,
+    left: Value,
+    right: Value,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Any:
+    def arranged(x: Value, transposed: int, rows_first: int) -> Value:
+        x = b.move_axis(x, 0, -2) if rows_first else x
+        return b.swap_axes(x, -1, -2) if transposed and x.rank > 1 else x
+
+    y = function_of("MatMul")(b, arranged(left, transA, transBatchA), arranged(right, transB, transBatchB))
+    return y if alpha == 1 else b.mul(y, alpha)
+
+
+@_fused("com.microsoft.Gelu", "com.microsoft.BiasGelu")
+def bias_gelu(b: OnnxBuilder, x: Value, bias: Value | None = None) -> Any:
+    return function_of("Gelu")(b, _total(b, x, bias))
+
+
+@_fused("com.microsoft.FastGelu")
+def fast_gelu(b: OnnxBuilder, x: Value, bias: Value | None = None) -> Any:
+    return function_of("Gelu")(b, _total(b, x, bias), approximate="tanh")
+
+
+@_fused("com.microsoft.QuickGelu")
+def quick_gelu(b: OnnxBuilder, x: Value, *, alpha: float = 1.7020000219345093) -> Any:
+    return function_of("Swish")(b, x, alpha=alpha)
+
+
+@operator("SimplifiedLayerNormalization", standard=False, extends="RMSNormalization", limits="no saved statistics")
+def simplified_layer_normalization(b: OnnxBuilder, x: Value, scale: Value, **attributes: Any) -> Any:
+    return function_of("RMSNormalization")(b, x, scale, **attributes)
+
+
+@_fused("com.microsoft.SkipLayerNormalization", limits="no saved statistics")
+def skip_layer_normalization(
+    b: OnnxBuilder,
+    x: Value,
+    skip: Value,
+    gamma: Value,
+    beta: Value | None = None,
+    bias: Value | None = None,
+    *,
+    epsilon: float = _SKIP_EPSILON,
+) -> list[Value | None]:
+    total = _total(b, x, skip, bias)
+    y, *_ = function_of("LayerNormalization")(b, total, gamma, beta, epsilon=epsilon)
+    return [y, None, None, total]
+
+
+@_fused("com.microsoft.SkipSimplifiedLayerNormalization", limits="no saved statistics")
+def skip_simplified_layer_normalization(
+    b: OnnxBuilder, x: Value, skip: Value, gamma: Value, bias: Value | None = None, *, epsilon: float = _SKIP_EPSILON
+) -> list[Value | None]:
+    total = _total(b, x, skip, bias)
+    return [function_of("RMSNormalization")(b, total, gamma, epsilon=epsilon), None, None, total]
