@@ -219,3 +219,79 @@ def test_only_the_branch_that_is_taken_can_fail(backend):
 def test_branches_that_differ_in_shape_need_a_known_condition():
     with pytest.raises(lstmc.Error, match=r"If node 'y': the condition .* --constant x=VALUE"):
         lstmc.load(branching("Concat<axis=0>(x, x)"))
+
+
+def test_a_counter_and_a_condition_keep_the_axis_that_they_are_declared_with(backend):
+    text = """(float[T, 3] x) => (counts, flags, rows, slices) <bool[1] yes = {1}, int64[1] one = {1}> {
+        t = Shape<end=1>(x)
+        counts, flags, rows, slices = Loop(t, yes) <body = step (int64[1] i, bool[1] go)
+            => (bool[1] on, int64[1] count, bool[1] flag, float[1, 3] row, float[1, 3] slice) {
+            on = Identity(go) count = Identity(i) flag = Identity(go) row = Gather(x, i)
+            end = Add(i, one) slice = Slice(x, i, end)
+        }>
+    }"""
+    assert_matches_runtime(model_of(text), backend, *LENGTHS)
+
+
+@pytest.mark.parametrize("rows", ["T", "2"])
+@pytest.mark.parametrize(("split", "keepdims"), [(1, 0), (1, 1), ([1, 1], 0)])
+def test_a_split_into_ones_drops_the_axis_as_unbind_does(rows, split, keepdims):
+    text = f"""(float[3, {rows}] x) => (y) {{
+        parts = SplitToSequence<axis=1, keepdims={keepdims}>(x, split)
+        y = ConcatFromSequence<axis=0, new_axis=1>(parts)
+    }}"""
+    assert_matches_runtime(model_of(text, split=split), "interpreter", {"T": 2})
+
+
+def test_a_list_that_a_loop_built_takes_more_at_its_front():
+    text = """(float[T, 2] x, float[2] h) => (y) <int64 zero = {0}> {
+        rows = SplitToSequence<keepdims=0>(x)
+        more = SequenceInsert(rows, h, zero)
+        y = ConcatFromSequence<axis=0>(more)
+    }"""
+    assert_matches_runtime(model_of(text), "interpreter", *LENGTHS)
+
+
+@pytest.mark.parametrize("body", ["c = Identity(b) d = Identity(a)", "c = SequenceInsert(a, x, two) d = Identity(b)"])
+def test_a_loop_may_not_swap_sequences_or_insert_within_one(body):
+    text = f"""(float[2] x) => (y) <int64 two = {{2}}> {{
+        start = SequenceConstruct(x, x, x)
+        p, q = Loop(two, , start, start) <body = step (int64 i, bool go, seq(float[]) a, seq(float[]) b)
+            => (bool go, seq(float[]) c, seq(float[]) d) {{ {body} }}>
+        y = ConcatFromSequence<axis=0>(p)
+    }}"""
+    with pytest.raises(lstmc.Error, match="may only append to the sequence 'a'"):
+        lstmc.load(model_of(text))
+
+
+OPTIONAL = """(float[B] x, optional(float[B]) h) => (y) {
+    given = OptionalHasElement(h)
+    y = If(given) <then_branch = a () => (p) { e = OptionalGetElement(h) p = Add(x, e) },
+                   else_branch = b () => (q) { q = Neg(x) }>
+}"""
+
+
+def test_an_optional_input_is_present_unless_it_is_bound_to_none(backend):
+    model, x = model_of(OPTIONAL), normal(3)
+    assert_matches_runtime(model, backend, {"B": 3})
+    without = lstmc.compile(model, backend=backend, constants={"h": None})
+    assert np.array_equal(without.run({"x": x})["y"], -x)
+    prepared = lstmc.onnx_backend.prepare(model, backend=backend)
+    assert [prepared.run([x, h])["y"].tolist() for h in (x, None)] == [(x + x).tolist(), (-x).tolist()]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "message"),
+    [
+        ("y = OptionalGetElement(h)", "has no element"),
+        ("y = Neg(h)", "optional with no element"),
+        ("y = Identity(h)", "output 'y' is an empty optional"),
+        (
+            "y = Loop(n, , h) <body = s (int64 i, bool go, a) => (bool go, b) { b = Optional(n) }>",
+            "starts as an empty optional",
+        ),
+    ],
+)
+def test_an_empty_optional_is_no_tensor(nodes, message):
+    with pytest.raises(lstmc.Error, match=message):
+        lstmc.load(model_of(f"(optional(float[2]) h) => (y) {{ {nodes} }}", n=2), constants={"h": None})
