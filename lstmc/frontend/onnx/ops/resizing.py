@@ -1,8 +1,13 @@
-"""Resize and Upsample: one axis at a time, each as a weighted sum of a few gathers."""
+"""Resize and Upsample: one axis at a time, each as a weighted sum of a few gathers.
+
+Positions are rounded to float32 at the steps where ONNX Runtime rounds them. A scale of 0.2 is stored as 0.200000003,
+and it is that rounding which brings 1 / scale back to 5, where exact arithmetic would pick element 4.
+"""
 
 from __future__ import annotations
 
 import functools
+from fractions import Fraction
 from typing import Literal
 
 import numpy as np
@@ -13,10 +18,12 @@ from lstmc.frontend.onnx.builder import OnnxBuilder
 from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Value
 from lstmc.ir.shapes.dims import Dim
-from lstmc.ir.types import FLOAT64, INT64, is_float
+from lstmc.ir.types import FLOAT32, FLOAT64, INT64, is_float
 
 Coordinates = Literal["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"]
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
+
+_TIE = 1e-6  # a position this near to a half counts as one
 
 
 @operator("Upsample", widen=True)
@@ -54,48 +61,56 @@ def resize(
         raise Error(f"it needs either a positive scale or a size for each of {len(listed)} axes")
     if (mode != "nearest" and not is_float(x.dtype)) or (b.opset < 11 and min(factors, default=1) < 1):
         raise Error("it interpolates integers, or shrinks in an opset before 11, which is not supported")
-    for index, axis in enumerate(listed):
-        old, factor = b.shape(x)[axis], factors[index] if factors else None
-        new = lengths[index] if factor is None else _scaled(b, old, factor)
-        if new != old or factor not in (None, 1):
-            source = _source_positions(b, old, new, factor, coordinate_transformation_mode)
-            if mode == "nearest":
-                x = _taken(b, x, axis, _rounded(b, source, nearest_mode))
-            else:
-                x = _interpolated(b, x, axis, source, cubic_coeff_a if mode == "cubic" else None, exclude_outside)
+    olds = [b.shape(x)[axis] for axis in listed]
+    news = lengths or [_scaled(b, old, factor) for old, factor in zip(olds, factors, strict=True)]
+    # ONNX Runtime and PyTorch copy a tensor that keeps its shape, even if a scale is not quite 1.
+    unchanged = functools.reduce(b.and_, map(b.eq, map(b.dim, olds), map(b.dim, news)))
+    exactness = FLOAT64 if x.dtype == FLOAT64 and mode != "nearest" else FLOAT32
+    for axis, old, new, factor in zip(listed, olds, news, factors or [None] * len(listed), strict=True):
+        if new == old and factor in (None, 1):
+            continue
+        index, before, after = (b.cast(value, exactness) for value in (b.iota(new), b.dim(old), b.dim(new)))
+        scale = b.div(after, before) if factor is None else b.constant(factor, exactness)
+        source = _source_positions(b, index, before, after, scale, coordinate_transformation_mode)
+        source = b.select(b.or_(unchanged, b.eq(scale, 1)), b.cast(b.iota(new), FLOAT64), b.cast(source, FLOAT64))
+        if mode == "nearest":
+            x = _taken(b, x, axis, _rounded(b, source, nearest_mode))
+        else:
+            x = _interpolated(b, x, axis, source, cubic_coeff_a if mode == "cubic" else None, exclude_outside)
     return x
 
 
 def _scaled(b: OnnxBuilder, length: Dim, factor: float) -> Dim:
-    numerator, denominator = factor.as_integer_ratio()
-    if denominator <= 256:
-        return length * numerator // denominator
-    # ONNX rounds this product to float32, which no size expression can.
+    """The floor of the product, after that is rounded to float32."""
+    ratio = Fraction(factor).limit_denominator(256)
+    if ratio == factor:
+        return length * ratio.numerator // ratio.denominator
+    # The float32 nearest to p/q acts as p/q if it is not so far below that a whole product is rounded down, and
+    # while the product's error stays under 1/q.
+    stands_for_ratio = np.float32(ratio) == factor and Fraction(factor) / ratio > 1 - Fraction(1, 2**25)
+    if stands_for_ratio and b.sizes.assume_at_least(2**23 // ratio.numerator, length):
+        return length * ratio.numerator // ratio.denominator
     return int(np.float32(factor) * np.float32(b.static(length, f"a size that is scaled by {factor:.6g}")))
 
 
-def _source_positions(b: OnnxBuilder, old: Dim, new: Dim, factor: float | None, mode: Coordinates) -> Value:
-    """Where each element of the result lies along the input. Dividing last keeps ties exact."""
-    index, before, after = (b.cast(value, FLOAT64) for value in (b.iota(new), b.dim(old), b.dim(new)))
-    unrounded = after if factor is None else b.mul(before, factor)
-
-    def unscaled(position: Value) -> Value:
-        return b.div(b.mul(position, before), unrounded)
-
+def _source_positions(b: OnnxBuilder, index: Value, old: Value, new: Value, scale: Value, mode: Coordinates) -> Value:
+    """Where each element of the result lies along the input."""
     if mode == "asymmetric":
-        return unscaled(index)
+        return b.div(index, scale)
     if mode == "align_corners":
-        return b.select(b.gt(after, 1), b.div(b.mul(index, b.sub(before, 1)), b.sub(after, 1)), 0)
-    centred = b.sub(unscaled(b.add(index, 0.5)), 0.5)
+        return b.select(b.gt(new, 1), b.div(b.mul(index, b.sub(old, 1)), b.sub(new, 1)), 0)
     if mode == "half_pixel_symmetric":
-        return b.add(centred, b.mul(b.sub(before, unscaled(after)), 0.5))
-    return b.select(b.gt(after, 1), centred, 0) if mode == "pytorch_half_pixel" else centred
+        offset = b.mul(b.div(old, 2), b.sub(1, b.div(new, b.mul(scale, old))))
+        offset, place, scale = (b.cast(value, FLOAT64) for value in (offset, index, scale))
+        return b.cast(b.sub(b.add(offset, b.div(b.add(place, 0.5), scale)), 0.5), index.dtype)
+    centred = b.sub(b.div(b.add(index, 0.5), scale), 0.5)
+    return b.select(b.gt(new, 1), centred, 0) if mode == "pytorch_half_pixel" else centred
 
 
 def _rounded(b: OnnxBuilder, position: Value, mode: Rounding) -> Value:
     if mode in ("floor", "round_prefer_ceil"):
-        return b.floor(position if mode == "floor" else b.add(position, 0.5))
-    return b.ceil(position if mode == "ceil" else b.sub(position, 0.5))
+        return b.floor(position if mode == "floor" else b.add(position, 0.5 + _TIE))
+    return b.ceil(position if mode == "ceil" else b.sub(position, 0.5 + _TIE))
 
 
 def _taken(b: OnnxBuilder, x: Value, axis: int, position: Value) -> Value:
