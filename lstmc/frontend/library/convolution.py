@@ -7,7 +7,7 @@ layer and the next cancel.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lstmc.errors import IRError
 from lstmc.ir.building.builder import Builder
@@ -32,12 +32,19 @@ class Sliding:
     def span(self) -> Dim:
         return (self.size - 1) * self.dilation + 1
 
+    def centred(self, total: Dim, *, odd_last: bool = True) -> Sliding:
+        """With `total` elements of padding, shared between the ends."""
+        before = total // 2 if odd_last else total - total // 2
+        return replace(self, before=before, after=total - before)
+
 
 def windows(b: Builder, x: Value, axes: Sequence[Sliding], fill: float = 0) -> Value:
     """[N, C, spatial...] -> [N, positions..., kernel..., C]"""
     x = b.move_axis(x, 1, -1)
-    for index, axis in enumerate(axes):
-        x = b.pad(x, 1 + index, axis.before, axis.after, fill)
+    for index, axis in enumerate(axes, 1):
+        x = b.pad(x, index, axis.before, axis.after, fill)
+        if not b.sizes.assume_at_least(length := x.shape[index], axis.span):
+            raise IRError(f"the kernel spans {axis.span} elements, but a padded axis has only {length}; pad it more")
     for index, axis in enumerate(axes):
         x = b.window(x, 1 + 2 * index, axis.size, axis.stride, axis.dilation)
     last = x.rank - 1
@@ -48,7 +55,7 @@ def conv(b: Builder, x: Value, weight: Value, bias: Value | None, axes: Sequence
     """`weight` is [outputs, channels / groups, kernel...]."""
     outputs, per_group, *kernel = b.shape(weight)
     if groups < 1 or not (b.sizes.match(x.shape[1], per_group * groups) and b.sizes.match(outputs % groups, 0)):
-        raise IRError(f"the weights, {weight.type}, do not fit the input, {x.type}, in {groups} groups")
+        raise _misfit(x, weight, groups, "outputs, channels / groups")
     patches = windows(b, x, axes)
     places, taps = patches.shape[: 1 + len(axes)], dims.product(kernel)
     patches = b.swap_axes(b.reshape(patches, (*places, taps, groups, per_group)), -3, -2)
@@ -69,7 +76,7 @@ def conv_transpose(
     """
     channels, per_group, *kernel = b.shape(weight)
     if groups < 1 or not (b.sizes.match(x.shape[1], channels) and b.sizes.match(channels % groups, 0)):
-        raise IRError(f"the weights, {weight.type}, do not fit the input, {x.type}, in {groups} groups")
+        raise _misfit(x, weight, groups, "channels, outputs / groups")
     rows = b.move_axis(x, 1, -1)
     places, taps, depth = rows.shape[:-1], dims.product(kernel), channels // groups
     matrices = b.swap_axes(b.reshape(weight, (groups, depth, per_group, taps)), 2, 3)
@@ -83,9 +90,18 @@ def conv_transpose(
         starts = b.sub(b.mul(b.iota(count), axis.stride), b.dim(axis.before))
         targets = b.add(b.expand_dims(starts, 1), b.mul(b.iota(axis.size), axis.dilation))
         length = (count - 1) * axis.stride + axis.span - axis.before - axis.after
+        if not b.sizes.assume_at_least(length, 0):
+            raise IRError(f"the padding is cut from the result, which would leave {length} elements; use less")
         empty = b.full(splice(splice(y.shape, index + 1), index, length), 0, y.dtype)
         y = b.scatter(empty, targets, y, index, add=True)
     return _finished(b, y, bias, x)
+
+
+def _misfit(x: Value, weight: Value, groups: int, layout: str) -> IRError:
+    return IRError(
+        f"the weights, {weight.type}, do not fit the input, {x.type}, in {groups} groups; "
+        f"they must be [{layout}, kernel...], and the groups must divide both the channels and the outputs"
+    )
 
 
 def _grouped_product(b: Builder, rows: Value, matrices: Value) -> Value:
@@ -104,6 +120,6 @@ def _grouped_product(b: Builder, rows: Value, matrices: Value) -> Value:
 def _finished(b: Builder, y: Value, bias: Value | None, x: Value) -> Value:
     if bias:
         if not b.sizes.match_shapes(bias.shape, y.shape[-1:]):
-            raise IRError(f"the bias is {bias.type}, but there are {y.shape[-1]} output channels")
+            raise IRError(f"the bias is {bias.type}, but there are {y.shape[-1]} output channels; give one for each")
         y = b.add(y, b.cast(bias, y.dtype))
     return b.move_axis(b.cast(y, x.dtype), -1, 1)

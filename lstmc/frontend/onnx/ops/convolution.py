@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from lstmc.errors import Error
-from lstmc.frontend.library import convolution, layers
+from lstmc.frontend.library import convolution, layers, pooling
 from lstmc.frontend.library.convolution import Sliding
 from lstmc.frontend.onnx.builder import OnnxBuilder
 from lstmc.frontend.onnx.registry import operator
@@ -18,8 +18,6 @@ from lstmc.ir.types import INT64
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 Ints = Sequence[int]
-
-_LAST_PLACE = 2**62
 
 
 def _sliding(
@@ -37,15 +35,10 @@ def _sliding(
     return [Sliding(*axis) for axis in zip(kernel, strides, dilations, pads, pads[rank:], strict=False)]
 
 
-def _shared_out(axis: Sliding, total: Dim, auto: AutoPad) -> Sliding:
-    before = total // 2 if auto == "SAME_UPPER" else total - total // 2
-    return dataclasses.replace(axis, before=before, after=total - before)
-
-
 def _auto_padded(b: OnnxBuilder, x: Value, axes: list[Sliding], auto: AutoPad) -> list[Sliding]:
     def same(axis: Sliding, length: Dim) -> Sliding:
         total = (dims.ceil_divide(length, axis.stride) - 1) * axis.stride + axis.span - length
-        return _shared_out(axis, b.sizes.simplify(dims.maximum(total, 0)), auto)
+        return axis.centred(b.sizes.simplify(dims.maximum(total, 0)), odd_last=auto == "SAME_UPPER")
 
     return list(map(same, axes, b.shape(x)[2:])) if auto.startswith("SAME") else axes
 
@@ -100,43 +93,25 @@ def conv_transpose(
     for index, (axis, extra, length) in enumerate(zip(axes, extras, lengths, strict=True)):
         if wanted:
             total = (length - 1) * axis.stride + axis.span + extra - wanted[index]
-            cut = _shared_out(axis, dims.maximum(total, 0), auto_pad).before
+            cut = axis.centred(dims.maximum(total, 0), odd_last=auto_pad == "SAME_UPPER").before
             axis = dataclasses.replace(axis, before=cut, after=total - cut)
         axes[index] = dataclasses.replace(axis, after=axis.after - extra)
     return convolution.conv_transpose(b, x, weight, bias, axes, group)
 
 
 def _pool_axes(b: OnnxBuilder, x: Value, axes: list[Sliding], auto: AutoPad, ceil_mode: int) -> list[Sliding]:
-    """With `ceil_mode`, a last window that overhangs the end counts too, unless it starts beyond the data."""
-
-    def overhanging(axis: Sliding, length: Dim) -> Sliding:
-        last = dims.ceil_divide(length + axis.before + axis.after - axis.span, axis.stride)
-        last = dims.minimum(last, (length + axis.before - 1) // axis.stride)
-        after = last * axis.stride + axis.span - length - axis.before
-        return dataclasses.replace(axis, after=b.sizes.simplify(dims.maximum(after, 0)))
-
-    return list(map(overhanging, axes, b.shape(x)[2:])) if ceil_mode and auto == "NOTSET" else axes
+    return pooling.rounded_up(b, x, axes) if ceil_mode and auto == "NOTSET" else axes
 
 
-def _pooled(b: OnnxBuilder, reduction: ops.Op, x: Value, axes: list[Sliding]) -> Value:
-    windows = convolution.windows(b, x, axes, ops.FOLDS[reduction][1](x.dtype))
-    return b.move_axis(b.reduce(reduction, windows, range(1 + len(axes), windows.rank - 1)), -1, 1)
-
-
-def _largest_indices(b: OnnxBuilder, x: Value, largest: Value, axes: list[Sliding], column_major: bool) -> Value:
-    """Where in the whole of `x` each window has its first largest element, or its first NaN."""
-    spatial, area = x.shape[2:], dims.product(x.shape[2:])
-    # Padding gets a place after all others, so it never wins a tie with data that is as low as it can be.
-    places = convolution.windows(b, b.reshape(b.iota(area), (1, 1, *spatial)), axes, _LAST_PLACE)
-    windows, kernel = convolution.windows(b, x, axes), range(1 + len(axes), 1 + 2 * len(axes))
-    hits = b.or_(b.eq(windows, b.expand_dims(b.move_axis(largest, 1, -1), *kernel)), b.ne(windows, windows))
-    place = b.move_axis(b.reduce_min(b.select(hits, places, _LAST_PLACE), kernel), -1, 1)
+def _largest_indices(b: OnnxBuilder, x: Value, axes: list[Sliding], column_major: bool) -> Value:
+    """Where in the whole of `x` each window has its first largest element."""
+    spatial, (_, place) = x.shape[2:], pooling.first_largest(b, x, axes)
     if column_major:
         rest, place = place, b.constant(0, INT64)
         for size in map(b.dim, reversed(spatial)):
             place, rest = b.add(b.mul(place, size), b.rem(rest, size)), b.div(rest, size)
     planes = b.reshape(b.iota(x.shape[0] * x.shape[1]), (*x.shape[:2], *[1] * len(axes)))
-    return b.add(b.mul(planes, b.dim(area)), place)
+    return b.add(b.mul(planes, b.dim(dims.product(spatial))), place)
 
 
 @operator("MaxPool")
@@ -154,8 +129,8 @@ def max_pool(
 ) -> list[Value]:
     axes = _auto_padded(b, x, _sliding(x, kernel_shape, strides, dilations, pads, auto_pad), auto_pad)
     axes = _pool_axes(b, x, axes, auto_pad, ceil_mode)
-    largest = _pooled(b, ops.REDUCE_MAX, x, axes)
-    return [largest, _largest_indices(b, x, largest, axes, bool(storage_order))] if any(b.wanted[1:]) else [largest]
+    largest = pooling.pool(b, ops.REDUCE_MAX, x, axes)
+    return [largest, _largest_indices(b, x, axes, bool(storage_order))] if any(b.wanted[1:]) else [largest]
 
 
 @operator("AveragePool", widen=True, limits="not `ceil_mode`, `count_include_pad` and `dilations` all at once")
@@ -175,22 +150,14 @@ def average_pool(
     axes = _pool_axes(b, x, padded, auto_pad, ceil_mode)
     if count_include_pad and axes != padded and max(dilations, default=1) > 1:
         raise Error("runtimes disagree on the divisor for ceil_mode with count_include_pad and dilations; drop one")
-    total = _pooled(b, ops.REDUCE_SUM, x, axes)
-    if axes == padded and (count_include_pad or all(axis.before == axis.after == 0 for axis in axes)):
-        return b.div(total, b.cast(b.dim(dims.product(kernel_shape)), x.dtype))
-    # Count by pooling ones. What overhangs the padding never counts.
-    counted = list(x.shape[2:])
-    for index, (axis, own) in enumerate(zip(axes, padded, strict=True) if count_include_pad else ()):
-        within = dims.minimum(axis.after, own.after)
-        counted[index] += axis.before + within
-        axes[index] = dataclasses.replace(axis, before=0, after=axis.after - within)
-    return b.div(total, _pooled(b, ops.REDUCE_SUM, b.full((1, 1, *counted), 1, x.dtype), axes))
+    return pooling.average(b, x, padded, axes, count_padding=bool(count_include_pad))
 
 
 def _root(b: OnnxBuilder, total: Value, p: int) -> Value:
     if p < 1:
         raise Error(f"p is {p}, but must be positive")
-    return b.pow(total, 1 / p)
+    # The root is infinitely steep at zero, where a norm's gradient is taken to be zero.
+    return b.pow(b.select(b.eq(total, 0), 0, total), 1 / p)
 
 
 @operator("LpPool", widen=True)
@@ -207,7 +174,8 @@ def lp_pool(
     strides: Ints = (),
 ) -> Value:
     axes = _auto_padded(b, x, _sliding(x, kernel_shape, strides, dilations, pads, auto_pad), auto_pad)
-    return _root(b, _pooled(b, ops.REDUCE_SUM, b.pow(b.abs(x), p), _pool_axes(b, x, axes, auto_pad, ceil_mode)), p)
+    axes = _pool_axes(b, x, axes, auto_pad, ceil_mode)
+    return _root(b, pooling.pool(b, ops.REDUCE_SUM, b.pow(b.abs(x), p), axes), p)
 
 
 @operator("GlobalAveragePool", widen=True)

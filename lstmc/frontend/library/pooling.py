@@ -1,0 +1,65 @@
+"""Reductions over sliding windows. Tensors come and go as [batch, channels, spatial axes...]."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from lstmc.frontend.library.convolution import Sliding, windows
+from lstmc.ir import Builder, Op, Value, ops
+from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Dim
+
+# Padding gets a place after all others, so it never wins a tie with data that is as low as it can be.
+_LAST_PLACE = 2**62
+
+
+def rounded_up(b: Builder, x: Value, axes: Sequence[Sliding]) -> list[Sliding]:
+    """Padding for a last window that overhangs the end, unless it would start beyond the data."""
+
+    def overhanging(axis: Sliding, length: Dim) -> Sliding:
+        last = dims.ceil_divide(length + axis.before + axis.after - axis.span, axis.stride)
+        last = dims.minimum(last, (length + axis.before - 1) // axis.stride)
+        after = last * axis.stride + axis.span - length - axis.before
+        return replace(axis, after=b.sizes.simplify(dims.maximum(after, 0)))
+
+    return list(map(overhanging, axes, b.shape(x)[2:]))
+
+
+def pool(b: Builder, reduction: Op, x: Value, axes: Sequence[Sliding]) -> Value:
+    return _reduced(b, reduction, windows(b, x, axes, ops.FOLDS[reduction][1](x.dtype)))
+
+
+def _reduced(b: Builder, reduction: Op, patches: Value) -> Value:
+    return b.move_axis(b.reduce(reduction, patches, _kernel_axes(patches)), -1, 1)
+
+
+def _kernel_axes(patches: Value) -> range:
+    return range(patches.rank // 2, patches.rank - 1)
+
+
+def first_largest(b: Builder, x: Value, axes: Sequence[Sliding]) -> tuple[Value, Value]:
+    """Each window's first largest element, or its first NaN, and its place in the flattened spatial axes.
+
+    That element alone gets the gradient, where `pool` shares it among those that tie.
+    """
+    patches = windows(b, x, axes, ops.FOLDS[ops.REDUCE_MAX][1](x.dtype))
+    kernel, spatial = _kernel_axes(patches), x.shape[2:]
+    places = windows(b, b.reshape(b.iota(dims.product(spatial)), (1, 1, *spatial)), axes, _LAST_PLACE)
+    hits = b.or_(b.eq(patches, b.reduce_max(patches, kernel, keepdims=True)), b.ne(patches, patches))
+    first = b.reduce_min(b.select(hits, places, _LAST_PLACE), kernel, keepdims=True)
+    chosen = b.select(b.eq(places, first), patches, 0)
+    return _reduced(b, ops.REDUCE_SUM, chosen), b.move_axis(b.squeeze(first, *kernel), -1, 1)
+
+
+def average(b: Builder, x: Value, padded: Sequence[Sliding], axes: Sequence[Sliding], *, count_padding: bool) -> Value:
+    """The means over `axes`, which are `padded` itself or that `rounded_up`. What overhangs never counts."""
+    total, axes = pool(b, ops.REDUCE_SUM, x, axes), list(axes)
+    if axes == list(padded) and (count_padding or all(axis.before == axis.after == 0 for axis in axes)):
+        return b.div(total, b.cast(b.dim(dims.product(axis.size for axis in axes)), x.dtype))
+    counted = list(x.shape[2:])
+    for index, (axis, own) in enumerate(zip(axes, padded, strict=True) if count_padding else ()):
+        within = dims.minimum(axis.after, own.after)
+        counted[index] += axis.before + within
+        axes[index] = replace(axis, before=0, after=axis.after - within)
+    return b.div(total, pool(b, ops.REDUCE_SUM, b.full((1, 1, *counted), 1, x.dtype), axes))
