@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from lstmc.errors import Error
+from lstmc.frontend.library import movement
 from lstmc.frontend.tracing import trees
-from lstmc.frontend.tracing.creation import arange, asarray, zeros_like
-from lstmc.frontend.tracing.elementwise import where
+from lstmc.frontend.tracing.creation import arange, asarray, astype
+from lstmc.frontend.tracing.elementwise import ceil, floor
 from lstmc.frontend.tracing.frames import builder
 from lstmc.frontend.tracing.promotion import promoted
 from lstmc.frontend.tracing.staging import dimension, dimensions, integer, integers, lift, op, size_of, value_of
@@ -18,8 +19,7 @@ from lstmc.frontend.tracing.tracer import Tracer, as_size
 from lstmc.ir import Value
 from lstmc.ir.building.builder import normal_axis
 from lstmc.ir.ops.views import splice
-from lstmc.ir.shapes import dims
-from lstmc.ir.types import BOOL, shape_text
+from lstmc.ir.types import BOOL
 from lstmc.support.limits import MAX_UNROLL
 
 
@@ -44,14 +44,7 @@ def along(a: Any, axis: Any) -> tuple[Value, int]:
 @op
 def reshape(a: Any, /, shape: Any) -> Any:
     """As `numpy.reshape`. One size may be -1."""
-    b, x, sizes = builder(), value_of(a), dimensions(shape, "a size in a shape")
-    if -1 in sizes:
-        total, known = dims.product(b.shape(x)), dims.product(size for size in sizes if size != -1)
-        rest = dims.exact_quotient(total, known)
-        if sizes.count(-1) > 1 or known == 0 or (rest is None and isinstance(total + known, int)):
-            raise Error(f"{x.type} cannot be reshaped to {shape_text(sizes)}")
-        sizes[sizes.index(-1)] = total // known if rest is None else rest
-    return b.reshape(x, sizes)
+    return movement.reshape(builder(), value_of(a), dimensions(shape, "a size in a shape"))
 
 
 @op
@@ -206,25 +199,24 @@ def tile(A: Any, reps: Any) -> Any:
     """As `numpy.tile`."""
     b, x, counts = builder(), value_of(A), dimensions(reps, "the number of repeats")
     x = b.expand_dims(x, *range(len(counts) - x.rank))
-    for axis, count in enumerate(counts, x.rank - len(counts)):
-        copies = b.broadcast(b.expand_dims(x, axis), splice(x.shape, axis, count, x.shape[axis]))
-        x = b.reshape(copies, splice(x.shape, axis, count * x.shape[axis]))
-    return x
+    return movement.tile(b, x, [*[1] * (x.rank - len(counts)), *counts])
 
 
 @op
 def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
-    """As `numpy.pad`, with one constant."""
+    """As `numpy.pad`, with one constant, or in the modes edge, reflect, symmetric and wrap."""
     b, x = builder(), value_of(array)
     fill = asarray(constant_values, x.dtype)
-    if mode != "constant" or fill.ndim:
-        raise Error("pad fills with one constant; for anything else use concatenate or take")
+    if mode not in movement.PAD_MODES:
+        raise Error(f"the mode {mode!r} is not supported; use one of {', '.join(map(repr, movement.PAD_MODES))}")
+    if fill.ndim or (mode != "constant" and as_size(constant_values) != 0):
+        raise Error("constant_values is one constant, for the mode 'constant'; for anything else use concatenate")
     try:
         widths = np.broadcast_to(np.array(trees.map_leaves(_width, pad_width), object), (x.rank, 2))
     except ValueError:
         raise Error(f"pad_width must give (before, after) for {x.rank} axes, but is {pad_width!r}") from None
     for axis, (before, after) in enumerate(widths):
-        x = b.pad(x, axis, before, after, fill.value)
+        x = movement.pad(b, x, axis, before, after, mode, fill.value)
     return x
 
 
@@ -236,16 +228,10 @@ def _width(width: Any) -> Any:
 @op
 def tril(m: Any, k: Any = 0) -> Any:
     """As `numpy.tril`."""
-    return where(_diagonal_numbers(lift(m)) <= k, m, zeros_like(m))
+    return movement.triangle(builder(), value_of(m), value_of(astype(floor(k), "int64")), upper=False)
 
 
 @op
 def triu(m: Any, k: Any = 0) -> Any:
     """As `numpy.triu`."""
-    return where(_diagonal_numbers(lift(m)) >= k, m, zeros_like(m))
-
-
-def _diagonal_numbers(x: Tracer) -> Any:
-    if x.ndim < 2:
-        raise Error(f"tril and triu need two axes or more, but are given {x.type}")
-    return arange(x.shape[-1]) - arange(x.shape[-2])[:, None]
+    return movement.triangle(builder(), value_of(m), value_of(astype(ceil(k), "int64")), upper=True)

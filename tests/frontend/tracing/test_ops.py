@@ -210,7 +210,7 @@ def test_eager_results_are_fresh_arrays():
         ("xp.split(x, 2)", "does not split"),
         ("xp.split(x, 0)", "0 parts"),
         ("xp.concatenate([])", "no arrays"),
-        ("xp.pad(x, 1, 'edge')", "one constant"),
+        ("xp.pad(x, 1, constant_values=(1, 2))", "one constant"),
         ("xp.pad(x, -1)", "negative"),
         ("xp.pad(x, [(1, 1)] * 2)", "pad_width"),
         ("xp.arange(0, 5, 0)", "zero"),

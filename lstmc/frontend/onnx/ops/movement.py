@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Literal
 
 from lstmc.errors import Error
-from lstmc.frontend.library import layers
+from lstmc.frontend.library import movement
 from lstmc.frontend.onnx.builder import Integers, Item, OnnxBuilder
 from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Value
 from lstmc.ir.building.builder import normal_axis
 from lstmc.ir.ops.elementwise import broadcast_shapes
-from lstmc.ir.ops.views import splice
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, Shape
 from lstmc.ir.types import BOOL, shape_text
@@ -40,19 +38,9 @@ def dropout(
 def reshape(b: OnnxBuilder, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     old, asked = b.shape(x), b.dims(shape, "the shape")
     new = [old[axis] if size == 0 and not allowzero and axis < x.rank else size for axis, size in enumerate(asked)]
-    if new.count(-1) > 1 or (not allowzero and 0 in asked[x.rank :]):
+    if not allowzero and 0 in asked[x.rank :]:
         raise Error(f"{shape_text(asked)} is not a valid shape for {x.type}")
-    if -1 in new:
-        # Sizes on both sides cancel first, so that [0, -1] of an empty batch still has an answer.
-        left, right = list(old), [size for size in new if size != -1]
-        for size in old:
-            if size in right:
-                left.remove(size)
-                right.remove(size)
-        total, rest = dims.product(left), dims.product(right)
-        exact = dims.exact_quotient(total, rest)
-        new[new.index(-1)] = total // rest if exact is None else exact
-    return b.reshape(x, new)
+    return movement.reshape(b, x, new)
 
 
 @operator("Flatten")
@@ -168,13 +156,7 @@ def tile(b: OnnxBuilder, x: Value, repeats: Value) -> Value:
     counts = b.dims(repeats, "the list of repeats")
     if len(counts) != x.rank:
         raise Error(f"it has {len(counts)} repeats for the {x.rank} axes of {x.type}")
-    for axis, (count, size) in enumerate(zip(counts, b.shape(x), strict=True)):
-        if size == 1:
-            x = b.broadcast(x, splice(x.shape, axis, count))
-        elif count != 1:
-            copies = b.broadcast(b.expand_dims(x, axis), splice(x.shape, axis, count, size))
-            x = b.reshape(copies, splice(x.shape, axis, count * size))
-    return x
+    return movement.tile(b, x, counts)
 
 
 @operator("Pad")
@@ -198,35 +180,17 @@ def pad(
         if mode == "constant":
             x = b.pad(x, axis, before, after, fill)
         x = b.slice(x, axis, cut_before, x.shape[axis] - cut_before - cut_after)
-        if mode != "constant" and (before, after) != (0, 0):
-            x = _extended(b, x, axis, before, after, mode)
+        if mode == "reflect" and (before, after) != (0, 0):
+            # ONNX Runtime asks this too, and it lets the borders be views.
+            b.sizes.assume_at_least(x.shape[axis] - 1, dims.maximum(before, after))
+        if mode != "constant":
+            x = movement.pad(b, x, axis, before, after, mode)
     return x
-
-
-def _extended(b: OnnxBuilder, x: Value, axis: int, before: Dim, after: Dim, mode: PadMode) -> Value:
-    """`x` between borders that are taken from it."""
-    length = b.shape(x)[axis]
-    if not b.sizes.assume_at_least(length, 1):
-        raise Error(f"axis {axis} of {x.type} is empty, so it has no {mode} padding")
-    borders: Sequence[Value]
-    if mode == "edge":
-        ends = (b.slice(x, axis, 0, 1), before), (b.slice(x, axis, length - 1, 1), after)
-        borders = [b.broadcast(end, splice(x.shape, axis, width)) for end, width in ends]
-    elif mode == "reflect" and b.sizes.assume_at_least(length - 1, dims.maximum(before, after)):
-        borders = b.slice(x, axis, before, before, -1), b.slice(x, axis, length - 2, after, -1)
-    else:
-        period = b.dim(dims.maximum(2 * length - 2, 1) if mode == "reflect" else length)
-        offsets = b.rem(b.sub(b.iota(before + length + after), b.dim(before)), period)
-        wrapped = b.rem(b.add(offsets, period), period)
-        return b.gather(x, b.minimum(wrapped, b.sub(period, wrapped)) if mode == "reflect" else wrapped, axis)
-    return b.concat([part for part in (borders[0], x, borders[1]) if part.shape[axis] != 0], axis)
 
 
 @operator("Trilu")
 def trilu(b: OnnxBuilder, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
-    offsets = b.sub(layers.positions(b, x, -1), layers.positions(b, x, -2))
-    diagonal = b.scalar(k, "k") if k else 0
-    return b.select(b.ge(offsets, diagonal) if upper else b.le(offsets, diagonal), x, 0)
+    return movement.triangle(b, x, b.scalar(k, "k") if k else 0, upper=bool(upper))
 
 
 def _image_shape(x: Value, blocksize: int) -> Shape:

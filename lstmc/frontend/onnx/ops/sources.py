@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from lstmc.errors import Error
-from lstmc.frontend.library import layers
+from lstmc.frontend.library import movement
 from lstmc.frontend.onnx.builder import OnnxBuilder, Unsettled
 from lstmc.frontend.onnx.reading import element_type
 from lstmc.frontend.onnx.registry import operator
@@ -99,16 +99,15 @@ def _range_from_data(b: OnnxBuilder, start: Value, limit: Value, step: float) ->
 def eye_like(b: OnnxBuilder, x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
     if x.rank != 2:
         raise Error(f"its input must be a matrix, but is {x.type}")
-    diagonal = b.eq(b.add(layers.positions(b, x, 0), k), layers.positions(b, x, 1))
+    diagonal = b.eq(movement.diagonals(b, *x.shape), k)
     return b.cast(diagonal, x.dtype if dtype is None else element_type(dtype, "the result"))
 
 
 @operator("OneHot")
 def one_hot(b: OnnxBuilder, indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
     count = b.size(b.cast(depth, INT64), "the depth")
-    wanted = b.expand_dims(b.cast(indices, INT64), axis)
+    wanted = b.cast(indices, INT64)
     if b.opset >= 11:
         wanted = b.select(b.lt(wanted, 0), b.add(wanted, b.dim(count)), wanted)
-    classes = b.move_axis(b.reshape(b.iota(count), (count, *[1] * indices.rank)), 0, axis)
     off, on = b.split(b.reshape(values, (2,)), 0, 2)
-    return b.select(b.eq(wanted, classes), on, off)
+    return b.select(movement.one_hot(b, wanted, count, axis), on, off)
