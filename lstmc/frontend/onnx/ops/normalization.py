@@ -6,6 +6,7 @@ from typing import Literal
 
 from lstmc.errors import Error
 from lstmc.frontend.library import layers
+from lstmc.frontend.library.normalization import inverse_deviation, rescaled, standardized
 from lstmc.frontend.onnx.builder import OnnxBuilder
 from lstmc.frontend.onnx.reading import element_type
 from lstmc.frontend.onnx.registry import operator
@@ -14,10 +15,6 @@ from lstmc.ir.building.builder import normal_axis
 from lstmc.ir.types import FLOAT64, computation_dtype
 
 _EPSILON = 9.999999747378752e-06  # 1e-5 as a float32 attribute
-
-
-def _inverse_deviation(b: OnnxBuilder, variance: Value, epsilon: float) -> Value:
-    return b.div(1, b.sqrt(b.add(variance, epsilon)))
 
 
 def _per_channel(b: OnnxBuilder, values: Value, x: Value) -> Value:
@@ -51,14 +48,14 @@ def batch_normalization(
         mean, variance = layers.moments(b, x, [0, *range(2, x.rank)])
         for before, now in zip(old, (mean, variance), strict=True):
             running.append(b.reshape(b.add(b.mul(before, momentum), b.mul(now, 1 - momentum)), x.shape[1:2]))
-    factor = b.mul(scale, _inverse_deviation(b, variance, epsilon))
+    factor = b.mul(scale, inverse_deviation(b, variance, epsilon))
     return [b.add(b.mul(b.sub(x, mean), factor), bias), *running]
 
 
 @operator("InstanceNormalization", widen=True)
 def instance_normalization(b: OnnxBuilder, x: Value, scale: Value, bias: Value, *, epsilon: float = _EPSILON) -> Value:
     mean, variance = layers.moments(b, x, range(2, x.rank))
-    factor = b.mul(_per_channel(b, scale, x), _inverse_deviation(b, variance, epsilon))
+    factor = b.mul(_per_channel(b, scale, x), inverse_deviation(b, variance, epsilon))
     return b.add(b.mul(b.sub(x, mean), factor), _per_channel(b, bias, x))
 
 
@@ -77,10 +74,9 @@ def group_normalization(
         raise Error(f"{x.type} cannot be split into {num_groups} groups of channels")
     by_group = b.opset < 21
     groups = b.reshape(_stashed(b, x, stash_type), (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
-    mean, variance = layers.moments(b, groups, range(2, groups.rank))
-    y = b.mul(b.sub(groups, mean), _inverse_deviation(b, variance, epsilon))
+    y, _, _ = standardized(b, groups, range(2, groups.rank), epsilon)
     y = y if by_group else b.reshape(y, x.shape)
-    return b.cast(b.reshape(b.add(b.mul(y, _per_channel(b, scale, y)), _per_channel(b, bias, y)), x.shape), x.dtype)
+    return b.cast(b.reshape(rescaled(b, y, _per_channel(b, scale, y), _per_channel(b, bias, y)), x.shape), x.dtype)
 
 
 @operator("LayerNormalization")
@@ -94,12 +90,9 @@ def layer_normalization(
     epsilon: float = _EPSILON,
     stash_type: int = 1,
 ) -> list[Value]:
-    wide = _stashed(b, x, stash_type)
-    mean, variance = layers.moments(b, wide, range(normal_axis(axis, x.rank), x.rank))
-    inverse = _inverse_deviation(b, variance, epsilon)
-    y = b.mul(b.mul(b.sub(wide, mean), inverse), b.cast(scale, wide.dtype))
-    y = b.add(y, b.cast(bias, wide.dtype)) if bias else y
-    return [b.cast(y, x.dtype), *(b.cast(value, element_type(stash_type, "stash_type")) for value in (mean, inverse))]
+    y, *statistics = standardized(b, _stashed(b, x, stash_type), range(normal_axis(axis, x.rank), x.rank), epsilon)
+    stash = element_type(stash_type, "stash_type")
+    return [b.cast(rescaled(b, y, scale, bias), x.dtype), *(b.cast(value, stash) for value in statistics)]
 
 
 @operator("RMSNormalization")
@@ -108,13 +101,15 @@ def rms_normalization(
 ) -> Value:
     wide = _stashed(b, x, stash_type)
     power = layers.mean(b, b.mul(wide, wide), range(normal_axis(axis, x.rank), x.rank), keepdims=True)
-    return b.cast(b.mul(b.mul(wide, _inverse_deviation(b, power, epsilon)), b.cast(scale, wide.dtype)), scale.dtype)
+    return b.cast(rescaled(b, b.mul(wide, inverse_deviation(b, power, epsilon)), scale), scale.dtype)
 
 
 @operator("LpNormalization", widen=True)
 def lp_normalization(b: OnnxBuilder, x: Value, *, axis: int = -1, p: Literal[1, 2] = 2) -> Value:
     total = b.reduce_sum(b.abs(x) if p == 1 else b.mul(x, x), axis, keepdims=True)
-    return b.select(b.eq(total, 0), 0, b.div(x, total if p == 1 else b.sqrt(total)))
+    # A vector of zeros is divided by one, as the branch not taken would otherwise put NaN into the gradient.
+    divisor = b.select(b.eq(total, 0), 1, total)
+    return b.select(b.eq(total, 0), 0, b.div(x, divisor if p == 1 else b.sqrt(divisor)))
 
 
 @operator("LRN", widen=True)
