@@ -1,5 +1,6 @@
 """Array operations with NumPy's names and meanings. They run eagerly on arrays, and are traced under `jit`."""
 
+from lstmc.frontend.tracing import fft
 from lstmc.frontend.tracing.control import scan
 from lstmc.frontend.tracing.creation import (
     arange,
@@ -76,6 +77,18 @@ from lstmc.frontend.tracing.elementwise import (
     where,
 )
 from lstmc.frontend.tracing.indexing import take, take_along_axis
+from lstmc.frontend.tracing.layers import (
+    avg_pool1d,
+    avg_pool2d,
+    conv1d,
+    conv2d,
+    conv_transpose1d,
+    conv_transpose2d,
+    layer_norm,
+    max_pool1d,
+    max_pool2d,
+    one_hot,
+)
 from lstmc.frontend.tracing.products import dot, einsum, matmul, outer, tensordot
 from lstmc.frontend.tracing.reductions import (
     all,
@@ -139,6 +152,8 @@ __all__ = [
     "array",
     "asarray",
     "astype",
+    "avg_pool1d",
+    "avg_pool2d",
     "bitwise_and",
     "bitwise_or",
     "bitwise_xor",
@@ -147,6 +162,10 @@ __all__ = [
     "clip",
     "concat",
     "concatenate",
+    "conv1d",
+    "conv2d",
+    "conv_transpose1d",
+    "conv_transpose2d",
     "cos",
     "cosh",
     "cumsum",
@@ -160,6 +179,7 @@ __all__ = [
     "expand_dims",
     "expm1",
     "eye",
+    "fft",
     "flip",
     "floor",
     "floor_divide",
@@ -172,6 +192,7 @@ __all__ = [
     "isfinite",
     "isinf",
     "isnan",
+    "layer_norm",
     "left_shift",
     "less",
     "less_equal",
@@ -189,6 +210,8 @@ __all__ = [
     "logsumexp",
     "matmul",
     "max",
+    "max_pool1d",
+    "max_pool2d",
     "maximum",
     "mean",
     "min",
@@ -198,6 +221,7 @@ __all__ = [
     "multiply",
     "negative",
     "not_equal",
+    "one_hot",
     "ones",
     "ones_like",
     "outer",

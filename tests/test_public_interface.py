@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+import lstmc
 from lstmc.cli.commands import group
 from lstmc.runtime.checking.comparison import Difference
 from lstmc.runtime.checking.verification import Report
@@ -28,6 +29,8 @@ def signature(function):
 
 
 def described(name, thing):
+    if thing is lstmc.ops.fft:
+        return [line for member in thing.__all__ for line in described(f"{name}.{member}", getattr(thing, member))]
     if not inspect.isclass(thing):
         return [name + signature(thing) if callable(thing) else name]
     members = (

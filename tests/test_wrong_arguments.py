@@ -93,7 +93,7 @@ def test_the_builder(name):
         assert lstmc.parse(str(module)) == module
 
 
-@pytest.mark.parametrize("name", ops.__all__)
+@pytest.mark.parametrize("name", sorted({*ops.__all__, *ops.fft.__all__} - {"fft"}))
 def test_the_ops(name):
     by_name = {
         **dict.fromkeys(("axis", "axis1", "source", "start", "fill_value"), 0),
@@ -107,7 +107,12 @@ def test_the_ops(name):
         "tup": [X, X],
         "step": lambda carry, x: (carry, x),
     }
-    function, integral = getattr(ops, name), "bitwise" in name or "shift" in name or name == "invert"
+    by_name |= dict.fromkeys(("kernel_size", "normalized_shape", "num_classes"), 2)
+    by_name |= {"input": np.ones((2, 4)), "n_fft": 4} if name == "stft" else {}
+    if name.endswith(("1d", "2d")):
+        by_name |= dict.fromkeys(("input", "weight"), np.ones((2,) * (2 + int(name[-2])), "float32"))
+    function = getattr(ops.fft if name in ops.fft.__all__ else ops, name)
+    integral = "bitwise" in name or "shift" in name or name == "invert"
     good = required(function, by_name, X.astype("int8") if integral else X) | ({"xs": X} if name == "scan" else {})
     attempts(function, good)
     with pytest.raises(lstmc.Error, match="keyword argument 'bogus'"):

@@ -9,9 +9,12 @@ from lstmc.frontend.library.convolution import Sliding, windows
 from lstmc.ir import Builder, Op, Value, ops
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
+from lstmc.ir.types import BOOL
 
 # Padding gets a place after all others, so it never wins a tie with data that is as low as it can be.
 _LAST_PLACE = 2**62
+
+_LONGEST_CHAIN = 16
 
 
 def rounded_up(b: Builder, x: Value, axes: Sequence[Sliding]) -> list[Sliding]:
@@ -50,6 +53,26 @@ def first_largest(b: Builder, x: Value, axes: Sequence[Sliding]) -> tuple[Value,
     first = b.reduce_min(b.select(hits, places, _LAST_PLACE), kernel, keepdims=True)
     chosen = b.select(b.eq(places, first), patches, 0)
     return _reduced(b, ops.REDUCE_SUM, chosen), b.move_axis(b.squeeze(first, *kernel), -1, 1)
+
+
+def largest(b: Builder, x: Value, axes: Sequence[Sliding]) -> Value:
+    """The values of `first_largest`. Over a small kernel, a chain of comparisons finds them in one pass, not three."""
+    count = dims.product(axis.size for axis in axes)
+    if not isinstance(count, int) or count > _LONGEST_CHAIN:
+        return first_largest(b, x, axes)[0]
+
+    def taps(x: Value, fill: float) -> list[Value]:
+        parts, first = [windows(b, x, axes, fill)], 1 + len(axes)
+        for axis in axes:
+            parts = [b.index(part, first, index) for part in parts for index in range(dims.evaluate(axis.size, {}))]
+        return parts
+
+    elements = taps(x, ops.FOLDS[ops.REDUCE_MAX][1](x.dtype))
+    (best, is_data), *rest = zip(elements, taps(b.full((1, 1, *x.shape[2:]), True, BOOL), False), strict=True)
+    for element, inside in rest:
+        stays = b.and_(is_data, b.or_(b.ge(best, element), b.ne(best, best)))
+        best, is_data = b.select(stays, best, element), b.or_(is_data, inside)
+    return b.move_axis(best, -1, 1)
 
 
 def average(b: Builder, x: Value, padded: Sequence[Sliding], axes: Sequence[Sliding], *, count_padding: bool) -> Value:
