@@ -73,8 +73,10 @@ def __getattr__(name: str) -> "Any":
 
         if name in _SUBMODULES:
             return importlib.import_module(f"lstmc.{name}")
-        globals()[name] = getattr(importlib.import_module(f"lstmc.{_HOMES[name]}"), name)
-    return globals()[name]
+        from lstmc.support.arguments import published
+
+        found = getattr(importlib.import_module(f"lstmc.{_HOMES[name]}"), name)
+        return globals().setdefault(name, published(found, __name__))
 
 
 def __dir__() -> list[str]:

@@ -3,5 +3,10 @@
 from lstmc.frontend.nn.layers import GRU, LSTM, RNN, onnx_lstm
 from lstmc.runtime.formats.checkpoints import load
 from lstmc.runtime.formats.state_dicts import save
+from lstmc.support.arguments import explained_methods, publish
 
 __all__ = ["GRU", "LSTM", "RNN", "load", "onnx_lstm", "save"]
+
+publish(globals())
+for _layer in (GRU, LSTM, RNN):
+    explained_methods()(_layer)

@@ -2,10 +2,14 @@
 
 import contextlib
 import inspect
+import pickle
+from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 import onnx
 import pytest
+from typing_extensions import TypeAliasType
 
 import lstmc
 from lstmc import onnx_backend, ops
@@ -209,3 +213,19 @@ def test_a_fault_that_is_not_in_the_arguments_is_left_alone(monkeypatch):
     ):
         with pytest.raises(TypeError, match=r"^a fault$"):
             call()
+
+
+def test_a_type_alias_is_checked_as_what_it_stands_for(monkeypatch):
+    item = TypeVar("item")
+    items = TypeAliasType("Items", Sequence[item] | None, type_params=(item,))
+    monkeypatch.setattr(lstmc.ir.types, "Array", TypeAliasType("Either", items[int] | np.ndarray))
+    with pytest.raises(
+        lstmc.Error, match="is an integer or None or a NumPy array, not a list that holds str"
+    ):
+        TensorType.of(["text"])
+
+
+def test_what_the_facades_publish_pickles_as_itself():
+    for facade in (lstmc, lstmc.ir, lstmc.nn, lstmc.passes, lstmc.workloads):
+        for thing in filter(callable, (getattr(facade, name) for name in facade.__all__)):
+            assert pickle.loads(pickle.dumps(thing)) is thing

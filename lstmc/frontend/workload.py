@@ -10,13 +10,11 @@ import numpy as np
 from lstmc.errors import Error
 from lstmc.ir import Builder, Function, Module, TensorType, Value
 from lstmc.ir.types import FLOATS, Array, as_dtype, is_float
-from lstmc.support.arguments import explained
 from lstmc.support.limits import MAX_TENSOR_BYTES, MAX_UNROLL
 
 _GATES = 4
 
 
-@explained
 def unrolled_lstm(
     iterations: int = 5,
     hidden: int = 3,

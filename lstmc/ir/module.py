@@ -11,7 +11,6 @@ from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.sizes import Constraint
 from lstmc.ir.structure import function_key
 from lstmc.ir.types import TensorType
-from lstmc.support.arguments import explained
 from lstmc.support.concurrency import cached_property
 from lstmc.support.files import PathLike
 
@@ -51,7 +50,6 @@ class Module:
         """Every node, including those inside calls, scans and fused groups."""
         return self.main.walk()
 
-    @explained
     def save(self, path: PathLike) -> None:
         """Write a `.lir` file. Large constants go to a safetensors file beside it."""
         from lstmc.ir.text.storage import save

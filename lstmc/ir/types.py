@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from lstmc.errors import IRError
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, Shape
-from lstmc.support.arguments import explained
 from lstmc.support.limits import MAX_RANK, MAX_TENSOR_BYTES
 
 Array: TypeAlias = NDArray[Any]
@@ -96,7 +95,6 @@ class TensorType:
             raise IRError(f"a tensor of type {self} is over the limit of {MAX_TENSOR_BYTES >> 30} GiB")
 
     @staticmethod
-    @explained
     def of(array: Array) -> TensorType:
         return _shared_type(array.shape, array.dtype)
 

@@ -9,5 +9,8 @@ from lstmc.passes.loops import batch, hoist, merge_products, sink, unroll
 from lstmc.passes.precision.mixed import mixed_precision
 from lstmc.passes.registry import register
 from lstmc.passes.runner import run
+from lstmc.support.arguments import publish
 
 __all__ = ["gradient", "mixed_precision", "register", "run"]
+
+publish(globals())

@@ -10,7 +10,6 @@ from typing import TypeAlias, TypeVar
 
 from lstmc.errors import Error, suggestion
 from lstmc.ir.module import Module
-from lstmc.support.arguments import explained
 
 Pass: TypeAlias = Callable[[Module], Module]
 PassList: TypeAlias = str | Pass | Iterable[str | Pass]
@@ -28,7 +27,6 @@ class NamedPass:
     function: Pass
 
 
-@explained
 def register(name: str) -> Callable[[_F], _F]:
     """Decorate a function from module to module, so that pass lists can name it.
 
@@ -57,7 +55,8 @@ def resolve(passes: PassList) -> list[NamedPass]:
         if isinstance(item, str):
             resolved += [_from_text(text.strip()) for text in item.split(",") if text.strip()]
         elif callable(item):
-            registered = (name for name, function in PASSES.items() if function is item)
+            bare = inspect.unwrap(item) if _is_built_in(item) else item
+            registered = (name for name, function in PASSES.items() if function is bare)
             resolved.append(NamedPass(next(registered, getattr(item, "__name__", repr(item))), item))
         else:
             raise Error(f"a pass is a name or a function from module to module, not {item!r}")
@@ -80,4 +79,4 @@ def _from_text(text: str) -> NamedPass:
 
 
 def _is_built_in(function: object) -> bool:
-    return getattr(function, "__module__", "").startswith("lstmc.")
+    return str(getattr(function, "__module__", "")).startswith("lstmc.")

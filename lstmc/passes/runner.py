@@ -10,7 +10,6 @@ from lstmc.errors import Error, IRError
 from lstmc.ir.building.verifier import verify_module
 from lstmc.ir.module import Module
 from lstmc.passes.registry import PassList, resolve
-from lstmc.support.arguments import explained
 
 
 class PassError(Error):
@@ -27,7 +26,6 @@ class Stage(NamedTuple):
     seconds: float
 
 
-@explained
 def run(module: Module, passes: PassList, *, verify: bool = False) -> Module:
     """Apply passes in order. They are given as `"inline,fold"`, or as a list of names and functions.
 

@@ -8,10 +8,8 @@ from typing import Any
 from lstmc.runtime.loading import load
 from lstmc.runtime.model import Model
 from lstmc.runtime.options import Options
-from lstmc.support.arguments import explained
 
 
-@explained
 def compile(
     source: Any,
     *,

@@ -21,7 +21,6 @@ from lstmc.frontend.tracing.trees import Structure
 from lstmc.ir import Module, TensorType
 from lstmc.runtime.model import Model
 from lstmc.runtime.options import Options
-from lstmc.support.arguments import explained
 from lstmc.support.concurrency import COMPILER_LOCK
 
 # A full cache is emptied, so that a function called with ever new shapes does not hold ever more memory.
@@ -29,7 +28,6 @@ _MAX_COMPILED = 512
 _MAX_CALL_KEYS = 8192
 
 
-@explained
 def trace(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Module:
     """The module that computes `f`. A leaf of the arguments is an example array, or a `TensorType`.
 
@@ -45,7 +43,6 @@ def trace(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Module:
     return _trace(f, structure, abstract).module
 
 
-@explained
 def jit(
     f: Callable[..., Any] | EllipsisType = ...,
     *,

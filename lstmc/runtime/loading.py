@@ -10,12 +10,10 @@ from typing import Any
 from lstmc.errors import Error
 from lstmc.ir import Module
 from lstmc.passes.specialize import specialize
-from lstmc.support.arguments import explained
 from lstmc.support.concurrency import COMPILER_LOCK
 from lstmc.support.files import WEIGHTS_SUFFIXES, read_bytes
 
 
-@explained
 def load(
     source: Any,
     *,

@@ -2,6 +2,8 @@
 
 Nothing is checked until a call has failed, so a good call pays next to nothing. The arguments are then compared with
 the function's signature and annotations. If they fit, the fault is lstmc's or a callback's, and it goes on unchanged.
+
+Only the public facades ask for this: `publish` for their functions, and `explained_methods` for their classes.
 """
 
 from __future__ import annotations
@@ -53,14 +55,29 @@ def explained(function: F) -> F:
     return typing.cast(F, call)
 
 
+def published(thing: Any, facade: str) -> Any:
+    """What the module `facade` shows in place of a function. Code inside lstmc goes on calling the bare one."""
+    if not inspect.isfunction(thing):
+        return thing
+    wrapper = explained(thing)
+    wrapper.__module__ = facade  # where pickle looks for it
+    return wrapper
+
+
+def publish(facade: dict[str, Any]) -> None:
+    """Explain the functions in a facade's `__all__`. It passes its `globals()`."""
+    facade.update({name: published(facade[name], facade["__name__"]) for name in facade["__all__"]})
+
+
 def explained_methods(*, but: Collection[str] = ()) -> Callable[[C], C]:
-    """Apply `explained` to a class's constructor and its own public methods."""
+    """Apply `explained` to a class's constructor and public methods, in place, so that it stays the same class."""
 
     def decorate(cls: C) -> C:
-        for name, member in list(vars(cls).items()):
+        bases = [base for base in reversed(cls.__mro__) if base.__module__.startswith("lstmc.")]
+        for name, member in {name: member for base in bases for name, member in vars(base).items()}.items():
             if name not in but and (name == "__init__" or not name.startswith("_")):
-                if isinstance(member, classmethod):
-                    setattr(cls, name, classmethod(explained(member.__func__)))
+                if isinstance(member, classmethod | staticmethod):
+                    setattr(cls, name, type(member)(explained(member.__func__)))
                 elif inspect.isfunction(member):
                     member.__name__ = name  # one that a factory made has none of its own
                     setattr(cls, name, explained(member))
@@ -123,7 +140,17 @@ def _resolved(annotation: Any, namespace: dict[str, Any]) -> Any:
 
 
 def _choices(wanted: Any) -> tuple[Any, ...]:
-    return typing.get_args(wanted) if typing.get_origin(wanted) in (typing.Union, types.UnionType) else (wanted,)
+    """The members of a union, with each alias made by a `type` statement replaced by what it stands for."""
+    origin, parts = typing.get_origin(wanted) or wanted, typing.get_args(wanted)
+    if type(origin).__name__ == "TypeAliasType":  # Python 3.11 has only the one in typing_extensions
+        meaning, given = origin.__value__, dict(zip(origin.__type_params__, parts, strict=False))
+        if isinstance(meaning, TypeVar):
+            return _choices(given.get(meaning, Any))
+        free = getattr(meaning, "__parameters__", ()) if given else ()
+        return _choices(meaning[tuple(given.get(variable, Any) for variable in free)] if free else meaning)
+    if origin in (typing.Union, types.UnionType):
+        return tuple(choice for part in parts for choice in _choices(part))
+    return (wanted,)
 
 
 def _misfit(value: Any, wanted: Any) -> str:

@@ -25,7 +25,6 @@ from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.ir import Builder, TensorType, Value
 from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import FLOAT32, FLOAT64, Array, DType, as_dtype, is_float, is_integer, shape_text
-from lstmc.support.arguments import explained, explained_methods
 
 _WEIGHT_NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
 
@@ -34,7 +33,6 @@ _WEIGHT_NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
 class Layer(Architecture):
     state_names: ClassVar[tuple[str, ...]] = ("h",)
 
-    @explained
     def init(self, seed: int = 0, *, dtype: Any = "float32") -> dict[str, Array]:
         """New parameters, uniform within 1 / sqrt(hidden_size) as in PyTorch."""
         if not isinstance(seed, int | np.integer) or seed < 0 or not is_float(as_dtype(dtype)):
@@ -126,7 +124,6 @@ class Layer(Architecture):
         return [list(parts) for parts in zip(*columns, strict=True)]
 
 
-@explained_methods()
 @dataclass(frozen=True)
 class LSTM(Layer):
     """As `torch.nn.LSTM`: gates i, f, g, o."""
@@ -137,7 +134,6 @@ class LSTM(Layer):
         return cells.lstm_cell(b, weights)
 
 
-@explained_methods()
 @dataclass(frozen=True)
 class GRU(Layer):
     """As `torch.nn.GRU`: gates r, z, n, with the reset applied after the product."""
@@ -148,7 +144,6 @@ class GRU(Layer):
         return cells.gru_cell(b, weights)
 
 
-@explained_methods()
 @dataclass(frozen=True)
 class RNN(Layer):
     """As `torch.nn.RNN`, with a `nonlinearity` of "tanh" or "relu"."""

@@ -15,7 +15,6 @@ from lstmc.ir.graph import Value
 from lstmc.ir.ops import Op
 from lstmc.ir.shapes.dims import Dim, as_dim
 from lstmc.ir.types import as_dtype, is_float
-from lstmc.support.arguments import explained_methods
 
 # A Python number takes the element type of the value beside it.
 Operand: TypeAlias = Value | float
@@ -36,7 +35,6 @@ def _binary(op: Op, *, swapped: bool = False) -> Callable[[Arithmetic, Operand, 
     return method
 
 
-@explained_methods()
 class Arithmetic(Scope):
     def constant(self, value: ArrayLike, dtype: object = None, *, name: str = "") -> Value:
         """A copy of `value`. Without `dtype`, it has the type that NumPy gives it."""

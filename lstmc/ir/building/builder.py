@@ -16,7 +16,6 @@ from lstmc.ir.ops.views import splice
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, Shape
 from lstmc.ir.types import INT64, TensorType, is_integer
-from lstmc.support.arguments import explained_methods
 
 Axes = int | Iterable[int] | None
 
@@ -35,7 +34,6 @@ def _as_tuple(shape: Iterable[Dim]) -> Shape:
     return tuple(shape)
 
 
-@explained_methods()
 class Builder(Arithmetic):
     """Builds one function, checking each node's types as it is added.
 

@@ -12,7 +12,6 @@ from lstmc.ir.building.builder import Builder
 from lstmc.ir.graph import Function, Node, Value
 from lstmc.ir.module import Module
 from lstmc.ir.shapes.sizes import Sizes
-from lstmc.support.arguments import explained
 
 Rule: TypeAlias = Callable[[Builder, Node, list[Value]], Value | Sequence[Value] | None]
 
@@ -20,7 +19,6 @@ Rule: TypeAlias = Callable[[Builder, Node, list[Value]], Value | Sequence[Value]
 Transform: TypeAlias = Callable[[Builder, Function, list[Value]], Sequence[Value]]
 
 
-@explained
 def rewrite(module: Module, rule: Rule) -> Module:
     """A module in which each node is replaced by what `rule(builder, node, operands)` returns.
 

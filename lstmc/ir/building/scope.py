@@ -16,14 +16,12 @@ from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Shape, SymbolicDim
 from lstmc.ir.shapes.sizes import Sizes
 from lstmc.ir.types import TensorType
-from lstmc.support.arguments import SYMPTOMS, check_arguments, explained_methods
+from lstmc.support.arguments import SYMPTOMS, check_arguments
 from lstmc.support.limits import MAX_NESTING, MAX_NODES
 
 _OPERANDS_SHOWN = 8
 
 
-# Every node goes through the methods that are left out, so they explain their own failures and need no wrapper.
-@explained_methods(but=("emit", "apply", "copy", "at"))
 class Scope:
     """One function under construction.
 

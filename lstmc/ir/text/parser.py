@@ -19,7 +19,6 @@ from lstmc.ir.text.attributes import blaming, read_attributes, read_type
 from lstmc.ir.text.printer import FORMAT_VERSION, printed_weights
 from lstmc.ir.text.syntax import Block, Definition, Item, Requirement, Source, Statement
 from lstmc.ir.types import Array
-from lstmc.support.arguments import explained
 from lstmc.support.limits import MAX_NESTING
 
 _VERSION_LINE = re.compile(r"(?:\s|#[^\n]*+)*+lir[^\S\n]+([\w.]+)")
@@ -28,7 +27,6 @@ _VERSION_LINE = re.compile(r"(?:\s|#[^\n]*+)*+lir[^\S\n]+([\w.]+)")
 _MOST_NAMES_TO_SUGGEST_FROM = 2000
 
 
-@explained
 def parse(text: str) -> Module:
     """The module that `text` describes: `parse(str(module)) == module`.
 

@@ -21,11 +21,9 @@ from lstmc.passes.precision.flow import Answers, result_formats
 from lstmc.passes.precision.overflow import guard_overflow
 from lstmc.passes.precision.policy import Format, Overrides, Policy
 from lstmc.passes.registry import register
-from lstmc.support.arguments import explained
 
 
 @register("mixed-precision")
-@explained
 def mixed_precision(
     module: Module,
     dtype: object = "float16",

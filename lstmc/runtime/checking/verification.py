@@ -23,7 +23,6 @@ from lstmc.runtime.loading import load
 from lstmc.runtime.model import Model
 from lstmc.runtime.options import Options
 from lstmc.runtime.recordings import play
-from lstmc.support.arguments import explained
 
 NATIVE = "native"
 
@@ -62,7 +61,6 @@ class Report:
         return f"{where} diverges: {self.problem}" + (f"\nfirst divergent value: {self.value}" if self.value else "")
 
 
-@explained
 def verify(
     module: Module,
     inputs: Mapping[str, Any] | None = None,
