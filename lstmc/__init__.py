@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from lstmc import ir, nn, onnx_backend, ops, passes, testing, workloads
     from lstmc.errors import Error
     from lstmc.ir import Module, TensorType
-    from lstmc.ir.text.parser import parse
+    from lstmc.ir.reading import parse
     from lstmc.runtime.checking.verification import verify
     from lstmc.runtime.compilation import compile
     from lstmc.runtime.differentiation import grad, value_and_grad, vjp
@@ -57,7 +57,7 @@ _HOMES = {
     "grad": "runtime.differentiation",
     "jit": "runtime.jit",
     "load": "runtime.loading",
-    "parse": "ir.text.parser",
+    "parse": "ir.reading",
     "trace": "runtime.jit",
     "value_and_grad": "runtime.differentiation",
     "verify": "runtime.checking.verification",

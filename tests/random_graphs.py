@@ -13,7 +13,7 @@ import numpy as np
 
 from lstmc.ir import Builder, Module, TensorType, ops
 from lstmc.ir.shapes import dims
-from lstmc.ir.shapes.sizes import Sizes
+from lstmc.ir.sizes import Sizes
 from lstmc.ir.types import BOOL, FLOAT32, FLOATS, INT64, INTEGERS, is_float, is_integer
 
 FIXED_SIZES = (0, *[1, 2, 3, 4, 5] * 5, 7, 8, 9, 16, 17, 33, 70)

@@ -12,7 +12,7 @@ import numpy as np
 
 from lstmc.ir import Builder, TensorType
 from lstmc.ir.shapes import dims
-from lstmc.ir.shapes.sizes import Sizes
+from lstmc.ir.sizes import Sizes
 from lstmc.ir.types import BOOL, FLOAT32, INT64
 from tests.random_graphs import Graph, random_array, random_calls
 

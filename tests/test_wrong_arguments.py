@@ -219,9 +219,7 @@ def test_a_type_alias_is_checked_as_what_it_stands_for(monkeypatch):
     item = TypeVar("item")
     items = TypeAliasType("Items", Sequence[item] | None, type_params=(item,))
     monkeypatch.setattr(lstmc.ir.types, "Array", TypeAliasType("Either", items[int] | np.ndarray))
-    with pytest.raises(
-        lstmc.Error, match="is an integer or None or a NumPy array, not a list that holds str"
-    ):
+    with pytest.raises(lstmc.Error, match="is an integer or None or a NumPy array, not a list that holds str"):
         TensorType.of(["text"])
 
 

@@ -1,17 +1,19 @@
-"""Values, nodes and functions: immutable, typed SSA. Only `Builder` makes them."""
+"""Values, nodes, functions and whole graphs: immutable, typed SSA. Only a builder makes them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
+from lstmc.ir.op import Op
+from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Shape
+from lstmc.ir.sizes import Constraint
 from lstmc.ir.types import Array, DType, TensorType
 from lstmc.support.concurrency import cached_property
 
-if TYPE_CHECKING:
-    from lstmc.ir.ops.record import Op
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
@@ -116,3 +118,44 @@ class Function:
 
     def __repr__(self) -> str:
         return f"<function {self.name} of {len(self.nodes)} nodes>"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    """A main function, the names of its outputs, and its size constraints: the data of a `Module`."""
+
+    main: Function
+    output_names: tuple[str, ...]
+    constraints: tuple[Constraint, ...] = ()
+
+    @property
+    def inputs(self) -> dict[str, TensorType]:
+        return {param.name: param.type for param in self.main.params}
+
+    @property
+    def outputs(self) -> dict[str, TensorType]:
+        return {name: value.type for name, value in zip(self.output_names, self.main.results, strict=True)}
+
+    @cached_property
+    def symbols(self) -> tuple[str, ...]:
+        """The named sizes, in order of first appearance in the inputs."""
+        names = (name for param in self.main.params for dim in param.shape for name in dims.symbols(dim))
+        return tuple(dict.fromkeys(names))
+
+    @property
+    def functions(self) -> tuple[Function, ...]:
+        """The functions that `call` nodes run, callees before their callers, and last `main`."""
+        callees = dict.fromkeys(node.attrs["body"] for node in self.walk() if node.op == "call")
+        return (*sorted(callees, key=lambda function: function.depth), self.main)
+
+    def walk(self) -> Iterator[Node]:
+        """Every node, including those inside calls, scans and fused groups."""
+        return self.main.walk()
+
+
+def carry_through(function: Function, arguments: Sequence[T], step: Callable[[Node, list[T]], Sequence[T]]) -> list[T]:
+    """What stands for the results, given what stands for the parameters and a `step` from operands to results."""
+    values = dict(zip(function.params, arguments, strict=True))
+    for node in function.nodes:
+        values.update(zip(node.results, step(node, [values[x] for x in node.operands]), strict=True))
+    return [values[result] for result in function.results]

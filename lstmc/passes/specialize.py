@@ -6,11 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from lstmc.errors import Error, IRError, suggestion
-from lstmc.ir import Builder, Function, Module, TensorType, Value
+from lstmc.ir import Builder, Module, TensorType
+from lstmc.ir.building.inlining import inline_resized, resized
 from lstmc.ir.calling.signature import as_array, name_list
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, Shape
-from lstmc.ir.shapes.sizes import Constraint, Sizes
+from lstmc.ir.sizes import Constraint, Sizes
 from lstmc.ir.types import shape_text
 
 
@@ -33,12 +34,14 @@ def specialize(
     given += [(name, array.shape) for name, array in arrays.items() if array.shape != inputs[name].shape]
     bindings, sizes = _bind_sizes(module, given)
 
-    b, resizer = Builder(sizes), _Resizer(bindings)
+    b = Builder(sizes)
     arguments = [
-        b.constant(arrays[name], name=name) if name in arrays else b.input(name, resizer.type(tensor))
+        b.constant(arrays[name], name=name) if name in arrays else b.input(name, resized(tensor, bindings))
         for name, tensor in inputs.items()
     ]
-    return b.module(dict(zip(module.output_names, resizer.emit(b, module.main, arguments), strict=True)))
+    main = module.main
+    results = inline_resized(b, main, arguments, bindings, {}) if bindings else b.inline(main, arguments)
+    return b.module(dict(zip(module.output_names, results, strict=True)))
 
 
 def _by_input(module: Module, option: str, given: Mapping[str, Any] | None) -> Mapping[str, Any]:
@@ -92,38 +95,3 @@ def _bind_sizes(module: Module, given: Sequence[tuple[str, Shape]]) -> tuple[dic
             needed_by = f" (for {fact.origin})" if fact.origin else ""
             raise IRError(f"the model needs {fact}{needed_by}, but is given {where(fact.left, fact.right)}")
     return bindings, sizes
-
-
-class _Resizer:
-    """Copies functions with their symbols replaced."""
-
-    def __init__(self, bindings: Mapping[str, Dim]) -> None:
-        self._bindings = bindings
-        self._bodies: dict[Function, Function] = {}
-
-    def type(self, tensor: TensorType) -> TensorType:
-        return (
-            tensor if tensor.is_static else tensor.with_shape(dims.substitute(x, self._bindings) for x in tensor.shape)
-        )
-
-    def emit(self, b: Builder, function: Function, arguments: Sequence[Value]) -> list[Value]:
-        if not self._bindings:
-            return b.inline(function, arguments)
-        values = dict(zip(function.params, arguments, strict=True))
-        for node in function.nodes:
-            attrs = {name: self._attribute(b, attribute) for name, attribute in node.attrs.items()}
-            values.update(zip(node.results, b.copy(node, [values[x] for x in node.operands], **attrs), strict=True))
-        return [values[result] for result in function.results]
-
-    def _attribute(self, b: Builder, attribute: Any) -> Any:
-        if isinstance(attribute, tuple):
-            return tuple(self._attribute(b, item) for item in attribute)
-        if isinstance(attribute, Function):
-            return self._body(b.detached(), attribute)
-        return dims.substitute(attribute, self._bindings) if isinstance(attribute, dims.SymbolicDim) else attribute
-
-    def _body(self, b: Builder, body: Function) -> Function:
-        if body not in self._bodies:
-            arguments = [b.input(param.name, self.type(param.type)) for param in body.params]
-            self._bodies[body] = b.function(self.emit(b, body, arguments), body.name)
-        return self._bodies[body]

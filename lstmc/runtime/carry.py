@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from lstmc.errors import Error, suggestion
 from lstmc.ir import Module
 from lstmc.ir.calling.signature import name_list
-from lstmc.ir.shapes.sizes import Sizes
+from lstmc.ir.sizes import Sizes
 
 
 def checked_carry(module: Module, carry: Mapping[str, str]) -> dict[str, str]:

@@ -56,9 +56,9 @@ def load(
 def _read(path: Path) -> Module:
     suffix = path.suffix.lower()
     if suffix == ".lir":
-        from lstmc.ir.text import storage
+        from lstmc.ir import reading
 
-        return storage.load(path)
+        return reading.load(path)
     if suffix in WEIGHTS_SUFFIXES:
         from lstmc.runtime.formats.checkpoints import module_from_weights
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lstmc.ir import Builder, Function, Kind, Module, Value
-from lstmc.ir.building.rewriting import builder_for, parameters_like
+from lstmc.ir.building.rewriting import builder_for
+from lstmc.ir.emitting.scope import parameters_like
 from lstmc.passes.autodiff.reverse_mode import linearize
 from lstmc.passes.cleanup.dce import dce
 from lstmc.passes.loops.loop import copy_nodes, needed_nodes

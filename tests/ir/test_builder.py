@@ -8,7 +8,7 @@ import lstmc
 from lstmc.backend.interpreter import interpret
 from lstmc.ir import Builder, TensorType, rewrite
 from lstmc.ir.building.verifier import verify_module
-from lstmc.ir.shapes.sizes import Sizes
+from lstmc.ir.sizes import Sizes
 from lstmc.support.limits import MAX_NESTING
 
 
@@ -108,7 +108,7 @@ def test_the_nesting_limit():
 
 
 def test_the_node_limit(monkeypatch):
-    monkeypatch.setattr("lstmc.ir.building.scope.MAX_NODES", 10)
+    monkeypatch.setattr("lstmc.ir.emitting.scope.MAX_NODES", 10)
     assert len(chain(10).main.nodes) == 10
     with pytest.raises(lstmc.Error, match="limit of 10"):
         chain(11)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import lstmc
 from lstmc.ir.shapes import bounds, dims
 from lstmc.ir.shapes.dims import as_dim
-from lstmc.ir.shapes.sizes import Constraint, Sizes
+from lstmc.ir.sizes import Constraint, Sizes
 
 T, B = dims.symbol("T"), dims.symbol("B")
 GRID = [{"T": t, "B": b} for t, b in itertools.product([0, 1, 2, 3, 4, 5, 7, 12, 100], [0, 1, 2, 3, 8])]

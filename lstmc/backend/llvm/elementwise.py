@@ -12,8 +12,8 @@ from lstmc.backend.llvm.math import error_function, exponential, logarithm, powe
 from lstmc.backend.llvm.narrow import round_to
 from lstmc.backend.llvm.vector import Vector, where
 from lstmc.backend.target import Target
+from lstmc.ir.op import Op
 from lstmc.ir.ops import elementwise as ops
-from lstmc.ir.ops.record import Op
 from lstmc.ir.types import DType, computation_dtype
 
 

@@ -6,9 +6,8 @@ import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from lstmc.ir.ops.views import splice
 from lstmc.ir.shapes import dims
-from lstmc.ir.shapes.dims import Dim, Shape
+from lstmc.ir.shapes.dims import Dim, Shape, splice
 from lstmc.ir.types import Array, DType
 
 

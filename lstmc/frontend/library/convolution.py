@@ -12,9 +12,8 @@ from dataclasses import dataclass, replace
 from lstmc.errors import IRError
 from lstmc.ir.building.builder import Builder
 from lstmc.ir.graph import Value
-from lstmc.ir.ops.views import splice
 from lstmc.ir.shapes import dims
-from lstmc.ir.shapes.dims import Dim
+from lstmc.ir.shapes.dims import Dim, splice
 from lstmc.ir.types import computation_dtype
 
 

@@ -9,9 +9,8 @@ from lstmc.ir import ops
 from lstmc.ir.building.builder import Axes, Builder, normal_axis
 from lstmc.ir.graph import Value
 from lstmc.ir.ops.elementwise import broadcast_shapes
-from lstmc.ir.ops.views import splice
 from lstmc.ir.shapes import dims
-from lstmc.ir.shapes.dims import Dim
+from lstmc.ir.shapes.dims import Dim, splice
 from lstmc.ir.types import BOOL, is_float
 
 _INFINITY = float("inf")

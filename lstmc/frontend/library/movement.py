@@ -6,10 +6,9 @@ from collections.abc import Sequence
 
 from lstmc.errors import IRError
 from lstmc.ir import Builder, Value
-from lstmc.ir.building.arithmetic import Operand
-from lstmc.ir.ops.views import splice
+from lstmc.ir.emitting.arithmetic import Operand
 from lstmc.ir.shapes import dims
-from lstmc.ir.shapes.dims import Dim
+from lstmc.ir.shapes.dims import Dim, splice
 from lstmc.ir.types import shape_text
 
 PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")

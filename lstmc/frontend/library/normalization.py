@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from lstmc.frontend.library.layers import moments
 from lstmc.ir import Builder, Value
-from lstmc.ir.building.arithmetic import Operand
+from lstmc.ir.emitting.arithmetic import Operand
 
 
 def inverse_deviation(b: Builder, variance: Value, epsilon: Operand) -> Value:

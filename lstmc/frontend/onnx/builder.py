@@ -18,7 +18,7 @@ from lstmc.ir.calling.signature import name_list
 from lstmc.ir.graph import Value
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
-from lstmc.ir.shapes.sizes import Sizes
+from lstmc.ir.sizes import Sizes
 from lstmc.ir.types import Array, is_float, is_integer
 
 

@@ -14,7 +14,7 @@ from lstmc.frontend.onnx.statics import EXACT_UP_TO, Statics
 from lstmc.ir import Value
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
-from lstmc.ir.shapes.sizes import Constraint, Sizes
+from lstmc.ir.sizes import Constraint, Sizes
 from lstmc.ir.types import FLOAT32, INT32, INT64
 
 # Exporters write a while loop with the largest int32 or int64 as its limit. Nothing near that is meant as a bound.

@@ -22,7 +22,7 @@ from lstmc.ir.ops import Kind
 from lstmc.ir.ops.elementwise import convert
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, SymbolicDim
-from lstmc.ir.shapes.sizes import Sizes
+from lstmc.ir.sizes import Sizes
 from lstmc.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, Array, DType, is_float
 
 _MOST_NUMBERS = 2**12

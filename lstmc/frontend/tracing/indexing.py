@@ -14,9 +14,8 @@ from lstmc.frontend.tracing.shapes import along
 from lstmc.frontend.tracing.staging import dimension, integer, op, value_of
 from lstmc.frontend.tracing.tracer import as_size
 from lstmc.ir import Builder, Value
-from lstmc.ir.ops.views import splice
 from lstmc.ir.shapes import dims
-from lstmc.ir.shapes.dims import Dim
+from lstmc.ir.shapes.dims import Dim, splice
 from lstmc.ir.types import BOOL, INT64, shape_text
 
 

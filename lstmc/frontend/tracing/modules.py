@@ -15,7 +15,7 @@ from lstmc.frontend.tracing.staging import lift, op
 from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.frontend.tracing.trees import Structure
 from lstmc.ir import Builder, Module, TensorType, Value
-from lstmc.ir.calling.application import inline_module
+from lstmc.ir.building.inlining import inline_module
 from lstmc.ir.calling.signature import as_array
 from lstmc.ir.types import Array, DType, is_float, is_integer
 

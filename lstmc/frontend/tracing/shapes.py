@@ -18,7 +18,7 @@ from lstmc.frontend.tracing.staging import dimension, dimensions, integer, integ
 from lstmc.frontend.tracing.tracer import Tracer, as_size
 from lstmc.ir import Value
 from lstmc.ir.building.builder import normal_axis
-from lstmc.ir.ops.views import splice
+from lstmc.ir.shapes.dims import splice
 from lstmc.ir.types import BOOL
 from lstmc.support.limits import MAX_UNROLL
 

@@ -1,1 +1,1 @@
-"""The builder, which type-checks every node, and the tools that rebuild a graph through it."""
+"""Making whole modules, and making them again."""

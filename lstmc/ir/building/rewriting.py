@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from types import MappingProxyType
@@ -9,9 +10,10 @@ from typing import TypeAlias
 
 from lstmc.errors import IRError
 from lstmc.ir.building.builder import Builder
-from lstmc.ir.graph import Function, Node, Value
+from lstmc.ir.emitting.scope import parameters_like, rebuilt, with_bodies
+from lstmc.ir.graph import Function, Node, Value, carry_through
 from lstmc.ir.module import Module
-from lstmc.ir.shapes.sizes import Sizes
+from lstmc.ir.sizes import Sizes
 
 Rule: TypeAlias = Callable[[Builder, Node, list[Value]], Value | Sequence[Value] | None]
 
@@ -32,7 +34,6 @@ def rewrite(module: Module, rule: Rule) -> Module:
     b = builder_for(module)
     if not callable(rule):
         raise IRError(f"a rule is a function of (builder, node, operands), not {type(rule).__name__}")
-    done: dict[Function, Function] = {}
     has_replaced = False
 
     def applying(builder: Builder, node: Node, operands: list[Value]) -> Value | Sequence[Value] | None:
@@ -41,14 +42,14 @@ def rewrite(module: Module, rule: Rule) -> Module:
         has_replaced |= replacement is not None
         return replacement
 
+    @functools.cache
+    def rewritten(body: Function) -> Function:
+        return rebuilt(b, body, functools.partial(replay, rule=entering))
+
     def entering(builder: Builder, node: Node, operands: list[Value]) -> Value | Sequence[Value] | None:
         if node.body is None:
             return applying(builder, node, operands)
-        if node.body not in done:
-            inner = b.detached()
-            results = replay(inner, node.body, parameters_like(inner, node.body), entering)
-            done[node.body] = inner.function(results, node.body.name)
-        stand_in = replace(node, attrs=MappingProxyType({**node.attrs, "body": done[node.body]}))
+        stand_in = replace(node, attrs=MappingProxyType({**node.attrs, "body": rewritten(node.body)}))
         replacement = applying(builder, stand_in, list(operands))
         return builder.copy(node, operands, body=stand_in.body) if replacement is None else replacement
 
@@ -63,25 +64,13 @@ def transform(module: Module, rebuild: Transform) -> Module:
     The function that `rebuild` sees is a copy that already runs rebuilt bodies.
     """
     b = builder_for(module)
-    done: dict[Function, Function] = {}
 
     def with_rebuilt_bodies(function: Function) -> Function:
-        if function.depth == 0:
-            return function
-        outer = b.detached()
-        values = {param: outer.input(param.name, param.type) for param in function.params}
-        for node in function.nodes:
-            changed = {"body": rebuilt(node.body)} if node.body else {}
-            results = outer.copy(node, [values[operand] for operand in node.operands], **changed)
-            values.update(zip(node.results, results, strict=True))
-        return outer.function([values[result] for result in function.results], function.name)
+        return with_bodies(b, function, new_body) if function.depth else function
 
-    def rebuilt(function: Function) -> Function:
-        if function not in done:
-            inner = b.detached()
-            results = rebuild(inner, with_rebuilt_bodies(function), parameters_like(inner, function))
-            done[function] = inner.function(results, function.name)
-        return done[function]
+    @functools.cache
+    def new_body(body: Function) -> Function:
+        return rebuilt(b, with_rebuilt_bodies(body), rebuild)
 
     results = rebuild(b, with_rebuilt_bodies(module.main), parameters_like(b, module.main))
     return b.module(dict(zip(module.output_names, results, strict=True)))
@@ -94,22 +83,18 @@ def builder_for(module: Module) -> Builder:
     return Builder(Sizes(module.constraints))
 
 
-def parameters_like(b: Builder, function: Function) -> list[Value]:
-    return [b.input(param.name, param.type) for param in function.params]
-
-
 def replay(b: Builder, function: Function, arguments: Sequence[Value], rule: Rule) -> list[Value]:
     """Emit the nodes of `function` through `rule`, without entering their bodies."""
-    values = dict(zip(function.params, arguments, strict=True))
     outer_origin = b.origin
-    for node in function.nodes:
-        operands = [values[operand] for operand in node.operands]
+
+    def step(node: Node, operands: list[Value]) -> Sequence[Value]:
         b.origin = node.origin or outer_origin
         replacement = rule(b, node, list(operands))
-        results = b.copy(node, operands) if replacement is None else _checked(b, node, replacement)
-        values.update(zip(node.results, results, strict=True))
+        return b.copy(node, operands) if replacement is None else _checked(b, node, replacement)
+
+    results = carry_through(function, arguments, step)
     b.origin = outer_origin
-    return [values[result] for result in function.results]
+    return results
 
 
 def _checked(b: Builder, node: Node, replacement: Value | Sequence[Value]) -> Sequence[Value]:

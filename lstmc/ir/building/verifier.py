@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from lstmc.errors import IRError
 from lstmc.ir.building.builder import Builder
-from lstmc.ir.building.rewriting import builder_for, parameters_like
-from lstmc.ir.building.scope import check_interface
+from lstmc.ir.building.rewriting import builder_for
+from lstmc.ir.emitting.scope import check_interface, parameters_like
 from lstmc.ir.graph import Function
 from lstmc.ir.module import Module
 

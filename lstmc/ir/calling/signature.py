@@ -10,9 +10,9 @@ import numpy as np
 from numpy import ma  # NumPy would import it on first use, and a fork during an import can hang the child
 
 from lstmc.errors import Error, suggestion
-from lstmc.ir.module import Module
+from lstmc.ir.graph import Graph
 from lstmc.ir.shapes import dims
-from lstmc.ir.shapes.sizes import Constraint
+from lstmc.ir.sizes import Constraint
 from lstmc.ir.types import BFLOAT16, BOOL, Array, DType, TensorType, is_float, is_integer, shape_text
 from lstmc.support.limits import MAX_SIZE, MAX_TENSOR_BYTES
 
@@ -25,7 +25,7 @@ class Signature:
     constraints: Sequence[Constraint] = ()
 
     @classmethod
-    def of(cls, module: Module) -> Signature:
+    def of(cls, module: Graph) -> Signature:
         return cls(module.inputs, module.constraints)
 
     def bind(self, given: Mapping[str, Any]) -> tuple[dict[str, Array], dict[str, int]]:

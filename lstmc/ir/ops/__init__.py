@@ -1,5 +1,6 @@
 """The primitive ops, one record each."""
 
+from lstmc.ir.op import OPS, Kind, Op, Precision, lookup
 from lstmc.ir.ops.control import CALL, CHECK, ERROR_CODES, FUSED, SCAN, split_scan_inputs, split_scan_outputs
 from lstmc.ir.ops.elementwise import (
     ABS,
@@ -38,8 +39,8 @@ from lstmc.ir.ops.elementwise import (
     XOR,
 )
 from lstmc.ir.ops.indexing import GATHER, SCATTER
-from lstmc.ir.ops.record import OPS, Backward, Batch, Kind, Op, Precision, lookup
 from lstmc.ir.ops.reductions import FOLDS, MATMUL, REDUCE_MAX, REDUCE_MIN, REDUCE_PROD, REDUCE_SUM
+from lstmc.ir.ops.rules import Backward, Batch
 from lstmc.ir.ops.sources import CARRIED, CONSTANT, DIM, IOTA
 from lstmc.ir.ops.views import BROADCAST, CONCAT, RESHAPE, SLICE, TRANSPOSE, WINDOW
 

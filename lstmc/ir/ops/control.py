@@ -7,10 +7,11 @@ from typing import TypeVar
 
 from lstmc.errors import CheckError
 from lstmc.ir.graph import Function, Node, Value
+from lstmc.ir.op import Kind, Op
 from lstmc.ir.ops import attributes
-from lstmc.ir.ops.record import Batch, Kind, Op, expect
+from lstmc.ir.ops.rules import Batch, expect
 from lstmc.ir.shapes.dims import Dim, as_dim
-from lstmc.ir.shapes.sizes import Sizes
+from lstmc.ir.sizes import Sizes
 from lstmc.ir.types import BOOL, Array, TensorType
 
 T = TypeVar("T")

@@ -7,14 +7,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from lstmc.ir.emitting.emitter import Emitter
 from lstmc.ir.graph import Value
-from lstmc.ir.ops.record import Backward, Batch, Derivative, Kind, Op, Precision, expect
+from lstmc.ir.op import Kind, Op, Precision
+from lstmc.ir.ops.rules import Backward, Batch, Derivative, expect
 from lstmc.ir.shapes.dims import Dim, Shape
-from lstmc.ir.shapes.sizes import Sizes
+from lstmc.ir.sizes import Sizes
 from lstmc.ir.types import (
     BOOL,
     DTYPES,
@@ -32,9 +34,6 @@ from lstmc.ir.types import (
     is_float,
     is_integer,
 )
-
-if TYPE_CHECKING:
-    from lstmc.ir.building.builder import Builder
 
 # `(builder, cotangent, result, *operands)` to one operand's cotangent, in the result's shape.
 Partial = Callable[..., Value]
@@ -121,16 +120,16 @@ def _power(x: Array, y: Array) -> Any:
     return np.power(np.where((y == 0.5) & ((x == 0) | np.isinf(x)), np.abs(x), x), y)
 
 
-def _share(b: Builder, g: Value, wins: Value, ties: Value) -> Value:
+def _share(b: Emitter, g: Value, wins: Value, ties: Value) -> Value:
     """A tie splits the cotangent evenly, as in PyTorch and JAX."""
     return b.select(wins, g, b.select(ties, b.mul(g, 0.5), 0))
 
 
-def _power_by_base(b: Builder, g: Value, r: Value, x: Value, y: Value) -> Value:
+def _power_by_base(b: Emitter, g: Value, r: Value, x: Value, y: Value) -> Value:
     return b.mul(g, b.select(b.eq(y, 0), 0, b.mul(y, b.pow(x, b.sub(y, 1)))))
 
 
-def _power_by_exponent(b: Builder, g: Value, r: Value, x: Value, y: Value) -> Value:
+def _power_by_exponent(b: Emitter, g: Value, r: Value, x: Value, y: Value) -> Value:
     return b.mul(g, b.mul(r, b.log(b.select(b.eq(x, 0), 1, x))))
 
 

@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 
 from lstmc.ir.graph import Value
+from lstmc.ir.op import Kind, Op
 from lstmc.ir.ops import attributes
-from lstmc.ir.ops.record import Backward, Batch, Kind, Op, expect
-from lstmc.ir.ops.views import expect_axis, splice
-from lstmc.ir.shapes.sizes import Sizes
+from lstmc.ir.ops.rules import Backward, Batch, expect
+from lstmc.ir.ops.views import expect_axis
+from lstmc.ir.shapes.dims import splice
+from lstmc.ir.sizes import Sizes
 from lstmc.ir.types import BOOL, INT64, Array, TensorType
 
 

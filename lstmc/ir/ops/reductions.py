@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from lstmc.ir.graph import Value
+from lstmc.ir.op import Kind, Op, Precision
 from lstmc.ir.ops import attributes, elementwise
-from lstmc.ir.ops.record import Backward, Batch, Derivative, Kind, Op, Precision, expect
+from lstmc.ir.ops.rules import Backward, Batch, Derivative, expect
 from lstmc.ir.ops.views import expect_axis
 from lstmc.ir.shapes import dims
-from lstmc.ir.shapes.sizes import Sizes
+from lstmc.ir.sizes import Sizes
 from lstmc.ir.types import BOOL, FLOAT64, Array, DType, TensorType, as_dtype, computation_dtype, is_float
 
 # For each reduction, the elementwise op that it folds with and its value over no elements.

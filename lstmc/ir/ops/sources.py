@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
+from lstmc.ir.op import Kind, Op
 from lstmc.ir.ops import attributes
-from lstmc.ir.ops.record import Kind, Op, expect
+from lstmc.ir.ops.rules import expect
 from lstmc.ir.shapes.dims import Dim, as_dim, terms
-from lstmc.ir.shapes.sizes import Sizes
+from lstmc.ir.sizes import Sizes
 from lstmc.ir.types import BOOL, INT64, TensorType
 
 CONSTANT = Op(

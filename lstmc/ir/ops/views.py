@@ -7,21 +7,17 @@ import itertools
 import numpy as np
 
 from lstmc.ir.graph import Value
+from lstmc.ir.op import Kind, Op
 from lstmc.ir.ops import attributes
-from lstmc.ir.ops.record import Backward, Batch, Kind, Op, expect
+from lstmc.ir.ops.rules import Backward, Batch, expect
 from lstmc.ir.shapes import dims
-from lstmc.ir.shapes.dims import Dim, Shape, as_dim
-from lstmc.ir.shapes.sizes import Sizes
+from lstmc.ir.shapes.dims import Dim, Shape, as_dim, splice
+from lstmc.ir.sizes import Sizes
 from lstmc.ir.types import Array, TensorType, shape_text
 
 
 def expect_axis(tensor: TensorType, axis: int) -> None:
     expect(0 <= axis < tensor.rank, f"axis {axis} is out of range for {tensor.rank} axes")
-
-
-def splice(shape: Shape, axis: int, *sizes: Dim) -> Shape:
-    """`shape` with one axis replaced by any number of others."""
-    return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
 def batch_along_axis(batch: Batch) -> Value:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from lstmc.errors import IRError
 from lstmc.support.concurrency import cached_property
@@ -181,6 +181,11 @@ def total(dims: Iterable[Dim]) -> Dim:
     return from_terms(term for dim in dims for term in terms(dim))
 
 
+def splice(shape: Shape, axis: int, *sizes: Dim) -> Shape:
+    """`shape` with one axis replaced by any number of others."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
 def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
     """The `q` with `q * divisor == dividend` for all sizes, or None if there is none."""
 
@@ -263,6 +268,13 @@ def substitute(dim: Dim, values: Mapping[str, Dim]) -> Dim:
         return apply(atom.function, substitute(atom.left, values), substitute(atom.right, values))
 
     return map_atoms(dim, replace)
+
+
+def substitute_within(attribute: Any, values: Mapping[str, Dim]) -> Any:
+    """For a size, a tuple that holds sizes, or anything else, which stays as it is."""
+    if isinstance(attribute, tuple):
+        return tuple(substitute_within(item, values) for item in attribute)
+    return substitute(attribute, values) if isinstance(attribute, SymbolicDim) else attribute
 
 
 def evaluate(dim: Dim, sizes: Mapping[str, int]) -> int:

@@ -10,11 +10,11 @@ from lark import Token
 
 from lstmc.errors import Error, suggestion
 from lstmc.ir import ops
-from lstmc.ir.building.builder import Builder
-from lstmc.ir.graph import Function, Value
-from lstmc.ir.module import Module
+from lstmc.ir.emitting.emitter import Emitter
+from lstmc.ir.emitting.scope import closed
+from lstmc.ir.graph import Function, Graph, Value
 from lstmc.ir.shapes import dims
-from lstmc.ir.shapes.sizes import Constraint, Sizes
+from lstmc.ir.sizes import Constraint, Sizes
 from lstmc.ir.text.attributes import blaming, read_attributes, read_type
 from lstmc.ir.text.printer import FORMAT_VERSION, printed_weights
 from lstmc.ir.text.syntax import Block, Definition, Item, Requirement, Source, Statement
@@ -27,14 +27,7 @@ _VERSION_LINE = re.compile(r"(?:\s|#[^\n]*+)*+lir[^\S\n]+([\w.]+)")
 _MOST_NAMES_TO_SUGGEST_FROM = 2000
 
 
-def parse(text: str) -> Module:
-    """The module that `text` describes: `parse(str(module)) == module`.
-
-    Large constants print by reference, so such a text parses only in the process that printed it.
-    `Module.save` and `lstmc.load` keep them in a file.
-    """
-    if not isinstance(text, str):
-        raise Error(f"parse takes the text of a module, not {type(text).__name__}; lstmc.load reads a file")
+def read_text(text: str) -> Graph:
     source = Source(text, "<text>")
     own: dict[str, Array] = getattr(text, "weights", {})
     return build_module(source, read_items(source), lambda key: own[key] if key in own else _printed_weight(key))
@@ -52,7 +45,7 @@ def read_items(source: Source) -> list[Item]:
     return source.items()
 
 
-def build_module(source: Source, items: Sequence[Item], weights: Callable[[str], Array]) -> Module:
+def build_module(source: Source, items: Sequence[Item], weights: Callable[[str], Array]) -> Graph:
     """`weights` gives the array for a key."""
     return _ModuleReader(source, items, weights).module()
 
@@ -77,18 +70,18 @@ class _ModuleReader:
                 if first is not item:
                     raise source.error(item.name, f"{item.name} is already defined, on line {first.name.line}")
 
-    def module(self) -> Module:
+    def module(self) -> Graph:
         if "main" not in self._definitions:
             raise self._source.error(len(self._source.text.rstrip()), "the text has no `func @main`")
         main, version = self._definitions["main"], self._sizes.version
-        b = Builder(self._sizes)
+        b = Emitter(self._sizes)
         outputs: dict[str, Value] = {}
         for (name, returned), value in zip(main.block.returns, self._block(b, main.block, 0), strict=True):
             if (key := self._source.unquoted(name or returned)) in outputs:
                 raise self._source.error(name or returned, f"two outputs are named {key!r}; write `name = %value`")
             outputs[key] = value
         with blaming(self._source, main.name):
-            module = b.module(outputs)
+            module = closed(b, outputs)
         # Which constraints `Sizes` finds redundant depends on their order, so those written are kept if they suffice.
         used = {name for c in self._constraints for side in (c.left, c.right) for name in dims.symbols(side)}
         if version == self._sizes.version and used <= set(module.symbols):
@@ -130,11 +123,11 @@ class _ModuleReader:
         for label, _ in block.returns:
             if label:
                 raise self._source.error(label, "only the results of @main have names")
-        b = Builder(self._sizes)
+        b = Emitter(self._sizes)
         with blaming(self._source, block.keyword):
             return b.function(self._block(b, block, depth), name)
 
-    def _block(self, b: Builder, block: Block, depth: int) -> list[Value]:
+    def _block(self, b: Emitter, block: Block, depth: int) -> list[Value]:
         values: dict[str, Value] = {}
         for name, annotation in block.params:
             tensor = read_type(self._source, annotation)
@@ -145,7 +138,7 @@ class _ModuleReader:
                 self._statement(b, statement, values, depth)
         return [self._use(values, name) for _, name in block.returns]
 
-    def _statement(self, b: Builder, statement: Statement, values: dict[str, Value], depth: int) -> None:
+    def _statement(self, b: Emitter, statement: Statement, values: dict[str, Value], depth: int) -> None:
         source, op, names = self._source, ops.lookup(statement.op[:]), statement.results or []
         operands = [self._use(values, name) for name in statement.operands or ()]
         attrs = read_attributes(source, statement, op, operands, self._weights)

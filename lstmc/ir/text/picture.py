@@ -10,8 +10,7 @@ from collections.abc import Sequence
 
 from lstmc.errors import Error
 from lstmc.ir import ops
-from lstmc.ir.graph import Function, Node, Value
-from lstmc.ir.module import Module
+from lstmc.ir.graph import Function, Graph, Node, Value
 from lstmc.ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, DType, shape_text
 
 # Graphviz's layout takes minutes beyond this, and nobody could read the result.
@@ -28,11 +27,11 @@ _CLUSTER_STYLES = {
 _LONGEST_LABEL = 40
 
 
-def to_dot(module: Module) -> str:
+def to_dot(module: Graph) -> str:
     return "\n".join(_Drawing(module).lines) + "\n"
 
 
-def render(module: Module, image_format: str) -> bytes:
+def render(module: Graph, image_format: str) -> bytes:
     """The picture as "svg" or "png"."""
     program = shutil.which("dot")
     if program is None:
@@ -53,7 +52,7 @@ def render(module: Module, image_format: str) -> bytes:
 class _Drawing:
     """Each value is known by its source: the box that makes it, or None for a number written in place."""
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: Graph) -> None:
         self.boxes = 0
         self.lines = [
             "digraph module {",

@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from lstmc.ir import ops
-from lstmc.ir.graph import Function, Node, Value
-from lstmc.ir.module import Module
+from lstmc.ir.graph import Function, Graph, Node, Value
 from lstmc.ir.text.literals import array_text
 from lstmc.ir.types import Array
 
@@ -36,7 +35,7 @@ class _TextWithWeights(str):
         return str, ("".join([self, ""]),)
 
 
-def print_module(module: Module) -> str:
+def print_module(module: Graph) -> str:
     printer = Printer(module)
     text = "\n".join(printer.lines()) + "\n"
     if printer.weights:
@@ -74,7 +73,7 @@ class Names:
 class Printer:
     """After `lines`, `weights` holds the constants that the text refers to, and `values` each value's name."""
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: Graph) -> None:
         self.module = module
         self.weights: dict[str, Array] = {}
         self.values: dict[Value, str] = {}

@@ -13,7 +13,7 @@ import safetensors
 import safetensors.numpy
 
 from lstmc.errors import Error
-from lstmc.ir.module import Module
+from lstmc.ir.graph import Graph
 from lstmc.ir.text.parser import build_module, read_items, stated_version
 from lstmc.ir.text.printer import FORMAT_VERSION, Printer
 from lstmc.ir.text.syntax import Source, WeightsFile
@@ -28,7 +28,7 @@ _STORED_DTYPES = {
 }
 
 
-def save(module: Module, path: PathLike) -> None:
+def save(module: Graph, path: PathLike) -> None:
     """Write `model.lir` and, if the module has large constants, `model.lir.safetensors`."""
     path = _as_path(path)
     if path.suffix.lower() != ".lir":
@@ -44,7 +44,7 @@ def save(module: Module, path: PathLike) -> None:
     write_atomically(contents)
 
 
-def load(path: PathLike) -> Module:
+def read(path: PathLike) -> Graph:
     """Read a `.lir` file, and such weights as it refers to from its own folder."""
     path = _as_path(path)
     source = Source(_decoded(read_bytes(path, "lstmc's text IR"), path), str(path))

@@ -6,8 +6,7 @@ import functools
 from dataclasses import dataclass, field
 
 from lstmc.ir import Builder, TensorType, Value
-from lstmc.ir.ops.views import splice
-from lstmc.ir.shapes.dims import Dim
+from lstmc.ir.shapes.dims import Dim, splice
 
 
 @dataclass

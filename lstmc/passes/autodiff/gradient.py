@@ -7,8 +7,9 @@ from collections.abc import Container, Iterable
 
 from lstmc.errors import Error, suggestion
 from lstmc.ir import Module, ops, rewrite
-from lstmc.ir.building.rewriting import builder_for, parameters_like
+from lstmc.ir.building.rewriting import builder_for
 from lstmc.ir.calling.signature import name_list
+from lstmc.ir.emitting.scope import parameters_like
 from lstmc.ir.types import is_float
 from lstmc.passes.autodiff.reverse_mode import linearize
 from lstmc.passes.cleanup.dce import dce

@@ -9,7 +9,8 @@ from typing import TypeAlias
 
 from lstmc.errors import IRError
 from lstmc.ir import Builder, Function, Node, Value, ops
-from lstmc.ir.building.rewriting import parameters_like, replay
+from lstmc.ir.building.rewriting import replay
+from lstmc.ir.emitting.scope import parameters_like
 from lstmc.ir.types import computation_dtype, is_float
 from lstmc.passes.autodiff.cotangents import Cotangent
 from lstmc.passes.loops.batch import batched

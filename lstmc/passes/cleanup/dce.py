@@ -8,7 +8,8 @@ from itertools import compress
 from typing import Any, TypeAlias
 
 from lstmc.ir import Builder, Function, Module, Node, Value, ops
-from lstmc.ir.building.rewriting import builder_for, parameters_like
+from lstmc.ir.building.rewriting import builder_for
+from lstmc.ir.emitting.scope import parameters_like
 from lstmc.ir.structure import function_key
 from lstmc.passes.registry import register
 from lstmc.support.concurrency import cached_property

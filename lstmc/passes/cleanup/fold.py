@@ -7,7 +7,8 @@ from functools import cache
 from typing import TypeAlias
 
 from lstmc.ir import Builder, Function, Kind, Module, Node, Value, ops
-from lstmc.ir.building.rewriting import builder_for, parameters_like
+from lstmc.ir.building.rewriting import builder_for
+from lstmc.ir.emitting.scope import parameters_like
 from lstmc.passes.cleanup.known import SMALL_RESULT, Folder, Known, common_element, compact, dense_constant
 from lstmc.passes.registry import register
 

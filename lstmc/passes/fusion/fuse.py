@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from lstmc.ir import Builder, Function, Kind, Module, Node, Value, ops
-from lstmc.ir.building.rewriting import builder_for, parameters_like
+from lstmc.ir.building.rewriting import builder_for
+from lstmc.ir.emitting.scope import parameters_like
 from lstmc.passes.fusion.groups import Group, Partition, is_literal, partition
 from lstmc.passes.registry import register
 from lstmc.support.limits import MAX_NESTING

@@ -9,7 +9,8 @@ from typing import Any
 
 from lstmc.errors import IRError
 from lstmc.ir import Builder, Function, Kind, Module, Node, TensorType, Value, ops, rewrite
-from lstmc.ir.building.rewriting import Transform, parameters_like
+from lstmc.ir.building.rewriting import Transform
+from lstmc.ir.emitting.scope import parameters_like
 from lstmc.ir.shapes.dims import Dim
 from lstmc.support.concurrency import cached_property
 

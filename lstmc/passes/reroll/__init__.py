@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lstmc.ir import Builder, Function, Kind, Module, Node, Value, ops
-from lstmc.ir.building.rewriting import builder_for, parameters_like
+from lstmc.ir.building.rewriting import builder_for
+from lstmc.ir.emitting.scope import parameters_like
 from lstmc.passes.registry import register
 from lstmc.passes.reroll.benefit import can_stack, is_worth_rolling
 from lstmc.passes.reroll.runs import Run, find_runs

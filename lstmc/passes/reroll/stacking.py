@@ -9,8 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lstmc.ir import Builder, Node, Value, ops
-from lstmc.ir.ops.views import splice
-from lstmc.ir.shapes.dims import Dim
+from lstmc.ir.shapes.dims import Dim, splice
 from lstmc.passes.reroll.benefit import can_stack
 from lstmc.passes.reroll.sequence import WorkSequence, action, viewed
 

@@ -6,7 +6,8 @@ from collections import Counter
 from functools import cache
 
 from lstmc.ir import Function, Kind, Module, Value, ops
-from lstmc.ir.building.rewriting import builder_for, parameters_like
+from lstmc.ir.building.rewriting import builder_for
+from lstmc.ir.emitting.scope import parameters_like
 from lstmc.passes.cleanup.cse import cse
 from lstmc.passes.cleanup.dce import dce
 from lstmc.passes.registry import register

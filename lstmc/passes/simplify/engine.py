@@ -8,7 +8,7 @@ from typing import Any, Self, TypeAlias
 from lstmc.ir import Builder, Kind, Node, Op, TensorType, Value, ops
 from lstmc.ir.calling.evaluate import Evaluator
 from lstmc.ir.shapes.dims import Dim
-from lstmc.ir.shapes.sizes import Sizes
+from lstmc.ir.sizes import Sizes
 from lstmc.ir.types import Array
 from lstmc.passes.cleanup.cse import expression_key
 from lstmc.passes.cleanup.known import common_element, is_static

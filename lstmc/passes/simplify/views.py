@@ -10,9 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from lstmc.ir import Node, Value, ops
-from lstmc.ir.ops.views import splice
 from lstmc.ir.shapes import dims
-from lstmc.ir.shapes.dims import Dim
+from lstmc.ir.shapes.dims import Dim, splice
 from lstmc.passes.simplify.engine import Simplifier, operand_of
 
 # Flattening a chain of concatenations without bound would take quadratic time.

@@ -12,7 +12,7 @@ from lstmc.errors import CheckError, Error
 from lstmc.ir import Kind, Module, Value, ops
 from lstmc.ir.calling.evaluate import Evaluator
 from lstmc.ir.shapes import dims
-from lstmc.ir.shapes.sizes import Constraint
+from lstmc.ir.sizes import Constraint
 from lstmc.ir.types import BOOL, Array, is_float, is_integer
 
 STREAM_CALLS = 16

@@ -11,9 +11,9 @@ from lstmc.backend.llvm import machine
 from lstmc.backend.llvm.elementwise import EMITTERS
 from lstmc.backend.llvm.targets import resolve_target
 from lstmc.errors import IRError
+from lstmc.ir.op import Kind, Op
 from lstmc.ir.ops import elementwise as ops
-from lstmc.ir.ops.record import Kind, Op
-from lstmc.ir.shapes.sizes import Sizes
+from lstmc.ir.sizes import Sizes
 from lstmc.ir.types import BFLOAT16, BOOL, DTYPES, FLOAT16, FLOAT32, FLOAT64, NARROW_FLOATS, TensorType, is_float
 from tests.backend.llvm.harness import RUNNABLE, compile_maps, define_map
 

@@ -13,8 +13,8 @@ import lstmc
 from lstmc.backend.interpreter import interpret
 from lstmc.ir import Builder
 from lstmc.ir.ops import OPS
+from lstmc.ir.reading import load
 from lstmc.ir.text.printer import FORMAT_VERSION
-from lstmc.ir.text.storage import load
 from lstmc.ir.types import DTYPES
 
 STORED = Path(__file__).parent / "stored"

@@ -12,8 +12,8 @@ from lstmc.frontend.onnx.ops.indexing import gather
 from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Value
 from lstmc.ir.building.builder import normal_axis
-from lstmc.ir.ops.views import splice
 from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import splice
 from lstmc.support.limits import MAX_UNROLL
 
 _sequence_operator = functools.partial(operator, sequences=True, limits="a sequence is not a model's input or output")

@@ -1,19 +1,14 @@
-"""The record that holds all that the compiler knows about one op."""
+"""The record that holds all that the compiler knows about one op. The ops themselves are in `lstmc.ir.ops`."""
 
 from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any
 
 from lstmc.errors import IRError, suggestion
-from lstmc.ir.graph import Node, Value
-from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import TensorType
-
-if TYPE_CHECKING:
-    from lstmc.ir.building.builder import Builder
 
 
 class Kind(enum.Enum):
@@ -36,38 +31,6 @@ class Precision(enum.Enum):
     NEVER = "never"
 
 
-@dataclass(frozen=True)
-class Backward:
-    """What a derivative rule works from. All values belong to the builder `b`, or can be captured by it."""
-
-    b: Builder
-    operands: Sequence[Value]
-    attrs: Mapping[str, Any]
-    result: Value
-    cotangent: Value
-    memo: dict[str, Any] = field(default_factory=dict)  # for work that all the operands of one node share
-
-
-@dataclass(frozen=True)
-class Batch:
-    """A request to run `node` for `length` steps at once. A `stacked` operand has a new leading axis."""
-
-    b: Builder
-    node: Node
-    operands: Sequence[Value]
-    stacked: Sequence[bool]
-    length: Dim
-
-    def all_stacked(self) -> list[Value]:
-        return [
-            operand if stacked else self.b.broadcast(operand, (self.length, *operand.shape))
-            for operand, stacked in zip(self.operands, self.stacked, strict=True)
-        ]
-
-
-Derivative: TypeAlias = Callable[[Backward, int], Value | None]
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Op:
     """An op compares equal to its name, so a pass may write `node.op == "tanh"`.
@@ -77,8 +40,8 @@ class Op:
     evaluate: `(*arrays, **attrs)` to the result, with dimensions in `attrs` already integers. The caller
         rounds it to the result type. None where `lstmc.ir.calling.evaluate` has to supply a body or a context.
     attributes: for each attribute, the function that checks it and gives its canonical form.
-    derivative: the cotangent of the float operand at an index, in that operand's type, or None for zero.
-    batch: the stacked result, or None where the op has no stacked form for those operands.
+    derivative: `(Backward, index)` to the cotangent of that float operand, in its type, or None for zero.
+    batch: a `Batch` to the stacked result or results, or None where the op has no stacked form for those operands.
     cost: rough machine instructions per element, for fusion and for threading.
     """
 
@@ -88,8 +51,8 @@ class Op:
     infer: Callable[..., TensorType | Sequence[TensorType]]
     evaluate: Callable[..., Any] | None = None
     attributes: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
-    derivative: Derivative | None = None
-    batch: Callable[[Batch], Value | None] | None = None
+    derivative: Callable[..., Any] | None = None
+    batch: Callable[..., Any] | None = None
     precision: Precision = Precision.FOLLOW
     cost: int = 1
     commutative: bool = False
@@ -117,9 +80,3 @@ def lookup(op: Op | str) -> Op:
     if op not in OPS:
         raise IRError(f"there is no op named {op!r}{suggestion(op, OPS)}")
     return OPS[op]
-
-
-def expect(condition: bool, complaint: str) -> None:
-    """For type rules. The builder adds the op, its operand types and the node's origin to the message."""
-    if not condition:
-        raise IRError(complaint)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from lstmc.ir.building.builder import Builder
-from lstmc.ir.graph import Function
-from lstmc.ir.module import Module
-from lstmc.ir.shapes.sizes import Sizes
+from lstmc.ir.emitting.emitter import Emitter
+from lstmc.ir.graph import Function, Graph
+from lstmc.ir.sizes import Sizes
 
 
-def flatten(module: Module) -> dict[str, Any]:
+def flatten(module: Graph) -> dict[str, Any]:
     bodies = dict.fromkeys(node.body for node in module.walk() if node.body)
     functions = [*sorted(bodies, key=lambda function: function.depth), module.main]
     position = {function: index for index, function in enumerate(functions)}
@@ -37,15 +36,15 @@ def flatten(module: Module) -> dict[str, Any]:
     }
 
 
-def unflatten(flat: dict[str, Any]) -> Module:
+def unflatten(flat: dict[str, Any]) -> Graph:
     sizes = Sizes(flat["constraints"])
     functions: list[Function] = []
     for function_name, params, nodes, results in flat["functions"]:
-        b = Builder(sizes)
+        b = Emitter(sizes)
         values = [b.input(name, tensor) for name, tensor in params]
         for op, operands, attrs, name, origin in nodes:
             b.origin = origin
             body = {"body": functions[attrs["body"]]} if "body" in attrs else {}
             values += b.emit(op, [values[index] for index in operands], {**attrs, **body}, name=name)
         functions.append(b.function([values[index] for index in results], function_name))
-    return Module(functions[-1], flat["outputs"], flat["constraints"])
+    return Graph(functions[-1], flat["outputs"], flat["constraints"])

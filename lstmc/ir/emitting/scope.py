@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from lstmc.errors import IRError
-from lstmc.ir import ops
-from lstmc.ir.graph import Function, Node, Value
-from lstmc.ir.module import Module
-from lstmc.ir.ops import Op
+from lstmc.ir.graph import Function, Graph, Node, Value, carry_through
+from lstmc.ir.op import Kind, Op, lookup
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Shape, SymbolicDim
-from lstmc.ir.shapes.sizes import Sizes
+from lstmc.ir.sizes import Sizes
 from lstmc.ir.types import TensorType
 from lstmc.support.arguments import SYMPTOMS, check_arguments
 from lstmc.support.limits import MAX_NESTING, MAX_NODES
 
 _OPERANDS_SHOWN = 8
+
+S = TypeVar("S", bound="Scope")
 
 
 class Scope:
@@ -92,7 +93,7 @@ class Scope:
     ) -> tuple[Value, ...]:
         """Add exactly one node, or raise `IRError` if it breaks the op's type rule. `name` may list one per result."""
         try:
-            op = ops.lookup(op)
+            op = lookup(op)
             local = tuple(map(self._localize, operands))
         except SYMPTOMS:
             check_arguments(Scope.emit, (self, op, operands), {})
@@ -141,10 +142,7 @@ class Scope:
         """Add a copy of the nodes of `function`, and give its results."""
         if len(operands) != len(function.params):
             raise IRError(f"the function {function.name} takes {len(function.params)} operands, not {len(operands)}")
-        values = dict(zip(function.params, operands, strict=True))
-        for node in function.nodes:
-            values.update(zip(node.results, self.copy(node, [values[x] for x in node.operands]), strict=True))
-        return [values[result] for result in function.results]
+        return carry_through(function, operands, self.copy)
 
     def function(self, results: Sequence[Value], name: str = "body") -> Function:
         """Close this scope. The parameters are the captured values, then the inputs."""
@@ -156,31 +154,6 @@ class Scope:
             raise IRError(f"loops and calls nest deeper than the limit of {MAX_NESTING}")
         return function
 
-    def module(self, outputs: Mapping[str, Value]) -> Module:
-        """Close this scope as the main function of a module."""
-        if not isinstance(outputs, Mapping) or not all(isinstance(name, str) for name in outputs):
-            raise IRError("a module's outputs are a dict from names to values")
-        main = self.function(list(outputs.values()), "main")
-        version = self._sizes_version
-        while version != self.sizes.version:
-            version = self.sizes.version
-            main = self._refreshed(main, {})
-        module = Module(main, tuple(outputs), self.sizes.constraints)
-        check_interface(module)
-        return module
-
-    def _refreshed(self, function: Function, done: dict[Function, Function]) -> Function:
-        """`function` with every size simplified by constraints that were found after it was built."""
-        if function not in done:
-            scope = self.detached()
-            values = {param: scope.input(param.name, param.type) for param in function.params}
-            for node in function.nodes:
-                body = {"body": self._refreshed(node.body, done)} if node.body else {}
-                results = scope.copy(node, [values[operand] for operand in node.operands], **body)
-                values.update(zip(node.results, results, strict=True))
-            done[function] = scope.function([values[result] for result in function.results], function.name)
-        return done[function]
-
     def _localize(self, value: Value) -> Value:
         if not isinstance(value, Value):
             raise IRError(f"an operand must be a Value, not {type(value).__name__}; use builder.constant")
@@ -190,7 +163,7 @@ class Scope:
                     f"the value {value!r} belongs to another function; in a rewrite rule, "
                     "use the operands that the rule is given, not node.operands"
                 )
-            if value.producer and value.producer.op.kind is ops.Kind.SOURCE and value.rank == 0:
+            if value.producer and value.producer.op.kind is Kind.SOURCE and value.rank == 0:
                 # A scalar is worth more as a literal in the body than as a parameter.
                 (self._local[value],) = self.copy(value.producer, [])
             else:
@@ -247,6 +220,45 @@ class Scope:
         return node.results
 
 
+def parameters_like(b: Scope, function: Function) -> list[Value]:
+    return [b.input(param.name, param.type) for param in function.params]
+
+
+def rebuilt(b: S, function: Function, fill: Callable[[S, Function, list[Value]], Sequence[Value]]) -> Function:
+    """A function with the name and parameters of `function`, whose nodes `fill(builder, function, params)` adds."""
+    inner = b.detached()
+    return inner.function(fill(inner, function, parameters_like(inner, function)), function.name)
+
+
+def with_bodies(b: Scope, function: Function, new_body: Callable[[Function], Function]) -> Function:
+    """A copy of `function` in which each node runs `new_body(node.body)`."""
+
+    def fill(inner: Scope, function: Function, params: list[Value]) -> list[Value]:
+        return carry_through(
+            function,
+            params,
+            lambda node, xs: inner.copy(node, xs, body=new_body(node.body)) if node.body else inner.copy(node, xs),
+        )
+
+    return rebuilt(b, function, fill)
+
+
+def closed(b: Scope, outputs: Mapping[str, Value]) -> Graph:
+    """The graph whose main function `b` has built, with each size simplified by the constraints found since."""
+    main, version = b.function(list(outputs.values()), "main"), b._sizes_version
+
+    @functools.cache
+    def refreshed(function: Function) -> Function:
+        return with_bodies(b, function, refreshed)
+
+    while version != b.sizes.version:
+        version = b.sizes.version
+        main = refreshed(main)
+    graph = Graph(main, tuple(outputs), b.sizes.constraints)
+    check_interface(graph)
+    return graph
+
+
 def _is_static_twin(node: Node, operands: Sequence[Value]) -> bool:
     return (
         len(operands) == len(node.operands)
@@ -259,7 +271,7 @@ def _is_static_twin(node: Node, operands: Sequence[Value]) -> bool:
     )
 
 
-def check_interface(module: Module) -> None:
+def check_interface(module: Graph) -> None:
     """Inputs have distinct names, and their shapes give a value to every symbol."""
     if len(module.inputs) < len(module.main.params):
         names = [param.name for param in module.main.params]

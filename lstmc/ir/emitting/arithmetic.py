@@ -9,10 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lstmc.errors import IRError
-from lstmc.ir import ops
-from lstmc.ir.building.scope import Scope
+from lstmc.ir.emitting.scope import Scope
 from lstmc.ir.graph import Value
-from lstmc.ir.ops import Op
 from lstmc.ir.shapes.dims import Dim, as_dim
 from lstmc.ir.types import as_dtype, is_float
 
@@ -20,14 +18,14 @@ from lstmc.ir.types import as_dtype, is_float
 Operand: TypeAlias = Value | float
 
 
-def _unary(op: Op) -> Callable[[Arithmetic, Value], Value]:
+def _unary(op: str) -> Callable[[Arithmetic, Value], Value]:
     def method(self: Arithmetic, x: Value) -> Value:
         return self.emit(op, (x,))[0]
 
     return method
 
 
-def _binary(op: Op, *, swapped: bool = False) -> Callable[[Arithmetic, Operand, Operand], Value]:
+def _binary(op: str, *, swapped: bool = False) -> Callable[[Arithmetic, Operand, Operand], Value]:
     def method(self: Arithmetic, x: Operand, y: Operand) -> Value:
         operands = (y, x) if swapped else (x, y)
         return self.emit(op, operands if type(x) is type(y) is Value else self._values(operands))[0]  # type: ignore[arg-type]
@@ -43,61 +41,61 @@ class Arithmetic(Scope):
                 array = np.asarray(value, None if dtype is None else as_dtype(dtype))
         except (ValueError, TypeError, OverflowError) as error:
             raise IRError(f"cannot make a constant of {value!r}: {error}") from None
-        return self.emit(ops.CONSTANT, [], {"value": array}, name=name)[0]
+        return self.emit("constant", [], {"value": array}, name=name)[0]
 
     def dim(self, size: Dim) -> Value:
         """A size as an int64 scalar."""
         size = self.sizes.simplify(as_dim(size))
-        return self.constant(size, "int64") if isinstance(size, int) else self.apply(ops.DIM, size=size)
+        return self.constant(size, "int64") if isinstance(size, int) else self.apply("dim", size=size)
 
     def iota(self, length: Dim) -> Value:
         """0, 1, ..., length - 1, as int64."""
-        return self.apply(ops.IOTA, length=length)
+        return self.apply("iota", length=length)
 
     def cast(self, x: Value, dtype: object) -> Value:
-        return x if x.dtype == as_dtype(dtype) else self.apply(ops.CAST, x, dtype=dtype)
+        return x if x.dtype == as_dtype(dtype) else self.apply("cast", x, dtype=dtype)
 
     def select(self, condition: Value, chosen: Operand, otherwise: Operand) -> Value:
-        return self.apply(ops.SELECT, condition, *self._values((chosen, otherwise)))
+        return self.apply("select", condition, *self._values((chosen, otherwise)))
 
-    add = _binary(ops.ADD)
-    sub = _binary(ops.SUB)
-    mul = _binary(ops.MUL)
-    div = _binary(ops.DIV)
-    rem = _binary(ops.REM)
-    pow = _binary(ops.POW)
-    maximum = _binary(ops.MAXIMUM)
-    minimum = _binary(ops.MINIMUM)
-    eq = _binary(ops.EQ)
-    lt = _binary(ops.LT)
-    le = _binary(ops.LE)
-    gt = _binary(ops.LT, swapped=True)
-    ge = _binary(ops.LE, swapped=True)
-    and_ = _binary(ops.AND)
-    or_ = _binary(ops.OR)
-    xor = _binary(ops.XOR)
-    shift_left = _binary(ops.SHIFT_LEFT)
-    shift_right = _binary(ops.SHIFT_RIGHT)
+    add = _binary("add")
+    sub = _binary("sub")
+    mul = _binary("mul")
+    div = _binary("div")
+    rem = _binary("rem")
+    pow = _binary("pow")
+    maximum = _binary("maximum")
+    minimum = _binary("minimum")
+    eq = _binary("eq")
+    lt = _binary("lt")
+    le = _binary("le")
+    gt = _binary("lt", swapped=True)
+    ge = _binary("le", swapped=True)
+    and_ = _binary("and")
+    or_ = _binary("or")
+    xor = _binary("xor")
+    shift_left = _binary("shift_left")
+    shift_right = _binary("shift_right")
 
-    not_ = _unary(ops.NOT)
-    neg = _unary(ops.NEG)
-    abs = _unary(ops.ABS)
-    floor = _unary(ops.FLOOR)
-    round = _unary(ops.ROUND)
-    sqrt = _unary(ops.SQRT)
-    tanh = _unary(ops.TANH)
-    sigmoid = _unary(ops.SIGMOID)
-    exp = _unary(ops.EXP)
-    expm1 = _unary(ops.EXPM1)
-    log = _unary(ops.LOG)
-    log1p = _unary(ops.LOG1P)
-    sin = _unary(ops.SIN)
-    cos = _unary(ops.COS)
-    erf = _unary(ops.ERF)
+    not_ = _unary("not")
+    neg = _unary("neg")
+    abs = _unary("abs")
+    floor = _unary("floor")
+    round = _unary("round")
+    sqrt = _unary("sqrt")
+    tanh = _unary("tanh")
+    sigmoid = _unary("sigmoid")
+    exp = _unary("exp")
+    expm1 = _unary("expm1")
+    log = _unary("log")
+    log1p = _unary("log1p")
+    sin = _unary("sin")
+    cos = _unary("cos")
+    erf = _unary("erf")
 
     def stop_gradient(self, x: Value) -> Value:
         """`x`, as a constant that no gradient flows through."""
-        return self.apply(ops.STOP_GRADIENT, x) if is_float(x.dtype) else x
+        return self.apply("stop_gradient", x) if is_float(x.dtype) else x
 
     def ne(self, x: Operand, y: Operand) -> Value:
         return self.not_(self.eq(x, y))
