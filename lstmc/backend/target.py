@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from lstmc.ir.types import DType, computation_dtype
 
+BYTE_DOT_FEATURES = frozenset({"avx512vnni", "avxvnni", "dotprod"})
+
 
 @dataclass(frozen=True)
 class Target:

@@ -21,6 +21,8 @@ Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 
 BOOL: DType = np.dtype("bool")
+INT8: DType = np.dtype("int8")
+UINT8: DType = np.dtype("uint8")
 INT32: DType = np.dtype("int32")
 INT64: DType = np.dtype("int64")
 FLOAT16: DType = np.dtype("float16")
@@ -60,6 +62,16 @@ def is_integer(dtype: DType) -> bool:
 def computation_dtype(dtype: DType) -> DType:
     """Narrow floats are a storage format: arithmetic on them is done in float32, then rounded."""
     return FLOAT32 if dtype in NARROW_FLOATS else dtype
+
+
+def product_dtype(dtype: DType) -> DType:
+    """The type of a product's result, unless another is asked for."""
+    return INT32 if dtype == INT8 else dtype
+
+
+def sum_dtype(dtype: DType) -> DType:
+    """The type in which a product adds up its terms."""
+    return computation_dtype(product_dtype(dtype))
 
 
 def widens_exactly(source: DType, target: DType) -> bool:

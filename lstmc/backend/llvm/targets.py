@@ -24,6 +24,7 @@ _AVX = _SSE4 | {"avx"}
 _AVX2 = _AVX | {"avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"}
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 _NEON = frozenset({"fp-armv8", "neon"})
+_AVX2_VNNI, _AVX512_VNNI, _NEON_DOT = _AVX2 | {"avxvnni"}, _AVX512 | {"avx512vnni"}, _NEON | {"dotprod"}
 
 
 def _cpus(*groups: tuple[frozenset[str], str]) -> dict[str, frozenset[str]]:
@@ -38,17 +39,20 @@ CPUS = {
         (_AVX, "sandybridge corei7-avx bdver1"),
         (_AVX | {"f16c"}, "ivybridge core-avx-i btver2"),
         (_AVX | {"f16c", "fma"}, "bdver2 bdver3"),
-        (_AVX2, "x86-64-v3 haswell core-avx2 broadwell skylake alderlake raptorlake meteorlake arrowlake arrowlake-s"),
-        (_AVX2, "lunarlake pantherlake gracemont sierraforest grandridge clearwaterforest bdver4 znver1 znver2 znver3"),
-        (_AVX512, "x86-64-v4 skylake-avx512 cascadelake cooperlake cannonlake icelake-client icelake-server tigerlake"),
-        (_AVX512, "rocketlake sapphirerapids emeraldrapids graniterapids diamondrapids znver4 znver5"),
+        (_AVX2, "x86-64-v3 haswell core-avx2 broadwell skylake bdver4 znver1 znver2 znver3"),
+        (_AVX2_VNNI, "alderlake raptorlake meteorlake arrowlake arrowlake-s lunarlake pantherlake gracemont"),
+        (_AVX2_VNNI, "sierraforest grandridge clearwaterforest"),
+        (_AVX512, "x86-64-v4 skylake-avx512 cannonlake"),
+        (_AVX512_VNNI, "cascadelake cooperlake icelake-client icelake-server tigerlake rocketlake sapphirerapids"),
+        (_AVX512_VNNI, "emeraldrapids graniterapids diamondrapids znver4 znver5"),
     ),
     "aarch64": _cpus(
-        (_NEON, "generic cortex-a35 cortex-a53 cortex-a55 cortex-a57 cortex-a72 cortex-a73 cortex-a75 cortex-a76"),
-        (_NEON, "cortex-a77 cortex-a78 cortex-a510 cortex-a520 cortex-a710 cortex-a715 cortex-a720 cortex-a725"),
-        (_NEON, "cortex-x1 cortex-x2 cortex-x3 cortex-x4 cortex-x925 neoverse-n1 neoverse-n2 neoverse-n3 neoverse-v1"),
-        (_NEON, "neoverse-v2 neoverse-v3 ampere1 ampere1a a64fx carmel grace oryon-1 thunderx2t99 tsv110"),
-        (_NEON, "apple-a12 apple-a13 apple-a14 apple-a15 apple-a16 apple-a17 apple-m1 apple-m2 apple-m3 apple-m4"),
+        (_NEON, "generic cortex-a35 cortex-a53 cortex-a57 cortex-a72 cortex-a73 a64fx carmel thunderx2t99 apple-a12"),
+        (_NEON_DOT, "cortex-a55 cortex-a75 cortex-a76 cortex-a77 cortex-a78 cortex-a510 cortex-a520 cortex-a710"),
+        (_NEON_DOT, "cortex-a715 cortex-a720 cortex-a725 cortex-x1 cortex-x2 cortex-x3 cortex-x4 cortex-x925"),
+        (_NEON_DOT, "neoverse-n1 neoverse-n2 neoverse-n3 neoverse-v1 neoverse-v2 neoverse-v3 ampere1 ampere1a"),
+        (_NEON_DOT, "grace oryon-1 tsv110 apple-a13 apple-a14 apple-a15 apple-a16 apple-a17 apple-m1 apple-m2"),
+        (_NEON_DOT, "apple-m3 apple-m4"),
     ),
 }
 _CPU_ALIASES = {
@@ -75,11 +79,13 @@ def host_target() -> Target:
     architecture = _ARCHITECTURES.get(triple.partition("-")[0])
     if architecture is None:
         raise Error(f"lstmc makes code for x86-64 and aarch64, but this is {triple}; use backend='interpreter'")
-    features = _NEON
+    features = _NEON_DOT if has.get("dotprod") else CPUS["aarch64"].get(cpu, _NEON)
     if architecture == "x86_64":
         # A virtual machine may hide what its CPU's name promises, so ask for each feature.
         present = {name for name, enabled in has.items() if enabled}
-        features = _SSE2 | ((_AVX512 if present >= _AVX512 else _AVX2) & present)
+        features = _SSE2 | (
+            (_AVX512_VNNI if present >= _AVX512 else _AVX2_VNNI if present >= _AVX2 else _AVX2) & present
+        )
     target = _target(_canonical_triple(triple) or triple, cpu, features)
     l1_bytes, l2_bytes = _cache_bytes(1), _cache_bytes(2)
     return dataclasses.replace(target, l1_bytes=l1_bytes or target.l1_bytes, l2_bytes=l2_bytes or target.l2_bytes)
@@ -113,9 +119,11 @@ def resolve_target(triple: str | None, cpu: str | None) -> Target:
 
 def required_cpu(target: Target) -> str:
     """In words, what a CPU must have to run code made for the target."""
-    if not target.is_x86:
-        return "any aarch64 CPU (NEON)"
     levels = {
+        _NEON: "any aarch64 CPU (NEON)",
+        _NEON_DOT: "an aarch64 CPU with the dot product instructions (FEAT_DotProd)",
+        _AVX2_VNNI: "an x86-64-v3 CPU with AVX-VNNI",
+        _AVX512_VNNI: "an x86-64-v4 CPU with AVX-512 VNNI",
         _SSE2: "any x86-64 CPU (SSE2)",
         _SSE4: "an x86-64-v2 CPU (SSE4.2)",
         _AVX2: "an x86-64-v3 CPU (AVX2, FMA, F16C)",

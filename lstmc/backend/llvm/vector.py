@@ -13,7 +13,7 @@ import numpy as np
 from llvmlite import ir
 
 from lstmc.backend.target import Target
-from lstmc.ir.types import BOOL, FLOAT64, NARROW_FLOATS, Array, DType, computation_dtype, is_float
+from lstmc.ir.types import BOOL, FLOAT64, INT32, NARROW_FLOATS, Array, DType, computation_dtype, is_float
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
 
@@ -124,6 +124,10 @@ class Vector:
         result = self.type_of(dtype)
         if result == self.value.type:
             return self.wrap(self.value, dtype)
+        if self.is_float and not is_float(dtype) and dtype.itemsize < 4 and self.target.is_x86:
+            # LLVM would convert lane by lane.
+            inside = where(self.is_nan(), 0, self.clamp(np.iinfo(dtype).min, np.iinfo(dtype).max))
+            return self.wrap(self.builder.fptosi(inside.value, self.type_of(INT32)), INT32).astype(dtype)
         if self.is_float and not is_float(dtype):
             name = f"llvm.fpto{'s' if dtype.kind == 'i' else 'u'}i.sat.{mangled(result)}.{mangled(self.value.type)}"
             return self.wrap(call(self.builder, name, result, [self.value]), dtype)

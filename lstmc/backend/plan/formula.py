@@ -42,6 +42,14 @@ class Formula:
             return cls((source,), (), (0,))
         return cls((source,), (Instruction(ops.CAST, (0,), destination),), (1,))
 
+    def with_converted(self, result: int, dtype: DType, *, raised: bool = False) -> Formula:
+        """With one more result: that one as another type. If `raised`, an int8 becomes a uint8 that is 128 more."""
+        count = len(self.dtypes)
+        steps = [Instruction(ops.CAST, (self.results[result],), dtype)]
+        if raised:
+            steps += [Instruction(ops.CONSTANT, (), dtype, b"\x80"), Instruction(ops.XOR, (count, count + 1), dtype)]
+        return Formula(self.arguments, (*self.instructions, *steps), (*self.results, count + len(steps) - 1))
+
     @classmethod
     def addition(cls, dtype: DType) -> Formula:
         return cls((dtype, dtype), (Instruction(ops.ADD, (0, 1), dtype),), (2,))

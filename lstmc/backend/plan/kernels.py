@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import ClassVar, Self, TypeAlias
 
+from lstmc.backend.plan.dots import Dot
 from lstmc.backend.plan.formula import Formula
 from lstmc.backend.plan.views import Buffer, Space, View, local_symbol
 from lstmc.ir import Op
@@ -117,17 +118,28 @@ class Tiling:
     most_rows: int | None = None
 
 
+@dataclass(frozen=True)
+class Blocks:
+    """The grain of pruned weights, in columns and values of k, and the share of the matrix that is stored."""
+
+    width: int
+    depth: int
+    kept: float = field(compare=False)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Product(Kernel):
     """writes = epilogue(left x right, *extras), where reads = (left, right, *extras).
 
-    left is [*rows, K]. right is [panels, K, width]: the columns, in panels that are read in order. The other
-    views are [*rows, N]. Each sum runs through K in order whatever the tile, so no bit of the result depends
-    on the number of rows or of threads.
+    left is [*rows, K]. right is the columns in panels that are read in order: [panels, K, width], or one of the
+    forms in `packing.py`. The other views are [*rows, N]. Each sum runs through K in order whatever the tile, so
+    no bit of the result depends on the number of rows or of threads.
     """
 
     epilogue: Formula
     lanes: int
+    dot: Dot
+    blocks: Blocks | None = None
     interleaved: bool = False  # whether each two vectors of a bfloat16 panel alternate, so that one load gives both
     tilings: tuple[Tiling, ...] = ()  # the first that admits the number of rows is used
     block_rows: Dim = 0  # how many rows of `left` stay in cache while the panels pass over them
@@ -145,17 +157,27 @@ class Product(Kernel):
         return self.reads[0].shape[-1]
 
     @property
+    def panel_vectors(self) -> int:
+        elements = self.reads[1].shape[-1]
+        assert isinstance(elements, int)
+        return elements // self.dot.depth // self.lanes
+
+    @property
+    def weight_count(self) -> Dim:
+        return self.reads[1].size if self.blocks else self.depth * self.shape[-1]
+
+    @property
     def weight_bytes(self) -> Dim:
-        return self.depth * self.shape[-1] * self.reads[1].dtype.itemsize
+        return self.weight_count * self.reads[1].dtype.itemsize
 
     @property
     def work(self) -> Dim:
         # Loading a weight from beyond L1 takes about as long as using it on two more rows.
-        return (self.rows + 2) * self.depth * self.shape[-1]
+        return (self.rows + 2) * (self.weight_count // self.dot.depth)
 
     @property
     def flops(self) -> Dim:
-        return 2 * self.rows * self.depth * self.shape[-1]
+        return 2 * self.rows * self.weight_count
 
     @property
     def row_views(self) -> Sequence[int]:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lstmc.backend.plan.block import Block
-from lstmc.backend.plan.kernels import Step
+from lstmc.backend.plan.kernels import Product, Step, kernels_in
 from lstmc.backend.plan.lowering import Failure, Lowering
 from lstmc.backend.plan.memory import Slot, Weights, assign_slots
 from lstmc.backend.plan.parallel import parallelize
 from lstmc.backend.plan.rolling import roll
 from lstmc.backend.plan.schedule import schedule
 from lstmc.backend.plan.views import Buffer, Space, View
-from lstmc.backend.target import Target
+from lstmc.backend.target import BYTE_DOT_FEATURES, Target
 from lstmc.ir import Module, Value
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
@@ -58,4 +58,6 @@ def make_plan(module: Module, target: Target, *, threads: int = 1) -> Plan:
     divided = parallelize(block.steps, target, threads) if threads > 1 else block.steps
     # Rolling hides which input or output a kernel touches, so it follows all that looks for dependences.
     steps = schedule(roll(divided), target, threads)
+    if not any(isinstance(kernel, Product) and kernel.dot.depth > 1 for kernel in kernels_in(steps)):
+        target = replace(target, features=target.features - BYTE_DOT_FEATURES)  # so that it runs on more CPUs
     return Plan(module, target, steps, Weights.of(steps), assign_slots(steps), lowering.failures, lowering.flags)

@@ -9,7 +9,7 @@ from lstmc.backend.plan.formula import Formula
 from lstmc.backend.plan.kernels import Check, Indexed, Kernel, Loop, Map, Product, Reduce, Step
 from lstmc.backend.plan.planner import Plan, with_long_sizes
 from lstmc.backend.plan.views import Buffer, Space, View
-from lstmc.ir.types import shape_text
+from lstmc.ir.types import INT8, shape_text
 
 
 @with_long_sizes
@@ -22,7 +22,11 @@ def describe(kernel: Kernel) -> str:
     """What a kernel does, in one line."""
     kind, shape = type(kernel).__name__.lower(), shape_text(kernel.shape)
     if isinstance(kernel, Product):
-        return f"product {kernel.rows} x {kernel.depth} x {kernel.shape[-1]} {_operations(kernel.epilogue)}".rstrip()
+        words = ["int8 product" if kernel.reads[1].dtype == INT8 else "product"]
+        words.append(f"{kernel.rows} x {kernel.depth} x {kernel.shape[-1]}")
+        if blocks := kernel.blocks:
+            words.append(f"pruned to {blocks.kept:.0%} in {blocks.width}x{blocks.depth} blocks")
+        return " ".join([*words, _operations(kernel.epilogue)]).rstrip()
     if isinstance(kernel, Reduce):
         return f"{kernel.op} {shape} {_operations(kernel.formula)}".rstrip()
     if isinstance(kernel, Map):
@@ -40,6 +44,8 @@ def _details(kernel: Kernel) -> Iterator[str]:
     if isinstance(kernel, Product):
         tiles = (f"{'|'.join(map(str, tiling.heights))}x{tiling.vectors}" for tiling in kernel.tilings)
         yield f"tiles {' '.join(tiles)}"
+        if kernel.reads[1].dtype == INT8:
+            yield f"by {kernel.dot.name}"
         if kernel.interleaved:
             yield "interleaved"
         if kernel.sweep != 0:

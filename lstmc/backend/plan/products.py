@@ -9,13 +9,15 @@ import numpy as np
 
 from lstmc.backend.plan import tiles
 from lstmc.backend.plan.block import Block
+from lstmc.backend.plan.dots import Dot, fastest_dot, plain_dot
 from lstmc.backend.plan.formula import Formula
-from lstmc.backend.plan.kernels import Map, Product, copy
+from lstmc.backend.plan.kernels import Blocks, Map, Product, copy
+from lstmc.backend.plan.packing import find_pruning, in_panels, in_pruned_panels
 from lstmc.backend.plan.views import Buffer, Space, View, is_at_most
 from lstmc.backend.target import Target
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
-from lstmc.ir.types import BFLOAT16, computation_dtype
+from lstmc.ir.types import BFLOAT16, INT8, Array, DType, sum_dtype
 
 # Each slab loads and stores the whole result, which costs about 1% at this depth and pays from about eight slabs.
 _SLAB_DEPTH = 256
@@ -35,10 +37,21 @@ class Ending:
         return Ending(self.formula, extras, writes)
 
 
+@dataclass(frozen=True)
+class _Packed:
+    """A right operand, with what its layout decides about the kernel."""
+
+    panels: View
+    dot: Dot
+    lanes: int
+    blocks: Blocks | None = None
+    interleaved: bool = False
+
+
 @dataclass
 class ProductPlanner:
     target: Target
-    _packed_constants: dict[Hashable, View] = field(default_factory=dict)
+    _packed_constants: dict[Hashable, _Packed] = field(default_factory=dict)
 
     def add(self, block: Block, left: View, right: View, ending: Ending, origin: str) -> None:
         if 0 in ending.writes[0].shape:
@@ -57,7 +70,7 @@ class ProductPlanner:
 
         A weight's gradient is such a product, with every step of every sequence along K.
         """
-        dtype, rounded = computation_dtype(left.dtype), ending.formula.arguments[0]
+        dtype, rounded = sum_dtype(left.dtype), ending.formula.arguments[0]
         store = Formula.conversion(dtype, dtype)
         is_result = ending.formula == store
         total = ending.writes[0] if is_result else block.temporary(ending.writes[0].shape, dtype)
@@ -77,38 +90,48 @@ class ProductPlanner:
             block.add(Map(reads=(sums, *ending.extras), writes=ending.writes, formula=ending.formula, origin=origin))
 
     def _add_kernel(self, block: Block, left: View, right: View, ending: Ending, origin: str) -> None:
-        left = self._rows(block, left, right.shape[1], origin)
-        lanes, rows, columns = self.target.lanes(left.dtype), dims.product(left.shape[:-1]), right.shape[1]
-        vectors = -(-columns // lanes) if isinstance(columns, int) else None
-        known_rows = rows if isinstance(rows, int) else None
-        one_stream = tiles.is_one_stream(self.target, right.size, right.dtype)
-        width = tiles.panel_vectors(self.target, vectors, known_rows, one_stream=one_stream) * lanes
-        interleaved = right.dtype == BFLOAT16 and width % (2 * lanes) == 0
-        constant = self._pack_constant(block, right, width, interleaved)
+        rows = dims.product(left.shape[:-1])
+        packed = self._pack_constant(block, right, rows)
+        dot = packed.dot if packed else plain_dot(self.target, right.dtype)
+        left = self._rows(block, left, right.shape[1], dot, origin)
+        if not packed:
+            panels = self._panels(block, right, self._panel_width(right, rows, dot), rows, origin)
+            packed = _Packed(panels, dot, self.target.lanes(right.dtype))
         kernel = Product(
-            reads=(left, constant or self._panels(block, right, width, rows, origin), *ending.extras),
+            reads=(left, packed.panels, *ending.extras),
             writes=ending.writes,
             epilogue=ending.formula,
-            lanes=lanes,
-            interleaved=interleaved and constant is not None,
+            lanes=packed.lanes,
+            dot=dot,
+            blocks=packed.blocks,
+            interleaved=packed.interleaved,
             origin=origin,
         )
         is_repeated = block.outermost_for(right) is not block
         fits_l1 = is_at_most(kernel.weight_bytes, self.target.l1_bytes)
         block.add(replace(kernel, sweep=block.index) if is_repeated and not fits_l1 else kernel)
 
-    def _rows(self, block: Block, left: View, columns: Dim, origin: str) -> View:
+    def _panel_width(self, right: View, rows: Dim, dot: Dot) -> int:
+        lanes, columns = self.target.lanes(right.dtype), right.shape[1]
+        return lanes * tiles.panel_vectors(
+            tiles.registers(self.target, dot),
+            -(-columns // lanes) if isinstance(columns, int) else None,
+            rows if isinstance(rows, int) else None,
+            one_stream=tiles.is_one_stream(self.target, right.size, right.dtype),
+        )
+
+    def _rows(self, block: Block, left: View, columns: Dim, dot: Dot, origin: str) -> View:
         """The left operand is read once for every panel, so it can pay to widen or transpose it beforehand."""
-        dtype = computation_dtype(left.dtype)
-        is_one_panel = is_at_most(columns, tiles.panel_vectors(self.target, None) * self.target.lanes(dtype))
-        is_one_tile = is_at_most(dims.product(left.shape[:-1]), tiles.TALLEST)
+        dtype = sum_dtype(left.dtype) if dot.left is None else dot.left
+        widest = tiles.panel_vectors(tiles.registers(self.target, dot), None) * self.target.lanes(dtype)
+        is_read_little = is_at_most(columns, widest) or is_at_most(dims.product(left.shape[:-1]), tiles.TALLEST)
         is_dense = left.shape[-1] == 1 or left.strides[-1] in (0, 1)
-        if left.dtype == dtype and (is_dense or is_one_panel or is_one_tile):
+        if left.dtype == dtype and (is_dense or (is_read_little and dot.depth == 1)):
             return left
         outer = block.outermost_for(left)
-        if left not in outer.packed:
-            outer.packed[left] = outer.dense_copy(left, origin, dtype)
-        return outer.packed[left]
+        if (left, dtype) not in outer.packed:
+            outer.packed[left, dtype] = _converted(outer, left, dtype, dot, origin)
+        return outer.packed[left, dtype]
 
     def _panels(self, block: Block, matrix: View, width: int, rows: Dim, origin: str) -> View:
         """`matrix`, which is [K, N], as [panels, K, width]."""
@@ -119,12 +142,12 @@ class ProductPlanner:
         grain = self.target.lanes(matrix.dtype) if isinstance(columns, int) else width
         is_one_panel = columns == width and matrix.strides == (width, 1)
         if is_one_panel or (is_read_once and matrix.strides[1] == 1 and columns % grain == 0):
-            return _in_panels(matrix, dims.ceil_divide(columns, width), width)
+            return _as_panels(matrix, dims.ceil_divide(columns, width), width)
         if (matrix, width) not in outer.packed:
             outer.packed[matrix, width] = _pack_at_run_time(outer, matrix, width, origin)
         return outer.packed[matrix, width]
 
-    def _pack_constant(self, block: Block, matrix: View, width: int, interleaved: bool) -> View | None:
+    def _pack_constant(self, block: Block, matrix: View, rows: Dim) -> _Packed | None:
         """Where enclosing loops step through a stack of matrices, the whole stack is packed."""
         if (data := matrix.buffer.data) is None:
             return None
@@ -138,21 +161,44 @@ class ProductPlanner:
         if not is_static or not 0 < np.prod(sizes) <= data.size:
             return None
 
+        dot = fastest_dot(self.target, data.dtype, sizes[-2])
+        width = self._panel_width(matrix, rows, dot)
         key = (matrix.buffer, start, shape, strides, width)
         if key not in self._packed_constants:
             stack = np.lib.stride_tricks.as_strided(data[start:], sizes, [jump * data.itemsize for jump in jumps])
-            *leading, depth, columns = sizes
-            packed = np.zeros((*leading, -(-columns // width), depth, width), data.dtype)
-            for panel, first in enumerate(range(0, columns, width)):
-                packed[..., panel, :, : columns - first] = stack[..., first : first + width]
-            if interleaved:
-                packed = packed.reshape(-1, 2, self.target.lanes(data.dtype)).swapaxes(1, 2).reshape(packed.shape)
-            buffer = Buffer(Space.WEIGHTS, data.dtype, packed.size, data=packed.reshape(-1))
-            self._packed_constants[key] = buffer.whole(packed.shape)
-        view = self._packed_constants[key]
+            self._packed_constants[key] = self._pack(stack, width, dot)
+        packed = self._packed_constants[key]
         for loop in loops:
-            view = view.index(loop.index)
-        return view
+            packed = replace(packed, panels=packed.panels.index(loop.index))
+        return packed
+
+    def _pack(self, stack: Array, width: int, dot: Dot) -> _Packed:
+        lanes = self.target.lanes(stack.dtype)
+        if stack.ndim == 2 and (pruning := find_pruning(stack, dot, lanes)):
+            return _Packed(_stored(in_pruned_panels(stack, pruning, dot)), dot, pruning.lanes, pruning.blocks)
+        panels = in_panels(stack, width, dot)
+        if interleaved := stack.dtype == BFLOAT16 and width % (2 * lanes) == 0:
+            panels = panels.reshape(-1, 2, lanes).swapaxes(1, 2).reshape(panels.shape)
+        return _Packed(_stored(panels), dot, lanes, interleaved=interleaved)
+
+
+def _stored(array: Array) -> View:
+    return Buffer(Space.WEIGHTS, array.dtype, array.size, data=array.reshape(-1)).whole(array.shape)
+
+
+def _converted(block: Block, rows: View, dtype: DType, dot: Dot, origin: str) -> View:
+    """`rows`, dense and in another type. Where a map has just made them, as one that quantises does, it stores both."""
+    if rows.dtype == dtype or rows.dtype != INT8:
+        return block.dense_copy(rows, origin, dtype)
+    result = block.temporary(rows.shape, dtype)
+    if block.steps and type(last := block.steps[-1]) is Map and rows in last.writes:
+        formula = last.formula.with_converted(last.writes.index(rows), dtype, raised=dot.is_raised)
+        block.steps[-1] = replace(last, writes=(*last.writes, result), formula=formula)
+    else:
+        formula = Formula.conversion(INT8, INT8).with_converted(0, dtype, raised=dot.is_raised)
+        formula = replace(formula, results=formula.results[1:])
+        block.add(Map(reads=(rows,), writes=(result,), formula=formula, origin=origin))
+    return result
 
 
 def _is_too_deep(block: Block, left: View, right: View) -> bool:
@@ -162,7 +208,7 @@ def _is_too_deep(block: Block, left: View, right: View) -> bool:
     return is_packed_here and not is_one_tile and not is_at_most(right.shape[0], _DEEPEST_WHOLE)
 
 
-def _in_panels(matrix: View, count: Dim, width: int) -> View:
+def _as_panels(matrix: View, count: Dim, width: int) -> View:
     return matrix.window(1, count, width, width, 1).transpose((1, 0, 2))
 
 
@@ -171,6 +217,6 @@ def _pack_at_run_time(block: Block, matrix: View, width: int, origin: str) -> Vi
     depth, columns = matrix.shape
     whole, rest = columns // width, columns % width
     packed = block.temporary((dims.ceil_divide(columns, width), depth, width), matrix.dtype)
-    block.add(copy(_in_panels(matrix, whole, width), packed.slice(0, 0, whole), origin))
+    block.add(copy(_as_panels(matrix, whole, width), packed.slice(0, 0, whole), origin))
     block.add(copy(matrix.slice(1, whole * width, rest), packed.index(whole).slice(1, 0, rest), origin))
     return packed

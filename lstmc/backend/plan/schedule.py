@@ -97,8 +97,7 @@ def _reduce(kernel: Reduce, target: Target) -> Reduce:
 def _product(kernel: Product, target: Target, threads: int) -> Product:
     left, panels, *others = kernel.views
     left, *others = merge_axes([left, *others], 0, len(left.shape) - 1)
-    rows, columns, width = kernel.rows, kernel.shape[-1], panels.shape[-1]
-    assert isinstance(width, int)
+    rows, columns, is_pruned = kernel.rows, kernel.shape[-1], kernel.blocks is not None
 
     row_bytes = dims.maximum(kernel.depth * left.dtype.itemsize, 1)
     block_rows = dims.maximum(target.l2_bytes // 4 // row_bytes, _LEAST_BLOCK_ROWS)
@@ -114,21 +113,23 @@ def _product(kernel: Product, target: Target, threads: int) -> Product:
     cache = target.l2_bytes * (threads if kernel.shared else 1) if kernel.sweep != 0 else target.l1_bytes
     vectors = -(-columns // kernel.lanes) if isinstance(columns, int) else None
     tilings = tiles.tilings(
-        target,
+        tiles.registers(target, kernel.dot),
         known_rows,
         vectors,
-        width // kernel.lanes,
+        kernel.panel_vectors,
         shared=kernel.shared and not share_rows,
-        one_stream=tiles.is_one_stream(target, kernel.depth * columns, panels.dtype),
+        one_stream=tiles.is_one_stream(target, kernel.weight_count, panels.dtype),
+        within_panels=is_pruned,
         in_pairs=kernel.interleaved,
     )
+    is_beyond_l2 = not is_at_most(kernel.weight_bytes, 2 * target.l2_bytes)
     return replace(
         kernel.with_views([left, panels, *others]),
         # Blocks and threads' shares of a fixed number of rows are never shorter than the tallest tile.
         tilings=tilings[-1:] if isinstance(rows, int) else tilings,
         block_rows=block_rows,
         prefetch=not target.reads_one_stream_fastest and not is_at_most(kernel.weight_bytes, cache),
-        prefetch_strips=target.reads_one_stream_fastest and not is_at_most(kernel.weight_bytes, 2 * target.l2_bytes),
+        prefetch_strips=target.reads_one_stream_fastest and is_beyond_l2 and not is_pruned,
         share_rows=share_rows,
     )
 

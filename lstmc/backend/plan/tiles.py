@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from lstmc.backend.plan.dots import Dot
 from lstmc.backend.plan.kernels import Tiling
 from lstmc.backend.plan.views import is_at_most
 from lstmc.backend.target import Target
@@ -44,14 +45,19 @@ def is_one_stream(target: Target, weights: Dim, dtype: DType) -> bool:
     return target.reads_one_stream_fastest and not is_in_l1 and dtype not in NARROW_FLOATS
 
 
-def panel_vectors(target: Target, columns: int | None, rows: int | None = None, *, one_stream: bool = False) -> int:
+def registers(target: Target, dot: Dot) -> int:
+    """How many vector registers a tile has for its sums and operands."""
+    return target.vector_registers - (not dot.is_fused)
+
+
+def panel_vectors(registers: int, columns: int | None, rows: int | None = None, *, one_stream: bool = False) -> int:
     """The width in which to pack a right operand of `columns` vectors: as a rule that of a tall tile.
 
     A wider tile then reads several panels side by side, which most hardware prefetches better than one stream.
     """
     if columns is None:
-        return _widest(target, TALLEST)
-    widths = {height: min(_widest(target, height), columns) for height in (TALLEST, 4)}
+        return _widest(registers, TALLEST)
+    widths = {height: min(_widest(registers, height), columns) for height in (TALLEST, 4)}
     if one_stream and rows == 1:
         panels = -(-columns // _WIDEST_STREAM)
         return -(-columns // panels)
@@ -61,7 +67,7 @@ def panel_vectors(target: Target, columns: int | None, rows: int | None = None, 
 
 
 def tilings(
-    target: Target,
+    registers: int,
     rows: int | None,
     columns: int | None,
     panel: int,
@@ -69,24 +75,30 @@ def tilings(
     shared: bool = False,
     one_stream: bool = False,
     in_pairs: bool = False,
+    within_panels: bool = False,
 ) -> tuple[Tiling, ...]:
     """For `rows` rows, or for any number if that is None.
 
     With `shared`, threads divide the columns. With `in_pairs`, every strip starts at an even vector.
+    With `within_panels`, no tile spans two.
     """
 
     def best(tallests: Sequence[int], samples: Sequence[int]) -> tuple[int, int]:
         """The quickest height and width."""
         if columns is None:
             return max(tallests), panel
-        shapes = [(height, width) for height in tallests for width in _widths(target, height, columns, panel)]
+        shapes = [(height, width) for height in tallests for width in _widths(registers, height, columns, panel)]
+        if within_panels:
+            shapes = [
+                (h, width) for h in tallests for width in range(1, _widest(registers, h) + 1) if panel % width == 0
+            ]
         if in_pairs:
             shapes = [shape for shape in shapes if shape[1] % 2 == 0 or shape[1] == columns]
         if shared:
             shapes = [shape for shape in shapes if shape[1] <= _MOST_SHARED_VECTORS] or shapes
 
         def time(shape: tuple[int, int]) -> float:
-            penalty = 1 if shape[1] % panel == 0 else _STRADDLING_PENALTY
+            penalty = 1 if within_panels or shape[1] % panel == 0 else _STRADDLING_PENALTY
             return penalty * sum(_time(count, columns, *shape) / count for count in samples)
 
         return min(shapes, key=time)
@@ -123,15 +135,14 @@ def _tile_time(height: int, vectors: int) -> float:
     return max(height * vectors, height + vectors, _SUMS_IN_FLIGHT) + overhead
 
 
-def _widths(target: Target, height: int, columns: int, panel: int) -> list[int]:
-    widest = _widest(target, height)
+def _widths(registers: int, height: int, columns: int, panel: int) -> list[int]:
+    widest = _widest(registers, height)
     if columns <= widest:
         return [columns]
     return [width for width in range(1, widest + 1) if width % panel == 0 or width <= _MOST_STRADDLING_VECTORS]
 
 
-def _widest(target: Target, height: int) -> int:
+def _widest(registers: int, height: int) -> int:
     """Beside the sums, registers hold all of the tile's shorter side and one element of the other."""
-    spare = 1 if target.has_fma else 2
     widths = range(1, _MOST_VECTORS + 1)
-    return max(width for width in widths if height * width + min(height, width) + spare <= target.vector_registers)
+    return max(width for width in widths if height * width + min(height, width) < registers)

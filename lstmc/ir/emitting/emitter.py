@@ -13,7 +13,7 @@ from lstmc.ir.graph import Function, Value
 from lstmc.ir.op import Op
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, Shape, splice
-from lstmc.ir.types import INT64, TensorType, is_integer
+from lstmc.ir.types import INT64, TensorType, is_integer, product_dtype
 
 Axes = int | Iterable[int] | None
 
@@ -180,7 +180,7 @@ class Emitter(Arithmetic):
 
     def matmul(self, left: Value, right: Value, dtype: object = None) -> Value:
         """`[..., K] x [K, N]`, or `[..., M, K] x [..., K, N]` with equal leading axes."""
-        return self.apply("matmul", left, right, dtype=left.dtype if dtype is None else dtype)
+        return self.apply("matmul", left, right, dtype=product_dtype(left.dtype) if dtype is None else dtype)
 
     def gather(self, x: Value, indices: Value, axis: int = 0) -> Value:
         """NumPy's `take`, except that an index outside `[0, size)` reads zero."""

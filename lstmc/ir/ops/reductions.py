@@ -14,7 +14,19 @@ from lstmc.ir.ops.rules import Backward, Batch, Derivative, expect
 from lstmc.ir.ops.views import expect_axis
 from lstmc.ir.shapes import dims
 from lstmc.ir.sizes import Sizes
-from lstmc.ir.types import BOOL, FLOAT64, Array, DType, TensorType, as_dtype, computation_dtype, is_float
+from lstmc.ir.types import (
+    BOOL,
+    FLOAT64,
+    INT8,
+    INT64,
+    Array,
+    DType,
+    TensorType,
+    as_dtype,
+    is_float,
+    product_dtype,
+    sum_dtype,
+)
 
 # For each reduction, the elementwise op that it folds with and its value over no elements.
 FOLDS: dict[Op, tuple[Op, Callable[[DType], float]]] = {}
@@ -95,9 +107,10 @@ REDUCE_MIN = _reduction("reduce_min", elementwise.MINIMUM, np.minimum, _highest,
 
 
 def _matmul_type(sizes: Sizes, left: TensorType, right: TensorType, dtype: DType) -> TensorType:
-    expect(left.dtype == right.dtype and is_float(left.dtype), "it takes two floats of one type")
-    wide = computation_dtype(left.dtype)
-    expect(dtype in (left.dtype, wide), f"the result cannot be {dtype}; it accumulates in {wide}")
+    is_allowed = is_float(left.dtype) or left.dtype == INT8
+    expect(left.dtype == right.dtype and is_allowed, "it takes two floats of one type, or two of int8")
+    wide = sum_dtype(left.dtype)
+    expect(dtype in (product_dtype(left.dtype), wide), f"the result cannot be {dtype}; it accumulates in {wide}")
     expect(left.rank >= 1 and right.rank >= 2, "the left operand needs one axis or more, the right two")
     if right.rank > 2:
         same = left.rank == right.rank and sizes.match_shapes(left.shape[:-2], right.shape[:-2])
@@ -105,6 +118,11 @@ def _matmul_type(sizes: Sizes, left: TensorType, right: TensorType, dtype: DType
     inner = left.shape[-1], right.shape[-2]
     expect(sizes.match(*inner), f"the inner sizes {inner[0]} and {inner[1]} differ")
     return TensorType((*left.shape[:-1], right.shape[-1]), dtype)
+
+
+def _evaluate_matmul(left: Array, right: Array, dtype: DType) -> Any:
+    sums = left.astype(FLOAT64) @ right.astype(FLOAT64)  # which holds any sum of bytes exactly
+    return sums if is_float(dtype) else sums.astype(INT64)
 
 
 def _matmul_derivative(back: Backward, index: int) -> Value:
@@ -124,14 +142,14 @@ def _batch_matmul(batch: Batch) -> Value | None:
     return batch.b.apply(batch.node.op, *batch.operands, **batch.node.attrs)
 
 
-# [..., K] x [K, N], or [..., M, K] x [..., K, N] with equal leading axes. It accumulates in float32 or
-# wider, and rounds once to `dtype`.
+# [..., K] x [K, N], or [..., M, K] x [..., K, N] with equal leading axes. Floats accumulate in float32 or
+# wider, and round once to `dtype`. int8 accumulates in int32, which is exact for any K below 2**17, and wraps.
 MATMUL = Op(
     "matmul",
     Kind.CONTRACTION,
     arity=2,
     infer=_matmul_type,
-    evaluate=lambda left, right, dtype: left.astype(FLOAT64) @ right.astype(FLOAT64),
+    evaluate=_evaluate_matmul,
     attributes={"dtype": as_dtype},
     derivative=_matmul_derivative,
     batch=_batch_matmul,

@@ -18,7 +18,7 @@ from lstmc.ir.ops import Op, attributes
 from lstmc.ir.shapes.dims import as_dim
 from lstmc.ir.text import literals
 from lstmc.ir.text.syntax import Literal, ParseError, Reference, Source, Statement
-from lstmc.ir.types import BOOL, DTYPES, FLOAT32, INT64, Array, DType, TensorType, as_dtype, shape_text
+from lstmc.ir.types import BOOL, DTYPES, FLOAT32, INT64, Array, DType, TensorType, as_dtype, product_dtype, shape_text
 
 _DTYPES = {str(dtype): dtype for dtype in DTYPES}
 
@@ -77,7 +77,7 @@ def read_attributes(
                 attrs[name[:]] = _array(source, literal, statement.types[0] if statement.types else None)
     attrs = {**_DEFAULTS.get(op, {}), **attrs}
     if op is ops.MATMUL and operands:
-        attrs.setdefault("dtype", operands[0].dtype)
+        attrs.setdefault("dtype", product_dtype(operands[0].dtype))
     if op is ops.SCAN and "carries" in attrs and len(operands) > max(attrs["consts"] + attrs["carries"], 0):
         attrs.setdefault("length", (*operands[-1].shape, 0)[0])
     if missing := [name for name in known if name not in attrs]:

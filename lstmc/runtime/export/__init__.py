@@ -68,4 +68,4 @@ def export(
     code = exported_object(interface, shared=shared)
     header, declarations = path.with_suffix(".h"), header_text(interface, fixed_workspace_size(interface))
     write_atomically({path: linker.link(code, path.name) if linker else code, header: declarations.encode()})
-    return Export(path, header, prefix, machine.triple, machine.cpu, required_cpu(machine))
+    return Export(path, header, prefix, machine.triple, machine.cpu, required_cpu(interface.plan.target))

@@ -9,6 +9,7 @@ from lstmc.backend.llvm.elementwise import EMITTERS
 from lstmc.backend.llvm.host.jit import NativeCode
 from lstmc.backend.llvm.targets import host_target, resolve_target
 from lstmc.backend.plan import tiles
+from lstmc.backend.plan.dots import plain_dot
 from lstmc.backend.plan.kernels import Loop, Map, Product, kernels_in
 from lstmc.backend.plan.lowering import lowering_of
 from lstmc.backend.plan.planner import make_plan
@@ -137,7 +138,8 @@ def test_small_work_is_not_shared():
 )
 def test_tiles_fill_the_registers_without_exceeding_them(triple, cpu):
     target = resolve_target(triple, cpu)
-    for tiling in tiles.tilings(target, None, 96, tiles.panel_vectors(target, 96)):
+    registers = tiles.registers(target, plain_dot(target, np.dtype("float32")))
+    for tiling in tiles.tilings(registers, None, 96, tiles.panel_vectors(registers, 96)):
         height = max(tiling.heights)
         assert 8 <= height * tiling.vectors < target.vector_registers - min(height, tiling.vectors)
 

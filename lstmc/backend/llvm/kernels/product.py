@@ -10,17 +10,20 @@ for each block of rows:                  stays in L2
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from llvmlite import ir
 
 from lstmc.backend.llvm.code import Int
+from lstmc.backend.llvm.kernels.dots import DOTS
 from lstmc.backend.llvm.kernels.frame import Cursor, Frame
 from lstmc.backend.llvm.narrow import from_storage, round_to
-from lstmc.backend.llvm.vector import I32, Vector, constant_vector, multiply_add
-from lstmc.backend.plan.kernels import Product, Tiling
+from lstmc.backend.llvm.vector import I32, Vector, constant_vector, storage_type
+from lstmc.backend.plan.kernels import Blocks, Product, Tiling
+from lstmc.backend.plan.packing import POSITION
 from lstmc.backend.plan.tiles import TALLEST
-from lstmc.ir.types import FLOAT16, FLOAT32, INT32
+from lstmc.ir.types import FLOAT16, FLOAT32, INT32, DType, computation_dtype, sum_dtype
 
 _LINE_BYTES = 64
 _PREFETCH_DISTANCE = 8  # in steps of k
@@ -35,11 +38,11 @@ class _ProductEmitter:
         self.f, self.kernel, self.lanes = f, kernel, kernel.lanes
         self.left, self.right, *self.others = f.cursors
         self.rows, self.depth, self.columns = f.dim(kernel.rows), f.dim(kernel.depth), f.dim(kernel.shape[-1])
-        width = kernel.reads[1].shape[-1]
-        assert isinstance(width, int)
-        self.panel_vectors = width // kernel.lanes
+        self.dot, self.panel_vectors = kernel.dot, kernel.panel_vectors
+        self.span = kernel.lanes * kernel.dot.depth  # the weights that one vector of sums takes in a step
+        self.dtype = sum_dtype(self.right.dtype)
         self.line = _LINE_BYTES // self.right.dtype.itemsize
-        self.vectors_per_line = min(self.panel_vectors, max(1, self.line // self.lanes))
+        self.vectors_per_line = min(self.panel_vectors, max(1, self.line // self.span))
         self.row_sizes = [f.dim(size) for size in kernel.shape[:-1]]
         self.next_row = f.local(count=len(self.row_sizes))
         self.by_rows = self.rows >= f.parts * TALLEST if kernel.share_rows else None
@@ -95,7 +98,9 @@ class _ProductEmitter:
         if not self.kernel.prefetch_strips or (tiling.most_rows is not None and tiling.most_rows <= TALLEST):
             return None
         shares = max(1, tiling.vectors // self.vectors_per_line)
-        return self._at_vector(strip, tiling.vectors, 0).moved(tile.at_most(shares - 1) * self.depth * self.line)
+        return self._at_vector(strip, tiling.vectors, 0).moved(
+            tile.at_most(shares - 1) * (self.depth // self.dot.depth) * self.line
+        )
 
     def _tile(
         self,
@@ -107,8 +112,11 @@ class _ProductEmitter:
     ) -> None:
         f, lanes = self.f, self.lanes
         vectors = strip_vectors if columns is None else -(-columns // lanes)
-        weights = [self._at_vector(strip, strip_vectors, vector) for vector in range(vectors)]
-        sums = self._sums([left for left, *_ in rows], weights, ahead)
+        lefts = [left for left, *_ in rows]
+        if self.kernel.blocks:
+            sums = self._pruned_sums(lefts, strip * strip_vectors, vectors, self.kernel.blocks)
+        else:
+            sums = self._sums(lefts, [self._at_vector(strip, strip_vectors, n) for n in range(vectors)], ahead)
 
         extras = len(self.kernel.reads) - 2
         for vector in range(vectors):
@@ -126,29 +134,78 @@ class _ProductEmitter:
                     f.save(cursor, result, mask=mask)
 
     def _sums(self, rows: Sequence[Cursor], columns: Sequence[Cursor], ahead: Cursor | None) -> list[ir.Value]:
-        f, dtype = self.f, self.left.dtype
-        sums = [constant_vector(0, dtype, self.lanes)] * (len(rows) * len(columns))
+        f, depth = self.f, self.dot.depth
+        sums, columns = self._start(len(rows), columns)
+        with f.folding(sums, self.depth // depth) as (step, _):
+            self._prefetch(columns, step)
+            if ahead:
+                f.prefetch(ahead.moved(step * self.line), level=2)
+            self._step(sums, rows, [step * depth] * len(columns), columns, step)
+        if (self.depth % depth).known:
+            self._step(sums, rows, [self.depth - depth] * len(columns), columns, self.depth // depth)
+        return sums
+
+    def _pruned_sums(self, rows: Sequence[Cursor], first: Int, vectors: int, blocks: Blocks) -> list[ir.Value]:
+        """For `vectors` from the one numbered `first`, all in one panel. `packing.py` describes the tables."""
+        f, per_block, depth = self.f, blocks.width // self.lanes, self.dot.depth
+
+        def entry(index: Int, dtype: DType) -> Int:
+            return f.integer(f.b.load(f.element(self.right.position, index, type := storage_type(dtype)), typ=type))
+
+        top, steps, listed = (entry(first // self.panel_vectors * 3 + field, INT32) for field in range(3))
+        first %= self.panel_vectors
+        columns = [self.right.along(1, top).moved((first + vector) * self.span) for vector in range(vectors)]
+        sums, columns = self._start(len(rows), columns)
+        listed += first // per_block
+        with f.folding(sums, steps) as (step, _):
+            here = listed + step * (self.panel_vectors // per_block)
+            positions = [entry(here + block, POSITION) for block in range(-(-vectors // per_block))]
+            for part in range(parts := blocks.depth // depth):
+                self._prefetch(columns, row := step * parts + part)
+                ks = [position + part * depth for position in positions]
+                self._step(sums, rows, [ks[vector // per_block] for vector in range(vectors)], columns, row)
+        return sums
+
+    def _start(self, rows: int, columns: Sequence[Cursor]) -> tuple[list[ir.Value], list[Cursor]]:
+        """The initial sums, and where each column's weights begin."""
+        if not self.dot.is_raised:
+            return [constant_vector(0, self.dtype, self.lanes)] * (rows * len(columns)), list(columns)
+        totals = [self.f.b.bitcast(self.f.read(top, self.span), ir.VectorType(I32, self.lanes)) for top in columns]
+        return totals * rows, [top.along(1, 1) for top in columns]
+
+    def _prefetch(self, columns: Sequence[Cursor], step: Int) -> None:
+        for cursor in columns[:: self.vectors_per_line] if self.kernel.prefetch else ():
+            self.f.prefetch(cursor.along(1, step + _PREFETCH_DISTANCE))
+
+    def _step(
+        self, sums: list[ir.Value], rows: Sequence[Cursor], ks: Sequence[Int], columns: Sequence[Cursor], step: Int
+    ) -> None:
+        """Add one row of the packed weights to `sums`. Each column meets the left operand at its own of `ks`."""
+        f = self.f
         # The shorter side of the tile is held in registers while the longer one streams past it.
         pairs = [(row, column) for row in range(len(rows)) for column in range(len(columns))]
         if len(rows) <= len(columns):
             pairs.sort(key=lambda pair: pair[::-1])
-        with f.folding(sums, self.depth) as (k, _):
-            if self.kernel.prefetch:
-                for cursor in columns[:: self.vectors_per_line]:
-                    f.prefetch(cursor.along(1, k + _PREFETCH_DISTANCE))
-            if ahead:
-                f.prefetch(ahead.moved(k * self.line), level=2)
-            factors: dict[int, Vector] = {}
-            weights: dict[int, Vector] = {}
-            for row, column in pairs:
-                if row not in factors:
-                    factor = f.pick(f.load(rows[row].along(-1, k), 1), [0] * self.lanes)
-                    factors[row] = Vector(f.b, f.target, factor, dtype)
-                if column not in weights:
-                    weights[column] = factors[row].wrap(self._load_weights(columns, column, k))
-                index = row * len(columns) + column
-                sums[index] = multiply_add(factors[row], weights[column], factors[row].wrap(sums[index])).value
-        return sums
+
+        @functools.cache
+        def factor(row: int, k: Int) -> Vector:
+            return Vector(f.b, f.target, self._load_factor(rows[row].along(-1, k)), self.left.dtype)
+
+        @functools.cache
+        def weights(column: int) -> Vector:
+            return Vector(f.b, f.target, self._load_weights(columns, column, step), computation_dtype(self.right.dtype))
+
+        for row, column in pairs:
+            index = row * len(columns) + column
+            total = Vector(f.b, f.target, sums[index], self.dtype)
+            sums[index] = DOTS[self.dot](total, factor(row, ks[column]), weights(column)).value
+
+    def _load_factor(self, cursor: Cursor) -> ir.Value:
+        f, loaded = self.f, self.f.load(cursor, self.dot.depth)
+        if self.dot.depth == 1:
+            return f.pick(loaded, [0] * self.lanes)
+        word = f.b.bitcast(loaded, ir.IntType(8 * self.dot.depth * cursor.dtype.itemsize))
+        return f.b.bitcast(f.splat(word, self.lanes), ir.VectorType(loaded.type.element, self.span))
 
     def _load_weights(self, columns: Sequence[Cursor], column: int, k: Int) -> ir.Value:
         f = self.f
@@ -158,7 +215,7 @@ class _ProductEmitter:
             pairs = Vector(f.b, f.target, f.b.bitcast(both, ir.VectorType(I32, self.lanes)), INT32)
             return (pairs & -(1 << 16) if column % 2 else pairs << 16).view(FLOAT32).value
         cursor = columns[column].along(1, k)
-        stored = f.read(cursor, self.lanes)
+        stored = f.read(cursor, self.span)
         if cursor.dtype == FLOAT16 and f.target.widens_faster_from_registers:
             # An empty instruction that wants its operand in a register keeps LLVM from merging the load.
             stored = f.b.asm(ir.FunctionType(stored.type, [stored.type]), "", "=x,0", [stored], side_effect=False)
@@ -194,6 +251,6 @@ class _ProductEmitter:
         per_panel = self.panel_vectors
         if strip_vectors % per_panel == 0:
             first = self.right.along(0, strip * (strip_vectors // per_panel))
-            return first.along(0, vector // per_panel).moved(vector % per_panel * self.lanes)
+            return first.along(0, vector // per_panel).moved(vector % per_panel * self.span)
         number = strip * strip_vectors + vector
-        return self.right.along(0, number // per_panel).moved(number % per_panel * self.lanes)
+        return self.right.along(0, number // per_panel).moved(number % per_panel * self.span)

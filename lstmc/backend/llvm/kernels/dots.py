@@ -1,0 +1,41 @@
+"""The code for each `Dot`: `(sums, factors, weights)` to the new sums. A factor is repeated in every lane."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from llvmlite import ir
+
+from lstmc.backend.llvm.vector import I32, Vector, call, multiply_add
+from lstmc.backend.plan import dots
+from lstmc.ir.types import INT32
+
+
+def _single(sums: Vector, factors: Vector, weights: Vector) -> Vector:
+    return multiply_add(factors, weights, sums) if sums.is_float else sums + factors * weights.astype(INT32)
+
+
+def _pairs(sums: Vector, factors: Vector, weights: Vector) -> Vector:
+    """LLVM knows this pattern as pmaddwd on x86, and as smull and sadalp on Arm."""
+    products = (factors.astype(INT32) * weights.astype(INT32)).value
+    masks = (ir.VectorType(I32, sums.lanes)(list(range(first, 2 * sums.lanes, 2))) for first in (0, 1))
+    even, odd = (sums.wrap(sums.builder.shuffle_vector(products, products, mask)) for mask in masks)
+    return sums + (even + odd)
+
+
+def _instruction(name: str) -> Callable[[Vector, Vector, Vector], Vector]:
+    def emit(sums: Vector, factors: Vector, weights: Vector) -> Vector:
+        operands = [sums.value, factors.value, weights.value]
+        return sums.wrap(call(sums.builder, name.format(bits=32 * sums.lanes), sums.value.type, operands))
+
+    return emit
+
+
+DOTS: dict[dots.Dot, Callable[[Vector, Vector, Vector], Vector]] = {
+    dots.FMA: _single,
+    dots.MULTIPLY_ADD: _single,
+    dots.WORD_PAIRS: _pairs,
+    dots.BYTE_PAIRS: _pairs,
+    dots.VNNI: _instruction("llvm.x86.avx512.vpdpbusd.{bits}"),  # AVX-VNNI's too
+    dots.SDOT: _instruction("llvm.aarch64.neon.sdot.v4i32.v16i8"),
+}

@@ -1,0 +1,54 @@
+"""Stand-ins for vpdpbusd, which neither QEMU nor every test machine runs.
+
+Intel's manual: each 32-bit lane gains four products of an unsigned byte of the first source and a signed byte of
+the second, without saturation.
+"""
+
+import ctypes
+import re
+
+from llvmlite import ir
+
+from lstmc.backend.llvm import machine
+from lstmc.ir.types import INT32
+from tests.runtime.export.toolchain import run
+
+
+def in_portable_ir(sums, factors, weights):
+    """For any vector width."""
+    products = (factors.astype(INT32) * weights.astype(INT32)).value
+    for first in range(4):
+        mask = ir.VectorType(ir.IntType(32), sums.lanes)(list(range(first, 4 * sums.lanes, 4)))
+        sums += sums.wrap(sums.builder.shuffle_vector(products, products, mask))
+    return sums
+
+
+def _in_avx2(match):
+    signed, unsigned, sums = match.groups()
+    a, b, total = [name for name in (f"%ymm{n}" for n in range(6)) if name not in match.groups()][:3]
+    lines = [f"vmovdqu {name}, saved+{32 * n}(%rip)" for n, name in enumerate((a, b, total))]
+    lines += [f"vmovdqa {sums}, {total}"]
+    for shift in (0, 8):  # the odd bytes, then the even ones
+        lines += [f"vpsllw ${shift}, {unsigned}, {a}", f"vpsrlw $8, {a}, {a}", f"vmovdqu {signed}, {b}"]
+        lines += [f"vpsllw ${shift}, {b}, {b}", f"vpsraw $8, {b}, {b}", f"vpmaddwd {a}, {b}, {a}"]
+        lines += [f"vpaddd {a}, {total}, {total}"]
+    lines += [f"vmovdqa {total}, {sums}"]
+    return "\n".join(lines + [f"vmovdqu saved+{32 * n}(%rip), {name}" for n, name in enumerate((a, b, total))])
+
+
+def library_in_avx2(folder):
+    """In place of `machine.Library`: LLVM's own code for AVX-VNNI, with only that one instruction replaced."""
+
+    class Library:
+        def __init__(self, module, target):
+            pattern = r"\{vex\}\s+vpdpbusd\s+(.*), (%ymm\d+), (%ymm\d+)"
+            text, count = re.subn(pattern, _in_avx2, machine.assembly(module, target))
+            assert count
+            path = folder / f"{len(list(folder.iterdir()))}.so"
+            run("gcc", "-shared", "-x", "assembler", "-", "-o", path, input=f"{text}\n.lcomm saved, 96\n".encode())
+            self._library = ctypes.CDLL(path)
+
+        def address(self, symbol):
+            return ctypes.cast(self._library[symbol], ctypes.c_void_p).value
+
+    return Library
