@@ -7,13 +7,15 @@ from lstmc.ir.module import Module
 from lstmc.passes.precision.policy import Policy
 from lstmc.passes.runner import run
 
+INT8_PRECISION = "int8"
+
 
 def default_pipeline(precision: object = None, accumulate: object = None) -> list[str]:
     """The result has no calls left, and its kernels are marked as fused groups."""
     return [
         # First, so that it gives every value the type that it has in the unoptimised model, and sees every name.
-        *_conversion(precision, accumulate),
-        "reroll",
+        *conversion(precision, accumulate),
+        *([] if precision == INT8_PRECISION else ["reroll"]),
         "inline",
         "release-stops",
         "fold",
@@ -33,7 +35,12 @@ def optimize(module: Module, precision: object = None, accumulate: object = None
     return run(module, default_pipeline(precision, accumulate))
 
 
-def _conversion(precision: object, accumulate: object) -> list[str]:
+def conversion(precision: object, accumulate: object) -> list[str]:
+    """The passes that give a model its precision. All later ones change only rounding."""
+    if precision == INT8_PRECISION:
+        if accumulate is not None:
+            raise Error("int8 products always accumulate in int32; leave accumulate out")
+        return ["reroll", "quantize"]  # which inlines, so the steps are rolled while they are still calls
     if precision is None:
         if accumulate is not None:
             raise Error("accumulate needs a precision; pass both, as in precision='float16', accumulate='float16'")

@@ -14,8 +14,8 @@ from lstmc.errors import Error, suggestion
 from lstmc.ir import Module, TensorType
 from lstmc.ir.calling.signature import Signature
 from lstmc.ir.types import Array
-from lstmc.passes import mixed_precision
-from lstmc.passes.pipeline import optimize
+from lstmc.passes import run
+from lstmc.passes.pipeline import conversion, optimize
 from lstmc.runtime.executor import Executor, InterpretingExecutor, within_memory
 from lstmc.runtime.options import Options
 from lstmc.runtime.stream import Stream
@@ -49,9 +49,7 @@ class Model:
             from lstmc.runtime.native import NativeExecutor, host_plan
 
             return NativeExecutor(host_plan(self.optimized, options.threads), options.threads)
-        if options.precision:
-            return InterpretingExecutor(mixed_precision(self._module, options.precision, accumulate=options.accumulate))
-        return InterpretingExecutor(self._module)
+        return InterpretingExecutor(run(self._module, conversion(options.precision, options.accumulate)))
 
     @property
     def module(self) -> Module:

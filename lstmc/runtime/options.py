@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lstmc.errors import Error, suggestion
-from lstmc.ir.types import FLOATS, as_dtype
+from lstmc.ir.types import FLOATS, INT8, DType, as_dtype
 
 BACKENDS = ("llvm", "interpreter")
 
@@ -30,19 +30,19 @@ class Options:
         if accumulate is not None and precision is None:
             raise Error("accumulate needs a precision; pass both, as in precision='float16', accumulate='float16'")
         return cls(
-            _float_name("precision", precision),
-            _float_name("accumulate", accumulate),
+            _type_name("precision", precision, (*FLOATS, INT8)),
+            _type_name("accumulate", accumulate, FLOATS),
             None if threads is None else int(threads),
             backend,
         )
 
 
-def _float_name(option: str, value: Any) -> str | None:
+def _type_name(option: str, value: Any, allowed: tuple[DType, ...]) -> str | None:
     if value is None:
         return None
     try:
-        if as_dtype(value) in FLOATS:
+        if as_dtype(value) in allowed:
             return str(as_dtype(value))
     except Error:
         pass
-    raise Error(f"{option} must be one of {', '.join(map(str, FLOATS))}, not {value!r}")
+    raise Error(f"{option} must be one of {', '.join(map(str, allowed))}, not {value!r}")

@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from lstmc.ir import Function, Kind, Node, Value, ops
 from lstmc.ir.shapes import dims
 from lstmc.passes.simplify.engine import Simplifier
+from lstmc.passes.simplify.products import is_product
 from lstmc.passes.simplify.views import Span, aligned_span, part_offsets
 
 _MAX_PIECES = 8
@@ -109,7 +110,7 @@ def _ends_product(node: Node) -> bool:
     """A sum with a product among its terms is done best as that product stores its result, in one piece."""
     sums = [node]
     for term in itertools.islice(sums, _MAX_PIECES):
-        if term.op is ops.MATMUL:
+        if is_product(term):
             return True
         if term.op in (ops.ADD, ops.SUB):
             sums += [operand.producer for operand in term.operands if operand.producer]

@@ -9,11 +9,24 @@ import numpy as np
 
 from lstmc.ir import Node, Value, ops
 from lstmc.ir.shapes import dims
-from lstmc.ir.types import NARROW_FLOATS, Array, computation_dtype
+from lstmc.ir.types import NARROW_FLOATS, Array, computation_dtype, is_integer
 from lstmc.passes.simplify.engine import Simplifier, operand_of
 
 # A product with no more columns than this leaves most of its vector lanes idle.
 _FEW_COLUMNS = 15
+
+_LONGEST_RESCALING = 12
+
+
+def is_product(node: Node) -> bool:
+    """Whether it is a product, or one of the few steps by which integer sums become floats."""
+    steps = [node]
+    for step in itertools.islice(steps, _LONGEST_RESCALING):
+        if step.op is ops.MATMUL and (step is node or is_integer(step.result.dtype)):
+            return True
+        if step.op in (ops.CAST, ops.MUL) or (step.op in (ops.ADD, ops.SUB) and is_integer(step.result.dtype)):
+            steps += [x.producer for x in step.operands if x.producer and x.shape == step.result.shape]
+    return False
 
 
 def combine_biases(b: Simplifier, node: Node) -> Value | None:
@@ -44,7 +57,7 @@ def _are_rows(*arrays: Array) -> bool:
 def _product_and_bias(b: Simplifier, value: Value) -> tuple[Value, Value] | None:
     if value.producer and value.producer.op is ops.ADD and value not in b.shared:
         for product, bias in itertools.permutations(value.producer.operands):
-            if operand_of(product, ops.MATMUL) and b.array(bias) is not None:
+            if product.producer and is_product(product.producer) and b.array(bias) is not None:
                 return product, bias
     return None
 

@@ -1,0 +1,109 @@
+"""Products with constant weights, in int8.
+
+x @ W   becomes   (round(x / s) @ round(W / t)) * t * s,   with s for each row of x and t for each column of W
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+
+import numpy as np
+
+from lstmc.ir import Builder, Module, Node, Value, ops
+from lstmc.ir.types import FLOAT32, INT8, INT32, Array, computation_dtype
+from lstmc.passes.precision.weights import Weights, rewrite_products, with_plain_weights
+from lstmc.passes.registry import register
+
+LARGEST = 127
+
+# No sum of this many products of bytes overflows int32.
+DEEPEST = 2**17 - 1
+
+# Quantising a row takes three passes over it, which a smaller matrix does not win back.
+_FEWEST_ROWS, _FEWEST_COLUMNS, _FEWEST_WEIGHTS = 32, 16, 4096
+
+_MOST_PARTS = 4
+
+
+@register("quantize")
+def quantize(module: Module) -> Module:
+    """Compute in int8 each product with constant weights that is large enough to gain.
+
+    Both operands are scaled symmetrically: the weights by column, and the other operand by row, at run time. So it
+    needs no calibration, and no row depends on another. Everything else keeps its type. It inlines, folds and
+    simplifies first, to find the weights. Each product changes by about 1% of the size of its results.
+    """
+    return rewrite_products(with_plain_weights(module), quantized)
+
+
+def quantized(b: Builder, product: Node, rows: Value, weights: Weights) -> Value | None:
+    """Rows that were joined, as `concat(x, h)`, get a scale for each part, and the parts can leave a loop apart."""
+    if not _pays(weights.array):
+        return None
+    parts = _parts(rows)
+    arrays = np.split(weights.array, np.array([part.shape[-1] for part in parts[:-1]], int).cumsum(), -2)
+    if not any(map(_pays, arrays)):
+        parts, arrays = (rows,), [weights.array]
+    terms = (_product(b, part, replace(weights, array=array)) for part, array in zip(parts, arrays, strict=True))
+    return b.cast(functools.reduce(b.add, terms), product.result.dtype)
+
+
+def quantize_columns(weights: Array) -> tuple[Array, Array]:
+    """`[..., K, N]` as int8, and the `[..., 1, N]` scales that restore it."""
+    weights = weights.astype(computation_dtype(weights.dtype), copy=False)
+    scales = np.abs(weights).max(-2, keepdims=True) / LARGEST
+    with np.errstate(under="ignore"):
+        steps = np.rint(weights / np.where(scales > 0, scales, 1))
+    return steps.clip(-LARGEST, LARGEST).astype(INT8), scales
+
+
+def quantize_rows(b: Builder, x: Value) -> tuple[Value, Value]:
+    """`[..., K]` as int8, and the `[..., 1]` scales that restore it. NaN makes its row's scale NaN.
+
+    The largest magnitude is bounded so that both the scale and its inverse are normal numbers. An infinity
+    therefore counts as the largest finite number, and still saturates a gate.
+    """
+    limits = np.finfo(x.dtype)
+    largest = b.reduce_max(b.abs(x), -1, keepdims=True)
+    largest = b.minimum(b.maximum(largest, float(limits.smallest_normal) * 128), float(limits.max))
+    return b.cast(b.round(b.mul(x, b.div(LARGEST, largest))), INT8), b.mul(largest, 1 / LARGEST)
+
+
+def integer_product(b: Builder, left: Value, right: Value, dtype: object = FLOAT32) -> Value:
+    """The product of two int8 operands as floats. Each sum is exact until it is converted."""
+    depth = left.shape[-1]
+    if not isinstance(depth, int) or depth <= DEEPEST:
+        return b.cast(b.matmul(left, right, INT32), dtype)
+    sizes = [min(DEEPEST, depth - start) for start in range(0, depth, DEEPEST)]
+    pairs = zip(b.split(left, -1, sizes), b.split(right, -2, sizes), strict=True)
+    return functools.reduce(b.add, (integer_product(b, *pair, dtype) for pair in pairs))
+
+
+def _product(b: Builder, rows: Value, weights: Weights) -> Value:
+    rows = b.cast(rows, dtype := computation_dtype(rows.dtype))
+    if not _pays(weights.array):
+        return b.matmul(rows, b.cast(weights.place(weights.array, weights.name), dtype))
+    matrix, scales = quantize_columns(weights.array)
+    right, column_scales = (
+        weights.place(matrix, weights.name),
+        weights.place(scales.astype(dtype), f"{weights.name}_scale"),
+    )
+    left, row_scales = quantize_rows(b, rows)
+    # The columns' scales come first, so that nothing overflows unless the result does.
+    sums = integer_product(b, left, right, dtype)
+    return b.mul(b.mul(sums, b.squeeze(column_scales, 0) if right.rank == 2 else column_scales), row_scales)
+
+
+def _pays(weights: Array) -> bool:
+    """Weights that are not finite have no scale, and stay as they are."""
+    *_, depth, columns = weights.shape
+    is_large = depth >= _FEWEST_ROWS and columns >= _FEWEST_COLUMNS and depth * columns >= _FEWEST_WEIGHTS
+    return is_large and weights.size > 0 and bool(np.isfinite(weights).all())
+
+
+def _parts(rows: Value) -> tuple[Value, ...]:
+    join = rows.producer
+    if join and join.op is ops.CONCAT and join.attrs["axis"] == rows.rank - 1 and len(join.operands) <= _MOST_PARTS:
+        return join.operands if all(isinstance(part.shape[-1], int) for part in join.operands) else (rows,)
+    return (rows,)

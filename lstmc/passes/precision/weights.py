@@ -1,0 +1,108 @@
+"""Finds the products with constant weights, through any loops, for passes that store those weights another way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from lstmc.ir import Builder, Function, Module, Node, Value, ops
+from lstmc.ir.building.rewriting import builder_for, replay
+from lstmc.ir.emitting.scope import parameters_like
+from lstmc.ir.types import Array, is_float
+from lstmc.passes.cleanup.dce import dce
+from lstmc.passes.cleanup.fold import fold
+from lstmc.passes.cleanup.inline import inline
+from lstmc.passes.loops.loop import Loop
+from lstmc.passes.simplify import simplify
+
+
+@dataclass(frozen=True)
+class Weights:
+    """`array` is `[..., K, N]`. Where loops step through a stack of matrices, it starts with their axes.
+
+    `place` turns an array with the same leading axes, such as the weights in another type, into a value.
+    """
+
+    array: Array
+    name: str
+    place: Callable[[Array, str], Value]
+
+
+# `(builder, product, rows, weights)` to what replaces `rows @ weights`, of the product's element type, or None.
+ProductRule: TypeAlias = Callable[[Builder, Node, Value, Weights], Value | None]
+
+
+def with_plain_weights(module: Module) -> Module:
+    """Each product's weights are then one constant, in the shape in which it reads them."""
+    return fold(simplify(fold(inline(module))))
+
+
+def rewrite_products(module: Module, rule: ProductRule) -> Module:
+    """`module` comes from `with_plain_weights`. With weights on the left, the rule is given the transposed product."""
+    root, has_replaced = builder_for(module), False
+
+    def constant(array: Array, name: str) -> Value:
+        return root.constant(array, name=name)
+
+    def emit(b: Builder, function: Function, arguments: Sequence[Value], given: Mapping[Value, Weights]) -> list[Value]:
+        def weights_of(value: Value) -> Weights | None:
+            if value.constant is not None:
+                return Weights(value.constant, value.name, constant)
+            if (
+                (cast := value.producer)
+                and cast.op is ops.CAST
+                and cast.operands[0].dtype.itemsize < value.dtype.itemsize
+            ):
+                return weights_of(cast.operands[0]) if is_float(cast.operands[0].dtype) else None
+            return given.get(value)
+
+        def replaced(b: Builder, node: Node, operands: list[Value]) -> Value | list[Value] | None:
+            nonlocal has_replaced
+            if node.op is ops.SCAN:
+                return scan(Loop.of(b, node, operands), [*map(weights_of, node.operands)])
+            if node.op is not ops.MATMUL or not is_float(node.result.dtype):
+                return None
+            (left, right), result = node.operands, None
+            if weights := weights_of(right):
+                result = rule(b, node, operands[0], weights)
+            elif weights := weights_of(matrix := _unbatched(left)):
+                array = weights.array if matrix is left else weights.array.squeeze(tuple(range(-matrix.rank, -2)))
+                transposed = replace(weights, array=array.swapaxes(-1, -2))
+                result = rule(b, node, b.swap_axes(operands[1], -1, -2), transposed)
+                result = result and b.swap_axes(result, -1, -2)
+            has_replaced |= result is not None
+            return result
+
+        return replay(b, function, arguments, replaced)
+
+    def scan(loop: Loop, operands: Sequence[Weights | None]) -> list[Value]:
+        inner, xs = loop.b.nested(), list(loop.xs)
+
+        def stepped(stack: Weights) -> Weights:
+            def place(array: Array, name: str) -> Value:
+                xs.append(x := stack.place(array, name))
+                return inner.input(name, x.type.with_shape(x.shape[1:]))
+
+            return replace(stack, place=place)
+
+        given = {
+            param: stepped(weights) if param in loop.x_params else weights
+            for param, weights in zip(loop.body.params, operands, strict=True)
+            if weights and param not in loop.carries
+        }
+        own = [inner.input(param.name, param.type) for param in (*loop.carries, *loop.x_params)]
+        body = inner.function(emit(inner, loop.body, [*loop.consts, *own], given))
+        return replace(loop, body=body, consts=inner.captured, xs=xs).emit()
+
+    results = emit(root, module.main, parameters_like(root, module.main), {})
+    return dce(root.module(dict(zip(module.output_names, results, strict=True)))) if has_replaced else module
+
+
+def _unbatched(left: Value) -> Value:
+    """One matrix on the left of many is broadcast to their number."""
+    if left.producer and left.producer.op is ops.BROADCAST:
+        (matrix,) = left.producer.operands
+        if matrix.shape == (*[1] * (matrix.rank - 2), *left.shape[-2:]):
+            return matrix
+    return left
