@@ -51,9 +51,9 @@ def main(only: str | None, peers: str, quick: bool, seconds: float | None, list_
             records.append(_record(group, row, settings))
             click.echo(report.progress_line(name, records[-1]))
         results["groups"][name] = vars(group) | {"rows": records}
-        if name == "layers" and len(rows) > 1 and (mean := report.geometric_mean(results["groups"][name])):
-            results["geometric_mean"] = mean
-            click.echo(f"{'geometric mean':26}{mean:7.2f}  target {suite.GEOMETRIC_MEAN_TARGET}")
+        if mean := report.geometric_mean(results["groups"][name]):
+            results["groups"][name]["geometric_mean"] = mean
+            click.echo(f"{'geometric mean':26}{mean:7.2f}  target {group.mean_target:g}")
     output.mkdir(parents=True, exist_ok=True)
     (output / "results.json").write_text(json.dumps(results, indent=1) + "\n")
     (output / "results.md").write_text(report.markdown(results), encoding="utf-8")
@@ -83,6 +83,7 @@ def _record(group: Group, row: Row, settings: Settings) -> Record:
         "met": met,
         "failed": failed,
         "seconds": found.seconds,
+        "errors": found.errors,
         "share_of_limit": found.limit and found.limit / found.seconds["lstmc"],
         "notes": found.notes,
     }

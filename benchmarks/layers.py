@@ -24,9 +24,12 @@ class Layer:
     hidden: int
     cell: str = "LSTM"
     bias: bool = True
+    block: tuple[int, int] = (1, 1)  # outputs by inputs
+    kept: float = 1  # the share of the blocks of weights that are not zero
 
     def __str__(self) -> str:
-        return f"T={self.steps} B={self.batch} I={self.input_size} H={self.hidden}"
+        pruning = f", {self.kept:.0%} of {self.block[0]}x{self.block[1]} blocks" if self.kept < 1 else ""
+        return f"T={self.steps} B={self.batch} I={self.input_size} H={self.hidden}{pruning}"
 
     @property
     def rows(self) -> int:
@@ -46,6 +49,8 @@ class Layer:
         shapes = {"weight_ih_l0": (self.rows, self.input_size), "weight_hh_l0": (self.rows, self.hidden)}
         params = {name: rng.uniform(-bound, bound, shape) for name, shape in shapes.items()}
         params |= {name: rng.uniform(-bound, bound, self.rows) * self.bias for name in ("bias_ih_l0", "bias_hh_l0")}
+        for name, shape in shapes.items():
+            params[name] *= np.kron(rng.random(np.floor_divide(shape, self.block)) < self.kept, np.ones(self.block))
         return {name: array.astype(np.float32) for name, array in params.items()}
 
     def inputs(self) -> Arrays:

@@ -35,13 +35,15 @@ class Contender:
     arrays: Callable[[object], Sequence[np.ndarray]] = list
     context: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext
 
-    def check(self, expected: Sequence[Array], tolerance: float) -> None:
+    def check(self, expected: Sequence[Array], tolerance: float) -> float:
+        """The first output's rms error."""
         with self.context():
             found = self.arrays(self.call())
         for index, (array, wanted) in enumerate(zip(found, expected, strict=True)):
             error = np.abs(np.reshape(array, wanted.shape) - wanted).max() / max(1.0, np.abs(wanted).max())
             if not error <= tolerance:
                 raise WrongResult(f"output {index} is off by {error:.2g}, over the tolerance of {tolerance:g}")
+        return float(np.sqrt(np.mean(np.square(np.reshape(found[0], expected[0].shape) - expected[0]))))
 
     def round(self, calls: int) -> float:
         """Seconds per call. An untimed call comes first, to refill the caches and wake the workers."""
@@ -65,6 +67,7 @@ class Measurement:
     seconds: dict[str, float] = field(default_factory=dict)
     limit: float | None = None
     notes: list[str] = field(default_factory=list)
+    errors: dict[str, float] = field(default_factory=dict)
 
 
 def race(
@@ -75,24 +78,27 @@ def race(
     *,
     tolerance: float = 1e-4,
     threads: int = 1,
+    lossy: bool = False,
 ) -> Measurement:
     """The fastest rival's time over ours. `rivals` maps names to functions that make contenders.
 
     A rival that cannot run the model, or gets it wrong, is left out with a note. Our own failure is raised.
+    With `lossy`, the rivals share the tolerance, and each contender's error is recorded.
     """
-    ours.check(expected, tolerance)
+    errors = {"lstmc": ours.check(expected, tolerance)}
     contenders, notes = {"lstmc": ours}, []
     for name, make in rivals.items():
         try:
             rival = make()
-            rival.check(expected, min(tolerance, 1e-4))
+            errors[name] = rival.check(expected, tolerance if lossy else min(tolerance, 1e-4))
             contenders[name] = rival
         except Exception as error:
             reason = " ".join(str(error).split())[:160]
             notes.append(f"{name} is left out: {type(error).__name__}: {reason}")
     seconds = best_rounds(contenders, settings.seconds, settle=threads > 1)
     others = [taken for name, taken in seconds.items() if name != "lstmc"]
-    return Measurement(min(others) / seconds["lstmc"] if others else None, seconds, notes=notes)
+    figure = min(others) / seconds["lstmc"] if others else None
+    return Measurement(figure, seconds, notes=notes, errors=errors if lossy else {})
 
 
 def best_rounds(contenders: Mapping[str, Contender], seconds: float, *, settle: bool) -> dict[str, float]:

@@ -5,22 +5,26 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.suite import GEOMETRIC_MEAN_TARGET
 from lstmc.runtime.measuring.timing import duration_text
 
 Record = dict[str, Any]
 
-_LABELS = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO", "torch": "PyTorch"}
+_LABELS = {
+    "onnxruntime": "ONNX Runtime",
+    "onnxruntime, int8": "ONNX Runtime, int8",
+    "openvino": "OpenVINO",
+    "torch": "PyTorch",
+}
 _CHARTED = {"layers": "#2563eb", "models": "#0d9488", "training": "#9333ea"}
 
 
 def geometric_mean(group: Record) -> float | None:
     figures = [row["figure"] for row in group["rows"]]
-    return statistics.geometric_mean(figures) if all(figures) else None
+    return statistics.geometric_mean(figures) if group["mean_target"] and len(figures) > 1 and all(figures) else None
 
 
 def progress_line(group_name: str, row: Record) -> str:
-    times = ", ".join(f"{name} {duration_text(seconds)}" for name, seconds in row["seconds"].items())
+    times = ", ".join(f"{name} {_time(row, name)}" for name in row["seconds"])
     share = f"; {row['share_of_limit']:.0%} of the limit" if row["share_of_limit"] else ""
     head = f"{group_name + ':' + row['name']:26}{_figure(row):>7}  target {row['target']:<5g}{_verdict(row):7}"
     return "\n    ".join([f"{head}{times}{share}", *row["notes"]])
@@ -36,10 +40,10 @@ def markdown(results: Record) -> str:
         f"- Limits of one core: {machine['fma_peak'] / 1e9:.0f} GFLOP/s in float32; reads of {bandwidths}",
         f"- Versions: {versions}",
     ]
-    for name, group in results["groups"].items():
+    for group in results["groups"].values():
         lines += ["", f"### {group['title']}", "", *_table(group)]
-        if name == "layers" and len(group["rows"]) > 1 and (mean := geometric_mean(group)):
-            lines += ["", f"Geometric mean: **{mean:.2f}** (target {GEOMETRIC_MEAN_TARGET})."]
+        if mean := geometric_mean(group):
+            lines += ["", f"Geometric mean: **{mean:.2f}** (target {group['mean_target']:g})."]
         if notes := [f"- {row['name']}: {note}" for row in group["rows"] for note in row["notes"]]:
             lines += ["", *notes]
     return "\n".join(lines) + "\n"
@@ -49,8 +53,7 @@ def _table(group: Record) -> list[str]:
     rows = group["rows"]
     columns = {"Name": [row["name"] for row in rows], "Size": [row["about"] for row in rows]}
     for name in dict.fromkeys(name for row in rows for name in row["seconds"]):
-        times = (row["seconds"].get(name) for row in rows)
-        columns[_LABELS.get(name, name)] = [duration_text(seconds) if seconds else "" for seconds in times]
+        columns[_LABELS.get(name, name)] = [_time(row, name) if name in row["seconds"] else "" for row in rows]
     columns[group["figure"]] = [f"**{_figure(row)}**" for row in rows]
     relation = "≥" if group["higher_is_better"] else "≤"
     columns["Target"] = [f"{relation} {row['target']:g}, {_verdict(row)}" for row in rows]
@@ -58,6 +61,11 @@ def _table(group: Record) -> list[str]:
         columns["Share of limit"] = [f"{row['share_of_limit']:.0%}" if row["share_of_limit"] else "" for row in rows]
     rule = ["---", "---", *["---:"] * (len(columns) - 2)]
     return [f"| {' | '.join(cells)} |" for cells in (columns, rule, *zip(*columns.values(), strict=True))]
+
+
+def _time(row: Record, name: str) -> str:
+    error = f" (error {row['errors'][name]:.1e})" if name in row["errors"] else ""
+    return duration_text(row["seconds"][name]) + error
 
 
 def _figure(row: Record) -> str:

@@ -5,11 +5,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from benchmarks import inference, resources, traced
+from benchmarks import fewer_bytes, inference, resources, traced
 from benchmarks.layers import Layer
 from benchmarks.race import Measurement, Settings
-
-GEOMETRIC_MEAN_TARGET = 2
 
 
 @dataclass(frozen=True)
@@ -26,6 +24,7 @@ class Group:
     figure: str
     rows: list[Row]
     higher_is_better: bool = True
+    mean_target: float | None = None  # for the geometric mean
 
 
 # Steps, batch, input size and hidden size, with the target on one thread.
@@ -51,6 +50,25 @@ _ODD = {
     "odd-batch": Layer(17, 37, 65, 129),
 }
 
+# On CPUs with VNNI. On others, int8 is to be no slower than any rival.
+_INT8_TARGETS = {
+    "detector-step": 5,
+    "forecast": 3.3,
+    "speech": 1.8,
+    "large": 1.3,
+    "few-rows": 1.2,
+    "batch": 1.2,
+    "wide-batch": 2,
+}
+_GRU = Layer(100, 1, 384, 384, "GRU")
+_PRUNED = {
+    "gru": (replace(_GRU, block=(16, 1), kept=0.1), None, 4),
+    "lstm": (Layer(100, 1, 512, 512, block=(8, 4), kept=0.2), None, 2.5),
+    "lstm-int8": (Layer(100, 1, 512, 512, block=(8, 4), kept=0.2), "int8", 1.8),
+    # The planner finds no blocks, so both sides run the same code. The allowance is for noise.
+    "scattered": (Layer(100, 1, 512, 512, kept=0.2), None, 0.97),
+}
+
 
 def _rows(measure: Callable[[Layer, Settings], Measurement], targets: Mapping[str, float], **changes: Any) -> list[Row]:
     layers = {name: replace(_SHAPES[name][0], **changes) for name in targets}
@@ -63,10 +81,10 @@ def _same_targets(*names: str) -> dict[str, float]:
 
 def groups() -> dict[str, Group]:
     """A fresh suite. Layers keep their weights once made, and these go when the suite does."""
-    peers, speedup = inference.against_peers, "Speed-up"
+    peers, speedup, has_vnni = inference.against_peers, "Speed-up", fewer_bytes.HAS_BYTE_DOT
     frames = {"silero": (1, 3), "dtln_1": (1, 3), "dtln_2": (1, 3), "silero_sequence": (60, 2)}
     return {
-        "layers": Group("One LSTM layer, float32, one thread", speedup, _rows(peers, _TARGETS)),
+        "layers": Group("One LSTM layer, float32, one thread", speedup, _rows(peers, _TARGETS), mean_target=2),
         "gru": Group(
             "One GRU layer",
             speedup,
@@ -89,6 +107,29 @@ def groups() -> dict[str, Group]:
             "float16 weights, against the peers in float32",
             speedup,
             _rows(partial(peers, precision="float16"), {"speech": 2, "large": 2}),
+        ),
+        "int8": Group(
+            "One LSTM layer in int8, with the rms error",
+            speedup,
+            _rows(fewer_bytes.int8_layer, _INT8_TARGETS if has_vnni else dict.fromkeys(_INT8_TARGETS, 1)),
+            mean_target=2 if has_vnni else 1,
+        ),
+        "int8-models": Group(
+            "A GRU in int8, and quantised files",
+            speedup,
+            [
+                Row("gru", str(_GRU), 3.5 if has_vnni else 1, partial(fewer_bytes.int8_layer, replace(_GRU))),
+                Row("dksplit", "21 characters", 1.3, partial(fewer_bytes.quantized_file, "dksplit")),
+                Row("dtln_1_dynamic", "1 frame", 3, partial(fewer_bytes.quantized_file, "dtln_1_dynamic")),
+            ],
+        ),
+        "pruned": Group(
+            "Pruned weights, against the same weights as dense",
+            speedup,
+            [
+                Row(name, str(layer), target, partial(fewer_bytes.pruned_layer, replace(layer), precision=precision))
+                for name, (layer, precision, target) in _PRUNED.items()
+            ],
         ),
         "scaling": Group(
             "Two threads, against lstmc on one",

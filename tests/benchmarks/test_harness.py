@@ -21,7 +21,7 @@ def test_a_row_of_each_kind_runs_against_every_peer(tmp_path):
     Case("models/dtln_1")
     rows = (
         "layers:tiny-step,layers:small-batch,gru:detector-step,models:dtln_1,threads:tiny-step,training:forecast,"
-        "layer-norm,symbolic:tiny-step,denormals:forecast,compile:tiny-step,memory:forecast"
+        "layer-norm,symbolic:tiny-step,denormals:forecast,compile:tiny-step,memory:forecast,int8:forecast,pruned:gru"
     )
     command = [sys.executable, "-m", "benchmarks", "--only", rows, "--seconds", "0", "-o", tmp_path]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
@@ -36,8 +36,10 @@ def test_a_row_of_each_kind_runs_against_every_peer(tmp_path):
     ours, *peers = first["seconds"].values()
     assert list(first["seconds"]) == ["lstmc", "onnxruntime", "openvino", "torch"]
     assert first["figure"] == pytest.approx(min(peers) / ours)
-    assert results["geometric_mean"] == pytest.approx((first["figure"] * second["figure"]) ** 0.5)
+    assert results["groups"]["layers"]["geometric_mean"] == pytest.approx((first["figure"] * second["figure"]) ** 0.5)
     assert results["groups"]["memory"]["rows"][0]["met"]
+    errors = results["groups"]["int8"]["rows"][0]["errors"]
+    assert errors["onnxruntime"] < errors["lstmc"] < 1.25 * errors["onnxruntime, int8"]
     assert "| tiny-step |" in (tmp_path / "results.md").read_text()
     assert (tmp_path / "speedup.png").read_bytes().startswith(b"\x89PNG")
 
