@@ -125,9 +125,11 @@ class Vector:
         if result == self.value.type:
             return self.wrap(self.value, dtype)
         if self.is_float and not is_float(dtype) and dtype.itemsize < 4 and self.target.is_x86:
-            # LLVM would convert lane by lane.
-            inside = where(self.is_nan(), 0, self.clamp(np.iinfo(dtype).min, np.iinfo(dtype).max))
-            return self.wrap(self.builder.fptosi(inside.value, self.type_of(INT32)), INT32).astype(dtype)
+            # LLVM would convert lane by lane. The second clamp lets it narrow by packing.
+            low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+            inside = where(self.is_nan(), 0, self.clamp(low, high))
+            whole = self.wrap(self.builder.fptosi(inside.value, self.type_of(INT32)), INT32)
+            return whole.clamp(low, high).astype(dtype)
         if self.is_float and not is_float(dtype):
             name = f"llvm.fpto{'s' if dtype.kind == 'i' else 'u'}i.sat.{mangled(result)}.{mangled(self.value.type)}"
             return self.wrap(call(self.builder, name, result, [self.value]), dtype)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from lstmc.backend.plan.block import Block
-from lstmc.backend.plan.kernels import Product, Step, kernels_in
+from lstmc.backend.plan.kernels import Kernel, Map, Product, Step, kernels_in, map_kernels
 from lstmc.backend.plan.lowering import Failure, Lowering
 from lstmc.backend.plan.memory import Slot, Weights, assign_slots
 from lstmc.backend.plan.parallel import parallelize
@@ -55,9 +56,24 @@ def make_plan(module: Module, target: Target, *, threads: int = 1) -> Plan:
     main, lowering, block = module.main, Lowering(target), Block()
     inputs, outputs = external(Space.INPUT, main.params, 0), external(Space.OUTPUT, main.results, len(main.params))
     lowering.function(main, inputs, outputs, block)
-    divided = parallelize(block.steps, target, threads) if threads > 1 else block.steps
+    needed = _without_unread_stores(block.steps)
+    divided = parallelize(needed, target, threads) if threads > 1 else needed
     # Rolling hides which input or output a kernel touches, so it follows all that looks for dependences.
     steps = schedule(roll(divided), target, threads)
     if not any(isinstance(kernel, Product) and kernel.dot.depth > 1 for kernel in kernels_in(steps)):
         target = replace(target, features=target.features - BYTE_DOT_FEATURES)  # so that it runs on more CPUs
     return Plan(module, target, steps, Weights.of(steps), assign_slots(steps), lowering.failures, lowering.flags)
+
+
+def _without_unread_stores(steps: Sequence[Step]) -> Sequence[Step]:
+    """A map that also stores its result in the form that a product reads may have no reader left for the first."""
+    read = {view.buffer for kernel in kernels_in(steps) for view in kernel.reads}
+
+    def trimmed(kernel: Kernel) -> Kernel:
+        kept = [n for n, view in enumerate(kernel.writes) if view.buffer in read or view.buffer.space is Space.OUTPUT]
+        if type(kernel) is not Map or len(kept) in (0, len(kernel.writes)):
+            return kernel
+        formula = replace(kernel.formula, results=tuple(kernel.formula.results[n] for n in kept))
+        return replace(kernel, writes=tuple(kernel.writes[n] for n in kept), formula=formula)
+
+    return map_kernels(steps, trimmed)

@@ -10,6 +10,7 @@ from lstmc.backend.plan.kernels import Indexed, Kernel, Map, Product, Reduce, St
 from lstmc.backend.plan.views import View, is_at_most, merge_axes
 from lstmc.backend.target import Target
 from lstmc.ir.shapes import dims
+from lstmc.ir.types import INT8
 
 # Below this much `Kernel.work`, handing a share to another core costs more than it saves.
 LEAST_SHARED_WORK = 100_000
@@ -74,7 +75,9 @@ def _map(kernel: Map, target: Target) -> Map:
     lanes = min(map(target.lanes, kernel.formula.dtypes))
     inner = min(reversed(axes), key=lambda axis: _cost_of_vectors(views, axis, lanes))
     views = [view.transpose([*(axis for axis in axes if axis != inner), inner]) for view in views]
-    if kernel.formula.cost >= _LONG_FORMULA and isinstance(views[0].shape[-1], int) and target.vector_bytes < 64:
+    # Two vectors narrow to bytes with as many shuffles as one.
+    gains_from_pairs = kernel.formula.cost >= _LONG_FORMULA or INT8 in kernel.formula.dtypes
+    if gains_from_pairs and isinstance(views[0].shape[-1], int) and target.vector_bytes < 64:
         lanes *= 2
     return replace(kernel.with_views(views), lanes=lanes)
 
