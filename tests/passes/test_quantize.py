@@ -118,7 +118,7 @@ def test_other_float_types_keep_theirs(dtype, backend):
 
 def test_a_sum_that_could_overflow_is_split():
     depth = 140_000
-    weights = np.ones((depth, 16), "float32")
+    weights = np.ones((depth, 64), "float32")
     weights[0, 0] = 0
     module = lstmc.trace(lambda x: x @ weights, TensorType((1, depth)))
     (y,) = lstmc.compile(module, precision="int8").run({"x": np.ones((1, depth), "float32")}).values()

@@ -21,7 +21,7 @@ LARGEST = 127
 DEEPEST = 2**17 - 1
 
 # Quantising a row takes three passes over it, which a smaller matrix does not win back.
-_FEWEST_ROWS, _FEWEST_COLUMNS, _FEWEST_WEIGHTS = 32, 16, 4096
+_FEWEST_ROWS, _FEWEST_COLUMNS, _FEWEST_WEIGHTS = 32, 64, 4096
 
 _MOST_PARTS = 4
 
