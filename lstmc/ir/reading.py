@@ -5,7 +5,7 @@ from __future__ import annotations
 from lstmc.errors import Error
 from lstmc.ir.module import Module, as_module
 from lstmc.ir.text import storage
-from lstmc.ir.text.parser import read_text
+from lstmc.ir.text.reader import read_text
 from lstmc.support.files import PathLike
 
 

@@ -14,8 +14,8 @@ import safetensors.numpy
 
 from lstmc.errors import Error
 from lstmc.ir.graph import Graph
-from lstmc.ir.text.parser import build_module, read_items, stated_version
 from lstmc.ir.text.printer import FORMAT_VERSION, Printer
+from lstmc.ir.text.reader import build_module, read_items, stated_version
 from lstmc.ir.text.syntax import Source, WeightsFile
 from lstmc.ir.types import BFLOAT16, BOOL, NUMBERS, Array
 from lstmc.support.files import PathLike, read_bytes, write_atomically

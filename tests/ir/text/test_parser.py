@@ -200,7 +200,8 @@ def test_mistakes_are_named_and_placed(old, new, place, mention):
     "text",
     [
         "func @main() {\n" + "fused body() {\n" * 2000 + "return\n}\n" * 2001,
-        "".join(f"func @f{n}() {{\ncall @f{n + 1}\nreturn\n}}\n" for n in range(2000)).replace("@f0", "@main"),
+        "".join(f"func @f{n}() {{\ncall @f{n + 1}\nreturn\n}}\n" for n in range(2000)).replace("@f0", "@main")
+        + "func @f2000() { return }",
         "func @main() {\n%c = constant {value=" + "[" * 2000 + "1" + "]" * 2000 + "}\nreturn\n}",
         "func @main(%x: float32[99999, 99999, 99999]) { return }",
     ],

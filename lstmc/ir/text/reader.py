@@ -19,6 +19,7 @@ from lstmc.ir.text.attributes import blaming, read_attributes, read_type
 from lstmc.ir.text.printer import FORMAT_VERSION, printed_weights
 from lstmc.ir.text.syntax import Block, Definition, Item, Requirement, Source, Statement
 from lstmc.ir.types import Array
+from lstmc.support.compiler_lock import COMPILER_LOCK
 from lstmc.support.limits import MAX_NESTING
 
 _VERSION_LINE = re.compile(r"(?:\s|#[^\n]*+)*+lir[^\S\n]+([\w.]+)")
@@ -63,7 +64,6 @@ class _ModuleReader:
         self._constraints = [self._constraint(item) for item in items if isinstance(item, Requirement)]
         self._definitions: dict[str, Definition] = {}
         self._functions: dict[str, Function] = {}
-        self._open = ["main"]
         for item in items:
             if isinstance(item, Definition):
                 first = self._definitions.setdefault(source.unquoted(item.name), item)
@@ -74,6 +74,8 @@ class _ModuleReader:
         if "main" not in self._definitions:
             raise self._source.error(len(self._source.text.rstrip()), "the text has no `func @main`")
         main, version = self._definitions["main"], self._sizes.version
+        for callee in self._callees_first():
+            self._functions[callee] = self._function(self._definitions[callee].block, callee, 1)
         b = Emitter(self._sizes)
         outputs: dict[str, Value] = {}
         for (name, returned), value in zip(main.block.returns, self._block(b, main.block, 0), strict=True):
@@ -86,9 +88,6 @@ class _ModuleReader:
         used = {name for c in self._constraints for side in (c.left, c.right) for name in dims.symbols(side)}
         if version == self._sizes.version and used <= set(module.symbols):
             module = dataclasses.replace(module, constraints=tuple(self._constraints))
-        for definition in self._definitions.values():
-            if definition is not main:
-                self._callee(definition.name, 0)
         return module
 
     def _constraint(self, requirement: Requirement) -> Constraint:
@@ -104,18 +103,32 @@ class _ModuleReader:
                 raise Error(f"the size constraint {constraint} can never hold")
         return constraint
 
-    def _callee(self, token: Token, depth: int) -> Function:
-        name = self._source.unquoted(token)
-        if name not in self._definitions:
-            raise self._source.error(token, f"there is no function {token}{suggestion(name, self._definitions)}")
-        if name in self._open:
-            problem = "@main cannot be called" if name == "main" else f"{token} calls itself; repeat with a scan"
-            raise self._source.error(token, problem)
-        if name not in self._functions:
-            self._open.append(name)
-            self._functions[name] = self._function(self._definitions[name].block, name, depth + 1)
-            self._open.pop()
-        return self._functions[name]
+    def _callees_first(self) -> list[str]:
+        """The functions other than `main`, each after those that it calls."""
+        calls: dict[tuple[str, str], Token] = {}
+        for caller, definition in self._definitions.items():
+            for token in _callees(definition.block):
+                if (name := self._source.unquoted(token)) not in self._definitions:
+                    raise self._source.error(
+                        token, f"there is no function {token}{suggestion(name, self._definitions)}"
+                    )
+                if name == "main":
+                    raise self._source.error(token, "@main cannot be called")
+                if caller != "main":
+                    calls.setdefault((caller, name), token)
+        names = [name for name in self._definitions if name != "main"]
+        if not calls:
+            return names
+        with COMPILER_LOCK:
+            import networkx  # slow to import
+
+        graph = networkx.DiGraph(list(calls))
+        graph.add_nodes_from(names)
+        for component in networkx.strongly_connected_components(graph):
+            if (within := graph.subgraph(component)).number_of_edges():
+                token = min((calls[edge] for edge in within.edges), key=lambda token: token.start_pos or 0)
+                raise self._source.error(token, f"{token} calls itself; repeat with a scan")
+        return list(networkx.topological_sort(graph))[::-1]
 
     def _function(self, block: Block, name: str, depth: int) -> Function:
         if depth > MAX_NESTING:
@@ -147,7 +160,7 @@ class _ModuleReader:
         if ("body" in op.attributes and op is not ops.CALL) != bool(statement.body):
             raise Error(f"{op} takes no body" if statement.body else f"{op} needs `body(...) {{` on the same line")
         if statement.callee:
-            attrs["body"] = self._callee(statement.callee, depth)
+            attrs["body"] = self._functions[source.unquoted(statement.callee)]
         elif statement.body:
             attrs["body"] = self._function(statement.body, "body", depth + 1)
         b.origin = b.sizes.origin = source.origin(statement.op)
@@ -172,6 +185,13 @@ class _ModuleReader:
             scope = "a function or a body sees only its own parameters and earlier lines"
             raise self._source.error(token, f"{token} is not defined{close}; {scope}")
         return values[name]
+
+
+def _callees(block: Block) -> list[Token]:
+    statements = list(block.nodes)
+    for statement in statements:
+        statements += statement.body.nodes if statement.body else []
+    return [statement.callee for statement in statements if statement.callee]
 
 
 def _hint(name: str) -> str:
