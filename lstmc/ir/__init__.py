@@ -7,9 +7,11 @@ from lstmc.ir.module import Module
 from lstmc.ir.ops import Kind, Op
 from lstmc.ir.types import TensorType
 from lstmc.support.arguments import explained_methods, publish
+from lstmc.support.old_names import keep_old_names
 
 __all__ = ["Builder", "Function", "Kind", "Module", "Node", "Op", "TensorType", "Value", "rewrite"]
 
+keep_old_names(__name__)
 publish(globals())
 explained_methods()(Module)
 # Every node goes through the methods that are left out, so they explain their own failures and need no wrapper.

@@ -11,7 +11,9 @@ from lstmc.passes.precision.mixed import mixed_precision
 from lstmc.passes.registry import register
 from lstmc.passes.runner import run
 from lstmc.support.arguments import publish
+from lstmc.support.old_names import keep_old_names
 
 __all__ = ["gradient", "mixed_precision", "register", "run"]
 
+keep_old_names(__name__)
 publish(globals())
