@@ -83,13 +83,7 @@ class Sizes:
 
     def at_least(self, a: Dim, b: Dim) -> bool:
         """Whether `a >= b` is proved. False means unknown, not less."""
-        margin = self.simplify(a - b)
-        if isinstance(margin, int):
-            return margin >= 0
-        if bounds.is_non_negative(margin, self._ranges):
-            return True
-        known = (fact for constraint in self._kept.values() for fact in constraint.margins)
-        return any(bounds.is_non_negative(margin - fact, self._ranges) for fact in known)
+        return self._is_non_negative(self.simplify(a - b))
 
     def equal(self, a: Dim, b: Dim) -> bool:
         """Whether `a == b` is proved."""
@@ -98,6 +92,24 @@ class Sizes:
     def match(self, a: Dim, b: Dim) -> bool:
         """Whether a type rule may treat `a` and `b` as one size; with `unify`, this can make it so."""
         return self.equal(a, b) or (self.unify and self.assume(Constraint(a, "==", b, self.origin)))
+
+    def match_one(self, size: Dim) -> bool:
+        """Whether `size` may count as 1. With `unify`, that of `x[-1:]` does: its being empty is ruled out."""
+        size = self.simplify(size)
+        is_clamped = self.unify and not dims.symbol_name(size) and self.at_least(1, size)
+        return size == 1 or (is_clamped and self.match(size, 1) and self.simplify(size) == 1)
+
+    def broadcast(self, a: Dim, b: Dim) -> Dim | None:
+        """The size that `a` and `b` broadcast to, or None if they do not."""
+        if b == 1 or (a != 1 and self.equal(a, b)):
+            return a
+        if a == 1:
+            return b
+        # Two sizes that may both be empty need only be equal.
+        for short, long in ((a, b), (b, a)):
+            if (isinstance(long, int) or not self.at_least(1, long)) and self.match_one(short):
+                return self.simplify(long)
+        return self.simplify(a) if self.match(a, b) else None
 
     def match_shapes(self, a: dims.Shape, b: dims.Shape) -> bool:
         return a == b or (len(a) == len(b) and all(map(self.match, a, b)))
@@ -123,7 +135,7 @@ class Sizes:
         open_margins = [margin for margin in constraint.margins if not self.at_least(margin, 0)]
         if not open_margins or (constraint.relation == "==" and self._solve(left - right, constraint.origin)):
             return True
-        limits = [limit for margin in open_margins if (limit := _as_limit(margin))]
+        limits = [limit for margin in open_margins if (limit := _as_limit(margin, self._ranges))]
         if len(limits) < len(open_margins):
             self._keep((left - right, constraint.relation), constraint)
             return True
@@ -134,6 +146,14 @@ class Sizes:
         if low <= high:
             self._narrow(name, (low, high), constraint.origin)
         return low <= high
+
+    def _is_non_negative(self, margin: Dim) -> bool:
+        if isinstance(margin, int):
+            return margin >= 0
+        if bounds.is_non_negative(margin, self._ranges):
+            return True
+        known = (fact for constraint in self._kept.values() for fact in constraint.margins)
+        return any(bounds.is_non_negative(margin - fact, self._ranges) for fact in known)
 
     def _keep(self, key: tuple[Dim, str], constraint: Constraint) -> None:
         self._kept[key] = constraint
@@ -190,7 +210,7 @@ class Sizes:
             if atom.function == "max" and max(bounds.clamp_depth(left), bounds.clamp_depth(right)) > 1:
                 left, right = self._unclamped(bounds.absorbed(left), bounds.absorbed(right))
             for larger, smaller in ((left, right), (right, left)):
-                if bounds.is_non_negative(larger - smaller, self._ranges):
+                if self._is_non_negative(larger - smaller):
                     return larger if atom.function == "max" else smaller
         if atom.function == "max":
             left, right = self._unclamped(left, right)
@@ -203,8 +223,8 @@ class Sizes:
         return left, bounds.unclamped(right, left, self._ranges)
 
 
-def _as_limit(margin: Dim) -> tuple[str, bounds.Interval] | None:
-    """`margin >= 0` as a range of its one symbol, where it is monotonic."""
+def _as_limit(margin: Dim, ranges: bounds.Ranges) -> tuple[str, bounds.Interval] | None:
+    """`margin >= 0` as a range of its one symbol, where it holds on one side of some size and on that side only."""
     names = dims.symbols(margin)
     if len(names) != 1:
         return None
@@ -218,4 +238,10 @@ def _as_limit(margin: Dim) -> tuple[str, bounds.Interval] | None:
         return names[0], (first(holding=True), math.inf)
     if bounds.is_increasing(-margin):
         return names[0], (0, first(holding=False) - 1)
+    # The size of a slice is a difference of clamps, such as `T - max(T-1, 0)`, which hides that it only grows.
+    name, (low, high) = names[0], ranges.get(names[0], bounds.ANY_SIZE)
+    if low < (least := first(holding=True)) <= high:
+        fails_below = bounds.is_non_negative(-1 - margin, {name: (low, least - 1)})
+        if fails_below and bounds.is_non_negative(margin, {name: (least, high)}):
+            return name, (least, math.inf)
     return None

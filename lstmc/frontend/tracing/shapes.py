@@ -89,10 +89,12 @@ def expand_dims(a: Any, axis: Any) -> Any:
 def squeeze(a: Any, axis: Any = None) -> Any:
     """As `numpy.squeeze`. With dynamic sizes, `axis` is needed."""
     b, x = builder(), value_of(a)
-    if axis is None and not b.sizes.simplify_type(x.type).is_static:
+    if axis is not None:
+        return b.squeeze(x, *some_axes(axis, x.rank))
+    ones = [index for index, size in enumerate(x.shape) if b.sizes.match_one(size)]
+    if not b.sizes.simplify_type(x.type).is_static:
         raise Error(f"squeeze needs `axis` for {x.type}, as a dynamic size may or may not be 1")
-    ones = [index for index, size in enumerate(b.shape(x)) if size == 1]
-    return b.squeeze(x, *(ones if axis is None else some_axes(axis, x.rank)))
+    return b.squeeze(x, *ones)
 
 
 @op

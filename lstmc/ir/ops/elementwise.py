@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from lstmc.errors import IRError
 from lstmc.ir.emitting.emitter import Emitter
 from lstmc.ir.graph import Value
 from lstmc.ir.op import Kind, Op, Precision
@@ -45,10 +46,9 @@ def broadcast_shapes(sizes: Sizes, shapes: Sequence[Shape]) -> Shape:
     result: list[Dim] = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
-            if result[axis] == 1:
-                result[axis] = size
-            elif size != 1:
-                expect(sizes.match(result[axis], size), f"sizes {result[axis]} and {size} do not broadcast")
+            if (joint := sizes.broadcast(result[axis], size)) is None:
+                raise IRError(f"sizes {result[axis]} and {size} do not broadcast")
+            result[axis] = joint
     return tuple(result)
 
 

@@ -66,7 +66,9 @@ TRANSPOSE = Op(
 
 def _broadcast_type(sizes: Sizes, x: TensorType, shape: Shape) -> TensorType:
     pairs = zip(reversed(x.shape), reversed(shape), strict=False)
-    fits = x.rank <= len(shape) and all(old == 1 or sizes.match(old, new) for old, new in pairs)
+    fits = x.rank <= len(shape) and all(
+        sizes.equal(old, new) or sizes.match_one(old) or sizes.match(old, new) for old, new in pairs
+    )
     expect(fits, f"it does not stretch to {shape_text(shape)}")
     return x.with_shape(shape)
 
