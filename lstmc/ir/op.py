@@ -18,7 +18,7 @@ class Kind(enum.Enum):
     CONCATENATION = "concatenation"
     REDUCTION = "reduction"
     CONTRACTION = "contraction"
-    INDEXING = "indexing"  # gather and scatter
+    INDEXING = "indexing"  # moves elements by indices, as gather and scatter do
     CHECK = "check"
     STRUCTURE = "structure"  # runs a body
 
@@ -37,8 +37,8 @@ class Op:
 
     arity: the number of operands, or None for any.
     infer: `(sizes, *operand types, **attrs)` to the result type or types; raises `IRError`.
-    evaluate: `(*arrays, **attrs)` to the result, with dimensions in `attrs` already integers. The caller
-        rounds it to the result type. None where `lstmc.ir.calling.evaluate` has to supply a body or a context.
+    evaluate: `(*arrays, **attrs)` to the result or a tuple of them, with dimensions in `attrs` already integers. The
+        caller rounds each to its type. None where `lstmc.ir.calling.evaluate` has to supply a body or a context.
     attributes: for each attribute, the function that checks it and gives its canonical form.
     derivative: `(Backward, index)` to the cotangent of that float operand, in its type, or None for zero.
     batch: a `Batch` to the stacked result or results, or None where the op has no stacked form for those operands.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -52,9 +51,11 @@ class Evaluator:
             results = [np.asarray(any(name in self.carried for name in node.attrs["outputs"]))]
         else:
             assert node.op.evaluate
-            attrs = {name: self._concrete(attribute) for name, attribute in node.attrs.items()}
+            attrs = {name: dims.substitute_within(attribute, self.sizes) for name, attribute in node.attrs.items()}
             with np.errstate(all="ignore"):
-                results = [convert(np.asarray(node.op.evaluate(*operands, **attrs)), node.result.dtype)]
+                given = node.op.evaluate(*operands, **attrs)
+                arrays = given if isinstance(given, tuple | list) else [given]
+                results = [convert(np.asarray(x), y.dtype) for x, y in zip(arrays, node.results, strict=True)]
         if self.observe:
             self.observe(node, results)
         return results
@@ -78,8 +79,3 @@ class Evaluator:
             for y, row in zip(ys, rows, strict=True):
                 y[step] = row
         return [*carries, *ys]
-
-    def _concrete(self, attribute: Any) -> Any:
-        if isinstance(attribute, tuple):
-            return tuple(map(self._concrete, attribute))
-        return dims.evaluate(attribute, self.sizes) if isinstance(attribute, dims.SymbolicDim) else attribute

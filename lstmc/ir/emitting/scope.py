@@ -19,6 +19,7 @@ from lstmc.support.arguments import SYMPTOMS, check_arguments
 from lstmc.support.limits import MAX_NESTING, MAX_NODES
 
 _OPERANDS_SHOWN = 8
+_GIVE_ONE_RESULT = (Kind.SOURCE, Kind.VIEW, Kind.CONCATENATION, Kind.CHECK)
 
 S = TypeVar("S", bound="Scope")
 
@@ -194,6 +195,8 @@ class Scope:
             raise IRError(f"it takes {op.arity} operands")
         inferred = op.infer(self.sizes, *(self.sizes.simplify_type(x.type) for x in operands), **attrs)
         types = [inferred] if isinstance(inferred, TensorType) else inferred
+        if len(types) != 1 and op.kind in _GIVE_ONE_RESULT:
+            raise IRError(f"an op of kind {op.kind.value} gives one result, but its type rule gives {len(types)}")
         for dim in (dim for tensor in types if not tensor.is_static for dim in tensor.shape):
             if not self.sizes.assume_at_least(dim, 0):
                 raise IRError(f"the size {dim} is negative")

@@ -19,9 +19,19 @@ class Backward:
     b: Emitter
     operands: Sequence[Value]
     attrs: Mapping[str, Any]
-    result: Value
-    cotangent: Value
+    results: Sequence[Value]
+    cotangents: Sequence[Value]  # one for each result, and zeros for one that nothing depends on
     memo: dict[str, Any] = field(default_factory=dict)  # for work that all the operands of one node share
+
+    @property
+    def result(self) -> Value:
+        (only,) = self.results
+        return only
+
+    @property
+    def cotangent(self) -> Value:
+        (only,) = self.cotangents
+        return only
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,12 @@ class Batch:
     operands: Sequence[Value]
     stacked: Sequence[bool]
     length: Dim
+
+    def run(self) -> Sequence[Value]:
+        """The stacked results, or none where the op has no stacked form for these operands."""
+        with self.b.at(self.node.origin):
+            results = self.node.op.batch(self) if self.node.op.batch else None
+        return [results] if isinstance(results, Value) else results or ()
 
     def all_stacked(self) -> list[Value]:
         return [

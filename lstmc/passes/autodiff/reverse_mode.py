@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import compress
 from typing import TypeAlias
 
 from lstmc.errors import IRError
 from lstmc.ir import Builder, Function, Node, Value, ops
 from lstmc.ir.building.rewriting import replay
-from lstmc.ir.emitting.scope import parameters_like
+from lstmc.ir.emitting.scope import parameters_like, rebuilt
 from lstmc.ir.types import computation_dtype, is_float
 from lstmc.passes.autodiff.cotangents import Cotangent
 from lstmc.passes.loops.batch import batched
@@ -42,10 +43,7 @@ def _prepared(b: Builder, function: Function) -> Function:
             return replay(inner, node.body, operands, rule)
         return batched(merged(replace(Loop.of(inner, node, operands), body=_prepared(b, node.body)))).emit()
 
-    if function.depth == 0:
-        return function
-    outer = b.detached()
-    return outer.function(replay(outer, function, parameters_like(outer, function), rule), function.name)
+    return rebuilt(b, function, partial(replay, rule=rule)) if function.depth else function
 
 
 def _linearize(
@@ -93,21 +91,23 @@ class _Tape:
         for node in reversed(self.function.nodes):
             with b.at(node.origin):
                 incoming = [total(result) for result in node.results]
-                if node in self.loop_pullbacks and any(incoming):
-                    add(node.operands, self.loop_pullbacks[node](b, incoming))
-                elif not incoming or not incoming[0]:
+                if not any(incoming):
                     continue
-                elif node.op is ops.SLICE and node.attrs["step"] == 1 and node.attrs["size"] != 0:
+                if node in self.loop_pullbacks:
+                    add(node.operands, self.loop_pullbacks[node](b, incoming))
+                elif node.op is ops.SLICE and incoming[0] and node.attrs["step"] == 1 and node.attrs["size"] != 0:
                     cotangents[node.operands[0]].add_slice(b, incoming[0], node.attrs["axis"], node.attrs["start"])
                 else:
-                    add(node.operands, self._by_rule(b, node, incoming[0]))
+                    add(node.operands, self._by_rule(b, node, incoming))
         return [total(param) for param in self.function.params]
 
-    def _by_rule(self, b: Builder, node: Node, cotangent: Value) -> list[Value | None]:
+    def _by_rule(self, b: Builder, node: Node, incoming: Sequence[Value | None]) -> list[Value | None]:
         if node.op.derivative is None:
             raise IRError(f"{node!r} has no derivative")
         operands = [self.values[operand] for operand in node.operands]
-        back = ops.Backward(b, operands, node.attrs, self.values[node.result], cotangent)
+        results = [self.values[result] for result in node.results]
+        cotangents = [given or b.zeros(result.type) for given, result in zip(incoming, results, strict=True)]
+        back = ops.Backward(b, operands, node.attrs, results, cotangents)
         return [node.op.derivative(back, index) if x in self.varied else None for index, x in enumerate(node.operands)]
 
 

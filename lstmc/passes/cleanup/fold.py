@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import TypeAlias
 
 from lstmc.ir import Builder, Function, Kind, Module, Node, Value, ops
 from lstmc.ir.building.rewriting import builder_for
 from lstmc.ir.emitting.scope import parameters_like
+from lstmc.ir.graph import carry_through
 from lstmc.passes.cleanup.known import SMALL_RESULT, Folder, Known, common_element, compact, dense_constant
 from lstmc.passes.registry import register
 
@@ -50,10 +51,7 @@ class _Folding:
         self._dense: dict[tuple[Known, bool], Value] = {}
 
     def replay(self, b: Builder, function: Function, arguments: Sequence[Term]) -> list[Term]:
-        terms = dict(zip(function.params, arguments, strict=True))
-        for node in function.nodes:
-            terms.update(zip(node.results, self._node(b, node, [terms[x] for x in node.operands]), strict=True))
-        return [terms[result] for result in function.results]
+        return carry_through(function, arguments, partial(self._node, b))
 
     def values(self, b: Builder, terms: Sequence[Term]) -> list[Value]:
         return [self._value(b, term) if isinstance(term, Known) else term for term in terms]
@@ -66,7 +64,7 @@ class _Folding:
             return self._scan(b, node, operands)
         if node.op.kind is Kind.ELEMENTWISE and known:
             unspread = [self._unspread(b, term) if isinstance(term, Known) else term for term in operands]
-            return [b.broadcast(b.copy(node, unspread)[0], node.result.shape)]
+            return [b.broadcast(x, node.results[0].shape) for x in b.copy(node, unspread)]
         if node.op is ops.MATMUL and isinstance(operands[1], Known):
             operands[1] = self._matrix(b, operands[1])
         changed = {"body": self._folded_body(node.body)} if node.body else {}

@@ -33,8 +33,13 @@ class Group:
     outputs: set[Value]
 
     @property
+    def kind(self) -> Kind | None:
+        """None for a node with several results, which stays alone."""
+        return self.anchor.op.kind if len(self.anchor.results) == 1 else None
+
+    @property
     def is_map(self) -> bool:
-        return self.anchor.op.kind is Kind.ELEMENTWISE
+        return self.kind is Kind.ELEMENTWISE
 
     @property
     def domain(self) -> Value:
@@ -54,10 +59,10 @@ def is_literal(value: Value) -> bool:
 def partition(function: Function) -> Partition:
     groups = Partition(function)
     for node in reversed(function.nodes):
-        if node.op.kind is Kind.CONTRACTION:
+        if node.op.kind is Kind.CONTRACTION and len(node.results) == 1:
             groups.grow_epilogue(node)
     for node in reversed(function.nodes):
-        if node.op.kind is Kind.REDUCTION:
+        if node.op.kind is Kind.REDUCTION and len(node.results) == 1:
             groups.grow_prologue(node)
     groups.join_maps(groups.in_order()[::-1], groups.consumers)
     groups.join_maps(groups.in_order(), groups.producers)
@@ -164,7 +169,7 @@ class Partition:
         if not group.is_map or group.outputs & self._returned or len(consumers := self.consumers(group)) != 1:
             return
         (consumer,) = consumers
-        if consumer.is_map or consumer.anchor.op.kind is Kind.REDUCTION:
+        if consumer.is_map or consumer.kind is Kind.REDUCTION:
             repeats = group.domain.type.size != consumer.domain.type.size
             if not repeats or group.cost <= MAX_REPEATED_COST:
                 self._merge(consumer, [group])
@@ -192,7 +197,7 @@ class Partition:
             and len(full_size) == 1
             and node.result not in self._returned
             and len(readers) <= MAX_PORTS
-            and all(reader.is_map or reader.anchor.op.kind is Kind.REDUCTION for reader in readers)
+            and all(reader.is_map or reader.kind is Kind.REDUCTION for reader in readers)
         )
 
     def _merge(self, target: Group, others: Sequence[Group]) -> None:

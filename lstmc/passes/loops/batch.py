@@ -40,7 +40,7 @@ def batched(loop: Loop) -> Loop:
     if not products:
         return loop
     outside = Outside(loop)
-    moved = [node.result for node in outside.compute(products) if node.op.kind is not Kind.VIEW]
+    moved = [x for node in outside.compute(products) if node.op.kind is not Kind.VIEW for x in node.results]
     return loop.supplied({value: outside.values[value] for value in moved if value in loop.per_step})
 
 
@@ -49,9 +49,9 @@ def _products(loop: Loop) -> set[Value]:
     found: set[Value] = set()
     for node in loop.body.nodes:
         if node.results and node.results[0] in loop.per_step:
-            extends = any(x in found and loop.sole_user(x) and x.shape == node.result.shape for x in node.operands)
+            extends = any(x in found and loop.sole_user(x) and x.shape == node.results[0].shape for x in node.operands)
             if node.op.kind is Kind.CONTRACTION or (extends and node.op.kind is Kind.ELEMENTWISE and node.op.cost == 1):
-                found.add(node.result)
+                found.update(node.results)
     return found
 
 

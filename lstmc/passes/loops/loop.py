@@ -10,7 +10,7 @@ from typing import Any
 from lstmc.errors import IRError
 from lstmc.ir import Builder, Function, Kind, Module, Node, TensorType, Value, ops, rewrite
 from lstmc.ir.building.rewriting import Transform
-from lstmc.ir.emitting.scope import parameters_like
+from lstmc.ir.emitting.scope import rebuilt
 from lstmc.ir.shapes.dims import Dim
 from lstmc.support.concurrency import cached_property
 
@@ -72,7 +72,7 @@ class Loop:
         found = set(self.x_params)
         for node in self.body.nodes:
             if all(x in found or x in self.invariant for x in node.operands) and self.can_batch(node):
-                found.add(node.result)
+                found.update(node.results)
         return found
 
     @cached_property
@@ -105,7 +105,7 @@ class Loop:
             operands = [
                 scratch.input("", x.type if x in self.invariant else self.stacked_type(x)) for x in node.operands
             ]
-            return node.op.batch(ops.Batch(scratch, node, operands, stacked, self.length)) is not None
+            return bool(ops.Batch(scratch, node, operands, stacked, self.length).run())
         except IRError:
             return False
 
@@ -116,7 +116,7 @@ class Loop:
         for node in self.body.nodes:
             is_cheap = node.op.kind in (Kind.VIEW, Kind.ELEMENTWISE) and node.op.cost <= _RECOMPUTED_COST
             if is_cheap and available.issuperset(node.operands):
-                available.add(node.result)
+                available.update(node.results)
             missing = [result for result in node.results if result in wanted and result not in available]
             chosen += missing
             available.update(missing)
@@ -124,9 +124,7 @@ class Loop:
 
     def rewritten(self, rebuild: Transform) -> Loop:
         """This loop with another body of the same signature, less its dead nodes."""
-        inner = self.b.detached()
-        body = inner.function(rebuild(inner, self.body, parameters_like(inner, self.body)))
-        return replace(self, body=body).supplied({})
+        return replace(self, body=rebuilt(self.b, self.body, rebuild)).supplied({})
 
     def supplied(self, values: Mapping[Value, Value]) -> Loop:
         """This loop with some values passed in and not computed: as consts if invariant, and else as xs."""
@@ -177,13 +175,8 @@ class Outside:
             if not any(stacked):
                 copy_nodes(loop.b, [node], self.values)
                 continue
-            assert node.op.batch
-            with loop.b.at(node.origin):
-                result = node.op.batch(
-                    ops.Batch(loop.b, node, [self.values[x] for x in node.operands], stacked, loop.length)
-                )
-            assert result
-            self.values[node.result] = result
+            batch = ops.Batch(loop.b, node, [self.values[x] for x in node.operands], stacked, loop.length)
+            self.values.update(zip(node.results, batch.run(), strict=True))
         return nodes
 
     def stacked(self, value: Value) -> Value:

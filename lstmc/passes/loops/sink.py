@@ -79,7 +79,7 @@ def _late_nodes(loop: Loop, carries: Sequence[Value], summed: Collection[Node]) 
             movable[node] = None
             # What follows a node that shrinks its operand is small, but what precedes it may be vast.
             never_shrinks = node.op.kind is Kind.ELEMENTWISE or node.op in _WHOLE_VIEWS
-            if never_shrinks and node.result in loop.per_step and users <= independent:
+            if never_shrinks and loop.per_step.issuperset(node.results) and users <= independent:
                 independent.add(node)
     late: set[Node] = set()
     for node in reversed(movable):

@@ -77,7 +77,7 @@ class _Flow:
         if node.body:
             formats = result_formats(node, operands, self._policy, self._answers)
         else:
-            formats = [self._policy.formats(node, operands).result]
+            formats = self._policy.formats(node, operands).results
         for result, format in zip(node.results, formats, strict=True):
             self._assign(result, format)
 

@@ -11,6 +11,7 @@ import numpy as np
 from lstmc.errors import Error
 from lstmc.ir import Builder, Function, Kind, Module, Node, Value, ops
 from lstmc.ir.building.rewriting import builder_for
+from lstmc.ir.graph import carry_through
 from lstmc.ir.ops.elementwise import convert
 from lstmc.ir.structure import function_key
 from lstmc.ir.types import DType, is_float, widens_exactly
@@ -102,9 +103,9 @@ class _Conversion:
         self._versions: dict[tuple[Value, DType], Value] = {}
 
     def replay(self, function: Function, arguments: Sequence[_Argument]) -> list[Value]:
-        values: dict[Value, Value] = {}
+        params: list[Value] = []
         for index, (param, argument) in enumerate(zip(function.params, arguments, strict=True)):
-            new = values[param] = self.b.input(param.name, param.type.with_dtype(argument.format.dtype))
+            params.append(new := self.b.input(param.name, param.type.with_dtype(argument.format.dtype)))
             self._index[new] = index
             for table, holds in (
                 (self._flexible, argument.format.flexible),
@@ -113,12 +114,11 @@ class _Conversion:
             ):
                 if holds:
                     table.add(new)
-        for node in function.nodes:
-            operands = [values[operand] for operand in node.operands]
-            with self.b.at(node.origin):
-                results = self._structure(node, operands) if node.body else [self._primitive(node, operands)]
-            values.update(zip(node.results, results, strict=True))
-        return [values[result] for result in function.results]
+        return carry_through(function, params, self._node)
+
+    def _node(self, node: Node, operands: list[Value]) -> Sequence[Value]:
+        with self.b.at(node.origin):
+            return self._structure(node, operands) if node.body else self._primitive(node, operands)
 
     def as_dtype(self, value: Value, dtype: DType) -> Value:
         """`value` in another type, made once, and as near to its source as is free."""
@@ -156,25 +156,24 @@ class _Conversion:
     def _format(self, value: Value) -> Format:
         return Format(value.dtype, value in self._flexible)
 
-    def _primitive(self, node: Node, operands: list[Value]) -> Value:
-        common, (dtype, flexible) = self._policy.formats(node, list(map(self._format, operands)))
-        if node.op is ops.CAST and dtype == operands[0].dtype:
-            return self._bypassed(operands[0], node.result.dtype)
+    def _primitive(self, node: Node, operands: list[Value]) -> Sequence[Value]:
+        common, formats = self._policy.formats(node, list(map(self._format, operands)))
+        if node.op is ops.CAST and formats[0].dtype == operands[0].dtype:
+            return [self._bypassed(operands[0], node.result.dtype)]
         if common is not None:
             operands = [self.as_dtype(x, common) if is_float(x.dtype) else x for x in operands]
-        changed = {"dtype": dtype} if node.op in (ops.CAST, ops.MATMUL) else {}
-        (result,) = self.b.copy(node, operands, **changed)
+        changed = {"dtype": formats[0].dtype} if node.op in (ops.CAST, ops.MATMUL) else {}
+        results = self.b.copy(node, operands, **changed)
 
-        if flexible:
-            self._flexible.add(result)
+        self._flexible.update(result for result, format in zip(results, formats, strict=True) if format.flexible)
         if node.op.kind is Kind.VIEW:
             for table in (self._cast_by_caller, self._constant):
                 if operands[0] in table:
-                    table.add(result)
-        if all(operand in self._known for operand in operands) and result.producer:
-            known = self._shared.folder.evaluate(result.producer, [self._known[operand] for operand in operands])
-            self._known.update(zip([result], known or (), strict=False))
-        return result
+                    table.update(results)
+        if all(operand in self._known for operand in operands) and results and results[0].producer:
+            known = self._shared.folder.evaluate(results[0].producer, [self._known[operand] for operand in operands])
+            self._known.update(zip(results, known or (), strict=False))
+        return results
 
     def _bypassed(self, source: Value, dtype: DType) -> Value:
         """In place of a cast that goes. One that is needed after all keeps its place, so a second run moves nothing."""

@@ -50,17 +50,18 @@ def guard_overflow(module: Module, originals: Mapping[Value, Value], known: Mapp
 def _with_checks(module: Module, computed: Mapping[Value, DType]) -> Module:
     names = _constant_names(module)
 
-    def rule(b: Builder, node: Node, operands: list[Value]) -> Value | None:
-        if node.body or node.result not in computed or node.result not in names:
+    def rule(b: Builder, node: Node, operands: list[Value]) -> Sequence[Value] | None:
+        if node.body or not (suspects := [x for x in node.results if x in computed and x in names]):
             return None
-        (value,), dtype, name = b.copy(node, operands), computed[node.result], names[node.result]
-        magnitude = b.abs(value)
-        is_lost = b.and_(b.ge(magnitude, _threshold(dtype)), b.lt(magnitude, math.inf))
-        # One flag that nothing waits for, so that a loop can still hoist both the value and the search.
-        is_safe = b.lt(b.reduce_max(b.cast(is_lost, INT32)), 1)
-        source = f"the constant {name!r}" if name else "constants"
-        b.check(is_safe, is_safe, message=f"a value computed from {source} overflows {dtype}; {_REMEDY}")
-        return value
+        results = b.copy(node, operands)
+        for old in suspects:
+            magnitude, dtype, name = b.abs(results[node.results.index(old)]), computed[old], names[old]
+            is_lost = b.and_(b.ge(magnitude, _threshold(dtype)), b.lt(magnitude, math.inf))
+            # One flag that nothing waits for, so that a loop can still hoist both the value and the search.
+            is_safe = b.lt(b.reduce_max(b.cast(is_lost, INT32)), 1)
+            source = f"the constant {name!r}" if name else "constants"
+            b.check(is_safe, is_safe, message=f"a value computed from {source} overflows {dtype}; {_REMEDY}")
+        return results
 
     return module if names.keys().isdisjoint(computed) else rewrite(module, rule)
 

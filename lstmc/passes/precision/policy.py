@@ -25,7 +25,7 @@ class Format(NamedTuple):
 
 class NodeFormats(NamedTuple):
     operands: DType | None  # what its float operands are converted to, if they are
-    result: Format
+    results: list[Format]
 
 
 def join(formats: Iterable[Format]) -> Format:
@@ -50,16 +50,16 @@ class Policy:
 
     def formats(self, node: Node, operands: Sequence[Format]) -> NodeFormats:
         """For a node without a body, given the formats of its operands."""
-        dtype = node.result.dtype
         if node.op is ops.CAST:
-            return NodeFormats(None, self._cast_format(operands[0], dtype))
+            return NodeFormats(None, [self._cast_format(operands[0], node.result.dtype)])
         if not (floats := [operand for operand in operands if is_float(operand.dtype)]):
-            return NodeFormats(None, Format(dtype, flexible=node.op is ops.CONSTANT))
+            return NodeFormats(None, [Format(x.dtype, flexible=node.op is ops.CONSTANT) for x in node.results])
         common = self._operand_format(node, floats)
         if node.op is ops.MATMUL:
             product = self.accumulate if common.dtype == self.target else computation_dtype(common.dtype)
-            return NodeFormats(common.dtype, Format(product))
-        return NodeFormats(common.dtype, common if is_float(dtype) else Format(dtype, common.flexible))
+            return NodeFormats(common.dtype, [Format(product)])
+        results = [common if is_float(x.dtype) else Format(x.dtype, common.flexible) for x in node.results]
+        return NodeFormats(common.dtype, results)
 
     def _cast_format(self, source: Format, dtype: DType) -> Format:
         if is_float(dtype) and not self.is_narrow:

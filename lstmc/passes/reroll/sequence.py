@@ -58,7 +58,7 @@ class WorkSequence:
             kind = number(action(node))
             if node.op.kind is Kind.SOURCE:
                 self.traces[node.result] = Trace(node.result, -1, 0, kind)
-            elif not node.body and (base := viewed(node.result)):
+            elif len(node.results) == 1 and (base := viewed(node.result)):
                 root, position, path, content = self.traces[base]
                 self.traces[node.result] = Trace(root, position, number((kind, path)), number((kind, content)))
             else:

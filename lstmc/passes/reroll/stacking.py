@@ -118,11 +118,7 @@ class Copies:
 
 def stacked_view(b: Builder, view: Node, stack: Value) -> Value:
     """What `view` gives for each row of `stack`."""
-    assert view.op.batch
-    with b.at(view.origin):
-        result = view.op.batch(ops.Batch(b, view, [stack], [True], stack.shape[0]))
-    assert result
-    return result
+    return ops.Batch(b, view, [stack], [True], stack.shape[0]).run()[0]
 
 
 def _stride(positions: Sequence[Dim]) -> int | None:

@@ -74,7 +74,8 @@ class Simplifier(Builder):
         key = expression_key(op, operands, attrs)
         if (results := self._expressions.get(key)) is None:
             simpler = None
-            if op is not ops.CONSTANT and op.kind is not Kind.STRUCTURE and self._rule_depth < _MAX_DEPTH:
+            has_rules = len(types) == 1 and op is not ops.CONSTANT and op.kind is not Kind.STRUCTURE
+            if has_rules and self._rule_depth < _MAX_DEPTH:
                 self._rule_depth += 1
                 simpler = self._simpler(Node(op, operands, attrs, (Value(types[0]),), origin))
                 self._rule_depth -= 1
