@@ -32,18 +32,18 @@ def parse_shape(name: str, text: str) -> tuple[dims.Dim, ...]:
 
 
 def parse_constant(name: str, text: str) -> Any:
-    """A number, a flag or a nested list; or the array in a .npy file, or the one of that name in a .npz file."""
+    """A number, a flag, None or a nested list; or the array in a .npy file, or the one of that name in a .npz file."""
     if text.lower().endswith((".npy", ".npz")):
         content = read_arrays(Path(text).expanduser())
         if isinstance(content, dict) and name not in content:
             raise Error(f"--constant {name}={text}: that file has no array named {name!r}")
         return content[name] if isinstance(content, dict) else content
     try:
-        python = re.sub(r"\b(true|false)\b", lambda flag: flag[0].title(), text.lower())
+        python = re.sub(r"\b(true|false|none)\b", lambda flag: flag[0].title(), text.lower())
         # A bare 1,5 could be a list or a decimal comma.
         if not isinstance(value := ast.literal_eval(python), tuple) or text.startswith("("):
             return value
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         if text.lower().lstrip("+-") in ("inf", "nan") and len(text) <= len("-inf"):
             return float(text)
-    raise Error(f"--constant {name}={text} is not a value; write 16000, 0.5, true, [1, 2] or the name of a .npy file")
+    raise Error(f"--constant {name}={text} is not a value; write 16000, 0.5, true, None, [1, 2] or a .npy file")

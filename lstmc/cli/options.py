@@ -59,7 +59,7 @@ _source_options = _together(
     click.option("--accumulate", type=_FLOATS, metavar="TYPE", help="The precision again, to keep results narrow too."),
     click.option("--threads", type=click.IntRange(1), metavar="N", help="Use at most this many threads."),
     seed,
-    _pairs("--constant", "constants", "NAME=VALUE", "Bind an input to a number, a list or a .npy file."),
+    _pairs("--constant", "constants", "NAME=VALUE", "Bind an input to a number, a list, None or a .npy file."),
     _pairs("--shape", "shapes", "NAME=B,576", "Narrow an input's shape, with numbers and names."),
     _pairs("--carry", "carry", "IN=OUT", "Feed an output back to an input, as a stream's state."),
     click.option("--trainable", metavar="NAME", multiple=True, help="Turn an ONNX initializer into an input."),

@@ -277,6 +277,7 @@ def test_what_is_no_shape_is_refused(text):
 def test_constants_as_people_type_them():
     texts = ["16000", "16_000", "-.5", "1E-3", "TRUE", "[[1, 2]]", "(1, 2)", "-inf"]
     assert [parse_constant("x", text) for text in texts] == [16000, 16000, -0.5, 1e-3, True, [[1, 2]], (1, 2), -np.inf]
+    assert [parse_constant("x", text) for text in ("None", "none")] == [None, None]
     for text in ("0,5", "16k", "__import__('os')"):
         with pytest.raises(lstmc.Error, match="not a value"):
             parse_constant("x", text)
