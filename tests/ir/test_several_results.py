@@ -81,6 +81,16 @@ def test_it_is_batched_out_of_a_loop_and_rerolled():
     assert gradient.sum() == pytest.approx((module(X + 1e-3) - module(X - 1e-3)).sum() / 2e-3, abs=1e-2)
 
 
+def test_the_native_backend_refuses_it():
+    b = Builder()
+    sine, cosine, _ = b.emit("sincos", [b.neg(b.input("x", TensorType.of(X)))])
+    module = b.module({"y": b.add(sine, cosine)})
+    with pytest.raises(lstmc.Error, match="sincos has no native form"):
+        lstmc.compile(module).run({"x": X})
+    y = lstmc.compile(module, backend="interpreter").run({"x": X})["y"]
+    np.testing.assert_allclose(y, np.cos(X) - np.sin(X), atol=1e-6)
+
+
 def test_a_view_has_one_result(sincos):
     b = Builder()
     with pytest.raises(lstmc.Error, match="kind view gives one result"):
