@@ -1,4 +1,4 @@
-"""Pickles that releases wrote, with `pickles/make.py`, still load."""
+"""Pickles and files that releases wrote, with `pickles/make.py`, still load."""
 
 import importlib
 import inspect
@@ -51,7 +51,23 @@ def test_small_things():
     assert loaded("layers")[:2] == [lstmc.nn.LSTM(2, 3, proj_size=1), lstmc.nn.GRU(2, 3, 2)]
     assert [isinstance(error, lstmc.Error) for error in loaded("errors")] == [True] * 3
     assert loaded("report").ok and "every stage agrees" in str(loaded("report"))
+    assert not loaded("failed report").ok and "diverges" in str(loaded("failed report"))
+    assert loaded("op") == "scan"
     assert "tanh" in str(loaded("profile"))
+
+
+def test_a_builder_goes_on():
+    b, x = loaded("builder")
+    np.testing.assert_array_equal(b.module({"y": b.neg(x)})(X), -X)
+
+
+def test_a_saved_module_and_a_test_vector(tmp_path):
+    files, inputs, expected = loaded("files")
+    assert sorted(files) == ["a.lir", "a.lir.safetensors", "step.bin"]
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    np.testing.assert_allclose(lstmc.compile(tmp_path / "a.lir").run(inputs)["output"], expected, atol=1e-6)
+    subprocess.run([sys.executable, "-m", "lstmc", "vectors", "--check", tmp_path / "step.bin"], check=True)
 
 
 @pytest.mark.parametrize("kind", ["LSTM", "GRU"])

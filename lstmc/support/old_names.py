@@ -14,7 +14,7 @@ from typing import Any
 # For each module that is gone, its names with their present places. All are relative to `lstmc`.
 _MOVED = {
     "ir.builder": {"Builder": "ir.Builder"},
-    "ir.dims": {"Application": "ir.shapes.dims.Application", "SymbolicDim": "ir.shapes.dims.SymbolicDim"},
+    "ir.dims": {name: f"ir.shapes.dims.{name}" for name in ("Application", "SymbolicDim", "as_dim")},
     "ir.flat": {"unflatten": "ir.module.unpickle"},
     "ir.ops.record": {"Kind": "ir.Kind", "Op": "ir.Op", "Precision": "ir.op.Precision"},
     "ir.rewriting": {"rewrite": "ir.rewrite"},

@@ -1,12 +1,15 @@
 """Writes the pickles that `tests/test_old_pickles.py` loads. Run it under a release: `python make.py 0.1.0.pickle`.
 
-The file holds a dict from labels to pickles, so that each loads, or fails, alone.
+The file holds a dict from labels to pickles, so that each loads, or fails, alone. The label "files" has what the
+release writes in its other formats.
 """
 
 import contextlib
 import importlib
 import pickle
+import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -40,7 +43,20 @@ def raised(call):
         return error
 
 
+def files():
+    with tempfile.TemporaryDirectory() as folder:
+        for command in (
+            "vectors --hidden 2 --random-state -o step.bin",
+            "dump --stage optimized --hidden 5 --iterations 3 -o a.lir",
+        ):
+            subprocess.run([sys.executable, "-m", "lstmc", *command.split()], cwd=folder, check=True)
+        module = lstmc.load(Path(folder, "a.lir"))
+        inputs = {name: np.full(tensor.shape, 0.5, "float32") for name, tensor in module.inputs.items()}
+        return {path.name: path.read_bytes() for path in Path(folder).iterdir()}, inputs, module(inputs)
+
+
 def things():
+    builder = lstmc.ir.Builder()
     module = lstmc.parse(TEXT)
     model = lstmc.compile(module)
     stream = model.stream(carry={"h": "last"})
@@ -53,11 +69,13 @@ def things():
         "optimized": model.optimized,
         "stream": stream,
         "report": lstmc.verify(module, INPUTS),
+        "failed report": lstmc.verify(module, INPUTS, passes=[lambda _: lstmc.parse(TEXT.replace("tanh", "sin"))]),
+        "files": files(),
+        "builder": (builder, builder.input("x", module.inputs["x"])),
+        "op": module.main.nodes[-1].op,
         "profile": model.profile(INPUTS, seconds=0),
         "kind": lstmc.ir.Kind.VIEW,
         "op class": module.main.nodes[0].op.precision,
-        "jitted": lstmc.jit(lstmc.ops.sum),
-        "gradient": lstmc.grad(lstmc.ops.sum),
         "layers": [lstmc.nn.LSTM(2, 3, proj_size=1), lstmc.nn.GRU(2, 3, 2), lstmc.nn.RNN(2, 3, nonlinearity="relu")],
         "errors": [
             raised(lambda: lstmc.passes.run(module, [int])),
