@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from lstmc.errors import Error
     from lstmc.ir import Module, TensorType
     from lstmc.ir.reading import parse
+    from lstmc.runtime.batching import vmap
     from lstmc.runtime.checking.verification import verify
     from lstmc.runtime.compilation import compile
     from lstmc.runtime.differentiation import grad, value_and_grad, vjp
@@ -42,6 +43,7 @@ __all__ = [
     "value_and_grad",
     "verify",
     "vjp",
+    "vmap",
     "workloads",
 ]
 
@@ -62,6 +64,7 @@ _HOMES = {
     "value_and_grad": "runtime.differentiation",
     "verify": "runtime.checking.verification",
     "vjp": "runtime.differentiation",
+    "vmap": "runtime.batching",
 }
 
 

@@ -41,7 +41,7 @@ class Op:
         caller rounds each to its type. None where `lstmc.ir.calling.evaluate` has to supply a body or a context.
     attributes: for each attribute, the function that checks it and gives its canonical form.
     derivative: `(Backward, index)` to the cotangent of that float operand, in its type, or None for zero.
-    batch: a `Batch` to the stacked result or results, or None where the op has no stacked form for those operands.
+    batch: a `Batch` to the stacked result or results, whichever operands are stacked. None without operands.
     cost: rough machine instructions per element, for fusion and for threading.
     """
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import compress
 from typing import TypeVar
 
 from lstmc.errors import CheckError
@@ -28,10 +30,17 @@ def _call_type(sizes: Sizes, *operands: TensorType, body: Function) -> list[Tens
     return [result.type for result in body.results]
 
 
-CALL = Op("call", Kind.STRUCTURE, arity=None, infer=_call_type, attributes={"body": attributes.function})
+def _batch_call(batch: Batch) -> Sequence[Value]:
+    """A fused group becomes a plain call, as its stacked nodes need not make one kernel."""
+    return batch.b.emit(CALL, batch.operands, {"body": batch.body(batch.node.attrs["body"], batch.stacked)})
+
+
+_BODY = {"body": attributes.function}
+
+CALL = Op("call", Kind.STRUCTURE, arity=None, infer=_call_type, attributes=_BODY, batch=_batch_call)
 
 # It means what a call means, and tells the planner that the body is one kernel.
-FUSED = Op("fused", Kind.STRUCTURE, arity=None, infer=_call_type, attributes={"body": attributes.function})
+FUSED = Op("fused", Kind.STRUCTURE, arity=None, infer=_call_type, attributes=_BODY, batch=_batch_call)
 
 
 def _scan_type(
@@ -50,6 +59,33 @@ def _scan_type(
     return [*operands[consts:fixed], *(y.with_shape((length, *y.shape)) for y in results[carries:])]
 
 
+def stacked_in_loop(body: Function, stacked: Sequence[bool], feeds: Iterable[tuple[Value, Value]]) -> list[bool]:
+    """Which parameters the `stacked` ones reach, if each result in `feeds` is its parameter in the next step."""
+    fed = defaultdict(list)
+    for result, param in feeds:
+        fed[result].append(param)
+    found, pending = set(), list(compress(body.params, stacked))
+    while pending:
+        if (value := pending.pop()) not in found:
+            found.add(value)
+            pending += [*fed[value], *(result for user in body.users[value] for result in user.results)]
+    return [param in found for param in body.params]
+
+
+def _batch_scan(batch: Batch) -> list[Value]:
+    """The rows go inside the steps. A carry is stacked only if a stacked value reaches it, so a counter stays one."""
+    b, node, body = batch.b, batch.node, batch.node.attrs["body"]
+    carries = split_scan_inputs(node, body.params)[1]
+    stacked = stacked_in_loop(body, batch.stacked, zip(body.results, carries, strict=False))
+    triples = list(zip(batch.operands, node.operands, stacked, strict=True))
+    consts, init, xs = split_scan_inputs(node, [batch.spread(new, old) if s else new for new, old, s in triples])
+    _, stacked_carries, stacked_xs = split_scan_inputs(node, stacked)
+    xs = [b.swap_axes(x, 0, 1) if is_stacked else x for x, is_stacked in zip(xs, stacked_xs, strict=True)]
+    results = b.copy(node, [*consts, *init, *xs], body=batch.body(body, stacked, stacked_carries))
+    last, ys = split_scan_outputs(node, list(zip(results, node.results, strict=True)))
+    return [*(new for new, _ in last), *(b.swap_axes(new, 0, 1) if new.rank > old.rank else new for new, old in ys)]
+
+
 # (consts, carries, xs) -> (carries, ys), with a body of (consts, carries, x) -> (carries, y).
 # With `reverse` the steps run from last to first; ys[t] still belongs to xs[t].
 SCAN = Op(
@@ -64,6 +100,7 @@ SCAN = Op(
         "reverse": attributes.flag,
         "body": attributes.function,
     },
+    batch=_batch_scan,
 )
 
 

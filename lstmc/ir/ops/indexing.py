@@ -38,13 +38,23 @@ def _gather_derivative(back: Backward, _: int) -> Value:
     return back.b.scatter(back.b.zeros(x.type), indices, back.cotangent, back.attrs["axis"], add=True)
 
 
-def _batch_gather(batch: Batch) -> Value | None:
+def _end_to_end(batch: Batch, tables: Value, indices: Value) -> tuple[Value, Value]:
+    """The rows' tables joined along the indexed axis, and indices into that. None strays into another row's."""
     b, axis = batch.b, batch.node.attrs["axis"]
-    if all(batch.stacked):
-        return None
+    shape = tables.shape[1:]
+    joined = b.reshape(b.move_axis(tables, 0, axis), splice(shape, axis, batch.length * shape[axis]))
+    size = b.dim(shape[axis])
+    starts = b.expand_dims(b.mul(b.iota(batch.length), size), *range(1, indices.rank))
+    return joined, b.select(b.and_(b.ge(indices, 0), b.lt(indices, size)), b.add(indices, starts), -1)
+
+
+def _batch_gather(batch: Batch) -> Value:
+    b, axis, (x, indices) = batch.b, batch.node.attrs["axis"], batch.operands
+    if not batch.stacked[1]:
+        return b.gather(x, indices, axis + 1)
     if batch.stacked[0]:
-        return b.gather(batch.operands[0], batch.operands[1], axis + 1)
-    return b.move_axis(b.gather(batch.operands[0], batch.operands[1], axis), axis, 0)
+        x, indices = _end_to_end(batch, x, indices)
+    return b.move_axis(b.gather(x, indices, axis), axis, 0)
 
 
 GATHER = Op(
@@ -91,6 +101,16 @@ def _scatter_derivative(back: Backward, index: int) -> Value:
     return b.gather(g, indices, axis)
 
 
+def _batch_scatter(batch: Batch) -> Value:
+    b, axis, add = batch.b, batch.node.attrs["axis"], batch.node.attrs["add"]
+    (x, indices, updates), shape = batch.operands, batch.node.result.shape
+    x, updates = batch.spread(x, batch.node.operands[0]), batch.spread(updates, batch.node.operands[2])
+    if not batch.stacked[1]:
+        return b.scatter(x, indices, updates, axis + 1, add=add)
+    joined = b.scatter(*_end_to_end(batch, x, indices), b.move_axis(updates, 0, axis), axis, add=add)
+    return b.move_axis(b.reshape(joined, splice(shape, axis, batch.length, shape[axis])), axis, 0)
+
+
 # Updates apply in row-major order of the indices, so of two that collide the later wins.
 SCATTER = Op(
     "scatter",
@@ -100,4 +120,5 @@ SCATTER = Op(
     evaluate=_scatter,
     attributes={"axis": attributes.integer, "add": attributes.flag},
     derivative=_scatter_derivative,
+    batch=_batch_scatter,
 )

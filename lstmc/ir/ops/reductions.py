@@ -135,11 +135,29 @@ def _matmul_derivative(back: Backward, index: int) -> Value:
     return b.cast(b.matmul(b.swap_axes(left, -1, -2), g), back.operands[1].dtype)
 
 
-def _batch_matmul(batch: Batch) -> Value | None:
-    """Only a shared matrix gains from stacking: it is then read once for all the steps."""
-    if batch.stacked[1] or batch.operands[1].rank > 2:
-        return None
-    return batch.b.apply(batch.node.op, *batch.operands, **batch.node.attrs)
+def _batch_matmul(batch: Batch) -> Value:
+    """Where the rows share either operand there is one product, which reads that operand once."""
+    b, dtype, (left, right) = batch.b, batch.node.attrs["dtype"], batch.operands
+    groups = batch.node.operands[1].shape[:-2]
+
+    def with_shared(rows: Value, matrices: Value) -> Value:
+        if not groups:
+            return b.matmul(rows, matrices, dtype)
+        height, depth = rows.shape[-2:]
+        tall = b.reshape(b.move_axis(rows, 0, -3), (*groups, batch.length * height, depth))
+        sums = b.reshape(b.matmul(tall, matrices, dtype), (*groups, batch.length, height, matrices.shape[-1]))
+        return b.move_axis(sums, -3, 0)
+
+    if not batch.stacked[1]:
+        return with_shared(left, right)
+    if not groups:
+        *rows, depth = batch.node.operands[0].shape
+        left = b.reshape(left, (*left.shape[: batch.stacked[0]], dims.product(rows), depth))
+    if batch.stacked[0]:
+        sums = b.matmul(left, right, dtype)
+    else:
+        sums = b.swap_axes(with_shared(b.swap_axes(right, -1, -2), b.swap_axes(left, -1, -2)), -1, -2)
+    return b.reshape(sums, (batch.length, *batch.node.result.shape))
 
 
 # [..., K] x [K, N], or [..., M, K] x [..., K, N] with equal leading axes. Floats accumulate in float32 or

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from lstmc.errors import IRError
 from lstmc.ir.emitting.emitter import Emitter
-from lstmc.ir.graph import Node, Value
+from lstmc.ir.graph import Function, Node, Value, carry_through
 from lstmc.ir.shapes.dims import Dim
 
 
@@ -36,25 +37,65 @@ class Backward:
 
 @dataclass(frozen=True)
 class Batch:
-    """A request to run `node` for `length` steps at once. A `stacked` operand has a new leading axis."""
+    """A request to run `node` for `length` rows at once. A `stacked` operand has a new leading axis, and one is.
+
+    The rule's results have that axis too, except that an op with a body may leave it off one that all rows share.
+    """
 
     b: Emitter
     node: Node
     operands: Sequence[Value]
     stacked: Sequence[bool]
     length: Dim
+    bodies: dict[Hashable, Function] = field(default_factory=dict)  # so that a body with many callers stays one
 
     def run(self) -> Sequence[Value]:
-        """The stacked results, or none where the op has no stacked form for these operands."""
+        if self.node.op.batch is None:
+            raise IRError(f"{self.node!r} has no batching rule")
         with self.b.at(self.node.origin):
-            results = self.node.op.batch(self) if self.node.op.batch else None
-        return [results] if isinstance(results, Value) else results or ()
+            results = self.node.op.batch(self)
+        return [results] if isinstance(results, Value) else results
 
     def all_stacked(self) -> list[Value]:
-        return [
-            operand if stacked else self.b.broadcast(operand, (self.length, *operand.shape))
-            for operand, stacked in zip(self.operands, self.stacked, strict=True)
-        ]
+        return [self.spread(new, old) for new, old in zip(self.operands, self.node.operands, strict=True)]
+
+    def spread(self, new: Value, old: Value) -> Value:
+        """`new`, which stands for `old`, with the leading axis whether or not it had one."""
+        return new if new.rank > old.rank else self.b.broadcast(new, (self.length, *new.shape))
+
+    def body(self, function: Function, stacked: Sequence[bool], spread: Sequence[bool] = ()) -> Function:
+        """`function` with the `stacked` parameters stacked. Of its first results, those in `spread` must be so."""
+        if (key := (function, tuple(stacked), tuple(spread))) not in self.bodies:
+            inner = replace(self, b=self.b.detached())
+            params = [
+                inner.b.input(x.name, x.type.with_shape((self.length, *x.shape)) if is_stacked else x.type)
+                for x, is_stacked in zip(function.params, stacked, strict=True)
+            ]
+            results = batch_function(inner.b, function, params, self.length, self.bodies)
+            for index in itertools.compress(itertools.count(), spread):
+                results[index] = inner.spread(results[index], function.results[index])
+            self.bodies[key] = inner.b.function(results, function.name)
+        return self.bodies[key]
+
+
+def batch_function(
+    b: Emitter,
+    function: Function,
+    arguments: Sequence[Value],
+    length: Dim,
+    bodies: dict[Hashable, Function] | None = None,
+) -> list[Value]:
+    """Emit `function` for `length` rows at once, by the ops' rules.
+
+    An argument or a result is stacked if it has one axis more than in `function`. Otherwise all rows share it.
+    """
+    bodies = {} if bodies is None else bodies
+
+    def step(node: Node, operands: list[Value]) -> Sequence[Value]:
+        stacked = [new.rank > old.rank for new, old in zip(operands, node.operands, strict=True)]
+        return Batch(b, node, operands, stacked, length, bodies).run() if any(stacked) else b.copy(node, operands)
+
+    return carry_through(function, arguments, step)
 
 
 Derivative: TypeAlias = Callable[[Backward, int], Value | None]

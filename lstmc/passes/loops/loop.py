@@ -96,9 +96,9 @@ class Loop:
         return True
 
     def can_batch(self, node: Node) -> bool:
-        """Whether a node that varies has a form over all steps. The op's rule is tried in a scratch builder."""
+        """Whether a node that varies has a form over all steps that is within the limits, and worth having."""
         stacked = [operand not in self.invariant for operand in node.operands]
-        if node.op.batch is None or not any(stacked):
+        if not any(stacked) or not _gains_from_stacking(node, stacked):
             return False
         scratch = self.b.detached()
         try:
@@ -157,6 +157,15 @@ class Loop:
             init=[self.carries[carry] for carry in carries],
             xs=[outer[value] for value in xs],
         )
+
+
+def _gains_from_stacking(node: Node, stacked: Sequence[bool]) -> bool:
+    """Every op has a stacked form, but these would only store more than the loop does, and save nothing."""
+    if node.op is ops.MATMUL:  # a shared matrix is read once for all the steps
+        return not stacked[1] and node.operands[1].rank == 2
+    if node.op is ops.GATHER:
+        return not all(stacked)
+    return node.op is not ops.SCATTER and node.body is None
 
 
 class Outside:
