@@ -102,6 +102,8 @@ def main() -> None:
     sin = polynomials(of_square(lambda r: (mp.sin(r) - r) / r**3), 0, 0.62, terms=(3, 6))
     cos = polynomials(of_square(lambda r: (mp.cos(r) - 1) / r**2), 0, 0.62, terms=(4, 7))
     show("(sin(r) - r) / r^3 and (cos(r) - 1) / r^2, in r^2", SIN=sin, COS=cos)
+    atan = polynomials(of_square(lambda t: (mp.atan(t) - t) / t**3), 0, 0.172, terms=(5, 11))
+    show("(atan(t) - t) / t^3, in t^2", ATAN=atan)
     show("erf(x) / x below 1, in x^2", ERF_NEAR=polynomials(of_square(lambda x: mp.erf(x) / x), 0, 1, terms=(7, 12)))
     far = {width: erf_far(width) for width in ERF_LIMIT}
     show("erfc(x) exp(x^2) from 1 to the limit, in (x - 2) / (x + 2)", ERF_LIMIT=ERF_LIMIT, ERF_FAR=far)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lstmc.errors import IRError, suggestion
-from lstmc.frontend.library import activations, cells
+from lstmc.frontend.library import activations, cells, logarithms
 from lstmc.frontend.library.cells import Activation, Cell, Weights
 from lstmc.ir import Builder, Kind, Module, Node, Value, ops, rewrite
 from lstmc.ir.shapes.dims import Dim
@@ -32,7 +32,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float | None, ...]]] =
     "tanh": (Builder.tanh, ()),
     "sigmoid": (Builder.sigmoid, ()),
     "softsign": (activations.softsign, ()),
-    "softplus": (activations.softplus, ()),
+    "softplus": (logarithms.softplus, ()),
     "leakyrelu": (activations.leaky_relu, (0.01,)),
     "thresholdedrelu": (activations.thresholded_relu, (1.0,)),
     "elu": (activations.elu, (1.0,)),

@@ -57,7 +57,8 @@ def binary(op, shift=0):
 # Each takes x [T, 3, 4] and y [3, 4].
 PROGRAMS = {
     **{
-        op: unary(op) for op in ("neg", "abs", "floor", "round", "tanh", "sigmoid", "sin", "cos", "erf", "exp", "expm1")
+        op: unary(op)
+        for op in ("neg", "abs", "floor", "round", "tanh", "sigmoid", "sin", "cos", "atan", "erf", "exp", "expm1")
     },
     **{op: unary(op, 2) for op in ("sqrt", "log", "log1p")},
     **{op: binary(op) for op in ("add", "sub", "mul", "maximum", "minimum")},

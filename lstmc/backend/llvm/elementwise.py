@@ -85,6 +85,7 @@ EMITTERS: dict[Op, Callable[..., Vector]] = {
     ops.SIGMOID: saturating.sigmoid,
     ops.SIN: trigonometric.sin,
     ops.COS: trigonometric.cos,
+    ops.ATAN: trigonometric.atan,
     ops.ERF: error_function.erf,
     ops.EXP: exponential.exp,
     ops.EXPM1: exponential.expm1,

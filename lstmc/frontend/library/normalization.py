@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from lstmc.frontend.library.layers import moments
+from lstmc.frontend.library.reductions import moments
 from lstmc.ir import Builder, Value
 from lstmc.ir.emitting.arithmetic import Operand
 

@@ -17,12 +17,10 @@ from lstmc.frontend.tracing.trees import Structure
 from lstmc.ir import Builder, TensorType, Value
 from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import Array
-from lstmc.support.arguments import explained
 
 Step: TypeAlias = Callable[[Any, Any], tuple[Any, Any]]
 
 
-@explained
 def scan(step: Step, init: Any, xs: Any = None, *, length: Any = None, reverse: bool = False) -> tuple[Any, Any]:
     """Run `carry, y = step(carry, x)` over the leading axis of `xs`. Gives the last carry, and every y stacked.
 

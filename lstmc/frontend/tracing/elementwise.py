@@ -1,22 +1,26 @@
-"""Elementwise operations, with NumPy's promotion and broadcasting. On Python numbers alone they give one."""
+"""Elementwise operations, with NumPy's promotion and broadcasting. On Python numbers alone they give one.
+
+Every operation that is defined here is a public name of `lstmc.ops`.
+"""
 
 from __future__ import annotations
 
 import math
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from lstmc.errors import Error
+from lstmc.frontend.library import activations, arithmetic, logarithms, trigonometry
 from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.frames import builder
 from lstmc.frontend.tracing.promotion import common_dtype, converted, float_dtype, promoted
 from lstmc.frontend.tracing.staging import integer, is_static, lift, op
-from lstmc.frontend.tracing.tracer import Tracer, of_sizes
+from lstmc.frontend.tracing.tracer import OPERATIONS, Tracer, of_sizes
 from lstmc.ir import Builder, Value
-from lstmc.ir.types import BOOL, FLOAT32, FLOAT64, INT64, DType, is_float, is_integer
+from lstmc.ir.types import BOOL, FLOAT64, INT64, DType, is_float, is_integer
 
 # From the operands to the type that they are all converted to.
 TypeRule: TypeAlias = Callable[[Sequence[Tracer]], DType]
@@ -89,72 +93,30 @@ def _on_floats(build: Callable[[Builder, Value], Value]) -> Callable[[Builder, V
     return lambda b, x: build(b, x) if is_float(x.dtype) else x
 
 
-def _trunc(b: Builder, x: Value) -> Value:
-    return b.select(b.lt(x, 0), b.ceil(x), b.floor(x))
-
-
-def _divmod(b: Builder, x: Value, y: Value) -> tuple[Value, Value]:
-    """The quotient rounded down, and a remainder with the sign of the divisor."""
-    dtype = x.dtype
-    if is_float(dtype):
-        x, y = b.cast(x, FLOAT64), b.cast(y, FLOAT64)
-        quotient = b.floor(b.div(x, y))
-        # With y in two short parts, each product is exact while the quotient is below 2**24.
-        head = b.cast(b.cast(b.clip(y, -1e38, 1e38), FLOAT32), FLOAT64)
-        remainder = b.select(
-            b.eq(quotient, 0), x, b.sub(b.sub(x, b.mul(quotient, head)), b.mul(quotient, b.sub(y, head)))
-        )
-    else:
-        quotient, remainder = b.div(x, y), b.rem(x, y)
-    overshot = b.or_(b.and_(b.lt(remainder, 0), b.gt(y, 0)), b.and_(b.gt(remainder, 0), b.lt(y, 0)))
-    quotient, remainder = b.sub(quotient, b.cast(overshot, x.dtype)), b.select(overshot, b.add(remainder, y), remainder)
-    return b.cast(quotient, dtype), b.cast(remainder, dtype)
+def _primitive(name: str) -> Callable[..., Value]:
+    return lambda b, *operands: b.apply(name, *operands)
 
 
 def _power(b: Builder, x: Value, y: Value) -> Value:
     exponent = y.constant.item() if y.constant is not None and y.rank == 0 else None
     if is_float(x.dtype) and exponent not in (1, 2, 3, 4):
         return b.sqrt(x) if exponent == 0.5 else b.pow(x, y)
-    result: Value | None = None
     if exponent is not None and exponent > 0:
-        for bit in f"{int(exponent):b}"[1:]:
-            square = b.mul(result or x, result or x)
-            result = b.mul(square, x) if bit == "1" else square
-        return result or x
+        return arithmetic.fixed_power(b, x, int(exponent))
     y = b.check(b.ge(y, 0), y, "condition", "an integer cannot be raised to a negative integer power; use a float")
-    result = b.constant(1, x.dtype)
-    for position in range(8 * x.dtype.itemsize):
-        result = b.select(b.eq(b.and_(b.shift_right(y, position), 1), 1), b.mul(result, x), result)
-        x = b.mul(x, x)
-    return result
-
-
-def _logaddexp(b: Builder, x: Value, y: Value) -> Value:
-    # Equal infinities would give NaN as their difference. At a tie, `maximum` alone has the right derivative.
-    gap = b.select(b.eq(x, y), 0, b.abs(b.sub(x, y)))
-    return b.add(b.maximum(x, y), b.log1p(b.exp(b.neg(gap))))
-
-
-def _sinh(b: Builder, x: Value) -> Value:
-    """From the half angle, so that it neither cancels near zero nor overflows early."""
-    half = b.mul(x, 0.5)
-    return b.mul(b.mul(b.tanh(half), b.mul(_cosh(b, half), 2)), _cosh(b, half))
-
-
-def _cosh(b: Builder, x: Value) -> Value:
-    return b.add(b.mul(b.exp(x), 0.5), b.mul(b.exp(b.neg(x)), 0.5))
+    return arithmetic.integer_power(b, x, y)
 
 
 add = _binary("add", _numeric, _on_bools(Builder.or_, Builder.add))
 subtract = _binary("subtract", _numeric, Builder.sub)
 multiply = _binary("multiply", _numeric, _on_bools(Builder.and_, Builder.mul))
 divide = _binary("divide", _dividing, Builder.div)
-floor_divide = _binary("floor_divide", _counting, lambda b, x, y: _divmod(b, x, y)[0])
-remainder = _binary("remainder", _counting, lambda b, x, y: _divmod(b, x, y)[1])
+floor_divide = _binary("floor_divide", _counting, lambda b, x, y: arithmetic.floor_divmod(b, x, y)[0])
+remainder = _binary("remainder", _counting, lambda b, x, y: arithmetic.floor_divmod(b, x, y)[1])
 power = _binary("power", _counting, _power)
 maximum = _binary("maximum", common_dtype, _on_bools(Builder.or_, Builder.maximum))
 minimum = _binary("minimum", common_dtype, _on_bools(Builder.and_, Builder.minimum))
-logaddexp = _binary("logaddexp", _floating, _logaddexp)
+logaddexp = _binary("logaddexp", _floating, logarithms.log_add_exp)
 
 positive = _unary("positive", _numeric, lambda b, x: x)
 negative = _unary("negative", _numeric, Builder.neg)
@@ -164,27 +126,34 @@ square = _unary("square", _counting, lambda b, x: b.mul(x, x))
 reciprocal = _unary("reciprocal", _counting, lambda b, x: b.div(1, x))
 floor = _unary("floor", _numeric, _on_floats(Builder.floor))
 ceil = _unary("ceil", _numeric, _on_floats(Builder.ceil))
-trunc = _unary("trunc", _numeric, _on_floats(_trunc))
+trunc = _unary("trunc", _numeric, _on_floats(arithmetic.trunc))
 
 sqrt = _unary("sqrt", _floating, Builder.sqrt)
 exp = _unary("exp", _floating, Builder.exp)
 expm1 = _unary("expm1", _floating, Builder.expm1)
-log = _unary("log", _floating, Builder.log)
+log = _unary("log", _floating, logarithms.log)
 log1p = _unary("log1p", _floating, Builder.log1p)
-log2 = _unary("log2", _floating, lambda b, x: b.div(b.log(x), math.log(2)))
-log10 = _unary("log10", _floating, lambda b, x: b.div(b.log(x), math.log(10)))
+log2 = _unary("log2", _floating, lambda b, x: logarithms.log_in_base(b, x, 2))
+log10 = _unary("log10", _floating, lambda b, x: logarithms.log_in_base(b, x, 10))
 sin = _unary("sin", _floating, Builder.sin)
 cos = _unary("cos", _floating, Builder.cos)
-tan = _unary("tan", _floating, lambda b, x: b.div(b.sin(x), b.cos(x)))
-sinh = _unary("sinh", _floating, _sinh)
-cosh = _unary("cosh", _floating, _cosh)
+tan = _unary("tan", _floating, trigonometry.tan)
+arcsin = _unary("arcsin", _floating, trigonometry.asin)
+arccos = _unary("arccos", _floating, trigonometry.acos)
+arctan = _unary("arctan", _floating, _primitive("atan"))
+arctan2 = _binary("arctan2", _floating, trigonometry.atan2)
+sinh = _unary("sinh", _floating, trigonometry.sinh)
+cosh = _unary("cosh", _floating, trigonometry.cosh)
 tanh = _unary("tanh", _floating, Builder.tanh)
+arcsinh = _unary("arcsinh", _floating, trigonometry.asinh)
+arccosh = _unary("arccosh", _floating, trigonometry.acosh)
+arctanh = _unary("arctanh", _floating, trigonometry.atanh)
 erf = _unary("erf", _floating, Builder.erf, "The error function.")
 sigmoid = _unary("sigmoid", _floating, Builder.sigmoid, "1 / (1 + exp(-x)), without overflow.")
 relu = _unary("relu", _counting, Builder.relu, "maximum(x, 0), with a derivative of zero at zero.")
-softplus = _unary(
-    "softplus", _floating, lambda b, x: _logaddexp(b, x, b.constant(0, x.dtype)), "log(1 + exp(x)), without overflow."
-)
+softplus = _unary("softplus", _floating, logarithms.softplus, "log(1 + exp(x)), without overflow.")
+log_sigmoid = _unary("log_sigmoid", _floating, logarithms.log_sigmoid, "log(sigmoid(x)), without underflow.")
+silu = _unary("silu", _floating, activations.silu, "x * sigmoid(x).")
 
 equal = _binary("equal", _comparing, Builder.eq)
 not_equal = _binary("not_equal", _comparing, Builder.ne)
@@ -206,6 +175,14 @@ bitwise_xor = _binary("bitwise_xor", common_dtype, Builder.xor)
 invert = _unary("invert", _numeric, Builder.not_)
 left_shift = _binary("left_shift", _counting, Builder.shift_left)
 right_shift = _binary("right_shift", _counting, Builder.shift_right)
+
+
+@op
+def gelu(x: Any, /, approximate: str = "none") -> Any:
+    """x times the normal distribution function at x. With `approximate="tanh"`, the usual approximation of it."""
+    if approximate not in ("none", "tanh"):
+        raise Error(f"approximate is {approximate!r}, but must be 'none' or 'tanh'")
+    return _apply(_floating, lambda b, x: activations.gelu(b, x, approximate), x)
 
 
 @op
@@ -257,3 +234,7 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
 
 def _bounded(beyond: Callable[[Builder, Value, Value], Value]) -> Callable[[Builder, Value, Value], Value]:
     return lambda b, x, bound: b.select(b.or_(beyond(b, x, bound), b.ne(bound, bound)), bound, x)
+
+
+if not TYPE_CHECKING:  # the type checker would read a computed list as an empty one
+    __all__ = [name for name in OPERATIONS if name in globals()]

@@ -7,16 +7,14 @@ from typing import Any
 import numpy as np
 
 from lstmc.errors import Error
-from lstmc.frontend.library import layers
-from lstmc.frontend.tracing.creation import astype
-from lstmc.frontend.tracing.elementwise import maximum, sqrt, square
+from lstmc.frontend.library import arithmetic, layers, reductions
+from lstmc.frontend.tracing.creation import asarray, astype
 from lstmc.frontend.tracing.frames import builder
 from lstmc.frontend.tracing.promotion import float_dtype, summed_dtype
 from lstmc.frontend.tracing.shapes import along, some_axes
-from lstmc.frontend.tracing.staging import is_number, lift, op, size_of, value_of
+from lstmc.frontend.tracing.staging import is_number, op, value_of
 from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.ir import Builder, Op, Value, ops
-from lstmc.ir.shapes import dims
 from lstmc.ir.types import BOOL, FLOAT64, DType, as_dtype, computation_dtype, is_float
 
 
@@ -47,7 +45,7 @@ def prod(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False)
 @op
 def cumsum(a: Any, axis: Any = None, dtype: Any = None) -> Any:
     """As `numpy.cumsum`."""
-    return layers.cumulative(builder(), Builder.add, 0, *along(_accumulated(a, dtype), axis))
+    return reductions.cumulative(builder(), Builder.add, 0, *along(_accumulated(a, dtype), axis))
 
 
 def _for_statistics(a: Any, dtype: Any) -> tuple[Value, DType]:
@@ -63,25 +61,25 @@ def _for_statistics(a: Any, dtype: Any) -> tuple[Value, DType]:
 def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
     """As `numpy.mean`."""
     x, dtype = _for_statistics(a, dtype)
-    return astype(layers.mean(builder(), x, some_axes(axis, x.rank), keepdims=keepdims), dtype)
+    return astype(reductions.mean(builder(), x, some_axes(axis, x.rank), keepdims=keepdims), dtype)
 
 
 @op
 def var(a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Any:
     """As `numpy.var`."""
     x, dtype = _for_statistics(a, dtype)
-    count = size_of(dims.product(x.shape[index] for index in some_axes(axis, x.rank)))
     if not (is_number(ddof) or isinstance(ddof, Tracer | np.integer | np.floating)):
         raise Error(f"ddof must be a number, not {type(ddof).__name__}")
-    total = sum(square(lift(x) - mean(x, axis, keepdims=True)), axis, keepdims=keepdims)
-    return astype(total / astype(maximum(count - ddof, 0), x.dtype), dtype)
+    b, axes = builder(), some_axes(axis, x.rank)
+    _, variance = reductions.moments(b, x, axes, asarray(ddof, x.dtype).value)
+    return astype(variance if keepdims else b.squeeze(variance, *axes), dtype)
 
 
 @op
 def std(a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Any:
-    """As `numpy.std`."""
+    """As `numpy.std`. Where it is zero, so is its gradient."""
     x, dtype = _for_statistics(a, dtype)
-    return astype(sqrt(var(x, axis, ddof=ddof, keepdims=keepdims)), dtype)
+    return astype(arithmetic.norm_root(builder(), var(x, axis, ddof=ddof, keepdims=keepdims).value), dtype)
 
 
 def _extreme(reduction: Op, a: Any, axis: Any, keepdims: bool) -> Value:
@@ -143,16 +141,16 @@ def _floats_along(a: Any, axis: Any) -> tuple[Value, list[int]]:
 @op
 def softmax(x: Any, axis: Any = -1) -> Any:
     """exp(x), scaled to sum to one along `axis`, without overflow."""
-    return layers.softmax(builder(), *_floats_along(x, axis))
+    return reductions.softmax(builder(), *_floats_along(x, axis))
 
 
 @op
 def log_softmax(x: Any, axis: Any = -1) -> Any:
     """log(softmax(x)), without underflow."""
-    return layers.log_softmax(builder(), *_floats_along(x, axis))
+    return reductions.log_softmax(builder(), *_floats_along(x, axis))
 
 
 @op
 def logsumexp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     """log(sum(exp(a))), without overflow."""
-    return layers.log_sum_exp(builder(), *_floats_along(a, axis), keepdims=keepdims)
+    return reductions.log_sum_exp(builder(), *_floats_along(a, axis), keepdims=keepdims)

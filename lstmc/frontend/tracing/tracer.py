@@ -12,7 +12,6 @@ from lstmc.ir import Module, TensorType, Value
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import INT64, DType
-from lstmc.support.arguments import explained
 
 # Every operation, under NumPy's name for it. They are written in terms of `Tracer`, so it finds them late.
 OPERATIONS: dict[str, Callable[..., Any]] = {}
@@ -124,13 +123,11 @@ class Tracer:
     T = property(_method("transpose"))
     mT = property(lambda self: self.swapaxes(-1, -2))
 
-    @explained
-    def reshape(self, *shape: Any) -> Any:
-        return OPERATIONS["reshape"](self, shape[0] if len(shape) == 1 else shape)
+    def reshape(self, *shape: Any, **options: Any) -> Any:
+        return OPERATIONS["reshape"](self, shape[0] if len(shape) == 1 else shape, **options)
 
-    @explained
-    def transpose(self, *axes: Any) -> Any:
-        return OPERATIONS["transpose"](self, axes[0] if len(axes) == 1 else axes or None)
+    def transpose(self, *axes: Any, **options: Any) -> Any:
+        return OPERATIONS["transpose"](self, axes[0] if len(axes) == 1 else axes or None, **options)
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other

@@ -188,6 +188,7 @@ TANH = _function("tanh", np.tanh, lambda b, g, r, x: b.mul(g, b.sub(1, b.mul(r, 
 SIGMOID = _function("sigmoid", _sigmoid, lambda b, g, r, x: b.mul(g, b.mul(r, b.sub(1, r))), cost=16)
 SIN = _function("sin", np.sin, lambda b, g, r, x: b.mul(g, b.cos(x)), cost=60)
 COS = _function("cos", np.cos, lambda b, g, r, x: b.neg(b.mul(g, b.sin(x))), cost=60)
+ATAN = _function("atan", np.arctan, lambda b, g, r, x: b.div(g, b.add(b.mul(x, x), 1)), cost=24)
 ERF = _function(
     "erf",
     np.vectorize(math.erf, otypes=[float]),

@@ -20,7 +20,8 @@ from tests.backend.llvm.harness import RUNNABLE, compile_maps, define_map
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 ELEMENTWISE = [op for op in vars(ops).values() if isinstance(op, Op) and op.kind is Kind.ELEMENTWISE]
-APPROXIMATE = {ops.TANH, ops.SIGMOID, ops.SIN, ops.COS, ops.ERF, ops.EXP, ops.EXPM1, ops.LOG, ops.LOG1P, ops.POW}
+APPROXIMATE = {ops.TANH, ops.SIGMOID, ops.SIN, ops.COS, ops.ATAN, ops.ERF}
+APPROXIMATE |= {ops.EXP, ops.EXPM1, ops.LOG, ops.LOG1P, ops.POW}
 # One unit in the last place for narrow floats, where a result near a tie may round either way.
 TOLERANCE = {FLOAT16: 2.0**-10, BFLOAT16: 2.0**-7, FLOAT32: 6e-6, FLOAT64: 1e-15}
 HOST_LANES = RUNNABLE["host"].lanes(FLOAT32)

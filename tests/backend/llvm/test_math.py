@@ -26,6 +26,7 @@ BOUNDS = {
     ops.ERF: (np.vectorize(math.erf, otypes=[float]), 3e-7, 5e-16),
     ops.SIN: (np.sin, 2e-7, 6e-16),
     ops.COS: (np.cos, 2e-7, 6e-16),
+    ops.ATAN: (np.arctan, 3e-7, 5e-16),
 }
 SPECIAL = [0.0, -0.0, 1.0, -1.0, np.inf, -np.inf, np.nan]
 

@@ -37,6 +37,9 @@ EXPRESSIONS = {
     "functions": """
         xp.tanh(x); xp.exp(x); xp.expm1(x); xp.log(abs(x)); xp.log1p(abs(x)); xp.log2(abs(d)); xp.log10(abs(d))
         xp.sqrt(abs(i)); xp.sin(x); xp.cos(x); xp.tan(x); xp.sinh(x); xp.cosh(x); xp.sinh(x * 1e-6) * 1e6
+        xp.arcsin(x); xp.arccos(x); xp.arctan(x); xp.arcsinh(x); xp.arccosh(x); xp.arctanh(x); xp.arctan2(x, v)
+        xp.atan(odd); xp.asinh(odd); xp.acosh(odd); xp.sinh(odd); xp.cosh(odd); xp.atan2(i, n); xp.asin(i); xp.acos(i)
+        xp.arctan2(odd[:, None], odd); xp.arctan2(-odd[:, None], -odd); xp.arctan2(-odd[:, None], odd)
         xp.floor(x); xp.ceil(x); xp.trunc(x * 3); xp.round(x * 3); xp.floor(i); xp.sign(odd); xp.sign(i)
         xp.square(x); xp.reciprocal(x); xp.abs(odd); xp.maximum(x, 0); xp.minimum(odd, v); xp.maximum(p, ~p)
         xp.clip(x, -0.5, r); xp.clip(i, None, 2); xp.clip(odd, -1, 1); xp.clip(v, odd, None); x.clip(0, 1)
@@ -57,6 +60,9 @@ EXPRESSIONS = {
         xp.dot(x, m); xp.dot(x, x.mT); xp.dot(v, 2); xp.outer(v, m); xp.tensordot(x, d); xp.tensordot(v, v, 0)
         xp.tensordot(x, m, ([1, 2], [1, 0])); xp.einsum("tbi,ih->tbh", x, m); xp.einsum("tbi,sbi->bts", x, x)
         xp.einsum("...i,i", x, v); xp.einsum("ba", m); xp.einsum("abc->b", x); xp.einsum("ij,jk,k->i", m, d, v)
+        xp.einsum("ii->i", k); xp.einsum("ii", k); xp.einsum("iji,j->ij", x[:2, :, :2], m[0])
+        xp.einsum("i,i", v[:1], v)
+        xp.einsum("...i,...i", x[:, :1], d); xp.einsum("ij,ij->ij", m[:1], m[:, :1]); xp.einsum("ii->i", p[:, :4])
         xp.einsum("...i,...i->...", x, d); xp.einsum("ij,ij->ij", i, i); np.ones((2, 5), "float32") @ m
     """,
     "shapes": """
@@ -216,7 +222,13 @@ def test_eager_results_are_fresh_arrays():
         ("xp.arange(0, 5, 0)", "zero"),
         ("xp.zeros(n)", "static_argnames"),
         ("xp.zeros((10**9, 10**9))", "limit"),
-        ("xp.einsum('ii', k)", "label of its own"),
+        ("xp.einsum('ii', m)", "differ in size"),
+        ("xp.einsum('i', m)", "each axis one label"),
+        ("xp.einsum('ij->ii', m)", "repeats a label"),
+        ("xp.tensordot(v[:1], v, 1)", "sizes 1 and 5"),
+        ("xp.gelu(x, 'erf')", "'none' or 'tanh'"),
+        ("x.reshape(-1, order='F')", "keyword argument 'order'"),
+        ("x.transpose(dims=0)", "keyword argument 'dims'"),
         ("xp.einsum('ij,jk', m, m)", "sizes 4 and 5"),
         ("np.sort(x)", "numpy.sort cannot be traced"),
         ("np.add.reduce(x)", "add.reduce"),

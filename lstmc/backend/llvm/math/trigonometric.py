@@ -1,4 +1,4 @@
-"""sin and cos, within 2e-7 in float32 and 6e-16 in float64 for arguments of any size."""
+"""sin, cos and atan, for arguments of any size. sin and cos are within 2e-7 in float32 and 6e-16 in float64."""
 
 from __future__ import annotations
 
@@ -23,6 +23,16 @@ def sin(x: Vector) -> Vector:
 
 def cos(x: Vector) -> Vector:
     return _sine(abs(x), quarter_turns=1)
+
+
+def atan(x: Vector) -> Vector:
+    """Within 3e-7 in float32 and 5e-16 in float64. t is the tangent of the way to the nearest eighth of a turn."""
+    a = abs(x)
+    near, far = a < math.tan(math.pi / 8), a > math.tan(3 * math.pi / 8)
+    t = where(near, a, where(far, -1, a - 1)) / where(near, 1, where(far, a, a + 1))
+    square = t * t
+    rest = multiply_add(t * square, horner(square, coefficients.ATAN[x.width]), t)
+    return (where(near, 0, where(far, math.pi / 2, a.like(math.pi / 4))) + rest).with_sign_of(x)
 
 
 def _sine(x: Vector, quarter_turns: int) -> Vector:

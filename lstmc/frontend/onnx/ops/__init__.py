@@ -16,7 +16,6 @@ from lstmc.frontend.onnx.ops import (  # noqa: F401
     sequences,
     signal,
     sources,
-    trigonometry,
 )
 from lstmc.frontend.onnx.registry import OPERATORS, expanded
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from lstmc.errors import Error
-from lstmc.frontend.library import convolution, layers, pooling
+from lstmc.frontend.library import arithmetic, convolution, pooling, reductions
 from lstmc.frontend.library.convolution import Sliding
 from lstmc.frontend.onnx.builder import OnnxBuilder
 from lstmc.frontend.onnx.registry import operator
@@ -156,8 +156,7 @@ def average_pool(
 def _root(b: OnnxBuilder, total: Value, p: int) -> Value:
     if p < 1:
         raise Error(f"p is {p}, but must be positive")
-    # The root is infinitely steep at zero, where a norm's gradient is taken to be zero.
-    return b.pow(b.select(b.eq(total, 0), 0, total), 1 / p)
+    return arithmetic.norm_root(b, total, p)
 
 
 @operator("LpPool", widen=True)
@@ -180,7 +179,7 @@ def lp_pool(
 
 @operator("GlobalAveragePool", widen=True)
 def global_average_pool(b: OnnxBuilder, x: Value) -> Value:
-    return layers.mean(b, x, range(2, x.rank), keepdims=True)
+    return reductions.mean(b, x, range(2, x.rank), keepdims=True)
 
 
 @operator("GlobalMaxPool")

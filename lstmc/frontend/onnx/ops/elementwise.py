@@ -8,17 +8,18 @@ from collections.abc import Callable
 from typing import Literal
 
 from lstmc.errors import Error
-from lstmc.frontend.library import activations, layers
+from lstmc.frontend.library import activations, arithmetic, logarithms, trigonometry
 from lstmc.frontend.onnx.builder import OnnxBuilder
 from lstmc.frontend.onnx.reading import element_type
 from lstmc.frontend.onnx.registry import operator
-from lstmc.ir import Builder, Node, Op, Value, ops
-from lstmc.ir.types import FLOAT32, FLOAT64, INT64, computation_dtype, is_float
+from lstmc.ir import Builder, Value
+from lstmc.ir.types import FLOAT32, FLOAT64, is_float
 
 _DIRECT: dict[str, Callable[..., Value]] = {
     "Abs": Builder.abs,
     "Add": Builder.add,
     "And": Builder.and_,
+    "Atan": lambda b, x: b.apply("atan", x),
     "BitwiseAnd": Builder.and_,
     "BitwiseNot": Builder.not_,
     "BitwiseOr": Builder.or_,
@@ -35,6 +36,7 @@ _DIRECT: dict[str, Callable[..., Value]] = {
     "GreaterOrEqual": Builder.ge,
     "Less": Builder.lt,
     "LessOrEqual": Builder.le,
+    "Log": logarithms.log,
     "Log1p": Builder.log1p,
     "Mul": Builder.mul,
     "Neg": Builder.neg,
@@ -54,20 +56,29 @@ _DIRECT: dict[str, Callable[..., Value]] = {
     "Reciprocal": lambda b, x: b.div(1, x),
     "Max": lambda b, *xs: functools.reduce(b.maximum, xs),
     "Min": lambda b, *xs: functools.reduce(b.minimum, xs),
-    "PRelu": lambda b, x, slope: b.select(b.lt(x, 0), b.mul(x, slope), x),
+    "PRelu": lambda b, x, slope: activations.leaky_relu(b, x, slope),
 }
 _COMPOSITE: dict[str, Callable[..., Value]] = {
     "Sum": lambda b, *xs: functools.reduce(b.add, xs),
     "Mean": lambda b, *xs: b.div(functools.reduce(b.add, xs), len(xs)),
-    "Softplus": activations.softplus,
+    "Acos": trigonometry.acos,
+    "Acosh": trigonometry.acosh,
+    "Asin": trigonometry.asin,
+    "Asinh": trigonometry.asinh,
+    "Atanh": trigonometry.atanh,
+    "Cosh": trigonometry.cosh,
+    "Sinh": trigonometry.sinh,
+    "Tan": trigonometry.tan,
+    "Softplus": logarithms.softplus,
     "Softsign": activations.softsign,
-    "Mish": lambda b, x: b.mul(x, b.tanh(activations.softplus(b, x))),
+    "Mish": activations.mish,
     "HardSwish": lambda b, x: b.mul(x, activations.hard_sigmoid(b, x, 1 / 6, 0.5)),
     "LeakyRelu": lambda b, x, *, alpha=0.01: activations.leaky_relu(b, x, alpha),
     "ThresholdedRelu": lambda b, x, *, alpha=1.0: activations.thresholded_relu(b, x, alpha),
     "HardSigmoid": lambda b, x, *, alpha=0.2, beta=0.5: activations.hard_sigmoid(b, x, alpha, beta),
     "Elu": lambda b, x, *, alpha=1.0: activations.elu(b, x, alpha),
-    "Swish": lambda b, x, *, alpha=1.0: b.mul(x, b.sigmoid(b.mul(x, alpha))),
+    "Celu": lambda b, x, *, alpha=1.0: activations.elu(b, x, alpha, alpha),
+    "Swish": lambda b, x, *, alpha=1.0: activations.silu(b, x, alpha),
 }
 for _name, _function in (_DIRECT | _COMPOSITE).items():
     operator(_name, widen=_name in _COMPOSITE)(_function)
@@ -82,24 +93,6 @@ def cast(b: OnnxBuilder, x: Value, *, to: int, saturate: int = 1, round_mode: st
 @operator("CastLike")
 def cast_like(b: OnnxBuilder, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
     return b.cast(x, like.dtype)
-
-
-@operator("Log")
-def log(b: OnnxBuilder, x: Value) -> Value:
-    """A log-sum-exp that the model spells out is computed as one, as the sum would round its small terms away."""
-    total = _behind(x, ops.CAST, ops.RESHAPE)
-    if total and total.op is ops.REDUCE_SUM and is_float(total.result.dtype):
-        terms = _behind(total.operands[0], ops.CAST)
-        if terms and terms.op is ops.EXP:
-            exponents = b.cast(terms.operands[0], computation_dtype(terms.result.dtype))
-            return b.reshape(b.cast(layers.log_sum_exp(b, exponents, total.attrs["axes"]), x.dtype), x.shape)
-    return b.log(x)
-
-
-def _behind(x: Value, *skipped: Op) -> Node | None:
-    while x.producer and x.producer.op in skipped and is_float(x.dtype):
-        x = x.producer.operands[0]
-    return x.producer
 
 
 @operator("Clip")
@@ -122,47 +115,31 @@ def bit_shift(b: OnnxBuilder, x: Value, count: Value, *, direction: Literal["LEF
 
 @operator("Mod", limits="float16, bfloat16 and float32 quotients must be below 2^29; no float64")
 def mod(b: OnnxBuilder, x: Value, y: Value, *, fmod: Literal[0, 1] = 0) -> Value:
-    remainder = _float_remainder(b, x, y) if is_float(x.dtype) else b.rem(x, y)
-    if fmod:
-        return remainder
-    wraps = b.and_(b.ne(remainder, 0), b.xor(b.lt(remainder, 0), b.lt(y, 0)))
-    return b.select(wraps, b.add(remainder, y), remainder)
-
-
-def _float_remainder(b: OnnxBuilder, x: Value, y: Value) -> Value:
-    """C's fmod. In float64, the product of a 24-bit divisor and a 29-bit quotient is exact."""
+    if not is_float(x.dtype):
+        return b.rem(x, y) if fmod else arithmetic.floor_divmod(b, x, y)[1]
     if FLOAT64 in (x.dtype, y.dtype):
         raise Error("the remainder of float64 values is not supported; cast them to float32")
-    dividend, divisor = b.abs(b.cast(x, FLOAT64)), b.abs(b.cast(y, FLOAT64))
-    quotient = b.floor(b.div(dividend, divisor))
+    quotient = b.abs(b.div(b.cast(x, FLOAT64), b.cast(y, FLOAT64)))
     exact = b.not_(b.and_(b.ge(quotient, 2.0**29), b.lt(quotient, math.inf)))
-    quotient = b.check(exact, quotient, "condition", f"{b.origin}: a quotient is too large for an exact remainder")
-    size = b.cast(b.select(b.lt(dividend, divisor), dividend, b.sub(dividend, b.mul(quotient, divisor))), x.dtype)
-    return b.select(b.lt(x, 0), b.neg(size), size)
+    x = b.check(exact, x, "condition", f"{b.origin}: a quotient is too large for an exact remainder")
+    if not fmod:
+        return arithmetic.floor_divmod(b, x, y)[1]
+    # C's remainder has the sign of the dividend.
+    negative = b.lt(x, 0)
+    _, size = arithmetic.floor_divmod(b, arithmetic.negated_where(b, negative, x), b.abs(y))
+    return arithmetic.negated_where(b, negative, size)
 
 
 @operator("Pow", widen=True)
 def power(b: OnnxBuilder, x: Value, y: Value) -> Value:
     known = b.known_numbers(y) if y.type.size == 1 and y.rank <= x.rank else None
     if known is not None and known.item() in (1, 2, 3):
-        return functools.reduce(b.mul, [x] * int(known.item()))
+        return arithmetic.fixed_power(b, x, int(known.item()))
     if is_float(x.dtype) or is_float(y.dtype):
         wide = FLOAT32 if x.dtype == y.dtype == FLOAT32 or (known is not None and x.dtype == FLOAT32) else FLOAT64
         return b.cast(b.pow(b.cast(x, wide), b.cast(y, wide)), x.dtype)
-    return _integer_power(b, x, b.cast(y, INT64))
-
-
-def _integer_power(b: OnnxBuilder, x: Value, y: Value) -> Value:
-    """By repeated squaring, as floats do not hold every int64. A negative power rounds toward zero."""
-
-    def step(b: Builder, carries: list[Value], bit: list[Value]) -> tuple[list[Value], list[Value]]:
-        result, square = carries
-        is_set = b.eq(b.and_(b.shift_right(b.abs(y), bit[0]), 1), 1)
-        return [b.select(is_set, b.mul(result, square), result), b.mul(square, square)], []
-
-    shape = b.select(b.lt(y, 0), x, x).shape
-    (result, _), _ = b.scan(step, [b.full(shape, 1, x.dtype), x], [b.iota(63)])
-    return b.select(b.and_(b.lt(y, 0), b.ne(b.abs(x), 1)), 0, result)
+    # A negative power of an integer rounds toward zero.
+    return b.select(b.and_(b.lt(y, 0), b.ne(b.abs(x), 1)), 0, arithmetic.integer_power(b, x, b.abs(y)))
 
 
 @operator("Selu", widen=True)
@@ -170,18 +147,9 @@ def selu(b: OnnxBuilder, x: Value, *, alpha: float = 1.6732631921768188, gamma: 
     return b.mul(activations.elu(b, x, alpha), gamma)
 
 
-@operator("Celu", widen=True)
-def celu(b: OnnxBuilder, x: Value, *, alpha: float = 1.0) -> Value:
-    return b.select(b.lt(x, 0), b.mul(b.expm1(b.div(b.minimum(x, 0), alpha)), alpha), x)
-
-
 @operator("Gelu", widen=True)
 def gelu(b: OnnxBuilder, x: Value, *, approximate: Literal["none", "tanh"] = "none") -> Value:
-    if approximate == "tanh":
-        # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative u.
-        cubic = b.mul(x, activations.affine(b, b.mul(x, x), 0.044715, 1))
-        return b.mul(x, b.sigmoid(b.mul(cubic, math.sqrt(8 / math.pi))))
-    return b.mul(b.mul(x, 0.5), b.add(b.erf(b.mul(x, math.sqrt(0.5))), 1))
+    return activations.gelu(b, x, approximate)
 
 
 @operator("Shrink", widen=True)

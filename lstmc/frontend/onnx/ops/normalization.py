@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Literal
 
 from lstmc.errors import Error
-from lstmc.frontend.library import layers
+from lstmc.frontend.library import reductions
 from lstmc.frontend.library.normalization import inverse_deviation, rescaled, standardized
 from lstmc.frontend.onnx.builder import OnnxBuilder
 from lstmc.frontend.onnx.reading import element_type
@@ -45,7 +45,7 @@ def batch_normalization(
     running = []
     if training_mode:
         old = mean, variance
-        mean, variance = layers.moments(b, x, [0, *range(2, x.rank)])
+        mean, variance = reductions.moments(b, x, [0, *range(2, x.rank)])
         for before, now in zip(old, (mean, variance), strict=True):
             running.append(b.reshape(b.add(b.mul(before, momentum), b.mul(now, 1 - momentum)), x.shape[1:2]))
     factor = b.mul(scale, inverse_deviation(b, variance, epsilon))
@@ -54,7 +54,7 @@ def batch_normalization(
 
 @operator("InstanceNormalization", widen=True)
 def instance_normalization(b: OnnxBuilder, x: Value, scale: Value, bias: Value, *, epsilon: float = _EPSILON) -> Value:
-    mean, variance = layers.moments(b, x, range(2, x.rank))
+    mean, variance = reductions.moments(b, x, range(2, x.rank))
     factor = b.mul(_per_channel(b, scale, x), inverse_deviation(b, variance, epsilon))
     return b.add(b.mul(b.sub(x, mean), factor), _per_channel(b, bias, x))
 
@@ -100,7 +100,7 @@ def rms_normalization(
     b: OnnxBuilder, x: Value, scale: Value, *, axis: int = -1, epsilon: float = _EPSILON, stash_type: int = 1
 ) -> Value:
     wide = _stashed(b, x, stash_type)
-    power = layers.mean(b, b.mul(wide, wide), range(normal_axis(axis, x.rank), x.rank), keepdims=True)
+    power = reductions.mean(b, b.mul(wide, wide), range(normal_axis(axis, x.rank), x.rank), keepdims=True)
     return b.cast(rescaled(b, b.mul(wide, inverse_deviation(b, power, epsilon)), scale), scale.dtype)
 
 

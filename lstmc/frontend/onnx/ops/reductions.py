@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable
 
-from lstmc.frontend.library import layers
+from lstmc.frontend.library import arithmetic, layers, logarithms, reductions
 from lstmc.frontend.onnx.builder import Integers, OnnxBuilder
 from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Builder, Value
@@ -30,12 +30,12 @@ _REDUCTIONS: dict[str, Reduce] = {
     "Prod": Builder.reduce_prod,
     "Max": Builder.reduce_max,
     "Min": Builder.reduce_min,
-    "Mean": layers.mean,
+    "Mean": reductions.mean,
     "L1": lambda b, x, axes, **keep: b.reduce_sum(b.abs(x), axes, **keep),
     "SumSquare": lambda b, x, axes, **keep: b.reduce_sum(b.mul(x, x), axes, **keep),
-    "L2": _in_floats(lambda b, x, axes, **keep: b.sqrt(b.reduce_sum(b.mul(x, x), axes, **keep))),
-    "LogSum": _in_floats(lambda b, x, axes, **keep: b.log(b.reduce_sum(x, axes, **keep))),
-    "LogSumExp": _in_floats(layers.log_sum_exp),
+    "L2": _in_floats(lambda b, x, axes, **keep: arithmetic.norm_root(b, b.reduce_sum(b.mul(x, x), axes, **keep))),
+    "LogSum": _in_floats(lambda b, x, axes, **keep: logarithms.log(b, b.reduce_sum(x, axes, **keep))),
+    "LogSumExp": _in_floats(reductions.log_sum_exp),
 }
 
 
@@ -78,21 +78,16 @@ def _cumulative(
     reverse: int = 0,
 ) -> Value:
     along = b.number(axis, "the axis")
-    return layers.cumulative(b, combine, identity, x, along, exclusive=bool(exclusive), reverse=bool(reverse))
+    return reductions.cumulative(b, combine, identity, x, along, exclusive=bool(exclusive), reverse=bool(reverse))
 
 
-operator("CumSum", widen=True)(functools.partial(_cumulative, Builder.add, 0))
-operator("CumProd", widen=True)(functools.partial(_cumulative, Builder.mul, 1))
+operator("CumSum")(functools.partial(_cumulative, Builder.add, 0))
+operator("CumProd")(functools.partial(_cumulative, Builder.mul, 1))
 
 
-@operator("LogCumSumExp", widen=True)
+@operator("LogCumSumExp")
 def log_cum_sum_exp(b: OnnxBuilder, x: Value, *, axis: int = 0) -> Value:
-    def log_add_exp(b: Builder, p: Value, q: Value) -> Value:
-        # Equal infinities have no difference to take.
-        gap = b.select(b.eq(p, q), 0, b.abs(b.sub(p, q)))
-        return b.add(b.maximum(p, q), b.log1p(b.exp(b.neg(gap))))
-
-    return layers.cumulative(b, log_add_exp, -math.inf, x, axis)
+    return reductions.cumulative(b, logarithms.log_add_exp, -math.inf, x, axis)
 
 
 def _hardmax(b: Builder, x: Value, axis: int) -> Value:
@@ -107,6 +102,6 @@ def _along_axis(function: Callable[..., Value], b: OnnxBuilder, x: Value, *, axi
     return b.reshape(function(b, b.reshape(x, (*x.shape[:first], dims.product(x.shape[first:]))), -1), x.shape)
 
 
-for _name, _function in {"Softmax": layers.softmax, "LogSoftmax": layers.log_softmax, "Hardmax": _hardmax}.items():
-    # A narrow Softmax rounds each step, as its definition in ONNX does. Nothing in it cancels.
-    operator(_name, widen=_name == "LogSoftmax")(functools.partial(_along_axis, _function))
+operator("Softmax")(functools.partial(_along_axis, reductions.softmax))
+operator("LogSoftmax")(functools.partial(_along_axis, reductions.log_softmax))
+operator("Hardmax")(functools.partial(_along_axis, _hardmax))

@@ -1,0 +1,95 @@
+"""Sums of products over labelled axes, as matrix products."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from lstmc.errors import IRError
+from lstmc.frontend.library import layers
+from lstmc.frontend.library.arithmetic import widened
+from lstmc.ir import Builder, Value
+from lstmc.ir.ops.elementwise import broadcast_shapes
+from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Dim
+
+_TERM = re.compile(r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?")
+
+
+class Labelled(NamedTuple):
+    """A value with a label for each axis: a letter, or a number."""
+
+    value: Value
+    labels: Sequence[object]
+
+
+@widened
+def einstein_sum(b: Builder, equation: str, *operands: Value) -> Value:
+    """Contracts from left to right. A repeated label takes the diagonal, and an axis of size 1 stretches."""
+    inputs, arrow, output = equation.replace(" ", "").partition("->")
+    terms = inputs.split(",")
+    if len(terms) != len(operands) or not all(map(_TERM.fullmatch, [*terms, output])):
+        raise IRError(f"the equation {equation!r} does not fit: it needs one term for each of {len(operands)} operands")
+    factors = [_diagonal(b, Labelled(x, _labels(term, x.rank))) for term, x in zip(terms, operands, strict=True)]
+    labels = {label for factor in factors for label in factor.labels}
+    if not arrow:
+        output = "..." + "".join(sorted(x for x in labels if isinstance(x, str) and inputs.count(x) == 1))
+    before, ellipsis, after = output.partition("...")
+    wanted = [*before, *sorted(label for label in labels if ellipsis and isinstance(label, int)), *after]
+    if len(set(wanted)) < len(wanted) or not labels.issuperset(wanted):
+        raise IRError(f"the equation {equation!r} does not fit: its output repeats a label, or has one of its own")
+    total = factors[0]
+    for index, factor in enumerate(factors[1:], 2):
+        total = contracted(b, total, factor, {*wanted, *(label for later in factors[index:] for label in later.labels)})
+    return _arranged(b, _summed(b, total, wanted), wanted)
+
+
+def contracted(b: Builder, left: Labelled, right: Labelled, kept: Collection[object]) -> Labelled:
+    """The product, summed over the labels that are not `kept`. The labels of both come first, then left's."""
+    left, right = _summed(b, left, {*kept, *right.labels}), _summed(b, right, {*kept, *left.labels})
+    sizes: dict[object, Dim] = {}
+    for label, size in zip([*left.labels, *right.labels], b.shape(left.value) + b.shape(right.value), strict=True):
+        (sizes[label],) = broadcast_shapes(b.sizes, [(sizes.get(label, 1),), (size,)])
+    shared = [label for label in left.labels if label in right.labels]
+    batch, inner = ([label for label in shared if (label in kept) == is_kept] for is_kept in (True, False))
+    rows, columns = ([label for label in x.labels if label not in shared] for x in (left, right))
+
+    def matrices(x: Labelled, first: list[object], second: list[object]) -> Value:
+        order, groups = [*batch, *first, *second], [*([label] for label in batch), first, second]
+        stretched = b.broadcast(_arranged(b, x, order), [sizes[label] for label in order])
+        return b.reshape(stretched, [dims.product(sizes[label] for label in group) for group in groups])
+
+    labels = [*batch, *rows, *columns]
+    product = layers.matmul(b, matrices(left, rows, inner), matrices(right, inner, columns))
+    return Labelled(b.reshape(product, [sizes[label] for label in labels]), labels)
+
+
+def _labels(term: str, rank: int) -> list[object]:
+    """The axes under an ellipsis are numbered from its end, as they broadcast."""
+    before, ellipsis, after = term.partition("...")
+    unnamed = rank - len(before + after)
+    if unnamed < 0 or (unnamed and not ellipsis):
+        raise IRError(f"the term {term!r} does not fit an operand of {rank} axes; give each axis one label")
+    return [*before, *range(-unnamed, 0), *after]
+
+
+def _diagonal(b: Builder, x: Labelled) -> Labelled:
+    value, labels = x.value, list(x.labels)
+    for axis in reversed(range(value.rank)):
+        if (first := labels.index(labels[axis])) < axis:
+            if not b.sizes.match(value.shape[first], value.shape[axis]):
+                raise IRError(f"the axes named {labels[axis]!r} of {x.value.type} differ in size")
+            on_diagonal = b.eq(layers.positions(b, value, first), layers.positions(b, value, axis))
+            value = b.reduce_sum(b.select(on_diagonal, value, 0), axis)
+            del labels[axis]
+    return Labelled(value, labels)
+
+
+def _summed(b: Builder, x: Labelled, kept: Collection[object]) -> Labelled:
+    axes = [axis for axis, label in enumerate(x.labels) if label not in kept]
+    return Labelled(b.reduce_sum(x.value, axes), [label for label in x.labels if label in kept])
+
+
+def _arranged(b: Builder, x: Labelled, labels: Sequence[object]) -> Value:
+    return b.transpose(x.value, [x.labels.index(label) for label in labels])

@@ -1,0 +1,85 @@
+"""Statistics, running totals and the softmax family."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from lstmc.frontend.library.arithmetic import widened
+from lstmc.ir.building.builder import Axes, Builder, normal_axis
+from lstmc.ir.graph import Value
+from lstmc.ir.shapes import dims
+
+
+@widened
+def mean(b: Builder, x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
+    listed = _listed(x, axes)
+    return b.div(b.reduce_sum(x, listed, keepdims=keepdims), _count(b, x, listed))
+
+
+def _count(b: Builder, x: Value, axes: Sequence[int]) -> Value:
+    return b.cast(b.dim(dims.product(x.shape[normal_axis(axis, x.rank)] for axis in axes)), x.dtype)
+
+
+def moments(b: Builder, x: Value, axes: Sequence[int], ddof: Value | None = None) -> tuple[Value, Value]:
+    """The mean and the variance, with their axes kept. Two passes, as E[x*x] - E[x]**2 cancels badly.
+
+    The variance divides by the count less `ddof`.
+    """
+    centre, count = mean(b, x, axes, keepdims=True), _count(b, x, axes)
+    deviation = b.sub(x, centre)
+    total = b.reduce_sum(b.mul(deviation, deviation), axes, keepdims=True)
+    return centre, b.div(total, b.maximum(b.sub(count, ddof), 0) if ddof else count)
+
+
+@widened
+def softmax(b: Builder, x: Value, axes: Axes = -1) -> Value:
+    weights = b.exp(b.sub(x, b.reduce_max(x, axes, keepdims=True)))
+    return b.div(weights, b.reduce_sum(weights, axes, keepdims=True))
+
+
+@widened
+def log_softmax(b: Builder, x: Value, axes: Axes = -1) -> Value:
+    shifted = b.sub(x, b.reduce_max(x, axes, keepdims=True))
+    return b.sub(shifted, _log_of_total(b, shifted, axes))
+
+
+@widened
+def log_sum_exp(b: Builder, x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
+    largest = b.reduce_max(x, axes, keepdims=True)
+    shift = b.select(b.lt(b.abs(largest), math.inf), largest, 0)
+    result = b.add(_log_of_total(b, b.sub(x, shift), axes), shift)
+    return result if keepdims else b.squeeze(result, *_listed(x, axes))
+
+
+def _log_of_total(b: Builder, shifted: Value, axes: Axes) -> Value:
+    """log(sum(exp(shifted))), where the largest term is 1. That is kept out of the sum, or it would absorb the rest."""
+    ones = b.cast(b.eq(shifted, 0), shifted.dtype)
+    rest = b.reduce_sum(b.sub(b.exp(shifted), ones), axes, keepdims=True)
+    return b.log1p(b.add(rest, b.sub(b.reduce_sum(ones, axes, keepdims=True), 1)))
+
+
+def _listed(x: Value, axes: Axes) -> Sequence[int]:
+    return range(x.rank) if axes is None else [axes] if isinstance(axes, int) else list(axes)
+
+
+@widened
+def cumulative(
+    b: Builder,
+    combine: Callable[[Builder, Value, Value], Value],
+    identity: float,
+    x: Value,
+    axis: int,
+    *,
+    exclusive: bool = False,
+    reverse: bool = False,
+) -> Value:
+    """The running totals along an axis. `exclusive` leaves each element out of its own total."""
+    rows = b.move_axis(x, axis, 0)
+
+    def step(b: Builder, before: list[Value], row: list[Value]) -> tuple[list[Value], list[Value]]:
+        after = [combine(b, before[0], row[0])]
+        return after, before if exclusive else after
+
+    _, (totals,) = b.scan(step, [b.full(rows.shape[1:], identity, x.dtype)], [rows], reverse=reverse)
+    return b.move_axis(totals, 0, axis)
