@@ -12,7 +12,7 @@ from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Builder, Value
 from lstmc.ir.building.builder import normal_axis
 from lstmc.ir.shapes import dims
-from lstmc.ir.types import BOOL, FLOAT64, is_float
+from lstmc.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, is_float
 
 # (builder, x, axes, keepdims=) -> the result
 Reduce = Callable[..., Value]
@@ -90,6 +90,16 @@ def log_cum_sum_exp(b: OnnxBuilder, x: Value, *, axis: int = 0) -> Value:
     return reductions.cumulative(b, logarithms.log_add_exp, -math.inf, x, axis)
 
 
+def _softmax(b: Builder, x: Value, axis: int) -> Value:
+    """ONNX's own tests of float16 attention expect each step to round. A total that would overflow does not."""
+    if x.dtype != FLOAT16:
+        return reductions.softmax(b, x, axis)
+    weights = b.cast(b.exp(b.sub(x, b.reduce_max(x, axis, keepdims=True))), FLOAT32)
+    total = b.reduce_sum(weights, axis, keepdims=True)
+    rounded = b.cast(b.cast(total, FLOAT16), FLOAT32)
+    return b.cast(b.div(weights, b.select(b.lt(rounded, math.inf), rounded, total)), FLOAT16)
+
+
 def _hardmax(b: Builder, x: Value, axis: int) -> Value:
     return b.cast(b.eq(layers.positions(b, x, axis), layers.arg_extreme(b, x, axis, keepdims=True)), x.dtype)
 
@@ -102,6 +112,6 @@ def _along_axis(function: Callable[..., Value], b: OnnxBuilder, x: Value, *, axi
     return b.reshape(function(b, b.reshape(x, (*x.shape[:first], dims.product(x.shape[first:]))), -1), x.shape)
 
 
-operator("Softmax")(functools.partial(_along_axis, reductions.softmax))
+operator("Softmax")(functools.partial(_along_axis, _softmax))
 operator("LogSoftmax")(functools.partial(_along_axis, reductions.log_softmax))
 operator("Hardmax")(functools.partial(_along_axis, _hardmax))
