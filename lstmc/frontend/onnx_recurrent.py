@@ -49,11 +49,13 @@ def recurrent_operator(
     attributes: Mapping[str, Any],
     *,
     state_outputs: Sequence[Collection[str]] = ((), ()),
+    products: Callable[[Weights, int], Sequence[Activation]] | None = None,
 ) -> list[Value]:
     """(X, W, R, B, sequence_lens, initial_h, initial_c, P) -> (Y, Y_h, Y_c), the cell parts for an LSTM only.
 
     `kind` is "LSTM", "GRU" or "RNN". Optional inputs may be None or left off. An empty sequence gives a zero
     state, unless the caller carries one of the module outputs that `state_outputs` names for Y_h and for Y_c.
+    For an LSTM, `products(weights, direction)` may give the two products, and W and R may then be of any type.
     """
     if unknown := [name for name in attributes if name not in ATTRIBUTES[kind]]:
         raise IRError(f"{kind} has no attribute {unknown[0]!r}{suggestion(unknown[0], ATTRIBUTES[kind])}")
@@ -79,9 +81,10 @@ def recurrent_operator(
         ("initial_c", initial_c, state_shape),
         ("P", peepholes, (directions, 3 * units)),
     ):
-        if value and not (value.dtype == x.dtype and b.sizes.match_shapes(b.shape(value), shape)):
+        dtype = value.dtype if value and products and name in "WR" else x.dtype
+        if value and not (value.dtype == dtype and b.sizes.match_shapes(b.shape(value), shape)):
             raise IRError(
-                f"{name} is {value.type}, but must be {x.dtype}{shape_text(shape)} for an input size of {features}, "
+                f"{name} is {value.type}, but must be {dtype}{shape_text(shape)} for an input size of {features}, "
                 f"a hidden_size of {units} and {directions} direction{'s' * (directions > 1)}"
             )
 
@@ -89,7 +92,8 @@ def recurrent_operator(
     initial = [initial_h, initial_c] if kind == "LSTM" else [initial_h]
     runs = []
     for index, functions in enumerate(_activations(kind, attributes, directions)):
-        cell = _cell(b, kind, _weights(b, kind, index, w, r, bias, peepholes), functions, attributes)
+        weights = _weights(b, kind, index, w, r, bias, peepholes)
+        cell = _cell(b, kind, weights, functions, attributes, products(weights, index) if products else ())
         state = [b.index(s, batch_first, index) if s else b.full((batch, units), 0, x.dtype) for s in initial]
         runs.append(cells.run_cell(b, cell, x, state, mask=mask, reverse=reverses[index]))
 
@@ -135,12 +139,16 @@ def _zero_if_empty(b: Builder, state: Value, steps: Dim, lengths: Value | None, 
     return b.select(keep, state, 0)
 
 
+def in_cell_order(b: Builder, x: Value, order: Sequence[int]) -> Value:
+    gates = b.split(x, 0, len(order))
+    return b.concat([gates[index] for index in order])
+
+
 def _weights(
     b: Builder, kind: str, direction: int, w: Value, r: Value, bias: Value | None, peepholes: Value | None
 ) -> Weights:
     def reordered(x: Value, order: Sequence[int] = GATE_ORDER[kind]) -> Value:
-        gates = b.split(x, 0, len(order))
-        return b.concat([gates[index] for index in order])
+        return in_cell_order(b, x, order)
 
     biases = [reordered(half) for half in b.split(b.index(bias, 0, direction), 0, 2)] if bias else []
     return Weights(
@@ -151,7 +159,14 @@ def _weights(
     )
 
 
-def _cell(b: Builder, kind: str, weights: Weights, functions: list[Activation], attributes: Mapping[str, Any]) -> Cell:
+def _cell(
+    b: Builder,
+    kind: str,
+    weights: Weights,
+    functions: list[Activation],
+    attributes: Mapping[str, Any],
+    products: Sequence[Activation],
+) -> Cell:
     limit = _number(attributes, "clip", numbers.Real, None)
     if limit is not None and not limit > 0:
         raise IRError(f"clip must be above zero, but is {limit}; leave it out for no clipping")
@@ -166,7 +181,9 @@ def _cell(b: Builder, kind: str, weights: Weights, functions: list[Activation], 
         reset_after = _number(attributes, "linear_before_reset", numbers.Integral, 0) != 0
         return cells.gru_cell(b, weights, gate=gate, candidate=candidate, reset_after=reset_after)
     coupled = _number(attributes, "input_forget", numbers.Integral, 0) != 0
-    return cells.lstm_cell(b, weights, gate=gate, candidate=candidate, output=functions[2], coupled=coupled)
+    return cells.lstm_cell(
+        b, weights, gate=gate, candidate=candidate, output=functions[2], coupled=coupled, products=products
+    )
 
 
 def _activations(kind: str, attributes: Mapping[str, Any], directions: int) -> list[list[Activation]]:

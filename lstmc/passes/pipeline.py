@@ -18,6 +18,7 @@ def default_pipeline(precision: object = None, accumulate: object = None) -> lis
         *([] if precision == INT8_PRECISION else ["reroll"]),
         "inline",
         "release-stops",
+        "keep-bytes",
         "fold",
         "simplify",
         "fold",

@@ -41,9 +41,13 @@ def lstm_cell(
     candidate: Activation = Builder.tanh,
     output: Activation = Builder.tanh,
     coupled: bool = False,
+    products: Sequence[Activation] = (),
 ) -> Cell:
-    """Gates i, f, g, o, and the state (h, c). `coupled` makes the forget gate 1 - i."""
-    from_x, from_h = _linear(b, weights.input), _linear(b, weights.hidden)
+    """Gates i, f, g, o, and the state (h, c). `coupled` makes the forget gate 1 - i.
+
+    `products` take the place of those of x and of h with their weights.
+    """
+    from_x, from_h = products or (_linear(b, weights.input), _linear(b, weights.hidden))
     bias = _total(b, weights.input_bias, weights.hidden_bias)
     project = _linear(b, weights.projection) if weights.projection else None
     peep_i, peep_f, peep_o = b.split(_widened(b, weights.peepholes), 0, 3) if weights.peepholes else [None] * 3

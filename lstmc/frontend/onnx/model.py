@@ -17,6 +17,7 @@ from lstmc.frontend.onnx_recurrent import name_carried_outputs
 from lstmc.ir import Module, Value
 from lstmc.ir.shapes.dims import Dim
 from lstmc.passes.cleanup.dce import dce
+from lstmc.passes.precision.keep_bytes import keep_bytes
 from lstmc.passes.specialize import specialize
 
 
@@ -80,4 +81,6 @@ def _import(
     if not outputs:
         raise Error("the model has no outputs")
     # What only served to work out shapes is dead by now.
-    return dce(name_carried_outputs(b.module(outputs)))
+    module = dce(name_carried_outputs(b.module(outputs)))
+    # Done here, it gives both backends the same sums, and so the same steps when those are quantised again.
+    return keep_bytes(module)

@@ -118,19 +118,30 @@ def schema_of(name: str, opset: int) -> OpSchema | None:
 
 def _schema_from_signature(name: str) -> OpSchema:
     _, *parameters = OPERATORS[name].parameters.values()
-    option = OpSchema.FormalParameterOption
     inputs = [
-        OpSchema.FormalParameter(p.name, "T", param_option=option.Single if p.annotation is Value else option.Optional)
+        OpSchema.FormalParameter(p.name, "T", param_option=_option(p))
         for p in parameters
         if p.kind is not p.KEYWORD_ONLY
     ]
     attributes = [
-        OpSchema.Attribute(p.name, _attribute_type(p.annotation), required=p.default is p.empty)
+        OpSchema.Attribute(p.name, _attribute_type(_annotation(p)), required=p.default is p.empty)
         for p in parameters
         if p.kind is p.KEYWORD_ONLY
     ]
     any_tensor = [("T", ["tensor(float)"], "")]  # the importer asks only whether it is a tensor
     return OpSchema(name, "", 1, inputs=inputs, type_constraints=any_tensor, attributes=attributes)
+
+
+def _option(parameter: inspect.Parameter) -> OpSchema.FormalParameterOption:
+    option = OpSchema.FormalParameterOption
+    if parameter.kind is parameter.VAR_POSITIONAL:
+        return option.Variadic
+    return option.Single if parameter.annotation is Value else option.Optional
+
+
+def _annotation(parameter: inspect.Parameter) -> Any:
+    """A lambda has no annotations, but its defaults show the types."""
+    return type(parameter.default) if parameter.annotation is parameter.empty else parameter.annotation
 
 
 def _attribute_type(annotation: Any) -> OpSchema.AttrType:

@@ -24,8 +24,8 @@ def fold(module: Module) -> Module:
     of equal elements is a broadcast scalar, unless it is the matrix of a product. A narrow matrix that a product
     widens stays narrow, under a `cast`. It does not look into a call's arguments, so inline first.
 
-    These are left for run time: a result much larger than its operands, work out of proportion to the module's
-    constants, and a check that fails.
+    These are left for run time: the widening of a matrix of bytes, a result much larger than its operands, work out
+    of proportion to the module's constants, and a check that fails.
     """
     folder, outermost = Folder(), builder_for(module)
 

@@ -16,7 +16,7 @@ from lstmc.ir.calling.evaluate import Evaluator
 from lstmc.ir.ops.elementwise import convert
 from lstmc.ir.shapes.dims import SymbolicDim
 from lstmc.ir.structure import attrs_key
-from lstmc.ir.types import Array, DType, computation_dtype
+from lstmc.ir.types import Array, DType, computation_dtype, is_integer
 
 # A result may have this many elements, or this multiple of its operands' elements, whichever is more.
 SMALL_RESULT = 1 << 16
@@ -79,6 +79,8 @@ class Folder:
         stored = [compact(x.array) for x in operands]
         if node.op.kind is Kind.VIEW and stored[0].size == 1:
             return [np.broadcast_to(stored[0].reshape(()), _shape(node.result))]
+        if node.op is ops.CAST and _is_byte_matrix(stored[0]) and node.result.dtype.itemsize > 1:
+            return None
         is_compact = node.op.kind is Kind.ELEMENTWISE or node.op is ops.BROADCAST
         if is_compact:
             made = math.prod(np.broadcast_shapes(*(array.shape for array in stored)))
@@ -170,6 +172,11 @@ def dense_constant(b: Builder, array: Array, name: str = "") -> Value:
             ordered[..., start : start + width] = array[..., start : start + width]
         array = ordered
     return b.constant(array, name=name)
+
+
+def _is_byte_matrix(array: Array) -> bool:
+    """Such as quantised weights, which are worth keeping small."""
+    return is_integer(array.dtype) and array.itemsize == 1 and sum(size > 1 for size in array.shape) > 1
 
 
 def _moved(node: Node, arrays: Sequence[Array]) -> Array:

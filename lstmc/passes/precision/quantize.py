@@ -11,14 +11,12 @@ from dataclasses import replace
 import numpy as np
 
 from lstmc.ir import Builder, Module, Node, Value, ops
-from lstmc.ir.types import FLOAT32, INT8, INT32, Array, computation_dtype
+from lstmc.ir.types import INT8, Array, computation_dtype
+from lstmc.passes.precision.integers import Bytes, integer_product
 from lstmc.passes.precision.weights import Weights, rewrite_products, with_plain_weights
 from lstmc.passes.registry import register
 
 LARGEST = 127
-
-# No sum of this many products of bytes overflows int32.
-DEEPEST = 2**17 - 1
 
 # Quantising a row takes three passes over it, which a smaller matrix does not win back.
 _FEWEST_ROWS, _FEWEST_COLUMNS, _FEWEST_WEIGHTS = 32, 64, 4096
@@ -70,14 +68,11 @@ def quantize_rows(b: Builder, x: Value) -> tuple[Value, Value]:
     return b.cast(b.round(b.mul(x, b.div(LARGEST, largest))), INT8), b.mul(largest, 1 / LARGEST)
 
 
-def integer_product(b: Builder, left: Value, right: Value, dtype: object = FLOAT32) -> Value:
-    """The product of two int8 operands as floats. Each sum is exact until it is converted."""
-    depth = left.shape[-1]
-    if not isinstance(depth, int) or depth <= DEEPEST:
-        return b.cast(b.matmul(left, right, INT32), dtype)
-    sizes = [min(DEEPEST, depth - start) for start in range(0, depth, DEEPEST)]
-    pairs = zip(b.split(left, -1, sizes), b.split(right, -2, sizes), strict=True)
-    return functools.reduce(b.add, (integer_product(b, *pair, dtype) for pair in pairs))
+def scaled_product(b: Builder, rows: Value, right: Bytes, column_scales: Value) -> Value:
+    """`rows @ (right * column_scales)`, with the rows quantised."""
+    left, row_scales = quantize_rows(b, rows)
+    # The columns' scales come first, so that nothing overflows unless the result does.
+    return b.mul(b.mul(integer_product(b, Bytes(left), right, rows.dtype), column_scales), row_scales)
 
 
 def _product(b: Builder, rows: Value, weights: Weights) -> Value:
@@ -89,10 +84,7 @@ def _product(b: Builder, rows: Value, weights: Weights) -> Value:
         weights.place(matrix, weights.name),
         weights.place(scales.astype(dtype), f"{weights.name}_scale"),
     )
-    left, row_scales = quantize_rows(b, rows)
-    # The columns' scales come first, so that nothing overflows unless the result does.
-    sums = integer_product(b, left, right, dtype)
-    return b.mul(b.mul(sums, b.squeeze(column_scales, 0) if right.rank == 2 else column_scales), row_scales)
+    return scaled_product(b, rows, Bytes(right), b.squeeze(column_scales, 0) if right.rank == 2 else column_scales)
 
 
 def _pays(weights: Array) -> bool:

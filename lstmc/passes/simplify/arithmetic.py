@@ -8,7 +8,7 @@ import numpy as np
 
 from lstmc.ir import Node, Value, ops
 from lstmc.ir.shapes.dims import Dim
-from lstmc.ir.types import BOOL, NARROW_FLOATS, DType, is_float, is_integer, widens_exactly
+from lstmc.ir.types import BOOL, FLOAT64, INT32, NARROW_FLOATS, DType, is_float, is_integer, widens_exactly
 from lstmc.passes.cleanup.known import normal_range
 from lstmc.passes.simplify.engine import Simplifier, operand_of
 
@@ -92,6 +92,8 @@ def merge_casts(b: Simplifier, node: Node) -> Value | None:
     if x.dtype == dtype:
         return x
     source = operand_of(x, ops.CAST)
+    if source and x.dtype == FLOAT64 and source.dtype == dtype == INT32:
+        return source
     return b.cast(source, dtype) if source and _holds(x.dtype, source.dtype) else None
 
 

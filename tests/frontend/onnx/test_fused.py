@@ -100,7 +100,7 @@ def test_every_fused_operator_matches_the_runtime(backend, tmp_path):
     by_hand = model_with(BY_HAND)
     for model in optimised, by_hand:
         assert_matches_runtime(model, backend, {"B": 2})
-    fused = {name for name, operator in OPERATORS.items() if not operator.standard}
+    fused = {name for name, x in OPERATORS.items() if getattr(x.function, "__module__", "").endswith(".fused")}
     assert fused - names(optimised) - names(by_hand) == set()
 
 

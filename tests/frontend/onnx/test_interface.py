@@ -14,7 +14,7 @@ LINEAR = "(float[?, ?] x, float[B, 2] z) => (float[7, 7] y) { p = MatMul(x, w) y
 LACKING = """(float[B, 1, ?] x) => (float[B] y) {
     [a] p = NonZero(x)
     [b] q = NonZero(p)
-    [c] r = QuantizeLinear(q, w)
+    [c] r = com.microsoft.MatMulNBits(q, w)
     [d] s = local.Mine(r)
     [e] t = Relu<slope=2>(s)
     [f] y = Resize<antialias=1>(t)
@@ -107,7 +107,7 @@ def test_one_error_lists_everything_unsupported():
     model = model_of(LACKING, w=normal(2, 3))
     assert unsupported(model) == [
         "the operator NonZero, at nodes 'a', 'b'",
-        "the quantised operator QuantizeLinear, at node 'c'",
+        "the quantised operator com.microsoft.MatMulNBits, at node 'c'",
         "the operator local.Mine, at node 'd'",
         "the attribute slope of Relu, at node 'e'",
         "Resize with antialias=1, at node 'f'",

@@ -1,0 +1,303 @@
+"""Quantised operators, each as the float operator between its conversions.
+
+The pass `keep-bytes` then makes the products integer ones, so no operator here has a product of its own.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from lstmc.errors import Error
+from lstmc.frontend.onnx.builder import OnnxBuilder
+from lstmc.frontend.onnx.reading import element_type
+from lstmc.frontend.onnx.registry import function_of, operator
+from lstmc.ir import Value
+from lstmc.ir.building.builder import normal_axis
+from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import splice
+from lstmc.ir.types import FLOAT32, FLOAT64, INT32, UINT8, DType, computation_dtype, is_float, is_integer
+from lstmc.passes.precision.integers import BYTES
+
+_WIDTHS = "no 2-bit, 4-bit or float8 types"
+
+_microsoft = functools.partial(operator, standard=False)
+
+
+def quantise(b: OnnxBuilder, scaled: Value, zero: Value | None, dtype: DType) -> Value:
+    """Round `scaled`, which is in steps already, and saturate."""
+    if not is_integer(dtype) or dtype.itemsize > 2:
+        raise Error(f"the quantised type is {dtype}, but must be an integer of 8 or 16 bits")
+    steps = b.round(b.cast(scaled, computation_dtype(scaled.dtype)))
+    return b.cast(b.add(steps, b.cast(zero, steps.dtype)) if zero else steps, dtype)
+
+
+def centred(b: OnnxBuilder, x: Value, zero: Value | None, dtype: DType = FLOAT32) -> Value:
+    """`x - zero`, as floats."""
+    if not is_integer(x.dtype) or (zero and zero.dtype != x.dtype):
+        found = f"{x.type} and {zero.type}" if zero else x.type
+        raise Error(f"a quantised tensor and its zero point must be integers of one type, not {found}")
+    return _within(b, b.sub(b.cast(x, dtype), b.cast(zero, dtype)), x) if zero else b.cast(x, dtype)
+
+
+def _within(b: OnnxBuilder, result: Value, x: Value) -> Value:
+    if b.shape(result) != b.shape(x):
+        raise Error(f"a scale or a zero point has more elements along an axis than its tensor, {x.type}")
+    return result
+
+
+def _along(b: OnnxBuilder, parameter: Value, x: Value, axis: int) -> Value:
+    """A scale or a zero point, as a scalar, or with a vector's elements along an axis of `x`."""
+    if b.sizes.simplify(parameter.type.size) == 1:
+        return b.reshape(parameter, ())
+    axis = normal_axis(axis, x.rank)
+    if parameter.rank != 1 or not b.sizes.match(parameter.shape[0], x.shape[axis]):
+        raise Error(
+            f"a scale or a zero point is {parameter.type}, but must be one value, "
+            f"or a vector with one for each element along axis {axis} of {x.type}"
+        )
+    return b.expand_dims(parameter, *range(1, x.rank - axis))
+
+
+def _converted(
+    b: OnnxBuilder, convert: Callable[..., Value], x: Value, parameters: list[Value | None], axis: int, block: int
+) -> Value:
+    """`convert(x, *parameters)`, with those lined up. Blocks get an axis of their own, so nothing is repeated."""
+    if block < 0:
+        raise Error(f"block_size is {block}, but must not be negative")
+    if not block:
+        return convert(x, *(p and _along(b, p, x, axis) for p in parameters))
+    axis = normal_axis(axis, x.rank)
+    length = x.shape[axis]
+    count = dims.ceil_divide(length, block)
+    for p in filter(None, parameters):
+        if not b.sizes.match_shapes(p.shape, splice(x.shape, axis, count)):
+            raise Error(f"a scale or a zero point is {p.type}, but {x.type} has {count} blocks along axis {axis}")
+    block = min(block, length) if isinstance(length, int) else block
+    blocks = b.reshape(b.pad(x, axis, 0, count * block - length), splice(x.shape, axis, count, block))
+    y = convert(blocks, *(p and b.expand_dims(p, axis + 1) for p in parameters))
+    return b.slice(b.reshape(y, splice(x.shape, axis, count * block)), axis, 0, length)
+
+
+@operator("QuantizeLinear", limits=_WIDTHS)
+def quantize_linear(
+    b: OnnxBuilder,
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Value:
+    """`saturate` concerns only the 8-bit floats."""
+    dtype = element_type(output_dtype, "the result") if output_dtype else zero.dtype if zero else UINT8
+    if zero and zero.dtype != dtype:
+        raise Error(f"output_dtype is {dtype}, but the zero point is {zero.type}")
+    division = element_type(precision, "the division") if precision else scale.dtype
+    division = division if is_float(division) else FLOAT64
+
+    def convert(x: Value, scale: Value, zero: Value | None) -> Value:
+        return quantise(b, b.div(b.cast(x, division), b.cast(scale, division)), zero, dtype)
+
+    return _converted(b, convert, x, [scale, zero], axis, block_size)
+
+
+@operator("DequantizeLinear", limits=_WIDTHS)
+def dequantize_linear(
+    b: OnnxBuilder,
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Value:
+    dtype = element_type(output_dtype, "the result") if output_dtype else scale.dtype
+    if not (is_float(dtype) and is_float(scale.dtype)):
+        raise Error(f"the scale and the result must be floats, but are {scale.dtype} and {dtype}")
+    wide = computation_dtype(dtype)
+
+    def convert(x: Value, scale: Value, zero: Value | None) -> Value:
+        return b.cast(b.mul(centred(b, x, zero, wide), b.cast(scale, wide)), dtype)
+
+    return _converted(b, convert, x, [scale, zero], axis, block_size)
+
+
+@_microsoft("com.microsoft.QuantizeLinear", limits=_WIDTHS)
+def microsoft_quantize(b: OnnxBuilder, x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1) -> Value:
+    return quantize_linear(b, x, scale, zero, axis=axis)
+
+
+@_microsoft("com.microsoft.DequantizeLinear", limits=_WIDTHS)
+def microsoft_dequantize(b: OnnxBuilder, x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1) -> Value:
+    return dequantize_linear(b, x, scale, zero, axis=axis)
+
+
+@operator("DynamicQuantizeLinear")
+def dynamic_quantize_linear(b: OnnxBuilder, x: Value) -> list[Value]:
+    if x.dtype != FLOAT32:
+        raise Error(f"it takes float32, not {x.type}")
+    low, high = b.minimum(b.reduce_min(x), 0), b.maximum(b.reduce_max(x), 0)
+    scale = b.select(b.eq(low, high), 1, b.div(b.sub(high, low), 255))
+    zero = quantise(b, b.div(b.neg(low), scale), None, UINT8)
+    return [quantise(b, b.div(x, scale), zero, UINT8), scale, zero]
+
+
+def _by_row(b: OnnxBuilder, parameter: Value | None, left: Value) -> Value | None:
+    return parameter and _for_operand(b, parameter, left, -2, -1)
+
+
+def _by_column(b: OnnxBuilder, parameter: Value | None, right: Value) -> Value | None:
+    return parameter and _for_operand(b, parameter, right, -1, -2)
+
+
+def _for_operand(b: OnnxBuilder, parameter: Value, x: Value, kept: int, summed: int) -> Value:
+    """A scale or a zero point of a matrix product's operand, which broadcasts to the product too."""
+    if b.sizes.simplify(parameter.type.size) == 1 or (parameter.rank == 1 and x.rank > 1):
+        return _along(b, parameter, x, kept)
+    if not 1 < parameter.rank <= x.rank or parameter.shape[summed] != 1:
+        raise Error(f"a scale or a zero point is {parameter.type}, which varies along the summed axis of {x.type}")
+    return parameter
+
+
+def _bytes(b: OnnxBuilder, x: Value, zero: Value | None, dtype: DType) -> Value:
+    if x.dtype not in BYTES:
+        raise Error(f"it multiplies int8 or uint8, not {x.type}")
+    return centred(b, x, zero, dtype)
+
+
+def _matmul(b: OnnxBuilder, x: Value, x_zero: Value | None, w: Value, w_zero: Value | None, dtype: DType) -> Any:
+    left, right = _bytes(b, x, _by_row(b, x_zero, x), dtype), _bytes(b, w, _by_column(b, w_zero, w), dtype)
+    return function_of("MatMul")(b, left, right)
+
+
+def _matmul_scale(b: OnnxBuilder, x: Value, x_scale: Value, w: Value, w_scale: Value) -> Value:
+    rows, columns = _for_operand(b, x_scale, x, -2, -1), _for_operand(b, w_scale, w, -1, -2)
+    both = b.mul(b.cast(rows, FLOAT32), b.cast(columns, FLOAT32))
+    # A product drops the axis that a vector lacks.
+    return (
+        b.squeeze(both, -1) if w.rank == 1 and both.rank else b.squeeze(both, -2) if x.rank < 2 <= both.rank else both
+    )
+
+
+def _conv(
+    b: OnnxBuilder, x: Value, x_zero: Value | None, w: Value, w_zero: Value | None, dtype: DType, **attributes: Any
+) -> Any:
+    x = _bytes(b, x, x_zero and b.scalar(x_zero, "the input's zero point"), dtype)
+    return function_of("Conv")(b, x, _bytes(b, w, w_zero and _along(b, w_zero, w, 0), dtype), **attributes)
+
+
+def _requantised(b: OnnxBuilder, sums: Value, scale: Value, y_scale: Value, y_zero: Value) -> Value:
+    """The scales meet first, so that each sum needs one multiplication."""
+    y_scale = b.cast(b.scalar(y_scale, "the result's scale"), FLOAT32)
+    scaled = _within(b, b.mul(sums, b.div(scale, y_scale)), sums)
+    return quantise(b, scaled, b.scalar(y_zero, "the result's zero point"), y_zero.dtype)
+
+
+@operator("MatMulInteger")
+def matmul_integer(
+    b: OnnxBuilder, x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None
+) -> Value:
+    """float64 holds every sum exactly, should the product stay a float one."""
+    return b.cast(_matmul(b, x, x_zero, w, w_zero, FLOAT64), INT32)
+
+
+@operator("ConvInteger", extends="Conv")
+def conv_integer(
+    b: OnnxBuilder, x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, **attributes: Any
+) -> Value:
+    return b.cast(_conv(b, x, x_zero, w, w_zero, FLOAT64, **attributes), INT32)
+
+
+@operator("QLinearMatMul", limits="no float8 types")
+def qlinear_matmul(
+    b: OnnxBuilder,
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    w: Value,
+    w_scale: Value,
+    w_zero: Value,
+    y_scale: Value,
+    y_zero: Value,
+) -> Value:
+    sums = _matmul(b, x, x_zero, w, w_zero, FLOAT32)
+    return _requantised(b, sums, _matmul_scale(b, x, x_scale, w, w_scale), y_scale, y_zero)
+
+
+@operator("QLinearConv", extends="Conv")
+def qlinear_conv(
+    b: OnnxBuilder,
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    w: Value,
+    w_scale: Value,
+    w_zero: Value,
+    y_scale: Value,
+    y_zero: Value,
+    bias: Value | None = None,
+    **attributes: Any,
+) -> Value:
+    sums = _conv(b, x, x_zero, w, w_zero, FLOAT32, bias=bias and centred(b, bias, None), **attributes)
+    scale = b.mul(b.scalar(x_scale, "the input's scale"), _along(b, w_scale, sums, 1))
+    return _requantised(b, sums, scale, y_scale, y_zero)
+
+
+@_microsoft("com.microsoft.QGemm")
+def qgemm(
+    b: OnnxBuilder,
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    w: Value,
+    w_scale: Value,
+    w_zero: Value,
+    bias: Value | None = None,
+    y_scale: Value | None = None,
+    y_zero: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    """The bias is in the steps of the sums, so `alpha` scales it too."""
+    if x.rank != 2 or w.rank != 2:
+        raise Error(f"it takes two matrices, not {x.type} and {w.type}")
+    x, w = b.transpose(x) if transA else x, b.transpose(w) if transB else w
+    sums = _matmul(b, x, x_zero, w, w_zero, FLOAT32)
+    sums = _within(b, b.add(sums, centred(b, bias, None)), sums) if bias else sums
+    scale = _matmul_scale(b, x, b.mul(x_scale, alpha), w, w_scale)
+    if y_scale and y_zero:
+        return _requantised(b, sums, scale, y_scale, y_zero)
+    if y_scale or y_zero:
+        raise Error("it has only one of y_scale and y_zero_point; give both, or neither for a float result")
+    return b.mul(sums, scale)
+
+
+@_microsoft("com.microsoft.MatMulIntegerToFloat")
+def matmul_integer_to_float(
+    b: OnnxBuilder,
+    x: Value,
+    w: Value,
+    x_scale: Value,
+    w_scale: Value,
+    x_zero: Value | None = None,
+    w_zero: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    y = b.mul(_matmul(b, x, x_zero, w, w_zero, FLOAT32), _matmul_scale(b, x, x_scale, w, w_scale))
+    return b.cast(_within(b, b.add(y, b.cast(bias, FLOAT32)), y) if bias else y, x_scale.dtype)
+
+
+@_microsoft("com.microsoft.DynamicQuantizeMatMul")
+def dynamic_quantize_matmul(
+    b: OnnxBuilder, x: Value, w: Value, w_scale: Value, w_zero: Value | None = None, bias: Value | None = None
+) -> Value:
+    steps, scale, zero = dynamic_quantize_linear(b, x)
+    return matmul_integer_to_float(b, steps, w, scale, w_scale, zero, w_zero, bias)

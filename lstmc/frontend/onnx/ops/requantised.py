@@ -1,0 +1,108 @@
+"""ONNX Runtime's QLinear operators that have no product: each dequantises, runs a float operator and quantises."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from lstmc.errors import Error
+from lstmc.frontend.onnx.builder import OnnxBuilder
+from lstmc.frontend.onnx.ops.quantised import dequantize_linear, quantise
+from lstmc.frontend.onnx.registry import function_of, operator
+from lstmc.ir import Value
+
+_microsoft = functools.partial(operator, standard=False)
+
+
+def _between(name: str, b: OnnxBuilder, *inputs: Any, plain: Sequence[Value] = (), **attributes: Any) -> Value:
+    """`inputs` has a tensor, a scale and a zero point for each operand, and then the result's scale and zero point."""
+    *operands, scale, zero = inputs
+    if len(operands) % 3:
+        raise Error("each of its operands needs three inputs: the tensor, its scale and its zero point")
+    triples = zip(operands[::3], operands[1::3], operands[2::3], strict=True)
+    floats = [dequantize_linear(b, x, b.scalar(s, "a scale"), z and b.scalar(z, "a zero point")) for x, s, z in triples]
+    y = function_of(name)(b, *plain, *floats, **attributes)
+    scaled = b.div(y, b.scalar(scale, "the result's scale"))
+    return quantise(b, scaled, zero and b.scalar(zero, "the result's zero point"), (zero or operands[0]).dtype)
+
+
+def _unary(
+    name: str,
+    b: OnnxBuilder,
+    x: Value,
+    x_scale: Value,
+    x_zero: Value | None,
+    y_scale: Value,
+    y_zero: Value | None = None,
+    **attributes: Any,
+) -> Value:
+    return _between(name, b, x, x_scale, x_zero, y_scale, y_zero, **attributes)
+
+
+def _binary(
+    name: str,
+    b: OnnxBuilder,
+    x: Value,
+    x_scale: Value,
+    x_zero: Value | None,
+    y: Value,
+    y_scale: Value,
+    y_zero: Value | None,
+    z_scale: Value,
+    z_zero: Value | None = None,
+) -> Value:
+    return _between(name, b, x, x_scale, x_zero, y, y_scale, y_zero, z_scale, z_zero)
+
+
+def _pool(
+    name: str,
+    b: OnnxBuilder,
+    x: Value,
+    x_scale: Value,
+    x_zero: Value | None,
+    y_scale: Value,
+    y_zero: Value | None = None,
+    *,
+    channels_last: Literal[0] = 0,
+    **attributes: Any,
+) -> Value:
+    return _between(name, b, x, x_scale, x_zero, y_scale, y_zero, **attributes)
+
+
+_FORMS: dict[str, Callable[..., Value]] = {
+    "Add": _binary,
+    "AveragePool": _pool,
+    "GlobalAveragePool": _pool,
+    "LeakyRelu": _unary,
+    "Mul": _binary,
+    "Sigmoid": _unary,
+}
+for _name, _form in _FORMS.items():
+    _microsoft(f"com.microsoft.QLinear{_name}", extends=_name)(functools.partial(_form, _name))
+
+
+@_microsoft("com.microsoft.QLinearSoftmax")
+def softmax(
+    b: OnnxBuilder,
+    x: Value,
+    x_scale: Value,
+    x_zero: Value | None,
+    y_scale: Value,
+    y_zero: Value,
+    *,
+    opset: int,
+    axis: int = -1,
+) -> Value:
+    with b.handling(opset, b.wanted):
+        return _between("Softmax", b, x, x_scale, x_zero, y_scale, y_zero, axis=axis)
+
+
+@_microsoft("com.microsoft.QLinearConcat")
+def concat(b: OnnxBuilder, y_scale: Value, y_zero: Value, *operands: Value, axis: int) -> Value:
+    return _between("Concat", b, *operands, y_scale, y_zero, axis=axis)
+
+
+@_microsoft("com.microsoft.QLinearWhere")
+def where(b: OnnxBuilder, condition: Value, *inputs: Value) -> Value:
+    return _between("Where", b, *inputs, plain=[condition])
