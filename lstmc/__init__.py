@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from lstmc.ir import Module, TensorType
     from lstmc.ir.reading import parse
     from lstmc.runtime.batching import vmap
+    from lstmc.runtime.checking.compress import compress
     from lstmc.runtime.checking.verification import verify
     from lstmc.runtime.compilation import compile
     from lstmc.runtime.differentiation import grad, value_and_grad, vjp
@@ -29,6 +30,7 @@ __all__ = [
     "Stream",
     "TensorType",
     "compile",
+    "compress",
     "grad",
     "ir",
     "jit",
@@ -56,6 +58,7 @@ _HOMES = {
     "Stream": "runtime.stream",
     "TensorType": "ir",
     "compile": "runtime.compilation",
+    "compress": "runtime.checking.compress",
     "grad": "runtime.differentiation",
     "jit": "runtime.jit",
     "load": "runtime.loading",

@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 import lstmc
-from lstmc.cli import bench, compile, dump, info, run, vectors, verify
+from lstmc.cli import bench, compile, compress, dump, info, run, vectors, verify
 from lstmc.errors import Error
 
 _BAD_INPUT = 2
@@ -30,7 +30,16 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[run.run, compile.compile, dump.dump, verify.verify, bench.bench, info.info, vectors.vectors],
+    commands=[
+        run.run,
+        compile.compile,
+        compress.compress,
+        dump.dump,
+        verify.verify,
+        bench.bench,
+        info.info,
+        vectors.vectors,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     epilog="Exit status: 0 for success, 1 where a comparison fails, 2 for bad usage or bad input.",
 )

@@ -16,6 +16,7 @@ Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 PATH = click.Path(path_type=Path, readable=False)  # the readers explain a bad path better than click does
 _FLOATS = click.Choice(["float16", "bfloat16", "float32", "float64"], case_sensitive=False)
+_PRECISIONS = click.Choice(["int8", *_FLOATS.choices], case_sensitive=False)
 
 
 def _together(*decorators: Decorator) -> Decorator:
@@ -55,7 +56,7 @@ tolerances = _together(
 )
 
 _source_options = _together(
-    click.option("--precision", type=_FLOATS, help="Compute products in this type."),
+    click.option("--precision", type=_PRECISIONS, help="Compute products in this type."),
     click.option("--accumulate", type=_FLOATS, metavar="TYPE", help="The precision again, to keep results narrow too."),
     click.option("--threads", type=click.IntRange(1), metavar="N", help="Use at most this many threads."),
     seed,

@@ -104,6 +104,15 @@ class Source:
             arrays |= read
         return arrays
 
+    def samples(self, files: Sequence[str]) -> list[dict[str, Array]]:
+        """What the `-i` options hold, where an input that is given again starts another sample."""
+        samples: list[dict[str, Array]] = [{}]
+        for read in map(self._read_input, files):
+            if read.keys() & samples[-1].keys():
+                samples.append({})
+            samples[-1] |= read
+        return samples
+
     def _read_input(self, text: str) -> dict[str, Array]:
         name, file = text.split("=", 1) if "=" in text and not os.path.exists(text) else ("", text)
         if not file:

@@ -38,9 +38,12 @@ def with_plain_weights(module: Module) -> Module:
     return fold(simplify(fold(inline(module))))
 
 
-def rewrite_products(module: Module, rule: ProductRule) -> Module:
-    """`module` comes from `with_plain_weights`. With weights on the left, the rule is given the transposed product."""
-    root, has_replaced = builder_for(module), False
+def rewrite_products(module: Module, rule: ProductRule, root: Builder | None = None) -> Module:
+    """`module` comes from `with_plain_weights`. With weights on the left, the rule is given the transposed product.
+
+    `root` is the builder to use, where the rule needs inputs of its own.
+    """
+    root, has_replaced = root or builder_for(module), False
 
     def constant(array: Array, name: str) -> Value:
         return root.constant(array, name=name)

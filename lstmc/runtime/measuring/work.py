@@ -11,7 +11,7 @@ from lstmc.ir import Function, Kind, Module, Value, ops
 from lstmc.ir.calling.signature import Signature
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
-from lstmc.ir.types import Array, is_float
+from lstmc.ir.types import INT8, UINT8, Array, DType, is_float
 
 
 @dataclass(frozen=True)
@@ -79,9 +79,13 @@ def node_counts(module: Module) -> dict[str, int]:
 
 
 def weights(module: Module) -> list[tuple[str, Array]]:
-    """The floating-point constants other than single numbers, each once, with a name or an origin."""
+    """The float and 8-bit constants other than single numbers, each once, with a name or an origin."""
     found: dict[int, tuple[str, Array]] = {}
     for node in module.walk():
-        if node.op is ops.CONSTANT and is_float((array := node.attrs["value"]).dtype) and array.size > 1:
+        if node.op is ops.CONSTANT and (array := node.attrs["value"]).size > 1 and _is_weight_type(array.dtype):
             found.setdefault(id(array), (node.result.name or node.origin, array))
     return list(found.values())
+
+
+def _is_weight_type(dtype: DType) -> bool:
+    return is_float(dtype) or dtype in (INT8, UINT8)

@@ -1,0 +1,50 @@
+"""`lstmc compress`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from lstmc.cli import options, output
+from lstmc.errors import Error
+
+if TYPE_CHECKING:
+    from lstmc.cli.source import Source
+
+
+@click.command(short_help="Make the weights as small as an error budget allows.")
+@click.option(
+    "-i",
+    "--input",
+    "input_files",
+    metavar="FILE.npz|NAME=FILE.npy",
+    multiple=True,
+    required=True,
+    help="Real inputs to measure on. One that is given again starts another sample.",
+)
+@click.option("--atol", type=float, metavar="A", required=True, help="The largest absolute error of any output.")
+@click.option("-o", "--output", "destination", type=options.PATH, metavar="FILE.lir", required=True, help="The result.")
+@options.source
+def compress(source: Source, input_files: Sequence[str], atol: float, destination: Path, as_json: bool) -> None:
+    """Store each product's weights as int8, float16 or float32: as few bytes as --atol allows on your own data.
+
+    With --carry, a sample is a recording for a stream, and the error is measured over all of it.
+    """
+    from lstmc.runtime.checking.compress import compression
+
+    if source.precision or source.accumulate:
+        raise Error("compress chooses each product's type itself; leave out --precision and --accumulate")
+    if destination.suffix.lower() != ".lir":
+        raise Error(f"cannot save a module as '{destination}'; give a file name that ends in .lir")
+    source.refuse_to_overwrite(destination)
+    with output.progress("Measuring"):
+        samples = source.samples(input_files)
+        found = compression(source.module, samples, atol=atol, carry=source.carry, threads=source.threads)
+    found.module.save(destination)
+    if as_json:
+        output.print_json({key: x for key, x in vars(found).items() if key != "module"} | {"file": destination})
+    else:
+        output.say(f"{found}\nWrote {destination}")
