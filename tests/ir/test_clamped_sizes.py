@@ -1,6 +1,9 @@
 """A slice of a symbolic axis has a clamped size. Where that must be a number, the axis must be long enough."""
 
+import io
+
 import numpy as np
+import onnx
 import pytest
 from onnx import TensorProto, helper
 
@@ -75,3 +78,27 @@ def test_from_onnx(op, operands):
     model = lstmc.compile(helper.make_model(helper.make_graph(nodes, "graph", [x], [y], bounds)))
     x = rows(5, 3)
     np.testing.assert_array_equal(model.run({"x": x})["y"], x - x[-1:] if op == "Sub" else x[-1], strict=True)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("backend", ["llvm", "interpreter"])
+def test_from_pytorch_which_squeezes_under_an_if(backend):
+    torch = pytest.importorskip("torch")
+
+    def exported(f):
+        net, file = type("Net", (torch.nn.Module,), {"forward": lambda _, x: f(x)})(), io.BytesIO()
+        axes = {"x": {0: "B", 1: "T"}}
+        torch.onnx.export(net, (torch.ones(2, 4, 3),), file, input_names=["x"], dynamic_axes=axes, dynamo=False)
+        return lstmc.compile(onnx.load_from_string(file.getvalue()), backend=backend)
+
+    def f(x):
+        return x[:, -1:].squeeze(1), x - x[:, :1]
+
+    model = exported(f)
+    for x in (rows(2, 1, 3), rows(2, 5, 3)):
+        for found, expected in zip(model.run({"x": x}).values(), f(x), strict=True):
+            np.testing.assert_array_equal(found, expected, strict=True)
+    with pytest.raises(lstmc.Error, match=r"needs T >= 1 .* T = 0"):
+        model.run({"x": rows(2, 0, 3)})
+    with pytest.raises(lstmc.Error, match="must be known at compile time"):
+        exported(lambda x: x[:, -2:].squeeze(1))

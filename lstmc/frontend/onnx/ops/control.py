@@ -11,6 +11,7 @@ from lstmc.ir import Builder, Node, Value, ops
 from lstmc.ir.building.rewriting import replay
 from lstmc.ir.graph import Function
 from lstmc.ir.ops.control import split_scan_inputs, split_scan_outputs
+from lstmc.ir.shapes.dims import Dim, SymbolicDim
 from lstmc.ir.types import BOOL, is_float
 
 
@@ -67,9 +68,23 @@ def if_(b: OnnxBuilder, condition: Value, *, then_branch: Graph, else_branch: Gr
     # An integer or a flag is a setting, such as a sample rate. Running both branches would hide that it costs double.
     if params and isinstance(unsettled, Unsettled) and not any(is_float(param.dtype) for param in params):
         raise unsettled
-    if (selected := _both_branches(b, condition, then_branch, else_branch)) is None:
+    row = _one_row_tested(b, condition)
+    if (selected := _both_branches(b, condition, then_branch, else_branch)) is not None:
+        return selected
+    if row is None or not b.sizes.match_one(row):
         raise unsettled
-    return selected
+    return then_branch(b, [])
+
+
+def _one_row_tested(b: OnnxBuilder, condition: Value) -> Dim | None:
+    """The size, if this asks whether one of 0 or 1 is 1. PyTorch exports `x[-1:].squeeze(0)` under such a test."""
+    node = condition.producer
+    while node and node.op is ops.RESHAPE:
+        node = node.operands[0].producer
+    if not node or node.op is not ops.EQ:
+        return None
+    size, other = (None if (known := b.statics.contents(x)) is None else known.item() for x in node.operands)
+    return size if isinstance(size, SymbolicDim) and other == 1 and b.sizes.at_least(1, size) else None
 
 
 def _both_branches(b: OnnxBuilder, condition: Value, *branches: Graph) -> list[Item] | None:
