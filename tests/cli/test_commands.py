@@ -274,6 +274,11 @@ def test_what_is_no_shape_is_refused(text):
         parse_shape("x", text)
 
 
+def test_only_an_optional_input_is_bound_to_none():
+    with pytest.raises(lstmc.Error, match=r"'data' is None.*only optional ONNX inputs"):
+        lstmc.load(lstmc.workloads.unrolled_lstm()[0], constants={"data": parse_constant("data", "None")})
+
+
 def test_constants_as_people_type_them():
     texts = ["16000", "16_000", "-.5", "1E-3", "TRUE", "[[1, 2]]", "(1, 2)", "-inf"]
     assert [parse_constant("x", text) for text in texts] == [16000, 16000, -0.5, 1e-3, True, [[1, 2]], (1, 2), -np.inf]

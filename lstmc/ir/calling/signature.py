@@ -114,6 +114,8 @@ def as_array(value: Any, dtype: DType, what: str) -> Array:
             "pass it in smaller pieces"
         )
     if array.dtype != dtype:
+        if value is None:
+            raise Error(f"{what} is None; pass real numbers, as only optional ONNX inputs can be bound to None")
         # Python's integers carry no type, so [1, 2] is as good a float input as [1.0, 2.0].
         array = _converted(array, dtype, what, untyped=isinstance(value, list | tuple | int))
     return array if array.flags.c_contiguous and array.flags.aligned else np.array(array, order="C")
