@@ -229,9 +229,7 @@ class Statics:
         return known.astype(dtype) if all(isinstance(x, int) for x in known.flat) else known
 
     def _simplified(self, item: Any) -> Any:
-        if isinstance(item, tuple):
-            return tuple(map(self._simplified, item))
-        return self._sizes.simplify(item) if isinstance(item, SymbolicDim) else item
+        return dims.map_within(item, self._sizes.simplify)
 
 
 def _elements(array: Array) -> Array:

@@ -105,11 +105,9 @@ class Scope:
             checked, version = self._checked_attrs(op, attrs or {}), self.sizes.version
             types = self._infer(op, local, checked)
             if version != self.sizes.version:  # the type rule may have solved for a symbol in the attributes
-                checked = {key: self._simplified(attribute) for key, attribute in checked.items()}
+                checked = {key: dims.map_within(x, self.sizes.simplify) for key, x in checked.items()}
         except IRError as error:
-            shown = [str(operand.type) for operand in local[:_OPERANDS_SHOWN]] + ["..."] * (
-                len(local) > _OPERANDS_SHOWN
-            )
+            shown = [str(x.type) for x in local[:_OPERANDS_SHOWN]] + ["..."] * (len(local) > _OPERANDS_SHOWN)
             where = f"{self.origin}: " if self.origin else ""
             raise IRError(f"{where}{op}({', '.join(shown)}): {error}") from None
         except SYMPTOMS:
@@ -180,15 +178,10 @@ class Scope:
         checked = {}
         for name, canonical in op.attributes.items():
             try:
-                checked[name] = self._simplified(canonical(attrs[name]))
+                checked[name] = dims.map_within(canonical(attrs[name]), self.sizes.simplify)
             except IRError as error:
                 raise IRError(f"attribute {name}: {error}") from None
         return checked
-
-    def _simplified(self, attribute: Any) -> Any:
-        if isinstance(attribute, tuple):
-            return tuple(map(self._simplified, attribute))
-        return self.sizes.simplify(attribute) if isinstance(attribute, SymbolicDim) else attribute
 
     def _infer(self, op: Op, operands: Sequence[Value], attrs: Mapping[str, Any]) -> list[TensorType]:
         if op.arity not in (None, len(operands)):

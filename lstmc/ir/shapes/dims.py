@@ -270,11 +270,15 @@ def substitute(dim: Dim, values: Mapping[str, Dim]) -> Dim:
     return map_atoms(dim, replace)
 
 
-def substitute_within(attribute: Any, values: Mapping[str, Dim]) -> Any:
+def map_within(attribute: Any, change: Callable[[Dim], Dim]) -> Any:
     """For a size, a tuple that holds sizes, or anything else, which stays as it is."""
     if isinstance(attribute, tuple):
-        return tuple(substitute_within(item, values) for item in attribute)
-    return substitute(attribute, values) if isinstance(attribute, SymbolicDim) else attribute
+        return tuple(map_within(item, change) for item in attribute)
+    return change(attribute) if isinstance(attribute, SymbolicDim) else attribute
+
+
+def substitute_within(attribute: Any, values: Mapping[str, Dim]) -> Any:
+    return map_within(attribute, lambda dim: substitute(dim, values))
 
 
 def evaluate(dim: Dim, sizes: Mapping[str, int]) -> int:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from lstmc.errors import Error
 from lstmc.ir import ops
-from lstmc.ir.graph import Function, Graph, Node, Value
+from lstmc.ir.graph import Function, Graph, Node, Value, carry_through
 from lstmc.ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, DType, shape_text
 
 # Graphviz's layout takes minutes beyond this, and nobody could read the result.
@@ -74,22 +74,17 @@ class _Drawing:
         self.lines += [*self._edges, *legend, "}"]
 
     def _whole(self, function: Function, result_names: Sequence[str]) -> None:
-        params = [self._terminal(param.name or "parameter", param) for param in function.params]
-        for name, value, source in zip(result_names, function.results, self._body(function, params), strict=True):
+        params: list[str | None] = [self._terminal(param.name or "parameter", param) for param in function.params]
+        sources = carry_through(function, params, self._node)
+        for name, value, source in zip(result_names, function.results, sources, strict=True):
             self._edge(source, self._terminal(name, value))
-
-    def _body(self, function: Function, arguments: Sequence[str | None]) -> list[str | None]:
-        sources = dict(zip(function.params, arguments, strict=True))
-        for node in function.nodes:
-            sources.update(zip(node.results, self._node(node, [sources[x] for x in node.operands]), strict=True))
-        return [sources[result] for result in function.results]
 
     def _node(self, node: Node, operands: Sequence[str | None]) -> Sequence[str | None]:
         if node.op is ops.SCAN:
             return self._scan(node, operands)
         if node.op is ops.FUSED:
             self._open("fused", "fused")
-            results = self._body(node.attrs["body"], operands)
+            results = carry_through(node.attrs["body"], operands, self._node)
             self.lines.append("}")
             return results
         if node.op is ops.CONSTANT:
@@ -110,7 +105,7 @@ class _Drawing:
         self._open("scan", f"scan, {node.attrs['length']} steps{' in reverse' * node.attrs['reverse']}")
         carries = [self._terminal(f"carry {param.name}".strip(), param) for param in carry_params]
         rows = [self._terminal(f"{param.name or 'x'}[t]", param) for param in x_params]
-        results = self._body(body, [*consts, *carries, *rows])
+        results = carry_through(body, [*consts, *carries, *rows], self._node)
         self.lines.append("}")
         for source, box in zip([*initial, *xs], [*carries, *rows], strict=True):
             self._edge(source, box)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from lstmc.ir import Builder, Function, Kind, Module, Node, Value, ops
 from lstmc.ir.building.rewriting import builder_for
 from lstmc.ir.emitting.scope import parameters_like
+from lstmc.ir.graph import carry_through
 from lstmc.passes.registry import register
 from lstmc.passes.reroll.benefit import can_stack, is_worth_rolling
 from lstmc.passes.reroll.runs import Run, find_runs
@@ -175,11 +176,7 @@ class _Loop:
         if stacks and node.op.kind is Kind.VIEW and can_stack(node.result, self._run.steps):
             return [_ConstantStack(stacked_view(self._outer.b, node, stacks[0]))]
         if stacks and node.op is ops.CALL:
-            callee: Function = node.attrs["body"]
-            values = dict(zip(callee.params, operands, strict=True))
-            for inner in callee.nodes:
-                values.update(zip(inner.results, self._node(inner, [values[x] for x in inner.operands]), strict=True))
-            return [values[result] for result in callee.results]
+            return carry_through(node.attrs["body"], operands, self._node)
         return self._reroller.copy(self._inner.b, node, [self._in_body(operand) for operand in operands])
 
     def _in_body(self, operand: Value | _ConstantStack) -> Value:
