@@ -36,6 +36,7 @@ CASES = {
     "stack": (lambda np, x: np.stack([W, x[1:3]]), "T >= 3"),
     "product": (lambda np, x: W.T @ x[-2:], "T >= 2"),
     "batched product": (lambda np, x: x[:, None, :] @ x[-1:, :, None], "T >= 1"),
+    "einsum": (lambda np, x: np.einsum("...i,...i->...", x, x[-1:]), "T >= 1"),
     "both ends": (lambda np, x: x[:1] + x[-1:], ""),
 }
 
