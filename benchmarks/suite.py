@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from benchmarks import fewer_bytes, inference, resources, traced
+from benchmarks import fewer_bytes, inference, more_rows, resources, traced
 from benchmarks.layers import Layer
 from benchmarks.race import Measurement, Settings
 
@@ -130,6 +130,20 @@ def groups() -> dict[str, Group]:
                 Row(name, str(layer), target, partial(fewer_bytes.pruned_layer, replace(layer), precision=precision))
                 for name, (layer, precision, target) in _PRUNED.items()
             ],
+        ),
+        "recordings": Group(
+            "run_many, against the peers with a call for each frame",
+            speedup,
+            [
+                Row(name, f"{more_rows.FRAMES} frames", target, partial(more_rows.whole_recording, name))
+                for name, target in {"silero": 7, "dtln_1": 6, "dtln_2": 6}.items()
+            ],
+        ),
+        "stacked": Group(
+            "Three layers in one traced loop, against three loops",
+            speedup,
+            # Where the loop is divided, both sides run the same code. The allowance is for noise.
+            [Row(f"h{n}", f"T=100 H={n}", 0.97, partial(more_rows.stacked_in_one_loop, n)) for n in (16, 32, 64, 256)],
         ),
         "scaling": Group(
             "Two threads, against lstmc on one",

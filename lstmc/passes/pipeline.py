@@ -9,6 +9,9 @@ from lstmc.passes.runner import run
 
 INT8_PRECISION = "int8"
 
+# For a loop around a module that is optimised already. Every step gives the bits that the module gives alone.
+EXACT_PIPELINE = ("inline", "split-states", "simplify:exact=true", "fission:exact=true", "simplify:exact=true", "fuse")
+
 
 def default_pipeline(precision: object = None, accumulate: object = None) -> list[str]:
     """The result has no calls left, and its kernels are marked as fused groups."""
@@ -20,12 +23,12 @@ def default_pipeline(precision: object = None, accumulate: object = None) -> lis
         "release-stops",
         "keep-bytes",
         "fold",
+        "split-states",
         "simplify",
         "fold",
         "hoist",
         "merge-products",
-        "batch",
-        "sink",
+        "fission",
         "simplify",
         "fold",
         "fuse",

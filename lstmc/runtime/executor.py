@@ -30,13 +30,9 @@ class within_memory(ContextDecorator):  # a generator would cost each call a mic
 
 class Executor(Protocol):
     def execute(
-        self, inputs: Mapping[str, Array], sizes: Mapping[str, int], calls: int, carry: Mapping[str, str]
+        self, inputs: Mapping[str, Array], sizes: Mapping[str, int], carried: Collection[str] = ()
     ) -> dict[str, Array]:
-        """Make `calls` calls, one or more, on checked inputs, feeding each output in `carry` to its input.
-
-        Carried inputs are the first state, and carried outputs the last. Every other array has a leading
-        axis that counts the calls.
-        """
+        """One call on checked inputs. `carried` names the outputs that a stream will feed back."""
 
     def shortcut(self, carried: Collection[str] = ()) -> Shortcut:
         """A quick way to make one call. It gives None, having changed nothing, if anything is amiss."""
@@ -49,22 +45,13 @@ class InterpretingExecutor:
         self._symbolic_types = list(dict.fromkeys(tensor for tensor in types if not tensor.is_static))
 
     def execute(
-        self, inputs: Mapping[str, Array], sizes: Mapping[str, int], calls: int, carry: Mapping[str, str]
+        self, inputs: Mapping[str, Array], sizes: Mapping[str, int], carried: Collection[str] = ()
     ) -> dict[str, Array]:
-        module, carried = self._module, set(carry.values())
-        evaluator = Evaluator(sizes, carried)
+        module, evaluator = self._module, Evaluator(sizes, carried)
         for tensor in self._symbolic_types:
             evaluator.shape(tensor)  # refuses a size over the limit before anything is allocated
-        state = {name: inputs[name] for name in carry}
-        history = []
-        for call in range(calls):
-            arguments = [state[name] if name in carry else inputs[name][call, ...] for name in module.inputs]
-            history.append(dict(zip(module.output_names, evaluator.function(module.main, arguments), strict=True)))
-            state = {name: history[-1][output] for name, output in carry.items()}
-        return {
-            name: np.array(history[-1][name] if name in carried else [past[name] for past in history], order="C")
-            for name in module.output_names
-        }
+        results = evaluator.function(module.main, [inputs[name] for name in module.inputs])
+        return {name: np.array(result, order="C") for name, result in zip(module.output_names, results, strict=True)}
 
     def shortcut(self, carried: Collection[str] = ()) -> Shortcut:
         return lambda inputs: None

@@ -15,7 +15,8 @@ from lstmc.ir import Module, TensorType
 from lstmc.ir.calling.signature import Signature
 from lstmc.ir.types import Array
 from lstmc.passes import run
-from lstmc.passes.pipeline import conversion, optimize
+from lstmc.passes.loops.repeat import repeated
+from lstmc.passes.pipeline import EXACT_PIPELINE, conversion, optimize
 from lstmc.runtime.executor import Executor, InterpretingExecutor, within_memory
 from lstmc.runtime.options import Options
 from lstmc.runtime.stream import Stream
@@ -39,17 +40,29 @@ class Model:
         self._identity, self._is_restored = uuid.uuid4(), False
         self._signature = Signature.of(module)
         self._latest_sizes: tuple[object, dict[str, int]] = None, {}  # the shapes of a call, and what they gave
-        with COMPILER_LOCK, within_memory("compiling holds several copies of the weights"):
+        self._repeaters: dict[frozenset[tuple[str, str]], Executor] = {}
+        with COMPILER_LOCK:
             self._executor = self._make_executor()
             self._shortcut = self._executor.shortcut()
 
-    def _make_executor(self) -> Executor:
+    def _make_executor(self, carry: Mapping[str, str] | None = None) -> Executor:
+        """With `carry`, it runs any number of successive calls."""
         options = self._options
-        if options.backend == "llvm":
+        with COMPILER_LOCK, within_memory("compiling holds several copies of the weights"):
+            if options.backend == "interpreter":
+                module = run(self._module, conversion(options.precision, options.accumulate))
+                return InterpretingExecutor(module if carry is None else repeated(module, carry))
             from lstmc.runtime.native import NativeExecutor, host_plan
 
-            return NativeExecutor(host_plan(self.optimized, options.threads), options.threads)
-        return InterpretingExecutor(run(self._module, conversion(options.precision, options.accumulate)))
+            module = self.optimized if carry is None else run(repeated(self.optimized, carry), EXACT_PIPELINE)
+            return NativeExecutor(host_plan(module, options.threads), options.threads)
+
+    def _repeating(self, carry: Mapping[str, str]) -> Executor:
+        """For `Stream.run_many`. It is compiled when first needed, and then serves every stream with this carry."""
+        if (key := frozenset(carry.items())) not in self._repeaters:
+            with COMPILER_LOCK:
+                self._repeaters[key] = self._repeaters.get(key) or self._make_executor(carry)
+        return self._repeaters[key]
 
     @property
     def module(self) -> Module:
@@ -79,8 +92,7 @@ class Model:
         arrays, (shapes, sizes) = self._signature.arrays(inputs), self._latest_sizes
         if shapes != (shapes := {name: array.shape for name, array in arrays.items()}):
             self._latest_sizes = shapes, (sizes := self._signature.bind_shapes(shapes))
-        outputs = self._executor.execute({name: array[None] for name, array in arrays.items()}, sizes, 1, {})
-        return {name: array[0, ...] for name, array in outputs.items()}
+        return self._executor.execute(arrays, sizes)
 
     def stream(self, *, carry: Mapping[str, str], initial: Mapping[str, Any] | None = None) -> Stream:
         """Successive calls that keep state. `carry` maps each state input to the output that feeds it."""

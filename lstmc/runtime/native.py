@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
@@ -45,7 +44,7 @@ def listing(module: Module, threads: int | None, stage: str) -> str:
 class _Layout:
     """All that follows from a call's sizes. Most callers repeat theirs, so the latest is kept."""
 
-    request: tuple[Mapping[str, int], int, Mapping[str, str]]
+    request: tuple[Mapping[str, int], Collection[str]]
     workspace_size: int
     outputs: list[tuple[str, tuple[int, ...], DType]]
     run: Runner
@@ -64,47 +63,32 @@ class NativeExecutor:
         self._team = make_team(thread_count(threads)) if uses_threads(plan.steps) else None
 
     def execute(
-        self, inputs: Mapping[str, Array], sizes: Mapping[str, int], calls: int, carry: Mapping[str, str]
+        self, inputs: Mapping[str, Array], sizes: Mapping[str, int], carried: Collection[str] = ()
     ) -> dict[str, Array]:
         layout = self._latest
-        if layout is None or layout.request != (sizes, calls, carry):
-            layout = self._latest = self._layout(dict(sizes), calls, dict(carry))
+        if layout is None or layout.request != (sizes, carried):
+            layout = self._latest = self._layout(dict(sizes), carried)
         try:
             workspace = self._workspace(layout.workspace_size)
-            # A carried pair takes turns as input and output, so the caller's state is copied.
-            arguments = [inputs[name].copy() if name in carry else inputs[name] for name in self._inputs]
             outputs = {name: np.empty(shape, dtype) for name, shape, dtype in layout.outputs}
         except ValueError as error:  # how NumPy refuses a size beyond any address
             raise MemoryError(str(error)) from None
-        if status := layout.run([*arguments, *outputs.values(), *self._counters], workspace):
+        if status := layout.run(
+            [*(inputs[name] for name in self._inputs), *outputs.values(), *self._counters], workspace
+        ):
             raise CheckError(self._failures[status - 1].message)
-        if calls % 2 == 0:
-            outputs.update((source, arguments[self._inputs.index(name)]) for name, source in carry.items())
         return outputs
 
-    def _layout(self, sizes: Mapping[str, int], calls: int, carry: Mapping[str, str]) -> _Layout:
-        module, carried, shape = self._module, set(carry.values()), Evaluator(sizes).shape
+    def _layout(self, sizes: Mapping[str, int], carried: Collection[str]) -> _Layout:
+        module, shape = self._module, Evaluator(sizes).shape
         parameters = [sizes[symbol] for symbol in module.symbols] + self._flag_values(carried)
         if (workspace_size := self._code.workspace_size(parameters)) is None:
             raise Error(
                 f"at {', '.join(f'{name} = {size}' for name, size in sizes.items())} the model needs a tensor over "
                 f"the limit of {MAX_TENSOR_BYTES >> 30} GiB; pass the inputs in smaller pieces"
             )
-        advances = [
-            0 if name in staying else math.prod(shape(tensor)) * tensor.dtype.itemsize
-            for tensors, staying in ((module.inputs, carry), (module.outputs, carried))
-            for name, tensor in tensors.items()
-        ]
-        swaps = [
-            (self._inputs.index(name), len(self._inputs) + module.output_names.index(source))
-            for name, source in carry.items()
-        ]
-        outputs = [
-            (name, shape(tensor) if name in carried else (calls, *shape(tensor)), tensor.dtype)
-            for name, tensor in module.outputs.items()
-        ]
-        run = self._code.runner(parameters, calls, advances, swaps, self._team)
-        return _Layout((sizes, calls, carry), workspace_size + ALIGNMENT, outputs, run)
+        outputs = [(name, shape(tensor), tensor.dtype) for name, tensor in module.outputs.items()]
+        return _Layout((sizes, carried), workspace_size + ALIGNMENT, outputs, self._code.runner(parameters, self._team))
 
     def shortcut(self, carried: Collection[str] = ()) -> Shortcut:
         return make_shortcut(self._module, self._code, self._flag_values(carried), self._team)

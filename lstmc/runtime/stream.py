@@ -13,6 +13,7 @@ from lstmc.ir.calling.evaluate import Evaluator
 from lstmc.ir.calling.signature import Signature, as_array, name_list
 from lstmc.ir.shapes import dims
 from lstmc.ir.types import Array, shape_text
+from lstmc.passes.loops.repeat import calls_symbol
 from lstmc.runtime.carry import checked_carry
 from lstmc.runtime.executor import Executor, within_memory
 from lstmc.support.arguments import explained_methods
@@ -35,7 +36,8 @@ class Stream:
         self._carry = checked_carry(module, carry)
         self._executor, self._signature, self._outputs = executor, Signature.of(module), module.outputs
         self._fed = Signature({name: tensor for name, tensor in module.inputs.items() if name not in carry})
-        self._shortcut = executor.shortcut(self._carry.values())
+        self._carried = frozenset(self._carry.values())
+        self._shortcut = executor.shortcut(self._carried)
         inputs = self._signature.inputs
         self._keeps_shape = all(inputs[name] == self._outputs[source] for name, source in carry.items())
         self._latest_sizes: tuple[object, dict[str, int]] = None, {}  # as in `Model`
@@ -62,8 +64,9 @@ class Stream:
             if outputs is not None:
                 return self._advance(outputs)
         with within_memory():
-            outputs = self._execute({name: array[None] for name, array in self._checked_inputs(inputs).items()}, 1)
-        return {name: array[0, ...] for name, array in outputs.items()}
+            arrays = self._checked_inputs(inputs)
+            state, sizes = self._state_and_sizes({name: array.shape for name, array in arrays.items()})
+            return self._advance(self._executor.execute(arrays | state, sizes, self._carried))
 
     @within_memory()
     def run_many(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
@@ -80,7 +83,12 @@ class Stream:
         counts = {name: len(array) for name, array in arrays.items()}
         if len(set(counts.values())) > 1:
             raise Error(f"the leading axes count the calls and must agree, but they are {counts}")
-        return self._execute(arrays, max(counts.values()))
+        state, sizes = self._state_and_sizes({name: array.shape[1:] for name, array in arrays.items()})
+        if (calls := max(counts.values())) == 0:
+            kept = {name: tensor for name, tensor in self._outputs.items() if name not in self._carried}
+            return {name: np.empty((0, *Evaluator(sizes).shape(t)), t.dtype) for name, t in kept.items()}
+        executor, sizes = self._model._repeating(self._carry), sizes | {calls_symbol(self._model.module): calls}
+        return self._advance(executor.execute(arrays | state, sizes, self._carried))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, here or in another process, goes on from the same state independently."""
@@ -89,8 +97,8 @@ class Stream:
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         self._state = self._checked_state(state)
 
-    def _execute(self, arrays: dict[str, Array], calls: int) -> dict[str, Array]:
-        shapes = {name: array.shape[1:] for name, array in arrays.items()}
+    def _state_and_sizes(self, shapes: dict[str, tuple[int, ...]]) -> tuple[dict[str, Array], dict[str, int]]:
+        """For a call on inputs of these shapes."""
         state = self._state if len(self._state) == len(self._carry) else self._completed(self._state, shapes)
         if missing := [name for name in self._carry if name not in state]:
             raise Error(
@@ -100,11 +108,7 @@ class Stream:
         shapes |= {name: array.shape for name, array in state.items()}
         if shapes != self._latest_sizes[0]:
             self._latest_sizes = shapes, self._checked_sizes(shapes)
-        sizes = self._latest_sizes[1]
-        if calls == 0:
-            kept = {name: tensor for name, tensor in self._outputs.items() if name not in self._carry.values()}
-            return {name: np.empty((0, *Evaluator(sizes).shape(t)), t.dtype) for name, t in kept.items()}
-        return self._advance(self._executor.execute(arrays | state, sizes, calls, self._carry))
+        return state, self._latest_sizes[1]
 
     def _checked_sizes(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
         sizes = self._signature.bind_shapes(shapes)

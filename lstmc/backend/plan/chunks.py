@@ -1,88 +1,49 @@
-"""Runs the work that feeds a loop in chunks of steps, so that its buffers stay in cache and do not grow with T.
+"""Runs loops and the work around them in chunks of steps, so that their buffers stay in cache and do not grow with T.
 
 p[0:T] = f(x[0:T])                 for s in range(0, T, steps):
 for t in range(T):         ->          p[0:n] = f(x[s:s+n])
-    g(p[t])                            for t in range(s, s+n):
-                                           g(p[t-s])
+    q[t] = g(p[t])                     for t in range(s, s+n):
+y[0:T] = h(q[0:T])                         q[t-s] = g(p[t-s])
+                                       y[s:s+n] = h(q[0:n])
 """
 
 from __future__ import annotations
 
-import heapq
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from lstmc.backend.plan.block import Block
-from lstmc.backend.plan.kernels import Kernel, Loop, Product, Step, kernels_in, map_views
-from lstmc.backend.plan.views import Buffer, Space, View, local_symbol
+from lstmc.backend.plan.kernels import Kernel, Loop, Product, Scatter, Step, kernels_in, map_views
+from lstmc.backend.plan.row_groups import RowGroup, row_count, row_groups
+from lstmc.backend.plan.views import Buffer, Space, View, is_at_most, local_symbol
 from lstmc.backend.target import Target
-from lstmc.ir.shapes import dims
+from lstmc.ir.shapes import bounds, dims
 from lstmc.ir.shapes.dims import Dim
 
 
-def chunk_loops(block: Block, target: Target) -> None:
-    if not any(isinstance(step, Loop) for step in block.steps):
+def run_in_chunks(block: Block, target: Target) -> None:
+    """Kernels with no loop among them are chunked too, but not within a loop's step, which is small already."""
+    if block.parent and not any(isinstance(step, Loop) for step in block.steps):
         return
-    touches = _Touches(block)
-    steps: dict[int, Step] = dict(enumerate(block.steps))
-    for position, loop in enumerate(block.steps):
-        if isinstance(loop, Loop) and (feeders := touches.feeders(position, loop)):
-            chunked = _chunked(loop, list(feeders.values()), target, str(len(block.lineage)))
-            if chunked:
-                steps[position] = chunked
-                for feeder in feeders:
-                    del steps[feeder]
-    block.steps[:] = steps.values()
+    steps: list[Step] = []
+    for group in row_groups(block.steps, block.temporaries, target.l1_bytes // 16):
+        may_pay = len(group.steps) > 1 and (group.loops or not block.parent)
+        chunked = _chunked(group, target, str(len(block.lineage))) if may_pay else None
+        steps += [chunked] if chunked else group.steps
+    block.steps[:] = steps
 
 
-class _Touches:
-    """Which steps of a block read and write each of its temporaries."""
+def stepwise_kernels(loop: Loop) -> list[Kernel]:
+    """Those that run at every step of a loop, and not just once for each chunk."""
+    return list(kernels_in([step for step in loop.body if isinstance(step, Loop) or not loop.lets]))
 
-    def __init__(self, block: Block) -> None:
-        self.steps = block.steps
-        self.readers: dict[Buffer, set[int]] = defaultdict(set)
-        self.writers: dict[Buffer, set[int]] = defaultdict(set)
-        for position, step in enumerate(block.steps):
-            for kernel in kernels_in([step]):
-                for views, touchers in ((kernel.reads, self.readers), (kernel.writes, self.writers)):
-                    for view in views:
-                        if view.buffer in block.temporaries:
-                            touchers[view.buffer].add(position)
 
-    def feeders(self, position: int, loop: Loop) -> dict[int, Kernel]:
-        """The kernels whose row t only step t of the loop needs, directly or through each other."""
-        found: dict[int, Kernel] = {}
-        row_sizes: dict[Buffer, set[Dim | None]] = defaultdict(set)
-        for view in (view for kernel in kernels_in(loop.body) for view in kernel.reads):
-            row_sizes[view.buffer].add(dims.substitute(view.offset, {str(loop.index): loop.index + 1}) - view.offset)
-        # Latest first, so that every reader of a kernel's results is judged before the kernel is.
-        pending = sorted(-writer for writer in self._sole_writers(row_sizes, position))
-        judged = position
-        while pending:
-            if (latest := -heapq.heappop(pending)) == judged:
-                continue
-            judged, kernel = latest, self.steps[latest]
-            if not isinstance(kernel, Kernel) or not kernel.row_views or kernel.shape[0] != loop.count:
-                continue
-            # A view that stays in bounds while it moves by one row a step never leaves its own row.
-            if all(
-                self.writers[view.buffer] == {latest}
-                and all(reader == position or reader in found for reader in self.readers[view.buffer])
-                and row_sizes[view.buffer] <= {view.strides[0]}
-                and view.strides[0] * loop.count == view.buffer.size
-                for view in kernel.writes
-            ):
-                found[latest] = kernel
-                for index, view in enumerate(kernel.reads):
-                    row_sizes[view.buffer].add(view.strides[0] if index in kernel.row_views else None)
-                for writer in self._sole_writers((view.buffer for view in kernel.reads), latest):
-                    heapq.heappush(pending, -writer)
-        return dict(sorted(found.items()))
-
-    def _sole_writers(self, buffers: Iterable[Buffer], before: int) -> Iterator[int]:
-        alone = (self.writers[buffer] for buffer in buffers if len(self.writers[buffer]) == 1)
-        return (writer for (writer,) in alone if writer < before)
+def _budget(group: RowGroup, target: Target) -> Dim:
+    """The bytes of one chunk's buffers. Each chunk reads the weights again, but for those of a loop that is alone."""
+    again = kernels_in([step for step in group.steps if isinstance(step, Kernel) or len(group.loops) > 1])
+    weight_bytes = (kernel.weight_bytes for kernel in again if isinstance(kernel, Product))
+    # Without a loop there is no latency to hide, and the kernels should stay large enough for threads to share.
+    cache = target.l1_bytes if group.loops else target.l2_bytes
+    return dims.maximum(dims.total(map(bounds.increasing_bound, weight_bytes)), cache) // 2
 
 
 def _evenest(steps: int, count: int) -> int:
@@ -91,26 +52,37 @@ def _evenest(steps: int, count: int) -> int:
     return min(nearby, key=lambda length: (-count % length, abs(length - steps)))
 
 
-def _chunked(loop: Loop, feeders: list[Kernel], target: Target, suffix: str) -> Loop | None:
-    row_sizes = {view.buffer: view.strides[0] for kernel in feeders for view in kernel.writes}
-    step_bytes = dims.total(size * buffer.dtype.itemsize for buffer, size in row_sizes.items())
-    # Each chunk reads the feeders' weights again, and they push the loop's own out of the cache.
-    weight_bytes = [kernel.weight_bytes for kernel in feeders if isinstance(kernel, Product)]
-    budget = max(target.l1_bytes, sum(size for size in weight_bytes if isinstance(size, int))) // 2
+def _chunked(group: RowGroup, target: Target, suffix: str) -> Loop | None:
+    count, budget = group.count, _budget(group, target)
+    assert count is not None
+
+    def per_row(total: Dim) -> Dim:
+        share = dims.exact_quotient(total, count)
+        assert share is not None
+        return share
+
+    row_sizes = {buffer: per_row(buffer.size) for buffer in group.own}
+    step_bytes = dims.total(bounds.increasing_bound(size) * buffer.dtype.itemsize for buffer, size in row_sizes.items())
     steps = dims.maximum(budget // dims.maximum(step_bytes, 1), 1)
-    is_fixed = isinstance(steps, int) and isinstance(loop.count, int)
-    if isinstance(steps, int) and isinstance(loop.count, int):
-        if loop.count <= 3 * steps // 2:
+    chunk, start, length = (local_symbol(name + suffix) for name in ("chunk", "start", "length"))
+    lets = {start: chunk * steps, length: 1 if steps == 1 else dims.minimum(steps, count - start)}
+    first, rows = start, length
+    if isinstance(steps, int) and isinstance(count, int):
+        if count <= 3 * steps // 2:
             return None
-        steps = _evenest(steps, loop.count)
+        steps = _evenest(steps, count)
+        lets = {start: chunk * steps, length: dims.minimum(steps, count - start)}
+        # A kernel of fixed size needs code for one count of rows only, so the last chunk repeats a few to fill up.
+        can_repeat = not any(isinstance(step, Loop | Scatter) for step in group.steps[:-1])
+        if count % steps == 0 or (can_repeat and not isinstance(group.steps[-1], Scatter)):
+            first, rows = local_symbol(f"first{suffix}"), steps
+            lets[first] = dims.minimum(start, count - steps)
 
     def smaller(buffer: Buffer, row: Dim) -> Buffer:
         size = steps * row if isinstance(steps, int) else dims.maximum(budget // buffer.dtype.itemsize, row)
-        return Buffer(Space.WORKSPACE, buffer.dtype, size)
+        is_modest = is_at_most(budget, target.l1_bytes)  # a fixed size makes for fixed offsets
+        return Buffer(Space.WORKSPACE, buffer.dtype, size if is_modest else dims.minimum(size, buffer.size))
 
-    chunk, start, length = (local_symbol(name + suffix) for name in ("chunk", "start", "length"))
-    # A feeder of fixed size needs code for one count of rows only, so the last chunk repeats a few to fill up.
-    first, rows = (local_symbol(f"first{suffix}"), steps) if is_fixed else (start, length)
     buffers = {buffer: smaller(buffer, row) for buffer, row in row_sizes.items()}
 
     def rebased(view: View) -> View:
@@ -118,15 +90,14 @@ def _chunked(loop: Loop, feeders: list[Kernel], target: Target, suffix: str) -> 
             return view
         return replace(view, buffer=buffers[view.buffer], offset=view.offset - first * row_sizes[view.buffer])
 
-    def partial(kernel: Kernel) -> Kernel:
-        views = enumerate(kernel.views)
-        return kernel.with_views([view.slice(0, first, rows) if i in kernel.row_views else view for i, view in views])
+    def partial(step: Step) -> Step:
+        if isinstance(step, Loop):
+            return replace(step, start=start, count=length)
+        factor, views = per_row(row_count(step)), enumerate(step.views)
+        return step.with_views(
+            [v.slice(0, first * factor, rows * factor) if n in step.row_views else v for n, v in views]
+        )
 
-    body = map_views([*map(partial, feeders), replace(loop, start=start, count=length)], rebased)
-    lets = (
-        (start, chunk * steps),
-        (length, 1 if steps == 1 else dims.minimum(steps, loop.count - start)),
-        *([(first, dims.minimum(start, loop.count - steps))] if is_fixed else []),
-    )
-    work = loop.work + dims.total(kernel.work for kernel in feeders)
-    return Loop(chunk, dims.ceil_divide(loop.count, steps), body, loop.reverse, lets=lets, work=work)
+    body, work = map_views(list(map(partial, group.steps)), rebased), dims.total(step.work for step in group.steps)
+    reverse = any(loop.reverse for loop, _ in group.loops)
+    return Loop(chunk, dims.ceil_divide(count, steps), body, reverse, lets=tuple(lets.items()), work=work)

@@ -200,6 +200,10 @@ class Indexed(Kernel):
     def scalars(self) -> Shape:
         return self.extent, self.stride
 
+    @property
+    def row_views(self) -> Sequence[int]:
+        return range(len(self.views)) if self.shape else ()
+
 
 @dataclass(frozen=True, kw_only=True)
 class Gather(Indexed):

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from lstmc.backend.plan.block import Block
 from lstmc.backend.plan.carries import close_carries
-from lstmc.backend.plan.chunks import chunk_loops
+from lstmc.backend.plan.chunks import run_in_chunks
 from lstmc.backend.plan.destinations import Destinations, Wish
 from lstmc.backend.plan.formula import Formula, no_native_form
 from lstmc.backend.plan.kernels import Check, Gather, Map, Reduce, Scatter, copy
@@ -49,7 +49,7 @@ class Lowering:
     def function(self, function: Function, inputs: Sequence[View], outputs: Sequence[View], block: Block) -> None:
         """Add to `block` the steps that leave the function's results in `outputs`."""
         _FunctionLowering(self, function, outputs, block).run(inputs)
-        chunk_loops(block, self.target)
+        run_in_chunks(block, self.target)
 
 
 class _FunctionLowering:

@@ -9,8 +9,9 @@ from lstmc.backend.plan import tiles
 from lstmc.backend.plan.kernels import Indexed, Kernel, Map, Product, Reduce, Step, Transpose
 from lstmc.backend.plan.views import View, is_at_most, merge_axes
 from lstmc.backend.target import Target
+from lstmc.ir import ops
 from lstmc.ir.shapes import dims
-from lstmc.ir.types import INT8
+from lstmc.ir.types import INT8, is_float
 
 # Below this much `Kernel.work`, handing a share to another core costs more than it saves.
 LEAST_SHARED_WORK = 100_000
@@ -32,11 +33,6 @@ def schedule(steps: Sequence[Step], target: Target, threads: int) -> tuple[Step,
         return replace(step, body=schedule(step.body, target, threads if step.may_share_kernels else 1))
 
     return tuple(map(scheduled, steps))
-
-
-def folds_across_lanes(kernel: Kernel, target: Target) -> bool:
-    """Whether a reduction's vectors will hold parts of one result, which changes the order of its terms."""
-    return isinstance(kernel, Reduce) and (settled := _reduce(kernel, target)).vector_axis >= settled.kept
 
 
 def _kernel(kernel: Kernel, target: Target, threads: int) -> Kernel:
@@ -89,8 +85,16 @@ def _reduce(kernel: Reduce, target: Target) -> Reduce:
     if reduced == 0:
         views, reduced = [replace(view, shape=(*view.shape, 1), strides=(*view.strides, 0)) for view in views], 1
     kept, lanes = len(views[0].shape) - reduced, target.lanes(kernel.writes[0].dtype)
-    candidates = [len(views[0].shape) - 1, *([kept - 1] if kept else [])]
-    axis = min(candidates, key=lambda axis: _cost_of_vectors(views, axis, lanes))
+    last = len(views[0].shape) - 1
+    axis = min([last, *([kept - 1] if kept else [])], key=lambda axis: _cost_of_vectors(views, axis, lanes))
+    if is_float(kernel.accumulator) and kernel.op in (ops.REDUCE_SUM, ops.REDUCE_PROD):
+        # The order of the terms shapes the result, so the kept axes have no say in it: a row gives the same bits
+        # however many rows there are. Either the lanes share the terms, or they are taken strictly in order.
+        strides = [view.strides[last] for view in views[:-1] if view.strides[last] != 0]
+        if 2 * strides.count(1) >= len(strides) and not is_at_most(views[0].shape[last], lanes - 1):
+            axis = last
+        elif axis == last:
+            return replace(kernel.with_views(views), kept=kept, vector_axis=axis, lanes=1)
     # Several vectors at once hide the latency of each fold.
     size = views[0].shape[axis]
     lanes *= 4 if isinstance(size, int) and size >= 4 * lanes and kernel.formula.cost < _LONG_FORMULA else 1

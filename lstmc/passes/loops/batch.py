@@ -8,6 +8,7 @@ from __future__ import annotations
 import enum
 import functools
 import itertools
+from collections.abc import Callable
 
 from lstmc.ir import Builder, Kind, Module, Node, Value, ops
 from lstmc.ir.building.rewriting import replay
@@ -34,8 +35,10 @@ def batch(module: Module) -> Module:
     return rewrite_loops(module, batched)
 
 
-def batched(loop: Loop) -> Loop:
-    loop = hoisted(_with_sums_regrouped(_with_joined_operands_split(loop)))
+def batched(loop: Loop, *, exact: bool = False) -> Loop:
+    if not exact:
+        loop = _with_sums_regrouped(with_joined_operands_split(loop, functools.partial(_variation, loop)))
+    loop = hoisted(loop)
     products = _products(loop)
     if not products:
         return loop
@@ -55,15 +58,15 @@ def _products(loop: Loop) -> set[Value]:
     return found
 
 
-def _variation(loop: Loop, value: Value) -> _Varies:
+def _variation(loop: Loop, product: Node, value: Value) -> _Varies:
     if value in loop.invariant:
         return _Varies.NEVER
     return _Varies.WITH_XS if value in loop.per_step else _Varies.WITH_CARRIES
 
 
-def _with_joined_operands_split(loop: Loop) -> Loop:
-    """`concat(x, h) @ W` becomes `x @ W[:n] + h @ W[n:]`, whose first product can leave the loop."""
-    joins = {node: join for node in loop.body.nodes if (join := _mixed_join(loop, node))}
+def with_joined_operands_split(loop: Loop, kind: Callable[[Node, Value], object]) -> Loop:
+    """`concat(x, h) @ W` becomes `x @ W[:n] + h @ W[n:]` where `kind(product, part)` differs between x and h."""
+    joins = {node: join for node in loop.body.nodes if (join := _mixed_join(loop, node, kind))}
     if not joins:
         return loop
     parts: dict[Node, list[tuple[Value, Value]]] = {}
@@ -73,7 +76,7 @@ def _with_joined_operands_split(loop: Loop) -> Loop:
             parts[node] = list(zip(node.operands, operands, strict=True))
         if node not in joins:
             return None
-        runs = itertools.groupby(parts[joins[node]], key=lambda pair: _variation(loop, pair[0]))
+        runs = itertools.groupby(parts[joins[node]], key=lambda pair: kind(node, pair[0]))
         lefts = [b.concat([b.cast(new, operands[0].dtype) for _, new in run], -1) for _, run in runs]
         rights = b.split(operands[1], 0, [left.shape[-1] for left in lefts])
         return functools.reduce(b.add, (b.matmul(*pair, node.result.dtype) for pair in zip(lefts, rights, strict=True)))
@@ -81,16 +84,16 @@ def _with_joined_operands_split(loop: Loop) -> Loop:
     return loop.rewritten(lambda b, body, arguments: replay(b, body, arguments, rule))
 
 
-def _mixed_join(loop: Loop, product: Node) -> Node | None:
-    """The concatenation that gives a product's left operand, if its parts vary in different ways."""
+def _mixed_join(loop: Loop, product: Node, kind: Callable[[Node, Value], object]) -> Node | None:
+    """The concatenation that gives a product's left operand, if its parts are of different kinds."""
     if product.op is not ops.MATMUL or product.result.dtype not in WIDE_FLOATS:
         return None
     left, right = product.operands
     join = left.producer.operands[0].producer if left.producer and left.producer.op is ops.CAST else left.producer
     if not join or join.op is not ops.CONCAT or join.attrs["axis"] != left.rank - 1:
         return None
-    is_mixed = len({_variation(loop, part) for part in join.operands}) > 1
-    return join if is_mixed and right in loop.invariant and right.rank == 2 else None
+    has_shared_matrix = right in loop.invariant and right.rank == 2
+    return join if has_shared_matrix and len({kind(product, part) for part in join.operands}) > 1 else None
 
 
 def _with_sums_regrouped(loop: Loop) -> Loop:

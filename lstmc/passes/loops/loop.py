@@ -128,11 +128,11 @@ class Loop:
 
     def supplied(self, values: Mapping[Value, Value]) -> Loop:
         """This loop with some values passed in and not computed: as consts if invariant, and else as xs."""
-        return self._rebuilt(values, list(self.carries), self.ys)
+        return self.part(list(self.carries), self.ys, values, must_run=set(self.body.nodes))
 
     def returning(self, carries: Sequence[Value], ys: Sequence[Value]) -> Loop:
         """This loop with only some of its carries, which must not depend on the others, and with other ys."""
-        return self._rebuilt({}, carries, ys)
+        return self.part(carries, ys, {}, must_run=set(self.body.nodes))
 
     def emit(self) -> list[Value]:
         """Add the scan to `b`. Gives the last carries, then the stacked ys."""
@@ -140,10 +140,18 @@ class Loop:
         attrs |= {"length": self.length, "reverse": self.reverse}
         return list(self.b.emit(ops.SCAN, [*self.consts, *self.init, *self.xs], attrs))
 
-    def _rebuilt(self, supplied: Mapping[Value, Value], carries: Sequence[Value], ys: Sequence[Value]) -> Loop:
+    def part(
+        self,
+        carries: Sequence[Value],
+        ys: Sequence[Value],
+        supplied: Mapping[Value, Value],
+        *,
+        must_run: Container[Node],
+    ) -> Loop:
+        """`returning` and `supplied` at once. A check that nothing reads stays only if it is in `must_run`."""
         outer = {**self.const_params, **self.x_params, **supplied}
         results = [*(self.following[carry] for carry in carries), *ys]
-        nodes = needed_nodes(self.body, results, outer, with_failing=True)
+        nodes = needed_nodes(self.body, results, outer, must_run=must_run)
         read = {*results, *(operand for node in nodes for operand in node.operands)}
         consts = [value for value in outer if value in read and value in self.invariant]
         xs = [value for value in outer if value in read and value not in self.invariant]
@@ -209,14 +217,14 @@ def rewrite_loops(module: Module, rule: Callable[[Loop], Loop | Sequence[Value]]
 
 
 def needed_nodes(
-    function: Function, wanted: Iterable[Value], given: Container[Value] = (), *, with_failing: bool = False
+    function: Function, wanted: Iterable[Value], given: Container[Value] = (), *, must_run: Container[Node] = ()
 ) -> list[Node]:
-    """The nodes that compute `wanted` from `given` and the parameters, in order."""
+    """The nodes that compute `wanted` from `given` and the parameters, and those of `must_run` that can fail."""
     missing = {value for value in wanted if value not in given}
     nodes = []
     for node in reversed(function.nodes):
-        must_run = with_failing and node.can_fail and not any(result in given for result in node.results)
-        if must_run or not missing.isdisjoint(node.results):
+        is_check = node.can_fail and node in must_run and not any(result in given for result in node.results)
+        if is_check or not missing.isdisjoint(node.results):
             nodes.append(node)
             missing.update(operand for operand in node.operands if operand not in given)
     return nodes[::-1]

@@ -22,11 +22,11 @@ def sink(module: Module) -> Module:
     other stacks. It needs calls inlined and dead nodes gone. It may change rounding: sums are reordered,
     and a product or a reduction that is accumulated in a wider type is no longer rounded on its own.
     """
-    return rewrite_loops(module, _sunk)
+    return rewrite_loops(module, sunk)
 
 
-def _sunk(loop: Loop) -> Loop | list[Value]:
-    accumulators = _accumulators(loop)
+def sunk(loop: Loop, *, exact: bool = False) -> Loop | list[Value]:
+    accumulators = {} if exact else _accumulators(loop)
     carries = [carry for carry in loop.carries if carry not in accumulators]
     late = _late_nodes(loop, carries, {node for found in accumulators.values() for node in found.nodes})
     if not accumulators and not late:

@@ -216,7 +216,7 @@ class _Conversion:
             # Each parameter that was added in another type goes beside its original.
             converted = inner.b.function(results, function.name)
             # Those that nothing reads go now, which saves rebuilding every caller to drop them.
-            nodes = tuple(needed_nodes(converted, converted.results, with_failing=True))
+            nodes = tuple(needed_nodes(converted, converted.results, must_run=set(converted.nodes)))
             read = {*converted.results, *converted.params[first : first + count]}
             read.update(operand for node in nodes for operand in node.operands)
             params = tuple(sorted(filter(read.__contains__, converted.params), key=inner._index.__getitem__))

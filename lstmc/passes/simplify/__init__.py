@@ -52,10 +52,11 @@ _RULES: Rules = {
     ],
     Kind.REDUCTION: [axes.sink_below_reduction],
 }
+_ROUNDING = (products.combine_biases, arithmetic.cheaper_power)
 
 
 @register("simplify")
-def simplify(module: Module) -> Module:
+def simplify(module: Module, exact: bool = False) -> Module:
     """Remove needless work, and bring views into the form in which the loop passes and fusion do best.
 
     Chains of views collapse, and transposes move toward the outputs until they cancel. What is only read in
@@ -64,16 +65,18 @@ def simplify(module: Module) -> Module:
 
     NaN and infinities propagate as before, but `x + 0` becomes `x`, so a zero may change its sign. Rounding
     changes only where the terms of a product and its biases are summed in another order, and in `pow(x, 3)`.
+    If it is `exact`, those stay as they are.
     """
+    rules = {key: [rule for rule in listed if not (exact and rule in _ROUNDING)] for key, listed in _RULES.items()}
     module = dce(cse(module))
     for _ in range(_MAX_ROUNDS):
-        before, module = module, dce(_round(module))
+        before, module = module, dce(_round(module, rules))
         if module == before:
             break
     return module
 
 
-def _round(module: Module) -> Module:
+def _round(module: Module, rules: Rules) -> Module:
     sizes = builder_for(module).sizes
 
     def replay(b: Simplifier, function: Function, arguments: list[Value]) -> list[Value]:
@@ -94,9 +97,9 @@ def _round(module: Module) -> Module:
 
     @cache
     def closed(function: Function) -> Function:
-        b = Simplifier(sizes, rules=_RULES)
+        b = Simplifier(sizes, rules=rules)
         return b.function(replay(b, function, parameters_like(b, function)), function.name)
 
-    b = Simplifier(sizes, rules=_RULES)
+    b = Simplifier(sizes, rules=rules)
     results = replay(b, module.main, parameters_like(b, module.main))
     return b.module(dict(zip(module.output_names, results, strict=True)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -82,15 +83,20 @@ def merge_slices(b: Simplifier, node: Node) -> Value | None:
 
 
 def slice_of_concat(b: Simplifier, node: Node) -> Value | None:
-    """A slice that lies within one part reads that part."""
+    """A slice that lies within one part reads that part, even through slices of other axes."""
     concat, span = node.operands[0].producer, Span.of(node)
+    others: list[Span] = []
+    while concat and concat.op is ops.SLICE and concat.attrs["axis"] != span.axis and len(others) < node.result.rank:
+        others.append(Span.of(concat))
+        concat = concat.operands[0].producer
     if not concat or concat.op is not ops.CONCAT or concat.attrs["axis"] != span.axis:
         return None
     if concat not in b.offsets:
         b.offsets[concat] = part_offsets(concat.operands, span.axis)
     offsets = b.offsets[concat]
     index = bisect.bisect(offsets, False, hi=len(offsets) - 1, key=lambda x: not b.sizes.at_least(span.start, x)) - 1
-    return proved_slice(b, concat.operands[index], span._replace(start=span.start - offsets[index]))
+    part = proved_slice(b, concat.operands[index], span._replace(start=span.start - offsets[index]))
+    return part and functools.reduce(lambda x, other: b.slice(x, *other), reversed(others), part)
 
 
 def part_offsets(parts: Sequence[Value], axis: int) -> list[Dim]:

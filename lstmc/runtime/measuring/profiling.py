@@ -37,11 +37,10 @@ def profile(
     # The last row is the entry's own: the clock as it ends, which relates ticks to seconds.
     counters = np.zeros((len(kernels) + 1, len(COUNTERS)), np.int64)
     executor = NativeExecutor(plan, threads, counters)
-    batch = {name: array[None] for name, array in inputs.items()}
 
     def call() -> tuple[float, Array]:
         counters[:] = 0
-        executor.execute(batch, sizes, 1, {})
+        executor.execute(inputs, sizes)
         return time.perf_counter(), counters.copy()
 
     call()

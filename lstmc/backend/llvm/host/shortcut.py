@@ -32,6 +32,11 @@ from lstmc.support.limits import MAX_RANK
 # The pointers and sizes of a call live on the stack, so a model with more than this takes the general path.
 _CAPACITY = 256
 
+# A workspace is kept for the next call, since fresh pages cost about as much as the work on them. One of over this
+# many bytes is given back by the first call that needs less than a quarter of it.
+_ALWAYS_KEPT = 16 << 20
+_MOST_SPARE = 4
+
 
 class _Word(enum.IntEnum):
     """The head of the table. The initial `values` follow it, and then a record for each input and output."""
@@ -282,8 +287,10 @@ class _Attempt(_PythonCode):
     def _take_workspace(self, size: Int) -> ir.Value:
         """A new reference. The kept workspace is free when the state holds the only other one."""
         kept = self.api("PyList_GetItem", POINTER, self.state, 1)
-        is_busy, is_small = self.low_half(kept, _REFERENCES) > 1, self.load_int(self.load_pointer(kept, _SHAPE)) < size
-        with self.b.if_then(self.b.or_(is_busy, is_small), likely=False):
+        kept_size = self.load_int(self.load_pointer(kept, _SHAPE))
+        is_busy, is_small = self.low_half(kept, _REFERENCES) > 1, kept_size < size
+        is_vast = kept_size > (size * _MOST_SPARE).at_least(self.integer(_ALWAYS_KEPT))
+        with self.b.if_then(self.b.or_(self.b.or_(is_busy, is_small), is_vast), likely=False):
             self.store(self.shapes, 0, size)
             fresh = self.new_array(self.address(id(_BYTE)), self.integer(1), self.shapes)
             self._give_up_if(self.is_null(fresh))

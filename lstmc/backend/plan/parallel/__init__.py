@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TypeGuard
 
+from lstmc.backend.plan.chunks import stepwise_kernels
 from lstmc.backend.plan.kernels import Loop, Step, kernels_in
 from lstmc.backend.plan.parallel.pairs import side_by_side
 from lstmc.backend.plan.parallel.rows import by_rows
@@ -35,4 +36,6 @@ def parallelize(steps: Sequence[Step], target: Target, threads: int) -> list[Ste
 
 
 def _is_unshared_loop(step: Step) -> TypeGuard[Loop]:
-    return isinstance(step, Loop) and step.threads == 1 and not is_at_most(step.work, LEAST_WORK_TO_WAKE)
+    if not isinstance(step, Loop) or step.threads != 1:
+        return False
+    return not is_at_most(step.work, LEAST_WORK_TO_WAKE) and bool(stepwise_kernels(step))

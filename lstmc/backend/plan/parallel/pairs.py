@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from lstmc.backend.plan.kernels import Kernel, Loop, Product, Step, kernels_in
-from lstmc.backend.plan.parallel.footprint import Footprint, unchunked
+from lstmc.backend.plan.chunks import stepwise_kernels
+from lstmc.backend.plan.footprint import Footprint
+from lstmc.backend.plan.kernels import Kernel, Loop, Product, Step
 from lstmc.backend.plan.schedule import LEAST_SHARED_WORK
 from lstmc.backend.plan.views import is_at_most, local_symbol
 from lstmc.ir.shapes import dims
@@ -17,7 +18,7 @@ def side_by_side(earlier: Sequence[Step], second: Loop, threads: int) -> list[St
     first, *between = earlier
     assert isinstance(first, Loop)
     # Large kernels can be shared instead, which is better if two loops would leave threads idle.
-    ours, theirs = (list(kernels_in(unchunked(loop).body)) for loop in (first, second))
+    ours, theirs = stepwise_kernels(first), stepwise_kernels(second)
     is_small = all(is_at_most(kernel.work, LEAST_SHARED_WORK) for kernel in ours + theirs)
     if not is_small and (threads >= 4 or _product_flops(ours) != _product_flops(theirs)):
         return None

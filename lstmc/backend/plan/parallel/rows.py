@@ -6,6 +6,8 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from lstmc.backend.plan import tiles
+from lstmc.backend.plan.chunks import stepwise_kernels
+from lstmc.backend.plan.footprint import Footprint
 from lstmc.backend.plan.kernels import (
     THREADS,
     Gather,
@@ -20,8 +22,6 @@ from lstmc.backend.plan.kernels import (
     map_views,
 )
 from lstmc.backend.plan.memory import ALIGNMENT, THREAD_GAP
-from lstmc.backend.plan.parallel.footprint import Footprint, unchunked
-from lstmc.backend.plan.schedule import folds_across_lanes
 from lstmc.backend.plan.views import Buffer, Space, View, is_at_most, local_symbol
 from lstmc.backend.target import Target
 from lstmc.ir.shapes import dims
@@ -35,7 +35,7 @@ _LEAST_WORK_A_STEP = 20_000
 
 def by_rows(loop: Loop, outside: Collection[Buffer], target: Target, threads: int) -> Loop:
     """`outside` holds the buffers that other steps use too."""
-    kernels = list(kernels_in(unchunked(loop).body))
+    kernels = stepwise_kernels(loop)
     batch = kernels[0].shape[0] if kernels[0].shape else 1
     if batch == 1 or (row_sizes := _row_sizes(loop, batch)) is None:
         return loop
@@ -52,9 +52,6 @@ def by_rows(loop: Loop, outside: Collection[Buffer], target: Target, threads: in
     even = dims.exact_quotient(batch, parts) if isinstance(parts, int) and isinstance(loop.work, int) else None
     count, rows = (parts, even) if even else (THREADS, _ROWS)
     part = map_kernels([loop], lambda kernel: _rows_of(kernel, batch, _FIRST_ROW, rows))
-    pairs = zip(kernels_in([loop]), kernels_in(part), strict=True)
-    if any(folds_across_lanes(whole, target) != folds_across_lanes(some, target) for whole, some in pairs):
-        return loop  # the last bits would depend on the number of threads
 
     states = {
         buffer: buffer.whole((batch, size)).slice(0, _FIRST_ROW, rows)

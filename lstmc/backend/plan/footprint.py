@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from lstmc.backend.plan.kernels import Check, Loop, Scatter, Step, kernels_in
+from lstmc.backend.plan.kernels import Check, Scatter, Step, kernels_in
 
 
 class Footprint:
@@ -12,8 +12,8 @@ class Footprint:
     matters, so each counts as a read too, even of a carry that no step uses.
     """
 
-    def __init__(self, step: Step) -> None:
-        kernels = list(kernels_in([step]))
+    def __init__(self, *steps: Step) -> None:
+        kernels = list(kernels_in(steps))
         self.writes = {view.buffer for kernel in kernels for view in kernel.writes}
         self.reads = {view.buffer for k in kernels for view in (k.views if isinstance(k, Scatter) else k.reads)}
         self.reads |= {buffer for buffer in self.writes if buffer.is_carry}
@@ -26,9 +26,3 @@ class Footprint:
         self.reads |= other.reads
         self.writes |= other.writes
         self.can_fail |= other.can_fail
-
-
-def unchunked(loop: Loop) -> Loop:
-    """The loop over single steps, within the loop over chunks if there is one."""
-    last = loop.body[-1]
-    return last if loop.lets and isinstance(last, Loop) else loop

@@ -1,0 +1,155 @@
+"""Finds the steps that can advance together along one axis, each needing only the same rows from the others.
+
+A step is cut into rows along a kernel's first axis, or by a loop's index. It *tiles* a buffer if each of its views
+moves through the whole of that buffer at an even pace. As the view stays in bounds, each row then keeps to its own
+part of the buffer, and steps that all tile a buffer agree on those parts.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from lstmc.backend.plan.footprint import Footprint
+from lstmc.backend.plan.kernels import Loop, Scatter, Step, kernels_in
+from lstmc.backend.plan.views import Buffer, View, is_at_most
+from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Dim
+
+# What a symbol counts for when buffers are ranked by size.
+_TYPICAL_SIZE = 1000
+
+
+@dataclass(eq=False)
+class RowGroup:
+    steps: list[Step]
+    count: Dim | None  # each step has a multiple of this many rows. None for one step that cannot be cut
+    footprint: Footprint
+    untiled: set[Buffer]
+    # For each of its loops, and for all its steps together: a bit for each loop of the block that it is or follows.
+    loops: list[tuple[Loop, int]] = field(default_factory=list)
+    upstream: int = 0
+    own: set[Buffer] = field(default_factory=set)  # temporaries that it tiles, and that no other step touches
+
+    @property
+    def touched(self) -> set[Buffer]:
+        return self.footprint.reads | self.footprint.writes
+
+
+def row_count(step: Step) -> Dim:
+    return step.count if isinstance(step, Loop) else step.shape[0]
+
+
+def row_groups(steps: Sequence[Step], temporaries: Collection[Buffer], least_bytes: int) -> list[RowGroup]:
+    """All the steps, in an order in which they can run. The users of a temporary over `least_bytes` seek one group."""
+    groups = _single_steps(steps)
+    users: dict[Buffer, set[RowGroup]] = defaultdict(set)
+    for group in groups:
+        for view in (view for kernel in kernels_in(group.steps) for view in kernel.views):
+            if view.buffer in temporaries:
+                users[view.buffer].add(group)
+    untiled = {buffer for group in groups for buffer in group.untiled}
+    large = (b for b in users if b not in untiled and not is_at_most(b.size * b.dtype.itemsize, least_bytes))
+    # A kernel between a forward and a reverse loop can join only one, so the largest buffers have first call.
+    for buffer in sorted(large, key=_typical_bytes, reverse=True):
+        if len(users[buffer]) > 1:
+            _join(groups, users, users[buffer])
+    for buffer, (group, *others) in users.items():
+        if not others and buffer not in untiled:
+            group.own.add(buffer)
+    return groups
+
+
+def _typical_bytes(buffer: Buffer) -> int:
+    return dims.evaluate(buffer.size, dict.fromkeys(dims.symbols(buffer.size), _TYPICAL_SIZE)) * buffer.dtype.itemsize
+
+
+def _single_steps(steps: Sequence[Step]) -> list[RowGroup]:
+    groups = []
+    written_after: dict[Buffer, int] = defaultdict(int)
+    loop_bit = 1
+    for step in steps:
+        paces = list(_paces(step))
+        can_cut = any(pace is not None for _, pace in paces) and row_count(step) != 1
+        count = row_count(step) if can_cut else None
+        untiled = {v.buffer for v, pace in paces if pace is None or count is None or pace * count != v.buffer.size}
+        if isinstance(step, Scatter) and step.writes[0].buffer in untiled:
+            count = None  # its rows may collide, and then their order matters
+        group = RowGroup([step], count, Footprint(step), untiled)
+        for buffer in group.footprint.reads:
+            group.upstream |= written_after[buffer]
+        if isinstance(step, Loop):
+            group.upstream |= (loop_bit := loop_bit << 1)
+            group.loops.append((step, group.upstream))
+        for buffer in group.footprint.writes:
+            written_after[buffer] |= group.upstream
+        groups.append(group)
+    return groups
+
+
+def _paces(step: Step) -> Iterator[tuple[View, Dim | None]]:
+    """Each view, with how far it moves from one row to the next, or None if every row may use all of it."""
+    if isinstance(step, Loop):
+        following = {str(step.index): step.index + 1}
+        for view in (view for kernel in kernels_in(step.body) for view in kernel.views):
+            yield view, dims.substitute(view.offset, following) - view.offset
+    else:
+        yield from ((view, view.strides[0] if n in step.row_views else None) for n, view in enumerate(step.views))
+
+
+def _join(groups: list[RowGroup], users: dict[Buffer, set[RowGroup]], wanted: Collection[RowGroup]) -> None:
+    """Make one group of `wanted` and of all that lies on a path between them, if they can advance together."""
+    positions = [groups.index(group) for group in wanted]
+    span = slice(min(positions), max(positions) + 1)
+    later, earlier = _reached(groups[span], wanted), _reached(reversed(groups[span]), wanted)
+    members = [group for group in later if group in earlier]
+    if joined := _joined(members):
+        before = [group for group in groups[span] if group not in later]
+        groups[span] = [*before, joined, *(group for group in later if group not in earlier)]
+        for buffer in joined.touched & users.keys():
+            users[buffer] = {*users[buffer].difference(members), joined}
+
+
+def _reached(groups: Iterable[RowGroup], starts: Collection[RowGroup]) -> dict[RowGroup, None]:
+    found: dict[RowGroup, None] = {}
+    footprint = Footprint()
+    for group in groups:
+        if group in starts or footprint.meets(group.footprint):
+            found[group] = None
+            footprint.absorb(group.footprint)
+    return found
+
+
+def _joined(members: Sequence[RowGroup]) -> RowGroup | None:
+    whole = RowGroup([], members[0].count, Footprint(), set())
+    for part in members:
+        shared = whole.footprint.writes & part.touched | part.footprint.writes & whole.touched
+        if whole.count is None or part.count is None or shared & whole.untiled or shared & part.untiled:
+            return None
+        whole.count = _common_factor(whole.count, part.count)
+        whole.steps += part.steps
+        whole.loops += part.loops
+        whole.upstream |= part.upstream
+        whole.untiled |= part.untiled
+        whole.footprint.absorb(part.footprint)
+    if whole.count is None or not whole.loops:
+        return None if whole.count is None else whole
+    # Loops that are independent stay apart, from each other and from what joins them, so that two threads can run them.
+    first, awaited = whole.loops[0]
+    for loop, upstream in whole.loops:
+        if (loop.count, loop.reverse) != (whole.count, first.reverse) or (upstream ^ awaited).bit_count() > 1:
+            return None
+        awaited = upstream
+    return whole if whole.upstream == awaited else None
+
+
+def _common_factor(a: Dim, b: Dim) -> Dim | None:
+    """A count of rows that divides both, as `T` divides `2*T` and `3*B*T`. None if that is 1."""
+    factor = math.gcd(*(coefficient for count in (a, b) for _, coefficient in dims.terms(count)))
+    for count, other in ((a, b), (b, a)):
+        common = count // math.gcd(*(coefficient for _, coefficient in dims.terms(count))) * factor
+        if common != 1 and dims.exact_quotient(other, common) is not None:
+            return common
+    return None

@@ -1,0 +1,80 @@
+"""Splits a scan by its recurrences, so that the products between them run over many steps at once.
+
+scan((h, g), x -> h' = f(x @ W, h), g' = f(h' @ V, g))   becomes   hs = scan(h, xs @ W); scan(g, hs @ V)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lstmc.ir import Kind, Module, Node, Value
+from lstmc.passes.loops.batch import batched, with_joined_operands_split
+from lstmc.passes.loops.hoist import hoisted
+from lstmc.passes.loops.loop import Loop, needed_nodes, rewrite_loops
+from lstmc.passes.loops.recurrences import Recurrences
+from lstmc.passes.loops.sink import sunk
+from lstmc.passes.registry import register
+
+# Smaller matrices stay in L1, and one loop then does better by overlapping its layers. Three LSTM layers at batch 1
+# lose a tenth by the split with 1,024 weights in each such matrix, and gain from about this many.
+_LEAST_WEIGHTS = 4096
+
+
+@register("fission")
+def fission(module: Module, exact: bool = False) -> Module:
+    """Leave in each scan only what is on a recurrence, or is cheaper there, and give stacked layers a scan each.
+
+    Products that need no carry move before the scan, as in `batch`, and those that no carry needs move after it, as
+    in `sink`. A large product that lies between two recurrences divides the scan. It needs calls inlined and dead
+    nodes gone. It may regroup sums, unless it is `exact`. Of several checks that fail, another may be the first.
+    """
+    return rewrite_loops(module, lambda loop: _divided(loop, exact))
+
+
+def _divided(loop: Loop, exact: bool) -> Loop | Sequence[Value]:
+    loop = batched(loop, exact=exact)
+    if len(loop.carries) < 2:
+        return sunk(loop, exact=exact)
+    loop = loop if exact else _with_lower_layers_apart(loop)
+    stages = Recurrences(loop).stages([node for node in loop.body.nodes if _is_large_product(loop, node)])
+    if len(distinct := sorted(set(stages.values()))) < 2:
+        return sunk(loop, exact=exact)
+    # Halving keeps the time for a deep stack near linear.
+    early = [carry for carry in loop.carries if stages[carry] < distinct[len(distinct) // 2]]
+    late = [carry for carry in loop.carries if stages[carry] >= distinct[len(distinct) // 2]]
+
+    done = needed_nodes(loop.body, (loop.following[carry] for carry in early))
+    known = {*early, *(result for node in done for result in node.results)} - loop.invariant
+    results = [*(loop.following[carry] for carry in late), *loop.ys]
+    remaining = needed_nodes(loop.body, results, known, must_run=set(loop.body.nodes).difference(done))
+    passed = loop.worth_stacking(known & {*results, *(x for node in remaining for x in node.operands)}, ())
+    if not all(map(loop.can_stack, passed)):
+        return sunk(loop, exact=exact)
+
+    def emit(part: Loop) -> Sequence[Value]:
+        outcome = _divided(part, exact)
+        return outcome.emit() if isinstance(outcome, Loop) else outcome
+
+    first = emit(loop.part(early, passed, {}, must_run=set(done)))
+    second = emit(
+        loop.part(late, loop.ys, dict(zip(passed, first[len(early) :], strict=True)), must_run=set(remaining))
+    )
+    final = dict(zip([*early, *late], [*first[: len(early)], *second], strict=False))
+    return [*(final[carry] for carry in loop.carries), *second[len(late) :]]
+
+
+def _is_large_product(loop: Loop, node: Node) -> bool:
+    if node.op.kind is not Kind.CONTRACTION or node.operands[1] not in loop.invariant:
+        return False
+    return not loop.b.sizes.at_least(_LEAST_WEIGHTS - 1, node.operands[1].type.size) and loop.can_batch(node)
+
+
+def _with_lower_layers_apart(loop: Loop) -> Loop:
+    """A cell may join its input to its state for one product. The input's part of that is on no recurrence."""
+    recurrences = Recurrences(loop)
+
+    def could_leave(product: Node, part: Value) -> bool:
+        is_large = not loop.b.sizes.at_least(_LEAST_WEIGHTS - 1, part.shape[-1] * product.result.shape[-1])
+        return is_large and recurrences.recurs(product) and not recurrences.are_joined(part, product.result)
+
+    return hoisted(with_joined_operands_split(loop, could_leave))
