@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +15,7 @@ from lstmc.errors import Error
 
 if TYPE_CHECKING:
     from lstmc.cli.source import Source
+    from lstmc.runtime.measuring.work import PrunedWeights
 
 _ROWS_SHOWN = 20
 
@@ -23,6 +25,7 @@ _ROWS_SHOWN = 20
 def info(source: Source, as_json: bool) -> None:
     """Show a model's inputs, outputs, weights and operation count, and anything unsupported."""
     from lstmc.ir import TensorType
+    from lstmc.passes.pipeline import optimize
     from lstmc.runtime.checking.listings import history
     from lstmc.runtime.measuring import work
 
@@ -38,6 +41,12 @@ def info(source: Source, as_json: bool) -> None:
     weights = sorted(work.weights(module), key=lambda weight: -weight[1].size)
     count, size = sum(array.size for _, array in weights), sum(array.nbytes for _, array in weights)
     flops, nodes = work.product_flops(module), work.node_counts(module)
+    by_type: Counter[str] = Counter()
+    for _, array in weights:
+        by_type[str(array.dtype)] += array.nbytes
+    # Optimizing takes longer than all the rest, and without a zero there is nothing to find.
+    may_be_pruned = any(array.itemsize == 1 or not array.all() for _, array in weights if array.ndim > 1)
+    pruned = list(work.pruned_weights(optimize(module)).values()) if may_be_pruned else []
 
     if as_json:
         interface = {
@@ -48,6 +57,8 @@ def info(source: Source, as_json: bool) -> None:
         totals: dict[str, object] = {
             "parameters": count,
             "weight_bytes": size,
+            "weight_bytes_by_type": by_type,
+            "pruned": pruned,
             "flops": _size(flops),
             "nodes": nodes,
             "unsupported": [],
@@ -57,9 +68,11 @@ def info(source: Source, as_json: bool) -> None:
     _print_tensors("Input", list(module.inputs.items()))
     _print_tensors("Output", list(module.outputs.items()))
     _print_tensors("Weight", [(name or "-", TensorType.of(array)) for name, array in weights])
+    _print_pruned(pruned)
     if module.constraints:
         output.say(f"Sizes: {', '.join(map(str, module.constraints))}")
-    output.say(f"Weights: {count:,} parameters, {size:,} bytes")
+    shares = ", ".join(f"{part:,} in {dtype}" for dtype, part in by_type.most_common())
+    output.say(f"Weights: {count:,} parameters, {size:,} bytes" + (f" ({shares})" if len(by_type) > 1 else ""))
     output.say(f"Operations per call, in products: {f'{flops:,}' if isinstance(flops, int) else flops}")
     output.say(f"Nodes: {sum(nodes.values()):,} ({_counted(nodes)})")
     output.say("Unsupported: nothing")
@@ -85,6 +98,18 @@ def _print_tensors(heading: str, tensors: Sequence[tuple[str, object]]) -> None:
     if tensors:
         more = [(f"and {len(tensors) - _ROWS_SHOWN:,} more", "")] if len(tensors) > _ROWS_SHOWN else []
         output.print_table([heading, "Type"], [*tensors[:_ROWS_SHOWN], *more], text_columns=2)
+        output.say()
+
+
+def _print_pruned(pruned: Sequence[PrunedWeights]) -> None:
+    from lstmc.ir import TensorType
+
+    if pruned:
+        rows = [
+            (x.name or "-", TensorType(x.shape, x.dtype), "{} x {}".format(*x.block), f"{x.kept:.0%}", f"{x.bytes:,}")
+            for x in pruned
+        ]
+        output.print_table(["Pruned weight", "Type", "Block (out x in)", "Kept", "Bytes"], rows, text_columns=3)
         output.say()
 
 

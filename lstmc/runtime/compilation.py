@@ -23,7 +23,8 @@ def compile(
     """Compile a Module, a path or an `onnx.ModelProto`.
 
     constants, shapes: as for `lstmc.load`.
-    precision: "float16", "bfloat16", "float32" or "float64". None keeps the model's own.
+    precision: "float16", "bfloat16", "float32", "float64", or "int8" for products with constant weights.
+        None keeps the model's own.
     accumulate: with a narrow precision, that same type, to make the results of products narrow too.
     threads: at most this many. None means the usable cores, where they pay.
     backend: "interpreter" applies the options above and optimises nothing.

@@ -19,8 +19,10 @@ from lstmc.frontend.tracing.staging import is_number, is_static, numeric_array
 from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.frontend.tracing.trees import Structure
 from lstmc.ir import Module, TensorType
+from lstmc.passes.pipeline import INT8_PRECISION
 from lstmc.runtime.model import Model
 from lstmc.runtime.options import Options
+from lstmc.support.arguments import function_name
 from lstmc.support.concurrency import COMPILER_LOCK
 
 # A full cache is emptied, so that a function called with ever new shapes does not hold ever more memory.
@@ -72,10 +74,21 @@ def jit(
     @functools.wraps(f, updated=())
     def compiled(*args: Any, **kwargs: Any) -> Any:
         if active.frame is not None:
+            if options.precision == INT8_PRECISION and active.is_differentiating:
+                _refuse_gradient(f, args, kwargs)
             return f(*args, **kwargs)
         return cache.call(*parameters.mapped(static.marked, args, kwargs)) if static.names else cache.call(args, kwargs)
 
     return compiled
+
+
+def _refuse_gradient(f: Callable[..., Any], *arguments: Any) -> None:
+    """It would be the float function's, which is not the one that was asked for."""
+    if any(isinstance(leaf, Tracer) for leaf in trees.flatten(arguments)[0]):
+        raise Error(
+            f"{function_name(f)} has precision='int8', and a quantised product has no gradient; differentiate the "
+            "float function, as in jit(grad(f)), and use int8 for inference"
+        )
 
 
 @dataclass(frozen=True)

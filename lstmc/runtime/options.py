@@ -9,6 +9,7 @@ import numpy as np
 
 from lstmc.errors import Error, suggestion
 from lstmc.ir.types import FLOATS, INT8, DType, as_dtype
+from lstmc.passes.pipeline import INT8_PRECISION, conversion
 
 BACKENDS = ("llvm", "interpreter")
 
@@ -27,10 +28,11 @@ class Options:
         is_count = isinstance(threads, int | np.integer) and not isinstance(threads, bool) and threads >= 1
         if threads is not None and not is_count:
             raise Error(f"threads must be a positive integer, or None for the usable cores, not {threads!r}")
-        if accumulate is not None and precision is None:
-            raise Error("accumulate needs a precision; pass both, as in precision='float16', accumulate='float16'")
+        precision = _type_name("precision", precision, (*FLOATS, INT8))
+        if precision in (None, INT8_PRECISION):
+            conversion(precision, accumulate)  # which says why these take no accumulate
         return cls(
-            _type_name("precision", precision, (*FLOATS, INT8)),
+            precision,
             _type_name("accumulate", accumulate, FLOATS),
             None if threads is None else int(threads),
             backend,

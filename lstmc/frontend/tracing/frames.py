@@ -30,6 +30,7 @@ class Frame:
 
 class _Active(threading.local):
     frame: Frame | None = None
+    is_differentiating = False
 
 
 active = _Active()
@@ -51,3 +52,12 @@ def entered(frame: Frame) -> Iterator[Builder]:
         yield frame.builder
     finally:
         active.frame = outer
+
+
+@contextlib.contextmanager
+def differentiating() -> Iterator[None]:
+    outer, active.is_differentiating = active.is_differentiating, True
+    try:
+        yield
+    finally:
+        active.is_differentiating = outer

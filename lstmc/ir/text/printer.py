@@ -14,9 +14,9 @@ import numpy as np
 from lstmc.ir import ops
 from lstmc.ir.graph import Function, Graph, Node, Value
 from lstmc.ir.text.literals import array_text
-from lstmc.ir.types import Array
+from lstmc.ir.types import INT8, Array
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LARGEST_INLINE_CONSTANT = 64
 
 # Large constants print as a digest of their content. While such an array lives, text that names it parses
@@ -70,6 +70,11 @@ class Names:
         return self._given[thing]
 
 
+def _version_needed(module: Graph) -> int:
+    """The earliest, so that an older lstmc reads whatever it can."""
+    return 2 if any(node.op is ops.MATMUL and node.operands[0].dtype == INT8 for node in module.walk()) else 1
+
+
 class Printer:
     """After `lines`, `weights` holds the constants that the text refers to, and `values` each value's name."""
 
@@ -80,7 +85,7 @@ class Printer:
         self._functions = Names()
 
     def lines(self) -> Iterator[str]:
-        yield f"lir {FORMAT_VERSION}"
+        yield f"lir {_version_needed(self.module)}"
         for constraint in self.module.constraints:
             yield f"require {constraint}"
         self._functions.define(self.module.main, "main")

@@ -40,8 +40,8 @@ def stated_version(source: Source) -> re.Match[str] | None:
 
 def read_items(source: Source) -> list[Item]:
     # Checked first, since a later version may have a syntax that this one cannot read.
-    if (version := stated_version(source)) and version[1] != str(FORMAT_VERSION):
-        problem = f"this is format version {version[1]}, but this lstmc reads version {FORMAT_VERSION}"
+    if (version := stated_version(source)) and version[1] not in map(str, range(1, FORMAT_VERSION + 1)):
+        problem = f"this is format version {version[1]}, but this lstmc reads up to version {FORMAT_VERSION}"
         raise source.error(version.start(1), f"{problem}; upgrade lstmc")
     return source.items()
 

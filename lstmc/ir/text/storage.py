@@ -14,7 +14,7 @@ import safetensors.numpy
 
 from lstmc.errors import Error
 from lstmc.ir.graph import Graph
-from lstmc.ir.text.printer import FORMAT_VERSION, Printer
+from lstmc.ir.text.printer import Printer
 from lstmc.ir.text.reader import build_module, read_items, stated_version
 from lstmc.ir.text.syntax import Source, WeightsFile
 from lstmc.ir.types import BFLOAT16, BOOL, NUMBERS, Array
@@ -49,7 +49,7 @@ def read(path: PathLike) -> Graph:
     path = _as_path(path)
     source = Source(_decoded(read_bytes(path, "lstmc's text IR"), path), str(path))
     if not stated_version(source):
-        raise Error(f"'{path}' does not start with the line `lir {FORMAT_VERSION}`; add it, if this is lstmc's text IR")
+        raise Error(f"'{path}' does not start with the line `lir 1`; add it, if this is lstmc's text IR")
     items = read_items(source)
     names = []
     for token in (item.name for item in items if isinstance(item, WeightsFile)):

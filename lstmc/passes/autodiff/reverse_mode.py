@@ -8,12 +8,13 @@ from functools import partial
 from itertools import compress
 from typing import TypeAlias
 
-from lstmc.errors import IRError
+from lstmc.errors import Error, IRError
 from lstmc.ir import Builder, Function, Node, Value, ops
 from lstmc.ir.building.rewriting import replay
 from lstmc.ir.emitting.scope import parameters_like, rebuilt
 from lstmc.ir.types import computation_dtype, is_float
 from lstmc.passes.autodiff.cotangents import Cotangent
+from lstmc.passes.autodiff.quantised import quantised_products
 from lstmc.passes.loops.batch import batched
 from lstmc.passes.loops.loop import Loop, copy_nodes, needed_nodes
 from lstmc.passes.loops.merge_products import merged
@@ -30,7 +31,20 @@ def linearize(
     `pullback(b2, cotangents)` emits the backward nodes in `b2`, which is `b` or a builder nested in it. It may
     be called more than once. Both passes consist of ordinary nodes, so they can be differentiated in turn.
     """
-    return _linearize(b, _prepared(b, function), arguments, active)
+    function = _prepared(b, function)
+    results, pullback = _linearize(b, function, arguments, active)
+    lost = quantised_products(function, compress(function.params, active))
+
+    def checked_pullback(b: Builder, seeds: Sequence[Value | None]) -> list[Value | None]:
+        if product := next((lost[x] for x in compress(function.results, seeds) if x in lost), None):
+            raise Error(
+                f"the gradient passes through a quantised product{product.origin and f' ({product.origin})'}, whose "
+                "rounding has none; differentiate the float model and quantise it afterwards, or put stop_gradient "
+                "after the quantised part"
+            )
+        return pullback(b, seeds)
+
+    return results, checked_pullback
 
 
 def _prepared(b: Builder, function: Function) -> Function:

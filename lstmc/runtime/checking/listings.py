@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lstmc.ir import Module
-from lstmc.passes.pipeline import default_pipeline
+from lstmc.passes.pipeline import conversion, default_pipeline
 from lstmc.passes.runner import Stage, stages
 from lstmc.runtime.options import Options
 
@@ -13,6 +13,5 @@ def history(
 ) -> list[Stage]:
     """The source, then the module after each of `passes`, then after the compiler's own or the precision alone."""
     Options.checked(precision=precision, accumulate=accumulate, threads=None, backend="llvm")
-    pipeline = default_pipeline(precision, accumulate)
-    own = [name for name in pipeline if optimize or name.startswith("mixed-precision")]
+    own = (default_pipeline if optimize else conversion)(precision, accumulate)
     return [Stage("source", module, 0.0), *stages(module, [passes or "", *own], verify=bool(passes))]

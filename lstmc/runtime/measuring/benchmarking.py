@@ -24,9 +24,9 @@ class Speed:
     share_of_limit: float
 
     @classmethod
-    def of(cls, seconds: float, flops: int, reads: list[tuple[int, int]]) -> Speed:
+    def of(cls, seconds: float, flops: int, float_equivalent: float, reads: list[tuple[int, int]]) -> Speed:
         rate = 1 / seconds if seconds > 0 else 0.0
-        return cls(seconds, flops, flops * rate / 1e9, roofline.least_seconds(flops, reads) * rate)
+        return cls(seconds, flops, flops * rate / 1e9, roofline.least_seconds(float_equivalent, reads) * rate)
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def model_speed(model: Model, inputs: Mapping[str, Array], carry: Mapping[str, s
         call = partial(stream.run, {name: array for name, array in inputs.items() if name not in carry})
     call()
     work = count_work(model.optimized, inputs)
-    return Speed.of(best_seconds(call, seconds), work.product_flops, work.reads)
+    return Speed.of(best_seconds(call, seconds), work.product_flops, work.float_equivalent, work.reads)
 
 
 def kernel_speeds(model: Model, inputs: Mapping[str, Array], seconds: float) -> list[KernelSpeed]:
@@ -61,6 +61,6 @@ def kernel_speeds(model: Model, inputs: Mapping[str, Array], seconds: float) -> 
     speeds = []
     for kernel in sorted(model.profile(inputs, seconds=seconds), key=lambda kernel: -kernel.seconds):
         reads = [(kernel.weight_bytes, kernel.weight_bytes // max(1, kernel.calls))]
-        speed = Speed.of(kernel.seconds, kernel.flops, reads)
+        speed = Speed.of(kernel.seconds, kernel.flops, kernel.flops / kernel.terms_per_lane, reads)
         speeds.append(KernelSpeed(kernel.origin, kernel.description, kernel.calls, speed))
     return speeds

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lstmc.backend.llvm.program import COUNTERS
-from lstmc.backend.plan.kernels import kernels_in
+from lstmc.backend.plan.kernels import Kernel, Product, kernels_in
 from lstmc.backend.plan.printer import describe
 from lstmc.ir import Module
 from lstmc.ir.types import Array
@@ -18,7 +18,11 @@ from lstmc.runtime.native import NativeExecutor, host_plan
 
 @dataclass(frozen=True)
 class KernelTime:
-    """One kernel's totals for one call of the model. `weight_bytes` counts each reading of a right operand."""
+    """One kernel's totals for one call of the model.
+
+    `weight_bytes` counts each reading of a right operand, and neither it nor `flops` counts zeros that are skipped.
+    `terms_per_lane` is how many multiply-adds one instruction does in each lane: more than 1 for int8.
+    """
 
     origin: str
     description: str
@@ -26,6 +30,7 @@ class KernelTime:
     seconds: float
     flops: int
     weight_bytes: int
+    terms_per_lane: int = 1
 
 
 def profile(
@@ -51,6 +56,12 @@ def profile(
         best = min(best, last, key=lambda counted: int(counted[:-1, ticks].sum()))
     seconds_per_tick = (ended - began) / max(1, int(last[-1, ticks] - first[-1, ticks]))
     return [
-        KernelTime(kernel.origin, describe(kernel), calls, spent * seconds_per_tick, flops, weight_bytes)
+        KernelTime(
+            kernel.origin, describe(kernel), calls, spent * seconds_per_tick, flops, weight_bytes, _terms(kernel)
+        )
         for kernel, (calls, spent, flops, weight_bytes) in zip(kernels, best.tolist(), strict=False)
     ]
+
+
+def _terms(kernel: Kernel) -> int:
+    return kernel.dot.depth if isinstance(kernel, Product) else 1

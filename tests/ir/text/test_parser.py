@@ -157,7 +157,7 @@ def test_an_error_shows_its_place():
 @pytest.mark.parametrize(
     ("old", "new", "place", "mention"),
     [
-        ("lir 1", "lir 2\n<new syntax>", "1:5", "upgrade"),
+        ("lir 1", "lir 99\n<new syntax>", "1:5", "upgrade"),
         ("T >= 2", "T >= T + 1", "2:11", "never hold"),
         ("T >= 2", "U >= 2", "9:6", "size U"),
         ("add %x, %x", "add %x %x", "5:15", "expected ','"),

@@ -120,7 +120,7 @@ def test_files_as_windows_writes_them(saved, encoding):
         (0, lambda text: text[: len(text) // 2], r"model\.lir:\d+:\d+: "),
         (0, lambda _: b"\x08\x08\x12\x00\xff", "binary"),
         (0, lambda _: b"<html>Not found</html>", "lir 1"),
-        (0, lambda text: text.replace(b"lir 1", b"lir 2", 1), "version 2.*upgrade"),
+        (0, lambda text: text.replace(b"lir 1", b"lir 99", 1), "version 99.*upgrade"),
         (0, lambda text: text.replace(b"\n", b"\n# \xe9\n", 1), r"model\.lir:2: .*UTF-8"),
         (1, None, r"model\.lir\.safetensors' is missing"),
         (1, lambda _: b"", "empty"),
