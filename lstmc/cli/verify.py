@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 import click
 
-import lstmc
 from lstmc.cli import options, output
 
 if TYPE_CHECKING:
@@ -26,18 +25,22 @@ def verify(source: Source, input_files: Sequence[str], rtol: float | None, atol:
     With --precision it shows the error against the unconverted model, and how that grows over time steps.
     With --carry, the inputs are a recording for a stream: their leading axis counts calls.
     """
+    from lstmc.runtime.checking.verification import verify_seeded
+    from lstmc.runtime.options import Options
+
     with output.progress("Verifying"):
         inputs = source.inputs(input_files)
-        report = lstmc.verify(
+        report = verify_seeded(
             source.loaded,
-            inputs,
-            passes=source.passes,
-            precision=source.precision,
+            inputs if input_files else None,
+            source.passes or (),
+            Options.checked(
+                precision=source.precision, accumulate=source.accumulate, threads=source.threads, backend="llvm"
+            ),
             rtol=rtol,
             atol=atol,
-            accumulate=source.accumulate,
             carry=source.carry,
-            threads=source.threads,
+            seed=source.seed,
         )
     if as_json:
         stages = [{"name": name, "max": error} for name, error in report.stages]
@@ -45,7 +48,7 @@ def verify(source: Source, input_files: Sequence[str], rtol: float | None, atol:
         return int(not report.ok)
 
     if not input_files:
-        output.say(output.random_inputs_note(source.seed, inputs) + "\n")
+        output.say(output.random_inputs_note(source.seed, inputs) + "; then others, of other scales and sizes\n")
     output.print_table(["Stage", "Largest error"], [(name, f"{error:.2e}") for name, error in report.stages])
     output.say()
     rows = [(name, f"{error.max:.2e}", f"{error.mean:.2e}") for name, error in report.errors.items()]

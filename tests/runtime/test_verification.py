@@ -106,7 +106,7 @@ def test_a_recording_drifts_by_call():
 
 
 @pytest.mark.parametrize(
-    "options", [{"passes": "nope"}, {"precision": "int8"}, {"rtol": -1}, {"atol": np.nan}, {"inputs": {"x": 1}}]
+    "options", [{"passes": "nope"}, {"precision": "int4"}, {"rtol": -1}, {"atol": np.nan}, {"inputs": {"x": 1}}]
 )
 def test_bad_arguments_are_errors_and_not_findings(options):
     with pytest.raises(lstmc.Error):

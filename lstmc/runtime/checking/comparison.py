@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -38,6 +38,20 @@ class Tolerance:
 
 
 @dataclass(frozen=True)
+class Allowance:
+    """What rounding can do to one output.
+
+    spread: the error that is excused, as a share of `1 + abs(expected)`.
+    undecided: the elements that may be anything, as they hang on an overflow or on a step.
+    typical: the most that the root mean square of the errors may be.
+    """
+
+    spread: float = 0.0
+    undecided: Array = field(default_factory=lambda: np.array(False))
+    typical: float = math.inf
+
+
+@dataclass(frozen=True)
 class Difference:
     """The largest and the mean absolute error of one output. `problem` is empty if it is within tolerance."""
 
@@ -50,8 +64,20 @@ def dtypes_in(module: Module) -> set[DType]:
     return {param.dtype for param in module.main.params} | {x.dtype for node in module.walk() for x in node.results}
 
 
-def compare(found: Mapping[str, Array], expected: Mapping[str, Array], tolerance: Tolerance) -> dict[str, Difference]:
-    return {name: _difference(found.get(name), array, tolerance) for name, array in expected.items()}
+def coarsest(dtypes: Iterable[DType]) -> DType:
+    return max((FLOAT64, *filter(is_float, dtypes)), key=_DEFAULT_TOLERANCES.__getitem__)
+
+
+def compare(
+    found: Mapping[str, Array],
+    expected: Mapping[str, Array],
+    tolerance: Tolerance,
+    allowances: Mapping[str, Allowance] | None = None,
+) -> dict[str, Difference]:
+    return {
+        name: _difference(found.get(name), array, tolerance, allowances[name] if allowances else Allowance())
+        for name, array in expected.items()
+    }
 
 
 def first_problem(differences: Mapping[str, Difference]) -> tuple[str, str] | None:
@@ -67,7 +93,12 @@ def absolute_errors(found: Array, expected: Array) -> Array:
     return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0.0, errors)
 
 
-def _difference(found: Array | None, expected: Array, tolerance: Tolerance) -> Difference:
+def root_mean_square(errors: Array) -> float:
+    with np.errstate(over="ignore", under="ignore"):
+        return math.sqrt(np.square(errors).sum() / max(1, errors.size))
+
+
+def _difference(found: Array | None, expected: Array, tolerance: Tolerance, allowance: Allowance) -> Difference:
     if found is None:
         return Difference(math.inf, math.inf, "is missing")
     # One float type may stand in for another, as that is what a change of precision does.
@@ -78,15 +109,21 @@ def _difference(found: Array | None, expected: Array, tolerance: Tolerance) -> D
         return Difference(math.inf, math.inf, f"is {types[0]}, but should be {types[1]}")
     errors = absolute_errors(found, expected)
     with np.errstate(all="ignore"):
-        allowed = tolerance.atol + tolerance.rtol * np.abs(expected.astype(FLOAT64))
-        wrong = (np.isinf(errors) | (errors > allowed)) if is_float(expected.dtype) else found != expected
+        size = np.abs(expected.astype(FLOAT64))
+        allowed = tolerance.atol + tolerance.rtol * size
+        is_beyond = (np.isinf(errors) | (errors > allowed)) if is_float(expected.dtype) else found != expected
+        is_beyond &= ~allowance.undecided
+        wrong = is_beyond & ~(errors < allowance.spread * (1 + size))
         largest, mean = float(errors.max(initial=0)), float(errors.sum() / max(1, errors.size))
     if not wrong.any():
-        return Difference(largest, mean)
+        typical = root_mean_square(np.where(allowance.undecided, 0, errors)) if is_beyond.any() else 0
+        problem = f"has a typical error of {typical:.2g}, where rounding explains at most {allowance.typical:.2g}"
+        return Difference(largest, mean, problem if typical > allowance.typical else "")
+    excused = f", or {allowance.spread:.2g} for rounding" if allowance.spread > tolerance.atol else ""
     worst = np.unravel_index(np.argmax(np.where(wrong, errors, -1)), errors.shape)
     return Difference(
         largest,
         mean,
-        f"differs in {np.count_nonzero(wrong):,} of {errors.size:,} elements ({tolerance}); "
+        f"differs in {np.count_nonzero(wrong):,} of {errors.size:,} elements ({tolerance}{excused}); "
         f"at {shape_text(worst)} it is {found[worst]!s}, but should be {expected[worst]!s}",
     )

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
 from lstmc.backend.interpreter import interpret
 from lstmc.errors import CheckError, Error
-from lstmc.ir import Kind, Module, Value, ops
+from lstmc.ir import Builder, Kind, Module, Node, Value, ops
+from lstmc.ir.building.rewriting import rewrite
 from lstmc.ir.calling.evaluate import Evaluator
 from lstmc.ir.shapes import dims
 from lstmc.ir.sizes import Constraint
@@ -17,35 +19,83 @@ from lstmc.ir.types import BOOL, Array, is_float, is_integer
 
 STREAM_CALLS = 16
 
-# Distinct sizes, so that code which confuses two axes gives itself away.
-_USUAL_SIZES = (7, 3, 5, 4, 6, 2)
 _OTHER_SIZES = (*range(1, 1025), *(2**power for power in range(11, 25)))
 
 # Integers are mostly lengths and indices. Each range is tried in turn, until the module's checks pass.
 _INTEGER_RANGES = ((1, 7), (1, 3), (1, 1), (0, 1), (0, 0))
 
+# Past any tile, vector or unrolled block that a rewrite is likely to assume, and a multiple of none.
+_LONG = 131
+_MOST_LONG_DRAWS = 3
 
-def random_inputs(module: Module, seed: int = 0, carry: Mapping[str, str] | None = None) -> dict[str, Array]:
-    """Floats are uniform in [-1, 1]. With `carry`, a recording for a stream: the leading axis counts calls."""
+
+@dataclass(frozen=True)
+class Draw:
+    """One kind of random inputs. By default, sizes are distinct, so that code which confuses two axes is found out.
+
+    sizes: what the symbols start from, in turn, before they are moved to meet the constraints.
+    floats, weights: the range of floats, and of those that are the right operand of a product.
+    grid: if not 0, floats other than weights are multiples of it.
+    integers: ranges to try before the usual ones.
+    """
+
+    description: str = ""
+    sizes: tuple[int, ...] = (7, 3, 5, 4, 6, 2)
+    floats: tuple[float, float] = (-1, 1)
+    weights: tuple[float, float] = (-1, 1)
+    grid: float = 0
+    integers: tuple[tuple[int, int], ...] = ()
+    calls: int = 4
+
+
+_USUAL = Draw(calls=STREAM_CALLS)
+
+
+def further_draws(module: Module) -> list[Draw]:
+    """Inputs that reach what the usual ones miss: saturation, overflow, ties, signs, and the ends of each axis."""
+    draws = [
+        Draw("random, in [-8, 8]", (3, 9, 2, 5), (-8, 8), integers=((-9, 9), (0, 9))),
+        Draw("random, in [-200, 200]", floats=(-200, 200), weights=(-8, 8), integers=((-100, 100), (0, 100))),
+        Draw("random, in [-0.01, 0.01]", (2, 4, 3), (-0.01, 0.01)),
+        Draw("random and positive", (5, 2, 3), (0, 4), (0, 1)),
+        Draw("random and negative", (4, 5, 2), (-4, 0)),
+        Draw("random halves, so that some are equal or zero", (10,), (-3, 3), grid=0.5, integers=((-2, 2), (0, 2))),
+    ]
+    if count := len(module.symbols):
+        draws += [Draw("random", (size,)) for size in (1, 0)]
+        draws += [Draw("random", (*[2] * n, _LONG, *[3] * count), calls=2) for n in range(count)[:_MOST_LONG_DRAWS]]
+    return draws
+
+
+def random_inputs(
+    module: Module, seed: int = 0, carry: Mapping[str, str] | None = None, draw: Draw = _USUAL
+) -> dict[str, Array]:
+    """Floats are uniform. With `carry`, a recording for a stream: the leading axis counts calls."""
     if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or seed < 0:
         raise Error(f"the seed must be an integer of at least 0, not {seed!r}")
-    evaluator, fan_in = Evaluator(_valid_sizes(module)), _fan_in(module)
+    evaluator, fan_in = Evaluator(_valid_sizes(module, draw.sizes)), _fan_in(module)
     rng = np.random.default_rng(seed)
 
-    def draw(param: Value, low: int, high: int) -> Array:
+    def array(param: Value, low: int, high: int) -> Array:
         shape = evaluator.shape(param.type)
-        if is_float(param.dtype):
+        if is_float(param.dtype) and param in fan_in:
             # Unscaled weights would make a recurrence chaotic, and rounding errors would swamp a comparison.
-            bound = max(1, dims.evaluate(fan_in.get(param, 1), evaluator.sizes)) ** -0.5
-            return np.asarray(rng.uniform(-bound, bound, shape)).astype(param.dtype)
+            scale = max(1, dims.evaluate(fan_in[param], evaluator.sizes)) ** -0.5
+            return np.asarray(rng.uniform(draw.weights[0] * scale, draw.weights[1] * scale, shape)).astype(param.dtype)
+        if is_float(param.dtype):
+            floats = rng.uniform(*draw.floats, shape)
+            return np.asarray(np.rint(floats / draw.grid) * draw.grid + 0.0 if draw.grid else floats).astype(
+                param.dtype
+            )
         if param.dtype == BOOL:
             return np.asarray(rng.random(shape) < 0.5)
+        low = max(low, np.iinfo(param.dtype).min)
         return np.asarray(rng.integers(low, high, shape, endpoint=True)).astype(param.dtype)
 
     may_be_refused = module.main.can_fail and any(is_integer(param.dtype) for param in module.main.params)
-    for low, high in _INTEGER_RANGES:
-        count = STREAM_CALLS if carry else 1
-        calls = [{param.name: draw(param, low, high) for param in module.main.params} for _ in range(count)]
+    for low, high in (*draw.integers, *_INTEGER_RANGES):
+        count = draw.calls if carry else 1
+        calls = [{param.name: array(param, low, high) for param in module.main.params} for _ in range(count)]
         try:
             for inputs in calls if may_be_refused else ():
                 interpret(module, inputs)
@@ -58,9 +108,22 @@ def random_inputs(module: Module, seed: int = 0, carry: Mapping[str, str] | None
     raise Error(f"the model refuses random inputs ({refusal}); pass real ones")
 
 
-def _valid_sizes(module: Module) -> dict[str, int]:
-    """From the usual sizes, move one symbol at a time to whatever comes nearest to meeting the constraints."""
-    sizes = dict(zip(module.symbols, itertools.cycle(_USUAL_SIZES)))
+def with_zeros_filled(module: Module, seed: int) -> Module:
+    """Random values in each constant tensor of zeros, such as an untrained bias, which hides what is done to it."""
+    rng = np.random.default_rng(seed)
+
+    def filled(b: Builder, node: Node, _: list[Value]) -> Value | None:
+        zeros = node.result.constant if node.op is ops.CONSTANT else None
+        if zeros is None or not is_float(zeros.dtype) or zeros.size < 2 or zeros.any():
+            return None
+        return b.constant(rng.uniform(-0.5, 0.5, zeros.shape).astype(zeros.dtype), name=node.result.name)
+
+    return rewrite(module, filled)
+
+
+def _valid_sizes(module: Module, wanted: tuple[int, ...]) -> dict[str, int]:
+    """From the wanted sizes, move one symbol at a time to whatever comes nearest to meeting the constraints."""
+    sizes = dict(zip(module.symbols, itertools.cycle(wanted)))
     facts = [*module.constraints]
     facts += {Constraint(x, ">=", 0): None for t in module.inputs.values() if not t.is_static for x in t.shape}
     stated = [side for fact in facts for side in (fact.left, fact.right) if isinstance(side, int) and side > 0]

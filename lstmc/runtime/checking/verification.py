@@ -2,41 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
-from lstmc.backend.interpreter import interpret
 from lstmc.errors import Error, IRError
 from lstmc.ir import Module
-from lstmc.ir.types import Array
 from lstmc.passes import mixed_precision
 from lstmc.passes.cleanup.dce import prune
-from lstmc.passes.pipeline import default_pipeline
+from lstmc.passes.pipeline import INT8_PRECISION, conversion, default_pipeline
+from lstmc.passes.precision.quantize import quantized
+from lstmc.passes.precision.weights import rewrite_products, with_plain_weights
 from lstmc.passes.registry import PassList
 from lstmc.passes.runner import PassError, run, stages
-from lstmc.runtime.checking.comparison import Difference, Tolerance, absolute_errors, compare, dtypes_in, first_problem
-from lstmc.runtime.checking.divergence import drift_over_steps, first_divergent_value
-from lstmc.runtime.checking.random_inputs import random_inputs
-from lstmc.runtime.compilation import compile
+from lstmc.runtime.checking.comparison import Difference, absolute_errors, compare, first_problem
+from lstmc.runtime.checking.divergence import drift_over_steps
+from lstmc.runtime.checking.random_inputs import Draw, with_zeros_filled
+from lstmc.runtime.checking.reference import Reference, Standard, blind_spot, drawn_references, references
 from lstmc.runtime.loading import load
 from lstmc.runtime.model import Model
 from lstmc.runtime.options import Options
-from lstmc.runtime.recordings import play
 
-NATIVE = "native"
+SOURCE, NATIVE = "source", "native"
 
 
 @dataclass(frozen=True)
 class Report:
     """What `verify` found. Every error is measured against the interpreter on the module as it was given.
 
-    stage: the first pass that diverged, or "native"; None if none did.
+    stage: the first pass that diverged, or "native"; "source" if nothing finite could be compared; else None.
     problem: how it diverged.
     value: the value at which the divergence starts, as `lstmc dump` names it after that pass.
     errors: by output, the `max` and `mean` absolute error at the last stage that ran.
     stages: each stage that gave outputs, in order, with its largest error.
     drift: with a precision, the largest error at each step of each loop; with `carry`, at each call, by output.
+    notes: what went unchecked: a pass that changed nothing, or an output that was never finite.
     """
 
     stage: str | None
@@ -45,6 +46,7 @@ class Report:
     errors: dict[str, Difference]
     stages: list[tuple[str, float]] = field(repr=False)
     drift: dict[str, list[float]] = field(repr=False)
+    notes: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -54,6 +56,11 @@ class Report:
         return self.ok
 
     def __str__(self) -> str:
+        return "\n".join([self._verdict(), *(f"note: {note}" for note in self.notes)])
+
+    def _verdict(self) -> str:
+        if self.stage == SOURCE:
+            return self.problem
         if self.ok:
             largest = max((error.max for error in self.errors.values()), default=0)
             return f"every stage agrees with the interpreter; the native code's largest error is {largest:.3g}"
@@ -75,93 +82,160 @@ def verify(
 ) -> Report:
     """Interpret the module after each pass, then run its native code, and stop at the first that diverges.
 
-    `passes` run before the compiler's own. Without `inputs`, seeded random ones are used. With `carry`, the
+    `passes` run before the compiler's own. Without `inputs`, seeded random ones are used, of several scales and sizes,
+    and a module with constant tensors of zeros is checked again with other values in them. With `carry`, the
     inputs are a recording for `Stream.run_many`. The tolerances default to those of the coarsest float type
-    met so far: 1e-9 for float64, 1e-4 for float32, 0.01 for float16 and 0.05 for bfloat16.
+    met so far: 1e-9 for float64, 1e-4 for float32, 0.01 for float16 and 0.05 for bfloat16. They widen where the
+    module amplifies rounding, and for int8 to the error that rounding the operands of its products gives.
     """
     options = Options.checked(precision=precision, accumulate=accumulate, threads=threads, backend="llvm")
-    module = load(module)
-    inputs = random_inputs(module, carry=carry) if inputs is None else inputs
-    checker = _Checker(module, inputs, carry, rtol, atol)
-    stage, problem, value = None, "", ""
-    try:
-        source = checker.check_passes(passes or ())
-        checker.check_passes(default_pipeline(options.precision, options.accumulate))
-        checker.check_native(Model(source, options))
-    except _Divergence as divergence:
-        stage, problem, value = divergence.args
-    except PassError as error:
-        if isinstance(error.__cause__, Error) and not isinstance(error.__cause__, IRError):
-            raise  # the pass refused the module on purpose
-        stage, problem = error.name, f"it fails with {type(error.__cause__).__name__}: {error.__cause__}"
-    drift = checker.drift_over_calls() if carry else _drift(module, inputs, options)
-    return Report(stage, problem, value, checker.errors, checker.stages, drift)
+    return verify_seeded(load(module), inputs, passes or (), options, rtol=rtol, atol=atol, carry=carry, seed=0)
 
 
-class _Divergence(Exception):
-    """Its arguments are the stage, the problem and the first divergent value."""
+def verify_seeded(
+    module: Module,
+    inputs: Mapping[str, Any] | None,
+    passes: PassList,
+    options: Options,
+    *,
+    rtol: float | None,
+    atol: float | None,
+    carry: Mapping[str, str] | None,
+    seed: int,
+) -> Report:
+    standard = Standard.of(module, rtol, atol)
+    steps = list(passes) if isinstance(passes, Iterator) else passes  # they may run twice
+    checked = references(module, inputs, carry, seed)
+    checker = first = _Checker(checked, standard)
+    finding = checker.check(steps, options)
+    if not finding and inputs is None and (filled := with_zeros_filled(module, seed)) is not module:
+        draws = [Draw("random, as are the module's constant tensors of zeros")]
+        if others := drawn_references(filled, draws, carry, seed):
+            with contextlib.suppress(Error):  # a pass may need those zeros, and refuse
+                second = _Checker(others, standard, first.results)
+                if finding := second.check(steps, options):
+                    checker = second
+    blind, is_void = blind_spot(checked)
+    notes = [f"the pass {name!r} changed nothing, so nothing of it was checked" for name in first.idle]
+    if is_void and not finding:
+        finding = _Finding(SOURCE, blind)
+    elif blind:
+        notes.append(blind)
+    drift = first.drift_over_calls() if carry else _drift(module, checked[0].inputs, options)
+    stage, problem, value = finding or (None, "", "")
+    return Report(stage, problem, value, checker.errors, checker.stages, drift, notes)
+
+
+class _Finding(NamedTuple):
+    stage: str
+    problem: str
+    value: str = ""
+
+
+class _Stage(NamedTuple):
+    number: int
+    name: str
+    before: Module
+    after: Module | Model
+    standard: Standard
 
 
 class _Checker:
-    """Holds the last module that agreed with the first, and the latest errors."""
+    """Takes one module through every stage. Each is tried on the first inputs, and the further ones where it counts.
 
-    def __init__(
-        self,
-        module: Module,
-        inputs: Mapping[str, Any],
-        carry: Mapping[str, str] | None,
-        rtol: float | None,
-        atol: float | None,
-    ) -> None:
-        self._module, self._inputs, self._carry = module, inputs, carry
-        self._dtypes, self._given = dtypes_in(module), (rtol, atol)
-        self._expected = self._found = self._outputs(module)
-        self.errors = compare(self._found, self._expected, self._tolerance())
+    Those are after the user's passes, after a change of precision, and on the native code. A fault that shows there is
+    traced back through the stages between.
+    """
+
+    def __init__(self, references: list[Reference], standard: Standard, known: Sequence[Module] = ()) -> None:
+        self._source, self._references, self._standard, self._known = references[0], references, standard, known
+        self._module, self._found = self._source.module, self._source.expected
+        self._pending: list[_Stage] = []
+        self.errors = compare(self._found, self._found, standard.tolerance)
         self.stages: list[tuple[str, float]] = []
+        self.results: list[Module] = []  # of the user's passes
+        self.idle: list[str] = []
 
-    def check_passes(self, passes: PassList) -> Module:
-        for name, after, _ in stages(self._module, passes, verify=True):
-            self._dtypes |= dtypes_in(after)
-            if failure := self._check(name, after):
-                output, problem = failure
-                value, rtol = "", self._tolerance().rtol / 10
-                if output in after.outputs and not self._carry:
-                    value = first_divergent_value(self._module, after, self._inputs, output, rtol)
-                raise _Divergence(name, problem, value)
-            self._module = after
-        return self._module
-
-    def check_native(self, model: Model) -> None:
-        if failure := self._check(NATIVE, model):
-            raise _Divergence(NATIVE, failure[1], "")
+    def check(self, steps: PassList, options: Options) -> _Finding | None:
+        try:
+            return next(filter(None, self._findings(steps, options)), None)
+        except PassError as error:
+            if isinstance(error.__cause__, Error) and not isinstance(error.__cause__, IRError):
+                raise  # the pass refused the module on purpose
+            return _Finding(error.name, f"it fails with {type(error.__cause__).__name__}: {error.__cause__}")
 
     def drift_over_calls(self) -> dict[str, list[float]]:
-        states = set((self._carry or {}).values())
         return {
             name: [float(call.max(initial=0)) for call in absolute_errors(self._found[name], expected)]
-            for name, expected in self._expected.items()
-            if name not in states and name in self._found and self._found[name].shape == expected.shape
+            for name, expected in self._source.expected.items()
+            if name not in self._source.carry.values()
+            and name in self._found
+            and self._found[name].shape == expected.shape
         }
 
-    def _check(self, name: str, subject: Module | Model) -> tuple[str, str] | None:
-        if subject != self._module:  # an equal module gives equal outputs
-            try:
-                self._found = self._outputs(subject)
-            except Error as error:
-                raise _Divergence(name, f"it refuses inputs that the original takes: {error}", "") from None
-            self.errors = compare(self._found, self._expected, self._tolerance())
+    def _findings(self, steps: PassList, options: Options) -> Iterator[_Finding | None]:
+        for name, after, _ in stages(self._module, steps, verify=True):
+            if any(after is known for known in self._known):
+                return  # it hands over a module that was made beforehand, whatever it is given
+            self.results.append(after)
+            yield self._check_stage(name, after, is_asked_for=True)
+        source, converting = self._module, conversion(options.precision, options.accumulate)[-1:]
+        for name, after, _ in stages(source, default_pipeline(options.precision, options.accumulate), verify=True):
+            yield self._check_stage(name, after, is_asked_for=name in converting)
+        yield self._check_stage(NATIVE, Model(source, options), is_asked_for=True)
+
+    def _check_stage(self, name: str, after: Module | Model, *, is_asked_for: bool) -> _Finding | None:
+        before, module = self._module, after if isinstance(after, Module) else self._module
+        stage = _Stage(len(self.stages), name, before, after, self._standard.after(before, module))
+        # Even where it finds nothing to quantise, `quantize` tidies the module.
+        if is_asked_for and (after == before or (name == "quantize" and not stage.standard.int8)):
+            self.idle.append(name)
+        if after == before:  # an equal module gives equal outputs
+            self._record(name)
+            return None
+        self._module, self._standard = module, stage.standard
+        self._pending.append(stage)
+        if finding := self._judge(stage, self._references[0]):
+            return finding
+        if is_asked_for or stage.standard.int8:
+            for reference in self._references[1:]:
+                if not _agrees(stage, reference):
+                    return self._judge(next(x for x in self._pending if not _agrees(x, reference)), reference)
+            self._pending.clear()
+        if stage.standard.int8:
+            # What follows must not hide behind the error of quantising, so it is held to the quantised module.
+            self._references = [Reference(module, x.inputs, x.carry, x.draw) for x in self._references]
+        return None
+
+    def _judge(self, stage: _Stage, reference: Reference) -> _Finding | None:
+        """Makes `stage` the last on record."""
+        del self.stages[stage.number :]
+        try:
+            found = reference.outputs_of(stage.after)
+        except Error as error:
+            return _Finding(stage.name, reference.explained(f"it refuses inputs that the original takes: {error}"))
+        self.errors = reference.differences(found, stage.standard)
+        if reference.inputs is self._source.inputs:
+            self._found, measured = found, compare(found, self._source.expected, stage.standard.tolerance)
+            self.errors = {name: replace(x, problem=self.errors[name].problem) for name, x in measured.items()}
+        self._record(stage.name)
+        if not (failure := first_problem(self.errors)):
+            return None
+        output, problem = failure
+        value = ""
+        if isinstance(stage.after, Module) and output in stage.after.outputs:
+            value = reference.divergent_value(stage.before, stage.after, output, stage.standard)
+        return _Finding(stage.name, reference.explained(problem), value)
+
+    def _record(self, name: str) -> None:
         self.stages.append((name, max((error.max for error in self.errors.values()), default=0.0)))
-        return first_problem(self.errors)
 
-    def _outputs(self, subject: Module | Model) -> dict[str, Array]:
-        if not self._carry:
-            return interpret(subject, self._inputs) if isinstance(subject, Module) else subject.run(self._inputs)
-        model = compile(subject, backend="interpreter") if isinstance(subject, Module) else subject
-        outputs, state = play(model, self._inputs, self._carry)
-        return outputs | {self._carry[name]: array for name, array in state.items()}
 
-    def _tolerance(self) -> Tolerance:
-        return Tolerance.of(self._dtypes, *self._given)
+def _agrees(stage: _Stage, reference: Reference) -> bool:
+    try:
+        return not first_problem(reference.differences(reference.outputs_of(stage.after), stage.standard))
+    except Error:
+        return False
 
 
 def _drift(module: Module, inputs: Mapping[str, Any], options: Options) -> dict[str, list[float]]:
@@ -169,6 +243,9 @@ def _drift(module: Module, inputs: Mapping[str, Any], options: Options) -> dict[
         return {}
     # A cell that an exporter wrote out step by step has no steps to speak of until it is a loop again.
     looped = module if module.main.depth else run(module, "reroll")
+    if options.precision == INT8_PRECISION:
+        exact = with_plain_weights(looped)
+        return drift_over_steps(exact, rewrite_products(exact, quantized), inputs)
     # The conversion drops dead loops and results, and the two runs must line up.
     exact = prune(looped, keep_call_results=True)
     return drift_over_steps(exact, mixed_precision(exact, options.precision, accumulate=options.accumulate), inputs)
