@@ -40,7 +40,7 @@ def asin(b: Builder, x: Value) -> Value:
 def acos(b: Builder, x: Value) -> Value:
     negative = b.lt(x, 0)
     size = negated_where(b, negative, x)
-    angle = b.mul(b.apply("atan", b.sqrt(b.div(b.sub(1, size), b.add(1, size)))), 2)
+    angle = b.mul(b.apply("atan", b.div(b.sqrt(b.sub(1, size)), b.sqrt(b.add(1, size)))), 2)
     return b.select(negative, b.sub(math.pi, angle), angle)
 
 
