@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from benchmarks import fewer_bytes, inference, more_rows, resources, traced
+from benchmarks import fewer_bytes, inference, more_rows, pools, resources, traced
 from benchmarks.layers import Layer
 from benchmarks.race import Measurement, Settings
 
@@ -60,6 +60,7 @@ _INT8_TARGETS = {
     "batch": 1.2,
     "wide-batch": 2,
 }
+_SILERO_BATCH = {"input": 0, "state": 1}
 _GRU = Layer(100, 1, 384, 384, "GRU")
 _PRUNED = {
     "gru": (replace(_GRU, block=(16, 1), kept=0.1), None, 4),
@@ -101,6 +102,16 @@ def groups() -> dict[str, Group]:
             [
                 Row(name, f"{count} frame{'s' * (count > 1)}", target, partial(inference.pretrained, name))
                 for name, (count, target) in frames.items()
+            ],
+        ),
+        "pools": Group(
+            f"A pool of {pools.STREAMS} streams, against ONNX Runtime",
+            speedup,
+            [
+                Row("silero", "one batched call", 5, partial(pools.pool, "models/silero", batch_axes=_SILERO_BATCH)),
+                Row("dtln_1", "a call for each", 12, partial(pools.pool, "models/dtln_1")),
+                Row("dtln_2", "a call for each", 10, partial(pools.pool, "models/dtln_2")),
+                Row("gtcrn", "a call for each", 10, partial(pools.pool, "speed/gtcrn")),
             ],
         ),
         "float16": Group(

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from lstmc.runtime.jit import jit, trace
     from lstmc.runtime.loading import load
     from lstmc.runtime.model import Model
+    from lstmc.runtime.pool import Pool
     from lstmc.runtime.stream import Stream
 
 __version__ = "0.1.0"
@@ -27,6 +28,7 @@ __all__ = [
     "Error",
     "Model",
     "Module",
+    "Pool",
     "Stream",
     "TensorType",
     "compile",
@@ -55,6 +57,7 @@ _HOMES = {
     "Error": "errors",
     "Model": "runtime.model",
     "Module": "ir",
+    "Pool": "runtime.pool",
     "Stream": "runtime.stream",
     "TensorType": "ir",
     "compile": "runtime.compilation",

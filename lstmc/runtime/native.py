@@ -20,6 +20,7 @@ from lstmc.errors import CheckError, Error
 from lstmc.ir import Module
 from lstmc.ir.calling.evaluate import Evaluator
 from lstmc.ir.types import Array, DType
+from lstmc.passes.batching.pooling import Pooling
 from lstmc.runtime.cores import usable_cores
 from lstmc.runtime.executor import Shortcut
 from lstmc.support.limits import MAX_TENSOR_BYTES
@@ -29,8 +30,8 @@ def thread_count(threads: int | None) -> int:
     return min(usable_cores(), threads or MOST_THREADS, MOST_THREADS)
 
 
-def host_plan(module: Module, threads: int | None) -> Plan:
-    return make_plan(module, host_target(), threads=thread_count(threads))
+def host_plan(module: Module, threads: int | None, pooling: Pooling | None = None) -> Plan:
+    return make_plan(module, host_target(), threads=thread_count(threads), pooling=pooling)
 
 
 def listing(module: Module, threads: int | None, stage: str) -> str:

@@ -162,13 +162,13 @@ class _FunctionLowering:
 
     def _gather(self, node: Node, table: View, indices: View) -> View:
         home = self.destinations.home(node.result)
-        indices, moved, extent, stride = _indexed(table, indices, node.attrs["axis"])
+        indices, moved, extent, stride = indexed(table, indices, node.attrs["axis"])
         self.block.add(Gather(reads=(indices, moved), writes=(home,), extent=extent, stride=stride, origin=node.origin))
         return home
 
     def _scatter(self, node: Node, table: View, indices: View, updates: View) -> View:
         home = self.destinations.home(node.result)
-        indices, moved, extent, stride = _indexed(home, indices, node.attrs["axis"])
+        indices, moved, extent, stride = indexed(home, indices, node.attrs["axis"])
         reads, add = (indices, updates), node.attrs["add"]
         self.block.add(copy(table, home, node.origin))
         self.block.add(Scatter(reads=reads, writes=(moved,), extent=extent, stride=stride, add=add, origin=node.origin))
@@ -221,7 +221,7 @@ def lowering_of(op: Op) -> _Lower | None:
     return _FunctionLowering._alone if op.kind is Kind.ELEMENTWISE else _LOWERINGS.get(op)
 
 
-def _indexed(table: View, indices: View, axis: int) -> tuple[View, View, Dim, Dim]:
+def indexed(table: View, indices: View, axis: int) -> tuple[View, View, Dim, Dim]:
     """The indices and the table at index zero, in the shape of what is selected; and that axis's size and stride."""
     moved = table.replace_axis(axis, 0, indices.shape, (0,) * len(indices.shape))
     strides = (0,) * axis + indices.strides + (0,) * (len(table.shape) - axis - 1)

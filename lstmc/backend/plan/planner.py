@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from lstmc.backend.plan.block import Block
@@ -13,10 +13,12 @@ from lstmc.backend.plan.parallel import parallelize
 from lstmc.backend.plan.rolling import roll
 from lstmc.backend.plan.schedule import schedule
 from lstmc.backend.plan.views import Buffer, Space, View
+from lstmc.backend.plan.write_back import without_states, write_back
 from lstmc.backend.target import BYTE_DOT_FEATURES, Target
-from lstmc.ir import Module, Value
+from lstmc.ir import Module, TensorType
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
+from lstmc.passes.batching.pooling import Pooling
 
 # Strides, offsets and amounts of work multiply a module's sizes together, so they are far longer than any of those.
 # This decorates each function that computes them.
@@ -47,16 +49,23 @@ class Plan:
 
 
 @with_long_sizes
-def make_plan(module: Module, target: Target, *, threads: int = 1) -> Plan:
-    """`module` must come from the default pipeline: no calls, and fused groups as `fuse` makes them."""
+def make_plan(module: Module, target: Target, *, threads: int = 1, pooling: Pooling | None = None) -> Plan:
+    """`module` must come from the default pipeline: no calls, and fused groups as `fuse` makes them.
 
-    def external(space: Space, values: tuple[Value, ...], first_slot: int) -> list[View]:
-        return [Buffer(space, x.dtype, x.type.size, slot).whole(x.shape) for slot, x in enumerate(values, first_slot)]
+    If `pooling` made it, the plan stores the new states in the rows that it read, and its module lacks those outputs.
+    """
 
-    main, lowering, block = module.main, Lowering(target), Block()
-    inputs, outputs = external(Space.INPUT, main.params, 0), external(Space.OUTPUT, main.results, len(main.params))
-    lowering.function(main, inputs, outputs, block)
-    needed = _without_unread_stores(block.steps)
+    def external(space: Space, tensors: Mapping[str, TensorType], first_slot: int) -> dict[str, View]:
+        numbered = enumerate(tensors.items(), first_slot)
+        return {name: Buffer(space, x.dtype, x.size, slot).whole(x.shape) for slot, (name, x) in numbered}
+
+    whole, lowering, block = module, Lowering(target), Block()
+    module = without_states(whole, pooling) if pooling else whole
+    inputs = external(Space.INPUT, module.inputs, 0)
+    outputs = {name: Buffer(Space.WORKSPACE, x.dtype, x.size).whole(x.shape) for name, x in whole.outputs.items()}
+    outputs |= external(Space.OUTPUT, module.outputs, len(inputs))
+    lowering.function(whole.main, list(inputs.values()), list(outputs.values()), block)
+    needed = _without_unread_stores([*block.steps, *(write_back(pooling, inputs, outputs) if pooling else [])])
     divided = parallelize(needed, target, threads) if threads > 1 else needed
     # Rolling hides which input or output a kernel touches, so it follows all that looks for dependences.
     steps = schedule(roll(divided), target, threads)

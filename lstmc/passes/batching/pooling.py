@@ -1,0 +1,59 @@
+"""One step of some of a pool's streams: a gather of their states, and the model mapped over them.
+
+(x, state) -> (y, next)   becomes   (rows[n], x[n], states[pool]) -> (y[n], next[n])
+
+The IR has no way to change an input, so whoever runs the module stores `next` in those rows of `states`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping
+from dataclasses import dataclass
+
+from lstmc.ir import Builder, Module, Node, TensorType, Value, ops, rewrite
+from lstmc.ir.building.rewriting import builder_for
+from lstmc.ir.shapes import dims
+from lstmc.ir.sizes import Constraint
+from lstmc.ir.types import INT64
+from lstmc.passes.batching.vmap import mapped
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """A pass, with the names that it adds to a module. It needs nothing, and changes no rounding."""
+
+    carry: Mapping[str, str]
+    rows: str  # the input that lists the rows to step
+    count: str  # the symbol for their number
+    size: str  # the symbol for the number of rows in the pool
+
+    @classmethod
+    def of(cls, module: Module, carry: Mapping[str, str]) -> Pooling:
+        symbols = module.symbols
+        return cls(carry, _unused("rows", module.inputs), _unused("rows", symbols), _unused("pool", symbols))
+
+    def __call__(self, module: Module) -> Module:
+        b, count, size = builder_for(module), dims.symbol(self.count), dims.symbol(self.size)
+        rows = b.input(self.rows, TensorType((count,), INT64))
+        inputs = {
+            name: b.input(name, tensor.with_shape((size if name in self.carry else count, *tensor.shape)))
+            for name, tensor in module.inputs.items()
+        }
+        for name, source in self.carry.items():
+            for old, new in zip(module.inputs[name].shape, module.outputs[source].shape, strict=True):
+                b.sizes.require(Constraint(old, "==", new, f"the state {name!r} to keep its shape"))
+        with b.at("the pool"):
+            arguments = [b.gather(x, rows) if name in self.carry else x for name, x in inputs.items()]
+        results = mapped(b, rewrite(module, self._decide_carried).main, arguments, count)
+        return b.module(dict(zip(module.output_names, results, strict=True)))
+
+    def _decide_carried(self, b: Builder, node: Node, _: list[Value]) -> Value | None:
+        if node.op is not ops.CARRIED:
+            return None
+        return b.constant(any(name in node.attrs["outputs"] for name in self.carry.values()))
+
+
+def _unused(name: str, taken: Container[str]) -> str:
+    while name in taken:
+        name += "_"
+    return name

@@ -1,0 +1,205 @@
+"""Many independent streams on one model, any of which one call can step."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from lstmc.errors import Error, suggestion
+from lstmc.ir import Module
+from lstmc.ir.calling.evaluate import Evaluator
+from lstmc.ir.calling.signature import Signature, as_array, name_list, to_numpy
+from lstmc.ir.shapes import dims
+from lstmc.ir.types import INT64, Array, is_integer, shape_text
+from lstmc.passes import run
+from lstmc.passes.batching.pooling import Pooling
+from lstmc.passes.pipeline import conversion, optimize
+from lstmc.runtime.executor import Executor, InterpretingExecutor, within_memory
+from lstmc.runtime.model import Model
+from lstmc.runtime.options import Options
+from lstmc.support.arguments import explained_methods
+from lstmc.support.concurrency import cached_property
+from lstmc.support.limits import MAX_SIZE
+
+Rows: TypeAlias = Sequence[int] | Array | int | None
+
+
+class PooledModel(Model):
+    """The code that all of a model's pools with one `carry` share. A call changes rows of its state inputs."""
+
+    def __init__(self, source: Module, options: Options, carry: Mapping[str, str]) -> None:
+        self._source, self.pooling = source, Pooling.of(source, carry)
+        super().__init__(self.pooling(source), options)
+
+    @cached_property
+    def optimized(self) -> Module:
+        return optimize(self._source, self._options.precision, self._options.accumulate, mapping=self.pooling)
+
+    def _make_executor(self) -> Executor:
+        options = self._options
+        if options.backend == "llvm":
+            from lstmc.runtime.native import NativeExecutor, host_plan
+
+            return NativeExecutor(host_plan(self.optimized, options.threads, self.pooling), options.threads)
+        return InterpretingExecutor(self.pooling(run(self._source, conversion(options.precision, options.accumulate))))
+
+    def _run_checked(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        outputs = super()._run_checked(inputs)
+        if self._options.backend != "llvm":  # native code has done this itself
+            for name, source in self.pooling.carry.items():
+                inputs[name][inputs[self.pooling.rows]] = outputs.pop(source)
+        return outputs
+
+
+@explained_methods(but=("__init__", "run"))  # as for `Model`
+class Pool:
+    """Made by `Model.pool`. Pools share their model's code and weights; each belongs to one thread at a time.
+
+    Where a method takes `rows`, that lists distinct rows in any order. None means all, and one integer that row.
+    """
+
+    def __init__(self, model: Model, code: PooledModel, size: int, initial: Mapping[str, Any] | None) -> None:
+        if isinstance(size, bool) or not isinstance(size, int | np.integer) or not 0 <= size <= MAX_SIZE:
+            raise Error(f"a pool's size is its number of streams, from 0 to {MAX_SIZE}, not {size!r}")
+        self._model, self._code, self._size, self._pooling = model, code, int(size), code.pooling
+        self._carry, self._signature = code.pooling.carry, Signature(code.inputs)
+        self._fed = Signature({name: code.inputs[name] for name in model.inputs if name not in self._carry})
+        given = self._arrays({} if initial is None else initial)
+        self._initial = {name: array.copy() for name, array in given.items()}
+        self._tables: dict[str, Array] = {}  # the states, which calls change in place
+        self.reset()
+
+    @property
+    def size(self) -> int:
+        return self._size
+
+    @property
+    def state(self) -> dict[str, Array]:
+        """A copy, by input name, with a leading axis of `size`. One of unknown size is absent until a call gives it."""
+        return self.get_state()
+
+    @state.setter
+    def state(self, state: Mapping[str, Any]) -> None:
+        self.set_state(state)
+
+    def run(self, inputs: Mapping[str, Any], rows: Rows = None) -> dict[str, Array]:
+        """One call for each of `rows`. Each input and output has a leading axis with an entry for each, in order."""
+        chosen, tables = self._checked_rows(rows), self._tables
+        if type(inputs) is not dict or inputs.keys() != self._fed.inputs.keys() or len(tables) < len(self._carry):
+            inputs, tables = self._prepared(inputs)
+        outputs = self._code.run({self._pooling.rows: chosen, **inputs, **tables})
+        if len(chosen):
+            self._tables = tables
+        return outputs
+
+    @within_memory("use a smaller pool")
+    def reset(self, rows: Rows = None) -> None:
+        """Put `rows` back in the initial state."""
+        chosen = self._checked_rows(rows)
+        initial = {}
+        for name, array in self._initial.items():
+            is_shared = array.ndim < self._signature.inputs[name].rank
+            if not is_shared:
+                self._check_count(name, array, self._size)
+            initial[name] = np.broadcast_to(array, (len(chosen), *array.shape)) if is_shared else array[chosen]
+        self.set_state(initial, rows if rows is None else chosen)
+
+    @within_memory("read fewer rows")
+    def get_state(self, rows: Rows = None) -> dict[str, Array]:
+        """As `state`, with one entry for each of `rows`."""
+        chosen = self._checked_rows(rows)
+        return {name: self._tables[name][chosen] for name in self._carry if name in self._tables}
+
+    @within_memory("use a smaller pool")
+    def set_state(self, state: Mapping[str, Any], rows: Rows = None) -> None:
+        """Restore what `get_state` gave, here or in another pool. A part that is left out becomes zero."""
+        chosen, arrays = self._checked_rows(rows), self._arrays(state)
+        for name, array in arrays.items():
+            self._check_count(name, array, len(chosen))
+        kept = {} if rows is None else self._tables
+        for name in arrays.keys() & kept.keys():
+            if arrays[name].shape[1:] != kept[name].shape[1:]:
+                raise Error(
+                    f"a row of state {name!r} has shape {shape_text(arrays[name].shape[1:])}, but the pool's rows have "
+                    f"{shape_text(kept[name].shape[1:])}; only a state for the whole pool can change that"
+                )
+        self._tables = self._completed(kept, {name: (self._size, *array.shape[1:]) for name, array in arrays.items()})
+        for name, table in self._tables.items():
+            if name in arrays or name in kept:
+                table[chosen] = arrays.get(name, 0)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, here or in another process, goes on from the same states independently."""
+        return partial(self._model.pool, self._size, carry=self._carry, initial=self._initial), (), self._tables
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        self.set_state(state)
+
+    def __repr__(self) -> str:
+        return f"<Pool of {self._size} streams>"
+
+    @cached_property
+    def _all_rows(self) -> Array:
+        return np.arange(self._size, dtype=INT64)
+
+    def _checked_rows(self, rows: Rows) -> Array:
+        if rows is None:
+            return self._all_rows
+        array = np.atleast_1d(rows if type(rows) is np.ndarray else to_numpy(rows, "rows"))
+        if array.ndim != 1 or (array.size and not is_integer(array.dtype)):
+            found = "a mask; pass np.flatnonzero(mask)" if array.dtype == bool else f"{rows!r:.80}"
+            raise Error(f"rows must be a list of row numbers, not {found}")
+        listed = array.tolist()
+        for extreme in (min(listed), max(listed)) if listed else ():
+            if not 0 <= extreme < self._size:
+                raise Error(f"there is no row {extreme} in a pool of {self._size}; rows count from 0")
+        if len(set(listed)) < len(listed):
+            raise Error(f"row {np.bincount(listed).argmax()} is listed more than once; use another call for it")
+        return array.astype(INT64)
+
+    @within_memory("use a smaller pool")
+    def _prepared(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Array], dict[str, Array]]:
+        """The inputs as arrays, and the states with zeros for those to which the inputs first give a size."""
+        if isinstance(inputs, Mapping) and (carried := [name for name in self._carry if name in inputs]):
+            raise Error(f"the pool carries {name_list(carried)} itself; to change it, use pool.set_state")
+        arrays = self._fed.arrays(inputs)
+        tables = self._completed(self._tables, {name: array.shape for name, array in arrays.items()})
+        if missing := [name for name in self._carry if name not in tables]:
+            raise Error(
+                f"the inputs do not give the size of the state {missing[0]!r}, which is "
+                f"{self._model.inputs[missing[0]]}; pass initial= to pool(), or shapes= to compile()"
+            )
+        return arrays, tables
+
+    def _arrays(self, state: Mapping[str, Any]) -> dict[str, Array]:
+        if not isinstance(state, Mapping):
+            raise Error(f"a state is a dict from input names to arrays, not {type(state).__name__}")
+        if unknown := [name for name in state if name not in self._carry]:
+            raise Error(
+                f"{unknown[0]!r} is not a carried input{suggestion(unknown[0], self._carry)}; "
+                f"the pool carries {name_list(list(self._carry))}"
+            )
+        return {name: as_array(x, self._signature.inputs[name].dtype, f"state {name!r}") for name, x in state.items()}
+
+    def _check_count(self, name: str, array: Array, count: int) -> None:
+        wanted = (count, *self._signature.inputs[name].shape[1:])
+        if array.ndim != len(wanted) or len(array) != count:
+            raise Error(
+                f"state {name!r} has shape {shape_text(array.shape)}, but needs one entry for each row: "
+                f"{shape_text(wanted)}"
+            )
+
+    def _completed(self, tables: dict[str, Array], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Array]:
+        """`tables`, with zeros for each absent one whose size follows from theirs and from `shapes`."""
+        sizes = self._signature.sizes_given_by({**shapes, **{name: table.shape for name, table in tables.items()}})
+        sizes[self._pooling.size], completed = self._size, dict(tables)
+        for name in self._carry.keys() - tables.keys():
+            tensor = self._signature.inputs[name]
+            if all(symbol in sizes for dim in tensor.shape for symbol in dims.symbols(dim)):
+                completed[name] = np.zeros(Evaluator(sizes).shape(tensor), tensor.dtype)
+            elif name in shapes:
+                completed[name] = np.zeros(shapes[name], tensor.dtype)
+        return completed
