@@ -28,15 +28,16 @@ if TYPE_CHECKING:
 @click.option(
     "--cpu", metavar="CPU", help="As in baseline, avx2 or cortex-a72.  [default: this one, or the target's baseline]"
 )
+@click.option("--pool", is_flag=True, help="Step many streams in one call, which takes a row count.")
 @options.source
 def compile(
-    source: Source, destination: Path, name: str | None, target: str | None, cpu: str | None, as_json: bool
+    source: Source, destination: Path, name: str | None, target: str | None, cpu: str | None, pool: bool, as_json: bool
 ) -> None:
     """Write a model as an object file or a shared library that needs no runtime, with a C header, NAME.h."""
     with output.progress("Compiling"):
         # Exporting makes code for its own target, so none is needed for this process.
         model = source.compile("interpreter")
-        export = model.export(destination, name=name, target=target, cpu=cpu, carry=source.carry or None)
+        export = model.export(destination, name=name, target=target, cpu=cpu, carry=source.carry or None, pool=pool)
     if as_json:
         output.print_json(export)
     else:

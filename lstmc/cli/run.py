@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,6 +27,7 @@ def run(
     """Compile a model and run it.
 
     With --carry, the inputs are a recording for a stream: their leading axis counts calls.
+    With --stream, they may be that or one block.
     """
     import numpy as np
 
@@ -36,8 +38,10 @@ def run(
 
     source.refuse_to_overwrite(destination)
     with output.progress("Compiling and running"):
-        inputs = source.inputs(input_files)
+        inputs, is_one_block = source.as_recording(source.inputs(input_files))
         trial = run_trial(source.compile, backend, inputs, source.carry, compare_with_interpreter=not no_compare)
+    if is_one_block:
+        trial = replace(trial, outputs={name: x[0, ...] for name, x in trial.outputs.items()})
     if destination:
         write_arrays(destination, trial.outputs)
     for name, difference in trial.differences.items():

@@ -17,7 +17,9 @@ import lstmc
 from lstmc.cli.literals import parse_constant, parse_shape
 from lstmc.errors import Error
 from lstmc.ir import Module
+from lstmc.ir.shapes import dims
 from lstmc.ir.types import Array
+from lstmc.passes.streaming import derive_stream
 from lstmc.runtime.carry import checked_carry
 from lstmc.runtime.checking.random_inputs import random_inputs
 from lstmc.runtime.formats.array_files import read_arrays
@@ -37,7 +39,8 @@ class Source:
     seed: int
     constants: Mapping[str, str]
     shapes: Mapping[str, str]
-    carry: Mapping[str, str]
+    given_carry: Mapping[str, str]
+    along: str | None
     trainable: Sequence[str]
     grad: bool
     passes: str | None
@@ -57,25 +60,53 @@ class Source:
     @property
     def is_plain(self) -> bool:
         """Whether no option changes what is loaded."""
-        changes = (self.constants, self.shapes, self.carry, self.trainable, self.grad, self.passes, self.plugins)
-        return not any(changes) and not self._given(*_LAYER_OPTIONS, *_WORKLOAD_OPTIONS)
+        changes = (self.constants, self.shapes, self.given_carry, self.trainable, self.grad, self.passes, self.plugins)
+        return not any(changes) and not self._given("along", *_LAYER_OPTIONS, *_WORKLOAD_OPTIONS)
+
+    @property
+    def loaded(self) -> Module:
+        """The module before `--passes`. With `--stream`, it is that of one block."""
+        return self._loaded_with_carry[0]
+
+    @property
+    def carry(self) -> Mapping[str, str]:
+        """`--carry`, and the state that `--stream` derives."""
+        return self._loaded_with_carry[1]
 
     @cached_property
-    def loaded(self) -> Module:
-        """The module before `--passes`."""
+    def _loaded_with_carry(self) -> tuple[Module, Mapping[str, str]]:
         for plugin in self.plugins:
             _run_plugin(plugin)
+        shapes = {name: parse_shape(name, text) for name, text in self.shapes.items()}
+        module = self._load(shapes)
+        if self.along is None:
+            return module, self.given_carry
+        if not shapes or self.along in module.symbols:
+            return derive_stream(module, self.along, self.given_carry)
+        # A number in the place of the streamed size is that of a block, and not of the whole sequence.
+        declared = self._load({}).inputs
+        growing = {
+            name: [
+                old if self.along in dims.symbols(old) else new
+                for old, new in zip(declared[name].shape, shape, strict=False)
+            ]
+            for name, shape in shapes.items()
+        }
+        module, carry = derive_stream(self._load(growing), self.along, self.given_carry)
+        return lstmc.load(module, shapes=shapes), carry
+
+    def _load(self, shapes: Mapping[str, Sequence[dims.Dim]]) -> Module:
         source, weights = self._origin()
         module = lstmc.load(
             source,
             constants=weights | {name: parse_constant(name, text) for name, text in self.constants.items()},
-            shapes={name: parse_shape(name, text) for name, text in self.shapes.items()},
+            shapes=shapes,
             trainable=self.trainable,
         )
         if self.grad:
             module = lstmc.passes.gradient(module)
-        if self.carry:
-            checked_carry(module, self.carry)
+        if self.given_carry:
+            checked_carry(module, self.given_carry)
         return module
 
     @cached_property
@@ -112,6 +143,13 @@ class Source:
                 samples.append({})
             samples[-1] |= read
         return samples
+
+    def as_recording(self, inputs: Mapping[str, Array]) -> tuple[dict[str, Array], bool]:
+        """With `--stream`, inputs that have no axis to count calls are one block. It also tells if they were."""
+        fed = {name: tensor for name, tensor in self.loaded.inputs.items() if name in inputs and name not in self.carry}
+        if self.along is None or not self.carry or any(inputs[name].ndim != x.rank for name, x in fed.items()):
+            return dict(inputs), False
+        return {name: x[None] if name in fed else x for name, x in inputs.items()}, True
 
     def _read_input(self, text: str) -> dict[str, Array]:
         name, file = text.split("=", 1) if "=" in text and not os.path.exists(text) else ("", text)

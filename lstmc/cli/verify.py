@@ -29,7 +29,7 @@ def verify(source: Source, input_files: Sequence[str], rtol: float | None, atol:
     from lstmc.runtime.options import Options
 
     with output.progress("Verifying"):
-        inputs = source.inputs(input_files)
+        inputs, _ = source.as_recording(source.inputs(input_files))
         report = verify_seeded(
             source.loaded,
             inputs if input_files else None,

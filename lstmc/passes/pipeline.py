@@ -9,7 +9,7 @@ from lstmc.passes.runner import run
 
 INT8_PRECISION = "int8"
 
-# For a loop around a module that is optimised already. Every step gives the bits that the module gives alone.
+# For many calls of a module that is optimised already. Every call gives the bits that the module gives alone.
 EXACT_PIPELINE = ("inline", "split-states", "simplify:exact=true", "fission:exact=true", "simplify:exact=true", "fuse")
 
 

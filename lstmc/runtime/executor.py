@@ -12,6 +12,7 @@ from lstmc.errors import Error
 from lstmc.ir import Module
 from lstmc.ir.calling.evaluate import Evaluator
 from lstmc.ir.types import Array
+from lstmc.passes.batching.pooling import Pooling
 
 Shortcut = Callable[[Any], dict[str, Array] | None]
 
@@ -39,8 +40,8 @@ class Executor(Protocol):
 
 
 class InterpretingExecutor:
-    def __init__(self, module: Module) -> None:
-        self._module = module
+    def __init__(self, module: Module, pooling: Pooling | None = None) -> None:
+        self._module, self._pooling = module, pooling
         types = (result.type for node in module.walk() for result in node.results)
         self._symbolic_types = list(dict.fromkeys(tensor for tensor in types if not tensor.is_static))
 
@@ -51,7 +52,11 @@ class InterpretingExecutor:
         for tensor in self._symbolic_types:
             evaluator.shape(tensor)  # refuses a size over the limit before anything is allocated
         results = evaluator.function(module.main, [inputs[name] for name in module.inputs])
-        return {name: np.array(result, order="C") for name, result in zip(module.output_names, results, strict=True)}
+        outputs = {name: np.array(x, order="C") for name, x in zip(module.output_names, results, strict=True)}
+        if self._pooling:
+            for name, source in self._pooling.carry.items():
+                inputs[name][inputs[self._pooling.rows]] = outputs.pop(source)
+        return outputs
 
     def shortcut(self, carried: Collection[str] = ()) -> Shortcut:
         return lambda inputs: None

@@ -6,17 +6,21 @@ import math
 import pickle
 import uuid
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from lstmc.errors import Error, suggestion
 from lstmc.ir import Module, TensorType
 from lstmc.ir.calling.signature import Signature
 from lstmc.ir.types import Array
 from lstmc.passes import run
-from lstmc.passes.loops.repeat import repeated
+from lstmc.passes.batching.pooling import Pooling
+from lstmc.passes.batching.repeat import repeated
 from lstmc.passes.pipeline import EXACT_PIPELINE, conversion, optimize
+from lstmc.passes.registry import Pass
+from lstmc.runtime.carry import checked_carry
 from lstmc.runtime.executor import Executor, InterpretingExecutor, within_memory
 from lstmc.runtime.options import Options
 from lstmc.runtime.stream import Stream
@@ -27,42 +31,66 @@ from lstmc.support.files import PathLike
 if TYPE_CHECKING:
     from lstmc.runtime.export import Export
     from lstmc.runtime.measuring.profiling import KernelTime
+    from lstmc.runtime.pool import Pool
 
 STAGES = ("graph", "optimized", "plan", "llvm", "asm")
+_COMPILING = "compiling holds several copies of the weights"
+_T = TypeVar("_T")
 
 
 @explained_methods(but=("__init__", "run"))  # a wrapper would be a good part of the time of a short `run`
 class Model:
     """Made by `lstmc.compile`. Any number of threads may call one model at once."""
 
+    _pooling: Pooling | None = None
+
     def __init__(self, module: Module, options: Options) -> None:
         self._module, self._options = module, options
         self._identity, self._is_restored = uuid.uuid4(), False
         self._signature = Signature.of(module)
         self._latest_sizes: tuple[object, dict[str, int]] = None, {}  # the shapes of a call, and what they gave
-        self._repeaters: dict[frozenset[tuple[str, str]], Executor] = {}
-        with COMPILER_LOCK:
+        self._variants: dict[object, Any] = {}
+        with COMPILER_LOCK, within_memory(_COMPILING):
             self._executor = self._make_executor()
             self._shortcut = self._executor.shortcut()
 
-    def _make_executor(self, carry: Mapping[str, str] | None = None) -> Executor:
-        """With `carry`, it runs any number of successive calls."""
-        options = self._options
-        with COMPILER_LOCK, within_memory("compiling holds several copies of the weights"):
-            if options.backend == "interpreter":
-                module = run(self._module, conversion(options.precision, options.accumulate))
-                return InterpretingExecutor(module if carry is None else repeated(module, carry))
-            from lstmc.runtime.native import NativeExecutor, host_plan
+    def _make_executor(self) -> Executor:
+        if self._options.backend == "interpreter":
+            return InterpretingExecutor(self._executed(), self._pooling)
+        from lstmc.runtime.native import NativeExecutor, host_plan
 
-            module = self.optimized if carry is None else run(repeated(self.optimized, carry), EXACT_PIPELINE)
-            return NativeExecutor(host_plan(module, options.threads), options.threads)
+        threads = self._options.threads
+        return NativeExecutor(host_plan(self._executed(), threads, self._pooling), threads)
+
+    def _executed(self) -> Module:
+        options = self._options
+        if options.backend == "interpreter":
+            return run(self._module, conversion(options.precision, options.accumulate))
+        return self.optimized
+
+    def _variant(self, make: Callable[[], _T], *key: Hashable) -> _T:
+        """What streams and pools need besides the model is compiled when first needed, and then shared among them."""
+        if key not in self._variants:
+            with COMPILER_LOCK, within_memory(_COMPILING):
+                self._variants[key] = self._variants.get(key) or make()
+        return cast(_T, self._variants[key])
 
     def _repeating(self, carry: Mapping[str, str]) -> Executor:
-        """For `Stream.run_many`. It is compiled when first needed, and then serves every stream with this carry."""
-        if (key := frozenset(carry.items())) not in self._repeaters:
-            with COMPILER_LOCK:
-                self._repeaters[key] = self._repeaters.get(key) or self._make_executor(carry)
-        return self._repeaters[key]
+        return self._variant(lambda: ManyCalls(self, partial(repeated, carry=carry)), *sorted(carry.items()))._executor
+
+    def _for_blocks(self, along: str, carry: Mapping[str, str] | None) -> tuple[Model, dict[str, str]]:
+        """The model of one block, and all that it carries."""
+        from lstmc.passes.streaming import derive_stream
+
+        if not isinstance(along, str):
+            raise Error(f"along must be the name of a size, such as 'T', not {along!r}")
+        given = checked_carry(self._module, {} if carry is None else carry)
+
+        def make() -> tuple[Model, dict[str, str]]:
+            module, carry = derive_stream(self._module, along, given)
+            return Model(module, self._options), carry
+
+        return self._variant(make, "along", along, *given.items())
 
     @property
     def module(self) -> Module:
@@ -94,9 +122,44 @@ class Model:
             self._latest_sizes = shapes, (sizes := self._signature.bind_shapes(shapes))
         return self._executor.execute(arrays, sizes)
 
-    def stream(self, *, carry: Mapping[str, str], initial: Mapping[str, Any] | None = None) -> Stream:
-        """Successive calls that keep state. `carry` maps each state input to the output that feeds it."""
-        return Stream(self, self._executor, carry, initial)
+    def stream(
+        self,
+        *,
+        carry: Mapping[str, str] | None = None,
+        initial: Mapping[str, Any] | None = None,
+        along: str | None = None,
+    ) -> Stream:
+        """Successive calls that keep state. `carry` maps each state input to the output that feeds it.
+
+        With `along`, the calls take blocks of that named size, and whatever other state that needs is derived.
+        """
+        model, carry = self._with_state("stream", carry, along)
+        return Stream(model, model._executor, carry, initial)
+
+    def pool(
+        self,
+        size: int,
+        *,
+        carry: Mapping[str, str] | None = None,
+        initial: Mapping[str, Any] | None = None,
+        along: str | None = None,
+    ) -> Pool:
+        """`size` independent streams, any of which one call can step. The other arguments are as for `stream`."""
+        from lstmc.runtime.pool import Pool
+
+        model, carry = self._with_state("pool", carry, along)
+        pooling = Pooling.of(model.module, carry)
+        code = model._variant(lambda: ManyCalls(model, pooling), "pool", *sorted(carry.items()))
+        return Pool(model, code, pooling, size, initial)
+
+    def _with_state(
+        self, user: str, carry: Mapping[str, str] | None, along: str | None
+    ) -> tuple[Model, dict[str, str]]:
+        if along is not None:
+            return self._for_blocks(along, carry)
+        if carry is None:
+            raise Error(f"a {user} needs carry={{'state': 'new_state'}}, or along='T' to derive its state, or both")
+        return self, checked_carry(self._module, carry)
 
     def dump(self, stage: str = "graph") -> str:
         """The program as text at one stage: graph, optimized, plan, llvm or asm."""
@@ -116,11 +179,17 @@ class Model:
         target: str | None = None,
         cpu: str | None = None,
         carry: Mapping[str, str] | None = None,
+        along: str | None = None,
+        pool: bool = False,
     ) -> Export:
-        """Write an object file or a shared library, and its C header."""
+        """Write an object file or a shared library, and its C header. `carry` and `along` are as for `stream`.
+
+        With `pool`, one call steps any number of streams, whose states are rows of the caller's tables.
+        """
         from lstmc.runtime.export import export
 
-        return export(self.optimized, path, name=name, target=target, cpu=cpu, carry=carry)
+        model, carry = (self, carry) if along is None else self._for_blocks(along, carry)
+        return export(model.optimized, path, name=name, target=target, cpu=cpu, carry=carry, pool=pool)
 
     @within_memory()
     def profile(self, inputs: Mapping[str, Any], *, seconds: float = 0.5) -> list[KernelTime]:
@@ -138,6 +207,17 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<Model of {len(self.inputs)} inputs and {len(self.outputs)} outputs, on {self._options.backend}>"
+
+
+class ManyCalls(Model):
+    """A model's calls, many at a time. `mapping` gets the module that the model runs, so each call gives its bits."""
+
+    def __init__(self, model: Model, mapping: Pass) -> None:
+        self._pooling, module = mapping if isinstance(mapping, Pooling) else None, mapping(model._executed())
+        super().__init__(run(module, EXACT_PIPELINE) if model._options.backend == "llvm" else module, model._options)
+
+    def _executed(self) -> Module:
+        return self._module
 
 
 # A worker is sent the same model with every task, and drops it in between. Holding the latest few lets it

@@ -9,49 +9,18 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from lstmc.errors import Error, suggestion
-from lstmc.ir import Module
 from lstmc.ir.calling.evaluate import Evaluator
 from lstmc.ir.calling.signature import Signature, as_array, name_list, to_numpy
 from lstmc.ir.shapes import dims
 from lstmc.ir.types import INT64, Array, is_integer, shape_text
-from lstmc.passes import run
 from lstmc.passes.batching.pooling import Pooling
-from lstmc.passes.pipeline import conversion, optimize
-from lstmc.runtime.executor import Executor, InterpretingExecutor, within_memory
+from lstmc.runtime.executor import within_memory
 from lstmc.runtime.model import Model
-from lstmc.runtime.options import Options
 from lstmc.support.arguments import explained_methods
 from lstmc.support.concurrency import cached_property
 from lstmc.support.limits import MAX_SIZE
 
 Rows: TypeAlias = Sequence[int] | Array | int | None
-
-
-class PooledModel(Model):
-    """The code that all of a model's pools with one `carry` share. A call changes rows of its state inputs."""
-
-    def __init__(self, source: Module, options: Options, carry: Mapping[str, str]) -> None:
-        self._source, self.pooling = source, Pooling.of(source, carry)
-        super().__init__(self.pooling(source), options)
-
-    @cached_property
-    def optimized(self) -> Module:
-        return optimize(self._source, self._options.precision, self._options.accumulate, mapping=self.pooling)
-
-    def _make_executor(self) -> Executor:
-        options = self._options
-        if options.backend == "llvm":
-            from lstmc.runtime.native import NativeExecutor, host_plan
-
-            return NativeExecutor(host_plan(self.optimized, options.threads, self.pooling), options.threads)
-        return InterpretingExecutor(self.pooling(run(self._source, conversion(options.precision, options.accumulate))))
-
-    def _run_checked(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        outputs = super()._run_checked(inputs)
-        if self._options.backend != "llvm":  # native code has done this itself
-            for name, source in self.pooling.carry.items():
-                inputs[name][inputs[self.pooling.rows]] = outputs.pop(source)
-        return outputs
 
 
 @explained_methods(but=("__init__", "run"))  # as for `Model`
@@ -61,11 +30,13 @@ class Pool:
     Where a method takes `rows`, that lists distinct rows in any order. None means all, and one integer that row.
     """
 
-    def __init__(self, model: Model, code: PooledModel, size: int, initial: Mapping[str, Any] | None) -> None:
+    def __init__(
+        self, model: Model, code: Model, pooling: Pooling, size: int, initial: Mapping[str, Any] | None
+    ) -> None:
         if isinstance(size, bool) or not isinstance(size, int | np.integer) or not 0 <= size <= MAX_SIZE:
             raise Error(f"a pool's size is its number of streams, from 0 to {MAX_SIZE}, not {size!r}")
-        self._model, self._code, self._size, self._pooling = model, code, int(size), code.pooling
-        self._carry, self._signature = code.pooling.carry, Signature(code.inputs)
+        self._model, self._code, self._size, self._pooling = model, code, int(size), pooling
+        self._carry, self._signature = pooling.carry, Signature(code.inputs)
         self._fed = Signature({name: code.inputs[name] for name in model.inputs if name not in self._carry})
         given = self._arrays({} if initial is None else initial)
         self._initial = {name: array.copy() for name, array in given.items()}

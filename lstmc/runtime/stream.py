@@ -13,8 +13,7 @@ from lstmc.ir.calling.evaluate import Evaluator
 from lstmc.ir.calling.signature import Signature, as_array, name_list
 from lstmc.ir.shapes import dims
 from lstmc.ir.types import Array, shape_text
-from lstmc.passes.loops.repeat import calls_symbol
-from lstmc.runtime.carry import checked_carry
+from lstmc.passes.batching.repeat import calls_symbol
 from lstmc.runtime.executor import Executor, within_memory
 from lstmc.support.arguments import explained_methods
 
@@ -33,7 +32,7 @@ class Stream:
         self, model: Model, executor: Executor, carry: Mapping[str, str], initial: Mapping[str, Any] | None
     ) -> None:
         self._model, module = model, model.module
-        self._carry = checked_carry(module, carry)
+        self._carry = dict(carry)
         self._executor, self._signature, self._outputs = executor, Signature.of(module), module.outputs
         self._fed = Signature({name: tensor for name, tensor in module.inputs.items() if name not in carry})
         self._carried = frozenset(self._carry.values())

@@ -20,6 +20,7 @@ from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.sizes import Sizes
 from lstmc.ir.types import Array, is_float, is_integer
+from lstmc.support.names import unused
 
 
 @dataclass(frozen=True)
@@ -217,9 +218,7 @@ class OnnxBuilder(Builder):
     def open_size(self, refusal: Error) -> Dim:
         """A size that comes from data. The model is refused unless its use makes it equal to sizes of the inputs."""
         taken = {name for param in self.root._params for size in param.shape for name in dims.symbols(size)}
-        name = f"from_data_{len(self.open_sizes)}"
-        while name in taken:
-            name += "_"
+        name = unused(f"from_data_{len(self.open_sizes)}", taken)
         self.sizes.declare(name, anonymous=True)
         self.open_sizes[size := dims.symbol(name)] = refusal
         return size

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import optree
 
 from lstmc.errors import Error
+from lstmc.support.names import unused
 
 Structure: TypeAlias = optree.PyTreeSpec
 
@@ -48,9 +49,7 @@ def distinct(names: Iterable[str]) -> list[str]:
     """`names`, with underscores added to repeats: the paths ("a.b",) and ("a", "b") are spelt alike."""
     taken: dict[str, None] = {}
     for name in names:
-        while name in taken:
-            name += "_"
-        taken[name] = None
+        taken[unused(name, taken)] = None
     return list(taken)
 
 

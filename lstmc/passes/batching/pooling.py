@@ -7,15 +7,17 @@ The IR has no way to change an input, so whoever runs the module stores `next` i
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from lstmc.ir import Builder, Module, Node, TensorType, Value, ops, rewrite
 from lstmc.ir.building.rewriting import builder_for
 from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.sizes import Constraint
 from lstmc.ir.types import INT64
 from lstmc.passes.batching.vmap import mapped
+from lstmc.support.names import unused
 
 
 @dataclass(frozen=True)
@@ -26,11 +28,12 @@ class Pooling:
     rows: str  # the input that lists the rows to step
     count: str  # the symbol for their number
     size: str  # the symbol for the number of rows in the pool
+    checks_rows: bool  # that they exist and are distinct, which takes a pass over the pool's row numbers
 
     @classmethod
-    def of(cls, module: Module, carry: Mapping[str, str]) -> Pooling:
-        symbols = module.symbols
-        return cls(carry, _unused("rows", module.inputs), _unused("rows", symbols), _unused("pool", symbols))
+    def of(cls, module: Module, carry: Mapping[str, str], *, checks_rows: bool = False) -> Pooling:
+        count, size = (unused(name, module.symbols) for name in ("rows", "pool"))
+        return cls(carry, unused("rows", module.inputs), count, size, checks_rows)
 
     def __call__(self, module: Module) -> Module:
         b, count, size = builder_for(module), dims.symbol(self.count), dims.symbol(self.size)
@@ -43,6 +46,7 @@ class Pooling:
             for old, new in zip(module.inputs[name].shape, module.outputs[source].shape, strict=True):
                 b.sizes.require(Constraint(old, "==", new, f"the state {name!r} to keep its shape"))
         with b.at("the pool"):
+            rows = _checked(b, rows, size) if self.checks_rows and self.carry else rows
             arguments = [b.gather(x, rows) if name in self.carry else x for name, x in inputs.items()]
         results = mapped(b, rewrite(module, self._decide_carried).main, arguments, count)
         return b.module(dict(zip(module.output_names, results, strict=True)))
@@ -53,7 +57,8 @@ class Pooling:
         return b.constant(any(name in node.attrs["outputs"] for name in self.carry.values()))
 
 
-def _unused(name: str, taken: Container[str]) -> str:
-    while name in taken:
-        name += "_"
-    return name
+def _checked(b: Builder, rows: Value, size: Dim) -> Value:
+    """Each entry marks its row, and must find its own mark there. Beyond the pool, a gather finds zero."""
+    marks = b.add(b.iota(rows.shape[0]), 1)
+    found = b.gather(b.scatter(b.zeros(TensorType((size,), INT64)), rows, marks, 0), rows)
+    return b.check(b.eq(found, marks), rows, "index", "a row is not in the pool, or is listed twice")

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from lstmc.ir import Builder, Function, Kind, Module, Value, ops
 from lstmc.ir.building.rewriting import builder_for
 from lstmc.ir.emitting.scope import parameters_like
+from lstmc.passes.loops.loop import copy_nodes
 from lstmc.passes.simplify import simplify
 
 
@@ -53,6 +54,5 @@ def _started_by(function: Function, param: Value) -> list[tuple[Value, Value]]:
 
 def _copied(b: Builder, function: Function, arguments: Sequence[Value]) -> dict[Value, Value]:
     values = dict(zip(function.params, arguments, strict=True))
-    for node in function.nodes:
-        values.update(zip(node.results, b.copy(node, [values[x] for x in node.operands]), strict=True))
+    copy_nodes(b, function.nodes, values)
     return values

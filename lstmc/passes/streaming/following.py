@@ -100,7 +100,9 @@ class Follower(Blocks):
             inner = 1 if isinstance(rate, int) else rate
             rate, end = line(self, dims.exact_quotient(size, inner) or size)
             timing = Timing(rate, end, end, inner=inner, cause=node if end else None)
-            return Signal(b.broadcast(operands[0], self._block_shape(node.result, axis, timing)), axis, timing, operands[0])
+            return Signal(
+                b.broadcast(operands[0], self._block_shape(node.result, axis, timing)), axis, timing, operands[0]
+            )
         rate, end = line(self, size)
         timing = Timing(rate, end, end, cause=node if end else None)
         indices = self.indices(rate, timing.first, end)

@@ -144,7 +144,9 @@ def _scatter(blocks: Blocks, node: Node, operands: Sequence[Tracked]) -> Tracked
     """Each step goes to its own few places, a fixed distance on from the last step's: a transposed convolution."""
     b, x, ramp = blocks.b, _signal(operands[0]), _ramp(node.operands[1])
     indices, updates = operands[1:]
-    if not (ramp and isinstance(indices, Signal) and indices.axis == 0 and indices.data.shape[1:] in ((), ramp[1].shape)):
+    if not (
+        ramp and isinstance(indices, Signal) and indices.axis == 0 and indices.data.shape[1:] in ((), ramp[1].shape)
+    ):
         return _gather(blocks, node, operands)
     (slope, offsets), source = ramp, _signal(updates).timing
     if slope * source.rate != x.timing.rate:

@@ -14,6 +14,9 @@ from lstmc.backend.llvm.targets import required_cpu, resolve_target
 from lstmc.backend.plan.planner import make_plan
 from lstmc.errors import Error
 from lstmc.ir import Module
+from lstmc.passes import run
+from lstmc.passes.batching.pooling import Pooling
+from lstmc.passes.pipeline import EXACT_PIPELINE
 from lstmc.runtime.carry import checked_carry
 from lstmc.runtime.export.linker import Linker, library_suffixes
 from lstmc.support.files import PathLike, write_atomically
@@ -47,6 +50,7 @@ def export(
     target: str | None = None,
     cpu: str | None = None,
     carry: Mapping[str, str] | None = None,
+    pool: bool = False,
 ) -> Export:
     """`module` must come from the default pipeline."""
     if not isinstance(path, str | os.PathLike):
@@ -64,7 +68,12 @@ def export(
     linker = Linker.find(machine) if shared else None
 
     prefix = c_prefix(name or path.stem.removeprefix("lib") or path.stem)
-    interface = Interface(make_plan(module, machine), prefix, carry)
+    if pool:
+        pooling = Pooling.of(module, carry, checks_rows=True)
+        plan = make_plan(run(pooling(module), EXACT_PIPELINE), machine, pooling=pooling)
+        interface = Interface(plan, prefix, {}, pooling)
+    else:
+        interface = Interface(make_plan(module, machine), prefix, carry)
     code = exported_object(interface, shared=shared)
     header, declarations = path.with_suffix(".h"), header_text(interface, fixed_workspace_size(interface))
     write_atomically({path: linker.link(code, path.name) if linker else code, header: declarations.encode()})

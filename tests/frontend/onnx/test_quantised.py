@@ -64,8 +64,12 @@ def test_integer_products_are_exact_at_the_extremes(left, right, backend):
             grouped = ConvInteger<pads=[1, 1, 1, 1], group=2>(image, halves, p, channels)
             depthwise = ConvInteger<pads=[1, 1, 1, 1], group=6>(image, singles, p, channels)
         }}""",
-        **{"w": w, "columns": columns, "channels": columns[:6]},
-        **{"kernel": kernel, "halves": kernel[:, :3], "singles": kernel[:, :1]},
+        w=w,
+        columns=columns,
+        channels=columns[:6],
+        kernel=kernel,
+        halves=kernel[:, :3],
+        singles=kernel[:, :1],
     )
     assert product_types(model) == ["int8"] * 4
     compiled = lstmc.compile(model, backend=backend, threads=1)
@@ -112,7 +116,9 @@ def test_a_sum_that_would_overflow_is_split(backend):
     depth = 40_001
     model = quantised_model(
         f"(uint8[1, {depth}] x) => (y) {{ a = DequantizeLinear(x, s) b = DequantizeLinear(w, s, q) y = MatMul(a, b) }}",
-        **{"w": np.full((depth, 2), [-128, 0], "int8"), "s": np.float32(1), "q": np.int8(127)},
+        w=np.full((depth, 2), [-128, 0], "int8"),
+        s=np.float32(1),
+        q=np.int8(127),
     )
     assert product_types(model) == ["int8"] * 2
     (y,) = outputs(model, backend, x=np.full((1, depth), 255, "uint8"))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import textwrap
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from lstmc.backend.llvm.export.interface import STATUSES, Interface
@@ -49,6 +49,7 @@ class _Array:
     name: str
     word: str
     type: TensorType
+    is_written: bool
 
     @property
     def parameter(self) -> str:
@@ -56,14 +57,15 @@ class _Array:
 
     @property
     def declaration(self) -> str:
-        return f"{'const ' * (self.role == 'in')}{_c_type(self.type.dtype)} *{self.parameter}"
+        return f"{'const ' * (not self.is_written)}{_c_type(self.type.dtype)} *{self.parameter}"
 
 
 class _Header:
     def __init__(self, interface: Interface) -> None:
         self._interface, self._prefix, self._module = interface, interface.prefix, interface.plan.module
         self._dimensions = {symbol: f"dim_{word}" for symbol, word in _words(self._module.symbols).items()}
-        self._inputs, self._outputs = _arrays("in", self._module.inputs), _arrays("out", self._module.outputs)
+        self._inputs = _arrays("in", self._module.inputs, interface.pooling.carry if interface.pooling else ())
+        self._outputs = _arrays("out", self._module.outputs, self._module.outputs)
         self._functions_used: set[str] = set()
 
     def text(self, fixed_workspace_size: int | None) -> str:
@@ -159,6 +161,15 @@ class _Header:
             "unspecified. The workspace needs no particular alignment or contents.",
             "",
         ]
+        if (pooling := self._interface.pooling) and pooling.carry:
+            count, size = self._dimensions[pooling.count], self._dimensions[pooling.size]
+            about += [
+                f"It steps {count} of a pool's {size} streams. {self._inputs[pooling.rows].parameter} lists them, "
+                "each once, and the other arrays have an entry for each in that order, except these, which hold the "
+                "state of every stream. A call updates the listed rows in place, or none if it fails.",
+                *(f"  {self._inputs[name].parameter}" for name in pooling.carry),
+                "",
+            ]
         if carry := self._interface.carry:
             about.append("These may be the same buffer, which a failed call leaves untouched. No others may overlap.")
             about += [
@@ -176,8 +187,8 @@ class _Header:
         return line if len(line) <= _WIDTH else start + ",".join(f"\n    {param}" for param in params) + ");"
 
 
-def _arrays(role: str, tensors: Mapping[str, TensorType]) -> dict[str, _Array]:
-    return {name: _Array(role, name, word, tensors[name]) for name, word in _words(tensors).items()}
+def _arrays(role: str, tensors: Mapping[str, TensorType], written: Container[str]) -> dict[str, _Array]:
+    return {name: _Array(role, name, word, tensors[name], name in written) for name, word in _words(tensors).items()}
 
 
 def _c_type(dtype: DType) -> str:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from lstmc.backend.plan.planner import Plan
 from lstmc.ir.ops.control import ERROR_CODES
 from lstmc.ir.shapes.dims import Dim
+from lstmc.passes.batching.pooling import Pooling
 
 # Programs are compiled against these numbers, so they never change. A failed `check` gives the one for its code.
 STATUSES = {**ERROR_CODES, "workspace": 5}
@@ -18,6 +19,7 @@ class Interface:
     plan: Plan
     prefix: str  # a C identifier
     carry: Mapping[str, str]
+    pooling: Pooling | None = None  # its states are not in `carry`, since the plan itself stores them
 
     @property
     def carried_sizes(self) -> list[tuple[Dim, Dim]]:

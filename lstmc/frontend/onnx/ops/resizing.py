@@ -17,13 +17,17 @@ from lstmc.frontend.library.activations import affine
 from lstmc.frontend.onnx.builder import OnnxBuilder
 from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Value
-from lstmc.ir.shapes.dims import Dim
+from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Dim, splice
 from lstmc.ir.types import FLOAT32, FLOAT64, INT64, is_float
 
 Coordinates = Literal["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"]
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 
 _TIE = 1e-6  # a position this near to a half counts as one
+
+# With a whole scale these only repeat each element, which needs no indices and can be streamed.
+_REPEATING = {("asymmetric", "floor"), ("half_pixel", "round_prefer_floor"), ("half_pixel", "round_prefer_ceil")}
 
 
 @operator("Upsample", widen=True)
@@ -68,6 +72,16 @@ def resize(
     exactness = FLOAT64 if x.dtype == FLOAT64 and mode != "nearest" else FLOAT32
     for axis, old, new, factor in zip(listed, olds, news, factors or [None] * len(listed), strict=True):
         if new == old and factor in (None, 1):
+            continue
+        repeats = dims.exact_quotient(new, old)
+        if (
+            mode == "nearest"
+            and (coordinate_transformation_mode, nearest_mode) in _REPEATING
+            and isinstance(repeats, int)
+            and factor in (None, repeats)
+        ):
+            copies = b.broadcast(b.expand_dims(x, axis + 1), splice(x.shape, axis, old, repeats))
+            x = b.reshape(copies, splice(x.shape, axis, new))
             continue
         index, before, after = (b.cast(value, exactness) for value in (b.iota(new), b.dim(old), b.dim(new)))
         scale = b.div(after, before) if factor is None else b.constant(factor, exactness)

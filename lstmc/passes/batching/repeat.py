@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping
 
 from lstmc.ir import Builder, Module, Value
 from lstmc.ir.shapes import dims
 from lstmc.ir.sizes import Sizes
+from lstmc.support.names import unused
 
 
 def calls_symbol(module: Module) -> str:
-    names = ("calls" + "_" * count for count in itertools.count())
-    return next(name for name in names if name not in module.symbols)
+    return unused("calls", module.symbols)
 
 
 def repeated(module: Module, carry: Mapping[str, str]) -> Module:
