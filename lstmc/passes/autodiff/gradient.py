@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Container, Iterable
 
 from lstmc.errors import Error, suggestion
-from lstmc.ir import Module, ops, rewrite
+from lstmc.ir import Builder, Module, Node, Value, ops, rewrite
 from lstmc.ir.building.rewriting import builder_for
 from lstmc.ir.calling.signature import name_list
 from lstmc.ir.emitting.scope import parameters_like
@@ -54,7 +54,12 @@ def release_stops(module: Module) -> Module:
     """
     if not any(node.op is ops.STOP_GRADIENT for node in module.walk()):
         return module
-    return rewrite(module, lambda b, node, operands: operands if node.op is ops.STOP_GRADIENT else None)
+
+    def rule(b: Builder, node: Node, operands: list[Value]) -> Value | None:
+        stops_where = node.op is ops.SELECT and operands[1] is operands[2] and operands[1].shape == node.result.shape
+        return operands[-1] if stops_where or node.op is ops.STOP_GRADIENT else None
+
+    return rewrite(module, rule)
 
 
 def _checked_names(module: Module, wrt: str | Iterable[str] | None) -> dict[str, None]:

@@ -75,7 +75,7 @@ SHAPES = {
     "w": (3, 3, 2),
     "taps": (3, 1, 2),
     "signal": (1, 8, 1),
-    "theta": (1, 2, 3),
+    "theta": (2, 2, 3),
     "stack": (2, 4, 4),
     "s": (),
     "pair": (2,),
@@ -102,7 +102,7 @@ CONSTANTS = {
     "groups": [[0], [1], [1], [0]],
     "pads": [0, 1, 2, 0, 2, 1],
     "larger": [2, 4, 4, 4],
-    "grid": [1, 1, 2, 3],
+    "grid": [2, 1, 2, 3],
     "repeats": [1, 2, 2],
     "crop": [2, 5, 2],
     "spans": [2, 1, 2],
@@ -115,7 +115,8 @@ OTHERS = """
     CumProd<exclusive=1>(x, one); LogCumSumExp<axis=1>(x); Softmax(x); LogSoftmax<axis=1>(x)
     p = Softmax(x) y = Log(p); NegativeLogLikelihoodLoss(m, labels); SoftmaxCrossEntropyLoss(m, labels)
     MatMul(x, m); Gemm<alpha=0.5, transB=1>(m, m, v); Einsum<equation="...i,ii->...i">(x, m)
-    GroupedMatMul(m, stack, groups); Attention<is_causal=1>(image, other, image); RotaryEmbedding<num_heads=1>(x, half, half)
+    GroupedMatMul(m, stack, groups); Attention<is_causal=1>(image, other, image)
+    RotaryEmbedding<num_heads=1>(x, half, half)
     LinearAttention<q_num_heads=1, kv_num_heads=1, update_rule="linear">(x, z, x); CausalConvWithState(x, taps, c)
     Conv<pads=[1, 0]>(x, w, c); ConvTranspose<strides=[2]>(x, w); AffineGrid(theta, grid)
     MaxPool<kernel_shape=[2]>(x); AveragePool<kernel_shape=[3], pads=[1, 1]>(x); LpPool<kernel_shape=[2]>(x)
@@ -152,7 +153,8 @@ OTHERS += [
         row = Gather(m, i) a = Mul(h, row) next = Tanh(a) }>""",
 ]
 OLDER_OPSETS = {"Upsample": 9, "Scatter": 10}
-JUMPS = {"LpNormalization": ["zeros", "zeros and ones"]}
+# Their definitions take the root of zero there.
+JUMPS = {"LpNormalization": ["zeros", "zeros and ones"], "MeanVarianceNormalization": ["zeros", "ones", "minus ones"]}
 # ONNX defines them with steps in float32.
 COARSE = {"CausalConvWithState", "LinearAttention"}
 
@@ -185,8 +187,7 @@ def slopes_of(text, operands):
 
 def test_every_operator_has_an_entry():
     listed = set(NOT_DIFFERENTIABLE.split()).union(*map(operators_in, [*ELEMENTWISE, *OTHERS]))
-    functions = {name: getattr(x.function, "func", x.function) for name, x in OPERATORS.items()}
-    quantised = {name for name, f in functions.items() if f and f.__module__.endswith(".quantised")}
+    quantised = {name for name in OPERATORS if re.search("QLinear|QGemm|[Qq]uantize|Integer", name)}
     assert listed ^ (OPERATORS.keys() - quantised) == set()
 
 
@@ -213,7 +214,8 @@ def test_others(text):
 
 
 # Each step takes w * sqrt(h) - 1, and the loop stops once that is negative, so the next root would be NaN.
-STOPS_BEFORE_A_NAN = """(float x, float w) => (y) <bool yes = {1}, int64 five = {5}, float one = {1}, float zero = {0}> {
+STOPS_BEFORE_A_NAN = """(float x, float w) => (y)
+    <bool yes = {1}, int64 five = {5}, float one = {1}, float zero = {0}> {
     y = Loop(five, yes, x) <body = step (int64 i, bool on, float h) => (bool go, float next) {
         root = Sqrt(h) scaled = Mul(root, w) next = Sub(scaled, one) go = Greater(next, zero) }>
 }"""

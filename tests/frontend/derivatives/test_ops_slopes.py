@@ -23,7 +23,7 @@ ELEMENTWISE = {
         for name in ("add", "subtract", "multiply", "divide", "maximum", "minimum", "logaddexp", "arctan2")
     },
     "power(x, y)": lambda x, y: x**y,
-    **{f"power(x, {n})": (lambda n: lambda x: x**n)(n) for n in (-1, 0, 0.5, 1, 2, 3, 4, 5)},
+    **{f"power(x, {n})": (lambda power: lambda x: x**power)(n) for n in (-1, 0, 0.5, 1, 2, 3, 4, 5)},
     "remainder(x, y)": lambda x, y: x % y,
     "floor_divide(x, y)": lambda x, y: (x / y).floor(),
     "clip(x, -1, 3)": lambda x: torch.where(x < -1, -1, torch.where(x > 3, 3, x)),

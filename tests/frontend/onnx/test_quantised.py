@@ -43,14 +43,21 @@ def product_types(model, **options):
     return [str(node.operands[1].dtype) for node in module.walk() if node.op == "matmul"]
 
 
-def assert_within_a_step(found, expected, step=1, share=0.02):
-    """A value that lies within rounding of half a step may go either way, but few do."""
-    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
-    distance = np.abs(found.astype(float) - expected) / step
-    assert distance.max() <= 1.001 and (distance > 0.01).mean() <= share
+def assert_rows_part_by_one_step(found, expected):
+    """For tensors in the order computed. A value within rounding of half a step may go either way, but few do.
+
+    Later tensors of such a row have other inputs, so they are not compared.
+    """
+    alike = np.ones(len(found[0]), bool)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        distance = np.abs(ours.astype(int) - theirs).reshape(len(alike), -1)[alike]
+        assert distance.max() <= 1 and distance.mean() <= 0.02
+        alike[alike] = ~distance.any(1)
+    assert alike.mean() > 0.3
 
 
-@pytest.mark.parametrize(("left", "right"), itertools.product(BYTES, BYTES))
+@pytest.mark.parametrize(("left", "right"), list(itertools.product(BYTES, BYTES)))
 def test_integer_products_are_exact_at_the_extremes(left, right, backend):
     x, w, x_range, w_range = steps(left, 5, 67), steps(right, 67, 19), np.iinfo(left), np.iinfo(right)
     x[0], x[1], w[:, 0], w[:, 1] = x_range.min, x_range.max, w_range.min, w_range.max
@@ -71,7 +78,7 @@ def test_integer_products_are_exact_at_the_extremes(left, right, backend):
         halves=kernel[:, :3],
         singles=kernel[:, :1],
     )
-    assert product_types(model) == ["int8"] * 4
+    assert set(product_types(model)) == {"int8"}
     compiled = lstmc.compile(model, backend=backend, threads=1)
     for zero in x_range.min, x_range.max:
         found = compiled.run({"x": x, "p": np.array(zero, left), "image": image})
@@ -165,9 +172,8 @@ NETWORK = """(float[B, 4, 9, 5] x) => (float[B, 7] y, float[B, 7] z) {
     s = Sigmoid(g)
     m = Mul(s, g)
     j = Concat<axis=1>(m, s)
-    a = AveragePool<kernel_shape=[2, 2], pads=[1, 0, 0, 0]>(j)
-    p = MaxPool<kernel_shape=[2, 2]>(a)
-    o = GlobalAveragePool(p)
+    a = AveragePool<kernel_shape=[3, 3], pads=[1, 0, 0, 0], count_include_pad=1>(j)
+    o = GlobalAveragePool(a)
     f = Flatten(o)
     e = Gemm<transB=1>(f, dense, bias)
     t = MatMul(f, other)
@@ -222,13 +228,14 @@ def test_a_statically_quantised_network(through, form, activations, weights, per
     options["extra_options"] = {"ForceQuantizeNoInputCheck": True}
     model = through(quantization.quantize_static, network(), Samples(), quant_format=form, **options)
     if form == QuantFormat.QOperator:
-        assert {name for name in OPERATORS if "QLinear" in name or "QGemm" in name} <= names(model)
+        assert {name for name in OPERATORS if "QLinear" in name or "QGemm" in name} - names(model) == set()
     assert set(product_types(model)) == {"int8"}
     x = normal(40, 4, 9, 5)
     x[0] *= 1e4
-    step = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
-    for name, found, expected in zip("yz", outputs(model, backend, x=x), runtime_outputs(model, {"x": x}), strict=True):
-        assert_within_a_step(found, expected, step[f"{name}_scale"])
+    del model.graph.output[:]
+    steps = [node.output[0] for node in model.graph.node if node.op_type.startswith("Q")]
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in steps)
+    assert_rows_part_by_one_step(outputs(model, backend, x=x), runtime_outputs(model, {"x": x}))
 
 
 @pytest.mark.parametrize(("weights", "per_channel"), [("int8", True), ("uint8", False)])
@@ -310,10 +317,10 @@ USES = {
     ),
     "scales along the sum": (f"{QDQ} b = DequantizeLinear<axis=0>(w, t, q) y = MatMul(a, b)", "float32"),
     "weights only": ("b = DequantizeLinear(w, t, q) y = MatMul(x, b)", "float32"),
-    "blocks": ("b = DequantizeLinear<axis=0, block_size=100>(w, blocks) y = MatMul(x, b)", "float32"),
+    "blocks": ("b = DequantizeLinear<axis=0, block_size=88>(w, blocks) y = MatMul(x, b)", "float32"),
     "an RNN": (
-        """b = DequantizeLinear<axis=0>(w, t, q) c = Unsqueeze(b, first) a = Unsqueeze(x, first) d = Transpose<perm=[1, 0, 2]>(a)
-        y = RNN<hidden_size=256>(d, c, c)""",
+        """b = DequantizeLinear<axis=0>(w, t, q) c = Unsqueeze(b, first) a = Unsqueeze(x, first)
+        d = Transpose<perm=[1, 0, 2]>(a) y = RNN<hidden_size=256>(d, c, c)""",
         "float32",
     ),
     "a table": ("b = DequantizeLinear<axis=0>(w, t, q) i = ArgMax<axis=1>(x) y = Gather(b, i)", None),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from lstmc.errors import Error
 from lstmc.frontend.onnx.builder import Graph, Item, OnnxBuilder, Unsettled
@@ -39,7 +39,9 @@ def condition_of(b: OnnxBuilder, value: Value) -> Value:
     return b.scalar(value, "the condition")
 
 
-def inline_where(b: Builder, active: Value, function: Function, arguments: Sequence[Value]) -> list[Value]:
+def inline_where(
+    b: Builder, active: Value, function: Function, arguments: Sequence[Value], fixed: Container[Value]
+) -> list[Value]:
     """Inline a function whose results count only if `active`. If not, it still runs, but its checks pass."""
 
     def rule(b: Builder, node: Node, operands: list[Value]) -> Sequence[Value] | None:
@@ -50,12 +52,23 @@ def inline_where(b: Builder, active: Value, function: Function, arguments: Seque
         consts, initial, xs = split_scan_inputs(node, operands)
 
         def step(b: Builder, carries: list[Value], x: list[Value]) -> tuple[list[Value], list[Value]]:
-            return split_scan_outputs(node, inline_where(b, active, body, [*consts, *carries, *x]))
+            given = [*consts, *carries, *x]  # guarded already, outside the loop
+            return split_scan_outputs(node, inline_where(b, active, body, given, set(given)))
 
         finals, ys = b.scan(step, initial, xs, length=node.attrs["length"], reverse=node.attrs["reverse"])
         return [*finals, *ys]
 
-    return replay(b, function, arguments, rule)
+    # Its results get a cotangent of zero, but zero times the NaN of a step that should not have run is NaN.
+    guarded = [
+        b.select(active, x, b.apply(ops.STOP_GRADIENT, x)) if is_float(x.dtype) and x not in fixed else x
+        for x in arguments
+    ]
+    return replay(b, function, guarded, rule)
+
+
+def fixed_among(b: OnnxBuilder, values: Sequence[Value]) -> set[Value]:
+    """Those that no input affects. They have no gradient, and passes need to see that they are weights."""
+    return {x for x in values if not b.statics.causes(x)[0]}
 
 
 @operator("If", limits="the condition is known at compile time, or both branches give the same types and both run")
@@ -98,7 +111,7 @@ def _both_branches(b: OnnxBuilder, condition: Value, *branches: Graph) -> list[I
     if b.sizes.version != version or types[0] != types[1]:
         return None
     chosen, other = (
-        inline_where(b, active, function, inner.captured)
+        inline_where(b, active, function, inner.captured, fixed_among(b, inner.captured))
         for active, function, inner in zip((condition, b.not_(condition)), functions, scopes, strict=True)
     )
     return [b.select(condition, *pair) for pair in zip(chosen, other, strict=True)]

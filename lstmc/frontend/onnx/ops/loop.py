@@ -15,7 +15,7 @@ from lstmc.errors import Error
 from lstmc.frontend.onnx import protos
 from lstmc.frontend.onnx.builder import Absent, Graph, Growing, Item, LoopState, OnnxBuilder, Tensors, TensorSequence
 from lstmc.frontend.onnx.loop_analysis import counter_steps, most_steps, runs_to_the_end
-from lstmc.frontend.onnx.ops.control import check_carry, condition_of, inline_where, tensors
+from lstmc.frontend.onnx.ops.control import check_carry, condition_of, fixed_among, inline_where, tensors
 from lstmc.frontend.onnx.ops.sequences import extended
 from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Builder, Value
@@ -116,13 +116,14 @@ class _Step:
         return *b.scan(step, initial, self.state.xs), b.dim(self.state.length)
 
     def run_while(
-        self, b: Builder, initial: list[Value], start: Value, *, must_finish: bool
+        self, b: OnnxBuilder, initial: list[Value], start: Value, *, must_finish: bool
     ) -> tuple[list[Value], list[Value], Value]:
         """A scan cannot stop, so the steps after the condition fails run, and neither change nor check anything."""
+        fixed = fixed_among(b, self.consts)
 
         def step(b: Builder, carries: list[Value], x: list[Value]) -> tuple[list[Value], list[Value]]:
             running, *old = carries
-            proceed, *results = inline_where(b, running, self.function, [*self.consts, *old, *x])
+            proceed, *results = inline_where(b, running, self.function, [*self.consts, *old, *x], fixed)
             new, ys = results[: len(old)], results[len(old) :]
             if not must_finish:
                 new = [b.select(running, *pair) for pair in zip(new, old, strict=True)]
