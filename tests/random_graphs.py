@@ -195,12 +195,13 @@ class _Scope:
 
     def unary(self):
         b, x = self.b, self.pick_float()
-        name = self.rng.choice(["tanh", "sigmoid"] * 3 + ["neg", "abs", "exp", "expm1", "sin", "cos", "erf", "root"])
+        names = ["tanh", "sigmoid"] * 3 + ["neg", "abs", "exp", "expm1", "sin", "cos", "erf", "atan", "root"]
+        name = self.rng.choice(names)
         if name == "root":
             x, name = b.add(b.abs(x), 0.5), self.rng.choice(["sqrt", "log", "log1p"])
         elif name.startswith("exp"):
             x = b.minimum(x, 2)
-        return self.rounded(getattr(b, name)(x))
+        return self.rounded(b.apply(name, x))
 
     def binary(self):
         b, x = self.b, self.pick(lambda x: x.dtype != BOOL) or self.pick_float()

@@ -76,10 +76,26 @@ def jit(
         if active.frame is not None:
             if options.precision == INT8_PRECISION and active.is_differentiating:
                 _refuse_gradient(f, args, kwargs)
-            return f(*args, **kwargs)
+            return _by_value(f, *trees.map_leaves(lambda x: x.copy() if isinstance(x, Tracer) else x, (args, kwargs)))
         return cache.call(*parameters.mapped(static.marked, args, kwargs)) if static.names else cache.call(args, kwargs)
 
     return compiled
+
+
+def _by_value(f: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call `f`, and refuse it if it updates an argument in place for its caller, who would never see that."""
+    given = [x.place.memory for x in trees.flatten((args, kwargs))[0] if isinstance(x, Tracer)]
+    result = f(*args, **kwargs)
+    if updates := {place for memory in given for place in memory.updates}:
+        kept, returned = (
+            {x.place for x in trees.flatten(tree)[0] if isinstance(x, Tracer)} for tree in ((args, kwargs), result)
+        )
+        if any(place in kept or not place.is_read for place in updates - returned):
+            raise Error(
+                f"{function_name(f)} updates an argument in place, as `w -= x` does, but a compiled function never "
+                "changes its arguments; return the new value, as in `return {k: w - x for k, w in params.items()}`"
+            )
+    return result
 
 
 def _refuse_gradient(f: Callable[..., Any], *arguments: Any) -> None:
@@ -186,6 +202,6 @@ def _abstract(name: str, leaf: Any) -> Any:
 def _trace(f: Callable[..., Any], structure: Structure, abstract: Sequence[Any]) -> Traced:
     def call(leaves: list[Any]) -> Any:
         args, kwargs = structure.unflatten(x.value if isinstance(x, Static) else x for x in leaves)
-        return f(*args, **kwargs)
+        return _by_value(f, args, kwargs)
 
     return trace_leaves(call, abstract)

@@ -23,7 +23,7 @@ from lstmc.support.limits import MAX_SIZE
 Rows: TypeAlias = Sequence[int] | Array | int | None
 
 
-@explained_methods(but=("__init__", "run"))  # as for `Model`
+@explained_methods(but=("__init__",))
 class Pool:
     """Made by `Model.pool`. Pools share their model's code and weights; each belongs to one thread at a time.
 

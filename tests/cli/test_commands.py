@@ -225,7 +225,7 @@ def test_vectors_are_written_and_checked(cli):
         ("run model.onnx --carry h=Y_x", "Y_x"),
         ("run --hidden 0", "at least 1"),
         ("run --threads 0", "--threads"),
-        ("run --precision int8", "float16"),
+        ("run --precision int4", "int8"),
         ("run --accumulate float16", "needs a precision"),
         ("run --plugin inputs.npz", "ends in .py"),
         ("run --plugin broken.py", "line 2: ZeroDivisionError"),

@@ -132,7 +132,7 @@ def test_each_operation_against_float64_finite_differences(group):
             result = evaluate(text, ops, {**ARRAYS, **floats})
             return ops.asarray(result[-1] if isinstance(result, list | tuple) else result)
 
-        if (result := f(floats)).dtype == np.float64:
+        if (result := f(floats)).dtype == np.float64 and not np.isnan(result).any():  # NaN is outside a domain
             seed = generator.normal(size=result.shape)
             gradient = lstmc.grad(lambda floats, f=f, seed=seed: ops.sum(f(floats) * seed))(floats)
             ahead, behind = (f({n: floats[n] + h * direction[n] for n in floats}) for h in (1e-7, -1e-7))

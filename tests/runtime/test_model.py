@@ -146,7 +146,7 @@ def test_sizes_that_would_overflow_are_refused(backend, reduced):
         ({"backend": "lvm"}, "did you mean 'llvm'"),
         ({"threads": 0}, "positive integer"),
         ({"threads": 1.5}, "positive integer"),
-        ({"precision": "int8"}, "precision must be one of"),
+        ({"precision": "int4"}, "precision must be one of"),
         ({"accumulate": "float16"}, "needs a precision"),
         ({"constants": ["x"]}, "must be a dict"),
     ],

@@ -15,7 +15,7 @@ import numpy as np
 from lstmc.errors import Error
 from lstmc.frontend.library import activations, arithmetic, logarithms, trigonometry
 from lstmc.frontend.tracing import trees
-from lstmc.frontend.tracing.frames import builder
+from lstmc.frontend.tracing.frames import builder, current
 from lstmc.frontend.tracing.promotion import common_dtype, converted, float_dtype, promoted
 from lstmc.frontend.tracing.staging import integer, is_static, lift, op
 from lstmc.frontend.tracing.tracer import OPERATIONS, Tracer, of_sizes
@@ -57,16 +57,41 @@ def _logical(operands: Sequence[Tracer]) -> DType:
     return BOOL
 
 
-def _apply(rule: TypeRule, build: Callable[..., Value], *arguments: Any) -> Tracer:
-    operands = [lift(x) for x in arguments]
-    dtype = rule(operands)
-    result = build(builder(), *(converted(x, dtype) for x in operands))
-    return Tracer(result, weak=all(x.weak for x in operands))
+# What can take Python's integers out of 64 bits, each as it is done on floats.
+_GROWING: dict[str, Callable[..., Value]] = {
+    "add": Builder.add,
+    "subtract": Builder.sub,
+    "multiply": Builder.mul,
+    "power": Builder.pow,
+    "negative": Builder.neg,
+    "absolute": Builder.abs,
+    "square": lambda b, x: b.mul(x, x),
+    "left_shift": lambda b, x, y: b.mul(x, b.pow(2.0, b.minimum(y, 64))),
+}
+
+
+def _apply(rule: TypeRule, build: Callable[..., Value], *arguments: Any, name: str = "") -> Tracer:
+    b, operands = builder(), [lift(x) for x in arguments]
+    dtype, is_weak = rule(operands), all(x.weak for x in operands)
+    values = [converted(x, dtype) for x in operands]
+    result = build(b, *values)
+    if is_weak and dtype == INT64 and name in _GROWING and not _counts_steps(name, values):
+        # A result that wrapped is off by a multiple of 2**64.
+        error = b.sub(_GROWING[name](b, *(b.cast(x, FLOAT64) for x in values)), b.cast(result, FLOAT64))
+        message = f"the result of {name} on Python integers does not fit in 64 bits; pass a float, or a static argument"
+        result = b.check(b.lt(b.abs(error), 2.0**62), result, "condition", message)
+    return Tracer(result, weak=is_weak)
+
+
+def _counts_steps(name: str, values: Sequence[Value]) -> bool:
+    """No loop is long enough for a counter to wrap, and a check would keep work from leaving the loop."""
+    is_small = (x.constant is not None and abs(x.constant.item()) < 2**20 for x in values)
+    return name in ("add", "subtract") and current().parent is not None and any(is_small)
 
 
 def _unary(name: str, rule: TypeRule, build: Callable[[Builder, Value], Value], doc: str = "") -> Callable[..., Any]:
     def function(x: Any, /) -> Any:
-        return _apply(rule, build, x)
+        return _apply(rule, build, x, name=name)
 
     return _published(function, name, doc)
 
@@ -74,7 +99,7 @@ def _unary(name: str, rule: TypeRule, build: Callable[[Builder, Value], Value], 
 def _binary(name: str, rule: TypeRule, build: Callable[[Builder, Value, Value], Value]) -> Callable[..., Any]:
     def function(x1: Any, x2: Any, /) -> Any:
         size = of_sizes(name, x1, x2) if name in ("maximum", "minimum") else None
-        return _apply(rule, build, x1, x2) if size is None else size
+        return _apply(rule, build, x1, x2, name=name) if size is None else size
 
     return _published(function, name, "")
 

@@ -58,9 +58,14 @@ def op(function: Callable[P, Any]) -> Callable[P, Any]:
 
 
 def _traced(result: Any) -> Any:
+    """As they do eagerly, operations give arrays of their own."""
     if isinstance(result, Tracer):
-        return result
-    return trees.map_leaves(lambda leaf: Tracer(leaf) if isinstance(leaf, Value) else leaf, result)
+        return result.copy()
+    return Tracer(result) if isinstance(result, Value) else trees.map_leaves(_traced_leaf, result)
+
+
+def _traced_leaf(leaf: Any) -> Any:
+    return _traced(leaf) if isinstance(leaf, Tracer | Value) else leaf
 
 
 def _eagerly(compute: Callable[[], Any]) -> Any:

@@ -6,12 +6,16 @@ import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import numpy as np
+
 from lstmc.errors import Error, suggestion
+from lstmc.frontend.tracing import trees
+from lstmc.frontend.tracing.aliasing import Memory, Place
 from lstmc.frontend.tracing.frames import Frame, active, current
 from lstmc.ir import Module, TensorType, Value
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
-from lstmc.ir.types import INT64, DType
+from lstmc.ir.types import INT64, DType, is_float, is_integer
 
 # Every operation, under NumPy's name for it. They are written in terms of `Tracer`, so it finds them late.
 OPERATIONS: dict[str, Callable[..., Any]] = {}
@@ -49,6 +53,11 @@ _SIZE_FUNCTIONS: dict[str, Callable[[Any, Any], Dim]] = {
 }
 
 
+# The functions of NumPy that give views.
+_VIEWING = {"expand_dims", "ravel", "reshape", "squeeze"} | {"flip", "moveaxis", "swapaxes", "transpose"}
+_VIEWING |= {"split", "unstack"}
+
+
 class _NoAttribute(Error, AttributeError):
     """`hasattr` and NumPy's protocols need an AttributeError."""
 
@@ -57,9 +66,40 @@ def _method(name: str) -> Callable[..., Any]:
     return lambda *args, **kwargs: OPERATIONS[name](*args, **kwargs)
 
 
-def _operators(name: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """An operator and its reflection."""
-    return _method(name), lambda self, other: OPERATIONS[name](other, self)
+def _operators(name: str) -> tuple[Callable[..., Any], Callable[..., Any], Callable[..., Any]]:
+    """An operator, its reflection, and its form in place."""
+
+    def in_place(self: Tracer, other: Any) -> Any:
+        if self.weak or isinstance(self, Size) or current().in_op:
+            return NotImplemented
+        result = OPERATIONS[name](self, other)
+        if self.ndim and any(kind(self.dtype) and kind(result.dtype) for kind in (is_float, is_integer)):
+            result = result.astype(self.dtype)
+        result._place = self.place.updated()
+        return result
+
+    return _method(name), lambda self, other: OPERATIONS[name](other, self), in_place
+
+
+def _view(name: str, in_numpy: Callable[..., Any], x: Tracer, /, *args: Any, **kwargs: Any) -> Any:
+    """The operation's result, marked as the views that `in_numpy` would give. Taking one reads no elements."""
+    is_copy = any(isinstance(leaf, Tracer) and leaf.ndim for leaf in trees.flatten(args)[0])
+    if is_copy or x.weak or isinstance(x, Size):
+        return OPERATIONS[name](x, *args, **kwargs)
+    x._check_in_scope(x._frame)
+    result = OPERATIONS[name](Tracer(x._value), *args, **kwargs)
+    if isinstance(result, Tracer) and not result.ndim:  # NumPy copies a single element
+        x.place.viewed(lambda array: array[(*np.index_exp[args[0]], ...)] if name == "getitem" else array).read()
+    elif isinstance(result, Tracer):
+        result._place = x.place.viewed(lambda array: in_numpy(array, *args, **kwargs))
+    else:
+        for index, part in enumerate(result):
+            part._place = x.place.viewed(lambda array, index=index: in_numpy(array, *args, **kwargs)[index])  # type: ignore[misc]
+    return result
+
+
+def _viewing(name: str) -> Callable[..., Any]:
+    return lambda *args, **kwargs: _view(name, getattr(np, name), *args, **kwargs)
 
 
 class Tracer:
@@ -68,15 +108,23 @@ class Tracer:
     A `weak` one stands for a Python number: as in NumPy, it takes the element type of the array that it meets.
     """
 
-    __slots__ = ("_frame", "_value", "weak")
+    __slots__ = ("_frame", "_place", "_value", "weak")
 
     def __init__(self, value: Value, *, weak: bool = False) -> None:
         self._frame, self._value, self.weak = current(), value, weak
+        self._place: Place | None = None
 
     @property
     def value(self) -> Value:
         self._check_in_scope(self._frame)
+        if self._place:
+            self._place.read()
         return self._value
+
+    @property
+    def place(self) -> Place:
+        self._place = self._place or Place(Memory(self.type.shape))
+        return self._place
 
     @property
     def type(self) -> TensorType:
@@ -98,45 +146,47 @@ class Tracer:
     def size(self) -> Any:
         return sized(self.type.size, self._frame)
 
-    __add__, __radd__ = _operators("add")
-    __sub__, __rsub__ = _operators("subtract")
-    __mul__, __rmul__ = _operators("multiply")
-    __truediv__, __rtruediv__ = _operators("divide")
-    __floordiv__, __rfloordiv__ = _operators("floor_divide")
-    __mod__, __rmod__ = _operators("remainder")
-    __pow__, __rpow__ = _operators("power")
-    __matmul__, __rmatmul__ = _operators("matmul")
-    __and__, __rand__ = _operators("bitwise_and")
-    __or__, __ror__ = _operators("bitwise_or")
-    __xor__, __rxor__ = _operators("bitwise_xor")
-    __lshift__, __rlshift__ = _operators("left_shift")
-    __rshift__, __rrshift__ = _operators("right_shift")
-    __lt__, __gt__ = _operators("less")
-    __le__, __ge__ = _operators("less_equal")
+    __add__, __radd__, __iadd__ = _operators("add")
+    __sub__, __rsub__, __isub__ = _operators("subtract")
+    __mul__, __rmul__, __imul__ = _operators("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__, __imod__ = _operators("remainder")
+    __pow__, __rpow__, __ipow__ = _operators("power")
+    __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
+    __and__, __rand__, __iand__ = _operators("bitwise_and")
+    __or__, __ror__, __ior__ = _operators("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _operators("left_shift")
+    __rshift__, __rrshift__, __irshift__ = _operators("right_shift")
+    __lt__, __gt__ = _operators("less")[:2]
+    __le__, __ge__ = _operators("less_equal")[:2]
     __neg__, __pos__, __abs__, __invert__ = map(_method, ("negative", "positive", "absolute", "invert"))
-    __getitem__ = _method("getitem")
 
     all, any, argmax, argmin, cumsum = map(_method, ("all", "any", "argmax", "argmin", "cumsum"))
     max, mean, min, prod, std, sum, var = map(_method, ("max", "mean", "min", "prod", "std", "sum", "var"))
     astype, clip, dot, repeat, round, take = map(_method, ("astype", "clip", "dot", "repeat", "round", "take"))
-    flatten, ravel, squeeze, swapaxes = map(_method, ("ravel", "ravel", "squeeze", "swapaxes"))
-    T = property(_method("transpose"))
+    ravel, squeeze, swapaxes = map(_viewing, ("ravel", "squeeze", "swapaxes"))
+    flatten, T = _method("ravel"), property(_viewing("transpose"))
     mT = property(lambda self: self.swapaxes(-1, -2))
 
+    def __getitem__(self, index: Any) -> Any:
+        return _view("getitem", operator.getitem, self, index)
+
     def reshape(self, *shape: Any, **options: Any) -> Any:
-        return OPERATIONS["reshape"](self, shape[0] if len(shape) == 1 else shape, **options)
+        return _viewing("reshape")(self, shape[0] if len(shape) == 1 else shape, **options)
 
     def transpose(self, *axes: Any, **options: Any) -> Any:
-        return OPERATIONS["transpose"](self, axes[0] if len(axes) == 1 else axes or None, **options)
+        return _viewing("transpose")(self, axes[0] if len(axes) == 1 else axes or None, **options)
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
 
     def copy(self) -> Tracer:
-        return self
+        return self if self.weak or isinstance(self, Size) else Tracer(self.value)
 
     def __deepcopy__(self, memo: object) -> Tracer:
-        return self
+        return self.copy()
 
     def __eq__(self, other: object) -> Any:
         return NotImplemented if other is None or isinstance(other, str) else OPERATIONS["equal"](self, other)
@@ -252,7 +302,7 @@ class Size(Tracer):
     __slots__ = ("dim",)
 
     def __init__(self, dim: Dim, frame: Frame, *, weak: bool = True) -> None:
-        self._frame, self.dim, self.weak = frame.root, dim, weak
+        self._frame, self.dim, self.weak, self._place = frame.root, dim, weak, None
 
     @property
     def value(self) -> Value:
@@ -328,6 +378,8 @@ def _call_for_numpy(name: str, args: Any, kwargs: Any) -> Any:
     function = OPERATIONS.get(_NUMPY_SYNONYMS.get(name, name))
     if function is None:
         raise Error(f"numpy.{name} cannot be traced; write it with lstmc.ops{suggestion(name, OPERATIONS)}")
+    if name in _VIEWING and args and isinstance(args[0], Tracer):
+        function = _viewing(name)
     size = of_sizes(name, *args) if len(args) == 2 and not kwargs else None
     return _strong(function(*args, **kwargs) if size is None else size)
 

@@ -72,7 +72,8 @@ class Names:
 
 def _version_needed(module: Graph) -> int:
     """The earliest, so that an older lstmc reads whatever it can."""
-    return 2 if any(node.op is ops.MATMUL and node.operands[0].dtype == INT8 for node in module.walk()) else 1
+    nodes = module.walk()
+    return 2 if any(x.op == "atan" or (x.op is ops.MATMUL and x.operands[0].dtype == INT8) for x in nodes) else 1
 
 
 class Printer:

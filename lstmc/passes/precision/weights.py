@@ -69,7 +69,7 @@ def rewrite_products(module: Module, rule: ProductRule, root: Builder | None = N
             (left, right), result = node.operands, None
             if weights := weights_of(right):
                 result = rule(b, node, operands[0], weights)
-            elif weights := weights_of(matrix := _unbatched(left)):
+            elif left.rank > 1 and (weights := weights_of(matrix := _unbatched(left))):
                 array = weights.array if matrix is left else weights.array.squeeze(tuple(range(-matrix.rank, -2)))
                 transposed = replace(weights, array=array.swapaxes(-1, -2))
                 result = rule(b, node, b.swap_axes(operands[1], -1, -2), transposed)

@@ -73,7 +73,7 @@ def test_math_and_conversions(dtype, tolerance, machine, tmp_path):
     b = Builder()
     x = b.input("x", lstmc.TensorType((1003,), dtype))
     functions = [ops.TANH, ops.SIGMOID, ops.EXP, ops.EXPM1, ops.LOG, ops.LOG1P, ops.ERF, ops.SIN, ops.COS]
-    results = {op.name: b.apply(op, x) for op in (*functions, ops.lookup("atan"), ops.FLOOR, ops.ROUND)}
+    results = {op.name: b.apply(op, x) for op in (*functions, ops.ATAN, ops.FLOOR, ops.ROUND)}
     results |= {"pow": b.pow(x, b.round(x)), "maximum": b.maximum(x, 0), "minimum": b.minimum(b.neg(x), x)}
     results |= {other: b.cast(x, other) for other in ("float16", "int8", "uint64", "bool")}
     results["bfloat16"] = b.cast(x, lstmc.ir.types.BFLOAT16)
