@@ -154,7 +154,7 @@ def groups() -> dict[str, Group]:
             "Three layers in one traced loop, against three loops",
             speedup,
             # Where the loop is divided, both sides run the same code. The allowance is for noise.
-            [Row(f"h{n}", f"T=100 H={n}", 0.97, partial(more_rows.stacked_in_one_loop, n)) for n in (16, 32, 64, 256)],
+            [Row(f"h{n}", f"T=100 H={n}", 0.97, partial(more_rows.stacked_in_one_loop, n)) for n in (16, 24, 64, 256)],
         ),
         "scaling": Group(
             "Two threads, against lstmc on one",

@@ -11,6 +11,7 @@ import lstmc
 from tests.cases import ROOT, Case
 
 SPEECH, DASK = ROOT / "examples" / "speech_timestamps.py", ROOT / "examples" / "score_with_dask.py"
+SERVER = ROOT / "examples" / "serve_many_streams.py"
 
 
 def run_example(*arguments):
@@ -45,6 +46,18 @@ def test_speech_timestamps_refuses_another_sample_rate(tmp_path):
     done = run_example(SPEECH, "model.onnx", tmp_path / "music.wav")
     assert done.returncode == 2
     assert "16 kHz" in done.stderr
+
+
+def test_each_caller_of_the_server_gets_what_a_stream_of_its_own_gives():
+    case, example = Case("models/silero"), runpy.run_path(SERVER)
+    model, audio = example["compiled"](case.model), np.random.default_rng(0).normal(0, 0.1, 30_000).astype("float32")
+    callers = list(example["serve"](example["Server"](model), audio, 150))
+    assert len(callers) == 150
+    for caller in callers:
+        stream = model.stream(carry={"state": "stateN"})
+        assert caller.probabilities == [stream.run({"input": x})["output"].item() for x in caller.frames]
+    done = run_example(SERVER, case.model, case.folder / "speech.wav", "--callers", "3")
+    assert "real-time streams" in done.stdout, done.stderr
 
 
 def test_two_dask_workers_give_the_interpreters_scores():

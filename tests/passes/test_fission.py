@@ -12,6 +12,7 @@ from lstmc.backend.interpreter import interpret
 from lstmc.passes.loops import fission as fission_module
 from lstmc.passes.loops.fission import fission
 from lstmc.passes.loops.states import split_states
+from lstmc.passes.pipeline import optimize
 from tests.passes.loop_helpers import applied, build, outline, scans
 from tests.random_graphs import random_array, random_graph
 from tests.random_loops import random_loops
@@ -50,6 +51,16 @@ def test_stacked_layers_get_a_loop_each_with_only_their_recurrent_product(revers
 
 def test_small_layers_stay_in_one_loop():
     assert products_in_loops(applied(fission, stack(16))) == [5]
+
+
+def test_the_pipeline_does_not_roll_the_layers_of_a_step_into_a_loop_of_their_own():
+    def network(xs):
+        def step(states, x):
+            return [x := ops.tanh(x @ w + h @ w.T) for h, w in zip(states, weights(4, 48, 48), strict=True)], x
+
+        return ops.scan(step, [xs[0]] * 4, xs)[1]
+
+    assert products_in_loops(optimize(lstmc.trace(network, TensorType(("T", 1, 48))))) == [1] * 4
 
 
 def test_layers_on_one_recurrence_stay_in_one_loop():

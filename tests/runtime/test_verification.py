@@ -1,3 +1,5 @@
+import runpy
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ from lstmc.backend.interpreter import interpret
 from lstmc.runtime.checking.comparison import Tolerance, compare
 from lstmc.runtime.checking.random_inputs import random_inputs
 from lstmc.testing import assert_equivalent
+from tests.cases import ROOT
 
 WORKLOAD, _ = lstmc.workloads.unrolled_lstm(4, 3)
 
@@ -156,3 +159,24 @@ def test_the_drift_is_measured_in_a_module_with_dead_loops_and_results():
     report = lstmc.verify(b.module({"y": y}), precision="float16")
     (errors,) = report.drift.values()
     assert report.ok and len(errors) == 5 and max(errors) == pytest.approx(report.errors["y"].max, rel=0.1)
+
+
+PLANTED = runpy.run_path(ROOT / "tools" / "planted_bugs.py")
+BEYOND_THE_DRAWS = ("product with zero dropped", "identity clipped to 10,000", "sum of the first 1,024")
+
+
+@pytest.mark.parametrize("name", [name for name in PLANTED["BUGS"] if not name.startswith(BEYOND_THE_DRAWS)])
+@pytest.mark.filterwarnings("ignore")
+def test_a_planted_bug_is_caught(name):
+    by_verify, by_assertion = PLANTED["catches"](PLANTED["BUGS"][name])
+    on_zero_biases = name == "bias adds deleted" or name.startswith("biases")
+    assert by_verify and (by_assertion or on_zero_biases)
+
+
+def test_what_went_unchecked_is_said():
+    module = lstmc.trace(lambda x: {"y": x + 1, "never": x * np.nan}, np.ones(3))
+    notes = lstmc.verify(module, passes="cse").notes
+    assert "'cse' changed nothing" in notes[0] and "nothing finite was compared in 'never'" in notes[1]
+    with pytest.warns(UserWarning) as caught:
+        lstmc.testing.assert_equivalent(module, module)
+    assert "nothing finite" in str(caught[0].message) and "changed nothing" in str(caught[1].message)

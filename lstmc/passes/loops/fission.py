@@ -16,8 +16,8 @@ from lstmc.passes.loops.sink import sunk
 from lstmc.passes.registry import register
 
 # Smaller matrices stay in L1, and one loop then does better by overlapping its layers. Three LSTM layers at batch 1
-# lose a tenth by the split with 1,024 weights in each such matrix, and gain from about this many.
-_LEAST_WEIGHTS = 4096
+# lose a tenth by the split with 1,024 weights in each such matrix, and gain a quarter with 2,304.
+_LEAST_WEIGHTS = 2048
 
 
 @register("fission")

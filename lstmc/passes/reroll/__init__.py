@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from lstmc.ir import Builder, Function, Kind, Module, Node, Value, ops
@@ -33,18 +34,19 @@ def reroll(module: Module) -> Module:
     if 2 * module.main.depth + 1 > MAX_NESTING:
         return module
     b = builder_for(module)
-    results = _Reroller().emit(b, module.main)
+    results = _Reroller(module).emit(b, module.main)
     return module if results is None else b.module(dict(zip(module.output_names, results, strict=True)))
 
 
 class _Reroller:
-    def __init__(self) -> None:
+    def __init__(self, module: Module) -> None:
         self._bodies: dict[Function, Function] = {}
+        self._steps = {node.body for node in module.walk() if node.op is ops.SCAN}
 
     def emit(self, b: Builder, function: Function) -> list[Value] | None:
         """Rebuild `function` in `b` and give its results, or None if it would come out the same."""
-        sequence = WorkSequence(function)
-        runs = {run.start: run for run in find_runs(sequence, is_worth_rolling)}
+        sequence, is_worth = WorkSequence(function), partial(is_worth_rolling, in_loop=function in self._steps)
+        runs = {run.start: run for run in find_runs(sequence, is_worth)}
         bodies = [node.body for node in sequence.nodes if node.body and node.op is not ops.FUSED]
         if not runs and all(self.body(b, body) is body for body in bodies):
             return None

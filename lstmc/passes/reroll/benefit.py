@@ -22,7 +22,8 @@ _FEWEST_LIGHT_NODES = 24
 _MOST_REPEATED_BYTES = 1024 * 1024
 
 
-def is_worth_rolling(run: Run) -> bool:
+def is_worth_rolling(run: Run, *, in_loop: bool) -> bool:
+    """In a loop, even small layers stay as they are, since `fission` must see each one's recurrence."""
     bodies = [node.body for node in run.first_step if node.body]
     inner_nodes = [*run.first_step, *(node for body in bodies for node in body.walk())]
     is_light = not bodies and not any(node.op.kind is Kind.CONTRACTION for node in inner_nodes)
@@ -41,7 +42,8 @@ def is_worth_rolling(run: Run) -> bool:
         for column, _ in varying
         if run.sequence.traces[column[0]].root.constant is not None or _bytes(column[0]) > state_bytes
     ]
-    if run.steps < _FEWEST_STEPS_WITH_LARGE_WEIGHTS and sum(map(_bytes, weights)) > _LARGE_WEIGHTS_BYTES:
+    has_large_weights = sum(map(_bytes, weights)) > (0 if in_loop else _LARGE_WEIGHTS_BYTES)
+    if run.steps < _FEWEST_STEPS_WITH_LARGE_WEIGHTS and has_large_weights:
         return False
     if sum((run.steps - count) * _bytes(column[0]) for column, count in varying) > _MOST_REPEATED_BYTES:
         return False
