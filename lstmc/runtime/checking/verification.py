@@ -46,7 +46,7 @@ class Report:
     errors: dict[str, Difference]
     stages: list[tuple[str, float]] = field(repr=False)
     drift: dict[str, list[float]] = field(repr=False)
-    notes: list[str] = field(default_factory=list)
+    notes: Sequence[str] = ()  # on the class, where a report from an older pickle finds it
 
     @property
     def ok(self) -> bool:
