@@ -16,5 +16,5 @@ from lstmc.ir.types import Array
 def interpret(module: Module, inputs: Mapping[str, Any], carried: Collection[str] = ()) -> dict[str, Array]:
     """Fresh output arrays. `carried` names the outputs that the caller feeds back as state."""
     arrays, sizes = Signature.of(module).bind(inputs)
-    results = Evaluator(sizes, carried).function(module.main, list(arrays.values()))
+    results = Evaluator(sizes, carried, constraints=module.constraints).function(module.main, list(arrays.values()))
     return {name: np.array(x, order="C") for name, x in zip(module.output_names, results, strict=True)}

@@ -41,6 +41,7 @@ class Source:
     shapes: Mapping[str, str]
     given_carry: Mapping[str, str]
     along: str | None
+    max_steps: int | None
     trainable: Sequence[str]
     grad: bool
     passes: str | None
@@ -102,6 +103,7 @@ class Source:
             constants=weights | {name: parse_constant(name, text) for name, text in self.constants.items()},
             shapes=shapes,
             trainable=self.trainable,
+            max_steps=self.max_steps,
         )
         if self.grad:
             module = lstmc.passes.gradient(module)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from lstmc.ir.op import Op
 from lstmc.ir.shapes import dims
-from lstmc.ir.shapes.dims import Shape
+from lstmc.ir.shapes.dims import Dim, Shape
 from lstmc.ir.sizes import Constraint
 from lstmc.ir.types import Array, DType, TensorType
 from lstmc.support.concurrency import cached_property
@@ -54,7 +54,7 @@ class Node:
     attrs: Mapping[str, Any]
     results: tuple[Value, ...]
     origin: str = ""
-    body: Function | None = field(init=False)  # what a `call`, `scan` or `fused` node runs
+    body: Function | None = field(init=False)  # what a call, a loop or a fused group runs
 
     def __post_init__(self) -> None:
         # Stored, as every traversal asks every node for it.
@@ -69,6 +69,19 @@ class Node:
     def can_fail(self) -> bool:
         """Such a node must run even if nothing uses its results."""
         return self.op.can_fail or (self.body is not None and self.body.can_fail)
+
+    @property
+    def binds(self) -> str | None:
+        """The symbol to which this node gives its value."""
+        return self.attrs["name"] if self.op == "size" and str(self.attrs["size"]) == self.attrs["name"] else None
+
+    @property
+    def symbols(self) -> set[str]:
+        """Those that must have values when it runs."""
+        sizes = [size for x in self.results for size in x.shape]
+        sizes += [size for x in self.attrs.values() for size in (x if isinstance(x, tuple) else (x,))]
+        names = {name for size in sizes if isinstance(size, dims.SymbolicDim) for name in dims.symbols(size)}
+        return (names | self.body.symbols if self.body else names) - {self.binds}
 
     def __repr__(self) -> str:
         return f"<{self.op} node{f' from {self.origin}' if self.origin else ''}>"
@@ -91,6 +104,16 @@ class Function:
     def depth(self) -> int:
         """How deeply bodies nest within this function."""
         return max((node.body.depth + 1 for node in self.nodes if node.body), default=0)
+
+    @cached_property
+    def found(self) -> dict[str, Dim]:
+        """The symbols that its own nodes bind, each with its upper bound."""
+        return {name: node.attrs["most"] for node in self.nodes if node.op.can_fail and (name := node.binds)}
+
+    @cached_property
+    def symbols(self) -> set[str]:
+        """Those that its nodes take from outside it."""
+        return {name for node in self.nodes for name in node.symbols} - self.found.keys()
 
     @cached_property
     def users(self) -> Mapping[Value, list[Node]]:
@@ -141,6 +164,16 @@ class Graph:
         """The named sizes, in order of first appearance in the inputs."""
         names = (name for param in self.main.params for dim in param.shape for name in dims.symbols(dim))
         return tuple(dict.fromkeys(names))
+
+    @cached_property
+    def found(self) -> dict[str, Dim]:
+        """The sizes that the data decides, in any function, each with its upper bound."""
+        bodies = (self.main, *(node.body for node in self.walk() if node.body))
+        return {name: most for body in bodies for name, most in body.found.items()}
+
+    @property
+    def entry_constraints(self) -> list[Constraint]:
+        return [fact for fact in self.constraints if self.found.keys().isdisjoint(fact.symbols)]
 
     @property
     def functions(self) -> tuple[Function, ...]:

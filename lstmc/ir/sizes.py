@@ -14,11 +14,21 @@ from lstmc.ir.shapes.dims import Atom, Dim
 from lstmc.ir.types import TensorType
 
 _LARGEST_SIZE = 2**62
+_FOUND = "found_"
+
+
+def is_found(name: str) -> bool:
+    """Whether a symbol is one that the data decides. They are numbered in the order in which they become known."""
+    return name.startswith(_FOUND) and name.removeprefix(_FOUND).isdecimal()
+
+
+def found_number(name: str) -> int:
+    return int(name.removeprefix(_FOUND)) if is_found(name) else -1
 
 
 @dataclass(frozen=True)
 class Constraint:
-    """A relation between sizes that is checked on entry to a module."""
+    """A relation between sizes that is checked on entry to a module, or where the data gives the last of them."""
 
     left: Dim
     relation: Literal[">=", "<=", "=="]
@@ -33,6 +43,10 @@ class Constraint:
         """The expressions that are non-negative exactly when the constraint holds."""
         excess = self.left - self.right
         return {">=": (excess,), "<=": (-excess,), "==": (excess, -excess)}[self.relation]
+
+    @property
+    def symbols(self) -> list[str]:
+        return dims.symbols(self.left - self.right)
 
     def holds(self, sizes: Mapping[str, int]) -> bool:
         return all(dims.evaluate(margin, sizes) >= 0 for margin in self.margins)
@@ -52,7 +66,9 @@ class Sizes:
         self.unify = unify
         self.origin = ""  # recorded in new constraints, to explain a refusal
         self.version = 0  # advances whenever `simplify` may give a new answer
+        self.history: list[Constraint] = []  # what was assumed and was not known before, in order
         self._age: dict[str, int] = {}
+        self._found_count = 0
         self._solved: dict[str, Dim] = {}
         self._ranges: bounds.Ranges = {}
         self._kept: dict[tuple[Dim, str], Constraint] = {}
@@ -67,6 +83,11 @@ class Sizes:
     def declare(self, name: str, *, anonymous: bool = False) -> None:
         """Of two symbols found equal, the one declared first survives, and a named one before any other."""
         self._age.setdefault(name, len(self._age) + anonymous * _LARGEST_SIZE)
+        self._found_count = max(self._found_count, found_number(name) + 1)
+
+    def new_found(self) -> Dim:
+        self.declare(name := f"{_FOUND}{self._found_count}")
+        return dims.symbol(name)
 
     def simplify(self, dim: Dim) -> Dim:
         if isinstance(dim, int):
@@ -133,6 +154,7 @@ class Sizes:
         if any(self.at_least(-1, margin) for margin in constraint.margins):
             return False
         open_margins = [margin for margin in constraint.margins if not self.at_least(margin, 0)]
+        self.history += [constraint] * bool(open_margins)
         if not open_margins or (constraint.relation == "==" and self._solve(left - right, constraint.origin)):
             return True
         limits = [limit for margin in open_margins if (limit := _as_limit(margin, self._ranges))]
@@ -177,7 +199,9 @@ class Sizes:
 
     def _solve(self, zero: Dim, origin: str) -> bool:
         solutions: dict[str, Dim] = {}
-        for name in dims.symbols(zero):
+        # No size can stand for one that is known before it.
+        latest = max(dims.symbols(zero), key=found_number, default="")
+        for name in [latest] if is_found(latest) else dims.symbols(zero):
             factor = dict(dims.terms(zero)).get((name,), 0)
             rest = zero - factor * dims.symbol(name)
             value = None if name in dims.symbols(rest) else dims.exact_quotient(-rest, factor)
@@ -194,8 +218,10 @@ class Sizes:
         self._kept.clear()
         self._ranges.clear()
         self._changed()
+        known = len(self.history)
         for constraint in earlier:
             self.require(constraint)
+        del self.history[known:]
 
     def _simplify_atom(self, atom: Atom) -> Dim:
         if isinstance(atom, str):

@@ -118,6 +118,10 @@ class TensorType:
     def size(self) -> Dim:
         return dims.product(self.shape)
 
+    @property
+    def symbols(self) -> set[str]:
+        return {name for size in self.shape for name in dims.symbols(size)}
+
     def with_shape(self, shape: Iterable[Dim]) -> TensorType:
         return TensorType(shape, self.dtype)
 

@@ -23,6 +23,8 @@ def checked_carry(module: Module, carry: Mapping[str, str]) -> dict[str, str]:
                     f"carry names the {kind} {given!r}, but there is none{suggestion(given, known)}; "
                     f"the model's {kind}s are {name_list(list(known))}"
                 )
+        if not module.found.keys().isdisjoint(outputs[source].symbols):
+            raise Error(f"the data decides the size of {source!r}, but a state must keep its shape; pad it")
         if not sizes.match_types(inputs[name], outputs[source]):
             raise Error(
                 f"the output {source!r} is {outputs[source]}, so it cannot feed the input {name!r}, "

@@ -19,10 +19,11 @@ def compile(
     accumulate: str | None = None,
     threads: int | None = None,
     backend: str = "llvm",
+    max_steps: int | None = None,
 ) -> Model:
     """Compile a Module, a path or an `onnx.ModelProto`.
 
-    constants, shapes: as for `lstmc.load`.
+    constants, shapes, max_steps: as for `lstmc.load`.
     precision: "float16", "bfloat16", "float32", "float64", or "int8" for products with constant weights.
         None keeps the model's own.
     accumulate: with a narrow precision, that same type, to make the results of products narrow too.
@@ -30,4 +31,4 @@ def compile(
     backend: "interpreter" applies the options above and optimises nothing.
     """
     options = Options.checked(precision=precision, accumulate=accumulate, threads=threads, backend=backend)
-    return Model(load(source, constants=constants, shapes=shapes), options)
+    return Model(load(source, constants=constants, shapes=shapes, max_steps=max_steps), options)

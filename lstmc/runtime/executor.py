@@ -43,12 +43,13 @@ class InterpretingExecutor:
     def __init__(self, module: Module, pooling: Pooling | None = None) -> None:
         self._module, self._pooling = module, pooling
         types = (result.type for node in module.walk() for result in node.results)
-        self._symbolic_types = list(dict.fromkeys(tensor for tensor in types if not tensor.is_static))
+        symbolic = dict.fromkeys(tensor for tensor in types if not tensor.is_static)
+        self._symbolic_types = [x for x in symbolic if module.found.keys().isdisjoint(x.symbols)]
 
     def execute(
         self, inputs: Mapping[str, Array], sizes: Mapping[str, int], carried: Collection[str] = ()
     ) -> dict[str, Array]:
-        module, evaluator = self._module, Evaluator(sizes, carried)
+        module, evaluator = self._module, Evaluator(sizes, carried, constraints=self._module.constraints)
         for tensor in self._symbolic_types:
             evaluator.shape(tensor)  # refuses a size over the limit before anything is allocated
         results = evaluator.function(module.main, [inputs[name] for name in module.inputs])

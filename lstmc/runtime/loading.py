@@ -12,6 +12,7 @@ from lstmc.ir import Module
 from lstmc.passes.specialize import specialize
 from lstmc.support.concurrency import COMPILER_LOCK
 from lstmc.support.files import WEIGHTS_SUFFIXES, read_bytes
+from lstmc.support.limits import checked_steps
 
 
 def load(
@@ -20,13 +21,16 @@ def load(
     constants: Mapping[str, Any] | None = None,
     shapes: Mapping[str, Any] | None = None,
     trainable: Iterable[str] = (),
+    max_steps: int | None = None,
 ) -> Module:
     """Read an `.onnx`, `.lir` or weights file, or an `onnx.ModelProto`.
 
     constants: values for inputs, which are then inputs no longer.
     shapes: shapes for inputs, of integers and symbols, as in `("B", 576)`.
     trainable: ONNX initializers to turn into inputs.
+    max_steps: the bound for ONNX loops that show none. A call that would pass it fails.
     """
+    max_steps = checked_steps(max_steps)
     for option, given in (("constants", constants), ("shapes", shapes)):
         if given is not None and not isinstance(given, Mapping):
             raise Error(f"{option} must be a dict keyed by input name, not {type(given).__name__}")
@@ -39,7 +43,7 @@ def load(
         with COMPILER_LOCK:
             from lstmc.frontend.onnx import import_model
 
-            return import_model(source, constants=constants, shapes=shapes, trainable=trainable)
+            return import_model(source, constants=constants, shapes=shapes, trainable=trainable, max_steps=max_steps)
 
     if trainable:
         raise Error("trainable names ONNX initializers, but this source is not an ONNX model; leave it out")

@@ -18,10 +18,12 @@ from lstmc.ir.types import Array
 from lstmc.passes import run
 from lstmc.passes.batching.pooling import Pooling
 from lstmc.passes.batching.repeat import repeated
+from lstmc.passes.bounded import bounded
 from lstmc.passes.pipeline import EXACT_PIPELINE, conversion, optimize
 from lstmc.passes.registry import Pass
 from lstmc.runtime.carry import checked_carry
 from lstmc.runtime.executor import Executor, InterpretingExecutor, within_memory
+from lstmc.runtime.found_sizes import with_entry_sizes, with_found_sizes
 from lstmc.runtime.options import Options
 from lstmc.runtime.stream import Stream
 from lstmc.support.arguments import explained_methods
@@ -60,7 +62,9 @@ class Model:
         from lstmc.runtime.native import NativeExecutor, host_plan
 
         threads = self._options.threads
-        return NativeExecutor(host_plan(self._executed(), threads, self._pooling), threads)
+        return with_found_sizes(
+            self._executed(), lambda x: NativeExecutor(host_plan(x, threads, self._pooling), threads)
+        )
 
     def _executed(self) -> Module:
         options = self._options
@@ -169,7 +173,7 @@ class Model:
             return str(self._module if stage == "graph" else self.optimized)
         from lstmc.runtime.native import listing
 
-        return listing(self.optimized, self._options.threads, stage)
+        return listing(bounded(self.optimized).module, self._options.threads, stage)
 
     def export(
         self,
@@ -198,7 +202,10 @@ class Model:
 
         if not isinstance(seconds, Real) or not math.isfinite(seconds):
             raise Error(f"seconds must be a finite number, not {seconds!r}")
-        return profile(self.optimized, self._options.threads, *self._signature.bind(inputs), seconds)
+        interface, (arrays, sizes) = bounded(self.optimized), self._signature.bind(inputs)
+        found = {entry.name: int(entry.finder(arrays)) for entry in interface.entry_sizes}
+        call = with_entry_sizes(interface, found, arrays, sizes)
+        return profile(interface.module, self._options.threads, *call, seconds)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Native code suits one CPU, so only the source travels. It is nested so that a hit need not read it.
@@ -213,6 +220,8 @@ class ManyCalls(Model):
     """A model's calls, many at a time. `mapping` gets the module that the model runs, so each call gives its bits."""
 
     def __init__(self, model: Model, mapping: Pass) -> None:
+        if (interface := bounded(model.module)).entry_sizes or interface.shapes:
+            raise Error("the data decides this model's sizes, so its calls cannot be stacked; make each with `run`")
         self._pooling, module = mapping if isinstance(mapping, Pooling) else None, mapping(model._executed())
         super().__init__(run(module, EXACT_PIPELINE) if model._options.backend == "llvm" else module, model._options)
 

@@ -83,10 +83,11 @@ class Stream:
         if len(set(counts.values())) > 1:
             raise Error(f"the leading axes count the calls and must agree, but they are {counts}")
         state, sizes = self._state_and_sizes({name: array.shape[1:] for name, array in arrays.items()})
+        executor = self._model._repeating(self._carry)
         if (calls := max(counts.values())) == 0:
             kept = {name: tensor for name, tensor in self._outputs.items() if name not in self._carried}
             return {name: np.empty((0, *Evaluator(sizes).shape(t)), t.dtype) for name, t in kept.items()}
-        executor, sizes = self._model._repeating(self._carry), sizes | {calls_symbol(self._model.module): calls}
+        sizes = sizes | {calls_symbol(self._model.module): calls}
         return self._advance(executor.execute(arrays | state, sizes, self._carried))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -111,7 +112,7 @@ class Stream:
 
     def _checked_sizes(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
         sizes = self._signature.bind_shapes(shapes)
-        results = {name: Evaluator(sizes).shape(tensor) for name, tensor in self._outputs.items()}
+        results = {name: Evaluator(sizes).shape(self._outputs[name]) for name in self._carried}
         for name, source in self._carry.items():
             if results[source] != shapes[name]:
                 raise Error(

@@ -1,5 +1,9 @@
 """Limits far above real use, so that a damaged or hostile model is refused before it exhausts memory."""
 
+from numbers import Integral
+
+from lstmc.errors import Error
+
 MAX_TENSOR_BYTES = 2**34
 MAX_SIZE = 2**31 - 1  # of one symbol, so that every size fits an int32, as exporters assume
 MAX_NODES = 2_000_000
@@ -8,3 +12,11 @@ MAX_UNROLL = 100_000
 MAX_RANK = 16
 MAX_SIZE_TEXT = 2_000  # characters in one symbolic size, which repeated products would grow without bound
 MAX_EXPORTED_WEIGHT_BYTES = 2**31 - 2**28  # code reaches its constants by signed 32-bit offsets
+
+
+def checked_steps(max_steps: object) -> int | None:
+    if max_steps is None:
+        return None
+    if isinstance(max_steps, bool) or not isinstance(max_steps, Integral) or not 0 <= int(max_steps) < MAX_SIZE:
+        raise Error(f"max_steps must be an integer from 0 to {MAX_SIZE - 1}, not {max_steps!r}")
+    return int(max_steps)

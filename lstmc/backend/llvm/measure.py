@@ -14,7 +14,7 @@ from lstmc.backend.plan.kernels import Loop, Step
 from lstmc.backend.plan.memory import ALIGNMENT, Slot
 from lstmc.backend.plan.planner import Plan
 from lstmc.backend.plan.views import Buffer
-from lstmc.ir.shapes import dims
+from lstmc.ir.shapes import bounds, dims
 from lstmc.ir.shapes.dims import Dim, Shape
 from lstmc.support.limits import MAX_SIZE, MAX_TENSOR_BYTES
 
@@ -70,7 +70,7 @@ def emit_measure(module: ir.Module, plan: Plan, name: str) -> ir.Function:
     code.symbols = {symbol: code.load_int(sizes, index) for index, symbol in enumerate(plan.module.symbols)}
     for size in code.symbols.values():
         code.refuse(code.b.icmp_unsigned(">", size.value, I64(MAX_SIZE)))
-    for margin in (margin for constraint in plan.module.constraints for margin in constraint.margins):
+    for margin in (margin for constraint in plan.module.entry_constraints for margin in constraint.margins):
         code.refuse(code.dim(margin) < 0)
 
     tensors = {*plan.module.inputs.values(), *plan.module.outputs.values()}
@@ -82,6 +82,7 @@ def emit_measure(module: ir.Module, plan: Plan, name: str) -> ir.Function:
         code.refuse(size > MAX_TENSOR_BYTES)
     buffers = (buffer for slot in plan.slots for buffer in slot.buffers)
     for limited in dict.fromkeys([*(b.size * b.dtype.itemsize for b in buffers), *_extents(plan.steps)]):
+        limited = bounds.upper_bound(limited, plan.module.found)
         if not isinstance(limited, int) and code.symbols.keys() >= set(dims.symbols(limited)):
             code.refuse(code.dim(limited) > MAX_TENSOR_BYTES)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -15,17 +16,20 @@ from lstmc.backend.llvm.kernels.frame import Frame, symbols_of
 from lstmc.backend.llvm.kernels.indexing import emit_check, emit_gather, emit_scatter
 from lstmc.backend.llvm.kernels.maps import emit_map, emit_reduce
 from lstmc.backend.llvm.kernels.product import emit_product
+from lstmc.backend.llvm.kernels.ranking import emit_rank
 from lstmc.backend.llvm.kernels.transpose import emit_transpose
 from lstmc.backend.llvm.measure import WorkspaceLayout, emit_measure
 from lstmc.backend.llvm.vector import I32, I64, call, storage_type
 from lstmc.backend.plan.kernels import (
     THREADS,
+    Bind,
     Check,
     Gather,
     Kernel,
     Loop,
     Map,
     Product,
+    Rank,
     Reduce,
     Scatter,
     Step,
@@ -34,6 +38,7 @@ from lstmc.backend.plan.kernels import (
 from lstmc.backend.plan.planner import Plan, with_long_sizes
 from lstmc.backend.plan.schedule import LEAST_SHARED_WORK, LEAST_WORK_TO_WAKE
 from lstmc.backend.plan.views import Space, View, local_symbol
+from lstmc.support.limits import MAX_SIZE
 
 _EMITTERS: dict[type[Kernel], Callable[[Frame, Any], None]] = {
     Map: emit_map,
@@ -43,6 +48,7 @@ _EMITTERS: dict[type[Kernel], Callable[[Frame, Any], None]] = {
     Gather: emit_gather,
     Scatter: emit_scatter,
     Check: emit_check,
+    Rank: emit_rank,
 }
 
 # LLVM's time grows faster than a function's length, so a long list of steps is cut into functions of this many.
@@ -168,6 +174,30 @@ class _Section(Code):
         return self.function
 
     def _steps(self, steps: Sequence[Step]) -> None:
+        """Each size is bound in this function, so that all the sections after it can be given it."""
+        for binds, run in itertools.groupby(steps, lambda step: isinstance(step, Bind)):
+            if not binds:
+                self._run(list(run))
+            for step in run if binds else ():
+                assert isinstance(step, Bind)
+                self._bind(step)
+
+    def _bind(self, step: Bind) -> None:
+        count = self.integer(self._scalar(step))
+        self.return_if(self.b.icmp_unsigned(">", count.value, I64(MAX_SIZE)), I32(step.failure))
+        if step.symbol:
+            self.symbols[step.symbol] = count
+        for is_wrong in (count.differs(self.dim(step.size)), *(self.dim(margin) < 0 for margin in step.margins)):
+            self.return_if(is_wrong, I32(step.failure))
+
+    def _scalar(self, step: Step) -> ir.Value:
+        """What a step reads that steers the others, and so has no function of its own."""
+        assert isinstance(step, Check)
+        (view,), position = step.reads, self._position(step.reads[0])
+        self.library.calls_emitted += 1
+        return position if position.type == I64 else self.b.load(position, typ=storage_type(view.dtype))
+
+    def _run(self, steps: Sequence[Step]) -> None:
         if len(pieces := _pieces(steps)) > 1:
             for piece in pieces:
                 self._continue_in_section(piece)
@@ -181,30 +211,43 @@ class _Section(Code):
             self.library.calls_emitted += 1
 
     def _continue_in_section(self, steps: Sequence[Step]) -> None:
-        indices = [name for name in self.symbols if name not in self.plan.parameters]
-        function = _Section(self.library, f"{self.library.prefix}.steps", self.profiled, indices, inner=True).emit(
-            steps
-        )
-        status = self.b.call(function, [*self.args[:5], *(self.symbols[name].value for name in indices), self.work_met])
+        bound = self._bound()
+        section = _Section(self.library, f"{self.library.prefix}.steps", self.profiled, list(bound), inner=True)
+        status = self.b.call(section.emit(steps), [*self.args[:5], *bound.values(), self.work_met])
         self.return_if(self.b.icmp_signed("!=", status, I32(0)), status)
+
+    def _bound(self) -> dict[str, ir.Value]:
+        return {name: x.value for name, x in self.symbols.items() if name not in self.plan.parameters}
 
     def _loop(self, loop: Loop) -> None:
         start, count = self.dim(loop.start), self.dim(loop.count)
+        stopped = self.b.append_basic_block("stopped") if loop.stops else None
         with self.loop(count) as done, self.scope():
             self.symbols[str(loop.index)] = start + (count - 1 - done if loop.reverse else done)
             for name, value in loop.lets:
                 self.symbols[str(name)] = self.dim(value)
-            self._steps(loop.body)
+            if stopped:
+                running = self._scalar(loop.body[0])
+                with self.b.if_then(self.b.icmp_unsigned("==", running, running.type(0))):
+                    self.b.branch(stopped)
+            self._steps(loop.body[loop.stops :])
+        if stopped:
+            self.b.branch(stopped)
+            self.b.position_at_end(stopped)
 
     def _shared_loop(self, loop: Loop) -> None:
         """It is in the main function and cannot fail, so each thread runs a section of its own."""
         part = local_symbol("thread")
         start, stop = loop.count * part // THREADS, loop.count * (part + 1) // THREADS
-        section = _Section(self.library, f"{self.function.name}.shared", self.profiled, [str(part), str(THREADS)])
+        bound = self._bound()
+        indices = [*bound, str(part), str(THREADS)]
+        section = _Section(self.library, f"{self.function.name}.shared", self.profiled, indices)
         function = section.emit([replace(loop, start=start, count=stop - start, threads=1)])
         threads = self.dim(loop.threads)
         is_worthwhile = self.b.and_(threads > 1, self.dim(loop.work) > LEAST_WORK_TO_WAKE)
-        self._share(is_worthwhile, threads, function, [*self.args[:4], NULL], self.args[:5])
+        self._share(
+            is_worthwhile, threads, function, [*self.args[:4], NULL, *bound.values()], [*self.args[:5], *bound.values()]
+        )
 
     def _share(
         self,

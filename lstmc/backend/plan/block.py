@@ -21,12 +21,17 @@ class Block:
     invariants: set[Buffer] = field(default_factory=set)  # filled before the loop starts
     steps: list[Step] = field(default_factory=list)
     temporaries: set[Buffer] = field(default_factory=set)  # seen by no step outside this block
+    found: set[str] = field(default_factory=set)  # the symbols that its own steps bind
     packed: dict[Hashable, View] = field(default_factory=dict)
 
     @property
     def lineage(self) -> list[Block]:
         """The loops that this block is in, outermost first, ending with itself."""
         return [*self.parent.lineage, self] if self.parent else []
+
+    @property
+    def root(self) -> Block:
+        return self.parent.root if self.parent else self
 
     @property
     def index(self) -> Dim:
@@ -53,7 +58,7 @@ class Block:
 
     def outermost_for(self, view: View) -> Block:
         """The outermost block in which `view` already has the value that it has here."""
-        block = self
-        while block.parent and view.buffer in block.invariants and str(block.index) not in dims.symbols(view.offset):
+        block, used = self, {name for size in (view.offset, *view.shape, *view.strides) for name in dims.symbols(size)}
+        while block.parent and view.buffer in block.invariants and used.isdisjoint([str(block.index), *block.found]):
             block = block.parent
         return block

@@ -29,6 +29,8 @@ def close_carries(body: Block, carries: Sequence[View], updated: Sequence[View],
         else:
             copies.append(copy(new, old, origin))
     body.steps[:] = map_views(body.steps, lambda view: replace(view, buffer=merged.get(view.buffer, view.buffer)))
+    # A scatter into a carry begins with a copy, which now has nothing to do.
+    body.steps[:] = [x for x in body.steps if not (type(x) is Map and x == copy(x.writes[0], x.writes[0], ""))]
     for kernel in copies:
         body.add(kernel)
 

@@ -1,7 +1,8 @@
 """Where results are wanted, traced backwards so that kernels write there and nothing is copied afterwards.
 
-A function's results are wanted in its outputs, and a concatenation's parts in slices of it. A wish passes
-back through any view that can be undone. Whoever made it copies in the end, unless a kernel has granted it.
+A function's results are wanted in its outputs, a concatenation's parts in slices of it, and a scatter's table in its
+result. A wish passes back through any view that can be undone. Whoever made it copies in the end, unless a kernel has
+granted it.
 """
 
 from __future__ import annotations
@@ -31,10 +32,13 @@ class Destinations:
         self._block = block
         self._wanted: dict[Value, list[tuple[View, Wish]]] = defaultdict(list)
         self.results = [self._wish(*pair) for pair in zip(function.results, outputs, strict=True)]
-        self.concatenations: dict[Node, tuple[View, list[Wish]]] = {}
+        self.assembled: dict[Node, tuple[View, list[Wish]]] = {}
         for node in reversed(function.nodes):
             if node.op is ops.CONCAT:
                 self._place_parts(node)
+            elif node.op is ops.SCATTER:
+                home, table = self.home(node.result), node.operands[0]
+                self.assembled[node] = home, [self._wish(table, home)] if _is_read_once(function, table) else []
             elif node.op.kind in (ops.Kind.VIEW, ops.Kind.CHECK):
                 for view, wish in self._wanted.get(node.result, ()):
                     if undone := _undo(node, view):
@@ -67,7 +71,16 @@ class Destinations:
         for part in node.operands:
             wishes.append(self._wish(part, home.slice(axis, start, part.shape[axis])))
             start += part.shape[axis]
-        self.concatenations[node] = home, wishes
+        self.assembled[node] = home, wishes
+
+
+def _is_read_once(function: Function, value: Value) -> bool:
+    """Whether its elements are dead after one use, so that they may be updated where they are made."""
+    while len(function.users[value]) == 1 and value not in function.results and (node := value.producer):
+        if node.op.kind not in (ops.Kind.VIEW, ops.Kind.CHECK):
+            return True
+        value = node.operands[-1]
+    return False
 
 
 def _undo(node: Node, view: View) -> View | None:

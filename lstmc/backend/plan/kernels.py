@@ -224,6 +224,37 @@ class Check(Kernel):
     failure: int = field(compare=False)  # what the entry then returns
 
 
+@dataclass(frozen=True, kw_only=True)
+class Stop(Check):
+    """The first step of a loop's body. It ends the loop, and not the call."""
+
+    failure: int = field(default=0, compare=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bind(Check):
+    """Gives `symbol`, if any, the value of reads[0] in the steps that follow. No margin may then be negative."""
+
+    symbol: str | None
+    size: Dim  # what that value must be
+    margins: Shape
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rank(Kernel):
+    """writes[0] = the indices of the first elements of each row of reads[0], in sorted order."""
+
+    largest: bool
+
+    @property
+    def work(self) -> Dim:
+        return 8 * dims.product(self.reads[0].shape)
+
+    @property
+    def row_views(self) -> Sequence[int]:
+        return (0, 1) if len(self.shape) > 1 else ()
+
+
 @dataclass(frozen=True)
 class Loop:
     """Runs `body` with `index` at each of `count` values from `start`, and each of `lets` bound to its value.
@@ -241,6 +272,10 @@ class Loop:
     threads: Dim = 1
     work: Dim = 0
     may_share_kernels: bool = True  # False where threads gain only by sharing the loop itself
+
+    @property
+    def stops(self) -> bool:
+        return any(isinstance(step, Stop) for step in self.body[:1])
 
 
 Step: TypeAlias = Kernel | Loop

@@ -6,19 +6,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
+import numpy as np
+
 from lstmc.backend.plan.block import Block
 from lstmc.backend.plan.carries import close_carries
 from lstmc.backend.plan.chunks import run_in_chunks
 from lstmc.backend.plan.destinations import Destinations, Wish
 from lstmc.backend.plan.formula import Formula, no_native_form
-from lstmc.backend.plan.kernels import Check, Gather, Map, Reduce, Scatter, copy
-from lstmc.backend.plan.products import Ending, ProductPlanner
+from lstmc.backend.plan.kernels import Bind, Check, Gather, Map, Rank, Reduce, Scatter, Stop, copy
+from lstmc.backend.plan.products import Ending, ProductPlanner, stored
 from lstmc.backend.plan.views import Buffer, Space, View, local_symbol
 from lstmc.backend.target import Target
-from lstmc.ir import Function, Kind, Node, Op, Value, ops
+from lstmc.ir import Function, Kind, Module, Node, Op, Value, ops
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import BOOL, FLOAT64, INT64, Array, computation_dtype, is_float
+from lstmc.support.limits import MAX_SIZE
 
 # A float32 sum of more terms than this loses digits that users would miss, so it is kept in float64.
 _LONGEST_FLOAT32_SUM = 4096
@@ -40,6 +43,7 @@ class Lowering:
     """What all the functions of one module share."""
 
     target: Target
+    module: Module
     failures: list[Failure] = field(default_factory=list)
     flags: dict[tuple[str, ...], Dim] = field(default_factory=dict)  # the symbol for each `carried` node
 
@@ -87,10 +91,6 @@ class _FunctionLowering:
             for kernel in copies:
                 self.block.add(kernel)
 
-    def _constant(self, node: Node) -> View:
-        array = node.attrs["value"]
-        return Buffer(Space.WEIGHTS, array.dtype, array.size, data=array.reshape(-1)).whole(array.shape)
-
     def _carried(self, node: Node) -> View:
         flags = self.shared.flags
         flag = flags.setdefault(node.attrs["outputs"], local_symbol(f"carried{len(flags)}"))
@@ -101,7 +101,7 @@ class _FunctionLowering:
         return operand.reshape(shape) or self.block.dense_copy(operand, node.origin).buffer.whole(shape)
 
     def _concat(self, node: Node, *_: View) -> View:
-        home, wishes = self.destinations.concatenations[node]
+        home, wishes = self.destinations.assembled[node]
         self._grant(wishes, node.origin)
         return home
 
@@ -109,6 +109,25 @@ class _FunctionLowering:
         self.shared.failures.append(Failure(node.attrs["code"], node.attrs["message"]))
         self.block.add(Check(reads=(condition,), failure=len(self.shared.failures), origin=node.origin))
         return value
+
+    def _size(self, node: Node, count: View) -> View:
+        self.shared.failures.append(Failure("length", node.attrs["message"]))
+        self.block.found.update(filter(None, [node.binds]))
+        known = {name for block in (self.block.root, *self.block.lineage) for name in block.found}
+        facts = [fact for fact in self.shared.module.constraints if node.binds in fact.symbols]
+        facts = [fact for fact in facts if self.shared.module.found.keys() & fact.symbols <= known]
+        size, bound = node.attrs["size"], node.attrs["most"] if node.binds else MAX_SIZE
+        margins = (bound - size, *(margin for fact in facts for margin in fact.margins))
+        failure = len(self.shared.failures)
+        self.block.add(
+            Bind(reads=(count,), symbol=node.binds, size=size, margins=margins, failure=failure, origin=node.origin)
+        )
+        return count
+
+    def _rank(self, node: Node, x: View) -> View:
+        home = self.destinations.home(node.result)
+        self.block.add(Rank(reads=(x,), writes=(home,), largest=node.attrs["largest"], origin=node.origin))
+        return home
 
     def _fused(self, node: Node, *operands: View) -> list[View]:
         body = node.attrs["body"]
@@ -167,10 +186,11 @@ class _FunctionLowering:
         return home
 
     def _scatter(self, node: Node, table: View, indices: View, updates: View) -> View:
-        home = self.destinations.home(node.result)
+        home, wishes = self.destinations.assembled[node]
         indices, moved, extent, stride = indexed(home, indices, node.attrs["axis"])
         reads, add = (indices, updates), node.attrs["add"]
-        self.block.add(copy(table, home, node.origin))
+        if not (wishes and wishes[0].granted):
+            self.block.add(copy(table, home, node.origin))
         self.block.add(Scatter(reads=reads, writes=(moved,), extent=extent, stride=stride, add=add, origin=node.origin))
         return home
 
@@ -181,6 +201,8 @@ class _FunctionLowering:
             self.block.add(copy(view, carry, node.origin))
         updated = [self.block.temporary(view.shape, view.dtype) for view in initial]
         ys = [self.destinations.home(y) for y in ops.split_scan_outputs(node, node.results)[1]]
+        for y in ys if node.op is ops.WHILE else ():
+            self.block.add(copy(stored(np.zeros((), y.dtype)), y, node.origin))
         body = Block(self.block, node.attrs["length"], {view.buffer for view in consts})
         self.shared.function(
             node.attrs["body"],
@@ -188,6 +210,8 @@ class _FunctionLowering:
             [*updated, *(y.index(body.index) for y in ys)],
             body,
         )
+        if node.op is ops.WHILE:
+            body.steps.insert(0, Stop(reads=(carries[0],), origin=node.origin))
         close_carries(body, carries, updated, node.origin)
         self.block.add(body.as_loop(reverse=node.attrs["reverse"]))
         return [*carries, *ys]
@@ -196,7 +220,7 @@ class _FunctionLowering:
 _Lower: TypeAlias = Callable[..., View | Sequence[View]]  # `(lowering, node, *operands)` to the results
 
 _LOWERINGS: dict[Op, _Lower] = {
-    ops.CONSTANT: _FunctionLowering._constant,
+    ops.CONSTANT: lambda _, node: stored(node.attrs["value"]),
     ops.CARRIED: _FunctionLowering._carried,
     ops.DIM: lambda _, node: View(Buffer(Space.COUNTER, INT64), node.attrs["size"], (), ()),
     ops.IOTA: lambda _, node: Buffer(Space.COUNTER, INT64).whole(node.result.shape),
@@ -209,7 +233,9 @@ _LOWERINGS: dict[Op, _Lower] = {
     ops.GATHER: _FunctionLowering._gather,
     ops.SCATTER: _FunctionLowering._scatter,
     ops.CHECK: _FunctionLowering._check,
-    ops.SCAN: _FunctionLowering._scan,
+    ops.SIZE: _FunctionLowering._size,
+    ops.RANK: _FunctionLowering._rank,
+    **dict.fromkeys(ops.LOOPS, _FunctionLowering._scan),
     ops.FUSED: _FunctionLowering._fused,
     ops.MATMUL: _FunctionLowering._alone,
     **dict.fromkeys(ops.FOLDS, _FunctionLowering._alone),

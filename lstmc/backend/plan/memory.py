@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -62,8 +62,8 @@ class Slot:
     buffers: list[Buffer] = field(default_factory=list)
 
 
-def assign_slots(steps: Sequence[Step]) -> list[Slot]:
-    """Slots of fixed size come first, so that their offsets are constants."""
+def assign_slots(steps: Sequence[Step], limits: Mapping[str, Dim]) -> list[Slot]:
+    """Slots of fixed size come first, so that their offsets are constants. `limits` bound the sizes from data."""
     events = sorted(
         (time, is_end, number, buffer)
         for number, (buffer, interval) in enumerate(_live_intervals(steps).items())
@@ -78,7 +78,8 @@ def assign_slots(steps: Sequence[Step]) -> list[Slot]:
             free.release(slots[buffer])
             continue
         # An increasing bound, so that a workspace for the largest sizes serves all smaller ones.
-        size = bounds.increasing_bound(buffer.size) * buffer.dtype.itemsize + THREAD_GAP * (buffer in kept_apart)
+        size = bounds.increasing_bound(bounds.upper_bound(buffer.size, limits)) * buffer.dtype.itemsize
+        size += THREAD_GAP * (buffer in kept_apart)
         slots[buffer] = free.take(_rounded(size) if isinstance(size, int) else size)
         slots[buffer].buffers.append(buffer)
     return sorted(dict.fromkeys(slots.values()), key=lambda slot: not isinstance(slot.sizes[0], int))

@@ -59,7 +59,7 @@ def make_plan(module: Module, target: Target, *, threads: int = 1, pooling: Pool
         numbered = enumerate(tensors.items(), first_slot)
         return {name: Buffer(space, x.dtype, x.size, slot).whole(x.shape) for slot, (name, x) in numbered}
 
-    whole, lowering, block = module, Lowering(target), Block()
+    whole, lowering, block = module, Lowering(target, module), Block()
     module = without_states(whole, pooling) if pooling else whole
     inputs = external(Space.INPUT, module.inputs, 0)
     outputs = {name: Buffer(Space.WORKSPACE, x.dtype, x.size).whole(x.shape) for name, x in whole.outputs.items()}
@@ -71,7 +71,9 @@ def make_plan(module: Module, target: Target, *, threads: int = 1, pooling: Pool
     steps = schedule(roll(divided), target, threads)
     if not any(isinstance(kernel, Product) and kernel.dot.depth > 1 for kernel in kernels_in(steps)):
         target = replace(target, features=target.features - BYTE_DOT_FEATURES)  # so that it runs on more CPUs
-    return Plan(module, target, steps, Weights.of(steps), assign_slots(steps), lowering.failures, lowering.flags)
+    return Plan(
+        module, target, steps, Weights.of(steps), assign_slots(steps, whole.found), lowering.failures, lowering.flags
+    )
 
 
 def _without_unread_stores(steps: Sequence[Step]) -> Sequence[Step]:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from lstmc.backend.plan.formula import Formula
-from lstmc.backend.plan.kernels import Check, Indexed, Kernel, Loop, Map, Product, Reduce, Step
+from lstmc.backend.plan.kernels import Bind, Check, Indexed, Kernel, Loop, Map, Product, Reduce, Step
 from lstmc.backend.plan.planner import Plan, with_long_sizes
 from lstmc.backend.plan.views import Buffer, Space, View
 from lstmc.ir.types import INT8, shape_text
@@ -52,7 +52,9 @@ def _details(kernel: Kernel) -> Iterator[str]:
             yield "alternating sweep"
     if isinstance(kernel, Map | Product | Indexed):
         yield f"{kernel.lanes} lanes"
-    if isinstance(kernel, Check):
+    if isinstance(kernel, Bind):
+        yield f"gives {kernel.size}"
+    if isinstance(kernel, Check) and kernel.failure:
         yield f"failure {kernel.failure}"
     if kernel.shared:
         yield "threads share rows" if isinstance(kernel, Product) and kernel.share_rows else "threads share"

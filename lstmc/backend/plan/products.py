@@ -175,14 +175,14 @@ class ProductPlanner:
     def _pack(self, stack: Array, width: int, dot: Dot) -> _Packed:
         lanes = self.target.lanes(stack.dtype)
         if stack.ndim == 2 and (pruning := find_pruning(stack, dot, lanes)):
-            return _Packed(_stored(in_pruned_panels(stack, pruning, dot)), dot, pruning.lanes, pruning.blocks)
+            return _Packed(stored(in_pruned_panels(stack, pruning, dot)), dot, pruning.lanes, pruning.blocks)
         panels = in_panels(stack, width, dot)
         if interleaved := stack.dtype == BFLOAT16 and width % (2 * lanes) == 0:
             panels = panels.reshape(-1, 2, lanes).swapaxes(1, 2).reshape(panels.shape)
-        return _Packed(_stored(panels), dot, lanes, interleaved=interleaved)
+        return _Packed(stored(panels), dot, lanes, interleaved=interleaved)
 
 
-def _stored(array: Array) -> View:
+def stored(array: Array) -> View:
     return Buffer(Space.WEIGHTS, array.dtype, array.size, data=array.reshape(-1)).whole(array.shape)
 
 

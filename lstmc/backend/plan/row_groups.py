@@ -73,6 +73,7 @@ def _single_steps(steps: Sequence[Step]) -> list[RowGroup]:
     for step in steps:
         paces = list(_paces(step))
         can_cut = any(pace is not None for _, pace in paces) and row_count(step) != 1
+        can_cut &= not (isinstance(step, Loop) and step.stops)  # chunks would run on after the stop
         count = row_count(step) if can_cut else None
         untiled = {v.buffer for v, pace in paces if pace is None or count is None or pace * count != v.buffer.size}
         if isinstance(step, Scatter) and step.writes[0].buffer in untiled:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from lstmc.backend.plan import tiles
-from lstmc.backend.plan.kernels import Indexed, Kernel, Map, Product, Reduce, Step, Transpose
+from lstmc.backend.plan.kernels import Indexed, Kernel, Map, Product, Rank, Reduce, Step, Transpose
 from lstmc.backend.plan.views import View, is_at_most, merge_axes
 from lstmc.backend.target import Target
 from lstmc.ir import ops
@@ -39,6 +39,8 @@ def _kernel(kernel: Kernel, target: Target, threads: int) -> Kernel:
     shared = threads > 1 and not is_at_most(kernel.work, LEAST_SHARED_WORK - 1)
     if isinstance(kernel, Product):
         return _product(replace(kernel, shared=shared), target, threads)
+    if isinstance(kernel, Rank):
+        return kernel
     if isinstance(kernel, Reduce):
         return _reduce(kernel, target)
     if isinstance(kernel, Map):

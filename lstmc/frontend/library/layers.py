@@ -11,8 +11,6 @@ from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, splice
 from lstmc.ir.types import BOOL, is_float
 
-_INFINITY = float("inf")
-
 
 def positions(b: Builder, x: Value, axis: int) -> Value:
     """Each element's index along an axis, in a shape that broadcasts against `x`."""
@@ -35,23 +33,11 @@ def arg_extreme(
 
 
 def top_k(b: Builder, x: Value, k: Dim, axis: int, *, largest: bool = True) -> Value:
-    """The indices of the `k` extreme elements, in order. Ties go to the lower index, and NaN ranks as +inf."""
-    size = x.shape[normal_axis(axis, x.rank)]
-    if not (b.sizes.assume_at_least(size, k) and b.sizes.assume_at_least(k, 0)):
+    """The indices of the `k` extreme elements, in order. Ties go to the lower index, and NaN is the largest."""
+    if not (b.sizes.assume_at_least(x.shape[normal_axis(axis, x.rank)], k) and b.sizes.assume_at_least(k, 0)):
         raise IRError(f"cannot take {k} elements from axis {axis} of {x.type}")
-    keys = b.select(b.eq(x, x), x, _INFINITY) if is_float(x.dtype) else x
-    reduction = ops.REDUCE_MAX if largest else ops.REDUCE_MIN
-    worst = ops.FOLDS[reduction][1](x.dtype)
-    where = positions(b, x, axis)
-
-    def take_next(b: Builder, carries: list[Value], _: list[Value]) -> tuple[list[Value], list[Value]]:
-        (left,) = carries
-        hits = b.and_(left, b.eq(keys, b.reduce(reduction, b.select(left, keys, worst), axis, keepdims=True)))
-        index = b.reduce_min(b.select(hits, where, b.dim(size)), axis)
-        return [b.and_(left, b.ne(where, b.expand_dims(index, axis)))], [index]
-
-    _, (indices,) = b.scan(take_next, [b.full(x.shape, True, BOOL)], length=k)
-    return b.move_axis(indices, 0, axis)
+    keys = b.move_axis(b.cast(x, "uint8") if x.dtype == BOOL else x, axis, -1)
+    return b.move_axis(b.apply(ops.RANK, keys, count=k, largest=largest), -1, axis)
 
 
 def flat_indices(b: Builder, x: Value, indices: Value, axis: int) -> Value:

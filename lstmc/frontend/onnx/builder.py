@@ -20,7 +20,6 @@ from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.sizes import Sizes
 from lstmc.ir.types import Array, is_float, is_integer
-from lstmc.support.names import unused
 
 
 @dataclass(frozen=True)
@@ -62,6 +61,8 @@ Integers: TypeAlias = Value | Sequence[int]
 
 _MOST_INTEGERS = 2**16
 
+GIVE_MAX_STEPS = "give one with max_steps=N, or --max-steps N. A call that would pass it then fails"
+
 
 class Graph(Protocol):
     """A graph attribute. Calling it emits its nodes."""
@@ -72,6 +73,8 @@ class Graph(Protocol):
     def __call__(self, b: OnnxBuilder, arguments: Sequence[Item]) -> list[Item]: ...
 
     def constant(self, b: OnnxBuilder, name: str) -> Item | None: ...
+
+    def within(self, branch: onnx.GraphProto) -> Graph: ...
 
 
 class Unsettled(Error):
@@ -115,13 +118,16 @@ class LoopState:
 class OnnxBuilder(Builder):
     """`opset` and `wanted` describe the node in hand. `wanted` says which of its outputs are read."""
 
-    def __init__(self, sizes: Sizes | None = None, parent: OnnxBuilder | None = None) -> None:
+    def __init__(
+        self, sizes: Sizes | None = None, parent: OnnxBuilder | None = None, max_steps: int | None = None
+    ) -> None:
         super().__init__(sizes, parent)
         self.outer = parent
         self.root: OnnxBuilder = parent.root if parent else self
         self.captures: dict[Value, Value] = parent.captures if parent else {}
         self.statics: Statics = parent.statics if parent else Statics(self.sizes, self.captures)
         self.open_sizes: dict[Dim, Error] = parent.open_sizes if parent else {}  # each with its refusal
+        self.max_steps: int | None = parent.max_steps if parent else max_steps
         self.loop: LoopState | None = None
         self.opset = 0
         self.wanted: Sequence[bool] = ()
@@ -177,10 +183,13 @@ class OnnxBuilder(Builder):
         known = Statics(self.sizes, self.captures, self.loop.counters, assume=False).contents(value)
         return None if known is None else list(known.ravel().tolist())
 
-    def dims_by_iteration(self, value: Integers, what: str) -> list[Dim]:
-        """As `dims`, but within a Loop the elements may be expressions in `loop.index` too."""
-        varying = isinstance(value, Value) and self.statics.contents(value) is None and self.by_iteration(value)
-        return varying or self.dims(value, what)
+    def value_of(self, size: Dim) -> Value:
+        """As `dim`, for a size that is linear in `loop.index`, or does not have it."""
+        if not (self.loop and self.loop.iteration and self.loop.varies(size)):
+            return self.dim(size)
+        if (stride := self.loop.stride(size)) is None:
+            raise Error("within a loop, a position that follows a counter must move evenly")
+        return self.add(self.mul(self.loop.iteration, self.dim(stride)), self.dim(self.loop.at(size, 0)))
 
     def size(self, value: Value, what: str) -> Dim:
         return _only(self.dims(value, what), what)  # type: ignore[no-any-return]
@@ -215,12 +224,16 @@ class OnnxBuilder(Builder):
             return self.constant(np.array(sizes, np.int64))
         return self.stack([self.dim(size) for size in sizes])
 
-    def open_size(self, refusal: Error) -> Dim:
-        """A size that comes from data. The model is refused unless its use makes it equal to sizes of the inputs."""
-        taken = {name for param in self.root._params for size in param.shape for name in dims.symbols(size)}
-        name = unused(f"from_data_{len(self.open_sizes)}", taken)
-        self.sizes.declare(name, anonymous=True)
-        self.open_sizes[size := dims.symbol(name)] = refusal
+    def open_size(self, count: Value, what: str) -> Dim:
+        """A size from data that shows no bound. It needs none if integer inputs give it before anything runs."""
+        params, _ = self.statics.causes(count)
+        if not self.outer and not any(is_float(param.dtype) for param in params):
+            return self.size_from(count, message=f"{self.origin}: {what} does not fit the other sizes of the model")
+        if self.max_steps is not None:
+            return self.size_from(count, self.max_steps, f"{self.origin}: {what} exceeds max_steps={self.max_steps}")
+        # Its use may yet make it equal to some other size.
+        size = self.size_from(count, message=f"{self.origin}: {what} differs from the axis that it meets")
+        self.open_sizes[size] = Error(f"{self.origin}: {what} comes from data, and has no bound; {GIVE_MAX_STEPS}")
         return size
 
     def refuse_open_sizes(self) -> None:
@@ -237,12 +250,19 @@ class OnnxBuilder(Builder):
         if not inputs:
             return self.unsettled_sizes([dims.symbol(name) for name in symbols], what)
         names = [param.name for param in inputs]
+        if not all(map(self._is_setting, inputs)):
+            return Error(f"{what} must be known at compile time, but depends on the data in {name_list(names)}")
         flags = " ".join(f"--constant {shlex.quote(f'{name}=VALUE')}" for name in names)
         return Unsettled(
             f"{what} must be known at compile time, but depends on the value of the input {name_list(names)}; "
             f"fix it with {flags}, or with constants={{{', '.join(f'{name!r}: ...' for name in names)}}}",
             constants=names,
         )
+
+    def _is_setting(self, param: Value) -> bool:
+        """Whether an input is one that a user might bind, such as a sample rate or a shape, and not the signal."""
+        size = self.sizes.simplify(param.type.size)
+        return isinstance(size, int) and param.rank <= 1 and size <= (8 if is_float(param.dtype) else 32)
 
     def unsettled_sizes(self, sizes: Sequence[Dim], what: str) -> Error:
         symbols = {name for size in sizes for name in dims.symbols(size)}

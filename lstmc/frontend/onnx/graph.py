@@ -170,6 +170,10 @@ class Subgraph:
             return b.constant(self.frame.file.array(tensor))
         return self.frame.values.get(name)
 
+    def within(self, branch: onnx.GraphProto) -> Subgraph:
+        """A graph of one of its nodes, for the sake of `constant`."""
+        return Subgraph(branch, self.frame)
+
 
 def _located(error: Error, origin: str) -> Error:
     """`error`, with its message led by the innermost node that it came through."""

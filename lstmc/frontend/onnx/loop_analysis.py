@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import onnx
 
-from lstmc.errors import Error
 from lstmc.frontend.onnx import protos
 from lstmc.frontend.onnx.builder import Graph, Item, LoopState, OnnxBuilder
 from lstmc.frontend.onnx.statics import EXACT_UP_TO, Statics
@@ -19,6 +19,8 @@ from lstmc.ir.types import FLOAT32, INT32, INT64
 
 # Exporters write a while loop with the largest int32 or int64 as its limit. Nothing near that is meant as a bound.
 _NO_BOUND = 2**30
+
+_BOOL = onnx.TensorProto.BOOL
 
 # Whether the first operand is the lower, and whether the two may be equal.
 _COMPARISONS = {"Less": (1, 0), "LessOrEqual": (1, 1), "Greater": (-1, 0), "GreaterOrEqual": (-1, 1)}
@@ -45,21 +47,56 @@ def counter_steps(b: OnnxBuilder, body: Graph, initial: Sequence[Item]) -> dict[
 
 def most_steps(
     b: OnnxBuilder, trips: Value | None, start: Value | None, body: Graph, counters: Mapping[int, tuple[Value, int]]
-) -> Dim:
+) -> Dim | None:
     """The trip count, or less if the condition bounds a counter. `counters` has each one's first value and step."""
-    bounds = [dims.maximum(b.size(trips, "the trip count"), 0)] if trips else []
+    from_data = trips if trips and b.statics.contents(trips) is None else None
+    bounds = [dims.maximum(b.size(trips, "the trip count"), 0)] if trips and not from_data else []
     if start and _is_proved(b, b.not_(start)):
         return 0
     for within in _steps_within_limits(b, body, counters) if start else ():
         # The first step depends on the initial condition alone, which mostly tests the same limit.
         agrees = start and _is_proved(b, b.not_(start), Constraint(within, "<=", 0))
         bounds.append(dims.maximum(within, 0 if agrees else 1))
-    if not (bounds := [bound for bound in bounds if not b.sizes.at_least(bound, _NO_BOUND)]):
-        raise Error(
-            "it has no bound on its trip count; write it as a `for` loop, "
-            "or have its condition compare a counter with a constant or a size"
-        )
-    return b.sizes.simplify(functools.reduce(dims.minimum, bounds))
+    bounds = [bound for bound in bounds if not b.sizes.at_least(bound, _NO_BOUND)]
+    most = b.sizes.simplify(functools.reduce(dims.minimum, bounds)) if bounds else None
+    if not from_data:
+        return most
+    count = b.maximum(b.cast(b.scalar(from_data, "the trip count"), INT64), 0)
+    return b.open_size(count, "the trip count") if most is None else b.size_from(b.minimum(count, b.dim(most)), most)
+
+
+class Growth(NamedTuple):
+    """How a body lengthens a tensor that it carries. `at_front` is None unless that is all that it does with it."""
+
+    axis: int
+    at_front: bool | None
+
+
+def growth_of(graph: onnx.GraphProto, index: int) -> Growth | None:
+    before, producers = graph.input[2 + index].name, _producers(graph)
+    after = _origin(producers, graph.output[1 + index].name)
+    if not (join := _join_with(before, graph, after)):
+        return None
+    axis = next((attribute.i for attribute in join.attribute if attribute.name == "axis"), 0)
+    others = [node for node in graph.node if node != join and node.op_type != "Identity"]
+    outputs = [output.name for place, output in enumerate(graph.output) if place != 1 + index]
+    read = {_origin(producers, name) for name in protos.names_used(others, outputs)}
+    operands = [_origin(producers, name) for name in join.input]
+    if after in join.output and read.isdisjoint([before, after]) and before in (operands[0], operands[-1]):
+        return Growth(axis, before != operands[0] if operands.count(before) == 1 else None)
+    return Growth(axis, None)
+
+
+def _join_with(before: str, graph: onnx.GraphProto, name: str) -> onnx.NodeProto | None:
+    """The Concat that makes `name` of `before` and more, maybe in a branch."""
+    producers = _producers(graph)
+    node = producers.get(name := _origin(producers, name))
+    if node and node.op_type == "If":
+        place = list(node.output).index(name)
+        branches = (branch for branch in protos.subgraphs(node) if place < len(branch.output))
+        return next(filter(None, (_join_with(before, x, x.output[place].name) for x in branches)), None)
+    is_join = node and node.op_type == "Concat" and any(_origin(producers, x) == before for x in node.input)
+    return node if is_join else None
 
 
 def runs_to_the_end(b: OnnxBuilder, state: LoopState, start: Value, proceed: Value) -> bool:
@@ -94,7 +131,11 @@ def _steps_within_limits(b: OnnxBuilder, body: Graph, counters: Mapping[int, tup
     pending = [graph.output[0].name]
     while pending:
         node = producers.pop(_origin(producers, pending.pop()), None)
-        if node and node.op_type == "And":
+        if (
+            (node and node.op_type == "And")
+            or (node and node.op_type == "Cast" and any(x.name == "to" and x.i == _BOOL for x in node.attribute))
+            or (node and node.op_type == "If" and _is_false_otherwise(b, body, node))
+        ):
             pending += node.input
         elif node and node.op_type in _COMPARISONS and len(node.input) == 2:
             order, inclusive = _COMPARISONS[node.op_type]
@@ -105,6 +146,15 @@ def _steps_within_limits(b: OnnxBuilder, body: Graph, counters: Mapping[int, tup
                     first, limit = _integer(b, value, value), _integer(b, body.constant(b, other), value)
                     if first is not None and limit is not None:
                         yield dims.ceil_divide((limit - first) * sign + inclusive, abs(step))
+
+
+def _is_false_otherwise(b: OnnxBuilder, body: Graph, node: onnx.NodeProto) -> bool:
+    branches = [x.g for x in node.attribute if x.name == "else_branch" and len(x.g.output) == len(node.output) == 1]
+    for branch in branches:
+        name = _origin(_producers(branch), branch.output[0].name)
+        result = body.within(branch).constant(b, name) or body.constant(b, _origin(_producers(body.proto), name))
+        return isinstance(result, Value) and result.type.size == 1 and _is_proved(b, b.not_(b.cast(result, "bool")))
+    return False
 
 
 def _producers(graph: onnx.GraphProto) -> dict[str, onnx.NodeProto]:

@@ -27,6 +27,7 @@ def import_model(
     constants: Mapping[str, Any] | None = None,
     shapes: Mapping[str, Iterable[Dim | str]] | None = None,
     trainable: Collection[str] = (),
+    max_steps: int | None = None,
 ) -> Module:
     """The model at a path, or an `onnx.ModelProto`, which is left as it was.
 
@@ -37,13 +38,13 @@ def import_model(
     if not survey.knows_opset:
         survey.refuse_unsupported()
     try:
-        module = _import(file, survey.opset, constants, shapes, trainable)
+        module = _import(file, survey.opset, constants, shapes, trainable, max_steps)
     except Error:
         survey.refuse_unsupported()
         raise
     if shapes and _may_have_broadcast(module, shapes):
         with contextlib.suppress(Error):
-            return specialize(_import(file, survey.opset, constants, None, trainable), shapes=shapes)
+            return specialize(_import(file, survey.opset, constants, None, trainable, max_steps), shapes=shapes)
     return module
 
 
@@ -63,8 +64,9 @@ def _import(
     constants: Mapping[str, Any] | None,
     shapes: Mapping[str, Iterable[Dim | str]] | None,
     trainable: Collection[str],
+    max_steps: int | None,
 ) -> Module:
-    graph, b = file.proto.graph, OnnxBuilder()
+    graph, b = file.proto.graph, OnnxBuilder(max_steps=max_steps)
     arguments = bind_inputs(b, file, constants, shapes, trainable)
     try:
         results = Frame(file, protos.local_functions(file.proto), opset).run_graph(b, graph, arguments)

@@ -14,7 +14,7 @@ from lstmc.ir.module import Module
 from lstmc.ir.op import Op
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
-from lstmc.ir.sizes import Constraint
+from lstmc.ir.sizes import Constraint, is_found
 from lstmc.ir.types import TensorType, shape_text
 
 
@@ -42,6 +42,8 @@ def inline_resized(
     def copy(b: Builder, node: Node, operands: list[Value]) -> Sequence[Value]:
         attrs = {name: dims.substitute_within(x, sizes) for name, x in node.attrs.items()}
         body = {"body": new_body(node.body)} if node.body else {}
+        if node.binds and is_found(name := str(attrs["size"])):
+            attrs["name"] = name
         return b.copy(node, operands, **{**attrs, **body, **overrides.get(node.op, {})})
 
     return carry_through(function, arguments, functools.partial(copy, b))
@@ -54,7 +56,8 @@ def resized(tensor: TensorType, sizes: Mapping[str, Dim]) -> TensorType:
 def _bind_sizes(b: Builder, module: Module, arguments: Sequence[Value]) -> dict[str, Dim]:
     """The caller's size for each of the module's symbols. The module's constraints become the caller's."""
     pairs = list(zip(module.main.params, arguments, strict=True))
-    sizes: dict[str, Dim] = {}
+    # In their own order, which is that in which they become known.
+    sizes = {name: b.sizes.new_found() for name in sorted(module.found, key=lambda name: (len(name), name))}
     for param, argument in pairs:
         for dim, size in zip(param.shape, b.shape(argument), strict=False):
             if name := dims.symbol_name(dim):

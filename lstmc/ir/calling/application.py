@@ -21,7 +21,8 @@ def apply_module(module: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) 
         results = handler(module, inputs)
     else:
         arrays, sizes = signature.bind(inputs)
-        results = [np.array(x, order="C") for x in Evaluator(sizes).function(module.main, list(arrays.values()))]
+        evaluator = Evaluator(sizes, constraints=module.constraints)
+        results = [np.array(x, order="C") for x in evaluator.function(module.main, list(arrays.values()))]
     return results[0] if len(results) == 1 else dict(zip(module.output_names, results, strict=True))
 
 

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 
-from lstmc.errors import Error
+from lstmc.errors import CheckError, Error
 from lstmc.ir import ops
 from lstmc.ir.graph import Function, Node
 from lstmc.ir.ops.elementwise import convert
 from lstmc.ir.shapes import dims
+from lstmc.ir.sizes import Constraint
 from lstmc.ir.types import Array, TensorType, shape_text
 from lstmc.support.limits import MAX_TENSOR_BYTES
 
@@ -27,11 +29,14 @@ class Evaluator:
     sizes: Mapping[str, int] = field(default_factory=dict)
     carried: Collection[str] = ()
     observe: Callable[[Node, Sequence[Array]], None] | None = None
+    constraints: Sequence[Constraint] = ()  # the module's, for the sizes that the data decides
 
     def function(self, function: Function, arguments: Sequence[Array]) -> list[Array]:
         values = dict(zip(function.params, arguments, strict=True))
         kept = set(function.results)
         for node in function.nodes:
+            if node.op is ops.SIZE and node.binds:
+                self = self._with_size(node, int(values[node.operands[0]]))
             values.update(zip(node.results, self.node(node, [values[x] for x in node.operands]), strict=True))
             for operand in node.operands:
                 if function.users[operand][-1] is node and operand not in kept:
@@ -43,7 +48,7 @@ class Evaluator:
         for result in node.results:
             if not result.type.is_static:
                 self.shape(result.type)
-        if node.op is ops.SCAN:
+        if node.op in ops.LOOPS:
             results = self._scan(node, operands)
         elif node.body:
             results = self.function(node.body, operands)
@@ -69,11 +74,20 @@ class Evaluator:
             )
         return shape
 
+    def _with_size(self, node: Node, count: int) -> Self:
+        sizes = {**self.sizes, node.attrs["name"]: count}
+        facts = (fact for fact in self.constraints if sizes.keys() >= set(fact.symbols))
+        if not 0 <= count <= dims.evaluate(node.attrs["most"], sizes) or not all(fact.holds(sizes) for fact in facts):
+            raise CheckError(node.attrs["message"])
+        return replace(self, sizes=sizes)
+
     def _scan(self, node: Node, operands: Sequence[Array]) -> list[Array]:
         consts, carries, xs = ops.split_scan_inputs(node, operands)
-        ys = [np.empty(self.shape(y.type), y.dtype) for y in ops.split_scan_outputs(node, node.results)[1]]
+        ys = [np.zeros(self.shape(y.type), y.dtype) for y in ops.split_scan_outputs(node, node.results)[1]]
         steps = range(dims.evaluate(node.attrs["length"], self.sizes))
         for step in reversed(steps) if node.attrs["reverse"] else steps:
+            if node.op is ops.WHILE and not carries[0]:
+                break
             results = self.function(node.attrs["body"], [*consts, *carries, *(x[step, ...] for x in xs)])
             carries, rows = ops.split_scan_outputs(node, results)
             for y, row in zip(ys, rows, strict=True):

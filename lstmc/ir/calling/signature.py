@@ -26,7 +26,7 @@ class Signature:
 
     @classmethod
     def of(cls, module: Graph) -> Signature:
-        return cls(module.inputs, module.constraints)
+        return cls(module.inputs, module.entry_constraints)
 
     def bind(self, given: Mapping[str, Any]) -> tuple[dict[str, Array], dict[str, int]]:
         """Clean arrays in the module's order, and the value of each symbol."""

@@ -9,13 +9,16 @@ import numpy as np
 
 from lstmc.errors import IRError
 from lstmc.ir.emitting.arithmetic import Arithmetic, Operand
-from lstmc.ir.graph import Function, Value
+from lstmc.ir.graph import Function, Node, Value
 from lstmc.ir.op import Op
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, Shape, splice
 from lstmc.ir.types import INT64, TensorType, is_integer, product_dtype
+from lstmc.support.limits import MAX_SIZE
 
 Axes = int | Iterable[int] | None
+
+_MISFIT = "the data gives a size that the rest of the model cannot take"
 
 
 def normal_axis(axis: int, rank: int) -> int:
@@ -214,8 +217,12 @@ class Emitter(Arithmetic):
         *,
         length: Dim | None = None,
         reverse: bool = False,
+        stops: bool = False,
     ) -> tuple[list[Value], list[Value]]:
-        """Loop `step(builder, carries, x) -> (carries, y)`. The outer values that it uses become consts."""
+        """Loop `step(builder, carries, x) -> (carries, y)`. The outer values that it uses become consts.
+
+        If it `stops`, it is a `while`, whose steps run only as long as the first carry is true.
+        """
         if any(x.rank == 0 for x in xs) or (length is None and not xs):
             raise IRError("a scan needs a length, or inputs with a leading axis to run over")
         inner = self.nested()
@@ -236,5 +243,25 @@ class Emitter(Arithmetic):
             "length": xs[0].shape[0] if length is None else length,
             "reverse": reverse,
         }
-        results = self.emit("scan", [*inner.captured, *init, *xs], attrs)
+        results = self.emit("while" if stops else "scan", [*inner.captured, *init, *xs], attrs)
         return list(results[: len(init)]), list(results[len(init) :])
+
+    def scan_like(
+        self,
+        loop: Node,
+        step: Callable[[Self, list[Value], list[Value]], tuple[Sequence[Value], Sequence[Value]]],
+        init: Sequence[Value],
+        xs: Sequence[Value],
+    ) -> tuple[list[Value], list[Value]]:
+        """`scan`, with the kind, the length and the direction of `loop`."""
+        length, reverse = loop.attrs["length"], loop.attrs["reverse"]
+        return self.scan(step, init, xs, length=length, reverse=reverse, stops=loop.op == "while")
+
+    def size_from(self, count: Value, most: Dim = MAX_SIZE, message: str = "") -> Dim:
+        """A size with the value of `count`, for the rest of this function. Outside `[0, most]` that is an error."""
+        size, message = self.sizes.new_found(), message or f"{self.origin or 'a size'}: {_MISFIT}"
+        self.emit(
+            "size", [self.cast(count, INT64)], {"name": str(size), "size": size, "most": most, "message": message}
+        )
+        self.sizes.assume_at_least(most, size)
+        return self.sizes.simplify(size)

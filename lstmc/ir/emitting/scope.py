@@ -12,7 +12,7 @@ from lstmc.errors import IRError
 from lstmc.ir.graph import Function, Graph, Node, Value, carry_through
 from lstmc.ir.op import Kind, Op, lookup
 from lstmc.ir.shapes import dims
-from lstmc.ir.shapes.dims import Shape, SymbolicDim
+from lstmc.ir.shapes.dims import Dim, Shape, SymbolicDim
 from lstmc.ir.sizes import Sizes
 from lstmc.ir.types import TensorType
 from lstmc.support.arguments import SYMPTOMS, check_arguments
@@ -67,6 +67,13 @@ class Scope:
     @property
     def captured(self) -> list[Value]:
         return list(self._captures)
+
+    @property
+    def found(self) -> dict[str, Dim]:
+        """As `Function.found`, for the nodes so far."""
+        binders = (node for node in self._nodes if node.binds)
+        simplify = self.sizes.simplify
+        return {str(size): simplify(x.attrs["most"]) for x in binders if simplify(size := x.attrs["size"]) == size}
 
     def shape(self, value: Value) -> Shape:
         """The shape of `value` in the light of the constraints found since it was made."""
@@ -274,9 +281,22 @@ def check_interface(module: Graph) -> None:
         raise IRError(f"two inputs are named {max(names, key=names.count)!r}; rename one")
     given = {dims.symbol_name(dim) for param in module.main.params for dim in param.shape}
     used = {dim for param in module.main.params for dim in param.shape}
-    used.update(margin for constraint in module.constraints for margin in constraint.margins)
+    used.update(margin for constraint in module.entry_constraints for margin in constraint.margins)
     for attribute in (attribute for node in module.walk() for attribute in node.attrs.values()):
         parts = attribute if isinstance(attribute, tuple) else (attribute,)
         used.update(part for part in parts if isinstance(part, SymbolicDim))
-    if unknown := sorted({name for dim in used for name in dims.symbols(dim)} - given):
+    if unknown := sorted({name for dim in used for name in dims.symbols(dim)} - given - module.found.keys()):
         raise IRError(f"no input has an axis of size {unknown[0]}, so that size cannot be known at run time")
+    if module.found:
+        _check_order(module.main, set(module.symbols))
+
+
+def _check_order(function: Function, known: set[str]) -> None:
+    for node in function.nodes:
+        if early := node.symbols - known:
+            raise IRError(f"{node!r} uses the size {min(early)} where the data has not given it yet")
+        if node.binds in known:
+            raise IRError(f"the size {node.binds} is given a value twice")
+        if node.body and node.body.can_fail:
+            _check_order(node.body, set(known))
+        known.update(filter(None, [node.binds]))

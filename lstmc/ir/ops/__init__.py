@@ -39,9 +39,11 @@ from lstmc.ir.ops.elementwise import (
     XOR,
 )
 from lstmc.ir.ops.indexing import GATHER, SCATTER
+from lstmc.ir.ops.ranking import RANK
 from lstmc.ir.ops.reductions import FOLDS, MATMUL, REDUCE_MAX, REDUCE_MIN, REDUCE_PROD, REDUCE_SUM
 from lstmc.ir.ops.rules import Backward, Batch
 from lstmc.ir.ops.sources import CARRIED, CONSTANT, DIM, IOTA
+from lstmc.ir.ops.stopping import LOOPS, SIZE, WHILE
 from lstmc.ir.ops.views import BROADCAST, CONCAT, RESHAPE, SLICE, TRANSPOSE, WINDOW
 
 __all__ = [
@@ -71,6 +73,7 @@ __all__ = [
     "LE",
     "LOG",
     "LOG1P",
+    "LOOPS",
     "LT",
     "MATMUL",
     "MAXIMUM",
@@ -81,6 +84,7 @@ __all__ = [
     "OPS",
     "OR",
     "POW",
+    "RANK",
     "REDUCE_MAX",
     "REDUCE_MIN",
     "REDUCE_PROD",
@@ -95,12 +99,14 @@ __all__ = [
     "SHIFT_RIGHT",
     "SIGMOID",
     "SIN",
+    "SIZE",
     "SLICE",
     "SQRT",
     "STOP_GRADIENT",
     "SUB",
     "TANH",
     "TRANSPOSE",
+    "WHILE",
     "WINDOW",
     "XOR",
     "Backward",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import compress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from lstmc.errors import CheckError
 from lstmc.ir.graph import Function, Node, Value
@@ -23,6 +23,16 @@ ERROR_CODES = {"size": 1, "length": 2, "index": 3, "condition": 4}
 
 
 def _call_type(sizes: Sizes, *operands: TensorType, body: Function) -> list[TensorType]:
+    _expect_plain(body)
+    return _body_type(sizes, *operands, body=body)
+
+
+def _expect_plain(body: Function) -> None:
+    """Passes inline these bodies and move their nodes, which would take such a size out of its scope."""
+    expect(not body.found, "a size that the data decides can be found only in the main function or in a `while`")
+
+
+def _body_type(sizes: Sizes, *operands: TensorType, body: Function) -> list[TensorType]:
     expect(len(operands) == len(body.params), f"the body takes {len(body.params)} operands")
     for index, (operand, param) in enumerate(zip(operands, body.params, strict=True)):
         if not sizes.match_types(operand, param.type):
@@ -43,7 +53,12 @@ CALL = Op("call", Kind.STRUCTURE, arity=None, infer=_call_type, attributes=_BODY
 FUSED = Op("fused", Kind.STRUCTURE, arity=None, infer=_call_type, attributes=_BODY, batch=_batch_call)
 
 
-def _scan_type(
+def _scan_type(sizes: Sizes, *operands: TensorType, **attrs: Any) -> list[TensorType]:
+    _expect_plain(attrs["body"])
+    return loop_type(sizes, *operands, **attrs)
+
+
+def loop_type(
     sizes: Sizes, *operands: TensorType, consts: int, carries: int, length: Dim, reverse: bool, body: Function
 ) -> list[TensorType]:
     fixed = consts + carries
@@ -53,7 +68,7 @@ def _scan_type(
     for x in operands[fixed:]:
         expect(x.rank > 0 and sizes.match(x.shape[0], length), f"{x} has no leading axis of {length} steps")
     steps = [x.with_shape(x.shape[1:]) for x in operands[fixed:]]
-    results = _call_type(sizes, *operands[:fixed], *steps, body=body)
+    results = _body_type(sizes, *operands[:fixed], *steps, body=body)
     for index, (before, after) in enumerate(zip(operands[consts:fixed], results, strict=False)):
         expect(sizes.match_types(before, after), f"carry {index} starts as {before}, but becomes {after}")
     return [*operands[consts:fixed], *(y.with_shape((length, *y.shape)) for y in results[carries:])]
@@ -72,7 +87,7 @@ def stacked_in_loop(body: Function, stacked: Sequence[bool], feeds: Iterable[tup
     return [param in found for param in body.params]
 
 
-def _batch_scan(batch: Batch) -> list[Value]:
+def batch_loop(batch: Batch) -> list[Value]:
     """The rows go inside the steps. A carry is stacked only if a stacked value reaches it, so a counter stays one."""
     b, node, body = batch.b, batch.node, batch.node.attrs["body"]
     carries = split_scan_inputs(node, body.params)[1]
@@ -100,7 +115,7 @@ SCAN = Op(
         "reverse": attributes.flag,
         "body": attributes.function,
     },
-    batch=_batch_scan,
+    batch=batch_loop,
 )
 
 

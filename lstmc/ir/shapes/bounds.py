@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import TypeAlias
 
@@ -195,3 +196,10 @@ def _times(a: float, b: float) -> float:
 
 def _floor_divide(bound: float, divisor: int) -> float:
     return bound // divisor if isinstance(bound, int) else bound
+
+
+def upper_bound(dim: Dim, limits: Mapping[str, Dim]) -> Dim:
+    """At least `dim`, and free of the symbols in `limits`, each of which is at most its limit."""
+    while not limits.keys().isdisjoint(dims.symbols(dim)):
+        dim = dims.substitute(increasing_bound(dim), {name: dims.maximum(most, 0) for name, most in limits.items()})
+    return dim

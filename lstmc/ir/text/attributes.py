@@ -31,7 +31,7 @@ _ITEM_KINDS: Mapping[object, object] = {
 
 _DEFAULTS: Mapping[Op, Mapping[str, Any]] = {
     ops.CHECK: {"code": "condition", "message": "a check failed"},
-    ops.SCAN: {"consts": 0, "reverse": False},
+    **{loop: {"consts": 0, "reverse": False} for loop in ops.LOOPS},
     ops.SCATTER: {"add": False},
     ops.SLICE: {"step": 1},
     ops.WINDOW: {"stride": 1, "dilation": 1},
@@ -78,7 +78,7 @@ def read_attributes(
     attrs = {**_DEFAULTS.get(op, {}), **attrs}
     if op is ops.MATMUL and operands:
         attrs.setdefault("dtype", product_dtype(operands[0].dtype))
-    if op is ops.SCAN and "carries" in attrs and len(operands) > max(attrs["consts"] + attrs["carries"], 0):
+    if op in ops.LOOPS and "carries" in attrs and len(operands) > max(attrs["consts"] + attrs["carries"], 0):
         attrs.setdefault("length", (*operands[-1].shape, 0)[0])
     if missing := [name for name in known if name not in attrs]:
         raise source.error(statement.op, f"{op} needs {{{', '.join(f'{name}=...' for name in missing)}}}")

@@ -80,7 +80,7 @@ class _Drawing:
             self._edge(source, self._terminal(name, value))
 
     def _node(self, node: Node, operands: Sequence[str | None]) -> Sequence[str | None]:
-        if node.op is ops.SCAN:
+        if node.op in ops.LOOPS:
             return self._scan(node, operands)
         if node.op is ops.FUSED:
             self._open("fused", "fused")
@@ -102,7 +102,7 @@ class _Drawing:
         body = node.attrs["body"]
         consts, initial, xs = ops.split_scan_inputs(node, operands)
         _, carry_params, x_params = ops.split_scan_inputs(node, body.params)
-        self._open("scan", f"scan, {node.attrs['length']} steps{' in reverse' * node.attrs['reverse']}")
+        self._open("scan", f"{node.op}, {node.attrs['length']} steps{' in reverse' * node.attrs['reverse']}")
         carries = [self._terminal(f"carry {param.name}".strip(), param) for param in carry_params]
         rows = [self._terminal(f"{param.name or 'x'}[t]", param) for param in x_params]
         results = carry_through(body, [*consts, *carries, *rows], self._node)

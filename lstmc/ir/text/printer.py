@@ -17,6 +17,7 @@ from lstmc.ir.text.literals import array_text
 from lstmc.ir.types import INT8, Array
 
 FORMAT_VERSION = 2
+_ADDED_IN_2 = {"atan", "rank", "size", "while"}
 LARGEST_INLINE_CONSTANT = 64
 
 # Large constants print as a digest of their content. While such an array lives, text that names it parses
@@ -73,7 +74,7 @@ class Names:
 def _version_needed(module: Graph) -> int:
     """The earliest, so that an older lstmc reads whatever it can."""
     nodes = module.walk()
-    return 2 if any(x.op == "atan" or (x.op is ops.MATMUL and x.operands[0].dtype == INT8) for x in nodes) else 1
+    return 2 if any(x.op in _ADDED_IN_2 or (x.op is ops.MATMUL and x.operands[0].dtype == INT8) for x in nodes) else 1
 
 
 class Printer:

@@ -86,7 +86,7 @@ class _ModuleReader:
             module = closed(b, outputs)
         # Which constraints `Sizes` finds redundant depends on their order, so those written are kept if they suffice.
         used = {name for c in self._constraints for side in (c.left, c.right) for name in dims.symbols(side)}
-        if version == self._sizes.version and used <= set(module.symbols):
+        if version == self._sizes.version and used <= {*module.symbols, *module.found}:
             module = dataclasses.replace(module, constraints=tuple(self._constraints))
         return module
 

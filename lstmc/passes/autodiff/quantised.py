@@ -43,7 +43,7 @@ def _flows(node: Node) -> Iterator[tuple[Value, Value]]:
     if body := node.body:
         yield from zip(node.operands, body.params, strict=True)
         yield from zip(body.results, node.results, strict=True)
-        if node.op is ops.SCAN:
+        if node.op in ops.LOOPS:
             yield from zip(body.results, ops.split_scan_inputs(node, body.params)[1], strict=False)
     elif node.op is not ops.STOP_GRADIENT:
         for place, operand in enumerate(node.operands):

@@ -12,12 +12,14 @@ from lstmc.errors import Error, IRError
 from lstmc.ir import Builder, Function, Node, Value, ops
 from lstmc.ir.building.rewriting import replay
 from lstmc.ir.emitting.scope import parameters_like, rebuilt
+from lstmc.ir.ops.stopping import masked_body
 from lstmc.ir.types import computation_dtype, is_float
 from lstmc.passes.autodiff.cotangents import Cotangent
 from lstmc.passes.autodiff.quantised import quantised_products
 from lstmc.passes.loops.batch import batched
 from lstmc.passes.loops.loop import Loop, copy_nodes, needed_nodes
 from lstmc.passes.loops.merge_products import merged
+from lstmc.support.limits import MAX_SIZE
 
 # From the cotangents of the results to those of the arguments. None stands for zero.
 Pullback: TypeAlias = Callable[[Builder, Sequence[Value | None]], list[Value | None]]
@@ -53,11 +55,22 @@ def _prepared(b: Builder, function: Function) -> Function:
     def rule(inner: Builder, node: Node, operands: list[Value]) -> list[Value] | None:
         if node.body is None:
             return None
-        if node.op is not ops.SCAN:
+        if node.op not in ops.LOOPS:
             return replay(inner, node.body, operands, rule)
-        return batched(merged(replace(Loop.of(inner, node, operands), body=_prepared(b, node.body)))).emit()
+        loop = Loop.of(inner, node, operands)
+        return None if loop.stops else batched(merged(replace(loop, body=_prepared(b, node.body)))).emit()
 
     return rebuilt(b, function, partial(replay, rule=rule)) if function.depth else function
+
+
+def _to_its_bound(loop: Loop, node: Node, active: Sequence[bool]) -> Loop:
+    """The reverse of a loop needs every step's values in a stack, so a `while` runs on, with its results masked."""
+    if not loop.stops:
+        return loop
+    if loop.length == MAX_SIZE:
+        raise Error(f"{node!r} has no bound, so it has no gradient; use a scan, and keep finished rows with `where`")
+    differentiable = {*compress(loop.body.params, active), *loop.carries}
+    return replace(loop, body=_prepared(loop.b, masked_body(loop.b, node, differentiable)), stops=False)
 
 
 def _linearize(
@@ -67,10 +80,11 @@ def _linearize(
     varied = _reached(compress(function.params, active), lambda value: _read_into(function, value))
     pullbacks: dict[Node, Pullback] = {}
     for node in function.nodes:
-        if node.op is ops.SCAN and not varied.isdisjoint(node.results):
+        if node.op in ops.LOOPS and not varied.isdisjoint(node.results):
             with b.at(node.origin):
                 loop = Loop.of(b, node, [values[operand] for operand in node.operands])
-                results, pullbacks[node] = _linearize_loop(loop, [operand in varied for operand in node.operands])
+                active = [operand in varied for operand in node.operands]
+                results, pullbacks[node] = _linearize_loop(_to_its_bound(loop, node, active), active)
             values.update(zip(node.results, results, strict=True))
         else:
             copy_nodes(b, [node], values)

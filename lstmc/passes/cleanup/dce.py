@@ -124,6 +124,7 @@ class _Pruner:
     def _use(self, node: Node, wanted: Mask) -> _BodyUse:
         body: Function = node.attrs["body"]
         first, count = node.attrs.get("consts", 0), node.attrs.get("carries", 0)
+        wanted = (True, *wanted[1:]) if node.op is ops.WHILE else wanted  # the loop itself reads its first carry
         key = body, wanted, first, count
         if key not in self._uses:
             carries = body.params[first : first + count]
@@ -160,7 +161,7 @@ class _Pruner:
 
 
 def _scan_counts(node: Node, kept: Sequence[bool]) -> dict[str, int]:
-    if node.op is not ops.SCAN:
+    if node.op not in ops.LOOPS:
         return {}
     consts, carries, _ = ops.split_scan_inputs(node, kept)
     return {"consts": sum(consts), "carries": sum(carries)}

@@ -60,7 +60,7 @@ class _Folding:
         known = [operand for operand in operands if isinstance(operand, Known)]
         if len(known) == len(operands) and (results := self._folder.evaluate(node, known)):
             return results
-        if node.op is ops.SCAN:
+        if node.op in ops.LOOPS:
             return self._scan(b, node, operands)
         if node.op.kind is Kind.ELEMENTWISE and known:
             unspread = [self._unspread(b, term) if isinstance(term, Known) else term for term in operands]
@@ -79,9 +79,8 @@ class _Folding:
             return ops.split_scan_outputs(node, self.values(inner, results))
 
         with b.at(node.origin):
-            length, reverse = node.attrs["length"], node.attrs["reverse"]
             stored = self.values(b, [_as_stored(x) for x in xs])
-            finals, ys = b.scan(step, self.values(b, init), stored, length=length, reverse=reverse)
+            finals, ys = b.scan_like(node, step, self.values(b, init), stored)
         return [*finals, *ys]
 
     def _value(self, b: Builder, known: Known) -> Value:

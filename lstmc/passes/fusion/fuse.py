@@ -56,7 +56,7 @@ class _Fuser:
             return body
         if body not in self._done:
             inner = b.detached()
-            carries = ops.split_scan_inputs(node, body.params)[1] if node.op is ops.SCAN else []
+            carries = ops.split_scan_inputs(node, body.params)[1] if node.op in ops.LOOPS else []
             results = self.emit(inner, body, dict(zip(carries, body.results, strict=False)))
             self._done[body] = inner.function(results, body.name)
         return self._done[body]

@@ -81,9 +81,13 @@ class Partition:
         self.owner: dict[Node, Group] = {}
         self._users = function.users
         self._returned = set(function.results)
+        binder: Node | None = None  # the latest. What may need its size reads its result, to keep them in order
         for node in function.nodes:
             if not any(map(is_literal, node.results)):
                 inputs = {operand for operand in node.operands if not is_literal(operand)}
+                if binder and (node.binds or not function.found.keys().isdisjoint(node.symbols)):
+                    inputs.add(binder.result)
+                binder = node if node.binds else binder
                 self.owner[node] = group = Group(node, [node], inputs, set(node.results))
                 for value in inputs:
                     self.readers[value].add(group)

@@ -11,15 +11,16 @@ from lstmc.passes.registry import register
 def hoist(module: Module) -> Module:
     """Compute once, before a scan, what is the same in all its steps.
 
-    A node that can fail stays, as there may be no steps. It needs nothing, and changes no rounding.
+    A node that can fail stays, as there may be no steps, and a conditional keeps all of its work.
+    It needs nothing, and changes no rounding.
     """
-    return rewrite_loops(module, hoisted)
+    return rewrite_loops(module, hoisted, stopping=True)
 
 
 def hoisted(loop: Loop) -> Loop:
     nodes = (node for node in loop.body.nodes if not _is_better_inside(node))
     moved = [result for node in nodes for result in node.results if result in loop.invariant]
-    if not moved:
+    if not moved or (loop.stops and loop.length == 1):
         return loop
     outside = Outside(loop)
     outside.compute(moved)

@@ -29,11 +29,13 @@ class Loop:
     xs: Sequence[Value]
     length: Dim
     reverse: bool
+    stops: bool = False  # whether it is a `while`
 
     @classmethod
     def of(cls, b: Builder, scan: Node, operands: Sequence[Value]) -> Loop:
         consts, init, xs = ops.split_scan_inputs(scan, operands)
-        return cls(b, scan.attrs["body"], consts, init, xs, scan.attrs["length"], scan.attrs["reverse"])
+        attrs = scan.attrs
+        return cls(b, attrs["body"], consts, init, xs, attrs["length"], attrs["reverse"], scan.op is ops.WHILE)
 
     @cached_property
     def const_params(self) -> dict[Value, Value]:
@@ -60,9 +62,10 @@ class Loop:
     @cached_property
     def invariant(self) -> set[Value]:
         """The values that are the same in every step. None can fail, as a loop of no steps must not."""
-        found = set(self.const_params)
+        found, own_sizes = set(self.const_params), self.body.found.keys()
         for node in self.body.nodes:
-            if not node.can_fail and found.issuperset(node.operands):
+            is_sized_here = own_sizes and not own_sizes.isdisjoint(node.symbols)
+            if not node.can_fail and not is_sized_here and found.issuperset(node.operands):
                 found.update(node.results)
         return found
 
@@ -138,7 +141,7 @@ class Loop:
         """Add the scan to `b`. Gives the last carries, then the stacked ys."""
         attrs: dict[str, Any] = {"consts": len(self.consts), "carries": len(self.init), "body": self.body}
         attrs |= {"length": self.length, "reverse": self.reverse}
-        return list(self.b.emit(ops.SCAN, [*self.consts, *self.init, *self.xs], attrs))
+        return list(self.b.emit(ops.WHILE if self.stops else ops.SCAN, [*self.consts, *self.init, *self.xs], attrs))
 
     def part(
         self,
@@ -173,7 +176,7 @@ def _gains_from_stacking(node: Node, stacked: Sequence[bool]) -> bool:
         return not stacked[1] and node.operands[1].rank == 2
     if node.op is ops.GATHER:
         return not all(stacked)
-    return node.op is not ops.SCATTER and node.body is None
+    return node.op not in (ops.SCATTER, ops.SIZE) and node.body is None
 
 
 class Outside:
@@ -201,11 +204,15 @@ class Outside:
         return self._loop.b.broadcast(self.values[value], (self._loop.length, *value.shape))
 
 
-def rewrite_loops(module: Module, rule: Callable[[Loop], Loop | Sequence[Value]]) -> Module:
-    """Replace each scan, innermost first, by the loop or the results that `rule` gives for it."""
+def rewrite_loops(module: Module, rule: Callable[[Loop], Loop | Sequence[Value]], *, stopping: bool = False) -> Module:
+    """Replace each scan, innermost first, by the loop or the results that `rule` gives for it.
+
+    With `stopping` the rule gets each `while` too. It must then keep the first carry, and work on no step ahead.
+    """
+    kinds = ops.LOOPS if stopping else (ops.SCAN,)
 
     def replace_scan(b: Builder, node: Node, operands: list[Value]) -> Sequence[Value] | None:
-        if node.op is not ops.SCAN:
+        if node.op not in kinds:
             return None
         loop = Loop.of(b, node, operands)
         outcome = rule(loop)
@@ -213,7 +220,7 @@ def rewrite_loops(module: Module, rule: Callable[[Loop], Loop | Sequence[Value]]
             return None
         return outcome.emit() if isinstance(outcome, Loop) else outcome
 
-    return rewrite(module, replace_scan) if any(node.op is ops.SCAN for node in module.walk()) else module
+    return rewrite(module, replace_scan) if any(node.op in kinds for node in module.walk()) else module
 
 
 def needed_nodes(

@@ -85,7 +85,7 @@ class _Follower:
         self._found: dict[Value, _Quantised] = {}
 
     def rule(self, b: Builder, node: Node, operands: list[Value]) -> Sequence[Value]:
-        if node.op is ops.SCAN:
+        if node.op in ops.LOOPS:
             return self._scan(b, node, operands)
         found = [self._found.get(x) for x in operands]
         if any(found) and (replacement := _replaced(b, node, operands, found)):
@@ -107,7 +107,7 @@ class _Follower:
                 node, replay(inner, node.attrs["body"], [*consts, *carries, *rows], self.rule)
             )
 
-        finals, ys = b.scan(step, init, xs, length=node.attrs["length"], reverse=node.attrs["reverse"])
+        finals, ys = b.scan_like(node, step, init, xs)
         return [*finals, *ys]
 
 

@@ -194,7 +194,7 @@ class _Conversion:
         arguments[first : first + count] = map(_Argument, carries)
         body = self._body(node.attrs["body"], tuple(arguments), first, count)
 
-        consts = {"consts": sum(index < first for index, _ in body.sources)} if node.op is ops.SCAN else {}
+        consts = {"consts": sum(index < first for index, _ in body.sources)} if node.op in ops.LOOPS else {}
         passed = [self.as_dtype(operands[index], dtype) for index, dtype in body.sources]
         results = self.b.copy(node, passed, body=body.function, **consts)
         formats = [*carries, *body.results[count:]]

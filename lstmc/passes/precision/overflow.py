@@ -83,7 +83,7 @@ def _constant_names(module: Module) -> dict[Value, str]:
         for index, param in enumerate(function.params if function in callers else ()):
             derive([param], [node.operands[index] for node in callers[function]])
         # A carry can take in any other operand of its loop.
-        for scan in (node for node in callers.get(function, ()) if node.op is ops.SCAN):
+        for scan in (node for node in callers.get(function, ()) if node.op in ops.LOOPS):
             if not all(operand in names for operand in scan.operands):
                 for carry in ops.split_scan_inputs(scan, function.params)[1]:
                     names.pop(carry, None)
@@ -98,7 +98,7 @@ def _sources(module: Module) -> dict[Value, list[Value]]:
     for node in module.walk():
         if body := node.body:
             links = [*zip(body.params, node.operands, strict=True), *zip(node.results, body.results, strict=True)]
-            if node.op is ops.SCAN:
+            if node.op in ops.LOOPS:
                 links += zip(ops.split_scan_inputs(node, body.params)[1], body.results, strict=False)
             for value, source in links:
                 sources[value].append(source)

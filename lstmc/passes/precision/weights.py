@@ -62,7 +62,7 @@ def rewrite_products(module: Module, rule: ProductRule, root: Builder | None = N
 
         def replaced(b: Builder, node: Node, operands: list[Value]) -> Value | list[Value] | None:
             nonlocal has_replaced
-            if node.op is ops.SCAN:
+            if node.op in ops.LOOPS:
                 return scan(Loop.of(b, node, operands), [*map(weights_of, node.operands)])
             if node.op is not ops.MATMUL or not is_float(node.result.dtype):
                 return None

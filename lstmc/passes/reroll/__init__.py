@@ -41,7 +41,7 @@ def reroll(module: Module) -> Module:
 class _Reroller:
     def __init__(self, module: Module) -> None:
         self._bodies: dict[Function, Function] = {}
-        self._steps = {node.body for node in module.walk() if node.op is ops.SCAN}
+        self._steps = {node.body for node in module.walk() if node.op in ops.LOOPS}
 
     def emit(self, b: Builder, function: Function) -> list[Value] | None:
         """Rebuild `function` in `b` and give its results, or None if it would come out the same."""

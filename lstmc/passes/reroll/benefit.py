@@ -33,7 +33,7 @@ def is_worth_rolling(run: Run, *, in_loop: bool) -> bool:
     columns = [column for offset in range(run.period) for column in run.columns(offset) if not run.is_local(column)]
     carried = [column[0] for column in columns if not run.is_outer(column)]
     varying = [(column, count) for column in columns if run.is_outer(column) and (count := run.distinct(column)) > 1]
-    if run.steps < _MANY_STEPS and (not carried or (varying and any(node.op is ops.SCAN for node in inner_nodes))):
+    if run.steps < _MANY_STEPS and (not carried or (varying and any(node.op in ops.LOOPS for node in inner_nodes))):
         return False
 
     state_bytes = max(map(_bytes, carried), default=0)

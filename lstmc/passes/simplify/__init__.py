@@ -87,7 +87,7 @@ def _round(module: Module, rules: Rules) -> Module:
                 if pieces.emit(b, node, values):
                     continue
                 operands = [values[operand] for operand in node.operands]
-                if node.op is ops.SCAN:
+                if node.op in ops.LOOPS:
                     results = loops.rebuild_scan(b, node, operands, replay)
                 else:
                     results = list(b.copy(node, operands, **({"body": closed(node.body)} if node.body else {})))

@@ -13,11 +13,20 @@ Replay: TypeAlias = Callable[[Simplifier, Function, list[Value]], list[Value]]
 
 
 def rebuild_scan(b: Simplifier, node: Node, operands: list[Value], replay: Replay) -> list[Value]:
-    """The scan with its body simplified, over only those carries, xs and ys that are distinct and that vary."""
+    """The scan with its body simplified, over only those carries, xs and ys that are distinct and that vary.
+
+    A `while` that cannot stop becomes a scan.
+    """
     consts, init, xs = ops.split_scan_inputs(node, operands)
     body, length, reverse = node.attrs["body"], node.attrs["length"], node.attrs["reverse"]
     if length == 0:
         return [*init, *(b.zeros(y.type) for y in node.results[len(init) :])]
+    if node.op is ops.WHILE:
+        if (going := init[0].constant) is not None and not going:
+            return [*init, *(b.zeros(y.type) for y in node.results[len(init) :])]
+        goes_on = length == 1 or body.results[0] is body.params[len(consts)] or body.results[0].constant
+        if going is None or not goes_on or body.found:
+            return _rebuilt_while(b, node, operands, replay)
     if length == 1:
         finals, rows = ops.split_scan_outputs(node, replay(b, body, [*consts, *init, *(b.squeeze(x, 0) for x in xs)]))
         return [*finals, *(b.expand_dims(row, 0) for row in rows)]
@@ -64,6 +73,17 @@ def rebuild_scan(b: Simplifier, node: Node, operands: list[Value], replay: Repla
         *(final_of[param] for param in carry_params),
         *(y_of.get(row) or b.broadcast(fixed[row], (length, *row.shape)) for row in rows),
     ]
+
+
+def _rebuilt_while(b: Simplifier, node: Node, operands: list[Value], replay: Replay) -> list[Value]:
+    consts, init, xs = ops.split_scan_inputs(node, operands)
+
+    def step(inner: Simplifier, state: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
+        arguments = [*(_within(inner, x) for x in consts), *state, *rows]
+        return ops.split_scan_outputs(node, replay(inner, node.attrs["body"], arguments))
+
+    finals, ys = b.scan_like(node, step, init, xs)
+    return [*finals, *ys]
 
 
 def last_step(b: Simplifier, node: Node) -> Value | None:

@@ -28,7 +28,10 @@ class Pieces:
                 reads = [[Span.of(node)]]
             elif len(node.results) == 1 and node.result not in whole:
                 spans = wanted.get(node.result, ())
-                if _splits(node, spans):
+                # A size that the data decides may not be known yet where this node stands.
+                sizes = (size for span in spans for size in (span.start, span.size))
+                is_early = any(name in function.found for size in sizes for name in dims.symbols(size))
+                if not is_early and _splits(node, spans):
                     self._spans[node] = spans
                     reads = [_operand_spans(node, span) for span in spans]
             for read in reads:

@@ -37,6 +37,8 @@ def derive_stream(module: Module, along: str, carry: Mapping[str, str]) -> tuple
             f"cannot stream along {along!r}{suggestion(along, module.symbols)}: it must name a size of the inputs, "
             f"and {choice}; export the model with a dynamic time axis, and do not fix that with shapes"
         )
+    if module.main.found:
+        raise Error(f"cannot stream along {along}: the data decides a size in this model; stream the part before that")
     # An empty sequence needs no case of its own, since it gives no results and leaves every state alone.
     whole = Sizes([*module.constraints, Constraint(dims.symbol(along), ">=", 1)])
     module = fold(simplify(fold(inline(replace(module, constraints=whole.constraints)))))

@@ -86,7 +86,7 @@ class _Tracker(Evaluator):
 
     def function(self, function: Function, arguments: Sequence[Array]) -> list[Array]:
         results = super().function(function, arguments)
-        if self._callers and (caller := self._callers[-1]).op is ops.SCAN:
+        if self._callers and (caller := self._callers[-1]).op in ops.LOOPS:
             carries = ops.split_scan_inputs(caller, function.params)[1]
             self.causes.update(zip(carries, [self.causes.get(x) for x in function.results], strict=False))
         return results

@@ -124,7 +124,7 @@ def with_zeros_filled(module: Module, seed: int) -> Module:
 def _valid_sizes(module: Module, wanted: tuple[int, ...]) -> dict[str, int]:
     """From the wanted sizes, move one symbol at a time to whatever comes nearest to meeting the constraints."""
     sizes = dict(zip(module.symbols, itertools.cycle(wanted)))
-    facts = [*module.constraints]
+    facts = module.entry_constraints
     facts += {Constraint(x, ">=", 0): None for t in module.inputs.values() if not t.is_static for x in t.shape}
     stated = [side for fact in facts for side in (fact.left, fact.right) if isinstance(side, int) and side > 0]
 

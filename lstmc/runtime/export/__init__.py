@@ -16,6 +16,7 @@ from lstmc.errors import Error
 from lstmc.ir import Module
 from lstmc.passes import run
 from lstmc.passes.batching.pooling import Pooling
+from lstmc.passes.bounded import bounded
 from lstmc.passes.pipeline import EXACT_PIPELINE
 from lstmc.runtime.carry import checked_carry
 from lstmc.runtime.export.linker import Linker, library_suffixes
@@ -68,12 +69,15 @@ def export(
     linker = Linker.find(machine) if shared else None
 
     prefix = c_prefix(name or path.stem.removeprefix("lib") or path.stem)
+    sized = bounded(module)
+    if pool and (sized.entry_sizes or sized.shapes):
+        raise Error("the data decides this model's sizes, so its calls cannot be stacked; export it without pool")
     if pool:
         pooling = Pooling.of(module, carry, checks_rows=True)
         plan = make_plan(run(pooling(module), EXACT_PIPELINE), machine, pooling=pooling)
         interface = Interface(plan, prefix, {}, pooling)
     else:
-        interface = Interface(make_plan(module, machine), prefix, carry)
+        interface = Interface(make_plan(sized.module, machine), prefix, carry, bounded=sized)
     code = exported_object(interface, shared=shared)
     header, declarations = path.with_suffix(".h"), header_text(interface, fixed_workspace_size(interface))
     write_atomically({path: linker.link(code, path.name) if linker else code, header: declarations.encode()})

@@ -51,7 +51,7 @@ def count_work(module: Module, inputs: Mapping[str, Any]) -> Work:
     stacked = {
         param: node.attrs["length"]
         for node in module.walk()
-        if node.op is ops.SCAN and node.body
+        if node.op in ops.LOOPS and node.body
         for param in ops.split_scan_inputs(node, node.body.params)[2]
     }
     for function, runs in run_counts(module).items():
@@ -82,7 +82,7 @@ def pruned_weights(module: Module) -> dict[Value, PrunedWeights]:
                     block, size = (blocks.width, blocks.depth), round(blocks.kept * matrix.nbytes)
                     found[right] = PrunedWeights(source.name, matrix.shape, matrix.dtype, block, blocks.kept, size)
         for node in function.nodes:
-            if node.op is ops.SCAN and node.body:
+            if node.op in ops.LOOPS and node.body:
                 pairs = zip(node.body.params, ops.split_scan_inputs(node, node.operands)[0], strict=False)
                 visit(node.body, {param: constants.get(operand, operand) for param, operand in pairs})
 
@@ -122,7 +122,7 @@ def run_counts(module: Module) -> dict[Function, Dim]:
     for function in runs:  # callers come before their callees
         for node in function.nodes:
             if node.body:
-                runs[node.body] += runs[function] * (node.attrs["length"] if node.op is ops.SCAN else 1)
+                runs[node.body] += runs[function] * (node.attrs["length"] if node.op in ops.LOOPS else 1)
     return runs
 
 

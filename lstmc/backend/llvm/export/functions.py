@@ -77,9 +77,10 @@ def _emit_workspace_size(module: ir.Module, interface: Interface, program: Progr
 def _emit_run(module: ir.Module, interface: Interface, program: Program, workspace_size: ir.Function) -> ir.Function:
     plan = interface.plan
     inputs, outputs, count = plan.module.inputs, plan.module.outputs, len(plan.module.symbols)
-    params = [I64] * count + [POINTER] * (len(inputs) + len(outputs) + 1)
+    params = [I64] * count + [POINTER] * (len(interface.inputs) + len(outputs) + 1)
     code = Code(module, f"{interface.prefix}_run", I32, params, exported=True)
     b, dimensions, (*pointers, unaligned) = code.b, code.args[:count], code.args[count:]
+    pointers[len(interface.inputs) : len(interface.inputs)] = [NULL] * (len(inputs) - len(interface.inputs))
     code.return_if(code.integer(b.call(workspace_size, dimensions)) < 0, I32(STATUSES["size"]))
     code.return_if(b.icmp_unsigned("==", unaligned, NULL), I32(STATUSES["workspace"]))
 

@@ -64,7 +64,7 @@ class _Header:
     def __init__(self, interface: Interface) -> None:
         self._interface, self._prefix, self._module = interface, interface.prefix, interface.plan.module
         self._dimensions = {symbol: f"dim_{word}" for symbol, word in _words(self._module.symbols).items()}
-        self._inputs = _arrays("in", self._module.inputs, interface.pooling.carry if interface.pooling else ())
+        self._inputs = _arrays("in", interface.inputs, interface.pooling.carry if interface.pooling else ())
         self._outputs = _arrays("out", self._module.outputs, self._module.outputs)
         self._functions_used: set[str] = set()
 
@@ -151,7 +151,7 @@ class _Header:
                 " A workspace for the largest dimensions serves all smaller ones. The result is SIZE_MAX if the model "
                 f"does not take the dimensions. Each must be from 0 to {MAX_SIZE}."
             )
-            if conditions := [f"  {condition}" for condition in (*self._module.constraints, *carried)]:
+            if conditions := [f"  {condition}" for condition in (*self._module.entry_constraints, *carried)]:
                 about += ["", "The model also needs:", *conditions]
         return f"{_comment(*about)}\n{self._declaration('size_t', 'workspace_size', [])}"
 
@@ -161,6 +161,7 @@ class _Header:
             "unspecified. The workspace needs no particular alignment or contents.",
             "",
         ]
+        about += self._sizes_from_data()
         if (pooling := self._interface.pooling) and pooling.carry:
             count, size = self._dimensions[pooling.count], self._dimensions[pooling.size]
             about += [
@@ -179,6 +180,18 @@ class _Header:
             about.append("No two buffers may overlap.")
         arrays = [array.declaration for array in (*self._inputs.values(), *self._outputs.values())]
         return f"{_comment(*about)}\n{self._declaration('int', 'run', [*arrays, 'void *workspace'])}"
+
+    def _sizes_from_data(self) -> Iterator[str]:
+        if not (bounded := self._interface.bounded):
+            return
+        for entry in bounded.entry_sizes:
+            read = [param.name for param in entry.finder.main.params if entry.finder.main.users[param]]
+            sources = " and ".join(self._inputs[name].parameter for name in read) or "constants"
+            yield f"{self._dimensions[entry.name]} must be the size that the model works out from {sources}."
+            yield from (f"Otherwise the result is {self._prefix}_ERROR_LENGTH ({entry.message}).", "")
+        for name, shape in bounded.shapes.items():
+            flat, sizes = self._outputs[name].parameter, self._outputs[shape].parameter
+            yield from (f"The data decides the shape of {flat}, which goes to {sizes}. Its elements come first.", "")
 
     def _declaration(self, result: str, name: str, pointers: list[str]) -> str:
         params = [*(f"int64_t {dimension}" for dimension in self._dimensions.values()), *pointers] or ["void"]

@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from lstmc.backend.plan.planner import Plan
+from lstmc.ir import TensorType
 from lstmc.ir.ops.control import ERROR_CODES
 from lstmc.ir.shapes.dims import Dim
 from lstmc.passes.batching.pooling import Pooling
+from lstmc.passes.bounded import Bounded
 
 # Programs are compiled against these numbers, so they never change. A failed `check` gives the one for its code.
 STATUSES = {**ERROR_CODES, "workspace": 5}
@@ -20,6 +22,13 @@ class Interface:
     prefix: str  # a C identifier
     carry: Mapping[str, str]
     pooling: Pooling | None = None  # its states are not in `carry`, since the plan itself stores them
+    bounded: Bounded | None = None
+
+    @property
+    def inputs(self) -> dict[str, TensorType]:
+        """Those that the caller passes. An entry size comes as a dimension alone."""
+        empty = [entry.name for entry in self.bounded.entry_sizes] if self.bounded else []
+        return {name: tensor for name, tensor in self.plan.module.inputs.items() if name not in empty}
 
     @property
     def carried_sizes(self) -> list[tuple[Dim, Dim]]:

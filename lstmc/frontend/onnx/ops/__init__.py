@@ -1,6 +1,7 @@
 """ONNX's operators. Importing these modules fills the registry."""
 
 from lstmc.frontend.onnx.ops import (  # noqa: F401
+    branches,
     control,
     convolution,
     elementwise,

@@ -6,13 +6,14 @@ from typing import Literal
 
 from lstmc.errors import Error
 from lstmc.frontend.library import layers
+from lstmc.frontend.library.control import true_positions
 from lstmc.frontend.onnx.builder import OnnxBuilder
 from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Builder, Value, ops
 from lstmc.ir.building.builder import normal_axis
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
-from lstmc.ir.types import INT64, is_integer
+from lstmc.ir.types import BOOL, INT64, is_integer
 
 Reduction = Literal["none", "add", "mul", "max", "min"]
 
@@ -135,10 +136,32 @@ def reverse_sequence(
     return b.gather(rows, layers.flat_indices(b, sources, sources, time_axis))
 
 
-@operator("TopK", limits="`K` is a constant or comes from a size; the time grows as K times the axis's length")
+@operator("NonZero")
+def non_zero(b: OnnxBuilder, x: Value) -> Value:
+    flat = true_positions(b, b.reshape(b.cast(x, BOOL), [x.type.size]))
+    if x.rank == 0:
+        return b.full((0, *flat.shape), 0, INT64)
+    quotients = (b.div(flat, b.dim(dims.product(x.shape[axis + 1 :]))) for axis in range(x.rank))
+    return b.stack([b.apply(ops.REM, q, b.dim(size)) for q, size in zip(quotients, x.shape, strict=True)])
+
+
+@operator("Compress")
+def compress(b: OnnxBuilder, x: Value, condition: Value, *, axis: int | None = None) -> Value:
+    """The condition may be shorter than the axis, or longer."""
+    if condition.rank != 1 or condition.dtype != BOOL:
+        raise Error(f"the condition must be a vector of bools, but is {condition.type}")
+    x, axis = (b.reshape(x, [x.type.size]), 0) if axis is None else (x, normal_axis(axis, x.rank))
+    return b.gather(x, true_positions(b, b.slice_range(condition, 0, 0, x.shape[axis])), axis)
+
+
+@operator("TopK")
 def top_k(
     b: OnnxBuilder, x: Value, k: Value | int, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> list[Value]:
     """Unsorted results may come in any order, so they too come sorted."""
-    indices = layers.top_k(b, x, b.size(k, "K") if isinstance(k, Value) else k, axis, largest=bool(largest))
+    if isinstance(k, Value) and b.statics.contents(k) is None:
+        count = b.size_from(b.scalar(k, "K"), x.shape[normal_axis(axis, x.rank)], f"{b.origin}: K exceeds the axis")
+    else:
+        count = b.size(k, "K") if isinstance(k, Value) else k
+    indices = layers.top_k(b, x, count, axis, largest=bool(largest))
     return [layers.take_along_axis(b, x, indices, axis), indices]

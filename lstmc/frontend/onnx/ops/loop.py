@@ -1,4 +1,4 @@
-"""Loop, as a scan over its trip count.
+"""Loop, as a scan over its trip count, or as a `while` if it may stop before that.
 
 Exporters thread everything through a Loop's carries: weights, sizes, and a counter by which the body gathers
 its input. Here a carry that never changes becomes an outer value, and a counter becomes a scanned range. A
@@ -8,31 +8,40 @@ What the body adds to either end of a sequence becomes a scan output.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import cast
 
 from lstmc.errors import Error
 from lstmc.frontend.onnx import protos
-from lstmc.frontend.onnx.builder import Absent, Graph, Growing, Item, LoopState, OnnxBuilder, Tensors, TensorSequence
-from lstmc.frontend.onnx.loop_analysis import counter_steps, most_steps, runs_to_the_end
-from lstmc.frontend.onnx.ops.control import check_carry, condition_of, fixed_among, inline_where, tensors
+from lstmc.frontend.onnx.builder import (
+    GIVE_MAX_STEPS,
+    Absent,
+    Graph,
+    Growing,
+    Item,
+    LoopState,
+    OnnxBuilder,
+    TensorSequence,
+)
+from lstmc.frontend.onnx.loop_analysis import counter_steps, growth_of, most_steps, runs_to_the_end
+from lstmc.frontend.onnx.ops.control import check_carry, condition_of, tensors
+from lstmc.frontend.onnx.ops.growth import Additions, GrowingTensor
 from lstmc.frontend.onnx.ops.sequences import extended
 from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Builder, Value
-from lstmc.ir.graph import Function
+from lstmc.ir.building.builder import normal_axis
+from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import BOOL, INT64
 
-_STOPS_EARLY = (
-    "the loop stops before its trip count, which it may do only if it has an initial condition and collects no "
-    "results from its steps; write them into a carried tensor of fixed size, and carry their number"
-)
+_HAS_NO_CONDITION = "the loop has no initial condition, so runtimes disagree on whether it may stop early; give it one"
 
 
 @operator(
     "Loop",
     sequences=True,
-    limits="needs a trip count, or a limit on a counter, from constants or sizes; carries keep their shapes, "
-    "and a sequence only grows at its ends; with scan outputs or a sequence in use, stopping early is a run-time error",
+    limits="needs a trip count, a limit on a counter, or `max_steps`; a sequence only grows at its ends, "
+    "and a tensor only by a Concat",
 )
 def loop(
     b: OnnxBuilder, trips: Value | None = None, condition: Value | None = None, *initial: Item, body: Graph
@@ -46,94 +55,110 @@ def loop(
     counters = {
         index: (x, steps[index]) for index, x in enumerate(initial) if steps.get(index) and isinstance(x, Value)
     }
-    moving = {index: x for index, x in enumerate(initial) if index not in steps and isinstance(x, Value)}
-    growing = {index: Growing(graph.input[2 + index]) for index in range(count) if index not in steps | moving}
     start = condition_of(b, condition) if condition else b.constant(True)
-    length = most_steps(b, trips, condition and start, body, counters)
+    bound = most_steps(b, trips, condition and start, body, counters)
+    if (length := b.max_steps if bound is None else bound) is None:
+        raise Error(f"it has no bound on its trip count; {GIVE_MAX_STEPS}")
 
     inner = b.nested()
     inner.loop = state = LoopState(length)
-    arguments: dict[int, Item] = dict(enumerate(initial)) | growing
     # The body's parameters are its carries, and then the scanned inputs.
-    arguments |= {index: inner.input(protos.text(graph.input[2 + index].name), x.type) for index, x in moving.items()}
+    carries = _Carries(b, inner, body, {index: x for index, x in enumerate(initial) if index not in steps})
     # A body only ever sees a true condition, as it would not run otherwise. Either may be declared with one axis.
     counter_shape, condition_shape = ((1,) * bool(x.type.tensor_type.shape.dim) for x in graph.input[:2])
     iteration, going = _counter(inner, b.full(counter_shape, 0, INT64), 1), inner.full(condition_shape, True, BOOL)
     state.iteration = inner.reshape(iteration, ())
+    arguments = dict(enumerate(initial)) | carries.arguments
     arguments |= {index: _counter(inner, *counter) for index, counter in counters.items()}
     verdict, *results = body(inner, [iteration, going, *arguments.values()])
-    proceed, *updated = tensors([verdict, *(results[index] for index in moving)])
-    for (index, before), after in zip(moving.items(), updated, strict=True):
-        check_carry(b, graph.input[2 + index].name, before, after)
-    added = {
-        (index, at_front): inner.concat(blocks)
-        for index, before in growing.items()
-        for at_front, blocks in zip((True, False), _additions(before, results[index]), strict=True)
-        if blocks
-    }
-    proceed, ys = condition_of(inner, proceed), [*added.values(), *tensors(results[count:])]
+    pairs, additions = carries.close(results, length)
+    proceed = condition_of(inner, *tensors([verdict]))
+    function = inner.function([proceed, *(after for _, after in pairs), *additions, *tensors(results[count:])])
+    may_stop = bound is None or not runs_to_the_end(b, state, start, proceed)
 
-    # Stopping would change the shape of a scan output. Without an initial condition, runtimes disagree on it.
-    must_finish = not condition or any(
-        wanted for index, wanted in enumerate(b.wanted) if index in growing or index >= count
-    )
-    step = _Step(inner.function([proceed, *updated, *ys]), inner.captured, state)
-    if runs_to_the_end(b, state, start, proceed):
-        carries, stacked, done = step.run_all(b, list(moving.values()))
-    else:
-        carries, stacked, done = step.run_while(b, list(moving.values()), start, must_finish=must_finish)
+    def step(b: Builder, old: list[Value], x: list[Value]) -> tuple[list[Value], list[Value]]:
+        proceed, *new = b.inline(function, [*inner.captured, *old[len(own) :], *x])
+        following = [proceed if may_stop else old[0], b.add(old[1], 1)] if own else []
+        return [*following, *new[: len(pairs)]], new[len(pairs) :]
 
-    finals: dict[int, Item] = dict(enumerate(initial)) | dict(zip(moving, carries, strict=True))
+    own = [start if may_stop else b.constant(True), b.dim(0)] if may_stop or inner.found else []
+    last, ys = b.scan(step, [*own, *(first for first, _ in pairs)], state.xs, stops=bool(own))
+    done = last[1] if may_stop else b.dim(length)
+    if bound is None:
+        done = b.check(b.not_(last[0]), done, "condition", f"{b.origin}: it has not stopped after max_steps={length}")
+    if may_stop and not condition:
+        done = b.check(b.eq(done, b.dim(length)), done, "condition", f"{b.origin}: {_HAS_NO_CONDITION}")
+    elif may_stop and any(is_read for index, is_read in enumerate(b.wanted) if index >= count or carries.adds(index)):
+        ran = b.size_from(done, length)
+        ys = [b.slice(y, 0, 0, ran) for y in ys]
+
+    finals = dict(enumerate(initial)) | carries.finals(last[len(own) :], ys)
     finals |= {index: b.add(x, b.mul(b.cast(done, x.dtype), stride)) for index, (x, stride) in counters.items()}
-    for (index, at_front), y in zip(added, stacked, strict=False):
-        rows = b.reshape(b.flip(y, 0) if at_front else y, (length * y.shape[1], *y.shape[2:]))
-        finals[index] = extended(b, cast(TensorSequence, finals[index]), rows, at_front=at_front)
-    return [*finals.values(), *stacked[len(added) :]]
+    return [*finals.values(), *ys[len(additions) :]]
 
 
-def _additions(before: Growing, after: Item) -> tuple[Tensors, Tensors]:
-    if not (isinstance(after, Growing) and after.formal is before.formal):
-        raise before.misuse()
-    return after.front, after.back
+class _Carries:
+    """The carried values that change, other than counters. `arguments` is what the body gets for each."""
 
+    def __init__(self, b: OnnxBuilder, inner: OnnxBuilder, body: Graph, initial: Mapping[int, Item]) -> None:
+        self._b, self._inner, self._initial, self._formals = b, inner, initial, body.proto.input[2:]
+        self._growing: dict[int, GrowingTensor] = {}
+        self._appended: dict[int, tuple[int, bool]] = {}  # tensors that the body only adds to: the axis and the end
+        self._additions: list[tuple[int, Additions]] = []
+        self.arguments: dict[int, Item] = {}
+        for index, x in initial.items():
+            name = protos.text(self._formals[index].name)
+            if not isinstance(x, Value):
+                self.arguments[index] = Growing(self._formals[index])
+            elif not (growth := growth_of(body.proto, index)):
+                self.arguments[index] = inner.input(name, x.type)
+            elif growth.at_front is None:
+                self._growing[index] = GrowingTensor(b, inner, name, x, normal_axis(growth.axis, x.rank))
+                self.arguments[index] = self._growing[index].before
+            else:
+                self._appended[index] = growth.axis, growth.at_front
+                self.arguments[index] = b.slice(x, growth.axis, 0, 0)
 
-@dataclass(frozen=True)
-class _Step:
-    """A loop's body, as (consts, carries, x) -> (condition, carries, y).
+    def adds(self, index: int) -> bool:
+        return any(index == own for own, _ in self._additions)
 
-    Running it gives the last carries, the stacked y, and the number of steps that counted.
-    """
+    def close(self, results: Sequence[Item], length: Dim) -> tuple[list[tuple[Value, Value]], list[Value]]:
+        """From the body's results: each of the scan's carries with its first value and its next, and its ys."""
+        inner, pairs = self._inner, []
+        for index, first in self._initial.items():
+            before, after = self.arguments[index], results[index]
+            if isinstance(before, Growing):
+                if not (isinstance(after, Growing) and after.formal is before.formal):
+                    raise before.misuse()
+                ends = [(inner.concat(x), is_front) for x, is_front in ((after.front, True), (after.back, False)) if x]
+                self._additions += [(index, Additions(inner, rows, at_front=is_front)) for rows, is_front in ends]
+                continue
+            first, after = tensors([first, after])
+            if index in self._growing:
+                pairs += self._growing[index].carries(after, length)
+            elif index in self._appended:
+                axis, at_front = self._appended[index]
+                self._additions.append((index, Additions(inner, inner.move_axis(after, axis, 0), at_front=at_front)))
+            else:
+                check_carry(self._b, self._formals[index].name, first, after)
+                pairs.append((first, after))
+        return pairs, [y for _, added in self._additions for y in added.ys]
 
-    function: Function
-    consts: list[Value]
-    state: LoopState
-
-    def run_all(self, b: Builder, initial: list[Value]) -> tuple[list[Value], list[Value], Value]:
-        def step(b: Builder, carries: list[Value], x: list[Value]) -> tuple[list[Value], list[Value]]:
-            _, *results = b.inline(self.function, [*self.consts, *carries, *x])
-            return results[: len(carries)], results[len(carries) :]
-
-        return *b.scan(step, initial, self.state.xs), b.dim(self.state.length)
-
-    def run_while(
-        self, b: OnnxBuilder, initial: list[Value], start: Value, *, must_finish: bool
-    ) -> tuple[list[Value], list[Value], Value]:
-        """A scan cannot stop, so the steps after the condition fails run, and neither change nor check anything."""
-        fixed = fixed_among(b, self.consts)
-
-        def step(b: Builder, carries: list[Value], x: list[Value]) -> tuple[list[Value], list[Value]]:
-            running, *old = carries
-            proceed, *results = inline_where(b, running, self.function, [*self.consts, *old, *x], fixed)
-            new, ys = results[: len(old)], results[len(old) :]
-            if not must_finish:
-                new = [b.select(running, *pair) for pair in zip(new, old, strict=True)]
-            return [b.and_(running, proceed), *new], [running, *ys]
-
-        (_, *finals), (ran, *stacked) = b.scan(step, [start, *initial], self.state.xs)
-        done = b.reduce_sum(b.cast(ran, INT64))
-        if must_finish:
-            done = b.check(ran, done, "condition", f"{b.origin}: {_STOPS_EARLY}")
-        return finals, stacked, done
+    def finals(self, last: Sequence[Value], ys: Sequence[Value]) -> dict[int, Item]:
+        b, finals, carried, stacked = self._b, dict(self._initial), iter(last), iter(ys)
+        for index, x in finals.items():
+            if index in self._growing:
+                finals[index] = self._growing[index].final(next(carried), next(carried))
+            elif isinstance(x, Value) and index not in self._appended:
+                finals[index] = next(carried)
+        for index, added in self._additions:
+            rows, old = added.joined(b, list(itertools.islice(stacked, len(added.ys)))), finals[index]
+            if isinstance(old, Value):
+                axis, _ = self._appended[index]
+                finals[index] = b.concat([old, b.move_axis(rows, 0, axis)][:: -1 if added.at_front else 1], axis)
+            else:
+                finals[index] = extended(b, cast(TensorSequence, old), rows, at_front=added.at_front)
+        return finals
 
 
 def _counter(inner: OnnxBuilder, start: Value, step: int) -> Value:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Literal
 
 from lstmc.errors import Error
@@ -13,7 +14,7 @@ from lstmc.ir.building.builder import normal_axis
 from lstmc.ir.ops.elementwise import broadcast_shapes
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, Shape
-from lstmc.ir.types import BOOL, shape_text
+from lstmc.ir.types import BOOL, INT64, shape_text
 from lstmc.support.limits import MAX_SIZE
 
 PadMode = Literal["constant", "reflect", "edge", "wrap"]
@@ -101,7 +102,7 @@ def split(
 def slice_(
     b: OnnxBuilder, x: Value, starts: Integers, ends: Integers, axes: Integers | None = None, steps: Value | None = None
 ) -> Value:
-    begins, stops = b.dims_by_iteration(starts, "the start"), b.dims_by_iteration(ends, "the end")
+    begins, stops = _bounds(b, starts, "the start"), _bounds(b, ends, "the end")
     listed = range(len(begins)) if axes is None else axes
     strides = b.ints(steps, "the step") if steps else [1] * len(begins)
     if not len(begins) == len(stops) == len(strides) == len(sliced := b.axes(listed, x.rank)):
@@ -110,10 +111,13 @@ def slice_(
         raise Error("a step is zero")
     for axis, begin, stop, step in zip(sliced, begins, stops, strides, strict=True):
         length = b.shape(x)[axis]
+        step = max(-MAX_SIZE, min(step, MAX_SIZE))
+        if isinstance(begin, Value) or isinstance(stop, Value):
+            x = _slice_by_data(b, x, axis, begin, stop, step)
+            continue
         if b.loop and b.loop.varies(begin, stop):
             x = _moving_slice(b, x, axis, begin, stop, step)
             continue
-        step = max(-MAX_SIZE, min(step, MAX_SIZE))
         first = _position(b, begin, length, 0, length if step > 0 else length - 1)
         last = _position(b, stop, length, *((0, length) if step > 0 else (-1, length - 1)))
         distance = dims.maximum(last - first if step > 0 else first - last, 0)
@@ -121,20 +125,44 @@ def slice_(
     return x
 
 
+def _bounds(b: OnnxBuilder, given: Integers, what: str) -> Sequence[Dim | Value]:
+    """Each as a size if it is known, maybe by the loop's iteration, and else as a scalar."""
+    if not isinstance(given, Value) or given.rank != 1 or b.statics.contents(given) is not None:
+        return b.dims(given, what)
+    items = [b.cast(b.index(given, 0, index), INT64) for index in range(b.static(given.shape[0], what))]
+    known = (b.by_iteration(x) or (b.statics.contents(x) is not None and b.dims(x, what)) for x in items)
+    return [sizes[0] if sizes else x for x, sizes in zip(items, known, strict=True)]
+
+
+def _slice_by_data(b: OnnxBuilder, x: Value, axis: int, begin: Dim | Value, stop: Dim | Value, step: int) -> Value:
+    length = b.shape(x)[axis]
+
+    def clamped(bound: Dim | Value, low: Dim, high: Dim) -> Value:
+        index = bound if isinstance(bound, Value) else b.value_of(bound)
+        index = b.select(b.lt(index, 0), b.add(index, b.dim(length)), index)
+        return b.minimum(b.maximum(index, b.dim(low)), b.dim(high))
+
+    first = clamped(begin, 0, length if step > 0 else length - 1)
+    last = clamped(stop, *((0, length) if step > 0 else (-1, length - 1)))
+    distance = b.maximum(b.sub(last, first) if step > 0 else b.sub(first, last), 0)
+    count = b.size_from(b.div(b.add(distance, abs(step) - 1), abs(step)), dims.ceil_divide(length, abs(step)))
+    if isinstance(begin, int) and begin == 0 and step == 1:
+        return b.slice(x, axis, 0, count)
+    return b.gather(x, b.add(b.mul(b.iota(count), step), first), axis)
+
+
 def _moving_slice(b: OnnxBuilder, x: Value, axis: int, begin: Dim, stop: Dim, step: int) -> Value:
     """Within a Loop, a slice of fixed size at a position that follows a counter, as in x[i * n : (i + 1) * n]."""
     assert b.loop
-    assert b.loop.iteration
     size, stride = stop - begin, b.loop.stride(begin)
     first, last = b.loop.at(begin, 0), b.loop.at(begin, b.loop.length - 1)
     if step != 1 or stride is None or b.loop.varies(size):
-        raise Error("within a loop, a slice that moves must keep its size, move evenly and have a step of 1")
+        return _slice_by_data(b, x, axis, begin, stop, step)
     low, high = (first, last) if b.sizes.at_least(stride, 0) else (last, first)
     margins = size, low, high - low + dims.maximum(stride, -stride), x.shape[axis] - high - size
     if not all(b.sizes.assume_at_least(margin, 0) for margin in margins):
         raise Error(f"the slice moves outside axis {axis} of {x.type}, so its size would change")
-    offset = b.add(b.mul(b.loop.iteration, b.dim(stride)), b.dim(first))
-    return b.gather(x, b.add(b.iota(size), offset), axis)
+    return b.gather(x, b.add(b.iota(size), b.value_of(begin)), axis)
 
 
 def _position(b: OnnxBuilder, index: Dim, length: Dim, low: Dim, high: Dim) -> Dim:

@@ -8,7 +8,7 @@ import numpy as np
 
 from lstmc.errors import Error
 from lstmc.frontend.library import movement
-from lstmc.frontend.onnx.builder import OnnxBuilder, Unsettled
+from lstmc.frontend.onnx.builder import OnnxBuilder
 from lstmc.frontend.onnx.reading import element_type
 from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Value
@@ -52,8 +52,7 @@ def size(b: OnnxBuilder, x: Value) -> Value:
 
 @operator(
     "Range",
-    limits="`delta` is a constant; the bounds are constants or come from sizes, "
-    "or they are integers and the result meets an axis of known size, which its length must then equal",
+    limits="`delta` is a constant; bounds that come from floats, or within a loop, may need `max_steps`",
 )
 def range_(b: OnnxBuilder, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
     start, limit, delta = (b.scalar(x, "each input") for x in (start, limit, delta))
@@ -81,18 +80,12 @@ def range_(b: OnnxBuilder, start: Value, limit: Value, delta: Value, *, stash_ty
 
 
 def _range_from_data(b: OnnxBuilder, start: Value, limit: Value, step: float) -> Value:
-    """A mask made from `arange(lengths.max())` is applied to a time axis, so the model runs only where they agree."""
-    refusal = b.unsettled(b.stack([start, limit]), "the range")
-    if is_float(start.dtype) or not (isinstance(refusal, Unsettled) and refusal.constants):
-        raise refusal
-    remedy = "for a mask, count up to a size, as in arange(x.size(1))"
-    length = b.open_size(Unsettled(f"{b.origin}: {refusal}; {remedy}", refusal.constants))
-    first, last = b.cast(start, INT64), b.cast(limit, INT64)
-    distance = b.sub(last, first) if step > 0 else b.sub(first, last)
-    count = b.div(b.add(b.maximum(distance, 0), abs(step) - 1), abs(step))
-    message = f"{b.origin}: its length, which comes from an input's values, differs from the axis that it meets"
-    first = b.check(b.eq(count, b.dim(length)), first, "length", f"{message}; {remedy}")
-    return b.cast(b.add(b.mul(b.iota(length), step), first), start.dtype)
+    wide = FLOAT64 if is_float(start.dtype) else INT64
+    first, last = b.cast(start, wide), b.cast(limit, wide)
+    distance = b.maximum(b.sub(last, first) if step > 0 else b.sub(first, last), 0)
+    count = b.ceil(b.div(distance, abs(step))) if wide == FLOAT64 else b.div(b.add(distance, abs(step) - 1), abs(step))
+    steps = b.cast(b.iota(b.open_size(count, "the length of the range")), wide)
+    return b.cast(b.add(b.mul(steps, step), first), start.dtype)
 
 
 @operator("EyeLike")

@@ -1,0 +1,116 @@
+"""If. It is decided at import where it can be, and otherwise runs one branch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
+
+from lstmc.errors import Error
+from lstmc.frontend.library.control import Branch, conditional, padded, trimmed, upper_shape
+from lstmc.frontend.onnx.builder import Absent, Graph, Growing, Item, OnnxBuilder, Rows, Tensors, Unsettled
+from lstmc.frontend.onnx.ops.control import condition_of
+from lstmc.frontend.onnx.registry import operator
+from lstmc.ir import Value, ops
+from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Dim, SymbolicDim
+from lstmc.ir.sizes import found_number
+
+# From the results of the conditional to one of the If's own. It takes as many as it needs.
+_Assembly: TypeAlias = Callable[[Iterator[Value]], Item]
+
+
+@operator(
+    "If",
+    limits="where the condition is not known at compile time, the branches' results agree in type and rank, "
+    "and neither branch restricts the sizes of the inputs",
+)
+def if_(b: OnnxBuilder, condition: Value, *, then_branch: Graph, else_branch: Graph) -> list[Item]:
+    condition = condition_of(b, condition)
+    if (known := b.known_numbers(condition)) is not None:
+        return (then_branch if known else else_branch)(b, [])
+    unsettled, row = b.unsettled(condition, "the condition"), _one_row_tested(b, condition)
+    try:
+        return _either(b, condition, (then_branch, else_branch))
+    except Error as error:
+        if row is not None and b.sizes.match_one(row):
+            return then_branch(b, [])
+        # Where the user can settle the condition, the branch that fails is likely one that they never take.
+        raise (unsettled if isinstance(unsettled, Unsettled) else error) from None
+
+
+def _one_row_tested(b: OnnxBuilder, condition: Value) -> Dim | None:
+    """The size, if this asks whether one of 0 or 1 is 1. PyTorch exports `x[-1:].squeeze(0)` under such a test."""
+    node = condition.producer
+    while node and node.op is ops.RESHAPE:
+        node = node.operands[0].producer
+    if not node or node.op is not ops.EQ:
+        return None
+    size, other = (None if (known := b.statics.contents(x)) is None else known.item() for x in node.operands)
+    return size if isinstance(size, SymbolicDim) and other == 1 and b.sizes.at_least(1, size) else None
+
+
+def _either(b: OnnxBuilder, condition: Value, graphs: Sequence[Graph]) -> list[Item]:
+    branches, assumed, first_own = _Branches(b), len(b.sizes.history), b.sizes.new_found()
+    pairs = list(zip(*(graph(inner, []) for inner, graph in zip(branches.scopes, graphs, strict=True)), strict=True))
+    assemblies = [branches.add(*pair) for pair in pairs]
+    if any(found_number(str(first_own)) > max(map(found_number, x.symbols)) for x in b.sizes.history[assumed:]):
+        raise Error("one of its branches restricts sizes that the other takes too; test the size outside the model")
+    closed = (Branch(inner.function(own), inner.captured) for inner, own in zip(*branches.parts, strict=True))
+    results = iter(conditional(b, condition, *closed))
+    return [assemble(results) for assemble in assemblies]
+
+
+class _Branches:
+    """Brings what the two branches give into tensors of equal types."""
+
+    def __init__(self, b: OnnxBuilder) -> None:
+        self._b, self.scopes = b, (b.nested(), b.nested())
+        self._results: tuple[list[Value], list[Value]] = [], []
+        self.parts = self.scopes, self._results
+
+    def add(self, first: Item, second: Item) -> _Assembly:
+        match first, second:
+            case Value(), Value():
+                return self._tensors(first, second)
+            case Growing(), Growing() if first.formal is second.formal:
+                front, back = self._rows(first.front, second.front), self._rows(first.back, second.back)
+                return lambda results: Growing(first.formal, front(results), back(results))
+            case tuple() | Rows(), tuple() | Rows():
+                rows = self._rows(*map(_blocks, self.scopes, (first, second)))
+                return lambda results: Rows(*blocks) if (blocks := rows(results)) else ()
+            case Absent(), Absent():
+                return lambda _: first
+        raise Error("its branches give different kinds of value, such as a tensor and an empty optional")
+
+    def _rows(self, *blocks: Tensors) -> Callable[[Iterator[Value]], Tensors]:
+        if not any(blocks):
+            return lambda _: ()
+        like = next(filter(None, blocks))[0].type
+        joined = (
+            inner.concat(own) if own else inner.full((0, *like.shape[1:]), 0, like.dtype)
+            for inner, own in zip(self.scopes, blocks, strict=True)
+        )
+        assemble = self._tensors(*joined)
+        return lambda results: (assemble(results),)
+
+    def _tensors(self, *pair: Value) -> Callable[[Iterator[Value]], Value]:
+        b, (first, second) = self._b, pair
+        if (first.dtype, first.rank) != (second.dtype, second.rank):
+            raise Error(f"its branches give {first.type} and {second.type}, but must agree in type and rank")
+        shapes = [upper_shape(inner, x, inner.found) for inner, x in zip(self.scopes, pair, strict=True)]
+        room = tuple(map(b.sizes.simplify, map(dims.maximum, *shapes)))
+        varying = [axis for axis, size in enumerate(room) if any(b.shape(x)[axis] != size for x in pair)]
+        for inner, results, x in zip(self.scopes, self._results, pair, strict=True):
+            results += [padded(inner, x, room), *(inner.dim(x.shape[axis]) for axis in varying)]
+
+        def assemble(results: Iterator[Value]) -> Value:
+            x = next(results)
+            for axis in varying:
+                x = trimmed(b, x, axis, next(results))
+            return x
+
+        return assemble
+
+
+def _blocks(b: OnnxBuilder, sequence: Tensors | Rows) -> Tensors:
+    return tuple(b.expand_dims(x, 0) for x in sequence) if isinstance(sequence, tuple) else (sequence.stacked,)

@@ -1,0 +1,61 @@
+"""What grows from one step of a Loop to the next: a sequence, or a tensor that is concatenated to."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lstmc.errors import Error
+from lstmc.frontend.library.control import padded, trimmed, true_positions, upper_shape
+from lstmc.frontend.onnx.builder import OnnxBuilder
+from lstmc.ir import TensorType, Value
+from lstmc.ir.shapes import bounds, dims
+from lstmc.ir.shapes.dims import Dim, splice
+from lstmc.ir.types import INT64
+
+
+class Additions:
+    """The rows that each step adds at one end of something that the body never reads. They become scan outputs."""
+
+    def __init__(self, inner: OnnxBuilder, rows: Value, *, at_front: bool) -> None:
+        room = upper_shape(inner, rows, inner.found)[:1]
+        self.at_front, self.ys = at_front, [padded(inner, rows, room)]
+        if room != inner.shape(rows)[:1]:
+            self.ys.append(inner.dim(rows.shape[0]))
+
+    def joined(self, b: OnnxBuilder, ys: Sequence[Value]) -> Value:
+        """From `ys`, stacked over the steps that ran."""
+        blocks, *counts = (b.flip(y, 0) if self.at_front else y for y in ys)
+        steps, room, *shape = b.shape(blocks)
+        rows = b.reshape(blocks, (steps * room, *shape))
+        if not counts:
+            return rows
+        is_row = b.lt(b.iota(room), b.expand_dims(counts[0], 1))
+        return b.gather(rows, true_positions(b, b.reshape(is_row, [steps * room])))
+
+
+class GrowingTensor:
+    """A carry that the body reads and lengthens. The loop carries a buffer of its greatest length, and a count."""
+
+    def __init__(self, b: OnnxBuilder, inner: OnnxBuilder, name: str, start: Value, axis: int) -> None:
+        self._b, self._inner, self._name, self._start, self._axis = b, inner, name, start, axis
+        self._room = b.sizes.new_found()  # it is solved once the body shows how much a step adds
+        buffer = inner.input(name, start.type.with_shape(splice(start.shape, axis, self._room)))
+        self.before = trimmed(inner, buffer, axis, inner.input("count", TensorType((), INT64)))
+
+    def carries(self, after: Value, steps: Dim) -> list[tuple[Value, Value]]:
+        """Each with its first value and its next."""
+        b, inner, axis = self._b, self._inner, self._axis
+        length, first = inner.shape(self.before)[axis], b.shape(self._start)[axis]
+        others = {name: most for name, most in inner.found.items() if name != str(length)}
+        added = b.sizes.simplify(bounds.upper_bound(inner.shape(after)[axis], others) - length)
+        room = first + steps * dims.maximum(added, 0)
+        if not inner.found.keys().isdisjoint(dims.symbols(added)) or not b.sizes.match(self._room, room):
+            raise Error(f"the carried value {self._name!r} grows faster as it gets longer, so its size has no bound")
+        shape = splice(b.shape(self._start), axis, b.sizes.simplify(room))
+        return [
+            (padded(b, self._start, shape), padded(inner, after, splice(inner.shape(after), axis, shape[axis]))),
+            (b.dim(first), inner.dim(after.shape[axis])),
+        ]
+
+    def final(self, buffer: Value, count: Value) -> Value:
+        return trimmed(self._b, buffer, self._axis, count)

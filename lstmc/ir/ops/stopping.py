@@ -1,0 +1,139 @@
+"""A loop that can stop, and a size that the data decides."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from itertools import compress
+from typing import Any
+
+from lstmc.errors import CheckError, IRError
+from lstmc.ir.emitting.emitter import Emitter
+from lstmc.ir.graph import Function, Node, Value, carry_through
+from lstmc.ir.op import Kind, Op
+from lstmc.ir.ops import attributes
+from lstmc.ir.ops.control import CHECK, SCAN, batch_loop, loop_type, split_scan_inputs, stacked_in_loop
+from lstmc.ir.ops.elementwise import STOP_GRADIENT
+from lstmc.ir.ops.rules import Batch, expect
+from lstmc.ir.shapes.dims import Dim, as_dim
+from lstmc.ir.sizes import Sizes, is_found
+from lstmc.ir.types import BOOL, INT64, Array, TensorType, is_float
+
+_VARYING_SIZE = "a size that the data decides would differ from row to row; call the model once for each"
+
+
+def _while_type(sizes: Sizes, *operands: TensorType, **attrs: Any) -> list[TensorType]:
+    types = loop_type(sizes, *operands, **attrs)
+    expect(attrs["carries"] > 0 and types[0] == TensorType((), BOOL), "the first carry must be a bool scalar")
+    escaping = {name for tensor in types for name in tensor.symbols} & attrs["body"].found.keys()
+    expect(not escaping, f"the size {min(escaping, default='')} is known only within a step; pad the result")
+    return types
+
+
+def _batch_while(batch: Batch) -> Sequence[Value]:
+    """Where the rows may stop at different steps, the loop goes on until the last of them has stopped."""
+    b, node, body = batch.b, batch.node, batch.node.attrs["body"]
+    carries = split_scan_inputs(node, body.params)[1]
+    stacked = stacked_in_loop(body, batch.stacked, zip(body.results, carries, strict=False))
+    first = node.attrs["consts"]
+    if not stacked[first]:
+        return batch_loop(batch)
+    stacked[first : first + len(carries)] = [True] * len(carries)
+    masked = masked_body(b, node, set(compress(body.params, stacked)))
+    step = batch.body(masked, stacked, [True] * len(masked.results))
+    triples = zip(batch.operands, node.operands, stacked, strict=True)
+    consts, init, xs = split_scan_inputs(node, [batch.spread(new, old) if s else new for new, old, s in triples])
+    xs = [b.swap_axes(x, 0, 1) if s else x for x, s in zip(xs, stacked[first + len(init) :], strict=True)]
+
+    def any_of(b: Emitter, flags: Value) -> Value:
+        return b.gt(b.reduce_sum(b.cast(flags, INT64)), 0)
+
+    def run(b: Emitter, state: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
+        results = b.inline(step, [*consts, *state[1:], *rows])
+        return [any_of(b, results[0]), *results[: len(init)]], results[len(init) :]
+
+    (_, *finals), ys = b.scan_like(node, run, [any_of(b, init[0]), *init], xs)
+    return [*finals, *(b.swap_axes(y, 0, 1) for y in ys)]
+
+
+# A scan whose first carry is tested before each step. Once that is false no more steps run, and their ys are zero.
+# So `length` is only a bound, and with a length of 1 it is a conditional.
+WHILE = Op("while", Kind.STRUCTURE, arity=None, infer=_while_type, attributes=SCAN.attributes, batch=_batch_while)
+
+LOOPS = (SCAN, WHILE)
+
+
+def masked_body(b: Emitter, loop: Node, differentiable: Container[Value]) -> Function:
+    """The body of a `while`, for a loop that runs on. A step after the stop changes nothing, and cannot fail."""
+    body, inner = loop.attrs["body"], b.detached()
+    if body.found:
+        raise IRError(f"{loop!r} has sizes that the data decides, so it can be neither mapped nor differentiated")
+    params = [inner.input(x.name, x.type) for x in body.params]
+    carries = split_scan_inputs(loop, params)[1]
+    running = carries[0]
+    # Such a step gets a cotangent of zero, but zero times its NaN would be NaN.
+    guarded = [
+        inner.select(running, x, inner.apply(STOP_GRADIENT, x)) if is_float(x.dtype) and old in differentiable else x
+        for x, old in zip(params, body.params, strict=True)
+    ]
+    results = _inline_where(inner, running, body, guarded)
+    idle = [*carries, *(inner.constant(0, y.dtype) for y in results[len(carries) :])]
+    return inner.function([inner.select(running, *pair) for pair in zip(results, idle, strict=True)])
+
+
+def _inline_where(b: Emitter, active: Value, function: Function, arguments: Sequence[Value]) -> list[Value]:
+    def copy(node: Node, operands: list[Value]) -> Sequence[Value]:
+        if node.op is CHECK:
+            return b.copy(node, [b.or_(operands[0], b.not_(active)), operands[1]])
+        if node.op is SIZE:
+            return b.copy(node, [b.select(active, operands[0], b.dim(node.attrs["size"]))])
+        if node.op is WHILE:
+            operands[node.attrs["consts"]] = b.and_(operands[node.attrs["consts"]], active)
+        elif node.body and node.op is not SCAN:
+            return _inline_where(b, active, node.body, operands)
+        elif (body := node.body) and (body.can_fail or body.depth):
+            consts, init, xs = split_scan_inputs(node, operands)
+
+            def step(b: Emitter, carries: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
+                results = _inline_where(b, active, body, [*consts, *carries, *rows])
+                return results[: len(init)], results[len(init) :]
+
+            finals, ys = b.scan_like(node, step, init, xs)
+            return [*finals, *ys]
+        return b.copy(node, operands)
+
+    return carry_through(function, arguments, copy)
+
+
+def _size_type(sizes: Sizes, count: TensorType, name: str, size: Dim, most: Dim, message: str) -> TensorType:
+    expect(count == TensorType((), INT64), "the operand must be an int64 scalar")
+    expect(is_found(name), "the name must be found_0, found_1 or the like")
+    sizes.declare(name)
+    return count
+
+
+def _check_size(count: Array, name: str, size: int, most: int, message: str) -> Array:
+    if count != size or size < 0:
+        raise CheckError(message)
+    return count
+
+
+def _batch_size(batch: Batch) -> Value:
+    if batch.node.binds:
+        raise IRError(f"{batch.node.origin or batch.node}: {_VARYING_SIZE}")
+    (counts,), attrs = batch.operands, batch.node.attrs
+    return batch.b.check(batch.b.eq(counts, batch.b.dim(attrs["size"])), counts, "length", attrs["message"])
+
+
+# Gives its operand. Where `size` is the symbol `name`, that has the operand's value for the rest of this function,
+# and the module's constraints on it are checked here. `most` bounds it, for the layout of buffers.
+# Where the size has turned out to equal some other, the node only checks that.
+SIZE = Op(
+    "size",
+    Kind.CHECK,
+    arity=1,
+    infer=_size_type,
+    evaluate=_check_size,
+    attributes={"name": attributes.text, "size": as_dim, "most": as_dim, "message": attributes.text},
+    batch=_batch_size,
+    can_fail=True,
+)
