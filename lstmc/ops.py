@@ -3,6 +3,7 @@
 # ruff: noqa: F403, F405, I001
 from lstmc.frontend.tracing import fft as fft
 from lstmc.frontend.tracing.control import scan as scan
+from lstmc.frontend.tracing.branching import cond as cond, while_loop as while_loop
 from lstmc.frontend.tracing.creation import (
     arange as arange,
     asarray as asarray,
@@ -17,7 +18,11 @@ from lstmc.frontend.tracing.creation import (
     zeros_like as zeros_like,
 )
 from lstmc.frontend.tracing.elementwise import *
-from lstmc.frontend.tracing.indexing import take as take, take_along_axis as take_along_axis
+from lstmc.frontend.tracing.indexing import (
+    dynamic_slice as dynamic_slice,
+    take as take,
+    take_along_axis as take_along_axis,
+)
 from lstmc.frontend.tracing.layers import (
     avg_pool1d as avg_pool1d,
     avg_pool2d as avg_pool2d,
@@ -78,10 +83,11 @@ from lstmc.frontend.tracing.shapes import (
     unstack as unstack,
     vstack as vstack,
 )
+from lstmc.frontend.tracing.sorting import argsort as argsort, sort as sort, top_k as top_k
 from lstmc.support import arguments as _arguments
 
-# The other operations explain a bad call as they enter a trace. Eagerly, `scan` is a Python loop and enters none.
-scan = _arguments.published(scan, __name__)
+# The other operations explain a bad call as they enter a trace. Eagerly, these are Python and enter none.
+cond, scan, while_loop = (_arguments.published(function, __name__) for function in (cond, scan, while_loop))
 
 # NumPy's other names for the same operations.
 abs, mod, pow, true_divide = absolute, remainder, power, divide

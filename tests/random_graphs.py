@@ -21,6 +21,7 @@ SYMBOL_VALUES = (0, 1, 2, 3, 4, 5, 9, 19)
 MOST_ELEMENTS = 20_000
 MOST_AXES = 5
 DEEPEST_BODY = 2
+DECODING = ("stopping", "ranking", "sized")
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,10 @@ class Graph:
     calls: list = field(repr=False)  # inputs for one call, or for several at different sizes
 
 
-def random_graph(seed, moves=None):
+def random_graph(seed, moves=None, *, extra=()):
+    """`extra` names further moves, from `DECODING`."""
     rng = random.Random(seed)
-    module = _Generator(rng).module(moves or rng.randint(2, 12))
+    module = _Generator(rng, extra).module(moves or rng.randint(2, 12))
     return Graph(module, random_calls(module, seed))
 
 
@@ -41,7 +43,7 @@ def random_calls(module, seed):
         dict(zip(module.symbols, values, strict=True))
         for values in itertools.product(SYMBOL_VALUES, repeat=len(module.symbols))
     ]
-    allowed = [sizes for sizes in choices if all(constraint.holds(sizes) for constraint in module.constraints)]
+    allowed = [sizes for sizes in choices if all(fact.holds(sizes) for fact in module.entry_constraints)]
     return [
         {
             name: random_array(rng, [dims.evaluate(size, allowed[index]) for size in tensor.shape], tensor.dtype, 0.02)
@@ -69,8 +71,9 @@ def random_array(rng, shape, dtype, chance_of_nan=0.0):
 class _Generator:
     """Holds what all the functions of one module share."""
 
-    def __init__(self, rng):
-        self.rng = rng
+    def __init__(self, rng, extra=()):
+        self.rng, self.extra = rng, extra
+        self.finding = {0}  # the depths at which a size may come from data
         self.arrays = np.random.default_rng(rng.getrandbits(32))
         self.main = Builder(Sizes())
         self.symbols = [dims.symbol(name) for name in rng.choice(["", "", "T", "TB"])]
@@ -120,6 +123,7 @@ class _Scope:
         }
         if self.depth < DEEPEST_BODY:
             weights |= {self.scan: 4 / (1 + 2 * self.depth), self.repeat: 1.5 / (1 + 4 * self.depth)}
+        weights |= {getattr(self, move): 5 / (1 + self.depth) for move in self.g.extra if self.depth < DEEPEST_BODY}
         for move in self.rng.choices(list(weights), list(weights.values()), k=moves):
             made = move()
             for value in made if isinstance(made, list) else [made]:
@@ -371,6 +375,43 @@ class _Scope:
 
         carries, ys = self.b.scan(step, init, xs, length=length, reverse=self.chance(0.35))
         return [self.rounded(value) for value in (*carries, *ys)]
+
+    def count(self):
+        """From 0 to 7, so that it falls short of some bounds, meets some and passes others."""
+        return self.b.and_(self.g.input(TensorType((), INT64)), 7)
+
+    def stopping(self):
+        first, limit = self.pick(lambda x: x.rank and _elements(x.shape[:1]) <= 20), self.count()
+        length = first.shape[0] if first else self.rng.choice([0, 1, 1, 3, 5])
+        init = [self.pick() for _ in range(self.rng.randint(0, 2))]
+
+        def step(b, carries, rows):
+            following, ys = self.step(b, carries[2:], [self.moved(row, first) for row in rows])
+            return [b.lt(done := b.add(carries[1], 1), limit), done, *following], ys
+
+        start = [self.b.gt(limit, 0), self.b.dim(0), *init]
+        self.g.finding.add(self.depth + 1)
+        carries, ys = self.b.scan(step, start, [first] if first else [], length=length, stops=True)
+        self.g.finding.remove(self.depth + 1)
+        return [self.rounded(value) for value in (*carries[1:], *ys)]
+
+    def ranking(self):
+        x = self.pick(lambda x: x.rank and x.dtype != BOOL and x not in self.g.inexact)
+        count = x and self.b.sizes.simplify(dims.minimum(x.shape[-1], self.rng.choice([1, 3, 99])))
+        return x and self.b.apply(ops.RANK, x, count=count, largest=self.chance(0.5))
+
+    def sized(self):
+        """Work on as many rows as the data says, with a result of a size that it does not decide."""
+        b, x = self.b, self.pick(lambda x: x.rank and is_float(x.dtype))
+        if not x or self.depth not in self.g.finding:
+            return None
+        axis = self.rng.randrange(x.rank)
+        size = b.size_from(b.minimum(self.count(), b.dim(x.shape[axis])), x.shape[axis])
+        part = b.tanh(b.slice(x, axis, self.rng.choice([0, x.shape[axis] - size]), size))
+        if self.chance(0.5):
+            return self.rounded(b.pad(part, axis, 0, x.shape[axis] - size))
+        rows = b.reshape(b.move_axis(part, axis, 0), (size, dims.product(dims.splice(x.shape, axis))))
+        return self.rounded(b.matmul(b.cast(b.iota(size), x.dtype), rows))
 
     def repeat(self):
         """One function, run a number of times by calls or written out, as an exporter does with a loop."""

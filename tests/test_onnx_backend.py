@@ -54,7 +54,7 @@ def test_run_node():
 def test_what_the_backend_refuses():
     backend, model = lstmc.onnx_backend, model_of("(float[2] x) => (y) { y = Relu(x) }")
     assert backend.is_compatible(model)
-    assert not backend.is_compatible(model_of("(float[2] x) => (y) { y = NonZero(x) }"))
+    assert not backend.is_compatible(model_of("(float[2] x) => (y) { y = Det(x) }"))
     assert not backend.supports_device("CUDA")
     with pytest.raises(lstmc.Error, match="not on 'CUDA'"):
         backend.prepare(model, "CUDA")

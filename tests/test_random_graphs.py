@@ -13,7 +13,7 @@ from lstmc.ir.building.verifier import verify_module
 from lstmc.ir.ops import OPS
 from lstmc.passes.pipeline import optimize
 from lstmc.passes.registry import PASSES
-from tests.random_graphs import random_graph
+from tests.random_graphs import DECODING, random_graph
 from tests.rounding import Expected, overflows
 
 # These two change a module's meaning, unless they are given arguments that keep it.
@@ -37,8 +37,10 @@ def on_random_graphs(count):
 
 
 def noted_graph(seed):
-    graph = random_graph(seed)
-    note(f"random_graph({seed}):\n{graph.module}")
+    """One in three has loops that stop and sizes from data."""
+    extra = DECODING * (seed % 3 == 1)
+    graph = random_graph(seed, extra=extra)
+    note(f"random_graph({seed}, extra={extra}):\n{graph.module}")
     return graph
 
 
@@ -112,7 +114,7 @@ def test_a_scatter_through_one_broadcast_index_adds_every_update(backend):
 
 
 def test_the_graphs_use_every_op():
-    used = {node.op.name for seed in range(300) for node in random_graph(seed).module.walk()}
+    used = {node.op.name for seed in range(300) for node in random_graph(seed, extra=DECODING).module.walk()}
     assert set(OPS) - used == {"carried", "fused", "stop_gradient"}
 
 

@@ -35,7 +35,7 @@ def info(source: Source, as_json: bool) -> None:
         # Where an option could be at fault, the error is the user's to mend, and not a fact about the file.
         if not source.path or source.path.suffix.lower() != ".onnx" or not source.is_plain:
             raise
-        _describe_file(source.path, error, as_json)
+        _describe_file(source.path, source.max_steps, error, as_json)
         return
     module = history(module, source.passes, source.precision, source.accumulate, optimize=False)[-1].module
     weights = sorted(work.weights(module), key=lambda weight: -weight[1].size)
@@ -78,12 +78,12 @@ def info(source: Source, as_json: bool) -> None:
     output.say("Unsupported: nothing")
 
 
-def _describe_file(path: Path, refusal: Error, as_json: bool) -> None:
+def _describe_file(path: Path, max_steps: int | None, refusal: Error, as_json: bool) -> None:
     """What an ONNX file says of itself, where it cannot be loaded as it stands."""
-    from lstmc.frontend.onnx import summarize
+    from lstmc.frontend.onnx import obstacles, summarize
 
     summary = summarize(path)
-    summary = dataclasses.replace(summary, unsupported=summary.unsupported or [str(refusal)])
+    summary = dataclasses.replace(summary, unsupported=obstacles(path, max_steps) or [str(refusal)])
     if as_json:
         output.print_json(summary)
         return

@@ -19,6 +19,7 @@ from lstmc.errors import Error
 from lstmc.ir import Module
 from lstmc.ir.shapes import dims
 from lstmc.ir.types import Array
+from lstmc.passes.pipeline import INT8_PRECISION
 from lstmc.passes.streaming import derive_stream
 from lstmc.runtime.carry import checked_carry
 from lstmc.runtime.checking.random_inputs import random_inputs
@@ -105,6 +106,8 @@ class Source:
             trainable=self.trainable,
             max_steps=self.max_steps,
         )
+        if self.grad and self.precision == INT8_PRECISION:
+            raise Error("a quantised product has no gradient; leave out --grad or --precision int8")
         if self.grad:
             module = lstmc.passes.gradient(module)
         if self.given_carry:

@@ -84,27 +84,39 @@ def jit(
 
 def _by_value(f: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Call `f`, and refuse it if it updates an argument in place for its caller, who would never see that."""
-    given = [x.place.memory for x in trees.flatten((args, kwargs))[0] if isinstance(x, Tracer)]
+    leaves = (*args, *kwargs.values())
+    given, held = ([x.place.memory for x in _tracers(tree)] for tree in (leaves, _mutable_parts(leaves)))
     result = f(*args, **kwargs)
-    if updates := {place for memory in given for place in memory.updates}:
-        kept, returned = (
-            {x.place for x in trees.flatten(tree)[0] if isinstance(x, Tracer)} for tree in ((args, kwargs), result)
-        )
-        if any(place in kept or not place.is_read for place in updates - returned):
+    if updated := [memory for memory in given if memory.updates]:
+        returned = {x.place for x in _tracers(result)}
+        if any(x.updates[-1] not in returned and (x in held or not x.updates[-1].is_read) for x in updated):
             raise Error(
                 f"{function_name(f)} updates an argument in place, as `w -= x` does, but a compiled function never "
-                "changes its arguments; return the new value, as in `return {k: w - x for k, w in params.items()}`"
+                "changes its arguments; write `w = w - x`, and return what the caller needs"
             )
     return result
 
 
+def _tracers(tree: Any) -> list[Tracer]:
+    return [leaf for leaf in trees.flatten(tree)[0] if isinstance(leaf, Tracer)]
+
+
+def _mutable_parts(items: tuple[Any, ...]) -> list[Any]:
+    """An array that is passed bare, or in a tuple, is often updated only for the sake of its new value."""
+    return [_mutable_parts(x) if isinstance(x, tuple) else x for x in items if not isinstance(x, Tracer)]
+
+
 def _refuse_gradient(f: Callable[..., Any], *arguments: Any) -> None:
     """It would be the float function's, which is not the one that was asked for."""
-    if any(isinstance(leaf, Tracer) for leaf in trees.flatten(arguments)[0]):
-        raise Error(
-            f"{function_name(f)} has precision='int8', and a quantised product has no gradient; differentiate the "
-            "float function, as in jit(grad(f)), and use int8 for inference"
-        )
+    if _tracers(arguments):
+        raise _no_gradient(f)
+
+
+def _no_gradient(f: Callable[..., Any]) -> Error:
+    return Error(
+        f"{function_name(f)} has precision='int8', and a quantised product has no gradient; differentiate the "
+        "float function, as in jit(grad(f)), and use int8 for inference"
+    )
 
 
 @dataclass(frozen=True)
@@ -158,6 +170,8 @@ class _Cache:
         if entry := self._by_type.get(key):
             return entry
         traced = _trace(self._function, structure, abstract)
+        if traced.has_gradient and self._options.precision == INT8_PRECISION:
+            raise _no_gradient(self._function)
         places = [(x.name, place) for place, x in enumerate(abstract) if isinstance(x, Input)]
         scalars = [x.name for x in abstract if isinstance(x, Input) and x.weak]
         with COMPILER_LOCK:

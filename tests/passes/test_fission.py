@@ -181,3 +181,16 @@ def test_a_long_calls_workspace_is_given_back():
     finally:
         tracemalloc.stop()
     assert held < 1 << 20 < 60 << 20 < peak
+
+
+def test_scores_are_not_all_built_in_a_pool_or_by_run_many():
+    def decode(xs):
+        def step(h, x):
+            return (h := ops.tanh(x + h @ weights(16, 16))), ops.argmax(h @ weights(16, 5000), axis=-1)
+
+        return ops.scan(step, ops.zeros((8, 16), "float32"), xs)[1]
+
+    model, xs = lstmc.compile(lstmc.trace(decode, TensorType(("T", 8, 16))), threads=1), weights(2, 1000, 8, 16)
+    for run in (model.pool(2, along="T").run, model.stream(along="T").run_many):
+        run({"xs": xs[:, :1]})
+        assert peak_bytes(lambda run=run: run({"xs": xs}))[1] < 20 << 20

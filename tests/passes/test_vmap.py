@@ -74,6 +74,11 @@ def test_random_graphs_as_native_code(seed):
     assert_maps_some_inputs(random_graph(seed), seed, natively)
 
 
+@on_random_graphs(25)
+def test_random_graphs_whose_rows_stop_at_different_steps(seed):
+    assert_maps_some_inputs(random_graph(seed, extra=("stopping", "ranking")), seed)
+
+
 @on_random_graphs(8)
 def test_random_loops(seed):
     assert_maps_some_inputs(random_loops(seed), seed)

@@ -141,7 +141,25 @@ def test_gradients_that_go_around_a_quantised_product_are_given():
     np.testing.assert_array_equal(looked_up, 1)
 
 
-def test_int8_around_a_gradient_quantises_the_float_functions_backward_products():
-    gradient = lstmc.grad(lambda x: (custom_cell(x) ** 2).sum())
-    found, expected = lstmc.jit(gradient, precision="int8")(X), gradient(X)
-    assert 1e-4 < np.linalg.norm(found - expected) / np.linalg.norm(expected) < 0.03
+@pytest.mark.parametrize(
+    ("f", "shape"),
+    [
+        (lambda w, x: lstmc.vmap(lambda w: x @ w)(w), (2, 64)),
+        (lambda w, x: w @ x, (64, 2)),
+        (lambda w, x: x @ w, (5, 3, 2, 64)),
+    ],
+)
+def test_a_stack_of_weights_is_quantised_and_stored_once(f, shape):
+    rng = np.random.default_rng(0)
+    w, x = (rng.standard_normal(sizes).astype("float32") for sizes in ((3, 64, 64), shape))
+    model = lstmc.compile(lstmc.trace(lambda x: f(w, x), x), precision="int8")
+    assert (
+        sum(n.result.type.size for n in model.optimized.walk() if n.op == "constant" and n.result.dtype == "i1")
+        == w.size
+    )
+    np.testing.assert_allclose(model.run({"x": x})["output"], f(w, x), atol=0.4)
+
+
+def test_a_gradient_is_not_quantised_afterwards_either():
+    with pytest.raises(lstmc.Error, match="has no gradient"):
+        lstmc.jit(lstmc.grad(lambda x: (x @ np.ones((64, 64))).sum()), precision="int8")(np.ones(64))

@@ -7,6 +7,7 @@ from lstmc.ir import ops
 from lstmc.ir.building.builder import Builder, normal_axis
 from lstmc.ir.graph import Value
 from lstmc.ir.ops.elementwise import broadcast_shapes
+from lstmc.ir.ops.views import inverse_permutation
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, splice
 from lstmc.ir.types import BOOL, is_float
@@ -76,4 +77,11 @@ def matmul(b: Builder, left: Value, right: Value, dtype: object = None) -> Value
     left = b.broadcast(left, (*leading, *left.shape[-2:]))
     if all(size == 1 for size in b.shape(right)[:-2]):
         return b.matmul(left, b.reshape(right, right.shape[-2:]), dtype)
-    return b.matmul(left, b.broadcast(right, (*leading, *right.shape[-2:])), dtype)
+    # Where the right operand repeats, the left's axis joins its rows, so that each matrix is stored and read once.
+    aligned = (*[1] * (left.rank - right.rank), *b.shape(right)[:-2])
+    shared = [axis for axis, size in enumerate(leading) if aligned[axis] == 1 != size]
+    order = [*(axis for axis in range(len(leading)) if axis not in shared), *shared, left.rank - 2, left.rank - 1]
+    left, own = b.transpose(left, order), len(leading) - len(shared)
+    rows = b.reshape(left, (*left.shape[:own], dims.product(left.shape[own:-1]), left.shape[-1]))
+    y = b.matmul(rows, b.reshape(right, (*left.shape[:own], *right.shape[-2:])), dtype)
+    return b.transpose(b.reshape(y, (*left.shape[:-1], y.shape[-1])), inverse_permutation(tuple(order)))

@@ -20,6 +20,7 @@ from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.sizes import Sizes
 from lstmc.ir.types import Array, is_float, is_integer
+from lstmc.support.limits import MAX_RANK
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ Item: TypeAlias = Value | TensorSequence | Absent
 Integers: TypeAlias = Value | Sequence[int]
 
 _MOST_INTEGERS = 2**16
+_LONGEST_SETTING = 2 * MAX_RANK  # the pads of a tensor
 
 GIVE_MAX_STEPS = "give one with max_steps=N, or --max-steps N. A call that would pass it then fails"
 
@@ -83,6 +85,10 @@ class Unsettled(Error):
     def __init__(self, message: str, constants: Sequence[str] = (), shapes: Sequence[str] = ()) -> None:
         super().__init__(message)
         self.constants, self.shapes = constants, shapes
+
+
+class Listed(Error):
+    """What is wrong is in `OnnxBuilder.problems` already."""
 
 
 @dataclass
@@ -128,6 +134,8 @@ class OnnxBuilder(Builder):
         self.statics: Statics = parent.statics if parent else Statics(self.sizes, self.captures)
         self.open_sizes: dict[Dim, Error] = parent.open_sizes if parent else {}  # each with its refusal
         self.max_steps: int | None = parent.max_steps if parent else max_steps
+        # If it is a list, a node that fails is noted there, and those that do not need its results are still tried.
+        self.problems: list[str] | None = parent.problems if parent else None
         self.loop: LoopState | None = None
         self.opset = 0
         self.wanted: Sequence[bool] = ()
@@ -262,7 +270,8 @@ class OnnxBuilder(Builder):
     def _is_setting(self, param: Value) -> bool:
         """Whether an input is one that a user might bind, such as a sample rate or a shape, and not the signal."""
         size = self.sizes.simplify(param.type.size)
-        return isinstance(size, int) and param.rank <= 1 and size <= (8 if is_float(param.dtype) else 32)
+        is_all_the_data = is_float(param.dtype) and len(self.root._params) == 1
+        return isinstance(size, int) and param.rank <= 1 and size <= _LONGEST_SETTING and not is_all_the_data
 
     def unsettled_sizes(self, sizes: Sequence[Dim], what: str) -> Error:
         symbols = {name for size in sizes for name in dims.symbols(size)}

@@ -12,13 +12,15 @@ import onnx
 
 from lstmc.errors import Error
 from lstmc.frontend.onnx import protos
-from lstmc.frontend.onnx.builder import Absent, Growing, Item, OnnxBuilder, Rows
+from lstmc.frontend.onnx.builder import Absent, Growing, Item, Listed, OnnxBuilder, Rows
 from lstmc.frontend.onnx.reading import ELEMENT_CODES, ModelFile
 from lstmc.frontend.onnx.registry import OPERATORS, Operator, schema_of
 from lstmc.frontend.onnx.survey import node_problems
 from lstmc.ir.graph import Value
 from lstmc.ir.types import FLOAT32, NARROW_FLOATS, is_float
 from lstmc.support.limits import MAX_NESTING
+
+UNSUPPORTED = "lstmc does not support"
 
 Attributes = Mapping[str, onnx.AttributeProto]
 _Option = onnx.defs.OpSchema.FormalParameterOption
@@ -62,18 +64,33 @@ class Frame:
     def _run(self, b: OnnxBuilder, nodes: Iterable[onnx.NodeProto], used: Collection[str]) -> None:
         if self.depth > MAX_NESTING:
             raise Error(f"the model's graphs and functions nest deeper than the limit of {MAX_NESTING}")
+        failed: set[str] = set()
         for node in nodes:
-            wanted = [bool(name) and name in used for name in node.output]
-            with b.at("" if self.inherited else f"{protos.text(node.op_type)} node {protos.label(node)!r}"):
-                try:
-                    results = self._node(b, node, [self._lookup(name) for name in node.input], wanted)
-                    if any(wanted[len(results) :]):
-                        raise Error(f"only {len(results)} of its {len(node.output)} outputs can be computed")
-                except Error as error:
-                    raise _located(error, b.origin) from error.__cause__
-                except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
-                    raise _located(self._malformed(node, error), b.origin) from error
-            self.values.update((name, result) for name, result in zip(node.output, results, strict=False) if name)
+            if b.problems is not None and failed.intersection(protos.names_used([node], [])):
+                failed.update(filter(None, node.output))
+                continue
+            try:
+                self._emit(b, node, used)
+            except Error as error:
+                if b.problems is None:
+                    raise
+                b.problems += [] if isinstance(error, Listed) else [str(error)]
+                failed.update(filter(None, node.output))
+        if failed:
+            raise Listed
+
+    def _emit(self, b: OnnxBuilder, node: onnx.NodeProto, used: Collection[str]) -> None:
+        wanted = [bool(name) and name in used for name in node.output]
+        with b.at("" if self.inherited else f"{protos.text(node.op_type)} node {protos.label(node)!r}"):
+            try:
+                results = self._node(b, node, [self._lookup(name) for name in node.input], wanted)
+                if any(wanted[len(results) :]):
+                    raise Error(f"only {len(results)} of its {len(node.output)} outputs can be computed")
+            except Error as error:
+                raise _located(error, b.origin) from error.__cause__
+            except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
+                raise _located(self._malformed(node, error), b.origin) from error
+        self.values.update((name, result) for name, result in zip(node.output, results, strict=False) if name)
 
     def _malformed(self, node: onnx.NodeProto, cause: Exception) -> Error:
         """An operator checks what users get wrong. This is for the rest of what a file can hold."""
@@ -96,7 +113,7 @@ class Frame:
         if function := self.functions.get(protos.callee(node)):
             return self._inline(b, function, node, inputs, attributes, inherited=self.inherited)
         for problem in node_problems(node, attributes.values(), self.opset):
-            raise Error(f"lstmc does not support {problem}")
+            raise Error(f"{UNSUPPORTED} {problem}")
         operator, schema = OPERATORS[name := protos.operator_name(node)], schema_of(name, self.opset)
         assert schema
         while inputs and inputs[-1] is None:

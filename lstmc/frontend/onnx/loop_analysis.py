@@ -131,11 +131,7 @@ def _steps_within_limits(b: OnnxBuilder, body: Graph, counters: Mapping[int, tup
     pending = [graph.output[0].name]
     while pending:
         node = producers.pop(_origin(producers, pending.pop()), None)
-        if (
-            (node and node.op_type == "And")
-            or (node and node.op_type == "Cast" and any(x.name == "to" and x.i == _BOOL for x in node.attribute))
-            or (node and node.op_type == "If" and _is_false_otherwise(b, body, node))
-        ):
+        if node and _needs_its_operands(b, body, node):
             pending += node.input
         elif node and node.op_type in _COMPARISONS and len(node.input) == 2:
             order, inclusive = _COMPARISONS[node.op_type]
@@ -148,7 +144,10 @@ def _steps_within_limits(b: OnnxBuilder, body: Graph, counters: Mapping[int, tup
                         yield dims.ceil_divide((limit - first) * sign + inclusive, abs(step))
 
 
-def _is_false_otherwise(b: OnnxBuilder, body: Graph, node: onnx.NodeProto) -> bool:
+def _needs_its_operands(b: OnnxBuilder, body: Graph, node: onnx.NodeProto) -> bool:
+    """Whether its result is true only if they all are. A scripted `and` is an If that is otherwise false."""
+    if node.op_type != "If":
+        return node.op_type == "And" or any(x.name == "to" and x.i == _BOOL for x in node.attribute)
     branches = [x.g for x in node.attribute if x.name == "else_branch" and len(x.g.output) == len(node.output) == 1]
     for branch in branches:
         name = _origin(_producers(branch), branch.output[0].name)

@@ -9,7 +9,7 @@ from typing import Any
 from lstmc.errors import Error
 from lstmc.frontend.onnx import protos
 from lstmc.frontend.onnx.builder import Absent, OnnxBuilder
-from lstmc.frontend.onnx.graph import Frame
+from lstmc.frontend.onnx.graph import UNSUPPORTED, Frame
 from lstmc.frontend.onnx.inputs import bind_inputs
 from lstmc.frontend.onnx.reading import ModelFile, Source
 from lstmc.frontend.onnx.survey import Survey
@@ -46,6 +46,17 @@ def import_model(
         with contextlib.suppress(Error):
             return specialize(_import(file, survey.opset, constants, None, trainable, max_steps), shapes=shapes)
     return module
+
+
+def obstacles(source: Source, max_steps: int | None = None) -> list[str]:
+    """Everything that keeps a model from compiling, short of what hides behind a node that fails."""
+    file, b = ModelFile.read(source), OnnxBuilder(max_steps=max_steps)
+    survey, b.problems = Survey(file.proto), []
+    with contextlib.suppress(Error):
+        arguments = bind_inputs(b, file, None, None, ())
+        Frame(file, protos.local_functions(file.proto), survey.opset).run_graph(b, file.proto.graph, arguments)
+    unbounded = [str(refusal) for size, refusal in b.open_sizes.items() if b.sizes.simplify(size) == size]
+    return [*survey.problems, *(x for x in b.problems if UNSUPPORTED not in x), *unbounded]
 
 
 def _may_have_broadcast(module: Module, shaped: Collection[str]) -> bool:

@@ -96,7 +96,7 @@ class Statics:
                 seen.update(sources)
             else:
                 params.append(current)
-        return params, list(dict.fromkeys(symbols))
+        return list(dict.fromkeys(params)), list(dict.fromkeys(symbols))
 
     def _shape(self, value: Value) -> tuple[int, ...] | None:
         """The shape, if it is static and small enough to evaluate."""

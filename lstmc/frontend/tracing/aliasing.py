@@ -12,10 +12,17 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from lstmc.errors import Error
-from lstmc.ir.shapes.dims import Shape
+from lstmc.frontend.tracing.frames import Frame
+from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Dim, Shape
 from lstmc.ir.types import Array
 
-_ANY_SIZE = 1024  # stands for a dynamic one
+# Views of dynamic sizes are tried at these. The first is the one that every view must allow.
+_SIZES = (120, 1, 2, 3, 8)
+
+
+def stand_in(dim: Dim, size: int) -> int:
+    return dims.evaluate(dim, dict.fromkeys(dims.symbols(dim), size))
 
 
 @dataclass(eq=False)
@@ -23,11 +30,8 @@ class Memory:
     """That of one array, and of all its views. `updates` holds the place of each value that was written into it."""
 
     shape: Shape
+    frame: Frame
     updates: list[Place] = field(default_factory=list)
-
-    def stand_in(self) -> Array:
-        """Its pages are never touched."""
-        return np.empty([size if isinstance(size, int) else _ANY_SIZE for size in self.shape], np.uint8)
 
 
 @dataclass(eq=False)
@@ -35,15 +39,17 @@ class Place:
     """Where a traced value would lie. NumPy is asked what `views` share only after an update."""
 
     memory: Memory
-    views: tuple[Callable[[Array], Array], ...] = ()
+    views: tuple[Callable[..., Array], ...] = ()
     age: int = 0  # how many of the updates the value has taken in
     is_read: bool = False
 
-    def viewed(self, view: Callable[[Array], Array]) -> Place:
+    def viewed(self, view: Callable[..., Array]) -> Place:
         self.is_read = True
         return Place(self.memory, (*self.views, view), self.age)
 
-    def updated(self) -> Place:
+    def updated(self, frame: Frame) -> Place:
+        if self.memory.shape and frame.repeats_within(self.memory.frame):
+            raise Error("a step of a loop updates in place an array from outside it; make that array part of the carry")
         self.memory.updates.append(place := Place(self.memory, self.views, len(self.memory.updates) + 1))
         return place
 
@@ -56,13 +62,17 @@ class Place:
         self.age, self.is_read = len(self.memory.updates), True
 
     def overlaps(self, other: Place) -> bool:
-        try:
-            whole = self.memory.stand_in()
-            return np.shares_memory(self._within(whole), other._within(whole))
-        except (Error, ValueError, IndexError, MemoryError):  # a view depends on a dynamic size
-            return True
+        for size in _SIZES:
+            try:
+                whole = np.empty([stand_in(dim, size) for dim in self.memory.shape], np.uint8)  # never touched
+                if np.shares_memory(self._within(whole, size), other._within(whole, size)):
+                    return True
+            except (Error, ValueError, IndexError, MemoryError):  # as for a view by a traced index
+                if size == _SIZES[0]:
+                    return True
+        return False
 
-    def _within(self, array: Array) -> Array:
+    def _within(self, array: Array, size: int) -> Array:
         for view in self.views:
-            array = view(array)
+            array = view(array, size)
         return array

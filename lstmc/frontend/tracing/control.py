@@ -14,6 +14,7 @@ from lstmc.frontend.tracing.promotion import common_dtype, converted
 from lstmc.frontend.tracing.staging import dimension, is_number, lift, numeric_array, operation
 from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.frontend.tracing.trees import Structure
+from lstmc.frontend.tracing.updates import EagerArray
 from lstmc.ir import Builder, TensorType, Value
 from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import Array
@@ -37,7 +38,7 @@ def scan(step: Step, init: Any, xs: Any = None, *, length: Any = None, reverse: 
         # Without a step to run, only tracing can tell the types of the results.
         if isinstance(steps, int) and steps > 0:
             return _loop(step, init, structure, arrays, range(steps)[:: -1 if reverse else 1])
-    return _staged(step, init, xs, length, bool(reverse))  # type: ignore[no-any-return]
+    return staged_loop(step, init, xs, length, bool(reverse), False)  # type: ignore[no-any-return]
 
 
 def _step_count(b: Builder, xs: Sequence[TensorType], length: Any) -> Dim:
@@ -70,11 +71,12 @@ def _carry_error(before: TensorType, after: TensorType) -> Error:
     )
 
 
-def _loop(step: Step, init: Any, x_structure: Structure, xs: Sequence[Array | None], order: range) -> tuple[Any, Any]:
-    def owned(leaf: Any) -> Any:
-        """The step may write to what it is given, as `h += x` does."""
-        return leaf if leaf is None or is_number(leaf) else numeric_array(leaf, "a carry").copy()
+def owned(leaf: Any) -> Any:
+    """A step may write to what it is given, as `h += x` does."""
+    return leaf if leaf is None or is_number(leaf) else numeric_array(leaf, "a carry").copy().view(EagerArray)
 
+
+def _loop(step: Step, init: Any, x_structure: Structure, xs: Sequence[Array | None], order: range) -> tuple[Any, Any]:
     def settled(before: Any, after: Any) -> Any:
         if before is None:
             return None
@@ -108,7 +110,7 @@ class _Retrace(Exception):
 
 
 @operation
-def _staged(step: Step, init: Any, xs: Any, length: Any, reverse: bool) -> tuple[Any, Any]:
+def staged_loop(step: Step, init: Any, xs: Any, length: Any, reverse: bool, stops: bool) -> tuple[Any, Any]:
     (leaves, carry_structure), (x_leaves, x_structure) = trees.flatten(init), trees.flatten(xs)
     carries = [lift(leaf, "a carry") for leaf in leaves if leaf is not None]
     sequences = [lift(leaf, "a leaf of xs") for leaf in x_leaves if leaf is not None]
@@ -117,7 +119,7 @@ def _staged(step: Step, init: Any, xs: Any, length: Any, reverse: bool) -> tuple
 
     def body(b: Builder, state: list[Value], inputs: list[Value]) -> tuple[list[Value], list[Value]]:
         nonlocal y_tree
-        with entered(Frame(b, outer)):
+        with entered(Frame(b, outer, repeats=True)):
             given = _refilled(leaves, [Tracer(value, weak=c.weak) for value, c in zip(state, carries, strict=True)])
             x = x_structure.unflatten(_refilled(x_leaves, list(map(Tracer, inputs))))
             following, y_tree = _take_step(step, carry_structure, given, x)
@@ -129,9 +131,8 @@ def _staged(step: Step, init: Any, xs: Any, length: Any, reverse: bool) -> tuple
 
     while True:
         try:
-            last, ys = builder().scan(
-                body, [c.value for c in carries], [x.value for x in sequences], length=steps, reverse=reverse
-            )
+            start, rows = ([x.value for x in tracers] for tracers in (carries, sequences))
+            last, ys = builder().scan(body, start, rows, length=steps, reverse=reverse, stops=stops)
             break
         except _Retrace as retrace:
             # Each round moves a carry from bool to integer to float, or from weak to strong, so this ends.

@@ -16,12 +16,17 @@ class Frame:
 
     builder: Builder
     parent: Frame | None = None
+    repeats: bool = False  # whether it is the step of a loop
+    has_gradient: bool = False  # whether anything in it, or in a frame within it, has been differentiated
     in_op: bool = False  # whether an op is running, so that the ops that it calls keep its origin
     constants: dict[int, Value] = field(default_factory=dict)  # by the id of the array that each was copied from
 
     @property
     def root(self) -> Frame:
         return self.parent.root if self.parent else self
+
+    def repeats_within(self, outer: Frame) -> bool:
+        return self is not outer and (self.repeats or (self.parent is not None and self.parent.repeats_within(outer)))
 
     def sees(self, other: Frame) -> bool:
         """Whether code in this frame may use the values of `other`."""
@@ -57,6 +62,8 @@ def entered(frame: Frame) -> Iterator[Builder]:
 @contextlib.contextmanager
 def differentiating() -> Iterator[None]:
     outer, active.is_differentiating = active.is_differentiating, True
+    if active.frame:
+        active.frame.root.has_gradient = True
     try:
         yield
     finally:

@@ -10,13 +10,16 @@ import numpy as np
 
 from lstmc.errors import Error
 from lstmc.frontend.tracing.frames import builder
+from lstmc.frontend.tracing.promotion import converted
 from lstmc.frontend.tracing.shapes import along
-from lstmc.frontend.tracing.staging import dimension, integer, op, value_of
+from lstmc.frontend.tracing.staging import dimension, dimensions, integer, lift, op, value_of
 from lstmc.frontend.tracing.tracer import as_size
 from lstmc.ir import Builder, Value
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, splice
-from lstmc.ir.types import BOOL, INT64, shape_text
+from lstmc.ir.types import BOOL, INT64, is_float, is_integer, shape_text
+
+_ALL = slice(None, None, 1)
 
 
 @op
@@ -71,12 +74,63 @@ def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
     return _gathered(b, x, picks, 0)
 
 
+@op
+def updated(a: Any, key: Any, values: Any, *, add: bool) -> Any:
+    """`a.at[key].set(values)` or `.add(values)`. The result has the dtype of `a`."""
+    b, x, given = builder(), value_of(a), lift(values, "the new values")
+    if is_float(given.dtype) and not is_float(x.dtype):
+        raise Error(f"floats cannot be stored in {x.type}; convert them with astype")
+    table, indices, axis = _selection(b, x, key)
+    shape = splice(table.shape, axis, *indices.shape)
+    updates = b.broadcast(converted(given, x.dtype), shape)
+    return b.reshape(b.scatter(table, indices, updates, axis, add=add), x.shape)
+
+
+def _selection(b: Builder, x: Value, key: Any) -> tuple[Value, Value, int]:
+    """`x` reshaped, indices and an axis, whose `gather` is `x[key]`."""
+    items, shape = [_parsed(item) for item in (key if isinstance(key, tuple) else (key,))], b.shape(x)
+    if sum(item is ... for item in items) == 1 and len(items) <= x.rank + 1:
+        place = next(place for place, item in enumerate(items) if item is ...)
+        items[place : place + 1] = [_ALL] * (x.rank + 1 - len(items))
+    picks = {axis: item for axis, item in enumerate(items) if not (isinstance(item, slice) and item == _ALL)}
+    is_plain = all(item.dtype != BOOL if isinstance(item, Value) else isinstance(item, Dim) for item in picks.values())
+    if picks and is_plain and len(items) <= x.rank and max(picks) - min(picks) < len(picks):
+        first, stop = min(picks), max(picks) + 1
+        flat = _flat(b, shape, {axis: item if isinstance(item, Value) else b.dim(item) for axis, item in picks.items()})
+        return b.reshape(x, (*shape[:first], dims.product(shape[first:stop]), *shape[stop:])), flat, first
+    numbers = b.reshape(b.iota(x.type.size), shape)
+    return b.reshape(x, [x.type.size]), getitem(numbers, key).value, 0
+
+
+@op
+def dynamic_slice(x: Any, starts: Any, sizes: Any) -> Any:
+    """`x[start : start + size]` along each axis, for starts that may be traced. A slice that overhangs is an error."""
+    b, y, sizes = builder(), value_of(x), dimensions(sizes, "the size of a slice")
+    firsts = list(starts) if isinstance(starts, list | tuple) or lift(starts).ndim else [starts]
+    if not len(firsts) == len(sizes) == y.rank:
+        raise Error(f"dynamic_slice needs a start and a size for each of the {y.rank} axes of {y.type}")
+    for axis, (first, size, length) in enumerate(zip(firsts, sizes, b.shape(y), strict=True)):
+        if not b.sizes.assume_at_least(length, size):
+            raise Error(f"a slice of {size} does not fit axis {axis} of {y.type}")
+        if isinstance(known := as_size(first), int) and known >= 0:
+            y = b.slice(y, axis, known, size)
+            continue
+        if (start := value_of(first, "a start")).rank or not is_integer(start.dtype):
+            raise Error(f"the start of a slice must be an integer, not {start.type}")
+        start = b.cast(start, INT64)
+        start = b.select(b.lt(start, 0), b.add(start, b.dim(length)), start)
+        fits = b.and_(b.ge(start, 0), b.le(start, b.dim(length - size)))
+        start = b.check(fits, start, "index", f"a slice of {size} is out of range for an axis of size {length}")
+        y = b.gather(y, b.add(b.iota(size), start), axis)
+    return y
+
+
 def _parsed(item: Any) -> Any:
     """None, an ellipsis, a slice of dimensions, a dimension, or a value."""
     if item is None or item is ...:
         return item
     if isinstance(item, slice):
-        what = "the bound of a slice (for a run-time start, index with start + ops.arange(length))"
+        what = "the bound of a slice (for a run-time start, use ops.dynamic_slice)"
         start, stop = (None if bound is None else dimension(bound, what) for bound in (item.start, item.stop))
         return slice(start, stop, 1 if item.step is None else integer(item.step, "the step of a slice"))
     if (position := as_size(item)) is not None:
@@ -121,9 +175,12 @@ def _gathered(b: Builder, x: Value, picks: dict[int, Value], destination: int) -
     sizes = [shape[axis] for axis in order]
     order[destination:destination] = picks
     sizes.insert(destination, dims.product(shape[axis] for axis in picks))
+    return b.gather(b.reshape(b.transpose(x, order), sizes), _flat(b, shape, picks), destination)
+
+
+def _flat(b: Builder, shape: Sequence[Dim], picks: dict[int, Value]) -> Value:
     terms = [(shape[axis], _in_range(b, indices, shape[axis])) for axis, indices in picks.items()]
-    flat = functools.reduce(lambda total, term: b.add(b.mul(total, b.dim(term[0])), term[1]), terms[1:], terms[0][1])
-    return b.gather(b.reshape(b.transpose(x, order), sizes), flat, destination)
+    return functools.reduce(lambda total, term: b.add(b.mul(total, b.dim(term[0])), term[1]), terms[1:], terms[0][1])
 
 
 def _in_range(b: Builder, indices: Value, size: Dim) -> Value:

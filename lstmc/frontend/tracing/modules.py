@@ -55,6 +55,7 @@ class Traced:
     template: list[Any]  # the result's leaves, with None in the place of each output
     places: list[int]  # where in the template each output goes
     numbers: list[int]  # the places of the outputs that are Python numbers
+    has_gradient: bool
 
     def result(self, outputs: Iterable[Array]) -> Any:
         leaves = self.template.copy()
@@ -67,7 +68,7 @@ class Traced:
 
 def trace_leaves(function: Callable[[list[Any]], Any], leaves: Sequence[Any]) -> Traced:
     """Trace `function(leaves)`, with a traced value in the place of each `Input`."""
-    with entered(Frame(Builder())) as b:
+    with entered(frame := Frame(Builder())) as b:
         result = function([Tracer(b.input(x.name, x.type), weak=x.weak) if isinstance(x, Input) else x for x in leaves])
         template, structure = trees.flatten(result)
         prefix = () if isinstance(result, dict) else ("output",)
@@ -79,4 +80,5 @@ def trace_leaves(function: Callable[[list[Any]], Any], leaves: Sequence[Any]) ->
         }
         module = name_carried_outputs(b.module({names[place]: output.value for place, output in outputs.items()}))
     template = [None if place in outputs else leaf for place, leaf in enumerate(template)]
-    return Traced(module, structure, template, list(outputs), [place for place, x in outputs.items() if x.weak])
+    numbers = [place for place, x in outputs.items() if x.weak]
+    return Traced(module, structure, template, list(outputs), numbers, frame.has_gradient)

@@ -15,6 +15,7 @@ from lstmc.errors import Error, IRError
 from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.frames import Frame, active, builder, current, entered
 from lstmc.frontend.tracing.tracer import OPERATIONS, Size, Tracer, as_size
+from lstmc.frontend.tracing.updates import EagerArray
 from lstmc.ir import Builder, Value
 from lstmc.ir.calling.evaluate import Evaluator
 from lstmc.ir.calling.signature import to_numpy
@@ -72,13 +73,13 @@ def _eagerly(compute: Callable[[], Any]) -> Any:
     with entered(Frame(Builder())) as b:
         leaves, structure = trees.flatten(compute())
         function = b.function([leaf.value for leaf in leaves if isinstance(leaf, Tracer)])
-    arrays = iter(Evaluator().function(function, []))
+    arrays = iter(Evaluator(constraints=b.sizes.constraints).function(function, []))
     return structure.unflatten(concrete(next(arrays), x.weak) if isinstance(x, Tracer) else x for x in leaves)
 
 
 def concrete(array: Array, weak: bool) -> Any:
     """A result as the caller gets it: a Python number, or an array of their own."""
-    return array.item() if weak else np.array(array, order="C")
+    return array.item() if weak else np.array(array, order="C").view(EagerArray)
 
 
 def _user_line() -> str:

@@ -10,15 +10,14 @@ import numpy as np
 
 from lstmc.errors import Error, suggestion
 from lstmc.frontend.tracing import trees
-from lstmc.frontend.tracing.aliasing import Memory, Place
+from lstmc.frontend.tracing.aliasing import Memory, Place, stand_in
 from lstmc.frontend.tracing.frames import Frame, active, current
+from lstmc.frontend.tracing.updates import OPERATIONS as OPERATIONS
+from lstmc.frontend.tracing.updates import At
 from lstmc.ir import Module, TensorType, Value
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
-from lstmc.ir.types import INT64, DType, is_float, is_integer
-
-# Every operation, under NumPy's name for it. They are written in terms of `Tracer`, so it finds them late.
-OPERATIONS: dict[str, Callable[..., Any]] = {}
+from lstmc.ir.types import INT64, Array, DType, is_float, is_integer
 
 _NUMPY_SYNONYMS = {
     "amax": "max",
@@ -32,7 +31,6 @@ _NUMPY_SYNONYMS = {
 
 # For the methods of PyTorch's and JAX's arrays whose names do not lead to ours.
 _REMEDIES = {
-    "at": "build the new array with lstmc.ops.where or concatenate",
     "chunk": "use lstmc.ops.split",
     "detach": "use lstmc.ops.stop_gradient",
     "permute": "use .transpose",
@@ -55,7 +53,7 @@ _SIZE_FUNCTIONS: dict[str, Callable[[Any, Any], Dim]] = {
 
 # The functions of NumPy that give views.
 _VIEWING = {"expand_dims", "ravel", "reshape", "squeeze"} | {"flip", "moveaxis", "swapaxes", "transpose"}
-_VIEWING |= {"split", "unstack"}
+_VIEWING |= {"broadcast_to", "split", "unstack"}
 
 
 class _NoAttribute(Error, AttributeError):
@@ -75,7 +73,7 @@ def _operators(name: str) -> tuple[Callable[..., Any], Callable[..., Any], Calla
         result = OPERATIONS[name](self, other)
         if self.ndim and any(kind(self.dtype) and kind(result.dtype) for kind in (is_float, is_integer)):
             result = result.astype(self.dtype)
-        result._place = self.place.updated()
+        result._place = self.place.updated(current())
         return result
 
     return _method(name), lambda self, other: OPERATIONS[name](other, self), in_place
@@ -88,14 +86,30 @@ def _view(name: str, in_numpy: Callable[..., Any], x: Tracer, /, *args: Any, **k
         return OPERATIONS[name](x, *args, **kwargs)
     x._check_in_scope(x._frame)
     result = OPERATIONS[name](Tracer(x._value), *args, **kwargs)
-    if isinstance(result, Tracer) and not result.ndim:  # NumPy copies a single element
-        x.place.viewed(lambda array: array[(*np.index_exp[args[0]], ...)] if name == "getitem" else array).read()
-    elif isinstance(result, Tracer):
-        result._place = x.place.viewed(lambda array: in_numpy(array, *args, **kwargs))
-    else:
+
+    def viewed(array: Array, size: int) -> Any:
+        """For a single element too, which NumPy would copy."""
+        given = [_with_sizes(argument, size) for argument in args]
+        is_element = name == "getitem" and not result.ndim
+        return array[(*np.index_exp[given[0]], ...)] if is_element else in_numpy(array, *given, **kwargs)
+
+    if not isinstance(result, Tracer):
         for index, part in enumerate(result):
-            part._place = x.place.viewed(lambda array, index=index: in_numpy(array, *args, **kwargs)[index])  # type: ignore[misc]
+            part._place = x.place.viewed(lambda *args, index=index: viewed(*args)[index])
+    elif result.ndim:
+        result._place = x.place.viewed(viewed)
+    else:
+        x.place.viewed(viewed).read()
     return result
+
+
+def _with_sizes(argument: Any, size: int) -> Any:
+    """With `size` for each symbol."""
+    if isinstance(argument, Size):
+        return stand_in(argument.dim, size)
+    if isinstance(argument, slice):
+        return slice(*_with_sizes((argument.start, argument.stop, argument.step), size))
+    return type(argument)(_with_sizes(x, size) for x in argument) if type(argument) in (tuple, list) else argument
 
 
 def _viewing(name: str) -> Callable[..., Any]:
@@ -123,7 +137,7 @@ class Tracer:
 
     @property
     def place(self) -> Place:
-        self._place = self._place or Place(Memory(self.type.shape))
+        self._place = self._place or Place(Memory(self.type.shape, self._frame))
         return self._place
 
     @property
@@ -165,13 +179,18 @@ class Tracer:
 
     all, any, argmax, argmin, cumsum = map(_method, ("all", "any", "argmax", "argmin", "cumsum"))
     max, mean, min, prod, std, sum, var = map(_method, ("max", "mean", "min", "prod", "std", "sum", "var"))
-    astype, clip, dot, repeat, round, take = map(_method, ("astype", "clip", "dot", "repeat", "round", "take"))
+    argsort, clip, dot, repeat, round, take = map(_method, ("argsort", "clip", "dot", "repeat", "round", "take"))
     ravel, squeeze, swapaxes = map(_viewing, ("ravel", "squeeze", "swapaxes"))
     flatten, T = _method("ravel"), property(_viewing("transpose"))
+    at = property(At)
     mT = property(lambda self: self.swapaxes(-1, -2))
 
     def __getitem__(self, index: Any) -> Any:
         return _view("getitem", operator.getitem, self, index)
+
+    def astype(self, dtype: Any, **options: Any) -> Any:
+        result = OPERATIONS["astype"](self, dtype, **options)
+        return self if options.get("copy") is False and result.dtype == self.dtype and not self.weak else result
 
     def reshape(self, *shape: Any, **options: Any) -> Any:
         return _viewing("reshape")(self, shape[0] if len(shape) == 1 else shape, **options)
@@ -223,7 +242,7 @@ class Tracer:
     __array__ = __complex__ = __float__ = __index__ = __int__ = __round__ = item = tolist = _not_concrete
 
     def __setitem__(self, index: object, value: object) -> NoReturn:
-        raise Error("a traced array cannot be assigned to; build a new one with lstmc.ops.where or concatenate")
+        raise Error("a traced array cannot be assigned to; make a new one with x.at[index].set(value)")
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if "out" in kwargs:
@@ -259,6 +278,25 @@ class Tracer:
                 f"{self!r} has leaked out of the jit, grad, trace or scan that made it; return it from that "
                 "function, rather than keeping it in an outer variable or passing it to another thread"
             )
+
+
+class Wrapped(Tracer):
+    """A Python integer that is right in its low 64 bits. Unless only those are used, a check of `fits` comes first."""
+
+    __slots__ = ("fits",)
+
+    def __init__(self, value: Value, fits: Value) -> None:
+        super().__init__(value, weak=True)
+        self.fits = fits
+
+    @property
+    def low_bits(self) -> Value:
+        return super().value
+
+    @property
+    def value(self) -> Value:
+        message = "a result of Python integers does not fit in 64 bits; pass a float, or a static argument"
+        return current().builder.check(self.fits, self.low_bits, "condition", message)
 
 
 def of_sizes(name: str, left: Any, right: Any) -> Any:

@@ -23,6 +23,7 @@ from lstmc.ir.types import (
     DType,
     TensorType,
     as_dtype,
+    computation_dtype,
     is_float,
     product_dtype,
     sum_dtype,
@@ -78,8 +79,8 @@ def _extreme_derivative(back: Backward, _: int) -> Value:
     """Elements that tie share the cotangent evenly."""
     b, x = back.b, back.operands[0]
     hits = b.eq(x, _restored(back, back.result))
-    ties = b.reduce_sum(b.cast(hits, x.dtype), back.attrs["axes"])
-    return b.select(hits, _restored(back, b.div(back.cotangent, ties)), 0)
+    ties = b.reduce_sum(b.cast(hits, wide := computation_dtype(x.dtype)), back.attrs["axes"])
+    return b.select(hits, _restored(back, b.cast(b.div(b.cast(back.cotangent, wide), ties), x.dtype)), 0)
 
 
 def _product_derivative(back: Backward, _: int) -> Value:

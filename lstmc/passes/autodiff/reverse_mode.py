@@ -68,7 +68,9 @@ def _to_its_bound(loop: Loop, node: Node, active: Sequence[bool]) -> Loop:
     if not loop.stops:
         return loop
     if loop.length == MAX_SIZE:
-        raise Error(f"{node!r} has no bound, so it has no gradient; use a scan, and keep finished rows with `where`")
+        raise Error(
+            f"{node.origin}: a while_loop has no gradient; use ops.scan over a fixed number of steps, with ops.where"
+        )
     differentiable = {*compress(loop.body.params, active), *loop.carries}
     return replace(loop, body=_prepared(loop.b, masked_body(loop.b, node, differentiable)), stops=False)
 

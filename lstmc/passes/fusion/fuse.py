@@ -88,6 +88,10 @@ def _readers_first(groups: Partition, next_values: Mapping[Value, Value]) -> dic
     """For each group that gives a carry's next value, the others that read the carry or a view of it."""
     wishes: dict[Group, set[Group]] = {}
     for carry, following in next_values.items():
+        # The first of a chain of scatters is the one that overwrites the carry.
+        earlier = following
+        while (node := earlier.producer) and (node.op.kind is Kind.VIEW or node.op is ops.SCATTER):
+            following, earlier = earlier if node.op is ops.SCATTER else following, node.operands[0]
         while following.producer and following.producer.op.kind is Kind.VIEW:
             following = following.producer.operands[0]
         if not following.producer or is_literal(following):

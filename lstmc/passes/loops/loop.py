@@ -17,6 +17,8 @@ from lstmc.support.concurrency import cached_property
 # An op up to this cost is quicker to repeat than to store and load again.
 _RECOMPUTED_COST = 2
 
+_FEW_STEPS = 64
+
 
 @dataclass(frozen=True, eq=False)
 class Loop:
@@ -98,9 +100,16 @@ class Loop:
             return False
         return True
 
+    @cached_property
+    def _inner_lengths(self) -> set[Dim]:
+        lengths = (node.attrs["length"] for node in self.body.nodes if node.op is ops.SCAN)
+        return {length for length in lengths if not self.b.sizes.at_least(_FEW_STEPS, length)}
+
     def can_batch(self, node: Node) -> bool:
         """Whether a node that varies has a form over all steps that is within the limits, and worth having."""
         stacked = [operand not in self.invariant for operand in node.operands]
+        if node.op is ops.MATMUL and not self._inner_lengths.isdisjoint(node.result.shape[:-1]):
+            return False  # it has many rows already, and must stay beside that loop to run in chunks with it
         if not any(stacked) or not _gains_from_stacking(node, stacked):
             return False
         scratch = self.b.detached()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
@@ -71,9 +72,13 @@ def rewrite_products(module: Module, rule: ProductRule, root: Builder | None = N
                 result = rule(b, node, operands[0], weights)
             elif left.rank > 1 and (weights := weights_of(matrix := _unbatched(left))):
                 array = weights.array if matrix is left else weights.array.squeeze(tuple(range(-matrix.rank, -2)))
+                if right.rank == 2 and matrix is left:  # its leading axes are only more rows
+                    array = array.reshape(
+                        *array.shape[: -left.rank], math.prod(array.shape[-left.rank : -1]), array.shape[-1]
+                    )
                 transposed = replace(weights, array=array.swapaxes(-1, -2))
                 result = rule(b, node, b.swap_axes(operands[1], -1, -2), transposed)
-                result = result and b.swap_axes(result, -1, -2)
+                result = result and b.reshape(b.swap_axes(result, -1, -2), node.result.shape)
             has_replaced |= result is not None
             return result
 

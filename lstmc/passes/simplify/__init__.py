@@ -42,7 +42,7 @@ _RULES: Rules = {
     ops.SELECT: [arithmetic.decide_select],
     ops.CHECK: [arithmetic.proved_check],
     ops.DIM: [arithmetic.fixed_size],
-    ops.MATMUL: [products.skip_zeros, products.narrow_operands],
+    ops.MATMUL: [products.skip_zeros, products.narrow_operands, axes.sink_below_product],
     Kind.VIEW: [views.view_of_uniform],
     Kind.ELEMENTWISE: [
         arithmetic.sink_broadcasts,

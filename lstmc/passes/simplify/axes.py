@@ -66,6 +66,16 @@ def sink_below_elementwise(b: Simplifier, node: Node) -> Value | None:
     return None
 
 
+def sink_below_product(b: Simplifier, node: Node) -> Value | None:
+    """A product of a scan's ys keeps their order of steps, so that it can run in chunks with the scan."""
+    (left, right), turn = node.operands, node.operands[0].producer
+    if not turn or turn.op is not ops.TRANSPOSE or right.rank > 2 or turn.attrs["perm"][-1] != left.rank - 1:
+        return None
+    (ys,) = turn.operands
+    is_stacked = ys.producer is not None and ys.producer.op is ops.SCAN
+    return b.transpose(b.apply(node.op, ys, right, **node.attrs), turn.attrs["perm"]) if is_stacked else None
+
+
 def sink_below_concat(b: Simplifier, node: Node) -> Value | None:
     """Only where computed parts meet. Padding copies its tensor anyway, and can transpose it on the way."""
     made = (operand for operand in node.operands if operand.producer)

@@ -23,6 +23,7 @@ _OTHER_SIZES = (*range(1, 1025), *(2**power for power in range(11, 25)))
 
 # Integers are mostly lengths and indices. Each range is tried in turn, until the module's checks pass.
 _INTEGER_RANGES = ((1, 7), (1, 3), (1, 1), (0, 1), (0, 0))
+_LARGE_INTEGERS = ((-999, 999), (0, 999), (0, 250), (-100, 100), (0, 100))
 
 # Past any tile, vector or unrolled block that a rewrite is likely to assume, and a multiple of none.
 _LONG = 131
@@ -55,7 +56,7 @@ def further_draws(module: Module) -> list[Draw]:
     """Inputs that reach what the usual ones miss: saturation, overflow, ties, signs, and the ends of each axis."""
     draws = [
         Draw("random, in [-8, 8]", (3, 9, 2, 5), (-8, 8), integers=((-9, 9), (0, 9))),
-        Draw("random, in [-200, 200]", floats=(-200, 200), weights=(-8, 8), integers=((-100, 100), (0, 100))),
+        Draw("random, in [-200, 200]", floats=(-200, 200), weights=(-8, 8), integers=_LARGE_INTEGERS),
         Draw("random, in [-0.01, 0.01]", (2, 4, 3), (-0.01, 0.01)),
         Draw("random and positive", (5, 2, 3), (0, 4), (0, 1)),
         Draw("random and negative", (4, 5, 2), (-4, 0)),
@@ -109,14 +110,14 @@ def random_inputs(
 
 
 def with_zeros_filled(module: Module, seed: int) -> Module:
-    """Random values in each constant tensor of zeros, such as an untrained bias, which hides what is done to it."""
+    """Random values in each constant tensor of zeros or ones, which hides what a pass does to a bias or a gain."""
     rng = np.random.default_rng(seed)
 
     def filled(b: Builder, node: Node, _: list[Value]) -> Value | None:
-        zeros = node.result.constant if node.op is ops.CONSTANT else None
-        if zeros is None or not is_float(zeros.dtype) or zeros.size < 2 or zeros.any():
+        plain = node.result.constant if node.op is ops.CONSTANT else None
+        if plain is None or not is_float(plain.dtype) or plain.ndim == 0 or (plain.any() and (plain != 1).any()):
             return None
-        return b.constant(rng.uniform(-0.5, 0.5, zeros.shape).astype(zeros.dtype), name=node.result.name)
+        return b.constant((plain + rng.uniform(-0.5, 0.5, plain.shape)).astype(plain.dtype), name=node.result.name)
 
     return rewrite(module, filled)
 

@@ -109,7 +109,7 @@ def verify_seeded(
     checker = first = _Checker(checked, standard)
     finding = checker.check(steps, options)
     if not finding and inputs is None and (filled := with_zeros_filled(module, seed)) is not module:
-        draws = [Draw("random, as are the module's constant tensors of zeros")]
+        draws = [Draw("random, as are the module's constant tensors of zeros or ones")]
         if others := drawn_references(filled, draws, carry, seed):
             with contextlib.suppress(Error):  # a pass may need those zeros, and refuse
                 second = _Checker(others, standard, first.results)

@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
+from lstmc.ir import ops
 from lstmc.ir.types import Array
 from lstmc.runtime.measuring import roofline
+from lstmc.runtime.measuring.profiling import KernelTime
 from lstmc.runtime.measuring.timing import best_seconds
 from lstmc.runtime.measuring.work import count_work
 from lstmc.runtime.model import Model
@@ -52,6 +54,10 @@ def model_speed(model: Model, inputs: Mapping[str, Array], carry: Mapping[str, s
         stream = model.stream(carry=carry, initial={name: inputs[name] for name in carry})
         call = partial(stream.run, {name: array for name, array in inputs.items() if name not in carry})
     call()
+    if any(node.binds or node.op is ops.WHILE for node in model.optimized.walk()):  # only a run tells its work
+        products = [kernel for kernel in model.profile(inputs, seconds=0) if kernel.weight_bytes]
+        totals = sum(x.flops for x in products), sum(x.flops / x.terms_per_lane for x in products)
+        return Speed.of(best_seconds(call, seconds), *totals, list(map(_reads, products)))
     work = count_work(model.optimized, inputs)
     return Speed.of(best_seconds(call, seconds), work.product_flops, work.float_equivalent, work.reads)
 
@@ -60,7 +66,10 @@ def kernel_speeds(model: Model, inputs: Mapping[str, Array], seconds: float) -> 
     """The slowest first."""
     speeds = []
     for kernel in sorted(model.profile(inputs, seconds=seconds), key=lambda kernel: -kernel.seconds):
-        reads = [(kernel.weight_bytes, kernel.weight_bytes // max(1, kernel.calls))]
-        speed = Speed.of(kernel.seconds, kernel.flops, kernel.flops / kernel.terms_per_lane, reads)
+        speed = Speed.of(kernel.seconds, kernel.flops, kernel.flops / kernel.terms_per_lane, [_reads(kernel)])
         speeds.append(KernelSpeed(kernel.origin, kernel.description, kernel.calls, speed))
     return speeds
+
+
+def _reads(kernel: KernelTime) -> tuple[int, int]:
+    return kernel.weight_bytes, kernel.weight_bytes // max(1, kernel.calls)

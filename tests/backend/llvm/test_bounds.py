@@ -20,7 +20,7 @@ from lstmc.passes.pipeline import optimize
 from tests.cases import Case, case_names
 from tests.hosts import runnable_targets
 from tests.layers import assert_close, assert_identical, onnx_runtime, random_floats, recurrent_layer
-from tests.random_graphs import random_graph
+from tests.random_graphs import DECODING, random_graph
 from tests.random_loops import random_loops
 from tests.rounding import Expected
 
@@ -99,6 +99,12 @@ def test_random_graphs(generate, seed):
     graph, target = generate(seed), TARGETS[seed % len(TARGETS)]
     for inputs, outputs in zip(graph.calls, run_guarded(graph.module, graph.calls, target), strict=True):
         Expected(graph.module, inputs).check(outputs)
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_loops_that_stop_and_sizes_from_data(seed):
+    graph = random_graph(seed, extra=DECODING)
+    run_guarded(graph.module, graph.calls)
 
 
 @pytest.mark.parametrize("target", TARGETS[1:], ids=lambda target: f"{target.vector_bytes} bytes")

@@ -92,6 +92,7 @@ CONSTANTS = {
     "four": 4,
     "minus": -1,
     "yes": True,
+    "mask": [True, False, True],
     "first": [0],
     "last": [-1],
     "twos": [2],
@@ -129,6 +130,7 @@ OTHERS = """
     Tile(x, repeats); Pad(x, pads, s); Pad<mode="reflect">(x, pads); Trilu(m); CenterCropPad(x, crop)
     DepthToSpace<blocksize=2>(image); SpaceToDepth<blocksize=2>(image); OneHot(picks, three, pair)
     Resize<mode="cubic">(image, , scales); Resize(image, , scales); Upsample<mode="linear">(image, scales)
+    Compress<axis=1>(x, mask)
     Gather(x, picks); GatherElements<axis=1>(m, rows); GatherND(m, cells); ReverseSequence(x, spans)
     ScatterElements<axis=1>(m, rows, column); ScatterND(m, rows, m)
     Scatter<axis=1>(m, rows, column); ScatterND<reduction="add">(m, cells, c)
@@ -162,7 +164,7 @@ COARSE = {"CausalConvWithState", "LinearAttention"}
 NOT_DIFFERENTIABLE = """
     And Or Xor Not BitwiseAnd BitwiseOr BitwiseXor BitwiseNot BitShift Equal Greater GreaterOrEqual Less LessOrEqual
     IsNaN IsInf ArgMax ArgMin Hardmax Constant ConstantOfShape Shape Size Range EyeLike SequenceLength
-    OptionalHasElement BlackmanWindow HammingWindow HannWindow
+    NonZero OptionalHasElement BlackmanWindow HammingWindow HannWindow
 """
 
 

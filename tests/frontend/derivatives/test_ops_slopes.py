@@ -53,7 +53,9 @@ OTHERS = """
     full_like(m, s); linspace(s, v[0], 3); scan(lambda h, row: (tanh(h * row + v), h), v, m)[1]
     conv1d(x, w, padding=1); conv2d(image, k, v[:2], 2); conv_transpose1d(x, w, stride=2); conv_transpose2d(image, k)
     max_pool1d(x, 2); max_pool2d(image, 3, 1, 1); avg_pool1d(x, 3, 2, 1); avg_pool2d(image, 2)
-    rfft(x); irfft(w); stft(m, 4, 2, window=v)
+    sort(x + np.arange(4) / 7); top_k(x + np.arange(4) / 7, 2)[0]
+    dynamic_slice(m, (argmax(m[0] * 0), 1), (2, 2)); cond(s > 9, sin, lambda v: v * v, v)
+    asarray(m).at[[1, 1], 2].add(s); rfft(x); irfft(w); stft(m, 4, 2, window=v)
 """
 OTHERS = [text.strip() for text in re.split("[;\n]", OTHERS) if text.strip()]
 
@@ -61,7 +63,7 @@ OTHERS = [text.strip() for text in re.split("[;\n]", OTHERS) if text.strip()]
 NOT_DIFFERENTIABLE = """
     all any argmax argmin equal not_equal less less_equal greater greater_equal isfinite isinf isnan
     logical_and logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor invert left_shift right_shift
-    arange eye one_hot ones ones_like zeros zeros_like
+    argsort while_loop arange eye one_hot ones ones_like zeros zeros_like
 """
 
 FUNCTIONS = {name: getattr(module, name) for module in (ops, ops.fft) for name in module.__all__}

@@ -6,7 +6,9 @@ import lstmc
 from tests.cases import Case, case_names
 
 
-@pytest.mark.parametrize("name", case_names("recurrent", "dnnc", "exports", "exporters", "models", "quantised"))
+@pytest.mark.parametrize(
+    "name", case_names(*["recurrent", "dnnc", "exports", "exporters", "models", "quantised", "decoders"])
+)
 def test_a_case_gives_its_outputs_twice_and_at_other_sizes(name, backend):
     case = Case(name)
     model = lstmc.compile(case.model, backend=backend, threads=1, **case.options)
@@ -14,18 +16,6 @@ def test_a_case_gives_its_outputs_twice_and_at_other_sizes(name, backend):
         case.assert_matches(model.run(case.arrays("inputs")))
         if case.has("inputs_alt"):
             case.assert_matches(model.run(case.arrays("inputs_alt")), "expected_alt")
-
-
-@pytest.mark.parametrize("name", case_names("decoders"))
-def test_a_decoder_is_right_or_refused(name, backend):
-    case = Case(name)
-    for suffix in ("", "_alt") if case.has("inputs_alt") else ("",):
-        try:
-            outputs = lstmc.compile(case.model, backend=backend, **case.options).run(case.arrays(f"inputs{suffix}"))
-        except lstmc.Error as error:
-            assert not isinstance(error.__cause__, ArithmeticError | LookupError | TypeError | ValueError)
-        else:
-            case.assert_matches(outputs, f"expected{suffix}")
 
 
 @pytest.mark.parametrize("name", case_names("refused"))

@@ -141,20 +141,22 @@ def test_a_loop_may_not_read_the_sequence_that_it_appends_to():
 
 
 @pytest.mark.parametrize("rows", ["3", "B"])
-def test_a_carry_that_grows_is_refused(rows):
+def test_a_carry_may_grow_only_by_a_concatenation(rows):
     text = f"""(float[{rows}] x) => (y) <int64 two = {{2}}> {{
         y = Loop(two, , x) <body = step (int64 i, bool go, float[] old) => (bool go, float[] new) {{
             new = Concat<axis=0>(old, x)
         }}>
     }}"""
+    np.testing.assert_array_equal(lstmc.load(model_of(text))(np.float32([1, 2, 3])), [1, 2, 3] * 3)
     with pytest.raises(lstmc.Error, match="the carried value 'old' starts as"):
-        lstmc.load(model_of(text))
+        lstmc.load(model_of(text.replace("new = Concat", "new = Relu(joined) joined = Concat")))
+    with pytest.raises(lstmc.Error, match="'old' grows faster as it gets longer"):
+        lstmc.load(model_of(text.replace("(old, x)", "(old, old)")))
 
 
-@pytest.mark.parametrize("options", [{"outputs": "rows", "scanned": "row"}, {"condition": '""'}])
-def test_stopping_early_fails_the_run_where_it_has_no_one_meaning(options, backend):
-    model = assert_matches_runtime(loop(WHILE_SMALL, **options), backend, {"x": np.full((3, 3), 0.4)})
-    with pytest.raises(lstmc.Error, match="stops before its trip count"):
+def test_stopping_early_fails_the_run_where_it_has_no_one_meaning(backend):
+    model = assert_matches_runtime(loop(WHILE_SMALL, condition='""'), backend, {"x": np.full((3, 3), 0.4)})
+    with pytest.raises(lstmc.Error, match="no initial condition"):
         model.run({"x": np.full((4, 3), 0.4), "flag": True})
 
 
@@ -216,9 +218,9 @@ def test_only_the_branch_that_is_taken_can_fail(backend):
         model.run({"x": [1, 2, -4], "i": [0, 1, 3]})
 
 
-def test_branches_that_differ_in_shape_need_a_known_condition():
-    with pytest.raises(lstmc.Error, match=r"If node 'y': the condition .* --constant x=VALUE"):
-        lstmc.load(branching("Concat<axis=0>(x, x)"))
+def test_branches_that_differ_in_rank_are_refused_without_advice_to_bind_the_data():
+    with pytest.raises(lstmc.Error, match=r"If node 'y': its branches give .* must agree in type and rank"):
+        lstmc.load(branching("Flatten(x)"))
 
 
 def test_a_counter_and_a_condition_keep_the_axis_that_they_are_declared_with(backend):

@@ -12,8 +12,8 @@ from tests.frontend.onnx.support import model_of, normal
 
 LINEAR = "(float[?, ?] x, float[B, 2] z) => (float[7, 7] y) { p = MatMul(x, w) y = Add(p, z) }"
 LACKING = """(float[B, 1, ?] x) => (float[B] y) {
-    [a] p = NonZero(x)
-    [b] q = NonZero(p)
+    [a] p = Det(x)
+    [b] q = Det(p)
     [c] r = com.microsoft.MatMulNBits(q, w)
     [d] s = local.Mine(r)
     [e] t = Relu<slope=2>(s)
@@ -106,7 +106,7 @@ def test_a_size_times_an_inexact_float_asks_for_a_shape():
 def test_one_error_lists_everything_unsupported():
     model = model_of(LACKING, w=normal(2, 3))
     assert unsupported(model) == [
-        "the operator NonZero, at nodes 'a', 'b'",
+        "the operator Det, at nodes 'a', 'b'",
         "the quantised operator com.microsoft.MatMulNBits, at node 'c'",
         "the operator local.Mine, at node 'd'",
         "the attribute slope of Relu, at node 'e'",
@@ -118,7 +118,7 @@ def test_one_error_lists_everything_unsupported():
 
 
 def test_an_unsupported_node_that_nothing_needs_does_not_hide_the_real_fault():
-    model = model_of("(float[6] x, int64[2] s) => (y) { unused = NonZero(x) y = Reshape(x, s) }")
+    model = model_of("(float[6] x, int64[2] s) => (y) { unused = Det(x) y = Reshape(x, s) }")
     assert unsupported(model) == []
     with pytest.raises(lstmc.Error, match="--constant s=VALUE"):
         lstmc.load(model)
@@ -127,7 +127,7 @@ def test_an_unsupported_node_that_nothing_needs_does_not_hide_the_real_fault():
 def test_a_model_that_does_not_import_still_has_a_summary():
     summary = summarize(model_of(LACKING, w=normal(2, 3)))
     assert (summary.inputs, summary.weights) == ({"x": "float32[B, 1, ?]"}, {"w": "float32[2, 3]"})
-    assert (summary.parameters, summary.operators["NonZero"], len(summary.unsupported)) == (6, 2, 5)
+    assert (summary.parameters, summary.operators["Det"], len(summary.unsupported)) == (6, 2, 5)
 
 
 @pytest.mark.parametrize("opset", [5, onnx.defs.onnx_opset_version() + 1])

@@ -201,11 +201,10 @@ def test_a_range_from_data_takes_the_size_of_the_axis_that_it_meets(start, step,
     model = assert_matches_runtime(masking("y = Where(mask, x, nothing)", start, step), backend, call)
     assert model.outputs["y"].shape == ("B", "T")
     for wrong in (steps - 1, steps + 1):
-        with pytest.raises(lstmc.Error, match=r"Range node.*differs from the axis.*arange\(x.size"):
+        with pytest.raises(lstmc.Error, match=r"Range node.*does not fit the other sizes"):
             model.run({"x": normal(2, wrong), "lengths": [2, 5]})
 
 
 @pytest.mark.parametrize("last", ["y = Not(mask)", "a, y = Split<axis=1, num_outputs=2>(mask)"])
-def test_a_range_from_data_that_meets_no_axis_is_refused(last):
-    with pytest.raises(lstmc.Error, match=r"Range node.*input 'lengths'.*--constant.*arange\(x.size"):
-        lstmc.load(masking(last))
+def test_a_range_from_data_that_meets_no_axis_has_a_size_of_its_own(last, backend):
+    assert_matches_runtime(masking(last), backend, {"B": 2, "T": 3, "lengths": [2, 6]})

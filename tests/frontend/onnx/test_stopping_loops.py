@@ -74,7 +74,7 @@ def generated(read, stop, result):
 
 
 @pytest.mark.parametrize(("read", "stop"), list(itertools.product(READS, STOPS)))
-def test_a_loop_is_right_or_refused(read, stop, backend):
+def test_a_loop_gives_what_onnx_runtime_gives(read, stop, backend):
     # Native code takes longer to make, so it gets the plain result and one other, in turn.
     turn = list(itertools.product(READS, STOPS)).index((read, stop))
     results = RESULTS if backend == "interpreter" else ["nothing", list(RESULTS)[1 + turn % (len(RESULTS) - 1)]]
@@ -87,12 +87,8 @@ def test_a_loop_is_right_or_refused(read, stop, backend):
                 expected = runtime_outputs(proto, inputs)
             except Exception as error:
                 assert "out of data bounds" in str(error)
-                with pytest.raises(lstmc.Error, match=r"index is out of range|stops before"):
+                with pytest.raises(lstmc.Error, match="index is out of range"):
                     model.run(inputs)
                 continue
-            if result != "nothing" and expected[1] < (5 if stop == "while" else len(call["x"])):
-                with pytest.raises(lstmc.Error, match="stops before its trip count"):
-                    model.run(inputs)
-            else:
-                for found, right in zip(model.run(inputs).values(), expected, strict=True):
-                    np.testing.assert_allclose(found, right, rtol=1e-5, strict=True, err_msg=f"{result} {call}")
+            for found, right in zip(model.run(inputs).values(), expected, strict=True):
+                np.testing.assert_allclose(found, right, rtol=1e-5, strict=True, err_msg=f"{result} {call}")

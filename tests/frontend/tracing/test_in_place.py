@@ -29,7 +29,6 @@ def arguments():
         "h = x * 0; for row in x: h += row; return h",
         "x += np.float64([1, 2, 3, 4]); return x",
         "for k in d: d[k] -= 0.5; return d",
-        "h = d['w']; h += x; return h * 2",
         "h = x.copy(); h += 1; return h, x",
         "h = ops.asarray(x); h += 1; return h, x",
         "h = x.flatten(); h += 1; return h, x",
@@ -60,6 +59,10 @@ def test_an_update_that_no_other_name_sees_gives_numpys_result(statements):
         "s = d['s']; s -= 0.1; return d",
         "d['w'] -= 0.1; return d['w'].sum()",
         "x -= 0.1",
+        "for w in d.values(): w -= 0.1; return w.sum()",
+        "h = d['w']; h += x; return h * 2",
+        "g = {'a': x[0] * 0}; return ops.scan(lambda _, row: (None, g['a'].__iadd__(row)), None, x)",
+        "g = x * 2; z = np.broadcast_to(g, (2, 3, 4)); g += 1; return z",
         "h = c = x * 0; h += 1; return h, c",
         "h, ys = x * 0, []; for _ in range(3): h += x; ys.append(h); h += 1; return ys",
         "g = x * 2; for row in g: row -= 1; return g",
@@ -75,7 +78,9 @@ def test_an_update_that_another_name_would_see_is_refused(statements):
         lstmc.jit(function(statements))(*arguments())
 
 
-def test_a_view_by_a_dynamic_size_is_taken_to_overlap():
+def test_views_by_a_dynamic_size():
+    f = function("g = (x * 2).reshape(x.shape[0], 2, 2); a = g[:, 0]; a += 1; return a * g[:, 1]")
+    np.testing.assert_array_equal(lstmc.jit(f, dynamic={"x": {0: "T"}})(*arguments()), f(*arguments()))
     f = function("g = x * 2; a = g[: g.shape[0] - 1]; a += 1; return g[1]")
     with pytest.raises(lstmc.Error, match="in place"):
         lstmc.jit(f, dynamic={"x": {0: "T"}})(*arguments())
@@ -101,3 +106,19 @@ def test_the_largest_python_integers_fit():
 def test_a_counter_puts_no_check_in_its_loop():
     module = lstmc.trace(lambda x: ops.scan(lambda i, row: (i + 1, row * i), 0, x), X)
     assert not module.main.can_fail
+
+
+@pytest.mark.parametrize("text", ["(k * 6364136223846793005 + 1) % 2**31", "(k * k ^ 5) & 0xFFFFFFFF"])
+def test_a_hash_that_keeps_only_low_bits_is_exact(text):
+    f = eval(f"lambda k: {text}")
+    assert [lstmc.jit(f)(k) for k in (-7, 2**40)] == [f(-7), f(2**40)]
+
+
+@pytest.mark.parametrize(("text", "k"), [("5 // k", 0), ("5 % k", 0), ("1 << k", -1), ("k // -1", -(2**63) + 0)])
+def test_what_python_integers_cannot_do_in_64_bits_is_refused(text, k):
+    with pytest.raises(lstmc.Error):
+        lstmc.jit(eval(f"lambda k: {text}"))(k)
+
+
+def test_the_gradient_of_a_float16_maximum_is_shared_among_many_ties():
+    assert lstmc.grad(ops.max)(np.ones(70_000, "float16"))[0] == np.float16(1 / 70_000)

@@ -136,9 +136,14 @@ def reverse_sequence(
     return b.gather(rows, layers.flat_indices(b, sources, sources, time_axis))
 
 
+def _true_positions(b: OnnxBuilder, mask: Value) -> Value:
+    known = b.known_numbers(mask)
+    return true_positions(b, mask) if known is None else b.constant(known.nonzero()[0], INT64)
+
+
 @operator("NonZero")
 def non_zero(b: OnnxBuilder, x: Value) -> Value:
-    flat = true_positions(b, b.reshape(b.cast(x, BOOL), [x.type.size]))
+    flat = _true_positions(b, b.reshape(b.cast(x, BOOL), [x.type.size]))
     if x.rank == 0:
         return b.full((0, *flat.shape), 0, INT64)
     quotients = (b.div(flat, b.dim(dims.product(x.shape[axis + 1 :]))) for axis in range(x.rank))
@@ -151,7 +156,7 @@ def compress(b: OnnxBuilder, x: Value, condition: Value, *, axis: int | None = N
     if condition.rank != 1 or condition.dtype != BOOL:
         raise Error(f"the condition must be a vector of bools, but is {condition.type}")
     x, axis = (b.reshape(x, [x.type.size]), 0) if axis is None else (x, normal_axis(axis, x.rank))
-    return b.gather(x, true_positions(b, b.slice_range(condition, 0, 0, x.shape[axis])), axis)
+    return b.gather(x, _true_positions(b, b.slice_range(condition, 0, 0, x.shape[axis])), axis)
 
 
 @operator("TopK")

@@ -1,0 +1,146 @@
+"""Loops that stop and sizes that the data decides, against ONNX Runtime, through every surface."""
+
+import ctypes
+import json
+import pickle
+import re
+
+import numpy as np
+import onnx
+import pytest
+
+import lstmc
+from lstmc.cli import main
+from tests.cases import Case, case_names
+from tests.frontend.onnx.support import model_of, runtime_outputs
+
+NUMBERS = "<int64 one = {1}, int64 nine = {9}, bool yes = {1}, float zero = {0}, int64[1] o = {0}, int64[1] m = {-1}>"
+STEP = "step (int64 i, bool go, float[] old) => (bool on, float[] new)"
+ROW = "at = Unsqueeze(i, o) row = Gather(x, at) first = Gather(row, o) top = ReduceMax<keepdims=0>(row)"
+COUNT = "shape = Shape(x) T = Gather(shape, o) none = Slice(x, o, o)"
+BODIES = {
+    "NonZero": "up = Greater(x, zero) y = NonZero(up)",
+    "Compress": "top = ReduceMax<keepdims=0>(x, m) up = Greater(top, zero) kept = Compress<axis=0>(x, up)"
+    " y = Tanh(kept)",
+    "a mask, then a product and a mean": """top = ReduceMax<keepdims=0>(x, m) up = Greater(top, zero)
+        kept = Compress<axis=0>(x, up) t = Transpose(kept) g = MatMul(kept, t) y = ReduceSum(g, m)""",
+    "Slice to": "end = Unsqueeze(n, o) e = Exp(x) y = Slice(e, o, end)",
+    "Slice backward": "from = Unsqueeze(n, o) to = Neg(from) y = Slice(x, from, to, o, m)",
+    "Range": "r = Range(one, n, one) f = Cast<to=1>(r) c = Unsqueeze(f, m) s = ReduceSum(x, o) y = Mul(c, s)",
+    "two ranges": "r = Range(one, n, one) s = ReduceSum<keepdims=0>(r) y = Range(n, s, one)",
+    "TopK": f"{COUNT} k = Min(T, n) c = Max(k, o) y, places = TopK<axis=0>(x, c)",
+    "If": """up = Greater(n, one) y = If(up) <then_branch = a () => (p) { p = Concat<axis=0>(x, x) },
+        else_branch = b () => (q) { z = Greater(x, zero) w = NonZero(z) t = Transpose(w) q = Cast<to=1>(t) }>""",
+    "a carry that is read as it grows": f"""{COUNT} y = Loop(T, yes, x) <body = {STEP} {{ {ROW}
+        last = Gather(old, m) mean = ReduceMean(old, o) sum = Add(last, mean) more = Add(sum, row)
+        new = Concat<axis=0>(old, more) on = Less(i, n) }}>""",
+    "a carry that grows in a branch": f"""{COUNT} y = Loop(T, yes, none) <body = {STEP} {{ {ROW} up = Greater(top, zero)
+        new = If(up) <then_branch = a () => (p) {{ p = Concat<axis=0>(row, old) }},
+            else_branch = b () => (q) {{ q = Identity(old) }}> on = Identity(go) }}>""",
+    "a prefix in each step": f"""{COUNT} start = ReduceSum(none, o) y = Loop(T, yes, start) <body = {STEP} {{
+        at = Unsqueeze(i, o) seen = Slice(x, o, at) sum = ReduceSum(seen, o) new = Add(old, sum) on = Less(i, n) }}>""",
+    "nested loops that append": f"""{COUNT} y = Loop(T, yes, none) <body = {STEP} {{ {ROW}
+        rows = Loop(nine, yes) <body = inner (int64 j, bool g) => (bool more, float[] out) {{
+            out = Squeeze(row, o) both = Add(i, j) more = Less(both, n) }}>
+        new = Concat<axis=0>(old, rows) on = Identity(go) }}>""",
+}
+CALLS = [
+    {"x": np.random.default_rng(steps).standard_normal((steps, 2)).astype("float32") - 0.4, "n": np.array(n)}
+    for steps, n in [(6, 3), (1, 0), (9, 20), (4, -2), (5, 4)]
+]
+
+
+def proto_of(nodes):
+    return model_of(f"(float[T, 2] x, int64 n) => (y) {NUMBERS} {{ {nodes} }}")
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_results_have_their_true_size(name, backend):
+    module = lstmc.load(proto := proto_of(BODIES[name]))
+    assert lstmc.parse(str(module)) == module == pickle.loads(pickle.dumps(module))
+    model = lstmc.compile(module, backend=backend)
+    for inputs in CALLS:
+        (right,) = runtime_outputs(proto, inputs)
+        for given in (inputs, inputs | {"n": inputs["n"].item()}):  # by the shortcut, and by the general path
+            np.testing.assert_allclose(model.run(given)["y"], right, rtol=1e-5, atol=1e-6, strict=True)
+
+
+UNBOUNDED = """y = Loop(, yes) <body = step (int64 i, bool go) => (bool on, int64 out) {
+    out = Mul(i, i) on = Less(out, n) }>""".replace("Loop(,", 'Loop("",')
+
+
+def test_a_loop_with_no_bound_needs_max_steps_and_may_not_pass_it(backend):
+    with pytest.raises(lstmc.Error, match=r"no bound.*max_steps=N, or --max-steps N"):
+        lstmc.load(proto_of(UNBOUNDED))
+    model = lstmc.compile(proto_of(UNBOUNDED), max_steps=4, backend=backend)
+    assert model.run(CALLS[0] | {"n": 9})["y"].tolist() == [0, 1, 4, 9]
+    with pytest.raises(lstmc.Error, match="not stopped after max_steps=4"):
+        model.run(CALLS[0] | {"n": 10})
+
+
+def test_a_size_that_the_rest_of_the_model_cannot_take_fails_the_call(backend):
+    model = lstmc.compile(proto_of(BODIES["Slice to"].replace("y =", "y = Gather(s, m) s =")), backend=backend)
+    assert model.run(CALLS[0])["y"].shape == (1, 2)
+    with pytest.raises(lstmc.Error, match=r"Slice node 's'.*cannot take"):
+        model.run(CALLS[1])
+
+
+def test_such_a_module_can_be_called_twice_in_a_trace_and_differentiated():
+    module, x = lstmc.load(proto_of(BODIES["Slice to"])), CALLS[0]["x"]
+    slope = lstmc.jit(lstmc.grad(lambda x, n: module(x, n).sum() + module(2 * x, n + 1).sum()))(x, 2)
+    np.testing.assert_allclose(slope[2:], [2 * np.exp(2 * x[2]), *[[0, 0]] * 3], rtol=1e-5)
+    with pytest.raises(lstmc.Error, match="row to row"):
+        lstmc.vmap(module)(x[None], np.array([1]))
+
+
+def test_calls_stack_only_if_their_results_have_one_size():
+    case = Case("decoders/trim_to_longest_lstm")
+    model, ids = lstmc.compile(case.model), case.arrays("inputs")["ids"]
+    frames = np.stack([ids, ids * (np.arange(ids.shape[1]) < 2)])
+    found = model.stream(carry={}).run_many({"ids": frames})["h"]
+    np.testing.assert_array_equal(found, [model.run({"ids": x})["h"] for x in frames])
+    with pytest.raises(lstmc.Error, match="cannot be stacked"):
+        lstmc.compile(proto_of(BODIES["NonZero"]), backend="interpreter").pool(2, carry={})
+
+
+@pytest.mark.parametrize("name", case_names("decoders"))
+def test_a_decoder_in_c(name, tmp_path):
+    case = Case(name)
+    model = lstmc.compile(case.model, backend="interpreter")
+    header = model.export(tmp_path / "net.so").header.read_text()
+    library, parameters = ctypes.CDLL(str(tmp_path / "net.so")), re.search(r"int net_run\(([^)]*)", header)[1]
+    for suffix in ("", "_alt"):
+        inputs = case.arrays("inputs" + suffix)
+        sizes = {
+            str(size): n for key, x in inputs.items() for size, n in zip(model.inputs[key].shape, x.shape, strict=True)
+        }
+        sizes["size0"] = int(inputs.get("steps", inputs.get("lens", np.array(0))).max())
+        dimensions = [ctypes.c_int64(sizes[size]) for size in re.findall(r"dim_(\w+)", parameters)]
+        outputs = {
+            key: np.zeros(4096, model.outputs.get(key, lstmc.TensorType((), "int64")).dtype)
+            for key in re.findall(r"out_(\w+)", parameters)
+        }
+        arrays = [*inputs.values(), *outputs.values(), np.empty(library.net_workspace_size(*dimensions), "uint8")]
+        assert library.net_run(*dimensions, *(ctypes.c_void_p(x.ctypes.data) for x in arrays)) == 0
+        expected = case.arrays("expected" + suffix)
+        for key, right in expected.items():
+            assert tuple(outputs.get(f"{key}_shape", right.shape)[: right.ndim]) == right.shape
+        case.assert_matches(
+            {key: outputs[key][: x.size].reshape(x.shape) for key, x in expected.items()}, "expected" + suffix
+        )
+
+
+@pytest.mark.parametrize("command", ["run", "verify", "info", "bench --seconds 0.01 --profile", "dump --stage plan"])
+@pytest.mark.parametrize("name", ["horizon_input_lstm", "transducer_greedy_if"])
+def test_the_commands_take_a_decoder(command, name):
+    assert main([*command.split(), str(Case(f"decoders/{name}").model)]) == 0
+
+
+def test_info_lists_every_obstacle_and_advises_binding_only_a_setting(tmp_path, capsys):
+    nodes = f"""{UNBOUNDED.replace("y =", "a =", 1)} size = Unsqueeze(n, o) b = ConstantOfShape(size) c = Det(x)
+        top = ArgMax(x) flat = Reshape(top, m) d = Reshape(x, flat) after = Relu(b) y = Sum(a, after, c, d)"""
+    onnx.save(proto_of(nodes), tmp_path / "model.onnx")
+    assert main(["info", str(tmp_path / "model.onnx"), "--json"]) == 0
+    lines = json.loads(capsys.readouterr().out)["unsupported"]
+    assert [re.findall("node '(.)'", line)[0] for line in lines] == ["c", "a", "b", "d"], lines
+    assert ["--constant" in line for line in lines] == [False, False, True, False]
