@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from benchmarks import fewer_bytes, inference, more_rows, pools, resources, traced
+from benchmarks import decoders, fewer_bytes, inference, more_rows, pools, resources, traced
 from benchmarks.layers import Layer
 from benchmarks.race import Measurement, Settings
 
@@ -155,6 +155,14 @@ def groups() -> dict[str, Group]:
             speedup,
             # Where the loop is divided, both sides run the same code. The allowance is for noise.
             [Row(f"h{n}", f"T=100 H={n}", 0.97, partial(more_rows.stacked_in_one_loop, n)) for n in (16, 24, 64, 256)],
+        ),
+        "decoders": Group(
+            "Greedy GRU decoders, and the gain from stopping early",
+            speedup,
+            [
+                *(Row(f"h{n}", f"30 steps, H={n}", 3, partial(decoders.greedy, n)) for n in (32, 128)),
+                Row("early-stop", "4 of 400 steps, H=64", 10, partial(decoders.early_stop, 64)),
+            ],
         ),
         "scaling": Group(
             "Two threads, against lstmc on one",

@@ -16,9 +16,9 @@ from lstmc.passes.registry import PASSES
 from tests.random_graphs import DECODING, random_graph
 from tests.rounding import Expected, overflows
 
-# These two change a module's meaning, unless they are given arguments that keep it.
+# These change a module's meaning, unless they are given arguments that keep it.
 WIDENING = "mixed-precision=float64"
-SPECIAL = {"gradient": [], "mixed-precision": [WIDENING]}
+SPECIAL = {"gradient": [], "mixed-precision": [WIDENING], "quantize": []}
 BUILT_IN = [name for name, function in sorted(PASSES.items()) if function.__module__.startswith("lstmc.")]
 PASS_LISTS = [*(text for name in BUILT_IN for text in SPECIAL.get(name, [name])), "unroll,reroll", "inline,reroll"]
 
@@ -79,6 +79,20 @@ def test_each_pass_keeps_the_meaning(seed):
         if after != graph.module:
             note(f"checking {passes}")
             assert_same_meaning(after, in_range if passes == WIDENING else expectations)
+
+
+@on_random_graphs(30)
+@example(seed=119)  # a loop steps through constant rows on the left of a product
+@example(seed=2349)  # it has a product that is large enough
+@pytest.mark.filterwarnings("ignore")
+def test_quantize_stays_within_the_error_of_rounding_to_bytes(seed):
+    graph = noted_graph(seed)
+    after = lstmc.passes.run(graph.module, "quantize", verify=True)
+    if any(node.op == "matmul" and node.result.dtype == "int32" for node in after.walk()):
+        for inputs in graph.calls:
+            lstmc.testing.assert_equivalent(graph.module, after, inputs)
+    else:
+        assert_same_meaning(after, [Expected(graph.module, inputs) for inputs in graph.calls])
 
 
 @on_random_graphs(70)

@@ -60,6 +60,28 @@ def test_each_caller_of_the_server_gets_what_a_stream_of_its_own_gives():
     assert "real-time streams" in done.stdout, done.stderr
 
 
+def test_beam_search_gives_the_tokens_of_a_plain_search():
+    example = runpy.run_path(ROOT / "examples" / "beam_search.py")
+    params, end, letters = example["train"](600), example["END"], example["LETTERS"]
+    beams = [(0.0, [], np.zeros(example["HIDDEN"]))]
+    while any(tokens[-1:] != [end] for _, tokens, _ in beams):
+        candidates = []
+        for score, tokens, h in beams:
+            if tokens[-1:] == [end]:
+                candidates.append((score, tokens, h))
+                continue
+            gate, new = np.split(params["embed"][tokens[-1] if tokens else end] + h @ params["recur"], 2)
+            h = h + (np.tanh(new) - h) / (1 + np.exp(-gate))
+            scores = h @ params["out"]
+            scores -= np.log(np.exp(scores).sum())
+            candidates += [(score + gain, [*tokens, token], h) for token, gain in enumerate(scores)]
+        beams = sorted(candidates, key=lambda beam: -beam[0])[: example["BEAMS"]]
+    for search in (lstmc.jit(lambda: example["search"](params)), lambda: example["search"](params)):
+        for found, score, (right_score, right, _) in zip(*search(), beams, strict=True):
+            assert found[: len(right)].tolist() == right and score == pytest.approx(right_score, abs=1e-4)
+            assert "".join(letters[token] for token in right) in example["TEXT"]
+
+
 def test_two_dask_workers_give_the_interpreters_scores():
     distributed = pytest.importorskip("dask.distributed")
     example = runpy.run_path(DASK)

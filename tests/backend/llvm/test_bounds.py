@@ -104,7 +104,8 @@ def test_random_graphs(generate, seed):
 @pytest.mark.parametrize("seed", range(25))
 def test_loops_that_stop_and_sizes_from_data(seed):
     graph = random_graph(seed, extra=DECODING)
-    run_guarded(graph.module, graph.calls)
+    for inputs, outputs in zip(graph.calls, run_guarded(graph.module, graph.calls), strict=True):
+        Expected(graph.module, inputs).check(outputs)
 
 
 @pytest.mark.parametrize("target", TARGETS[1:], ids=lambda target: f"{target.vector_bytes} bytes")

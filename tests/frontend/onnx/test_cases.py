@@ -5,10 +5,10 @@ import pytest
 import lstmc
 from tests.cases import Case, case_names
 
+FOLDERS = "recurrent", "dnnc", "exports", "exporters", "models", "quantised", "decoders"
 
-@pytest.mark.parametrize(
-    "name", case_names(*["recurrent", "dnnc", "exports", "exporters", "models", "quantised", "decoders"])
-)
+
+@pytest.mark.parametrize("name", case_names(*FOLDERS))
 def test_a_case_gives_its_outputs_twice_and_at_other_sizes(name, backend):
     case = Case(name)
     model = lstmc.compile(case.model, backend=backend, threads=1, **case.options)
