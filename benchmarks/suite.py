@@ -1,11 +1,11 @@
 """Every row, with its target."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from benchmarks import decoders, fewer_bytes, inference, more_rows, pools, resources, traced
+from benchmarks import decoders, exported, fewer_bytes, inference, more_rows, pools, resources, traced
 from benchmarks.layers import Layer
 from benchmarks.race import Measurement, Settings
 
@@ -76,6 +76,10 @@ def _rows(measure: Callable[[Layer, Settings], Measurement], targets: Mapping[st
     return [Row(name, str(layer), targets[name], partial(measure, layer)) for name, layer in layers.items()]
 
 
+def _exported(make: Callable[[Any], tuple[Any, Any]], names: Iterable[Any], target: float) -> list[Row]:
+    return [Row(str(name), "", target, partial(exported.against_peers, partial(make, name))) for name in names]
+
+
 def _same_targets(*names: str) -> dict[str, float]:
     return {name: _TARGETS[name] for name in names}
 
@@ -103,6 +107,17 @@ def groups() -> dict[str, Group]:
                 Row(name, f"{count} frame{'s' * (count > 1)}", target, partial(inference.pretrained, name))
                 for name, (count, target) in frames.items()
             ],
+        ),
+        "whole-models": Group(
+            "Whole models", speedup, _exported(exported.whole_model, exported.WHOLE_MODELS, 1.2), mean_target=2.2
+        ),
+        "convolutions": Group(
+            "One convolution, channels first", speedup, _exported(exported.convolution, exported.CONVOLUTIONS, 1.1)
+        ),
+        "stft": Group(
+            "STFT of 100 frames, by points",
+            speedup,
+            _exported(exported.spectrogram, (400, 512, 960, 1024, 2048, 4096), 1.2),
         ),
         "pools": Group(
             f"A pool of {pools.STREAMS} streams, against ONNX Runtime",
