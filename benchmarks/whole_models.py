@@ -134,7 +134,10 @@ class FilterDecoder(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.widen(self.smooth(x).relu()).relu()
-        return self.path(F.pad(y, (0, 0, 4, 0))) + self.head(self.gru(x.mean(3).mT)[0]).mT[..., None].tanh()
+        return (
+            self.path(F.pad(y, (0, 0, 4, 0)))
+            + self.head(self.gru(x.mean(3).transpose(1, 2))[0]).transpose(1, 2)[..., None].tanh()
+        )
 
 
 class NarrowStack(nn.Module):
@@ -158,7 +161,7 @@ class Forecaster(nn.Module):
         x = self.enter(x)
         for layer in self.layers:
             x = x + F.gelu(layer(F.pad(x, (2 * layer.dilation[0], 0))))
-        return self.head(self.gru(x.mT)[1][0])
+        return self.head(self.gru(x.transpose(1, 2))[1][0])
 
 
 class SoundTagger(nn.Module):
@@ -172,7 +175,7 @@ class SoundTagger(nn.Module):
 
     def forward(self, wave: Tensor) -> Tensor:
         spectrum = torch.stft(wave, 1024, 256, window=self.window, center=False, return_complex=False)
-        y = self.gru((spectrum.square().sum(-1).mT @ self.bands + 1).log())[0]
+        y = self.gru((spectrum.square().sum(-1).transpose(1, 2) @ self.bands + 1).log())[0]
         return self.head((self.score(y).softmax(1) * y).sum(1)).sigmoid()
 
 

@@ -81,6 +81,8 @@ def test_the_builder(name):
         "full": {"value": 1},
         "reduce": {"op": "reduce_sum"},
         "scan": {"xs": [x]},
+        "scan_like": {"loop": b.scan(lambda b, c, x: (c, x), [x], [x])[0][0].producer, "xs": [x]},
+        "size_from": {"count": b.reduce_sum(b.iota(2))},
         "split": {"parts": 2},
         "squeeze": {"x": b.expand_dims(x, 0)},
     }
@@ -111,6 +113,8 @@ def test_the_ops(name):
         "tup": [X, X],
         "step": lambda carry, x: (carry, x),
     }
+    by_name |= {"k": 1, "starts": (0, 0), "sizes": (1, 1), "predicate": True, "cond": lambda x: False}
+    by_name |= dict.fromkeys(("if_true", "if_false", "body"), lambda *operands: operands)
     by_name |= dict.fromkeys(("kernel_size", "normalized_shape", "num_classes"), 2)
     by_name |= {"input": np.ones((2, 4)), "n_fft": 4} if name == "stft" else {}
     if name.endswith(("1d", "2d")):

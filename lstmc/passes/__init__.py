@@ -6,7 +6,7 @@ from lstmc.passes.autodiff.gradient import gradient
 from lstmc.passes.cleanup import cse, dce, fold, inline
 from lstmc.passes.fusion import fuse
 from lstmc.passes.loops import batch, fission, hoist, merge_products, sink, states, unroll
-from lstmc.passes.precision import keep_bytes, quantize
+from lstmc.passes.precision import keep_bytes, quantize, winograd
 from lstmc.passes.precision.mixed import mixed_precision
 from lstmc.passes.registry import register
 from lstmc.passes.runner import run

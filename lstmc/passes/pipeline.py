@@ -26,6 +26,7 @@ def default_pipeline(precision: object = None, accumulate: object = None) -> lis
         "split-states",
         "simplify",
         "fold",
+        "winograd",
         "hoist",
         "merge-products",
         "fission",

@@ -157,11 +157,11 @@ def test_info_counts_weights_and_operations(cli, layer):
 
 def test_info_lists_everything_unsupported(cli, layer):
     proto = layer.onnx()
-    proto.graph.node.extend(onnx.helper.make_node(op, ["Y"], [op]) for op in ("Det", "NonZero"))
-    proto.graph.output.extend(onnx.helper.make_empty_tensor_value_info(op) for op in ("Det", "NonZero"))
+    proto.graph.node.extend(onnx.helper.make_node(op, ["Y"], [op]) for op in ("Det", "Unique"))
+    proto.graph.output.extend(onnx.helper.make_empty_tensor_value_info(op) for op in ("Det", "Unique"))
     onnx.save(proto, "odd.onnx")
     listed = cli("info odd.onnx").out.partition("Unsupported:")[2]
-    assert "Det" in listed and "NonZero" in listed
+    assert "Det" in listed and "Unique" in listed
     assert len(cli("info odd.onnx --json").json["unsupported"]) == 2
 
 

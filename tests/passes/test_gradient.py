@@ -90,7 +90,18 @@ PROGRAMS = {
 def test_every_op_that_maps_floats_to_floats_is_listed():
     others = {name for name, op in ops.OPS.items() if op.kind not in (Kind.SOURCE, Kind.STRUCTURE)} - set(PROGRAMS)
     others.remove("stop_gradient")  # it differs from finite differences on purpose
-    assert others == {"rem", "eq", "lt", "le", "and", "or", "xor", "not", "shift_left", "shift_right"}
+    assert others - {"rank", "size"} == {
+        "rem",
+        "eq",
+        "lt",
+        "le",
+        "and",
+        "or",
+        "xor",
+        "not",
+        "shift_left",
+        "shift_right",
+    }
 
 
 @pytest.mark.parametrize("op", PROGRAMS)

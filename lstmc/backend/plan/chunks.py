@@ -12,7 +12,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from lstmc.backend.plan.block import Block
-from lstmc.backend.plan.kernels import Kernel, Loop, Product, Scatter, Step, kernels_in, map_views
+from lstmc.backend.plan.kernels import Kernel, Loop, Map, Product, Reduce, Scatter, Step, kernels_in, map_views
 from lstmc.backend.plan.row_groups import RowGroup, row_count, row_groups
 from lstmc.backend.plan.views import Buffer, Space, View, is_at_most, local_symbol
 from lstmc.backend.target import Target
@@ -25,11 +25,26 @@ def run_in_chunks(block: Block, target: Target) -> None:
     if block.parent and not any(isinstance(step, Loop) for step in block.steps):
         return
     steps: list[Step] = []
-    for group in row_groups(block.steps, block.temporaries, target.l1_bytes // 16):
+    for group in row_groups(
+        block.steps if block.parent else list(map(_by_longer_rows, block.steps)),
+        block.temporaries,
+        target.l1_bytes // 16,
+    ):
         may_pay = len(group.steps) > 1 and (group.loops or not block.parent)
         chunked = _chunked(group, target, str(len(block.lineage))) if may_pay else None
         steps += [chunked] if chunked else group.steps
     block.steps[:] = steps
+
+
+def _by_longer_rows(step: Step) -> Step:
+    """Without leading axes of size one, such as a batch's, since a kernel is cut along its first."""
+    while isinstance(step, Map | Product | Reduce) and len(step.shape) > 2 and step.shape[0] == 1 and step.row_views:
+        if isinstance(step, Reduce):
+            if step.kept < 2:
+                break
+            step = replace(step, kept=step.kept - 1)
+        step = step.with_views([view.index(0) if n in step.row_views else view for n, view in enumerate(step.views)])
+    return step
 
 
 def stepwise_kernels(loop: Loop) -> list[Kernel]:

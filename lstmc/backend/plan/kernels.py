@@ -66,6 +66,7 @@ class Map(Kernel):
 
     formula: Formula
     lanes: int = 1
+    interleaved: tuple[tuple[int, int], ...] = ()  # pairs of writes whose elements alternate, and are stored together
 
     @property
     def work(self) -> Dim:

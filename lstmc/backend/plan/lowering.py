@@ -15,7 +15,7 @@ from lstmc.backend.plan.destinations import Destinations, Wish
 from lstmc.backend.plan.formula import Formula, no_native_form
 from lstmc.backend.plan.kernels import Bind, Check, Gather, Map, Rank, Reduce, Scatter, Stop, copy
 from lstmc.backend.plan.products import Ending, ProductPlanner, stored
-from lstmc.backend.plan.views import Buffer, Space, View, local_symbol
+from lstmc.backend.plan.views import Buffer, Space, View, is_at_most, local_symbol
 from lstmc.backend.target import Target
 from lstmc.ir import Function, Kind, Module, Node, Op, Value, ops
 from lstmc.ir.shapes import dims
@@ -152,13 +152,21 @@ class _FunctionLowering:
         writes = tuple(view for views in homes for view in views)
         stored = [result for result, views in zip(results, homes, strict=True) for _ in views]
         formula, reads = _formula(inputs, nodes, stored, leading=anchor.results if anchor else ())
-        reads = tuple(view.broadcast(writes[0].shape) for view in reads)
+        reads = tuple(self._aligned(view, writes[0], node.origin).broadcast(writes[0].shape) for view in reads)
         if anchor:
             left, right = (inputs[operand] for operand in anchor.operands)
             self.shared.products.add(self.block, left, right, Ending(formula, reads, writes), node.origin)
         else:
             self.block.add(Map(reads=reads, writes=writes, formula=formula, origin=node.origin))
         return [views[0] for views in homes]
+
+    def _aligned(self, read: View, write: View, origin: str) -> View:
+        """An operand that lies across the result is transposed first, which is quicker than gathering its vectors."""
+        if read.shape != write.shape or len(read.shape) < 2 or write.strides[-1] != 1 or is_at_most(read.shape[-1], 7):
+            return read
+        is_across = any(s == 1 and not is_at_most(n, 3) for n, s in zip(read.shape[:-1], read.strides, strict=False))
+        is_strided = read.strides[-1] not in (0, 1, -1, 2) and read.buffer.space is not Space.COUNTER
+        return self.block.dense_copy(read, origin) if is_across and is_strided else read
 
     def _reduction(self, node: Node, anchor: Node, formula: Formula, reads: tuple[View, ...]) -> View:
         (operand,), axes, home = anchor.operands, anchor.attrs["axes"], self.destinations.home(node.result)

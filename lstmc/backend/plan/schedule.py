@@ -11,6 +11,7 @@ from lstmc.backend.plan.views import View, is_at_most, merge_axes
 from lstmc.backend.target import Target
 from lstmc.ir import ops
 from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import INT8, is_float
 
 # Below this much `Kernel.work`, handing a share to another core costs more than it saves.
@@ -22,6 +23,9 @@ LEAST_WORK_TO_WAKE = 2_000_000
 # A formula this costly is a long chain of dependent steps, so several vectors go through it side by side.
 # With 512-bit vectors, one at a time is up to 5% faster.
 _LONG_FORMULA = 12
+
+# By stride, the loads and shuffles of one vector. At any other, each element is a load of its own.
+_VECTOR_COSTS: dict[Dim, int] = {0: 1, 1: 1, -1: 2, 2: 3}
 
 _LEAST_BLOCK_ROWS = 4 * tiles.TALLEST
 
@@ -77,7 +81,10 @@ def _map(kernel: Map, target: Target) -> Map:
     gains_from_pairs = kernel.formula.cost >= _LONG_FORMULA or INT8 in kernel.formula.dtypes
     if gains_from_pairs and isinstance(views[0].shape[-1], int) and target.vector_bytes < 64:
         lanes *= 2
-    return replace(kernel.with_views(views), lanes=lanes)
+    kernel = kernel.with_views(views)
+    places = {view: index for index, view in enumerate(kernel.writes) if view.strides[-1] == 2}
+    pairs = ((index, places.get(replace(view, offset=view.offset + 1))) for view, index in places.items())
+    return replace(kernel, lanes=lanes, interleaved=tuple((a, b) for a, b in pairs if b is not None))
 
 
 def _reduce(kernel: Reduce, target: Target) -> Reduce:
@@ -99,7 +106,7 @@ def _reduce(kernel: Reduce, target: Target) -> Reduce:
             return replace(kernel.with_views(views), kept=kept, vector_axis=axis, lanes=1)
     # Several vectors at once hide the latency of each fold.
     size = views[0].shape[axis]
-    lanes *= 4 if isinstance(size, int) and size >= 4 * lanes and kernel.formula.cost < _LONG_FORMULA else 1
+    lanes *= 1 if not isinstance(size, int) or size < 4 * lanes else 4 if kernel.formula.cost < _LONG_FORMULA else 2
     return replace(kernel.with_views(views), kept=kept, vector_axis=axis, lanes=lanes)
 
 
@@ -147,7 +154,7 @@ def _cost_of_vectors(views: list[View], axis: int, lanes: int) -> float:
     """Loads and stores per element, if vectors run along `axis`."""
     size = views[0].shape[axis]
     filled = min(size, lanes) if isinstance(size, int) and size else lanes
-    return sum(1 / filled if view.strides[axis] in (0, 1) else 1 for view in views) + 1 / filled
+    return sum(min(_VECTOR_COSTS.get(view.strides[axis], filled), filled) for view in views) / filled + 1 / filled
 
 
 def _with_an_axis(views: list[View]) -> list[View]:

@@ -68,9 +68,9 @@ class View:
 
     @property
     def has_dense_rows(self) -> bool:
-        """Whether a vector of neighbouring elements is one load."""
-        steps = [stride for size, stride in zip(self.shape, self.strides, strict=True) if size != 1]
-        return not steps or steps[-1] == 1
+        """Whether a vector of neighbouring elements is one load, or as with complex numbers two."""
+        runs = merge_axes([self])[0]
+        return not runs.shape or (runs.strides[-1] in (1, 2) and (runs.shape[-1] != 2 or len(runs.shape) == 1))
 
     def transpose(self, perm: Sequence[int]) -> View:
         return replace(self, shape=tuple(self.shape[a] for a in perm), strides=tuple(self.strides[a] for a in perm))

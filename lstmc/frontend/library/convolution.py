@@ -1,20 +1,27 @@
 """Convolutions as matrix products over windows. Tensors come and go as [batch, channels, spatial axes...].
 
-Inside, the channels are last, so that a product reads and writes whole rows. The transposes between one
-layer and the next cancel.
+Inside, the channels are last, so that a product reads and writes whole rows. The transposes between one layer and the
+next cancel. Groups with too few outputs to fill a vector are sums of shifted slices, in the layout that they are given.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from lstmc.errors import IRError
+from lstmc.ir import Kind, ops
 from lstmc.ir.building.builder import Builder
 from lstmc.ir.graph import Value
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, splice
 from lstmc.ir.types import computation_dtype
+
+# More taps than these would not fuse into one kernel.
+_MOST_SUMMED_TAPS = 10
+_MOST_NARROW_OUTPUTS = 7
+_SHORT_ROW = 15
 
 
 @dataclass(frozen=True)
@@ -37,13 +44,17 @@ class Sliding:
         return replace(self, before=before, after=total - before)
 
 
-def windows(b: Builder, x: Value, axes: Sequence[Sliding], fill: float = 0) -> Value:
-    """[N, C, spatial...] -> [N, positions..., kernel..., C]"""
-    x = b.move_axis(x, 1, -1)
-    for index, axis in enumerate(axes, 1):
+def _padded(b: Builder, x: Value, axes: Sequence[Sliding], first: int, fill: float = 0) -> Value:
+    for index, axis in enumerate(axes, first):
         x = b.pad(x, index, axis.before, axis.after, fill)
         if not b.sizes.assume_at_least(length := x.shape[index], axis.span):
             raise IRError(f"the kernel spans {axis.span} elements, but a padded axis has only {length}; pad it more")
+    return x
+
+
+def windows(b: Builder, x: Value, axes: Sequence[Sliding], fill: float = 0) -> Value:
+    """[N, C, spatial...] -> [N, positions..., kernel..., C]"""
+    x = _padded(b, b.move_axis(x, 1, -1), axes, 1, fill)
     for index, axis in enumerate(axes):
         x = b.window(x, 1 + 2 * index, axis.size, axis.stride, axis.dilation)
     last = x.rank - 1
@@ -55,8 +66,19 @@ def conv(b: Builder, x: Value, weight: Value, bias: Value | None, axes: Sequence
     outputs, per_group, *kernel = b.shape(weight)
     if groups < 1 or not (b.sizes.match(x.shape[1], per_group * groups) and b.sizes.match(outputs % groups, 0)):
         raise _misfit(x, weight, groups, "outputs, channels / groups")
+    if bias and not b.sizes.match_shapes(bias.shape, (outputs,)):
+        raise _wrong_bias(bias, outputs)
+    taps = dims.product(kernel)
+    if groups > 1 and isinstance(taps, int) and 0 < taps <= _MOST_SUMMED_TAPS:
+        if outputs == groups and per_group == 1:
+            return _depthwise(b, x, weight, bias, axes)
+        # Weights that are computed may be dequantised bytes, which only a product's right operand keeps.
+        is_stored = weight.producer is None or not weight.producer.operands
+        is_narrow = b.sizes.at_least(_MOST_NARROW_OUTPUTS, outputs // groups)
+        if is_stored and is_narrow and all(axis.stride == 1 for axis in axes):
+            return _product_first(b, x, weight, bias, axes, groups)
     patches = windows(b, x, axes)
-    places, taps = patches.shape[: 1 + len(axes)], dims.product(kernel)
+    places = patches.shape[: 1 + len(axes)]
     patches = b.swap_axes(b.reshape(patches, (*places, taps, groups, per_group)), -3, -2)
     matrices = b.transpose(b.reshape(weight, (groups, outputs // groups, per_group, taps)), (0, 3, 2, 1))
     depth = taps * per_group
@@ -64,6 +86,55 @@ def conv(b: Builder, x: Value, weight: Value, bias: Value | None, axes: Sequence
         b, b.reshape(patches, (*places, groups, depth)), b.reshape(matrices, (groups, depth, outputs // groups))
     )
     return _finished(b, y, bias, x)
+
+
+def _depthwise(b: Builder, x: Value, weight: Value, bias: Value | None, axes: Sequence[Sliding]) -> Value:
+    """Vectors run along the channels if they are last already, or if the rows are short."""
+    wide, channels = computation_dtype(x.dtype), x.shape[1]
+    place = x.rank - 1 if _has_channels_last(x) or b.sizes.at_least(_SHORT_ROW, x.shape[-1]) else 1
+    by_channel = splice((1,) * x.rank, place, channels)[1:]
+    first, weights = 2 if place == 1 else 1, b.reshape(b.cast(weight, wide), (channels, dims.product(weight.shape[1:])))
+    shifted = _taps(b, _padded(b, b.move_axis(b.cast(x, wide), 1, place), axes, first), axes, first)
+    terms = [b.mul(part, b.reshape(b.index(weights, 1, tap), by_channel)) for tap, part in enumerate(shifted)]
+    terms += [b.reshape(b.cast(bias, wide), by_channel)] if bias else []
+    return b.move_axis(b.cast(functools.reduce(b.add, terms), x.dtype), place, 1)
+
+
+def _product_first(
+    b: Builder, x: Value, weight: Value, bias: Value | None, axes: Sequence[Sliding], groups: int
+) -> Value:
+    """One product gives what every tap makes of every position, and vectors run along the positions."""
+    (outputs, per_group, *kernel), wide = b.shape(weight), computation_dtype(x.dtype)
+    (batch, _, *spatial), taps, width = (
+        (padded := _padded(b, x, axes, 2)).shape,
+        dims.product(kernel),
+        outputs // groups,
+    )
+    matrices = b.move_axis(b.reshape(weight, (groups, width, per_group, taps)), 3, 1)
+    matrices = b.broadcast(
+        b.reshape(matrices, (groups, taps * width, per_group)), (batch, groups, taps * width, per_group)
+    )
+    y = b.matmul(matrices, b.reshape(padded, (batch, groups, per_group, dims.product(spatial))), wide)
+    shifted = _taps(b, b.reshape(y, (batch, groups, taps, width, *spatial)), axes, 4)
+    y = functools.reduce(b.add, (b.index(part, 2, tap) for tap, part in enumerate(shifted)))
+    y = b.add(y, b.reshape(b.cast(bias, wide), (groups, width, *[1] * len(axes)))) if bias else y
+    return b.reshape(b.cast(y, x.dtype), (batch, outputs, *y.shape[3:]))
+
+
+def _taps(b: Builder, x: Value, axes: Sequence[Sliding], first: int) -> list[Value]:
+    """For each element of the kernel in order, what it meets of a padded tensor."""
+    parts = [x]
+    for index, axis in enumerate(axes, first):
+        count, starts = (x.shape[index] - axis.span) // axis.stride + 1, range(dims.evaluate(axis.size, {}))
+        parts = [b.slice(part, index, tap * axis.dilation, count, axis.stride) for part in parts for tap in starts]
+    return parts
+
+
+def _has_channels_last(x: Value) -> bool:
+    """Whether it comes, through ops that keep a layout, from the transpose that ends another layer."""
+    while (node := x.producer) and (node.op.kind is Kind.ELEMENTWISE or node.op in (ops.SLICE, ops.CONCAT)):
+        x = max(node.operands, key=lambda y: (y.rank, y.producer is None or y.producer.op is not ops.BROADCAST))
+    return node is not None and node.op is ops.TRANSPOSE and node.attrs["perm"][1] == x.rank - 1
 
 
 def conv_transpose(
@@ -86,6 +157,9 @@ def conv_transpose(
     y = b.reshape(y, (*places, *kernel, groups * per_group))
     for index, axis in enumerate(axes, 1):
         y, count = b.move_axis(y, len(places), index + 1), places[index]
+        if axis == Sliding(1):
+            y = b.squeeze(y, index + 1)
+            continue
         starts = b.sub(b.mul(b.iota(count), axis.stride), b.dim(axis.before))
         targets = b.add(b.expand_dims(starts, 1), b.mul(b.iota(axis.size), axis.dilation))
         length = (count - 1) * axis.stride + axis.span - axis.before - axis.after
@@ -103,11 +177,20 @@ def _misfit(x: Value, weight: Value, groups: int, layout: str) -> IRError:
     )
 
 
+def _wrong_bias(bias: Value, outputs: Dim) -> IRError:
+    return IRError(f"the bias is {bias.type}, but there are {outputs} output channels; give one for each")
+
+
 def _grouped_product(b: Builder, rows: Value, matrices: Value) -> Value:
     """[..., G, K] x [G, K, N] -> [..., G*N], in float32 at least."""
     (groups, depth, width), places, wide = matrices.shape, rows.shape[:-2], computation_dtype(rows.dtype)
     if groups == 1:
         return b.matmul(b.squeeze(rows, -2), b.squeeze(matrices, 0), wide)
+    if depth == 1:
+        weights = b.cast(b.transpose(b.squeeze(matrices, 1)), wide)
+        return b.reshape(
+            b.swap_axes(b.mul(b.cast(b.swap_axes(rows, -2, -1), wide), weights), -2, -1), (*places, groups * width)
+        )
     if width == 1:
         # Depthwise. A product of one column would leave most of each vector idle, so the groups fill it.
         weights = b.transpose(b.squeeze(matrices, 2))
@@ -119,6 +202,6 @@ def _grouped_product(b: Builder, rows: Value, matrices: Value) -> Value:
 def _finished(b: Builder, y: Value, bias: Value | None, x: Value) -> Value:
     if bias:
         if not b.sizes.match_shapes(bias.shape, y.shape[-1:]):
-            raise IRError(f"the bias is {bias.type}, but there are {y.shape[-1]} output channels; give one for each")
+            raise _wrong_bias(bias, y.shape[-1])
         y = b.add(y, b.cast(bias, y.dtype))
     return b.move_axis(b.cast(y, x.dtype), -1, 1)

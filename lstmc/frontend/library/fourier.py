@@ -1,17 +1,31 @@
-"""Fourier transforms, as products with a constant matrix. A last axis of 1 holds reals, and of 2 complex numbers."""
+"""Fourier transforms. A last axis of 1 holds reals, and of 2 complex numbers."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from lstmc.errors import IRError
+from lstmc.frontend.library.butterflies import Complex, fft, radices, roots
 from lstmc.ir import Builder, Value
 from lstmc.ir.shapes import dims
 
-MOST_POINTS = 4096
+MOST_POINTS = 2**20
+
+# A product with the whole matrix takes the place of an FFT up to here, and can where there are no butterflies.
+_FEWEST_FAST_POINTS = 96
+MOST_PRODUCT_POINTS = 4096
 
 
-def transform(b: Builder, x: Value, axis: int, points: int, *, inverse: bool = False, onesided: bool = True) -> Value:
+def transform(
+    b: Builder,
+    x: Value,
+    axis: int,
+    points: int,
+    *,
+    inverse: bool = False,
+    onesided: bool = True,
+    window: Value | None = None,
+) -> Value:
     """The DFT along an axis other than the last. Missing samples count as zeros, and extra ones are dropped.
 
     `onesided` keeps the first half of the bins, or for the `inverse` takes that half and gives reals.
@@ -19,24 +33,79 @@ def transform(b: Builder, x: Value, axis: int, points: int, *, inverse: bool = F
     parts = b.shape(x)[-1]
     if not isinstance(parts, int) or parts not in (1, 2):
         raise IRError(f"the last axis of {x.type} must be 1 for real numbers, or 2 for complex ones")
-    if not 1 <= points <= MOST_POINTS:
-        raise IRError(f"a Fourier transform takes 1 to {MOST_POINTS} points, not {points}; cut a long signal in frames")
-    x, half, to_real = b.move_axis(x, axis, -2), points // 2 + 1, inverse and onesided
-    length, samples = b.shape(x)[-2], half if to_real else points
-    samples = min(length, samples) if isinstance(length, int) else samples
+    is_fast = _FEWEST_FAST_POINTS < points <= MOST_POINTS and points % 2 == 0 and radices(points) is not None
+    if not (is_fast or 1 <= points <= MOST_PRODUCT_POINTS):
+        raise IRError(
+            f"a Fourier transform takes 1 to {MOST_PRODUCT_POINTS} points, or an even number up to {MOST_POINTS} "
+            f"with no prime factor over 5, not {points}; pad the signal, or cut it in frames"
+        )
+    x, to_real = b.move_axis(x, axis, -2), inverse and onesided
+    length, samples = b.shape(x)[-2], points // 2 + 1 if to_real else points
+    samples = min(length, samples) if isinstance(length, int) and not is_fast else samples
     present = b.sizes.simplify(dims.minimum(length, samples))
     x = b.pad(b.slice(x, -2, 0, present), -2, 0, samples - present)
-    bins = half if onesided and not inverse else points
-    # Rounding to 15 places makes the roots on the axes exact.
-    roots = np.exp((2j if inverse else -2j) * np.pi * np.arange(points) / points).round(15) / (points if inverse else 1)
-    matrix = roots[np.outer(np.arange(samples), np.arange(bins)) % points]
+    if is_fast and onesided and not inverse and parts == 1:
+        y = _from_reals(b, b.squeeze(x, -1), window)
+    else:
+        x = b.mul(x, b.reshape(window, (points, 1))) if window else x
+        y = (_by_butterflies if is_fast else _by_product)(b, x, points, inverse, onesided)
+    return b.move_axis(y, -2, axis)
+
+
+def _by_product(b: Builder, x: Value, points: int, inverse: bool, onesided: bool) -> Value:
+    (samples, parts), to_real = (dims.evaluate(size, {}) for size in b.shape(x)[-2:]), inverse and onesided
+    bins = points // 2 + 1 if onesided and not inverse else points
+    turns = roots(np.arange(points), points)
+    matrix = (turns.conj() / points if inverse else turns)[np.outer(np.arange(samples), np.arange(bins)) % points]
     if to_real:
         # Each bin stands for its mirror image too, except those that are their own.
         matrix[1 : (points + 1) // 2] *= 2
     rows = [np.stack([row.real, row.imag][: 2 - to_real], -1).astype(x.dtype) for row in (matrix, matrix * 1j)[:parts]]
     weights = b.constant(np.stack(rows, 1).reshape(samples * parts, bins * (2 - to_real)))
     y = b.matmul(b.reshape(x, (*x.shape[:-2], samples * parts)), weights)
-    return b.move_axis(b.reshape(y, (*x.shape[:-2], bins, 2 - to_real)), -2, axis)
+    return b.reshape(y, (*x.shape[:-2], bins, 2 - to_real))
+
+
+def _by_butterflies(b: Builder, x: Value, points: int, inverse: bool, onesided: bool) -> Value:
+    real = b.index(x, -1, 0)
+    z = Complex(b, real, b.index(x, -1, 1) if b.shape(x)[-1] == 2 else b.zeros(real.type))
+    if inverse and onesided:
+        return _to_reals(z, points)
+    y = _paired(fft(z.swapped).swapped.scaled(1 / points) if inverse else fft(z))
+    return b.slice(y, -2, 0, points // 2 + 1) if onesided else y
+
+
+def _from_reals(b: Builder, x: Value, window: Value | None) -> Value:
+    """The even and the odd samples go through one transform of half the length, as its two parts."""
+    half = dims.evaluate(b.shape(x)[-1], {}) // 2
+
+    def samples(first: int) -> Value:
+        taken = b.slice(x, -1, first, half, 2)
+        return b.mul(taken, b.slice(b.reshape(window, [2 * half]), 0, first, half, 2)) if window else taken
+
+    z = fft(Complex(b, samples(0), samples(1))).each(lambda y: b.concat([y, b.slice(y, -1, 0, 1)], -1))
+    even, odd = _mirrored(z)
+    return _paired(even.scaled(0.5) + odd.times(-0.5j * roots(np.arange(half + 1), 2 * half)))
+
+
+def _to_reals(z: Complex, points: int) -> Value:
+    b, half = z.b, points // 2
+    is_inner = b.constant(np.arange(half + 1) % half != 0)  # the first and the last bin are real
+    even, odd = _mirrored(Complex(b, z.real, b.select(is_inner, z.imag, 0)))
+    packed = even.scaled(1 / points) + odd.times(1j / points * roots(-np.arange(half + 1), points))
+    y = _paired(fft(packed.each(lambda x: b.slice(x, -1, 0, half)).swapped).swapped)
+    return b.reshape(y, (*y.shape[:-2], points, 1))
+
+
+def _mirrored(z: Complex) -> tuple[Complex, Complex]:
+    """`z` plus and minus its reversed conjugate."""
+    b, other = z.b, z.each(lambda x: z.b.flip(x, -1))
+    even = Complex(b, b.add(z.real, other.real), b.sub(z.imag, other.imag))
+    return even, Complex(b, b.sub(z.real, other.real), b.add(z.imag, other.imag))
+
+
+def _paired(z: Complex) -> Value:
+    return z.b.stack([z.real, z.imag], -1)
 
 
 def short_time(b: Builder, x: Value, points: int, hop: int, window: Value | None, *, onesided: bool) -> Value:
@@ -45,6 +114,4 @@ def short_time(b: Builder, x: Value, points: int, hop: int, window: Value | None
         raise IRError(f"the step from one frame to the next is {hop}, but must be positive")
     if not b.sizes.assume_at_least(x.shape[-2], points):
         raise IRError(f"the signal has {x.shape[-2]} samples, fewer than one frame of {points}; pad it")
-    frames = b.window(x, -2, points, hop)
-    frames = b.mul(frames, b.reshape(window, (points, 1))) if window else frames
-    return transform(b, frames, -2, points, onesided=onesided)
+    return transform(b, b.window(x, -2, points, hop), -2, points, onesided=onesided, window=window)

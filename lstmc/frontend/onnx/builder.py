@@ -270,7 +270,7 @@ class OnnxBuilder(Builder):
     def _is_setting(self, param: Value) -> bool:
         """Whether an input is one that a user might bind, such as a sample rate or a shape, and not the signal."""
         size = self.sizes.simplify(param.type.size)
-        is_all_the_data = is_float(param.dtype) and len(self.root._params) == 1
+        is_all_the_data = [x for x in self.root._params if is_float(x.dtype)] == [param]
         return isinstance(size, int) and param.rank <= 1 and size <= _LONGEST_SETTING and not is_all_the_data
 
     def unsettled_sizes(self, sizes: Sequence[Dim], what: str) -> Error:

@@ -259,7 +259,8 @@ class Emitter(Arithmetic):
 
     def size_from(self, count: Value, most: Dim = MAX_SIZE, message: str = "") -> Dim:
         """A size with the value of `count`, for the rest of this function. Outside `[0, most]` that is an error."""
-        size, message = self.sizes.new_found(), message or f"{self.origin or 'a size'}: {_MISFIT}"
+        size, most = self.sizes.new_found(), dims.as_dim(most)
+        message = message or f"{self.origin or 'a size'}: {_MISFIT}"
         self.emit(
             "size", [self.cast(count, INT64)], {"name": str(size), "size": size, "most": most, "message": message}
         )

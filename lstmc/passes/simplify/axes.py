@@ -48,7 +48,9 @@ def transpose_of_concat(b: Simplifier, node: Node) -> Value | None:
     concat, perm = node.operands[0].producer, node.attrs["perm"]
     if not concat or concat.op is not ops.CONCAT or concat.result in b.shared:
         return None
-    if not all(_is_free(b, part, perm) for part in concat.operands):
+    # The two parts of a complex number are best stored together, and moved together.
+    is_pair = concat.attrs["axis"] == perm[-1] == len(perm) - 1 and node.result.shape[-1] == 2
+    if is_pair or not all(_is_free(b, part, perm) for part in concat.operands):
         return None
     return b.concat([b.transpose(part, perm) for part in concat.operands], perm.index(concat.attrs["axis"]))
 

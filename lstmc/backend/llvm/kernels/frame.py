@@ -127,6 +127,13 @@ class Frame(Code):
             return call(b, f"llvm.masked.{kind}", vector, [address, mask, vector(None)])
         if stride.known == 1 or lanes == 1:
             return b.load(cursor.position, typ=vector, align=align)
+        if stride.known == -1:
+            return self.pick(b.load(cursor.moved(1 - lanes).position, typ=vector, align=align), range(lanes)[::-1])
+        if stride.known == 2:
+            # The two loads overlap by one element, so that the second ends at the last that is wanted.
+            halves = [b.load(cursor.moved(start).position, typ=vector, align=align) for start in (0, lanes - 1)]
+            places = [index + (index >= lanes) for index in range(0, 2 * lanes, 2)]
+            return b.shuffle_vector(*halves, ir.VectorType(I32, lanes)(places))
         gathered = vector(ir.Undefined)
         for lane in range(lanes):
             scalar = b.load(cursor.along(axis, lane).position, typ=element, align=align)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 
 from llvmlite import ir
 
 from lstmc.backend.llvm.elementwise import emit_elementwise
 from lstmc.backend.llvm.kernels.frame import Cursor, Frame
-from lstmc.backend.llvm.vector import constant_vector
+from lstmc.backend.llvm.narrow import to_storage
+from lstmc.backend.llvm.vector import I32, constant_vector
 from lstmc.backend.plan.kernels import Map, Reduce
 from lstmc.ir import ops
 from lstmc.ir.types import DType
@@ -22,15 +24,25 @@ def emit_map(f: Frame, kernel: Map) -> None:
     with f.nest(f.cursors, outer) as row:
         for start, lanes in f.vectors(f.dim(kernel.shape[-1]), kernel.lanes, shared=kernel.shared and not outer):
             here = [cursor.along(-1, start) for cursor in row]
-            if not kernel.formula.instructions:
-                stored = [f.read(cursor, lanes) for cursor in here[:count]]
-                for cursor, source in zip(here[count:], kernel.formula.results, strict=True):
-                    f.write(cursor, stored[source])
-                continue
             # Every load comes before any store, which is what lets a map work in place.
-            results = f.compute(kernel.formula, [f.load(cursor, lanes) for cursor in here[:count]], lanes)
-            for cursor, result in zip(here[count:], results, strict=True):
-                f.save(cursor, result)
+            if kernel.formula.instructions:
+                results = f.compute(kernel.formula, [f.load(cursor, lanes) for cursor in here[:count]], lanes)
+                stored = [to_storage(f.b, f.target, x, to.dtype) for x, to in zip(results, here[count:], strict=True)]
+            else:
+                loaded = [f.read(cursor, lanes) for cursor in here[:count]]
+                stored = [loaded[source] for source in kernel.formula.results]
+            _store(f, kernel, here[count:], stored)
+
+
+def _store(f: Frame, kernel: Map, cursors: Sequence[Cursor], stored: Sequence[ir.Value]) -> None:
+    partners, lanes = dict(kernel.interleaved), stored[0].type.count
+    for index, cursor in enumerate(cursors):
+        if index in partners:
+            places = ir.VectorType(I32, 2 * lanes)([lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)])
+            both = f.b.shuffle_vector(stored[index], stored[partners[index]], places)
+            f.write(replace(cursor, strides=(f.integer(1),)), both)
+        elif index not in partners.values():
+            f.write(cursor, stored[index])
 
 
 def emit_reduce(f: Frame, kernel: Reduce) -> None:

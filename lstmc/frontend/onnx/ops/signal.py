@@ -9,10 +9,10 @@ from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Value
 from lstmc.ir.building.builder import normal_axis
 
-_LIMITS = f"up to {fourier.MOST_POINTS} points, known at compile time; a matrix product, not an FFT"
+_LIMITS = f"a length known at compile time; over {fourier.MOST_PRODUCT_POINTS}, even and with no prime factor over 5"
 
 
-@operator("DFT", widen=True, limits=f"{_LIMITS}; `inverse` needs `onesided`")
+@operator("DFT", widen=True, limits=_LIMITS)
 def dft(
     b: OnnxBuilder,
     x: Value,
@@ -26,8 +26,6 @@ def dft(
     along = normal_axis((1 if b.opset < 20 else -2) if named is None else named, x.rank)
     if along == x.rank - 1:
         raise Error("the last axis holds the real and imaginary parts, and cannot be transformed")
-    if inverse and not onesided:
-        raise Error("an inverse transform is supported only with onesided=1, as for a real signal")
     whole = 2 * (x.shape[along] - 1) if inverse and onesided else x.shape[along]
     points = b.static(b.size(length, "dft_length") if length else whole, "the length of the transform")
     b.static(x.shape[-1], "the last axis")

@@ -1,0 +1,99 @@
+"""The fast forms of convolution and of the Fourier transform, against PyTorch and NumPy."""
+
+import numpy as np
+import pytest
+
+import lstmc
+from lstmc import TensorType, ops
+
+rng = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return rng.standard_normal(shape).astype("float32")
+
+
+def products(model):
+    return sum(node.op == "matmul" for node in model.optimized.walk())
+
+
+@pytest.mark.parametrize(
+    ("width", "kernel", "options", "count"),
+    [
+        (16, (3, 3), {"padding": 1}, 6),
+        (13, (2, 3), {"stride": (2, 1), "dilation": (2, 1)}, 6),
+        (16, (3, 3), {"stride": (1, 2)}, 1),
+        (16, (3, 4), {}, 1),
+        (6, (3, 3), {}, 1),
+    ],
+)
+def test_winograd_takes_rows_of_three_taps_at_any_height(width, kernel, options, count):
+    torch = pytest.importorskip("torch")
+    weight, bias = normal(33, 17, *kernel) / 12, normal(33)
+    module = lstmc.trace(lambda x: ops.conv2d(x, weight, bias, **options), TensorType((2, 17, "T", width)))
+    model = lstmc.compile(module)
+    assert products(model) == count
+    for x in (normal(2, 17, height, width) for height in (3, 20)):
+        right = torch.conv2d(*(torch.tensor(a, dtype=torch.float64) for a in (x, weight, bias)), **options)
+        np.testing.assert_allclose(model.run({"x": x})["output"], right, atol=2e-5)
+
+
+def test_winograd_leaves_narrow_and_pruned_weights_alone():
+    def compiled(weight, **options):
+        return lstmc.compile(lstmc.trace(lambda x: ops.conv2d(x, weight), TensorType((1, 32, 20, 20))), **options)
+
+    weight = normal(64, 32, 3, 3)
+    assert products(compiled(weight * (rng.random((64, 32, 1, 1)) < 0.2))) == 1
+    assert [products(compiled(weight, precision=name)) for name in ("float16", "int8")] == [1, 1]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_grouped_convolutions_before_and_after_a_dense_one(seed):
+    torch, r = pytest.importorskip("torch"), np.random.default_rng(seed)
+    groups, (inputs, outputs) = int(r.choice([2, 3, 8])), [(1, 1), (1, 3), (4, 1), (3, 9)][seed % 4]
+    kernel, stride, dilation, padding = (
+        tuple(r.integers(low, high, 2).tolist()) for low, high in [(1, 4), (1, 3), (1, 3), (0, 3)]
+    )
+    options = {"stride": stride if seed % 3 else 1, "dilation": dilation, "padding": padding, "groups": groups}
+    x, bias = normal(2, groups * inputs, 9, int(r.choice([7, 21]))), normal(groups * outputs)
+    arrays = x, normal(groups * inputs, groups * inputs, 1, 1), normal(groups * outputs, inputs, *kernel), bias
+
+    def network(library, x, dense, weight, bias):
+        ys = [library.conv2d(y, weight, bias, **options) for y in (x, library.conv2d(x, dense))]
+        return *ys, library.conv_transpose2d(ys[0], weight, **options | {"padding": 0})
+
+    found = lstmc.jit(lambda x: network(ops, x, *arrays[1:]))(x)
+    for ours, right in zip(found, network(torch, *map(torch.tensor, arrays)), strict=True):
+        np.testing.assert_allclose(ours, right, atol=1e-5 * right.abs().max())
+
+
+@pytest.mark.parametrize("points", [100, 128, 270, 320, 400, 480, 512, 960, 4096, 2**15])
+def test_an_fft_is_as_accurate_as_the_type_allows_and_has_few_constants(points):
+    def both(x):
+        return (spectrum := ops.fft.rfft(x)), ops.fft.irfft(spectrum + np.float32([0, 1]), points)
+
+    x = normal(3, points)
+    module = lstmc.trace(both, TensorType(("B", points)))
+    assert sum(node.result.type.size for node in module.walk() if node.op == "constant") < 12 * points + 500
+    native = points in (270, 400, 512)
+    spectrum, signal = lstmc.compile(module, backend="llvm" if native else "interpreter").run({"x": x}).values()
+    right = np.fft.rfft(x.astype(float))
+    np.testing.assert_allclose(spectrum.view("complex64")[..., 0], right, atol=1e-6 * points**0.5)
+    np.testing.assert_allclose(signal, np.fft.irfft(right + 1j), atol=2e-6 * points**0.25)
+
+
+def test_the_gradient_of_an_fft():
+    torch, x, weights = pytest.importorskip("torch"), normal(2, 300), normal(61, 2)
+    found = lstmc.grad(lambda x: (ops.fft.rfft(x, 120) ** 2 * weights).sum())(x)
+    power = lambda x: (torch.view_as_real(torch.fft.rfft(x, 120)) ** 2 * torch.tensor(weights)).sum()  # noqa: E731
+    np.testing.assert_allclose(found, torch.func.grad(power)(torch.tensor(x)), atol=2e-4)
+
+
+@pytest.mark.parametrize(("parts", "inverse", "points"), [(1, 0, 200), (2, 0, 128), (2, 1, 120), (2, 1, 14)])
+def test_two_sided_transforms_in_onnx(parts, inverse, points):
+    from tests.frontend.onnx.support import model_of
+
+    x = normal(2, points, parts)
+    y = lstmc.load(model_of(f"(float[2, {points}, {parts}] x) => (y) {{ y = DFT<inverse={inverse}>(x) }}"))(x)
+    right = (np.fft.ifft if inverse else np.fft.fft)(x.astype(float) @ [1, 1j][:parts])
+    np.testing.assert_allclose(y.view("complex64")[..., 0], right, atol=2e-5)
