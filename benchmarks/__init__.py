@@ -8,3 +8,5 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 sys.modules["openvino_telemetry"] = None
 # NumPy only computes the expected values, and its BLAS workers would spin on into the first rounds.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Compile times are those of a first run.
+os.environ["LSTMC_CACHE"] = "off"

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from lstmc.runtime.compilation import compile
     from lstmc.runtime.differentiation import grad, value_and_grad, vjp
     from lstmc.runtime.jit import jit, trace
+    from lstmc.runtime.library import load_library
     from lstmc.runtime.loading import load
     from lstmc.runtime.model import Model
     from lstmc.runtime.pool import Pool
@@ -37,6 +38,7 @@ __all__ = [
     "ir",
     "jit",
     "load",
+    "load_library",
     "nn",
     "onnx_backend",
     "ops",
@@ -65,6 +67,7 @@ _HOMES = {
     "grad": "runtime.differentiation",
     "jit": "runtime.jit",
     "load": "runtime.loading",
+    "load_library": "runtime.library",
     "parse": "ir.reading",
     "trace": "runtime.jit",
     "value_and_grad": "runtime.differentiation",

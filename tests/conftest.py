@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 from tests import hosts
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ["LSTMC_CACHE"] = "off"
 
 # A busy machine must not fail a property.
 settings.register_profile(

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from lstmc.ir.types import DType, computation_dtype
+import numpy as np
+
+from lstmc.ir.types import Array, DType, computation_dtype
+
+ALIGNMENT = 64  # of the weights, the workspace and each buffer in them
 
 BYTE_DOT_FEATURES = frozenset({"avx512vnni", "avxvnni", "dotprod"})
 
@@ -19,6 +23,14 @@ class Target:
     has_fma: bool
     l1_bytes: int = 32 * 1024  # data caches, per core
     l2_bytes: int = 512 * 1024
+    architecture: str = "x86_64"
+    pointer_bytes: int = 8
+    has_float64_fma: bool = False
+    has_rounding: bool = False  # to whole numbers
+    has_nan_extrema: bool = False  # a minimum and a maximum that keep NaN, and are as quick as any
+    converts_float16: bool = False
+    # In portable code, the variant whose layout of constant weights all share.
+    packs_like: Target | None = None
 
     @property
     def is_x86(self) -> bool:
@@ -37,3 +49,9 @@ class Target:
     def lanes(self, dtype: DType) -> int:
         """How many values of a type one vector register computes on."""
         return self.vector_bytes // max(4, computation_dtype(dtype).itemsize)
+
+
+def aligned_bytes(size: int, alignment: int = ALIGNMENT) -> Array:
+    block = np.empty(size + alignment, np.uint8)
+    skip = -block.ctypes.data % alignment
+    return block[skip : skip + size]

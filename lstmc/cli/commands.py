@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 import lstmc
-from lstmc.cli import bench, compile, compress, dump, info, run, vectors, verify
+from lstmc.cli import bench, cache, compile, compress, dump, info, run, vectors, verify
 from lstmc.errors import Error
 
 _BAD_INPUT = 2
@@ -39,6 +39,7 @@ class _Commands(click.Group):
         bench.bench,
         info.info,
         vectors.vectors,
+        cache.cache,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     epilog="Exit status: 0 for success, 1 where a comparison fails, 2 for bad usage or bad input.",

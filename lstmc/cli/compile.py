@@ -19,25 +19,33 @@ if TYPE_CHECKING:
     "--output",
     "destination",
     type=options.PATH,
-    metavar="NAME.so|NAME.o",
+    metavar="NAME.so|NAME.o|NAME.wasm",
     required=True,
     help="The file to write.",
 )
 @click.option("--name", metavar="PREFIX", help="The prefix of the C names.  [default: NAME, less a leading lib]")
-@click.option("--target", metavar="TRIPLE", help="As in aarch64-linux-gnu.  [default: this machine]")
+@click.option("--target", metavar="TRIPLE", help="As in aarch64-linux-gnu or wasm32.  [default: this machine]")
 @click.option(
-    "--cpu", metavar="CPU", help="As in baseline, avx2 or cortex-a72.  [default: this one, or the target's baseline]"
+    "--cpu", metavar="CPU", help="As in portable, avx2 or cortex-a72.  [default: this one, or the target's baseline]"
 )
 @click.option("--pool", is_flag=True, help="Step many streams in one call, which takes a row count.")
 @options.source
 def compile(
     source: Source, destination: Path, name: str | None, target: str | None, cpu: str | None, pool: bool, as_json: bool
 ) -> None:
-    """Write a model as an object file or a shared library that needs no runtime, with a C header, NAME.h."""
+    """Write a model as an object file or a shared library that needs no runtime, with a C header, NAME.h.
+
+    NAME.wasm comes with an ES module, NAME.mjs, and its TypeScript types.
+    """
     with output.progress("Compiling"):
+        from lstmc.runtime.export import export as write
+
         # Exporting makes code for its own target, so none is needed for this process.
-        model = source.compile("interpreter")
-        export = model.export(destination, name=name, target=target, cpu=cpu, carry=source.carry or None, pool=pool)
+        # With --stream, the source is the module of one block already.
+        module, carry = source.compile("interpreter").optimized, source.carry
+        export = write(
+            module, destination, name=name, target=target, cpu=cpu, carry=carry, along=source.along, pool=pool
+        )
     if as_json:
         output.print_json(export)
     else:

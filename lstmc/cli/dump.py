@@ -41,7 +41,7 @@ def dump(
     """
     from lstmc.ir.text import picture
     from lstmc.runtime.checking.listings import history
-    from lstmc.runtime.native import listing
+    from lstmc.runtime.hosted import listing
 
     suffix = destination.suffix.lower() if destination else ""
     form = form or _PICTURE_SUFFIXES.get(suffix, "text")

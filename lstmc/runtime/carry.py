@@ -6,11 +6,12 @@ from collections.abc import Mapping
 
 from lstmc.errors import Error, suggestion
 from lstmc.ir import Module
+from lstmc.ir.calling.outline import Outline
 from lstmc.ir.calling.signature import name_list
 from lstmc.ir.sizes import Sizes
 
 
-def checked_carry(module: Module, carry: Mapping[str, str]) -> dict[str, str]:
+def checked_carry(module: Module | Outline, carry: Mapping[str, str]) -> dict[str, str]:
     """`carry`, if each output could have the type of its input. Symbolic sizes are compared at run time."""
     if not isinstance(carry, Mapping) or not all(isinstance(name, str) for pair in carry.items() for name in pair):
         raise Error(f"carry must map input names to output names, as in {{'state': 'new_state'}}, not {carry!r}")
@@ -23,7 +24,7 @@ def checked_carry(module: Module, carry: Mapping[str, str]) -> dict[str, str]:
                     f"carry names the {kind} {given!r}, but there is none{suggestion(given, known)}; "
                     f"the model's {kind}s are {name_list(list(known))}"
                 )
-        if not module.found.keys().isdisjoint(outputs[source].symbols):
+        if not set(module.found).isdisjoint(outputs[source].symbols):
             raise Error(f"the data decides the size of {source!r}, but a state must keep its shape; pad it")
         if not sizes.match_types(inputs[name], outputs[source]):
             raise Error(

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from lstmc.runtime.loading import load
+from lstmc.ir import Module
+from lstmc.runtime.caching import model_key
 from lstmc.runtime.model import Model
 from lstmc.runtime.options import Options
+from lstmc.support import disk_cache
+from lstmc.support.concurrency import COMPILER_LOCK
+from lstmc.support.files import file_digest
 
 
 def compile(
@@ -29,6 +35,24 @@ def compile(
     accumulate: with a narrow precision, that same type, to make the results of products narrow too.
     threads: at most this many. None means the usable cores, where they pay.
     backend: "interpreter" applies the options above and optimises nothing.
+
+    Native code is kept in a disk cache, whose folder LSTMC_CACHE names. It may also be "off".
     """
     options = Options.checked(precision=precision, accumulate=accumulate, threads=threads, backend=backend)
-    return Model(load(source, constants=constants, shapes=shapes, max_steps=max_steps), options)
+
+    def make() -> Model:
+        with COMPILER_LOCK:
+            from lstmc.runtime.loading import load
+
+        return Model(load(source, constants=constants, shapes=shapes, max_steps=max_steps), options)
+
+    if options.backend != "llvm" or disk_cache.folder() is None:
+        return make()
+    folder, files, content = Path(), {}, source
+    if isinstance(source, str | os.PathLike):
+        path = Path(source)
+        folder, files = path.parent, {path: file_digest(path)}
+        content = path.name, files[path]
+    elif not isinstance(source, Module) and type(source).__name__ != "ModelProto":
+        return make()
+    return Model._cached(model_key((content, constants, shapes, max_steps), options), options, make, folder, files)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ContextDecorator
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -12,7 +12,9 @@ from lstmc.errors import Error
 from lstmc.ir import Module
 from lstmc.ir.calling.evaluate import Evaluator
 from lstmc.ir.types import Array
-from lstmc.passes.batching.pooling import Pooling
+
+if TYPE_CHECKING:
+    from lstmc.passes.batching.pooling import Pooling
 
 Shortcut = Callable[[Any], dict[str, Array] | None]
 

@@ -8,40 +8,47 @@ from typing import Any
 
 import numpy as np
 
+from lstmc.backend.routine import Routine
 from lstmc.errors import CheckError
-from lstmc.ir import Module
+from lstmc.ir.sizes import Constraint
 from lstmc.ir.types import Array
-from lstmc.passes.bounded import Bounded, bounded
 from lstmc.runtime.executor import Executor, Shortcut
 from lstmc.support.limits import MAX_SIZE
 
 
-def with_found_sizes(module: Module, make: Callable[[Module], Executor]) -> Executor:
-    interface = bounded(module)
-    return _Trimming(interface, make) if interface.entry_sizes or interface.shapes else make(module)
+def with_found_sizes(routine: Routine, make: Callable[[Routine], Executor]) -> Executor:
+    """`make` is called for each routine in the order of `native_modules`."""
+    return _Trimming(routine, make) if routine.entry_sizes or routine.shapes else make(routine)
 
 
 def with_entry_sizes(
-    interface: Bounded, found: Mapping[str, int], inputs: Mapping[str, Array], sizes: Mapping[str, int]
+    constraints: list[Constraint],
+    found: Mapping[str, tuple[int, str]],
+    inputs: Mapping[str, Array],
+    sizes: Mapping[str, int],
 ) -> tuple[dict[str, Array], dict[str, int]]:
-    sizes = {**sizes, **found}
-    broken = {name for fact in interface.module.entry_constraints if not fact.holds(sizes) for name in fact.symbols}
-    for entry in interface.entry_sizes:
-        if entry.name in broken or not 0 <= found[entry.name] <= MAX_SIZE:
-            raise CheckError(entry.message)
-    return {**inputs, **{name: np.empty((size, 0), bool) for name, size in found.items()}}, sizes
+    """`found` has the value of each entry size, and the message in case it is wrong."""
+    sizes = {**sizes, **{name: size for name, (size, _) in found.items()}}
+    broken = {name for fact in constraints if not fact.holds(sizes) for name in fact.symbols}
+    for name, (size, message) in found.items():
+        if name in broken or not 0 <= size <= MAX_SIZE:
+            raise CheckError(message)
+    return {**inputs, **{name: np.empty((sizes[name], 0), bool) for name in found}}, sizes
 
 
 class _Trimming:
-    def __init__(self, interface: Bounded, make: Callable[[Module], Executor]) -> None:
-        self._interface, self._inner = interface, make(interface.module)
-        self._finders = {entry.name: with_found_sizes(entry.finder, make) for entry in interface.entry_sizes}
+    def __init__(self, routine: Routine, make: Callable[[Routine], Executor]) -> None:
+        self._interface, self._inner, self._constraints = routine, make(routine), routine.outline.entry_constraints
+        self._finders = {name: with_found_sizes(finder, make) for name, _, finder in routine.entry_sizes}
 
     def execute(
         self, inputs: Mapping[str, Array], sizes: Mapping[str, int], carried: Collection[str] = ()
     ) -> dict[str, Array]:
-        found = {name: int(finder.execute(inputs, sizes)["size"]) for name, finder in self._finders.items()}
-        return self._trimmed(self._inner.execute(*with_entry_sizes(self._interface, found, inputs, sizes), carried))
+        found = {
+            name: (int(self._finders[name].execute(inputs, sizes)["size"]), message)
+            for name, message, _ in self._interface.entry_sizes
+        }
+        return self._trimmed(self._inner.execute(*with_entry_sizes(self._constraints, found, inputs, sizes), carried))
 
     def shortcut(self, carried: Collection[str] = ()) -> Shortcut:
         inner = self._inner.shortcut(carried)

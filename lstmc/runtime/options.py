@@ -9,7 +9,6 @@ import numpy as np
 
 from lstmc.errors import Error, suggestion
 from lstmc.ir.types import FLOATS, INT8, DType, as_dtype
-from lstmc.passes.pipeline import INT8_PRECISION, conversion
 
 BACKENDS = ("llvm", "interpreter")
 
@@ -29,7 +28,9 @@ class Options:
         if threads is not None and not is_count:
             raise Error(f"threads must be a positive integer, or None for the usable cores, not {threads!r}")
         precision = _type_name("precision", precision, (*FLOATS, INT8))
-        if precision in (None, INT8_PRECISION):
+        if accumulate is not None and precision in (None, str(INT8)):
+            from lstmc.passes.pipeline import conversion
+
             conversion(precision, accumulate)  # which says why these take no accumulate
         return cls(
             precision,

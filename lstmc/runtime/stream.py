@@ -13,7 +13,6 @@ from lstmc.ir.calling.evaluate import Evaluator
 from lstmc.ir.calling.signature import Signature, as_array, name_list
 from lstmc.ir.shapes import dims
 from lstmc.ir.types import Array, shape_text
-from lstmc.passes.batching.repeat import calls_symbol
 from lstmc.runtime.executor import Executor, within_memory
 from lstmc.support.arguments import explained_methods
 
@@ -31,7 +30,7 @@ class Stream:
     def __init__(
         self, model: Model, executor: Executor, carry: Mapping[str, str], initial: Mapping[str, Any] | None
     ) -> None:
-        self._model, module = model, model.module
+        self._model, module = model, model._outline
         self._carry = dict(carry)
         self._executor, self._signature, self._outputs = executor, Signature.of(module), module.outputs
         self._fed = Signature({name: tensor for name, tensor in module.inputs.items() if name not in carry})
@@ -83,12 +82,11 @@ class Stream:
         if len(set(counts.values())) > 1:
             raise Error(f"the leading axes count the calls and must agree, but they are {counts}")
         state, sizes = self._state_and_sizes({name: array.shape[1:] for name, array in arrays.items()})
-        executor = self._model._repeating(self._carry)
+        run_calls = self._model._repeating(self._carry)
         if (calls := max(counts.values())) == 0:
             kept = {name: tensor for name, tensor in self._outputs.items() if name not in self._carried}
             return {name: np.empty((0, *Evaluator(sizes).shape(t)), t.dtype) for name, t in kept.items()}
-        sizes = sizes | {calls_symbol(self._model.module): calls}
-        return self._advance(executor.execute(arrays | state, sizes, self._carried))
+        return self._advance(run_calls(arrays | state, sizes, calls))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, here or in another process, goes on from the same state independently."""

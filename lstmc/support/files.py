@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
-import secrets
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from pathlib import Path
 
 from lstmc.errors import Error
@@ -18,9 +19,38 @@ WEIGHTS_SUFFIXES = (".safetensors", ".npz", *TORCH_SUFFIXES)
 
 _LFS_POINTER = b"version https://git-lfs"
 
+_files_read: ContextVar[dict[Path, str] | None] = ContextVar("files_read", default=None)
+
+
+@contextlib.contextmanager
+def files_read() -> Iterator[dict[Path, str]]:
+    """Collects each file that is read meanwhile, with its digest just before."""
+    files: dict[Path, str] = {}
+    token = _files_read.set(files)
+    try:
+        yield files
+    finally:
+        _files_read.reset(token)
+
+
+def note_reading(path: Path) -> None:
+    """Whatever reads part of a model other than by `read_bytes` must call this first, or the cache may go stale."""
+    if (files := _files_read.get()) is not None and path not in files:
+        files[path] = file_digest(path)
+
+
+def file_digest(path: Path) -> str:
+    """Empty for what is missing, and for a pipe or a device, which can be read only once."""
+    with contextlib.suppress(OSError, ValueError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+    return ""
+
 
 def read_bytes(path: PathLike, what: str) -> bytes:
     """The content of a file that should hold `what`, such as "an ONNX model"."""
+    note_reading(Path(path))
     try:
         content = Path(path).read_bytes()
     except (OSError, ValueError) as error:
@@ -44,7 +74,7 @@ def write_atomically(contents: Mapping[Path, bytes]) -> None:
                 path.write_bytes(content)
                 continue
             target = Path(os.path.realpath(path))
-            drafts[target] = target.with_name(f".{secrets.token_hex(8)}.part")
+            drafts[target] = target.with_name(f".{os.urandom(8).hex()}.part")
             with drafts[target].open("xb") as file:
                 with contextlib.suppress(OSError):  # there may be no earlier file, or no permissions on this disk
                     shutil.copymode(target, drafts[target])

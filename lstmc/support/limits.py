@@ -1,5 +1,6 @@
 """Limits far above real use, so that a damaged or hostile model is refused before it exhausts memory."""
 
+import os
 from numbers import Integral
 
 from lstmc.errors import Error
@@ -10,6 +11,7 @@ MAX_NODES = 2_000_000
 MAX_NESTING = 32
 MAX_UNROLL = 100_000
 MAX_RANK = 16
+MOST_THREADS = 64 if os.name == "posix" else 1
 MAX_SIZE_TEXT = 2_000  # characters in one symbolic size, which repeated products would grow without bound
 MAX_EXPORTED_WEIGHT_BYTES = 2**31 - 2**28  # code reaches its constants by signed 32-bit offsets
 

@@ -9,3 +9,8 @@ def unused(name: str, taken: Container[str]) -> str:
     while name in taken:
         name += "_"
     return name
+
+
+def calls_symbol(symbols: Container[str]) -> str:
+    """The size that counts the calls of `run_many`."""
+    return unused("calls", symbols)

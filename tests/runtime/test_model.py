@@ -234,11 +234,11 @@ def test_running_out_of_memory_is_an_error(model, inputs):
             call({**inputs, "x": Unaffordable()})
 
 
-@pytest.mark.parametrize(("name", "value"), [("_DATA", 3), ("_SHAPE", 5), ("_KNOWN_ABI", 0), ("_EQUIV_TYPES", 0)])
+@pytest.mark.parametrize(("name", "value"), [("DATA", 3), ("SHAPE", 5), ("_KNOWN_ABI", 0), ("_EQUIV_TYPES", 0)])
 def test_where_the_quick_path_fails_its_self_test_the_general_one_serves(name, value, inputs, monkeypatch):
     expected = lstmc.compile(LAYER).run(inputs)
     monkeypatch.setattr(shortcut, name, value)
-    for cached in ("_passes_self_test", "_method"):
+    for cached in ("_passes_self_test", "_imports"):
         monkeypatch.setattr(shortcut, cached, functools.cache(getattr(shortcut, cached).__wrapped__))
     model = lstmc.compile(LAYER)
     assert model._shortcut(inputs) is None

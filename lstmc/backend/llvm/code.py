@@ -186,7 +186,8 @@ class Code:
         return self.integer(self.b.load(self.element(array, index, I64), typ=I64))
 
     def load_pointer(self, array: ir.Value, index: Number = 0) -> ir.Value:
-        return self.b.load(self.element(array, index, POINTER), typ=POINTER)
+        """From an array of 64-bit words, of which a narrower pointer is the first part."""
+        return self.b.load(self.element(array, index, I64), typ=POINTER)
 
     def store(self, array: ir.Value, index: Number, value: Number | ir.Value) -> None:
         """Into an array of 64-bit words: integers or pointers."""

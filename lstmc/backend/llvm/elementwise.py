@@ -38,7 +38,11 @@ def _extremum(limit: Callable[[Vector, Vector], Vector]) -> Callable[[Vector, Ve
     def emit(x: Vector, bound: Vector) -> Vector:
         if isinstance(x.value, ir.Constant):
             x, bound = bound, x  # so that the test for NaN folds away
-        return where(bound.is_nan(), bound, limit(x, bound)) if x.is_float and x.target.is_x86 else limit(x, bound)
+        return (
+            where(bound.is_nan(), bound, limit(x, bound))
+            if x.is_float and not x.target.has_nan_extrema
+            else limit(x, bound)
+        )
 
     return emit
 

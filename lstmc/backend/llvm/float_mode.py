@@ -13,6 +13,10 @@ from lstmc.backend.target import Target
 # Both also select rounding to nearest and mask every trap, which the math relies on.
 _MXCSR = 0x9FC0  # flush to zero, denormals are zero
 _FPCR = 1 << 24  # flush to zero
+_CONTROL_REGISTERS = {
+    "aarch64": ("llvm.aarch64.{}.fpcr", I64),
+    **dict.fromkeys(["armv7", "thumbv7em"], ("llvm.arm.{}.fpscr", I32)),
+}
 
 _VOID = ir.VoidType()
 
@@ -20,7 +24,7 @@ _VOID = ir.VoidType()
 @contextmanager
 def flushing_denormals(builder: ir.IRBuilder, target: Target) -> Iterator[None]:
     """Code emitted inside treats denormals as zero. It must leave by its end, where the caller's mode is restored."""
-    if target.is_x86:
+    if target.architecture == "x86_64":
         block = builder.block
         builder.position_at_start(builder.function.entry_basic_block)
         saved, wanted = builder.alloca(I32), builder.alloca(I32)
@@ -30,8 +34,11 @@ def flushing_denormals(builder: ir.IRBuilder, target: Target) -> Iterator[None]:
         call(builder, "llvm.x86.sse.ldmxcsr", _VOID, [wanted])
         yield
         call(builder, "llvm.x86.sse.ldmxcsr", _VOID, [saved])
-    else:
-        saved = call(builder, "llvm.aarch64.get.fpcr", I64, [])
-        call(builder, "llvm.aarch64.set.fpcr", _VOID, [I64(_FPCR)])
+    elif target.architecture in _CONTROL_REGISTERS:
+        name, word = _CONTROL_REGISTERS[target.architecture]
+        saved = call(builder, name.format("get"), word, [])
+        call(builder, name.format("set"), _VOID, [word(_FPCR)])
         yield
-        call(builder, "llvm.aarch64.set.fpcr", _VOID, [saved])
+        call(builder, name.format("set"), _VOID, [saved])
+    else:
+        yield  # WebAssembly has one mode, which keeps denormals

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import re
 import sys
@@ -12,6 +13,7 @@ from contextlib import ExitStack, contextmanager
 from llvmlite import binding, ir
 from llvmlite.binding.newpassmanagers import NewPassManager
 
+from lstmc.backend.llvm.targets import ARCHITECTURES, is_bare_metal
 from lstmc.backend.target import Target
 from lstmc.support.concurrency import COMPILER_LOCK
 
@@ -38,6 +40,18 @@ def new_module(target: Target, name: str) -> ir.Module:
     return module
 
 
+def set_target(function: ir.Function, target: Target) -> None:
+    """Compile one function for another CPU than its module's."""
+    # llvmlite's own `add` takes only the attributes that it knows.
+    set.add(function.attributes, f'"target-features"="{_features(target)}"{_tuning(target)}')
+
+
+def set_machine_code(function: ir.Function, content: bytes) -> None:
+    """Make `content`, which must return, the whole of a function."""
+    text = "".join(f"\\{byte:02x}" for byte in content)
+    set.add(function.attributes, f'naked noinline prologue [{len(content)} x i8] c"{text}"')
+
+
 def optimized_text(module: ir.Module | str, target: Target) -> str:
     with _optimized(module, target) as (parsed, _):
         return str(parsed)
@@ -62,8 +76,10 @@ class Library:
     on Windows, so x86-64 code there has the large model, whose addresses are whole.
     """
 
-    def __init__(self, module: ir.Module | str, target: Target) -> None:
-        code = object_code(module, target, "large" if target.is_x86 and not _HAS_JIT_LINK else "small")
+    def __init__(self, module: ir.Module | str | bytes, target: Target) -> None:
+        """Bytes are the `code` of an earlier library."""
+        code_model = "large" if target.is_x86 and not _HAS_JIT_LINK else "small"
+        self.code = code = module if isinstance(module, bytes) else object_code(module, target, code_model)
         self._resources = ExitStack()
         # At exit a daemon thread may still be running the code, so it is left in place.
         weakref.finalize(self, _discard, self._resources).atexit = False
@@ -73,6 +89,10 @@ class Library:
             linker = binding.JITLibraryBuilder().add_object_img(code)
             if "windows" in target.triple:
                 linker.import_symbol("_fltused", 1)  # a marker that COFF objects name and never read
+                if sys.platform == "win32":
+                    linker.import_symbol(
+                        "__chkstk", ctypes.cast(ctypes.WinDLL("ntdll")["__chkstk"], ctypes.c_void_p).value
+                    )
             self._resources.enter_context(linker.link(self._jit, "code"))
 
     def address(self, symbol: str) -> int:
@@ -119,10 +139,10 @@ def _initialize() -> None:
 
 def _target_machine(target: Target, code_model: str = "small") -> binding.TargetMachine:
     return binding.Target.from_triple(target.triple).create_target_machine(
-        cpu="x86-64" if target.is_x86 else "generic",
-        features=",".join(f"+{feature}" for feature in sorted(target.features)),
+        cpu=ARCHITECTURES[target.architecture].llvm_cpu,
+        features=_features(target),
         opt=2,
-        reloc="pic",
+        reloc="static" if is_bare_metal(target) or target.architecture == "wasm32" else "pic",
         codemodel=code_model,
     )
 
@@ -136,13 +156,21 @@ def _data_layout(target: Target) -> str:
 def _with_attributes(text: str, target: Target) -> str:
     """Give every function the attributes that llvmlite has no way to spell.
 
-    They forbid calls to memcpy, memset and stack probes, and keep LLVM from splitting 512-bit vectors.
+    They forbid calls to memcpy and memset. Windows alone needs stack probes, for a frame of over a page.
     """
+    probes = "" if "windows" in target.triple else ' "no-stack-arg-probe"'
+    return _DEFINITION.sub(rf'\g<0> nounwind "no-builtins"{probes}{_tuning(target)}', text)
+
+
+def _features(target: Target) -> str:
+    return ",".join(f"+{feature}" for feature in sorted(target.features))
+
+
+def _tuning(target: Target) -> str:
+    """It keeps LLVM from splitting 512-bit vectors. Elsewhere LLVM aborts on gaps in its models of some cores."""
     bits = 8 * target.vector_bytes
-    attributes = 'nounwind "no-builtins" "no-stack-arg-probe"'
-    if target.is_x86:  # on aarch64 tuning stays generic: LLVM aborts on gaps in its models of some of those cores
-        attributes += f' "tune-cpu"="{target.cpu}" "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
-    return _DEFINITION.sub(rf"\g<0> {attributes}", text)
+    tuning = f' "tune-cpu"="{target.cpu}" "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
+    return tuning if target.is_x86 else ""
 
 
 @contextmanager
@@ -151,7 +179,7 @@ def _optimized(
 ) -> Iterator[tuple[binding.ModuleRef, binding.TargetMachine]]:
     """A context keeps every constant that it has seen, so each compilation has its own."""
     text = _with_attributes(str(module), target)
-    if not target.is_x86:
+    if target.architecture == "aarch64":
         # LLVM 22 aborts in a special case for storing three truncated bytes, which it skips for volatile stores.
         text = text.replace("store <3 x i8>", "store volatile <3 x i8>")
     with (

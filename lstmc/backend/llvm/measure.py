@@ -11,16 +11,17 @@ from llvmlite import ir
 from lstmc.backend.llvm.code import I1, POINTER, Code, Int
 from lstmc.backend.llvm.vector import I64, call
 from lstmc.backend.plan.kernels import Loop, Step
-from lstmc.backend.plan.memory import ALIGNMENT, Slot
+from lstmc.backend.plan.memory import Slot
 from lstmc.backend.plan.planner import Plan
 from lstmc.backend.plan.views import Buffer
+from lstmc.backend.target import ALIGNMENT
 from lstmc.ir.shapes import bounds, dims
 from lstmc.ir.shapes.dims import Dim, Shape
 from lstmc.support.limits import MAX_SIZE, MAX_TENSOR_BYTES
 
 
 def slot_offsets(code: Code, slots: Sequence[Slot]) -> list[Int]:
-    """Where each slot starts, and last the size of the whole workspace."""
+    """Where each slot starts if they stand in a row, and last the size of them all."""
     offsets = [code.integer(0)]
     for slot in slots:
         offsets.append(code.add(offsets[-1], _room_for(code, slot.sizes)))
@@ -39,10 +40,14 @@ class WorkspaceLayout:
         self._units: Counter[Shape] = Counter()  # for each bank, named by the sizes that its unit must hold
         self._places: dict[Buffer, tuple[Shape, int]] = {}
         for slot in slots:
-            size = slot.sizes[0]
-            bank, units = ((ALIGNMENT,), size // ALIGNMENT) if isinstance(size, int) else (tuple(slot.sizes), 1)
-            self._places.update(dict.fromkeys(slot.buffers, (bank, self._units[bank])))
-            self._units[bank] += units
+            if isinstance(size := slot.sizes[0], int):
+                bank: Shape = (ALIGNMENT,)
+                first, units = slot.offset // ALIGNMENT, size // ALIGNMENT
+            else:
+                bank = tuple(slot.sizes)
+                first, units = self._units[bank], 1
+            self._places.update(dict.fromkeys(slot.buffers, (bank, first)))
+            self._units[bank] = max(self._units[bank], first + units)
 
     def emit(self, code: Code) -> tuple[Callable[[Buffer], Int], Int]:
         """What gives a buffer's offset in bytes, anywhere later in this function, and the bytes of the whole."""

@@ -33,7 +33,7 @@ def from_storage(builder: ir.IRBuilder, target: Target, vector: ir.Value, dtype:
     stored = Vector(builder, target, vector, _UINT16)
     if dtype == BFLOAT16:
         return (stored.astype(INT32) << 16).view(FLOAT32).value
-    if _converts_float16(target):
+    if target.converts_float16:
         halves = builder.bitcast(vector, ir.VectorType(ir.HalfType(), stored.lanes))
         return builder.fpext(halves, stored.type_of(FLOAT32))
     return _widen_float16(stored.astype(INT32)).value
@@ -46,7 +46,7 @@ def to_storage(builder: ir.IRBuilder, target: Target, vector: ir.Value, dtype: D
     if dtype not in NARROW_FLOATS:
         return vector
     x = Vector(builder, target, vector, FLOAT32)
-    if dtype == FLOAT16 and _converts_float16(target):
+    if dtype == FLOAT16 and target.converts_float16:
         halves = builder.fptrunc(vector, ir.VectorType(ir.HalfType(), x.lanes))
         return builder.bitcast(halves, ir.VectorType(storage_type(dtype), x.lanes))
     if dtype == FLOAT16:
@@ -58,15 +58,11 @@ def round_to(builder: ir.IRBuilder, target: Target, vector: ir.Value, dtype: DTy
     """Round a float32 vector to the values that a narrow float can hold. Other types pass through."""
     if dtype == BFLOAT16:
         return _round_bfloat16(Vector(builder, target, vector, FLOAT32)).value
-    if dtype == FLOAT16 and _converts_float16(target):
+    if dtype == FLOAT16 and target.converts_float16:
         return from_storage(builder, target, to_storage(builder, target, vector, dtype), dtype)
     if dtype == FLOAT16:
         return _called(_round_float16, Vector(builder, target, vector, FLOAT32), FLOAT32)
     return vector
-
-
-def _converts_float16(target: Target) -> bool:
-    return not target.is_x86 or "f16c" in target.features
 
 
 def _carry_if_rounding_up(bits: Vector, dropped: int) -> Vector:

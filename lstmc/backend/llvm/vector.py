@@ -208,17 +208,21 @@ class Vector:
     def __ge__(self, other: Operand) -> Vector:
         return self._compare(">=", other)
 
+    @property
+    def fuses(self) -> bool:
+        return self.target.has_float64_fma if self.dtype == FLOAT64 else self.target.has_fma
+
     def is_nan(self) -> Vector:
         return ~self.equals(self)
 
     def at_least(self, bound: Operand) -> Vector:
         """One instruction, which keeps a NaN in `self`. A NaN in the bound may be lost."""
-        if self.is_float and not self.target.is_x86:
+        if self.is_float and self.target.has_nan_extrema:
             return self.intrinsic("maximum", bound)
         return where(self < bound, bound, self)
 
     def at_most(self, bound: Operand) -> Vector:
-        if self.is_float and not self.target.is_x86:
+        if self.is_float and self.target.has_nan_extrema:
             return self.intrinsic("minimum", bound)
         return where(self > bound, bound, self)
 
@@ -238,4 +242,4 @@ def where(condition: Vector, chosen: Operand, other: Operand) -> Vector:
 
 def multiply_add(x: Vector, factor: Operand, addend: Operand) -> Vector:
     """Rounds once where the CPU can. That is decided here, so that it cannot vary with LLVM's choices."""
-    return x.intrinsic("fma", factor, addend) if x.target.has_fma else x * factor + addend
+    return x.intrinsic("fma", factor, addend) if x.fuses else x * factor + addend

@@ -35,6 +35,8 @@ VNNI = Dot("vpdpbusd", 4, UINT8, is_fused=True)
 SDOT = Dot("sdot", 4, INT8, is_fused=True)
 # x86's multiplication of bytes, vpmaddubsw, is quicker, but saturates its 16-bit sums.
 WORD_PAIRS = Dot("pmaddwd", 2, np.dtype("int16"))
+# VNNI's sums from VNNI's layout, for the older CPUs that portable code serves.
+SPLIT_QUADS = Dot("two pmaddwd", 4, UINT8)
 BYTE_PAIRS = Dot("smull", 2, INT8)
 
 
@@ -47,6 +49,8 @@ def fastest_dot(target: Target, dtype: DType, depth: int) -> Dot:
     """For a right operand of `depth` rows that is packed at compile time."""
     if dtype != INT8 or depth < 4:
         return plain_dot(target, dtype)
-    if not target.is_x86:
-        return SDOT if "dotprod" in target.features else BYTE_PAIRS
-    return VNNI if target.features & {"avx512vnni", "avxvnni"} else WORD_PAIRS
+    if target.features & {"avx512vnni", "avxvnni"}:
+        return VNNI
+    if target.packs_like:
+        return SPLIT_QUADS
+    return SDOT if "dotprod" in target.features else WORD_PAIRS if target.features & {"sse2", "simd128"} else BYTE_PAIRS

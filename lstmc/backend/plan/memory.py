@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import bisect
+import hashlib
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,20 +12,16 @@ import numpy as np
 
 from lstmc.backend.plan.kernels import Loop, Step, kernels_in
 from lstmc.backend.plan.views import Buffer, Space
+from lstmc.backend.target import ALIGNMENT
 from lstmc.ir.shapes import bounds
 from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import Array
 
-ALIGNMENT = 64
-
 # Bytes between buffers that different threads write. Any nearer, and one core's prefetcher takes the other's lines.
 THREAD_GAP = 2048
 
-
-def aligned_bytes(size: int, alignment: int = ALIGNMENT) -> Array:
-    block = np.empty(size + alignment, np.uint8)
-    skip = -block.ctypes.data % alignment
-    return block[skip : skip + size]
+# Packing takes time that grows as the square of the buffers, so they are packed in lots of this many.
+_PACKED_TOGETHER = 1024
 
 
 @dataclass(frozen=True)
@@ -44,6 +40,18 @@ class Weights:
                 size += _rounded(buffer.data.nbytes)
         return cls(offsets, size)
 
+    @classmethod
+    def shared(cls, parts: Sequence[Weights]) -> Weights:
+        """One block for several plans, in the first one's order, which holds equal contents once."""
+        offsets, places, size = {}, dict[bytes, int](), 0
+        for buffer in (buffer for part in parts for buffer in part.offsets):
+            assert buffer.data is not None
+            if (digest := hashlib.sha256(buffer.data.tobytes()).digest()) not in places:
+                places[digest] = size
+                size += _rounded(buffer.data.nbytes)
+            offsets[buffer] = places[digest]
+        return cls(offsets, size)
+
     def fill(self, block: Array) -> Array:
         """Write the weights into `size` bytes."""
         for buffer, offset in self.offsets.items():
@@ -56,57 +64,83 @@ class Weights:
 
 @dataclass(eq=False)
 class Slot:
-    """Holds buffers that are never live together. It is as large as the largest of `sizes`, in bytes."""
+    """Holds buffers that are never live together. It is as large as the largest of `sizes`, in bytes.
+
+    One of fixed size has an `offset`, and may overlap others whose buffers are live at other times.
+    """
 
     sizes: list[Dim]
     buffers: list[Buffer] = field(default_factory=list)
+    offset: int = 0
 
 
 def assign_slots(steps: Sequence[Step], limits: Mapping[str, Dim]) -> list[Slot]:
     """Slots of fixed size come first, so that their offsets are constants. `limits` bound the sizes from data."""
-    events = sorted(
-        (time, is_end, number, buffer)
-        for number, (buffer, interval) in enumerate(_live_intervals(steps).items())
-        for is_end, time in enumerate(interval)
-    )
-    slots: dict[Buffer, Slot] = {}
-    free = _FreeSlots()
+    intervals = _live_intervals(steps)
     shared_loops = [step for step in steps if isinstance(step, Loop) and step.threads != 1]
     kept_apart = {view.buffer for kernel in kernels_in(shared_loops) for view in kernel.writes}
-    for _, is_end, _, buffer in events:
-        if is_end:
-            free.release(slots[buffer])
-            continue
+    fixed, symbolic = dict[Buffer, int](), dict[Buffer, Dim]()
+    for buffer in intervals:
         # An increasing bound, so that a workspace for the largest sizes serves all smaller ones.
         size = bounds.increasing_bound(bounds.upper_bound(buffer.size, limits)) * buffer.dtype.itemsize
         size += THREAD_GAP * (buffer in kept_apart)
-        slots[buffer] = free.take(_rounded(size) if isinstance(size, int) else size)
-        slots[buffer].buffers.append(buffer)
-    return sorted(dict.fromkeys(slots.values()), key=lambda slot: not isinstance(slot.sizes[0], int))
-
-
-class _FreeSlots:
-    def __init__(self) -> None:
-        self._by_size: dict[Dim, list[Slot]] = defaultdict(list)
-        self._fixed_sizes: list[int] = []
-
-    def release(self, slot: Slot) -> None:
-        self._by_size[size := slot.sizes[0]].append(slot)
         if isinstance(size, int):
-            bisect.insort(self._fixed_sizes, size)
+            fixed[buffer] = _rounded(size)
+        else:
+            symbolic[buffer] = size
+    return [*_packed(fixed, intervals), *_reused(symbolic, intervals)]
 
-    def take(self, size: Dim) -> Slot:
-        if isinstance(size, int):
-            position = bisect.bisect_left(self._fixed_sizes, size)
-            if position == len(self._fixed_sizes):
-                return Slot([size])
-            return self._by_size[self._fixed_sizes.pop(position)].pop()
-        same = self._by_size[size]
-        others = (slots for key, slots in self._by_size.items() if slots and not isinstance(key, int))
-        slot = (same or next(others, [Slot([size])])).pop()
+
+def _packed(sizes: Mapping[Buffer, int], intervals: Mapping[Buffer, tuple[int, int]]) -> list[Slot]:
+    """The largest first, each in the lowest gap that is free for all of its life."""
+    ordered, floor = sorted(sizes, key=lambda buffer: -sizes[buffer]), 0
+    slots: dict[tuple[int, int], Slot] = {}
+    for first in range(0, len(ordered), _PACKED_TOGETHER):
+        lot = ordered[first : first + _PACKED_TOGETHER]
+        born, dies = np.array([intervals[buffer] for buffer in lot]).T
+        low, high = np.zeros((2, len(lot)), object)  # Python's integers, as a refused size may be of any length
+        for at, buffer in enumerate(lot):
+            offset, size = floor, sizes[buffer]
+            rivals = np.flatnonzero((born[:at] <= dies[at]) & (dies[:at] >= born[at]))
+            for start, end in sorted(zip(low[rivals], high[rivals], strict=True)):
+                if start >= offset + size:
+                    break
+                offset = max(offset, end)
+            low[at], high[at] = offset, offset + size
+            slots.setdefault((offset, size), Slot([size], offset=offset)).buffers.append(buffer)
+        floor = high.max()
+    return [slots[place] for place in sorted(slots)]
+
+
+def _reused(sizes: Mapping[Buffer, Dim], intervals: Mapping[Buffer, tuple[int, int]]) -> list[Slot]:
+    """Symbolic sizes cannot be compared, so each buffer takes a whole free slot, of its own size if there is one."""
+    events = sorted(
+        (time, is_end, number, buffer)
+        for number, buffer in enumerate(sizes)
+        for is_end, time in enumerate(intervals[buffer])
+    )
+    slots: dict[Buffer, Slot] = {}
+    free: dict[Dim, list[Slot]] = defaultdict(list)
+    for _, is_end, _, buffer in events:
+        if is_end:
+            free[slots[buffer].sizes[0]].append(slots[buffer])
+            continue
+        size = sizes[buffer]
+        slot = slots[buffer] = (free[size] or next(filter(None, free.values()), [Slot([size])])).pop()
         if size not in slot.sizes:
             slot.sizes.append(size)
-        return slot
+        slot.buffers.append(buffer)
+    return list(dict.fromkeys(slots.values()))
+
+
+def most_live_bytes(steps: Sequence[Step]) -> int:
+    """The most that the buffers of fixed size hold at one time, which no layout of the workspace can go below."""
+    changes: dict[int, int] = defaultdict(int)
+    for buffer, (start, end) in _live_intervals(steps).items():
+        if isinstance(buffer.size, int):
+            changes[start] += buffer.size * buffer.dtype.itemsize
+            changes[end] -= buffer.size * buffer.dtype.itemsize
+    return max(itertools.accumulate(changes[time] for time in sorted(changes)), default=0)
 
 
 def _live_intervals(steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:

@@ -20,7 +20,7 @@ import numpy as np
 
 from lstmc.backend.plan.dots import Dot
 from lstmc.backend.plan.kernels import Blocks
-from lstmc.backend.plan.memory import ALIGNMENT
+from lstmc.backend.target import ALIGNMENT
 from lstmc.ir.types import INT32, Array
 
 PRUNED_PANEL_VECTORS = 8

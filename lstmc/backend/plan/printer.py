@@ -74,7 +74,9 @@ class _Printer:
         yield f"weights: {plan.weights.size} bytes"
         yield "workspace, in bytes:"
         for number, slot in enumerate(plan.slots):
-            yield f"  tmp{number}: {' or '.join(map(str, slot.sizes))}"
+            yield f"  tmp{number}: {' or '.join(map(str, slot.sizes))}" + f" at {slot.offset}" * isinstance(
+                slot.sizes[0], int
+            )
         for number, failure in enumerate(plan.failures, 1):
             yield f"failure {number}: {failure.message}"
         yield ""

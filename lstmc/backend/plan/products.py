@@ -23,6 +23,8 @@ from lstmc.ir.types import BFLOAT16, INT8, Array, DType, sum_dtype
 _SLAB_DEPTH = 256
 _DEEPEST_WHOLE = 8 * _SLAB_DEPTH
 
+_PORTABLE_BLOCK_BYTES = 32
+
 
 @dataclass(frozen=True)
 class Ending:
@@ -162,7 +164,8 @@ class ProductPlanner:
             return None
 
         dot = fastest_dot(self.target, data.dtype, sizes[-2])
-        width = self._panel_width(matrix, rows, dot)
+        like = self.target.packs_like or self.target
+        width = ProductPlanner(like)._panel_width(matrix, rows, fastest_dot(like, data.dtype, sizes[-2]))
         key = (matrix.buffer, start, shape, strides, width)
         if key not in self._packed_constants:
             stack = np.lib.stride_tricks.as_strided(data[start:], sizes, [jump * data.itemsize for jump in jumps])
@@ -174,10 +177,12 @@ class ProductPlanner:
 
     def _pack(self, stack: Array, width: int, dot: Dot) -> _Packed:
         lanes = self.target.lanes(stack.dtype)
-        if stack.ndim == 2 and (pruning := find_pruning(stack, dot, lanes)):
+        is_portable = self.target.packs_like is not None  # so that nothing in the layout may follow from `lanes`
+        block_lanes = _PORTABLE_BLOCK_BYTES * lanes // self.target.vector_bytes if is_portable else lanes
+        if stack.ndim == 2 and (pruning := find_pruning(stack, dot, block_lanes)):
             return _Packed(stored(in_pruned_panels(stack, pruning, dot)), dot, pruning.lanes, pruning.blocks)
         panels = in_panels(stack, width, dot)
-        if interleaved := stack.dtype == BFLOAT16 and width % (2 * lanes) == 0:
+        if interleaved := stack.dtype == BFLOAT16 and width % (2 * lanes) == 0 and not is_portable:
             panels = panels.reshape(-1, 2, lanes).swapaxes(1, 2).reshape(panels.shape)
         return _Packed(stored(panels), dot, lanes, interleaved=interleaved)
 

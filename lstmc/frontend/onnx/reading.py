@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 
 from lstmc.errors import Error
 from lstmc.ir.types import BFLOAT16, BOOL, DTYPES, Array, DType, TensorType
-from lstmc.support.files import PathLike, read_bytes
+from lstmc.support.files import PathLike, note_reading, read_bytes
 
 Source: TypeAlias = PathLike | onnx.ModelProto
 
@@ -121,6 +121,7 @@ class ModelFile:
         try:
             if not real.is_file():
                 raise Error(f"the external data file '{path}', which holds {what}, is missing; put it beside the model")
+            note_reading(path)
             with real.open("rb") as file:
                 found = os.fstat(file.fileno()).st_size
                 if found < 1024:

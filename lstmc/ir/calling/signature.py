@@ -10,6 +10,7 @@ import numpy as np
 from numpy import ma  # NumPy would import it on first use, and a fork during an import can hang the child
 
 from lstmc.errors import Error, suggestion
+from lstmc.ir.calling.outline import Outline
 from lstmc.ir.graph import Graph
 from lstmc.ir.shapes import dims
 from lstmc.ir.sizes import Constraint
@@ -25,7 +26,7 @@ class Signature:
     constraints: Sequence[Constraint] = ()
 
     @classmethod
-    def of(cls, module: Graph) -> Signature:
+    def of(cls, module: Graph | Outline) -> Signature:
         return cls(module.inputs, module.entry_constraints)
 
     def bind(self, given: Mapping[str, Any]) -> tuple[dict[str, Array], dict[str, int]]:

@@ -7,16 +7,12 @@ from collections.abc import Mapping
 from lstmc.ir import Builder, Module, Value
 from lstmc.ir.shapes import dims
 from lstmc.ir.sizes import Sizes
-from lstmc.support.names import unused
-
-
-def calls_symbol(module: Module) -> str:
-    return unused("calls", module.symbols)
+from lstmc.support.names import calls_symbol
 
 
 def repeated(module: Module, carry: Mapping[str, str]) -> Module:
     """`carry` maps inputs to the outputs that feed them. The others gain a leading axis, which counts the calls."""
-    b, calls = Builder(Sizes(module.constraints, unify=True)), dims.symbol(calls_symbol(module))
+    b, calls = Builder(Sizes(module.constraints, unify=True)), dims.symbol(calls_symbol(module.symbols))
     inputs = {
         name: b.input(name, tensor if name in carry else tensor.with_shape((calls, *tensor.shape)))
         for name, tensor in module.inputs.items()

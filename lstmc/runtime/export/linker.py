@@ -1,23 +1,31 @@
-"""Makes a shared library of an object file. llvmlite has no linker, so this takes the system's C compiler."""
+"""Makes a shared library or a .wasm file of an object. llvmlite has no linker, so this takes the system's."""
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from lstmc.backend.llvm.targets import is_bare_metal
 from lstmc.backend.target import Target
 from lstmc.errors import Error
 
 _USUAL_COMPILERS = ("cc", "gcc", "clang")
 _LINES_SHOWN = 5
+_WASM_STACK_BYTES = 1 << 18
 
 
 def library_suffixes(target: Target) -> tuple[str, ...]:
+    if is_bare_metal(target):
+        return ()
+    if target.architecture == "wasm32":
+        return (".wasm",)
     return (".dll",) if "windows" in target.triple else (".dylib", ".so") if "apple" in target.triple else (".so",)
 
 
@@ -28,6 +36,12 @@ class Linker:
 
     @classmethod
     def find(cls, target: Target) -> Linker:
+        if target.architecture == "wasm32":
+            if found := shutil.which("wasm-ld"):
+                return cls((os.path.abspath(found),), target)
+            if importlib.util.find_spec("ziglang"):
+                return cls((sys.executable, "-m", "ziglang", "wasm-ld"), target)
+            raise Error(f"a .wasm file needs wasm-ld to link it, but none was found; {_remedy(target)}")
         setting = os.environ.get("CC", "")
         try:
             words = shlex.split(setting, posix=os.name == "posix")
@@ -45,7 +59,18 @@ class Linker:
         elif "apple" in self.target.triple:
             flags = ["-dynamiclib", "-install_name", f"@rpath/{file_name}"]
         else:
-            flags = ["-shared", "-nostdlib", "-Wl,-z,defs"]
+            # 32-bit Arm code calls the compiler's helpers, and Android's pages may be of 16 KiB.
+            flags = ["-shared", *["-nostdlib"] * (self.target.pointer_bytes == 8), "-Wl,-z,defs"]
+            flags += ["-Wl,-z,max-page-size=16384"] * ("android" in self.target.triple)
+        return self._run(code, file_name, flags)
+
+    def link_web(self, code: bytes, functions: list[str], stamp: str) -> bytes:
+        """It ends with an empty custom section named `stamp`, which has under 127 bytes."""
+        flags = ["--no-entry", "--strip-all", "--stack-first", "-z", f"stack-size={_WASM_STACK_BYTES}"]
+        flags += [f"--export={name}" for name in (*functions, "__heap_base")]
+        return self._run(code, "model.wasm", flags) + bytes([0, len(stamp) + 1, len(stamp)]) + stamp.encode()
+
+    def _run(self, code: bytes, file_name: str, flags: list[str]) -> bytes:
         try:
             # Names are relative, so that the folder's own name cannot get into the library.
             with tempfile.TemporaryDirectory(prefix="lstmc-") as folder:
@@ -62,4 +87,6 @@ class Linker:
 
 
 def _remedy(target: Target) -> str:
+    if target.architecture == "wasm32":
+        return "install LLVM's lld, which has it, or run `pip install ziglang`"
     return f"set CC to a C compiler for {target.triple}, or write an object file (.o), which needs none"

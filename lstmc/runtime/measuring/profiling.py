@@ -8,12 +8,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lstmc.backend.llvm.host.jit import NativeCode
 from lstmc.backend.llvm.program import COUNTERS
 from lstmc.backend.plan.kernels import Kernel, Product, kernels_in
 from lstmc.backend.plan.printer import describe
+from lstmc.backend.routine import Routine
 from lstmc.ir import Module
 from lstmc.ir.types import Array
-from lstmc.runtime.native import NativeExecutor, host_plan
+from lstmc.runtime.hosted import host_plan
+from lstmc.runtime.native import NativeExecutor
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ def profile(
     kernels = list(kernels_in(plan.steps))
     # The last row is the entry's own: the clock as it ends, which relates ticks to seconds.
     counters = np.zeros((len(kernels) + 1, len(COUNTERS)), np.int64)
-    executor = NativeExecutor(plan, threads, counters)
+    executor = NativeExecutor(Routine.of(plan), NativeCode.compiled(plan, profiled=True), threads, counters)
 
     def call() -> tuple[float, Array]:
         counters[:] = 0

@@ -10,9 +10,9 @@ import pytest
 import lstmc
 from lstmc.backend.llvm.host.jit import NativeCode
 from lstmc.backend.llvm.targets import host_target, resolve_target
-from lstmc.backend.plan.memory import ALIGNMENT
 from lstmc.backend.plan.planner import make_plan
 from lstmc.backend.plan.printer import print_plan
+from lstmc.backend.target import ALIGNMENT
 from lstmc.ir.calling.evaluate import Evaluator
 from lstmc.ir.calling.signature import Signature
 from lstmc.ir.types import BFLOAT16
@@ -53,13 +53,14 @@ def filled(shape, dtype, byte):
 def run_guarded(module, calls, target=None, precision=None):
     """Outputs and workspace start as NaN (all bits set) and then as zero, so stale content would show."""
     plan = make_plan(optimize(module, precision), target or host_target())
-    code, results = NativeCode(plan), []
+    code, results = NativeCode.compiled(plan), []
     for inputs in calls:
         arrays, sizes = Signature.of(module).bind(inputs)
         parameters = [sizes[name] for name in plan.module.symbols] + [0] * len(plan.flags)
         runs = []
         for at_end, byte in ((True, 0xFF), (False, 0)):
             code.weights = guarded(code.weights, at_end)
+            code.weights_address = code.weights.ctypes.data
             arguments = [guarded(array, at_end) for array in arrays.values()]
             outputs = {
                 name: guarded(filled(Evaluator(sizes).shape(tensor), tensor.dtype, byte), at_end)

@@ -50,7 +50,8 @@ def test_libraries_are_independent():
 @pytest.mark.parametrize("triple", ["x86_64-linux", "x86_64-windows", "aarch64-windows", "aarch64-macos"])
 def test_llvm_adds_no_calls(triple):
     text = machine.assembly(FILL, resolve_target(triple, None))
-    assert not any(name in text for name in ("memset", "bzero", "chkstk"))
+    assert not any(name in text for name in ("memset", "bzero"))
+    assert ("chkstk" in text) == ("windows" in triple)  # where a frame of over a page must be probed
 
 
 def test_a_missing_symbol_is_an_exception():

@@ -7,7 +7,7 @@ import lstmc
 from lstmc.backend.llvm.host.jit import NativeCode
 from lstmc.backend.plan import products
 from lstmc.passes.pipeline import optimize
-from lstmc.runtime import native
+from lstmc.runtime import hosted, native
 from tests.layers import assert_identical, random_floats
 from tests.random_graphs import random_graph
 from tests.rounding import Expected
@@ -41,7 +41,7 @@ def test_fixed_depths(depth, has_slabs):
 
 
 def test_the_workspace_does_not_grow_with_the_depth():
-    code = NativeCode(native.host_plan(optimize(gradient_like("K")), 1))
+    code = NativeCode.compiled(hosted.host_plan(optimize(gradient_like("K")), 1))
     assert code.workspace_size([1000]) == code.workspace_size([10**6]) < 200_000
 
 

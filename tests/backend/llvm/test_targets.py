@@ -2,19 +2,20 @@ import pytest
 
 import lstmc
 from lstmc.backend.llvm import machine
-from lstmc.backend.llvm.targets import CPUS, host_target, required_cpu, resolve_target
+from lstmc.backend.llvm.targets import ARCHITECTURES, host_target, required_cpu, resolve_target
 from lstmc.ir.ops import elementwise as ops
 from lstmc.ir.types import FLOAT32
 from tests.backend.llvm.harness import define_map
 
 
-@pytest.mark.parametrize("architecture", CPUS)
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_llvm_knows_every_cpu_in_the_table(architecture, capfd):
-    for cpu in CPUS[architecture]:
-        target = resolve_target(f"{architecture}-linux", cpu)
+    known = ARCHITECTURES[architecture]
+    for cpu in known.cpus:
+        target = resolve_target(f"{architecture}-{next(iter(known.systems))}", cpu)
         module = machine.new_module(target, "add")
         define_map(module, target, "add", ops.ADD, [FLOAT32] * 2, FLOAT32, target.lanes(FLOAT32))
-        assert machine.object_code(module, target).startswith(b"\x7fELF")
+        assert machine.object_code(module, target).startswith((b"\x7fELF", b"\0asm"))
     assert capfd.readouterr().err == ""
 
 
@@ -25,6 +26,11 @@ def test_llvm_knows_every_cpu_in_the_table(architecture, capfd):
         ("x86-64-linux", "x86_64-unknown-linux-gnu"),
         ("aarch64-linux-android21", "aarch64-unknown-linux-android"),
         ("arm64-apple-darwin23.1.0", "aarch64-apple-macosx11.0.0"),
+        ("arm64-apple-ios17.0", "aarch64-apple-ios13.0.0"),
+        ("aarch64-apple-ios-sim", "aarch64-apple-ios14.0.0-simulator"),
+        ("armv7a-linux-androideabi21", "armv7-unknown-linux-androideabi"),
+        ("arm-linux-gnueabihf", "armv7-unknown-linux-gnueabihf"),
+        ("wasm32", "wasm32-unknown-unknown"),
         ("AMD64-Windows", "x86_64-pc-windows-msvc"),
         ("x86_64-w64-mingw32", "x86_64-pc-windows-gnu"),
     ],

@@ -69,7 +69,7 @@ def test_written_out_cells_get_the_kernels_of_a_recurrent_node(name):
 )
 def test_the_workspace_does_not_grow_with_the_length(options):
     plan = plan_of(recurrent_layer(hidden=32, **options), replace(host_target(), l1_bytes=32 * 1024))
-    code = NativeCode(plan)
+    code = NativeCode.compiled(plan)
     sizes = [code.workspace_size([{"T": steps, "B": 4}[name] for name in plan.module.symbols]) for steps in (10, 10**6)]
     assert sizes[0] == sizes[1] < 100_000
 

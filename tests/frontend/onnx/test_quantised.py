@@ -11,7 +11,7 @@ from onnxruntime.quantization import QuantFormat, QuantType
 
 import lstmc
 from lstmc.frontend.onnx.ops import OPERATORS
-from lstmc.runtime.native import host_plan
+from lstmc.runtime.hosted import host_plan
 from tests.frontend.onnx.support import model_of, normal, runtime_outputs
 from tests.frontend.onnx.test_fused import names
 

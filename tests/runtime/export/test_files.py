@@ -33,7 +33,8 @@ def test_elf_objects_need_nothing_and_have_no_writable_data(model, target, cpu, 
     export = model.export(tmp_path / "net.o", target=target, cpu=cpu)
     assert needs in str(export) and needs in export.header.read_text()
     assert run("nm", "-u", export.path) == b""
-    assert run("nm", "-g", "--format=just-symbols", export.path).split() == [b"net_run", b"net_workspace_size"]
+    symbols = set(run("nm", "-g", "--format=just-symbols", export.path).split())
+    assert symbols - {b"net_check_cpu", b"net_addresses"} == {b"net_run", b"net_workspace_size"}
     sections = run("readelf", "--section-details", export.path).decode()
     assert "ALLOC, EXEC" in sections and "WRITE" not in sections
     assert ".note.GNU-stack" in sections

@@ -8,7 +8,8 @@ from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from lstmc.backend.llvm.export.interface import STATUSES, Interface
+from lstmc.backend.llvm.export.cpu_features import can_ask
+from lstmc.backend.llvm.export.interface import CPU_STATUS, MEANINGS, STATUSES, Interface
 from lstmc.backend.llvm.targets import required_cpu
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Atom, Dim
@@ -16,14 +17,6 @@ from lstmc.ir.types import BOOL, FLOAT32, FLOAT64, NARROW_FLOATS, DType, TensorT
 from lstmc.support.limits import MAX_SIZE
 
 _WIDTH = 100
-_CAUSES_SHOWN = 4
-_MEANINGS = {
-    "size": "The model does not take these dimensions.",
-    "length": "A sequence length is below zero or above the number of steps.",
-    "index": "An index is out of range.",
-    "condition": "Some other condition on the inputs is false.",
-    "workspace": "The workspace is a null pointer.",
-}
 _SIZE_FUNCTIONS = {
     "min": ("MIN", "((a) < (b) ? (a) : (b))"),
     "max": ("MAX", "((a) > (b) ? (a) : (b))"),
@@ -89,6 +82,7 @@ class _Header:
             *shapes,
             self._fixed_workspace(fixed_workspace_size),
             '#ifdef __cplusplus\nextern "C" {\n#endif',
+            self._check_cpu(),
             self._workspace_size(),
             self._run(),
             "#ifdef __cplusplus\n}\n#endif",
@@ -99,10 +93,20 @@ class _Header:
     def _statuses(self) -> Iterator[str]:
         yield f"#define {self._prefix}_OK 0"
         for code, number in STATUSES.items():
-            failures = self._interface.plan.failures
-            causes = list(dict.fromkeys(failure.message for failure in failures if failure.code == code))
-            yield _comment(_MEANINGS[code], *(f"  {cause}" for cause in causes[:_CAUSES_SHOWN]))
+            yield _comment(MEANINGS[code], *(f"  {cause}" for cause in self._interface.causes(code)))
             yield f"#define {self._prefix}_ERROR_{code.upper()} {number}"
+        if can_ask(self._interface.plan.target):
+            yield _comment("This CPU lacks instructions that the code uses.")
+            yield f"#define {self._prefix}_ERROR_CPU {CPU_STATUS}"
+
+    def _check_cpu(self) -> str:
+        if not can_ask(self._interface.plan.target):
+            return ""
+        about = (
+            f"{self._prefix}_OK if this CPU can run the other functions, and otherwise {self._prefix}_ERROR_CPU. "
+            "It may take many microseconds, so call it once."
+        )
+        return f"{_comment(about)}\nint {self._prefix}_check_cpu(void);"
 
     def _size_functions(self) -> Iterator[str]:
         for function in sorted(self._functions_used):
@@ -146,12 +150,11 @@ class _Header:
     def _workspace_size(self) -> str:
         about = [f"The bytes of workspace that {self._prefix}_run needs."]
         if self._dimensions:
-            carried = (f"{old} == {new}" for old, new in self._interface.carried_sizes)
             about[0] += (
                 " A workspace for the largest dimensions serves all smaller ones. The result is SIZE_MAX if the model "
                 f"does not take the dimensions. Each must be from 0 to {MAX_SIZE}."
             )
-            if conditions := [f"  {condition}" for condition in (*self._module.entry_constraints, *carried)]:
+            if conditions := [f"  {condition}" for condition in self._interface.conditions]:
                 about += ["", "The model also needs:", *conditions]
         return f"{_comment(*about)}\n{self._declaration('size_t', 'workspace_size', [])}"
 

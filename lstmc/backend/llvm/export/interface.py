@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from lstmc.backend.plan.planner import Plan
@@ -14,15 +14,41 @@ from lstmc.passes.bounded import Bounded
 
 # Programs are compiled against these numbers, so they never change. A failed `check` gives the one for its code.
 STATUSES = {**ERROR_CODES, "workspace": 5}
+CPU_STATUS = 6
+MEANINGS = {
+    "size": "The model does not take these dimensions.",
+    "length": "A sequence length is below zero or above the number of steps.",
+    "index": "An index is out of range.",
+    "condition": "Some other condition on the inputs is false.",
+    "workspace": "The workspace is a null pointer.",
+}
+_CAUSES_SHOWN = 4
 
 
 @dataclass(frozen=True)
 class Interface:
-    plan: Plan
+    variants: Sequence[Plan]  # of one module, from the least able CPU. They have the same `weights`
     prefix: str  # a C identifier
     carry: Mapping[str, str]
     pooling: Pooling | None = None  # its states are not in `carry`, since the plan itself stores them
     bounded: Bounded | None = None
+    along: str | None = None
+
+    @property
+    def plan(self) -> Plan:
+        return self.variants[0]
+
+    @property
+    def streams(self) -> bool:
+        return bool(self.carry or (self.along and not self.pooling))
+
+    @property
+    def conditions(self) -> list[str]:
+        return [*map(str, self.plan.module.entry_constraints), *(f"{old} == {new}" for old, new in self.carried_sizes)]
+
+    def causes(self, code: str) -> list[str]:
+        """The first few failures that give a status."""
+        return list(dict.fromkeys(x.message for x in self.plan.failures if x.code == code))[:_CAUSES_SHOWN]
 
     @property
     def inputs(self) -> dict[str, TensorType]:

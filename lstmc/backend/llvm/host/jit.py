@@ -1,80 +1,76 @@
-"""A plan as code in this process."""
+"""A plan as code in this process. The emitters are imported only when there is something to compile."""
 
 from __future__ import annotations
 
-import array
 import contextlib
-import ctypes
+import functools
 import mmap
-from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from llvmlite import ir
 
 from lstmc.backend.llvm import machine
-from lstmc.backend.llvm.program import emit_program
-from lstmc.backend.plan.memory import ALIGNMENT, aligned_bytes
-from lstmc.backend.plan.planner import Plan
+from lstmc.backend.llvm.host.calling import LoadedCode, keep_for_ever
+from lstmc.backend.llvm.targets import host_identity, host_target
+from lstmc.backend.target import Target, aligned_bytes
 from lstmc.ir.types import Array
+from lstmc.support import disk_cache
+
+if TYPE_CHECKING:
+    from lstmc.backend.plan.planner import Plan
 
 _HUGE_PAGE = 2 << 20
-_MEASURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
-_ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 5)
-
-# `(inputs and then outputs, workspace)` to the status. The workspace is used from its first aligned byte.
-Runner = Callable[[Sequence[Array], Array], int]
 
 
 def jit_module(plan: Plan, *, profiled: bool = False) -> ir.Module:
+    from lstmc.backend.llvm.program import emit_program
+
     module = machine.new_module(plan.target, "model")
     program = emit_program(module, plan, profiled=profiled)
     program.entry.linkage = program.measure.linkage = ""
     return module
 
 
-def keep_for_ever(*things: object) -> None:
-    """For what native code points to, and may still use while the interpreter is shutting down."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(things))
-
-
-class NativeCode:
+class NativeCode(LoadedCode):
     """The code lives as long as this object does."""
 
-    def __init__(self, plan: Plan, *, profiled: bool = False) -> None:
-        self._library = machine.Library(jit_module(plan, profiled=profiled), plan.target)
-        self.entry, self.measure = self._library.address("model.entry"), self._library.address("model.measure")
-        self.weights = plan.weights.fill(_weights_memory(plan))
-        self._measure, self._entry = _MEASURE(self.measure), _ENTRY(self.entry)
-        self.derived_sizes = plan.derived_sizes
+    def __init__(self, library: machine.Library, weights: Array, derived_sizes: int) -> None:
+        self.library, self.weights = library, weights
+        entry, measure = library.address("model.entry"), library.address("model.measure")
+        super().__init__(entry, measure, weights.ctypes.data, _shortcut(), derived_sizes)
 
-    def workspace_size(self, sizes: Sequence[int]) -> int | None:
-        """None if the sizes are too large."""
-        size: int = self._measure(_words(sizes), (ctypes.c_int64 * len(self.derived_sizes))())
-        return size if size >= 0 else None
+    @classmethod
+    def compiled(cls, plan: Plan, *, profiled: bool = False) -> NativeCode:
+        library = machine.Library(jit_module(plan, profiled=profiled), plan.target)
+        return cls(library, plan.weights.fill(_weights_memory(plan.weights.size, plan.target)), len(plan.derived_sizes))
 
-    def runner(self, sizes: Sequence[int], team: Array | None = None) -> Runner:
-        """What calls the entry. It is valid while this object and `team` live."""
-        entry, parameters, weights = self._entry, _words(sizes), _address(self.weights)
-        workers = None if team is None else _address(team)
-
-        def run(arrays: Sequence[Array], workspace: Array) -> int:
-            table, aligned = array.array("q", map(_address, arrays)), _address(workspace) + ALIGNMENT - 1 & -ALIGNMENT
-            return int(entry(table.buffer_info()[0], parameters, weights, aligned, workers))
-
-        return run
+    @classmethod
+    def restored(cls, code: memoryview, weights: memoryview, derived_sizes: int) -> NativeCode:
+        block = _weights_memory(len(weights), host_target())
+        block[:] = np.frombuffer(weights, np.uint8)
+        return cls(machine.Library(bytes(code), host_target()), block, derived_sizes)
 
 
-def _address(block: Array) -> int:
-    try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(block))  # type: ignore[arg-type]
-    except (TypeError, ValueError):  # it is read-only, empty or bfloat16, and takes three times as long
-        return block.ctypes.data
+@functools.cache
+def _shortcut() -> int:
+    key = disk_cache.key_of("shortcut", host_identity())
+    if stored := disk_cache.read(key):
+        library = machine.Library(bytes(stored[0]), host_target())
+    else:
+        from lstmc.backend.llvm.host.shortcut_code import emit_shortcut
+
+        module = machine.new_module(host_target(), "shortcut")
+        emit_shortcut(module, "call").linkage = ""
+        library = machine.Library(module, host_target())
+        disk_cache.write(key, [library.code])
+    keep_for_ever(library)
+    return library.address("call")
 
 
-def _weights_memory(plan: Plan) -> Array:
+def _weights_memory(size: int, target: Target) -> Array:
     """L2 is indexed by physical address, so only on huge pages do weights of about its size fill it evenly."""
-    size = plan.weights.size
-    if size < plan.target.l2_bytes // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
+    if size < target.l2_bytes // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
         return aligned_bytes(size)
     try:
         memory = mmap.mmap(-1, size + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
@@ -84,7 +80,3 @@ def _weights_memory(plan: Plan) -> Array:
         memory.madvise(mmap.MADV_HUGEPAGE)
     block = np.frombuffer(memory, np.uint8)
     return block[-block.ctypes.data % _HUGE_PAGE :][:size]
-
-
-def _words(numbers: Sequence[int]) -> ctypes.Array[ctypes.c_int64]:
-    return (ctypes.c_int64 * len(numbers))(*numbers)

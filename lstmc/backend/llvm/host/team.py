@@ -18,13 +18,12 @@ from llvmlite import ir
 from lstmc.backend.llvm import machine
 from lstmc.backend.llvm.code import NULL, POINTER, VOID, Code, Int, Number
 from lstmc.backend.llvm.float_mode import flushing_denormals
-from lstmc.backend.llvm.host.jit import keep_for_ever
+from lstmc.backend.llvm.host.calling import keep_for_ever
 from lstmc.backend.llvm.targets import host_target
 from lstmc.backend.llvm.vector import I32, I64, call
-from lstmc.backend.plan.memory import aligned_bytes
+from lstmc.backend.target import aligned_bytes
 from lstmc.ir.types import Array
-
-MOST_THREADS = 64 if os.name == "posix" else 1
+from lstmc.support.limits import MOST_THREADS
 
 # A team is three words. The entry calls the first as `void (team, task, arguments, most parts)`.
 _DISPATCH, _POOL, _THREADS = range(3)

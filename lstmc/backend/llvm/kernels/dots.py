@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import numpy as np
 from llvmlite import ir
 
 from lstmc.backend.llvm.vector import I32, Vector, call, multiply_add
@@ -23,6 +24,22 @@ def _pairs(sums: Vector, factors: Vector, weights: Vector) -> Vector:
     return sums + (even + odd)
 
 
+def _split_quads(sums: Vector, factors: Vector, weights: Vector) -> Vector:
+    """Each 16-bit word holds two bytes, which shifts part without moving them between lanes."""
+    b, words = sums.builder, ir.VectorType(ir.IntType(16), 2 * sums.lanes)
+    left, right = (b.bitcast(x.value, words) for x in (factors, weights))
+    eight = words([8] * words.count)
+    low, high = (b.and_(left, words([255] * words.count)), b.shl(right, eight)), (b.lshr(left, eight), right)
+    name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
+    for x, y in (low, high):
+        pair = x, b.ashr(y, eight)
+        if 4 * sums.lanes <= sums.target.vector_bytes:
+            sums += sums.wrap(call(b, f"llvm.x86.{name[sums.lanes]}", sums.value.type, pair))
+        else:
+            sums = _pairs(sums, *(sums.wrap(part, np.dtype("int16")) for part in pair))
+    return sums
+
+
 def _instruction(name: str) -> Callable[[Vector, Vector, Vector], Vector]:
     def emit(sums: Vector, factors: Vector, weights: Vector) -> Vector:
         operands = [sums.value, factors.value, weights.value]
@@ -36,6 +53,7 @@ DOTS: dict[dots.Dot, Callable[[Vector, Vector, Vector], Vector]] = {
     dots.MULTIPLY_ADD: _single,
     dots.WORD_PAIRS: _pairs,
     dots.BYTE_PAIRS: _pairs,
+    dots.SPLIT_QUADS: _split_quads,
     dots.VNNI: _instruction("llvm.x86.avx512.vpdpbusd.{bits}"),  # AVX-VNNI's too
     dots.SDOT: _instruction("llvm.aarch64.neon.sdot.v4i32.v16i8"),
 }

@@ -71,7 +71,7 @@ def _sum(a: Vector, b: Vector) -> Pair:
 def _product(a: Vector, b: Vector) -> Pair:
     """Dekker's exact product."""
     product = a * b
-    if a.target.has_fma:
+    if a.fuses:
         return product, multiply_add(a, b, -product)
     (a_high, a_low), (b_high, b_low) = _halves(a), _halves(b)
     return product, a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low

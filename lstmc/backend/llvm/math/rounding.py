@@ -22,18 +22,14 @@ def shifter(x: Vector) -> float:
 
 def nearest(x: Vector) -> Vector:
     """Halves go to the even neighbour."""
-    if _has_rounding(x):
+    if x.target.has_rounding:
         return x.intrinsic("roundeven")
     all_whole = 2.0 ** fraction_bits(x)
     return where(abs(x) < all_whole, ((abs(x) + all_whole) - all_whole).with_sign_of(x), x)
 
 
 def floor(x: Vector) -> Vector:
-    if _has_rounding(x):
+    if x.target.has_rounding:
         return x.intrinsic("floor")
     rounded = nearest(x)
     return where(rounded > x, rounded - 1, rounded)
-
-
-def _has_rounding(x: Vector) -> bool:
-    return not x.target.is_x86 or "sse4.1" in x.target.features

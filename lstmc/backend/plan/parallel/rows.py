@@ -21,9 +21,9 @@ from lstmc.backend.plan.kernels import (
     map_kernels,
     map_views,
 )
-from lstmc.backend.plan.memory import ALIGNMENT, THREAD_GAP
+from lstmc.backend.plan.memory import THREAD_GAP
 from lstmc.backend.plan.views import Buffer, Space, View, is_at_most, local_symbol
-from lstmc.backend.target import Target
+from lstmc.backend.target import ALIGNMENT, Target
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
 

@@ -1,0 +1,29 @@
+"""`lstmc cache`."""
+
+from __future__ import annotations
+
+import click
+
+from lstmc.cli import output
+
+
+@click.command(short_help="Show or empty the cache of compiled models.")
+@click.option("--clear", is_flag=True, help="Remove every entry.")
+@click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
+def cache(clear: bool, as_json: bool) -> None:
+    """Show the cache of compiled models. LSTMC_CACHE names its folder, or is `off`."""
+    from lstmc.support import disk_cache
+
+    folder = disk_cache.folder()
+    if folder and clear:
+        disk_cache.clear(folder)
+    sizes = [status.st_size for _, status in disk_cache.entries(folder)] if folder else []
+    if as_json:
+        output.print_json(
+            {"folder": folder, "entries": len(sizes), "bytes": sum(sizes), "limit": disk_cache.MOST_BYTES}
+        )
+    elif folder:
+        count = "1 entry" if len(sizes) == 1 else f"{len(sizes)} entries"
+        output.say(f"{folder} holds {count}, in {sum(sizes) / 2**20:.1f} of at most {disk_cache.MOST_BYTES >> 20} MiB.")
+    else:
+        output.say("The cache is off, as LSTMC_CACHE says.")

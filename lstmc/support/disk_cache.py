@@ -1,0 +1,142 @@
+"""Bytes kept between processes, each entry in a file named by its key.
+
+Entries hold code that will be run, so one counts only if it is whole, is under its own key, and is a file that nobody
+but this user can have written. Any failure to read is a miss, and any failure to write is ignored.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+import pickle
+import re
+import stat
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import platformdirs
+
+from lstmc.errors import Error
+
+MOST_BYTES = 1 << 30
+LARGEST_ENTRY = MOST_BYTES // 4
+
+_OWN_FILE = re.compile(r"[0-9a-f]{64}\.lstmc(\.[0-9a-f]+)?")  # an entry, or the draft of one
+_DIGEST_BYTES = 32
+_WORD = 8
+
+
+def folder() -> Path | None:
+    setting = os.environ.get("LSTMC_CACHE", "")
+    if setting.lower() == "off":
+        return None
+    return Path(os.path.expanduser(setting) if setting else platformdirs.user_cache_dir("lstmc", appauthor=False))
+
+
+def key_of(*parts: object) -> str | None:
+    """A key that also covers lstmc itself. None if the cache is off, or if pickle cannot spell out the parts."""
+    if folder() is None:
+        return None
+    digest = hashlib.sha256(_installation())
+
+    class Hasher:
+        write = digest.update
+
+    try:
+        pickle.dump(parts, Hasher, pickle.HIGHEST_PROTOCOL)
+    except Exception:  # a user's object may raise anything, and compiling will say what is wrong with it
+        return None
+    return digest.hexdigest()
+
+
+def read(key: str | None) -> list[memoryview] | None:
+    if key is None or (home := folder()) is None:
+        return None
+    path = home / f"{key}.lstmc"
+    try:
+        with open(path, "rb", opener=_open_without_waiting) as file:
+            if not _is_trusted(os.fstat(file.fileno())):
+                return None
+            digest, body = file.read(_DIGEST_BYTES), memoryview(file.read(LARGEST_ENTRY))
+    except (OSError, ValueError, MemoryError):
+        return None
+    if digest != _checksum(key, [body]):
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)  # the least recently used goes first
+    parts = []
+    while body:
+        end = _WORD + int.from_bytes(body[:_WORD], "little")
+        parts.append(body[_WORD:end])
+        body = body[end:]
+    return parts
+
+
+def write(key: str | None, parts: Sequence[bytes | memoryview]) -> None:
+    pieces = [piece for part in parts for piece in (len(part).to_bytes(_WORD, "little"), part)]
+    if key is None or (home := folder()) is None or sum(map(len, pieces)) > LARGEST_ENTRY:
+        return
+    draft = home / f"{key}.lstmc.{os.urandom(8).hex()}"
+    try:
+        with contextlib.suppress(OSError, ValueError):
+            home.mkdir(0o700, parents=True, exist_ok=True)
+            with open(draft, "xb", opener=functools.partial(os.open, mode=0o600)) as file:
+                file.writelines([_checksum(key, pieces), *pieces])
+            draft.replace(home / f"{key}.lstmc")
+            _trim(home)
+    finally:
+        with contextlib.suppress(OSError, ValueError):
+            draft.unlink()
+
+
+def entries(home: Path) -> Iterator[tuple[Path, os.stat_result]]:
+    """Only lstmc's own files, since the folder may be one that holds others."""
+    with contextlib.suppress(OSError, ValueError):
+        for name in filter(_OWN_FILE.fullmatch, os.listdir(home)):
+            with contextlib.suppress(OSError):  # another process has just removed it
+                yield home / name, (home / name).lstat()
+
+
+def clear(home: Path) -> None:
+    for path, _ in entries(home):
+        try:
+            path.unlink(missing_ok=True)
+        except OSError as error:
+            raise Error(f"cannot remove '{path}': {error.strerror}; check who owns the cache's folder") from None
+
+
+def _trim(home: Path) -> None:
+    total = 0
+    for path, status in sorted(entries(home), key=lambda entry: -entry[1].st_mtime_ns):
+        if (total := total + status.st_size) > MOST_BYTES:
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+def _open_without_waiting(path: str, flags: int) -> int:
+    return os.open(path, flags if sys.platform == "win32" else flags | os.O_NONBLOCK)
+
+
+def _is_trusted(status: os.stat_result) -> bool:
+    is_private = sys.platform == "win32" or (status.st_uid == os.geteuid() and not status.st_mode & 0o022)
+    return is_private and stat.S_ISREG(status.st_mode)
+
+
+def _checksum(key: str, pieces: Sequence[bytes | memoryview]) -> bytes:
+    digest = hashlib.sha256(key.encode())
+    for piece in pieces:
+        digest.update(piece)
+    return digest.digest()
+
+
+@functools.cache
+def _installation() -> bytes:
+    """A checkout changes without a new version, so each source file's size and time count too."""
+    package = sys.modules["lstmc"]
+    walk = os.walk(package.__path__[0])
+    sources = sorted(os.path.join(parent, name) for parent, _, names in walk for name in names if name.endswith(".py"))
+    stamps = [(status.st_size, status.st_mtime_ns) for status in map(os.stat, sources)]
+    return repr((package.__version__, sys.version_info[:2], stamps)).encode()
