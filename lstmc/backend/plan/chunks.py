@@ -14,7 +14,7 @@ from dataclasses import replace
 from lstmc.backend.plan.block import Block
 from lstmc.backend.plan.kernels import Kernel, Loop, Map, Product, Reduce, Scatter, Step, kernels_in, map_views
 from lstmc.backend.plan.row_groups import RowGroup, row_count, row_groups
-from lstmc.backend.plan.views import Buffer, Space, View, is_at_most, local_symbol
+from lstmc.backend.plan.views import Buffer, Space, View, is_at_most, local_symbol, merge_axes
 from lstmc.backend.target import Target
 from lstmc.ir.shapes import bounds, dims
 from lstmc.ir.shapes.dims import Dim
@@ -37,14 +37,16 @@ def run_in_chunks(block: Block, target: Target) -> None:
 
 
 def _by_longer_rows(step: Step) -> Step:
-    """Without leading axes of size one, such as a batch's, since a kernel is cut along its first."""
-    while isinstance(step, Map | Product | Reduce) and len(step.shape) > 2 and step.shape[0] == 1 and step.row_views:
-        if isinstance(step, Reduce):
-            if step.kept < 2:
-                break
-            step = replace(step, kept=step.kept - 1)
-        step = step.with_views([view.index(0) if n in step.row_views else view for n, view in enumerate(step.views)])
-    return step
+    """With its leading axes merged, such as a batch's and a sequence's, since a kernel is cut along its first."""
+    if not isinstance(step, Map | Product | Reduce) or len(step.shape) < 3 or not step.row_views:
+        return step
+    leading = step.kept if isinstance(step, Reduce) else len(step.shape) - 1
+    merged = merge_axes([step.views[n] for n in step.row_views], 0, leading)
+    if (fewer := len(step.shape) - len(merged[0].shape)) == leading:
+        return step
+    by_place = dict(zip(step.row_views, merged, strict=True))
+    step = replace(step, kept=leading - fewer) if isinstance(step, Reduce) else step
+    return step.with_views([by_place.get(n, view) for n, view in enumerate(step.views)])
 
 
 def stepwise_kernels(loop: Loop) -> list[Kernel]:

@@ -100,6 +100,12 @@ class _FunctionLowering:
         shape = node.result.shape
         return operand.reshape(shape) or self.block.dense_copy(operand, node.origin).buffer.whole(shape)
 
+    def _window(self, node: Node, x: View) -> View:
+        """A transposed operand is made dense first, or that would be done once for each window that overlaps."""
+        overlaps = not is_at_most(node.attrs["size"], node.attrs["stride"])
+        is_transposed = overlaps and node.attrs["axis"] < len(x.shape) - 1 and _lies_across(x, 2)
+        return (self.block.dense_copy(x, node.origin) if is_transposed else x).window(**node.attrs)
+
     def _concat(self, node: Node, *_: View) -> View:
         home, wishes = self.destinations.assembled[node]
         self._grant(wishes, node.origin)
@@ -162,11 +168,7 @@ class _FunctionLowering:
 
     def _aligned(self, read: View, write: View, origin: str) -> View:
         """An operand that lies across the result is transposed first, which is quicker than gathering its vectors."""
-        if read.shape != write.shape or len(read.shape) < 2 or write.strides[-1] != 1 or is_at_most(read.shape[-1], 7):
-            return read
-        is_across = any(s == 1 and not is_at_most(n, 3) for n, s in zip(read.shape[:-1], read.strides, strict=False))
-        is_strided = read.strides[-1] not in (0, 1, -1, 2) and read.buffer.space is not Space.COUNTER
-        return self.block.dense_copy(read, origin) if is_across and is_strided else read
+        return self.block.dense_copy(read, origin) if _lies_across(read, 8) and write.strides[-1] == 1 else read
 
     def _reduction(self, node: Node, anchor: Node, formula: Formula, reads: tuple[View, ...]) -> View:
         (operand,), axes, home = anchor.operands, anchor.attrs["axes"], self.destinations.home(node.result)
@@ -235,7 +237,7 @@ _LOWERINGS: dict[Op, _Lower] = {
     ops.BROADCAST: lambda _, node, x: x.broadcast(**node.attrs),
     ops.SLICE: lambda _, node, x: x.slice(**node.attrs),
     ops.TRANSPOSE: lambda _, node, x: x.transpose(**node.attrs),
-    ops.WINDOW: lambda _, node, x: x.window(**node.attrs),
+    ops.WINDOW: _FunctionLowering._window,
     ops.RESHAPE: _FunctionLowering._reshape,
     ops.CONCAT: _FunctionLowering._concat,
     ops.GATHER: _FunctionLowering._gather,
@@ -260,6 +262,14 @@ def indexed(table: View, indices: View, axis: int) -> tuple[View, View, Dim, Dim
     moved = table.replace_axis(axis, 0, indices.shape, (0,) * len(indices.shape))
     strides = (0,) * axis + indices.strides + (0,) * (len(table.shape) - axis - 1)
     return replace(indices, shape=moved.shape, strides=strides), moved, table.shape[axis], table.strides[axis]
+
+
+def _lies_across(view: View, shortest_row: int) -> bool:
+    """Whether it is dense along an axis other than its last, which is long enough for vectors."""
+    if len(view.shape) < 2 or is_at_most(view.shape[-1], shortest_row - 1) or view.buffer.space is Space.COUNTER:
+        return False
+    is_dense = any(s == 1 and not is_at_most(n, 3) for n, s in zip(view.shape[:-1], view.strides, strict=False))
+    return is_dense and view.strides[-1] not in (0, 1, -1, 2)
 
 
 def _formula(

@@ -44,7 +44,7 @@ class Sliding:
         return replace(self, before=before, after=total - before)
 
 
-def _padded(b: Builder, x: Value, axes: Sequence[Sliding], first: int, fill: float = 0) -> Value:
+def padded(b: Builder, x: Value, axes: Sequence[Sliding], first: int, fill: float = 0) -> Value:
     for index, axis in enumerate(axes, first):
         x = b.pad(x, index, axis.before, axis.after, fill)
         if not b.sizes.assume_at_least(length := x.shape[index], axis.span):
@@ -54,7 +54,7 @@ def _padded(b: Builder, x: Value, axes: Sequence[Sliding], first: int, fill: flo
 
 def windows(b: Builder, x: Value, axes: Sequence[Sliding], fill: float = 0) -> Value:
     """[N, C, spatial...] -> [N, positions..., kernel..., C]"""
-    x = _padded(b, b.move_axis(x, 1, -1), axes, 1, fill)
+    x = padded(b, b.move_axis(x, 1, -1), axes, 1, fill)
     for index, axis in enumerate(axes):
         x = b.window(x, 1 + 2 * index, axis.size, axis.stride, axis.dilation)
     last = x.rank - 1
@@ -69,32 +69,35 @@ def conv(b: Builder, x: Value, weight: Value, bias: Value | None, axes: Sequence
     if bias and not b.sizes.match_shapes(bias.shape, (outputs,)):
         raise _wrong_bias(bias, outputs)
     taps = dims.product(kernel)
-    if groups > 1 and isinstance(taps, int) and 0 < taps <= _MOST_SUMMED_TAPS:
-        if outputs == groups and per_group == 1:
-            return _depthwise(b, x, weight, bias, axes)
-        # Weights that are computed may be dequantised bytes, which only a product's right operand keeps.
-        is_stored = weight.producer is None or not weight.producer.operands
-        is_narrow = b.sizes.at_least(_MOST_NARROW_OUTPUTS, outputs // groups)
-        if is_stored and is_narrow and all(axis.stride == 1 for axis in axes):
-            return _product_first(b, x, weight, bias, axes, groups)
-    patches = windows(b, x, axes)
-    places = patches.shape[: 1 + len(axes)]
-    patches = b.swap_axes(b.reshape(patches, (*places, taps, groups, per_group)), -3, -2)
+    is_small = isinstance(taps, int) and 0 < taps <= _MOST_SUMMED_TAPS
+    if groups > 1 and outputs == groups and per_group == 1:
+        return (_depthwise if is_small else _long_depthwise)(b, x, weight, bias, axes)
+    is_narrow = b.sizes.at_least(_MOST_NARROW_OUTPUTS, outputs // groups)
+    if groups > 1 and is_small and _is_stored(weight) and is_narrow and all(axis.stride == 1 for axis in axes):
+        return _product_first(b, x, weight, bias, axes, groups)
+    # With the groups outermost, as a batch is, the taps of one group along the last axis lie side by side.
+    batch, _, *spatial = x.shape
+    apart = b.swap_axes(b.reshape(x, (batch, groups, per_group, *spatial)), 0, 1)
+    patches = windows(b, x if groups == 1 else b.reshape(apart, (groups * batch, per_group, *spatial)), axes)
+    places, depth = (batch, *patches.shape[1 : 1 + len(axes)]), taps * per_group
     matrices = b.transpose(b.reshape(weight, (groups, outputs // groups, per_group, taps)), (0, 3, 2, 1))
-    depth = taps * per_group
-    y = _grouped_product(
-        b, b.reshape(patches, (*places, groups, depth)), b.reshape(matrices, (groups, depth, outputs // groups))
-    )
+    rows = b.move_axis(b.reshape(patches, (groups, *places, depth)), 0, -2)
+    y = _grouped_product(b, rows, b.reshape(matrices, (groups, depth, outputs // groups)))
     return _finished(b, y, bias, x)
 
 
+def _long_depthwise(b: Builder, x: Value, weight: Value, bias: Value | None, axes: Sequence[Sliding]) -> Value:
+    wide = computation_dtype(x.dtype)
+    weights = b.move_axis(b.squeeze(b.cast(weight, wide), 1), 0, -1)
+    terms = b.mul(windows(b, b.cast(x, wide), axes), weights)
+    return _finished(b, b.reduce_sum(terms, range(1 + len(axes), terms.rank - 1)), bias, x)
+
+
 def _depthwise(b: Builder, x: Value, weight: Value, bias: Value | None, axes: Sequence[Sliding]) -> Value:
-    """Vectors run along the channels if they are last already, or if the rows are short."""
-    wide, channels = computation_dtype(x.dtype), x.shape[1]
-    place = x.rank - 1 if _has_channels_last(x) or b.sizes.at_least(_SHORT_ROW, x.shape[-1]) else 1
+    wide, channels, place = computation_dtype(x.dtype), x.shape[1], place_of_channels(b, x)
     by_channel = splice((1,) * x.rank, place, channels)[1:]
     first, weights = 2 if place == 1 else 1, b.reshape(b.cast(weight, wide), (channels, dims.product(weight.shape[1:])))
-    shifted = _taps(b, _padded(b, b.move_axis(b.cast(x, wide), 1, place), axes, first), axes, first)
+    shifted = _taps(b, padded(b, b.move_axis(b.cast(x, wide), 1, place), axes, first), axes, first)
     terms = [b.mul(part, b.reshape(b.index(weights, 1, tap), by_channel)) for tap, part in enumerate(shifted)]
     terms += [b.reshape(b.cast(bias, wide), by_channel)] if bias else []
     return b.move_axis(b.cast(functools.reduce(b.add, terms), x.dtype), place, 1)
@@ -106,7 +109,7 @@ def _product_first(
     """One product gives what every tap makes of every position, and vectors run along the positions."""
     (outputs, per_group, *kernel), wide = b.shape(weight), computation_dtype(x.dtype)
     (batch, _, *spatial), taps, width = (
-        (padded := _padded(b, x, axes, 2)).shape,
+        (whole := padded(b, x, axes, 2)).shape,
         dims.product(kernel),
         outputs // groups,
     )
@@ -114,11 +117,18 @@ def _product_first(
     matrices = b.broadcast(
         b.reshape(matrices, (groups, taps * width, per_group)), (batch, groups, taps * width, per_group)
     )
-    y = b.matmul(matrices, b.reshape(padded, (batch, groups, per_group, dims.product(spatial))), wide)
+    y = b.matmul(matrices, b.reshape(whole, (batch, groups, per_group, dims.product(spatial))), wide)
     shifted = _taps(b, b.reshape(y, (batch, groups, taps, width, *spatial)), axes, 4)
     y = functools.reduce(b.add, (b.index(part, 2, tap) for tap, part in enumerate(shifted)))
     y = b.add(y, b.reshape(b.cast(bias, wide), (groups, width, *[1] * len(axes)))) if bias else y
     return b.reshape(b.cast(y, x.dtype), (batch, outputs, *y.shape[3:]))
+
+
+def _is_stored(weight: Value) -> bool:
+    """Weights that are computed may be dequantised bytes, which only a product's right operand keeps."""
+    while (node := weight.producer) and node.op.kind is Kind.VIEW:
+        weight = node.operands[0]
+    return node is None or not node.operands
 
 
 def _taps(b: Builder, x: Value, axes: Sequence[Sliding], first: int) -> list[Value]:
@@ -128,6 +138,11 @@ def _taps(b: Builder, x: Value, axes: Sequence[Sliding], first: int) -> list[Val
         count, starts = (x.shape[index] - axis.span) // axis.stride + 1, range(dims.evaluate(axis.size, {}))
         parts = [b.slice(part, index, tap * axis.dilation, count, axis.stride) for part in parts for tap in starts]
     return parts
+
+
+def place_of_channels(b: Builder, x: Value) -> int:
+    """For work on each channel alone. Vectors run along the channels if they are last already, or if rows are short."""
+    return x.rank - 1 if _has_channels_last(x) or b.sizes.at_least(_SHORT_ROW, x.shape[-1]) else 1
 
 
 def _has_channels_last(x: Value) -> bool:
@@ -142,13 +157,21 @@ def conv_transpose(
 ) -> Value:
     """`weight` is [channels, outputs / groups, kernel...]. Here the padding is cut from the result.
 
-    One product gives each position's whole patch, and the patches are added where they overlap.
+    One product gives each position's whole patch, and the patches are added where they overlap. With no stride, it
+    is a convolution with the kernel reversed.
     """
     channels, per_group, *kernel = b.shape(weight)
     if groups < 1 or not (b.sizes.match(x.shape[1], channels) and b.sizes.match(channels % groups, 0)):
         raise _misfit(x, weight, groups, "channels, outputs / groups")
+    taps, depth = dims.product(kernel), channels // groups
+    full = [replace(axis, before=axis.span - 1 - axis.before, after=axis.span - 1 - axis.after) for axis in axes]
+    if all(axis.stride == 1 and b.sizes.at_least(dims.minimum(axis.before, axis.after), 0) for axis in full):
+        flipped = b.slice(b.reshape(weight, (groups, depth, per_group, taps)), 3, taps - 1, taps, -1)
+        return conv(
+            b, x, b.reshape(b.swap_axes(flipped, 1, 2), (groups * per_group, depth, *kernel)), bias, full, groups
+        )
     rows = b.move_axis(x, 1, -1)
-    places, taps, depth = rows.shape[:-1], dims.product(kernel), channels // groups
+    places = rows.shape[:-1]
     matrices = b.swap_axes(b.reshape(weight, (groups, depth, per_group, taps)), 2, 3)
     y = _grouped_product(
         b, b.reshape(rows, (*places, groups, depth)), b.reshape(matrices, (groups, depth, taps * per_group))

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from lstmc.frontend.library.convolution import Sliding, windows
+from lstmc.frontend.library.convolution import Sliding, padded, place_of_channels, windows
 from lstmc.ir import Builder, Op, Value, ops
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
-from lstmc.ir.types import BOOL
+from lstmc.ir.types import BOOL, NARROW_FLOATS
 
 # Padding gets a place after all others, so it never wins a tie with data that is as low as it can be.
 _LAST_PLACE = 2**62
@@ -30,7 +30,14 @@ def rounded_up(b: Builder, x: Value, axes: Sequence[Sliding]) -> list[Sliding]:
 
 
 def pool(b: Builder, reduction: Op, x: Value, axes: Sequence[Sliding]) -> Value:
-    return _reduced(b, reduction, windows(b, x, axes, ops.FOLDS[reduction][1](x.dtype)))
+    fill = ops.FOLDS[reduction][1](x.dtype)
+    if place_of_channels(b, x) != 1 or x.dtype in NARROW_FLOATS:
+        return _reduced(b, reduction, windows(b, x, axes, fill))
+    # One axis at a time, so that only the last and smallest pass reads its vectors with a stride.
+    x = padded(b, x, axes, 2, fill)
+    for index, axis in enumerate(axes, 2):
+        x = b.reduce(reduction, b.window(x, index, axis.size, axis.stride, axis.dilation), index + 1)
+    return x
 
 
 def _reduced(b: Builder, reduction: Op, patches: Value) -> Value:
@@ -75,13 +82,13 @@ def largest(b: Builder, x: Value, axes: Sequence[Sliding]) -> Value:
     return b.move_axis(best, -1, 1)
 
 
-def average(b: Builder, x: Value, padded: Sequence[Sliding], axes: Sequence[Sliding], *, count_padding: bool) -> Value:
-    """The means over `axes`, which are `padded` itself or that `rounded_up`. What overhangs never counts."""
+def average(b: Builder, x: Value, given: Sequence[Sliding], axes: Sequence[Sliding], *, count_padding: bool) -> Value:
+    """The means over `axes`, which are `given` itself or that `rounded_up`. What overhangs never counts."""
     total, axes = pool(b, ops.REDUCE_SUM, x, axes), list(axes)
-    if axes == list(padded) and (count_padding or all(axis.before == axis.after == 0 for axis in axes)):
+    if axes == list(given) and (count_padding or all(axis.before == axis.after == 0 for axis in axes)):
         return b.div(total, b.cast(b.dim(dims.product(axis.size for axis in axes)), x.dtype))
     counted = list(x.shape[2:])
-    for index, (axis, own) in enumerate(zip(axes, padded, strict=True) if count_padding else ()):
+    for index, (axis, own) in enumerate(zip(axes, given, strict=True) if count_padding else ()):
         within = dims.minimum(axis.after, own.after)
         counted[index] += axis.before + within
         axes[index] = replace(axis, before=0, after=axis.after - within)

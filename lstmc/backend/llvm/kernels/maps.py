@@ -73,19 +73,21 @@ class _Reducer:
         """The lanes are parts of one result."""
         f, lanes, size = self.f, self.kernel.lanes, self.f.dim(self.kernel.shape[-1])
         whole = size // lanes * lanes
-        totals = [self._empty(lanes), self._empty(1)]
+        rest_lanes = 1 if size.known is None else size.known % lanes or 1
+        totals = [self._empty(lanes), self._empty(rest_lanes)]
         with ExitStack() as loops:
             row = self._enter(loops, cursors, totals, range(self.kernel.kept, self.axis))
-            for which, start, stop, step in ((0, f.integer(0), whole, lanes), (1, whole, size, 1)):
+            for which, start, stop, step in ((0, f.integer(0), whole, lanes), (1, whole, size, rest_lanes)):
                 if start.known is None or start.known != stop.known:
                     with f.folding(totals, stop, start, step) as (index, _):
                         terms = self._terms([cursor.along(-1, index) for cursor in row], step)
                         totals[which] = self._combined(totals[which], terms)
-        total, rest = totals
+        places = ir.VectorType(I32, lanes)([min(lane, rest_lanes) for lane in range(lanes)])
+        total = self._combined(totals[0], f.b.shuffle_vector(totals[1], self._empty(rest_lanes), places))
         while lanes > 1:
             lanes //= 2
             total = self._combined(f.pick(total, range(lanes)), f.pick(total, range(lanes, 2 * lanes)))
-        self._finish(cursors[-1], self._combined(total, rest))
+        self._finish(cursors[-1], total)
 
     def _enter(self, loops: ExitStack, cursors: Sequence[Cursor], totals: list[ir.Value], axes: range) -> list[Cursor]:
         for axis in axes:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from lstmc.backend.llvm.math import coefficients
-from lstmc.backend.llvm.math.polynomial import horner
+from lstmc.backend.llvm.math.polynomial import paired
 from lstmc.backend.llvm.math.rounding import exponent_bias, fraction_bits, shifter
 from lstmc.backend.llvm.vector import Vector, multiply_add, where
 
@@ -42,7 +42,7 @@ def reduce(x: Vector) -> tuple[Vector, Vector, Vector]:
 
 def curvature(r: Vector) -> Vector:
     """(exp(r) - 1 - r) / r^2."""
-    return horner(r, coefficients.EXP[r.width])
+    return paired(r, r * r, coefficients.EXP[r.width])
 
 
 def scale(x: Vector, n: Vector) -> Vector:
