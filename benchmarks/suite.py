@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from benchmarks import decoders, exported, fewer_bytes, inference, more_rows, pools, resources, traced
+from benchmarks import cells, decoders, exported, fewer_bytes, inference, more_rows, pools, resources, traced
 from benchmarks.layers import Layer
 from benchmarks.race import Measurement, Settings
 
@@ -69,6 +69,14 @@ _PRUNED = {
     # The planner finds no blocks, so both sides run the same code. The allowance is for noise.
     "scattered": (Layer(100, 1, 512, 512, kept=0.2), None, 0.97),
 }
+
+
+_CELLS = {"slstm": (128, 8, 128), "mlstm": (128, 8, 128), "min_gru": (128, 8, 128), "mamba": (512, 1, 128)}
+_LONG_CELLS = {"mlstm": (10_000, 1, 256), "mamba": (10_000, 1, 128)}
+
+
+def _cell_rows(measure: Callable[..., Measurement], shapes: Mapping[str, cells.Shape], **targets: float) -> list[Row]:
+    return [Row(x, "T={} B={} D={}".format(*shapes[x]), n, partial(measure, x, shapes[x])) for x, n in targets.items()]
 
 
 def _rows(measure: Callable[[Layer, Settings], Measurement], targets: Mapping[str, float], **changes: Any) -> list[Row]:
@@ -193,6 +201,29 @@ def groups() -> dict[str, Group]:
             "Forward and backward, all gradients",
             speedup,
             _rows(traced.training, {"audio-effect": 4, "forecast": 4, "speech": 1.5, "wide-batch": 1.5, "batch": 1.15}),
+        ),
+        "cells": Group(
+            "New cells, forward and backward, against PyTorch's loop",
+            speedup,
+            _cell_rows(cells.training, _CELLS, slstm=15, mlstm=25, min_gru=3, mamba=30),
+        ),
+        "spellings": Group(
+            "The slowest way to write a cell, against the fastest",
+            "Time ratio",
+            _cell_rows(cells.spellings, _CELLS, mlstm=1.25, mamba=1.25),
+            higher_is_better=False,
+        ),
+        "long-memory": Group(
+            "A long gradient's workspace, against keeping every step",
+            "Memory ratio",
+            _cell_rows(cells.long_memory, _LONG_CELLS, mlstm=0.1, mamba=0.1),
+            higher_is_better=False,
+        ),
+        "long-time": Group(
+            "A long gradient's time, against keeping every step",
+            "Time ratio",
+            _cell_rows(cells.long_time, _LONG_CELLS, mlstm=1.4, mamba=1.4),
+            higher_is_better=False,
         ),
         "drop-in": Group(
             "Forward and backward through lstmc.torch.LSTM",

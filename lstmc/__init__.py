@@ -9,6 +9,8 @@ if TYPE_CHECKING:
 
     from lstmc import ir, nn, onnx_backend, ops, passes, testing, workloads
     from lstmc.errors import Error
+    from lstmc.frontend.tracing.backward import checkpoint, custom_vjp
+    from lstmc.frontend.tracing.trees import tree_map
     from lstmc.ir import Module, TensorType
     from lstmc.ir.reading import parse
     from lstmc.runtime.batching import vmap
@@ -32,8 +34,10 @@ __all__ = [
     "Pool",
     "Stream",
     "TensorType",
+    "checkpoint",
     "compile",
     "compress",
+    "custom_vjp",
     "grad",
     "ir",
     "jit",
@@ -46,6 +50,7 @@ __all__ = [
     "passes",
     "testing",
     "trace",
+    "tree_map",
     "value_and_grad",
     "verify",
     "vjp",
@@ -62,14 +67,17 @@ _HOMES = {
     "Pool": "runtime.pool",
     "Stream": "runtime.stream",
     "TensorType": "ir",
+    "checkpoint": "frontend.tracing.backward",
     "compile": "runtime.compilation",
     "compress": "runtime.checking.compress",
+    "custom_vjp": "frontend.tracing.backward",
     "grad": "runtime.differentiation",
     "jit": "runtime.jit",
     "load": "runtime.loading",
     "load_library": "runtime.library",
     "parse": "ir.reading",
     "trace": "runtime.jit",
+    "tree_map": "frontend.tracing.trees",
     "value_and_grad": "runtime.differentiation",
     "verify": "runtime.checking.verification",
     "vjp": "runtime.differentiation",

@@ -1,7 +1,7 @@
 """Array operations with NumPy's names and meanings. They run eagerly on arrays, and are traced under `jit`."""
 
 # ruff: noqa: F403, F405, I001
-from lstmc.frontend.tracing import fft as fft
+from lstmc.frontend.tracing import fft as fft, random as random
 from lstmc.frontend.tracing.control import scan as scan
 from lstmc.frontend.tracing.branching import cond as cond, while_loop as while_loop
 from lstmc.frontend.tracing.creation import (
@@ -47,8 +47,11 @@ from lstmc.frontend.tracing.reductions import (
     any as any,
     argmax as argmax,
     argmin as argmin,
+    cummax as cummax,
+    cumprod as cumprod,
     cumsum as cumsum,
     log_softmax as log_softmax,
+    logcumsumexp as logcumsumexp,
     logsumexp as logsumexp,
     max as max,
     mean as mean,

@@ -22,6 +22,7 @@ MOST_ELEMENTS = 20_000
 MOST_AXES = 5
 DEEPEST_BODY = 2
 DECODING = ("stopping", "ranking", "sized")
+TRAINING = ("marked",)
 
 
 @dataclass(frozen=True)
@@ -412,6 +413,20 @@ class _Scope:
             return self.rounded(b.pad(part, axis, 0, x.shape[axis] - size))
         rows = b.reshape(b.move_axis(part, axis, 0), (size, dims.product(dims.splice(x.shape, axis))))
         return self.rounded(b.matmul(b.cast(b.iota(size), x.dtype), rows))
+
+    def marked(self):
+        """The ops that change only a backward pass."""
+        b, x, other = self.b, self.pick_float(), self.pick()
+        if x is None or other is None:
+            return None
+        inner = b.nested()
+        if self.chance(0.5):
+            body = inner.function(self.step(inner, [self.rounded(inner.input("", x.type))], [])[0])
+            operands = [*inner.captured, b.apply("barrier", x)]
+            return self.rounded(b.emit("checkpoint", operands, {"body": body})[0])
+        cotangent, _, _ = (inner.input("", value.type) for value in (x, x, other))
+        attrs = {"outputs": 1, "inputs": 1, "closed": 0, "body": inner.function([cotangent, inner.neg(cotangent)])}
+        return self.moved(b.emit("custom_vjp", [x, x, other], attrs)[0], x)
 
     def repeat(self):
         """One function, run a number of times by calls or written out, as an exporter does with a loop."""

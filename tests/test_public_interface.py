@@ -29,7 +29,7 @@ def signature(function):
 
 
 def described(name, thing):
-    if thing is lstmc.ops.fft:
+    if thing is lstmc.ops.fft or thing is lstmc.ops.random:
         return [line for member in thing.__all__ for line in described(f"{name}.{member}", getattr(thing, member))]
     if not inspect.isclass(thing):
         return [name + signature(thing) if callable(thing) else name]

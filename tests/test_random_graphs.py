@@ -13,7 +13,7 @@ from lstmc.ir.building.verifier import verify_module
 from lstmc.ir.ops import OPS
 from lstmc.passes.pipeline import optimize
 from lstmc.passes.registry import PASSES
-from tests.random_graphs import DECODING, random_graph
+from tests.random_graphs import DECODING, TRAINING, random_graph
 from tests.rounding import Expected, overflows
 
 # These change a module's meaning, unless they are given arguments that keep it.
@@ -37,8 +37,8 @@ def on_random_graphs(count):
 
 
 def noted_graph(seed):
-    """One in three has loops that stop and sizes from data."""
-    extra = DECODING * (seed % 3 == 1)
+    """One in three has loops that stop and sizes from data, and one in four has marks for a backward pass."""
+    extra = DECODING * (seed % 3 == 1) + TRAINING * (seed % 4 == 2)
     graph = random_graph(seed, extra=extra)
     note(f"random_graph({seed}, extra={extra}):\n{graph.module}")
     return graph
@@ -128,7 +128,7 @@ def test_a_scatter_through_one_broadcast_index_adds_every_update(backend):
 
 
 def test_the_graphs_use_every_op():
-    used = {node.op.name for seed in range(300) for node in random_graph(seed, extra=DECODING).module.walk()}
+    used = {node.op.name for seed in range(300) for node in random_graph(seed, extra=DECODING + TRAINING).module.walk()}
     assert set(OPS) - used == {"carried", "fused", "stop_gradient"}
 
 

@@ -99,7 +99,7 @@ def test_the_builder(name):
         assert lstmc.parse(str(module)) == module
 
 
-@pytest.mark.parametrize("name", sorted({*ops.__all__, *ops.fft.__all__} - {"fft"}))
+@pytest.mark.parametrize("name", sorted({*ops.__all__, *ops.fft.__all__} - {"fft", "random"}))
 def test_the_ops(name):
     by_name = {
         **dict.fromkeys(("axis", "axis1", "source", "start", "fill_value"), 0),

@@ -27,6 +27,7 @@ def default_pipeline(precision: object = None, accumulate: object = None) -> lis
         "simplify",
         "fold",
         "winograd",
+        "streamline",
         "hoist",
         "merge-products",
         "fission",

@@ -170,14 +170,7 @@ def _scalar(result: Any) -> Tracer:
 
 
 def _cotangent_leaves(structure: Structure, cotangent: Any) -> list[Any]:
-    if cotangent is None:
-        return [None] * structure.num_leaves
-    if structure.is_leaf():
-        return [cotangent]
-    top = structure.one_level()
-    assert top is not None
-    parts = trees.leaves_like(top, cotangent, "the cotangent, like the result,")
-    return [leaf for pair in zip(structure.children(), parts, strict=True) for leaf in _cotangent_leaves(*pair)]
+    return trees.leaves_or_none(structure, cotangent, "the cotangent, like the result,")
 
 
 def _seed(cotangent: Any, result: Tracer) -> Value | None:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import random
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import EllipsisType
-from typing import Any
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.frontend.tracing.trees import Structure
 from lstmc.ir import Module, TensorType
 from lstmc.passes.pipeline import INT8_PRECISION
+from lstmc.runtime.inspection import Inspection
 from lstmc.runtime.model import Model
 from lstmc.runtime.options import Options
 from lstmc.support.arguments import function_name
@@ -28,6 +30,12 @@ from lstmc.support.concurrency import COMPILER_LOCK
 # A full cache is emptied, so that a function called with ever new shapes does not hold ever more memory.
 _MAX_COMPILED = 512
 _MAX_CALL_KEYS = 8192
+
+
+class Jitted(Protocol):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    def inspect(self, *args: Any, **kwargs: Any) -> Inspection: ...
 
 
 def trace(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Module:
@@ -52,7 +60,7 @@ def jit(
     static_argnames: str | Iterable[str] = (),
     precision: str | None = None,
     threads: int | None = None,
-) -> Callable[..., Any]:
+) -> Jitted:
     """`f` as native code, compiled once for each structure, dtype and shape of its arguments.
 
     `dynamic`, such as `{"x": {0: "T", 1: "B"}}`, names axes whose sizes may change without a new compilation.
@@ -60,10 +68,10 @@ def jit(
     Python, and each new value compiles again. Arrays that `f` closes over are copied in as constants.
 
     Called within another traced function, it becomes part of that one, and takes its precision and threads.
-    Without `f`, it gives a decorator that has these options.
+    Without `f`, it gives a decorator that has these options. The result has a method `inspect(*args)`.
     """
     if f is ...:
-        return functools.partial(
+        return functools.partial(  # type: ignore[return-value]
             jit, dynamic=dynamic, static_argnames=static_argnames, precision=precision, threads=threads
         )
     parameters = Parameters(f)
@@ -74,12 +82,20 @@ def jit(
     @functools.wraps(f, updated=())
     def compiled(*args: Any, **kwargs: Any) -> Any:
         if active.frame is not None:
-            if options.precision == INT8_PRECISION and active.is_differentiating:
+            if options.precision == INT8_PRECISION and active.derivatives:
                 _refuse_gradient(f, args, kwargs)
             return _by_value(f, *trees.map_leaves(lambda x: x.copy() if isinstance(x, Tracer) else x, (args, kwargs)))
         return cache.call(*parameters.mapped(static.marked, args, kwargs)) if static.names else cache.call(args, kwargs)
 
-    return compiled
+    def inspect(*args: Any, **kwargs: Any) -> Inspection:
+        """Compile for these arguments without running, and show the result."""
+        if active.frame is not None:
+            raise Error("inspect needs arrays; call it outside any traced function")
+        entry, leaves = cache.find(*parameters.mapped(static.marked, args, kwargs))
+        return Inspection(entry.model, entry.inputs(leaves))
+
+    vars(compiled)["inspect"] = inspect
+    return cast(Jitted, compiled)
 
 
 def _by_value(f: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -126,11 +142,11 @@ class _Entry:
     places: list[tuple[str, int]]  # each input's name, and its place among the leaves
     scalars: list[str]  # the inputs that are Python numbers; `Model.run` is quicker with arrays
 
-    def run(self, leaves: Sequence[Any]) -> Any:
+    def inputs(self, leaves: Sequence[Any]) -> dict[str, Any]:
         inputs = {name: leaves[place] for name, place in self.places}
         for name in self.scalars:
             inputs[name] = np.asarray(inputs[name])
-        return self.traced.result(self.model.run(inputs).values())
+        return inputs
 
 
 class _Cache:
@@ -152,12 +168,18 @@ class _Cache:
             parts = [structure, *[(x.shape, x.dtype) if type(x) is np.ndarray else _call_key(x) for x in leaves]]
         entry = self._by_call.get(key := tuple(parts))
         if entry is None:
-            leaves, structure = trees.flatten((args, kwargs))
-            packed = self._parameters.mapped(self._dynamic.packed, args, kwargs)
-            if trees.flatten(packed)[1] != structure:
+            packed = self._packed(args, kwargs)
+            if trees.flatten(packed)[1] != trees.flatten((args, kwargs))[1]:
                 return self.call(*packed)
-            entry = _remembered(self._by_call, key, self._find(leaves, structure), _MAX_CALL_KEYS)
-        return entry.run(leaves)
+            entry = _remembered(self._by_call, key, self.find(args, kwargs)[0], _MAX_CALL_KEYS)
+        return entry.traced.result(entry.model.run(entry.inputs(leaves)).values())
+
+    def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Entry, list[Any]]:
+        leaves, structure = trees.flatten(self._packed(args, kwargs))
+        return self._find(leaves, structure), leaves
+
+    def _packed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return self._parameters.mapped(self._dynamic.packed, args, kwargs)
 
     def _find(self, leaves: Sequence[Any], structure: Structure) -> _Entry:
         names = self._parameters.leaf_names(structure)
@@ -210,6 +232,11 @@ def _abstract(name: str, leaf: Any) -> Any:
     except Error as error:
         if isinstance(leaf, int) or hasattr(leaf, "shape"):
             raise
+        if isinstance(leaf, np.random.Generator | np.random.RandomState | random.Random):
+            raise Error(
+                f"{error}, and closing over it would draw once and repeat those numbers in every call; pass an "
+                "integer seed, and draw with ops.random from ops.random.key(seed)"
+            ) from None
         raise Error(f"{error}; close over it, or name it in jit's static_argnames") from None
 
 

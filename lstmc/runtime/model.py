@@ -259,15 +259,27 @@ class Model:
     @within_memory()
     def profile(self, inputs: Mapping[str, Any], *, seconds: float = 0.5) -> list[KernelTime]:
         """Where the native code spends its time on these inputs, measured for about `seconds`."""
-        from lstmc.passes.bounded import bounded
         from lstmc.runtime.measuring.profiling import profile
 
         if not isinstance(seconds, Real) or not math.isfinite(seconds):
             raise Error(f"seconds must be a finite number, not {seconds!r}")
+        module, arrays, sizes = self._native_call(inputs)
+        return profile(module, self._options.threads, arrays, sizes, seconds)
+
+    def workspace_bytes(self, inputs: Mapping[str, Any]) -> int:
+        """The memory that the native code needs for these inputs, beside them, the outputs and the weights."""
+        from lstmc.runtime.native import NativeExecutor, host_plan
+
+        (module, _, sizes), threads = self._native_call(inputs), self._options.threads
+        with COMPILER_LOCK:
+            return NativeExecutor(host_plan(module, threads), threads).workspace_bytes(sizes)
+
+    def _native_call(self, inputs: Mapping[str, Any]) -> tuple[Module, Mapping[str, Array], Mapping[str, int]]:
+        from lstmc.passes.bounded import bounded
+
         interface, (arrays, sizes) = bounded(self.optimized), self._signature.bind(inputs)
         found = {entry.name: (int(entry.finder(arrays)), entry.message) for entry in interface.entry_sizes}
-        call = with_entry_sizes(interface.module.entry_constraints, found, arrays, sizes)
-        return profile(interface.module, self._options.threads, *call, seconds)
+        return interface.module, *with_entry_sizes(interface.module.entry_constraints, found, arrays, sizes)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Native code suits one CPU, so only the source travels. It is nested so that a hit need not read it.

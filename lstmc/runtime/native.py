@@ -71,6 +71,9 @@ class NativeExecutor:
             raise CheckError(self._routine.failures[status - 1])
         return outputs
 
+    def workspace_bytes(self, sizes: Mapping[str, int]) -> int:
+        return self._layout(sizes, ()).workspace_size - ALIGNMENT
+
     def _layout(self, sizes: Mapping[str, int], carried: Collection[str]) -> _Layout:
         module, shape = self._routine.outline, Evaluator(sizes).shape
         parameters = [sizes[symbol] for symbol in module.symbols] + self._flag_values(carried)

@@ -83,6 +83,7 @@ PROGRAMS = {
     ],
     "gather": lambda b, x, y: b.gather(x, indices(b, [0, 2], [2, 7]), 1),
     "scatter": lambda b, x, y: [b.scatter(y, indices(b, 1, 9, 1, 0), b.tanh(y), 1, add=add) for add in (False, True)],
+    "barrier": lambda b, x, y: b.apply("barrier", x),
     "check": lambda b, x, y: b.check(b.lt(x, 5), y),
 }
 

@@ -85,6 +85,7 @@ EMITTERS: dict[Op, Callable[..., Vector]] = {
     ops.ROUND: rounding.nearest,
     ops.SQRT: lambda x: x.intrinsic("sqrt"),
     ops.STOP_GRADIENT: lambda x: x,
+    ops.BARRIER: lambda x: x,
     ops.TANH: saturating.tanh,
     ops.SIGMOID: saturating.sigmoid,
     ops.SIN: trigonometric.sin,

@@ -100,7 +100,7 @@ def _reduce(kernel: Reduce, target: Target) -> Reduce:
         # The order of the terms shapes the result, so the kept axes have no say in it: a row gives the same bits
         # however many rows there are. Either the lanes share the terms, or they are taken strictly in order.
         strides = [view.strides[last] for view in views[:-1] if view.strides[last] != 0]
-        if 2 * strides.count(1) >= len(strides) and not is_at_most(views[0].shape[last], lanes - 1):
+        if (2 * strides.count(1) > len(strides) or not strides) and not is_at_most(views[0].shape[last], lanes - 1):
             axis = last
         elif axis == last:
             return replace(kernel.with_views(views), kept=kept, vector_axis=axis, lanes=1)

@@ -13,6 +13,7 @@ from lstmc.ir import Builder, Value
 from lstmc.ir.ops.elementwise import broadcast_shapes
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
+from lstmc.ir.types import is_float
 
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?")
 
@@ -41,12 +42,12 @@ def einstein_sum(b: Builder, equation: str, *operands: Value) -> Value:
         raise IRError(f"the equation {equation!r} does not fit: its output repeats a label, or has one of its own")
     total = factors[0]
     for index, factor in enumerate(factors[1:], 2):
-        total = contracted(b, total, factor, {*wanted, *(label for later in factors[index:] for label in later.labels)})
-    return _arranged(b, _summed(b, total, wanted), wanted)
+        total = contracted(b, total, factor, [*wanted, *(label for later in factors[index:] for label in later.labels)])
+    return arranged(b, _summed(b, total, wanted), wanted)
 
 
-def contracted(b: Builder, left: Labelled, right: Labelled, kept: Collection[object]) -> Labelled:
-    """The product, summed over the labels that are not `kept`. The labels of both come first, then left's."""
+def contracted(b: Builder, left: Labelled, right: Labelled, kept: Sequence[object]) -> Labelled:
+    """The product, summed over the labels that are not `kept`. It has an axis for each of the others."""
     left, right = _summed(b, left, {*kept, *right.labels}), _summed(b, right, {*kept, *left.labels})
     sizes: dict[object, Dim] = {}
     for label, size in zip([*left.labels, *right.labels], b.shape(left.value) + b.shape(right.value), strict=True):
@@ -55,14 +56,33 @@ def contracted(b: Builder, left: Labelled, right: Labelled, kept: Collection[obj
     batch, inner = ([label for label in shared if (label in kept) == is_kept] for is_kept in (True, False))
     rows, columns = ([label for label in x.labels if label not in shared] for x in (left, right))
 
+    labels = [*batch, *rows, *columns]
+    is_vector = any(all(sizes[label] == 1 for label in side) for side in (rows, columns))
+    if not inner or (is_vector and any(sizes[label] != 1 for label in batch) and is_float(left.value.dtype)):
+        # No element of a matrix is used twice, so a product's kernel would gain nothing, and would fuse with nothing.
+        return _elementwise(b, left, right, kept)
+
     def matrices(x: Labelled, first: list[object], second: list[object]) -> Value:
         order, groups = [*batch, *first, *second], [*([label] for label in batch), first, second]
-        stretched = b.broadcast(_arranged(b, x, order), [sizes[label] for label in order])
+        stretched = b.broadcast(arranged(b, x, order), [sizes[label] for label in order])
         return b.reshape(stretched, [dims.product(sizes[label] for label in group) for group in groups])
 
-    labels = [*batch, *rows, *columns]
     product = layers.matmul(b, matrices(left, rows, inner), matrices(right, inner, columns))
     return Labelled(b.reshape(product, [sizes[label] for label in labels]), labels)
+
+
+def _elementwise(b: Builder, left: Labelled, right: Labelled, kept: Sequence[object]) -> Labelled:
+    """A sum reads its larger operand as it lies. Without one, the axes take the order of `kept`."""
+    first, second = (right, left) if len(right.labels) > len(left.labels) else (left, right)
+    labels = list(dict.fromkeys([*first.labels, *second.labels]))
+    if all(label in kept for label in labels):
+        labels.sort(key=kept.index)
+
+    def aligned(x: Labelled) -> Value:
+        missing = [axis for axis, label in enumerate(labels) if label not in x.labels]
+        return b.expand_dims(arranged(b, x, [label for label in labels if label in x.labels]), *missing)
+
+    return _summed(b, Labelled(b.mul(aligned(left), aligned(right)), labels), kept)
 
 
 def _labels(term: str, rank: int) -> list[object]:
@@ -91,5 +111,5 @@ def _summed(b: Builder, x: Labelled, kept: Collection[object]) -> Labelled:
     return Labelled(b.reduce_sum(x.value, axes), [label for label in x.labels if label in kept])
 
 
-def _arranged(b: Builder, x: Labelled, labels: Sequence[object]) -> Value:
+def arranged(b: Builder, x: Labelled, labels: Sequence[object]) -> Value:
     return b.transpose(x.value, [x.labels.index(label) for label in labels])

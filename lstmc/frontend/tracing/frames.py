@@ -35,7 +35,7 @@ class Frame:
 
 class _Active(threading.local):
     frame: Frame | None = None
-    is_differentiating = False
+    derivatives = 0  # how many differentiations enclose what is being traced
 
 
 active = _Active()
@@ -61,10 +61,10 @@ def entered(frame: Frame) -> Iterator[Builder]:
 
 @contextlib.contextmanager
 def differentiating() -> Iterator[None]:
-    outer, active.is_differentiating = active.is_differentiating, True
+    active.derivatives += 1
     if active.frame:
         active.frame.root.has_gradient = True
     try:
         yield
     finally:
-        active.is_differentiating = outer
+        active.derivatives -= 1

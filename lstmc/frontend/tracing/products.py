@@ -6,7 +6,7 @@ from typing import Any
 
 from lstmc.errors import Error
 from lstmc.frontend.library import layers
-from lstmc.frontend.library.einsum import Labelled, contracted, einstein_sum
+from lstmc.frontend.library.einsum import Labelled, arranged, contracted, einstein_sum
 from lstmc.frontend.tracing.creation import asarray
 from lstmc.frontend.tracing.frames import builder
 from lstmc.frontend.tracing.promotion import promoted
@@ -60,7 +60,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     labels = range(left.rank), [partner.get(axis, left.rank + axis) for axis in range(right.rank)]
     kept = [label for label in (*labels[0], *labels[1]) if label not in summed[0]]
     product = contracted(builder(), Labelled(left, labels[0]), Labelled(right, labels[1]), kept)
-    return builder().cast(product.value, dtype)
+    return builder().cast(arranged(builder(), product, kept), dtype)
 
 
 @op

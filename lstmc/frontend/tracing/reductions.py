@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
 from lstmc.errors import Error
-from lstmc.frontend.library import arithmetic, layers, reductions
+from lstmc.frontend.library import arithmetic, layers, logarithms, reductions
 from lstmc.frontend.tracing.creation import asarray, astype
 from lstmc.frontend.tracing.frames import builder
 from lstmc.frontend.tracing.promotion import float_dtype, summed_dtype
@@ -46,6 +47,32 @@ def prod(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False)
 def cumsum(a: Any, axis: Any = None, dtype: Any = None) -> Any:
     """As `numpy.cumsum`."""
     return reductions.cumulative(builder(), Builder.add, 0, *along(_accumulated(a, dtype), axis))
+
+
+@op
+def cumprod(a: Any, axis: Any = None, dtype: Any = None) -> Any:
+    """As `numpy.cumprod`."""
+    return reductions.cumulative(builder(), Builder.mul, 1, *along(_accumulated(a, dtype), axis))
+
+
+@op
+def cummax(a: Any, axis: Any = None) -> Any:
+    """The largest element so far. As in PyTorch, a NaN stays, and of equal elements the last takes the gradient."""
+    b, x = builder(), value_of(a)
+    counted = _counted(x)
+    least = -math.inf if is_float(x.dtype) else int(np.iinfo(counted.dtype).min)
+
+    def larger(b: Builder, best: Value, new: Value) -> Value:
+        return b.select(b.or_(b.ge(new, best), b.ne(new, new)), new, best)
+
+    return b.cast(reductions.cumulative(b, larger, least, *along(counted, axis)), x.dtype)
+
+
+@op
+def logcumsumexp(a: Any, axis: Any = None) -> Any:
+    """log(cumsum(exp(a))), without overflow."""
+    b, x = builder(), value_of(a)
+    return reductions.cumulative(b, logarithms.log_add_exp, -math.inf, *along(b.cast(x, float_dtype(x.dtype)), axis))
 
 
 def _for_statistics(a: Any, dtype: Any) -> tuple[Value, DType]:

@@ -178,6 +178,7 @@ class Tracer:
     __neg__, __pos__, __abs__, __invert__ = map(_method, ("negative", "positive", "absolute", "invert"))
 
     all, any, argmax, argmin, cumsum = map(_method, ("all", "any", "argmax", "argmin", "cumsum"))
+    cumprod = _method("cumprod")
     max, mean, min, prod, std, sum, var = map(_method, ("max", "mean", "min", "prod", "std", "sum", "var"))
     argsort, clip, dot, repeat, round, take = map(_method, ("argsort", "clip", "dot", "repeat", "round", "take"))
     ravel, squeeze, swapaxes = map(_viewing, ("ravel", "squeeze", "swapaxes"))

@@ -1,9 +1,11 @@
-"""Nested tuples, lists and dicts, as flat lists of leaves."""
+"""Nested tuples, lists, dicts and dataclasses, as flat lists of leaves."""
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import optree
 
@@ -20,12 +22,56 @@ _keep_dict_order = optree.dict_insertion_ordered(True, namespace=_NAMESPACE)
 _keep_dict_order.__enter__()
 
 
+# The types met as leaves. A dataclass is made a container when it is first met, so it needs no decorator.
+_leaf_types: set[type] = set()
+
+
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
     """None is a leaf like any other."""
     try:
-        return optree.tree_flatten(tree, none_is_leaf=True, namespace=_NAMESPACE)
+        leaves, structure = optree.tree_flatten(tree, none_is_leaf=True, namespace=_NAMESPACE)
+        if _leaf_types.issuperset(map(type, leaves)):
+            return leaves, structure
+        for kind in set(map(type, leaves)) - _leaf_types:
+            _classify(kind)
+        return flatten(tree)
     except RecursionError:
-        raise Error("a tuple, list or dict contains itself, or is nested too deeply") from None
+        raise Error("a tuple, list, dict or dataclass contains itself, or is nested too deeply") from None
+
+
+def _classify(kind: type[Any]) -> None:
+    """lstmc's own dataclasses, such as a type or a layer, are leaves."""
+    if not dataclasses.is_dataclass(kind) or any(base.__module__.startswith("lstmc.") for base in kind.__mro__):
+        _leaf_types.add(kind)
+        return
+    fields = {field.name: bool(field.metadata.get("static")) for field in dataclasses.fields(kind)}
+
+    def taken_apart(instance: Any) -> tuple[list[Any], Any, list[str]]:
+        names = [name for name in {**fields, **getattr(instance, "__dict__", {})} if hasattr(instance, name)]
+        static = tuple((name, getattr(instance, name)) for name in names if fields.get(name))
+        names = [name for name in names if not fields.get(name)]
+        # Types count, as 1, 1.0 and True trace differently.
+        return [getattr(instance, name) for name in names], (tuple(names), static, [type(x) for _, x in static]), names
+
+    def put_together(layout: Any, children: Iterable[Any]) -> Any:
+        # `__post_init__` has had its effect already, and must not meet traced values or gradients.
+        instance: Any = object.__new__(kind)
+        for name, value in (*zip(layout[0], children, strict=True), *layout[1]):
+            object.__setattr__(instance, name, value)
+        return instance
+
+    with contextlib.suppress(ValueError):  # another thread has just done it
+        optree.register_pytree_node(cast(Any, kind), taken_apart, put_together, namespace=_NAMESPACE)
+
+
+def tree_map(f: Callable[..., Any], tree: Any, *rest: Any) -> Any:
+    """`tree`, with `f(leaf, *others)` for each leaf, where `others` stand at the same place in the `rest`.
+
+    Tuples, lists, dicts and dataclasses nest. A None in `tree` stays None.
+    """
+    leaves, structure = flatten(tree)
+    others = [leaves_like(structure, other, "each further tree, like the first,") for other in rest]
+    return structure.unflatten([None if row[0] is None else f(*row) for row in zip(leaves, *others, strict=True)])
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -39,6 +85,16 @@ def leaves_like(structure: Structure, tree: Any, what: str) -> list[Any]:
         return list(structure.flatten_up_to(tree))
     except ValueError:
         raise Error(f"{what} must have the structure {_sketch(structure)}, not {_sketch(flatten(tree)[1])}") from None
+
+
+def leaves_or_none(structure: Structure, tree: Any, what: str) -> list[Any]:
+    """`leaves_like`, where a None stands for all the leaves of its part."""
+    if tree is None:
+        return [None] * structure.num_leaves
+    if (top := structure.one_level()) is None:
+        return [tree]
+    pairs = zip(structure.children(), leaves_like(top, tree, what), strict=True)
+    return [leaf for part, subtree in pairs for leaf in leaves_or_none(part, subtree, what)]
 
 
 def dotted(path: Sequence[object]) -> str:

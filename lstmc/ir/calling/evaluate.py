@@ -50,6 +50,8 @@ class Evaluator:
                 self.shape(result.type)
         if node.op in ops.LOOPS:
             results = self._scan(node, operands)
+        elif node.op is ops.CUSTOM_VJP:
+            results = list(operands[: len(node.results)])
         elif node.body:
             results = self.function(node.body, operands)
         elif node.op is ops.CARRIED:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, Self, TypeVar
 
@@ -13,7 +14,7 @@ from lstmc.ir.graph import Function, Graph, Node, Value, carry_through
 from lstmc.ir.op import Kind, Op, lookup
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, Shape, SymbolicDim
-from lstmc.ir.sizes import Sizes
+from lstmc.ir.sizes import Sizes, is_found
 from lstmc.ir.types import TensorType
 from lstmc.support.arguments import SYMPTOMS, check_arguments
 from lstmc.support.limits import MAX_NESTING, MAX_NODES
@@ -258,6 +259,9 @@ def closed(b: Scope, outputs: Mapping[str, Value]) -> Graph:
         version = b.sizes.version
         main = refreshed(main)
     graph = Graph(main, tuple(outputs), b.sizes.constraints)
+    if stale := {name for fact in graph.constraints for name in fact.symbols if is_found(name)}:
+        stale -= {*graph.found, *graph.symbols}  # each was found in a loop that has since been removed
+        graph = replace(graph, constraints=tuple(fact for fact in graph.constraints if stale.isdisjoint(fact.symbols)))
     check_interface(graph)
     return graph
 

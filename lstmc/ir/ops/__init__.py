@@ -2,10 +2,12 @@
 
 from lstmc.ir.op import OPS, Kind, Op, Precision, lookup
 from lstmc.ir.ops.control import CALL, CHECK, ERROR_CODES, FUSED, SCAN, split_scan_inputs, split_scan_outputs
+from lstmc.ir.ops.differentiation import CHECKPOINT, CUSTOM_VJP
 from lstmc.ir.ops.elementwise import (
     ABS,
     ADD,
     AND,
+    BARRIER,
     CAST,
     COS,
     DIV,
@@ -50,14 +52,17 @@ __all__ = [
     "ABS",
     "ADD",
     "AND",
+    "BARRIER",
     "BROADCAST",
     "CALL",
     "CARRIED",
     "CAST",
     "CHECK",
+    "CHECKPOINT",
     "CONCAT",
     "CONSTANT",
     "COS",
+    "CUSTOM_VJP",
     "DIM",
     "DIV",
     "EQ",

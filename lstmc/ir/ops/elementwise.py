@@ -184,6 +184,9 @@ SQRT = _elementwise("sqrt", 1, FLOATS, np.sqrt, lambda b, g, r, x: b.div(b.mul(g
 # The identity, with a derivative of zero. Only the pass `release-stops` may remove it from a value that can vary.
 STOP_GRADIENT = _elementwise("stop_gradient", 1, FLOATS, lambda x: x, cost=0)
 
+# The identity, which no pass looks through, so that what a backward pass computes again stays apart.
+BARRIER = _elementwise("barrier", 1, FLOATS, lambda x: x, lambda b, g, *_: g, cost=0)
+
 TANH = _function("tanh", np.tanh, lambda b, g, r, x: b.mul(g, b.sub(1, b.mul(r, r))), cost=16)
 SIGMOID = _function("sigmoid", _sigmoid, lambda b, g, r, x: b.mul(g, b.mul(r, b.sub(1, r))), cost=16)
 SIN = _function("sin", np.sin, lambda b, g, r, x: b.mul(g, b.cos(x)), cost=60)

@@ -12,6 +12,7 @@ from lstmc.ir.graph import Function, Node, Value, carry_through
 from lstmc.ir.op import Kind, Op
 from lstmc.ir.ops import attributes
 from lstmc.ir.ops.control import CHECK, SCAN, batch_loop, loop_type, split_scan_inputs, stacked_in_loop
+from lstmc.ir.ops.differentiation import CHECKPOINT, CUSTOM_VJP
 from lstmc.ir.ops.elementwise import STOP_GRADIENT
 from lstmc.ir.ops.rules import Batch, expect
 from lstmc.ir.shapes.dims import Dim, as_dim
@@ -86,6 +87,12 @@ def _inline_where(b: Emitter, active: Value, function: Function, arguments: Sequ
             return b.copy(node, [b.or_(operands[0], b.not_(active)), operands[1]])
         if node.op is SIZE:
             return b.copy(node, [b.select(active, operands[0], b.dim(node.attrs["size"]))])
+        if node.op is CUSTOM_VJP:
+            return b.copy(node, operands)
+        if node.op is CHECKPOINT:
+            inner = b.nested()
+            masked = inner.function(_inline_where(inner, active, node.attrs["body"], operands))
+            return b.copy(node, inner.captured, body=masked)
         if node.op is WHILE:
             operands[node.attrs["consts"]] = b.and_(operands[node.attrs["consts"]], active)
         elif node.body and node.op is not SCAN:

@@ -13,7 +13,7 @@ from lstmc.ir.emitting.scope import parameters_like
 from lstmc.ir.types import is_float
 from lstmc.passes.autodiff.reverse_mode import linearize
 from lstmc.passes.cleanup.dce import dce
-from lstmc.passes.cleanup.inline import inline
+from lstmc.passes.cleanup.inline import CALLS, dissolved
 from lstmc.passes.registry import register
 from lstmc.passes.reroll import reroll
 
@@ -29,7 +29,7 @@ def gradient(module: Module, wrt: str | Iterable[str] | None = None) -> Module:
     b = builder_for(module)
     names = _checked_names(module, wrt)
     # Unrolled steps become a loop first, so that their weight gradients become one product.
-    main = dce(inline(reroll(module))).main
+    main = dce(dissolved(reroll(module), CALLS)).main
     arguments = parameters_like(b, main)
     results, pullback = linearize(b, main, arguments, [param.name in names for param in main.params])
 
@@ -48,14 +48,16 @@ def gradient(module: Module, wrt: str | Iterable[str] | None = None) -> Module:
 
 @register("release-stops")
 def release_stops(module: Module) -> Module:
-    """Remove every `stop_gradient`, so that none stands in the way of a view or of another pass.
+    """Remove every `stop_gradient` and `custom_vjp`, so that none stands in the way of a view or of another pass.
 
     No value changes, but gradients now flow where they were stopped, so it belongs after the last `gradient`.
     """
-    if not any(node.op is ops.STOP_GRADIENT for node in module.walk()):
+    if not any(node.op in (ops.STOP_GRADIENT, ops.CUSTOM_VJP) for node in module.walk()):
         return module
 
-    def rule(b: Builder, node: Node, operands: list[Value]) -> Value | None:
+    def rule(b: Builder, node: Node, operands: list[Value]) -> Value | list[Value] | None:
+        if node.op is ops.CUSTOM_VJP:
+            return operands[: len(node.results)]
         stops_where = node.op is ops.SELECT and operands[1] is operands[2] and operands[1].shape == node.result.shape
         return operands[-1] if stops_where or node.op is ops.STOP_GRADIENT else None
 

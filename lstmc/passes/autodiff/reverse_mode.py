@@ -14,11 +14,13 @@ from lstmc.ir.building.rewriting import replay
 from lstmc.ir.emitting.scope import parameters_like, rebuilt
 from lstmc.ir.ops.stopping import masked_body
 from lstmc.ir.types import computation_dtype, is_float
+from lstmc.passes.autodiff.chunking import chunk_steps, in_chunks
 from lstmc.passes.autodiff.cotangents import Cotangent
 from lstmc.passes.autodiff.quantised import quantised_products
 from lstmc.passes.loops.batch import batched
 from lstmc.passes.loops.loop import Loop, copy_nodes, needed_nodes
 from lstmc.passes.loops.merge_products import merged
+from lstmc.passes.loops.streamline import streamlined
 from lstmc.support.limits import MAX_SIZE
 
 # From the cotangents of the results to those of the arguments. None stands for zero.
@@ -53,12 +55,17 @@ def _prepared(b: Builder, function: Function) -> Function:
     """`function` without calls, and with its loops optimized, since what leaves a loop leaves its reverse too."""
 
     def rule(inner: Builder, node: Node, operands: list[Value]) -> list[Value] | None:
-        if node.body is None:
+        if node.body is None or node.op is ops.CUSTOM_VJP:
             return None
+        if node.op is ops.CHECKPOINT:
+            return list(inner.copy(node, operands, body=_prepared(b, node.body)))
         if node.op not in ops.LOOPS:
             return replay(inner, node.body, operands, rule)
         loop = Loop.of(inner, node, operands)
-        return None if loop.stops else batched(merged(replace(loop, body=_prepared(b, node.body)))).emit()
+        if loop.stops:
+            return None
+        outcome = streamlined(replace(loop, body=_prepared(b, node.body)), lambda loop: batched(merged(loop)))
+        return outcome.emit() if isinstance(outcome, Loop) else list(outcome)
 
     return rebuilt(b, function, partial(replay, rule=rule)) if function.depth else function
 
@@ -76,22 +83,41 @@ def _to_its_bound(loop: Loop, node: Node, active: Sequence[bool]) -> Loop:
 
 
 def _linearize(
-    b: Builder, function: Function, arguments: Sequence[Value], active: Sequence[bool]
+    b: Builder, function: Function, arguments: Sequence[Value], active: Sequence[bool], *, is_chunked: bool = False
 ) -> tuple[list[Value], Pullback]:
+    """`is_chunked` says that `function` is part of a loop that has been divided, and is not to be divided again."""
     values = dict(zip(function.params, arguments, strict=True))
     varied = _reached(compress(function.params, active), lambda value: _read_into(function, value))
+    varied &= _reached(function.results, _pulled_back_to)
     pullbacks: dict[Node, Pullback] = {}
     for node in function.nodes:
+        if node.op is ops.CHECKPOINT:
+            operands, active = [values[x] for x in node.operands], [x in varied for x in node.operands]
+            pullbacks[node] = partial(_recomputing, node.attrs["body"], operands, active, is_chunked)
         if node.op in ops.LOOPS and not varied.isdisjoint(node.results):
             with b.at(node.origin):
                 loop = Loop.of(b, node, [values[operand] for operand in node.operands])
                 active = [operand in varied for operand in node.operands]
-                results, pullbacks[node] = _linearize_loop(_to_its_bound(loop, node, active), active)
+                results, pullbacks[node] = _linearize_loop(_to_its_bound(loop, node, active), active, is_chunked)
             values.update(zip(node.results, results, strict=True))
         else:
             copy_nodes(b, [node], values)
     tape = _Tape(function, values, varied, pullbacks)
     return [values[result] for result in function.results], tape.pull_back
+
+
+def _recomputing(
+    body: Function,
+    operands: Sequence[Value],
+    active: Sequence[bool],
+    is_chunked: bool,
+    b: Builder,
+    seeds: Sequence[Value | None],
+) -> list[Value | None]:
+    """The pullback of a checkpoint. A chunk is one loop within another, which no pass would merge with its original."""
+    if not is_chunked:
+        operands = [b.apply(ops.BARRIER, x) if is_active else x for x, is_active in zip(operands, active, strict=True)]
+    return _linearize(b, body, operands, active, is_chunked=is_chunked)[1](b, seeds)
 
 
 @dataclass(frozen=True)
@@ -101,7 +127,7 @@ class _Tape:
     function: Function
     values: dict[Value, Value]
     varied: set[Value]
-    loop_pullbacks: dict[Node, Pullback]
+    own_pullbacks: dict[Node, Pullback]
 
     def pull_back(self, b: Builder, seeds: Sequence[Value | None]) -> list[Value | None]:
         cotangents = {value: Cotangent(self.values[value].type) for value in self.varied}
@@ -123,8 +149,8 @@ class _Tape:
                 incoming = [total(result) for result in node.results]
                 if not any(incoming):
                     continue
-                if node in self.loop_pullbacks:
-                    add(node.operands, self.loop_pullbacks[node](b, incoming))
+                if node in self.own_pullbacks:
+                    add(node.operands, self.own_pullbacks[node](b, incoming))
                 elif node.op is ops.SLICE and incoming[0] and node.attrs["step"] == 1 and node.attrs["size"] != 0:
                     cotangents[node.operands[0]].add_slice(b, incoming[0], node.attrs["axis"], node.attrs["start"])
                 else:
@@ -141,7 +167,7 @@ class _Tape:
         return [node.op.derivative(back, index) if x in self.varied else None for index, x in enumerate(node.operands)]
 
 
-def _linearize_loop(loop: Loop, active: Sequence[bool]) -> tuple[list[Value], Pullback]:
+def _linearize_loop(loop: Loop, active: Sequence[bool], is_chunked: bool) -> tuple[list[Value], Pullback]:
     """The forward scan also stacks the residuals: those values of a step that its reverse cannot cheaply redo.
 
     forward:  (consts, carries, xs) -> (carries, ys, residuals)
@@ -154,12 +180,15 @@ def _linearize_loop(loop: Loop, active: Sequence[bool]) -> tuple[list[Value], Pu
     varied = _reached(compress(body.params, active), lambda value: [*_read_into(body, value), *feeds.get(value, ())])
 
     step = loop.b.detached()
-    results, pullback = _linearize(step, body, parameters_like(step, body), [x in varied for x in body.params])
+    params, varies = parameters_like(step, body), [x in varied for x in body.params]
+    results, pullback = _linearize(step, body, params, varies, is_chunked=is_chunked)
     # A trial with every cotangent present shows all that the reverse step can ever read.
     trial = step.nested()
     pullback(trial, [trial.input("", result.type) for result in results])
     forward = replace(loop, body=step.function(results))
     residuals = forward.worth_stacking(set(trial.captured), set(forward.ys))
+    if not is_chunked and (steps := chunk_steps(loop, residuals)):
+        return _linearize(loop.b, in_chunks(loop, steps), [*loop.consts, *loop.init, *loop.xs], active, is_chunked=True)
     outputs = replace(loop, body=step.function([*results, *residuals])).emit()
     stacks = dict(zip([*forward.ys, *residuals], outputs[len(loop.init) :], strict=True))
     differentiable = set(compress(forward.body.params, (param in varied for param in body.params)))
@@ -222,6 +251,14 @@ class _ReverseLoop:
 
 def _read_into(function: Function, value: Value) -> list[Value]:
     return [result for user in function.users[value] for result in user.results]
+
+
+def _pulled_back_to(value: Value) -> Sequence[Value]:
+    if (node := value.producer) is None or node.op is ops.STOP_GRADIENT:
+        return []
+    if node.op is ops.CUSTOM_VJP:
+        return node.operands[node.attrs["outputs"] : len(node.results) + node.attrs["closed"]]
+    return node.operands
 
 
 def _reached(start: Iterable[Value], neighbours: Callable[[Value], Iterable[Value]]) -> set[Value]:

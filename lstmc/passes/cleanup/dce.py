@@ -90,7 +90,7 @@ class _Pruner:
     def __init__(self, keep_call_results: bool) -> None:
         self._keep_call_results = keep_call_results
         self._callees: dict[Hashable, Function] = {}
-        self._uses: dict[tuple[Function, Mask, int, int], _BodyUse] = {}
+        self._uses: dict[tuple[Function, Mask, int, int, bool], _BodyUse] = {}
         self._pruned: dict[_BodyUse, Function] = {}
 
     def liveness(self, function: Function, wanted: Iterable[Value], feedback: dict[Value, Value]) -> _Liveness:
@@ -125,11 +125,13 @@ class _Pruner:
         body: Function = node.attrs["body"]
         first, count = node.attrs.get("consts", 0), node.attrs.get("carries", 0)
         wanted = (True, *wanted[1:]) if node.op is ops.WHILE else wanted  # the loop itself reads its first carry
-        key = body, wanted, first, count
+        is_rule = node.op is ops.CUSTOM_VJP  # whose operands and results have their meaning by position
+        wanted = (True,) * len(wanted) if is_rule else wanted
+        key = body, wanted, first, count, is_rule
         if key not in self._uses:
             carries = body.params[first : first + count]
             # A wanted carry needs its initial value even if the body ignores it, for there may be no steps.
-            roots = [*compress(carries, wanted), *compress(body.results, wanted)]
+            roots = [*(body.params if is_rule else compress(carries, wanted)), *compress(body.results, wanted)]
             live = self.liveness(body, roots, dict(zip(carries, body.results, strict=False)))
             params = tuple(param in live.values for param in body.params)
             self._uses[key] = _BodyUse(live, params, params[first : first + count] + wanted[count:])

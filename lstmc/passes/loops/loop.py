@@ -11,6 +11,7 @@ from lstmc.errors import IRError
 from lstmc.ir import Builder, Function, Kind, Module, Node, TensorType, Value, ops, rewrite
 from lstmc.ir.building.rewriting import Transform
 from lstmc.ir.emitting.scope import rebuilt
+from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
 from lstmc.support.concurrency import cached_property
 
@@ -18,6 +19,7 @@ from lstmc.support.concurrency import cached_property
 _RECOMPUTED_COST = 2
 
 _FEW_STEPS = 64
+_TYPICAL_SIZE = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -179,13 +181,18 @@ class Loop:
         )
 
 
+def typical(size: Dim) -> int:
+    """A number to weigh a size by. A symbol within a step is usually a batch."""
+    return dims.evaluate(size, dict.fromkeys(dims.symbols(size), _TYPICAL_SIZE))
+
+
 def _gains_from_stacking(node: Node, stacked: Sequence[bool]) -> bool:
     """Every op has a stacked form, but these would only store more than the loop does, and save nothing."""
     if node.op is ops.MATMUL:  # a shared matrix is read once for all the steps
         return not stacked[1] and node.operands[1].rank == 2
     if node.op is ops.GATHER:
         return not all(stacked)
-    return node.op not in (ops.SCATTER, ops.SIZE) and node.body is None
+    return node.op not in (ops.SCATTER, ops.SIZE, ops.BARRIER) and node.body is None
 
 
 class Outside:

@@ -56,7 +56,7 @@ class _Flow:
         self._formats.update(zip(body.params, operands, strict=True))
         for inner in body.nodes:
             # The tables have room for one use of a body. Any other is solved apart.
-            if inner.body and inner.body not in self._entered:
+            if inner.body and inner.op != "custom_vjp" and inner.body not in self._entered:
                 self._enter(inner, [self._formats[operand] for operand in inner.operands])
                 self._link(inner.operands, inner.body.params)
                 continue
@@ -74,7 +74,10 @@ class _Flow:
 
     def _evaluate(self, node: Node) -> None:
         operands = [self._formats[operand] for operand in node.operands]
-        if node.body:
+        formats: Sequence[Format]
+        if node.op == "custom_vjp":
+            formats = operands[: len(node.results)]
+        elif node.body:
             formats = result_formats(node, operands, self._policy, self._answers)
         else:
             formats = self._policy.formats(node, operands).results

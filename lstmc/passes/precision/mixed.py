@@ -118,6 +118,8 @@ class _Conversion:
 
     def _node(self, node: Node, operands: list[Value]) -> Sequence[Value]:
         with self.b.at(node.origin):
+            if node.op is ops.CUSTOM_VJP:
+                return self._custom_rule(node, operands)
             return self._structure(node, operands) if node.body else self._primitive(node, operands)
 
     def as_dtype(self, value: Value, dtype: DType) -> Value:
@@ -199,6 +201,15 @@ class _Conversion:
         results = self.b.copy(node, passed, body=body.function, **consts)
         formats = [*carries, *body.results[count:]]
         self._flexible.update(result for result, format in zip(results, formats, strict=True) if format.flexible)
+        return results
+
+    def _custom_rule(self, node: Node, operands: list[Value]) -> tuple[Value, ...]:
+        """Values pass through as they are. The backward rule keeps its own types, between casts."""
+        inner, body = self.b.detached(), node.attrs["body"]
+        params = [inner.cast(inner.input("", x.type), old.dtype) for x, old in zip(operands, body.params, strict=True)]
+        terms = [inner.cast(term, x.dtype) for term, x in zip(inner.inline(body, params), operands, strict=False)]
+        results = self.b.copy(node, operands, body=inner.function(terms))
+        self._flexible.update(result for result, x in zip(results, operands, strict=False) if x in self._flexible)
         return results
 
     def _settled(self, scan: Node, operands: Sequence[Value]) -> list[Format]:

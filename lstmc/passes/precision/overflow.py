@@ -16,7 +16,7 @@ from lstmc.ir.types import INT32, DType, is_float
 from lstmc.passes.cleanup.dce import live_values
 from lstmc.passes.cleanup.known import Known, compact, is_static, normal_range
 
-_PASSES_ELEMENTS_ON = (ops.CAST, ops.GATHER, ops.SCATTER, ops.CHECK, ops.STOP_GRADIENT)
+_PASSES_ELEMENTS_ON = (ops.CAST, ops.GATHER, ops.SCATTER, ops.CHECK, ops.STOP_GRADIENT, ops.BARRIER)
 _REMEDY = "use a type with more range, or a policy that keeps its op wide"
 
 

@@ -194,7 +194,8 @@ def test_loops_of_large_products_are_paired_only_if_their_work_is_equal(widths, 
 
 
 def test_every_op_has_a_native_form():
-    assert [name for name, op in ops.OPS.items() if lowering_of(op) is None] == ["call"]  # which is inlined
+    dissolved = ["call", "checkpoint", "custom_vjp"]  # by the passes
+    assert [name for name, op in ops.OPS.items() if lowering_of(op) is None] == dissolved
     elementwise = {op for op in ops.OPS.values() if op.kind is ops.Kind.ELEMENTWISE}
     assert elementwise - EMITTERS.keys() == {ops.CAST}
 

@@ -43,6 +43,7 @@ ELEMENTWISE = {
 SHAPES = {"x": (2, 3, 4), "m": (4, 4), "v": (4,), "s": (), "w": (3, 3, 2), "image": (1, 2, 4, 4), "k": (2, 2, 2, 2)}
 OTHERS = """
     sum(x, 1); prod(x, -1); mean(x, (0, 2)); var(x, -1, ddof=1); std(x, -1); max(x, 1); min(x); cumsum(x, 1); diff(x, 2)
+    cumprod(x, 1); cummax(x + np.arange(4) / 7, -1); logcumsumexp(x, 1)
     softmax(x); log_softmax(x, 1); logsumexp(x, -1); log(softmax(x)); log(sum(exp(x), -1)); layer_norm(x, 4, v, v)
     matmul(x, m); dot(v, m); outer(v, m); tensordot(x, m, 1); einsum('ii->i', m); einsum('...i,ij,j', x[..., :1], m, v)
     reshape(x, -1); ravel(x); transpose(x); swapaxes(x, 0, 1); moveaxis(x, 0, -1); expand_dims(x, 1); squeeze(x[:1])

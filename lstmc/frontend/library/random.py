@@ -1,0 +1,70 @@
+"""Counter-based random numbers: Threefry-2x32 with 20 rounds (Salmon et al., SC 2011), in integer primitives.
+
+An element depends only on the key and on its own index, so no backend, tiling or thread count can change it.
+"""
+
+from __future__ import annotations
+
+import math
+
+import ml_dtypes
+
+from lstmc.ir import Builder, Value
+from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Shape
+from lstmc.ir.types import FLOAT32, FLOAT64, DType, as_dtype
+
+WORD = as_dtype("uint32")
+
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_PARITY = 0x1BD11BDA
+_KEY_INJECTIONS = 5
+
+
+def words(b: Builder, x: Value) -> list[Value]:
+    """The high and the low half of an integer, taken as 64 bits."""
+    wide = b.cast(x, "uint64")
+    return [b.cast(b.shift_right(wide, 32), WORD), b.cast(wide, WORD)]
+
+
+def encrypted(b: Builder, key: Value, counter: Value) -> list[Value]:
+    """Two random words for each element of `counter`."""
+    keys = [b.index(key, 0, 0), b.index(key, 0, 1)]
+    keys.append(b.xor(b.xor(*keys), _PARITY))
+    x, y = map(b.add, words(b, counter), keys)
+    for count in range(1, _KEY_INJECTIONS + 1):
+        for distance in _ROTATIONS[(count - 1) % 2]:
+            x = b.add(x, y)
+            y = b.xor(x, b.or_(b.shift_left(y, distance), b.shift_right(y, 32 - distance)))
+        x, y = b.add(x, keys[count % 3]), b.add(y, b.add(keys[(count + 1) % 3], count))
+    return [x, y]
+
+
+def _drawn(b: Builder, key: Value, shape: Shape) -> list[Value]:
+    return encrypted(b, key, b.reshape(b.iota(dims.product(shape)), shape))
+
+
+def uniform(b: Builder, key: Value, shape: Shape, dtype: DType) -> Value:
+    """In [0, 1), with as many bits as `dtype` holds, so that nothing rounds up to 1."""
+    high, low = _drawn(b, key, shape)
+    bits = ml_dtypes.finfo(dtype).nmant + 1  # type: ignore[no-untyped-call]
+    if bits > 32:
+        coarse, fine = b.cast(high, FLOAT64), b.cast(b.shift_right(low, 64 - bits), FLOAT64)
+        return b.add(b.mul(coarse, 2.0**-32), b.mul(fine, 2.0**-bits))
+    whole = b.cast(b.shift_right(b.xor(high, low), 32 - bits), "int32")
+    return b.cast(b.mul(b.cast(whole, FLOAT32), 2.0**-bits), dtype)
+
+
+def _inside_unit(b: Builder, word: Value) -> Value:
+    """In (0, 1). Backends differ in a function's last bit, which rounding from float64 to float32 then hides."""
+    return b.mul(b.add(b.cast(word, FLOAT64), 0.5), 2.0**-32)
+
+
+def normal(b: Builder, key: Value, shape: Shape, dtype: DType) -> Value:
+    """By the transform of Box and Muller."""
+    radial, angular = (_inside_unit(b, word) for word in _drawn(b, key, shape))
+    return b.cast(b.mul(b.sqrt(b.mul(b.log(radial), -2)), b.cos(b.mul(angular, 2 * math.pi))), dtype)
+
+
+def gumbel(b: Builder, key: Value, shape: Shape, dtype: DType) -> Value:
+    return b.cast(b.neg(b.log(b.neg(b.log(_inside_unit(b, b.xor(*_drawn(b, key, shape))))))), dtype)

@@ -1,0 +1,164 @@
+"""`checkpoint` and `custom_vjp`: functions with the usual values, and another backward pass."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from lstmc.errors import Error
+from lstmc.frontend.tracing import trees
+from lstmc.frontend.tracing.frames import Frame, active, builder, current, entered
+from lstmc.frontend.tracing.parameters import check_callable
+from lstmc.frontend.tracing.promotion import converted
+from lstmc.frontend.tracing.staging import is_static, lift, operation
+from lstmc.frontend.tracing.tracer import Tracer
+from lstmc.ir import Function, Value, ops
+from lstmc.ir.types import is_float
+from lstmc.support.arguments import check_call, function_name, signature_of
+
+
+def checkpoint(f: Callable[..., Any]) -> Callable[..., Any]:
+    """`f`, whose gradient keeps only its arguments from the forward pass, and computes everything else again."""
+    check_callable(f)
+
+    @operation
+    @functools.wraps(f, updated=())
+    def staged(*args: Any, **kwargs: Any) -> Any:
+        body, captured, rebuild = _traced_apart(lambda: f(*args, **kwargs))
+        return rebuild(builder().emit(ops.CHECKPOINT, captured, {"body": body}))
+
+    @functools.wraps(f, updated=())
+    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+        return (f if active.frame is None else staged)(*args, **kwargs)
+
+    return checkpointed
+
+
+def _traced_apart(compute: Callable[[], Any]) -> tuple[Function, list[Value], Callable[[Sequence[Value]], Any]]:
+    """A function, its operands, and the way from its results to the nesting that `compute` gave."""
+    home = current()
+    with entered(Frame(home.builder.nested(), home)) as inner:
+        leaves, structure = trees.flatten(compute())
+        traced = {place: leaf for place, leaf in enumerate(leaves) if isinstance(leaf, Tracer)}
+        function = inner.function([x.value for x in traced.values()])
+
+    def rebuild(values: Sequence[Value]) -> Any:
+        for (place, x), value in zip(traced.items(), values, strict=True):
+            leaves[place] = Tracer(value, weak=x.weak)
+        return structure.unflatten(leaves)
+
+    return function, inner.captured, rebuild
+
+
+class _Open(threading.local):
+    """The functions whose rules this thread is in the middle of tracing."""
+
+    rules: tuple[CustomVJP, ...] = ()
+
+
+_open = _Open()
+
+
+def custom_vjp(f: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> CustomVJP:
+    """`f`, with the gradient that `.defvjp(fwd, bwd)` then gives it.
+
+    `fwd(*args)` returns `(result, residuals)`. `bwd(residuals, cotangent)` returns a tuple of one gradient for each
+    argument, where None means zeros. The arguments in `nondiff_argnums` have none, and `bwd` takes them first.
+    """
+    check_callable(f)
+    if not isinstance(nondiff_argnums, tuple | list) or not all(type(n) is int and n >= 0 for n in nondiff_argnums):
+        raise Error(f"nondiff_argnums must be a tuple of positions, not {nondiff_argnums!r}")
+    return CustomVJP(f, sorted(set(nondiff_argnums)))
+
+
+class CustomVJP:
+    """Made by `lstmc.custom_vjp`."""
+
+    def __init__(self, f: Callable[..., Any], fixed: Sequence[int]) -> None:
+        functools.update_wrapper(self, f, updated=())
+        self._f, self._fixed = f, fixed
+        self._rules: tuple[Callable[..., Any], Callable[..., Any]] | None = None
+
+    def defvjp(self, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> None:
+        check_callable(fwd)
+        check_callable(bwd)
+        self._rules = fwd, bwd
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # A rule usually calls the function itself. Only a further derivative needs the rule for that call too.
+        if active.frame is None or _open.rules.count(self) >= max(active.derivatives, 1):
+            return self._f(*args, **kwargs)
+        check_call(self._f, args, kwargs)
+        call = signature_of(self._f).bind(*args, **kwargs)
+        call.apply_defaults()
+        if call.kwargs or max(self._fixed, default=-1) >= len(call.args):
+            raise self._error("must take all its arguments, and those in nondiff_argnums, by position")
+        outer, _open.rules = _open.rules, (*_open.rules, self)
+        try:
+            return self._staged(call.args)
+        finally:
+            _open.rules = outer
+
+    def _error(self, complaint: str) -> Error:
+        return Error(f"the custom_vjp function {function_name(self._f)} {complaint}")
+
+    @operation
+    def _staged(self, args: tuple[Any, ...]) -> Any:
+        if self._rules is None:
+            raise self._error("has no rules yet; give them with .defvjp(fwd, bwd)")
+        (fwd, bwd), b = self._rules, builder()
+        fixed = [args[position] for position in self._fixed]
+        free = tuple(x for position, x in enumerate(args) if position not in self._fixed)
+        inputs = _floats(trees.flatten(free)[0])
+        forward, captured, rebuild = _traced_apart(lambda: self._forward(fwd, args))
+        result, residuals = rebuild(b.inline(forward, captured))
+        leaves, structure = trees.flatten(result)
+        outputs = _floats(leaves)
+        # An argument from further out is captured under another name, which a scope of the arguments alone shows.
+        (own := b.nested()).function([x.value for x in inputs.values()])
+        closed = [x for x in captured if is_float(x.dtype) and x not in own.captured]
+        passed = [x.value for x in (*outputs.values(), *inputs.values())]
+
+        with entered(Frame(b.nested(), current())) as inner:
+            params = [inner.input("", x.type) for x in (*passed, *closed)]
+            cotangent = structure.unflatten(
+                map(dict(zip(outputs, map(Tracer, params), strict=False)).get, range(len(leaves)))
+            )
+            check_call(bwd, (*fixed, residuals, cotangent), {})
+            gradients = self._gradients(free, inputs, bwd(*fixed, residuals, cotangent))
+            backward = inner.function([*params[: len(outputs)], *gradients])
+        # A builder puts what it captures first, and the op takes that last.
+        body, operands = b.detached(), [*passed, *closed, *inner.captured]
+        ordered = [body.input("", x.type) for x in operands]
+        terms = body.inline(backward, [*ordered[len(params) :], *ordered[: len(params)]])
+        counts = {"outputs": len(outputs), "inputs": len(inputs), "closed": len(closed)}
+        values = b.emit(ops.CUSTOM_VJP, operands, {**counts, "body": body.function(terms)})
+        for (place, x), value in zip(outputs.items(), values, strict=False):
+            leaves[place] = Tracer(value, weak=x.weak)
+        return structure.unflatten(leaves)
+
+    def _forward(self, fwd: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, Any]:
+        check_call(fwd, args, {})
+        pair = fwd(*args)
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise self._error("needs a fwd that returns a pair (result, residuals); the residuals may be None")
+        result = pair[0] if active.derivatives else self._f(*args)
+        return trees.map_leaves(lambda x: x if is_static(x) else lift(x, "a result"), result), pair[1]
+
+    def _gradients(self, free: tuple[Any, ...], inputs: dict[int, Tracer], given: Any) -> list[Value]:
+        if not isinstance(given, tuple | list) or len(given) != len(free):
+            raise self._error(f"needs a bwd that returns a tuple of {len(free)}: a gradient or None for each argument")
+        b, leaves = builder(), trees.leaves_or_none(trees.flatten(free)[1], tuple(given), "what bwd returns")
+        gradients = []
+        for place, x in inputs.items():
+            term = Tracer(b.zeros(x.type)) if leaves[place] is None else lift(leaves[place], "a gradient from bwd")
+            if not b.sizes.match_shapes(term.type.shape, x.type.shape):
+                raise self._error(f"has an argument of type {x.type}, for which bwd returns {term.type}")
+            gradients.append(converted(term, x.dtype))
+        return gradients
+
+
+def _floats(leaves: Sequence[Any]) -> dict[int, Tracer]:
+    return {place: x for place, x in enumerate(leaves) if isinstance(x, Tracer) and is_float(x.dtype)}
