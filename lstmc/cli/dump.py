@@ -68,7 +68,7 @@ def dump(
         else:
             parts = [_titled(step) for step in steps] if after_each else []
             if stage not in _GRAPH_STAGES:
-                parts.append(listing(module, source.threads, stage))
+                parts.append(listing(module, source.options, stage))
             content = "\n".join(parts or [str(module)]).encode()
     if destination and content is not None:
         write_atomically({destination: content})

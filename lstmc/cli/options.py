@@ -59,6 +59,7 @@ _source_options = _together(
     click.option("--precision", type=_PRECISIONS, help="Compute products in this type."),
     click.option("--accumulate", type=_FLOATS, metavar="TYPE", help="The precision again, to keep results narrow too."),
     click.option("--threads", type=click.IntRange(1), metavar="N", help="Use at most this many threads."),
+    click.option("--keep-denormals", is_flag=True, help="Do not flush denormal numbers to zero."),
     seed,
     _pairs("--constant", "constants", "NAME=VALUE", "Bind an input to a number, a list, None or a .npy file."),
     _pairs("--shape", "shapes", "NAME=B,576", "Narrow an input's shape, with numbers and names."),

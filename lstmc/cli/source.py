@@ -25,6 +25,7 @@ from lstmc.runtime.carry import checked_carry
 from lstmc.runtime.checking.random_inputs import random_inputs
 from lstmc.runtime.formats.array_files import read_arrays
 from lstmc.runtime.model import Model
+from lstmc.runtime.options import Options
 from lstmc.support.files import WEIGHTS_SUFFIXES, read_bytes
 
 _LAYER_OPTIONS = ("prefix", "batch_first", "nonlinearity")
@@ -37,6 +38,7 @@ class Source:
     precision: str | None
     accumulate: str | None
     threads: int | None
+    keep_denormals: bool
     seed: int
     constants: Mapping[str, str]
     shapes: Mapping[str, str]
@@ -123,9 +125,19 @@ class Source:
             if self.path and destination and destination.is_file() and destination.samefile(self.path):
                 raise Error(f"-o {destination} would overwrite the model itself; name another file")
 
+    @property
+    def options(self) -> Options:
+        given = {name: getattr(self, name) for name in ("precision", "accumulate", "threads", "keep_denormals")}
+        return Options.checked(**given, backend="llvm")
+
     def compile(self, backend: str = "llvm") -> Model:
         return lstmc.compile(
-            self.module, precision=self.precision, accumulate=self.accumulate, threads=self.threads, backend=backend
+            self.module,
+            precision=self.precision,
+            accumulate=self.accumulate,
+            threads=self.threads,
+            backend=backend,
+            keep_denormals=self.keep_denormals,
         )
 
     def inputs(self, files: Sequence[str], *, recording: bool = True) -> dict[str, Array]:

@@ -26,7 +26,6 @@ def verify(source: Source, input_files: Sequence[str], rtol: float | None, atol:
     With --carry, the inputs are a recording for a stream: their leading axis counts calls.
     """
     from lstmc.runtime.checking.verification import verify_seeded
-    from lstmc.runtime.options import Options
 
     with output.progress("Verifying"):
         inputs, _ = source.as_recording(source.inputs(input_files))
@@ -34,9 +33,7 @@ def verify(source: Source, input_files: Sequence[str], rtol: float | None, atol:
             source.loaded,
             inputs if input_files else None,
             source.passes or (),
-            Options.checked(
-                precision=source.precision, accumulate=source.accumulate, threads=source.threads, backend="llvm"
-            ),
+            source.options,
             rtol=rtol,
             atol=atol,
             carry=source.carry,

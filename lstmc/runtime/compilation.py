@@ -26,6 +26,7 @@ def compile(
     threads: int | None = None,
     backend: str = "llvm",
     max_steps: int | None = None,
+    keep_denormals: bool = False,
 ) -> Model:
     """Compile a Module, a path or an `onnx.ModelProto`.
 
@@ -35,10 +36,13 @@ def compile(
     accumulate: with a narrow precision, that same type, to make the results of products narrow too.
     threads: at most this many. None means the usable cores, where they pay.
     backend: "interpreter" applies the options above and optimises nothing.
+    keep_denormals: compute with denormal numbers, as NumPy does, and not with zero in their place. It can be slow.
 
     Native code is kept in a disk cache, whose folder LSTMC_CACHE names. It may also be "off".
     """
-    options = Options.checked(precision=precision, accumulate=accumulate, threads=threads, backend=backend)
+    options = Options.checked(
+        precision=precision, accumulate=accumulate, threads=threads, backend=backend, keep_denormals=keep_denormals
+    )
 
     def make() -> Model:
         with COMPILER_LOCK:

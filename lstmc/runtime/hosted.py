@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from lstmc.backend.llvm import machine
@@ -11,7 +11,8 @@ from lstmc.backend.llvm.host.jit import NativeCode, jit_module
 from lstmc.backend.llvm.targets import host_target
 from lstmc.backend.routine import Routine, native_modules
 from lstmc.ir import Module
-from lstmc.runtime.native import thread_count
+from lstmc.runtime.native import NativeExecutor, thread_count
+from lstmc.runtime.options import Options
 
 if TYPE_CHECKING:
     from lstmc.backend.plan.planner import Plan
@@ -24,9 +25,9 @@ class Hosted:
     codes: list[NativeCode]
 
     @classmethod
-    def compiled(cls, module: Module, threads: int | None, pooling: Pooling | None) -> Hosted:
+    def compiled(cls, module: Module, options: Options, pooling: Pooling | None) -> Hosted:
         # The plans are not kept, as they hold a second copy of the packed weights.
-        plans = [host_plan(each, threads, pooling) for each in native_modules(module)]
+        plans = [chosen_plan(each, options, pooling) for each in native_modules(module)]
         return cls(Routine.nested(module, iter(plans)), list(map(NativeCode.compiled, plans)))
 
     @classmethod
@@ -45,10 +46,19 @@ def host_plan(module: Module, threads: int | None, pooling: Pooling | None = Non
     return make_plan(module, host_target(), threads=thread_count(threads), pooling=pooling)
 
 
-def listing(module: Module, threads: int | None, stage: str) -> str:
+def chosen_plan(module: Module, options: Options, pooling: Pooling | None = None) -> Plan:
+    return replace(host_plan(module, options.threads, pooling), keeps_denormals=options.keep_denormals)
+
+
+def workspace_bytes(module: Module, options: Options, sizes: Mapping[str, int]) -> int:
+    plan = chosen_plan(module, options)
+    return NativeExecutor(Routine.of(plan), NativeCode.compiled(plan), options.threads).workspace_bytes(sizes)
+
+
+def listing(module: Module, options: Options, stage: str) -> str:
     from lstmc.backend.plan.printer import print_plan
 
-    plan = host_plan(module, threads)
+    plan = chosen_plan(module, options)
     if stage == "plan":
         return print_plan(plan)
     return (machine.optimized_text if stage == "llvm" else machine.assembly)(jit_module(plan), plan.target)

@@ -60,6 +60,7 @@ def jit(
     static_argnames: str | Iterable[str] = (),
     precision: str | None = None,
     threads: int | None = None,
+    keep_denormals: bool = False,
 ) -> Jitted:
     """`f` as native code, compiled once for each structure, dtype and shape of its arguments.
 
@@ -67,16 +68,23 @@ def jit(
     Python numbers are run-time scalars. Bools, strings, None and the arguments in `static_argnames` stay in
     Python, and each new value compiles again. Arrays that `f` closes over are copied in as constants.
 
-    Called within another traced function, it becomes part of that one, and takes its precision and threads.
+    Called within another traced function, it becomes part of that one, and takes its options.
     Without `f`, it gives a decorator that has these options. The result has a method `inspect(*args)`.
     """
     if f is ...:
         return functools.partial(  # type: ignore[return-value]
-            jit, dynamic=dynamic, static_argnames=static_argnames, precision=precision, threads=threads
+            jit,
+            dynamic=dynamic,
+            static_argnames=static_argnames,
+            precision=precision,
+            threads=threads,
+            keep_denormals=keep_denormals,
         )
     parameters = Parameters(f)
     static = StaticNames(static_argnames, parameters)
-    options = Options.checked(precision=precision, accumulate=None, threads=threads, backend="llvm")
+    options = Options.checked(
+        precision=precision, accumulate=None, threads=threads, backend="llvm", keep_denormals=keep_denormals
+    )
     cache = _Cache(f, parameters, DynamicAxes(dynamic, parameters), options)
 
     @functools.wraps(f, updated=())

@@ -73,7 +73,7 @@ class Model:
             return InterpretingExecutor(self._executed(), self._pooling)
         from lstmc.runtime.hosted import Hosted
 
-        self._hosted = Hosted.compiled(self._executed(), self._options.threads, self._pooling)
+        self._hosted = Hosted.compiled(self._executed(), self._options, self._pooling)
         return native_executor(self._hosted.routine, self._hosted.codes, self._options.threads)
 
     @staticmethod
@@ -233,7 +233,7 @@ class Model:
         from lstmc.passes.bounded import bounded
         from lstmc.runtime.hosted import listing
 
-        return listing(bounded(self.optimized).module, self._options.threads, stage)
+        return listing(bounded(self.optimized).module, self._options, stage)
 
     def export(
         self,
@@ -254,7 +254,17 @@ class Model:
         from lstmc.runtime.export import export
 
         model, carry = (self, carry) if along is None else self._for_blocks(along, carry)
-        return export(model.optimized, path, name=name, target=target, cpu=cpu, carry=carry, along=along, pool=pool)
+        return export(
+            model.optimized,
+            path,
+            name=name,
+            target=target,
+            cpu=cpu,
+            carry=carry,
+            along=along,
+            pool=pool,
+            keep_denormals=self._options.keep_denormals,
+        )
 
     @within_memory()
     def profile(self, inputs: Mapping[str, Any], *, seconds: float = 0.5) -> list[KernelTime]:
@@ -264,15 +274,15 @@ class Model:
         if not isinstance(seconds, Real) or not math.isfinite(seconds):
             raise Error(f"seconds must be a finite number, not {seconds!r}")
         module, arrays, sizes = self._native_call(inputs)
-        return profile(module, self._options.threads, arrays, sizes, seconds)
+        return profile(module, self._options, arrays, sizes, seconds)
 
     def workspace_bytes(self, inputs: Mapping[str, Any]) -> int:
         """The memory that the native code needs for these inputs, beside them, the outputs and the weights."""
-        from lstmc.runtime.native import NativeExecutor, host_plan
-
-        (module, _, sizes), threads = self._native_call(inputs), self._options.threads
         with COMPILER_LOCK:
-            return NativeExecutor(host_plan(module, threads), threads).workspace_bytes(sizes)
+            from lstmc.runtime.hosted import workspace_bytes
+
+            module, _, sizes = self._native_call(inputs)
+            return workspace_bytes(module, self._options, sizes)
 
     def _native_call(self, inputs: Mapping[str, Any]) -> tuple[Module, Mapping[str, Array], Mapping[str, int]]:
         from lstmc.passes.bounded import bounded

@@ -19,14 +19,19 @@ class Options:
     accumulate: str | None = None
     threads: int | None = None
     backend: str = "llvm"
+    keep_denormals: bool = False
 
     @classmethod
-    def checked(cls, *, precision: Any, accumulate: Any, threads: Any, backend: Any) -> Options:
+    def checked(
+        cls, *, precision: Any, accumulate: Any, threads: Any, backend: Any, keep_denormals: Any = False
+    ) -> Options:
         if not isinstance(backend, str) or backend not in BACKENDS:
             raise Error(f"there is no backend {backend!r}{suggestion(backend, BACKENDS)}; use 'llvm' or 'interpreter'")
         is_count = isinstance(threads, int | np.integer) and not isinstance(threads, bool) and threads >= 1
         if threads is not None and not is_count:
             raise Error(f"threads must be a positive integer, or None for the usable cores, not {threads!r}")
+        if not isinstance(keep_denormals, bool | np.bool_):
+            raise Error(f"keep_denormals must be True or False, not {keep_denormals!r}")
         precision = _type_name("precision", precision, (*FLOATS, INT8))
         if accumulate is not None and precision in (None, str(INT8)):
             from lstmc.passes.pipeline import conversion
@@ -37,6 +42,7 @@ class Options:
             _type_name("accumulate", accumulate, FLOATS),
             None if threads is None else int(threads),
             backend,
+            bool(keep_denormals),
         )
 
 

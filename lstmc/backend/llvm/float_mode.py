@@ -10,8 +10,9 @@ from llvmlite import ir
 from lstmc.backend.llvm.vector import I32, I64, call
 from lstmc.backend.target import Target
 
-# Both also select rounding to nearest and mask every trap, which the math relies on.
+# Each also selects rounding to nearest and masks every trap, which the math relies on.
 _MXCSR = 0x9FC0  # flush to zero, denormals are zero
+_MXCSR_WITH_DENORMALS = 0x1F80
 _FPCR = 1 << 24  # flush to zero
 _CONTROL_REGISTERS = {
     "aarch64": ("llvm.aarch64.{}.fpcr", I64),
@@ -22,14 +23,14 @@ _VOID = ir.VoidType()
 
 
 @contextmanager
-def flushing_denormals(builder: ir.IRBuilder, target: Target) -> Iterator[None]:
-    """Code emitted inside treats denormals as zero. It must leave by its end, where the caller's mode is restored."""
+def float_mode(builder: ir.IRBuilder, target: Target, *, keeps_denormals: bool = False) -> Iterator[None]:
+    """Code emitted inside runs in this mode. It must leave by its end, where the caller's mode is restored."""
     if target.architecture == "x86_64":
         block = builder.block
         builder.position_at_start(builder.function.entry_basic_block)
         saved, wanted = builder.alloca(I32), builder.alloca(I32)
         builder.position_at_end(block)
-        builder.store(I32(_MXCSR), wanted)
+        builder.store(I32(_MXCSR_WITH_DENORMALS if keeps_denormals else _MXCSR), wanted)
         call(builder, "llvm.x86.sse.stmxcsr", _VOID, [saved])
         call(builder, "llvm.x86.sse.ldmxcsr", _VOID, [wanted])
         yield
@@ -37,7 +38,7 @@ def flushing_denormals(builder: ir.IRBuilder, target: Target) -> Iterator[None]:
     elif target.architecture in _CONTROL_REGISTERS:
         name, word = _CONTROL_REGISTERS[target.architecture]
         saved = call(builder, name.format("get"), word, [])
-        call(builder, name.format("set"), _VOID, [word(_FPCR)])
+        call(builder, name.format("set"), _VOID, [word(0 if keeps_denormals else _FPCR)])
         yield
         call(builder, name.format("set"), _VOID, [saved])
     else:

@@ -11,7 +11,7 @@ from typing import Any
 from llvmlite import ir
 
 from lstmc.backend.llvm.code import I1, I8, NULL, POINTER, VOID, Code, Int
-from lstmc.backend.llvm.float_mode import flushing_denormals
+from lstmc.backend.llvm.float_mode import float_mode
 from lstmc.backend.llvm.kernels.frame import Frame, symbols_of
 from lstmc.backend.llvm.kernels.indexing import emit_check, emit_gather, emit_scatter
 from lstmc.backend.llvm.kernels.maps import emit_map, emit_reduce
@@ -78,7 +78,7 @@ def emit_program(module: ir.Module, plan: Plan, prefix: str = "model", *, profil
     library = _KernelLibrary(module, plan, prefix)
     steps = _Section(library, f"{prefix}.steps", profiled).emit(plan.steps)
     code = Code(module, f"{prefix}.entry", I32, [POINTER] * 5)
-    with flushing_denormals(code.b, plan.target):
+    with float_mode(code.b, plan.target, keeps_denormals=plan.keeps_denormals):
         status = code.b.call(steps, code.args)
     if profiled:
         code.store(_counters(code, plan), library.calls_emitted * len(COUNTERS) + 1, _clock(code, plan))
@@ -141,7 +141,11 @@ class _KernelLibrary:
             code = Code(self.module, f"{function.name}.task", VOID, [POINTER, I64, I64])
             words, *share = code.args
             params = enumerate(function.args[:-2])
-            code.b.call(function, [*(code.b.load(code.element(words, i, I64), typ=p.type) for i, p in params), *share])
+            args = [code.b.load(code.element(words, i, I64), typ=p.type) for i, p in params]
+            # The workers serve every model, and flush denormals.
+            mode = float_mode(code.b, self.plan.target, keeps_denormals=True)
+            with mode if self.plan.keeps_denormals else nullcontext():
+                code.b.call(function, [*args, *share])
             code.b.ret_void()
             self._tasks[function] = code.function
         return self._tasks[function]

@@ -34,6 +34,7 @@ class Plan:
     slots: list[Slot]
     failures: list[Failure]  # a call that returns n > 0 has failed with failures[n - 1]
     flags: dict[tuple[str, ...], Dim]  # for each set of outputs, the symbol that is 1 if any of them is carried
+    keeps_denormals: bool = False
 
     @property
     def parameters(self) -> list[str]:

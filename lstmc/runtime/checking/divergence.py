@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -41,8 +41,8 @@ class _Fingerprint(NamedTuple):
         return any(abs(known[index].projection - self.projection) <= slack for index in range(first, last))
 
 
-class _Cause(NamedTuple):
-    """A value that nothing wrong led to, and that the other module never computes. The earliest sorts first."""
+class Cause(NamedTuple):
+    """A suspect value that no other led to. The earliest sorts first."""
 
     order: int
     value: Value
@@ -50,17 +50,16 @@ class _Cause(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Tracker(Evaluator):
-    """Passes the cause of each unknown value on to the unknown values that are made from it.
+class Tracker(Evaluator):
+    """Passes the cause of each suspect value on to the suspect values that are made from it.
 
-    A value that is known has no cause, so a sound rewrite, which leads back to known values, is forgotten.
+    Any other value has no cause, so a sound rewrite, or an infinity that a later op absorbs, is forgotten.
     """
 
-    known: Sequence[_Fingerprint] = ()
-    rtol: float = 0
-    causes: dict[Value, _Cause | None] = field(default_factory=dict)
+    is_suspect: Callable[[Array], bool] = bool
+    causes: dict[Value, Cause | None] = field(default_factory=dict)
     runs: Counter[Node] = field(default_factory=Counter)
-    _ever: dict[Value, _Cause] = field(default_factory=dict)  # for a loop's stacked results, as any step may be wrong
+    _ever: dict[Value, Cause] = field(default_factory=dict)  # for a loop's stacked results, as any step may be wrong
     _callers: list[Node] = field(default_factory=list)
     _clock: Iterator[int] = field(default_factory=itertools.count)
 
@@ -79,8 +78,8 @@ class _Tracker(Evaluator):
             self.causes[value] = None
             # A rewrite's own numbers are unknown too, but it is what uses them that a reader can judge.
             is_number = node.op is ops.CONSTANT and array.size == 1
-            if not is_number and not _Fingerprint.of(array).is_among(self.known, self.rtol):
-                cause = min(filter(None, inherited), default=_Cause(next(self._clock), value, self.runs[node]))
+            if not is_number and self.is_suspect(array):
+                cause = min(filter(None, inherited), default=Cause(next(self._clock), value, self.runs[node]))
                 self.causes[value] = self._ever[value] = cause
         return results
 
@@ -99,17 +98,21 @@ def first_divergent_value(before: Module, after: Module, inputs: Mapping[str, An
     """
     seen = {_Fingerprint.of(x) for x in Signature.of(before).bind(inputs)[0].values()}
     _evaluate(Evaluator, before, inputs, observe=lambda _, results: seen.update(map(_Fingerprint.of, results)))
-    tracker = _evaluate(_Tracker, after, inputs, known=sorted(seen), rtol=rtol)
-    cause = tracker.causes.get(after.main.results[after.output_names.index(output)])
+    known = sorted(seen)
+    tracker = _evaluate(Tracker, after, inputs, is_suspect=lambda x: not _Fingerprint.of(x).is_among(known, rtol))
+    return described(after, tracker, tracker.causes.get(after.main.results[after.output_names.index(output)]))
+
+
+def described(module: Module, tracker: Tracker, cause: Cause | None) -> str:
     if cause is None or (node := cause.value.producer) is None:
         return ""
-    printer = Printer(after)
+    printer = Printer(module)
     list(printer.lines())
     operands = ", ".join(printer.values[operand] for operand in node.operands)
     text = f"{printer.values[cause.value]} = {node.op} {operands}".rstrip()
-    home = next(function for function in after.functions if any(x is node for x in _own_nodes(function)))
+    home = next(function for function in module.functions if any(x is node for x in _own_nodes(function)))
     details = [
-        home is not after.main and f"in @{home.name}",
+        home is not module.main and f"in @{home.name}",
         node.origin and f"from {node.origin}",
         tracker.runs[node] > 1 and f"on run {cause.run} of {tracker.runs[node]}",
     ]

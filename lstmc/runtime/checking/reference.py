@@ -87,7 +87,7 @@ class Reference:
             return differences
         narrowest = coarsest(standard.dtypes) if self.draw else FLOAT64
         if (key := (narrowest, standard.int8)) not in self._allowances:
-            self._allowances[key] = sensitivity.allowances(self._run, self.expected, narrowest, int8=standard.int8)
+            self._allowances[key] = sensitivity.allowances(self.run, self.expected, narrowest, int8=standard.int8)
         return compare(found, self.expected, standard.tolerance, self._allowances[key])
 
     def divergent_value(self, before: Module, after: Module, output: str, standard: Standard) -> str:
@@ -102,7 +102,7 @@ class Reference:
         sizes = ", ".join(f"{name} = {size}" for name, size in self._bound(0, self._initial_state())[1].items())
         return f"{problem}\nthe inputs: {self.draw.description}" + (f", with {sizes}" if sizes else "")
 
-    def _run(self, make: Callable[..., Evaluator]) -> dict[str, Array]:
+    def run(self, make: Callable[..., Evaluator]) -> dict[str, Array]:
         fed = [array for name, array in self.inputs.items() if name not in self.carry]
         state, calls = self._initial_state(), []
         for call in range(len(fed[0]) if self.carry and fed else 1):

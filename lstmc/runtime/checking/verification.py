@@ -18,6 +18,7 @@ from lstmc.passes.registry import PassList
 from lstmc.passes.runner import PassError, run, stages
 from lstmc.runtime.checking.comparison import Difference, absolute_errors, compare, first_problem
 from lstmc.runtime.checking.divergence import drift_over_steps
+from lstmc.runtime.checking.not_finite import first_not_finite
 from lstmc.runtime.checking.random_inputs import Draw, with_zeros_filled
 from lstmc.runtime.checking.reference import Reference, Standard, blind_spot, drawn_references, references
 from lstmc.runtime.loading import load
@@ -33,7 +34,8 @@ class Report:
 
     stage: the first pass that diverged, or "native"; "source" if nothing finite could be compared; else None.
     problem: how it diverged.
-    value: the value at which the divergence starts, as `lstmc dump` names it after that pass.
+    value: the value at which the divergence starts, as `lstmc dump` names it after that pass. For "source", and
+        where flushing denormals is the cause, it is the first value of the source that is not finite.
     errors: by output, the `max` and `mean` absolute error at the last stage that ran.
     stages: each stage that gave outputs, in order, with its largest error.
     drift: with a precision, the largest error at each step of each loop; with `carry`, at each call, by output.
@@ -60,7 +62,7 @@ class Report:
 
     def _verdict(self) -> str:
         if self.stage == SOURCE:
-            return self.problem
+            return self.problem + (f"\nfirst value that is not finite: {self.value}" if self.value else "")
         if self.ok:
             largest = max((error.max for error in self.errors.values()), default=0)
             return f"every stage agrees with the interpreter; the native code's largest error is {largest:.3g}"
@@ -79,6 +81,7 @@ def verify(
     accumulate: str | None = None,
     carry: Mapping[str, str] | None = None,
     threads: int | None = None,
+    keep_denormals: bool = False,
 ) -> Report:
     """Interpret the module after each pass, then run its native code, and stop at the first that diverges.
 
@@ -88,7 +91,9 @@ def verify(
     met so far: 1e-9 for float64, 1e-4 for float32, 0.01 for float16 and 0.05 for bfloat16. They widen where the
     module amplifies rounding, and for int8 to the error that rounding the operands of its products gives.
     """
-    options = Options.checked(precision=precision, accumulate=accumulate, threads=threads, backend="llvm")
+    options = Options.checked(
+        precision=precision, accumulate=accumulate, threads=threads, backend="llvm", keep_denormals=keep_denormals
+    )
     return verify_seeded(load(module), inputs, passes or (), options, rtol=rtol, atol=atol, carry=carry, seed=0)
 
 
@@ -117,8 +122,11 @@ def verify_seeded(
                     checker = second
     blind, is_void = blind_spot(checked)
     notes = [f"the pass {name!r} changed nothing, so nothing of it was checked" for name in first.idle]
+    origin = first_not_finite(checked[0]) if is_void or inputs is not None else ""
+    if origin and (finding or not is_void):
+        notes.append(f"the interpreter too gives values that are not finite; the first is {origin}")
     if is_void and not finding:
-        finding = _Finding(SOURCE, blind)
+        finding = _Finding(SOURCE, blind, origin)
     elif blind:
         notes.append(blind)
     drift = first.drift_over_calls() if carry else _drift(module, checked[0].inputs, options)
@@ -150,6 +158,7 @@ class _Checker:
     def __init__(self, references: list[Reference], standard: Standard, known: Sequence[Module] = ()) -> None:
         self._source, self._references, self._standard, self._known = references[0], references, standard, known
         self._module, self._found = self._source.module, self._source.expected
+        self._latest = self._source  # the inputs that were judged last
         self._pending: list[_Stage] = []
         self.errors = compare(self._found, self._found, standard.tolerance)
         self.stages: list[tuple[str, float]] = []
@@ -182,7 +191,19 @@ class _Checker:
         source, converting = self._module, conversion(options.precision, options.accumulate)[-1:]
         for name, after, _ in stages(source, default_pipeline(options.precision, options.accumulate), verify=True):
             yield self._check_stage(name, after, is_asked_for=name in converting)
-        yield self._check_stage(NATIVE, Model(source, options), is_asked_for=True)
+        finding = self._check_stage(NATIVE, Model(source, options), is_asked_for=True)
+        yield finding if finding is None or options.keep_denormals else self._with_flushing(finding, source, options)
+
+    def _with_flushing(self, finding: _Finding, source: Module, options: Options) -> _Finding:
+        """Flushing is the cause if the native code agrees without it."""
+        reference, careful = self._latest, Model(source, replace(options, keep_denormals=True))
+        if finding.stage != NATIVE or not _agrees(_Stage(0, NATIVE, source, careful, self._standard), reference):
+            return finding
+        cause = (
+            "the cause is that native code flushes denormals to zero; pass keep_denormals=True or --keep-denormals, "
+            "or keep the values out of that range"
+        )
+        return _Finding(NATIVE, f"{finding.problem}\n{cause}", first_not_finite(reference, flushing=True))
 
     def _check_stage(self, name: str, after: Module | Model, *, is_asked_for: bool) -> _Finding | None:
         before, module = self._module, after if isinstance(after, Module) else self._module
@@ -210,6 +231,7 @@ class _Checker:
     def _judge(self, stage: _Stage, reference: Reference) -> _Finding | None:
         """Makes `stage` the last on record."""
         del self.stages[stage.number :]
+        self._latest = reference
         try:
             found = reference.outputs_of(stage.after)
         except Error as error:

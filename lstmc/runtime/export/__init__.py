@@ -73,6 +73,7 @@ def export(
     carry: Mapping[str, str] | None = None,
     along: str | None = None,
     pool: bool = False,
+    keep_denormals: bool = False,
 ) -> Export:
     """`module` must come from the default pipeline. With `along`, it is that of one block."""
     if not isinstance(path, str | os.PathLike):
@@ -101,7 +102,10 @@ def export(
     variants = _variants(main, targets, pooling)
     finders = [make_plan(finder, variants[0].target) for finder in others if is_library]
     weights = Weights.shared([plan.weights for plan in (*reversed(variants), *finders)])
-    variants, finders = ([replace(plan, weights=weights) for plan in plans] for plans in (variants, finders))
+    variants, finders = (
+        [replace(plan, weights=weights, keeps_denormals=keep_denormals) for plan in plans]
+        for plans in (variants, finders)
+    )
     interface = Interface(variants, prefix, {} if pool else carry, pooling, None if pool else sized, along)
 
     needs, note = required_cpu(interface.plan.target), None

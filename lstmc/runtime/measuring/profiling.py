@@ -15,8 +15,9 @@ from lstmc.backend.plan.printer import describe
 from lstmc.backend.routine import Routine
 from lstmc.ir import Module
 from lstmc.ir.types import Array
-from lstmc.runtime.hosted import host_plan
+from lstmc.runtime.hosted import chosen_plan
 from lstmc.runtime.native import NativeExecutor
+from lstmc.runtime.options import Options
 
 
 @dataclass(frozen=True)
@@ -37,14 +38,14 @@ class KernelTime:
 
 
 def profile(
-    module: Module, threads: int | None, inputs: Mapping[str, Array], sizes: Mapping[str, int], seconds: float
+    module: Module, options: Options, inputs: Mapping[str, Array], sizes: Mapping[str, int], seconds: float
 ) -> list[KernelTime]:
     """In the plan's order, from the quickest of the calls made. Reading the clock adds about 20 ns a kernel."""
-    plan = host_plan(module, threads)
+    plan = chosen_plan(module, options)
     kernels = list(kernels_in(plan.steps))
     # The last row is the entry's own: the clock as it ends, which relates ticks to seconds.
     counters = np.zeros((len(kernels) + 1, len(COUNTERS)), np.int64)
-    executor = NativeExecutor(Routine.of(plan), NativeCode.compiled(plan, profiled=True), threads, counters)
+    executor = NativeExecutor(Routine.of(plan), NativeCode.compiled(plan, profiled=True), options.threads, counters)
 
     def call() -> tuple[float, Array]:
         counters[:] = 0
