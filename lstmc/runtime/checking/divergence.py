@@ -73,14 +73,15 @@ class Tracker(Evaluator):
         self.runs[node] += 1
         for index, (value, array) in enumerate(zip(node.results, results, strict=True)):
             if node.body:
-                inner = node.body.results[index]
-                inherited = [self.causes.get(inner) or self._ever.get(inner)]
+                inner, is_stacked = node.body.results[index], index >= node.attrs.get("carries", len(results))
+                inherited = [self._ever.get(inner) if is_stacked else self.causes.get(inner) or self._ever.get(inner)]
             self.causes[value] = None
             # A rewrite's own numbers are unknown too, but it is what uses them that a reader can judge.
             is_number = node.op is ops.CONSTANT and array.size == 1
             if not is_number and self.is_suspect(array):
                 cause = min(filter(None, inherited), default=Cause(next(self._clock), value, self.runs[node]))
-                self.causes[value] = self._ever[value] = cause
+                self.causes[value] = cause
+                self._ever.setdefault(value, cause)
         return results
 
     def function(self, function: Function, arguments: Sequence[Array]) -> list[Array]:
