@@ -29,14 +29,14 @@ class Group:
 
 # Steps, batch, input size and hidden size, with the target on one thread.
 _SHAPES = {
-    "tiny-step": (Layer(1, 1, 16, 16), 5),
-    "detector-step": (Layer(1, 1, 128, 128), 2.5),
-    "small-batch": (Layer(3, 32, 32, 16), 3),
-    "audio-effect": (Layer(2048, 1, 1, 32), 3),
-    "forecast": (Layer(96, 1, 16, 64), 2),
+    "tiny-step": (Layer(1, 1, 16, 16), 15),
+    "detector-step": (Layer(1, 1, 128, 128), 4.4),
+    "small-batch": (Layer(3, 32, 32, 16), 5),
+    "audio-effect": (Layer(2048, 1, 1, 32), 4.5),
+    "forecast": (Layer(96, 1, 16, 64), 2.5),
     "speech": (Layer(100, 1, 256, 256), 1.5),
     "large": (Layer(25, 1, 1024, 1024), 1.35),
-    "few-rows": (Layer(25, 4, 512, 512), 1.05),
+    "few-rows": (Layer(25, 4, 512, 512), 1.1),
     "batch": (Layer(50, 32, 256, 256), 1.08),
     "wide-batch": (Layer(50, 64, 32, 64), 1.35),
 }
@@ -97,7 +97,7 @@ def groups() -> dict[str, Group]:
     peers, speedup, has_vnni = inference.against_peers, "Speed-up", fewer_bytes.HAS_BYTE_DOT
     frames = {"silero": (1, 3), "dtln_1": (1, 3), "dtln_2": (1, 3), "silero_sequence": (60, 2)}
     return {
-        "layers": Group("One LSTM layer, float32, one thread", speedup, _rows(peers, _TARGETS), mean_target=2),
+        "layers": Group("One LSTM layer, float32, one thread", speedup, _rows(peers, _TARGETS), mean_target=2.7),
         "gru": Group(
             "One GRU layer",
             speedup,

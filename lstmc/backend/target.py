@@ -23,6 +23,11 @@ class Target:
     has_fma: bool
     l1_bytes: int = 32 * 1024  # data caches, per core
     l2_bytes: int = 512 * 1024
+    fma_ports: int = 2
+    # Weights come from L2 and L3 faster as one stream, with no prefetches just ahead, than as several side by side.
+    reads_one_stream_fastest: bool = False
+    # A float16 conversion is slower if it also loads.
+    widens_faster_from_registers: bool = False
     architecture: str = "x86_64"
     pointer_bytes: int = 8
     has_float64_fma: bool = False
@@ -35,16 +40,6 @@ class Target:
     @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
-
-    @property
-    def widens_faster_from_registers(self) -> bool:
-        """On Zen 2, a float16 conversion and an FMA take 1.1 cycles together, but 1.6 if the conversion also loads."""
-        return self.cpu == "znver2" and "f16c" in self.features
-
-    @property
-    def reads_one_stream_fastest(self) -> bool:
-        """Zen 5 reads weights from L2 and L3 10 to 20% faster as one stream, with no prefetches just ahead."""
-        return self.cpu == "znver5"
 
     def lanes(self, dtype: DType) -> int:
         """How many values of a type one vector register computes on."""

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 import lstmc
-from lstmc.backend.llvm import program
 from lstmc.backend.llvm.targets import host_target
-from lstmc.backend.plan import carries, parallel, schedule
+from lstmc.backend.plan import carries, costs
 from lstmc.backend.plan.kernels import Loop
 from lstmc.backend.plan.parallel import rows
 from lstmc.backend.plan.printer import print_plan
@@ -31,10 +30,8 @@ def many_cores(monkeypatch):
 
 @pytest.fixture
 def all_work_is_shared(many_cores, monkeypatch):
-    for module in (program, schedule, parallel):
-        monkeypatch.setattr(module, "LEAST_WORK_TO_WAKE", 0)
-    for module in (program, schedule):
-        monkeypatch.setattr(module, "LEAST_SHARED_WORK", 2)
+    usual, eager = costs.Costs, {"least_work_to_wake": 0, "least_shared_work": 2}
+    monkeypatch.setattr(costs, "Costs", lambda **fields: usual(**fields | eager))
     monkeypatch.setattr(rows, "_LEAST_WORK_A_STEP", 1)
 
 

@@ -20,6 +20,7 @@ from lstmc.backend.llvm.kernels.ranking import emit_rank
 from lstmc.backend.llvm.kernels.transpose import emit_transpose
 from lstmc.backend.llvm.measure import WorkspaceLayout, emit_measure
 from lstmc.backend.llvm.vector import I32, I64, call, storage_type
+from lstmc.backend.plan.costs import costs_of
 from lstmc.backend.plan.kernels import (
     THREADS,
     Bind,
@@ -36,7 +37,6 @@ from lstmc.backend.plan.kernels import (
     Transpose,
 )
 from lstmc.backend.plan.planner import Plan, with_long_sizes
-from lstmc.backend.plan.schedule import LEAST_SHARED_WORK, LEAST_WORK_TO_WAKE
 from lstmc.backend.plan.views import Space, View, local_symbol
 from lstmc.support.limits import MAX_SIZE
 
@@ -164,6 +164,7 @@ class _Section(Code):
         super().__init__(library.module, library.module.get_unique_name(name), I32, params)
         self.function.attributes.add("noinline")
         self.library, self.plan, self.profiled = library, library.plan, profiled
+        self.costs = costs_of(self.plan.target)
         self.table, sizes, self.weights, self.workspace, self.team = self.args[:5]
         self.symbols = {name: self.load_int(sizes, index) for index, name in enumerate(self.plan.parameters)}
         self.symbols.update((name, self.integer(self.args[at])) for at, name in enumerate(indices, 5))
@@ -248,7 +249,7 @@ class _Section(Code):
         section = _Section(self.library, f"{self.function.name}.shared", self.profiled, indices)
         function = section.emit([replace(loop, start=start, count=stop - start, threads=1)])
         threads = self.dim(loop.threads)
-        is_worthwhile = self.b.and_(threads > 1, self.dim(loop.work) > LEAST_WORK_TO_WAKE)
+        is_worthwhile = self.b.and_(threads > 1, self.dim(loop.work) > self.costs.least_work_to_wake)
         self._share(
             is_worthwhile, threads, function, [*self.args[:4], NULL, *bound.values()], [*self.args[:5], *bound.values()]
         )
@@ -283,8 +284,8 @@ class _Section(Code):
             return
         work = self.dim(kernel.work)
         self.store(self.work_met, 0, work_met := self.load_int(self.work_met) + work)
-        is_worthwhile = b.and_(work >= LEAST_SHARED_WORK, work_met >= LEAST_WORK_TO_WAKE)
-        self._share(is_worthwhile, work // (LEAST_SHARED_WORK // 2), function, args, args)
+        is_worthwhile = b.and_(work >= self.costs.least_shared_work, work_met >= self.costs.least_work_to_wake)
+        self._share(is_worthwhile, work // (self.costs.least_shared_work // 2), function, args, args)
 
     def _position(self, view: View) -> ir.Value:
         buffer, offset = view.buffer, self.dim(view.offset)

@@ -55,6 +55,7 @@ class Architecture:
     pointer_bytes: int = 8
     vector_bytes: int = 16  # of the baseline, as are the registers
     vector_registers: int = 16
+    fma_ports: int = 2
 
 
 _X86_CPUS = _cpus(
@@ -115,6 +116,7 @@ ARCHITECTURES = {
         _cpus((_ARMV7, "generic cortex-a8 cortex-a9"), (_ARMV7_VFP4, "cortex-a7 cortex-a15 cortex-a17")),
         {"baseline": "generic", "neon": "generic"},
         pointer_bytes=4,
+        fma_ports=1,
     ),
     # It has no vectors. LLVM makes two of its 32 float registers stand for each.
     "thumbv7em": Architecture(
@@ -125,6 +127,7 @@ ARCHITECTURES = {
         llvm_cpu="cortex-m4",
         pointer_bytes=4,
         vector_bytes=8,
+        fma_ports=1,
     ),
     "wasm32": Architecture(
         ("wasm32",),
@@ -253,6 +256,10 @@ def _target(triple: str, cpu: str, features: frozenset[str]) -> Target:
         vector_bytes=64 if has("avx512f") else 32 if has("avx") else architecture.vector_bytes,
         vector_registers=32 if has("avx512f") else architecture.vector_registers,
         has_fma=has("fma", "fp-armv8", "vfp4", "vfp4d16sp"),
+        fma_ports=architecture.fma_ports,
+        # No feature or cache size tells these two, so they are listed for the cores on which they were measured.
+        reads_one_stream_fastest=cpu == "znver5",  # by 10 to 20%
+        widens_faster_from_registers=cpu == "znver2" and has("f16c"),  # 1.1 cycles with its FMA, against 1.6
         architecture=name,
         pointer_bytes=architecture.pointer_bytes,
         has_float64_fma=has("fma", "fp-armv8", "vfp4"),

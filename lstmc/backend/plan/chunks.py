@@ -12,6 +12,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from lstmc.backend.plan.block import Block
+from lstmc.backend.plan.costs import costs_of
 from lstmc.backend.plan.kernels import Kernel, Loop, Map, Product, Reduce, Scatter, Step, kernels_in, map_views
 from lstmc.backend.plan.row_groups import RowGroup, row_count, row_groups
 from lstmc.backend.plan.views import Buffer, Space, View, is_at_most, local_symbol, merge_axes
@@ -28,7 +29,7 @@ def run_in_chunks(block: Block, target: Target) -> None:
     for group in row_groups(
         block.steps if block.parent else list(map(_by_longer_rows, block.steps)),
         block.temporaries,
-        target.l1_bytes // 16,
+        costs_of(target).least_chunked,
     ):
         may_pay = len(group.steps) > 1 and (group.loops or not block.parent)
         chunked = _chunked(group, target, str(len(block.lineage))) if may_pay else None
@@ -58,9 +59,8 @@ def _budget(group: RowGroup, target: Target) -> Dim:
     """The bytes of one chunk's buffers. Each chunk reads the weights again, but for those of a loop that is alone."""
     again = kernels_in([step for step in group.steps if isinstance(step, Kernel) or len(group.loops) > 1])
     weight_bytes = (kernel.weight_bytes for kernel in again if isinstance(kernel, Product))
-    # Without a loop there is no latency to hide, and the kernels should stay large enough for threads to share.
-    cache = target.l1_bytes if group.loops else target.l2_bytes
-    return dims.maximum(dims.total(map(bounds.increasing_bound, weight_bytes)), cache) // 2
+    least = costs_of(target).loop_chunk if group.loops else costs_of(target).kernel_chunk
+    return dims.maximum(dims.total(map(bounds.increasing_bound, weight_bytes)), 2 * least) // 2
 
 
 def _evenest(steps: int, count: int) -> int:
@@ -97,7 +97,7 @@ def _chunked(group: RowGroup, target: Target, suffix: str) -> Loop | None:
 
     def smaller(buffer: Buffer, row: Dim) -> Buffer:
         size = steps * row if isinstance(steps, int) else dims.maximum(budget // buffer.dtype.itemsize, row)
-        is_modest = is_at_most(budget, target.l1_bytes)  # a fixed size makes for fixed offsets
+        is_modest = is_at_most(budget, 2 * costs_of(target).loop_chunk)  # a fixed size makes for fixed offsets
         return Buffer(Space.WORKSPACE, buffer.dtype, size if is_modest else dims.minimum(size, buffer.size))
 
     buffers = {buffer: smaller(buffer, row) for buffer, row in row_sizes.items()}

@@ -9,6 +9,7 @@ import numpy as np
 
 from lstmc.backend.plan import tiles
 from lstmc.backend.plan.block import Block
+from lstmc.backend.plan.costs import costs_of
 from lstmc.backend.plan.dots import Dot, fastest_dot, plain_dot
 from lstmc.backend.plan.formula import Formula
 from lstmc.backend.plan.kernels import Blocks, Map, Product, copy
@@ -110,13 +111,13 @@ class ProductPlanner:
             origin=origin,
         )
         is_repeated = block.outermost_for(right) is not block
-        fits_l1 = is_at_most(kernel.weight_bytes, self.target.l1_bytes)
+        fits_l1 = is_at_most(kernel.weight_bytes, costs_of(self.target).resident_weights)
         block.add(replace(kernel, sweep=block.index) if is_repeated and not fits_l1 else kernel)
 
     def _panel_width(self, right: View, rows: Dim, dot: Dot) -> int:
         lanes, columns = self.target.lanes(right.dtype), right.shape[1]
         return lanes * tiles.panel_vectors(
-            tiles.registers(self.target, dot),
+            tiles.core(self.target, dot),
             -(-columns // lanes) if isinstance(columns, int) else None,
             rows if isinstance(rows, int) else None,
             one_stream=tiles.is_one_stream(self.target, right.size, right.dtype),
@@ -125,7 +126,7 @@ class ProductPlanner:
     def _rows(self, block: Block, left: View, columns: Dim, dot: Dot, origin: str) -> View:
         """The left operand is read once for every panel, so it can pay to widen or transpose it beforehand."""
         dtype = sum_dtype(left.dtype) if dot.left is None else dot.left
-        widest = tiles.panel_vectors(tiles.registers(self.target, dot), None) * self.target.lanes(dtype)
+        widest = tiles.panel_vectors(tiles.core(self.target, dot), None) * self.target.lanes(dtype)
         is_read_little = is_at_most(columns, widest) or is_at_most(dims.product(left.shape[:-1]), tiles.TALLEST)
         is_dense = left.shape[-1] == 1 or left.strides[-1] in (0, 1)
         if left.dtype == dtype and (is_dense or (is_read_little and dot.depth == 1)):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from lstmc.backend.plan import tiles
+from lstmc.backend.plan.costs import costs_of
 from lstmc.backend.plan.kernels import Indexed, Kernel, Map, Product, Rank, Reduce, Step, Transpose
 from lstmc.backend.plan.views import View, is_at_most, merge_axes
 from lstmc.backend.target import Target
@@ -13,12 +14,6 @@ from lstmc.ir import ops
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import INT8, is_float
-
-# Below this much `Kernel.work`, handing a share to another core costs more than it saves.
-LEAST_SHARED_WORK = 100_000
-
-# Waking a worker takes tens of microseconds, so a call stays on one thread until it has met this much work.
-LEAST_WORK_TO_WAKE = 2_000_000
 
 # A formula this costly is a long chain of dependent steps, so several vectors go through it side by side.
 # With 512-bit vectors, one at a time is up to 5% faster.
@@ -40,7 +35,7 @@ def schedule(steps: Sequence[Step], target: Target, threads: int) -> tuple[Step,
 
 
 def _kernel(kernel: Kernel, target: Target, threads: int) -> Kernel:
-    shared = threads > 1 and not is_at_most(kernel.work, LEAST_SHARED_WORK - 1)
+    shared = threads > 1 and not is_at_most(kernel.work, costs_of(target).least_shared_work - 1)
     if isinstance(kernel, Product):
         return _product(replace(kernel, shared=shared), target, threads)
     if isinstance(kernel, Rank):
@@ -111,25 +106,25 @@ def _reduce(kernel: Reduce, target: Target) -> Reduce:
 
 
 def _product(kernel: Product, target: Target, threads: int) -> Product:
-    left, panels, *others = kernel.views
+    (left, panels, *others), costs = kernel.views, costs_of(target)
     left, *others = merge_axes([left, *others], 0, len(left.shape) - 1)
     rows, columns, is_pruned = kernel.rows, kernel.shape[-1], kernel.blocks is not None
 
     row_bytes = dims.maximum(kernel.depth * left.dtype.itemsize, 1)
-    block_rows = dims.maximum(target.l2_bytes // 4 // row_bytes, _LEAST_BLOCK_ROWS)
+    block_rows = dims.maximum(costs.row_block // row_bytes, _LEAST_BLOCK_ROWS)
     is_one_block = is_at_most(rows, block_rows if isinstance(block_rows, int) else _LEAST_BLOCK_ROWS)
     # A core that takes rows reads all the weights, which is free only if they stay in its cache.
     share_rows = (
         kernel.shared
-        and is_at_most(kernel.weight_bytes, target.l2_bytes // 4)
+        and is_at_most(kernel.weight_bytes, costs.private_weights)
         and not is_at_most(rows, 2 * tiles.TALLEST - 1)
     )
     known_rows = rows if isinstance(rows, int) and is_one_block and not share_rows else None
     # A loop that sweeps the same weights again finds them in L2, if each thread's share fits there.
-    cache = target.l2_bytes * (threads if kernel.shared else 1) if kernel.sweep != 0 else target.l1_bytes
+    cache = costs.swept_weights * (threads if kernel.shared else 1) if kernel.sweep != 0 else costs.resident_weights
     vectors = -(-columns // kernel.lanes) if isinstance(columns, int) else None
     tilings = tiles.tilings(
-        tiles.registers(target, kernel.dot),
+        tiles.core(target, kernel.dot),
         known_rows,
         vectors,
         kernel.panel_vectors,
@@ -138,7 +133,7 @@ def _product(kernel: Product, target: Target, threads: int) -> Product:
         within_panels=is_pruned,
         in_pairs=kernel.interleaved,
     )
-    is_beyond_l2 = not is_at_most(kernel.weight_bytes, 2 * target.l2_bytes)
+    is_beyond_l2 = not is_at_most(kernel.weight_bytes, costs.far_weights)
     return replace(
         kernel.with_views([left, panels, *others]),
         # Blocks and threads' shares of a fixed number of rows are never shorter than the tallest tile.

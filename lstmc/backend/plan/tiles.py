@@ -1,9 +1,11 @@
-"""Register tiles for products, from the target's vector width and register count."""
+"""Register tiles for products, from the target's vector width, register count and FMA ports."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
+from lstmc.backend.plan.costs import costs_of
 from lstmc.backend.plan.dots import Dot
 from lstmc.backend.plan.kernels import Tiling
 from lstmc.backend.plan.views import is_at_most
@@ -14,8 +16,8 @@ from lstmc.ir.types import NARROW_FLOATS, DType
 # Six row pointers and a few more for the panels fit the integer registers of every target.
 TALLEST = 6
 
-# Independent sums needed to hide the latency of an FMA on two units. Ten only just do, and never make up for a stall.
-_SUMS_IN_FLIGHT = 10.5
+# In half cycles. Ten independent sums on two units only just hide it, and never make up for a stall.
+_FMA_LATENCY = 10.5
 _MOST_VECTORS = 16
 
 # Threads take whole strips of columns, so wide strips leave one thread waiting for another.
@@ -41,33 +43,37 @@ _SAMPLE_ROWS = (8, 16, 32, _MANY_ROWS)
 
 def is_one_stream(target: Target, weights: Dim, dtype: DType) -> bool:
     """Whether tiles should read this many weights one panel at a time. Narrow ones wait for conversion instead."""
-    is_in_l1 = is_at_most(weights * dtype.itemsize, target.l1_bytes)
+    is_in_l1 = is_at_most(weights * dtype.itemsize, costs_of(target).resident_weights)
     return target.reads_one_stream_fastest and not is_in_l1 and dtype not in NARROW_FLOATS
 
 
-def registers(target: Target, dot: Dot) -> int:
-    """How many vector registers a tile has for its sums and operands."""
-    return target.vector_registers - (not dot.is_fused)
+class Core(NamedTuple):
+    registers: int  # for a tile's sums and operands
+    fma_ports: int
 
 
-def panel_vectors(registers: int, columns: int | None, rows: int | None = None, *, one_stream: bool = False) -> int:
+def core(target: Target, dot: Dot) -> Core:
+    return Core(target.vector_registers - (not dot.is_fused), target.fma_ports)
+
+
+def panel_vectors(core: Core, columns: int | None, rows: int | None = None, *, one_stream: bool = False) -> int:
     """The width in which to pack a right operand of `columns` vectors: as a rule that of a tall tile.
 
     A wider tile then reads several panels side by side, which most hardware prefetches better than one stream.
     """
     if columns is None:
-        return _widest(registers, TALLEST)
-    widths = {height: min(_widest(registers, height), columns) for height in (TALLEST, 4)}
+        return _widest(core, TALLEST)
+    widths = {height: min(_widest(core, height), columns) for height in (TALLEST, 4)}
     if one_stream and rows == 1:
         panels = -(-columns // _WIDEST_STREAM)
         return -(-columns // panels)
     if one_stream or rows is None or rows < 4:
         return widths[TALLEST]
-    return widths[min(widths, key=lambda height: _time(min(rows, _MANY_ROWS), columns, height, widths[height]))]
+    return widths[min(widths, key=lambda height: _time(core, min(rows, _MANY_ROWS), columns, height, widths[height]))]
 
 
 def tilings(
-    registers: int,
+    core: Core,
     rows: int | None,
     columns: int | None,
     panel: int,
@@ -87,11 +93,9 @@ def tilings(
         """The quickest height and width."""
         if columns is None:
             return max(tallests), panel
-        shapes = [(height, width) for height in tallests for width in _widths(registers, height, columns, panel)]
+        shapes = [(height, width) for height in tallests for width in _widths(core, height, columns, panel)]
         if within_panels:
-            shapes = [
-                (h, width) for h in tallests for width in range(1, _widest(registers, h) + 1) if panel % width == 0
-            ]
+            shapes = [(h, width) for h in tallests for width in range(1, _widest(core, h) + 1) if panel % width == 0]
         if in_pairs:
             shapes = [shape for shape in shapes if shape[1] % 2 == 0 or shape[1] == columns]
         if shared:
@@ -99,7 +103,7 @@ def tilings(
 
         def time(shape: tuple[int, int]) -> float:
             penalty = 1 if within_panels or shape[1] % panel == 0 else _STRADDLING_PENALTY
-            return penalty * sum(_time(count, columns, *shape) / count for count in samples)
+            return penalty * sum(_time(core, count, columns, *shape) / count for count in samples)
 
         return min(shapes, key=time)
 
@@ -121,28 +125,30 @@ def _heights(rows: int, tallest: int) -> list[int]:
     return [rows // count + (tile < rows % count) for tile in range(count)]
 
 
-def _time(rows: int, columns: int, tallest: int, width: int) -> float:
+def _time(core: Core, rows: int, columns: int, tallest: int, width: int) -> float:
     """In half cycles for each k."""
     strips = {width: columns // width, columns % width: columns % width > 0}
     return sum(
-        count * _tile_time(height, vectors) for height in _heights(rows, tallest) for vectors, count in strips.items()
+        count * _tile_time(core, height, vectors)
+        for height in _heights(rows, tallest)
+        for vectors, count in strips.items()
     )
 
 
-def _tile_time(height: int, vectors: int) -> float:
+def _tile_time(core: Core, height: int, vectors: int) -> float:
     """Each tile is limited by FMAs, by loads or by latency."""
     overhead = _ROW_OVERHEAD * height + _VECTOR_OVERHEAD * vectors
-    return max(height * vectors, height + vectors, _SUMS_IN_FLIGHT) + overhead
+    return max(2 * height * vectors / core.fma_ports, height + vectors, _FMA_LATENCY) + overhead
 
 
-def _widths(registers: int, height: int, columns: int, panel: int) -> list[int]:
-    widest = _widest(registers, height)
+def _widths(core: Core, height: int, columns: int, panel: int) -> list[int]:
+    widest = _widest(core, height)
     if columns <= widest:
         return [columns]
     return [width for width in range(1, widest + 1) if width % panel == 0 or width <= _MOST_STRADDLING_VECTORS]
 
 
-def _widest(registers: int, height: int) -> int:
+def _widest(core: Core, height: int) -> int:
     """Beside the sums, registers hold all of the tile's shorter side and one element of the other."""
     widths = range(1, _MOST_VECTORS + 1)
-    return max(width for width in widths if height * width + min(height, width) < registers)
+    return max(width for width in widths if height * width + min(height, width) < core.registers)

@@ -8,7 +8,6 @@ import pytest
 
 import lstmc
 from lstmc.backend.llvm.targets import host_target
-from lstmc.backend.target import Target
 from lstmc.runtime import native
 from tests.layers import assert_close, assert_identical, onnx_runtime, random_floats, recurrent_layer
 
@@ -52,9 +51,8 @@ def test_fixed_sizes_with_run_time_weights(rows, columns, dtype):
 
 @pytest.mark.parametrize("batch", ["B", 1, 17])
 def test_weights_streamed_as_on_zen_5(monkeypatch, batch):
-    small_caches = replace(host_target(), l1_bytes=256, l2_bytes=1024)
+    small_caches = replace(host_target(), l1_bytes=256, l2_bytes=1024, reads_one_stream_fastest=True)
     monkeypatch.setattr(native, "host_target", lambda: small_caches)
-    monkeypatch.setattr(Target, "reads_one_stream_fastest", True)
     layer = recurrent_layer(hidden=75, batch=batch)
     model = lstmc.compile(layer)
     for rows in (1, 2, 7, 50) if batch == "B" else (batch,):

@@ -13,6 +13,7 @@ from lstmc.backend.plan.dots import plain_dot
 from lstmc.backend.plan.kernels import Loop, Map, Product, kernels_in
 from lstmc.backend.plan.lowering import lowering_of
 from lstmc.backend.plan.planner import make_plan
+from lstmc.backend.plan.printer import print_plan
 from lstmc.backend.plan.views import Space
 from lstmc.ir import ops
 from lstmc.passes.pipeline import optimize
@@ -138,8 +139,8 @@ def test_small_work_is_not_shared():
 )
 def test_tiles_fill_the_registers_without_exceeding_them(triple, cpu):
     target = resolve_target(triple, cpu)
-    registers = tiles.registers(target, plain_dot(target, np.dtype("float32")))
-    for tiling in tiles.tilings(registers, None, 96, tiles.panel_vectors(registers, 96)):
+    core = tiles.core(target, plain_dot(target, np.dtype("float32")))
+    for tiling in tiles.tilings(core, None, 96, tiles.panel_vectors(core, 96)):
         height = max(tiling.heights)
         assert 8 <= height * tiling.vectors < target.vector_registers - min(height, tiling.vectors)
 
@@ -219,3 +220,15 @@ def test_a_new_op_is_refused_and_never_taken_for_another_of_its_kind(like, monke
     module = b.module({"y": b.neg(b.apply(novel, *operands, **attrs))})
     with pytest.raises(lstmc.Error, match=r"novel has no native form.*interpreter"):
         lstmc.compile(module)
+
+
+def test_the_plan_follows_the_machines_properties_and_not_its_name():
+    layer, usual = recurrent_layer(hidden=64), resolve_target("x86_64-linux-gnu", "haswell")
+
+    def printed(**changes):
+        return print_plan(plan_of(layer, replace(usual, **changes))).partition("\n")[2]
+
+    assert printed(cpu="znver5") == printed()
+    assert "row_block = 131072" in printed()
+    assert "row_block = 262144" in printed(l2_bytes=2**20)
+    assert "least_shared_work = 50000" in printed(fma_ports=1)

@@ -10,21 +10,26 @@ from collections.abc import Sequence
 from typing import TypeGuard
 
 from lstmc.backend.plan.chunks import stepwise_kernels
+from lstmc.backend.plan.costs import Costs, costs_of
 from lstmc.backend.plan.kernels import Loop, Step, kernels_in
 from lstmc.backend.plan.parallel.pairs import side_by_side
 from lstmc.backend.plan.parallel.rows import by_rows
-from lstmc.backend.plan.schedule import LEAST_WORK_TO_WAKE
 from lstmc.backend.plan.views import is_at_most
 from lstmc.backend.target import Target
 
 
 def parallelize(steps: Sequence[Step], target: Target, threads: int) -> list[Step]:
     """For the steps of the main function."""
+    costs = costs_of(target)
     runs: list[list[Step]] = [[]]  # after the first, each is a large loop and the steps that follow it
     for step in steps:
-        if not _is_unshared_loop(step):
+        if not _is_unshared_loop(step, costs):
             runs[-1].append(step)
-        elif len(runs) > 1 and _is_unshared_loop(runs[-1][0]) and (paired := side_by_side(runs[-1], step, threads)):
+        elif (
+            len(runs) > 1
+            and _is_unshared_loop(runs[-1][0], costs)
+            and (paired := side_by_side(runs[-1], step, costs, threads))
+        ):
             *runs[-1], both = paired
             runs.append([both])
         else:
@@ -32,10 +37,10 @@ def parallelize(steps: Sequence[Step], target: Target, threads: int) -> list[Ste
     ordered = [step for run in runs for step in run]
     touches = Counter(buffer for step in ordered for buffer in {v.buffer for k in kernels_in([step]) for v in k.views})
     outside = {buffer for buffer, count in touches.items() if count > 1}
-    return [by_rows(step, outside, target, threads) if _is_unshared_loop(step) else step for step in ordered]
+    return [by_rows(step, outside, target, threads) if _is_unshared_loop(step, costs) else step for step in ordered]
 
 
-def _is_unshared_loop(step: Step) -> TypeGuard[Loop]:
+def _is_unshared_loop(step: Step, costs: Costs) -> TypeGuard[Loop]:
     if not isinstance(step, Loop) or step.threads != 1:
         return False
-    return not is_at_most(step.work, LEAST_WORK_TO_WAKE) and bool(stepwise_kernels(step))
+    return not is_at_most(step.work, costs.least_work_to_wake) and bool(stepwise_kernels(step))

@@ -5,21 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from lstmc.backend.plan.chunks import stepwise_kernels
+from lstmc.backend.plan.costs import Costs
 from lstmc.backend.plan.footprint import Footprint
 from lstmc.backend.plan.kernels import Kernel, Loop, Product, Step
-from lstmc.backend.plan.schedule import LEAST_SHARED_WORK
 from lstmc.backend.plan.views import is_at_most, local_symbol
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
 
 
-def side_by_side(earlier: Sequence[Step], second: Loop, threads: int) -> list[Step] | None:
+def side_by_side(earlier: Sequence[Step], second: Loop, costs: Costs, threads: int) -> list[Step] | None:
     """`earlier` is a loop and the steps after it. Those that do not depend on it move ahead of both loops."""
     first, *between = earlier
     assert isinstance(first, Loop)
     # Large kernels can be shared instead, which is better if two loops would leave threads idle.
     ours, theirs = stepwise_kernels(first), stepwise_kernels(second)
-    is_small = all(is_at_most(kernel.work, LEAST_SHARED_WORK) for kernel in ours + theirs)
+    is_small = all(is_at_most(kernel.work, costs.least_shared_work) for kernel in ours + theirs)
     if not is_small and (threads >= 4 or _product_flops(ours) != _product_flops(theirs)):
         return None
     ahead: list[Step] = []

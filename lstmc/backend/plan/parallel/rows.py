@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from lstmc.backend.plan import tiles
 from lstmc.backend.plan.chunks import stepwise_kernels
+from lstmc.backend.plan.costs import costs_of
 from lstmc.backend.plan.footprint import Footprint
 from lstmc.backend.plan.kernels import (
     THREADS,
@@ -41,7 +42,7 @@ def by_rows(loop: Loop, outside: Collection[Buffer], target: Target, threads: in
         return loop
     # Each thread reads all the weights. Unless they stay in its cache, it needs a full tile of rows to pay for that.
     weight_bytes = dims.total(kernel.weight_bytes for kernel in kernels if isinstance(kernel, Product))
-    if is_cached := is_at_most(weight_bytes, target.l2_bytes // 2):
+    if is_cached := is_at_most(weight_bytes, costs_of(target).swept_weights // 2):
         parts = dims.minimum(dims.maximum(batch // _least_rows(kernels, batch), 1), threads)
     else:
         parts = 1 + (threads - 1) * dims.minimum(batch // (tiles.TALLEST * threads), 1)
