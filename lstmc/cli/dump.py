@@ -20,7 +20,9 @@ _PICTURE_SUFFIXES = {".dot": "dot", ".gv": "dot", ".svg": "svg", ".png": "png"}
 
 
 @click.command()
-@click.option("--stage", type=click.Choice([*_GRAPH_STAGES, "plan", "llvm", "asm"]), default="graph", show_default=True)
+@click.option(
+    "--stage", type=click.Choice([*_GRAPH_STAGES, "costs", "plan", "llvm", "asm"]), default="graph", show_default=True
+)
 @click.option("--after-each", is_flag=True, help="Show the IR, its node count and the time after each pass.")
 @click.option(
     "--format",

@@ -56,8 +56,11 @@ def workspace_bytes(module: Module, options: Options, sizes: Mapping[str, int]) 
 
 
 def listing(module: Module, options: Options, stage: str) -> str:
+    from lstmc.backend.plan.costs import print_costs
     from lstmc.backend.plan.printer import print_plan
 
+    if stage == "costs":
+        return print_costs(host_target())
     plan = chosen_plan(module, options)
     if stage == "plan":
         return print_plan(plan)

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from lstmc.runtime.measuring.profiling import KernelTime
     from lstmc.runtime.pool import Pool
 
-STAGES = ("graph", "optimized", "plan", "llvm", "asm")
+STAGES = ("graph", "optimized", "costs", "plan", "llvm", "asm")
 _COMPILING = "compiling holds several copies of the weights"
 
 # `(inputs with a leading axis and states, the sizes of one call, the number of calls)` to outputs of the same kinds.

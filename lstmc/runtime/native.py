@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lstmc.backend.llvm.host.calling import LoadedCode, Runner
+from lstmc.backend.llvm.host.interrupts import raise_if_interrupted
 from lstmc.backend.llvm.host.shortcut import make_shortcut
 from lstmc.backend.routine import Routine
 from lstmc.backend.target import ALIGNMENT
@@ -57,6 +58,7 @@ class NativeExecutor:
     def execute(
         self, inputs: Mapping[str, Array], sizes: Mapping[str, int], carried: Collection[str] = ()
     ) -> dict[str, Array]:
+        raise_if_interrupted()  # the shortcut may have just given up for that reason
         layout = self._latest
         if layout is None or layout.request != (sizes, carried):
             layout = self._latest = self._layout(dict(sizes), carried)
@@ -68,6 +70,7 @@ class NativeExecutor:
         if status := layout.run(
             [*(inputs[name] for name in self._inputs), *outputs.values(), *self._counters], workspace
         ):
+            raise_if_interrupted()
             raise CheckError(self._routine.failures[status - 1])
         return outputs
 

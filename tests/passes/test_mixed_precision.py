@@ -396,3 +396,16 @@ def test_an_output_that_returns_to_its_own_type_is_not_checked():
     widened = mixed_precision(build(model, "float32", x=(2,)), "float64")
     assert not widened.main.can_fail
     assert mixed_precision(widened, "float64") == widened
+
+
+@pytest.mark.parametrize("backend", ["interpreter", "llvm"])
+def test_an_overflow_in_a_value_of_symbolic_size_is_an_error_at_run_time(backend):
+    def body(b, x):
+        ramp = b.mul(b.cast(b.iota(x.shape[0]), "float32"), b.constant(1000.0, "float32", name="slope"))
+        return b.matmul(b.expand_dims(ramp, 0), x)
+
+    model = lstmc.compile(build(body, "float32", x=("T", 2)), precision="float16", backend=backend)
+    for steps in (0, 66):
+        assert not any(y.any() for y in model.run({"x": np.zeros((steps, 2), "float32")}).values())
+    with pytest.raises(lstmc.Error, match="overflows float16"):
+        model.run({"x": np.zeros((67, 2), "float32")})

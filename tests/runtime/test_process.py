@@ -117,3 +117,28 @@ def test_memory_stays_flat_over_compiles_and_stream_steps():
     per_compile, over_all_steps = map(float, output.split())
     assert per_compile < 55
     assert over_all_steps < 1000
+
+
+def test_ctrl_c_stops_a_call_that_would_never_end():
+    run("""
+        import signal, traceback
+        from lstmc import ops
+        weights = random_floats(64, 64) / 8
+        def spin(x, count):
+            step = lambda s: (s[0] + 1, ops.tanh(s[1] @ weights))
+            return ops.while_loop(lambda s: s[0] != count, step, (np.int64(0), x))[1]
+        def divided_by_rows(x, count):
+            return ops.scan(lambda h, _: (ops.tanh(h @ weights), None), x, None, length=2**30)[0]
+        x = random_floats(64, 64)
+        for function in (spin, divided_by_rows):
+            compiled = lstmc.jit(function)
+            compiled.inspect(x, np.int64(-1))
+            for _ in range(2):
+                threading.Timer(0.5, signal.raise_signal, [signal.SIGINT]).start()
+                try:
+                    compiled(x, np.int64(-1))
+                except KeyboardInterrupt as interrupt:
+                    frames = [frame.name for frame in traceback.extract_tb(interrupt.__traceback__)]
+                assert frames[-1] == "raise_if_interrupted", frames
+        assert_identical(model.run(inputs), expected)
+    """)

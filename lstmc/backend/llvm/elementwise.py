@@ -9,12 +9,12 @@ import numpy as np
 from llvmlite import ir
 
 from lstmc.backend.llvm.math import error_function, exponential, logarithm, power, rounding, saturating, trigonometric
-from lstmc.backend.llvm.narrow import round_to
+from lstmc.backend.llvm.narrow import round_to, rounded_to_odd
 from lstmc.backend.llvm.vector import Vector, where
 from lstmc.backend.target import Target
 from lstmc.ir.op import Op
 from lstmc.ir.ops import elementwise as ops
-from lstmc.ir.types import DType, computation_dtype
+from lstmc.ir.types import FLOAT32, FLOAT64, NARROW_FLOATS, DType, computation_dtype
 
 
 def emit_elementwise(
@@ -30,6 +30,13 @@ def emit_elementwise(
         Vector(builder, target, operand, computation_dtype(dtype))
         for operand, dtype in zip(operands, operand_dtypes, strict=True)
     ]
+    if (
+        op is ops.CAST
+        and result_dtype in NARROW_FLOATS
+        and vectors[0].dtype != FLOAT32
+        and vectors[0].dtype.itemsize >= 4
+    ):
+        vectors = [rounded_to_odd(vectors[0].astype(FLOAT64))]
     result = vectors[0].astype(computation_dtype(result_dtype)) if op is ops.CAST else EMITTERS[op](*vectors)
     return result.value if op in _EXACT else round_to(builder, target, result.value, result_dtype)
 

@@ -65,6 +65,14 @@ def round_to(builder: ir.IRBuilder, target: Target, vector: ir.Value, dtype: DTy
     return vector
 
 
+def rounded_to_odd(x: Vector) -> Vector:
+    """As float32, whose last bit says that something was lost, so that a second rounding gives what one would."""
+    near = x.astype(FLOAT32)
+    back = near.astype(x.dtype)
+    is_over, is_under = abs(back) > abs(x), abs(back) < abs(x)
+    return (near.bits - is_over.astype(INT32) | (is_over | is_under).astype(INT32)).view(FLOAT32)
+
+
 def _carry_if_rounding_up(bits: Vector, dropped: int) -> Vector:
     """Add just under half a unit, and one more if the part that is kept is odd."""
     return bits + ((1 << (dropped - 1)) - 1) + ((bits >> dropped) & 1)

@@ -38,6 +38,8 @@ from lstmc.backend.plan.kernels import (
 )
 from lstmc.backend.plan.planner import Plan, with_long_sizes
 from lstmc.backend.plan.views import Space, View, local_symbol
+from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Dim
 from lstmc.support.limits import MAX_SIZE
 
 _EMITTERS: dict[type[Kernel], Callable[[Frame, Any], None]] = {
@@ -53,6 +55,9 @@ _EMITTERS: dict[type[Kernel], Callable[[Frame, Any], None]] = {
 
 # LLVM's time grows faster than a function's length, so a long list of steps is cut into functions of this many.
 _STEPS_PER_FUNCTION = 64
+
+WORK_BETWEEN_POLLS = 2**30
+_WORK_OF_A_STEP = 200  # what the latency of the smallest step is worth
 
 # What a profiled entry adds up for each kernel, in the plan's order, in an array after the outputs in its table.
 # One more row follows the kernels', whose ticks are the clock's reading at the end of the call.
@@ -74,8 +79,11 @@ class Program:
 
 
 @with_long_sizes
-def emit_program(module: ir.Module, plan: Plan, prefix: str = "model", *, profiled: bool = False) -> Program:
-    library = _KernelLibrary(module, plan, prefix)
+def emit_program(
+    module: ir.Module, plan: Plan, prefix: str = "model", *, profiled: bool = False, poll: ir.Function | None = None
+) -> Program:
+    """Long loops call `poll` now and then; see `host/interrupts.py`. If that is true, the entry returns -1."""
+    library = _KernelLibrary(module, plan, prefix, poll)
     steps = _Section(library, f"{prefix}.steps", profiled).emit(plan.steps)
     code = Code(module, f"{prefix}.entry", I32, [POINTER] * 5)
     with float_mode(code.b, plan.target, keeps_denormals=plan.keeps_denormals):
@@ -118,8 +126,8 @@ def _pieces(steps: Sequence[Step]) -> list[list[Step]]:
 class _KernelLibrary:
     """The kernels' functions, each emitted once however many steps use it."""
 
-    def __init__(self, module: ir.Module, plan: Plan, prefix: str) -> None:
-        self.module, self.plan, self.prefix = module, plan, prefix
+    def __init__(self, module: ir.Module, plan: Plan, prefix: str, poll: ir.Function | None) -> None:
+        self.module, self.plan, self.prefix, self.poll = module, plan, prefix, poll
         self.layout = WorkspaceLayout(plan.slots)
         self.calls_emitted = 0
         self._functions: dict[Kernel, ir.Function] = {}
@@ -154,7 +162,8 @@ class _KernelLibrary:
 class _Section(Code):
     """Some consecutive steps of the plan, as a function with the entry's arguments and then `indices`.
 
-    An `inner` section continues its caller, and takes last the address of the caller's `work_met`.
+    An `inner` section continues its caller, and takes last the address of the caller's `work_met`, which is
+    followed by its work since the last poll.
     """
 
     def __init__(
@@ -169,9 +178,9 @@ class _Section(Code):
         self.symbols = {name: self.load_int(sizes, index) for index, name in enumerate(self.plan.parameters)}
         self.symbols.update((name, self.integer(self.args[at])) for at, name in enumerate(indices, 5))
         self.workspace_offset, _ = library.layout.emit(self)
-        self.work_met = self.args[-1] if inner else self.local()
-        if not inner:
-            self.store(self.work_met, 0, 0)
+        self.work_met = self.args[-1] if inner else self.local(count=2)
+        for word in () if inner else (0, 1):
+            self.store(self.work_met, word, 0)
 
     def emit(self, steps: Sequence[Step]) -> ir.Function:
         self._steps(steps)
@@ -236,9 +245,19 @@ class _Section(Code):
                 with self.b.if_then(self.b.icmp_unsigned("==", running, running.type(0))):
                     self.b.branch(stopped)
             self._steps(loop.body[loop.stops :])
+            if self.library.poll:
+                self._poll_after(
+                    dims.total(step.work for step in loop.body if isinstance(step, Kernel)) + _WORK_OF_A_STEP
+                )
         if stopped:
             self.b.branch(stopped)
             self.b.position_at_end(stopped)
+
+    def _poll_after(self, work: Dim) -> None:
+        self.store(self.work_met, 1, since := self.load_int(self.work_met, 1) + self.dim(work))
+        with self.b.if_then(since >= WORK_BETWEEN_POLLS, likely=False):
+            self.store(self.work_met, 1, 0)
+            self.return_if(self.b.call(self.library.poll, [self.workspace, I1(True)]), I32(-1))
 
     def _shared_loop(self, loop: Loop) -> None:
         """It is in the main function and cannot fail, so each thread runs a section of its own."""
@@ -253,6 +272,8 @@ class _Section(Code):
         self._share(
             is_worthwhile, threads, function, [*self.args[:4], NULL, *bound.values()], [*self.args[:5], *bound.values()]
         )
+        if self.library.poll:
+            self.return_if(self.b.call(self.library.poll, [self.workspace, I1(False)]), I32(-1))
 
     def _share(
         self,

@@ -1,4 +1,4 @@
-"""The cost model: every threshold of the planner that follows from the machine. A plan prints it in its head."""
+"""The cost model: every threshold of the planner that follows from the machine."""
 
 from __future__ import annotations
 
@@ -30,9 +30,6 @@ class Costs:
     kernel_chunk: int = _meaning("the buffers of one chunk of kernels, which threads can still share")
     least_chunked: int = _meaning("a smaller buffer is not worth cutting")
 
-    def lines(self) -> list[str]:
-        return [f"{each.name} = {getattr(self, each.name)}  # {each.metadata['meaning']}" for each in fields(self)]
-
 
 def costs_of(target: Target) -> Costs:
     # A kernel near these thresholds waits for L2, so vectors beyond 32 bytes do not shorten it.
@@ -49,3 +46,10 @@ def costs_of(target: Target) -> Costs:
         kernel_chunk=target.l2_bytes // 2,
         least_chunked=target.l1_bytes // 16,
     )
+
+
+def print_costs(target: Target) -> str:
+    costs, properties = costs_of(target), ("vector_bytes", "vector_registers", "fma_ports", "l1_bytes", "l2_bytes")
+    given = [f"{name} = {getattr(target, name)}" for name in (*properties, "reads_one_stream_fastest")]
+    derived = [f"{each.name} = {getattr(costs, each.name)}  # {each.metadata['meaning']}" for each in fields(costs)]
+    return "\n".join([f"# The machine: {target.cpu}", *given, "", "# What follows, in work or bytes", *derived, ""])

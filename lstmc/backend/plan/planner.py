@@ -42,6 +42,11 @@ class Plan:
         return [*self.module.symbols, *map(str, self.flags.values())]
 
     @property
+    def writes_inputs(self) -> bool:
+        written = (view.buffer for kernel in kernels_in(self.steps) for view in kernel.writes)
+        return any(buffer.space is Space.INPUT for each in written for buffer in (each, *each.choices))
+
+    @property
     def derived_sizes(self) -> list[Dim]:
         """The axes of inputs and outputs that are expressions, such as `T-2`."""
         main = self.module.main

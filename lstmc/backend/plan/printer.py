@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from lstmc.backend.plan.costs import costs_of
 from lstmc.backend.plan.formula import Formula
 from lstmc.backend.plan.kernels import Bind, Check, Indexed, Kernel, Loop, Map, Product, Reduce, Step
 from lstmc.backend.plan.planner import Plan, with_long_sizes
@@ -72,8 +71,6 @@ class _Printer:
     def lines(self) -> Iterator[str]:
         plan, target = self.plan, self.plan.target
         yield f"plan for {target.cpu}: {target.vector_registers} vector registers of {target.vector_bytes} bytes"
-        yield f"costs, for {target.fma_ports} FMA ports and caches of {target.l1_bytes} and {target.l2_bytes} bytes:"
-        yield from (f"  {line}" for line in costs_of(target).lines())
         yield f"weights: {plan.weights.size} bytes"
         yield "workspace, in bytes:"
         for number, slot in enumerate(plan.slots):

@@ -17,7 +17,7 @@ from lstmc.frontend.tracing.trees import Structure
 from lstmc.frontend.tracing.updates import EagerArray
 from lstmc.ir import Builder, TensorType, Value
 from lstmc.ir.shapes.dims import Dim
-from lstmc.ir.types import Array
+from lstmc.ir.types import BFLOAT16, FLOAT32, Array, DType
 
 Step: TypeAlias = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -64,6 +64,11 @@ def _take_step(step: Step, carry_structure: Structure, carries: Sequence[Any], x
     return following, result[1]
 
 
+def _is_rounded_back(before: DType, after: DType) -> bool:
+    """`@` turns bfloat16 into float32, so a cell in bfloat16 could otherwise not be written with it."""
+    return before == BFLOAT16 and after == FLOAT32
+
+
 def _carry_error(before: TensorType, after: TensorType) -> Error:
     return Error(
         f"a carry of a scan starts as {before}, but the step returns {after}; "
@@ -81,7 +86,8 @@ def _loop(step: Step, init: Any, x_structure: Structure, xs: Sequence[Array | No
         if before is None:
             return None
         old, new = TensorType.of(np.asarray(before)), TensorType.of(numeric_array(after, "a carry"))
-        if old.shape != new.shape or (old.dtype != new.dtype and not is_number(before) and not is_number(after)):
+        adapts = is_number(before) or is_number(after) or _is_rounded_back(old.dtype, new.dtype)
+        if old.shape != new.shape or (old.dtype != new.dtype and not adapts):
             raise _carry_error(old, new)
         return owned(after if is_number(before) else np.asarray(after, old.dtype))
 
@@ -158,7 +164,7 @@ def _widened(before: Tracer, after: Tracer) -> Tracer:
 
 
 def _matched(before: Tracer, after: Tracer) -> Value:
-    value = converted(after, before.dtype) if after.weak else after.value
+    value = converted(after, before.dtype) if after.weak or _is_rounded_back(before.dtype, after.dtype) else after.value
     if not builder().sizes.match_types(before.type, value.type):
         raise _carry_error(before.type, after.type)
     return value

@@ -13,7 +13,7 @@ from lstmc.frontend.tracing.promotion import promoted
 from lstmc.frontend.tracing.shapes import ravel, some_axes
 from lstmc.frontend.tracing.staging import integer, lift, op
 from lstmc.ir import Value
-from lstmc.ir.types import BOOL, INT64
+from lstmc.ir.types import BFLOAT16, BOOL, FLOAT32, INT64
 
 
 def _operands(*arrays: Any) -> tuple[list[Value], Any]:
@@ -26,6 +26,15 @@ def _operands(*arrays: Any) -> tuple[list[Value], Any]:
 def matmul(x1: Any, x2: Any, /) -> Any:
     """As `numpy.matmul`."""
     (left, right), dtype = _operands(x1, x2)
+    return builder().cast(layers.matmul(builder(), left, right), dtype)
+
+
+@op
+def _numpy_matmul(x1: Any, x2: Any, /) -> Any:
+    """`@` and `numpy.matmul`, which have no loop for bfloat16 and so give float32."""
+    (left, right), dtype = _operands(x1, x2)
+    if dtype == BFLOAT16:
+        left, right, dtype = builder().cast(left, FLOAT32), builder().cast(right, FLOAT32), FLOAT32
     return builder().cast(layers.matmul(builder(), left, right), dtype)
 
 

@@ -25,6 +25,7 @@ _NUMPY_SYNONYMS = {
     "around": "round",
     "copy": "asarray",
     "fabs": "absolute",
+    "matmul": "_numpy_matmul",
     "rint": "round",
 }
 
@@ -167,7 +168,7 @@ class Tracer:
     __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
     __mod__, __rmod__, __imod__ = _operators("remainder")
     __pow__, __rpow__, __ipow__ = _operators("power")
-    __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
+    __matmul__, __rmatmul__, __imatmul__ = _operators("_numpy_matmul")
     __and__, __rand__, __iand__ = _operators("bitwise_and")
     __or__, __ror__, __ior__ = _operators("bitwise_or")
     __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")

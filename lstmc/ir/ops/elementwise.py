@@ -238,13 +238,12 @@ SELECT = Op(
 
 
 def convert(x: Array, dtype: DType) -> Array:
-    """Floats become integers by truncation, saturating, with NaN as zero.
-
-    Everything reaches a narrow float by way of float32, which is how the hardware converts.
-    """
+    """Floats become integers by truncation, saturating, with NaN as zero."""
     if x.dtype == dtype:
         return x
-    if x.dtype in NARROW_FLOATS or dtype in NARROW_FLOATS:
+    if dtype in NARROW_FLOATS and x.dtype != FLOAT32 and x.dtype.itemsize >= 4:
+        x = _rounded_to_odd(x.astype(FLOAT64))
+    elif x.dtype in NARROW_FLOATS or dtype in NARROW_FLOATS:
         x = x.astype(FLOAT32)
     if is_float(x.dtype) and is_integer(dtype):
         limits, wide = np.iinfo(dtype), x.astype(FLOAT64)
@@ -252,6 +251,13 @@ def convert(x: Array, dtype: DType) -> Array:
         inside = np.where(above | below | np.isnan(wide), 0, wide).astype(dtype)
         return np.where(above, dtype.type(limits.max), np.where(below, dtype.type(limits.min), inside))
     return x.astype(dtype)
+
+
+def _rounded_to_odd(x: Array) -> Array:
+    """As float32, whose last bit says that something was lost, so that a second rounding gives what one would."""
+    near = x.astype(FLOAT32)
+    bits = near.view(np.int32) - (np.abs(near) > np.abs(x)) | (near != x)
+    return np.where(np.isnan(x), near, np.asarray(bits, np.int32).view(FLOAT32))
 
 
 CAST = Op(

@@ -14,7 +14,7 @@ from lstmc.ir import Builder, Kind, Module, Node, Value, ops, rewrite
 from lstmc.ir.ops.elementwise import convert
 from lstmc.ir.types import INT32, DType, is_float
 from lstmc.passes.cleanup.dce import live_values
-from lstmc.passes.cleanup.known import Known, compact, is_static, normal_range
+from lstmc.passes.cleanup.known import Known, compact, normal_range
 
 _PASSES_ELEMENTS_ON = (ops.CAST, ops.GATHER, ops.SCATTER, ops.CHECK, ops.STOP_GRADIENT, ops.BARRIER)
 _REMEDY = "use a type with more range, or a policy that keeps its op wide"
@@ -42,7 +42,7 @@ def guard_overflow(module: Module, originals: Mapping[Value, Value], known: Mapp
                 _check(known[value], result.dtype, result.producer.origin if result.producer else "")
             elif value in sources:
                 pending += sources[value]
-            elif value.producer and is_static(value.producer):
+            elif value.producer:
                 computed[value] = min(computed.get(value, result.dtype), result.dtype, key=_threshold)
     return _with_checks(module, computed) if computed else module
 

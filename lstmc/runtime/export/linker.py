@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import importlib.util
 import os
 import shlex
@@ -76,12 +77,17 @@ class Linker:
             with tempfile.TemporaryDirectory(prefix="lstmc-") as folder:
                 Path(folder, "model.o").write_bytes(code)
                 command = [*self.command, *flags, "-o", f"./{file_name}", "model.o"]
-                result = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True)
+                result = subprocess.run(
+                    command, cwd=folder, env=os.environ | {"LC_ALL": "C"}, stdin=subprocess.DEVNULL, capture_output=True
+                )
                 if result.returncode == 0 and Path(folder, file_name).exists():
                     return Path(folder, file_name).read_bytes()
             report = result.stderr.decode(errors="replace")
         except (OSError, ValueError) as error:
             report = str(error)
+        if os.strerror(errno.ENOSPC) in report or os.strerror(errno.EDQUOT) in report:
+            folder = tempfile.gettempdir()
+            raise Error(f"no space is left to link {file_name} in {folder}; free some, or set TMPDIR to another folder")
         lines = "".join(f"\n  {line}" for line in report.splitlines()[:_LINES_SHOWN])
         raise Error(f"{shlex.join(self.command)} could not link {file_name}; {_remedy(self.target)}{lines}")
 

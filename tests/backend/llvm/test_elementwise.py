@@ -107,6 +107,29 @@ def test_narrow_conversions_on_every_value_and_around_every_tie(dtype, target, f
 
 
 @pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.parametrize("dtype", NARROW_FLOATS, ids=str)
+def test_a_wide_value_is_rounded_once(dtype, target):
+    narrow, from_integers = compile_maps(
+        RUNNABLE[target], [(ops.CAST, [x], dtype) for x in (FLOAT64, np.dtype("int32"))], 8
+    )
+    every = np.arange(0x0400, 0x7BFF, dtype=np.uint16).view(dtype).astype(FLOAT64)
+    ties = (every[:-1] + every[1:]) / 2
+    wide, expected = (
+        np.concatenate([ties * (1 - 2**-40), -ties * (1 + 2**-40)]),
+        np.concatenate([every[:-1], -every[1:]]),
+    )
+    wide, expected = (
+        np.append(wide, [1e300, -np.inf, np.nan, 1e-300]),
+        np.append(expected, [np.inf, -np.inf, np.nan, 0]),
+    )
+    for result in (narrow(wide), ops.convert(wide, dtype)):
+        np.testing.assert_array_equal(result.astype(FLOAT64), expected)
+    just_over_a_tie = np.int32([2**30 + 2**22 + 1])
+    for result in (from_integers(just_over_a_tie), ops.convert(just_over_a_tie, dtype)):
+        assert float(result[0]) == (2**30 + 2**23 if dtype == BFLOAT16 else np.inf)
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
 def test_denormals_are_flushed_inside_and_not_afterwards(target):
     small, half = np.float32([2e-38]), np.float32([0.25])
     for flush, expected in [(True, 0), (False, 5e-39)]:

@@ -9,6 +9,7 @@ from lstmc.backend.llvm.elementwise import EMITTERS
 from lstmc.backend.llvm.host.jit import NativeCode
 from lstmc.backend.llvm.targets import host_target, resolve_target
 from lstmc.backend.plan import tiles
+from lstmc.backend.plan.costs import print_costs
 from lstmc.backend.plan.dots import plain_dot
 from lstmc.backend.plan.kernels import Loop, Map, Product, kernels_in
 from lstmc.backend.plan.lowering import lowering_of
@@ -229,6 +230,8 @@ def test_the_plan_follows_the_machines_properties_and_not_its_name():
         return print_plan(plan_of(layer, replace(usual, **changes))).partition("\n")[2]
 
     assert printed(cpu="znver5") == printed()
-    assert "row_block = 131072" in printed()
-    assert "row_block = 262144" in printed(l2_bytes=2**20)
-    assert "least_shared_work = 50000" in printed(fma_ports=1)
+    assert printed(l1_bytes=2048) != printed()
+    assert "row_block = 131072" in print_costs(usual)
+    assert "row_block = 262144" in print_costs(replace(usual, l2_bytes=2**20))
+    assert "least_shared_work = 50000" in print_costs(replace(usual, fma_ports=1))
+    assert lstmc.compile(layer).dump("costs") == print_costs(host_target())

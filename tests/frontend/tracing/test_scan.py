@@ -95,3 +95,14 @@ def test_a_step_that_writes_in_place_changes_no_argument(run):
 def test_misuse_is_refused(run, call, words):
     with pytest.raises(lstmc.Error, match=words):
         run(call)(XS)
+
+
+def test_a_bfloat16_product_has_one_type_eagerly_and_compiled():
+    w = (np.arange(16).reshape(4, 4) / 16).astype("bfloat16")
+
+    def run(h):
+        return h @ w, np.matmul(h, w), ops.matmul(h, w), ops.scan(lambda h, _: (h @ w, None), h, length=2)[0]
+
+    for eager, compiled, dtype in zip(run(w), lstmc.jit(run)(w), ["float32"] * 2 + ["bfloat16"] * 2, strict=True):
+        assert eager.dtype == compiled.dtype == dtype
+        np.testing.assert_array_equal(eager, compiled)

@@ -91,6 +91,7 @@ def test_cc_can_be_a_cross_compiler_with_flags(model, tmp_path, monkeypatch):
         ("net.h", {}, "", "end the name with .o"),
         ("net", {}, "", "end the name with .o"),
         ("absent/net.o", {}, "", "no such file or directory"),
+        ("net.so", {}, "sh -c 'cat model.o > /dev/full'", "no space is left to link net.so"),
         ("net.o", {"target": "mips-linux"}, "", "target 'mips-linux'"),
         ("net.o", {"cpu": "pentium"}, "", "CPU 'pentium'"),
         ("net.o", {"name": ""}, "", "prefix for C identifiers"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import mmap
 from typing import TYPE_CHECKING
@@ -11,9 +12,11 @@ import numpy as np
 from llvmlite import ir
 
 from lstmc.backend.llvm import machine
+from lstmc.backend.llvm.host import interrupts
 from lstmc.backend.llvm.host.calling import LoadedCode, keep_for_ever
 from lstmc.backend.llvm.targets import host_identity, host_target
 from lstmc.backend.target import Target, aligned_bytes
+from lstmc.ir.shapes import dims
 from lstmc.ir.types import Array
 from lstmc.support import disk_cache
 
@@ -24,10 +27,16 @@ _HUGE_PAGE = 2 << 20
 
 
 def jit_module(plan: Plan, *, profiled: bool = False) -> ir.Module:
-    from lstmc.backend.llvm.program import emit_program
+    from lstmc.backend.llvm.program import WORK_BETWEEN_POLLS, emit_program
+    from lstmc.backend.plan.views import is_at_most
 
     module = machine.new_module(plan.target, "model")
-    program = emit_program(module, plan, profiled=profiled)
+    table = ir.GlobalVariable(module, ir.IntType(64), "model.interrupts")
+    table.initializer = table.value_type(0)
+    is_long = not is_at_most(dims.total(step.work for step in plan.steps), WORK_BETWEEN_POLLS)
+    # A pool's call writes states in place, so it has to finish.
+    poll = interrupts.emit_poll(table, plan.target) if is_long and not plan.writes_inputs else None
+    program = emit_program(module, plan, profiled=profiled, poll=poll)
     program.entry.linkage = program.measure.linkage = ""
     return module
 
@@ -37,6 +46,7 @@ class NativeCode(LoadedCode):
 
     def __init__(self, library: machine.Library, weights: Array, derived_sizes: int) -> None:
         self.library, self.weights = library, weights
+        ctypes.c_uint64.from_address(library.address("model.interrupts")).value = interrupts.table_address()
         entry, measure = library.address("model.entry"), library.address("model.measure")
         super().__init__(entry, measure, weights.ctypes.data, _shortcut(), derived_sizes)
 
