@@ -132,7 +132,7 @@ def test_a_training_checkpoint_loads_with_a_word_about_the_rest(torch, tmp_path)
     torch.save({"state_dict": model.state_dict(), "head": torch.ones(2)}, path)
     with pytest.raises(lstmc.Error, match="'head' would be left unused"):
         nn.load(path)
-    torch.save({"state_dict": model.state_dict(), "accuracy": np.float64(1)}, path)
+    torch.save({"state_dict": model.state_dict(), "accuracy": np.ones(2)}, path)
     with pytest.raises(lstmc.Error, match="such as numpy"):
         nn.load(path)
 

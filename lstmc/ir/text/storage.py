@@ -32,7 +32,7 @@ def save(module: Graph, path: PathLike) -> None:
     """Write `model.lir` and, if the module has large constants, `model.lir.safetensors`."""
     path = _as_path(path)
     if path.suffix.lower() != ".lir":
-        raise Error(f"cannot save a module as '{path}'; give a file name that ends in .lir")
+        raise Error(f"cannot save a module as '{path}'; give a file name that ends in .lir or .onnx")
     printer = Printer(module)
     lines = list(printer.lines())
     contents: dict[Path, bytes] = {}
@@ -93,14 +93,24 @@ class _Weights:
 
 
 def read_safetensors(path: Path) -> dict[str, Array]:
+    arrays = {}
+    for key, array in read_safetensors_or_errors(path).items():
+        if isinstance(array, Error):
+            raise array
+        arrays[key] = array
+    return arrays
+
+
+def read_safetensors_or_errors(path: Path) -> dict[str, Array | Error]:
+    """A tensor of an unknown type matters only to whoever needs it."""
     content = read_bytes(path, "weights in the safetensors format")
     try:
         return {
             key: np.frombuffer(entry["data"], _STORED_DTYPES[entry["dtype"]]).reshape(entry["shape"])
+            if entry["dtype"] in _STORED_DTYPES
+            else Error(f"'{path}' holds weights of type {entry['dtype']!r}, which lstmc does not support")
             for key, entry in safetensors.deserialize(content)  # type: ignore[no-untyped-call]
         }
-    except KeyError as error:
-        raise Error(f"'{path}' holds weights of type {error}, which lstmc does not support") from None
     except (safetensors.SafetensorError, ValueError) as error:
         raise Error(f"'{path}' is truncated or is not a safetensors file ({error}); copy it again") from None
 

@@ -7,7 +7,7 @@ import math
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
@@ -21,8 +21,11 @@ _ZIP_MAGIC = b"PK"
 _SAVED_BFLOAT16 = np.dtype("V2")
 
 
-def read_arrays(path: Path) -> Array | dict[str, Array]:
-    """The one array of a .npy file, or the named arrays of a .npz file. The content decides which it is."""
+def read_arrays(path: Path, *, keeps_errors: bool = False) -> Array | dict[str, Any]:
+    """The one array of a .npy file, or the named arrays of a .npz file. The content decides which it is.
+
+    With `keeps_errors`, a named array that cannot be read is the error that says why.
+    """
     content = read_bytes(path, "NumPy arrays")
     if not content.startswith((npy.MAGIC_PREFIX, _ZIP_MAGIC)):
         raise Error(f"'{path}' is not a .npy or .npz file; write one with numpy.save or numpy.savez")
@@ -30,7 +33,7 @@ def read_arrays(path: Path) -> Array | dict[str, Array]:
         if not content.startswith(_ZIP_MAGIC):
             return _read_array(io.BytesIO(content), len(content), f"'{path}'")
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
-            arrays = {}
+            arrays: dict[str, Array | Error] = {}
             for member in archive.infolist():
                 if not member.filename.endswith(".npy"):
                     raise Error(
@@ -38,7 +41,12 @@ def read_arrays(path: Path) -> Array | dict[str, Array]:
                     )
                 name = member.filename.removesuffix(".npy")
                 with archive.open(member) as file:
-                    arrays[name] = _read_array(file, member.file_size, f"{name!r} in '{path}'")
+                    try:
+                        arrays[name] = _read_array(file, member.file_size, f"{name!r} in '{path}'")
+                    except Error as error:
+                        if not keeps_errors:
+                            raise
+                        arrays[name] = error
             return arrays
     except Error:
         raise

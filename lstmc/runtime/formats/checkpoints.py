@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import warnings
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from lstmc.frontend.tracing.staging import numeric_array, operation, value_of
 from lstmc.ir import Module, TensorType, Value
 from lstmc.ir.calling.signature import name_list
 from lstmc.ir.types import FLOAT32, FLOAT64, Array, is_float, shape_text
+from lstmc.runtime.formats.reparametrised import folded, parameters_in
 from lstmc.runtime.formats.state_dicts import read_tensors
 from lstmc.runtime.jit import trace
 from lstmc.support.files import PathLike
@@ -42,16 +44,21 @@ def load(
     """
     if not isinstance(prefix, str | None):
         raise Error(f"prefix must be a string such as 'encoder.lstm', not {prefix!r}")
-    tensors = read_tensors(path)
+    tensors, used_by = read_tensors(path), dict[str, str]()
+
+    def take(name: str, key: str) -> Array:
+        used_by[key] = name
+        return _weight(key, tensors[key])
+
     try:
-        home = _home(tensors, prefix)
-        own = {key.removeprefix(home): key for key in tensors if key.startswith(home)}
-        params = {name: _weight(key, tensors[key]) for name, key in own.items() if _PARAMETER.fullmatch(name)}
+        layers = parameters_in(tensors)
+        home = _home(tensors, list(layers), prefix)
+        params = {name: folded(home, stem, tensors, partial(take, name)) for name, stem in layers[home].items()}
         layer = _infer_layer(params, batch_first, nonlinearity)
         shapes = parameter_shapes(layer)
         _check_shapes(layer, shapes, params, home)
-        unused = [key for key in tensors if not (key.startswith(home) and key.removeprefix(home) in shapes)]
-        _check_unused(unused, home, prefix)
+        unused = [key for key in tensors if used_by.get(key) not in shapes]
+        _check_unused(unused, home, prefix, [key for key in unused if getattr(tensors[key], "ndim", None) == 0])
     except Error as error:
         raise Error(f"'{path}': {error}") from None
     return layer, {name: params[name] for name in shapes}
@@ -77,10 +84,8 @@ def module_from_weights(
     return trace(forward, TensorType((*("BT" if batch_first else "TB"), layer.input_size), dtype))
 
 
-def _home(keys: Collection[str], prefix: str | None) -> str:
+def _home(keys: Collection[str], homes: list[str], prefix: str | None) -> str:
     """What the keys of the layer's parameters start with: nothing, or a path and a dot."""
-    paths = (key.rpartition(".") for key in keys)
-    homes = list(dict.fromkeys(start + dot for start, dot, name in paths if _PARAMETER.fullmatch(name)))
     if not homes:
         found = f"it holds {name_list(list(keys))}" if keys else "it holds no tensors"
         raise Error(f"there is no recurrent layer, with keys such as 'weight_ih_l0'; {found}")
@@ -106,8 +111,10 @@ def _unwrapped(home: str) -> str:
 
 
 def _weight(key: str, tensor: Any) -> Array:
+    if isinstance(tensor, Error):
+        raise tensor
     array = numeric_array(tensor, repr(key))
-    if not is_float(TensorType.of(array).dtype):
+    if not is_float(TensorType.of(array).dtype) and not key.endswith("_mask"):
         raise Error(f"{key!r} has dtype {array.dtype}, but weights must be floats")
     return np.array(array, order="C")
 
@@ -147,10 +154,13 @@ def _check_shapes(layer: Layer, shapes: Mapping[str, tuple[int, ...]], params: M
             raise Error(f"{home + name!r} has shape {found}, but {layer} needs {shape_text(shape)}")
 
 
-def _check_unused(keys: list[str], home: str, prefix: str | None) -> None:
+def _check_unused(keys: list[str], home: str, prefix: str | None, scalars: list[str]) -> None:
     """No tensor is left out silently. A prefix excuses only what lies outside the layer."""
     is_whole_model = not _unwrapped(home)
+    figures = dict.fromkeys(filter(_is_training_record, scalars))
+    keys = [key for key in keys if key not in figures]
     inside = [key for key in keys if key.startswith(home) and not (is_whole_model and "." in key[len(home) :])]
+    inside += [key for key in keys if is_whole_model and key.startswith(f"{home}parametrizations.")]
     if inside:
         raise Error(f"{name_list(inside)} would be left unused, but belong with the layer; remove or fold them in")
     if prefix is not None:
@@ -158,7 +168,7 @@ def _check_unused(keys: list[str], home: str, prefix: str | None) -> None:
     # Only a checkpoint that nests its state dict has room beside it for the training loop's own records.
     top = home.partition(".")[0]
     beside = [key for key in keys if _WRAPPER.fullmatch(top) and not key.startswith(f"{top}.")]
-    records = dict.fromkeys(filter(_is_training_record, beside))
+    records = dict.fromkeys(filter(_is_training_record, beside)) | figures
     remedy = f"pass the prefix {_unwrapped(home)!r} to load only the recurrent layer"
     if others := [key for key in keys if key not in records]:
         raise Error(f"{name_list(others)} would be left unused; {remedy}")

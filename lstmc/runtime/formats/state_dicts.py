@@ -22,17 +22,34 @@ from lstmc.support.concurrency import COMPILER_LOCK
 from lstmc.support.files import TORCH_SUFFIXES, WEIGHTS_SUFFIXES, PathLike, read_bytes, write_atomically
 from lstmc.support.limits import MAX_NESTING
 
+_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # starts a file from before PyTorch used zip
+
+
+class _Dropped:
+    """Stands in for what rebuilds a NumPy scalar. Like a Python number, such a figure is no weight."""
+
+    def __init__(self, *arguments: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+
+_NUMPY_SCALARS = [
+    (_Dropped, f"numpy.{name}") for name in ("dtype", "core.multiarray.scalar", "_core.multiarray.scalar")
+]
+
 
 def read_tensors(path: PathLike) -> dict[str, Any]:
-    """Every array or tensor in the file, by its dotted path."""
+    """Every array or tensor in the file, by its dotted path. One that cannot be read is the error that says why."""
     path = _weights_path(path)
     with COMPILER_LOCK:  # each format imports something on first use
         if path.suffix.lower() == ".safetensors":
-            from lstmc.ir.text.storage import read_safetensors
+            from lstmc.ir.text.storage import read_safetensors_or_errors
 
             # The library gives them in a new order each time, which would show in messages.
-            return dict(sorted(read_safetensors(path).items()))
-        arrays = _read_torch(path) if path.suffix.lower() in TORCH_SUFFIXES else read_arrays(path)
+            return dict(sorted(read_safetensors_or_errors(path).items()))
+        arrays = _read_torch(path) if path.suffix.lower() in TORCH_SUFFIXES else read_arrays(path, keeps_errors=True)
     if not isinstance(arrays, dict):
         raise Error(f"'{path}' holds one unnamed array, not a state dict; write it with numpy.savez")
     return arrays
@@ -94,9 +111,16 @@ def _torch_content(path: Path, arrays: Mapping[str, Array]) -> bytes:
 def _read_torch(path: Path) -> dict[str, Any]:
     content, torch = read_bytes(path, "a PyTorch state dict"), _torch(path)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals(_NUMPY_SCALARS):
             loaded = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
+        if re.search(r"Unsupported operand (149|14[0-8]|6[67])\b", str(error)) and (
+            content.startswith(b"PK") or _LEGACY_MAGIC in content[:32]
+        ):
+            raise Error(
+                f"'{path}' was saved with a pickle protocol above 2, which PyTorch cannot read without running code; "
+                "save it again with torch.save, leaving out pickle_protocol"
+            ) from None
         if found := re.search(r"GLOBAL (\S+)", str(error)):
             raise Error(
                 f"'{path}' holds pickled objects, such as {found[1]}, which could run code and are never loaded; "
@@ -107,6 +131,11 @@ def _read_torch(path: Path) -> dict[str, Any]:
             "which could run code and are never loaded; save model.state_dict() in place of the model"
         ) from None
     except Exception as error:  # PyTorch's readers raise many kinds
+        if "TorchScript" in str(error):
+            raise Error(
+                f"'{path}' is a TorchScript archive, which holds code and is never loaded; "
+                "if you trust it, save its weights with torch.save(torch.jit.load(path).state_dict(), 'weights.pt')"
+            ) from None
         reason = str(error).partition(". ")[0] or type(error).__name__
         raise Error(f"'{path}' is truncated or is not a PyTorch state dict ({reason}); copy or save it again") from None
     tensors, seen = {}, set()
