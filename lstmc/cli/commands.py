@@ -48,7 +48,8 @@ class _Commands(click.Group):
 def group() -> None:
     """A compiler for LSTMs and other recurrent networks.
 
-    SOURCE is a .onnx, .lir or weights file. Without one, a command uses a built-in unrolled LSTM, so
+    SOURCE is a .onnx, .keras, .h5, .nam, .json, .lir or weights file.
+    Without one, a command uses a built-in unrolled LSTM, so
     `lstmc run` is a good first try.
     """
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from lstmc.cli import options, output
-from lstmc.support.files import WEIGHTS_SUFFIXES, write_atomically
+from lstmc.support.files import KERAS_SUFFIXES, WEIGHTS_SUFFIXES, write_atomically
 
 if TYPE_CHECKING:
     from lstmc.cli.source import Source
@@ -47,20 +47,24 @@ def dump(
 
     suffix = destination.suffix.lower() if destination else ""
     form = form or _PICTURE_SUFFIXES.get(suffix, "text")
-    if stage not in _GRAPH_STAGES and (form != "text" or suffix == ".lir"):
+    saves = suffix in (".lir", ".onnx")
+    if stage not in _GRAPH_STAGES and (form != "text" or saves):
         raise click.UsageError(f"the {stage} stage is plain text; pictures and .lir files show graph or optimized")
     if form == "png" and not destination:
         raise click.UsageError("a PNG picture needs a file; add -o FILE.png")
-    if suffix in (".onnx", *WEIGHTS_SUFFIXES):
+    if suffix in (*KERAS_SUFFIXES, ".nam", *WEIGHTS_SUFFIXES):
         raise click.UsageError(f"dump writes no {suffix} files; for one that lstmc can load, end the name with .lir")
-    if suffix == ".lir" and form != "text":
-        raise click.UsageError(f"a .lir file is text; for a picture, end the name with .{form}")
+    if saves and form != "text":
+        raise click.UsageError(f"a {suffix} file holds a module; for a picture, end the name with .{form}")
+
+    if destination:
+        source.refuse_to_replace(destination)
 
     with output.progress("Compiling"):
         optimize = stage != "graph" or (after_each and not source.passes)
         steps = history(source.loaded, source.passes, source.precision, source.accumulate, optimize=optimize)
         module = steps[-1].module
-        if destination and suffix == ".lir":
+        if destination and saves:
             module.save(destination)
             content = None
         elif form in ("svg", "png"):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from lstmc.ir.calling.application import apply_module
@@ -10,6 +12,7 @@ from lstmc.ir.graph import Graph
 from lstmc.ir.pickling import flatten, unflatten
 from lstmc.ir.structure import function_key
 from lstmc.ir.text.printer import print_module
+from lstmc.support.concurrency import COMPILER_LOCK
 from lstmc.support.files import PathLike
 
 
@@ -18,10 +21,17 @@ class Module(Graph):
     """Modules are equal when they have the same interface and the same nodes in the same order."""
 
     def save(self, path: PathLike) -> None:
-        """Write a `.lir` file. Large constants go to a safetensors file beside it."""
-        from lstmc.ir.text.storage import save  # its libraries are slow to import
+        """Write a `.lir` file. Large constants go to a safetensors file beside it. Or write an `.onnx` file."""
+        # Each format's libraries are slow to import.
+        if isinstance(path, str | os.PathLike) and os.fsdecode(path).lower().endswith(".onnx"):
+            with COMPILER_LOCK:
+                from lstmc.ir import onnx
 
-        save(self, path)
+            onnx.save(self, Path(os.fsdecode(path)))
+        else:
+            from lstmc.ir.text import storage
+
+            storage.save(self, path)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Apply the module to arrays or traced values. One output comes back bare, several as a dict."""

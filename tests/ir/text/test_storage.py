@@ -138,7 +138,7 @@ def test_damaged_files_are_explained(saved, which, damage, mention):
         load(saved[0])
 
 
-@pytest.mark.parametrize("name", ["folder.lir", "missing/model.lir", "model.onnx"])
+@pytest.mark.parametrize("name", ["folder.lir", "missing/model.lir", "model.txt"])
 def test_a_failed_save_leaves_nothing(tmp_path, name):
     (tmp_path / "folder.lir").mkdir()
     with pytest.raises(lstmc.Error, match="cannot"):

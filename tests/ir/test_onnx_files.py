@@ -1,0 +1,150 @@
+"""A module saved as ONNX passes the checker, and ONNX Runtime gives the interpreter's results."""
+
+import contextlib
+import ctypes
+import os
+from functools import partial
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import lstmc
+from lstmc.backend.interpreter import interpret
+from lstmc.errors import IRError
+from lstmc.ir import Builder, TensorType, ops
+from lstmc.ir.onnx.arithmetic import ARITHMETIC
+from lstmc.ir.onnx.model import RULES
+from tests.random_graphs import DECODING, random_graph
+from tests.random_loops import random_loops
+from tests.rounding import Expected
+
+
+def run(session, inputs):
+    """ONNX Runtime takes and gives bfloat16 only as raw memory."""
+    arrays = {name: np.array(x, order="C") for name, x in inputs.items()}
+    codes = {name: onnx.helper.np_dtype_to_tensor_dtype(x.dtype) for name, x in arrays.items()}
+    wrap = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type
+    values = session.run_with_ort_values(None, {name: wrap(x, codes[name]) for name, x in arrays.items()})
+
+    def array(value):
+        y = np.zeros(value.shape(), onnx.helper.tensor_dtype_to_np_dtype(value.element_type()))
+        if y.size:
+            ctypes.memmove(y.ctypes.data, value.data_ptr(), y.nbytes)
+        return y
+
+    return {output.name: array(value) for output, value in zip(session.get_outputs(), values, strict=True)}
+
+
+@pytest.fixture
+def session(tmp_path):
+    def opened(module):
+        module.save(path := tmp_path / "m.onnx")
+        onnx.checker.check_model(path, full_check=True)
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level, options.intra_op_num_threads = 4, 1
+        return onnxruntime.InferenceSession(path, options)
+
+    return opened
+
+
+def test_every_op_has_a_rule():
+    known = {name for name, op in ops.OPS.items() if op.infer.__module__.startswith("lstmc.")}
+    assert known - {"call", "fused", "scan", "while"} == RULES.keys()
+
+
+@pytest.mark.parametrize("seed", range(0, 60 * int(os.environ.get("LSTMC_TEST_EFFORT", "1")), 10))
+def test_random_graphs(seed, session):
+    graphs = [random_graph(seed + index, extra=DECODING * (index % 2)) for index in range(10)]
+    for graph in [*graphs, random_loops(seed)]:
+        opened = session(graph.module)
+        for inputs in graph.calls:
+            Expected(graph.module, inputs).check(run(opened, inputs))
+
+
+def edges(dtype):
+    if dtype == "bool":
+        return np.array([False, True])
+    if "float" in dtype:
+        return np.array([0, 1e-9, -1e-3, 0.4, 0.5, -1, 2.5, 5.5, 300, -1e10, 1e19, np.inf, -np.inf, np.nan]).astype(
+            dtype
+        )
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    return np.array(
+        [n for n in (0, 1, -1, 2, -3, 7, 33, 64, 2**31, 2**32 - 1, low, high - 1, high) if low <= n <= high], dtype
+    )
+
+
+TYPES = ["bool", "int8", "uint8", "int32", "uint32", "int64", "uint64", "float32", "float64"]
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+def test_each_op_at_the_edges_of_each_type(dtype, session):
+    b, values = Builder(), edges(dtype)
+    x = b.input("x", TensorType((len(values),), dtype))
+    column, outputs = b.expand_dims(x, 1), {f"to {name}": b.cast(x, name) for name in TYPES}
+    pairs = b.stack([b.broadcast(v, (len(values),) * 2) for v in (x, column)], 2)
+    attempts = {name: partial(b.apply, name, *[x, column][: ops.lookup(name).arity]) for name in ARITHMETIC}
+    for name in ("reduce_sum", "reduce_prod", "reduce_max", "reduce_min"):
+        attempts[name] = partial(b.reduce, name, pairs, 2)
+        attempts[f"empty {name}"] = partial(b.reduce, name, b.slice(pairs, 2, 0, 0), 2)
+        attempts[f"long {name}"] = partial(
+            b.reduce, name, b.concat([b.broadcast(column, (len(values), 32)), b.full(column.shape, 1, dtype)], 1), 1
+        )
+    for largest in (False, True):
+        attempts[f"rank {largest}"] = partial(b.apply, "rank", b.concat([x, x]), count=2 * len(values), largest=largest)
+    for name, attempt in attempts.items():
+        with contextlib.suppress(IRError):  # the op does not take this type
+            outputs[name] = attempt()
+    module = b.module(outputs)
+    found, wrong = run(session(module), {"x": values}), []
+    for name, wanted in interpret(module, {"x": values}).items():
+        tolerance = 64 * np.finfo(wanted.dtype).eps if wanted.dtype.kind == "f" else None
+        close = partial(np.allclose, rtol=tolerance, atol=tolerance if name == "sigmoid" else 0, equal_nan=True)
+        wrong += [name] * (not (close if tolerance else np.array_equal)(found[name], wanted))
+    assert not wrong
+    assert len(outputs) > len(TYPES) + 4
+
+
+def test_int8_products_are_exact(session):
+    b = Builder()
+    x = b.input("x", TensorType(("B", 300), "int8"))
+    module = b.module({"y": b.matmul(x, b.constant(np.tile([-128, 127], (300, 1)), "int8"))})
+    inputs = {"x": np.repeat(np.array([[-128], [127]], "int8"), 300, 1)}
+    Expected(module, inputs).check(run(session(module), inputs))
+
+
+@pytest.mark.parametrize("precision", ["quantize", "mixed-precision=float16"])
+def test_a_compressed_layer_runs_there_and_loads_here(precision, session, tmp_path):
+    layer = lstmc.nn.LSTM(64, 64, bidirectional=True)
+    params = layer.init()
+    module = lstmc.passes.run(lstmc.trace(lambda x: layer(params, x)[0], TensorType(("T", "B", 64))), precision)
+    inputs = {"x": np.random.default_rng(0).normal(size=(5, 2, 64)).astype("float32")}
+    wanted = interpret(module, inputs)["output"]
+    np.testing.assert_allclose(run(session(module), inputs)["output"], wanted, atol=1e-3)
+    np.testing.assert_allclose(interpret(lstmc.load(tmp_path / "m.onnx"), inputs)["output"], wanted, atol=1e-3)
+
+
+def test_checks_and_constraints_fail_there_too(session):
+    opened = session(
+        lstmc.parse("""
+        require T >= 2
+        func @main(%x: bool[T], %z: float32[T]) {
+          scan %x {carries=0} body(%x: bool[]) {
+            %unused = check %x, %x {message="a flag is false"}
+            return
+          }
+          return y = %z
+        }""")
+    )
+    assert run(opened, {"x": np.ones(2, bool), "z": np.ones(2, "float32")})["y"].tolist() == [1, 1]
+    for flags, length, message in [([1, 0], 2, "a flag is false"), ([1], 1, "T >= 2"), ([1, 1], 3, "must be T")]:
+        with pytest.raises(Exception, match=message):
+            run(opened, {"x": np.array(flags, bool), "z": np.ones(length, "float32")})
+
+
+def test_a_name_for_two_values_is_refused(tmp_path):
+    with pytest.raises(lstmc.Error, match="'x' names both"):
+        lstmc.parse("func @main(%x: float32[]) {\n%y = neg %x\nreturn x = %y\n}").save(tmp_path / "m.onnx")
+    assert not list(tmp_path.iterdir())
