@@ -11,7 +11,7 @@ from lstmc.errors import Error
 from lstmc.ir import Module
 from lstmc.passes.specialize import specialize
 from lstmc.support.concurrency import COMPILER_LOCK
-from lstmc.support.files import WEIGHTS_SUFFIXES, read_bytes
+from lstmc.support.files import AMPLIFIER_SUFFIXES, KERAS_SUFFIXES, WEIGHTS_SUFFIXES, read_bytes
 from lstmc.support.limits import checked_steps
 
 
@@ -23,7 +23,7 @@ def load(
     trainable: Iterable[str] = (),
     max_steps: int | None = None,
 ) -> Module:
-    """Read an `.onnx`, `.lir` or weights file, or an `onnx.ModelProto`.
+    """Read an ONNX, Keras, `.nam`, RTNeural, GuitarML, `.lir` or weights file, or an `onnx.ModelProto`.
 
     constants: values for inputs, which are then inputs no longer.
     shapes: shapes for inputs, of integers and symbols, as in `("B", 576)`.
@@ -53,22 +53,31 @@ def load(
             "for a Python function use lstmc.jit or lstmc.trace"
         )
     with COMPILER_LOCK:
-        module = _read(path) if path else source
+        module = _read(path, shapes or {}) if path else source
     return specialize(module, constants=constants, shapes=shapes) if constants or shapes else module
 
 
-def _read(path: Path) -> Module:
+def _read(path: Path, shapes: Mapping[str, Any]) -> Module:
     suffix = path.suffix.lower()
     if suffix == ".lir":
         from lstmc.ir import reading
 
         return reading.load(path)
+    if suffix in KERAS_SUFFIXES:
+        from lstmc.frontend.keras import import_keras
+
+        return import_keras(path, shapes)
+    if suffix in AMPLIFIER_SUFFIXES:
+        from lstmc.frontend.amplifiers import import_amplifier
+
+        return import_amplifier(path)
     if suffix in WEIGHTS_SUFFIXES:
         from lstmc.runtime.formats.checkpoints import module_from_weights
 
         return module_from_weights(path)
     read_bytes(path, "a model")  # a missing file is the likelier mistake, so it is reported first
     raise Error(
-        f"cannot tell what '{path}' holds; the name of a model ends in .onnx or .lir, "
+        f"cannot tell what '{path}' holds; the name of a model ends in .onnx or .lir, or in one of "
+        f"{', '.join((*KERAS_SUFFIXES, *AMPLIFIER_SUFFIXES))}, "
         f"and that of a weights file in one of {', '.join(WEIGHTS_SUFFIXES)}"
     )

@@ -14,6 +14,13 @@ MAX_RANK = 16
 MOST_THREADS = 64 if os.name == "posix" else 1
 MAX_SIZE_TEXT = 2_000  # characters in one symbolic size, which repeated products would grow without bound
 MAX_EXPORTED_WEIGHT_BYTES = 2**31 - 2**28  # code reaches its constants by signed 32-bit offsets
+MAX_JSON_BYTES = 2**27
+MAX_LAYER_CALLS = 20_000  # a few nested models, each called many times, would make millions
+MAX_HDF5_ENTRIES = 100_000
+MAX_EXPANSION = 200  # of a compressed file, once it is past FREE_EXPANSION_BYTES
+FREE_EXPANSION_BYTES = 2**26
+HDF5_SECONDS = 30  # and one more for each HDF5_BYTES_A_SECOND
+HDF5_BYTES_A_SECOND = 2**23
 
 
 def checked_steps(max_steps: object) -> int | None:

@@ -1,0 +1,105 @@
+"""Keras's activation functions, by name and as layers."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+from lstmc.errors import Error, suggestion
+from lstmc.frontend.keras.calls import Call, Tensor, builds, call
+from lstmc.frontend.keras.description import described
+from lstmc.frontend.library import activations, logarithms, reductions
+from lstmc.frontend.library.cells import Activation
+from lstmc.frontend.settings import Settings, shown
+from lstmc.ir import Builder, Value
+
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+_hard_sigmoid = partial(activations.hard_sigmoid, alpha=1 / 6, beta=0.5)
+
+BY_NAME: dict[str, Activation] = {
+    "linear": lambda b, x: x,
+    "tanh": Builder.tanh,
+    "sigmoid": Builder.sigmoid,
+    "relu": Builder.relu,
+    "exponential": Builder.exp,
+    "relu6": lambda b, x: b.clip(x, 0, 6),
+    "hard_tanh": lambda b, x: b.clip(x, -1, 1),
+    "hard_sigmoid": _hard_sigmoid,
+    "hard_silu": lambda b, x: b.mul(x, _hard_sigmoid(b, x)),
+    "hard_swish": lambda b, x: b.mul(x, _hard_sigmoid(b, x)),
+    "leaky_relu": partial(activations.leaky_relu, alpha=0.2),
+    "elu": partial(activations.elu, alpha=1),
+    "celu": partial(activations.elu, alpha=1),
+    "selu": lambda b, x: b.mul(activations.elu(b, x, _SELU_ALPHA), _SELU_SCALE),
+    "gelu": activations.gelu,
+    "silu": activations.silu,
+    "swish": activations.silu,
+    "mish": activations.mish,
+    "softsign": activations.softsign,
+    "softplus": logarithms.softplus,
+    "log_sigmoid": logarithms.log_sigmoid,
+    "softmax": reductions.softmax,
+    "log_softmax": reductions.log_softmax,
+}
+
+
+def activation(c: Call, key: str = "activation", default: str = "linear") -> Activation:
+    name = c.config.any(key, default if key not in c.layer.config else "linear")
+    if isinstance(name, dict) and name.get("class_name") in ("ReLU", "LeakyReLU", "ELU", "Softmax", "Activation"):
+        layer = described(name)
+        return lambda b, x: call(replace(c.context, b=b), layer, [Tensor(x)], {})[0].value
+    if name == "hard_sigmoid" and c.version < (3, 0):
+        return partial(activations.hard_sigmoid, alpha=0.2, beta=0.5)
+    if not isinstance(name, str) or name not in BY_NAME:
+        name = name.get("config") if isinstance(name, dict) else name
+        raise Error(f"the {key} {shown(name)} is not supported{suggestion(name, BY_NAME)}; use a built-in one")
+    return BY_NAME[name]
+
+
+def _either(config: Settings, key: str, older: str, default: float) -> float:
+    return config.number(older if older in config else key, default)
+
+
+@builds("Activation")
+def _activation(c: Call) -> Tensor:
+    x = c.input()
+    return Tensor(activation(c)(c.b, c.floats(x)), x.mask)
+
+
+@builds("LeakyReLU")
+def _leaky_relu(c: Call) -> Tensor:
+    x = c.input()
+    return Tensor(activations.leaky_relu(c.b, c.floats(x), _either(c.config, "negative_slope", "alpha", 0.3)), x.mask)
+
+
+@builds("ELU")
+def _elu(c: Call) -> Tensor:
+    x = c.input()
+    return Tensor(activations.elu(c.b, c.floats(x), c.config.number("alpha", 1)), x.mask)
+
+
+@builds("ReLU")
+def _relu(c: Call) -> Tensor:
+    b, given, threshold = c.b, c.input(), c.config.number("threshold", 0)
+    x = c.floats(given)
+    y = activations.thresholded_relu(b, x, threshold)
+    if "max_value" in c.config:
+        y = b.clip(y, 0, c.config.number("max_value"))
+    if slope := c.config.number("negative_slope", 0):
+        y = b.sub(y, b.mul(b.relu(b.sub(threshold, x)), slope))
+    return Tensor(y, given.mask)
+
+
+@builds("PReLU")
+def _prelu(c: Call) -> Tensor:
+    x, shared = c.input(), c.config.integers("shared_axes", [])
+    alpha = c.weight("alpha", *(1 if axis in shared else size for axis, size in enumerate(x.value.shape) if axis))
+    return Tensor(activations.leaky_relu(c.b, c.floats(x), alpha), x.mask)
+
+
+@builds("Softmax")
+def _softmax(c: Call) -> Value:
+    x = c.input()
+    if x.mask:
+        raise Error("versions of Keras disagree on what it does with a mask; use Activation('softmax')")
+    return reductions.softmax(c.b, c.floats(x), c.axes(x.value))

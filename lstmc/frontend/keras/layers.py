@@ -1,0 +1,227 @@
+"""The layers around a recurrent one. A rule that gives a bare value drops the mask, as that layer does in Keras."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from lstmc.errors import Error
+from lstmc.frontend.keras.activations import activation
+from lstmc.frontend.keras.calls import Call, Tensor, builds
+from lstmc.frontend.library import convolution, movement, normalization, pooling, reductions
+from lstmc.frontend.library.convolution import Sliding
+from lstmc.frontend.settings import Settings, numbers
+from lstmc.ir import Value, ops
+from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import splice
+from lstmc.ir.types import is_float
+
+_EPSILON = 1e-7  # keras.config.epsilon()
+
+
+@builds("Dropout", "SpatialDropout1D", "SpatialDropout2D", "AlphaDropout", "GaussianDropout", "GaussianNoise")
+@builds("ActivityRegularization", "Identity")
+def _only_in_training(c: Call) -> Tensor:
+    c.config.skip("rate", "noise_shape", "stddev", "l1", "l2", "data_format")
+    return c.input()
+
+
+@builds("Dense")
+def _dense(c: Call) -> Tensor:
+    x, units = c.input(), c.config.count("units")
+    c.config.skip("lora_rank", "lora_alpha")  # the saved kernel has the adapters merged in
+    y = c.b.matmul(c.floats(x), c.weight("kernel", x.value.shape[-1], units))
+    y = normalization.rescaled(c.b, y, None, c.optional_weight("bias", "use_bias", units))
+    return Tensor(activation(c)(c.b, y), x.mask)
+
+
+@builds("Embedding")
+def _embedding(c: Call) -> Tensor:
+    b, x, rows = c.b, c.input().value, c.config.count("input_dim")
+    c.config.skip("input_length", "lora_rank", "lora_alpha")
+    c.config.only(sparse=False)
+    message = f"{c.layer} is given an index outside its {rows} rows"
+    indices = b.checked_indices(b.cast(x, "int64") if is_float(x.dtype) else x, rows, message)
+    y = b.gather(c.weight("embeddings", rows, c.config.count("output_dim")), indices)
+    return Tensor(y, b.ne(x, 0) if c.config.get("mask_zero", bool, False) else None)
+
+
+@builds("Masking")
+def _masking(c: Call) -> Tensor:
+    b, x = c.b, c.floats(c.input())
+    mask = any_true(c, b.ne(x, c.config.number("mask_value", 0)), [x.rank - 1])
+    return Tensor(b.select(b.expand_dims(mask, -1), x, 0), mask)
+
+
+def any_true(c: Call, flags: Value, axes: Sequence[int], *, keepdims: bool = False) -> Value:
+    return c.b.ne(c.b.reduce_max(c.b.cast(flags, "int32"), axes, keepdims=keepdims), 0)
+
+
+def _along(c: Call, x: Value, axes: Sequence[int], name: str) -> Value | None:
+    """A weight that spans `axes`, shaped to broadcast against `x`."""
+    if name not in c.layer.weights:
+        return None
+    weight = c.weight(name, *(x.shape[axis] for axis in axes))
+    return c.b.expand_dims(weight, *(axis for axis in range(x.rank) if axis not in axes))
+
+
+@builds("LayerNormalization")
+def _layer_normalization(c: Call) -> Tensor:
+    given = c.input()
+    x, axes = c.floats(given), c.axes(given.value)
+    c.config.skip("center", "scale")
+    c.config.only(rms_scaling=False)
+    y = normalization.standardized(c.b, x, axes, c.config.number("epsilon", 1e-3))[0]
+    return Tensor(normalization.rescaled(c.b, y, _along(c, x, axes, "gamma"), _along(c, x, axes, "beta")), given.mask)
+
+
+@builds("BatchNormalization")
+def _batch_normalization(c: Call) -> Tensor:
+    b, given = c.b, c.input()
+    x, axes = c.floats(given), c.axes(given.value)
+    c.config.skip("center", "scale", "momentum", "synchronized", "fused", "renorm_momentum", "renorm_clipping")
+    c.config.only(renorm=False)
+    gamma, beta, mean, variance = (_along(c, x, axes, n) for n in ("gamma", "beta", "moving_mean", "moving_variance"))
+    assert mean and variance
+    y = b.mul(b.sub(x, mean), normalization.inverse_deviation(b, variance, c.config.number("epsilon", 1e-3)))
+    return Tensor(normalization.rescaled(b, y, gamma, beta), given.mask)
+
+
+def _constant(c: Call, key: str, default: float) -> Value:
+    value = c.config.any(key, default)
+    if isinstance(value, dict):  # a saved array
+        value = Settings(value).section("config").any("value")
+    return c.b.constant(numbers(value, repr(key), c.dtype))
+
+
+@builds("Normalization")
+def _normalization(c: Call) -> Tensor:
+    b, given = c.b, c.input()
+    x, axes = c.floats(given), c.axes(given.value, [])
+
+    def statistic(name: str) -> Value:
+        if adapted := _along(c, x, axes, name):
+            return adapted
+        stated = b.broadcast(_constant(c, name, 1), [x.shape[axis] for axis in axes])
+        return b.expand_dims(stated, *(axis for axis in range(x.rank) if axis not in axes))
+
+    mean, deviation = statistic("mean"), b.maximum(b.sqrt(statistic("variance")), _EPSILON)
+    inverts = c.config.get("invert", bool, False)
+    return Tensor(b.add(b.mul(x, deviation), mean) if inverts else b.div(b.sub(x, mean), deviation), given.mask)
+
+
+@builds("Rescaling")
+def _rescaling(c: Call) -> Tensor:
+    x = c.input()
+    y = normalization.rescaled(c.b, c.floats(x), _constant(c, "scale", 1), _constant(c, "offset", 0))
+    return Tensor(y, x.mask if c.version >= (3, 0) else None)
+
+
+def _channels_last(c: Call) -> bool:
+    return c.config.choice("data_format", ("channels_last", "channels_first"), "channels_last") == "channels_last"
+
+
+def _channels_first(c: Call) -> Value:
+    """The input of a layer such as Conv2D, in the library's order of axes."""
+    x = c.floats(c.input(2 + int(c.layer.kind[-2])))
+    return c.b.move_axis(x, -1, 1) if _channels_last(c) else x
+
+
+def _restored(c: Call, y: Value) -> Value:
+    return c.b.move_axis(y, 1, -1) if _channels_last(c) else y
+
+
+def _sliding(c: Call, x: Value, size_key: str, paddings: Sequence[str], dilations: Sequence[int]) -> list[Sliding]:
+    sizes, padding = c.config.integers(size_key, length=x.rank - 2), c.config.choice("padding", paddings)
+    axes = list(map(Sliding, sizes, c.config.integers("strides", sizes, length=x.rank - 2), dilations))
+    if padding == "causal":
+        return [replace(axis, before=axis.span - 1) for axis in axes]
+    if padding == "valid":
+        return axes
+    # Enough for ceil(length / stride) windows.
+    reaches = [
+        (dims.ceil_divide(n, a.stride) - 1) * a.stride + a.span - n for a, n in zip(axes, x.shape[2:], strict=True)
+    ]
+    return [axis.centred(c.b.sizes.simplify(dims.maximum(n, 0))) for axis, n in zip(axes, reaches, strict=True)]
+
+
+@builds("Conv1D", "Conv2D")
+def _convolution(c: Call) -> Value:
+    b, x, filters, groups = c.b, _channels_first(c), c.config.count("filters"), c.config.count("groups", 1)
+    c.config.skip("lora_rank", "lora_alpha")
+    dilations = c.config.integers("dilation_rate", 1, length=x.rank - 2)
+    axes = _sliding(c, x, "kernel_size", ("valid", "same", "causal"), dilations)
+    kernel = c.weight("kernel", *(axis.size for axis in axes), x.shape[1] // groups, filters)
+    kernel = b.transpose(kernel, (x.rank - 1, x.rank - 2, *range(x.rank - 2)))
+    y = convolution.conv(b, x, kernel, c.optional_weight("bias", "use_bias", filters), axes, groups)
+    return activation(c)(b, _restored(c, y))
+
+
+@builds("MaxPooling1D", "MaxPooling2D", "AveragePooling1D", "AveragePooling2D")
+def _pooling(c: Call) -> Value:
+    x = _channels_first(c)
+    axes = _sliding(c, x, "pool_size", ("valid", "same"), [1] * (x.rank - 2))
+    if c.layer.kind.startswith("Max"):
+        return _restored(c, pooling.pool(c.b, ops.REDUCE_MAX, x, axes))
+    return _restored(c, pooling.average(c.b, x, axes, axes, count_padding=False))
+
+
+@builds("GlobalMaxPooling1D", "GlobalMaxPooling2D", "GlobalAveragePooling1D", "GlobalAveragePooling2D")
+def _global_pooling(c: Call) -> Value:
+    b, x, mask = c.b, _channels_first(c), c.input().mask
+    axes = list(range(2, x.rank))
+    if c.layer.kind.startswith("GlobalMax"):
+        y = b.reduce_max(x, axes, keepdims=True)
+    elif mask and x.rank == 3:
+        mask = b.expand_dims(mask, 1)
+        y = b.div(*(b.reduce_sum(part, 2, keepdims=True) for part in (b.select(mask, x, 0), b.cast(mask, x.dtype))))
+    else:
+        y = reductions.mean(b, x, axes, keepdims=True)
+    return _restored(c, y) if c.config.get("keepdims", bool, False) else b.squeeze(y, *axes)
+
+
+@builds("Flatten")
+def _flatten(c: Call) -> Value:
+    x = c.input().value
+    x = x if _channels_last(c) or x.rank == 1 else c.b.move_axis(x, 1, -1)
+    return c.b.reshape(x, (x.shape[0], dims.product(x.shape[1:])))
+
+
+@builds("Reshape")
+def _reshape(c: Call) -> Value:
+    x, target = c.input().value, c.config.integers("target_shape", least=-1)
+    # The -1 is solved within one row, so that it needs no division by the batch size.
+    row = movement.reshape(c.b, c.b.full(x.shape[1:], 0, x.dtype), target)
+    return c.b.reshape(x, (x.shape[0], *row.shape))
+
+
+@builds("Permute")
+def _permute(c: Call) -> Value:
+    return c.b.transpose(c.input().value, (0, *c.config.integers("dims")))
+
+
+@builds("RepeatVector")
+def _repeat_vector(c: Call) -> Value:
+    x = c.input(2).value
+    return c.b.broadcast(c.b.expand_dims(x, 1), (x.shape[0], c.config.count("n"), x.shape[1]))
+
+
+@builds("UpSampling1D")
+def _up_sampling(c: Call) -> Value:
+    b, x, size = c.b, c.input(3).value, c.config.count("size")
+    repeated = b.broadcast(b.expand_dims(x, 2), (*x.shape[:2], size, x.shape[2]))
+    return b.reshape(repeated, splice(x.shape, 1, x.shape[1] * size))
+
+
+@builds("ZeroPadding1D")
+def _zero_padding(c: Call) -> Value:
+    before, after = c.config.integers("padding", least=0, length=2)
+    return c.b.pad(c.input(3).value, 1 if _channels_last(c) else 2, before, after)
+
+
+@builds("Cropping1D")
+def _cropping(c: Call) -> Value:
+    x, (before, after) = c.input(3).value, c.config.integers("cropping", least=0, length=2)
+    if not c.b.sizes.assume_at_least(x.shape[1], before + after + 1):
+        raise Error(f"it would leave nothing of {x.type}; crop less")
+    return c.b.slice(x, 1, before, x.shape[1] - before - after)

@@ -1,0 +1,226 @@
+"""Sequential and Functional models: how their layers are wired, and the module's inputs and outputs."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from lstmc.errors import Error
+from lstmc.frontend.keras import merging, recurrent  # noqa: F401
+from lstmc.frontend.keras.calls import Call, Context, Tensor, builds, call, rule_for
+from lstmc.frontend.keras.description import CELLS, MODELS, Layer, attach_weights, described
+from lstmc.frontend.keras.files import read_keras
+from lstmc.frontend.settings import Settings, integer, shown, within
+from lstmc.ir import Builder, Module, TensorType
+from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Dim
+from lstmc.support.files import read_bytes
+
+_INPUT_TYPES = ("float32", "float64", "float16", "bfloat16", "bool", "int8", "int16", "int32", "int64", "uint8")
+
+
+def import_keras(path: Path, shapes: Mapping[str, Any]) -> Module:
+    """An input that `shapes` gives another batch size or length than the file's gets a symbol there."""
+    content = read_bytes(path, "a Keras model")
+    with within(f"'{path}'"):
+        file = read_keras(content)
+        model = described(file.model.content)
+        if model.kind not in MODELS:
+            raise Error(f"{model} is not a Sequential or Functional model; build it as one, or export it to ONNX")
+        for layer in model.walk():
+            if layer.kind not in ("InputLayer", "StackedRNNCells", *CELLS):
+                rule_for(layer)
+        attach_weights(model, file)
+
+        context = Context(b := Builder(), file.version)
+        lengths = (f"T{count}" if count > 1 else "T" for count in itertools.count(1))
+        inputs = [
+            Tensor(b.input(name, _input_type(b, config, shapes.get(name), lengths))) for name, config in _inputs(model)
+        ]
+        outputs = _run(context, model, inputs)
+        names = _distinct([*_output_names(model, len(outputs)), *context.next_states])
+        return b.module(dict(zip(names, [*(y.value for y in outputs), *context.next_states.values()], strict=True)))
+
+
+def _inputs(model: Layer) -> list[tuple[str, Settings]]:
+    if model.kind != "Sequential":
+        layers = {layer.name: layer for layer in model.inner if layer.kind == "InputLayer"}
+        ends = _ends(model, "input_layers")
+        if unknown := [source for _, (source, _, _) in ends if source not in layers]:
+            raise Error(f"the input {unknown[0]!r} is not among the model's input layers")
+        return [(name, Settings(layers[source].config)) for name, (source, _, _) in ends]
+    if not model.inner:
+        raise Error("the model has no layers")
+    first = model.inner[0]
+    if first.kind == "InputLayer":
+        return [(first.name, Settings(first.config))]
+    # Keras 2 may keep the shape with the first layer, or with the model.
+    shape = first.config.get("batch_input_shape") or model.config.get("build_input_shape")
+    dtype = "int32" if first.config.get("dtype") == "int32" else "float32"
+    return [(f"{first.name}_input", Settings({"batch_shape": shape, "dtype": dtype}))]
+
+
+def _input_type(b: Builder, config: Settings, wanted: Any, lengths: Iterator[str]) -> TensorType:
+    key = "batch_input_shape" if "batch_input_shape" in config else "batch_shape"
+    if key not in config:
+        raise Error("the file does not give the shape of the input; start the model with keras.Input")
+    declared, dtype = config.get(key, list), config.choice("dtype", _INPUT_TYPES, "float32")
+    config.skip("name", "trainable")
+    config.only(sparse=False, ragged=False, optional=False)
+    config.finish()
+    wanted = wanted if isinstance(wanted, Sequence) and len(wanted) == len(declared) else declared
+    shape: list[Dim] = []
+    for axis, size in enumerate(declared):
+        if size is None or (axis < 2 and wanted[axis] != size):
+            b.sizes.declare(name := next(lengths) if axis else "B")
+            shape.append(dims.symbol(name))
+        else:
+            shape.append(integer(size, key, 1))
+    return TensorType(tuple(shape), dtype)
+
+
+def _output_names(model: Layer, count: int) -> list[str]:
+    if model.kind == "Sequential":
+        return [model.inner[-1].name] * count
+    return [name for name, _ in _ends(model, "output_layers")]
+
+
+def _distinct(names: Sequence[str]) -> list[str]:
+    """The outputs of one layer share its name, so the later ones get a number."""
+    taken, found = set(names), dict[str, None]()
+    numbers = {name: itertools.count(1) for name in taken}
+    for name in names:
+        if name in found:
+            name = next(new for number in numbers[name] if (new := f"{name}_{number}") not in taken)
+        taken.add(name)
+        found[name] = None
+    return list(found)
+
+
+def _is_reference(item: Any) -> bool:
+    """A layer's name, which of its calls, and which of that call's results."""
+    return isinstance(item, list) and list(map(type, item[:3])) == [str, int, int]
+
+
+def _ends(model: Layer, key: str) -> list[tuple[str, list[Any]]]:
+    """A Functional model's inputs or outputs. One in a dict is named by its key, and any other by its layer."""
+
+    def flattened(nest: Any, name: str | None) -> list[tuple[str, list[Any]]]:
+        if isinstance(nest, dict) and nest.get("class_name") == "__tuple__":
+            return flattened(
+                Settings(nest).section("config").any("value") if "config" in nest else nest.get("items"), name
+            )
+        if _is_reference(nest):
+            return [(name or nest[0], nest[:3])]
+        if isinstance(nest, dict):
+            return [end for inner in sorted(nest) for end in flattened(nest[inner], inner)]
+        if not isinstance(nest, list) or not nest:
+            raise Error(f"{key!r} must refer to layers, but holds {shown(nest)}")
+        return [end for item in nest for end in flattened(item, None)]
+
+    return flattened(model.config.get(key), None)
+
+
+@builds(*MODELS)
+def _nested_model(c: Call) -> list[Tensor]:
+    c.config.skip("layers", "input_layers", "output_layers", "build_input_shape")
+    inputs, masks = c.tensors(), c.keywords.any("mask", None)
+    masks = [*(masks if isinstance(masks, list) else [masks]), *[None] * len(inputs)]
+    inputs = [Tensor(x.value, m.value) if isinstance(m, Tensor) else x for x, m in zip(inputs, masks, strict=False)]
+    outputs = _run(c.context, c.layer, inputs)
+    return outputs if c.version < recurrent.WRAPPERS_DROP_MASKS else [Tensor(y.value) for y in outputs]
+
+
+def _run(context: Context, model: Layer, inputs: list[Tensor]) -> list[Tensor]:
+    if model.kind != "Sequential":
+        return _Wiring(context, model).run(inputs)
+    for layer in model.inner:
+        if layer.kind != "InputLayer":
+            inputs = call(context, layer, [inputs], {})
+    return inputs
+
+
+class _NotYet(Exception):
+    """A call needs the result of one that has not been made."""
+
+
+class _Wiring:
+    """A Functional model. A shared layer is listed once, so its later calls may need layers listed after it."""
+
+    def __init__(self, context: Context, model: Layer) -> None:
+        self.context, self.model = context, model
+        self.layers = {layer.name: layer for layer in model.inner}
+        self.results: dict[str, list[list[Tensor]]] = {name: [] for name in self.layers}
+        if len(self.layers) < len(model.inner):
+            raise Error("two layers have the same name; rename one")
+
+    def run(self, inputs: list[Tensor]) -> list[Tensor]:
+        sources = [reference[0] for _, reference in _ends(self.model, "input_layers")]
+        if len(sources) != len(inputs):
+            raise Error(f"it takes {len(sources)} inputs, not {len(inputs)}")
+        self.results |= {name: [[x]] for name, x in zip(sources, inputs, strict=True)}
+        ready, waiting = deque(self.layers), dict[str, list[str]]()
+        calls = {name: deque(Settings(x.entry).get("inbound_nodes", list, [])) for name, x in self.layers.items()}
+        while ready:
+            name = ready.popleft()
+            try:
+                while calls[name]:
+                    arguments, keywords = self._arguments(calls[name][0])
+                    self.results[name].append(call(self.context, self.layers[name], arguments, keywords))
+                    calls[name].popleft()
+                    ready += waiting.pop(name, [])
+            except _NotYet as needed:
+                waiting.setdefault(needed.args[0], []).append(name)
+        try:
+            for name in waiting:
+                raise _NotYet(name)
+            return [self._tensor(reference, is_output=True) for _, reference in _ends(self.model, "output_layers")]
+        except _NotYet as needed:
+            raise Error(f"a result of {needed.args[0]!r} is needed, but is never computed; save it again") from None
+
+    def _arguments(self, node: Any) -> tuple[list[Any], dict[str, Any]]:
+        if isinstance(node, dict):
+            given = Settings(node)
+            return list(map(self._resolved, given.get("args", list))), self._keywords(given.any("kwargs", {}))
+        # Keras 2 lists the inputs, and puts the keyword arguments after each.
+        references = [node] if _is_reference(node) else node
+        if not isinstance(references, list) or not references or not all(map(_is_reference, references)):
+            raise Error(f"a layer's inputs must refer to layers, but are {shown(node)}")
+        return [list(map(self._tensor, references))], self._keywords([*references[0], {}][3])
+
+    def _keywords(self, content: Any) -> dict[str, Any]:
+        return {key: self._resolved(value) for key, value in Settings(content, "a call's keywords").content.items()}
+
+    def _resolved(self, item: Any) -> Any:
+        if _is_reference(item):
+            return self._tensor(item)
+        if isinstance(item, list):
+            return list(map(self._resolved, item))
+        if not isinstance(item, dict):
+            return item
+        if item.get("class_name") == "__keras_tensor__":
+            return self._tensor(Settings(item).section("config").any("keras_history"))
+        if item.get("class_name") in ("__tuple__", "__tensor__", "__numpy__"):
+            return self._resolved(item["items"] if "items" in item else Settings(item).section("config").any("value"))
+        return self._keywords(item)
+
+    def _tensor(self, reference: Any, *, is_output: bool = False) -> Tensor:
+        if not _is_reference(reference) or reference[0] not in self.layers:
+            raise Error(f"{shown(reference)} refers to no layer of the model; save it again")
+        name, index, position = str(reference[0]), int(reference[1]), int(reference[2])
+        # Making a model counts as its first call. Keras 3 keeps that count for outputs alone.
+        layer, is_older = self.layers[name], self.context.version < (3, 0)
+        if layer.kind == "Sequential":
+            index -= is_older and any(
+                x.kind == "InputLayer" or "batch_input_shape" in x.config for x in layer.inner[:1]
+            )
+        elif layer.kind in MODELS:
+            index -= is_older or is_output
+        if not 0 <= index < len(self.results[name]):
+            raise _NotYet(name)
+        if not 0 <= position < len(self.results[name][index]):
+            raise Error(f"{layer} has no result {position}; save the model again")
+        return self.results[name][index][position]

@@ -1,0 +1,192 @@
+"""Recurrent layers, and the layers that wrap others along time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from lstmc.errors import Error
+from lstmc.frontend.keras.activations import activation
+from lstmc.frontend.keras.calls import Call, Tensor, builds, call, tensors_in
+from lstmc.frontend.keras.description import CELLS, RECURRENT
+from lstmc.frontend.keras.layers import any_true
+from lstmc.frontend.library import cells
+from lstmc.frontend.library.cells import Cell, Weights
+from lstmc.frontend.settings import within
+from lstmc.ir import Builder, TensorType, Value
+from lstmc.ir.shapes.dims import Dim
+
+# From this version, Bidirectional, TimeDistributed and nested models pass no mask on to the next layer.
+WRAPPERS_DROP_MASKS = (3, 16)
+_GATES = {"LSTM": 4, "GRU": 3, "SimpleRNN": 1}
+
+
+def cell_weights(b: Builder, kind: str, kernel: Value, recurrent_kernel: Value, bias: Value | None) -> Weights:
+    """From Keras's layout, in which a GRU's gates are z, r, h, and its bias may have a row for each product."""
+
+    def ordered(x: Value) -> Value:
+        if kind != "GRU":
+            return x
+        update, reset, candidate = b.split(x, 0, 3)
+        return b.concat([reset, update, candidate])
+
+    biases = [] if bias is None else [bias] if bias.rank == 1 else [b.index(bias, 0, 0), b.index(bias, 0, 1)]
+    return Weights(*map(ordered, (b.transpose(kernel), b.transpose(recurrent_kernel), *biases)))
+
+
+def _cell(c: Call, inputs: Dim) -> tuple[Cell, list[int]]:
+    """The cell that a layer or a cell describes, and the sizes of its states."""
+    b, kind, units = c.b, c.layer.kind.removesuffix("Cell"), c.config.count("units")
+    c.config.skip("dropout", "recurrent_dropout", "unit_forget_bias", "implementation", "use_cudnn")
+    width, candidate = _GATES[kind] * units, activation(c, default="tanh")
+    reset_after = kind == "GRU" and c.config.get("reset_after", bool, False)
+    bias = c.optional_weight("bias", "use_bias", *[2] * reset_after, width)
+    weights = cell_weights(b, kind, c.weight("kernel", inputs, width), c.weight("recurrent_kernel", units, width), bias)
+    if kind == "SimpleRNN":
+        return cells.rnn_cell(b, weights, activation=candidate), [units]
+    gate = activation(c, "recurrent_activation", "sigmoid")
+    if kind == "GRU":
+        return cells.gru_cell(b, weights, gate=gate, candidate=candidate, reset_after=reset_after), [units]
+    return cells.lstm_cell(b, weights, gate=gate, candidate=candidate, output=candidate), [units, units]
+
+
+def _cells(c: Call, inputs: Dim) -> list[tuple[Cell, list[int]]]:
+    """One, unless the layer is an RNN around a stack of them."""
+    if c.layer.kind in RECURRENT or c.layer.kind in CELLS:
+        return [_cell(c, inputs)]
+    if c.layer.kind not in ("RNN", "StackedRNNCells") or not c.layer.inner:
+        raise Error(f"it is not a recurrent cell; use one of {', '.join(CELLS)}")
+    c.config.skip("cell", "cells")
+    stack: list[tuple[Cell, list[int]]] = []
+    for layer in c.layer.inner:
+        with within(str(layer)):
+            inner = Call(c.context, layer, [], {})
+            stack += _cells(inner, stack[-1][1][0] if stack else inputs)
+            inner.finish()
+    return stack
+
+
+def _sequence_and_states(c: Call) -> tuple[Tensor, list[Tensor]]:
+    """Keras 2 lists the initial states among the inputs, and Keras 3 names them."""
+    x, *states = c.tensors()
+    named = c.keywords.any("initial_state", None)
+    states = states or ([] if named is None else tensors_in(named))
+    return c.masked(x, 3), states
+
+
+def _as_read(c: Call, x: Tensor, states: Sequence[Tensor]) -> Tensor:
+    """Keras 3 hands a layer the mask of its input only if the call has no other tensor, though it passes it on."""
+    return Tensor(x.value) if states and c.version >= (3, 0) and "mask" not in c.keywords else x
+
+
+def _initial_state(c: Call, batch: Dim, sizes: Sequence[int], given: Sequence[Tensor]) -> tuple[list[Value], list[str]]:
+    """And the names of the inputs that hold it, if the layer is stateful."""
+    b, stateful = c.b, c.config.get("stateful", bool, False)
+    types = [TensorType((batch, size), c.dtype) for size in sizes]
+    if given:
+        values = [c.floats(state) for state in given]
+        if len(values) != len(types) or not all(map(b.sizes.match_types, (v.type for v in values), types)):
+            found = ", ".join(str(value.type) for value in values)
+            raise Error(f"its initial state is {found}, but must be {', '.join(map(str, types))}")
+        return values, []
+    if not stateful:
+        return [b.zeros(tensor) for tensor in types], []
+    names = [f"{c.layer.name}_state{index}" for index in range(len(sizes))]
+    if f"{names[0]}_next" in c.context.next_states:
+        raise Error("it is stateful and runs more than once, or shares its name; give each use a layer of its own")
+    return list(map(b.input, names, types)), names
+
+
+def _run(c: Call, x: Tensor, given: Sequence[Tensor], *, in_pair: bool = False) -> tuple[Value, list[Value]]:
+    """The output, with its steps in the order of the input whichever way the layer runs, and the final states."""
+    b, backwards = c.b, c.config.get("go_backwards", bool, False)
+    sequences = c.config.get("return_sequences", bool, False)
+    zeroes = c.config.get("zero_output_for_mask", bool, False)
+    zeroes = sequences if in_pair else zeroes
+    c.config.skip("unroll", "return_state", "input_dim", "input_length")
+    c.config.only(time_major=False)
+    y, stack = b.swap_axes(c.floats(x), 0, 1), _cells(c, x.value.shape[2])
+    if x.mask and not b.sizes.match_shapes(x.mask.shape, x.value.shape[:2]):
+        raise Error(f"its mask is {x.mask.type}, which does not fit the input, {x.value.type}")
+    mask = b.expand_dims(b.transpose(x.mask), 2) if x.mask else None
+    initial, names = _initial_state(c, y.shape[1], [size for _, sizes in stack for size in sizes], given)
+    final: list[Value] = []
+    for cell, sizes in stack:
+        y, state = cells.run_cell(b, cell, y, initial[len(final) :][: len(sizes)], mask=mask, reverse=backwards)
+        final, last = [*final, *state], state[0]
+    c.context.next_states.update({f"{name}_next": value for name, value in zip(names, final, strict=False)})
+
+    # The cells give zero at a masked step, and the state of the last step that counted.
+    if mask and (not zeroes if sequences else zeroes or given or names):
+        # A masked step repeats the output before it, which at first is zero and not the initial state.
+        def hold(b: Builder, before: list[Value], row: list[Value]) -> tuple[list[Value], list[Value]]:
+            output = row[0] if zeroes else b.select(row[1], row[0], before[0])
+            return [output], [output]
+
+        (last,), (y,) = b.scan(hold, [b.zeros(last.type)], [y, mask], reverse=backwards)
+    return b.swap_axes(y, 0, 1) if sequences else last, final
+
+
+@builds(*RECURRENT, "RNN")
+def _recurrent(c: Call) -> list[Tensor]:
+    x, given = _sequence_and_states(c)
+    y, states = _run(c, _as_read(c, x, given), given)
+    if y.rank == 3 and c.config.get("go_backwards", bool, False):
+        y = c.b.flip(y, 1)
+    returned = states if c.config.get("return_state", bool, False) else []
+    return [Tensor(y, x.mask if y.rank == 3 else None), *map(Tensor, returned)]
+
+
+@builds("Bidirectional")
+def _bidirectional(c: Call) -> list[Tensor]:
+    b, (x, given) = c.b, _sequence_and_states(c)
+    c.config.skip("layer", "backward_layer")
+    halves, outputs, states = (given[: len(given) // 2], given[len(given) // 2 :]), [], []
+    for index, layer in enumerate(c.layer.inner):
+        # Keras 2 saves one description for both directions.
+        if "backward_layer" not in c.config:
+            layer = replace(layer, name=f"{('forward', 'backward')[index]}_{layer.name}")
+        with within(str(layer)):
+            inner = Call(c.context, layer, [], {})
+            y, final = _run(inner, _as_read(c, x, given), halves[index], in_pair=True)
+            inner.finish()
+        # Keras flips the second layer's steps, whichever of the two runs backwards.
+        is_flipped = y.rank == 3 and inner.config.get("go_backwards", bool, False) != (index == 1)
+        outputs.append(b.flip(y, 1) if is_flipped else y)
+        states += final if inner.config.get("return_state", bool, False) else []
+    mode = c.config.choice("merge_mode", ("concat", "sum", "ave", "mul", None), None)
+    if mode == "concat":
+        outputs = [b.concat(outputs, -1)]
+    elif mode:
+        merged = b.mul(*outputs) if mode == "mul" else b.add(*outputs)
+        outputs = [b.mul(merged, 0.5) if mode == "ave" else merged]
+    mask = x.mask if outputs[0].rank == 3 and c.version < WRAPPERS_DROP_MASKS else None
+    return [*(Tensor(y, mask) for y in outputs), *map(Tensor, states)]
+
+
+@builds("TimeDistributed")
+def _time_distributed(c: Call) -> Tensor:
+    b, x, (layer,) = c.b, c.input(), c.layer.inner
+    c.config.skip("layer")
+    if x.value.rank < 3 or (x.mask and x.mask.rank < 2):
+        raise Error(f"it takes an input of 3 or more axes, not {x.value.type}")
+    if any(inner.config.get("stateful") for inner in layer.walk()):
+        raise Error("a stateful layer within it is not supported")
+    steps = x.value.shape[:2]
+
+    def folded(value: Value) -> Value:
+        return b.reshape(value, (steps[0] * steps[1], *value.shape[2:]))
+
+    def unfolded(value: Value) -> Value:
+        return b.reshape(value, (*steps, *value.shape[1:]))
+
+    # These treat every leading axis alike, and a stream can follow time only while it has an axis of its own.
+    folds = layer.kind not in ("Dense", "Activation", "Dropout")
+    row = Tensor(folded(x.value), folded(x.mask) if x.mask and x.mask.rank > 2 else None) if folds else x
+    y, *others = call(c.context, layer, [row], {})
+    if others:
+        raise Error("a layer of several outputs within it is not supported")
+    mask = unfolded(y.mask) if folds and y.mask and c.version < (3, 0) else x.mask
+    if c.version < (3, 0) and mask and mask is x.mask and mask.rank > 2:
+        mask = any_true(c, mask, range(2, mask.rank))
+    return Tensor(unfolded(y.value) if folds else y.value, mask if c.version < WRAPPERS_DROP_MASKS else None)
