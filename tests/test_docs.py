@@ -19,11 +19,20 @@ LAYER = Layer(steps=6, batch=2, input_size=4, hidden=5)
 # The files that a page may suppose its reader to have.
 READERS_FILES = {
     "model.onnx": lambda name: onnx.save(LAYER.onnx(symbolic=True), name),
+    "model.keras": lambda name: save_keras_model(name),
     "inputs.npz": lambda name: np.savez(name, **LAYER.inputs()),
     "model.safetensors": lambda name: lstmc.nn.save(name, LAYER.params),
     "silero_vad.onnx": lambda name: shutil.copyfile(Case("models/silero").model, name),
     "speech.wav": lambda name: shutil.copyfile(Case("models/silero").folder / name, name),
 }
+
+
+def save_keras_model(name):
+    from tests.frontend.keras.support import L, keras
+
+    keras.Sequential([keras.Input((None, 4), name="x"), L.GRU(3, return_sequences=True), L.Dense(1, name="y")]).save(
+        name
+    )
 
 
 def python_of(page):

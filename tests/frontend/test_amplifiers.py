@@ -4,12 +4,13 @@ import json
 
 import numpy as np
 import pytest
-import torch
 
 import lstmc
 from lstmc.cli import main
 from tests.frontend.mutation import EFFORT, loads, mutated_bytes, mutated_json
 from tests.runtime.export.toolchain import HOST
+
+torch = pytest.importorskip("torch")
 
 X = torch.randn(1, 24, 2, generator=torch.Generator().manual_seed(0))
 

@@ -51,7 +51,7 @@ def session(tmp_path):
 
 def test_every_op_has_a_rule():
     known = {name for name, op in ops.OPS.items() if op.infer.__module__.startswith("lstmc.")}
-    assert known - {"call", "fused", "scan", "while"} == RULES.keys()
+    assert known - {"call", "fused", "scan", "while", "checkpoint", "custom_vjp"} == RULES.keys()
 
 
 @pytest.mark.parametrize("seed", range(0, 60 * int(os.environ.get("LSTMC_TEST_EFFORT", "1")), 10))
@@ -124,6 +124,15 @@ def test_a_compressed_layer_runs_there_and_loads_here(precision, session, tmp_pa
     wanted = interpret(module, inputs)["output"]
     np.testing.assert_allclose(run(session(module), inputs)["output"], wanted, atol=1e-3)
     np.testing.assert_allclose(interpret(lstmc.load(tmp_path / "m.onnx"), inputs)["output"], wanted, atol=1e-3)
+
+
+def test_ops_that_only_a_gradient_sees(session):
+    square = lstmc.custom_vjp(lambda x: x * x)
+    square.defvjp(lambda x: (x * x, x), lambda x, g: (3 * g * x,))
+    function, inputs = lstmc.checkpoint(lambda x: lstmc.ops.tanh(square(x))), {"x": np.float32([0.5, -1])}
+    for each in (lambda x: function(x), lambda x: lstmc.grad(lambda x: function(x).sum())(x)):
+        module = lstmc.trace(each, TensorType((2,)))
+        Expected(module, inputs).check(run(session(module), inputs))
 
 
 def test_checks_and_constraints_fail_there_too(session):

@@ -2,12 +2,13 @@
 
 import numpy as np
 import pytest
-import safetensors.torch
-import torch
-from torch.nn.utils import parametrizations, prune
 
 import lstmc
 from tests.cases import Case, case_names
+
+torch = pytest.importorskip("torch")
+parametrizations, prune = torch.nn.utils.parametrizations, pytest.importorskip("torch.nn.utils.prune")
+save_file = pytest.importorskip("safetensors.torch").save_file
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 
@@ -78,7 +79,7 @@ def test_numpy_scalars_beside_the_weights(tmp_path):
 def test_other_types_outside_the_prefix(tmp_path):
     tensors = dict(torch.nn.ModuleDict({"rnn": torch.nn.GRU(3, 4)}).state_dict())
     others = {"head.weight": torch.ones(2).to(torch.float8_e4m3fn), "head.phase": torch.ones(2, dtype=torch.complex64)}
-    safetensors.torch.save_file(tensors | others, tmp_path / "model.safetensors")
+    save_file(tensors | others, tmp_path / "model.safetensors")
     np.savez(tmp_path / "model.npz", **tensors, **{"head.weight": np.array([{}], object), "words": np.array(["a"])})
     for path in (tmp_path / "model.safetensors", tmp_path / "model.npz", saved(tmp_path, tensors | others)):
         assert lstmc.nn.load(path, prefix="rnn")[0] == lstmc.nn.GRU(3, 4)

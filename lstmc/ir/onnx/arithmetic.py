@@ -213,6 +213,7 @@ ARITHMETIC: dict[str, Rule] = {
     "shift_left": _shift("LEFT"),
     "shift_right": _shift("RIGHT"),
     "stop_gradient": lambda w, node, x: x,
+    "barrier": lambda w, node, x: x,
     "select": _select,
     "cast": _cast,
     "reduce_sum": _total("ReduceSum", _integer_sum, 0),

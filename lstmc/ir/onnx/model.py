@@ -80,8 +80,12 @@ def _bind_sizes(w: Writer, module: Graph) -> None:
 
 def _written(w: Writer, function: Function, arguments: Sequence[str]) -> list[str]:
     def write(node: Node, operands: list[str]) -> Sequence[str]:
-        if node.body:
-            return _loop(w, node, node.body, operands) if node.op in ops.LOOPS else _written(w, node.body, operands)
+        if node.body and node.op in ops.LOOPS:
+            return _loop(w, node, node.body, operands)
+        if node.body and node.op in (ops.CALL, ops.FUSED, ops.CHECKPOINT):
+            return _written(w, node.body, operands)
+        if node.op is ops.CUSTOM_VJP:
+            return operands[: len(node.results)]
         if node.op.name not in RULES:
             raise Error(f"the op {node.op} has no form in ONNX; save a .lir file")
         return [RULES[node.op.name](w, node, *operands)]

@@ -114,11 +114,12 @@ def _read_torch(path: Path) -> dict[str, Any]:
         with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals(_NUMPY_SCALARS):
             loaded = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
-        if re.search(r"Unsupported operand (149|14[0-8]|6[67])\b", str(error)) and (
+        # 149 is the opcode that starts a frame.
+        if re.search(r"Unsupported operand 149\b", str(error)) and (
             content.startswith(b"PK") or _LEGACY_MAGIC in content[:32]
         ):
             raise Error(
-                f"'{path}' was saved with a pickle protocol above 2, which PyTorch cannot read without running code; "
+                f"'{path}' was saved with a pickle protocol of 4 or more, which PyTorch cannot read safely; "
                 "save it again with torch.save, leaving out pickle_protocol"
             ) from None
         if found := re.search(r"GLOBAL (\S+)", str(error)):

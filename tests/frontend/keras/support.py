@@ -5,12 +5,14 @@ import os
 import zipfile
 
 import numpy as np
+import pytest
 
 import lstmc
 
 os.environ["KERAS_BACKEND"] = "torch"
 
-import keras
+pytest.importorskip("torch")
+keras = pytest.importorskip("keras")
 
 L = keras.layers
 
