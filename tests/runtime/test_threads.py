@@ -86,7 +86,7 @@ def test_no_thread_touches_what_another_writes(all_work_is_shared, seed):
 @pytest.fixture
 def short_chunks(monkeypatch):
     target = replace(host_target(), l1_bytes=1024, l2_bytes=512 * 1024)
-    monkeypatch.setattr(native, "host_target", lambda: target)
+    monkeypatch.setattr(hosted, "host_target", lambda: target)
 
 
 @pytest.mark.parametrize("seed", range(100, 100 + 6 * EFFORT))
