@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from benchmarks import cells, decoders, exported, fewer_bytes, inference, more_rows, pools, resources, traced
+from benchmarks import shipping
 from benchmarks.layers import Layer
 from benchmarks.race import Measurement, Settings
 
@@ -244,6 +245,25 @@ def groups() -> dict[str, Group]:
             "Time ratio",
             _rows(inference.denormal_slowdown, {"audio-effect": 1.2, "forecast": 1.2}, bias=False),
             higher_is_better=False,
+        ),
+        "starting": Group(
+            "A new process, up to Silero's first result, against ONNX Runtime",
+            speedup,
+            [Row(way, about, 1, partial(shipping.starting, way)) for way, about in shipping.WAYS.items()],
+        ),
+        "portable": Group(
+            "Silero's portable library, against the one for this CPU",
+            speedup,
+            [Row(x, "1 frame", 0.9, partial(shipping.portable_speed, x)) for x in ("float32", "int8")],
+        ),
+        "portable-size": Group(
+            "The size of that library, against the one for this CPU",
+            "Size ratio",
+            [Row(x, "Silero", 1.5, partial(shipping.portable_size, x)) for x in ("float32", "int8")],
+            higher_is_better=False,
+        ),
+        "web": Group(
+            "WebAssembly under Node, against onnxruntime-web", speedup, [Row("silero", "1 frame", 2, shipping.web)]
         ),
         "compile": Group(
             "Compiling one layer",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Iterable
 
 
@@ -24,6 +23,8 @@ class CheckError(Error):
 
 def suggestion(name: object, known: Iterable[str]) -> str:
     """A clause to append to a message about an unknown name; empty if nothing is close."""
+    import difflib
+
     by_lower_case = {candidate.lower(): candidate for candidate in known}
     close = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1)
     return f" (did you mean {by_lower_case[close[0]]!r}?)" if close else ""

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from lstmc.ir import Module
 from lstmc.ir.calling.outline import Outline, dim_from_json, dim_to_json
 from lstmc.ir.shapes.dims import Dim
 
 if TYPE_CHECKING:
     from lstmc.backend.plan.planner import Plan
+    from lstmc.ir import Module
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,27 @@
 """The graph IR, and the tools for building and rewriting it."""
 
-from lstmc.ir.building.builder import Builder
-from lstmc.ir.building.rewriting import rewrite
-from lstmc.ir.graph import Function, Node, Value
-from lstmc.ir.module import Module
-from lstmc.ir.ops import Kind, Op
-from lstmc.ir.types import TensorType
-from lstmc.support.arguments import explained_methods, publish
+import importlib
+from typing import TYPE_CHECKING
+
+from lstmc.support.arguments import published
 from lstmc.support.old_names import keep_old_names
 
 __all__ = ["Builder", "Function", "Kind", "Module", "Node", "Op", "TensorType", "Value", "rewrite"]
 
 keep_old_names(__name__)
-publish(globals())
-explained_methods()(Module)
-# Every node goes through the methods that are left out, so they explain their own failures and need no wrapper.
-explained_methods(but=("emit", "apply", "copy", "at"))(Builder)
-explained_methods(but=("__init__", "with_shape", "with_dtype"))(TensorType)
+
+if TYPE_CHECKING:
+    from lstmc.ir.facade import Builder, Function, Kind, Module, Node, Op, TensorType, Value, rewrite
+else:
+    # A model that is compiled already needs only types and sizes from here, and starts sooner without the rest.
+
+    def __getattr__(name: str) -> object:
+        if name in ("graph", "module", "ops", "types"):
+            return importlib.import_module(f"{__name__}.{name}")
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        found = getattr(importlib.import_module(f"{__name__}.facade"), name)
+        return globals().setdefault(name, published(found, __name__))
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import Any, TypeAlias
+from functools import cache, lru_cache
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -26,33 +25,63 @@ UINT8: DType = np.dtype("uint8")
 INT32: DType = np.dtype("int32")
 INT64: DType = np.dtype("int64")
 FLOAT16: DType = np.dtype("float16")
-BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype("float32")
 FLOAT64: DType = np.dtype("float64")
 
-NARROW_FLOATS = (FLOAT16, BFLOAT16)
 WIDE_FLOATS = (FLOAT32, FLOAT64)
-FLOATS = (*NARROW_FLOATS, FLOAT32, FLOAT64)
 INTEGERS: tuple[DType, ...] = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
-NUMBERS = (*FLOATS, *INTEGERS)
-DTYPES = (*NUMBERS, BOOL)
 
-_CANONICAL = {dtype: dtype for dtype in DTYPES}
+_CANONICAL = {dtype: dtype for dtype in (FLOAT16, *WIDE_FLOATS, *INTEGERS, BOOL)}
+
+# These are made on first use, as importing ml_dtypes can take several times as long as starting a compiled model.
+BFLOAT16: DType
+NARROW_FLOATS: tuple[DType, ...]
+FLOATS: tuple[DType, ...]
+NUMBERS: tuple[DType, ...]
+DTYPES: tuple[DType, ...]
+
+
+@cache
+def _with_bfloat16() -> dict[str, Any]:
+    import ml_dtypes
+
+    bfloat16 = _CANONICAL.setdefault(np.dtype(ml_dtypes.bfloat16), np.dtype(ml_dtypes.bfloat16))
+    floats = (FLOAT16, bfloat16, *WIDE_FLOATS)
+    groups = {"NARROW_FLOATS": floats[:2], "FLOATS": floats, "NUMBERS": (*floats, *INTEGERS)}
+    return {"BFLOAT16": bfloat16, "DTYPES": (*floats, *INTEGERS, BOOL), **groups}
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in ("BFLOAT16", "NARROW_FLOATS", "FLOATS", "NUMBERS", "DTYPES"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return _with_bfloat16()[name]
 
 
 def as_dtype(value: object) -> DType:
     if isinstance(value, np.dtype) and value in _CANONICAL:
         return _CANONICAL[value]
+    if (found := _canonical(value)) is None:
+        supported = _with_bfloat16()["DTYPES"]
+        if (found := _canonical(value)) is None:
+            raise IRError(f"the element type {value} is not supported; use one of {', '.join(map(str, supported))}")
+    return found
+
+
+def _canonical(value: Any) -> DType | None:
     try:
-        if value is not None:
-            return _CANONICAL[np.dtype(value).newbyteorder("=")]  # type: ignore[call-overload]
+        return None if value is None else _CANONICAL.get(np.dtype(value).newbyteorder("="))
     except (TypeError, KeyError, ValueError, SyntaxError):
-        pass
-    raise IRError(f"the element type {value} is not supported; use one of {', '.join(map(str, DTYPES))}")
+        return None
+
+
+def is_narrow_float(dtype: DType) -> bool:
+    return dtype == FLOAT16 or dtype.type.__name__ == "bfloat16"
 
 
 def is_float(dtype: DType) -> bool:
-    return dtype in FLOATS
+    return dtype in WIDE_FLOATS or is_narrow_float(dtype)
 
 
 def is_integer(dtype: DType) -> bool:
@@ -61,7 +90,7 @@ def is_integer(dtype: DType) -> bool:
 
 def computation_dtype(dtype: DType) -> DType:
     """Narrow floats are a storage format: arithmetic on them is done in float32, then rounded."""
-    return FLOAT32 if dtype in NARROW_FLOATS else dtype
+    return FLOAT32 if is_narrow_float(dtype) else dtype
 
 
 def product_dtype(dtype: DType) -> DType:

@@ -10,18 +10,21 @@ import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from lstmc.backend.llvm.targets import host_identity
 from lstmc.backend.routine import Routine
-from lstmc.ir import Module
 from lstmc.ir.calling.outline import Outline
 from lstmc.runtime.hosted import Hosted
 from lstmc.runtime.native import thread_count
 from lstmc.runtime.options import Options
 from lstmc.support import disk_cache
 from lstmc.support.files import file_digest
+
+if TYPE_CHECKING:
+    from lstmc.ir import Module
 
 
 @dataclass(frozen=True)

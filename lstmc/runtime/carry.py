@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from lstmc.errors import Error, suggestion
-from lstmc.ir import Module
 from lstmc.ir.calling.outline import Outline
 from lstmc.ir.calling.signature import name_list
 from lstmc.ir.sizes import Sizes
+
+if TYPE_CHECKING:
+    from lstmc.ir import Module
 
 
 def checked_carry(module: Module | Outline, carry: Mapping[str, str]) -> dict[str, str]:

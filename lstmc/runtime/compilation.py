@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lstmc.ir import Module
+import lstmc.ir
 from lstmc.runtime.caching import model_key
 from lstmc.runtime.model import Model
 from lstmc.runtime.options import Options
@@ -57,6 +57,6 @@ def compile(
         path = Path(source)
         folder, files = path.parent, {path: file_digest(path)}
         content = path.name, files[path]
-    elif not isinstance(source, Module) and type(source).__name__ != "ModelProto":
+    elif not isinstance(source, lstmc.ir.Module) and type(source).__name__ != "ModelProto":
         return make()
     return Model._cached(model_key((content, constants, shapes, max_steps), options), options, make, folder, files)

@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from lstmc.errors import Error
-from lstmc.ir import Module
-from lstmc.ir.calling.evaluate import Evaluator
 from lstmc.ir.types import Array
 
 if TYPE_CHECKING:
+    from lstmc.ir import Module
     from lstmc.passes.batching.pooling import Pooling
 
 Shortcut = Callable[[Any], dict[str, Array] | None]
@@ -43,7 +42,9 @@ class Executor(Protocol):
 
 class InterpretingExecutor:
     def __init__(self, module: Module, pooling: Pooling | None = None) -> None:
-        self._module, self._pooling = module, pooling
+        from lstmc.ir.calling.evaluate import Evaluator
+
+        self._module, self._pooling, self._evaluator = module, pooling, Evaluator
         types = (result.type for node in module.walk() for result in node.results)
         symbolic = dict.fromkeys(tensor for tensor in types if not tensor.is_static)
         self._symbolic_types = [x for x in symbolic if module.found.keys().isdisjoint(x.symbols)]
@@ -51,7 +52,7 @@ class InterpretingExecutor:
     def execute(
         self, inputs: Mapping[str, Array], sizes: Mapping[str, int], carried: Collection[str] = ()
     ) -> dict[str, Array]:
-        module, evaluator = self._module, Evaluator(sizes, carried, constraints=self._module.constraints)
+        module, evaluator = self._module, self._evaluator(sizes, carried, constraints=self._module.constraints)
         for tensor in self._symbolic_types:
             evaluator.shape(tensor)  # refuses a size over the limit before anything is allocated
         results = evaluator.function(module.main, [inputs[name] for name in module.inputs])

@@ -10,12 +10,12 @@ from lstmc.backend.llvm import machine
 from lstmc.backend.llvm.host.jit import NativeCode, jit_module
 from lstmc.backend.llvm.targets import host_target
 from lstmc.backend.routine import Routine, native_modules
-from lstmc.ir import Module
 from lstmc.runtime.native import NativeExecutor, thread_count
 from lstmc.runtime.options import Options
 
 if TYPE_CHECKING:
     from lstmc.backend.plan.planner import Plan
+    from lstmc.ir import Module
     from lstmc.passes.batching.pooling import Pooling
 
 

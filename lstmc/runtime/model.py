@@ -13,10 +13,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from lstmc.errors import Error, suggestion
-from lstmc.ir import Module, TensorType
 from lstmc.ir.calling.outline import Outline
 from lstmc.ir.calling.signature import Signature
-from lstmc.ir.types import Array
+from lstmc.ir.types import Array, TensorType
 from lstmc.runtime.carry import checked_carry
 from lstmc.runtime.executor import Executor, InterpretingExecutor, within_memory
 from lstmc.runtime.found_sizes import with_entry_sizes
@@ -30,6 +29,7 @@ from lstmc.support.files import PathLike, file_digest, files_read
 from lstmc.support.names import calls_symbol
 
 if TYPE_CHECKING:
+    from lstmc.ir import Module
     from lstmc.passes.batching.pooling import Pooling
     from lstmc.passes.registry import Pass
     from lstmc.runtime.export import Export
@@ -105,6 +105,8 @@ class Model:
     def _module(self) -> Module:
         """Of a model from the cache, which needs it only to compile something more."""
         with COMPILER_LOCK:
+            from lstmc.ir import Module
+
             return cast(Module, pickle.loads(self._pickled_module))
 
     def _executed(self) -> Module:

@@ -13,7 +13,7 @@ from lstmc.backend.llvm.host.shortcut import make_shortcut
 from lstmc.backend.routine import Routine
 from lstmc.backend.target import ALIGNMENT
 from lstmc.errors import CheckError, Error
-from lstmc.ir.calling.evaluate import Evaluator
+from lstmc.ir.calling.signature import shape_at
 from lstmc.ir.types import Array, DType
 from lstmc.runtime.cores import usable_cores
 from lstmc.runtime.executor import Executor, Shortcut
@@ -78,14 +78,14 @@ class NativeExecutor:
         return self._layout(sizes, ()).workspace_size - ALIGNMENT
 
     def _layout(self, sizes: Mapping[str, int], carried: Collection[str]) -> _Layout:
-        module, shape = self._routine.outline, Evaluator(sizes).shape
+        module = self._routine.outline
         parameters = [sizes[symbol] for symbol in module.symbols] + self._flag_values(carried)
         if (workspace_size := self._code.workspace_size(parameters)) is None:
             raise Error(
                 f"at {', '.join(f'{name} = {size}' for name, size in sizes.items())} the model needs a tensor over "
                 f"the limit of {MAX_TENSOR_BYTES >> 30} GiB; pass the inputs in smaller pieces"
             )
-        outputs = [(name, shape(tensor), tensor.dtype) for name, tensor in module.outputs.items()]
+        outputs = [(name, shape_at(tensor, sizes), tensor.dtype) for name, tensor in module.outputs.items()]
         return _Layout((sizes, carried), workspace_size + ALIGNMENT, outputs, self._code.runner(parameters, self._team))
 
     def shortcut(self, carried: Collection[str] = ()) -> Shortcut:

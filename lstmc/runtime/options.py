@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from lstmc.errors import Error, suggestion
-from lstmc.ir.types import FLOATS, INT8, DType, as_dtype
+from lstmc.ir import types
+from lstmc.ir.types import INT8, DType, as_dtype, is_float
 
 BACKENDS = ("llvm", "interpreter")
 
@@ -32,26 +33,26 @@ class Options:
             raise Error(f"threads must be a positive integer, or None for the usable cores, not {threads!r}")
         if not isinstance(keep_denormals, bool | np.bool_):
             raise Error(f"keep_denormals must be True or False, not {keep_denormals!r}")
-        precision = _type_name("precision", precision, (*FLOATS, INT8))
+        precision = _type_name("precision", precision, INT8)
         if accumulate is not None and precision in (None, str(INT8)):
             from lstmc.passes.pipeline import conversion
 
             conversion(precision, accumulate)  # which says why these take no accumulate
         return cls(
             precision,
-            _type_name("accumulate", accumulate, FLOATS),
+            _type_name("accumulate", accumulate),
             None if threads is None else int(threads),
             backend,
             bool(keep_denormals),
         )
 
 
-def _type_name(option: str, value: Any, allowed: tuple[DType, ...]) -> str | None:
+def _type_name(option: str, value: Any, *besides_floats: DType) -> str | None:
     if value is None:
         return None
     try:
-        if as_dtype(value) in allowed:
-            return str(as_dtype(value))
+        if is_float(dtype := as_dtype(value)) or dtype in besides_floats:
+            return str(dtype)
     except Error:
         pass
-    raise Error(f"{option} must be one of {', '.join(map(str, allowed))}, not {value!r}")
+    raise Error(f"{option} must be one of {', '.join(map(str, (*types.FLOATS, *besides_floats)))}, not {value!r}")

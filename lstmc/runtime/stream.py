@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lstmc.errors import Error, suggestion
-from lstmc.ir.calling.evaluate import Evaluator
-from lstmc.ir.calling.signature import Signature, as_array, name_list
+from lstmc.ir.calling.signature import Signature, as_array, name_list, shape_at
 from lstmc.ir.shapes import dims
 from lstmc.ir.types import Array, shape_text
 from lstmc.runtime.executor import Executor, within_memory
@@ -85,7 +84,7 @@ class Stream:
         run_calls = self._model._repeating(self._carry)
         if (calls := max(counts.values())) == 0:
             kept = {name: tensor for name, tensor in self._outputs.items() if name not in self._carried}
-            return {name: np.empty((0, *Evaluator(sizes).shape(t)), t.dtype) for name, t in kept.items()}
+            return {name: np.empty((0, *shape_at(t, sizes)), t.dtype) for name, t in kept.items()}
         return self._advance(run_calls(arrays | state, sizes, calls))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -110,7 +109,7 @@ class Stream:
 
     def _checked_sizes(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
         sizes = self._signature.bind_shapes(shapes)
-        results = {name: Evaluator(sizes).shape(self._outputs[name]) for name in self._carried}
+        results = {name: shape_at(self._outputs[name], sizes) for name in self._carried}
         for name, source in self._carry.items():
             if results[source] != shapes[name]:
                 raise Error(
@@ -151,5 +150,5 @@ class Stream:
         for name in self._carry.keys() - state.keys():
             tensor = self._signature.inputs[name]
             if all(symbol in sizes for dim in tensor.shape for symbol in dims.symbols(dim)):
-                completed[name] = np.zeros(Evaluator(sizes).shape(tensor), tensor.dtype)
+                completed[name] = np.zeros(shape_at(tensor, sizes), tensor.dtype)
         return completed

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 
-from lstmc.errors import CheckError, Error
+from lstmc.errors import CheckError
 from lstmc.ir import ops
+from lstmc.ir.calling.signature import shape_at
 from lstmc.ir.graph import Function, Node
 from lstmc.ir.ops.elementwise import convert
 from lstmc.ir.shapes import dims
 from lstmc.ir.sizes import Constraint
-from lstmc.ir.types import Array, TensorType, shape_text
-from lstmc.support.limits import MAX_TENSOR_BYTES
+from lstmc.ir.types import Array, TensorType
 
 
 @dataclass(frozen=True)
@@ -68,13 +67,7 @@ class Evaluator:
         return results
 
     def shape(self, tensor: TensorType) -> tuple[int, ...]:
-        shape = tuple(dims.evaluate(dim, self.sizes) for dim in tensor.shape)
-        if math.prod(filter(None, shape)) * tensor.dtype.itemsize > MAX_TENSOR_BYTES:
-            raise Error(
-                f"these inputs need a tensor of shape {shape_text(shape)}, which is over the limit of "
-                f"{MAX_TENSOR_BYTES >> 30} GiB; pass them in smaller pieces"
-            )
-        return shape
+        return shape_at(tensor, self.sizes)
 
     def _with_size(self, node: Node, count: int) -> Self:
         sizes = {**self.sizes, node.attrs["name"]: count}

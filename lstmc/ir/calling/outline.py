@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lstmc.ir.graph import Graph
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Application, Atom, Dim
 from lstmc.ir.sizes import Constraint
 from lstmc.ir.types import TensorType
+
+if TYPE_CHECKING:
+    from lstmc.ir.graph import Graph
 
 
 @dataclass(frozen=True)

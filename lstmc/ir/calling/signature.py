@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import math
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy import ma  # NumPy would import it on first use, and a fork during an import can hang the child
 
 from lstmc.errors import Error, suggestion
 from lstmc.ir.calling.outline import Outline
-from lstmc.ir.graph import Graph
 from lstmc.ir.shapes import dims
 from lstmc.ir.sizes import Constraint
-from lstmc.ir.types import BFLOAT16, BOOL, Array, DType, TensorType, is_float, is_integer, shape_text
+from lstmc.ir.types import BOOL, Array, DType, TensorType, as_dtype, is_float, is_integer, shape_text
 from lstmc.support.limits import MAX_SIZE, MAX_TENSOR_BYTES
+
+if TYPE_CHECKING:
+    from lstmc.ir.graph import Graph
 
 _NAMES_SHOWN = 8
 
@@ -101,6 +104,16 @@ class Signature:
         return ", ".join(f"{symbol} = {sources[symbol][0]} from input {sources[symbol][1]!r}" for symbol in symbols)
 
 
+def shape_at(tensor: TensorType, sizes: Mapping[str, int]) -> tuple[int, ...]:
+    shape = tuple(dims.evaluate(dim, sizes) for dim in tensor.shape)
+    if math.prod(filter(None, shape)) * tensor.dtype.itemsize > MAX_TENSOR_BYTES:
+        raise Error(
+            f"these inputs need a tensor of shape {shape_text(shape)}, which is over the limit of "
+            f"{MAX_TENSOR_BYTES >> 30} GiB; pass them in smaller pieces"
+        )
+    return shape
+
+
 def name_list(names: Sequence[str]) -> str:
     more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
     return ", ".join(map(repr, names[:_NAMES_SHOWN])) + more if names else "no inputs"
@@ -124,20 +137,22 @@ def as_array(value: Any, dtype: DType, what: str) -> Array:
 
 def to_numpy(value: Any, what: str) -> Array:
     """An array, a nested list or a CPU tensor as a plain NumPy array."""
-    if isinstance(value, ma.MaskedArray) and ma.is_masked(value):
+    # NumPy would import it on first use, and a fork during an import can hang the child.
+    ma = sys.modules.get("numpy.ma")
+    if hasattr(ma, "is_masked") and ma and isinstance(value, ma.MaskedArray) and ma.is_masked(value):
         raise Error(f"{what} has masked elements; choose their values with .filled(...)")
     try:
         if hasattr(value, "detach"):
             value = value.detach()
             if str(value.dtype).endswith("bfloat16"):
-                return np.asarray(value.float()).astype(BFLOAT16)
+                return np.asarray(value.float()).astype(as_dtype("bfloat16"))
         return np.asarray(value)
     except (ValueError, TypeError, RuntimeError, OverflowError) as error:
         raise Error(f"{what} is not an array of numbers on the CPU: {error}") from None
 
 
 def _converted(array: Array, dtype: DType, what: str, *, untyped: bool) -> Array:
-    found_float = array.dtype.kind == "f" or array.dtype == BFLOAT16
+    found_float = array.dtype.kind == "f" or is_float(array.dtype)
     if is_float(dtype) and (found_float or (untyped and is_integer(array.dtype))):
         with np.errstate(all="ignore"):
             converted = array.astype(dtype, order="C")

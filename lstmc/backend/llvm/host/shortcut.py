@@ -19,10 +19,9 @@ import numpy as np
 
 from lstmc.backend.llvm.host.calling import LoadedCode, keep_for_ever
 from lstmc.backend.routine import Routine
-from lstmc.ir import TensorType
 from lstmc.ir.calling.outline import Outline
 from lstmc.ir.shapes.dims import Dim
-from lstmc.ir.types import Array, as_dtype
+from lstmc.ir.types import Array, TensorType, as_dtype
 from lstmc.support.limits import MAX_RANK
 
 # The pointers and sizes of a call live on the stack, so a model with more than this takes the general path.

@@ -1,0 +1,170 @@
+"""The disk cache: a hit is the same model, and whatever is wrong with an entry means a fresh compile."""
+
+import json
+import os
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from click.testing import CliRunner
+
+import lstmc
+from lstmc.cli.commands import group
+from lstmc.runtime import caching
+from lstmc.runtime.hosted import Hosted
+from lstmc.support import disk_cache
+from tests.cases import ROOT
+from tests.layers import assert_identical
+
+X = {"x": np.ones((2, 4), "float32")}
+HEAD = '<ir_version: 9, opset_import: ["": 18]>'
+
+
+def save(path, scale, **options):
+    model = onnx.parser.parse_model(HEAD + "g (float[T, 4] x) => (float[T, 4] y) { y = MatMul(x, w) }")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.eye(4, dtype="float32") * scale, "w"))
+    onnx.save(model, path, **options)
+    return path
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("LSTMC_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def compiles(folder, monkeypatch):
+    made, compiled = [], Hosted.compiled
+    monkeypatch.setattr(Hosted, "compiled", lambda *args: made.append(args) or compiled(*args))
+    return made
+
+
+@pytest.fixture
+def path(tmp_path):
+    return save(tmp_path / "model.onnx", 2)
+
+
+def scale_of(source, **options):
+    return lstmc.compile(source, **options).run(X)["y"][0, 0]
+
+
+def test_a_hit_does_all_that_the_model_did_even_once_the_file_is_gone(path, compiles, tmp_path):
+    def results(model):
+        many = {"x": X["x"][None]}
+        blocks, pool = model.stream(along="T"), model.pool(1, carry={})
+        return [model.run(X), model.stream(carry={}).run_many(many), blocks.run(X), pool.run(many)]
+
+    first = lstmc.compile(path)
+    expected, count = results(first), len(compiles)
+    second = lstmc.compile(path)
+    path.unlink()
+    for found, wanted in zip(results(second), expected, strict=True):
+        assert_identical(found, wanted)
+    assert len(compiles) == count == 4
+    assert (second.inputs, second.outputs, second.module) == (first.inputs, first.outputs, first.module)
+    assert second._shortcut(X) is not None
+    assert_identical(pickle.loads(pickle.dumps(second)).run(X), expected[0])
+    assert second.export(tmp_path / "a.o").path.read_bytes() == first.export(tmp_path / "a.o").path.read_bytes()
+
+
+def test_processes_may_race_and_a_hit_imports_no_compiler(path, folder):
+    script = (
+        "import sys, numpy, lstmc\n"
+        "assert lstmc.compile(sys.argv[1]).stream(carry={}).run({'x': numpy.ones((1, 4))})['y'].sum() == 8\n"
+        "print(*{'onnx', 'ml_dtypes', 'lstmc.passes'} & sys.modules.keys())"
+    )
+    command = [sys.executable, "-c", script, path]
+    racers = [subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL) for _ in range(2)]
+    assert [racer.wait() for racer in racers] == [0, 0]
+    assert subprocess.check_output(command, cwd=ROOT, text=True) == "\n"
+    assert {file.suffix for file in folder.iterdir()} == {".lstmc"}
+
+
+def test_the_key_covers_content_options_and_the_machine(path, compiles, monkeypatch):
+    options = [{}, {"precision": "float16"}, {"shapes": {"x": (2, 4)}}, {"threads": 1}, {"max_steps": 5}]
+    assert [scale_of(path, **each) for each in options * 2] == [2] * 10
+    assert len(compiles) == len(options)
+    for value in (1, 3):
+        assert lstmc.compile(path, constants={"x": X["x"] * value}).run({})["y"][0, 0] == 2 * value
+    status = path.stat()
+    os.utime(save(path, 3), ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert scale_of(path) == 3
+    compiles.clear()
+    monkeypatch.setattr(caching, "host_identity", lambda: "another CPU")
+    assert scale_of(path) == 3 and len(compiles) == 1
+
+
+def test_the_key_covers_the_files_that_a_model_names(path, compiles, tmp_path):
+    for scale in (2, 5):
+        (tmp_path / "data").unlink(missing_ok=True)
+        save(path, scale, save_as_external_data=True, location="data", size_threshold=0)
+        for _ in range(2):
+            assert lstmc.compile(path).stream(along="T").run(X)["y"][0, 0] == scale
+    assert len(compiles) == 4
+    (tmp_path / "data").unlink()
+    with pytest.raises(lstmc.Error, match="is missing"):
+        lstmc.compile(path)
+
+    for scale in (2, 5):
+        module = lstmc.trace(lambda x, scale=scale: {"y": x @ np.full((4, 999), scale / 4, "float32")}, X["x"])
+        module.save(tmp_path / "model.lir")
+        assert scale_of(tmp_path / "model.lir") == scale_of(module) == scale
+
+
+def test_a_file_that_changes_while_it_is_compiled_is_not_kept(path, folder, monkeypatch):
+    from lstmc.runtime import loading
+
+    with monkeypatch.context() as patch:
+        patch.setattr(loading, "load", lambda source, load=loading.load, **options: load(save(source, 7), **options))
+        assert scale_of(path) == 7
+    assert scale_of(save(path, 2)) == 2
+
+
+SPOILERS = {
+    "truncated": lambda file, _: file.write_bytes(file.read_bytes()[:-9]),
+    "changed": lambda file, _: file.write_bytes(file.read_bytes()[:-1] + b"\x01"),
+    "another's": lambda file, other: file.write_bytes(other),
+    "writable by all": lambda file, _: file.chmod(0o666),
+    "a pipe": lambda file, _: (file.unlink(), os.mkfifo(file)),
+    "a folder": lambda file, _: (file.unlink(), file.mkdir()),
+}
+
+
+@pytest.mark.parametrize("spoil", SPOILERS.values(), ids=SPOILERS)
+def test_a_spoilt_entry_is_a_miss(spoil, folder):
+    key, other = disk_cache.key_of(1), disk_cache.key_of(2)
+    disk_cache.write(key, [b"one", b""])
+    disk_cache.write(other, [b"two"])
+    assert disk_cache.read(key) == [b"one", b""]
+    spoil(folder / f"{key}.lstmc", (folder / f"{other}.lstmc").read_bytes())
+    assert disk_cache.read(key) is None
+    disk_cache.write(key, [b"one"])
+    assert len(list(folder.iterdir())) == 2
+
+
+def test_another_users_entry_and_an_unusable_folder_mean_a_fresh_compile(path, compiles, monkeypatch):
+    scale_of(path)
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    assert scale_of(path) == 2
+    monkeypatch.setenv("LSTMC_CACHE", str(path / "cache"))
+    assert scale_of(path) == 2 and len(compiles) == 3
+
+
+def test_the_least_recently_used_go_first_and_other_files_stay(folder, monkeypatch):
+    monkeypatch.setattr(disk_cache, "MOST_BYTES", 2500)
+    keys = [disk_cache.key_of(number) for number in range(3)]
+    for age, key in enumerate(keys[:2]):
+        disk_cache.write(key, [bytes(1000)])
+        os.utime(folder / f"{key}.lstmc", (age, age))
+    (folder / "notes.lstmc").write_bytes(bytes(9000))
+    assert disk_cache.read(keys[0])
+    disk_cache.write(keys[2], [bytes(1000)])
+    assert [bool(disk_cache.read(key)) for key in keys] == [True, False, True]
+
+    assert "2 entries" in CliRunner().invoke(group, ["cache"]).output
+    assert json.loads(CliRunner().invoke(group, ["cache", "--clear", "--json"]).output)["entries"] == 0
+    assert [file.name for file in folder.iterdir()] == ["notes.lstmc"]
