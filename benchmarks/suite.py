@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from benchmarks import cells, decoders, exported, fewer_bytes, inference, more_rows, pools, resources, traced
-from benchmarks import shipping
+from benchmarks import cells, decoders, exported, fewer_bytes, inference, more_rows, pools, resources, shipping, traced
 from benchmarks.layers import Layer
 from benchmarks.race import Measurement, Settings
 

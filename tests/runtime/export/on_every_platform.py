@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import lstmc
-from tests.cases import ROOT, Case, case_names
+from tests.cases import ROOT, Case
 from tests.random_graphs import random_graph
 from tests.rounding import Expected
 from tests.runtime.export import test_values
@@ -48,7 +48,9 @@ def test_silero(machine, precision, tmp_path):
 
 
 @everywhere
-@pytest.mark.parametrize("name", [*test_values.SPREAD, "speed/gtcrn", "quantised/qdq_static_gru", "quantised/quantize_dynamic_lstm"])
+@pytest.mark.parametrize(
+    "name", [*test_values.SPREAD, "speed/gtcrn", "quantised/qdq_static_gru", "quantised/quantize_dynamic_lstm"]
+)
 def test_cases(name, machine, tmp_path):
     test_values.test_cases(name, SHIPPED[machine], tmp_path)
 

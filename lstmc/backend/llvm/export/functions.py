@@ -14,8 +14,8 @@ from lstmc.backend.llvm import machine
 from lstmc.backend.llvm.code import I8, NULL, POINTER, VOID, Code, Int
 from lstmc.backend.llvm.export.cpu_features import baseline_code, can_ask, emit_choice
 from lstmc.backend.llvm.export.interface import CPU_STATUS, STATUSES, Interface
-from lstmc.backend.llvm.host.shortcut_code import emit_shortcut
 from lstmc.backend.llvm.export.wide_product import supply_wide_product
+from lstmc.backend.llvm.host.shortcut_code import emit_shortcut
 from lstmc.backend.llvm.measure import WorkspaceLayout, slot_offsets
 from lstmc.backend.llvm.program import Program, emit_program
 from lstmc.backend.llvm.vector import I32, I64
