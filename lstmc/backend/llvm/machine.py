@@ -7,7 +7,7 @@ import functools
 import re
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
 from llvmlite import binding, ir
@@ -76,7 +76,9 @@ class Library:
     on Windows, so x86-64 code there has the large model, whose addresses are whole.
     """
 
-    def __init__(self, module: ir.Module | str | bytes, target: Target) -> None:
+    def __init__(
+        self, module: ir.Module | str | bytes, target: Target, imports: Mapping[str, int] | None = None
+    ) -> None:
         """Bytes are the `code` of an earlier library."""
         code_model = "large" if target.is_x86 and not _HAS_JIT_LINK else "small"
         self.code = code = module if isinstance(module, bytes) else object_code(module, target, code_model)
@@ -87,6 +89,8 @@ class Library:
             jit = binding.create_lljit_compiler(use_jit_link=_HAS_JIT_LINK, suppress_errors=True)
             self._jit = self._resources.enter_context(jit)
             linker = binding.JITLibraryBuilder().add_object_img(code)
+            for name, address in (imports or {}).items():
+                linker.import_symbol(name, address)
             if "windows" in target.triple:
                 linker.import_symbol("_fltused", 1)  # a marker that COFF objects name and never read
                 if sys.platform == "win32":

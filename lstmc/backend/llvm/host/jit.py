@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import mmap
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -62,20 +63,27 @@ class NativeCode(LoadedCode):
         return cls(machine.Library(bytes(code), host_target()), block, derived_sizes)
 
 
-@functools.cache
-def _shortcut() -> int:
-    key = disk_cache.key_of("shortcut", host_identity())
+def process_code(name: str, emit: Callable[[ir.Module], None], imports: Mapping[str, int]) -> machine.Library:
+    """Code that serves every model, and is kept in the disk cache. It may hold no address but those of `imports`."""
+    key = disk_cache.key_of(name, host_identity())
     if stored := disk_cache.read(key):
-        library = machine.Library(bytes(stored[0]), host_target())
+        library = machine.Library(bytes(stored[0]), host_target(), imports)
     else:
-        from lstmc.backend.llvm.host.shortcut_code import emit_shortcut
-
-        module = machine.new_module(host_target(), "shortcut")
-        emit_shortcut(module, "call").linkage = ""
-        library = machine.Library(module, host_target())
+        emit(module := machine.new_module(host_target(), name))
+        library = machine.Library(module, host_target(), imports)
         disk_cache.write(key, [library.code])
     keep_for_ever(library)
-    return library.address("call")
+    return library
+
+
+@functools.cache
+def _shortcut() -> int:
+    def emit(module: ir.Module) -> None:
+        from lstmc.backend.llvm.host.shortcut_code import emit_shortcut
+
+        emit_shortcut(module, "call").linkage = ""
+
+    return process_code("shortcut", emit, {}).address("call")
 
 
 def _weights_memory(size: int, target: Target) -> Array:
