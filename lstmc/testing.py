@@ -1,19 +1,23 @@
-"""Assertions for people's own pass tests."""
+"""Assertions, random modules and a reducer, for people's own pass tests."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from lstmc.errors import Error
 from lstmc.ir import Module
 from lstmc.ir.building.verifier import verify_module
 from lstmc.runtime.checking.comparison import first_problem
+from lstmc.runtime.checking.random_inputs import random_inputs
 from lstmc.runtime.checking.reference import Standard, blind_spot, references
+from lstmc.runtime.fuzzing.example import Example
+from lstmc.runtime.fuzzing.reduction import reduced
+from lstmc.runtime.fuzzing.sampling import samples
 from lstmc.support.arguments import explained
 
-__all__ = ["assert_equivalent"]
+__all__ = ["assert_equivalent", "modules", "reduce"]
 
 
 @explained
@@ -55,3 +59,34 @@ def assert_equivalent(
         raise AssertionError(blind)
     for note in filter(None, [blind, "the modules are equal, so the pass changed nothing" * (after == before)]):
         warnings.warn(note, stacklevel=3)
+
+
+@explained
+def modules(count: int = 100, seed: int = 0) -> Iterator[Module]:
+    """Random, well-typed modules, which between them have every op, nested loops, calls and named sizes.
+
+    The one at index `i` is also `next(modules(1, seed + i))`.
+    """
+    return (sample.module for sample in samples(count, seed))
+
+
+@explained
+def reduce(module: Module, fails: Callable[[Module], object]) -> Module:
+    """As small a module as can be found for which `fails(module)` is still true, as it must be for this one.
+
+    Nodes, steps, sizes and constants shrink, and the inputs and outputs change, so `fails` should make its own inputs,
+    as `lstmc.verify` does. Where it raises `lstmc.Error` for a smaller module, that one counts as not failing.
+    """
+    if not isinstance(module, Module):
+        raise Error(f"reduce takes a Module, not {type(module).__name__}; lstmc.load reads one from a file")
+    if not fails(module):
+        raise Error("`fails` is false for the module as it is given, so there is nothing to reduce")
+    asked = {module}
+
+    def is_progress(example: Example) -> object:
+        """An edit of the inputs alone is none, as `fails` never sees them."""
+        is_new = example.module not in asked
+        asked.add(example.module)
+        return is_new and fails(example.module)
+
+    return reduced(Example(module, random_inputs(module)), is_progress).module

@@ -13,7 +13,7 @@ from lstmc.ir.building.verifier import verify_module
 from lstmc.ir.ops import OPS
 from lstmc.passes.pipeline import optimize
 from lstmc.passes.registry import PASSES
-from tests.random_graphs import DECODING, TRAINING, random_graph
+from lstmc.runtime.fuzzing.graphs import DECODING, TRAINING, random_graph
 from tests.rounding import Expected, overflows
 
 # These change a module's meaning, unless they are given arguments that keep it.
@@ -128,8 +128,8 @@ def test_a_scatter_through_one_broadcast_index_adds_every_update(backend):
 
 
 def test_the_graphs_use_every_op():
-    used = {node.op.name for seed in range(300) for node in random_graph(seed, extra=DECODING + TRAINING).module.walk()}
-    assert set(OPS) - used == {"carried", "fused", "stop_gradient"}
+    used = {node.op.name for module in lstmc.testing.modules(300) for node in module.walk()}
+    assert used == set(OPS)
 
 
 def test_the_tolerance_is_tight_enough_to_see_a_small_fault():

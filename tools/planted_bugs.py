@@ -229,8 +229,8 @@ def report(title: str, bugs: dict[str, Bug]) -> None:
 
 def right_modules(graphs: int) -> Iterator[tuple[str, Module]]:
     sys.path.append(str(Path(__file__).resolve().parent.parent))
+    from lstmc.runtime.fuzzing.graphs import random_graph
     from tests.cases import CASES, Case
-    from tests.random_graphs import random_graph
 
     yield from ((f"workload({hidden})", workload(hidden)) for hidden in (3, 33, 64))
     yield from ((f"random_graph({seed})", random_graph(seed).module) for seed in range(graphs))

@@ -16,8 +16,8 @@ from lstmc.errors import IRError
 from lstmc.ir import Builder, TensorType, ops
 from lstmc.ir.onnx.arithmetic import ARITHMETIC
 from lstmc.ir.onnx.model import RULES
-from tests.random_graphs import DECODING, random_graph
-from tests.random_loops import random_loops
+from lstmc.runtime.fuzzing.graphs import DECODING, random_graph
+from lstmc.runtime.fuzzing.networks import random_loops
 from tests.rounding import Expected
 
 

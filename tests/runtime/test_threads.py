@@ -15,10 +15,10 @@ from lstmc.ir.shapes import dims
 from lstmc.passes.pipeline import optimize
 from lstmc.runtime import hosted, native
 from lstmc.runtime.cores import cgroup_quotas
+from lstmc.runtime.fuzzing.graphs import random_graph
+from lstmc.runtime.fuzzing.networks import random_loops
 from tests.layers import assert_close, assert_identical, onnx_runtime, random_floats, recurrent_layer
 from tests.races import races
-from tests.random_graphs import random_graph
-from tests.random_loops import random_loops
 
 EFFORT = int(os.environ.get("LSTMC_TEST_EFFORT", "1"))
 

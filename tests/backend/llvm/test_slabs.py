@@ -8,8 +8,8 @@ from lstmc.backend.llvm.host.jit import NativeCode
 from lstmc.backend.plan import products
 from lstmc.passes.pipeline import optimize
 from lstmc.runtime import hosted, native
+from lstmc.runtime.fuzzing.graphs import random_graph
 from tests.layers import assert_identical, random_floats
-from tests.random_graphs import random_graph
 from tests.rounding import Expected
 
 

@@ -5,29 +5,36 @@ what the planner chunks, pairs and divides by rows, with near misses of each. Th
 that a length, a batch and a width are often equal by chance.
 """
 
+from __future__ import annotations
+
 import itertools
 import random
 
 import numpy as np
 
-from lstmc.ir import Builder, TensorType
+from lstmc.ir import Builder, Module, TensorType, Value
 from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Dim, Shape
 from lstmc.ir.sizes import Sizes
-from lstmc.ir.types import BOOL, FLOAT32, INT64
-from tests.random_graphs import Graph, random_array, random_calls
+from lstmc.ir.types import BOOL, FLOAT32, INT64, DType
+from lstmc.runtime.fuzzing.graphs import Graph, random_array, random_calls
 
 SIZES = (1, 2, 3, 4, 6, 7, 12, 13, 16, 21, 36)
 
 
-def random_loops(seed):
+def random_loops(seed: int) -> Graph:
     module = _Network(random.Random(seed)).module()
     return Graph(module, random_calls(module, seed))
+
+
+def _width(x: Value) -> int:
+    return dims.evaluate(x.shape[-1], {})
 
 
 class _Network:
     """A value is [batch, width], or [steps, batch, width] if it is a sequence. A pool lists those in scope."""
 
-    def __init__(self, rng):
+    def __init__(self, rng: random.Random) -> None:
         self.rng, self.main = rng, Builder(Sizes())
         self.arrays = np.random.default_rng(rng.getrandbits(32))
         self.names = (f"x{number}" for number in itertools.count())
@@ -36,7 +43,7 @@ class _Network:
         self.batch = dims.symbol("B") if self.chance(0.4) else rng.choice([*self.widths, 6])
         self.mixing = rng.choice([0, 0.15])
 
-    def module(self):
+    def module(self) -> Module:
         b, rng = self.main, self.rng
         pool = [self.sequence(self.steps), self.input((self.batch, self.width()))]
         results = []
@@ -52,52 +59,52 @@ class _Network:
 
     # Choosing operands
 
-    def chance(self, probability):
+    def chance(self, probability: float) -> bool:
         return self.rng.random() < probability
 
-    def one_of(self, words):
+    def one_of(self, words: str) -> str:
         return self.rng.choice(words.split())
 
-    def width(self):
+    def width(self) -> int:
         return self.rng.choice(self.widths)
 
-    def input(self, shape, dtype=FLOAT32):
+    def input(self, shape: Shape, dtype: DType = FLOAT32) -> Value:
         return self.main.input(next(self.names), TensorType(shape, dtype))
 
-    def sequence(self, steps):
+    def sequence(self, steps: Dim) -> Value:
         if self.chance(0.25):
             return self.main.transpose(self.input((self.batch, steps, self.width())), (1, 0, 2))
         return self.input((steps, self.batch, self.width()))
 
-    def weights(self, b, *shape):
+    def weights(self, b: Builder, *shape: Dim) -> Value:
         return self.input(shape) if self.chance(0.25) else b.constant(random_array(self.arrays, shape, FLOAT32))
 
-    def pick(self, pool, rank=None, leading=None):
+    def pick(self, pool: list[Value], rank: int | None = None, leading: Shape | None = None) -> Value:
         fitting = [x for x in pool if rank in (None, x.rank) and leading in (None, x.shape[:-1])]
         return self.rng.choice(fitting[-2:] if self.chance(0.6) else fitting)
 
-    def fitted(self, b, x, width):
+    def fitted(self, b: Builder, x: Value, width: Dim) -> Value:
         return x if x.shape[-1] == width and self.chance(0.8) else self.product(b, x, width)
 
-    def product(self, b, x, width):
-        return b.mul(b.matmul(x, self.weights(b, x.shape[-1], width)), x.shape[-1] ** -0.5)
+    def product(self, b: Builder, x: Value, width: Dim) -> Value:
+        return b.mul(b.matmul(x, self.weights(b, x.shape[-1], width)), _width(x) ** -0.5)
 
     # Moves
 
-    def grow(self, b, pool, moves, rank=None):
+    def grow(self, b: Builder, pool: list[Value], moves: int, rank: int | None = None) -> None:
         for _ in range(moves):
             x = self.pick(pool, rank)
             move = self.across_rows if self.chance(self.mixing) else self.within_rows
             pool.append(move(b, x, self.pick(pool, leading=x.shape[:-1])))
 
-    def within_rows(self, b, x, other):
-        last, width = x.rank - 1, x.shape[-1]
+    def within_rows(self, b: Builder, x: Value, other: Value) -> Value:
+        last, width = x.rank - 1, _width(x)
         match self.one_of("product product gate gate concat slice flip norm lookup mask outer scatter"):
             case "product":
                 return b.tanh(self.product(b, x, self.width()))
             case "gate":
                 return b.mul(b.sigmoid(x), self.fitted(b, other, width))
-            case "concat" if width + other.shape[-1] < 80:
+            case "concat" if width + _width(other) < 80:
                 return b.concat([x, other], last)
             case "slice" if width > 1:
                 return b.slice_range(x, last, self.rng.randrange(width), None, self.rng.choice([1, 1, 2]))
@@ -115,7 +122,7 @@ class _Network:
                 return b.scatter(x, self.input((2,), INT64), updates, last, add=self.chance(0.5))
         return b.flip(x, last)
 
-    def across_rows(self, b, x, other):
+    def across_rows(self, b: Builder, x: Value, other: Value) -> Value:
         axis = x.rank - 2
         match self.one_of("flip mean gram shuffle reshape check"):
             case "mean":
@@ -131,14 +138,14 @@ class _Network:
                 return b.check(b.or_(flag, b.not_(flag)), x)
         return b.flip(x, axis)
 
-    def across_time(self, pool):
+    def across_time(self, pool: list[Value]) -> Value:
         b, x = self.main, self.pick(pool, 3)
         match self.one_of("flip sum join join shift stride"):
             case "sum":
                 return b.tanh(b.reduce_sum(x, 0))
             case "join":
                 other = self.pick(pool, leading=x.shape[:-1])
-                return b.concat([other, x], 2) if x.shape[2] + other.shape[2] < 80 else b.flip(other, 0)
+                return b.concat([other, x], 2) if _width(x) + _width(other) < 80 else b.flip(other, 0)
             case "shift":
                 longer = b.concat([b.expand_dims(self.fitted(b, self.pick(pool, 2), x.shape[2]), 0), x], 0)
                 return longer if self.chance(0.3) else b.slice(longer, 0, 0, x.shape[0])
@@ -146,7 +153,7 @@ class _Network:
                 return b.slice_range(x, 0, None, None, 2)
         return b.flip(x, 0)
 
-    def scan(self, b, pool, length, depth):
+    def scan(self, b: Builder, pool: list[Value], length: Dim, depth: int) -> list[Value]:
         rng = self.rng
         fitting = [x for x in pool if x.rank == 3 and x.shape[0] == length]
         xs = [self.pick(fitting) for _ in range(rng.randint(1, 2))] if fitting and self.chance(0.95) else []
@@ -157,7 +164,7 @@ class _Network:
             for _ in range(rng.randint(1, 3))
         ]
 
-        def step(b, carries, rows):
+        def step(b: Builder, carries: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
             inner = [*(self.pick(pool, 2) for _ in range(self.chance(0.3))), *carries, *rows]
             self.grow(b, inner, rng.randint(0, 3), 2)
             if depth == 0 and self.chance(0.15):
@@ -171,12 +178,12 @@ class _Network:
         carries, ys = b.scan(step, starts, xs, length=length, reverse=self.chance(0.35))
         return [*carries, *ys]
 
-    def stacked(self, b, pool):
+    def stacked(self, b: Builder, pool: list[Value]) -> Value:
         x = self.pick(pool)
         return b.stack([x, *(self.fitted(b, self.pick(pool), x.shape[1]) for _ in range(self.rng.randint(1, 4)))], 0)
 
-    def next_carry(self, b, carry, pool):
-        width = carry.shape[1]
+    def next_carry(self, b: Builder, carry: Value, pool: list[Value]) -> Value:
+        width = _width(carry)
         other = self.fitted(b, self.pick(pool), width)
         match self.one_of("cell cell cell leak replace queue turn"):
             case "cell":

@@ -4,17 +4,22 @@ Rounding may differ between two right implementations, so a step such as `floor`
 are exact: those that no arithmetic on floats has touched.
 """
 
+from __future__ import annotations
+
 import itertools
 import math
 import random
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from lstmc.ir import Builder, Module, TensorType, ops
+from lstmc.ir import Builder, Module, TensorType, Value, ops
 from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Dim, Shape
 from lstmc.ir.sizes import Sizes
-from lstmc.ir.types import BOOL, FLOAT32, FLOATS, INT64, INTEGERS, is_float, is_integer
+from lstmc.ir.types import BOOL, FLOAT32, FLOATS, INT64, INTEGERS, Array, DType, is_float, is_integer
 
 FIXED_SIZES = (0, *[1, 2, 3, 4, 5] * 5, 7, 8, 9, 16, 17, 33, 70)
 SYMBOL_VALUES = (0, 1, 2, 3, 4, 5, 9, 19)
@@ -28,17 +33,17 @@ TRAINING = ("marked",)
 @dataclass(frozen=True)
 class Graph:
     module: Module
-    calls: list = field(repr=False)  # inputs for one call, or for several at different sizes
+    calls: list[dict[str, Array]] = field(repr=False)  # inputs for one call, or for several at different sizes
 
 
-def random_graph(seed, moves=None, *, extra=()):
-    """`extra` names further moves, from `DECODING`."""
+def random_graph(seed: int, moves: int | None = None, *, extra: Sequence[str] = ()) -> Graph:
+    """`extra` names further moves, such as those of `DECODING`."""
     rng = random.Random(seed)
     module = _Generator(rng, extra).module(moves or rng.randint(2, 12))
     return Graph(module, random_calls(module, seed))
 
 
-def random_calls(module, seed):
+def random_calls(module: Module, seed: int) -> list[dict[str, Array]]:
     rng = np.random.default_rng(seed)
     choices = [
         dict(zip(module.symbols, values, strict=True))
@@ -54,7 +59,7 @@ def random_calls(module, seed):
     ]
 
 
-def random_array(rng, shape, dtype, chance_of_nan=0.0):
+def random_array(rng: np.random.Generator, shape: Sequence[Any], dtype: DType, chance_of_nan: float = 0.0) -> Array:
     if dtype == BOOL:
         return np.asarray(rng.random(shape) < 0.5)
     if is_integer(dtype):
@@ -72,30 +77,31 @@ def random_array(rng, shape, dtype, chance_of_nan=0.0):
 class _Generator:
     """Holds what all the functions of one module share."""
 
-    def __init__(self, rng, extra=()):
+    def __init__(self, rng: random.Random, extra: Sequence[str] = ()) -> None:
         self.rng, self.extra = rng, extra
         self.finding = {0}  # the depths at which a size may come from data
         self.arrays = np.random.default_rng(rng.getrandbits(32))
         self.main = Builder(Sizes())
-        self.symbols = [dims.symbol(name) for name in rng.choice(["", "", "T", "TB"])]
+        self.symbols: list[Dim] = [dims.symbol(name) for name in rng.choice(["", "", "T", "TB"])]
         self.floats = rng.choice([[FLOAT32]] * 4 + [[rng.choice(FLOATS)], FLOATS])
-        self.inexact = set()
+        self.inexact: set[Value] = set()
         self.names = (f"x{number}" for number in itertools.count())
 
-    def module(self, moves):
+    def module(self, moves: int) -> Module:
         rng = self.rng
-        shape = [*self.symbols, *(rng.choice(FIXED_SIZES) for _ in range(rng.randint(1, 2) - len(self.symbols) // 2))]
+        fixed = [rng.choice(FIXED_SIZES) for _ in range(rng.randint(1, 2) - len(self.symbols) // 2)]
+        shape: list[Dim] = [*self.symbols, *fixed]
         scope = _Scope(self, self.main, [self.input(TensorType(shape, rng.choice(self.floats)))], 0)
         scope.grow(moves)
         unused = [x for x in scope.pool[1:] if x not in scope.used]
         outputs = [scope.pool[-1], *unused[-4:-1], *rng.choices(scope.pool, k=rng.randint(0, 2))]
         return self.main.module({f"y{index}": value for index, value in enumerate(outputs)})
 
-    def input(self, tensor):
+    def input(self, tensor: TensorType) -> Value:
         return self.main.input(next(self.names), tensor)
 
 
-def _elements(shape):
+def _elements(shape: Sequence[Dim]) -> int:
     largest = dict.fromkeys("TB", max(SYMBOL_VALUES))
     return math.prod(max(dims.evaluate(size, largest), 1) for size in shape)
 
@@ -103,12 +109,12 @@ def _elements(shape):
 class _Scope:
     """One function. Each move adds a few nodes that read values from the pool, and returns the new values."""
 
-    def __init__(self, generator, b, pool, depth):
+    def __init__(self, generator: _Generator, b: Builder, pool: list[Value], depth: int) -> None:
         self.g, self.rng, self.b, self.pool, self.depth = generator, generator.rng, b, pool, depth
-        self.used = set()
+        self.used: set[Value] = set()
 
-    def grow(self, moves):
-        weights = {
+    def grow(self, moves: int) -> None:
+        weights: dict[Callable[[], Value | list[Value] | None], float] = {
             self.unary: 4,
             self.binary: 6,
             self.stepped: 3,
@@ -133,13 +139,13 @@ class _Scope:
 
     # Choosing operands
 
-    def chance(self, probability):
+    def chance(self, probability: float) -> bool:
         return self.rng.random() < probability
 
-    def size(self):
-        return self.rng.choice(self.g.symbols if self.g.symbols and self.chance(0.2) else FIXED_SIZES)
+    def size(self) -> Dim:
+        return self.rng.choice(self.g.symbols) if self.g.symbols and self.chance(0.2) else self.rng.choice(FIXED_SIZES)
 
-    def pick(self, fits=lambda value: True):
+    def pick(self, fits: Callable[[Value], object]) -> Value | None:
         """Mostly a recent value, so that graphs are deep."""
         fitting = [value for value in self.pool if fits(value)]
         if not fitting:
@@ -148,11 +154,16 @@ class _Scope:
         self.used.add(value)
         return value
 
-    def pick_float(self, least_rank=0):
+    def any(self) -> Value:
+        value = self.pick(bool)
+        assert value  # every pool starts with one
+        return value
+
+    def pick_float(self, least_rank: int = 0) -> Value:
         value = self.pick(lambda x: is_float(x.dtype) and x.rank >= least_rank)
         return value or self.fresh([self.size() for _ in range(least_rank)], self.rng.choice(self.g.floats))
 
-    def fresh(self, shape, dtype, constant=0.5):
+    def fresh(self, shape: Sequence[Dim], dtype: DType, constant: float = 0.5) -> Value:
         tensor = TensorType(shape, dtype)
         if self.chance(0.08):
             return self.b.full(shape, self.rng.choice([0, 1]), dtype)
@@ -162,7 +173,7 @@ class _Scope:
             return self.b.constant(random_array(self.g.arrays, shape, tensor.dtype))
         return self.g.input(tensor)
 
-    def strided(self, tensor, constant):
+    def strided(self, tensor: TensorType, constant: float) -> Value:
         """A fresh value behind a view, so that kernels meet zero, negative and swapped strides."""
         b, shape, kind = self.b, tensor.shape, self.rng.choice(["broadcast", "broadcast", "flip", "transpose"])
         if kind == "broadcast":
@@ -171,34 +182,34 @@ class _Scope:
             return b.flip(self.fresh(shape, tensor.dtype, constant), self.rng.randrange(tensor.rank))
         return b.transpose(self.fresh(shape[::-1], tensor.dtype, constant))
 
-    def like(self, shape, dtype, *, exact=False):
+    def like(self, shape: Sequence[Dim], dtype: DType, *, exact: bool = False) -> Value:
         shape = tuple(shape)
         found = self.pick(lambda x: x.shape == shape and x.dtype == dtype and (not exact or self.is_exact(x)))
         return found if found and self.chance(0.75) else self.fresh(shape, dtype)
 
-    def partner(self, x, dtype=None, *, exact=False):
+    def partner(self, x: Value, *, exact: bool = False) -> Value:
         """A value that broadcasts with `x`."""
-        shape = x.shape
+        shape: Sequence[Dim] = x.shape
         if self.chance(0.4):
             shape = [1 if self.chance(0.3) else size for size in shape[self.rng.randint(0, x.rank) :]]
         elif self.chance(0.1):
             shape = [self.rng.randint(2, 4) if size == 1 else size for size in shape]
-        return self.like(shape, x.dtype if dtype is None else dtype, exact=exact)
+        return self.like(shape, x.dtype, exact=exact)
 
-    def is_exact(self, value):
+    def is_exact(self, value: Value) -> bool:
         return value not in self.g.inexact
 
-    def rounded(self, value):
+    def rounded(self, value: Value) -> Value:
         if is_float(value.dtype):
             self.g.inexact.add(value)
         return value
 
-    def moved(self, value, *sources):
+    def moved(self, value: Value, *sources: Value) -> Value:
         return value if all(map(self.is_exact, sources)) else self.rounded(value)
 
     # Moves
 
-    def unary(self):
+    def unary(self) -> Value:
         b, x = self.b, self.pick_float()
         names = ["tanh", "sigmoid"] * 3 + ["neg", "abs", "exp", "expm1", "sin", "cos", "erf", "atan", "root"]
         name = self.rng.choice(names)
@@ -208,7 +219,7 @@ class _Scope:
             x = b.minimum(x, 2)
         return self.rounded(b.apply(name, x))
 
-    def binary(self):
+    def binary(self) -> Value:
         b, x = self.b, self.pick(lambda x: x.dtype != BOOL) or self.pick_float()
         y = self.partner(x) if self.chance(0.85) else b.constant(self.rng.choice([0, 1, 2]), x.dtype)
         x, y = self.rng.sample([x, y], 2)
@@ -220,7 +231,7 @@ class _Scope:
             y = b.add(b.abs(y), 0.5)
         return self.rounded(getattr(b, name)(x, y))
 
-    def stepped(self):
+    def stepped(self) -> Value | None:
         """An op that is not continuous."""
         b, x = self.b, self.pick(self.is_exact)
         if x is None:
@@ -230,20 +241,20 @@ class _Scope:
         name = self.rng.choice([*binary, *unary, "cast", "cast"])
         if name == "cast":
             return b.cast(x, self.rng.choice([*INTEGERS, INT64, BOOL]))
-        return getattr(b, name)(x) if name in unary else getattr(b, name)(x, self.partner(x, exact=True))
+        return b.apply(name.rstrip("_"), x, *([] if name in unary else [self.partner(x, exact=True)]))
 
-    def select(self):
-        x = self.pick()
+    def select(self) -> Value:
+        x = self.any()
         condition, y = self.like(x.shape[self.rng.randint(0, x.rank) :], BOOL), self.partner(x)
         return self.moved(self.b.select(condition, *self.rng.sample([x, y], 2)), x, y)
 
-    def cast(self):
-        x = self.pick()
+    def cast(self) -> Value:
+        x = self.any()
         x = self.b.cast(x, "int8") if is_integer(x.dtype) else x
         return self.rounded(self.b.cast(x, self.rng.choice(FLOATS if self.chance(0.3) else self.g.floats)))
 
-    def view(self):
-        b, rng, x = self.b, self.rng, self.pick()
+    def view(self) -> Value:
+        b, rng, x = self.b, self.rng, self.any()
         kind = rng.choice(["slice", "slice", "reshape", "reshape", "transpose", "broadcast", "window", "flip", "index"])
         if x.rank == 0 or kind == "broadcast":
             wide = b.expand_dims(x, rng.randint(0, x.rank))
@@ -268,16 +279,17 @@ class _Scope:
             result = b.transpose(x, rng.sample(range(x.rank), x.rank))
         return self.moved(result, x)
 
-    def regrouped(self, shape, axis):
+    def regrouped(self, shape: Shape, axis: int) -> Shape:
         """Merges neighbouring axes, and may split them again another way."""
         count = self.rng.randint(1, 3)
         merged = dims.product(shape[axis : axis + count])
-        quotients = [(factor, dims.exact_quotient(merged, factor)) for factor in (1, 2, 3, 4, 5, *self.g.symbols)]
-        splits = [pair for pair in quotients if pair[1] is not None]
+        factors: list[Dim] = [1, 2, 3, 4, 5, *self.g.symbols]
+        quotients = [(factor, dims.exact_quotient(merged, factor)) for factor in factors]
+        splits = [(factor, rest) for factor, rest in quotients if rest is not None]
         middle = self.rng.sample(self.rng.choice(splits), 2) if self.chance(0.6) else [merged]
         return (*shape[:axis], *middle, *shape[axis + count :])
 
-    def concat(self):
+    def concat(self) -> Value:
         x = self.pick(lambda x: x.rank) or self.pick_float(1)
         axis = self.rng.randrange(x.rank)
         parts = [x]
@@ -287,7 +299,7 @@ class _Scope:
         self.rng.shuffle(parts)
         return self.moved(self.b.concat(parts, axis), *parts)
 
-    def reduction(self):
+    def reduction(self) -> Value:
         b, x = self.b, self.pick(lambda x: x.rank and x.dtype != BOOL) or self.pick_float(1)
         axes = self.rng.sample(range(x.rank), self.rng.randint(1, x.rank) if self.chance(0.4) else 1)
         op = self.rng.choice([ops.REDUCE_SUM, ops.REDUCE_SUM, *ops.FOLDS])
@@ -297,7 +309,7 @@ class _Scope:
         is_extreme = op in (ops.REDUCE_MAX, ops.REDUCE_MIN) and is_float(x.dtype)
         return self.rounded(b.minimum(b.maximum(result, -9), 9) if is_extreme else result)
 
-    def product(self, x=None, columns=None):
+    def product(self, x: Value | None = None, columns: Dim | None = None) -> Value | None:
         b, x = self.b, x or self.pick_float(1)
         leading = x.shape[:-2] if self.chance(0.3) else ()
         shape = [*leading, x.shape[-1], self.size() if columns is None else columns]
@@ -310,7 +322,7 @@ class _Scope:
         is_widened = columns is None and x.dtype.itemsize == 2 and self.chance(0.5)
         return self.rounded(b.matmul(x, right, FLOAT32 if is_widened else None))
 
-    def indexing(self):
+    def indexing(self) -> Value:
         b, x = self.b, self.pick(lambda x: x.rank) or self.pick_float(1)
         axis = self.rng.randrange(x.rank)
         indices = self.pick(lambda i: i.dtype == INT64 and _elements(i.shape) < 50) if self.chance(0.5) else None
@@ -323,17 +335,18 @@ class _Scope:
         add = x.dtype != BOOL and self.chance(0.5)
         return self.rounded(b.scatter(x, indices, self.like(shape, x.dtype), axis, add=add))
 
-    def source(self):
+    def source(self) -> Value:
         size = self.size()
-        return self.rng.choice([self.b.iota, self.b.dim, lambda size: self.fresh([size], FLOAT32)])(size)
+        sources: list[Callable[[Dim], Value]] = [self.b.iota, self.b.dim, lambda size: self.fresh([size], FLOAT32)]
+        return self.rng.choice(sources)(size)
 
-    def check(self):
+    def check(self) -> Value:
         """It always passes, though no pass can tell."""
-        b, x = self.b, self.pick()
+        b, x = self.b, self.any()
         flags = self.fresh([self.size()], BOOL)
         return self.moved(b.check(b.or_(flags, b.not_(flags)), x), x)
 
-    def step(self, b, carries, xs):
+    def step(self, b: Builder, carries: list[Value], xs: list[Value]) -> tuple[list[Value], list[Value]]:
         """A body: the next carries, and some outputs."""
         for carry in carries:
             self.rounded(carry)
@@ -345,7 +358,7 @@ class _Scope:
         ys = [inner.pick(lambda y: _elements(y.shape) <= 2000) for _ in range(self.rng.randint(not carries, 2))]
         return following, [y for y in ys if y]
 
-    def next_carry(self, carry):
+    def next_carry(self, carry: Value) -> Value:
         b, other = self.b, self.like(carry.shape, carry.dtype)
         if carry.dtype == BOOL or self.chance(0.15):
             return other
@@ -356,10 +369,11 @@ class _Scope:
             other = (x.dtype == carry.dtype and self.product(x, carry.shape[-1])) or other
         return self.rounded(b.tanh(b.add(b.mul(mixed or carry, 0.5), other)))
 
-    def scan(self):
-        is_short = lambda size: _elements([size]) <= (20 if self.depth == 0 else 5)  # noqa: E731
-        first = self.pick(lambda x: x.rank and is_short(x.shape[0])) if self.chance(0.85) else None
-        length = first.shape[0] if first else self.rng.choice([0, 1, 2, 3, 5, *self.g.symbols[: 1 - self.depth]])
+    def scan(self) -> list[Value]:
+        longest = 20 if self.depth == 0 else 5
+        first = self.pick(lambda x: x.rank and _elements(x.shape[:1]) <= longest) if self.chance(0.85) else None
+        lengths: list[Dim] = [0, 1, 2, 3, 5, *self.g.symbols[: 1 - self.depth]]
+        length = first.shape[0] if first else self.rng.choice(lengths)
         xs = [first] if first else []
         if self.chance(0.4):
             xs.append(self.like((length, self.size(), *[self.size()] * self.chance(0.3)), self.pick_float().dtype))
@@ -369,25 +383,25 @@ class _Scope:
                 shape = first.shape[1:] if self.chance(0.5) else (*first.shape[1:-1], self.rng.choice(FIXED_SIZES[:-2]))
                 init.append(self.like(shape, first.dtype))
             else:
-                init.append(self.pick())
+                init.append(self.any())
 
-        def step(b, carries, rows):
+        def step(b: Builder, carries: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
             return self.step(b, carries, [self.moved(row, x) for row, x in zip(rows, xs, strict=True)])
 
         carries, ys = self.b.scan(step, init, xs, length=length, reverse=self.chance(0.35))
         return [self.rounded(value) for value in (*carries, *ys)]
 
-    def count(self):
+    def count(self) -> Value:
         """From 0 to 7, so that it falls short of some bounds, meets some and passes others."""
         return self.b.and_(self.g.input(TensorType((), INT64)), 7)
 
-    def stopping(self):
+    def stopping(self) -> list[Value]:
         first, limit = self.pick(lambda x: x.rank and _elements(x.shape[:1]) <= 20), self.count()
         length = first.shape[0] if first else self.rng.choice([0, 1, 1, 3, 5])
-        init = [self.pick() for _ in range(self.rng.randint(0, 2))]
+        init = [self.any() for _ in range(self.rng.randint(0, 2))]
 
-        def step(b, carries, rows):
-            following, ys = self.step(b, carries[2:], [self.moved(row, first) for row in rows])
+        def step(b: Builder, carries: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
+            following, ys = self.step(b, carries[2:], [self.moved(row, first) for row in rows if first])
             return [b.lt(done := b.add(carries[1], 1), limit), done, *following], ys
 
         start = [self.b.gt(limit, 0), self.b.dim(0), *init]
@@ -396,12 +410,26 @@ class _Scope:
         self.g.finding.remove(self.depth + 1)
         return [self.rounded(value) for value in (*carries[1:], *ys)]
 
-    def ranking(self):
+    def ranking(self) -> Value | None:
         x = self.pick(lambda x: x.rank and x.dtype != BOOL and x not in self.g.inexact)
-        count = x and self.b.sizes.simplify(dims.minimum(x.shape[-1], self.rng.choice([1, 3, 99])))
-        return x and self.b.apply(ops.RANK, x, count=count, largest=self.chance(0.5))
+        if not x:
+            return None
+        count = self.b.sizes.simplify(dims.minimum(x.shape[-1], self.rng.choice([1, 3, 99])))
+        return self.b.apply(ops.RANK, x, count=count, largest=self.chance(0.5))
 
-    def sized(self):
+    def integral(self) -> Value:
+        """Integers are rare in the pool, so `binary` seldom reaches these ops."""
+        x = self.pick(lambda x: is_integer(x.dtype)) or self.fresh([self.size()], self.rng.choice(INTEGERS))
+        return self.b.apply(self.rng.choice(["rem", "shift_left", "shift_right", "xor"]), x, self.partner(x))
+
+    def inert(self) -> Value:
+        """The ops that mean something only to a gradient or to a stream."""
+        b, x = self.b, self.pick_float()
+        if self.chance(0.7):
+            return self.moved(b.apply(ops.STOP_GRADIENT, x), x)
+        return self.moved(b.select(b.apply(ops.CARRIED, outputs=["y0"]), x, b.neg(x)), x)
+
+    def sized(self) -> Value | None:
         """Work on as many rows as the data says, with a result of a size that it does not decide."""
         b, x = self.b, self.pick(lambda x: x.rank and is_float(x.dtype))
         if not x or self.depth not in self.g.finding:
@@ -414,11 +442,9 @@ class _Scope:
         rows = b.reshape(b.move_axis(part, axis, 0), (size, dims.product(dims.splice(x.shape, axis))))
         return self.rounded(b.matmul(b.cast(b.iota(size), x.dtype), rows))
 
-    def marked(self):
+    def marked(self) -> Value:
         """The ops that change only a backward pass."""
-        b, x, other = self.b, self.pick_float(), self.pick()
-        if x is None or other is None:
-            return None
+        b, x, other = self.b, self.pick_float(), self.any()
         inner = b.nested()
         if self.chance(0.5):
             body = inner.function(self.step(inner, [self.rounded(inner.input("", x.type))], [])[0])
@@ -428,12 +454,12 @@ class _Scope:
         attrs = {"outputs": 1, "inputs": 1, "closed": 0, "body": inner.function([cotangent, inner.neg(cotangent)])}
         return self.moved(b.emit("custom_vjp", [x, x, other], attrs)[0], x)
 
-    def repeat(self):
+    def repeat(self) -> list[Value]:
         """One function, run a number of times by calls or written out, as an exporter does with a loop."""
         b, rng = self.b, self.rng
         count = rng.choice([1, 2, 3, 4, 5, 9, 17] if self.depth == 0 else [1, 2, 3])
-        carries = [self.pick() for _ in range(rng.choice([0, 1, 1, 1, 2]))]
-        columns = [self.column(count, self.pick()) for _ in range(rng.randint(0, 2))]
+        carries = [self.any() for _ in range(rng.choice([0, 1, 1, 1, 2]))]
+        columns = [self.column(count, self.any()) for _ in range(rng.randint(0, 2))]
         inner = b.nested()
         params = [self.rounded(inner.input("", x.type)) for x in (*carries, *(column[0] for column in columns))]
         following, ys = self.step(inner, params[: len(carries)], params[len(carries) :])
@@ -441,7 +467,7 @@ class _Scope:
         rows = []
         for index in range(count):
             results = run(function, [*inner.captured, *carries, *(column[index] for column in columns)])
-            carries = results[: len(carries)]
+            carries = list(results[: len(carries)])
             rows.append(results[len(carries) :])
         outputs = [
             rng.choice(column) if self.chance(0.3) else b.stack(column[:: rng.choice([1, 1, -1, 2])], -self.chance(0.4))
@@ -449,7 +475,7 @@ class _Scope:
         ]
         return [self.rounded(value) for value in (*carries, *outputs)]
 
-    def column(self, count, x):
+    def column(self, count: int, x: Value) -> list[Value]:
         """Values of the type of `x`: separate ones, or slices of one."""
         if x.rank == 0 or not isinstance(size := x.shape[0], int) or self.chance(0.5):
             constant = self.rng.choice([0, 0.5, 1])

@@ -1,0 +1,1 @@
+"""Random modules, and the reduction of one that shows a fault."""

@@ -1,0 +1,49 @@
+"""Making an example of a fault as small as it can be, by trying edits until none is left that keeps the fault."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable
+
+from lstmc.errors import Error
+from lstmc.ir.structure import attrs_key
+from lstmc.runtime.fuzzing import cutting, shrinking
+from lstmc.runtime.fuzzing.example import Example
+
+# Those that gain most for each try come first. A kind waits until the ones in earlier rows have nothing left.
+_KINDS = (
+    (shrinking.shrink_symbols, shrinking.fix_symbols, cutting.keep_a_run, cutting.open_bodies, cutting.drop_outputs),
+    (cutting.drop_a_run, shrinking.shrink_sizes),
+    (cutting.bypass_values,),
+    (shrinking.simplify_numbers,),
+)
+
+
+def reduced(example: Example, fails: Callable[[Example], object]) -> Example:
+    """Every example that `fails` sees is well typed, and runs in the interpreter."""
+    tried: set[Hashable] = set()
+
+    def improved(edit: cutting.Edit) -> Example | None:
+        with contextlib.suppress(Error):
+            candidate = edit()
+            key = candidate.module, attrs_key(candidate.inputs)
+            if key not in tried:
+                tried.add(key)
+                if candidate.cost < example.cost and fails(candidate):
+                    return candidate
+        return None
+
+    row = 0
+    while row < len(_KINDS):
+        start = example
+        for kind in _KINDS[row]:
+            edits, position = list(kind(example)), 0
+            while position < len(edits):
+                if smaller := improved(edits[position]):
+                    # Those before this one have just failed. They get their next chance in the next round.
+                    example, count, edits = smaller, len(edits), list(kind(smaller))
+                    position = position if 3 * len(edits) > 2 * count else 0
+                else:
+                    position += 1
+        row = row + 1 if example is start else 0
+    return example
