@@ -233,6 +233,11 @@ def groups() -> dict[str, Group]:
         "layer-norm": Group(
             "A layer-norm cell written with lstmc.ops", speedup, _rows(traced.layer_norm_cell, {"forecast": 25})
         ),
+        "torch-compile": Group(
+            "A layer-norm loop through lstmc.torch.compile, forward and backward",
+            speedup,
+            _rows(traced.layer_norm_module, {"forecast": 10}),
+        ),
         "symbolic": Group(
             "Symbolic T and B, against fixed sizes",
             "Time ratio",

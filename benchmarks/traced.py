@@ -1,5 +1,6 @@
 """Rows that compile a Python function, against the same computation in PyTorch."""
 
+import copy
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import ModuleType
@@ -122,6 +123,23 @@ def layer_norm_cell(layer: Layer, settings: Settings) -> Measurement:
     measurement = race(settings, ours, _if_chosen(settings, in_torch), [np.stack(expected)])
     measurement.limit = roofline.least_seconds(layer.flops, [(layer.steps * r.nbytes, r.nbytes)])
     return measurement
+
+
+def layer_norm_module(layer: Layer, settings: Settings) -> Measurement:
+    """That cell as a Python loop in a PyTorch module, forward and backward, with and without `lstmc.torch.compile`."""
+    import torch
+
+    from benchmarks.torch_cells import LayerNormLSTM
+
+    torch.manual_seed(0)
+    reference, arrays = LayerNormLSTM(layer.input_size, layer.hidden), list(layer.inputs().values())
+    mode = partial(torch_mode, 1, inference=False)
+    with mode():
+        x, h, c = (torch.from_numpy(array).requires_grad_() for array in arrays)
+        compiled = lstmc.torch.compile(reference, (x, (h, c)))
+        expected = _torch_gradients(copy.deepcopy(reference).double(), [array.astype(np.float64) for array in arrays])
+    ours, peer = (Contender(partial(_torch_gradients, lstm, arrays), context=mode) for lstm in (compiled, reference))
+    return race(settings, ours, _if_chosen(settings, lambda: peer), expected)
 
 
 def _if_chosen(settings: Settings, make_torch: Maker) -> dict[str, Maker]:

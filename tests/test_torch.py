@@ -253,3 +253,31 @@ def test_a_reparametrized_weight_is_used():
 def test_misuse_is_refused(call, words):
     with pytest.raises(lstmc.Error, match=words):
         call(twins()[0], torch.randn(4, 2, 3))
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_batch_first_outputs_have_pytorchs_strides(kind):
+    x = torch.randn(2, 5, 3)
+    ours, theirs = (module(x)[0] for module in twins(kind, batch_first=True))
+    assert ours.stride() == theirs.stride()
+    torch.testing.assert_close(ours.transpose(0, 1).view(10, 4), theirs.transpose(0, 1).view(10, 4))
+
+
+def test_vectorised_jacobians():
+    x = torch.randn(3, 2, 3)
+    jacobian = torch.autograd.functional.jacobian
+    torch.testing.assert_close(*(jacobian(lambda x, m=m: m(x)[0], x, vectorize=True) for m in twins("GRU")))
+
+
+def test_the_meta_device_gives_shapes():
+    y, (h, _) = twins()[0].to("meta")(torch.empty(5, 2, 3, device="meta"))
+    assert (y.shape, h.shape, y.is_meta) == ((5, 2, 4), (1, 2, 4), True)
+
+
+def test_fx_records_one_call_and_quantisation_says_that_it_skips_the_layer():
+    model, x = torch.nn.Sequential(twins()[0]), torch.randn(5, 2, 3)
+    traced = torch.fx.symbolic_trace(model)
+    assert [node.op for node in traced.graph.nodes] == ["placeholder", "call_module", "output"]
+    torch.testing.assert_close(traced(x), model(x))
+    with pytest.warns(UserWarning, match="leaves lstmc.torch.LSTM in floats"):
+        torch.ao.quantization.quantize_dynamic(model)

@@ -1,17 +1,18 @@
-"""Drop-in replacements for `torch.nn.LSTM` and `torch.nn.GRU` on the CPU, compiled forward and backward."""
+"""PyTorch modules compiled for the CPU, forward and backward, and drop-ins for `torch.nn.LSTM` and `GRU`."""
 
 from __future__ import annotations
 
 import functools
 import operator
 import sys
+import warnings
 from typing import Any, NoReturn
 
 from lstmc.errors import Error
 from lstmc.frontend.nn import layers
 from lstmc.frontend.nn.architecture import output_size, parameter_shapes
 from lstmc.ir import TensorType
-from lstmc.runtime.jit import trace
+from lstmc.runtime.jit import trace as trace_function
 
 try:
     import torch
@@ -21,9 +22,11 @@ except ImportError:
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from lstmc.torch.autograd import Operation
+from lstmc.torch.autograd import Operation, is_being_transformed
+from lstmc.torch.compiled import compile
+from lstmc.torch.traced import trace
 
-__all__ = ["GRU", "LSTM"]
+__all__ = ["GRU", "LSTM", "compile", "trace"]
 
 _SETTINGS = operator.attrgetter(
     "input_size", "hidden_size", "num_layers", "bias", "batch_first", "dropout", "bidirectional", "proj_size"
@@ -41,10 +44,30 @@ class _Compiled(torch.nn.RNNBase):
             raise Error(f"cannot make this {type(self).__name__}: {error}") from None
 
     def forward(self, input: Any, hx: Any = None) -> Any:
-        if _is_being_transformed():
+        if isinstance(input, torch.fx.Proxy):
+            return self._as_fx_node(input, hx)
+        if is_being_transformed() or (getattr(input, "is_meta", False) and next(self.parameters()).is_meta):
             return super().forward(input, hx)
         # torch.compile would trace lstmc itself. Hiding from it loads it, so that is done only once it is loaded.
         return self._hidden_forward(input, hx) if "torch._dynamo" in sys.modules else self._forward(input, hx)
+
+    def _as_fx_node(self, input: torch.fx.Proxy, hx: Any) -> torch.fx.Proxy:
+        """One call of this module, as torch.fx records for PyTorch's own layers."""
+        tracer: Any = input.tracer
+        if not (path := tracer.path_of_module(self)):
+            raise Error("torch.fx cannot look inside a recurrent layer; trace a module that holds the layer")
+        node: torch.fx.Proxy = tracer.create_proxy("call_module", path, (input, hx), {})
+        return node
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # PyTorch's quantisers choose modules by their exact type. This assignment is the only sign of their visit.
+        if name == "qconfig":
+            warnings.warn(
+                f"torch.ao.quantization leaves lstmc.torch.{self.mode} in floats; for int8 use lstmc.compile("
+                f"lstmc.torch.trace(model, inputs), precision='int8'), or build the model with torch.nn.{self.mode}",
+                stacklevel=2,
+            )
+        super().__setattr__(name, value)
 
     def __prepare_scriptable__(self) -> NoReturn:
         # Giving PyTorch's own module would work, but torch.jit.script would also put it into the original model.
@@ -95,6 +118,8 @@ class _Compiled(torch.nn.RNNBase):
         variant = (_DTYPES[wide], bool(state), lengths is not None, drops, torch.get_num_threads())
         operation = _operation(self.mode, _SETTINGS(self), *variant)
         results = operation(*floats, *extras)
+        if self.batch_first:
+            results = results[0].transpose(0, 1), *results[1:]
         return results if wide is dtype else tuple(result.to(dtype) for result in results)
 
 
@@ -104,16 +129,6 @@ class LSTM(_Compiled, torch.nn.LSTM):
 
 class GRU(_Compiled, torch.nn.GRU):
     """`torch.nn.GRU`, with the same arguments, parameters, state dict and results."""
-
-
-def _is_being_transformed() -> bool:
-    """Exporters, torch.func and forward-mode differentiation can follow only PyTorch's own operators."""
-    return bool(
-        torch.compiler.is_exporting()
-        or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-    )
 
 
 def _widened(tensor: Tensor, weights: torch.dtype, wide: torch.dtype) -> Tensor:
@@ -140,10 +155,12 @@ def _operation(
     state_sizes = (output_size(layer), layer.hidden_size)[: len(layer.state_names)]
 
     def forward(input: Any, hx: Any, weights: Any, lengths: Any, seed: Any) -> Any:
-        return layer(weights, input, hx, lengths=lengths, training=drops, seed=seed)
+        y, state = layer(weights, input, hx, lengths=lengths, training=drops, seed=seed)
+        # PyTorch stores y with time first whatever its shape, and code that calls `view` depends on that.
+        return y.swapaxes(0, int(layer.batch_first)), state
 
     state = [TensorType((runs, "B", size), dtype) for size in state_sizes]
-    module = trace(
+    module = trace_function(
         forward,
         TensorType((*("BT" if layer.batch_first else "TB"), layer.input_size), dtype),
         None if not has_state else state if len(state) > 1 else state[0],

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from lstmc.runtime.compilation import compile
 from lstmc.runtime.model import Model
 from lstmc.support.concurrency import cached_property
 from lstmc.torch.staged_gradient import stage_gradient
+
+_is_batched = torch._C._functorch.is_legacy_batchedtensor
 
 
 class Operation:
@@ -78,13 +80,35 @@ class _Function(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *seeds: Tensor) -> tuple[Tensor | None, ...]:
         gradient, (holder, *saved) = ctx.gradient, ctx.saved_tensors
-        # With create_graph=True the gradients need a history, which the arrays do not have. Hooks on saved
-        # tensors, as in checkpointing, give back a holder without its arrays. Both start again from the inputs.
-        if torch.is_grad_enabled() or not hasattr(holder, "arrays"):
-            found = iter(gradient.joint(*saved[: len(gradient.active)], *seeds))
-        else:
-            found = map(torch.from_numpy, gradient.backward(holder.arrays + _arrays(seeds)))
+
+        def pull_back(seeds: Sequence[Tensor]) -> Iterable[Tensor]:
+            # With create_graph=True the gradients need a history, which the arrays do not have. Hooks on saved
+            # tensors, as in checkpointing, give back a holder without its arrays. Both start again from the inputs.
+            if torch.is_grad_enabled() or not hasattr(holder, "arrays"):
+                return gradient.joint(*saved[: len(gradient.active)], *seeds)  # type: ignore[no-any-return]
+            return map(torch.from_numpy, gradient.backward(holder.arrays + _arrays(seeds)))
+
+        found = iter(_row_by_row(pull_back, seeds) if any(map(_is_batched, seeds)) else pull_back(seeds))
         return None, *[next(found) if wanted else None for wanted in gradient.active]
+
+
+def _row_by_row(function: Callable[[Sequence[Tensor]], Iterable[Tensor]], seeds: Sequence[Tensor]) -> list[Tensor]:
+    """For `is_grads_batched=True` and vectorised Jacobians, whose seeds have a hidden axis."""
+    level = torch._C._vmapmode_increment_nesting() - 1
+    torch._C._vmapmode_decrement_nesting()
+    count = len(torch._remove_batch_dim(next(filter(_is_batched, seeds)), level, 1, 0))
+    rows = zip(*(torch._remove_batch_dim(seed, level, count, 0) for seed in seeds), strict=True)
+    return [torch._add_batch_dim(torch.stack(parts), 0, level) for parts in zip(*map(function, rows), strict=True)]
+
+
+def is_being_transformed() -> bool:
+    """Exporters, torch.func and forward-mode differentiation can follow only PyTorch's own operators."""
+    return bool(
+        torch.compiler.is_exporting()
+        or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
 
 
 def _arrays(tensors: Sequence[Tensor]) -> list[Array]:
@@ -101,4 +125,4 @@ def _unusual_array(tensor: Tensor) -> Array:
     try:
         return tensor.numpy(force=True)
     except RuntimeError as error:
-        raise Error(f"lstmc.torch takes plain tensors, not batched gradients or subclasses ({error})") from None
+        raise Error(f"lstmc.torch takes plain tensors, not subclasses ({error})") from None

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from lstmc.ir import Builder, Function, Kind, Module, Value
 from lstmc.ir.building.rewriting import builder_for
 from lstmc.ir.emitting.scope import parameters_like
+from lstmc.ir.types import is_float
 from lstmc.passes.autodiff.reverse_mode import linearize
 from lstmc.passes.cleanup.dce import dce
 from lstmc.passes.loops.loop import copy_nodes, needed_nodes
@@ -29,12 +30,13 @@ class StagedGradient:
 
 
 def stage_gradient(module: Module, active: Sequence[bool]) -> StagedGradient:
-    """The outputs of `module`, and its `active` inputs, must be floats."""
+    """The `active` inputs must be floats. The seed of an output that is not is ignored."""
     b = builder_for(module)
     inputs = parameters_like(b, module.main)
     outputs, pullback = linearize(b, module.main, inputs, active)
     later = b.nested()
-    found = pullback(later, [later.input("", output.type) for output in outputs])
+    seeds = [later.input("", output.type) for output in outputs]
+    found = pullback(later, [seed if is_float(seed.dtype) else None for seed in seeds])
     gradients = [g or later.zeros(x.type) for x, g, wanted in zip(inputs, found, active, strict=True) if wanted]
     reverse = later.function(gradients)
     residuals = _residuals(later.captured, inputs, outputs)

@@ -322,3 +322,46 @@ def test_checks_are_one_step_if_only_the_nodes_that_they_name_differ(is_same_che
             fault = "too large" if is_same_check else f"fault {step}"
             h = b.tanh(b.matmul(b.check(b.lt(h, 1e9), h, message=f"{b.origin}: {fault}"), w))
     assert count(rerolled(b.module({"h": h})), "matmul") == (1 if is_same_check else 6)
+
+
+def shuffled(module, seed):
+    """The same nodes in a random order in which they can run."""
+    rng, b = np.random.default_rng(seed), Builder()
+    values = {param: b.input(param.name, param.type) for param in module.main.params}
+    waiting = list(module.main.nodes)
+    while waiting:
+        ready = [node for node in waiting if all(x in values for x in node.operands)]
+        waiting.remove(node := ready[rng.integers(len(ready))])
+        values.update(zip(node.results, b.copy(node, [values[x] for x in node.operands]), strict=True))
+    return b.module({name: values[x] for name, x in zip(module.output_names, module.main.results, strict=True)})
+
+
+def written_out(steps, *, layers=1, both_ways=False, collects=True, ragged=False):
+    """Gated steps with a head. With `ragged`, the first step has no state, and the last has another activation."""
+    b = Builder()
+    xs, start = b.input("xs", TensorType((steps, "B", 4))), b.input("h", STATE)
+    w, outputs = [weight(b, seed) for seed in range(3 * layers + 1)], {}
+    for way, order in enumerate([range(steps), range(steps)[::-1]][: 1 + both_ways]):
+        states, ys = [(start, start)] * layers, []
+        for t in order:
+            x = b.index(xs, 0, t)
+            for depth, (h, c) in enumerate(states):
+                given, is_first = b.matmul(x, w[3 * depth]), ragged and t == order[0]
+                gate = b.sigmoid(given if is_first else b.add(given, b.matmul(h, w[3 * depth + 1])))
+                c = b.tanh(given) if is_first else b.add(b.mul(gate, c), b.matmul(x, w[3 * depth + 2]))
+                x = b.mul(gate, b.sin(c) if ragged and t == order[-1] else b.tanh(c))
+                states[depth] = x, c
+            ys += [b.matmul(x, w[-1])] if collects else []
+        outputs |= {f"h{way}": x} | ({f"ys{way}": b.stack(ys)} if collects else {})
+    return b.module(outputs)
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+@pytest.mark.parametrize("collects", [False, True])
+@pytest.mark.parametrize("form", [{}, {"layers": 2}, {"both_ways": True}])
+def test_steps_are_found_whatever_the_order_of_their_nodes(form, collects, ragged):
+    short, long = (written_out(steps, **form, collects=collects, ragged=ragged) for steps in (10, 15))
+    found = [rerolled(shuffled(short, 0)), reroll(shuffled(short, 1)), reroll(shuffled(long, 2))]
+    assert found[0] == found[1]
+    assert len(list(found[0].walk())) == len(list(found[2].walk())) < len(short.main.nodes)
+    assert min(lengths(found[2])) >= 15 - form.get("layers", 1) - ragged

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -13,8 +13,8 @@ from lstmc.ir.emitting.scope import parameters_like
 from lstmc.ir.graph import carry_through
 from lstmc.passes.registry import register
 from lstmc.passes.reroll.benefit import can_stack, is_worth_rolling
-from lstmc.passes.reroll.runs import Run, find_runs
-from lstmc.passes.reroll.sequence import WorkSequence, action, viewed
+from lstmc.passes.reroll.runs import Run, best_runs
+from lstmc.passes.reroll.sequence import action, viewed
 from lstmc.passes.reroll.stacking import Copies, Row, stacked_view
 from lstmc.support.limits import MAX_NESTING
 
@@ -27,26 +27,32 @@ def reroll(module: Module) -> Module:
         after:   hn, hs = scan(f, consts=[w], carries=[h0], xs=[stack(x1, x2, ...)])
 
     What the steps share becomes a const, what each passes to the next a carry, and the rest xs. A first or last
-    step that differs stays outside the loop, and so do a few layers with large weights of their own. It needs the
-    steps to follow one another, each with its nodes in the same order. It changes no rounding.
+    step that differs stays outside the loop, and so do a few layers with large weights of their own. The nodes may
+    be written in any order. It changes no rounding.
     """
+    return rerolled(module, is_worth_rolling)
+
+
+def rerolled(module: Module, is_wanted: Callable[..., bool]) -> Module:
+    """`reroll`, for the runs that pass `is_wanted(run, in_loop=...)`."""
     # Each level of nesting may gain a loop.
     if 2 * module.main.depth + 1 > MAX_NESTING:
         return module
     b = builder_for(module)
-    results = _Reroller(module).emit(b, module.main)
+    results = _Reroller(module, is_wanted).emit(b, module.main)
     return module if results is None else b.module(dict(zip(module.output_names, results, strict=True)))
 
 
 class _Reroller:
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: Module, is_wanted: Callable[..., bool]) -> None:
+        self._is_wanted = is_wanted
         self._bodies: dict[Function, Function] = {}
         self._steps = {node.body for node in module.walk() if node.op in ops.LOOPS}
 
     def emit(self, b: Builder, function: Function) -> list[Value] | None:
         """Rebuild `function` in `b` and give its results, or None if it would come out the same."""
-        sequence, is_worth = WorkSequence(function), partial(is_worth_rolling, in_loop=function in self._steps)
-        runs = {run.start: run for run in find_runs(sequence, is_worth)}
+        sequence, found = best_runs(function, partial(self._is_wanted, in_loop=function in self._steps))
+        runs = {run.start: run for run in found}
         bodies = [node.body for node in sequence.nodes if node.body and node.op is not ops.FUSED]
         if not runs and all(self.body(b, body) is body for body in bodies):
             return None

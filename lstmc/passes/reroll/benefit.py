@@ -47,8 +47,14 @@ def is_worth_rolling(run: Run, *, in_loop: bool) -> bool:
         return False
     if sum((run.steps - count) * _bytes(column[0]) for column, count in varying) > _MOST_REPEATED_BYTES:
         return False
+    return can_roll(run)
+
+
+def can_roll(run: Run) -> bool:
     results = [result for node in run.first_step for result in node.results]
-    return all(can_stack(value, run.steps) for value in [*results, *(column[0] for column, _ in varying)])
+    columns = (column for offset in range(run.period) for column in run.columns(offset))
+    varying = [column[0] for column in columns if run.is_outer(column) and run.distinct(column) > 1]
+    return all(can_stack(value, run.steps) for value in [*results, *varying])
 
 
 def can_stack(value: Value, steps: int) -> bool:

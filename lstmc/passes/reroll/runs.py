@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lstmc.ir import Node, Value
+from lstmc.ir import Function, Node, Value
 from lstmc.ir.types import Array
+from lstmc.passes.reroll.ordering import MOST_REORDERED
 from lstmc.passes.reroll.sequence import WorkSequence
 
 FEWEST_STEPS = 3
@@ -45,6 +46,11 @@ class Run:
     def first_step(self) -> list[Node]:
         return self.sequence.nodes[self.start : self.start + self.period]
 
+    @property
+    def has_carry(self) -> bool:
+        columns = (column for offset in range(self.period) for column in self.columns(offset))
+        return any(not self.is_local(column) and not self.is_outer(column) for column in columns)
+
     def part(self, first: int, stop: int) -> Run:
         return Run(self.sequence, self.start + first * self.period, self.period, stop - first)
 
@@ -66,6 +72,26 @@ class Run:
 
     def distinct(self, column: tuple[Value, ...]) -> int:
         return len({self.sequence.traces[value].content for value in column})
+
+
+def best_runs(function: Function, is_wanted: Callable[[Run], bool]) -> tuple[WorkSequence, list[Run]]:
+    """The runs in the order in which the nodes are written, or in that of their wiring if it saves more."""
+    written = WorkSequence(function)
+    runs = find_runs(written, is_wanted)
+    left = written.actions.copy()
+    for run in runs:
+        left[run.start + run.period : run.stop] = -1
+    # A size that the data decides orders nodes that no operand connects.
+    if function.found or len(left) > MOST_REORDERED or np.bincount(left[left >= 0], minlength=1).max() < FEWEST_STEPS:
+        return written, runs
+    wired = written.reordered()
+    choices = (written, runs), (wired, find_runs(wired, is_wanted))
+    return max(choices, key=lambda choice: _savings(choice[1]))
+
+
+def _savings(runs: list[Run]) -> tuple[int, int]:
+    """Recurrences count first. Like nodes that only happen to be neighbours can take as many nodes to stack."""
+    return sum(run.saving for run in runs if run.has_carry), sum(run.saving for run in runs)
 
 
 def find_runs(sequence: WorkSequence, is_wanted: Callable[[Run], bool]) -> list[Run]:

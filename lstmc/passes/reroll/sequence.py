@@ -8,7 +8,7 @@ A cast counts as a view here, because a first step's state is mostly a constant 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ import numpy as np
 
 from lstmc.ir import Function, Kind, Node, Value, ops
 from lstmc.ir.structure import attrs_key
+from lstmc.passes.reroll.ordering import by_demand
 
 
 class Trace(NamedTuple):
@@ -42,7 +43,9 @@ def action(node: Node) -> Hashable:
 
 
 class WorkSequence:
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function, order: Iterable[Node] | None = None) -> None:
+        self._function = function
+        self._order = list(_with_flat_concatenations(function) if order is None else order)
         self.nodes: list[Node] = []
         self.traces: dict[Value, Trace] = {}
         self.last_use: dict[Value, int] = {}  # by root; being returned is a use after the last node
@@ -54,7 +57,7 @@ class WorkSequence:
 
         for param in function.params:
             self.traces[param] = Trace(param, -1, 0, number(param))
-        for node in _with_flat_concatenations(function):
+        for node in self._order:
             kind = number(action(node))
             if node.op.kind is Kind.SOURCE:
                 self.traces[node.result] = Trace(node.result, -1, 0, kind)
@@ -70,6 +73,11 @@ class WorkSequence:
                 actions.append(kind)
         self.last_use.update((self.traces[result].root, len(self.nodes)) for result in function.results)
         self.actions = np.array(actions, np.int64)
+
+    def reordered(self) -> WorkSequence:
+        """The same work, in an order in which steps that are wired alike look alike."""
+        order = by_demand(self._order, self._function.results, lambda value: self.traces[value].root)
+        return WorkSequence(self._function, order)
 
 
 def _with_flat_concatenations(function: Function) -> Iterator[Node]:

@@ -1,0 +1,73 @@
+"""A call as a graph of PyTorch's operators, with no mutation and with whole recurrent layers, by `torch.export`."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import logging
+import traceback
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import Dim, ExportedProgram
+
+from lstmc.errors import Error
+from lstmc.torch.calls import Call, Layout
+from lstmc.torch.operators import rule_for
+from lstmc.torch.origins import user_line
+from lstmc.torch.substitutions import Substitutions
+
+Axis = tuple[int, int]  # which of a call's tensors, and which of its axes
+
+
+def export(call: Call, tensors: Sequence[Tensor], dynamic: Collection[Axis]) -> tuple[ExportedProgram, Layout]:
+    """The `dynamic` axes stay symbolic unless the module's code needs their values, as a Python loop does."""
+    layouts: list[Layout] = []
+
+    class Flat(torch.nn.Module):
+        def forward(self, given: list[Tensor]) -> list[Tensor]:
+            with Substitutions() as substitutions:
+                outputs, layout = call.run(given)
+            substitutions.confirm(outputs)
+            layouts.append(layout)
+            return outputs
+
+    shapes = [{axis: Dim.AUTO for place, axis in dynamic if place == index} for index in range(len(tensors))]
+    try:
+        with _quiet(), torch.fx.traceback.preserve_node_meta():
+            program = torch.export.export(Flat(), (list(tensors),), dynamic_shapes=(shapes,), strict=False)
+            return _simplified(program), layouts[-1]
+    except Error:
+        raise
+    except Exception as error:
+        frames = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+        cause = str(error).strip().partition("\n")[0]
+        if "DataDependent" in type(error).__name__:
+            cause = "Python code depends on the values in a tensor; use torch.where or a mask, or compile a submodule"
+        raise Error(f"{user_line(frames)}: torch.export cannot trace {type(call.module).__name__}: {cause}") from error
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter logs, warns and prints partial graphs, also about guesses that the user never hears of."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)
+
+
+def _simplified(program: ExportedProgram) -> ExportedProgram:
+    """With PyTorch's own expansion of each operator that has no rule here. That takes a second trace."""
+    if all(rule_for(node.target) for node in program.graph.nodes if node.op == "call_function"):
+        return program
+    table: Any = torch.export.default_decompositions()
+    for known in [target for target in table.keys() if rule_for(target)]:  # noqa: SIM118
+        table.pop(known)
+    expanded: ExportedProgram = program.run_decompositions(table)
+    return expanded

@@ -1,0 +1,142 @@
+"""The operators behind the layers of `torch.nn`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from lstmc import ops
+from lstmc.errors import Error
+from lstmc.frontend.library import cells
+from lstmc.frontend.library.cells import Cell, Weights
+from lstmc.frontend.tracing.frames import builder
+from lstmc.frontend.tracing.tracer import Tracer, as_size
+from lstmc.ir import Builder
+from lstmc.torch.operators.movement import checked_positions
+from lstmc.torch.operators.table import rule
+
+_CELLS: dict[str, Callable[[Builder, Weights], Cell]] = {
+    "lstm": cells.lstm_cell,
+    "gru": cells.gru_cell,
+    "rnn_tanh": cells.rnn_cell,
+    "rnn_relu": partial(cells.rnn_cell, activation=Builder.relu),
+}
+
+for _name in ("conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d", "avg_pool1d", "avg_pool2d"):
+    rule(_name)(getattr(ops, _name))
+rule("max_pool1d")(ops.max_pool1d)
+rule("max_pool2d")(ops.max_pool2d)
+rule("max_pool2d_with_indices")(partial(ops.max_pool2d, return_indices=True))
+rule("linear")(lambda x, weight, bias=None: _rescaled(x @ ops.transpose(weight), None, bias))
+rule("one_hot")(lambda x, count=-1: ops.one_hot(x, count, dtype="int64"))
+
+
+def _cell(mode: str, weights: Sequence[Any]) -> Cell:
+    return _CELLS[mode](builder(), Weights(*(None if w is None else w.value for w in weights)))  # type: ignore[arg-type]
+
+
+@rule("lstmc::cell")
+def _step(x: Any, state: Sequence[Any], weights: Sequence[Any], mode: str) -> Any:
+    return list(map(Tracer, _cell(mode, weights)(builder(), x.value, [part.value for part in state])))
+
+
+@rule("lstmc::recurrent")
+def _recurrent(x: Any, state: Sequence[Any], weights: Sequence[Any], mode: str, bias: bool) -> Any:
+    b, directions, runs = builder(), state[0].shape[0], []
+    count = len(weights) // directions
+    for index in range(directions):
+        own = list(weights[index * count : (index + 1) * count])
+        cell = _cell(mode, own if bias else [*own[:2], None, None, *own[2:]])
+        y, final = cells.run_cell(b, cell, x.value, [b.index(s.value, 0, index) for s in state], reverse=index == 1)
+        runs.append([y, *final])
+    ys, *finals = zip(*runs, strict=True)
+    return [Tracer(b.concat(ys, -1)), *(Tracer(b.stack(parts)) for parts in finals)]
+
+
+@rule("embedding")
+def _embedding(
+    table: Any, indices: Any, padding_idx: int = -1, by_frequency: bool = False, sparse: bool = False
+) -> Any:
+    if by_frequency or sparse:
+        raise Error("gradients here are dense and unscaled; set sparse=False and scale_grad_by_freq=False")
+    b = builder()
+    rows = b.gather(table.value, checked_positions(indices, table.shape[0]).value)
+    if padding_idx < 0:
+        return Tracer(rows)
+    return Tracer(b.select(b.expand_dims(b.eq(indices.value, padding_idx), -1), b.stop_gradient(rows), rows))
+
+
+def _rescaled(x: Any, scale: Any, bias: Any) -> Any:
+    x = x if scale is None else x * scale
+    return x if bias is None else x + bias
+
+
+def _by_channel(x: Any, *vectors: Any) -> list[Any]:
+    return [None if vector is None else ops.reshape(vector, (-1, *[1] * (x.ndim - 2))) for vector in vectors]
+
+
+@rule("adaptive_avg_pool1d adaptive_avg_pool2d _adaptive_avg_pool2d")
+def _adaptive_average(x: Any, sizes: Sequence[Any]) -> Any:
+    for axis, size in enumerate(sizes, -len(sizes)):
+        if as_size(size) == 1:
+            x = ops.mean(x, axis, keepdims=True)
+        elif as_size(size) != x.value.shape[axis]:
+            length, bins, places = x.shape[axis], ops.arange(size), ops.arange(x.shape[axis])[:, None]
+            inside = ops.astype((bins * length < (places + 1) * size) & (places * size < (bins + 1) * length), x.dtype)
+            x = ops.swapaxes(ops.swapaxes(x, axis, -1) @ (inside / ops.sum(inside, 0)), axis, -1)
+    return x
+
+
+@rule("layer_norm")
+def _layer_norm(x: Any, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, cudnn: bool = True) -> Any:
+    return ops.layer_norm(x, shape, weight, bias, eps)
+
+
+@rule("group_norm")
+def _group_norm(
+    x: Any, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, cudnn: bool = True
+) -> Any:
+    grouped = ops.reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
+    normal = ops.layer_norm(grouped, grouped.shape[2:], eps=eps)
+    return _rescaled(ops.reshape(normal, x.shape), *_by_channel(x, weight, bias))
+
+
+@rule("_native_batch_norm_legit_no_training")
+def _stored_batch_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, momentum: float, eps: float) -> Any:
+    factor = 1 / ops.sqrt(variance + eps)
+    centre, scale, shift = _by_channel(x, mean, _rescaled(factor, weight, None), bias)
+    return _rescaled(x - centre, scale, shift), mean, factor
+
+
+@rule("_native_batch_norm_legit_functional")
+def _batch_norm(
+    x: Any, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, momentum: float, eps: float
+) -> Any:
+    if not training:
+        return *_stored_batch_norm(x, weight, bias, mean, variance, momentum, eps), mean, variance
+    results, count = _own_batch_norm(x, weight, bias, True, momentum, eps), x.size // x.shape[1]
+    unbiased = ops.var(x, (0, *range(2, x.ndim))) * count / (count - 1)
+    pairs = ((mean, results[1]), (variance, unbiased))
+    return *results, *(old + momentum * (ops.stop_gradient(new) - old) for old, new in pairs)
+
+
+@rule("_native_batch_norm_legit.no_stats")
+def _own_batch_norm(x: Any, weight: Any, bias: Any, training: bool, momentum: float, eps: float) -> Any:
+    axes = (0, *range(2, x.ndim))
+    return _stored_batch_norm(x, weight, bias, ops.mean(x, axes), ops.var(x, axes), momentum, eps)
+
+
+@rule("stft.default")
+def _spectrogram(
+    x: Any,
+    n_fft: int,
+    hop: Any = None,
+    length: Any = None,
+    window: Any = None,
+    normalized: bool = False,
+    onesided: bool | None = None,
+    return_complex: bool | None = None,
+) -> Any:
+    """`torch.stft` has done the centring already."""
+    return ops.fft.stft(x, n_fft, hop, length, window, False, normalized=normalized, onesided=onesided is not False)

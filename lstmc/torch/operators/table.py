@@ -1,0 +1,79 @@
+"""The table of rules. A rule takes its operator's arguments, with traced values for tensors and for symbolic sizes.
+
+Its results are converted to the types that PyTorch gives, and it is not given the arguments that only choose those.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from lstmc.errors import Error
+from lstmc.frontend.tracing.frames import builder
+from lstmc.frontend.tracing.tracer import Tracer
+from lstmc.ir import Value
+from lstmc.ir.types import DType, as_dtype
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Rule:
+    function: Callable[..., Any]
+    promotes: bool = False  # whether its tensors are first converted to the type of its result
+    context: bool = False  # whether it takes a `Context` first
+    rows: bool = False  # whether it takes `Rows` as they are, and not joined
+
+
+@dataclass
+class Context:
+    """What a rule cannot tell from its arguments."""
+
+    dtype: DType | None = None  # of the operator's first result
+    seed: Value | None = None  # for the next random draw
+
+
+_RULES: dict[Any, Rule] = {}
+
+
+def rule(names: str, **options: bool) -> Callable[[F], F]:
+    """For the operators with these names, such as "max", or for one overload, such as "max.dim"."""
+
+    def register(function: F) -> F:
+        _RULES.update(dict.fromkeys(names.split(), Rule(function, **options)))
+        return function
+
+    return register
+
+
+def rule_for(target: Any) -> Rule | None:
+    if not isinstance(target, torch._ops.OpOverload):
+        return _RULES.get(target)
+    name, _, overload = target._name.removeprefix("aten::").partition(".")
+    return None if target._schema.is_mutable else _RULES.get(f"{name}.{overload or 'default'}") or _RULES.get(name)
+
+
+def our_dtype(dtype: torch.dtype) -> DType:
+    if dtype.is_complex:
+        raise Error("complex tensors are not supported; hold the two parts in a last axis of 2")
+    return as_dtype(str(dtype).removeprefix("torch."))
+
+
+def built(recipe: Callable[..., Value]) -> Callable[..., Any]:
+    """A function of `frontend.library` as one on traced values."""
+    return lambda *args: Tracer(recipe(builder(), *(x.value if isinstance(x, Tracer) else x for x in args)))
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    """For the exporter's assertions about sizes and types. Every new size is compared with PyTorch anyway."""
+
+
+for _function in ("getitem", "add", "sub", "mul", "floordiv", "truediv", "mod", "neg", "pow"):
+    _RULES[getattr(operator, _function)] = Rule(getattr(operator, _function))
+for _function in ("eq", "ne", "lt", "le", "gt", "ge", "and_", "or_"):
+    _RULES[getattr(operator, _function)] = Rule(getattr(operator, _function))
+rule("_assert_scalar _assert_tensor_metadata sym_constrain_range_for_size", rows=True)(_nothing)

@@ -1,0 +1,32 @@
+"""Which line of the user's code an operator or an error comes from."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import traceback
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.fx.traceback
+
+_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep, "<")
+
+
+@contextlib.contextmanager
+def noting_line() -> Iterator[str]:
+    """Mark the operators traced within this block. The exporter's own record skips functions not named `forward`."""
+    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None)]
+    with torch.fx.traceback.annotate({"line": (line := user_line(reversed(frames)))}):
+        yield line
+
+
+def source_line(node: torch.fx.Node) -> str:
+    return str(node.meta.get("custom", {}).get("line", ""))
+
+
+def user_line(frames: Iterable[tuple[str, Any]]) -> str:
+    """The innermost of these (file, line) pairs that is neither PyTorch's nor ours."""
+    own = [f"{os.path.basename(file)}:{line}" for file, line in frames if not file.startswith(_LIBRARIES)]
+    return own[-1] if own else "forward"

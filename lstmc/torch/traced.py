@@ -1,0 +1,87 @@
+"""`lstmc.torch.trace`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from lstmc.errors import Error
+from lstmc.ir import Builder, Module, ops
+from lstmc.ir.building.inlining import inline_module, resized
+from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Dim
+from lstmc.passes.cleanup.dce import dce
+from lstmc.passes.loops.loop import needed_nodes
+from lstmc.torch import sizes
+from lstmc.torch.calls import Call, example_call
+from lstmc.torch.compiled import original
+from lstmc.torch.execution import Executable
+from lstmc.torch.sizes import FreeSize
+from lstmc.torch.translation import Translation, constant
+
+
+def trace(module: torch.nn.Module, example_inputs: Any) -> Module:
+    """The module as an `lstmc.Module`, with its present parameters as constants.
+
+    example_inputs: a tensor, a tuple of `forward`'s arguments, or a dict of them by name.
+
+    The inputs are named after `forward`'s arguments. A size is symbolic if the result agrees with PyTorch at the
+    example and at two other sizes, and otherwise it is the example's.
+    """
+    call = example_call(original(module), example_inputs)
+    call.require_cpu()
+    # So that the trace shows where gradients stop, for `lstmc.grad`.
+    for place, x in enumerate(call.tensors[: call.argument_count]):
+        if x.is_floating_point() and not x.is_inference():
+            call.tensors[place] = x.detach().requires_grad_()
+    free = sizes.free_sizes(call)
+    choices = [free, *({name: size for name, size in free.items() if name != fixed} for fixed in free)]
+    confirmed = (_confirmed(call, choice) for choice in choices if choice)
+    return _with_constants(call, next(filter(None, confirmed), None) or sizes.exact_translation(call))
+
+
+def _confirmed(call: Call, free: Mapping[str, FreeSize]) -> Translation | None:
+    if not (translation := sizes.general_translation(call, free)):
+        return None
+    executable = Executable(translation, None, 1)
+    # One size near the trace's, and one beyond both it and the example's.
+    near = {axis: size.size + 3 * size.stride for size in free.values() for axis in size.axes}
+    far = {(i, axis): near[i, axis] + call.tensors[i].shape[axis] for i, axis in near}
+    with sizes.tracing():
+        try:
+            agrees = all(executable.agrees(call, sizes.resized(call.tensors, trial)) for trial in ({}, near, far))
+        except Error:  # the module itself refuses one of the sizes
+            return None
+    return translation if agrees else None
+
+
+def _with_constants(call: Call, translation: Translation) -> Module:
+    module, names, outputs = translation.module, call.names(), translation.layout.result_names()
+    returned = module.main.results[: len(outputs)]
+    read = {*returned, *(x for node in needed_nodes(module.main, returned) for x in node.operands)}
+    changed = {*translation.written, *call.places_of(translation.layout)}
+    for place in changed:
+        if place >= call.argument_count and module.main.params[place] in read:
+            raise Error(
+                f"forward both reads and changes {names[place]!r}, but a traced module holds no state; "
+                "call eval(), pass the state in and return it, or use lstmc.torch.compile"
+            )
+    b, symbols, arguments = Builder(), _symbol_names(module), []
+    for place, param in enumerate(module.main.params):
+        if call.argument_count <= place < len(call.tensors):
+            arguments.append(constant(b, call.tensors[place], names[place]))
+        else:
+            arguments.append(b.input(names[place] if place < len(names) else "seed", resized(param.type, symbols)))
+    return dce(b.module(dict(zip(outputs, inline_module(b, module, arguments), strict=False))))
+
+
+def _symbol_names(module: Module) -> dict[str, Dim]:
+    """T for a size that a loop runs over, and B for the others, with numbers for a second and a third."""
+    lengths = {name for node in module.walk() if node.op in ops.LOOPS for name in dims.symbols(node.attrs["length"])}
+    names: dict[str, Dim] = {}
+    for stem in "TB":
+        members = [name for name in module.symbols if (name in lengths) == (stem == "T")]
+        names |= {name: dims.symbol(stem + (str(i + 1) if i else "")) for i, name in enumerate(members)}
+    return names

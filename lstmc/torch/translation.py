@@ -1,0 +1,119 @@
+"""A call of a PyTorch module as a module of ours."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export.graph_signature import OutputKind
+from torch.fx.node import map_aggregate
+
+from lstmc.errors import Error
+from lstmc.frontend.tracing.frames import Frame, builder, entered
+from lstmc.frontend.tracing.tracer import Size, Tracer
+from lstmc.ir import Builder, Module, TensorType, Value
+from lstmc.passes.cleanup.dce import dce
+from lstmc.torch.calls import Call, Layout
+from lstmc.torch.exporting import Axis, export
+from lstmc.torch.operators import movement, rule_for
+from lstmc.torch.operators.table import Context, our_dtype
+from lstmc.torch.origins import source_line
+
+# These choose only the type of the result, which is known, or where and how it is stored.
+_STORAGE = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
+
+
+@dataclass(frozen=True)
+class Translation:
+    """The module's inputs are the call's tensors, and then a seed if it is random.
+
+    Its outputs are the tensors of the layout, and then the new contents of those that are `written` in place.
+    """
+
+    module: Module
+    layout: Layout
+    written: tuple[int, ...]
+    is_random: bool
+
+
+def translate(call: Call, tensors: Sequence[Tensor], symbols: Mapping[Axis, str]) -> Translation:
+    """With these tensors in the places of the call's. An axis gets its symbol unless the module's code fixes it."""
+    program, layout = export(call, tensors, symbols)
+    signature, context = program.graph_signature, Context()
+    specs = {spec.arg.name: spec for spec in signature.input_specs}
+    places = {name: place for place, name in enumerate(signature.user_inputs)}
+    values: dict[torch.fx.Node, Any] = {}
+    with entered(Frame(Builder(), in_op=True)) as b:
+        for node in program.graph.find_nodes(op="placeholder"):
+            if node.name in places:
+                values[node] = _input(node.meta["val"], places[node.name], symbols)
+            else:
+                values[node] = Tracer(constant(b, program.constants[specs[node.name].target]))
+        for node in program.graph.nodes:
+            if node.op == "call_function":
+                values[node] = _applied(node, values, context)
+        results = [movement.whole(values[node]).value for node in program.graph.output_node().args[0]]
+        pairs = list(zip(signature.output_specs, results, strict=True))
+        returned = [result for spec, result in pairs if spec.kind is OutputKind.USER_OUTPUT]
+        written = {spec.target: result for spec, result in pairs if spec.kind is not OutputKind.USER_OUTPUT}
+        if not written.keys() <= places.keys():
+            raise Error("forward writes to a tensor that the module does not hold; make it a buffer")
+        module = b.module({f"output{index}": x for index, x in enumerate([*returned, *written.values()])})
+    return Translation(dce(module), layout, tuple(places[name] for name in written), context.seed is not None)
+
+
+def _input(example: Tensor, place: int, symbols: Mapping[Axis, str]) -> Tracer:
+    sizes: list[Any] = [size.node.expr if isinstance(size, torch.SymInt) else size for size in example.shape]
+    is_free = [bool(getattr(size, "free_symbols", ())) for size in sizes]
+    shape = [symbols[place, axis] if is_free[axis] else int(size) for axis, size in enumerate(sizes)]
+    return Tracer(builder().input(f"input{place}", TensorType(shape, our_dtype(example.dtype))))
+
+
+def constant(b: Builder, tensor: Tensor, name: str = "") -> Value:
+    return b.constant(tensor.numpy(force=True), name=name)
+
+
+def _applied(node: torch.fx.Node, values: Mapping[torch.fx.Node, Any], context: Context) -> Any:
+    line, expected = source_line(node) or "forward", node.meta.get("val")
+    if not (rule := rule_for(node.target)):
+        raise Error(
+            f"{line}: the operator {_name(node)} is not supported; "
+            "write it with other operators, or compile only the submodules that do not use it"
+        )
+
+    def operand(given: Any) -> Any:
+        x = values[given] if isinstance(given, torch.fx.Node) else given
+        x = x if rule.rows else movement.whole(x)
+        return _converted(x, expected) if rule.promotes else x
+
+    try:
+        with builder().at(line):
+            first = expected[0] if isinstance(expected, list | tuple) and expected else expected
+            context.dtype = our_dtype(first.dtype) if isinstance(first, Tensor) else None
+            args = [*[context] * rule.context, *map_aggregate(node.args, operand)]
+            kwargs = {name: map_aggregate(x, operand) for name, x in node.kwargs.items() if name not in _STORAGE}
+            try:
+                return _converted(rule.function(*args, **kwargs), expected)
+            except TypeError as error:
+                raise Error(f"it is not supported with these arguments ({error})") from error
+    except Error as error:
+        raise Error(f"{line}: {_name(node)}: {str(error).removeprefix(f'{line}: ')}") from error
+
+
+def _converted(x: Any, like: Any) -> Any:
+    """Tensors in the types of PyTorch's. Sizes and numbers stay, as they take the type of the tensor beside them."""
+    if isinstance(like, list | tuple):
+        return list(map(_converted, x, like))
+    if isinstance(like, Tensor) and isinstance(x, Tracer) and not isinstance(x, Size) and not x.weak:
+        return Tracer(builder().cast(x.value, our_dtype(like.dtype)))
+    return x
+
+
+def _name(node: torch.fx.Node) -> str:
+    """With the function that the user called, if PyTorch expanded it."""
+    name = str(node.target) if isinstance(node.target, torch._ops.OperatorBase) else node.target.__name__  # type: ignore[union-attr]
+    called = node.meta.get("torch_fn", ("", ""))[1].partition(".")[2].partition(".")[0]
+    return name if called in name else f"{name} (in {called})"
