@@ -216,7 +216,7 @@ def groups() -> dict[str, Group]:
         "long-memory": Group(
             "A long gradient's workspace, against keeping every step",
             "Memory ratio",
-            _cell_rows(cells.long_memory, _LONG_CELLS, mlstm=0.1, mamba=0.1),
+            _cell_rows(cells.long_memory, _LONG_CELLS | {"mlstm": (10_000, 1, 512)}, mlstm=0.1, mamba=0.1),
             higher_is_better=False,
         ),
         "long-time": Group(

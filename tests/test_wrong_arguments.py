@@ -127,6 +127,12 @@ def test_the_ops(name):
         function(bogus=1)
 
 
+@pytest.mark.parametrize("name", ops.random.__all__)
+def test_the_random_ops(name):
+    function = getattr(ops.random, name)
+    attempts(function, required(function, {"key": ops.random.key(0), "seed": 1, "data": 1}, X))
+
+
 def other_calls():
     module, inputs, layer = lstmc.trace(lambda x: x * 2, X), {"x": X}, lstmc.nn.RNN(2, 2, 2, dropout=0.5)
     model, params = lstmc.compile(module, backend="interpreter"), layer.init()
@@ -142,6 +148,9 @@ def other_calls():
         "parse": (lstmc.parse, {"text": str(module)}),
         "verify": (lstmc.verify, {"module": module, "passes": "dce"}),
         "jit": (lstmc.jit, {"f": ops.sum}),
+        "checkpoint": (lstmc.checkpoint, {"f": ops.sum}),
+        "custom_vjp": (lstmc.custom_vjp, {"f": ops.sum}),
+        "tree_map": (lstmc.tree_map, {"f": np.sum, "tree": [X]}),
         "grad": (lstmc.grad, {"f": ops.sum}),
         "rewrite": (lstmc.ir.rewrite, {"module": module, "rule": lambda b, node, operands: None}),
         "gradient": (lstmc.passes.gradient, {"module": module}),

@@ -3,7 +3,7 @@
 # ruff: noqa: F401
 from lstmc.passes import reroll, simplify
 from lstmc.passes.autodiff.gradient import gradient
-from lstmc.passes.cleanup import cse, dce, fold, inline
+from lstmc.passes.cleanup import cse, dce, fold, inline, stops
 from lstmc.passes.fusion import fuse
 from lstmc.passes.loops import batch, fission, hoist, merge_products, sink, states, streamline, unroll
 from lstmc.passes.precision import keep_bytes, quantize, winograd

@@ -73,6 +73,14 @@ def test_a_rule_outlives_a_file_and_the_passes(tmp_path, precision):
     assert (found["output"], found["grad_xs"].tolist()) == (39, [2, 2, 0.75])
 
 
+def test_a_model_with_both_can_be_streamed():
+    def f(xs):
+        return ops.cumsum(lstmc.checkpoint(spike)(xs), 0)
+
+    stream = lstmc.compile(lstmc.trace(f, lstmc.TensorType(("T", 3, 4), "float64"))).stream(along="T")
+    assert_close(np.concatenate([stream.run({"xs": part})["output"] for part in (XS[:4], XS[4:])]), f(XS))
+
+
 def test_each_row_has_its_own_cotangent():
     def f(x):
         return lstmc.vmap(lambda scale: scale * clipped(x, abs(scale) / 2))(np.float64([1, 5, -4, 4])).sum()
@@ -146,9 +154,13 @@ def test_chunks_compose(monkeypatch, name):
     assert_close(TRANSFORMS[name](f)(W, XS[:17]), expected)
 
 
-def test_a_long_loop_takes_little_memory():
+@pytest.mark.parametrize("dynamic", [None, {"xs": {0: "T"}}])
+def test_a_long_loop_takes_little_memory(dynamic):
     rates, xs = np.zeros((64, 256), "float32"), np.zeros((10_000, 64), "float32")
-    assert lstmc.jit(lstmc.grad(decaying)).inspect(rates, xs).workspace_bytes < len(xs) * rates.nbytes / 10
+    assert (
+        lstmc.jit(lstmc.grad(decaying), dynamic=dynamic).inspect(rates, xs).workspace_bytes
+        < len(xs) * rates.nbytes / 10
+    )
 
 
 def test_checkpoints_take_less_memory():

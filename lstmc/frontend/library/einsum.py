@@ -58,7 +58,7 @@ def contracted(b: Builder, left: Labelled, right: Labelled, kept: Sequence[objec
 
     labels = [*batch, *rows, *columns]
     is_vector = any(all(sizes[label] == 1 for label in side) for side in (rows, columns))
-    if not inner or (is_vector and any(sizes[label] != 1 for label in batch) and is_float(left.value.dtype)):
+    if not inner or (is_vector and batch and is_float(left.value.dtype)):
         # No element of a matrix is used twice, so a product's kernel would gain nothing, and would fuse with nothing.
         return _elementwise(b, left, right, kept)
 

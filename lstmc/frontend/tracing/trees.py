@@ -49,6 +49,10 @@ def _classify(kind: type[Any]) -> None:
     def taken_apart(instance: Any) -> tuple[list[Any], Any, list[str]]:
         names = [name for name in {**fields, **getattr(instance, "__dict__", {})} if hasattr(instance, name)]
         static = tuple((name, getattr(instance, name)) for name in names if fields.get(name))
+        try:
+            hash(static)
+        except TypeError:
+            raise Error(f"the static fields of {kind.__name__} must be hashable; use a tuple for a list") from None
         names = [name for name in names if not fields.get(name)]
         # Types count, as 1, 1.0 and True trace differently.
         return [getattr(instance, name) for name in names], (tuple(names), static, [type(x) for _, x in static]), names

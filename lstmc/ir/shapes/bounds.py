@@ -153,6 +153,12 @@ def increasing_bound(dim: Dim) -> Dim:
     """An expression that is at least `dim`, and never shrinks when a symbol grows."""
     if is_increasing(dim):
         return dim
+    for atom in (atom for monomial, _ in dims.terms(dim) for atom in monomial if not isinstance(atom, str)):
+        if atom.function == "//" and isinstance(atom.right, int) and atom.right > 0:
+            # A multiple of a remainder, as the steps that are left over after whole chunks are.
+            factor = dims.exact_quotient(dim, atom.left - atom.right * dims.from_atom(atom))
+            if factor is not None and interval(factor, {})[0] >= 0:
+                return increasing_bound(factor) * (atom.right - 1)
     # A term that is never positive is dropped, and any other is replaced by a bound on its magnitude.
     parts = (dims.from_terms([term]) for term in dims.terms(dim))
     return dims.total(_magnitude(part) for part in parts if interval(part, {})[1] > 0)

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Container, Iterable
 
 from lstmc.errors import Error, suggestion
-from lstmc.ir import Builder, Module, Node, Value, ops, rewrite
+from lstmc.ir import Module
 from lstmc.ir.building.rewriting import builder_for
 from lstmc.ir.calling.signature import name_list
 from lstmc.ir.emitting.scope import parameters_like
@@ -44,24 +44,6 @@ def gradient(module: Module, wrt: str | Iterable[str] | None = None) -> Module:
     for name in names:
         outputs[_unused(f"grad_{name}", outputs)] = gradients[name] or b.zeros(inputs[name].type)
     return dce(b.module(outputs))
-
-
-@register("release-stops")
-def release_stops(module: Module) -> Module:
-    """Remove every `stop_gradient` and `custom_vjp`, so that none stands in the way of a view or of another pass.
-
-    No value changes, but gradients now flow where they were stopped, so it belongs after the last `gradient`.
-    """
-    if not any(node.op in (ops.STOP_GRADIENT, ops.CUSTOM_VJP) for node in module.walk()):
-        return module
-
-    def rule(b: Builder, node: Node, operands: list[Value]) -> Value | list[Value] | None:
-        if node.op is ops.CUSTOM_VJP:
-            return operands[: len(node.results)]
-        stops_where = node.op is ops.SELECT and operands[1] is operands[2] and operands[1].shape == node.result.shape
-        return operands[-1] if stops_where or node.op is ops.STOP_GRADIENT else None
-
-    return rewrite(module, rule)
 
 
 def _checked_names(module: Module, wrt: str | Iterable[str] | None) -> dict[str, None]:

@@ -10,6 +10,7 @@ from lstmc.ir.building.rewriting import replay
 from lstmc.ir.shapes.dims import Shape
 from lstmc.ir.types import WIDE_FLOATS
 from lstmc.passes.loops.absorb import absorbed
+from lstmc.passes.loops.accumulators import find_accumulator
 from lstmc.passes.loops.loop import Loop, copy_nodes, rewrite_loops
 from lstmc.passes.registry import register
 
@@ -38,10 +39,12 @@ def streamlined(loop: Loop, finish: Callable[[Loop], Loop] = lambda loop: loop) 
 
 
 def _is_thin(loop: Loop, node: Node) -> bool:
-    """Whether it is a stack of outer products, or of products of a vector with a matrix that changes at every step."""
-    if node.op is not ops.MATMUL or node.operands[1].rank == 2:
+    """Whether it is an outer product, or one of a vector with a matrix that changes at every step."""
+    if node.op is not ops.MATMUL:
         return False
     left, right = node.operands
+    if right.rank == 2 and (left.rank != 2 or not loop.invariant.isdisjoint(node.operands)):
+        return False  # one with shared weights is better moved out of the loop
     if left.dtype not in WIDE_FLOATS or {left.dtype} != {right.dtype, node.result.dtype}:
         return False
     matrices = [right] * (left.shape[-2] == 1) + [left] * (right.shape[-1] == 1)
@@ -50,6 +53,9 @@ def _is_thin(loop: Loop, node: Node) -> bool:
 
 def _without_thin_products(loop: Loop) -> Loop:
     thin = {node for node in loop.body.nodes if _is_thin(loop, node)}
+    if thin:  # a sum of outer products over the steps, as a weight's gradient is, will become one large product
+        sums = filter(None, (find_accumulator(loop, carry) for carry in loop.carries))
+        thin -= {summand.node for total in sums for summand in total.summands}
 
     def rule(b: Builder, node: Node, operands: list[Value]) -> Value | None:
         if node not in thin:

@@ -36,7 +36,19 @@ _MARGIN = 3
 # Rounding to each of these many levels gives an independent sample of the error of int8.
 _LEVELS = range(127, 119, -1)
 
-_EXACT = {"select", "maximum", "minimum", "neg", "abs", "floor", "round", "stop_gradient", "reduce_max", "reduce_min"}
+_EXACT = {
+    "select",
+    "maximum",
+    "minimum",
+    "neg",
+    "abs",
+    "floor",
+    "round",
+    "stop_gradient",
+    "barrier",
+    "reduce_max",
+    "reduce_min",
+}
 _SUMS = {"add", "sub", "matmul", "reduce_sum", "scatter"}
 _ARITHMETIC = {*_SUMS, "mul", "div", "rem", "sqrt", "cast", "reduce_prod"}
 

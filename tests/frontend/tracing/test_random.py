@@ -123,4 +123,6 @@ def test_dataclasses_as_parameters():
     for repeats, expected in [(1, 2), (2, -3)]:
         (found,) = step([Dense(np.float32([3]), repeats=repeats)], np.float32([1]))
         assert (type(found), found.weight.tolist(), found.bias, found.repeats) == (Dense, [expected], None, repeats)
+    with pytest.raises(lstmc.Error, match="hashable"):
+        step([Dense(np.ones(1), repeats=[1])], np.ones(1))
     assert list(lstmc.trace(loss, [Dense(np.ones(1))], np.ones(1)).inputs) == ["layers.0.weight", "x"]
