@@ -39,7 +39,7 @@ def streamlined(loop: Loop, finish: Callable[[Loop], Loop] = lambda loop: loop) 
 
 
 def _is_thin(loop: Loop, node: Node) -> bool:
-    """Whether it is an outer product, or one of a vector with a matrix that changes at every step."""
+    """Whether it is an outer product, or one of a vector with a matrix that depends on the state."""
     if node.op is not ops.MATMUL:
         return False
     left, right = node.operands
@@ -48,7 +48,7 @@ def _is_thin(loop: Loop, node: Node) -> bool:
     if left.dtype not in WIDE_FLOATS or {left.dtype} != {right.dtype, node.result.dtype}:
         return False
     matrices = [right] * (left.shape[-2] == 1) + [left] * (right.shape[-1] == 1)
-    return left.shape[-1] == 1 or any(x not in loop.invariant for x in matrices)
+    return left.shape[-1] == 1 or any(x not in loop.invariant and x not in loop.per_step for x in matrices)
 
 
 def _without_thin_products(loop: Loop) -> Loop:

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from tests.random_graphs import random_graph
 
 import lstmc
 from tests.cases import ROOT, Case
-from tests.random_graphs import random_graph
 from tests.rounding import Expected
 from tests.runtime.export import test_values
 from tests.runtime.export.test_platforms import check_silero
