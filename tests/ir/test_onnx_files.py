@@ -107,6 +107,11 @@ def test_each_op_at_the_edges_of_each_type(dtype, session):
     assert len(outputs) > len(TYPES) + 4
 
 
+def test_a_broadcast_to_nothing(session):
+    module = lstmc.parse("func @main(%x: float32[2, 1]) {\n%0 = broadcast %x {shape=[2, 0]}\n%y = neg %0\nreturn %y\n}")
+    assert run(session(module), {"x": np.ones((2, 1), "float32")})["y"].shape == (2, 0)
+
+
 def test_int8_products_are_exact(session):
     b = Builder()
     x = b.input("x", TensorType(("B", 300), "int8"))

@@ -80,6 +80,9 @@ def _bind_sizes(w: Writer, module: Graph) -> None:
 
 def _written(w: Writer, function: Function, arguments: Sequence[str]) -> list[str]:
     def write(node: Node, operands: list[str]) -> Sequence[str]:
+        if node.results and not node.can_fail and all(0 in x.shape for x in node.results):
+            # ONNX Runtime's optimiser drops an Expand from one element to none.
+            return [w.full(x.shape, 0, x.dtype) for x in node.results]
         if node.body and node.op in ops.LOOPS:
             return _loop(w, node, node.body, operands)
         if node.body and node.op in (ops.CALL, ops.FUSED, ops.CHECKPOINT):
