@@ -15,6 +15,7 @@ from lstmc.errors import Error
 from lstmc.frontend.tracing.frames import Frame, builder, entered
 from lstmc.frontend.tracing.tracer import Size, Tracer
 from lstmc.ir import Builder, Module, TensorType, Value
+from lstmc.ir.types import BFLOAT16
 from lstmc.passes.cleanup.dce import dce
 from lstmc.torch.calls import Call, Layout
 from lstmc.torch.exporting import Axis, export
@@ -56,6 +57,8 @@ def translate(call: Call, tensors: Sequence[Tensor], symbols: Mapping[Axis, str]
             if node.op == "call_function":
                 values[node] = _applied(node, values, context)
         results = [movement.whole(values[node]).value for node in program.graph.output_node().args[0]]
+        if any(result.dtype == BFLOAT16 for result in results):
+            raise Error("forward gives a bfloat16 tensor; keep the module in float32, and pass precision='bfloat16'")
         pairs = list(zip(signature.output_specs, results, strict=True))
         returned = [result for spec, result in pairs if spec.kind is OutputKind.USER_OUTPUT]
         written = {spec.target: result for spec, result in pairs if spec.kind is not OutputKind.USER_OUTPUT}
@@ -73,7 +76,8 @@ def _input(example: Tensor, place: int, symbols: Mapping[Axis, str]) -> Tracer:
 
 
 def constant(b: Builder, tensor: Tensor, name: str = "") -> Value:
-    return b.constant(tensor.numpy(force=True), name=name)
+    wide = tensor.float() if tensor.dtype is torch.bfloat16 else tensor
+    return b.constant(wide.numpy(force=True), our_dtype(tensor.dtype), name=name)
 
 
 def _applied(node: torch.fx.Node, values: Mapping[torch.fx.Node, Any], context: Context) -> Any:

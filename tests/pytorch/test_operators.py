@@ -212,6 +212,12 @@ def test_a_refusal_names_the_line(function, words):
         lstmc.torch.compile(Wrapped(function), torch.randn(2, 3, 4, requires_grad=True))
 
 
+def test_a_bfloat16_result_is_refused():
+    scale = torch.ones(3, dtype=torch.bfloat16)
+    with pytest.raises(lstmc.Error, match="precision='bfloat16'"):
+        lstmc.torch.compile(Wrapped(lambda x: [x.bfloat16() * scale]), torch.randn(3))
+
+
 def test_a_custom_backward_is_refused_and_not_dropped():
     with pytest.raises(lstmc.Error, match=r"test_operators.py:\d+: Surrogate is a torch.autograd.Function"):
         lstmc.torch.compile(Wrapped(lambda x: [Surrogate.apply(x)]), torch.randn(3, requires_grad=True))
