@@ -40,13 +40,13 @@ def key_of(*parts: object) -> str | None:
     """A key that also covers lstmc itself. None if the cache is off, or if pickle cannot spell out the parts."""
     if folder() is None:
         return None
-    digest = hashlib.sha256(_installation())
+    digest = hashlib.sha256()
 
     class Hasher:
         write = digest.update
 
     try:
-        pickle.dump(parts, Hasher, pickle.HIGHEST_PROTOCOL)
+        pickle.dump((_installation(), parts), Hasher, pickle.HIGHEST_PROTOCOL)
     except Exception:  # a user's object may raise anything, and compiling will say what is wrong with it
         return None
     return digest.hexdigest()
