@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -48,5 +49,9 @@ def pytest_runtest_makereport():
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report():
-    return _fail_if_skipped_in_ci((yield))
+def pytest_make_collect_report(collector):
+    report = yield
+    # These have no wheel for the newest CPython.
+    if report.failed and (missing := re.search("No module named '(h5py|keras|onnxruntime)'", str(report.longrepr))):
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 0, f"needs {missing[1]}")
+    return _fail_if_skipped_in_ci(report)

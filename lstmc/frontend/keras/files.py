@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import io
 import json
 import os
@@ -73,6 +74,8 @@ def _members(content: bytes, room: int, *names: str) -> list[bytes]:
 
 
 def _hdf5(content: bytes, room: int) -> tuple[dict[str, Any], dict[str, Array]]:
+    if not importlib.util.find_spec("h5py"):
+        raise Error("its weights are in HDF5, which needs h5py; run `pip install h5py`")
     program = [sys.executable, "-P", str(Path(__file__).with_name("hdf5_reader.py"))]
     # "::" stops the library from loading the filter plugins that a file names.
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "HDF5_PLUGIN_PRELOAD": "::"}
