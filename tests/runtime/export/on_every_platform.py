@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from tests.random_graphs import random_graph
 
 import lstmc
+from lstmc.runtime.fuzzing.graphs import random_graph
 from tests.cases import ROOT, Case
 from tests.rounding import Expected
 from tests.runtime.export import test_values
