@@ -67,6 +67,6 @@ def _print_kernels(kernels: Sequence[KernelSpeed]) -> None:
     for kernel in kernels:
         speed = kernel.speed
         times = f"{kernel.calls:,}", duration_text(speed.seconds), f"{speed.seconds / total:.0%}"
-        rates = (f"{speed.gflops:.1f}", f"{speed.share_of_limit:.0%}") if speed.flops else ("", "")
+        rates = f"{speed.gflops:.1f}" if speed.flops else "", f"{speed.share_of_limit:.0%}"
         rows.append((kernel.origin or "-", kernel.description, *times, *rates))
     output.print_table(["Source", "Kernel", "Calls", "Time", "Of total", "GFLOP/s", "Of limit"], rows, text_columns=2)

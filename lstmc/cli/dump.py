@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -13,6 +15,7 @@ from lstmc.support.files import KERAS_SUFFIXES, WEIGHTS_SUFFIXES, write_atomical
 
 if TYPE_CHECKING:
     from lstmc.cli.source import Source
+    from lstmc.passes.remarks import Remark
     from lstmc.passes.runner import Stage
 
 _GRAPH_STAGES = ("graph", "optimized")
@@ -24,6 +27,8 @@ _PICTURE_SUFFIXES = {".dot": "dot", ".gv": "dot", ".svg": "svg", ".png": "png"}
     "--stage", type=click.Choice([*_GRAPH_STAGES, "costs", "plan", "llvm", "asm"]), default="graph", show_default=True
 )
 @click.option("--after-each", is_flag=True, help="Show the IR, its node count and the time after each pass.")
+@click.option("--diff", is_flag=True, help="As --after-each, but show only what each pass changed.")
+@click.option("--remarks", is_flag=True, help="Say what the passes did with each loop and product, and why.")
 @click.option(
     "--format",
     "form",
@@ -35,21 +40,33 @@ _PICTURE_SUFFIXES = {".dot": "dot", ".gv": "dot", ".svg": "svg", ".png": "png"}
 )
 @options.source
 def dump(
-    source: Source, stage: str, after_each: bool, form: str | None, destination: Path | None, as_json: bool
+    source: Source,
+    stage: str,
+    after_each: bool,
+    diff: bool,
+    remarks: bool,
+    form: str | None,
+    destination: Path | None,
+    as_json: bool,
 ) -> None:
     """Show the program at any stage, as text or as a picture.
 
     --after-each follows the passes that lead to the stage; where there are none, the compiler's own.
     """
     from lstmc.ir.text import picture
+    from lstmc.ir.text.printer import print_with_weights
+    from lstmc.passes.remarks import listening
     from lstmc.runtime.checking.listings import history
     from lstmc.runtime.hosted import listing
 
+    after_each |= diff
     suffix = destination.suffix.lower() if destination else ""
     form = form or _PICTURE_SUFFIXES.get(suffix, "text")
     saves = suffix in (".lir", ".onnx")
     if stage not in _GRAPH_STAGES and (form != "text" or saves):
         raise click.UsageError(f"the {stage} stage is plain text; pictures and .lir files show graph or optimized")
+    if (diff or remarks) and (form != "text" or saves):
+        raise click.UsageError("--diff and --remarks give plain text, and go with no picture and no saved module")
     if form == "png" and not destination:
         raise click.UsageError("a PNG picture needs a file; add -o FILE.png")
     if suffix in (*KERAS_SUFFIXES, ".nam", *WEIGHTS_SUFFIXES):
@@ -61,8 +78,9 @@ def dump(
         source.refuse_to_replace(destination)
 
     with output.progress("Compiling"):
-        optimize = stage != "graph" or (after_each and not source.passes)
-        steps = history(source.loaded, source.passes, source.precision, source.accumulate, optimize=optimize)
+        optimize = stage != "graph" or ((after_each or remarks) and not source.passes)
+        with listening() if remarks else contextlib.nullcontext(list["Remark"]()) as heard:
+            steps = history(source.loaded, source.passes, source.precision, source.accumulate, optimize=optimize)
         module = steps[-1].module
         if destination and saves:
             module.save(destination)
@@ -72,17 +90,22 @@ def dump(
         elif form == "dot":
             content = picture.to_dot(module).encode()
         else:
-            parts = [_titled(step) for step in steps] if after_each else []
+            parts = list(_listings(steps, diff)) if after_each else []
+            if remarks:
+                parts.append(_remarks_text(heard))
             if stage not in _GRAPH_STAGES:
                 parts.append(listing(module, source.options, stage))
-            content = "\n".join(parts or [str(module)]).encode()
+            # No file of weights goes with this text, and in a .lir file it must load again.
+            as_text = print_with_weights if not destination and not as_json and output.goes_to(".lir") else str
+            content = "\n".join(parts or [as_text(module)]).encode()
     if destination and content is not None:
         write_atomically({destination: content})
 
     text = None if destination or content is None else content.decode()
     if as_json:
         passes = [{"name": x.name, "nodes": _node_count(x), "seconds": x.seconds} for x in steps]
-        output.print_json({"stage": stage, "format": form, "file": destination, "passes": passes, "text": text})
+        results = {"stage": stage, "format": form, "file": destination, "passes": passes, "text": text}
+        output.print_json(results | ({"remarks": _remarks(heard)} if remarks else {}))
         return
     if text is not None:
         output.print_program(text) if form == "text" else click.echo(text, nl=False)
@@ -94,12 +117,35 @@ def _node_count(step: Stage) -> int:
     return sum(1 for _ in step.module.walk())
 
 
-def _titled(step: Stage) -> str:
+def _listings(steps: Sequence[Stage], diff: bool) -> Iterator[str]:
+    from lstmc.ir.text.differences import differences, renamed_like
     from lstmc.runtime.measuring.timing import duration_text
 
-    if step.name == "source":
-        return f"# source: {_node_count(step):,} nodes\n{step.module}"
-    return f"# after {step.name}: {_node_count(step):,} nodes, {duration_text(step.seconds)}\n{step.module}"
+    text = str(steps[0].module)
+    yield f"# source: {_node_count(steps[0]):,} nodes\n{text}"
+    lines = text.splitlines()
+    for step in steps[1:]:
+        text = str(step.module)
+        if diff:
+            earlier, lines = lines, renamed_like(lines, text.splitlines())
+            text = "".join(f"{line}\n" for line in differences(earlier, lines) or ["# no change"])
+        yield f"# after {step.name}: {_node_count(step):,} nodes, {duration_text(step.seconds)}\n{text}"
+
+
+def _remarks(heard: Sequence[Remark]) -> list[dict[str, Any]]:
+    return [
+        {"pass": x.author, "origin": x.origin, "subject": x.subject, "text": x.text, "count": count}
+        for x, count in Counter(heard).items()
+    ]
+
+
+def _remarks_text(heard: Sequence[Remark]) -> str:
+    """Grouped by origin, so that all that befell one layer stands together."""
+    lines: dict[str, list[str]] = {}
+    for x in _remarks(heard):
+        times = f" ({x['count']} times)" * (x["count"] > 1)
+        lines.setdefault(x["origin"] or "no origin", []).append(f"  {x['pass']}: {x['subject']}: {x['text']}{times}\n")
+    return "".join(f"# {origin}\n{''.join(own)}" for origin, own in lines.items()) or "# no remarks\n"
 
 
 def _print_summary(steps: Sequence[Stage]) -> None:

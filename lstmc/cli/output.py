@@ -7,6 +7,7 @@ import dataclasses
 import json
 import math
 import os
+import stat
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TextIO
@@ -30,12 +31,24 @@ _PROGRAM_STYLES = {
     r"@[\w.]+": "bold yellow",
     r'"[^"\n]*"': "green",
     r"(^|(?<=\s))[#;] .*": "dim",
+    r"^-.*": "red",
+    r"^\+.*": "green",
 }
 
 
 def _is_terminal(stream: TextIO | None) -> bool:
     """Python has None for a stream that was closed before it started."""
     return stream is not None and stream.isatty()
+
+
+def goes_to(suffix: str) -> bool:
+    """Whether `>` sends standard output to such a file. Where the system does not tell its name, any file counts."""
+    try:
+        is_file = stat.S_ISREG(os.fstat(descriptor := sys.stdout.fileno()).st_mode)
+    except (AttributeError, OSError, ValueError):  # it is closed, or has no descriptor
+        return False
+    link = f"/proc/self/fd/{descriptor}"
+    return is_file and (not os.path.islink(link) or os.readlink(link).lower().endswith(suffix))
 
 
 def say(text: str = "", colour: str | None = None) -> None:

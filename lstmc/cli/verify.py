@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -19,20 +21,34 @@ _STEPS_SHOWN = 10
 @options.inputs
 @options.tolerances
 @options.source
-def verify(source: Source, input_files: Sequence[str], rtol: float | None, atol: float | None, as_json: bool) -> int:
+@click.argument("other", metavar="[OTHER]", type=options.PATH, required=False)
+def verify(
+    source: Source,
+    other: Path | None,
+    input_files: Sequence[str],
+    rtol: float | None,
+    atol: float | None,
+    as_json: bool,
+) -> int:
     """Compare each pass, and then the native code, with the interpreter.
 
+    OTHER is a second model, such as an edited .lir file, that must give the outputs of the first.
     With --precision it shows the error against the unconverted model, and how that grows over time steps.
     With --carry, the inputs are a recording for a stream: their leading axis counts calls.
     """
+    from lstmc.passes.registry import NamedPass
     from lstmc.runtime.checking.verification import verify_seeded
 
     with output.progress("Verifying"):
+        passes: list[str | NamedPass] = [source.passes or ""]
+        if other:
+            edited = dataclasses.replace(source, path=other, plugins=()).loaded
+            passes.append(NamedPass(str(other), lambda _: edited))
         inputs, _ = source.as_recording(source.inputs(input_files))
         report = verify_seeded(
             source.loaded,
             inputs if input_files else None,
-            source.passes or (),
+            passes,
             source.options,
             rtol=rtol,
             atol=atol,
@@ -56,5 +72,7 @@ def verify(source: Source, input_files: Sequence[str], rtol: float | None, atol:
         steps = output.abridged(range(len(errors)), _STEPS_SHOWN)
         rows = [(str(step + 1), f"{errors[step]:.2e}", f"{max(errors[: step + 1]):.2e}") for step in steps]
         output.print_table([unit, "Largest error", "Largest so far"], rows, text_columns=0)
-    output.say(f"\n{'OK' if report.ok else 'FAILED'}: {report}", "green" if report.ok else "red")
+    verdict = str(report).replace(f"the pass {str(other)!r}", f"'{other}'")
+    verdict = verdict.replace(f"'{other}' changed nothing, so nothing of it was checked", "the two modules are equal")
+    output.say(f"\n{'OK' if report.ok else 'FAILED'}: {verdict}", "green" if report.ok else "red")
     return int(not report.ok)

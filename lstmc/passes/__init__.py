@@ -9,11 +9,12 @@ from lstmc.passes.loops import batch, fission, hoist, merge_products, sink, stat
 from lstmc.passes.precision import keep_bytes, quantize, winograd
 from lstmc.passes.precision.mixed import mixed_precision
 from lstmc.passes.registry import register
+from lstmc.passes.remarks import remark
 from lstmc.passes.runner import run
 from lstmc.support.arguments import publish
 from lstmc.support.old_names import keep_old_names
 
-__all__ = ["gradient", "mixed_precision", "register", "run"]
+__all__ = ["gradient", "mixed_precision", "register", "remark", "run"]
 
 keep_old_names(__name__)
 publish(globals())

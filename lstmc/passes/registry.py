@@ -26,6 +26,9 @@ class NamedPass:
     name: str
     function: Pass
 
+    def __call__(self, module: Module) -> Module:
+        return self.function(module)
+
 
 def register(name: str) -> Callable[[_F], _F]:
     """Decorate a function from module to module, so that pass lists can name it.
@@ -54,6 +57,8 @@ def resolve(passes: PassList) -> list[NamedPass]:
     for item in listed:
         if isinstance(item, str):
             resolved += [_from_text(text.strip()) for text in item.split(",") if text.strip()]
+        elif isinstance(item, NamedPass):
+            resolved.append(item)
         elif callable(item):
             bare = inspect.unwrap(item) if _is_built_in(item) else item
             registered = (name for name, function in PASSES.items() if function is bare)

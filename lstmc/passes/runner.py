@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import time
+import traceback
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from lstmc.errors import Error, IRError
 from lstmc.ir.building.verifier import verify_module
 from lstmc.ir.module import Module
 from lstmc.passes.registry import PassList, resolve
+from lstmc.passes.remarks import sign_remarks
 
 
 class PassError(Error):
@@ -52,6 +55,7 @@ def stages(module: Module, passes: PassList, *, verify: bool = False) -> Iterato
         except (Exception, SystemExit) as error:  # a pass that exits would make `verify` seem to succeed
             raise _failure(step.name, earlier, error) from error
         earlier.append(step.name)
+        sign_remarks(step.name)
         yield Stage(step.name, module, seconds)
 
 
@@ -60,9 +64,22 @@ def expect_module(module: object) -> None:
         raise Error(f"a pass takes a Module, not {type(module).__name__}; lstmc.load reads one from a file")
 
 
+def place_of(error: BaseException) -> str:
+    """The innermost line of a user's pass that led to `error`, as a traceback shows it. Empty for lstmc's own."""
+    package = Path(__file__).parents[1]
+    frames = [(Path(frame.filename), frame) for frame in traceback.extract_tb(error.__traceback__)]
+    callers = (Path(__file__), Path(__file__).with_name("registry.py"))
+    entry = next((path for path, _ in frames if path not in callers), package)
+    if entry.is_relative_to(package):
+        return ""
+    # A plugin may use the files beside it. Those further away are libraries.
+    frame = [frame for path, frame in frames if path.parent == entry.parent][-1]
+    return "\n" + "\n".join(traceback.format_list([frame])[0].splitlines()[:2])
+
+
 def _failure(name: str, earlier: list[str], cause: BaseException) -> PassError:
     after = f" (after {', '.join(earlier)})" if earlier else ""
     kind = "" if isinstance(cause, Error) else f"{type(cause).__name__}: "
-    failure = PassError(f"the pass {name!r}{after} failed: {kind}{cause}")
+    failure = PassError(f"the pass {name!r}{after} failed: {kind}{cause}{place_of(cause)}")
     failure.name = name
     return failure

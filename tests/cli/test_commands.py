@@ -297,4 +297,4 @@ def test_the_manuals_commands_run_and_it_names_every_option(cli, layer):
     for line in lines:
         cli(line)
     options = [option.opts for command in group.commands.values() for option in command.params]
-    assert [flags for flags in options if flags != ["path"] and not any(f"`{x}" in page for x in flags)] == []
+    assert [flags for flags in options if flags[0][0] == "-" and not any(f"`{x}" in page for x in flags)] == []

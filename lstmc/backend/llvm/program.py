@@ -61,7 +61,7 @@ _WORK_OF_A_STEP = 200  # what the latency of the smallest step is worth
 
 # What a profiled entry adds up for each kernel, in the plan's order, in an array after the outputs in its table.
 # One more row follows the kernels', whose ticks are the clock's reading at the end of the call.
-COUNTERS = ("calls", "ticks", "flops", "weight_bytes")
+COUNTERS = ("calls", "ticks", "flops", "weight_bytes", "moved_bytes")
 
 
 @dataclass(frozen=True)
@@ -333,6 +333,7 @@ class _Section(Code):
             "ticks": _clock(self, self.plan) - began,
             "flops": self.dim(kernel.flops),
             "weight_bytes": self.dim(kernel.weight_bytes if isinstance(kernel, Product) else 0),
+            "moved_bytes": self.dim(kernel.moved_bytes),
         }
         counters = _counters(self, self.plan)
         for index, name in enumerate(COUNTERS, self.library.calls_emitted * len(COUNTERS)):

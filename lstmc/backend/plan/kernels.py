@@ -43,6 +43,12 @@ class Kernel:
         return 0
 
     @property
+    def moved_bytes(self) -> Dim:
+        """What it reads and writes. An axis along which a view repeats its elements counts once."""
+        sizes = (dims.product(n for n, step in zip(x.shape, x.strides, strict=True) if step != 0) for x in self.views)
+        return dims.total(size * view.dtype.itemsize for size, view in zip(sizes, self.views, strict=True))
+
+    @property
     def row_views(self) -> Sequence[int]:
         """Which views to slice along axis 0 to do part of the work. Empty if it cannot be divided so."""
         return ()

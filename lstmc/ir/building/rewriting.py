@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
 from typing import TypeAlias
 
 from lstmc.errors import IRError
+from lstmc.ir import ops
 from lstmc.ir.building.builder import Builder
 from lstmc.ir.emitting.scope import parameters_like, rebuilt, with_bodies
 from lstmc.ir.graph import Function, Node, Value, carry_through
@@ -30,6 +31,8 @@ def rewrite(module: Module, rule: Rule) -> Module:
 
     The rule sees the module's own nodes and values, so they can be looked up in a table made beforehand. Only
     a node that runs a body is a stand-in: it has the same operands and results, and the body already rewritten.
+
+    A constant that is passed to a body, as a loop's weights are, is a `constant` node there while the rule looks.
     """
     b = builder_for(module)
     if not callable(rule):
@@ -42,14 +45,19 @@ def rewrite(module: Module, rule: Rule) -> Module:
         has_replaced |= replacement is not None
         return replacement
 
-    @functools.cache
-    def rewritten(body: Function) -> Function:
-        return rebuilt(b, body, functools.partial(replay, rule=entering))
+    fixed, bodies = _fixed_operands(module), dict[Function, Function]()
+
+    def rewritten(body: Function, operands: Sequence[Value]) -> Function:
+        if body not in bodies:
+            passed = {index: operands[index].producer for index in fixed[body]}
+            constants = {index: node for index, node in passed.items() if node and node.op is ops.CONSTANT}
+            bodies[body] = _rebuilt_with_constants(b, body, constants, entering)
+        return bodies[body]
 
     def entering(builder: Builder, node: Node, operands: list[Value]) -> Value | Sequence[Value] | None:
         if node.body is None:
             return applying(builder, node, operands)
-        stand_in = replace(node, attrs=MappingProxyType({**node.attrs, "body": rewritten(node.body)}))
+        stand_in = replace(node, attrs=MappingProxyType({**node.attrs, "body": rewritten(node.body, operands)}))
         replacement = applying(builder, stand_in, list(operands))
         return builder.copy(node, operands, body=stand_in.body) if replacement is None else replacement
 
@@ -108,3 +116,30 @@ def _checked(b: Builder, node: Node, replacement: Value | Sequence[Value]) -> Se
             f"by values of type ({', '.join(map(str, new))}); the types must stay the same"
         )
     return results
+
+
+def _fixed_operands(module: Module) -> dict[Function, dict[int, Value]]:
+    """For each body, by position, the operand that is its parameter in every step and from every caller."""
+    fixed: dict[Function, dict[int, Value]] = {}
+    for node in module.walk():
+        if node.body:
+            runs_once = node.op in (ops.CALL, ops.FUSED, ops.CHECKPOINT)
+            own = dict(enumerate(node.operands if runs_once else node.operands[: node.attrs.get("consts", 0)]))
+            fixed[node.body] = {index: x for index, x in fixed.get(node.body, own).items() if own.get(index) is x}
+    return fixed
+
+
+def _rebuilt_with_constants(b: Builder, body: Function, constants: Mapping[int, Node], rule: Rule) -> Function:
+    """The rule meets copies of `constants` in the place of those parameters, which then take their place again."""
+
+    def with_constants(inner: Builder, _: Function, params: list[Value]) -> list[Value]:
+        for index, node in constants.items():
+            (params[index],) = inner.copy(node, [])
+        return replay(inner, body, params, rule)
+
+    def with_parameters(inner: Builder, opened: Function, params: list[Value]) -> list[Value]:
+        passed = {node: [params[index]] for node, index in zip(opened.nodes, constants, strict=False)}
+        return carry_through(opened, params, lambda node, operands: passed.get(node) or inner.copy(node, operands))
+
+    opened = rebuilt(b, body, with_constants)
+    return rebuilt(b, opened, with_parameters) if constants else opened

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import functools
 import re
@@ -17,7 +18,7 @@ from lstmc.ir.graph import Value
 from lstmc.ir.ops import Op, attributes
 from lstmc.ir.shapes.dims import as_dim
 from lstmc.ir.text import literals
-from lstmc.ir.text.syntax import Literal, ParseError, Reference, Source, Statement
+from lstmc.ir.text.syntax import Data, Literal, ParseError, Reference, Source, Statement
 from lstmc.ir.types import BOOL, DTYPES, FLOAT32, INT64, Array, DType, TensorType, as_dtype, product_dtype, shape_text
 
 _DTYPES = {str(dtype): dtype for dtype in DTYPES}
@@ -83,6 +84,26 @@ def read_attributes(
     if missing := [name for name in known if name not in attrs]:
         raise source.error(statement.op, f"{op} needs {{{', '.join(f'{name}=...' for name in missing)}}}")
     return attrs
+
+
+def read_operand(source: Source, token: Token, op: Op, others: Sequence[Value | None], index: int) -> Array:
+    """A number takes the element type of the value beside it. A condition or an index has its own."""
+    apart = {ops.SELECT: 0, ops.CHECK: 0, ops.GATHER: 1, ops.SCATTER: 1}.get(op)
+    beside = (x.dtype for position, x in enumerate(others) if x and apart not in (index, position))
+    with blaming(source, token):
+        return literals.element(token[:], next(beside, _plain_dtype([token])))
+
+
+def read_data(source: Source, data: Data) -> Array:
+    tensor = read_type(source, data.type)
+    try:
+        content = base64.b64decode(data.content, validate=True)
+    except ValueError:
+        content = None
+    if content is None or not tensor.is_static or len(content) != tensor.size * tensor.dtype.itemsize:
+        raise source.error(data.content, f"these are not the bytes of a {tensor} in base64; dump the module again")
+    array = np.frombuffer(content, np.uint8) != 0 if tensor.dtype == BOOL else np.frombuffer(content, tensor.dtype)
+    return array.reshape([size for size in tensor.shape if isinstance(size, int)])
 
 
 def _attribute(source: Source, literal: Literal, kind: object) -> object:

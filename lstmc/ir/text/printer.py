@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import hashlib
 import json
 import re
@@ -14,7 +15,7 @@ import numpy as np
 from lstmc.ir import ops
 from lstmc.ir.graph import Function, Graph, Node, Value
 from lstmc.ir.text.literals import array_text
-from lstmc.ir.types import INT8, Array
+from lstmc.ir.types import INT8, Array, TensorType
 
 FORMAT_VERSION = 2
 _ADDED_IN_2 = {"atan", "rank", "size", "while"}
@@ -43,6 +44,15 @@ def print_module(module: Graph) -> str:
         text = _TextWithWeights(text)
         text.weights = printer.weights
     return text
+
+
+def print_with_weights(module: Graph) -> str:
+    """A text that needs no other file, as it ends with the bytes of its large constants."""
+    printer = Printer(module)
+    lines = list(printer.lines())
+    for key, array in printer.weights.items():
+        lines.append(f'data "{key}" {TensorType.of(array)} {base64.b64encode(array.tobytes()).decode()}')
+    return "\n".join(lines) + "\n"
 
 
 def quoted(name: str) -> str:

@@ -15,9 +15,9 @@ from lstmc.ir.emitting.scope import closed
 from lstmc.ir.graph import Function, Graph, Value
 from lstmc.ir.shapes import dims
 from lstmc.ir.sizes import Constraint, Sizes
-from lstmc.ir.text.attributes import blaming, read_attributes, read_type
+from lstmc.ir.text.attributes import blaming, read_attributes, read_data, read_operand, read_type
 from lstmc.ir.text.printer import FORMAT_VERSION, printed_weights
-from lstmc.ir.text.syntax import Block, Definition, Item, Requirement, Source, Statement
+from lstmc.ir.text.syntax import Block, Data, Definition, Item, Requirement, Source, Statement
 from lstmc.ir.types import Array
 from lstmc.support.compiler_lock import COMPILER_LOCK
 from lstmc.support.limits import MAX_NESTING
@@ -59,7 +59,8 @@ def _printed_weight(key: str) -> Array:
 
 class _ModuleReader:
     def __init__(self, source: Source, items: Sequence[Item], weights: Callable[[str], Array]) -> None:
-        self._source, self._weights = source, weights
+        held = {source.unquoted(item.key): read_data(source, item) for item in items if isinstance(item, Data)}
+        self._source, self._weights = source, lambda key: held[key] if key in held else weights(key)
         self._sizes = Sizes()
         self._constraints = [self._constraint(item) for item in items if isinstance(item, Requirement)]
         self._definitions: dict[str, Definition] = {}
@@ -153,7 +154,10 @@ class _ModuleReader:
 
     def _statement(self, b: Emitter, statement: Statement, values: dict[str, Value], depth: int) -> None:
         source, op, names = self._source, ops.lookup(statement.op[:]), statement.results or []
-        operands = [self._use(values, name) for name in statement.operands or ()]
+        b.origin = b.sizes.origin = source.origin(statement.op)
+        tokens = statement.operands or ()
+        named = [self._use(values, token) if token.type == "VALUE" else None for token in tokens]
+        operands = [x or b.constant(read_operand(source, tokens[n], op, named, n)) for n, x in enumerate(named)]
         attrs = read_attributes(source, statement, op, operands, self._weights)
         if (op is ops.CALL) != bool(statement.callee):
             raise Error("a call, and no other op, names a function: `call @cell %x, %h`")
@@ -163,7 +167,7 @@ class _ModuleReader:
             attrs["body"] = self._functions[source.unquoted(statement.callee)]
         elif statement.body:
             attrs["body"] = self._function(statement.body, "body", depth + 1)
-        b.origin = b.sizes.origin = source.origin(statement.op)
+        b.sizes.origin = b.origin  # reading a body has moved it
         results = b.emit(op, operands, attrs, name=[_hint(source.unquoted(name)) for name in names])
         for what, written in (("names", names), ("types", statement.types)):
             if written is not None and len(written) != len(results):

@@ -21,6 +21,7 @@ from lstmc.ir.types import BFLOAT16, BOOL, NUMBERS, Array
 from lstmc.support.files import PathLike, read_bytes, write_atomically
 
 _WEIGHTS_SUFFIX = ".safetensors"
+_MISSING_REMEDY = "copy it along with the .lir file, or write both with `lstmc dump -o`"
 
 _STORED_DTYPES = {
     "BOOL": BOOL,
@@ -87,7 +88,7 @@ class _Weights:
             if key in self._read.get(path, ()):
                 return self._read[path][key]
         if not self._read:
-            raise Error(f"the weights file '{self._candidates[0]}' is missing; copy it along with the .lir file")
+            raise Error(f"the weights file '{self._candidates[0]}' is missing; {_MISSING_REMEDY}")
         searched = " or ".join(f"'{path}'" for path in self._read)
         raise Error(f"there are no weights {key!r} in {searched}; use the file that was saved with this module")
 

@@ -20,6 +20,8 @@ _TERMINAL_DESCRIPTIONS = {
     "_END": "the end of the line",
     "_WEIGHTS": 'weights("key")',
     "CALLEE": "a function such as @main",
+    "BASE64": "bytes in base64",
+    "NUMBER": "a number",
     "OP": "an op",
     "RELATION": "one of >=, <=, ==",
     "SIZE": "a size",
@@ -72,7 +74,15 @@ class WeightsFile(NamedTuple):
     name: Token
 
 
-Item: TypeAlias = Definition | Requirement | WeightsFile
+class Data(NamedTuple):
+    """An array that the text holds itself, for `weights("key")`."""
+
+    key: Token
+    type: Token
+    content: Token
+
+
+Item: TypeAlias = Data | Definition | Requirement | WeightsFile
 
 
 class ParseError(IRError):
@@ -132,7 +142,7 @@ class _Shapes(lark.Transformer[Token, Any]):
 
     params = returns = nodes = results = operands = types = attributes = sequence = list
     param = returned = attribute = tuple
-    function, block, node = Definition._make, Block._make, Statement._make
+    function, block, node, data = Definition._make, Block._make, Statement._make, Data._make
     constraint, weights_file, reference = Requirement._make, WeightsFile._make, Reference._make
 
     def start(self, children: Sequence[Any]) -> Sequence[Item]:

@@ -9,6 +9,7 @@ from lstmc.ir.building.rewriting import builder_for
 from lstmc.ir.emitting.scope import parameters_like
 from lstmc.passes.fusion.groups import Group, Partition, is_literal, partition
 from lstmc.passes.registry import register
+from lstmc.passes.remarks import is_heard, remark, tally
 from lstmc.support.limits import MAX_NESTING
 
 
@@ -42,6 +43,8 @@ class _Fuser:
         groups = partition(function)
         values = dict(zip(function.params, parameters_like(b, function), strict=True))
         for group in groups.in_order(_readers_first(groups, next_values)):
+            if group.anchor.op is ops.MATMUL and is_heard():
+                _explain(group)
             if len(group.nodes) == 1:
                 node = group.anchor
                 body = {"body": self._body(b, node, node.body)} if node.body else {}
@@ -60,6 +63,13 @@ class _Fuser:
             results = self.emit(inner, body, dict(zip(carries, body.results, strict=False)))
             self._done[body] = inner.function(results, body.name)
         return self._done[body]
+
+
+def _explain(product: Group) -> None:
+    if others := tally(node for node in product.nodes if node is not product.anchor and node.operands):
+        remark(product.anchor, f"fused with {others}: cheap ops of its shape, which alone read it")
+    else:
+        remark(product.anchor, "left alone: its result is returned, shared, or read by a view or a costly op")
 
 
 def _emit_group(b: Builder, values: dict[Value, Value], group: Group, nodes: Sequence[Node]) -> None:

@@ -16,6 +16,7 @@ from lstmc.ir.types import WIDE_FLOATS
 from lstmc.passes.loops.hoist import hoisted
 from lstmc.passes.loops.loop import Loop, Outside, rewrite_loops
 from lstmc.passes.registry import register
+from lstmc.passes.remarks import remark
 
 
 class _Varies(enum.Enum):
@@ -43,7 +44,10 @@ def batched(loop: Loop, *, exact: bool = False) -> Loop:
     if not products:
         return loop
     outside = Outside(loop)
-    moved = [x for node in outside.compute(products) if node.op.kind is not Kind.VIEW for x in node.results]
+    nodes = outside.compute(products)
+    for product in (node for node in nodes if node.op is ops.MATMUL):
+        remark(product, "hoisted before its loop, for all steps at once: it needs no state")
+    moved = [x for node in nodes if node.op.kind is not Kind.VIEW for x in node.results]
     return loop.supplied({value: outside.values[value] for value in moved if value in loop.per_step})
 
 
@@ -78,6 +82,7 @@ def with_joined_operands_split(loop: Loop, kind: Callable[[Node, Value], object]
             return None
         runs = itertools.groupby(parts[joins[node]], key=lambda pair: kind(node, pair[0]))
         lefts = [b.concat([b.cast(new, operands[0].dtype) for _, new in run], -1) for _, run in runs]
+        remark(node, f"split in {len(lefts)}: its rows are joined from parts that can leave the loop separately")
         rights = b.split(operands[1], 0, [left.shape[-1] for left in lefts])
         return functools.reduce(b.add, (b.matmul(*pair, node.result.dtype) for pair in zip(lefts, rights, strict=True)))
 

@@ -14,6 +14,7 @@ from lstmc.passes.loops.loop import Loop, needed_nodes, rewrite_loops
 from lstmc.passes.loops.recurrences import Recurrences
 from lstmc.passes.loops.sink import sunk
 from lstmc.passes.registry import register
+from lstmc.passes.remarks import is_heard, remark
 
 # Smaller matrices stay in L1, and one loop then does better by overlapping its layers. Three LSTM layers at batch 1
 # lose a tenth by the split with 1,024 weights in each such matrix, and gain a quarter with 2,304.
@@ -28,7 +29,28 @@ def fission(module: Module, exact: bool = False) -> Module:
     in `sink`. A large product that lies between two recurrences divides the scan. It needs calls inlined and dead
     nodes gone. It may regroup sums, unless it is `exact`. Of several checks that fail, another may be the first.
     """
-    return rewrite_loops(module, lambda loop: _divided(loop, exact))
+    divided = rewrite_loops(module, lambda loop: _divided(loop, exact))
+    return rewrite_loops(divided, _explained, stopping=True) if is_heard() else divided
+
+
+def _explained(loop: Loop) -> Loop:
+    """Says why each product that is still in the loop has stayed."""
+    recurrences = Recurrences(loop)
+    for node in (node for node in loop.body.nodes if node.op.kind is Kind.CONTRACTION):
+        if recurrences.recurs(node):
+            reason = "it needs the last step's state, and the next step needs it"
+        elif loop.stops:
+            reason = "the loop may stop early"
+        elif node.operands[1] not in loop.invariant:
+            reason = "its right operand changes with each step"
+        elif not loop.can_batch(node):
+            reason = "a product over all steps would be too large, or would gain nothing"
+        elif not _is_large_product(loop, node):
+            reason = f"dividing the loop pays only from {_LEAST_WEIGHTS:,} weights"
+        else:
+            reason = "what it needs from the loop is too large to keep for all steps"
+        remark(node, f"left in its loop: {reason}")
+    return loop
 
 
 def _divided(loop: Loop, exact: bool) -> Loop | Sequence[Value]:
@@ -50,6 +72,8 @@ def _divided(loop: Loop, exact: bool) -> Loop | Sequence[Value]:
     passed = loop.worth_stacking(known & {*results, *(x for node in remaining for x in node.operands)}, ())
     if not all(map(loop.can_stack, passed)):
         return sunk(loop, exact=exact)
+
+    loop.remark("split in two: a large product between its recurrences can then run over many steps at once")
 
     def emit(part: Loop) -> Sequence[Value]:
         outcome = _divided(part, exact)

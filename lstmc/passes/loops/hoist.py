@@ -5,6 +5,7 @@ from __future__ import annotations
 from lstmc.ir import Kind, Module, Node, ops
 from lstmc.passes.loops.loop import Loop, Outside, rewrite_loops
 from lstmc.passes.registry import register
+from lstmc.passes.remarks import tally
 
 
 @register("hoist")
@@ -20,10 +21,13 @@ def hoist(module: Module) -> Module:
 def hoisted(loop: Loop) -> Loop:
     nodes = (node for node in loop.body.nodes if not _is_better_inside(node))
     moved = [result for node in nodes for result in node.results if result in loop.invariant]
-    if not moved or (loop.stops and loop.length == 1):
+    if not moved:
+        return loop
+    if loop.stops and loop.length == 1:
+        loop.remark("left alone: it is a conditional, whose work may not be needed")
         return loop
     outside = Outside(loop)
-    outside.compute(moved)
+    loop.remark(f"hoisted {tally(outside.compute(moved))}: the same in every step")
     return loop.supplied({value: outside.values[value] for value in moved})
 
 

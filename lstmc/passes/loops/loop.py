@@ -13,6 +13,7 @@ from lstmc.ir.building.rewriting import Transform
 from lstmc.ir.emitting.scope import rebuilt
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
+from lstmc.passes.remarks import remark_at
 from lstmc.support.concurrency import cached_property
 
 # An op up to this cost is quicker to repeat than to store and load again.
@@ -85,6 +86,9 @@ class Loop:
     @cached_property
     def times_returned(self) -> Counter[Value]:
         return Counter(self.body.results)
+
+    def remark(self, text: str) -> None:
+        remark_at(self.b.origin, f"loop of {self.length} steps", text)
 
     def sole_user(self, value: Value) -> Node | None:
         """The node that reads `value`, if it is read just once and is not returned."""

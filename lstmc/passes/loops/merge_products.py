@@ -14,6 +14,7 @@ from lstmc.ir.building.rewriting import replay, transform
 from lstmc.passes.loops.hoist import hoisted
 from lstmc.passes.loops.loop import Loop, rewrite_loops
 from lstmc.passes.registry import register
+from lstmc.passes.remarks import remark
 
 
 @register("merge-products")
@@ -78,6 +79,7 @@ def _merge(
             rights = tuple(member.operands[1] for member in families[node])
             if rights not in joined:
                 joined[rights] = join(rights)
+            remark(node, f"merged with {len(rights) - 1} more into one product: they share their left operand")
             wide = b.matmul(operands[0], joined[rights], node.result.dtype)
             parts.update(zip(families[node], b.split(wide, -1, [right.shape[1] for right in rights]), strict=True))
         return parts.get(node)

@@ -8,6 +8,7 @@ from lstmc.ir import Kind, Module, Node, Value, ops
 from lstmc.passes.loops.accumulators import Accumulator, Summand, find_accumulator
 from lstmc.passes.loops.loop import Loop, Outside, rewrite_loops
 from lstmc.passes.registry import register
+from lstmc.passes.remarks import remark
 
 # These views lose no element, so stacking the operand in their place costs no more, and copies in order.
 _WHOLE_VIEWS = (ops.RESHAPE, ops.TRANSPOSE, ops.BROADCAST, ops.WINDOW)
@@ -43,6 +44,11 @@ def sunk(loop: Loop, *, exact: bool = False) -> Loop | list[Value]:
     if not all(map(loop.can_stack, [*stacked, *wanted, *parts])):
         return loop
 
+    for node in loop.body.nodes:
+        if node.op is ops.MATMUL and node in late:
+            remark(node, "moved after its loop, for all steps at once: no later step needs it")
+        elif node.op is ops.MATMUL and any(node in found.nodes for found in accumulators.values()):
+            remark(node, "moved after its loop, for all steps at once: the steps only add it up")
     results = loop.returning(carries, stacked).emit()
     outside = Outside(loop, dict(zip(stacked, results[len(carries) :], strict=True)))
     outside.compute([*loop.ys, *parts])

@@ -30,6 +30,8 @@ def _unbundled(loop: Loop) -> Loop | Sequence[Value]:
     }
     flat = [pair for pairs in parts.values() for pair in pairs]
 
+    loop.remark(f"split its state into {len(flat)} carries: each step takes it apart and joins it again")
+
     def joined(b: Builder, states: Sequence[Value]) -> list[Value]:
         wholes, rest = [], iter(states)
         for carry, pairs in parts.items():

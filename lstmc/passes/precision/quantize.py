@@ -15,6 +15,7 @@ from lstmc.ir.types import INT8, Array, computation_dtype
 from lstmc.passes.precision.integers import Bytes, integer_product
 from lstmc.passes.precision.weights import Weights, rewrite_products, with_plain_weights
 from lstmc.passes.registry import register
+from lstmc.passes.remarks import remark
 
 LARGEST = 127
 
@@ -38,7 +39,11 @@ def quantize(module: Module) -> Module:
 def quantized(b: Builder, product: Node, rows: Value, weights: Weights) -> Value | None:
     """Rows that were joined, as `concat(x, h)`, get a scale for each part, and the parts can leave a loop apart."""
     if not _pays(weights.array):
+        least = f"{_FEWEST_ROWS} rows, {_FEWEST_COLUMNS} columns and {_FEWEST_WEIGHTS:,} weights"
+        reason = f"int8 gains only from {least}" if np.isfinite(weights.array).all() else "a weight is not finite"
+        remark(product, f"left alone: {reason}")
         return None
+    remark(product, "quantised to int8: its weights are constant, and large enough to gain")
     parts = _parts(rows)
     arrays = np.split(weights.array, np.array([part.shape[-1] for part in parts[:-1]], int).cumsum(), -2)
     if not any(map(_pays, arrays)):

@@ -15,6 +15,7 @@ from lstmc.passes.cleanup.dce import dce
 from lstmc.passes.cleanup.fold import fold
 from lstmc.passes.cleanup.inline import inline
 from lstmc.passes.loops.loop import Loop
+from lstmc.passes.remarks import remark
 from lstmc.passes.simplify import simplify
 
 
@@ -79,6 +80,8 @@ def rewrite_products(module: Module, rule: ProductRule, root: Builder | None = N
                 transposed = replace(weights, array=array.swapaxes(-1, -2))
                 result = rule(b, node, b.swap_axes(operands[1], -1, -2), transposed)
                 result = result and b.reshape(b.swap_axes(result, -1, -2), node.result.shape)
+            else:
+                remark(node, "left alone: neither operand is a constant matrix")
             has_replaced |= result is not None
             return result
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 from lstmc.ir import Builder, Function, Kind, Module, Node, Value, ops
@@ -12,9 +11,10 @@ from lstmc.ir.building.rewriting import builder_for
 from lstmc.ir.emitting.scope import parameters_like
 from lstmc.ir.graph import carry_through
 from lstmc.passes.registry import register
-from lstmc.passes.reroll.benefit import can_stack, is_worth_rolling
+from lstmc.passes.remarks import is_heard, remark_at
+from lstmc.passes.reroll.benefit import can_stack, is_worth_rolling, objection
 from lstmc.passes.reroll.runs import Run, best_runs
-from lstmc.passes.reroll.sequence import action, viewed
+from lstmc.passes.reroll.sequence import WorkSequence, action, viewed
 from lstmc.passes.reroll.stacking import Copies, Row, stacked_view
 from lstmc.support.limits import MAX_NESTING
 
@@ -51,7 +51,7 @@ class _Reroller:
 
     def emit(self, b: Builder, function: Function) -> list[Value] | None:
         """Rebuild `function` in `b` and give its results, or None if it would come out the same."""
-        sequence, found = best_runs(function, partial(self._is_wanted, in_loop=function in self._steps))
+        sequence, found = self._runs(function)
         runs = {run.start: run for run in found}
         bodies = [node.body for node in sequence.nodes if node.body and node.op is not ops.FUSED]
         if not runs and all(self.body(b, body) is body for body in bodies):
@@ -71,6 +71,25 @@ class _Reroller:
                     copies.values.update(zip(node.results, results, strict=True))
             position = runs[position].stop if position in runs else position + 1
         return [copies.get(result) for result in function.results]
+
+    def _runs(self, function: Function) -> tuple[WorkSequence, list[Run]]:
+        in_loop = function in self._steps
+        refused: list[Run] = []
+
+        def is_wanted(run: Run) -> bool:
+            if not (answer := self._is_wanted(run, in_loop=in_loop)) and is_heard():
+                refused.append(run)
+            return answer
+
+        sequence, runs = best_runs(function, is_wanted)
+        verdicts = [(run, "rerolled into a loop: each step does the same work") for run in runs]
+        # The search tries many runs over the same nodes, and the longest speaks for the others.
+        for run in sorted((run for run in refused if run.sequence is sequence), key=lambda run: -run.saving):
+            if all(run.stop <= other.start or other.stop <= run.start for other, _ in verdicts):
+                verdicts.append((run, f"left alone: {objection(run, in_loop=in_loop)}"))
+        for run, verdict in verdicts:
+            remark_at(run.first_step[0].origin, f"{run.steps} like steps", verdict)
+        return sequence, runs
 
     def copy(self, b: Builder, node: Node, operands: Sequence[Value]) -> Sequence[Value]:
         return b.copy(

@@ -23,18 +23,25 @@ _MOST_REPEATED_BYTES = 1024 * 1024
 
 
 def is_worth_rolling(run: Run, *, in_loop: bool) -> bool:
-    """In a loop, even small layers stay as they are, since `fission` must see each one's recurrence."""
+    return not objection(run, in_loop=in_loop)
+
+
+def objection(run: Run, *, in_loop: bool) -> str:
+    """Why the run should stay as it is; empty if it should not.
+
+    In a loop, even small layers stay as they are, since `fission` must see each one's recurrence.
+    """
     bodies = [node.body for node in run.first_step if node.body]
     inner_nodes = [*run.first_step, *(node for body in bodies for node in body.walk())]
     is_light = not bodies and not any(node.op.kind is Kind.CONTRACTION for node in inner_nodes)
     if is_light and run.period * run.steps < _FEWEST_LIGHT_NODES:
-        return False
+        return "so few elementwise ops fuse into one kernel"
 
     columns = [column for offset in range(run.period) for column in run.columns(offset) if not run.is_local(column)]
     carried = [column[0] for column in columns if not run.is_outer(column)]
     varying = [(column, count) for column in columns if run.is_outer(column) and (count := run.distinct(column)) > 1]
     if run.steps < _MANY_STEPS and (not carried or (varying and any(node.op in ops.LOOPS for node in inner_nodes))):
-        return False
+        return f"independent steps, and layers that are loops, are rolled only from {_MANY_STEPS}"
 
     state_bytes = max(map(_bytes, carried), default=0)
     weights = [
@@ -44,10 +51,10 @@ def is_worth_rolling(run: Run, *, in_loop: bool) -> bool:
     ]
     has_large_weights = sum(map(_bytes, weights)) > (0 if in_loop else _LARGE_WEIGHTS_BYTES)
     if run.steps < _FEWEST_STEPS_WITH_LARGE_WEIGHTS and has_large_weights:
-        return False
+        return f"steps with large weights of their own are rolled only from {_FEWEST_STEPS_WITH_LARGE_WEIGHTS}"
     if sum((run.steps - count) * _bytes(column[0]) for column, count in varying) > _MOST_REPEATED_BYTES:
-        return False
-    return can_roll(run)
+        return "a loop would need many copies of values that the steps share"
+    return "" if can_roll(run) else "the values of all steps together would be too large"
 
 
 def can_roll(run: Run) -> bool:

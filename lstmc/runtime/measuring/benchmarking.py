@@ -66,7 +66,12 @@ def kernel_speeds(model: Model, inputs: Mapping[str, Array], seconds: float) -> 
     """The slowest first."""
     speeds = []
     for kernel in sorted(model.profile(inputs, seconds=seconds), key=lambda kernel: -kernel.seconds):
-        speed = Speed.of(kernel.seconds, kernel.flops, kernel.flops / kernel.terms_per_lane, [_reads(kernel)])
+        if kernel.weight_bytes:
+            limits = kernel.flops / kernel.terms_per_lane, [_reads(kernel)]
+        else:  # any instruction takes the place of a multiply-add, which counts as two operations
+            moved = kernel.moved_bytes, kernel.moved_bytes // max(1, kernel.calls)
+            limits = 2 * kernel.flops * kernel.instructions_per_flop, [moved]
+        speed = Speed.of(kernel.seconds, kernel.flops, *limits)
         speeds.append(KernelSpeed(kernel.origin, kernel.description, kernel.calls, speed))
     return speeds
 

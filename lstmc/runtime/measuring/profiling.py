@@ -10,7 +10,7 @@ import numpy as np
 
 from lstmc.backend.llvm.host.jit import NativeCode
 from lstmc.backend.llvm.program import COUNTERS
-from lstmc.backend.plan.kernels import Kernel, Product, kernels_in
+from lstmc.backend.plan.kernels import Kernel, Map, Product, Reduce, kernels_in
 from lstmc.backend.plan.printer import describe
 from lstmc.backend.routine import Routine
 from lstmc.ir import Module
@@ -26,6 +26,8 @@ class KernelTime:
 
     `weight_bytes` counts each reading of a right operand, and neither it nor `flops` counts zeros that are skipped.
     `terms_per_lane` is how many multiply-adds one instruction does in each lane: more than 1 for int8.
+    `moved_bytes` counts all that it reads and writes. `instructions_per_flop` is a rough figure for the mix of ops in
+    a map or a reduction, where a tanh counts as one operation.
     """
 
     origin: str
@@ -35,6 +37,8 @@ class KernelTime:
     flops: int
     weight_bytes: int
     terms_per_lane: int = 1
+    moved_bytes: int = 0
+    instructions_per_flop: float = 0
 
 
 def profile(
@@ -61,11 +65,22 @@ def profile(
     seconds_per_tick = (ended - began) / max(1, int(last[-1, ticks] - first[-1, ticks]))
     return [
         KernelTime(
-            kernel.origin, describe(kernel), calls, spent * seconds_per_tick, flops, weight_bytes, _terms(kernel)
+            kernel.origin,
+            describe(kernel),
+            calls,
+            spent * seconds_per_tick,
+            flops,
+            weight_bytes,
+            kernel.dot.depth if isinstance(kernel, Product) else 1,
+            moved_bytes,
+            _instructions_per_flop(kernel),
         )
-        for kernel, (calls, spent, flops, weight_bytes) in zip(kernels, best.tolist(), strict=False)
+        for kernel, (calls, spent, flops, weight_bytes, moved_bytes) in zip(kernels, best.tolist(), strict=False)
     ]
 
 
-def _terms(kernel: Kernel) -> int:
-    return kernel.dot.depth if isinstance(kernel, Product) else 1
+def _instructions_per_flop(kernel: Kernel) -> float:
+    if not isinstance(kernel, Map):
+        return 0
+    fold = isinstance(kernel, Reduce)
+    return (kernel.formula.cost + fold) / max(1, len(kernel.formula.operations) + fold)
