@@ -7,7 +7,7 @@ import pytest
 
 import lstmc
 from lstmc.backend.llvm.targets import host_target
-from lstmc.backend.plan import carries, costs
+from lstmc.backend.plan import carries, costs, parallel
 from lstmc.backend.plan.kernels import Loop
 from lstmc.backend.plan.parallel import rows
 from lstmc.backend.plan.printer import print_plan
@@ -32,6 +32,8 @@ def many_cores(monkeypatch):
 def all_work_is_shared(many_cores, monkeypatch):
     usual, eager = costs.Costs, {"least_work_to_wake": 0, "least_shared_work": 2}
     monkeypatch.setattr(costs, "Costs", lambda **fields: usual(**fields | eager))
+    # Loops are paired only if their kernels count as small.
+    monkeypatch.setattr(parallel, "costs_of", lambda target: replace(costs.costs_of(target), least_shared_work=10**5))
     monkeypatch.setattr(rows, "_LEAST_WORK_A_STEP", 1)
 
 

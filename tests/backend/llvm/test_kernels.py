@@ -111,6 +111,8 @@ def test_the_assembly_has_full_width_fma_and_no_outside_call():
     if target.has_fma:
         register = {16: "xmm", 32: "ymm", 64: "zmm"}[target.vector_bytes]
         assert re.search(rf"vfmadd\d+ps.*%{register}" if target.is_x86 else r"fmla.*\.4s", assembly)
+    # The poll for Ctrl-C alone calls into Python.
+    assembly = re.sub(r"^\S*model\.poll:.*?^\S*func_end\d+:", "", assembly, count=1, flags=re.MULTILINE | re.DOTALL)
     callees = re.findall(r"^\s+(?:callq?|bl)\s+(\S+)", assembly, re.MULTILINE)
     assert callees
     assert all("model." in callee for callee in callees)
