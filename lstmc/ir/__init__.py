@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from lstmc.support.arguments import published
+from lstmc.support.compiler_lock import COMPILER_LOCK
 from lstmc.support.old_names import keep_old_names
 
 __all__ = ["Builder", "Function", "Kind", "Module", "Node", "Op", "TensorType", "Value", "rewrite"]
@@ -16,11 +17,12 @@ else:
     # A model that is compiled already needs only types and sizes from here, and starts sooner without the rest.
 
     def __getattr__(name: str) -> object:
-        if name in ("graph", "module", "ops", "types"):
-            return importlib.import_module(f"{__name__}.{name}")
-        if name not in __all__:
+        if name not in (*__all__, "graph", "module", "ops", "types"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        found = getattr(importlib.import_module(f"{__name__}.facade"), name)
+        with COMPILER_LOCK:
+            if name not in __all__:
+                return importlib.import_module(f"{__name__}.{name}")
+            found = getattr(importlib.import_module(f"{__name__}.facade"), name)
         return globals().setdefault(name, published(found, __name__))
 
     def __dir__() -> list[str]:

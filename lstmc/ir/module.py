@@ -29,7 +29,8 @@ class Module(Graph):
 
             onnx.save(self, Path(os.fsdecode(path)))
         else:
-            from lstmc.ir.text import storage
+            with COMPILER_LOCK:
+                from lstmc.ir.text import storage
 
             storage.save(self, path)
 

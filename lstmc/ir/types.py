@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from lstmc.errors import IRError
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, Shape
+from lstmc.support.concurrency import COMPILER_LOCK
 from lstmc.support.limits import MAX_RANK, MAX_TENSOR_BYTES
 
 Array: TypeAlias = NDArray[Any]
@@ -43,7 +44,8 @@ DTYPES: tuple[DType, ...]
 
 @cache
 def _with_bfloat16() -> dict[str, Any]:
-    import ml_dtypes
+    with COMPILER_LOCK:
+        import ml_dtypes
 
     bfloat16 = _CANONICAL.setdefault(np.dtype(ml_dtypes.bfloat16), np.dtype(ml_dtypes.bfloat16))
     floats = (FLOAT16, bfloat16, *WIDE_FLOATS)

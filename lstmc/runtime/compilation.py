@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import lstmc.ir
+from lstmc.errors import Error
+from lstmc.ir.calling.signature import to_numpy
 from lstmc.runtime.caching import model_key
 from lstmc.runtime.model import Model
 from lstmc.runtime.options import Options
@@ -56,7 +57,13 @@ def compile(
     if isinstance(source, str | os.PathLike):
         path = Path(source)
         folder, files = path.parent, {path: file_digest(path)}
-        content = path.name, files[path]
-    elif not isinstance(source, lstmc.ir.Module) and type(source).__name__ != "ModelProto":
+        # The files that a link's model names may lie beside its target.
+        content = path.name, files[path], os.path.islink(path) and os.path.realpath(path)
+    elif type(source).__name__ not in ("Module", "ModelProto"):
         return make()
-    return Model._cached(model_key((content, constants, shapes, max_steps), options), options, make, folder, files)
+    try:
+        # An array that is read on demand may pickle as no more than its file's name.
+        values = constants if constants is None else [(n, type(x), to_numpy(x, n)) for n, x in constants.items()]
+    except (Error, AttributeError):
+        return make()  # which says what is wrong
+    return Model._cached(model_key((content, values, shapes, max_steps), options), options, make, folder, files)

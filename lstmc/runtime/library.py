@@ -19,6 +19,7 @@ from lstmc.ir.types import Array
 from lstmc.runtime.model import ManyCallsRunner, Model
 from lstmc.runtime.native import native_executor
 from lstmc.runtime.options import Options
+from lstmc.support.concurrency import COMPILER_LOCK
 from lstmc.support.files import PathLike, read_bytes
 
 _loaded: dict[Path, str] = {}  # the digest of the first library from each path
@@ -128,7 +129,8 @@ def _addresses(path: Path, note: Note) -> list[int]:
 
 
 def _addresses_of_copy(content: bytes, path: Path, note: Note) -> list[int]:
-    import tempfile
+    with COMPILER_LOCK:
+        import tempfile
 
     try:
         with tempfile.TemporaryDirectory(prefix="lstmc-", ignore_cleanup_errors=True) as folder:

@@ -22,7 +22,6 @@ from lstmc.runtime.found_sizes import with_entry_sizes
 from lstmc.runtime.native import native_executor
 from lstmc.runtime.options import Options
 from lstmc.runtime.stream import Stream
-from lstmc.support import disk_cache
 from lstmc.support.arguments import explained_methods
 from lstmc.support.concurrency import COMPILER_LOCK, cached_property
 from lstmc.support.files import PathLike, file_digest, files_read
@@ -49,6 +48,7 @@ class Model:
     """Made by `lstmc.compile`. Any number of threads may call one model at once."""
 
     # Methods import the passes and LLVM as they need them, so that a model that is compiled already starts quickly.
+    # They hold the lock to do so, or a child that is forked meanwhile would wait for the import for ever.
 
     _pooling: Pooling | None = None
     _carry: Mapping[str, str] = {}  # of the model of one block: all that its stream carries
@@ -122,7 +122,9 @@ class Model:
         if key not in self._variants:
             with COMPILER_LOCK, within_memory(_COMPILING):
                 if key not in self._variants:
-                    stored = self._key and disk_cache.key_of(self._key, repr(key))
+                    from lstmc.runtime.caching import model_key
+
+                    stored = self._key and model_key((self._key, repr(key)), self._options)
                     self._variants[key] = self._cached(stored, self._options, make, Path(), {})
         return self._variants[key]
 
@@ -164,7 +166,7 @@ class Model:
         with COMPILER_LOCK:
             from lstmc.passes.pipeline import optimize
 
-        return optimize(self._module, self._options.precision, self._options.accumulate)
+            return optimize(self._module, self._options.precision, self._options.accumulate)
 
     @property
     def inputs(self) -> dict[str, TensorType]:
@@ -209,8 +211,9 @@ class Model:
         along: str | None = None,
     ) -> Pool:
         """`size` independent streams, any of which one call can step. The other arguments are as for `stream`."""
-        from lstmc.passes.batching.pooling import Pooling
-        from lstmc.runtime.pool import Pool
+        with COMPILER_LOCK:
+            from lstmc.passes.batching.pooling import Pooling
+            from lstmc.runtime.pool import Pool
 
         model, carry = self._with_state("pool", carry, along)
         pooling = Pooling.of(model.module, carry)
@@ -232,10 +235,11 @@ class Model:
             raise Error(f"there is no stage {stage!r}{suggestion(stage, STAGES)}; use one of {', '.join(STAGES)}")
         if stage in ("graph", "optimized"):
             return str(self._module if stage == "graph" else self.optimized)
-        from lstmc.passes.bounded import bounded
-        from lstmc.runtime.hosted import listing
+        with COMPILER_LOCK:
+            from lstmc.passes.bounded import bounded
+            from lstmc.runtime.hosted import listing
 
-        return listing(bounded(self.optimized).module, self._options, stage)
+            return listing(bounded(self.optimized).module, self._options, stage)
 
     def export(
         self,
@@ -253,7 +257,8 @@ class Model:
         `carry` and `along` are as for `stream`. `cpu` may be "portable", for code that suits itself to the CPU.
         With `pool`, one call steps any number of streams, whose states are rows of the caller's tables.
         """
-        from lstmc.runtime.export import export
+        with COMPILER_LOCK:
+            from lstmc.runtime.export import export
 
         model, carry = (self, carry) if along is None else self._for_blocks(along, carry)
         return export(
@@ -271,7 +276,8 @@ class Model:
     @within_memory()
     def profile(self, inputs: Mapping[str, Any], *, seconds: float = 0.5) -> list[KernelTime]:
         """Where the native code spends its time on these inputs, measured for about `seconds`."""
-        from lstmc.runtime.measuring.profiling import profile
+        with COMPILER_LOCK:
+            from lstmc.runtime.measuring.profiling import profile
 
         if not isinstance(seconds, Real) or not math.isfinite(seconds):
             raise Error(f"seconds must be a finite number, not {seconds!r}")
@@ -287,7 +293,8 @@ class Model:
             return workspace_bytes(module, self._options, sizes)
 
     def _native_call(self, inputs: Mapping[str, Any]) -> tuple[Module, Mapping[str, Array], Mapping[str, int]]:
-        from lstmc.passes.bounded import bounded
+        with COMPILER_LOCK:
+            from lstmc.passes.bounded import bounded
 
         interface, (arrays, sizes) = bounded(self.optimized), self._signature.bind(inputs)
         found = {entry.name: (int(entry.finder(arrays)), entry.message) for entry in interface.entry_sizes}

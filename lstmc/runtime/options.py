@@ -10,6 +10,7 @@ import numpy as np
 from lstmc.errors import Error, suggestion
 from lstmc.ir import types
 from lstmc.ir.types import INT8, DType, as_dtype, is_float
+from lstmc.support.concurrency import COMPILER_LOCK
 
 BACKENDS = ("llvm", "interpreter")
 
@@ -35,7 +36,8 @@ class Options:
             raise Error(f"keep_denormals must be True or False, not {keep_denormals!r}")
         precision = _type_name("precision", precision, INT8)
         if accumulate is not None and precision in (None, str(INT8)):
-            from lstmc.passes.pipeline import conversion
+            with COMPILER_LOCK:
+                from lstmc.passes.pipeline import conversion
 
             conversion(precision, accumulate)  # which says why these take no accumulate
         return cls(

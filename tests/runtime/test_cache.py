@@ -3,12 +3,15 @@
 import json
 import os
 import pickle
+import shutil
 import subprocess
 import sys
+import types
 
 import numpy as np
 import onnx
 import pytest
+import safetensors.numpy
 from click.testing import CliRunner
 
 import lstmc
@@ -86,7 +89,8 @@ def test_processes_may_race_and_a_hit_imports_no_compiler(path, folder):
 
 def test_the_key_covers_content_options_and_the_machine(path, compiles, monkeypatch):
     options = [{}, {"precision": "float16"}, {"shapes": {"x": (2, 4)}}, {"threads": 1}, {"max_steps": 5}]
-    assert [scale_of(path, **each) for each in options * 2] == [2] * 10
+    options += [{"keep_denormals": True}, {"precision": "float16", "accumulate": "float16"}]
+    assert [scale_of(path, **each) for each in options * 2] == [2] * 14
     assert len(compiles) == len(options)
     for value in (1, 3):
         assert lstmc.compile(path, constants={"x": X["x"] * value}).run({})["y"][0, 0] == 2 * value
@@ -168,3 +172,69 @@ def test_the_least_recently_used_go_first_and_other_files_stay(folder, monkeypat
     assert "2 entries" in CliRunner().invoke(group, ["cache"]).output
     assert json.loads(CliRunner().invoke(group, ["cache", "--clear", "--json"]).output)["entries"] == 0
     assert [file.name for file in folder.iterdir()] == ["notes.lstmc"]
+
+
+class OnDemand:
+    """It pickles as a path, as the arrays of Zarr and Dask do."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __array__(self, dtype=None, copy=None):
+        return np.load(self.path)
+
+
+def test_the_key_covers_the_values_of_constants(path, compiles, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, __name__, types.SimpleNamespace(OnDemand=OnDemand))
+    for value in (1, 3, 3):
+        np.save(tmp_path / "x.npy", X["x"] * value)
+        assert lstmc.compile(path, constants={"x": OnDemand(tmp_path / "x.npy")}).run({})["y"][0, 0] == 2 * value
+    assert len(compiles) == 2
+    for wrong in ([], {"x": [[1], []]}):
+        with pytest.raises(lstmc.Error):
+            lstmc.compile(path, constants=wrong)
+
+
+def test_the_key_covers_which_weights_file_is_found(folder, tmp_path):
+    def weights(file, scale):
+        safetensors.numpy.save_file({key: np.full((4, 999), scale / 4, "float32")}, file)
+
+    lstmc.trace(lambda x: {"y": x @ np.arange(3996, dtype="float32").reshape(4, 999)}, X["x"]).save(tmp_path / "a.lir")
+    (key,) = safetensors.numpy.load_file(tmp_path / "a.lir.safetensors")
+    text, link = (tmp_path / "a.lir").rename(tmp_path / "b.lir"), tmp_path / "latest.lir"
+    for scale, name in enumerate(["a.lir.safetensors", "b.lir.safetensors"], 1):
+        weights(tmp_path / name, scale)
+        assert scale_of(text) == scale
+    (tmp_path / "a.lir.safetensors").unlink()
+    for scale in (3, 4):
+        (version := tmp_path / str(scale)).mkdir()
+        weights(version / "a.lir.safetensors", scale)
+        link.unlink(missing_ok=True)
+        link.symlink_to(shutil.copy(text, version))
+        assert scale_of(link) == scale
+
+
+USE = """
+import pickle, sys, numpy as np, lstmc
+model, x = eval(sys.argv[1]), {"x": np.ones((1, 4), "float32")}
+unlocked = []
+is_locked = lstmc.COMPILER_LOCK._is_owned
+sys.addaudithook(lambda event, args: event == "import" and not is_locked() and unlocked.append(args[0]))
+for use in sys.argv[2:]:
+    eval(use)
+print(*unlocked)
+"""
+
+
+@pytest.mark.parametrize(
+    "uses",
+    [
+        ["model.pool(1, carry={}).run({'x': x['x'][None]})", "model.dump('costs')", "model.export('a.o')"],
+        ["model.profile(x, seconds=0)", "model.module.save('a.lir')", "pickle.dumps(model)"],
+    ],
+)
+def test_a_hit_imports_the_compiler_only_while_no_thread_can_fork(uses, path, folder, tmp_path):
+    lstmc.compile(path)
+    command = [sys.executable, "-c", USE, f"lstmc.compile({str(path)!r})", *uses]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    assert subprocess.check_output(command, cwd=tmp_path, env=environment, text=True) == "\n"

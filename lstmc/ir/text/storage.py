@@ -18,7 +18,7 @@ from lstmc.ir.text.printer import Printer
 from lstmc.ir.text.reader import build_module, read_items, stated_version
 from lstmc.ir.text.syntax import Source, WeightsFile
 from lstmc.ir.types import BFLOAT16, BOOL, NUMBERS, Array
-from lstmc.support.files import PathLike, read_bytes, write_atomically
+from lstmc.support.files import PathLike, note_reading, read_bytes, write_atomically
 
 _WEIGHTS_SUFFIX = ".safetensors"
 _MISSING_REMEDY = "copy it along with the .lir file, or write both with `lstmc dump -o`"
@@ -81,6 +81,7 @@ class _Weights:
 
     def array(self, key: str) -> Array:
         for path in self._candidates:
+            note_reading(path)  # even an absent one, which would take precedence if it appeared
             if path not in self._read and os.path.isfile(path):
                 if not any(map(_real(path).is_relative_to, self._folders)):
                     raise Error(f"'{path}' is a link to a file outside the module's folder; copy the file in")
