@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lstmc.ir.calling.outline import Outline, dim_from_json, dim_to_json
 from lstmc.ir.shapes.dims import Dim
@@ -14,8 +13,7 @@ if TYPE_CHECKING:
     from lstmc.ir import Module
 
 
-@dataclass(frozen=True)
-class Routine:
+class Routine(NamedTuple):
     """`outline` is that of the native entry, which differs from the model's where the data decides sizes.
 
     entry_sizes: for each size that the caller works out, its name, the message for a wrong one, and what finds it.
@@ -28,7 +26,7 @@ class Routine:
     derived_sizes: tuple[Dim, ...]
     uses_threads: bool
     entry_sizes: tuple[tuple[str, str, Routine], ...] = ()
-    shapes: Mapping[str, str] = field(default_factory=dict)
+    shapes: Mapping[str, str] = {}
 
     @classmethod
     def of(cls, plan: Plan) -> Routine:
@@ -45,7 +43,7 @@ class Routine:
 
         routine, sized = cls.of(next(plans)), bounded(module)
         entries = tuple((entry.name, entry.message, cls.nested(entry.finder, plans)) for entry in sized.entry_sizes)
-        return replace(routine, entry_sizes=entries, shapes=sized.shapes)
+        return routine._replace(entry_sizes=entries, shapes=sized.shapes)
 
     def walk(self) -> Iterator[Routine]:
         """In the order of `native_modules`."""
@@ -54,7 +52,7 @@ class Routine:
             yield from finder.walk()
 
     def to_json(self) -> dict[str, Any]:
-        return vars(self) | {
+        return self._asdict() | {
             "outline": self.outline.to_json(),
             "derived_sizes": list(map(dim_to_json, self.derived_sizes)),
             "entry_sizes": [[name, message, finder.to_json()] for name, message, finder in self.entry_sizes],

@@ -15,6 +15,8 @@ BYTE_DOT_FEATURES = frozenset({"avx512vnni", "avxvnni", "dotprod"})
 
 @dataclass(frozen=True)
 class Target:
+    """A CPU and its system."""
+
     triple: str
     cpu: str
     features: frozenset[str]  # LLVM's names, of the enabled features only

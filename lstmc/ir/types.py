@@ -9,7 +9,6 @@ from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lstmc.errors import IRError
 from lstmc.ir.shapes import dims
@@ -17,7 +16,7 @@ from lstmc.ir.shapes.dims import Dim, Shape
 from lstmc.support.concurrency import COMPILER_LOCK
 from lstmc.support.limits import MAX_RANK, MAX_TENSOR_BYTES
 
-Array: TypeAlias = NDArray[Any]
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 DType: TypeAlias = np.dtype[Any]
 
 BOOL: DType = np.dtype("bool")

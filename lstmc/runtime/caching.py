@@ -8,9 +8,8 @@ from __future__ import annotations
 import json
 import pickle
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -27,8 +26,7 @@ if TYPE_CHECKING:
     from lstmc.ir import Module
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     """`key` also covers the other files that the source named, so that the keys of variants can follow from it."""
 
     key: str | None

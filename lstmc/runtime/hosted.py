@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
 
 from lstmc.backend.llvm import machine
 from lstmc.backend.llvm.host.jit import NativeCode, jit_module
@@ -19,8 +19,7 @@ if TYPE_CHECKING:
     from lstmc.passes.batching.pooling import Pooling
 
 
-@dataclass(frozen=True)
-class Hosted:
+class Hosted(NamedTuple):
     routine: Routine
     codes: list[NativeCode]
 

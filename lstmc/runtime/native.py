@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,8 +31,7 @@ def native_executor(routine: Routine, codes: Iterable[LoadedCode], threads: int 
     return with_found_sizes(routine, lambda each: NativeExecutor(each, next(remaining), threads))
 
 
-@dataclass(frozen=True)
-class _Layout:
+class _Layout(NamedTuple):
     """All that follows from a call's sizes. Most callers repeat theirs, so the latest is kept."""
 
     request: tuple[Mapping[str, int], Collection[str]]

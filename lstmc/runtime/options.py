@@ -17,6 +17,8 @@ BACKENDS = ("llvm", "interpreter")
 
 @dataclass(frozen=True)
 class Options:
+    """The arguments of `lstmc.compile` that outlast loading."""
+
     precision: str | None = None
     accumulate: str | None = None
     threads: int | None = None

@@ -58,9 +58,9 @@ def read(key: str | None) -> list[memoryview] | None:
     path = home / f"{key}.lstmc"
     try:
         with open(path, "rb", opener=_open_without_waiting) as file:
-            if not _is_trusted(os.fstat(file.fileno())):
+            if not _is_trusted(status := os.fstat(file.fileno())) or status.st_size > MOST_BYTES:
                 return None
-            digest, body = file.read(_DIGEST_BYTES), memoryview(file.read(LARGEST_ENTRY))
+            digest, body = file.read(_DIGEST_BYTES), memoryview(file.read(status.st_size))
     except (OSError, ValueError, MemoryError):
         return None
     if digest != _checksum(key, [body]):
@@ -136,7 +136,13 @@ def _checksum(key: str, pieces: Sequence[bytes | memoryview]) -> bytes:
 def _installation() -> bytes:
     """A checkout changes without a new version, so each source file's size and time count too."""
     package = sys.modules["lstmc"]
-    walk = os.walk(package.__path__[0])
-    sources = sorted(os.path.join(parent, name) for parent, _, names in walk for name in names if name.endswith(".py"))
-    stamps = [(status.st_size, status.st_mtime_ns) for status in map(os.stat, sources)]
+    stamps = sorted(_source_stamps(package.__path__[0]))
     return repr((package.__version__, sys.version_info[:2], stamps)).encode()
+
+
+def _source_stamps(home: str) -> Iterator[tuple[str, int, int]]:
+    for entry in list(os.scandir(home)):
+        if entry.name.endswith((".py", ".lark")):
+            yield entry.name, entry.stat().st_size, entry.stat().st_mtime_ns
+        elif entry.name != "__pycache__" and entry.is_dir():
+            yield from _source_stamps(entry.path)

@@ -136,12 +136,14 @@ def _using_llvm() -> Iterator[None]:
 
 
 @functools.cache
-def _initialize() -> None:
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
+def _initialize(*, all_targets: bool = False) -> None:
+    """Loading stored code needs only this machine's."""
+    (binding.initialize_all_targets if all_targets else binding.initialize_native_target)()
+    (binding.initialize_all_asmprinters if all_targets else binding.initialize_native_asmprinter)()
 
 
 def _target_machine(target: Target, code_model: str = "small") -> binding.TargetMachine:
+    _initialize(all_targets=True)
     return binding.Target.from_triple(target.triple).create_target_machine(
         cpu=ARCHITECTURES[target.architecture].llvm_cpu,
         features=_features(target),

@@ -12,6 +12,7 @@ import functools
 import sys
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import llvmlite
 from llvmlite import binding
@@ -38,8 +39,7 @@ def _cpus(*groups: tuple[frozenset[str], str]) -> dict[str, frozenset[str]]:
     return {name: features for features, names in groups for name in names.split()}
 
 
-@dataclasses.dataclass(frozen=True)
-class Architecture:
+class Architecture(NamedTuple):
     """All that lstmc knows of one instruction set.
 
     systems: what follows the architecture and the vendor in a triple, without versions, to LLVM's spelling.

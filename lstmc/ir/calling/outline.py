@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Application, Atom, Dim
@@ -14,8 +13,7 @@ if TYPE_CHECKING:
     from lstmc.ir.graph import Graph
 
 
-@dataclass(frozen=True)
-class Outline:
+class Outline(NamedTuple):
     """Each field is the `Graph`'s of the same name."""
 
     inputs: dict[str, TensorType]

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 from lstmc.ir import Node, Value
 from lstmc.passes.loops.loop import Loop, needed_nodes
-from lstmc.support.concurrency import cached_property
+from lstmc.support.concurrency import COMPILER_LOCK, cached_property
 
 
 class Recurrences:
@@ -38,7 +38,8 @@ class Recurrences:
     @cached_property
     def _components(self) -> dict[Value, int]:
         """Each value with the number of its component. No value comes before a component that it depends on."""
-        import networkx as nx
+        with COMPILER_LOCK:
+            import networkx as nx
 
         body = self._loop.body
         values = [*body.params, *(result for node in body.nodes for result in node.results)]

@@ -44,12 +44,13 @@ def _pool() -> tuple[int, int]:
     )
     mailboxes = aligned_bytes(8 * MAILBOX_WORDS * MOST_THREADS, 128).view(np.uint64).reshape(MOST_THREADS, -1)
     keep_for_ever(mailboxes)
+    allocate_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
 
     def empty_pool() -> None:
         mailboxes[:] = 0
         for mailbox in mailboxes[1:]:
             # Python's own lock is a portable semaphore that needs no GIL. It starts out held.
-            lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))()
+            lock = allocate_lock()
             ctypes.pythonapi.PyThread_acquire_lock(ctypes.c_void_p(lock), 0)
             mailbox[LOCK] = lock
 
