@@ -99,6 +99,22 @@ def test_a_strided_model_takes_whole_strides(backend):
     np.testing.assert_allclose(found, network(torch.tensor(X)).detach(), atol=2e-5)
 
 
+@pytest.mark.parametrize("last", [lambda y: ops.pad(ops.cumsum(y[:, 3:], 1), ((0, 0), (3, 0), (0, 0))), ops.argsort])
+def test_a_strided_convolution_then_a_late_start_or_a_ranking(last):
+    def network(x):
+        past = ops.pad(x.transpose(0, 2, 1), ((0, 0), (0, 0), (2, 0)))
+        return last(ops.conv1d(past, X[0].reshape(8, 8, 3), stride=2).transpose(0, 2, 1))
+
+    stream = lstmc.compile(lstmc.trace(network, TensorType((2, "T", 8))), backend="interpreter").stream(along="T")
+    np.testing.assert_allclose(joined(in_blocks(stream, X, [0, 2, 2, 4, 16])), network(X), atol=2e-5)
+
+
+def test_a_ranking_of_the_steps_is_refused():
+    module = lstmc.trace(ops.argsort, TensorType((2, "T")))
+    with pytest.raises(lstmc.Error, match="looks ahead"):
+        lstmc.compile(module, backend="interpreter").stream(along="T")
+
+
 def test_an_output_without_time_is_that_of_the_sequence_so_far():
     proto, network = exported("n.dense(n.lstm(x)[0][:, -1])")
     calls = in_blocks(lstmc.compile(proto).stream(along="time"), X, [5, 0, 19])

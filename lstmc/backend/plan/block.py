@@ -58,7 +58,7 @@ class Block:
 
     def outermost_for(self, view: View) -> Block:
         """The outermost block in which `view` already has the value that it has here."""
-        block, used = self, {name for size in (view.offset, *view.shape, *view.strides) for name in dims.symbols(size)}
+        block, used = self, view.symbols
         while block.parent and view.buffer in block.invariants and used.isdisjoint([str(block.index), *block.found]):
             block = block.parent
         return block

@@ -30,6 +30,10 @@ class Wish:
 class Destinations:
     def __init__(self, function: Function, outputs: Sequence[View], block: Block) -> None:
         self._block = block
+        # A place can depend on a size that the data decides, and nothing can be stored there before that is found.
+        self._found_later: dict[Node | None, set[str]] = {None: set(function.found)}
+        for before, node in zip([None, *function.nodes], function.nodes if function.found else (), strict=False):
+            self._found_later[node] = self._found_later[before] - {node.binds}
         self._wanted: dict[Value, list[tuple[View, Wish]]] = defaultdict(list)
         self.results = [self._wish(*pair) for pair in zip(function.results, outputs, strict=True)]
         self.assembled: dict[Node, tuple[View, list[Wish]]] = {}
@@ -46,8 +50,10 @@ class Destinations:
 
     def claim(self, value: Value, most: int | None = None) -> list[View]:
         """The places where the caller must now store `value`, up to `most` of them. Maybe none."""
+        unknown = self._found_later.get(value.producer, ())
         # Scattered stores would slow the kernel, and every later read of the value too.
-        wanted = [(view, wish) for view, wish in self._wanted.pop(value, ()) if view.has_dense_rows][:most]
+        wanted = [(view, wish) for view, wish in self._wanted.pop(value, ()) if view.has_dense_rows]
+        wanted = [(view, wish) for view, wish in wanted if view.symbols.isdisjoint(unknown)][:most]
         for _, wish in wanted:
             wish.granted = True
         return [view for view, _ in wanted]

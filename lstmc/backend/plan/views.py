@@ -67,6 +67,10 @@ class View:
         return dims.product(self.shape)
 
     @property
+    def symbols(self) -> set[str]:
+        return {name for size in (self.offset, *self.shape, *self.strides) for name in dims.symbols(size)}
+
+    @property
     def has_dense_rows(self) -> bool:
         """Whether a vector of neighbouring elements is one load, or as with complex numbers two."""
         runs = merge_axes([self])[0]

@@ -18,7 +18,7 @@ from lstmc.ir.calling.signature import name_list
 from lstmc.ir.graph import Value
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
-from lstmc.ir.sizes import Sizes
+from lstmc.ir.sizes import Sizes, is_found
 from lstmc.ir.types import Array, is_float, is_integer
 from lstmc.support.limits import MAX_RANK
 
@@ -232,10 +232,12 @@ class OnnxBuilder(Builder):
             return self.constant(np.array(sizes, np.int64))
         return self.stack([self.dim(size) for size in sizes])
 
+    def is_given_on_entry(self, value: Value) -> bool:
+        return not self.outer and not any(is_float(param.dtype) for param in self.statics.causes(value)[0])
+
     def open_size(self, count: Value, what: str) -> Dim:
         """A size from data that shows no bound. It needs none if integer inputs give it before anything runs."""
-        params, _ = self.statics.causes(count)
-        if not self.outer and not any(is_float(param.dtype) for param in params):
+        if self.is_given_on_entry(count):
             return self.size_from(count, message=f"{self.origin}: {what} does not fit the other sizes of the model")
         if self.max_steps is not None:
             return self.size_from(count, self.max_steps, f"{self.origin}: {what} exceeds max_steps={self.max_steps}")
@@ -253,7 +255,7 @@ class OnnxBuilder(Builder):
         """The error for a value that has to be known now, with what would make it so."""
         params, symbols = self.statics.causes(value)
         inputs = [param for param in self.root._params if param in params]
-        if len(inputs) < len(params):
+        if len(inputs) < len(params) or (self.outer and not self.root.found.keys() >= set(filter(is_found, symbols))):
             return Error(f"{what} must be known at compile time, but changes from one step of a loop to the next")
         if not inputs:
             return self.unsettled_sizes([dims.symbol(name) for name in symbols], what)
@@ -275,6 +277,8 @@ class OnnxBuilder(Builder):
 
     def unsettled_sizes(self, sizes: Sequence[Dim], what: str) -> Error:
         symbols = {name for size in sizes for name in dims.symbols(size)}
+        if any(map(is_found, symbols)):
+            return Error(f"{what} must be known at compile time, but depends on a size that the data decides")
         examples: dict[str, list[str]] = {}
         for param in self.root._params:
             shape = self.shape(param)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import onnx
 
@@ -13,12 +13,16 @@ from lstmc.frontend.onnx.builder import Graph, Item, LoopState, OnnxBuilder
 from lstmc.frontend.onnx.statics import EXACT_UP_TO, Statics
 from lstmc.ir import Value
 from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.bounds import upper_bound
 from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.sizes import Constraint, Sizes
 from lstmc.ir.types import FLOAT32, INT32, INT64
 
 # Exporters write a while loop with the largest int32 or int64 as its limit. Nothing near that is meant as a bound.
 _NO_BOUND = 2**30
+
+# For each carry that counts, its first value and its step.
+Counters: TypeAlias = Mapping[int, tuple[Value, int]]
 
 _BOOL = onnx.TensorProto.BOOL
 
@@ -28,32 +32,27 @@ _COMPARISONS = {"Less": (1, 0), "LessOrEqual": (1, 1), "Greater": (-1, 0), "Grea
 
 def counter_steps(b: OnnxBuilder, body: Graph, initial: Sequence[Item]) -> dict[int, int]:
     """The carries that each iteration adds a fixed integer to. It is 0 for those that stay as they are."""
-    graph, producers = body.proto, _producers(body.proto)
-    steps = {}
+    graph, steps = body.proto, {}
     for index, (value, before, after) in enumerate(zip(initial, graph.input[2:], graph.output[1:], strict=False)):
-        name = _origin(producers, after.name)
-        node = producers.get(name)
-        if name == before.name:
-            steps[index] = 0
-        elif node and node.op_type in ("Add", "Sub") and len(node.input) == 2:
-            first, second = (_origin(producers, name) for name in node.input)
-            if node.op_type == "Add" and second == before.name:
-                first, second = second, first
-            step = _integer(b, body.constant(b, second), value) if first == before.name else None
-            if isinstance(step, int) and 0 < abs(step) < _NO_BOUND:
-                steps[index] = step if node.op_type == "Add" else -step
+        step = _offset(b, body, after.name, before.name, value)
+        if isinstance(step, int) and abs(step) < _NO_BOUND:
+            steps[index] = step
     return steps
 
 
-def most_steps(
-    b: OnnxBuilder, trips: Value | None, start: Value | None, body: Graph, counters: Mapping[int, tuple[Value, int]]
-) -> Dim | None:
-    """The trip count, or less if the condition bounds a counter. `counters` has each one's first value and step."""
+def most_steps(b: OnnxBuilder, trips: Value | None, start: Value | None, body: Graph, counters: Counters) -> Dim | None:
+    """The trip count, or less if the condition bounds a counter."""
     from_data = trips if trips and b.statics.contents(trips) is None else None
     bounds = [dims.maximum(b.size(trips, "the trip count"), 0)] if trips and not from_data else []
+    if from_data and b.loop and (counts := b.by_iteration(from_data)):
+        bounds += [dims.maximum(upper_bound(count, {str(b.loop.index): b.loop.length - 1}), 0) for count in counts]
     if start and _is_proved(b, b.not_(start)):
         return 0
-    for within in _steps_within_limits(b, body, counters) if start else ():
+    for limit in _limits(b, body, counters, body.proto.output[0].name) if start else ():
+        first, end = (_integer(b, x, x) for x in (limit.first, limit.end))
+        if first is None or end is None:
+            continue
+        within = dims.ceil_divide((end - first) * limit.sign + limit.slack, limit.stride)
         # The first step depends on the initial condition alone, which mostly tests the same limit.
         agrees = start and _is_proved(b, b.not_(start), Constraint(within, "<=", 0))
         bounds.append(dims.maximum(within, 0 if agrees else 1))
@@ -63,6 +62,16 @@ def most_steps(
         return most
     count = b.maximum(b.cast(b.scalar(from_data, "the trip count"), INT64), 0)
     return b.open_size(count, "the trip count") if most is None else b.size_from(b.minimum(count, b.dim(most)), most)
+
+
+def steps_from_data(b: OnnxBuilder, body: Graph, counters: Counters) -> Dim | None:
+    """Room for a loop that holds a counter to a limit from data, as a scripted `range(n)` with a `break` does."""
+    counts = []
+    for first, end, sign, slack, stride in _limits(b, body, counters, body.proto.output[0].name):
+        if _integer(b, first, first) is None or _integer(b, end, end) is None:
+            distance = b.mul(b.sub(*(b.reshape(b.cast(x, INT64), ()) for x in (end, first))), sign)
+            counts.append(b.div(b.add(distance, b.dim(slack + stride - 1)), stride))
+    return b.open_size(b.maximum(functools.reduce(b.minimum, counts), 1), "the trip count") if counts else None
 
 
 class Growth(NamedTuple):
@@ -124,36 +133,74 @@ def _is_proved(b: OnnxBuilder, condition: Value, *facts: Constraint, seeds: Mapp
     return known is not None and sizes.at_least(known.item(), 1)
 
 
-def _steps_within_limits(b: OnnxBuilder, body: Graph, counters: Mapping[int, tuple[Value, int]]) -> Iterator[Dim]:
-    """For each test such as `t < T` that the condition needs, how many values of the counter t pass it."""
-    graph, producers = body.proto, _producers(body.proto)
-    by_name = {_origin(producers, graph.output[1 + index].name): counter for index, counter in counters.items()}
-    pending = [graph.output[0].name]
+class _Limit(NamedTuple):
+    """A test such as `t < T` that the condition needs. `(end - first) * sign + slack` is how far the counter may go."""
+
+    first: Value
+    end: Value
+    sign: int
+    slack: Dim
+    stride: int
+
+
+def _limits(b: OnnxBuilder, body: Graph, counters: Counters, name: str) -> Iterator[_Limit]:
+    """Those that hold if the value `name` is true."""
+    producers, pending, seen = _producers(body.proto), [name], set()
+    by_name = {body.proto.input[2 + index].name: counter for index, counter in counters.items()}
+    by_name[body.proto.input[0].name] = b.full((1,), 0, INT64), 1
     while pending:
-        node = producers.pop(_origin(producers, pending.pop()), None)
-        if node and _needs_its_operands(b, body, node):
+        name = _origin(producers, pending.pop())
+        if name in seen or not (node := producers.get(name)):
+            continue
+        seen.add(name)
+        if node.op_type == "And" or any(x.name == "to" and x.i == _BOOL for x in node.attribute):
             pending += node.input
-        elif node and node.op_type in _COMPARISONS and len(node.input) == 2:
+        elif node.op_type == "If" and (branches := _conjunction(b, body, node)):
+            pending += node.input
+            yield from _limits(b, branches, counters, branches.proto.output[0].name)
+        elif node.op_type in _COMPARISONS and len(node.input) == 2:
             order, inclusive = _COMPARISONS[node.op_type]
-            lower, upper = [_origin(producers, name) for name in node.input][::order]
+            lower, upper = list(node.input)[::order]
             for own, other, sign in (lower, upper, 1), (upper, lower, -1):
-                value, step = by_name.get(own, (None, 0))
-                if value and step * sign > 0:
-                    first, limit = _integer(b, value, value), _integer(b, body.constant(b, other), value)
-                    if first is not None and limit is not None:
-                        yield dims.ceil_divide((limit - first) * sign + inclusive, abs(step))
+                for counter, (first, step) in by_name.items():
+                    if step * sign > 0 and (offset := _offset(b, body, own, counter, first)) is not None:
+                        end = body.constant(b, other)
+                        if isinstance(end, Value) and end.dtype == first.dtype and end.type.size == 1:
+                            yield _Limit(first, end, sign, (step - offset) * sign + inclusive, abs(step))
 
 
-def _needs_its_operands(b: OnnxBuilder, body: Graph, node: onnx.NodeProto) -> bool:
-    """Whether its result is true only if they all are. A scripted `and` is an If that is otherwise false."""
-    if node.op_type != "If":
-        return node.op_type == "And" or any(x.name == "to" and x.i == _BOOL for x in node.attribute)
-    branches = [x.g for x in node.attribute if x.name == "else_branch" and len(x.g.output) == len(node.output) == 1]
-    for branch in branches:
-        name = _origin(_producers(branch), branch.output[0].name)
-        result = body.within(branch).constant(b, name) or body.constant(b, _origin(_producers(body.proto), name))
-        return isinstance(result, Value) and result.type.size == 1 and _is_proved(b, b.not_(b.cast(result, "bool")))
-    return False
+def _conjunction(b: OnnxBuilder, body: Graph, node: onnx.NodeProto) -> Graph | None:
+    """A scripted `and` is an If that is otherwise false. This gives its first branch, joined to the graph around it."""
+
+    def joined(name: str) -> Graph | None:
+        branch = next((x.g for x in node.attribute if x.name == name and len(x.g.output) == 1), None)
+        if branch is None:
+            return None
+        nodes = [*branch.node, *(x for x in body.proto.node if x != node)]
+        weights = [*branch.initializer, *body.proto.initializer]
+        return body.within(
+            onnx.GraphProto(node=nodes, initializer=weights, input=body.proto.input, output=branch.output)
+        )
+
+    other = joined("else_branch")
+    result = other and other.constant(b, other.proto.output[0].name)
+    is_false = isinstance(result, Value) and result.type.size == 1 and _is_proved(b, b.not_(b.cast(result, "bool")))
+    return joined("then_branch") if is_false else None
+
+
+def _offset(b: OnnxBuilder, body: Graph, name: str, base: str, like: Item) -> Dim | None:
+    """What the body adds to its input `base` to give `name`, if that is a fixed integer."""
+    producers = _producers(body.proto)
+    if (name := _origin(producers, name)) == base:
+        return 0
+    node = producers.get(name)
+    if not (node and node.op_type in ("Add", "Sub") and len(node.input) == 2):
+        return None
+    first, second = (_origin(producers, name) for name in node.input)
+    if node.op_type == "Add" and second == base:
+        first, second = second, first
+    amount = _integer(b, body.constant(b, second), like) if first == base else None
+    return amount if amount is None or node.op_type == "Add" else -amount
 
 
 def _producers(graph: onnx.GraphProto) -> dict[str, onnx.NodeProto]:

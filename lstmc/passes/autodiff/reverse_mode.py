@@ -250,7 +250,7 @@ class _ReverseLoop:
 
 
 def _read_into(function: Function, value: Value) -> list[Value]:
-    return [result for user in function.users[value] for result in user.results]
+    return [result for user in function.users[value] if user.op is not ops.STOP_GRADIENT for result in user.results]
 
 
 def _pulled_back_to(value: Value) -> Sequence[Value]:

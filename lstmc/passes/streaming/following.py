@@ -26,18 +26,18 @@ from lstmc.passes.streaming.signals import (
 from lstmc.passes.streaming.steps import DEPENDS_ON_LENGTH, line
 
 # Like the elementwise ops, these treat all steps alike unless they work along the time axis.
-_STEPWISE = {ops.TRANSPOSE, ops.BROADCAST, ops.MATMUL, *ops.FOLDS, *steps.ALONG_TIME}
+_STEPWISE = {ops.TRANSPOSE, ops.BROADCAST, ops.MATMUL, ops.RANK, *ops.FOLDS, *steps.ALONG_TIME}
 
 
 class Follower(Blocks):
     """`fed_back` holds the final carries that the caller's own state already brings back to their scans."""
 
     def __init__(self, b: Builder, memory: Memory, function: Function, fed_back: Collection[Value] = ()) -> None:
-        super().__init__(b, memory)
-        self._function, self._fed_back = function, fed_back
+        super().__init__(b, memory, function)
+        self._fed_back = fed_back
 
     def follow(self, arguments: Sequence[Tracked]) -> list[Tracked]:
-        return carry_through(self._function, arguments, self._node)
+        return carry_through(self.function, arguments, self._node)
 
     def time_axis(self, value: Value) -> int | None:
         axes = [axis for axis, size in enumerate(value.shape) if self.lengths.grows(size)]
@@ -119,7 +119,7 @@ class Follower(Blocks):
             raise Unstreamable("has no form for a block of steps; keep it out of the model that is streamed")
         if node.op in steps.ALONG_TIME and self._works_along_time(node):
             return steps.ALONG_TIME[node.op](self, node, operands)
-        if axis is None or (node.op is ops.MATMUL and self.lengths.grows(node.operands[0].shape[-1])):
+        if axis is None or (node.op in (ops.MATMUL, ops.RANK) and self.lengths.grows(node.operands[0].shape[-1])):
             raise Unstreamable(
                 "looks ahead: it combines all steps, as a mean or a softmax over time does; "
                 "use a running value, such as a cumulative sum, or a window"
@@ -160,7 +160,7 @@ class Follower(Blocks):
         rate, end = line(self, length)
         xs, timing = self.aligned(signals) if signals else ([], Timing(rate, end, end, cause=node if end else None))
         old_finals, _ = ops.split_scan_outputs(node, node.results)
-        if any(self._function.users[x] or x in self._function.results for x in old_finals):
+        if any(self.function.users[x] or x in self.function.results for x in old_finals):
             if timing.lead < timing.end:
                 raise steps.tail_error(timing)
             if not self.lengths.is_steady(length, unless_empty=length):

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
-from lstmc.ir import Builder, Node, TensorType, Value
+from lstmc.ir import Builder, Function, Node, TensorType, Value
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, splice
 from lstmc.ir.types import INT64
@@ -121,8 +121,8 @@ class Memory:
 class Blocks:
     """Cuts, extends and aligns signals within one function."""
 
-    def __init__(self, b: Builder, memory: Memory) -> None:
-        self.b, self.memory, self.lengths = b, memory, memory.lengths
+    def __init__(self, b: Builder, memory: Memory, function: Function) -> None:
+        self.b, self.memory, self.lengths, self.function = b, memory, memory.lengths, function
 
     def size(self, timing: Timing) -> Dim:
         """That of a block's time axis."""

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from lstmc.ir import Node, Op, Value, ops
+from lstmc.ir import Function, Node, Op, Value, ops
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, splice
 from lstmc.ir.types import Array
@@ -95,13 +95,24 @@ def _window(blocks: Blocks, node: Node, operands: Sequence[Tracked]) -> Tracked:
     return _windows(blocks, node, _signal(operands[0]), 0, attrs["count"], shape)
 
 
+def _windows_read(function: Function, x: Value) -> Dim:
+    """How many windows read `x`, or 1 if more than they do. Where a short sequence has none, `x` does not matter."""
+    if x in function.results or len(function.users[x]) != 1:
+        return 1
+    (user,) = function.users[x]
+    if user.op in (ops.RESHAPE, ops.TRANSPOSE):
+        return _windows_read(function, user.result)
+    return dims.as_dim(user.attrs["count"]) if user.op is ops.WINDOW else 1
+
+
 def _slice(blocks: Blocks, node: Node, operands: Sequence[Tracked]) -> Tracked:
     b, x = blocks.b, _signal(operands[0])
     start, size, step = (node.attrs[name] for name in ("start", "size", "step"))
     if blocks.lengths.grows(size):
         if step < 0:
             raise Unstreamable("looks ahead: it reverses time; a stream can only run forward")
-        windows = _windows(blocks, node, x, fixed(blocks, start, size), size, (1, step, 1))
+        first = fixed(blocks, start, size * _windows_read(blocks.function, node.result))
+        windows = _windows(blocks, node, x, first, size, (1, step, 1))
         return replace(windows, data=b.squeeze(windows.data, x.axis + 1))
 
     (rate, offset), size, timing = line(blocks, start), fixed(blocks, size), x.timing

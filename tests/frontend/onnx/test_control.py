@@ -141,15 +141,15 @@ def test_a_loop_may_not_read_the_sequence_that_it_appends_to():
 
 
 @pytest.mark.parametrize("rows", ["3", "B"])
-def test_a_carry_may_grow_only_by_a_concatenation(rows):
+def test_a_carry_may_grow_by_a_fixed_amount(rows):
     text = f"""(float[{rows}] x) => (y) <int64 two = {{2}}> {{
         y = Loop(two, , x) <body = step (int64 i, bool go, float[] old) => (bool go, float[] new) {{
             new = Concat<axis=0>(old, x)
         }}>
     }}"""
     np.testing.assert_array_equal(lstmc.load(model_of(text))(np.float32([1, 2, 3])), [1, 2, 3] * 3)
-    with pytest.raises(lstmc.Error, match="the carried value 'old' starts as"):
-        lstmc.load(model_of(text.replace("new = Concat", "new = Relu(joined) joined = Concat")))
+    negated = lstmc.load(model_of(text.replace("new = Concat", "new = Neg(joined) joined = Concat")))
+    np.testing.assert_array_equal(negated(np.float32([1, 2, 3])), [1, 2, 3, 1, 2, 3, -1, -2, -3])
     with pytest.raises(lstmc.Error, match="'old' grows faster as it gets longer"):
         lstmc.load(model_of(text.replace("(old, x)", "(old, old)")))
 

@@ -39,10 +39,53 @@ BODIES = {
             else_branch = b () => (q) {{ q = Identity(old) }}> on = Identity(go) }}>""",
     "a prefix in each step": f"""{COUNT} start = ReduceSum(none, o) y = Loop(T, yes, start) <body = {STEP} {{
         at = Unsqueeze(i, o) seen = Slice(x, o, at) sum = ReduceSum(seen, o) new = Add(old, sum) on = Less(i, n) }}>""",
+    "a window that is short at first": f"""{COUNT} start = ReduceSum(none, o) y = Loop(T, yes, start) <body = {STEP} {{
+        at = Unsqueeze(i, o) before = Sub(at, one) from = Max(before, o) to = Add(at, one) seen = Slice(x, from, to)
+        sum = ReduceSum(seen, o) new = Add(old, sum) on = Less(i, n) }}>""",
     "nested loops that append": f"""{COUNT} y = Loop(T, yes, none) <body = {STEP} {{ {ROW}
         rows = Loop(nine, yes) <body = inner (int64 j, bool g) => (bool more, float[] out) {{
             out = Squeeze(row, o) both = Add(i, j) more = Less(both, n) }}>
         new = Concat<axis=0>(old, rows) on = Identity(go) }}>""",
+    "a carry that a mask thins": f"""y = Loop(n, yes, x) <body = {STEP} {{ mean = ReduceMean<keepdims=0>(x)
+        top = ReduceMax<keepdims=0>(old, m) up = Greater(top, mean) kept = Compress<axis=0>(old, up)
+        new = Sin(kept) on = Identity(go) }}>""",
+    "a carry that loses a row": f"""y = Loop(n, yes, x) <body = {STEP} {{
+        new = Slice(old, o, m) on = Identity(go) }}>""",
+    "beams that are reordered, then lengthened": f"""{COUNT} start = ReduceSum(x, o) y = Loop(T, yes, start)
+        <body = {STEP} {{ {ROW} order = Constant<value_ints=[1, 0]>() swapped = Gather<axis=1>(old, order)
+        new = Concat<axis=0>(swapped, row) on = Less(i, n) }}>""",
+    "a cache of the last three": f"""{COUNT} start = ReduceSum(x, o) y = Loop(T, yes, start) <body = {STEP} {{ {ROW}
+        all = Concat<axis=0>(old, row) from = Constant<value_ints=[-3]>() to = Constant<value_ints=[99]>()
+        new = Slice(all, from, to) on = Less(i, n) }}>""",
+    "a carry that an inner loop lengthens": f"""{COUNT} y = Loop(T, yes, x) <body = {STEP} {{ {ROW}
+        new = Loop(nine, yes, old) <body = inner (int64 j, bool g, float[] short) => (bool more, float[] long) {{
+            long = Concat<axis=0>(short, row) both = Add(i, j) more = Less(both, n) }}> on = Identity(go) }}>""",
+    "a trip count from an outer counter": f"""{COUNT} y = Loop(T, yes, x) <body = {STEP} {{ {ROW}
+        new = Loop(i, yes, old) <body = inner (int64 j, bool g, float[] a) => (bool g, float[] b) {{
+            earlier = Gather(x, j) b = Add(a, earlier) }}> on = Less(i, n) }}>""",
+    "a mask within a Scan": """start = ReduceSum<keepdims=0>(x) last, y = Scan(start, x) <num_scan_inputs = 1,
+        scan_input_directions = [1], body = step (float old, float[2] row) => (float new, float out) {
+        up = Greater(row, zero) kept = Compress(row, up) sum = ReduceSum<keepdims=0>(kept) new = Add(old, sum)
+        out = Identity(new) }>""",
+    "room for a horizon": """count = Abs(n) rows = Unsqueeze(count, o) width = Shape<start=1>(x)
+        size = Concat<axis=0>(rows, width) room = ConstantOfShape(size) sum = ReduceSum(x, o) y = Add(room, sum)""",
+}
+# Loops with no trip count, whose conditions show a bound. `k` counts 0, 2, 4 and `after` is `k` plus 2.
+SIZE = "shape = Shape(x) first = Sub(one, one) T = Gather(shape, first)"
+CONDITIONS = {
+    "the iteration": "on = Less(i, nine)",
+    "the next iteration": "j = Add(i, one) on = LessOrEqual(j, nine)",
+    "a counter before its step": "on = Greater(nine, k)",
+    "a size that the body reads": f"{SIZE} last = Sub(T, one) on = Less(after, last)",
+    "an input": "on = LessOrEqual(after, n)",
+    "the second half of a scripted and": f"""square = Mul(i, i) small = Less(square, n) on = If(small) <
+        then_branch = a () => (p) {{ {SIZE} p = Less(after, T) }}, else_branch = b () => (q) {{ q = Identity(no) }}>""",
+}
+BODIES |= {
+    f"a bound from {name}": f"""no = Constant<value = bool {{0}}>() two = Add(one, one) start = Sub(one, one)
+        end, y = Loop("", yes, start) <body = step (int64 i, bool go, int64 k) => (bool on, int64 after, int64 out) {{
+        after = Add(k, two) out = Mul(k, n) {test} }}>"""
+    for name, test in CONDITIONS.items()
 }
 CALLS = [
     {"x": np.random.default_rng(steps).standard_normal((steps, 2)).astype("float32") - 0.4, "n": np.array(n)}
@@ -137,7 +180,7 @@ def test_the_commands_take_a_decoder(command, name):
 
 
 def test_info_lists_every_obstacle_and_advises_binding_only_a_setting(tmp_path, capsys):
-    nodes = f"""{UNBOUNDED.replace("y =", "a =", 1)} size = Unsqueeze(n, o) b = ConstantOfShape(size) c = Det(x)
+    nodes = f"""{UNBOUNDED.replace("y =", "a =", 1)} size = Unsqueeze(n, o) b = Expand(zero, size) c = Det(x)
         top = ArgMax(x) flat = Reshape(top, m) d = Reshape(x, flat) after = Relu(b) y = Sum(a, after, c, d)"""
     onnx.save(proto_of(nodes), tmp_path / "model.onnx")
     assert main(["info", str(tmp_path / "model.onnx"), "--json"]) == 0

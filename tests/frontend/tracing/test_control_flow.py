@@ -76,6 +76,13 @@ def guarded(x, i):
     return ops.cond(i < 5, lambda x: ops.sqrt(x[i] ** 2 + (4 - i).astype("float32")), lambda x: 2 * x[0], x)
 
 
+def test_a_while_loop_that_no_gradient_enters_needs_none():
+    def scaled(x):
+        return x * ops.while_loop(lambda s: s < 3, lambda s: s * 2, ops.stop_gradient(x))
+
+    assert lstmc.grad(scaled)(np.float32(1.25)) == 5
+
+
 def test_the_branch_not_taken_neither_fails_nor_spoils_a_gradient():
     def slope(x, i):
         found = np.zeros_like(x)

@@ -58,20 +58,33 @@ def scan(
     # If all the inputs run backward, the scan does, and only the outputs that run the other way are flipped.
     reverse = all(backward)
 
-    def step(b: OnnxBuilder, carries: list[Value], x: list[Value]) -> tuple[list[Value], list[Value]]:
-        results = tensors(body(b, [*carries, *x]))
-        for formal, before, after in zip(body.proto.input, carries, results, strict=False):
-            check_carry(b, formal.name, before, after)
-        return results[:states], results[states:]
-
     def run(b: OnnxBuilder, given: list[Value]) -> list[Value]:
         xs = [b.move_axis(x, axis, 0) for x, axis in zip(given[states:], axes, strict=True)]
         xs = [x if bool(back) == reverse else b.flip(x, 0) for x, back in zip(xs, backward, strict=True)]
-        finals, ys = b.scan(step, given[:states], xs, reverse=reverse)
+        finals, ys = _scanned(b, body, given[:states], xs, reverse)
         ys = [y if bool(back) == reverse else b.flip(y, 0) for y, back in zip(ys, y_backward, strict=True)]
         return [*finals, *(b.move_axis(y, 0, axis) for y, axis in zip(ys, y_axes, strict=True))]
 
     return b.scan(lambda b, _, row: ([], run(b, row)), [], given)[1] if batched else run(b, given)
+
+
+def _scanned(
+    b: OnnxBuilder, body: Graph, init: list[Value], xs: list[Value], reverse: bool
+) -> tuple[list[Value], list[Value]]:
+    inner = b.nested()
+    carries = [inner.input(x.name, x.type) for x in init]
+    results = tensors(body(inner, [*carries, *(inner.input(x.name, x.type.with_shape(x.shape[1:])) for x in xs)]))
+    for formal, before, after in zip(body.proto.input, carries, results, strict=False):
+        check_carry(inner, formal.name, before, after)
+    # Only a `while` may find sizes in its steps, so such a scan is one that never stops.
+    function, flag = inner.function(results), [b.constant(True)] if inner.found else []
+
+    def step(b: OnnxBuilder, old: list[Value], x: list[Value]) -> tuple[list[Value], list[Value]]:
+        new = b.inline(function, [*inner.captured, *old[len(flag) :], *x])
+        return [*old[: len(flag)], *new[: len(init)]], new[len(init) :]
+
+    finals, ys = b.scan(step, [*flag, *init], xs, reverse=reverse, stops=bool(flag))
+    return finals[len(flag) :], ys
 
 
 def _each(values: Sequence[int], count: int) -> Sequence[int]:

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 from lstmc.errors import Error
 from lstmc.frontend.library.control import padded, trimmed, true_positions, upper_shape
-from lstmc.frontend.onnx.builder import OnnxBuilder
+from lstmc.frontend.onnx.builder import Item, OnnxBuilder
 from lstmc.ir import TensorType, Value
 from lstmc.ir.shapes import bounds, dims
 from lstmc.ir.shapes.dims import Dim, splice
+from lstmc.ir.sizes import found_number, is_found
 from lstmc.ir.types import INT64
 
 
@@ -33,8 +34,28 @@ class Additions:
         return b.gather(rows, true_positions(b, b.reshape(is_row, [steps * room])))
 
 
+def resized_axis(inner: OnnxBuilder, before: Item, after: Item) -> int | None:
+    """The one axis along which a step changes a carry. Sizes that may well be equal are left to be made so."""
+    if not (isinstance(before, Value) and isinstance(after, Value)) or (before.dtype, before.rank) != (
+        after.dtype,
+        after.rank,
+    ):
+        return None
+
+    def changes(old: Dim, new: Dim) -> bool:
+        own = dims.symbols(new - old)
+        is_longer = inner.sizes.at_least(new, old) and bounds.is_increasing(new - old)
+        is_shorter = inner.sizes.at_least(old, new) and set(own) <= set(dims.symbols(old))
+        return not inner.sizes.equal(old, new) and (is_longer or is_shorter or any(map(is_found, own)))
+
+    axes = [
+        axis for axis, sizes in enumerate(zip(inner.shape(before), inner.shape(after), strict=True)) if changes(*sizes)
+    ]
+    return axes[0] if len(axes) == 1 else None
+
+
 class GrowingTensor:
-    """A carry that the body reads and lengthens. The loop carries a buffer of its greatest length, and a count."""
+    """A carry that the body reads and resizes. The loop carries a buffer of its greatest length, and a count."""
 
     def __init__(self, b: OnnxBuilder, inner: OnnxBuilder, name: str, start: Value, axis: int) -> None:
         self._b, self._inner, self._name, self._start, self._axis = b, inner, name, start, axis
@@ -47,9 +68,11 @@ class GrowingTensor:
         b, inner, axis = self._b, self._inner, self._axis
         length, first = inner.shape(self.before)[axis], b.shape(self._start)[axis]
         others = {name: most for name, most in inner.found.items() if name != str(length)}
-        added = b.sizes.simplify(bounds.upper_bound(inner.shape(after)[axis], others) - length)
+        longest = b.sizes.simplify(bounds.upper_bound(inner.shape(after)[axis], others))
+        added = b.sizes.simplify(dims.substitute(longest, {str(length): 0}))
         room = first + steps * dims.maximum(added, 0)
-        if not inner.found.keys().isdisjoint(dims.symbols(added)) or not b.sizes.match(self._room, room):
+        is_known = all(found_number(name) < found_number(str(self._room)) for name in dims.symbols(added))
+        if not (is_known and b.sizes.at_least(length + added, longest) and b.sizes.match(self._room, room)):
             raise Error(f"the carried value {self._name!r} grows faster as it gets longer, so its size has no bound")
         shape = splice(b.shape(self._start), axis, b.sizes.simplify(room))
         return [

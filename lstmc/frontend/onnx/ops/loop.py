@@ -24,9 +24,16 @@ from lstmc.frontend.onnx.builder import (
     OnnxBuilder,
     TensorSequence,
 )
-from lstmc.frontend.onnx.loop_analysis import counter_steps, growth_of, most_steps, runs_to_the_end
+from lstmc.frontend.onnx.loop_analysis import (
+    Growth,
+    counter_steps,
+    growth_of,
+    most_steps,
+    runs_to_the_end,
+    steps_from_data,
+)
 from lstmc.frontend.onnx.ops.control import check_carry, condition_of, tensors
-from lstmc.frontend.onnx.ops.growth import Additions, GrowingTensor
+from lstmc.frontend.onnx.ops.growth import Additions, GrowingTensor, resized_axis
 from lstmc.frontend.onnx.ops.sequences import extended
 from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Builder, Value
@@ -41,7 +48,7 @@ _HAS_NO_CONDITION = "the loop has no initial condition, so runtimes disagree on 
     "Loop",
     sequences=True,
     limits="needs a trip count, a limit on a counter, or `max_steps`; a sequence only grows at its ends, "
-    "and a tensor only by a Concat",
+    "and a tensor along one axis",
 )
 def loop(
     b: OnnxBuilder, trips: Value | None = None, condition: Value | None = None, *initial: Item, body: Graph
@@ -57,20 +64,27 @@ def loop(
     }
     start = condition_of(b, condition) if condition else b.constant(True)
     bound = most_steps(b, trips, condition and start, body, counters)
-    if (length := b.max_steps if bound is None else bound) is None:
+    length = b.max_steps if bound is None else bound
+    if length is None and (length := steps_from_data(b, body, counters) if condition else None) is None:
         raise Error(f"it has no bound on its trip count; {GIVE_MAX_STEPS}")
 
-    inner = b.nested()
-    inner.loop = state = LoopState(length)
-    # The body's parameters are its carries, and then the scanned inputs.
-    carries = _Carries(b, inner, body, {index: x for index, x in enumerate(initial) if index not in steps})
-    # A body only ever sees a true condition, as it would not run otherwise. Either may be declared with one axis.
-    counter_shape, condition_shape = ((1,) * bool(x.type.tensor_type.shape.dim) for x in graph.input[:2])
-    iteration, going = _counter(inner, b.full(counter_shape, 0, INT64), 1), inner.full(condition_shape, True, BOOL)
-    state.iteration = inner.reshape(iteration, ())
-    arguments = dict(enumerate(initial)) | carries.arguments
-    arguments |= {index: _counter(inner, *counter) for index, counter in counters.items()}
-    verdict, *results = body(inner, [iteration, going, *arguments.values()])
+    # A carry that the body turns out to resize gets a buffer, and the body is built again. Others may then follow it.
+    resized: dict[int, int] = {}
+    while True:
+        inner = b.nested()
+        inner.loop = state = LoopState(length)
+        # The body's parameters are its carries, and then the scanned inputs.
+        carries = _Carries(b, inner, body, {index: x for index, x in enumerate(initial) if index not in steps}, resized)
+        # A body only ever sees a true condition, as it would not run otherwise. Either may be declared with one axis.
+        counter_shape, condition_shape = ((1,) * bool(x.type.tensor_type.shape.dim) for x in graph.input[:2])
+        iteration, going = _counter(inner, b.full(counter_shape, 0, INT64), 1), inner.full(condition_shape, True, BOOL)
+        state.iteration = inner.reshape(iteration, ())
+        arguments = dict(enumerate(initial)) | carries.arguments
+        arguments |= {index: _counter(inner, *counter) for index, counter in counters.items()}
+        verdict, *results = body(inner, [iteration, going, *arguments.values()])
+        if not (more := carries.resized(results)):
+            break
+        resized |= more
     pairs, additions = carries.close(results, length)
     proceed = condition_of(inner, *tensors([verdict]))
     function = inner.function([proceed, *(after for _, after in pairs), *additions, *tensors(results[count:])])
@@ -100,7 +114,9 @@ def loop(
 class _Carries:
     """The carried values that change, other than counters. `arguments` is what the body gets for each."""
 
-    def __init__(self, b: OnnxBuilder, inner: OnnxBuilder, body: Graph, initial: Mapping[int, Item]) -> None:
+    def __init__(
+        self, b: OnnxBuilder, inner: OnnxBuilder, body: Graph, initial: Mapping[int, Item], resized: Mapping[int, int]
+    ) -> None:
         self._b, self._inner, self._initial, self._formals = b, inner, initial, body.proto.input[2:]
         self._growing: dict[int, GrowingTensor] = {}
         self._appended: dict[int, tuple[int, bool]] = {}  # tensors that the body only adds to: the axis and the end
@@ -110,7 +126,7 @@ class _Carries:
             name = protos.text(self._formals[index].name)
             if not isinstance(x, Value):
                 self.arguments[index] = Growing(self._formals[index])
-            elif not (growth := growth_of(body.proto, index)):
+            elif not (growth := Growth(resized[index], None) if index in resized else growth_of(body.proto, index)):
                 self.arguments[index] = inner.input(name, x.type)
             elif growth.at_front is None:
                 self._growing[index] = GrowingTensor(b, inner, name, x, normal_axis(growth.axis, x.rank))
@@ -118,6 +134,12 @@ class _Carries:
             else:
                 self._appended[index] = growth.axis, growth.at_front
                 self.arguments[index] = b.slice(x, growth.axis, 0, 0)
+
+    def resized(self, results: Sequence[Item]) -> dict[int, int]:
+        """The carries that were taken to keep their shapes and do not, each with the axis that changes."""
+        plain = [index for index in self._initial if index not in self._growing and index not in self._appended]
+        axes = {index: resized_axis(self._inner, self._initial[index], results[index]) for index in plain}
+        return {index: axis for index, axis in axes.items() if axis is not None}
 
     def adds(self, index: int) -> bool:
         return any(index == own for own, _ in self._additions)

@@ -126,12 +126,15 @@ def slice_(
 
 
 def _bounds(b: OnnxBuilder, given: Integers, what: str) -> Sequence[Dim | Value]:
-    """Each as a size if it is known, maybe by the loop's iteration, and else as a scalar."""
+    """Each as a size if it is known, or moves evenly with the loop's iteration, and else as a scalar."""
     if not isinstance(given, Value) or given.rank != 1 or b.statics.contents(given) is not None:
         return b.dims(given, what)
     items = [b.cast(b.index(given, 0, index), INT64) for index in range(b.static(given.shape[0], what))]
     known = (b.by_iteration(x) or (b.statics.contents(x) is not None and b.dims(x, what)) for x in items)
-    return [sizes[0] if sizes else x for x, sizes in zip(items, known, strict=True)]
+    return [
+        sizes[0] if sizes and not (b.loop and b.loop.stride(sizes[0]) is None) else x
+        for x, sizes in zip(items, known, strict=True)
+    ]
 
 
 def _slice_by_data(b: OnnxBuilder, x: Value, axis: int, begin: Dim | Value, stop: Dim | Value, step: int) -> Value:
