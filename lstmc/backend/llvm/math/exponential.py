@@ -12,17 +12,15 @@ from lstmc.backend.llvm.vector import Vector, multiply_add, where
 
 def exp(x: Vector) -> Vector:
     """Within 2e-7 in float32 and 3e-16 in float64."""
-    n, high, low = reduce(saturate(x))
-    r = high + low
-    return scale(1 + multiply_add(r * r, curvature(r), r), n)
+    n, high, (first, second) = reduce(saturate(x))
+    return multiply_add(_expm1_of_rest(n, high), first, first) * second
 
 
 def expm1(x: Vector) -> Vector:
     """Within 3e-7 in float32 and 5e-16 in float64."""
-    n, high, low = reduce(x.clamp(-40, (exponent_bias(x) + 1.25) * math.log(2)))
-    r = high + low
-    small = multiply_add(r * r, curvature(r), r)
-    half = _power_of_two(n - 1, x)  # 2^n itself can overflow where the result does not
+    n, high, (first, second) = reduce(x.clamp(-40, (exponent_bias(x) + 1.25) * math.log(2)))
+    small = _expm1_of_rest(n, high)
+    half = 0.5 * first * second  # 2^n itself can overflow where the result does not
     return where(n.equals(0), small.with_sign_of(x), 2 * multiply_add(half, small, half - 0.5))
 
 
@@ -32,24 +30,22 @@ def saturate(x: Vector) -> Vector:
     return x.clamp(-limit, limit)
 
 
-def reduce(x: Vector) -> tuple[Vector, Vector, Vector]:
-    """n as an integer, and r as an exact part and a small correction."""
-    shifted = multiply_add(x, math.log2(math.e), shifter(x))
-    n = shifted - shifter(x)
-    high, low = coefficients.LN2[x.width]
-    return shifted.bits - x.like(shifter(x)).bits, multiply_add(n, -high, x), n * -low
+def reduce(x: Vector) -> tuple[Vector, Vector, tuple[Vector, Vector]]:
+    """n, the part of r that is exact, and 2^n as two factors, so that a result overflows only where it must."""
+    # The sum's low bits hold n plus twice the bias, which is the sum of the two factors' exponent fields.
+    biased_shifter, place = shifter(x) + 2 * exponent_bias(x), fraction_bits(x)
+    shifted = multiply_add(x, math.log2(math.e), biased_shifter)
+    n = shifted - biased_shifter
+    first = (shifted.bits << (place - 1)) & x.like(math.inf).bits
+    second = (shifted.bits << place) - first
+    return n, multiply_add(n, -coefficients.LN2[x.width][0], x), (first.view(x.dtype), second.view(x.dtype))
+
+
+def _expm1_of_rest(n: Vector, high: Vector) -> Vector:
+    r = multiply_add(n, -coefficients.LN2[n.width][1], high)
+    return multiply_add(r * r, curvature(r), r)
 
 
 def curvature(r: Vector) -> Vector:
     """(exp(r) - 1 - r) / r^2."""
     return paired(r, r * r, coefficients.EXP[r.width])
-
-
-def scale(x: Vector, n: Vector) -> Vector:
-    """x 2^n, in two steps so that it overflows and underflows only where the result does."""
-    half = n >> 1
-    return x * _power_of_two(half, x) * _power_of_two(n - half, x)
-
-
-def _power_of_two(n: Vector, like: Vector) -> Vector:
-    return ((n + exponent_bias(like)) << fraction_bits(like)).view(like.dtype)

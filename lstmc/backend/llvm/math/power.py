@@ -33,11 +33,11 @@ def _positive_power(x: Vector, y: Vector) -> Vector:
     exponent, error = _product(y, logarithm.with_limits(x, log))
     error = multiply_add(y, log_error, error)
     error = where(abs(error) < 1e-9, error, 0)  # anything larger comes of an exponent that saturates
-    n, high, low = exponential.reduce(exponential.saturate(exponent))
-    r, r_error = _sum(high, low + error)
+    n, high, (first, second) = exponential.reduce(exponential.saturate(exponent))
+    r, r_error = _sum(high, n * -coefficients.LN2[x.width][1] + error)
     linear, linear_error = _sum(x.like(1), r)
     rest = multiply_add(r * r, exponential.curvature(r), multiply_add(r_error, linear, linear_error))
-    return exponential.scale(linear + rest, n)
+    return (linear + rest) * first * second
 
 
 def _log(x: Vector) -> Pair:
