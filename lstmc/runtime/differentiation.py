@@ -15,7 +15,7 @@ from lstmc.frontend.tracing.modules import Input, call_module, trace_leaves
 from lstmc.frontend.tracing.parameters import check_callable
 from lstmc.frontend.tracing.promotion import converted
 from lstmc.frontend.tracing.staging import is_number, is_static, lift, numeric_array, operation
-from lstmc.frontend.tracing.tracer import Tracer
+from lstmc.frontend.tracing.tracer import Tracer, is_traced_array
 from lstmc.frontend.tracing.trees import Structure
 from lstmc.ir import TensorType, Value
 from lstmc.ir.types import is_float
@@ -117,7 +117,7 @@ def _linearized(f: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, Pullba
         for place, x in varied.items():
             leaves[place] = Tracer(inner.input(str(place), x.type), weak=x.weak)
         results, result_structure = trees.flatten(f(*structure.unflatten(leaves)))
-        outputs = {place: leaf for place, leaf in enumerate(results) if isinstance(leaf, Tracer)}
+        outputs = {place: leaf for place, leaf in enumerate(results) if is_traced_array(leaf)}
         function = inner.function([x.value for x in outputs.values()])
     arguments = [*inner.captured, *(x.value for x in varied.values())]
     fixed = len(inner.captured)

@@ -124,6 +124,45 @@ def test_a_gradient_is_not_lost_in_a_closure():
         lstmc.grad(f, 1)(1.0, 3.0)
 
 
+def test_a_closure_is_told_from_an_argument_of_the_same_value():
+    def f(x):
+        scaled = lstmc.custom_vjp(lambda y: y * x)
+        scaled.defvjp(lambda y: (y * x, None), lambda _, g: (g * x,))
+        return scaled(x)
+
+    with pytest.raises(lstmc.Error, match="closes over"):
+        lstmc.grad(f)(3.0)
+
+
+def test_a_rule_does_not_see_how_its_argument_was_made():
+    log = lstmc.custom_vjp(lambda p: ops.log(p))
+    log.defvjp(lambda p: (log(p), p), lambda p, g: (g / (p + 0.5),))
+    assert lstmc.grad(lambda x: log(ops.sigmoid(x)))(np.float64(0)) == 0.25
+
+
+def test_a_method_can_have_a_rule():
+    class Reversal:
+        @partial(lstmc.custom_vjp, nondiff_argnums=(0,))
+        def apply(self, x):
+            return x
+
+        apply.defvjp(lambda self, x: (x, None), lambda self, _, g: (-g,))
+
+    assert lstmc.value_and_grad(Reversal().apply)(2.0) == (2, -1)
+
+
+def test_a_dynamic_size_stays_a_size():
+    total = lstmc.custom_vjp(lambda x: x.sum())
+    total.defvjp(lambda x: (x.sum(), x.shape), lambda shape, g: (ops.broadcast_to(g, shape) / shape[0],))
+    with_shape = lstmc.checkpoint(lambda x: (total(x), x.shape))
+
+    def f(x):
+        gradient, shape = lstmc.grad(with_shape, has_aux=True)(x)
+        return gradient + ops.ones(shape)
+
+    assert lstmc.jit(f, dynamic={"x": {0: "T"}})(np.zeros(4)).tolist() == [1.25] * 4
+
+
 def decaying(rates, xs, reverse=False):
     def step(h, x):
         h = ops.tanh(h * rates + x[:, None])

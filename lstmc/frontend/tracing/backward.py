@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from lstmc.frontend.tracing.frames import Frame, active, builder, current, enter
 from lstmc.frontend.tracing.parameters import check_callable
 from lstmc.frontend.tracing.promotion import converted
 from lstmc.frontend.tracing.staging import is_static, lift, operation
-from lstmc.frontend.tracing.tracer import Tracer
+from lstmc.frontend.tracing.tracer import Tracer, is_traced_array
 from lstmc.ir import Function, Value, ops
 from lstmc.ir.types import is_float
 from lstmc.support.arguments import check_call, function_name, signature_of
@@ -41,7 +42,7 @@ def _traced_apart(compute: Callable[[], Any]) -> tuple[Function, list[Value], Ca
     home = current()
     with entered(Frame(home.builder.nested(), home)) as inner:
         leaves, structure = trees.flatten(compute())
-        traced = {place: leaf for place, leaf in enumerate(leaves) if isinstance(leaf, Tracer)}
+        traced = {place: leaf for place, leaf in enumerate(leaves) if is_traced_array(leaf)}
         function = inner.function([x.value for x in traced.values()])
 
     def rebuild(values: Sequence[Value]) -> Any:
@@ -86,6 +87,9 @@ class CustomVJP:
         check_callable(bwd)
         self._rules = fwd, bwd
 
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
+        return self if instance is None else types.MethodType(self, instance)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # A rule usually calls the function itself. Only a further derivative needs the rule for that call too.
         if active.frame is None or _open.rules.count(self) >= max(active.derivatives, 1):
@@ -112,13 +116,11 @@ class CustomVJP:
         fixed = [args[position] for position in self._fixed]
         free = tuple(x for position, x in enumerate(args) if position not in self._fixed)
         inputs = _floats(trees.flatten(free)[0])
-        forward, captured, rebuild = _traced_apart(lambda: self._forward(fwd, args))
-        result, residuals = rebuild(b.inline(forward, captured))
+        forward, captured, rebuild = _traced_apart(lambda: self._forward(fwd, self._as_parameters(args)))
+        result, residuals = rebuild(b.inline(forward, [*captured, *(x.value for x in inputs.values())]))
         leaves, structure = trees.flatten(result)
         outputs = _floats(leaves)
-        # An argument from further out is captured under another name, which a scope of the arguments alone shows.
-        (own := b.nested()).function([x.value for x in inputs.values()])
-        closed = [x for x in captured if is_float(x.dtype) and x not in own.captured]
+        closed = [x for x in captured if is_float(x.dtype)]
         passed = [x.value for x in (*outputs.values(), *inputs.values())]
 
         with entered(Frame(b.nested(), current())) as inner:
@@ -138,6 +140,14 @@ class CustomVJP:
         for (place, x), value in zip(outputs.items(), values, strict=False):
             leaves[place] = Tracer(value, weak=x.weak)
         return structure.unflatten(leaves)
+
+    def _as_parameters(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """With a new value for each float that has a gradient, so that whatever else `fwd` reads is captured."""
+
+        def parameter(x: Any) -> Any:
+            return x.standing_as(builder().input("", x.type)) if _floats([x]) else x
+
+        return tuple(x if place in self._fixed else trees.map_leaves(parameter, x) for place, x in enumerate(args))
 
     def _forward(self, fwd: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, Any]:
         check_call(fwd, args, {})

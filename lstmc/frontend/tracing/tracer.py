@@ -141,6 +141,12 @@ class Tracer:
         self._place = self._place or Place(Memory(self.type.shape, self._frame))
         return self._place
 
+    def standing_as(self, value: Value) -> Tracer:
+        """The same array, as another value of the graph."""
+        alias = Tracer(value, weak=self.weak)
+        alias._place = self.place
+        return alias
+
     @property
     def type(self) -> TensorType:
         return self._frame.builder.sizes.simplify_type(self._value.type)
@@ -401,6 +407,11 @@ class Size(Tracer):
 def sized(dim: Dim, frame: Frame) -> int | Size:
     dim = frame.builder.sizes.simplify(dim)
     return dim if isinstance(dim, int) else Size(dim, frame)
+
+
+def is_traced_array(leaf: object) -> bool:
+    """A size holds in every frame, and could not be part of a shape once it had been a function's result."""
+    return isinstance(leaf, Tracer) and not isinstance(leaf, Size)
 
 
 def as_size(value: object) -> Dim | None:

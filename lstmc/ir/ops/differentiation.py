@@ -38,8 +38,9 @@ def _custom_derivative(back: Backward, index: int) -> Value | None:
     outputs, passed = back.attrs["outputs"], len(back.results)
     if passed <= index < passed + back.attrs["closed"]:
         raise Error(
-            f"{back.b.origin}: a custom_vjp function closes over a value that is being differentiated, and its rule "
-            "gives no gradient for that; pass the value as an argument, or apply stop_gradient to it"
+            f"{back.b.origin}: a custom_vjp function closes over a value that is being differentiated, or takes it in "
+            "nondiff_argnums, and its rule gives no gradient for that; pass the value as an ordinary argument, or "
+            "apply stop_gradient to it"
         )
     if not outputs <= index < passed:
         return None
