@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias, cast
 
@@ -45,9 +47,17 @@ def _classify(kind: type[Any]) -> None:
         _leaf_types.add(kind)
         return
     fields = {field.name: bool(field.metadata.get("static")) for field in dataclasses.fields(kind)}
+    # A cached value is made again from the fields. As a leaf it would take their gradient, and outlive an update.
+    cached = {
+        name for name in dir(kind) if isinstance(inspect.getattr_static(kind, name, None), functools.cached_property)
+    }
 
     def taken_apart(instance: Any) -> tuple[list[Any], Any, list[str]]:
-        names = [name for name in {**fields, **getattr(instance, "__dict__", {})} if hasattr(instance, name)]
+        names = [
+            name
+            for name in {**fields, **getattr(instance, "__dict__", {})}
+            if name not in cached and hasattr(instance, name)
+        ]
         static = tuple((name, getattr(instance, name)) for name in names if fields.get(name))
         try:
             hash(static)
@@ -55,7 +65,8 @@ def _classify(kind: type[Any]) -> None:
             raise Error(f"the static fields of {kind.__name__} must be hashable; use a tuple for a list") from None
         names = [name for name in names if not fields.get(name)]
         # Types count, as 1, 1.0 and True trace differently.
-        return [getattr(instance, name) for name in names], (tuple(names), static, [type(x) for _, x in static]), names
+        kinds = [type(leaf) for _, x in static for leaf in flatten(x)[0]]
+        return [getattr(instance, name) for name in names], (tuple(names), static, kinds), names
 
     def put_together(layout: Any, children: Iterable[Any]) -> Any:
         # `__post_init__` has had its effect already, and must not meet traced values or gradients.

@@ -1,6 +1,7 @@
 """ops.random, the running totals, and nestings of parameters."""
 
 import dataclasses
+import functools
 
 import numpy as np
 import pytest
@@ -126,3 +127,29 @@ def test_dataclasses_as_parameters():
     with pytest.raises(lstmc.Error, match="hashable"):
         step([Dense(np.ones(1), repeats=[1])], np.ones(1))
     assert list(lstmc.trace(loss, [Dense(np.ones(1))], np.ones(1)).inputs) == ["layers.0.weight", "x"]
+
+
+def test_a_cached_property_follows_its_fields():
+    @dataclasses.dataclass
+    class Decay:
+        root: np.ndarray
+
+        @functools.cached_property
+        def rate(self):
+            return self.root**2
+
+    decay = Decay(np.float64(3))
+    assert decay.rate == 9
+    assert lstmc.grad(lambda decay: decay.rate)(decay).root == 6
+    assert lstmc.tree_map(lambda w: w - 1, decay).rate == 4
+
+
+def test_types_count_within_a_static_field():
+    scaled = lstmc.jit(lambda layer: layer.weight * layer.repeats[0])
+    assert [scaled(Dense(np.int32([1]), repeats=(n,))).dtype for n in (1, 1.0)] == ["int32", "float64"]
+
+
+@pytest.mark.parametrize("top", [1e8, -1e9, np.inf])
+def test_large_logits_that_tie_are_equally_likely(top):
+    classes = random.categorical(random.key(0), np.float32([top, -np.inf, top, top]), shape=6000)
+    np.testing.assert_allclose(np.bincount(classes) / 6000, [1 / 3, 0, 1 / 3, 1 / 3], atol=0.02)
