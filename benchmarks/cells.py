@@ -161,7 +161,11 @@ def _chunked_and_whole(name: str, shape: Shape) -> tuple[Any, Any]:
 
 
 def long_memory(name: str, shape: Shape, _: Settings) -> Measurement:
-    ours, whole = (call.workspace_bytes for call in _chunked_and_whole(name, shape))
+    """Against the states alone. A gradient without chunks keeps several tensors of that size, which would flatter."""
+    steps, batch, size = shape
+    state = size * {"mlstm": size // HEADS, "mamba": new_cells.STATES}[name]
+    ours = gradients(new_cells.CELLS[name]).inspect(*arguments(name, shape)).workspace_bytes
+    whole = steps * batch * state * np.dtype("float32").itemsize
     return Measurement(ours / whole, notes=[f"{ours / 1e6:.0f} MB, against {whole / 1e6:.0f} MB"])
 
 

@@ -214,9 +214,10 @@ def groups() -> dict[str, Group]:
             higher_is_better=False,
         ),
         "long-memory": Group(
-            "A long gradient's workspace, against keeping every step",
+            "A long gradient's workspace, against one state for each step",
             "Memory ratio",
-            _cell_rows(cells.long_memory, _LONG_CELLS | {"mlstm": (10_000, 1, 512)}, mlstm=0.1, mamba=0.1),
+            _cell_rows(cells.long_memory, {"mlstm": (10_000, 1, 512)}, mlstm=0.1)
+            + _cell_rows(cells.long_memory, _LONG_CELLS, mlstm=0.1, mamba=0.1),
             higher_is_better=False,
         ),
         "long-time": Group(
