@@ -33,3 +33,8 @@ def test_mambas_inputs_are_never_stored():
     assert list(call.module.inputs) == list(call.inputs)
     assert "scan" in call.dump("optimized")
     assert any(kernel.origin.startswith("cells.py:") for kernel in call.profile(seconds=0))
+
+
+def test_a_loops_copies_are_profiled_with_its_line():
+    call = cells.gradients(new_cells.slstm).inspect(*cells.arguments("slstm", (5, 2, 8)))
+    assert all(".py:" in kernel.origin for kernel in call.profile(seconds=0) if kernel.calls > 1)

@@ -59,3 +59,23 @@ def test_an_exported_library_keeps_them(tmp_path):
     lstmc.compile(lstmc.trace(normalised, GATES), keep_denormals=True).export(tmp_path / "kept.so")
     found = lstmc.load_library(tmp_path / "kept.so").run({"gates": GATES})["output"]
     np.testing.assert_allclose(found, normalised(GATES), rtol=1e-4)
+
+
+def test_an_infinite_input_does_not_hide_a_nan():
+    def f(x, mask):
+        return ops.sqrt(ops.softmax(x + mask) - 0.1)
+
+    call = lstmc.jit(f).inspect(np.float32([1, 1, 2]), np.float32([-np.inf, 0, 0]))
+    (note,) = lstmc.verify(call.module, call.inputs).notes
+    assert "= sqrt" in note
+
+
+@pytest.mark.parametrize(("dtype", "least"), [("float32", -92), ("float64", -715)])
+def test_a_sigmoid_keeps_its_denormals(dtype, least):
+    def min_lstm_gate(x):
+        return ops.sigmoid(x) / (ops.sigmoid(x) + ops.sigmoid(x + 1))
+
+    x = np.linspace(least, 5, 50, dtype=dtype)
+    found = lstmc.jit(ops.sigmoid, keep_denormals=True)(x)
+    np.testing.assert_allclose(found, np.exp(-np.logaddexp(0, -np.float64(x))), rtol=2e-5)
+    assert "flushes denormals" in lstmc.verify(lstmc.trace(min_lstm_gate, x), {"x": x}).problem

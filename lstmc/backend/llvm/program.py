@@ -136,7 +136,7 @@ class _KernelLibrary:
     def function(self, kernel: Kernel) -> ir.Function:
         if (key := kernel.detached()) not in self._functions:
             name = f"{self.prefix}.{type(kernel).__name__.lower()}{len(self._functions)}"
-            frame = Frame(self.module, name, key, self.plan.target)
+            frame = Frame(self.module, name, key, self.plan.target, keeps_denormals=self.plan.keeps_denormals)
             _EMITTERS[type(kernel)](frame, key)
             frame.b.ret(I1(False))
             frame.function.attributes.add("noinline")

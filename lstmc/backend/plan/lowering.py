@@ -50,9 +50,11 @@ class Lowering:
     def __post_init__(self) -> None:
         self.products = ProductPlanner(self.target)
 
-    def function(self, function: Function, inputs: Sequence[View], outputs: Sequence[View], block: Block) -> None:
-        """Add to `block` the steps that leave the function's results in `outputs`."""
-        _FunctionLowering(self, function, outputs, block).run(inputs)
+    def function(
+        self, function: Function, inputs: Sequence[View], outputs: Sequence[View], block: Block, origin: str = "outputs"
+    ) -> None:
+        """Add to `block` the steps that leave the function's results in `outputs`. Copies there have the `origin`."""
+        _FunctionLowering(self, function, outputs, block).run(inputs, origin)
         run_in_chunks(block, self.target)
 
 
@@ -62,16 +64,16 @@ class _FunctionLowering:
         self.destinations = Destinations(function, outputs, block)
         self.views: dict[Value, View] = {}
 
-    def run(self, inputs: Sequence[View]) -> None:
+    def run(self, inputs: Sequence[View], origin: str) -> None:
         self.views.update(zip(self.function.params, inputs, strict=True))
         if self.block.parent:
             # A carry that is also a result is saved now, so that the step may go on to update it in place.
             for param in self.function.params:
                 for view in self.destinations.claim(param):
-                    self.block.add(copy(self.views[param], view, ""))
+                    self.block.add(copy(self.views[param], view, origin))
         for node in self.function.nodes:
             self.views.update(zip(node.results, self._node(node, [self.views[x] for x in node.operands]), strict=True))
-        self._grant(self.destinations.results, "outputs")
+        self._grant(self.destinations.results, origin)
 
     def _node(self, node: Node, operands: list[View]) -> Sequence[View]:
         if (lower := lowering_of(node.op)) is None:
@@ -219,6 +221,7 @@ class _FunctionLowering:
             [*consts, *carries, *(x.index(body.index) for x in xs)],
             [*updated, *(y.index(body.index) for y in ys)],
             body,
+            node.origin,
         )
         if node.op is ops.WHILE:
             body.steps.insert(0, Stop(reads=(carries[0],), origin=node.origin))

@@ -18,6 +18,10 @@ def _is_not_finite(x: Array) -> bool:
     return is_float(x.dtype) and not np.isfinite(x).all()
 
 
+def _is_nan(x: Array) -> bool:
+    return is_float(x.dtype) and bool(np.isnan(x).any())
+
+
 def _flushed(x: Array) -> Array:
     if not is_float(x.dtype) or x.dtype == FLOAT16:
         return x
@@ -32,15 +36,19 @@ class _Flushing(Tracker):
 
 
 def first_not_finite(reference: Reference, *, flushing: bool = False) -> str:
-    """Describes the earliest such value that reaches an output. Empty if none does, or if the inputs had one."""
-    given = (to_numpy(x, "an input") for x in reference.inputs.values())
-    if any(map(_is_not_finite, given)) or not (flushing or any(map(_is_not_finite, reference.expected.values()))):
+    """Describes the earliest such value that reaches an output. Empty if none does, or if the inputs had a NaN.
+
+    Infinities in the inputs, as in a mask or the start of a running maximum, are meant. Then only a NaN counts.
+    """
+    given = [to_numpy(x, "an input") for x in reference.inputs.values()]
+    is_suspect = _is_nan if any(map(_is_not_finite, given)) else _is_not_finite
+    if any(map(_is_nan, given)) or not (flushing or any(map(is_suspect, reference.expected.values()))):
         return ""
     calls: list[Tracker] = []
 
     def track(sizes: Mapping[str, int], carried: Collection[str]) -> Tracker:
         kind = _Flushing if flushing else Tracker
-        calls.append(kind(sizes, carried, constraints=reference.module.constraints, is_suspect=_is_not_finite))
+        calls.append(kind(sizes, carried, constraints=reference.module.constraints, is_suspect=is_suspect))
         return calls[-1]
 
     reference.run(track)

@@ -8,7 +8,7 @@ from lstmc.backend.llvm.math import coefficients
 from lstmc.backend.llvm.math.exponential import exp, expm1
 from lstmc.backend.llvm.math.polynomial import paired
 from lstmc.backend.llvm.math.rounding import exponent_bias, fraction_bits, shifter
-from lstmc.backend.llvm.vector import Vector, multiply_add
+from lstmc.backend.llvm.vector import Vector, multiply_add, where
 from lstmc.ir.types import FLOAT64
 
 
@@ -44,3 +44,8 @@ def sigmoid(x: Vector) -> Vector:
     constant, slope = coefficients.SIGMOID
     rising, falling = multiply_add(f + slope, f, constant), multiply_add(f - slope, f, constant)
     return falling / multiply_add(two_to_the_n, rising, falling)
+
+
+def sigmoid_with_denormals(x: Vector) -> Vector:
+    """Below -40, 1 + exp(x) rounds to 1 even in float64."""
+    return where(x < -40, exp(x), sigmoid(x))
