@@ -97,4 +97,4 @@ abs, mod, pow, true_divide = absolute, remainder, power, divide
 acos, asin, atan, atan2, acosh, asinh, atanh = arccos, arcsin, arctan, arctan2, arccosh, arcsinh, arctanh
 array, concat = asarray, concatenate
 
-__all__ = sorted(name for name in globals() if not name.startswith("_"))
+__all__ = sorted(name for name in globals() if name[0].isalpha())  # pytest adds names such as "@py_builtins"

@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 import lstmc
-from lstmc.cli import bench, cache, compile, compress, dump, info, run, vectors, verify
+from lstmc.cli import bench, cache, compile, compress, dump, info, reduce, run, vectors, verify
 from lstmc.errors import Error
 
 _BAD_INPUT = 2
@@ -36,6 +36,8 @@ class _Commands(click.Group):
         compress.compress,
         dump.dump,
         verify.verify,
+        reduce.reduce,
+        reduce.fuzz,
         bench.bench,
         info.info,
         vectors.vectors,

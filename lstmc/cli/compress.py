@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+import lstmc
 from lstmc.cli import options, output
 from lstmc.errors import Error
 
@@ -43,7 +44,13 @@ def compress(source: Source, input_files: Sequence[str], atol: float, destinatio
     source.refuse_to_overwrite(destination)
     with output.progress("Measuring"):
         samples = source.samples(input_files)
-        found = compression(source.module, samples, atol=atol, carry=source.carry, threads=source.threads)
+        found = compression(
+            lstmc.passes.run(source.loaded, source.passes or ()),
+            samples,
+            atol=atol,
+            carry=source.carry,
+            threads=source.threads,
+        )
     found.module.save(destination)
     if as_json:
         output.print_json({key: x for key, x in vars(found).items() if key != "module"} | {"file": destination})

@@ -55,6 +55,7 @@ def dump(
     """
     from lstmc.ir.text import picture
     from lstmc.ir.text.printer import print_with_weights
+    from lstmc.passes.placement import split
     from lstmc.passes.remarks import listening
     from lstmc.runtime.checking.listings import history
     from lstmc.runtime.hosted import listing
@@ -78,9 +79,11 @@ def dump(
         source.refuse_to_replace(destination)
 
     with output.progress("Compiling"):
-        optimize = stage != "graph" or ((after_each or remarks) and not source.passes)
+        loaded = source.loaded  # which runs the plugins
+        follows_pipeline = not source.passes or bool(split(source.passes)[1])
+        optimize = stage != "graph" or ((after_each or remarks) and follows_pipeline)
         with listening() if remarks else contextlib.nullcontext(list["Remark"]()) as heard:
-            steps = history(source.loaded, source.passes, source.precision, source.accumulate, optimize=optimize)
+            steps = history(loaded, source.passes, source.precision, source.accumulate, optimize=optimize)
         module = steps[-1].module
         if destination and saves:
             module.save(destination)

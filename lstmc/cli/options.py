@@ -55,12 +55,18 @@ tolerances = _together(
     click.option("--atol", type=float, metavar="A", help="Absolute tolerance; the default suits the float type."),
 )
 
-_source_options = _together(
+_compiling_options = _together(
     click.option("--precision", type=_PRECISIONS, help="Compute products in this type."),
     click.option("--accumulate", type=_FLOATS, metavar="TYPE", help="The precision again, to keep results narrow too."),
     click.option("--threads", type=click.IntRange(1), metavar="N", help="Use at most this many threads."),
     click.option("--keep-denormals", is_flag=True, help="Do not flush denormal numbers to zero."),
     seed,
+    click.option("--passes", metavar="A,B", help="Run these passes first, or from a place such as before=fuse."),
+    click.option(
+        "--plugin", "plugins", type=PATH, metavar="FILE.py", multiple=True, help="Run a file that adds passes."
+    ),
+)
+_source_options = _together(
     _pairs("--constant", "constants", "NAME=VALUE", "Bind an input to a number, a list, None or a .npy file."),
     _pairs("--shape", "shapes", "NAME=B,576", "Narrow an input's shape, with numbers and names."),
     _pairs("--carry", "given_carry", "IN=OUT", "Feed an output back to an input, as a stream's state."),
@@ -68,10 +74,6 @@ _source_options = _together(
     click.option("--max-steps", type=int, metavar="N", help="The bound for loops that show none."),
     click.option("--trainable", metavar="NAME", multiple=True, help="Turn an ONNX initializer into an input."),
     click.option("--grad", is_flag=True, help="Add the gradients for all float inputs."),
-    click.option("--passes", metavar="A,B", help="Run these passes on the source first."),
-    click.option(
-        "--plugin", "plugins", type=PATH, metavar="FILE.py", multiple=True, help="Run a file that adds passes."
-    ),
     click.option("--prefix", help="Weights files: the start of the layer's keys."),
     click.option("--batch-first", is_flag=True, help="Weights files: sequences are [B, T, input]."),
     click.option("--nonlinearity", type=click.Choice(["tanh", "relu"]), help="Weights files: that of a plain RNN."),
@@ -79,19 +81,28 @@ _source_options = _together(
     click.option("--hidden", type=int, metavar="N", help="Without SOURCE: the hidden size.  [default: 3]"),
     click.option("--batch", type=int, metavar="N", help="Without SOURCE: the batch size.  [default: 1]"),
     click.option("--shared-weights", is_flag=True, help="Without SOURCE: use one set of weights for all steps."),
-    as_json,
 )
 
 
-def source(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Adds SOURCE and the options that describe it. The command receives them as one `Source`."""
+def compiling(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds the options that say how to compile. The command receives them as one `Compiling`."""
+    return _together(_compiling_options, as_json)(_gathering("Compiling", command))
 
+
+def source(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds those, with SOURCE and the options that describe it. The command receives them as one `Source`."""
+    path = click.argument("path", metavar="[SOURCE]", type=PATH, required=False)
+    return _together(path, _compiling_options, _source_options, as_json)(_gathering("Source", command))
+
+
+def _gathering(class_name: str, command: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(command)
-    def with_source(**options: Any) -> Any:
-        from lstmc.cli.source import Source
+    def gathered(**options: Any) -> Any:
+        import lstmc.cli.source
 
         if options["as_json"] and options["plugins"]:
             output.reserve_output_for_json()
-        return command(Source(**{x.name: options.pop(x.name) for x in dataclasses.fields(Source)}), **options)
+        kind = getattr(lstmc.cli.source, class_name)
+        return command(kind(**{x.name: options.pop(x.name) for x in dataclasses.fields(kind)}), **options)
 
-    return click.argument("path", metavar="[SOURCE]", type=PATH, required=False)(_source_options(with_source))
+    return gathered

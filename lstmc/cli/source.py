@@ -20,6 +20,7 @@ from lstmc.ir import Module
 from lstmc.ir.shapes import dims
 from lstmc.ir.types import Array
 from lstmc.passes.pipeline import INT8_PRECISION
+from lstmc.passes.placement import split
 from lstmc.passes.streaming import derive_stream
 from lstmc.runtime.carry import checked_carry
 from lstmc.runtime.checking.random_inputs import random_inputs
@@ -33,13 +34,28 @@ _WORKLOAD_OPTIONS = ("iterations", "hidden", "batch", "shared_weights")
 
 
 @dataclass(frozen=True)
-class Source:
-    path: Path | None
+class Compiling:
     precision: str | None
     accumulate: str | None
     threads: int | None
     keep_denormals: bool
     seed: int
+    passes: str | None
+    plugins: Sequence[Path]
+
+    @property
+    def options(self) -> Options:
+        given = {name: getattr(self, name) for name in ("precision", "accumulate", "threads", "keep_denormals")}
+        return Options.checked(**given, backend="llvm")
+
+    def run_plugins(self) -> None:
+        for plugin in self.plugins:
+            _run_plugin(plugin)
+
+
+@dataclass(frozen=True)
+class Source(Compiling):
+    path: Path | None
     constants: Mapping[str, str]
     shapes: Mapping[str, str]
     given_carry: Mapping[str, str]
@@ -47,8 +63,6 @@ class Source:
     max_steps: int | None
     trainable: Sequence[str]
     grad: bool
-    passes: str | None
-    plugins: Sequence[Path]
     prefix: str | None
     batch_first: bool
     nonlinearity: str | None
@@ -79,8 +93,7 @@ class Source:
 
     @cached_property
     def _loaded_with_carry(self) -> tuple[Module, Mapping[str, str]]:
-        for plugin in self.plugins:
-            _run_plugin(plugin)
+        self.run_plugins()
         shapes = {name: parse_shape(name, text) for name, text in self.shapes.items()}
         module = self._load(shapes)
         if self.along is None:
@@ -118,17 +131,13 @@ class Source:
 
     @cached_property
     def module(self) -> Module:
-        return lstmc.passes.run(self.loaded, self.passes or ())
+        """After such `--passes` as come before the compiler's own."""
+        return lstmc.passes.run(self.loaded, split(self.passes)[0])
 
     def refuse_to_overwrite(self, destination: Path | None) -> None:
         with contextlib.suppress(OSError, ValueError):
             if self.path and destination and destination.is_file() and destination.samefile(self.path):
                 raise Error(f"-o {destination} would overwrite the model itself; name another file")
-
-    @property
-    def options(self) -> Options:
-        given = {name: getattr(self, name) for name in ("precision", "accumulate", "threads", "keep_denormals")}
-        return Options.checked(**given, backend="llvm")
 
     def compile(self, backend: str = "llvm") -> Model:
         return lstmc.compile(
@@ -138,6 +147,7 @@ class Source:
             threads=self.threads,
             backend=backend,
             keep_denormals=self.keep_denormals,
+            passes=split(self.passes)[1] or None,
         )
 
     def inputs(self, files: Sequence[str], *, recording: bool = True) -> dict[str, Array]:

@@ -37,15 +37,15 @@ def verify(
     With --carry, the inputs are a recording for a stream: their leading axis counts calls.
     """
     from lstmc.passes.registry import NamedPass
-    from lstmc.runtime.checking.verification import verify_seeded
+    from lstmc.runtime.checking.verification import examine
 
     with output.progress("Verifying"):
         passes: list[str | NamedPass] = [source.passes or ""]
         if other:
             edited = dataclasses.replace(source, path=other, plugins=()).loaded
-            passes.append(NamedPass(str(other), lambda _: edited))
+            passes.insert(0, NamedPass(str(other), lambda _: edited))
         inputs, _ = source.as_recording(source.inputs(input_files))
-        report = verify_seeded(
+        report = examine(
             source.loaded,
             inputs if input_files else None,
             passes,
@@ -54,7 +54,7 @@ def verify(
             atol=atol,
             carry=source.carry,
             seed=source.seed,
-        )
+        ).report
     if as_json:
         stages = [{"name": name, "max": error} for name, error in report.stages]
         output.print_json({"ok": report.ok, "random_inputs": not input_files, **vars(report), "stages": stages})

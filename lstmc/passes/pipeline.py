@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from lstmc.errors import Error
 from lstmc.ir.module import Module
+from lstmc.passes.placement import arranged
 from lstmc.passes.precision.policy import Policy
+from lstmc.passes.registry import PassList
 from lstmc.passes.runner import run
 
 INT8_PRECISION = "int8"
@@ -37,8 +39,8 @@ def default_pipeline(precision: object = None, accumulate: object = None) -> lis
     ]
 
 
-def optimize(module: Module, precision: object = None, accumulate: object = None) -> Module:
-    return run(module, default_pipeline(precision, accumulate))
+def optimize(module: Module, precision: object = None, accumulate: object = None, passes: PassList = ()) -> Module:
+    return run(module, arranged(default_pipeline(precision, accumulate), passes))
 
 
 def conversion(precision: object, accumulate: object) -> list[str]:

@@ -16,6 +16,7 @@ PassList: TypeAlias = str | Pass | Iterable[str | Pass]
 
 _F = TypeVar("_F", bound=Callable[..., Module])
 _NAME = re.compile(r"[A-Za-z][\w.-]*")
+_PLACES = ("before", "after")
 _FLAGS = {"true": True, "false": False}
 
 PASSES: dict[str, Callable[..., Module]] = {}
@@ -50,13 +51,26 @@ def register(name: str) -> Callable[[_F], _F]:
     return decorate
 
 
+def listed(passes: PassList) -> list[str | Pass]:
+    """One item for each pass."""
+    items = passes if isinstance(passes, Iterable) and not isinstance(passes, str) else [passes]
+    parts = (map(str.strip, item.split(",")) if isinstance(item, str) else [item] for item in items)
+    return [part for group in parts for part in group if not isinstance(part, str) or part]
+
+
+def is_place(item: object) -> bool:
+    """Whether it is no pass, but says where in the compiler's pipeline those after it go."""
+    return isinstance(item, str) and (name := item.partition("=")[0].strip()) in _PLACES and name not in PASSES
+
+
 def resolve(passes: PassList) -> list[NamedPass]:
     """Look up a whole list first, so that a mistake in it is found before any pass runs."""
-    listed = passes if isinstance(passes, Iterable) and not isinstance(passes, str) else [passes]
     resolved: list[NamedPass] = []
-    for item in listed:
+    for item in listed(passes):
+        if is_place(item):
+            raise Error(f"{item!r} is a place in the compiler's pipeline, which does not run here; leave it out")
         if isinstance(item, str):
-            resolved += [_from_text(text.strip()) for text in item.split(",") if text.strip()]
+            resolved.append(_from_text(item))
         elif isinstance(item, NamedPass):
             resolved.append(item)
         elif callable(item):

@@ -17,10 +17,11 @@ class Remark(NamedTuple):
     origin: str
     subject: str
     text: str
-    author: str = ""  # the pass
+    author: str  # the pass
 
 
 _heard: ContextVar[list[Remark] | None] = ContextVar("remarks", default=None)
+_author: ContextVar[str] = ContextVar("author", default="")
 
 
 def remark(node: Node, text: str) -> None:
@@ -33,17 +34,20 @@ def remark(node: Node, text: str) -> None:
 
 def remark_at(origin: str, subject: str, text: str) -> None:
     if (remarks := _heard.get()) is not None:
-        remarks.append(Remark(origin, subject, text))
+        remarks.append(Remark(origin, subject, text, _author.get()))
 
 
 def is_heard() -> bool:
     return _heard.get() is not None
 
 
-def sign_remarks(author: str) -> None:
-    """Those that no pass has signed yet are this one's."""
-    if remarks := _heard.get():
-        remarks[:] = [x._replace(author=x.author or author) for x in remarks]
+@contextlib.contextmanager
+def speaking(author: str) -> Iterator[None]:
+    token = _author.set(author)
+    try:
+        yield
+    finally:
+        _author.reset(token)
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from lstmc.errors import Error, IRError
 from lstmc.ir.building.verifier import verify_module
 from lstmc.ir.module import Module
 from lstmc.passes.registry import PassList, resolve
-from lstmc.passes.remarks import sign_remarks
+from lstmc.passes.remarks import speaking
 
 
 class PassError(Error):
@@ -46,7 +46,8 @@ def stages(module: Module, passes: PassList, *, verify: bool = False) -> Iterato
     for step in resolve(passes):
         start = time.perf_counter()
         try:
-            module = step.function(module)
+            with speaking(step.name):
+                module = step.function(module)
             seconds = time.perf_counter() - start
             if not isinstance(module, Module):
                 raise IRError(f"it must return a Module, but returned {type(module).__name__}")
@@ -55,7 +56,6 @@ def stages(module: Module, passes: PassList, *, verify: bool = False) -> Iterato
         except (Exception, SystemExit) as error:  # a pass that exits would make `verify` seem to succeed
             raise _failure(step.name, earlier, error) from error
         earlier.append(step.name)
-        sign_remarks(step.name)
         yield Stage(step.name, module, seconds)
 
 
@@ -68,7 +68,7 @@ def place_of(error: BaseException) -> str:
     """The innermost line of a user's pass that led to `error`, as a traceback shows it. Empty for lstmc's own."""
     package = Path(__file__).parents[1]
     frames = [(Path(frame.filename), frame) for frame in traceback.extract_tb(error.__traceback__)]
-    callers = (Path(__file__), Path(__file__).with_name("registry.py"))
+    callers = [package / "passes" / name for name in ("runner.py", "registry.py", "placement.py")]
     entry = next((path for path, _ in frames if path not in callers), package)
     if entry.is_relative_to(package):
         return ""

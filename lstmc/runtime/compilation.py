@@ -28,6 +28,7 @@ def compile(
     backend: str = "llvm",
     max_steps: int | None = None,
     keep_denormals: bool = False,
+    passes: Any = None,
 ) -> Model:
     """Compile a Module, a path or an `onnx.ModelProto`.
 
@@ -38,6 +39,7 @@ def compile(
     threads: at most this many. None means the usable cores, where they pay.
     backend: "interpreter" applies the options above and optimises nothing.
     keep_denormals: compute with denormal numbers, as NumPy does, and not with zero in their place. It can be slow.
+    passes: as for `lstmc.passes.run`. They run first, or from a place in the list, such as "before=fuse".
 
     Native code is kept in a disk cache, whose folder LSTMC_CACHE names. It may also be "off".
     """
@@ -45,13 +47,25 @@ def compile(
         precision=precision, accumulate=accumulate, threads=threads, backend=backend, keep_denormals=keep_denormals
     )
 
+    if passes is not None:
+        with COMPILER_LOCK:
+            from lstmc.passes.placement import split
+            from lstmc.passes.runner import run
+            from lstmc.runtime.loading import load
+
+        # No key can stand for a pass's code. So those that come first always run, and their result is the source.
+        leading, placed = split(passes)
+        options = options.with_passes(placed)
+        source = run(load(source, constants=constants, shapes=shapes, max_steps=max_steps), leading)
+        constants = shapes = max_steps = None
+
     def make() -> Model:
         with COMPILER_LOCK:
             from lstmc.runtime.loading import load
 
         return Model(load(source, constants=constants, shapes=shapes, max_steps=max_steps), options)
 
-    if options.backend != "llvm" or disk_cache.folder() is None:
+    if options.backend != "llvm" or options.passes or disk_cache.folder() is None:
         return make()
     folder, files, content = Path(), {}, source
     if isinstance(source, str | os.PathLike):

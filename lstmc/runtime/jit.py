@@ -21,6 +21,7 @@ from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.frontend.tracing.trees import Structure
 from lstmc.ir import Module, TensorType
 from lstmc.passes.pipeline import INT8_PRECISION
+from lstmc.passes.registry import PassList
 from lstmc.runtime.inspection import Inspection
 from lstmc.runtime.model import Model
 from lstmc.runtime.options import Options
@@ -61,12 +62,14 @@ def jit(
     precision: str | None = None,
     threads: int | None = None,
     keep_denormals: bool = False,
+    passes: PassList | None = None,
 ) -> Jitted:
     """`f` as native code, compiled once for each structure, dtype and shape of its arguments.
 
     `dynamic`, such as `{"x": {0: "T", 1: "B"}}`, names axes whose sizes may change without a new compilation.
     Python numbers are run-time scalars. Bools, strings, None and the arguments in `static_argnames` stay in
     Python, and each new value compiles again. Arrays that `f` closes over are copied in as constants.
+    `passes` are as for `lstmc.compile`, and must keep the inputs and outputs.
 
     Called within another traced function, it becomes part of that one, and takes its options.
     Without `f`, it gives a decorator that has these options. The result has a method `inspect(*args)`.
@@ -79,12 +82,13 @@ def jit(
             precision=precision,
             threads=threads,
             keep_denormals=keep_denormals,
+            passes=passes,
         )
     parameters = Parameters(f)
     static = StaticNames(static_argnames, parameters)
     options = Options.checked(
         precision=precision, accumulate=None, threads=threads, backend="llvm", keep_denormals=keep_denormals
-    )
+    ).with_passes(passes)
     cache = _Cache(f, parameters, DynamicAxes(dynamic, parameters), options)
 
     @functools.wraps(f, updated=())

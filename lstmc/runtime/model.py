@@ -166,7 +166,7 @@ class Model:
         with COMPILER_LOCK:
             from lstmc.passes.pipeline import optimize
 
-            return optimize(self._module, self._options.precision, self._options.accumulate)
+            return optimize(self._module, self._options.precision, self._options.accumulate, self._options.passes)
 
     @property
     def inputs(self) -> dict[str, TensorType]:
@@ -303,7 +303,10 @@ class Model:
     def __reduce__(self) -> tuple[Any, ...]:
         # Native code suits one CPU, so only the source travels. It is nested so that a hit need not read it.
         _by_identity[self._identity] = self
-        return _restore, (self._identity, pickle.dumps((self._module, self._options)))
+        try:
+            return _restore, (self._identity, pickle.dumps((self._module, self._options)))
+        except (pickle.PicklingError, AttributeError) as error:
+            raise Error(f"a placed pass must be a name, or a function at the top of a module: {error}") from None
 
     def __repr__(self) -> str:
         return f"<Model of {len(self.inputs)} inputs and {len(self.outputs)} outputs, on {self._options.backend}>"

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from lstmc.errors import Error, suggestion
 from lstmc.ir import types
 from lstmc.ir.types import INT8, DType, as_dtype, is_float
 from lstmc.support.concurrency import COMPILER_LOCK
+
+if TYPE_CHECKING:
+    from lstmc.passes.registry import Pass, PassList
 
 BACKENDS = ("llvm", "interpreter")
 
@@ -24,6 +27,7 @@ class Options:
     threads: int | None = None
     backend: str = "llvm"
     keep_denormals: bool = False
+    passes: tuple[str | Pass, ...] = ()  # a user's, with their places in the pipeline
 
     @classmethod
     def checked(
@@ -49,6 +53,19 @@ class Options:
             backend,
             bool(keep_denormals),
         )
+
+    def with_passes(self, passes: PassList | None) -> Options:
+        """A mistake in the list is found now, and not when something is first compiled."""
+        if passes is None:
+            return self
+        with COMPILER_LOCK:
+            from lstmc.passes.pipeline import default_pipeline
+            from lstmc.passes.placement import arranged
+            from lstmc.passes.registry import listed
+
+        items = tuple(listed(passes))
+        arranged(default_pipeline(self.precision, self.accumulate), items)
+        return replace(self, passes=items)
 
 
 def _type_name(option: str, value: Any, *besides_floats: DType) -> str | None:

@@ -294,6 +294,7 @@ def test_the_manuals_commands_run_and_it_names_every_option(cli, layer):
     page = (ROOT / "docs" / "cli.md").read_text(encoding="utf-8")
     lines = re.findall(r"(?m)^lstmc ([^#\n]+)", page)
     assert {line.split()[0] for line in lines} == set(group.commands)
+    Path("mine.py").write_text('import lstmc\nlstmc.passes.register("mine")(lambda module: None)')
     for line in lines:
         cli(line)
     options = [option.opts for command in group.commands.values() for option in command.params]

@@ -1,9 +1,17 @@
 """The commands and flags for people who write passes."""
 
 import contextlib
+import doctest
+import re
+import shlex
 from pathlib import Path
 
+import numpy as np
+
 import lstmc
+from lstmc.backend.llvm import elementwise
+from lstmc.ir import ops
+from tests.cases import ROOT, Case
 
 
 def test_a_redirected_dump_loads_again_and_a_log_stays_short(cli):
@@ -46,3 +54,92 @@ def test_a_profile_gives_every_kernel_a_share_of_the_limit(cli, layer):
     kernels = cli("bench model.onnx --shape X=50,8,4 --profile --seconds 0.02 --json").json["kernels"]
     assert {"product", "map", "copy"} <= {x["description"].split()[0] for x in kernels}
     assert all(x["share_of_limit"] > 0 for x in kernels if x["seconds"])
+
+
+def plugin(rule):
+    lines = ["import lstmc", "def rule(b, node, xs):", f"    {rule}", '@lstmc.passes.register("mine")']
+    Path("mine.py").write_text("\n".join([*lines, "def mine(m): return lstmc.ir.rewrite(m, rule)"]))
+    return "--plugin mine.py --passes mine"
+
+
+def run_again(cli, found):
+    return cli("", *shlex.split(found["command"])[1:], "--json", status=1).json
+
+
+def test_a_bug_met_in_silero_reduces_to_files_that_show_it(cli):
+    flags = plugin('return b.tanh(*xs) if node.op == "sigmoid" else None')
+    found = cli(f"reduce {flags} --constant sr=16000 -o small.lir --json", Case("models/silero").model).json
+    assert found["nodes_before"] > 150
+    assert [node.op for node in lstmc.load("small.lir").walk()] == ["sigmoid"]
+    assert run_again(cli, found)["stage"] == "mine"
+
+
+def test_a_reduction_keeps_the_inputs_that_a_fault_needs(cli):
+    flags = plugin('return b.neg(b.minimum(xs[0], 1000)) if node.op == "neg" else None')
+    Path("a.lir").write_text("lir 1\nfunc @main(%x: float32[T]) {\n%0 = abs %x\n%1 = neg %0\n%y = sin %1\nreturn %y\n}")
+    np.save("x.npy", np.array([1, 2, 3, 4, 5, 6, -1234.56], "float32"))
+    assert "nothing to reduce" in cli(f"reduce a.lir {flags}", status=2).err
+    assert "Reduced 3 nodes to 1" in cli(f"reduce a.lir {flags} -i x.npy").out
+    assert [x.tolist() for x in np.load("reduced.inputs.npz").values()] == [[1235]]
+    assert "overwrite" in cli(f"reduce a.lir {flags} -i x.npy -o a.lir", status=2).err
+    assert ".lir" in cli(f"reduce a.lir {flags} -o a.txt", status=2).err
+
+
+def test_a_crash_reduces_to_the_same_crash_and_shows_its_line(cli, layer):
+    flags = plugin('return {}[0] if node.op == "matmul" else [][0] if node.op == "tanh" else None')
+    found = cli(f"reduce model.onnx {flags} --json").json
+    assert [node.op for node in lstmc.load(found["file"]).walk()] == ["matmul"]
+    assert 'KeyError: 0\n  File "mine.py", line 3, in rule' in run_again(cli, found)["problem"]
+
+
+def test_a_fault_in_native_code_reduces(cli, monkeypatch):
+    monkeypatch.setenv("LSTMC_CACHE", "off")
+    table = next(x for x in vars(elementwise).values() if isinstance(x, dict) and ops.TANH in x)
+    monkeypatch.setitem(table, ops.TANH, table[ops.SIGMOID])
+    found = cli("reduce --iterations 2 --json").json
+    assert (found["stage"], found["nodes"]) == ("native", 1)
+    assert "in the kernel map" in found["problem"]
+
+
+def test_fuzzing_hands_back_a_reduced_failure_with_its_seed(cli):
+    flags = plugin('return b.copy(node, xs[::-1]) if node.op == "sub" else None')
+    found = cli(f"fuzz {flags} --seed 2 --json", status=1).json
+    assert found["nodes"] == 1
+    assert run_again(cli, found)["stage"] == "mine"
+    assert found["text"] in cli(f"fuzz {flags} --seed {found['seed']} --count 1", status=1).out
+
+
+def test_fuzzing_says_how_much_it_checked(cli):
+    assert cli("fuzz --count 2").out == "OK: 2 modules\n"
+    assert "changed no module" in cli(f"fuzz --count 2 {plugin('return None')}").err
+    refusing = plugin('raise lstmc.Error("no")')
+    assert cli(f"fuzz --count 2 {refusing} --json").json["refused"] == 2
+    assert "there is no pass 'nothing'" in cli("fuzz --passes nothing", status=2).err
+
+
+def test_the_commands_take_a_placed_pass(cli, layer):
+    flags = plugin('return b.tanh(*xs) if node.op == "sigmoid" else None').replace("s mine", "s after=fission,mine")
+    names = [x["name"] for x in cli(f"dump model.onnx {flags} --after-each --json").json["passes"]]
+    assert names[names.index("fission") + 1] == "mine"
+    assert cli(f"verify model.onnx {flags} --json", status=1).json["stage"] == "mine"
+    assert "warning" in cli(f"run model.onnx {flags}").err
+    assert "does not run here" in cli(f"dump model.onnx {flags}", status=2).err
+
+
+def test_the_tutorial_runs_as_written(cli):
+    page = (ROOT / "docs" / "tutorial.md").read_text(encoding="utf-8")
+    steps = (
+        r"(?s)as `(?P<file>[\w.]+)`:\n\n```\w+\n(?P<content>.*?)```"
+        r"|Replace `(?P<old>[^`]+)` by `(?P<new>[^`]+)`"
+        r"|\$ lstmc (?P<command>[^\n]+)\n(?P<shown>.*?)(?=\$ lstmc|```)"
+    )
+    found = list(re.finditer(steps, page))
+    assert len(found) == page.count("$ lstmc") + 3
+    for step in found:
+        if step["file"]:
+            (path := Path(step["file"])).write_text(step["content"])
+        elif step["old"]:
+            path.write_text(path.read_text().replace(step["old"], step["new"]))
+        else:
+            out = cli(step["command"], status=int("FAILED" in step["shown"])).out
+            assert doctest.OutputChecker().check_output(step["shown"], out, doctest.ELLIPSIS), out

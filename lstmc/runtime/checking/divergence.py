@@ -107,19 +107,20 @@ def first_divergent_value(before: Module, after: Module, inputs: Mapping[str, An
 def described(module: Module, tracker: Tracker, cause: Cause | None) -> str:
     if cause is None or (node := cause.value.producer) is None:
         return ""
-    printer = Printer(module)
+    runs = f", on run {cause.run} of {tracker.runs[node]}" * (tracker.runs[node] > 1)
+    return definition(module, cause.value) + runs
+
+
+def definition(module: Module, value: Value) -> str:
+    """A node's result as `lstmc dump` names it, with its function and its origin."""
+    printer, node = Printer(module), value.producer
+    assert node
     list(printer.lines())
     operands = ", ".join(printer.values[operand] for operand in node.operands)
-    text = f"{printer.values[cause.value]} = {node.op} {operands}".rstrip()
+    text = f"{printer.values[value]} = {node.op} {operands}".rstrip()
     home = next(function for function in module.functions if any(x is node for x in _own_nodes(function)))
-    details = [
-        home is not module.main and f"in @{home.name}",
-        node.origin and f"from {node.origin}",
-        tracker.runs[node] > 1 and f"on run {cause.run} of {tracker.runs[node]}",
-    ]
-    return ", ".join(
-        [f"{text} : {cause.value.type}", *(detail for detail in details if isinstance(detail, str) and detail)]
-    )
+    places = [f"in @{home.name}"] * (home is not module.main) + [f"from {node.origin}"] * bool(node.origin)
+    return ", ".join([f"{text} : {value.type}", *places])
 
 
 def _own_nodes(function: Function) -> Iterator[Node]:

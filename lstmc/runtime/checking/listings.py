@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from lstmc.ir import Module
 from lstmc.passes.pipeline import conversion, default_pipeline
+from lstmc.passes.placement import arranged, split
 from lstmc.passes.runner import Stage, stages
 from lstmc.runtime.options import Options
 
@@ -13,5 +14,9 @@ def history(
 ) -> list[Stage]:
     """The source, then the module after each of `passes`, then after the compiler's own or the precision alone."""
     Options.checked(precision=precision, accumulate=accumulate, threads=None, backend="llvm")
-    own = (default_pipeline if optimize else conversion)(precision, accumulate)
-    return [Stage("source", module, 0.0), *stages(module, [passes or "", *own], verify=bool(passes))]
+    leading, placed = split(passes)
+    if optimize:
+        steps = [*leading, *arranged(default_pipeline(precision, accumulate), placed)]
+    else:
+        steps = [*leading, *placed, *conversion(precision, accumulate)]  # in which a place is refused
+    return [Stage("source", module, 0.0), *stages(module, steps, verify=bool(passes))]

@@ -12,12 +12,14 @@ from lstmc.ir import Module
 from lstmc.passes import mixed_precision
 from lstmc.passes.cleanup.dce import prune
 from lstmc.passes.pipeline import INT8_PRECISION, conversion, default_pipeline
+from lstmc.passes.placement import arranged, split
 from lstmc.passes.precision.quantize import quantized
 from lstmc.passes.precision.weights import rewrite_products, with_plain_weights
-from lstmc.passes.registry import PassList
-from lstmc.passes.runner import PassError, run, stages
+from lstmc.passes.registry import NamedPass, PassList, resolve
+from lstmc.passes.runner import PassError, place_of, run, stages
 from lstmc.runtime.checking.comparison import Difference, absolute_errors, compare, first_problem
 from lstmc.runtime.checking.divergence import drift_over_steps
+from lstmc.runtime.checking.native_divergence import first_native_divergence
 from lstmc.runtime.checking.not_finite import first_not_finite
 from lstmc.runtime.checking.random_inputs import Draw, with_zeros_filled
 from lstmc.runtime.checking.reference import Reference, Standard, blind_spot, drawn_references, references
@@ -85,7 +87,7 @@ def verify(
 ) -> Report:
     """Interpret the module after each pass, then run its native code, and stop at the first that diverges.
 
-    `passes` run before the compiler's own. Without `inputs`, seeded random ones are used, of several scales and sizes,
+    `passes` are as for `lstmc.compile`. Without `inputs`, seeded random ones are used, of several scales and sizes,
     and a module with constant tensors of zeros is checked again with other values in them. With `carry`, the
     inputs are a recording for `Stream.run_many`. The tolerances default to those of the coarsest float type
     met so far: 1e-9 for float64, 1e-4 for float32, 0.01 for float16 and 0.05 for bfloat16. They widen where the
@@ -94,10 +96,20 @@ def verify(
     options = Options.checked(
         precision=precision, accumulate=accumulate, threads=threads, backend="llvm", keep_denormals=keep_denormals
     )
-    return verify_seeded(load(module), inputs, passes or (), options, rtol=rtol, atol=atol, carry=carry, seed=0)
+    return examine(load(module), inputs, passes or (), options, rtol=rtol, atol=atol, carry=carry, seed=0).report
 
 
-def verify_seeded(
+class Examination(NamedTuple):
+    """`module` and `inputs` are what was tried last. `kind` tells one way of failing from another."""
+
+    report: Report
+    module: Module
+    inputs: Mapping[str, Any]
+    kind: str
+    idle: Sequence[str]
+
+
+def examine(
     module: Module,
     inputs: Mapping[str, Any] | None,
     passes: PassList,
@@ -105,39 +117,46 @@ def verify_seeded(
     *,
     rtol: float | None,
     atol: float | None,
-    carry: Mapping[str, str] | None,
     seed: int,
-) -> Report:
-    standard = Standard.of(module, rtol, atol)
-    steps = list(passes) if isinstance(passes, Iterator) else passes  # they may run twice
+    carry: Mapping[str, str] | None = None,
+    until: str | None = NATIVE,
+    explains: bool = True,
+) -> Examination:
+    """`verify`, up to the stage `until`, or for None the last of `passes`. It names a value if it `explains`."""
+    standard, (steps, placed) = Standard.of(module, rtol, atol), split(passes)
+    options = options.with_passes(placed)
     checked = references(module, inputs, carry, seed)
-    checker = first = _Checker(checked, standard)
+    checker = first = _Checker(checked, standard, until, explains)
     finding = checker.check(steps, options)
     if not finding and inputs is None and (filled := with_zeros_filled(module, seed)) is not module:
         draws = [Draw("random, as are the module's constant tensors of zeros or ones")]
         if others := drawn_references(filled, draws, carry, seed):
             with contextlib.suppress(Error):  # a pass may need those zeros, and refuse
-                second = _Checker(others, standard, first.results)
+                second = _Checker(others, standard, until, explains, first.results)
                 if finding := second.check(steps, options):
                     checker = second
     blind, is_void = blind_spot(checked)
     notes = [f"the pass {name!r} changed nothing, so nothing of it was checked" for name in first.idle]
-    origin = first_not_finite(checked[0]) if is_void or inputs is not None else ""
+    origin = first_not_finite(checked[0]) if explains and (is_void or inputs is not None) else ""
     if origin and (finding or not is_void):
         notes.append(f"the interpreter too gives values that are not finite; the first is {origin}")
     if is_void and not finding:
         finding = _Finding(SOURCE, blind, origin)
     elif blind:
         notes.append(blind)
-    drift = first.drift_over_calls() if carry else _drift(module, checked[0].inputs, options)
-    stage, problem, value = finding or (None, "", "")
-    return Report(stage, problem, value, checker.errors, checker.stages, drift, notes)
+    drift: dict[str, list[float]] = {}
+    if explains:
+        drift = first.drift_over_calls() if carry else _drift(module, checked[0].inputs, options)
+    stage, problem, value, kind = finding or (None, "", "", "")
+    report = Report(stage, problem, value, checker.errors, checker.stages, drift, notes)
+    return Examination(report, *checker.last_tried, kind, first.idle)
 
 
 class _Finding(NamedTuple):
     stage: str
     problem: str
     value: str = ""
+    kind: str = "wrong values"
 
 
 class _Stage(NamedTuple):
@@ -155,7 +174,15 @@ class _Checker:
     traced back through the stages between.
     """
 
-    def __init__(self, references: list[Reference], standard: Standard, known: Sequence[Module] = ()) -> None:
+    def __init__(
+        self,
+        references: list[Reference],
+        standard: Standard,
+        until: str | None,
+        explains: bool,
+        known: Sequence[Module] = (),
+    ) -> None:
+        self._until, self._explains = until, explains
         self._source, self._references, self._standard, self._known = references[0], references, standard, known
         self._module, self._found = self._source.module, self._source.expected
         self._latest = self._source  # the inputs that were judged last
@@ -171,7 +198,11 @@ class _Checker:
         except PassError as error:
             if isinstance(error.__cause__, Error) and not isinstance(error.__cause__, IRError):
                 raise  # the pass refused the module on purpose
-            return _Finding(error.name, f"it fails with {type(error.__cause__).__name__}: {error.__cause__}")
+            return _crash(error.name, error.__cause__ or error)
+
+    @property
+    def last_tried(self) -> tuple[Module, Mapping[str, Any]]:
+        return self._source.module, self._latest.inputs
 
     def drift_over_calls(self) -> dict[str, list[float]]:
         return {
@@ -183,21 +214,42 @@ class _Checker:
         }
 
     def _findings(self, steps: PassList, options: Options) -> Iterator[_Finding | None]:
-        for name, after, _ in stages(self._module, steps, verify=True):
-            if any(after is known for known in self._known):
-                return  # it hands over a module that was made beforehand, whatever it is given
-            self.results.append(after)
-            yield self._check_stage(name, after, is_asked_for=True)
+        leading = resolve(steps)
+        pipeline = arranged(default_pipeline(options.precision, options.accumulate), options.passes)
+        is_users = [True] * len(leading) + [isinstance(step, NamedPass) for step in pipeline]
+        passes = [*leading, *resolve(pipeline)]
+        if self._until != NATIVE:
+            is_end = is_users if self._until is None else [step.name == self._until for step in passes]
+            del passes[max((index + 1 for index, ends in enumerate(is_end) if ends), default=0) :]
         source, converting = self._module, conversion(options.precision, options.accumulate)[-1:]
-        for name, after, _ in stages(source, default_pipeline(options.precision, options.accumulate), verify=True):
-            yield self._check_stage(name, after, is_asked_for=name in converting)
-        finding = self._check_stage(NATIVE, Model(source, options), is_asked_for=True)
-        yield finding if finding is None or options.keep_denormals else self._with_flushing(finding, source, options)
+        for index, (name, after, _) in enumerate(stages(source, passes, verify=True)):
+            if index < len(leading):
+                if any(after is known for known in self._known):
+                    return  # it hands over a module that was made beforehand, whatever it is given
+                self.results.append(source := after)
+            yield self._check_stage(name, after, is_asked_for=is_users[index] or name in converting)
+        if self._until == NATIVE:
+            yield self._check_native(source, options)
+
+    def _check_native(self, source: Module, options: Options) -> _Finding | None:
+        try:
+            model = Model(source, options)
+        except (Error, MemoryError):
+            raise
+        except Exception as error:
+            return _crash(NATIVE, error)
+        finding = self._check_stage(NATIVE, model, is_asked_for=True)
+        if not finding or finding.stage != NATIVE or not self._explains:
+            return finding
+        if not options.keep_denormals and (flushing := self._with_flushing(finding, source, options)) is not finding:
+            return flushing
+        standard = replace(self._standard, int8=False)  # it is held to the optimised module, which is quantised too
+        return finding._replace(value=first_native_divergence(self._module, self._latest, standard, options))
 
     def _with_flushing(self, finding: _Finding, source: Module, options: Options) -> _Finding:
         """Flushing is the cause if the native code agrees without it."""
         reference, careful = self._latest, Model(source, replace(options, keep_denormals=True))
-        if finding.stage != NATIVE or not _agrees(_Stage(0, NATIVE, source, careful, self._standard), reference):
+        if not _agrees(_Stage(0, NATIVE, source, careful, self._standard), reference):
             return finding
         cause = (
             "the cause is that native code flushes denormals to zero; pass keep_denormals=True or --keep-denormals, "
@@ -235,7 +287,8 @@ class _Checker:
         try:
             found = reference.outputs_of(stage.after)
         except Error as error:
-            return _Finding(stage.name, reference.explained(f"it refuses inputs that the original takes: {error}"))
+            problem = reference.explained(f"it refuses inputs that the original takes: {error}")
+            return _Finding(stage.name, problem, kind="a refusal")
         self.errors = reference.differences(found, stage.standard)
         if reference.inputs is self._source.inputs:
             self._found, measured = found, compare(found, self._source.expected, stage.standard.tolerance)
@@ -245,12 +298,17 @@ class _Checker:
             return None
         output, problem = failure
         value = ""
-        if isinstance(stage.after, Module) and output in stage.after.outputs:
+        if self._explains and isinstance(stage.after, Module) and output in stage.after.outputs:
             value = reference.divergent_value(stage.before, stage.after, output, stage.standard)
         return _Finding(stage.name, reference.explained(problem), value)
 
     def _record(self, name: str) -> None:
         self.stages.append((name, max((error.max for error in self.errors.values()), default=0.0)))
+
+
+def _crash(stage: str, error: BaseException) -> _Finding:
+    name, place = type(error).__name__, place_of(error)
+    return _Finding(stage, f"it fails with {name}: {error}{place}", kind=name + place)
 
 
 def _agrees(stage: _Stage, reference: Reference) -> bool:

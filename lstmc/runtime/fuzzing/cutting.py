@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TypeAlias, TypeVar
 
 import numpy as np
 
 from lstmc.errors import Error
-from lstmc.ir import Builder, Node, TensorType, Value, ops, rewrite
+from lstmc.ir import Builder, Function, Node, TensorType, Value, ops, rewrite
 from lstmc.ir.shapes import dims
 from lstmc.ir.sizes import Sizes
 from lstmc.ir.types import BOOL, Array
@@ -48,10 +48,10 @@ def drop_outputs(example: Example) -> Iterator[Edit]:
 
 def open_bodies(example: Example) -> Iterator[Edit]:
     """A body takes the module's place, with the arguments of its first run or its last."""
-    recording = example.recording
+    recording, constant = example.recording, _made_of_constants(example.module.main)
     for body in dict.fromkeys(node.body for node in example.module.walk() if node.body):
         for arrays in (recording.earliest, recording.latest):
-            yield partial(_part, example, body.nodes, body.results, arrays)
+            yield partial(_part, example, body.nodes, body.results, arrays, constant)
     yield lambda: Example(inline(example.module), example.inputs)
 
 
@@ -89,12 +89,21 @@ def _cut(example: Example, run: Sequence[Node], *, keep: bool = False, as_consta
         for value in node.results
         if value in main.results or (node.op is not ops.CONSTANT and not dropped.isdisjoint(main.users[value]))
     ]
-    constant: set[Value] = set()
-    for node in main.nodes:  # a pass may treat weights differently, so what was made of them stays constant
-        if as_constants or (keep and constant.issuperset(node.operands)):
-            constant.update(node.results)
+    constant = _made_of_constants(main) if keep else {x for node in run for x in node.results if as_constants}
     outputs = outputs or [x for node in kept[-1:] for x in node.results]
     return _part(example, kept, outputs, example.recording.latest, constant)
+
+
+def _made_of_constants(function: Function, params: Iterable[Value] = ()) -> set[Value]:
+    """In its bodies too. A pass may treat weights differently, so these stay constant when their makers go."""
+    found = set(params)
+    for node in function.nodes:
+        if found.issuperset(node.operands):
+            found.update(node.results)
+        if node.body:
+            fixed = zip(node.body.params, node.operands[: node.attrs.get("consts")], strict=False)
+            found |= _made_of_constants(node.body, (param for param, operand in fixed if operand in found))
+    return found
 
 
 def _part(

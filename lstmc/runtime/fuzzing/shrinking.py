@@ -55,7 +55,7 @@ def shrink_sizes(example: Example) -> Iterator[Edit]:
 
 def simplify_numbers(example: Example) -> Iterator[Edit]:
     constants = [node.result for node in example.module.walk() if node.op is ops.CONSTANT]
-    changes: list[Callable[[Array], Array]] = [np.zeros_like, np.ones_like]
+    changes: list[Callable[[Array], Array]] = [np.zeros_like, np.ones_like, _counted]
     changes += [partial(_rounded, decimals=decimals) for decimals in DECIMALS]
     for value in (*constants, *example.module.main.params):
         yield from (partial(_with_numbers, example, value, change) for change in changes)
@@ -120,6 +120,11 @@ def _resized(example: Example, change: Callable[[int], int], from_end: bool) -> 
 
     smaller = b.module(dict(zip(module.output_names, fill(b, module.main), strict=True)))
     return _at_sizes(Example(smaller, example.inputs), example.recording.sizes, from_end)
+
+
+def _counted(array: Array) -> Array:
+    """For a fault that shows only where elements differ."""
+    return (np.arange(array.size) % 9 + 1).reshape(array.shape).astype(array.dtype)
 
 
 def _rounded(array: Array, decimals: int) -> Array:

@@ -1,0 +1,125 @@
+"""`lstmc reduce`, and `lstmc fuzz`, which ends the same way."""
+
+from __future__ import annotations
+
+import dataclasses
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from lstmc.cli import options, output
+
+if TYPE_CHECKING:
+    from lstmc.cli.source import Compiling, Source
+    from lstmc.runtime.fuzzing.faults import Check, Fault
+
+
+def _checked_destination(_context: click.Context, _option: click.Parameter, path: Path) -> Path:
+    """Now, and not after minutes of work."""
+    if path.suffix.lower() != ".lir" or not path.parent.is_dir():
+        raise click.BadParameter("name a .lir file in a folder that exists")
+    return path
+
+
+_destination = click.option(
+    "-o",
+    "--output",
+    "destination",
+    type=options.PATH,
+    default="reduced.lir",
+    show_default=True,
+    metavar="FILE.lir",
+    callback=_checked_destination,
+    help="The small module. Its inputs go beside it.",
+)
+
+
+@click.command(short_help="Shrink a model on which verify fails to a few lines.")
+@_destination
+@options.inputs
+@options.tolerances
+@options.source
+def reduce(
+    source: Source, destination: Path, input_files: Sequence[str], rtol: float | None, atol: float | None, as_json: bool
+) -> None:
+    """Shrink a model on which a pass or the native code fails, to a few lines that fail in the same way.
+
+    It takes the options of verify. With --carry or --stream, the inputs are those of one call.
+    """
+    source.refuse_to_overwrite(destination)
+    with output.progress("Reducing"):
+        module = source.loaded
+        fault = _check(source, rtol, atol).smallest_fault(module, source.inputs(input_files) if input_files else None)
+    results = _saved(fault, source, destination, rtol, atol) | {"nodes_before": sum(1 for _ in module.walk())}
+    if as_json:
+        output.print_json(results)
+    else:
+        output.say(f"Reduced {results['nodes_before']:,} nodes to {results['nodes']:,}.\n")
+        _show(results)
+
+
+@click.command(short_help="Try passes, or the whole compiler, on random modules.")
+@click.option("--count", type=click.IntRange(1), default=100, show_default=True, metavar="N", help="How many modules.")
+@_destination
+@options.tolerances
+@options.compiling
+def fuzz(
+    source: Compiling, count: int, destination: Path, rtol: float | None, atol: float | None, as_json: bool
+) -> int:
+    """Try --passes on random modules, or without any, the compiler's own and the native code.
+
+    It stops at the first module that fails, and reduces it.
+    """
+    source.run_plugins()
+    with output.progress("Fuzzing"):
+        tried, changed, refused, fault = _check(source, rtol, atol).campaign(count)
+    results = {"ok": not fault, "tried": tried, "changed": changed, "refused": refused}
+    failure = {"seed": source.seed + tried - 1, **_saved(fault, source, destination, rtol, atol)} if fault else {}
+    if as_json:
+        output.print_json(results | failure)
+    elif fault:
+        output.say(f"FAILED: the module of --seed {failure['seed']}, which reduces to this.\n", "red")
+        _show(failure)
+    else:
+        counts = f"; the passes changed {changed:,} and refused {refused:,}" if source.passes or refused else ""
+        output.say(f"OK: {tried:,} modules{counts}", "green")
+        if source.passes and not changed:
+            output.warn("the passes changed no module, so nothing of them was checked; try a larger --count")
+    return int(bool(fault))
+
+
+def _check(source: Compiling, rtol: float | None, atol: float | None) -> Check:
+    from lstmc.runtime.fuzzing.faults import Check
+
+    return Check(source.passes or "", source.options, rtol, atol, source.seed)
+
+
+def _saved(
+    fault: Fault, source: Compiling, destination: Path, rtol: float | None, atol: float | None
+) -> dict[str, Any]:
+    from lstmc.runtime.formats.array_files import write_arrays
+
+    module, inputs = fault.example.module, destination.with_suffix(".inputs.npz")
+    module.save(destination)
+    write_arrays(inputs, fault.example.inputs)
+    settings = {name: getattr(source, name) for name in ("passes", "precision", "accumulate", "threads")}
+    flags = [*(("plugin", path) for path in source.plugins), *settings.items(), ("rtol", rtol), ("atol", atol)]
+    words = [word for name, value in flags if value is not None for word in (f"--{name}", value)]
+    words += ["--keep-denormals"] * source.keep_denormals
+    return {
+        "file": destination,
+        "inputs": inputs,
+        "command": shlex.join(map(str, ["lstmc", "verify", destination, "-i", inputs, *words])),
+        "nodes": sum(1 for _ in module.walk()),
+        "stage": fault.report.stage,
+        "problem": str(dataclasses.replace(fault.report, notes=())),
+        "text": str(module),
+    }
+
+
+def _show(results: dict[str, Any]) -> None:
+    output.print_program(results["text"])
+    output.say(f"\n{results['problem']}\n\nTo see it again:\n  {results['command']}")
