@@ -22,6 +22,8 @@ from lstmc.runtime.options import Options
 from lstmc.support.concurrency import COMPILER_LOCK
 from lstmc.support.files import PathLike, read_bytes
 
+_ELF_64 = b"\x7fELF\x02"
+
 _loaded: dict[Path, str] = {}  # the digest of the first library from each path
 
 
@@ -107,7 +109,7 @@ def _read_note(content: bytes, path: Path) -> tuple[Note, bytes]:
             "write one with `lstmc compile MODEL -o NAME.so`, or give a model to lstmc.compile"
         )
     try:
-        if content.startswith(b"\x7fELF"):
+        if content.startswith(_ELF_64):
             # The loader would map the missing pages, and the first use of one would end the process.
             table, entry_size, entries = struct.unpack_from("<Q10xHH", content, 40)
             if table + entry_size * entries > len(content):

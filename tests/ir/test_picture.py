@@ -39,6 +39,30 @@ def test_any_name_draws(name):
     assert any(name[:4] in text for text in texts)
 
 
+@needs_graphviz
+def test_names_are_drawn_as_they_are():
+    names = [
+        "&lt;",
+        "&amp;",
+        "&x;",
+        "&#0;",
+        "a&b",
+        "it's",
+        "\\n\\G",
+        "x\\",
+        "]]>",
+        "-->",
+        "*/",
+        "node",
+        "{a|b}",
+        "a  b",
+    ]
+    b = Builder()
+    module = b.module({"y": b.concat([b.input(name, TensorType((2,))) for name in names], 0)})
+    texts = ElementTree.fromstring(picture.render(module, "svg")).itertext()
+    assert set(names) <= {text.replace("\xa0", " ") for text in texts}
+
+
 def test_a_function_is_drawn_once_however_often_it_is_called():
     dot = picture.to_dot(lstmc.workloads.unrolled_lstm(4)[0])
     assert dot.count("call @cell") == 4 and dot.count("matmul") == 2

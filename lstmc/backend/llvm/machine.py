@@ -19,6 +19,7 @@ from lstmc.support.concurrency import COMPILER_LOCK
 
 _HAS_JIT_LINK = sys.platform != "win32"
 _DEFINITION = re.compile(r"^define .*\)", re.MULTILINE)
+_STORE_OF_THREE_BYTES = re.compile(r"\n *store(?= <3 x i8>)")
 
 # The emitters have already vectorised, unrolled and tiled, and the code generator hoists and combines by itself.
 # Code from these passes runs as fast as that from the O2 pipeline, and compiles in half the time.
@@ -187,7 +188,7 @@ def _optimized(
     text = _with_attributes(str(module), target)
     if target.architecture == "aarch64":
         # LLVM 22 aborts in a special case for storing three truncated bytes, which it skips for volatile stores.
-        text = text.replace("store <3 x i8>", "store volatile <3 x i8>")
+        text = _STORE_OF_THREE_BYTES.sub(r"\g<0> volatile", text)
     with (
         _using_llvm(),
         binding.create_context() as context,

@@ -41,12 +41,9 @@ class _Array:
     role: str  # "in" or "out". As a prefix, it keeps the model's names clear of keywords and macros.
     name: str
     word: str
+    parameter: str
     type: TensorType
     is_written: bool
-
-    @property
-    def parameter(self) -> str:
-        return f"{self.role}_{self.word}"
 
     @property
     def declaration(self) -> str:
@@ -56,9 +53,11 @@ class _Array:
 class _Header:
     def __init__(self, interface: Interface) -> None:
         self._interface, self._prefix, self._module = interface, interface.prefix, interface.plan.module
-        self._dimensions = {symbol: f"dim_{word}" for symbol, word in _words(self._module.symbols).items()}
-        self._inputs = _arrays("in", interface.inputs, interface.pooling.carry if interface.pooling else ())
-        self._outputs = _arrays("out", self._module.outputs, self._module.outputs)
+        self._dimensions = {
+            symbol: self._parameter("dim", word) for symbol, word in _words(self._module.symbols).items()
+        }
+        self._inputs = self._arrays("in", interface.inputs, interface.pooling.carry if interface.pooling else ())
+        self._outputs = self._arrays("out", self._module.outputs, self._module.outputs)
         self._functions_used: set[str] = set()
 
     def text(self, fixed_workspace_size: int | None) -> str:
@@ -89,6 +88,17 @@ class _Header:
             "#endif",
         ]
         return "\n\n".join(filter(None, sections)) + "\n"
+
+    def _arrays(self, role: str, tensors: Mapping[str, TensorType], written: Container[str]) -> dict[str, _Array]:
+        return {
+            name: _Array(role, name, word, self._parameter(role, word), tensors[name], name in written)
+            for name, word in _words(tensors).items()
+        }
+
+    def _parameter(self, role: str, word: str) -> str:
+        """In a model named `out`, an output named `OK` would be the macro `out_OK`. No macro ends in an underscore."""
+        name = f"{role}_{word}"
+        return f"{name}_" if re.match(f"{self._prefix}_[A-Z][A-Z]", name) else name
 
     def _statuses(self) -> Iterator[str]:
         yield f"#define {self._prefix}_OK 0"
@@ -201,10 +211,6 @@ class _Header:
         start = f"{result} {self._prefix}_{name}("
         line = f"{start}{', '.join(params)});"
         return line if len(line) <= _WIDTH else start + ",".join(f"\n    {param}" for param in params) + ");"
-
-
-def _arrays(role: str, tensors: Mapping[str, TensorType], written: Container[str]) -> dict[str, _Array]:
-    return {name: _Array(role, name, word, tensors[name], name in written) for name, word in _words(tensors).items()}
 
 
 def _c_type(dtype: DType) -> str:
