@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import lstmc
+from tests.layers import recurrent_layer
 from tests.runtime.export.toolchain import run
 
 
@@ -56,6 +57,28 @@ def test_objects_for_other_systems(model, target, cpu, magic, symbol, tmp_path):
     assert not re.search(b"chkstk|memcpy|memset|bzero|hfsf|sfhf", content)
     if "darwin" not in target:
         assert content[4:8] == bytes(4), "a time stamp"
+
+
+@pytest.mark.parametrize(
+    ("target", "facts"),
+    [
+        ("arm64-apple-ios", ["Mach-O arm64", "Platform: ios\n"]),
+        ("arm64-apple-ios-simulator", ["Mach-O arm64", "Platform: iossimulator"]),
+        ("x86_64-apple-ios", ["Mach-O 64-bit x86-64", "Platform: iossimulator"]),
+        ("aarch64-linux-android21", ["elf64-littleaarch64"]),
+        ("x86_64-linux-android", ["elf64-x86-64"]),
+        ("armv7a-linux-androideabi21", ["elf32-littlearm"]),
+    ],
+)
+def test_objects_for_phones_need_nothing_else(target, facts, tmp_path):
+    model = lstmc.compile(recurrent_layer("RNN", batch=1, hidden=4), backend="interpreter")
+    path = model.export(tmp_path / "net.o", target=target).path
+    about = run("llvm-readobj", "--macho-version-min", path).decode()
+    assert all(fact in about for fact in facts), about
+    assert b"net_run" in run("llvm-nm", "--defined-only", "--extern-only", path)
+    assert all(name.startswith(b"__aeabi_") for name in run("llvm-nm", "-uj", path).split())
+    if "android" in target:
+        run("ld.lld", "-shared", "-z", "text", "--fatal-warnings", path, "-o", tmp_path / "net.so")
 
 
 def test_another_process_writes_the_same_bytes(model, tmp_path):
