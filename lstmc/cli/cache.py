@@ -26,4 +26,4 @@ def cache(clear: bool, as_json: bool) -> None:
         count = "1 entry" if len(sizes) == 1 else f"{len(sizes)} entries"
         output.say(f"{folder} holds {count}, in {sum(sizes) / 2**20:.1f} of at most {disk_cache.MOST_BYTES >> 20} MiB.")
     else:
-        output.say("The cache is off, as LSTMC_CACHE says.")
+        output.say("The cache is off: LSTMC_CACHE says so, or there is no home folder. Set LSTMC_CACHE to a folder.")

@@ -44,11 +44,11 @@ def fetch(key: str | None, folder: Path) -> Entry | None:
     """`folder` is that of the source, where the other files that it names must be as they were."""
     if not (parts := disk_cache.read(key)):
         return None
-    about = json.loads(bytes(parts[0]))
+    about = json.loads(parts[0])
     if any(file_digest(folder / name) != digest for name, digest in about["files"].items()):
         return None
     hosted = Hosted.restored(Routine.from_json(about["routine"]), parts[2:])
-    return Entry(about["key"], Outline.from_json(about["outline"]), about["carry"], hosted, bytes(parts[1]))
+    return Entry(about["key"], Outline.from_json(about["outline"]), about["carry"], hosted, parts[1])
 
 
 def store(key: str, module: Module, carry: Mapping[str, str], hosted: Hosted, files: Mapping[str, str]) -> str | None:

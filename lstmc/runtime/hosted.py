@@ -30,7 +30,7 @@ class Hosted(NamedTuple):
         return cls(Routine.nested(module, iter(plans)), list(map(NativeCode.compiled, plans)))
 
     @classmethod
-    def restored(cls, routine: Routine, parts: Sequence[memoryview]) -> Hosted:
+    def restored(cls, routine: Routine, parts: Sequence[bytes]) -> Hosted:
         triples = zip(parts[::2], parts[1::2], routine.walk(), strict=True)
         return cls(routine, [NativeCode.restored(code, weights, len(x.derived_sizes)) for code, weights, x in triples])
 

@@ -1,4 +1,4 @@
-"""Bytes kept between processes, each entry in a file named by its key.
+"""Bytes kept between processes. An entry is a file named by its key: a checksum, a line of lengths, and the parts.
 
 Entries hold code that will be run, so one counts only if it is whole, is under its own key, and is a file that nobody
 but this user can have written. Any failure to read is a miss, and any failure to write is ignored.
@@ -26,14 +26,16 @@ LARGEST_ENTRY = MOST_BYTES // 4
 
 _OWN_FILE = re.compile(r"[0-9a-f]{64}\.lstmc(\.[0-9a-f]+)?")  # an entry, or the draft of one
 _DIGEST_BYTES = 32
-_WORD = 8
 
 
 def folder() -> Path | None:
     setting = os.environ.get("LSTMC_CACHE", "")
     if setting.lower() == "off":
         return None
-    return Path(os.path.expanduser(setting) if setting else platformdirs.user_cache_dir("lstmc", appauthor=False))
+    # A container's user may have no home. Then platformdirs raises, or in older versions leaves "~" for pathlib to.
+    with contextlib.suppress(RuntimeError):
+        return Path(setting or platformdirs.user_cache_dir("lstmc", appauthor=False)).expanduser()
+    return None
 
 
 def key_of(*parts: object) -> str | None:
@@ -52,7 +54,7 @@ def key_of(*parts: object) -> str | None:
     return digest.hexdigest()
 
 
-def read(key: str | None) -> list[memoryview] | None:
+def read(key: str | None) -> list[bytes] | None:
     if key is None or (home := folder()) is None:
         return None
     path = home / f"{key}.lstmc"
@@ -60,23 +62,19 @@ def read(key: str | None) -> list[memoryview] | None:
         with open(path, "rb", opener=_open_without_waiting) as file:
             if not _is_trusted(status := os.fstat(file.fileno())) or status.st_size > MOST_BYTES:
                 return None
-            digest, body = file.read(_DIGEST_BYTES), memoryview(file.read(status.st_size))
-    except (OSError, ValueError, MemoryError):
+            digest, lengths = file.read(_DIGEST_BYTES), file.readline()
+            parts = [file.read(int(length)) for length in lengths.split()]
+    except (OSError, ValueError, OverflowError, MemoryError):
         return None
-    if digest != _checksum(key, [body]):
+    if digest != _checksum(key, [lengths, *parts]):
         return None
     with contextlib.suppress(OSError):
         os.utime(path)  # the least recently used goes first
-    parts = []
-    while body:
-        end = _WORD + int.from_bytes(body[:_WORD], "little")
-        parts.append(body[_WORD:end])
-        body = body[end:]
     return parts
 
 
 def write(key: str | None, parts: Sequence[bytes | memoryview]) -> None:
-    pieces = [piece for part in parts for piece in (len(part).to_bytes(_WORD, "little"), part)]
+    pieces = [b" ".join(b"%d" % len(part) for part in parts) + b"\n", *parts]
     if key is None or (home := folder()) is None or sum(map(len, pieces)) > LARGEST_ENTRY:
         return
     draft = home / f"{key}.lstmc.{os.urandom(8).hex()}"

@@ -131,6 +131,8 @@ def test_a_file_that_changes_while_it_is_compiled_is_not_kept(path, folder, monk
 SPOILERS = {
     "truncated": lambda file, _: file.write_bytes(file.read_bytes()[:-9]),
     "changed": lambda file, _: file.write_bytes(file.read_bytes()[:-1] + b"\x01"),
+    "zeroed": lambda file, _: file.write_bytes(bytes(99)),
+    "vast": lambda file, _: file.write_bytes(file.read_bytes().replace(b"3 0\n", b"3 " + b"9" * 30 + b"\n")),
     "another's": lambda file, other: file.write_bytes(other),
     "writable by all": lambda file, _: file.chmod(0o666),
     "a pipe": lambda file, _: (file.unlink(), os.mkfifo(file)),
@@ -156,6 +158,16 @@ def test_another_users_entry_and_an_unusable_folder_mean_a_fresh_compile(path, c
     assert scale_of(path) == 2
     monkeypatch.setenv("LSTMC_CACHE", str(path / "cache"))
     assert scale_of(path) == 2 and len(compiles) == 3
+
+
+def test_a_user_without_a_home_has_no_cache(path, tmp_path, monkeypatch):
+    for name in ("LSTMC_CACHE", "HOME", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)  # as in a container that runs under an arbitrary user id
+    monkeypatch.chdir(tmp_path)
+    assert scale_of(path) == 2
+    assert CliRunner().invoke(group, ["cache"]).exit_code == 0
+    assert list(tmp_path.iterdir()) == [path]
 
 
 def test_the_least_recently_used_go_first_and_other_files_stay(folder, monkeypatch):

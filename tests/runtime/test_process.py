@@ -67,6 +67,36 @@ def test_fork_after_use_and_during_other_threads_work():
     assert output.split() == ["0"] * 6
 
 
+def test_threads_and_forked_children_share_the_cache_and_a_library(tmp_path):
+    output = run(f"""
+        os.chdir({str(tmp_path)!r})
+        os.environ["LSTMC_CACHE"] = "cache"
+        from concurrent.futures import ThreadPoolExecutor
+        from lstmc.support import disk_cache
+        model.module.save("model.lir")
+        lstmc.compile("model.lir").export("model.so")
+        library = lstmc.load_library("model.so")
+
+        def use(_=None):
+            for each in (library, lstmc.load_library("model.so"), lstmc.compile("model.lir")):
+                assert_identical(each.run(inputs), expected)
+
+        disk_cache.clear(disk_cache.folder())
+        with ThreadPoolExecutor(4) as threads:
+            list(threads.map(use, range(8)))
+        in_background(use)
+        in_background(lambda: library.run(inputs))
+        for _ in range(4):
+            time.sleep(0.03)
+            process = multiprocessing.get_context("fork").Process(target=use, daemon=True)
+            process.start()
+            process.join(60)
+            print(process.exitcode)
+    """)
+    assert output.split() == ["0"] * 4
+    assert {file.suffix for file in (tmp_path / "cache").iterdir()} == {".lstmc"}
+
+
 def test_spawn_receives_a_model():
     output = run("""
         in_background(compile_small)

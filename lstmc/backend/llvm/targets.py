@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import dataclasses
 import functools
+import itertools
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -277,9 +278,9 @@ def _cache_bytes(level: int) -> int:
         ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(size), ctypes.byref(length), None, ctypes.c_size_t(0))
         return size.value
     try:
-        for cache in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
+        for cache in (Path(f"/sys/devices/system/cpu/cpu0/cache/index{index}") for index in itertools.count()):
             if int((cache / "level").read_text()) == level and "Instruction" not in (cache / "type").read_text():
                 return 1024 * int((cache / "size").read_text().strip().removesuffix("K"))
-    except (OSError, ValueError):
+    except (OSError, ValueError):  # which also ends the list
         pass
     return 0
