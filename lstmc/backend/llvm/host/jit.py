@@ -29,12 +29,14 @@ _HUGE_PAGE = 2 << 20
 
 def jit_module(plan: Plan, *, profiled: bool = False) -> ir.Module:
     from lstmc.backend.llvm.program import WORK_BETWEEN_POLLS, emit_program
+    from lstmc.backend.plan.planner import with_long_sizes
     from lstmc.backend.plan.views import is_at_most
 
     module = machine.new_module(plan.target, "model")
     table = ir.GlobalVariable(module, ir.IntType(64), "model.interrupts")
     table.initializer = table.value_type(0)
-    is_long = not is_at_most(dims.total(step.work for step in plan.steps), WORK_BETWEEN_POLLS)
+    work = with_long_sizes(dims.total)(step.work for step in plan.steps)
+    is_long = not with_long_sizes(is_at_most)(work, WORK_BETWEEN_POLLS)
     # A pool's call writes states in place, so it has to finish.
     poll = interrupts.emit_poll(table, plan.target) if is_long and not plan.writes_inputs else None
     program = emit_program(module, plan, profiled=profiled, poll=poll)
