@@ -249,7 +249,10 @@ def _abstract(name: str, leaf: Any) -> Any:
                 f"{error}, and closing over it would draw once and repeat those numbers in every call; pass an "
                 "integer seed, and draw with ops.random from ops.random.key(seed)"
             ) from None
-        raise Error(f"{error}; close over it, or name it in jit's static_argnames") from None
+        raise Error(
+            f"{error}; close over it, name it in jit's static_argnames, or in a dataclass make it a "
+            "field(metadata={'static': True})"
+        ) from None
 
 
 def _trace(f: Callable[..., Any], structure: Structure, abstract: Sequence[Any]) -> Traced:

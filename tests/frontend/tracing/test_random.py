@@ -81,6 +81,7 @@ def test_zoneout_in_a_loop_under_vmap_and_grad():
         (lambda: random.bernoulli(random.key(0), np.ones(3), (2,)), "broadcast"),
         (lambda: random.categorical(random.key(0), 1.0), "out of range"),
         (lambda: lstmc.jit(lambda rng: rng.normal())(np.random.default_rng()), "repeat those numbers.*ops.random"),
+        (lambda: lstmc.jit(lambda layer: 0)(Dense(np.ones(1), ops.tanh)), "layer.bias.*'static': True"),
         (lambda: lstmc.tree_map(max, {"a": 1}, {"b": 1}), "structure"),
     ],
 )
