@@ -150,7 +150,7 @@ def other_calls():
         "jit": (lstmc.jit, {"f": ops.sum}),
         "checkpoint": (lstmc.checkpoint, {"f": ops.sum}),
         "custom_vjp": (lstmc.custom_vjp, {"f": ops.sum}),
-        "tree_map": (lstmc.tree_map, {"f": np.sum, "tree": [X]}),
+        "tree_map": (lstmc.tree_map, {"f": lambda *leaves: leaves, "tree": [X]}),
         "grad": (lstmc.grad, {"f": ops.sum}),
         "rewrite": (lstmc.ir.rewrite, {"module": module, "rule": lambda b, node, operands: None}),
         "gradient": (lstmc.passes.gradient, {"module": module}),
