@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,7 @@ def parse_shape(name: str, text: str) -> tuple[dims.Dim, ...]:
 def parse_constant(name: str, text: str) -> Any:
     """A number, a flag, None or a nested list; or the array in a .npy file, or the one of that name in a .npz file."""
     if text.lower().endswith((".npy", ".npz")):
-        content = read_arrays(Path(text).expanduser())
+        content = read_arrays(Path(os.path.expanduser(text)))
         if isinstance(content, dict) and name not in content:
             raise Error(f"--constant {name}={text}: that file has no array named {name!r}")
         return content[name] if isinstance(content, dict) else content

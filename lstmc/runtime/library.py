@@ -109,15 +109,20 @@ def _read_note(content: bytes, path: Path) -> tuple[Note, bytes]:
             "write one with `lstmc compile MODEL -o NAME.so`, or give a model to lstmc.compile"
         )
     try:
-        if content.startswith(_ELF_64):
-            # The loader would map the missing pages, and the first use of one would end the process.
-            table, entry_size, entries = struct.unpack_from("<Q10xHH", content, 40)
-            if table + entry_size * entries > len(content):
-                raise ValueError
+        # The loader would map the missing pages, and the first use of one would end the process.
+        if content.startswith(_ELF_64) and _stated_length(content) > len(content):
+            raise ValueError
         text = content[start : content.index(b"\0", start + len(START)) + 1]
         return Note.from_bytes(text), text
     except (ValueError, KeyError, TypeError, struct.error):
         raise Error(f"'{path}' is truncated or damaged; copy or export it again") from None
+
+
+def _stated_length(elf: bytes) -> int:
+    """The end of the segments, and of the table of sections unless that was stripped."""
+    segments, sections, stride, count, section_size, section_count = struct.unpack_from("<2Q6x4H", elf, 32)
+    spans = [struct.unpack_from("<8xQ16xQ", elf, segments + stride * index) for index in range(count)]
+    return max(map(sum, [*spans, (sections, section_size * section_count)]))
 
 
 def _addresses(path: Path, note: Note) -> list[int]:

@@ -205,6 +205,7 @@ def test_vectors_are_written_and_checked(cli):
         ("run lfs.onnx", "Git LFS"),
         ("run model.onnx -i model.onnx", "not a .npy or .npz"),
         ("run model.onnx -i x=inputs.npz", "no array named 'x'"),
+        ("run model.onnx --constant X=~no-such-user/one.npy", "cannot read"),
         ("run model.onnx -i one.npy", "-i NAME=one.npy"),
         ("run model.onnx -i x=one.npy", "did you mean 'X'"),
         ("run model.onnx -i inputs.npz -i X=one.npy", "given twice"),

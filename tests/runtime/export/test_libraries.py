@@ -71,9 +71,13 @@ def test_a_replaced_library_is_loaded_anew_and_a_bad_one_refused(tmp_path):
     with pytest.raises(lstmc.Error, match="no longer"):
         pickle.loads(pickle.dumps(libraries[0]))
     (tmp_path / "cut.so").write_bytes(path.read_bytes()[:-100])
+    run("llvm-objcopy", "--strip-sections", path, bare := tmp_path / "bare.so")
+    assert lstmc.load_library(bare).run({"x": [1, 1]})["y"][0] == 3
+    (tmp_path / "bare and cut.so").write_bytes(bare.read_bytes()[:-100])
     scaling(2).export(tmp_path / "pool.so", pool=True)
     for name, message in {
         "cut.so": "truncated",
+        "bare and cut.so": "truncated",
         "a.h": "not a shared",
         "none.so": "cannot read",
         "pool.so": "pool",
