@@ -8,7 +8,7 @@ import textwrap
 from tests.cases import ROOT
 
 PRELUDE = """
-import ctypes, gc, multiprocessing, os, subprocess, sys, threading, time
+import copy, ctypes, gc, multiprocessing, os, subprocess, sys, threading, time
 if sys.platform == "linux":
     # Where huge pages are the default, resident memory grows by megabytes whenever the kernel gets round to it.
     PR_SET_THP_DISABLE = 41
@@ -95,6 +95,30 @@ def test_threads_and_forked_children_share_the_cache_and_a_library(tmp_path):
     """)
     assert output.split() == ["0"] * 4
     assert {file.suffix for file in (tmp_path / "cache").iterdir()} == {".lstmc"}
+
+
+def test_a_forked_child_steps_its_own_copy_of_a_pool():
+    output = run("""
+        W = random_floats(256, 256) / 16
+        def cell(x, h):
+            return dict.fromkeys(["y", "next"], lstmc.ops.tanh(x + h @ W))
+        vector, frames = lstmc.TensorType((256,)), {"x": random_floats(64, 256)}
+        shared = lstmc.compile(lstmc.trace(cell, vector, vector), threads=2)
+        pool, busy, twin = (shared.pool(64, carry={"h": "next"}) for _ in range(3))
+        in_background(lambda: busy.run(frames))
+        for _ in range(3):
+            pool.run(frames)
+            twin.run(frames)
+            after = copy.copy(twin).run(frames)
+            process = multiprocessing.get_context("fork").Process(
+                target=lambda: assert_identical(pool.run(frames), after), daemon=True
+            )
+            process.start()
+            process.join(60)
+            print(process.exitcode)
+        assert_identical(pool.state, twin.state)
+    """)
+    assert output.split() == ["0"] * 3
 
 
 def test_spawn_receives_a_model():

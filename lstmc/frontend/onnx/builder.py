@@ -6,7 +6,7 @@ import contextlib
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeGuard
 
 import numpy as np
 import onnx
@@ -19,7 +19,7 @@ from lstmc.ir.graph import Value
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.sizes import Sizes, is_found
-from lstmc.ir.types import Array, is_float, is_integer
+from lstmc.ir.types import INT64, Array, is_float, is_integer
 from lstmc.support.limits import MAX_RANK
 
 
@@ -32,7 +32,7 @@ class Rows:
 
 @dataclass(frozen=True)
 class Growing:
-    """A sequence that a Loop carries, as its body sees it: contents that cannot be read, and rows added at each end."""
+    """A sequence that a Loop carries, as its body first sees it: unread contents, and rows added at each end."""
 
     formal: onnx.ValueInfoProto
     front: tuple[Value, ...] = ()
@@ -40,13 +40,26 @@ class Growing:
 
     @property
     def stacked(self) -> Value:
-        raise self.misuse()
+        raise SequenceRead(self.formal)
 
-    def misuse(self) -> Error:
-        return Error(
-            f"a loop's body may only append to the sequence {self.formal.name!r}, or insert at its front; "
-            "carry what else it needs as a tensor"
-        )
+
+class SequenceRead(Exception):
+    """A body does more with a `Growing` than add to it. The Loop that owns it starts again, and carries a tensor."""
+
+    def __init__(self, formal: onnx.ValueInfoProto) -> None:
+        self.formal = formal
+
+
+@dataclass(frozen=True)
+class Partial:
+    """A result of an If for which one branch has only a scalar zero. It can be passed on, and read where `is_set`.
+
+    TorchScript exports such placeholders around a `break`, a `continue` or an early `return`.
+    """
+
+    value: Value
+    is_set: Value
+    origin: str
 
 
 class Absent:
@@ -55,7 +68,7 @@ class Absent:
 
 Tensors: TypeAlias = tuple[Value, ...]
 TensorSequence: TypeAlias = Tensors | Rows | Growing
-Item: TypeAlias = Value | TensorSequence | Absent
+Item: TypeAlias = Value | TensorSequence | Absent | Partial
 
 # Many operands began as attributes, and became inputs in a later opset.
 Integers: TypeAlias = Value | Sequence[int]
@@ -73,6 +86,8 @@ class Graph(Protocol):
     def proto(self) -> onnx.GraphProto: ...
 
     def __call__(self, b: OnnxBuilder, arguments: Sequence[Item]) -> list[Item]: ...
+
+    def as_branch(self, b: OnnxBuilder) -> list[Item]: ...
 
     def constant(self, b: OnnxBuilder, name: str) -> Item | None: ...
 
@@ -160,6 +175,12 @@ class OnnxBuilder(Builder):
             self.captures[local] = value
         return local
 
+    def read(self, item: Item) -> Item:
+        if not isinstance(item, Partial):
+            return item
+        message = f"{item.origin}: its branches give results of different ranks; make them agree"
+        return self.check(item.is_set, item.value, "condition", message)
+
     def known_numbers(self, value: Value) -> Array | None:
         known = self.statics.contents(value)
         return None if known is None or known.dtype == object else known
@@ -183,6 +204,29 @@ class OnnxBuilder(Builder):
         if known.size > _MOST_INTEGERS:
             raise Error(f"{what} has {known.size:,} elements, but the limit is {_MOST_INTEGERS:,}")
         return [x if isinstance(x, dims.SymbolicDim) else int(x) for x in known.flat]
+
+    def takes_sizes_from(self, value: Integers) -> TypeGuard[Value]:
+        """Whether a list of sizes is computed from data, such as a horizon, and can be found at run time.
+
+        A list that is itself an input is a setting, which is better bound.
+        """
+        if not isinstance(value, Value) or value.rank != 1 or value in self.root._params:
+            return False
+        return bool(self.statics.causes(value)[0]) and (self.is_given_on_entry(value) or self.max_steps is not None)
+
+    def elements(self, value: Value, what: str) -> list[Dim | Value]:
+        """Of a list of integers: each as a size if it is known, and else as a scalar."""
+        count = self.static(value.shape[0], f"the length of {what}")
+        if is_float(value.dtype) or count > _LONGEST_SETTING:
+            raise Error(f"{what} must be a list of at most {_LONGEST_SETTING} integers, but is {value.type}")
+        items = (self.cast(self.index(value, 0, index), INT64) for index in range(count))
+        return [x if self.statics.contents(x) is None else self.size(x, what) for x in items]
+
+    def open_dims(self, value: Integers, what: str) -> list[Dim]:
+        """As `dims`, with a size from data for each element that needs one."""
+        if not self.takes_sizes_from(value):
+            return self.dims(value, what)
+        return [self.open_size(x, what) if isinstance(x, Value) else x for x in self.elements(value, what)]
 
     def by_iteration(self, value: Value) -> list[Dim] | None:
         """Within a Loop, the elements of an integer operand as expressions in `loop.index`, if they are known."""

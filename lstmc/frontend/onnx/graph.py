@@ -46,6 +46,10 @@ class Frame:
 
     def run_graph(self, b: OnnxBuilder, graph: onnx.GraphProto, arguments: Mapping[str, Item]) -> list[Item]:
         """The graph's outputs. An argument takes the place of an initializer with its name."""
+        return [b.read(x) for x in self.run_branch(b, graph, arguments)]
+
+    def run_branch(self, b: OnnxBuilder, graph: onnx.GraphProto, arguments: Mapping[str, Item]) -> list[Item]:
+        """As `run_graph`, but an output may be `Partial`."""
         frame = dataclasses.replace(self, values=self.values.new_child(dict(arguments)), depth=self.depth + 1)
         outputs = [output.name for output in graph.output]
         nodes = protos.schedule(graph.node, outputs)
@@ -119,6 +123,8 @@ class Frame:
             raise Error(f"{UNSUPPORTED} {problem}")
         operator, schema = OPERATORS[name := protos.operator_name(node)], schema_of(name, self.opset)
         assert schema
+        if name != "Identity":
+            inputs = [None if x is None else b.read(x) for x in inputs]
         while inputs and inputs[-1] is None:
             inputs.pop()
         _check_operands(schema, operator, inputs, attributes)
@@ -179,6 +185,11 @@ class Subgraph:
         if len(names) != len(arguments):
             raise Error(f"its graph takes {len(names)} inputs, but is given {len(arguments)}")
         return self.frame.run_graph(b, self.proto, dict(zip(names, arguments, strict=True)))
+
+    def as_branch(self, b: OnnxBuilder) -> list[Item]:
+        if self.proto.input:
+            raise Error(f"its graph takes {len(self.proto.input)} inputs, but is given 0")
+        return self.frame.run_branch(b, self.proto, {})
 
     def constant(self, b: OnnxBuilder, name: str) -> Item | None:
         """The value of a name inside the graph, if it is there before the graph runs, or is a size made of such."""

@@ -221,7 +221,8 @@ class Emitter(Arithmetic):
     ) -> tuple[list[Value], list[Value]]:
         """Loop `step(builder, carries, x) -> (carries, y)`. The outer values that it uses become consts.
 
-        If it `stops`, it is a `while`, whose steps run only as long as the first carry is true.
+        If it `stops`, it is a `while`, whose steps run only as long as the first carry is true. Only a `while`
+        may find sizes in its steps, so a scan that does becomes one that never stops.
         """
         if any(x.rank == 0 for x in xs) or (length is None and not xs):
             raise IRError("a scan needs a length, or inputs with a leading axis to run over")
@@ -236,8 +237,19 @@ class Emitter(Arithmetic):
         carries, ys = returned
         if len(carries) != len(init):
             raise IRError(f"a scan starts with {len(init)} carries, but its step returns {len(carries)}")
+        body = inner.function([*carries, *ys])
+        if body.found and not stops:
+
+            def flagged(b: Self, old: list[Value], x: list[Value]) -> tuple[list[Value], list[Value]]:
+                new = b.inline(body, [*inner.captured, *old[1:], *x])
+                return [old[0], *new[: len(init)]], new[len(init) :]
+
+            finals, ys = self.scan(
+                flagged, [self.constant(True), *init], xs, length=length, reverse=reverse, stops=True
+            )
+            return finals[1:], ys
         attrs = {
-            "body": inner.function([*carries, *ys]),
+            "body": body,
             "consts": len(inner.captured),
             "carries": len(init),
             "length": xs[0].shape[0] if length is None else length,

@@ -21,12 +21,10 @@ def repeated(module: Module, carry: Mapping[str, str]) -> Module:
     given = [name for name in module.output_names if name not in carry.values()]
 
     def step(b: Builder, states: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
-        arguments = dict(zip([*carry, *fed], [*states[len(flag) :], *rows], strict=True))
+        arguments = dict(zip([*carry, *fed], [*states, *rows], strict=True))
         results = dict(zip(module.output_names, b.inline(module.main, [arguments[x] for x in inputs]), strict=True))
-        return [*states[: len(flag)], *(results[name] for name in carry.values())], [results[name] for name in given]
+        return [results[name] for name in carry.values()], [results[name] for name in given]
 
-    flag = [b.constant(True)] if module.main.found else []  # only a `while` can hold sizes that the data decides
-    start, frames = [*flag, *(inputs[name] for name in carry)], [inputs[name] for name in fed]
-    states, ys = b.scan(step, start, frames, length=calls, stops=bool(flag))
-    outputs = dict(zip([*carry.values(), *given], [*states[len(flag) :], *ys], strict=True))
+    states, ys = b.scan(step, [inputs[name] for name in carry], [inputs[name] for name in fed], length=calls)
+    outputs = dict(zip([*carry.values(), *given], [*states, *ys], strict=True))
     return b.module({name: outputs[name] for name in module.output_names})

@@ -135,9 +135,8 @@ def test_a_sequence_that_a_loop_appends_to_is_a_scan_output(backend):
     assert "gather" not in body_ops(appending())
 
 
-def test_a_loop_may_not_read_the_sequence_that_it_appends_to():
-    with pytest.raises(lstmc.Error, match="may only append to the sequence 'before'"):
-        lstmc.load(appending("before"))
+def test_a_loop_may_read_the_sequence_that_it_appends_to(backend):
+    assert_matches_runtime(appending("before"), backend, *LENGTHS)
 
 
 @pytest.mark.parametrize("rows", ["3", "B"])
@@ -254,16 +253,19 @@ def test_a_list_that_a_loop_built_takes_more_at_its_front():
     assert_matches_runtime(model_of(text), "interpreter", *LENGTHS)
 
 
-@pytest.mark.parametrize("body", ["c = Identity(b) d = Identity(a)", "c = SequenceInsert(a, x, two) d = Identity(b)"])
-def test_a_loop_may_not_swap_sequences_or_insert_within_one(body):
-    text = f"""(float[2] x) => (y) <int64 two = {{2}}> {{
-        start = SequenceConstruct(x, x, x)
-        p, q = Loop(two, , start, start) <body = step (int64 i, bool go, seq(float[]) a, seq(float[]) b)
-            => (bool go, seq(float[]) c, seq(float[]) d) {{ {body} }}>
+def test_a_loop_may_swap_sequences_but_not_insert_within_one_that_grows():
+    text = """(float[2] x) => (y) <int64 two = {2}, int64 three = {3}> {
+        e = Exp(x)
+        first = SequenceConstruct(x, e)
+        second = SequenceConstruct(e, x)
+        p, q = Loop(three, , first, second) <body = step (int64 i, bool go, seq(float[]) a, seq(float[]) b)
+            => (bool go, seq(float[]) c, seq(float[]) d) { c = Identity(b) d = Identity(a) }>
         y = ConcatFromSequence<axis=0>(p)
-    }}"""
-    with pytest.raises(lstmc.Error, match="may only append to the sequence 'a'"):
-        lstmc.load(model_of(text))
+    }"""
+    x = np.float32([1, 2])
+    np.testing.assert_allclose(lstmc.load(model_of(text))(x), [*np.exp(x), *x], rtol=1e-6)
+    with pytest.raises(lstmc.Error, match="the length of the sequence must be known"):
+        lstmc.load(model_of(text.replace("Identity(b)", "SequenceInsert(a, x, two)")))
 
 
 OPTIONAL = """(float[B] x, optional(float[B]) h) => (y) {

@@ -16,6 +16,7 @@ from tests.frontend.onnx.support import model_of, runtime_outputs
 
 NUMBERS = "<int64 one = {1}, int64 nine = {9}, bool yes = {1}, float zero = {0}, int64[1] o = {0}, int64[1] m = {-1}>"
 STEP = "step (int64 i, bool go, float[] old) => (bool on, float[] new)"
+LIST_STEP = "step (int64 i, bool go, seq(float[]) old) => (bool on, seq(float[]) new)"
 ROW = "at = Unsqueeze(i, o) row = Gather(x, at) first = Gather(row, o) top = ReduceMax<keepdims=0>(row)"
 COUNT = "shape = Shape(x) T = Gather(shape, o) none = Slice(x, o, o)"
 BODIES = {
@@ -69,6 +70,38 @@ BODIES = {
         out = Identity(new) }>""",
     "room for a horizon": """count = Abs(n) rows = Unsqueeze(count, o) width = Shape<start=1>(x)
         size = Concat<axis=0>(rows, width) room = ConstantOfShape(size) sum = ReduceSum(x, o) y = Add(room, sum)""",
+    "a state expanded to a horizon": """count = Abs(n) rows = Unsqueeze(count, o) size = Concat<axis=0>(rows, rows)
+        sum = ReduceSum(x) y = Expand(sum, size)""",
+    "an Expand that data leaves as it is": """zeros = Sub(n, n) ones = Add(zeros, one) size = Unsqueeze(ones, o)
+        y = Expand(x, size)""",
+    "repeats, then padding": """count = Abs(n) rows = Unsqueeze(count, o) once = Neg(m)
+        times = Concat<axis=0>(rows, once) tiled = Tile(x, times) pads = Concat<axis=0>(o, rows, once, o)
+        y = Pad(tiled, pads)""",
+    "a Reshape to a horizon": """count = Abs(n) first = Sub(one, one) r = Range(first, count, one) once = Neg(m)
+        rows = Unsqueeze(count, o) size = Concat<axis=0>(once, rows) y = Reshape<allowzero=1>(r, size)""",
+    "a history whose last row is read": f"""y = Loop(n, yes, x) <body = {STEP} {{
+        far = Constant<value_ints=[{2**62}]>() last = Slice(old, m, far) next = Sin(last)
+        new = Concat<axis=0>(old, next) on = Identity(go) }}>""",
+    "a list whose last is read": f"""start = SequenceConstruct(x) all = Loop(n, yes, start) <body = {LIST_STEP} {{
+        back = Neg(one) last = SequenceAt(old, back) next = Sin(last) new = SequenceInsert(old, next)
+        on = Less(i, nine) }}> y = ConcatFromSequence<axis=0, new_axis=1>(all)""",
+    "a list of states": f"""e = Exp(x) start = SequenceConstruct(x, e) all = Loop(n, yes, start) <body = {LIST_STEP} {{
+        top = SequenceAt(old, one) rest = SequenceErase(old, one) first = Sub(one, one) next = Sin(top)
+        new = SequenceInsert(rest, next, first) on = Identity(go) }}> y = ConcatFromSequence<axis=1>(all)""",
+    "an empty list whose length is read": f"""start = SequenceEmpty() all = Loop(nine, yes, start)
+        <body = {LIST_STEP} {{ count = SequenceLength(old) f = Cast<to=1>(count) next = Mul(x, f)
+        new = SequenceInsert(old, next) on = Less(count, n) }}> y = ConcatFromSequence<axis=0>(all)""",
+    "a list that a branch empties and an inner loop reads": f"""start = SequenceConstruct(x)
+        all = Loop(nine, yes, start) <body = {LIST_STEP} {{ again = Equal(i, n) on = Identity(go) kept = If(again) <
+            then_branch = a () => (p) {{ p = SequenceEmpty() }}, else_branch = b () => (q) {{ q = Identity(old) }}>
+        new = Loop(one, yes, kept) <body = inner (int64 j, bool g, seq(float[]) s) => (bool g, seq(float[]) t) {{
+            count = SequenceLength(s) f = Cast<to=1>(count) next = Add(x, f) t = SequenceInsert(s, next) }}> }}>
+        y = ConcatFromSequence<axis=0>(all)""",
+    "the placeholders of a scripted break": f"""y = Loop(nine, yes, x) <body = {STEP} {{ stop = Equal(i, n)
+        left, through = If(stop) <then_branch = a () => (p, q) {{ p = Neg(old) q = Identity(zero) }},
+            else_branch = b () => (r, s) {{ r = Identity(zero) s = Sin(old) }}>
+        new = If(stop) <then_branch = c () => (t) {{ t = Identity(left) }},
+            else_branch = d () => (u) {{ u = Cos(through) }}> on = Not(stop) }}>""",
 }
 # Loops with no trip count, whose conditions show a bound. `k` counts 0, 2, 4 and `after` is `k` plus 2.
 SIZE = "shape = Shape(x) first = Sub(one, one) T = Gather(shape, first)"
@@ -128,6 +161,30 @@ def test_a_size_that_the_rest_of_the_model_cannot_take_fails_the_call(backend):
         model.run(CALLS[1])
 
 
+@pytest.mark.parametrize(
+    ("nodes", "message"),
+    [
+        ("size = Unsqueeze(n, o) y = Expand(x, size)", "does not fit its input"),
+        ("rows = Unsqueeze(n, o) size = Concat<axis=0>(rows, o) y = Reshape(x, size)", "does not fit its input"),
+        (
+            """up = Less(n, one) y = If(up) <then_branch = a () => (p) { p = Identity(x) },
+                else_branch = b () => (q) { q = Identity(zero) }>""",
+            "different ranks",
+        ),
+    ],
+)
+def test_data_that_breaks_what_was_assumed_fails_the_call(nodes, message, backend):
+    with pytest.raises(lstmc.Error, match=message):
+        lstmc.compile(proto_of(nodes), backend=backend).run(CALLS[0])
+
+
+def test_a_step_may_not_give_a_result_whose_size_it_finds():
+    nodes = """y = Scan(x) <num_scan_inputs = 1, body = step (float[2] row) => (float[] kept) {
+        up = Greater(row, zero) kept = Compress(row, up) }>"""
+    with pytest.raises(lstmc.Error, match="cannot be stacked; pad them"):
+        lstmc.load(proto_of(nodes))
+
+
 def test_such_a_module_can_be_called_twice_in_a_trace_and_differentiated():
     module, x = lstmc.load(proto_of(BODIES["Slice to"])), CALLS[0]["x"]
     slope = lstmc.jit(lstmc.grad(lambda x, n: module(x, n).sum() + module(2 * x, n + 1).sum()))(x, 2)
@@ -180,7 +237,7 @@ def test_the_commands_take_a_decoder(command, name):
 
 
 def test_info_lists_every_obstacle_and_advises_binding_only_a_setting(tmp_path, capsys):
-    nodes = f"""{UNBOUNDED.replace("y =", "a =", 1)} size = Unsqueeze(n, o) b = Expand(zero, size) c = Det(x)
+    nodes = f"""{UNBOUNDED.replace("y =", "a =", 1)} axis = Unsqueeze(n, o) b = ReduceSum(x, axis) c = Det(x)
         top = ArgMax(x) flat = Reshape(top, m) d = Reshape(x, flat) after = Relu(b) y = Sum(a, after, c, d)"""
     onnx.save(proto_of(nodes), tmp_path / "model.onnx")
     assert main(["info", str(tmp_path / "model.onnx"), "--json"]) == 0

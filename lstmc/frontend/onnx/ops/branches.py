@@ -7,8 +7,19 @@ from typing import TypeAlias
 
 from lstmc.errors import Error
 from lstmc.frontend.library.control import Branch, conditional, padded, trimmed, upper_shape
-from lstmc.frontend.onnx.builder import Absent, Graph, Growing, Item, OnnxBuilder, Rows, Tensors, Unsettled
-from lstmc.frontend.onnx.ops.control import condition_of
+from lstmc.frontend.onnx.builder import (
+    Absent,
+    Graph,
+    Growing,
+    Item,
+    OnnxBuilder,
+    Partial,
+    Rows,
+    Tensors,
+    TensorSequence,
+    Unsettled,
+)
+from lstmc.frontend.onnx.ops.control import condition_of, tensors
 from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Value, ops
 from lstmc.ir.shapes import dims
@@ -27,13 +38,13 @@ _Assembly: TypeAlias = Callable[[Iterator[Value]], Item]
 def if_(b: OnnxBuilder, condition: Value, *, then_branch: Graph, else_branch: Graph) -> list[Item]:
     condition = condition_of(b, condition)
     if (known := b.known_numbers(condition)) is not None:
-        return (then_branch if known else else_branch)(b, [])
+        return (then_branch if known else else_branch).as_branch(b)
     unsettled, row = b.unsettled(condition, "the condition"), _one_row_tested(b, condition)
     try:
         return _either(b, condition, (then_branch, else_branch))
     except Error as error:
         if row is not None and b.sizes.match_one(row):
-            return then_branch(b, [])
+            return then_branch.as_branch(b)
         # Where the user can settle the condition, the branch that fails is likely one that they never take.
         raise (unsettled if isinstance(unsettled, Unsettled) else error) from None
 
@@ -51,8 +62,8 @@ def _one_row_tested(b: OnnxBuilder, condition: Value) -> Dim | None:
 
 def _either(b: OnnxBuilder, condition: Value, graphs: Sequence[Graph]) -> list[Item]:
     branches, assumed, first_own = _Branches(b), len(b.sizes.history), b.sizes.new_found()
-    pairs = list(zip(*(graph(inner, []) for inner, graph in zip(branches.scopes, graphs, strict=True)), strict=True))
-    assemblies = [branches.add(*pair) for pair in pairs]
+    given = [graph.as_branch(inner) for inner, graph in zip(branches.scopes, graphs, strict=True)]
+    assemblies = [branches.add(*pair) for pair in zip(*given, strict=True)]
     if any(found_number(str(first_own)) > max(map(found_number, x.symbols)) for x in b.sizes.history[assumed:]):
         raise Error("one of its branches restricts sizes that the other takes too; test the size outside the model")
     closed = (Branch(inner.function(own), inner.captured) for inner, own in zip(*branches.parts, strict=True))
@@ -69,18 +80,40 @@ class _Branches:
         self.parts = self.scopes, self._results
 
     def add(self, first: Item, second: Item) -> _Assembly:
+        first, second = self._filled(0, first, second), self._filled(1, second, first)
+        if isinstance(first, Partial) or isinstance(second, Partial):
+            return self._partial(first, second)
         match first, second:
             case Value(), Value():
                 return self._tensors(first, second)
             case Growing(), Growing() if first.formal is second.formal:
                 front, back = self._rows(first.front, second.front), self._rows(first.back, second.back)
                 return lambda results: Growing(first.formal, front(results), back(results))
-            case tuple() | Rows(), tuple() | Rows():
+            case tuple() | Rows() | Growing(), tuple() | Rows() | Growing():
                 rows = self._rows(*map(_blocks, self.scopes, (first, second)))
                 return lambda results: Rows(*blocks) if (blocks := rows(results)) else ()
             case Absent(), Absent():
                 return lambda _: first
         raise Error("its branches give different kinds of value, such as a tensor and an empty optional")
+
+    def _filled(self, side: int, own: Item, other: Item) -> Item:
+        """In place of a placeholder, a tensor like the `other`."""
+        b, like = self._b, other.value if isinstance(other, Partial) else other
+        if (
+            isinstance(own, Value)
+            and isinstance(like, Value)
+            and own.rank == 0 < like.rank
+            and b.known_numbers(own) == 0
+        ):
+            shape = upper_shape(b, like, self.scopes[1 - side].found)
+            return Partial(self.scopes[side].full(shape, 0, like.dtype), b.constant(False), b.origin)
+        return own
+
+    def _partial(self, *pair: Item) -> _Assembly:
+        value = self._tensors(*tensors([x.value if isinstance(x, Partial) else x for x in pair]))
+        is_set = self._tensors(*(x.is_set if isinstance(x, Partial) else self._b.constant(True) for x in pair))
+        origin = next(x.origin for x in pair if isinstance(x, Partial))
+        return lambda results: Partial(value(results), is_set(results), origin)
 
     def _rows(self, *blocks: Tensors) -> Callable[[Iterator[Value]], Tensors]:
         if not any(blocks):
@@ -112,5 +145,5 @@ class _Branches:
         return assemble
 
 
-def _blocks(b: OnnxBuilder, sequence: Tensors | Rows) -> Tensors:
+def _blocks(b: OnnxBuilder, sequence: TensorSequence) -> Tensors:
     return tuple(b.expand_dims(x, 0) for x in sequence) if isinstance(sequence, tuple) else (sequence.stacked,)

@@ -8,6 +8,7 @@ from lstmc.errors import Error
 from lstmc.frontend.onnx.builder import Graph, Item, OnnxBuilder
 from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Value
+from lstmc.ir.shapes import dims
 from lstmc.ir.types import BOOL
 
 
@@ -26,6 +27,14 @@ def check_carry(b: OnnxBuilder, name: str, before: Value, after: Value) -> None:
         raise Error(
             f"the carried value {name!r} starts as {before.type} and becomes {after.type}, but must keep its type; "
             "to collect a result from each step, append it to a list, or make it a scan output"
+        )
+
+
+def check_step_results(inner: OnnxBuilder, results: Sequence[Value]) -> None:
+    if any(name in inner.found for x in results for size in inner.shape(x) for name in dims.symbols(size)):
+        raise Error(
+            "it collects results whose size the data decides in each step, so they cannot be stacked; "
+            "pad them to one size, or concatenate them to a carried tensor within a Loop"
         )
 
 
@@ -76,15 +85,14 @@ def _scanned(
     results = tensors(body(inner, [*carries, *(inner.input(x.name, x.type.with_shape(x.shape[1:])) for x in xs)]))
     for formal, before, after in zip(body.proto.input, carries, results, strict=False):
         check_carry(inner, formal.name, before, after)
-    # Only a `while` may find sizes in its steps, so such a scan is one that never stops.
-    function, flag = inner.function(results), [b.constant(True)] if inner.found else []
+    check_step_results(inner, results)
+    function = inner.function(results)
 
     def step(b: OnnxBuilder, old: list[Value], x: list[Value]) -> tuple[list[Value], list[Value]]:
-        new = b.inline(function, [*inner.captured, *old[len(flag) :], *x])
-        return [*old[: len(flag)], *new[: len(init)]], new[len(init) :]
+        new = b.inline(function, [*inner.captured, *old, *x])
+        return new[: len(init)], new[len(init) :]
 
-    finals, ys = b.scan(step, [*flag, *init], xs, reverse=reverse, stops=bool(flag))
-    return finals[len(flag) :], ys
+    return b.scan(step, init, xs, reverse=reverse)
 
 
 def _each(values: Sequence[int], count: int) -> Sequence[int]:

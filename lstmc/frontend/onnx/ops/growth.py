@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from lstmc.errors import Error
 from lstmc.frontend.library.control import padded, trimmed, true_positions, upper_shape
-from lstmc.frontend.onnx.builder import Item, OnnxBuilder
+from lstmc.frontend.onnx.builder import Growing, Item, OnnxBuilder, Rows
 from lstmc.ir import TensorType, Value
 from lstmc.ir.shapes import bounds, dims
 from lstmc.ir.shapes.dims import Dim, splice
 from lstmc.ir.sizes import found_number, is_found
 from lstmc.ir.types import INT64
+from lstmc.support.limits import MAX_SIZE
 
 
 class Additions:
@@ -32,6 +33,55 @@ class Additions:
             return rows
         is_row = b.lt(b.iota(room), b.expand_dims(counts[0], 1))
         return b.gather(rows, true_positions(b, b.reshape(is_row, [steps * room])))
+
+
+class ReadSequences:
+    """The sequences that a body reads or edits. The loop carries each as the rows of a tensor, which is in `initial`.
+
+    One that starts empty is `untyped` until a trial of the body shows what goes into it.
+    """
+
+    def __init__(self, b: OnnxBuilder, initial: dict[int, Item]) -> None:
+        self._b, self.initial = b, initial
+        self._typed: set[int] = set()
+        self.untyped: set[int] = set()
+
+    def add(self, index: int) -> None:
+        if self.initial[index] == ():
+            self.untyped.add(index)
+        else:
+            self.initial[index] = _rows(self._b, self.initial[index])
+            self._typed.add(index)
+
+    def learn_types(self, inner: OnnxBuilder, results: Sequence[Item]) -> bool:
+        """Whether there were any to learn."""
+        learnt, self.untyped = self.untyped, set()
+        for index in learnt:
+            rows = _rows(inner, results[index])
+            self.initial[index] = self._b.full((0, *upper_shape(inner, rows, inner.found)[1:]), 0, rows.dtype)
+        self._typed |= learnt
+        return bool(learnt)
+
+    def as_sequences(self, items: Mapping[int, Item]) -> list[Item]:
+        return [
+            () if index in self.untyped else Rows(x) if index in self._typed and isinstance(x, Value) else x
+            for index, x in items.items()
+        ]
+
+    def as_tensors(self, inner: OnnxBuilder, items: Sequence[Item]) -> list[Item]:
+        return [_rows(inner, x) if index in self._typed else x for index, x in enumerate(items)]
+
+
+def _rows(b: OnnxBuilder, sequence: Item) -> Value:
+    if isinstance(sequence, Rows | Growing):
+        return sequence.stacked
+    items = sequence if isinstance(sequence, tuple) else ()
+    if items and all(b.sizes.match_shapes(x.shape, items[0].shape) for x in items):
+        return b.stack(items)
+    raise Error(
+        "its body reads a carried sequence, which must then hold tensors of one shape after the first step; "
+        "carry them one by one, or start the sequence with a tensor"
+    )
 
 
 def resized_axis(inner: OnnxBuilder, before: Item, after: Item) -> int | None:
@@ -70,6 +120,10 @@ class GrowingTensor:
         others = {name: most for name, most in inner.found.items() if name != str(length)}
         longest = b.sizes.simplify(bounds.upper_bound(inner.shape(after)[axis], others))
         added = b.sizes.simplify(dims.substitute(longest, {str(length): 0}))
+        if not b.sizes.at_least(length + added, longest):
+            # What a step makes of `x[-1:]` is empty only if the carry is. Its limit must not follow the length's.
+            near, far = (bounds.upper_bound(longest - length, {str(length): n}) for n in (MAX_SIZE // 2, MAX_SIZE))
+            added = b.sizes.simplify(far) if near == far else added
         room = first + steps * dims.maximum(added, 0)
         is_known = all(found_number(name) < found_number(str(self._room)) for name in dims.symbols(added))
         if not (is_known and b.sizes.at_least(length + added, longest) and b.sizes.match(self._room, room)):

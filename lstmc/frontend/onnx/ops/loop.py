@@ -3,13 +3,13 @@
 Exporters thread everything through a Loop's carries: weights, sizes, and a counter by which the body gathers
 its input. Here a carry that never changes becomes an outer value, and a counter becomes a scanned range. A
 Gather by a counter then becomes a scanned input (see `indexing`), so the loop is one that the passes can batch.
-What the body adds to either end of a sequence becomes a scan output.
+What the body adds to either end of a sequence becomes a scan output, unless it reads that sequence too.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import cast
 
 from lstmc.errors import Error
@@ -22,6 +22,7 @@ from lstmc.frontend.onnx.builder import (
     Item,
     LoopState,
     OnnxBuilder,
+    SequenceRead,
     TensorSequence,
 )
 from lstmc.frontend.onnx.loop_analysis import (
@@ -32,8 +33,8 @@ from lstmc.frontend.onnx.loop_analysis import (
     runs_to_the_end,
     steps_from_data,
 )
-from lstmc.frontend.onnx.ops.control import check_carry, condition_of, tensors
-from lstmc.frontend.onnx.ops.growth import Additions, GrowingTensor, resized_axis
+from lstmc.frontend.onnx.ops.control import check_carry, check_step_results, condition_of, tensors
+from lstmc.frontend.onnx.ops.growth import Additions, GrowingTensor, ReadSequences, resized_axis
 from lstmc.frontend.onnx.ops.sequences import extended
 from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Builder, Value
@@ -47,8 +48,8 @@ _HAS_NO_CONDITION = "the loop has no initial condition, so runtimes disagree on 
 @operator(
     "Loop",
     sequences=True,
-    limits="needs a trip count, a limit on a counter, or `max_steps`; a sequence only grows at its ends, "
-    "and a tensor along one axis",
+    limits="needs a trip count, a limit on a counter, or `max_steps`; a sequence's tensors have one shape, "
+    "and a tensor grows along one axis",
 )
 def loop(
     b: OnnxBuilder, trips: Value | None = None, condition: Value | None = None, *initial: Item, body: Graph
@@ -68,35 +69,47 @@ def loop(
     if length is None and (length := steps_from_data(b, body, counters) if condition else None) is None:
         raise Error(f"it has no bound on its trip count; {GIVE_MAX_STEPS}")
 
-    # A carry that the body turns out to resize gets a buffer, and the body is built again. Others may then follow it.
+    # The body is built again whenever it turns out to resize a carry, which then gets a buffer, or to read a sequence.
     resized: dict[int, int] = {}
+    lists, problems = ReadSequences(b, dict(enumerate(initial))), len(b.problems or ())
     while True:
+        del (b.problems or [])[problems:]
         inner = b.nested()
         inner.loop = state = LoopState(length)
         # The body's parameters are its carries, and then the scanned inputs.
-        carries = _Carries(b, inner, body, {index: x for index, x in enumerate(initial) if index not in steps}, resized)
+        changing = {index: x for index, x in lists.initial.items() if index not in steps}
+        carries = _Carries(b, inner, body, changing, resized)
         # A body only ever sees a true condition, as it would not run otherwise. Either may be declared with one axis.
         counter_shape, condition_shape = ((1,) * bool(x.type.tensor_type.shape.dim) for x in graph.input[:2])
         iteration, going = _counter(inner, b.full(counter_shape, 0, INT64), 1), inner.full(condition_shape, True, BOOL)
         state.iteration = inner.reshape(iteration, ())
         arguments = dict(enumerate(initial)) | carries.arguments
         arguments |= {index: _counter(inner, *counter) for index, counter in counters.items()}
-        verdict, *results = body(inner, [iteration, going, *arguments.values()])
+        try:
+            verdict, *results = body(inner, [iteration, going, *lists.as_sequences(arguments)])
+            carries.check_growing(results, but=lists.untyped)
+        except SequenceRead as read:
+            lists.add(carries.index_of(read))
+            continue
+        if lists.learn_types(inner, results):
+            continue
+        results = lists.as_tensors(inner, results)
         if not (more := carries.resized(results)):
             break
         resized |= more
     pairs, additions = carries.close(results, length)
     proceed = condition_of(inner, *tensors([verdict]))
     function = inner.function([proceed, *(after for _, after in pairs), *additions, *tensors(results[count:])])
+    check_step_results(inner, function.results)
     may_stop = bound is None or not runs_to_the_end(b, state, start, proceed)
 
     def step(b: Builder, old: list[Value], x: list[Value]) -> tuple[list[Value], list[Value]]:
         proceed, *new = b.inline(function, [*inner.captured, *old[len(own) :], *x])
-        following = [proceed if may_stop else old[0], b.add(old[1], 1)] if own else []
+        following = [proceed, b.add(old[1], 1)] if may_stop else []
         return [*following, *new[: len(pairs)]], new[len(pairs) :]
 
-    own = [start if may_stop else b.constant(True), b.dim(0)] if may_stop or inner.found else []
-    last, ys = b.scan(step, [*own, *(first for first, _ in pairs)], state.xs, stops=bool(own))
+    own = [start, b.dim(0)] if may_stop else []
+    last, ys = b.scan(step, [*own, *(first for first, _ in pairs)], state.xs, stops=may_stop)
     done = last[1] if may_stop else b.dim(length)
     if bound is None:
         done = b.check(b.not_(last[0]), done, "condition", f"{b.origin}: it has not stopped after max_steps={length}")
@@ -108,7 +121,7 @@ def loop(
 
     finals = dict(enumerate(initial)) | carries.finals(last[len(own) :], ys)
     finals |= {index: b.add(x, b.mul(b.cast(done, x.dtype), stride)) for index, (x, stride) in counters.items()}
-    return [*finals.values(), *ys[len(additions) :]]
+    return [*lists.as_sequences(finals), *ys[len(additions) :]]
 
 
 class _Carries:
@@ -135,6 +148,20 @@ class _Carries:
                 self._appended[index] = growth.axis, growth.at_front
                 self.arguments[index] = b.slice(x, growth.axis, 0, 0)
 
+    def index_of(self, read: SequenceRead) -> int:
+        """The sequence may be that of a loop around this one, which then has to start again."""
+        for index, x in self.arguments.items():
+            if isinstance(x, Growing) and x.formal is read.formal:
+                return index
+        raise read
+
+    def check_growing(self, results: Sequence[Item], *, but: Container[int]) -> None:
+        for index, before in self.arguments.items():
+            after = results[index]
+            is_kept = isinstance(before, Growing) and isinstance(after, Growing) and after.formal is before.formal
+            if isinstance(before, Growing) and not is_kept and index not in but:
+                raise SequenceRead(before.formal)
+
     def resized(self, results: Sequence[Item]) -> dict[int, int]:
         """The carries that were taken to keep their shapes and do not, each with the axis that changes."""
         plain = [index for index in self._initial if index not in self._growing and index not in self._appended]
@@ -148,10 +175,8 @@ class _Carries:
         """From the body's results: each of the scan's carries with its first value and its next, and its ys."""
         inner, pairs = self._inner, []
         for index, first in self._initial.items():
-            before, after = self.arguments[index], results[index]
-            if isinstance(before, Growing):
-                if not (isinstance(after, Growing) and after.formal is before.formal):
-                    raise before.misuse()
+            after = results[index]
+            if isinstance(after, Growing) and not isinstance(first, Value):
                 ends = [(inner.concat(x), is_front) for x, is_front in ((after.front, True), (after.back, False)) if x]
                 self._additions += [(index, Additions(inner, rows, at_front=is_front)) for rows, is_front in ends]
                 continue

@@ -14,7 +14,7 @@ from lstmc.ir.building.builder import normal_axis
 from lstmc.ir.ops.elementwise import broadcast_shapes
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, Shape
-from lstmc.ir.types import BOOL, INT64, shape_text
+from lstmc.ir.types import BOOL, shape_text
 from lstmc.support.limits import MAX_SIZE
 
 PadMode = Literal["constant", "reflect", "edge", "wrap"]
@@ -37,7 +37,23 @@ def dropout(
 
 @operator("Reshape")
 def reshape(b: OnnxBuilder, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
-    old, asked = b.shape(x), b.dims(shape, "the shape")
+    given = b.elements(shape, "the shape") if b.takes_sizes_from(shape) else []
+    unknown = [(axis, size) for axis, size in enumerate(given) if isinstance(size, Value)]
+    if len(unknown) != 1 or -1 in given:
+        return _reshaped(b, x, b.dims(shape, "the shape"), allowzero)
+    # One size from data has to be whatever the others leave.
+    ((axis, size),) = unknown
+    y = _reshaped(b, x, [-1 if isinstance(size, Value) else size for size in given], allowzero)
+    return _checked_size(b, y, size, [y.shape[axis], -1])
+
+
+def _checked_size(b: OnnxBuilder, x: Value, size: Value, allowed: Sequence[Dim]) -> Value:
+    fits = b.or_(*(b.eq(size, b.dim(option)) for option in allowed))
+    return b.check(fits, x, "length", f"{b.origin}: a size from data does not fit its input")
+
+
+def _reshaped(b: OnnxBuilder, x: Value, asked: Sequence[Dim], allowzero: int) -> Value:
+    old = b.shape(x)
     new = [old[axis] if size == 0 and not allowzero and axis < x.rank else size for axis, size in enumerate(asked)]
     if not allowzero and 0 in asked[x.rank :]:
         raise Error(f"{shape_text(asked)} is not a valid shape for {x.type}")
@@ -75,7 +91,13 @@ def transpose(b: OnnxBuilder, x: Value, *, perm: list[int] | None = None) -> Val
 
 @operator("Expand")
 def expand(b: OnnxBuilder, x: Value, shape: Value) -> Value:
-    return b.broadcast(x, broadcast_shapes(b.sizes, [b.shape(x), tuple(b.dims(shape, "the shape"))]))
+    asked = b.elements(shape, "the shape") if b.takes_sizes_from(shape) else b.dims(shape, "the shape")
+    sizes = []
+    for size, old in zip(asked[::-1], (*b.shape(x)[::-1], *[1] * len(asked)), strict=False):
+        if isinstance(size, Value) and old != 1:
+            x, size = _checked_size(b, x, size, [old, 1]), old
+        sizes.append(b.open_size(size, "the shape") if isinstance(size, Value) else size)
+    return b.broadcast(x, broadcast_shapes(b.sizes, [b.shape(x), tuple(sizes[::-1])]))
 
 
 @operator("Concat")
@@ -129,11 +151,11 @@ def _bounds(b: OnnxBuilder, given: Integers, what: str) -> Sequence[Dim | Value]
     """Each as a size if it is known, or moves evenly with the loop's iteration, and else as a scalar."""
     if not isinstance(given, Value) or given.rank != 1 or b.statics.contents(given) is not None:
         return b.dims(given, what)
-    items = [b.cast(b.index(given, 0, index), INT64) for index in range(b.static(given.shape[0], what))]
-    known = (b.by_iteration(x) or (b.statics.contents(x) is not None and b.dims(x, what)) for x in items)
+    items = b.elements(given, what)
+    moving = (b.by_iteration(x) if isinstance(x, Value) else None for x in items)
     return [
-        sizes[0] if sizes and not (b.loop and b.loop.stride(sizes[0]) is None) else x
-        for x, sizes in zip(items, known, strict=True)
+        sizes[0] if sizes and b.loop and b.loop.stride(sizes[0]) is not None else x
+        for x, sizes in zip(items, moving, strict=True)
     ]
 
 
@@ -184,7 +206,7 @@ def _position(b: OnnxBuilder, index: Dim, length: Dim, low: Dim, high: Dim) -> D
 
 @operator("Tile")
 def tile(b: OnnxBuilder, x: Value, repeats: Value) -> Value:
-    counts = b.dims(repeats, "the list of repeats")
+    counts = b.open_dims(repeats, "the list of repeats")
     if len(counts) != x.rank:
         raise Error(f"it has {len(counts)} repeats for the {x.rank} axes of {x.type}")
     return movement.tile(b, x, counts)
@@ -200,7 +222,7 @@ def pad(
     *,
     mode: PadMode = "constant",
 ) -> Value:
-    widths, padded = b.dims(pads, "the padding"), b.axes(axes or range(x.rank), x.rank)
+    widths, padded = b.open_dims(pads, "the padding"), b.axes(axes or range(x.rank), x.rank)
     if len(widths) != 2 * len(padded):
         raise Error(f"it has {len(widths)} pads for {len(padded)} axes, but needs two for each")
     fill = b.scalar(value, "the constant value") if isinstance(value, Value) else value or 0

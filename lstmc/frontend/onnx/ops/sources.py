@@ -14,7 +14,6 @@ from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Value
 from lstmc.ir.shapes import dims
 from lstmc.ir.types import FLOAT32, FLOAT64, INT64, NARROW_FLOATS, Array, is_float
-from lstmc.support.limits import MAX_RANK
 
 
 @operator("Constant")
@@ -38,13 +37,7 @@ def constant(
 @operator("ConstantOfShape")
 def constant_of_shape(b: OnnxBuilder, shape: Value, *, value: Array | None = None) -> Value:
     fill = b.constant(0, FLOAT32) if value is None else b.scalar(b.constant(value), "the value")
-    if shape.rank != 1 or not b.statics.causes(shape)[0] or not b.is_given_on_entry(shape):
-        return b.broadcast(fill, b.dims(shape, "the shape"))
-    # A forecast makes room for its horizon, which is an input.
-    sizes = [b.index(shape, 0, axis) for axis in range(min(b.static(shape.shape[0], "the rank"), MAX_RANK + 1))]
-    return b.broadcast(
-        fill, [b.open_size(x, "a size") if b.statics.contents(x) is None else b.size(x, "a size") for x in sizes]
-    )
+    return b.broadcast(fill, b.open_dims(shape, "the shape"))
 
 
 @operator("Shape")
