@@ -5,7 +5,6 @@ An entry holds a description, the source module, and then the object code and th
 
 from __future__ import annotations
 
-import json
 import pickle
 from collections.abc import Mapping
 from pathlib import Path
@@ -44,7 +43,7 @@ def fetch(key: str | None, folder: Path) -> Entry | None:
     """`folder` is that of the source, where the other files that it names must be as they were."""
     if not (parts := disk_cache.read(key)):
         return None
-    about = json.loads(parts[0])
+    about = pickle.loads(parts[0])
     if any(file_digest(folder / name) != digest for name, digest in about["files"].items()):
         return None
     hosted = Hosted.restored(Routine.from_json(about["routine"]), parts[2:])
@@ -57,5 +56,5 @@ def store(key: str, module: Module, carry: Mapping[str, str], hosted: Hosted, fi
     if 2 * sum(code.weights.size for code in hosted.codes) <= disk_cache.LARGEST_ENTRY:
         outline, routine = Outline.of(module).to_json(), hosted.routine.to_json()
         about = {"key": own_key, "files": files, "outline": outline, "carry": carry, "routine": routine}
-        disk_cache.write(key, [json.dumps(about).encode(), pickle.dumps(module), *hosted.parts()])
+        disk_cache.write(key, [pickle.dumps(about), pickle.dumps(module), *hosted.parts()])
     return own_key
