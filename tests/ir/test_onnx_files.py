@@ -18,6 +18,7 @@ from lstmc.ir.onnx.arithmetic import ARITHMETIC
 from lstmc.ir.onnx.model import RULES
 from lstmc.runtime.fuzzing.graphs import DECODING, random_graph
 from lstmc.runtime.fuzzing.networks import random_loops
+from tests.cases import Case, case_names
 from tests.rounding import Expected
 
 
@@ -129,6 +130,14 @@ def test_a_compressed_layer_runs_there_and_loads_here(precision, session, tmp_pa
     wanted = interpret(module, inputs)["output"]
     np.testing.assert_allclose(run(session(module), inputs)["output"], wanted, atol=1e-3)
     np.testing.assert_allclose(interpret(lstmc.load(tmp_path / "m.onnx"), inputs)["output"], wanted, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", case_names("decoders"))
+def test_sizes_from_data_run_there_and_load_here(name, session, tmp_path):
+    case = Case(name)
+    inputs = case.arrays("inputs")
+    case.assert_matches(run(session(lstmc.load(case.model)), inputs))
+    case.assert_matches(interpret(lstmc.load(tmp_path / "m.onnx"), inputs))
 
 
 def test_ops_that_only_a_gradient_sees(session):

@@ -9,6 +9,7 @@ from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, splice
 from lstmc.ir.sizes import Constraint
 from lstmc.ir.types import BOOL, INT64, is_float
+from lstmc.support.limits import MAX_SIZE
 
 
 def _slice(w: Writer, node: Node, x: str) -> str:
@@ -95,7 +96,13 @@ def _size(w: Writer, node: Node, count: str) -> str:
     if not node.binds:
         return _check(w, node, w("Equal", count, w.size(node.attrs["size"])), count)
     inside = w("And", w("GreaterOrEqual", count, w.constant(0)), w("LessOrEqual", count, w.size(node.attrs["most"])))
-    w.sizes[dims.symbol(node.binds)] = w("Add", count, w.require(inside, node.attrs["message"]))
+    checked, most = w.vector(w("Add", count, w.require(inside, node.attrs["message"]))), node.attrs["most"]
+    # The size is read from a tensor with no elements, where a reader that needs its bound can see that too.
+    if most == MAX_SIZE:
+        empty = w("ConstantOfShape", w("Concat", checked, w.constant([0]), axis=0))
+    else:
+        empty = w("Slice", w("ConstantOfShape", w.shape([most, 0])), w.constant([0]), checked)
+    w.sizes[dims.symbol(node.binds)] = w("Gather", w("Shape", empty), w.constant(0))
     for constraint in w.tables.module.constraints:
         if node.binds in constraint.symbols and all(dims.symbol(name) in w.sizes for name in constraint.symbols):
             require_sizes(w, constraint)
