@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import lstmc
+from lstmc import ops
 from lstmc.backend.llvm.host.jit import NativeCode
 from lstmc.backend.llvm.targets import host_target, resolve_target
 from lstmc.backend.plan.planner import make_plan
@@ -86,7 +87,7 @@ def test_layers_of_odd_sizes(op, hidden, precision):
         assert_identical(outputs, model.run(inputs))
 
 
-@pytest.mark.parametrize("name", case_names("exports", "models"))
+@pytest.mark.parametrize("name", case_names("exports", "models", "quantised"))
 def test_real_models(name):
     case = Case(name)
     (outputs,) = run_guarded(lstmc.load(case.model, **case.options), [case.arrays("inputs")])
@@ -139,3 +140,24 @@ def test_interleaved_bfloat16_weights(target, rows, columns):
     ]
     for inputs, outputs in zip(calls, run_guarded(module, calls, target), strict=True):
         np.testing.assert_allclose(outputs["y"], inputs["x"].astype("float64") @ weights.astype("float64"), atol=1e-5)
+
+
+SIGNAL_LAYERS = {
+    "fft": ((2, "T", 120), lambda x: ops.fft.irfft(ops.fft.rfft(x))),
+    "winograd": ((1, 17, "T", 13), lambda x: ops.conv2d(x, random_floats(33, 17, 3, 3) / 9, padding=1)),
+    "depthwise": ((1, 5, "T", 21), lambda x: ops.conv2d(x, random_floats(5, 1, 1, 3), stride=(1, 2), groups=5)),
+    "grouped": ((1, 6, "T", 11), lambda x: ops.conv2d(x, random_floats(10, 3, 3, 2), padding=1, groups=2)),
+    "transposed": ((1, 6, "T", 9), lambda x: ops.conv_transpose2d(x, random_floats(6, 3, 2, 5), stride=(1, 2))),
+    "pooling": ((1, 3, "T", 19), lambda x: ops.max_pool2d(x, 3, 2, 1) + ops.avg_pool2d(x, 3, 2, 1)),
+    "rows": (("T", 37), lambda x: ops.log_softmax(ops.layer_norm(x, 37)) + ops.sort(x)),
+}
+
+
+@pytest.mark.parametrize("target", [TARGETS[0], TARGETS[2]], ids=["host", "64 bytes"])
+@pytest.mark.parametrize("name", SIGNAL_LAYERS)
+def test_transforms_convolutions_and_pools(name, target):
+    shape, layer = SIGNAL_LAYERS[name]
+    module = lstmc.trace(layer, lstmc.TensorType(shape))
+    calls = [{"x": random_floats(*(steps if size == "T" else size for size in shape))} for steps in (1, 7)]
+    for inputs, outputs in zip(calls, run_guarded(module, calls, target), strict=True):
+        np.testing.assert_allclose(outputs["output"], module(inputs["x"]), atol=1e-4)
