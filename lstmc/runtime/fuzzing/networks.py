@@ -87,7 +87,12 @@ class _Network:
         return x if x.shape[-1] == width and self.chance(0.8) else self.product(b, x, width)
 
     def product(self, b: Builder, x: Value, width: Dim) -> Value:
-        return b.mul(b.matmul(x, self.weights(b, x.shape[-1], width)), _width(x) ** -0.5)
+        """Some have a gain or a bias for each column, which is what people's passes fold."""
+        y = b.matmul(x, self.weights(b, x.shape[-1], width))
+        for combine in (b.mul, b.add):
+            if self.arrays.random() < 0.2:
+                y = combine(y, b.constant(random_array(self.arrays, [width], FLOAT32)))
+        return b.mul(y, _width(x) ** -0.5)
 
     # Moves
 
