@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from lstmc.cli import options, output
+from lstmc.errors import Error
 
 if TYPE_CHECKING:
     from lstmc.cli.source import Compiling, Source
@@ -50,6 +52,9 @@ def reduce(
     It takes the options of verify. With --carry or --stream, the inputs are those of one call.
     """
     source.refuse_to_overwrite(destination)
+    written = _inputs_beside(destination)
+    if os.path.realpath(written) in {os.path.realpath(source.named_file(text)[1]) for text in input_files}:
+        raise Error(f"-o {destination} would overwrite the inputs in {written}; name another file")
     with output.progress("Reducing"):
         module = source.loaded
         fault = _check(source, rtol, atol).smallest_fault(module, source.inputs(input_files) if input_files else None)
@@ -85,7 +90,7 @@ def fuzz(
         _show(failure)
     else:
         counts = f"; the passes changed {changed:,} and refused {refused:,}" if source.passes or refused else ""
-        output.say(f"OK: {tried:,} modules{counts}", "green")
+        output.say(f"OK: {tried:,} module{'s' * (tried > 1)}{counts}", "green")
         if source.passes and not changed:
             output.warn("the passes changed no module, so nothing of them was checked; try a larger --count")
     return int(bool(fault))
@@ -97,12 +102,16 @@ def _check(source: Compiling, rtol: float | None, atol: float | None) -> Check:
     return Check(source.passes or "", source.options, rtol, atol, source.seed)
 
 
+def _inputs_beside(destination: Path) -> Path:
+    return destination.with_suffix(".inputs.npz")
+
+
 def _saved(
     fault: Fault, source: Compiling, destination: Path, rtol: float | None, atol: float | None
 ) -> dict[str, Any]:
     from lstmc.runtime.formats.array_files import write_arrays
 
-    module, inputs = fault.example.module, destination.with_suffix(".inputs.npz")
+    module, inputs = fault.example.module, _inputs_beside(destination)
     module.save(destination)
     write_arrays(inputs, fault.example.inputs)
     settings = {name: getattr(source, name) for name in ("passes", "precision", "accumulate", "threads")}

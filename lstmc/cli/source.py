@@ -184,11 +184,17 @@ class Source(Compiling):
         if len(paths) == 2 and paths[0] == paths[1]:
             raise Error(f"'{destination}' is the source, which would be lost; give another name")
 
-    def _read_input(self, text: str) -> dict[str, Array]:
+    @staticmethod
+    def named_file(text: str) -> tuple[str, Path]:
+        """The parts of `-i NAME=FILE`. The name may be empty."""
         name, file = text.split("=", 1) if "=" in text and not os.path.exists(text) else ("", text)
         if not file:
             raise Error(f"-i {text!r} names no file; write -i FILE.npz or -i NAME=FILE.npy")
-        content = read_arrays(Path(os.path.expanduser(file)))
+        return name, Path(os.path.expanduser(file))
+
+    def _read_input(self, text: str) -> dict[str, Array]:
+        name, file = self.named_file(text)
+        content = read_arrays(file)
         if isinstance(content, dict):
             if name and name not in content:
                 raise Error(f"'{file}' has no array named {name!r}; to use all of its arrays, write -i {file}")

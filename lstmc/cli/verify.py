@@ -62,10 +62,11 @@ def verify(
 
     if not input_files:
         output.say(output.random_inputs_note(source.seed, inputs) + "; then others, of other scales and sizes\n")
-    output.print_table(["Stage", "Largest error"], [(name, f"{error:.2e}") for name, error in report.stages])
-    output.say()
-    rows = [(name, f"{error.max:.2e}", f"{error.mean:.2e}") for name, error in report.errors.items()]
-    output.print_table(["Output", "Largest error", "Mean error"], rows)
+    if report.stages:
+        output.print_table(["Stage", "Largest error"], [(name, f"{error:.2e}") for name, error in report.stages])
+        output.say()
+        rows = [(name, f"{error.max:.2e}", f"{error.mean:.2e}") for name, error in report.errors.items()]
+        output.print_table(["Output", "Largest error", "Mean error"], rows)
     unit = "Call" if source.carry else "Step"
     for name, errors in report.drift.items():
         output.say(f"\nError over time: {name}")

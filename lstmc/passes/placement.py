@@ -28,9 +28,12 @@ def arranged(own: Sequence[str], passes: PassList) -> list[str | NamedPass]:
     """The compiler's `own` pipeline with `passes` in their places. Those that have none come first."""
     inserted: dict[int, list[NamedPass]] = defaultdict(list)
     position = 0
-    for item in listed(passes):
+    items = listed(passes)
+    for index, item in enumerate(items):
         if is_place(item):
             position = _position(str(item), own)
+            if all(map(is_place, items[index + 1 : index + 2])):
+                raise Error(f"no pass follows {item!r}; a place comes first, as in '{item},my-pass'")
         else:
             inserted[position] += map(_keeping_the_interface, resolve(item))
     steps = [step for index, name in enumerate(own) for step in (*inserted.get(index, ()), name)]

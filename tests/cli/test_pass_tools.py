@@ -7,6 +7,7 @@ import shlex
 from pathlib import Path
 
 import numpy as np
+from llvmlite import ir
 
 import lstmc
 from lstmc.backend.llvm import elementwise
@@ -82,6 +83,7 @@ def test_a_reduction_keeps_the_inputs_that_a_fault_needs(cli):
     assert "Reduced 3 nodes to 1" in cli(f"reduce a.lir {flags} -i x.npy").out
     assert [x.tolist() for x in np.load("reduced.inputs.npz").values()] == [[1235]]
     assert "overwrite" in cli(f"reduce a.lir {flags} -i x.npy -o a.lir", status=2).err
+    assert "overwrite" in cli(f"reduce a.lir {flags} -i reduced.inputs.npz", status=2).err
     assert ".lir" in cli(f"reduce a.lir {flags} -o a.txt", status=2).err
 
 
@@ -99,6 +101,18 @@ def test_a_fault_in_native_code_reduces(cli, monkeypatch):
     found = cli("reduce --iterations 2 --json").json
     assert (found["stage"], found["nodes"]) == ("native", 1)
     assert "in the kernel map" in found["problem"]
+
+
+def test_native_code_that_crashes_reduces(cli, monkeypatch):
+    def trapping(x):
+        x.builder.call(x.builder.module.declare_intrinsic("llvm.trap", fnty=ir.FunctionType(ir.VoidType(), [])), [])
+        return x
+
+    table = next(x for x in vars(elementwise).values() if isinstance(x, dict) and ops.TANH in x)
+    monkeypatch.setitem(table, ops.TANH, trapping)
+    found = cli("reduce --iterations 2 --json").json
+    assert [node.op for node in lstmc.load(found["file"]).walk()] == ["tanh"]
+    assert "the native code diverges: it ends the process with SIG" in found["problem"]
 
 
 def test_fuzzing_hands_back_a_reduced_failure_with_its_seed(cli):

@@ -142,7 +142,8 @@ def stack_of(hidden):
     [
         (4, "hoist", ["hoist: hoisted neg"]),
         (4, "fission", ["hoisted before its loop", "moved after its loop", "last step's state", "only from 2,048"]),
-        (64, "fission", ["fission: split in two"]),
+        (4, "fission", ["left whole: no product between its 2 recurrences gains"]),
+        (64, "fission", ["fission: split in two", "left whole: it has one recurrence"]),
         (4, "quantize", ["quantize: left alone: int8 gains only from"]),
         (64, "quantize", ["quantize: quantised to int8"]),
         (4, "fuse", ["fuse: fused with add", "fuse: left alone"]),

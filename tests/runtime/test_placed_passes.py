@@ -79,6 +79,12 @@ def test_a_wrong_place_is_refused(place, message, backend):
         lstmc.compile(TANH, passes=f"{place},cse", backend=backend)
 
 
+@pytest.mark.parametrize("passes", ["cse,before=fuse", "after=inline,before=fuse,cse"])
+def test_a_place_without_a_pass_is_refused(passes):
+    with pytest.raises(lstmc.Error, match="a place comes first"):
+        lstmc.compile(TANH, passes=passes)
+
+
 def test_a_pickled_model_keeps_its_placed_passes():
     restore, (_, source) = lstmc.compile(TANH, passes=["before=fuse", as_sine]).__reduce__()
     np.testing.assert_allclose(restore(b"another process", source).run(X)["y"], np.sin(X["x"]), rtol=1e-6)

@@ -34,8 +34,14 @@ def fission(module: Module, exact: bool = False) -> Module:
 
 
 def _explained(loop: Loop) -> Loop:
-    """Says why each product that is still in the loop has stayed."""
+    """Says why the loop stays as it now is, and why each product that is still in it has stayed."""
     recurrences = Recurrences(loop)
+    if loop.stops:
+        loop.remark("left whole: it may stop early")
+    elif recurrences.count < 2:
+        loop.remark(f"left whole: it has {'one' if recurrences.count else 'no'} recurrence")
+    else:
+        loop.remark(f"left whole: no product between its {recurrences.count} recurrences gains by a split")
     for node in (node for node in loop.body.nodes if node.op.kind is Kind.CONTRACTION):
         if recurrences.recurs(node):
             reason = "it needs the last step's state, and the next step needs it"

@@ -15,6 +15,11 @@ class Recurrences:
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
 
+    @property
+    def count(self) -> int:
+        following = self._loop.following
+        return len({self._components[carry] for carry in following if self.are_joined(carry, following[carry])})
+
     def are_joined(self, a: Value, b: Value) -> bool:
         return self._components[a] == self._components[b]
 

@@ -19,6 +19,7 @@ from lstmc.passes.registry import NamedPass, PassList, resolve
 from lstmc.passes.runner import PassError, place_of, run, stages
 from lstmc.runtime.checking.comparison import Difference, absolute_errors, compare, first_problem
 from lstmc.runtime.checking.divergence import drift_over_steps
+from lstmc.runtime.checking.isolation import NativeCrash
 from lstmc.runtime.checking.native_divergence import first_native_divergence
 from lstmc.runtime.checking.not_finite import first_not_finite
 from lstmc.runtime.checking.random_inputs import Draw, with_zeros_filled
@@ -28,6 +29,7 @@ from lstmc.runtime.model import Model
 from lstmc.runtime.options import Options
 
 SOURCE, NATIVE = "source", "native"
+_CRASH = "a crash"
 
 
 @dataclass(frozen=True)
@@ -121,18 +123,19 @@ def examine(
     carry: Mapping[str, str] | None = None,
     until: str | None = NATIVE,
     explains: bool = True,
+    native: type[Model] = Model,
 ) -> Examination:
     """`verify`, up to the stage `until`, or for None the last of `passes`. It names a value if it `explains`."""
     standard, (steps, placed) = Standard.of(module, rtol, atol), split(passes)
     options = options.with_passes(placed)
     checked = references(module, inputs, carry, seed)
-    checker = first = _Checker(checked, standard, until, explains)
+    checker = first = _Checker(checked, standard, until, explains, native)
     finding = checker.check(steps, options)
     if not finding and inputs is None and (filled := with_zeros_filled(module, seed)) is not module:
         draws = [Draw("random, as are the module's constant tensors of zeros or ones")]
         if others := drawn_references(filled, draws, carry, seed):
             with contextlib.suppress(Error):  # a pass may need those zeros, and refuse
-                second = _Checker(others, standard, until, explains, first.results)
+                second = _Checker(others, standard, until, explains, native, first.results)
                 if finding := second.check(steps, options):
                     checker = second
     blind, is_void = blind_spot(checked)
@@ -180,9 +183,10 @@ class _Checker:
         standard: Standard,
         until: str | None,
         explains: bool,
+        native: type[Model],
         known: Sequence[Module] = (),
     ) -> None:
-        self._until, self._explains = until, explains
+        self._until, self._explains, self._native = until, explains, native
         self._source, self._references, self._standard, self._known = references[0], references, standard, known
         self._module, self._found = self._source.module, self._source.expected
         self._latest = self._source  # the inputs that were judged last
@@ -233,13 +237,13 @@ class _Checker:
 
     def _check_native(self, source: Module, options: Options) -> _Finding | None:
         try:
-            model = Model(source, options)
+            model = self._native(source, options)
         except (Error, MemoryError):
             raise
         except Exception as error:
             return _crash(NATIVE, error)
         finding = self._check_stage(NATIVE, model, is_asked_for=True)
-        if not finding or finding.stage != NATIVE or not self._explains:
+        if not finding or finding.stage != NATIVE or finding.kind == _CRASH or not self._explains:
             return finding
         if not options.keep_denormals and (flushing := self._with_flushing(finding, source, options)) is not finding:
             return flushing
@@ -248,7 +252,7 @@ class _Checker:
 
     def _with_flushing(self, finding: _Finding, source: Module, options: Options) -> _Finding:
         """Flushing is the cause if the native code agrees without it."""
-        reference, careful = self._latest, Model(source, replace(options, keep_denormals=True))
+        reference, careful = self._latest, self._native(source, replace(options, keep_denormals=True))
         if not _agrees(_Stage(0, NATIVE, source, careful, self._standard), reference):
             return finding
         cause = (
@@ -286,6 +290,8 @@ class _Checker:
         self._latest = reference
         try:
             found = reference.outputs_of(stage.after)
+        except NativeCrash as error:
+            return _Finding(stage.name, reference.explained(str(error)), kind=_CRASH)
         except Error as error:
             problem = reference.explained(f"it refuses inputs that the original takes: {error}")
             return _Finding(stage.name, problem, kind="a refusal")

@@ -40,7 +40,7 @@ def drop_a_run(example: Example) -> Iterator[Edit]:
 def drop_outputs(example: Example) -> Iterator[Edit]:
     """Dead code goes by an edit of its own, as it may be what a pass trips over."""
     main = example.module.main
-    for dropped in runs(range(len(main.results))):
+    for dropped in (*runs(range(len(main.results))), ()):  # with none, the unread inputs still go
         kept = [x for index, x in enumerate(main.results) if index not in dropped]
         yield partial(_part, example, main.nodes, kept, example.recording.latest)
     yield lambda: Example(dce(example.module), example.inputs)

@@ -12,6 +12,7 @@ from lstmc.ir.calling.signature import Signature
 from lstmc.passes.placement import split
 from lstmc.passes.registry import is_place, resolve
 from lstmc.passes.runner import PassError
+from lstmc.runtime.checking.isolation import IsolatedModel
 from lstmc.runtime.checking.verification import NATIVE, SOURCE, Examination, Report, examine
 from lstmc.runtime.fuzzing.example import Example
 from lstmc.runtime.fuzzing.reduction import reduced
@@ -80,5 +81,15 @@ class Check:
     def _examine(
         self, module: Module, inputs: Mapping[str, Any] | None, until: str | None, *, explains: bool = True
     ) -> Examination:
-        passes, options, rtol, atol, seed = self.passes, self.options, self.rtol, self.atol, self.seed
-        return examine(module, inputs, passes, options, rtol=rtol, atol=atol, seed=seed, until=until, explains=explains)
+        return examine(
+            module,
+            inputs,
+            self.passes,
+            self.options,
+            rtol=self.rtol,
+            atol=self.atol,
+            seed=self.seed,
+            until=until,
+            explains=explains,
+            native=IsolatedModel,
+        )

@@ -91,6 +91,11 @@ def test_any_module_reduces_through_valid_ones_to_an_op_that_is_wanted(seed):
     assert len(op_names(small)) <= 4
 
 
+def test_an_input_that_nothing_reads_goes():
+    module = lstmc.parse("func @main(%x: float32[1], %spare: float32[1]) {\nreturn y = %x\n}")
+    assert list(reduce(module, lambda _: True).inputs) == ["x"]
+
+
 def test_a_module_that_does_not_fail_is_refused():
     with pytest.raises(lstmc.Error, match="nothing to reduce"):
         reduce(next(modules()), lambda module: False)
