@@ -8,14 +8,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from lstmc.errors import Error, suggestion
+from lstmc.errors import Error
 from lstmc.ir.calling.evaluate import Evaluator
-from lstmc.ir.calling.signature import Signature, as_array, name_list, to_numpy
-from lstmc.ir.shapes import dims
+from lstmc.ir.calling.signature import Signature, to_numpy
 from lstmc.ir.types import INT64, Array, is_integer, shape_text
 from lstmc.passes.batching.pooling import Pooling
 from lstmc.runtime.executor import within_memory
 from lstmc.runtime.model import Model
+from lstmc.runtime.states import States
 from lstmc.support.arguments import explained_methods
 from lstmc.support.concurrency import cached_property
 from lstmc.support.limits import MAX_SIZE
@@ -38,7 +38,8 @@ class Pool:
         self._model, self._code, self._size, self._pooling = model, code, int(size), pooling
         self._carry, self._signature = pooling.carry, Signature(code.inputs)
         self._fed = Signature({name: code.inputs[name] for name in model.inputs if name not in self._carry})
-        given = self._arrays({} if initial is None else initial)
+        self._states = States("pool", self._carry, self._signature)
+        given = self._states.arrays({} if initial is None else initial)
         self._initial = {name: array.copy() for name, array in given.items()}
         self._tables: dict[str, Array] = {}  # the states, which calls change in place
         self.reset()
@@ -87,7 +88,7 @@ class Pool:
     @within_memory("use a smaller pool")
     def set_state(self, state: Mapping[str, Any], rows: Rows = None) -> None:
         """Restore what `get_state` gave, here or in another pool. A part that is left out becomes zero."""
-        chosen, arrays = self._checked_rows(rows), self._arrays(state)
+        chosen, arrays = self._checked_rows(rows), self._states.arrays(state)
         for name, array in arrays.items():
             self._check_count(name, array, len(chosen))
         kept = {} if rows is None else self._tables
@@ -134,26 +135,11 @@ class Pool:
     @within_memory("use a smaller pool")
     def _prepared(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Array], dict[str, Array]]:
         """The inputs as arrays, and the states with zeros for those to which the inputs first give a size."""
-        if isinstance(inputs, Mapping) and (carried := [name for name in self._carry if name in inputs]):
-            raise Error(f"the pool carries {name_list(carried)} itself; to change it, use pool.set_state")
+        self._states.refuse_among(inputs, "use pool.set_state")
         arrays = self._fed.arrays(inputs)
         tables = self._completed(self._tables, {name: array.shape for name, array in arrays.items()})
-        if missing := [name for name in self._carry if name not in tables]:
-            raise Error(
-                f"the inputs do not give the size of the state {missing[0]!r}, which is "
-                f"{self._model.inputs[missing[0]]}; pass initial= to pool(), or shapes= to compile()"
-            )
+        self._states.require_all(tables, self._model.inputs)
         return arrays, tables
-
-    def _arrays(self, state: Mapping[str, Any]) -> dict[str, Array]:
-        if not isinstance(state, Mapping):
-            raise Error(f"a state is a dict from input names to arrays, not {type(state).__name__}")
-        if unknown := [name for name in state if name not in self._carry]:
-            raise Error(
-                f"{unknown[0]!r} is not a carried input{suggestion(unknown[0], self._carry)}; "
-                f"the pool carries {name_list(list(self._carry))}"
-            )
-        return {name: as_array(x, self._signature.inputs[name].dtype, f"state {name!r}") for name, x in state.items()}
 
     def _check_count(self, name: str, array: Array, count: int) -> None:
         wanted = (count, *self._signature.inputs[name].shape[1:])
@@ -167,9 +153,10 @@ class Pool:
         """`tables`, with zeros for each absent one whose size follows from theirs and from `shapes`."""
         sizes = self._signature.sizes_given_by({**shapes, **{name: table.shape for name, table in tables.items()}})
         sizes[self._pooling.size], completed = self._size, dict(tables)
+        sized = self._states.sized_by(sizes)
         for name in self._carry.keys() - tables.keys():
             tensor = self._signature.inputs[name]
-            if all(symbol in sizes for dim in tensor.shape for symbol in dims.symbols(dim)):
+            if name in sized:
                 completed[name] = np.zeros(Evaluator(sizes).shape(tensor), tensor.dtype)
             elif name in shapes:
                 completed[name] = np.zeros(shapes[name], tensor.dtype)

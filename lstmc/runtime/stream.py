@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lstmc.errors import Error, suggestion
-from lstmc.ir.calling.signature import Signature, as_array, name_list, shape_at
-from lstmc.ir.shapes import dims
+from lstmc.errors import Error
+from lstmc.ir.calling.signature import Signature, shape_at
 from lstmc.ir.types import Array, shape_text
 from lstmc.runtime.executor import Executor, within_memory
+from lstmc.runtime.states import States
 from lstmc.support.arguments import explained_methods
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ class Stream:
         self._carry = dict(carry)
         self._executor, self._signature, self._outputs = executor, Signature.of(module), module.outputs
         self._fed = Signature({name: tensor for name, tensor in module.inputs.items() if name not in carry})
+        self._states = States("stream", self._carry, self._signature)
         self._carried = frozenset(self._carry.values())
         self._shortcut = executor.shortcut(self._carried)
         inputs = self._signature.inputs
@@ -97,11 +98,7 @@ class Stream:
     def _state_and_sizes(self, shapes: dict[str, tuple[int, ...]]) -> tuple[dict[str, Array], dict[str, int]]:
         """For a call on inputs of these shapes."""
         state = self._state if len(self._state) == len(self._carry) else self._completed(self._state, shapes)
-        if missing := [name for name in self._carry if name not in state]:
-            raise Error(
-                f"the inputs do not give the size of the state {missing[0]!r}, which is "
-                f"{self._signature.inputs[missing[0]]}; pass initial= to stream(), or shapes= to compile()"
-            )
+        self._states.require_all(state, self._signature.inputs)
         shapes |= {name: array.shape for name, array in state.items()}
         if shapes != self._latest_sizes[0]:
             self._latest_sizes = shapes, self._checked_sizes(shapes)
@@ -123,32 +120,16 @@ class Stream:
         return outputs
 
     def _checked_inputs(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        if isinstance(inputs, Mapping) and (carried := [name for name in self._carry if name in inputs]):
-            raise Error(f"the stream carries {name_list(carried)} itself; to change it, assign to stream.state")
+        self._states.refuse_among(inputs, "assign to stream.state")
         return self._fed.arrays(inputs)
 
     @within_memory("use a smaller state")
     def _checked_state(self, state: Mapping[str, Any]) -> dict[str, Array]:
-        if not isinstance(state, Mapping):
-            raise Error(f"a state is a dict from input names to arrays, not {type(state).__name__}")
-        arrays = {}
-        for name, value in state.items():
-            if name not in self._carry:
-                raise Error(
-                    f"{name!r} is not a carried input{suggestion(name, self._carry)}; "
-                    f"the stream carries {name_list(list(self._carry))}"
-                )
-            arrays[name] = as_array(value, self._signature.inputs[name].dtype, f"state {name!r}").copy()
-        shapes = {name: array.shape for name, array in arrays.items()}
-        self._signature.sizes_given_by(shapes)
+        arrays = {name: array.copy() for name, array in self._states.arrays(state).items()}
         return self._completed(arrays, {})
 
     def _completed(self, state: dict[str, Array], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Array]:
         """`state`, with zeros for each absent part whose size is known."""
         sizes = self._signature.sizes_given_by({**shapes, **{name: array.shape for name, array in state.items()}})
-        completed = dict(state)
-        for name in self._carry.keys() - state.keys():
-            tensor = self._signature.inputs[name]
-            if all(symbol in sizes for dim in tensor.shape for symbol in dims.symbols(dim)):
-                completed[name] = np.zeros(shape_at(tensor, sizes), tensor.dtype)
-        return completed
+        absent = {name: tensor for name, tensor in self._states.sized_by(sizes).items() if name not in state}
+        return state | {name: np.zeros(shape_at(tensor, sizes), tensor.dtype) for name, tensor in absent.items()}

@@ -7,16 +7,18 @@ The IR has no way to change an input, so whoever runs the module stores `next` i
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from lstmc.ir import Builder, Module, Node, TensorType, Value, ops, rewrite
+from lstmc.errors import IRError
+from lstmc.ir import Builder, Function, Module, Node, TensorType, Value, ops, rewrite
 from lstmc.ir.building.rewriting import builder_for
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.sizes import Constraint
 from lstmc.ir.types import INT64
 from lstmc.passes.batching.vmap import mapped
+from lstmc.support.limits import MAX_SIZE
 from lstmc.support.names import unused
 
 
@@ -36,6 +38,18 @@ class Pooling:
         return cls(carry, unused("rows", module.inputs), count, size, checks_rows)
 
     def __call__(self, module: Module) -> Module:
+        try:
+            return self._pooled(module, mapped)
+        except IRError:
+            # Rows cannot share work on sizes that differ between them, but they can take turns in bounded buffers.
+            is_seen = any(name in module.found for tensor in module.outputs.values() for name in tensor.symbols)
+            if not module.found or is_seen or MAX_SIZE in module.found.values():
+                raise
+        return self._pooled(module, _in_turn)
+
+    def _pooled(
+        self, module: Module, over_rows: Callable[[Builder, Function, list[Value], Dim], list[Value]]
+    ) -> Module:
         b, count, size = builder_for(module), dims.symbol(self.count), dims.symbol(self.size)
         rows = b.input(self.rows, TensorType((count,), INT64))
         inputs = {
@@ -48,13 +62,17 @@ class Pooling:
         with b.at("the pool"):
             rows = _checked(b, rows, size) if self.checks_rows and self.carry else rows
             arguments = [b.gather(x, rows) if name in self.carry else x for name, x in inputs.items()]
-        results = mapped(b, rewrite(module, self._decide_carried).main, arguments, count)
+        results = over_rows(b, rewrite(module, self._decide_carried).main, arguments, count)
         return b.module(dict(zip(module.output_names, results, strict=True)))
 
     def _decide_carried(self, b: Builder, node: Node, _: list[Value]) -> Value | None:
         if node.op is not ops.CARRIED:
             return None
         return b.constant(any(name in node.attrs["outputs"] for name in self.carry.values()))
+
+
+def _in_turn(b: Builder, function: Function, arguments: list[Value], rows: Dim) -> list[Value]:
+    return b.scan(lambda b, _, row: ([], b.inline(function, row)), [], arguments, length=rows)[1]
 
 
 def _checked(b: Builder, rows: Value, size: Dim) -> Value:
