@@ -6,7 +6,7 @@ import contextlib
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias, TypeGuard
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import onnx
@@ -28,6 +28,21 @@ class Rows:
     """A sequence of tensors of one type, as the rows of one tensor, so that their number may be symbolic."""
 
     stacked: Value
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """A sequence of tensors whose sizes along `axis` the data decides. Only their concatenation is kept."""
+
+    joined: Value
+    axis: int
+
+    @property
+    def stacked(self) -> Value:
+        raise Error(
+            f"the data decides the size of each tensor in its sequence along axis {self.axis}, "
+            "so they can only be concatenated along that axis; pad them to one size"
+        )
 
 
 @dataclass(frozen=True)
@@ -67,7 +82,7 @@ class Absent:
 
 
 Tensors: TypeAlias = tuple[Value, ...]
-TensorSequence: TypeAlias = Tensors | Rows | Growing
+TensorSequence: TypeAlias = Tensors | Rows | Ragged | Growing
 Item: TypeAlias = Value | TensorSequence | Absent | Partial
 
 # Many operands began as attributes, and became inputs in a later opset.
@@ -151,6 +166,7 @@ class OnnxBuilder(Builder):
         self.max_steps: int | None = parent.max_steps if parent else max_steps
         # If it is a list, a node that fails is noted there, and those that do not need its results are still tried.
         self.problems: list[str] | None = parent.problems if parent else None
+        self.in_branch: bool = parent.in_branch if parent else False
         self.loop: LoopState | None = None
         self.opset = 0
         self.wanted: Sequence[bool] = ()
@@ -205,14 +221,16 @@ class OnnxBuilder(Builder):
             raise Error(f"{what} has {known.size:,} elements, but the limit is {_MOST_INTEGERS:,}")
         return [x if isinstance(x, dims.SymbolicDim) else int(x) for x in known.flat]
 
-    def takes_sizes_from(self, value: Integers) -> TypeGuard[Value]:
-        """Whether a list of sizes is computed from data, such as a horizon, and can be found at run time.
+    def sizes_or_scalars(self, value: Integers, what: str) -> Sequence[Dim | Value]:
+        """As `elements` for a list that is computed from data, such as a horizon, and has a bound. Else as `dims`.
 
         A list that is itself an input is a setting, which is better bound.
         """
-        if not isinstance(value, Value) or value.rank != 1 or value in self.root._params:
-            return False
-        return bool(self.statics.causes(value)[0]) and (self.is_given_on_entry(value) or self.max_steps is not None)
+        if isinstance(value, Value) and value.rank == 1 and value not in self.root._params:
+            has_bound = self.max_steps is not None or self.is_given_on_entry(value)
+            if has_bound and self.statics.contents(value) is None and self.statics.causes(value)[0]:
+                return self.elements(value, what)
+        return self.dims(value, what)
 
     def elements(self, value: Value, what: str) -> list[Dim | Value]:
         """Of a list of integers: each as a size if it is known, and else as a scalar."""
@@ -222,11 +240,13 @@ class OnnxBuilder(Builder):
         items = (self.cast(self.index(value, 0, index), INT64) for index in range(count))
         return [x if self.statics.contents(x) is None else self.size(x, what) for x in items]
 
-    def open_dims(self, value: Integers, what: str) -> list[Dim]:
-        """As `dims`, with a size from data for each element that needs one."""
-        if not self.takes_sizes_from(value):
-            return self.dims(value, what)
-        return [self.open_size(x, what) if isinstance(x, Value) else x for x in self.elements(value, what)]
+    def open_dims(self, sizes: Sequence[Dim | Value], what: str) -> list[Dim]:
+        return [self.open_size(x, what) if isinstance(x, Value) else x for x in sizes]
+
+    def holds_at_least(self, size: Dim, least: Dim) -> bool:
+        """Whether that is proved, or can be asked of every call. Code that may not run can ask nothing."""
+        is_outer = any(is_found(name) and name not in self.found for name in dims.symbols(self.sizes.simplify(size)))
+        return (self.sizes.at_least if self.in_branch or is_outer else self.sizes.assume_at_least)(size, least)
 
     def by_iteration(self, value: Value) -> list[Dim] | None:
         """Within a Loop, the elements of an integer operand as expressions in `loop.index`, if they are known."""

@@ -13,7 +13,7 @@ import onnx
 
 from lstmc.errors import Error
 from lstmc.frontend.onnx import protos
-from lstmc.frontend.onnx.builder import Absent, Growing, Item, Listed, OnnxBuilder, Rows
+from lstmc.frontend.onnx.builder import Absent, Growing, Item, Listed, OnnxBuilder, Ragged, Rows
 from lstmc.frontend.onnx.reading import ELEMENT_CODES, ModelFile
 from lstmc.frontend.onnx.registry import OPERATORS, Operator, schema_of
 from lstmc.frontend.onnx.survey import node_problems
@@ -256,7 +256,7 @@ def _check_operands(
         if isinstance(given, Absent) and not any(kind.startswith("optional") for kind in formal.types):
             raise Error(f"its input {formal.name} is an optional with no element")
         takes_sequence = operator.sequences and any("seq" in kind for kind in formal.types)
-        if isinstance(given, tuple | Rows | Growing) and not takes_sequence:
+        if isinstance(given, tuple | Rows | Ragged | Growing) and not takes_sequence:
             raise Error(f"its input {formal.name} is a sequence, but must be a tensor")
         if isinstance(given, Value) and all("seq" in kind for kind in formal.types):
             raise Error(f"its input {formal.name} is a tensor, but must be a sequence")

@@ -97,6 +97,25 @@ BODIES = {
         new = Loop(one, yes, kept) <body = inner (int64 j, bool g, seq(float[]) s) => (bool g, seq(float[]) t) {{
             count = SequenceLength(s) f = Cast<to=1>(count) next = Add(x, f) t = SequenceInsert(s, next) }}> }}>
         y = ConcatFromSequence<axis=0>(all)""",
+    "a list of prefixes": f"""t = Transpose(x) start = SequenceConstruct(t) all = Loop(nine, yes, start)
+        <body = {LIST_STEP} {{ at = Unsqueeze(i, o) seen = Slice(t, o, at, m) first = Sub(one, one)
+        early = SequenceInsert(old, t, first) new = SequenceInsert(early, seen) on = Less(i, n) }}>
+        more = SequenceInsert(all, t) y = ConcatFromSequence<axis=-1>(more)""",
+    "a list that later steps read": f"""start = SequenceEmpty() all = Loop(nine, yes, start) <body = {LIST_STEP} {{
+        first = Less(i, one) next = If(first) <then_branch = a () => (p) {{ p = Identity(x) }},
+            else_branch = b () => (q) {{ back = Neg(one) last = SequenceAt(old, back) q = Sin(last) }}>
+        new = SequenceInsert(old, next) on = Less(i, n) }}> y = ConcatFromSequence<axis=0>(all)""",
+    "a prefix appended in a branch": f"""start = SequenceConstruct(x) all = Loop(nine, yes, start) <body = {LIST_STEP}
+        {{ on = Identity(go) up = Less(i, n) new = If(up) <else_branch = b () => (q) {{ q = Identity(old) }},
+        then_branch = a () => (p) {{ at = Unsqueeze(i, o) seen = Slice(x, o, at) p = SequenceInsert(old, seen) }}> }}>
+        y = ConcatFromSequence<axis=0>(all)""",
+    "the last of a prefix, if it has one": """end = Unsqueeze(n, o) kept = Slice(x, o, end) count = Size(kept)
+        some = Greater(count, one) y = If(some) <then_branch = a () => (p) { p = Gather(kept, m) },
+            else_branch = b () => (q) { q = Gather(x, o) }>""",
+    "padded or cut": "rows = Unsqueeze(n, o) pads = Concat<axis=0>(o, o, rows, o) y = Pad(x, pads)",
+    "a Reshape to a horizon and the rest": """far = Abs(n) count = Add(far, one) rows = Unsqueeze(count, o)
+        once = Neg(m) times = Concat<axis=0>(rows, once) tiled = Tile(x, times) size = Concat<axis=0>(rows, m)
+        y = Reshape(tiled, size)""",
     "the placeholders of a scripted break": f"""y = Loop(nine, yes, x) <body = {STEP} {{ stop = Equal(i, n)
         left, through = If(stop) <then_branch = a () => (p, q) {{ p = Neg(old) q = Identity(zero) }},
             else_branch = b () => (r, s) {{ r = Identity(zero) s = Sin(old) }}>
@@ -183,6 +202,9 @@ def test_a_step_may_not_give_a_result_whose_size_it_finds():
         up = Greater(row, zero) kept = Compress(row, up) }>"""
     with pytest.raises(lstmc.Error, match="cannot be stacked; pad them"):
         lstmc.load(proto_of(nodes))
+    for other in ("axis=0", "axis=1, new_axis=1"):
+        with pytest.raises(lstmc.Error, match="can only be concatenated along that axis"):
+            lstmc.load(proto_of(BODIES["a list of prefixes"].replace("axis=-1", other)))
 
 
 def test_such_a_module_can_be_called_twice_in_a_trace_and_differentiated():
@@ -201,6 +223,18 @@ def test_calls_stack_only_if_their_results_have_one_size():
     np.testing.assert_array_equal(found, [model.run({"ids": x})["h"] for x in frames])
     with pytest.raises(lstmc.Error, match="cannot be stacked"):
         lstmc.compile(proto_of(BODIES["NonZero"]), backend="interpreter").pool(2, carry={})
+
+
+def test_a_pool_steps_rows_whose_inner_sizes_differ(backend):
+    proto = model_of(f"""(float[T, 2] x, float[1] h) => (y, next) {NUMBERS} {{ flat = Reshape(x, m)
+        up = Greater(flat, h) kept = Compress(flat, up) y = ReduceSum(kept) next = Sin(y) }}""")
+    pool, state = lstmc.compile(proto, backend=backend).pool(3, carry={"h": "next"}), np.zeros((3, 1), "float32")
+    for rows in ([2, 0], [], [0, 1, 2]):
+        x = np.random.default_rng(len(rows)).standard_normal((len(rows), 4, 2)).astype("float32")
+        for row, given, y in zip(rows, x, pool.run({"x": x}, rows)["y"], strict=True):
+            right, state[row] = runtime_outputs(proto, {"x": given, "h": state[row]})
+            np.testing.assert_allclose(y, right, atol=1e-5)
+    np.testing.assert_allclose(pool.state["h"], state, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", case_names("decoders"))

@@ -14,6 +14,7 @@ from lstmc.frontend.onnx.builder import (
     Item,
     OnnxBuilder,
     Partial,
+    Ragged,
     Rows,
     Tensors,
     TensorSequence,
@@ -76,6 +77,8 @@ class _Branches:
 
     def __init__(self, b: OnnxBuilder) -> None:
         self._b, self.scopes = b, (b.nested(), b.nested())
+        for inner in self.scopes:
+            inner.in_branch = True
         self._results: tuple[list[Value], list[Value]] = [], []
         self.parts = self.scopes, self._results
 
@@ -89,7 +92,7 @@ class _Branches:
             case Growing(), Growing() if first.formal is second.formal:
                 front, back = self._rows(first.front, second.front), self._rows(first.back, second.back)
                 return lambda results: Growing(first.formal, front(results), back(results))
-            case tuple() | Rows() | Growing(), tuple() | Rows() | Growing():
+            case tuple() | Rows() | Ragged() | Growing(), tuple() | Rows() | Ragged() | Growing():
                 rows = self._rows(*map(_blocks, self.scopes, (first, second)))
                 return lambda results: Rows(*blocks) if (blocks := rows(results)) else ()
             case Absent(), Absent():
@@ -118,9 +121,10 @@ class _Branches:
     def _rows(self, *blocks: Tensors) -> Callable[[Iterator[Value]], Tensors]:
         if not any(blocks):
             return lambda _: ()
-        like = next(filter(None, blocks))[0].type
+        scope, like = next((inner, own[0]) for inner, own in zip(self.scopes, blocks, strict=True) if own)
+        empty = (0, *upper_shape(scope, like, scope.found)[1:])
         joined = (
-            inner.concat(own) if own else inner.full((0, *like.shape[1:]), 0, like.dtype)
+            inner.concat(own) if own else inner.full(empty, 0, like.dtype)
             for inner, own in zip(self.scopes, blocks, strict=True)
         )
         assemble = self._tensors(*joined)

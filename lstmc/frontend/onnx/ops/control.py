@@ -34,7 +34,7 @@ def check_step_results(inner: OnnxBuilder, results: Sequence[Value]) -> None:
     if any(name in inner.found for x in results for size in inner.shape(x) for name in dims.symbols(size)):
         raise Error(
             "it collects results whose size the data decides in each step, so they cannot be stacked; "
-            "pad them to one size, or concatenate them to a carried tensor within a Loop"
+            "pad them to one size, or in a Loop append them to a list, and concatenate that"
         )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from lstmc.errors import Error
 from lstmc.frontend.library.control import padded, trimmed, true_positions, upper_shape
-from lstmc.frontend.onnx.builder import Growing, Item, OnnxBuilder, Rows
+from lstmc.frontend.onnx.builder import Growing, Item, OnnxBuilder, Ragged, Rows
 from lstmc.ir import TensorType, Value
 from lstmc.ir.shapes import bounds, dims
 from lstmc.ir.shapes.dims import Dim, splice
@@ -33,6 +33,18 @@ class Additions:
             return rows
         is_row = b.lt(b.iota(room), b.expand_dims(counts[0], 1))
         return b.gather(rows, true_positions(b, b.reshape(is_row, [steps * room])))
+
+
+def ragged_axis(inner: OnnxBuilder, blocks: Sequence[Value]) -> int | None:
+    """Of the tensors that are the rows of `blocks`, the first axis whose size the step finds."""
+    sizes = (pair for x in blocks for pair in enumerate(inner.shape(x)[1:]))
+    return next((axis for axis, size in sizes if any(name in inner.found for name in dims.symbols(size))), None)
+
+
+def pieces_of(b: OnnxBuilder, block: Value, axis: int) -> Value:
+    """The rows of `block`, concatenated along their `axis`, which then comes first."""
+    moved = b.move_axis(block, axis + 1, 1)
+    return b.reshape(moved, (dims.product(moved.shape[:2]), *moved.shape[2:]))
 
 
 class ReadSequences:
@@ -73,7 +85,7 @@ class ReadSequences:
 
 
 def _rows(b: OnnxBuilder, sequence: Item) -> Value:
-    if isinstance(sequence, Rows | Growing):
+    if isinstance(sequence, Rows | Ragged | Growing):
         return sequence.stacked
     items = sequence if isinstance(sequence, tuple) else ()
     if items and all(b.sizes.match_shapes(x.shape, items[0].shape) for x in items):

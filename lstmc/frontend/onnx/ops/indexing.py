@@ -23,11 +23,11 @@ _FOLDS = {"mul": ops.MUL, "max": ops.MAXIMUM, "min": ops.MINIMUM}
 def _checked(b: OnnxBuilder, indices: Value, size: Dim) -> Value:
     """Indices in `[0, size)`. Constants are checked now, or by a size constraint."""
     known = b.known_numbers(indices) if is_integer(indices.dtype) else None
-    if known is None:
+    low, high = (int(known.min()), int(known.max())) if known is not None and known.size else (0, -1)
+    if known is None or not b.holds_at_least(size, max(high + 1, -low)):
+        if known is not None and not b.in_branch and b.sizes.at_least(max(high, -low - 1), size):
+            raise Error(f"the index {high if high >= -low else low} is out of range for an axis of size {size}")
         return b.checked_indices(indices, size, f"{b.origin}: an index is out of range for an axis of size {size}")
-    low, high = (int(known.min()), int(known.max())) if known.size else (0, -1)
-    if not b.sizes.assume_at_least(size, max(high + 1, -low)):
-        raise Error(f"the index {high if high >= -low else low} is out of range for an axis of size {size}")
     wide = b.cast(indices, INT64)
     return wide if low >= 0 else b.select(b.lt(wide, 0), b.add(wide, b.dim(size)), wide)
 
@@ -41,11 +41,11 @@ def gather(b: OnnxBuilder, x: Value, indices: Value, *, axis: int = 0) -> Value:
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     if scanned := _scanned(b, x, indices, axis):
         return b.reshape(scanned, shape)
-    if b.statics.contents(indices) is not None and b.sizes.assume_at_least(size, 1):
+    if b.statics.contents(indices) is not None and b.holds_at_least(size, 1):
         position = b.size(b.reshape(indices, ()), "the index")
         # An index whose sign depends on the sizes, such as T - 2, is left to run time.
         negative = b.sizes.at_least(-1, position)
-        if (negative or b.sizes.at_least(position, 0)) and b.sizes.assume_at_least(
+        if (negative or b.sizes.at_least(position, 0)) and b.holds_at_least(
             size, -position if negative else position + 1
         ):
             position += size if negative else 0

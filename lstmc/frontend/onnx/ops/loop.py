@@ -8,38 +8,27 @@ What the body adds to either end of a sequence becomes a scan output, unless it 
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Container, Mapping, Sequence
-from typing import cast
-
 from lstmc.errors import Error
-from lstmc.frontend.onnx import protos
 from lstmc.frontend.onnx.builder import (
     GIVE_MAX_STEPS,
     Absent,
     Graph,
-    Growing,
     Item,
     LoopState,
     OnnxBuilder,
     SequenceRead,
-    TensorSequence,
 )
 from lstmc.frontend.onnx.loop_analysis import (
-    Growth,
     counter_steps,
-    growth_of,
     most_steps,
     runs_to_the_end,
     steps_from_data,
 )
-from lstmc.frontend.onnx.ops.control import check_carry, check_step_results, condition_of, tensors
-from lstmc.frontend.onnx.ops.growth import Additions, GrowingTensor, ReadSequences, resized_axis
-from lstmc.frontend.onnx.ops.sequences import extended
+from lstmc.frontend.onnx.ops.carries import Carries
+from lstmc.frontend.onnx.ops.control import check_step_results, condition_of, tensors
+from lstmc.frontend.onnx.ops.growth import ReadSequences
 from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Builder, Value
-from lstmc.ir.building.builder import normal_axis
-from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import BOOL, INT64
 
 _HAS_NO_CONDITION = "the loop has no initial condition, so runtimes disagree on whether it may stop early; give it one"
@@ -48,8 +37,8 @@ _HAS_NO_CONDITION = "the loop has no initial condition, so runtimes disagree on 
 @operator(
     "Loop",
     sequences=True,
-    limits="needs a trip count, a limit on a counter, or `max_steps`; a sequence's tensors have one shape, "
-    "and a tensor grows along one axis",
+    limits="needs a trip count, a limit on a counter, or `max_steps`; a sequence that the body reads has "
+    "tensors of one shape, and a tensor grows along one axis",
 )
 def loop(
     b: OnnxBuilder, trips: Value | None = None, condition: Value | None = None, *initial: Item, body: Graph
@@ -78,13 +67,16 @@ def loop(
         inner.loop = state = LoopState(length)
         # The body's parameters are its carries, and then the scanned inputs.
         changing = {index: x for index, x in lists.initial.items() if index not in steps}
-        carries = _Carries(b, inner, body, changing, resized)
+        carries = Carries(b, inner, body, changing, resized)
         # A body only ever sees a true condition, as it would not run otherwise. Either may be declared with one axis.
         counter_shape, condition_shape = ((1,) * bool(x.type.tensor_type.shape.dim) for x in graph.input[:2])
         iteration, going = _counter(inner, b.full(counter_shape, 0, INT64), 1), inner.full(condition_shape, True, BOOL)
         state.iteration = inner.reshape(iteration, ())
         arguments = dict(enumerate(initial)) | carries.arguments
-        arguments |= {index: _counter(inner, *counter) for index, counter in counters.items()}
+        if lists.untyped:  # only the first step is tried, since it must be one that does not read them
+            iteration = b.full(counter_shape, 0, INT64)
+        else:
+            arguments |= {index: _counter(inner, *counter) for index, counter in counters.items()}
         try:
             verdict, *results = body(inner, [iteration, going, *lists.as_sequences(arguments)])
             carries.check_growing(results, but=lists.untyped)
@@ -122,90 +114,6 @@ def loop(
     finals = dict(enumerate(initial)) | carries.finals(last[len(own) :], ys)
     finals |= {index: b.add(x, b.mul(b.cast(done, x.dtype), stride)) for index, (x, stride) in counters.items()}
     return [*lists.as_sequences(finals), *ys[len(additions) :]]
-
-
-class _Carries:
-    """The carried values that change, other than counters. `arguments` is what the body gets for each."""
-
-    def __init__(
-        self, b: OnnxBuilder, inner: OnnxBuilder, body: Graph, initial: Mapping[int, Item], resized: Mapping[int, int]
-    ) -> None:
-        self._b, self._inner, self._initial, self._formals = b, inner, initial, body.proto.input[2:]
-        self._growing: dict[int, GrowingTensor] = {}
-        self._appended: dict[int, tuple[int, bool]] = {}  # tensors that the body only adds to: the axis and the end
-        self._additions: list[tuple[int, Additions]] = []
-        self.arguments: dict[int, Item] = {}
-        for index, x in initial.items():
-            name = protos.text(self._formals[index].name)
-            if not isinstance(x, Value):
-                self.arguments[index] = Growing(self._formals[index])
-            elif not (growth := Growth(resized[index], None) if index in resized else growth_of(body.proto, index)):
-                self.arguments[index] = inner.input(name, x.type)
-            elif growth.at_front is None:
-                self._growing[index] = GrowingTensor(b, inner, name, x, normal_axis(growth.axis, x.rank))
-                self.arguments[index] = self._growing[index].before
-            else:
-                self._appended[index] = growth.axis, growth.at_front
-                self.arguments[index] = b.slice(x, growth.axis, 0, 0)
-
-    def index_of(self, read: SequenceRead) -> int:
-        """The sequence may be that of a loop around this one, which then has to start again."""
-        for index, x in self.arguments.items():
-            if isinstance(x, Growing) and x.formal is read.formal:
-                return index
-        raise read
-
-    def check_growing(self, results: Sequence[Item], *, but: Container[int]) -> None:
-        for index, before in self.arguments.items():
-            after = results[index]
-            is_kept = isinstance(before, Growing) and isinstance(after, Growing) and after.formal is before.formal
-            if isinstance(before, Growing) and not is_kept and index not in but:
-                raise SequenceRead(before.formal)
-
-    def resized(self, results: Sequence[Item]) -> dict[int, int]:
-        """The carries that were taken to keep their shapes and do not, each with the axis that changes."""
-        plain = [index for index in self._initial if index not in self._growing and index not in self._appended]
-        axes = {index: resized_axis(self._inner, self._initial[index], results[index]) for index in plain}
-        return {index: axis for index, axis in axes.items() if axis is not None}
-
-    def adds(self, index: int) -> bool:
-        return any(index == own for own, _ in self._additions)
-
-    def close(self, results: Sequence[Item], length: Dim) -> tuple[list[tuple[Value, Value]], list[Value]]:
-        """From the body's results: each of the scan's carries with its first value and its next, and its ys."""
-        inner, pairs = self._inner, []
-        for index, first in self._initial.items():
-            after = results[index]
-            if isinstance(after, Growing) and not isinstance(first, Value):
-                ends = [(inner.concat(x), is_front) for x, is_front in ((after.front, True), (after.back, False)) if x]
-                self._additions += [(index, Additions(inner, rows, at_front=is_front)) for rows, is_front in ends]
-                continue
-            first, after = tensors([first, after])
-            if index in self._growing:
-                pairs += self._growing[index].carries(after, length)
-            elif index in self._appended:
-                axis, at_front = self._appended[index]
-                self._additions.append((index, Additions(inner, inner.move_axis(after, axis, 0), at_front=at_front)))
-            else:
-                check_carry(self._b, self._formals[index].name, first, after)
-                pairs.append((first, after))
-        return pairs, [y for _, added in self._additions for y in added.ys]
-
-    def finals(self, last: Sequence[Value], ys: Sequence[Value]) -> dict[int, Item]:
-        b, finals, carried, stacked = self._b, dict(self._initial), iter(last), iter(ys)
-        for index, x in finals.items():
-            if index in self._growing:
-                finals[index] = self._growing[index].final(next(carried), next(carried))
-            elif isinstance(x, Value) and index not in self._appended:
-                finals[index] = next(carried)
-        for index, added in self._additions:
-            rows, old = added.joined(b, list(itertools.islice(stacked, len(added.ys)))), finals[index]
-            if isinstance(old, Value):
-                axis, _ = self._appended[index]
-                finals[index] = b.concat([old, b.move_axis(rows, 0, axis)][:: -1 if added.at_front else 1], axis)
-            else:
-                finals[index] = extended(b, cast(TensorSequence, old), rows, at_front=added.at_front)
-        return finals
 
 
 def _counter(inner: OnnxBuilder, start: Value, step: int) -> Value:

@@ -37,10 +37,12 @@ def dropout(
 
 @operator("Reshape")
 def reshape(b: OnnxBuilder, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
-    given = b.elements(shape, "the shape") if b.takes_sizes_from(shape) else []
+    given = b.sizes_or_scalars(shape, "the shape")
     unknown = [(axis, size) for axis, size in enumerate(given) if isinstance(size, Value)]
+    if len(unknown) > 1:  # any of them could be a -1
+        given = b.dims(shape, "the shape")
     if len(unknown) != 1 or -1 in given:
-        return _reshaped(b, x, b.dims(shape, "the shape"), allowzero)
+        return _reshaped(b, x, b.open_dims(given, "the shape"), allowzero)
     # One size from data has to be whatever the others leave.
     ((axis, size),) = unknown
     y = _reshaped(b, x, [-1 if isinstance(size, Value) else size for size in given], allowzero)
@@ -91,7 +93,7 @@ def transpose(b: OnnxBuilder, x: Value, *, perm: list[int] | None = None) -> Val
 
 @operator("Expand")
 def expand(b: OnnxBuilder, x: Value, shape: Value) -> Value:
-    asked = b.elements(shape, "the shape") if b.takes_sizes_from(shape) else b.dims(shape, "the shape")
+    asked = b.sizes_or_scalars(shape, "the shape")
     sizes = []
     for size, old in zip(asked[::-1], (*b.shape(x)[::-1], *[1] * len(asked)), strict=False):
         if isinstance(size, Value) and old != 1:
@@ -185,7 +187,9 @@ def _moving_slice(b: OnnxBuilder, x: Value, axis: int, begin: Dim, stop: Dim, st
         return _slice_by_data(b, x, axis, begin, stop, step)
     low, high = (first, last) if b.sizes.at_least(stride, 0) else (last, first)
     margins = size, low, high - low + dims.maximum(stride, -stride), x.shape[axis] - high - size
-    if not all(b.sizes.assume_at_least(margin, 0) for margin in margins):
+    with b.at(f"{b.origin}, which must stay within its axis as the loop moves it; pad the input to whole slices"):
+        stays_within = all(b.sizes.assume_at_least(margin, 0) for margin in margins)
+    if not stays_within:
         raise Error(f"the slice moves outside axis {axis} of {x.type}, so its size would change")
     return b.gather(x, b.add(b.iota(size), b.value_of(begin)), axis)
 
@@ -206,7 +210,7 @@ def _position(b: OnnxBuilder, index: Dim, length: Dim, low: Dim, high: Dim) -> D
 
 @operator("Tile")
 def tile(b: OnnxBuilder, x: Value, repeats: Value) -> Value:
-    counts = b.open_dims(repeats, "the list of repeats")
+    counts = b.open_dims(b.sizes_or_scalars(repeats, "the list of repeats"), "a repeat")
     if len(counts) != x.rank:
         raise Error(f"it has {len(counts)} repeats for the {x.rank} axes of {x.type}")
     return movement.tile(b, x, counts)
@@ -222,14 +226,13 @@ def pad(
     *,
     mode: PadMode = "constant",
 ) -> Value:
-    widths, padded = b.open_dims(pads, "the padding"), b.axes(axes or range(x.rank), x.rank)
+    widths = b.sizes_or_scalars(pads, "the padding")
+    padded = b.axes(axes or range(x.rank), x.rank)
     if len(widths) != 2 * len(padded):
         raise Error(f"it has {len(widths)} pads for {len(padded)} axes, but needs two for each")
     fill = b.scalar(value, "the constant value") if isinstance(value, Value) else value or 0
     for axis, *ends in zip(padded, widths, widths[len(padded) :], strict=False):
-        (before, after), (cut_before, cut_after) = (
-            [b.sizes.simplify(dims.maximum(sign * end, 0)) for end in ends] for sign in (1, -1)
-        )
+        (before, after), (cut_before, cut_after) = ([_width(b, end, sign) for end in ends] for sign in (1, -1))
         if mode == "constant":
             x = b.pad(x, axis, before, after, fill)
         x = b.slice(x, axis, cut_before, x.shape[axis] - cut_before - cut_after)
@@ -239,6 +242,13 @@ def pad(
         if mode != "constant":
             x = movement.pad(b, x, axis, before, after, mode)
     return x
+
+
+def _width(b: OnnxBuilder, end: Dim | Value, sign: int) -> Dim:
+    """What a pad adds, or with a `sign` of -1 what it cuts."""
+    if isinstance(end, Value):
+        return b.open_size(b.maximum(b.mul(end, sign), 0), "the padding")
+    return b.sizes.simplify(dims.maximum(sign * end, 0))
 
 
 @operator("Trilu")

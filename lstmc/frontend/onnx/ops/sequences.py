@@ -7,7 +7,7 @@ import functools
 import onnx
 
 from lstmc.errors import Error
-from lstmc.frontend.onnx.builder import Absent, Growing, Item, OnnxBuilder, Rows, Tensors, TensorSequence
+from lstmc.frontend.onnx.builder import Absent, Growing, Item, OnnxBuilder, Ragged, Rows, Tensors, TensorSequence
 from lstmc.frontend.onnx.ops.indexing import gather
 from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Value
@@ -38,6 +38,12 @@ def extended(b: OnnxBuilder, sequence: TensorSequence, rows: Value, *, at_front:
         return Growing(sequence.formal, *ends)
     old = [_stacked(b, sequence)] if sequence else []
     return Rows(b.concat([rows, *old] if at_front else [*old, rows]))
+
+
+def extended_raggedly(b: OnnxBuilder, sequence: TensorSequence, part: Value, axis: int, *, at_front: bool) -> Ragged:
+    """`part` is a concatenation of more tensors along `axis`."""
+    old = [concat_from_sequence(b, sequence, axis=axis)] if sequence else []
+    return Ragged(b.concat([part, *old] if at_front else [*old, part], axis), axis)
 
 
 def _position(b: OnnxBuilder, sequence: Tensors, position: Value | None, last: int) -> int:
@@ -72,6 +78,8 @@ def sequence_length(b: OnnxBuilder, sequence: TensorSequence) -> Value:
 
 @_sequence_operator("SequenceAt")
 def sequence_at(b: OnnxBuilder, sequence: TensorSequence, position: Value) -> Value:
+    if sequence == ():
+        raise Error("it reads an empty sequence, or one that a loop starts empty; start that with a tensor")
     if isinstance(sequence, tuple) and (b.known_numbers(position) is not None or len(set(map(b.shape, sequence))) > 1):
         return sequence[_position(b, sequence, position, len(sequence) - 1)]
     return gather(b, _stacked(b, sequence), b.scalar(position, "the position"))
@@ -81,6 +89,8 @@ def sequence_at(b: OnnxBuilder, sequence: TensorSequence, position: Value) -> Va
 def sequence_insert(
     b: OnnxBuilder, sequence: TensorSequence, tensor: Value, position: Value | None = None
 ) -> TensorSequence:
+    if isinstance(sequence, Ragged) and not position:
+        return extended_raggedly(b, sequence, tensor, sequence.axis, at_front=False)
     alike = isinstance(sequence, Growing) or (
         isinstance(sequence, Rows) and b.shape(tensor) == b.shape(sequence.stacked)[1:]
     )
@@ -100,6 +110,8 @@ def sequence_erase(b: OnnxBuilder, sequence: TensorSequence, position: Value | N
 
 @_sequence_operator("ConcatFromSequence")
 def concat_from_sequence(b: OnnxBuilder, sequence: TensorSequence, *, axis: int, new_axis: int = 0) -> Value:
+    if isinstance(sequence, Ragged) and not new_axis and normal_axis(axis, sequence.joined.rank) == sequence.axis:
+        return sequence.joined
     if isinstance(sequence, tuple):
         return b.stack(sequence, axis) if new_axis else b.concat(sequence, axis)
     if new_axis:

@@ -37,7 +37,7 @@ def constant(
 @operator("ConstantOfShape")
 def constant_of_shape(b: OnnxBuilder, shape: Value, *, value: Array | None = None) -> Value:
     fill = b.constant(0, FLOAT32) if value is None else b.scalar(b.constant(value), "the value")
-    return b.broadcast(fill, b.open_dims(shape, "the shape"))
+    return b.broadcast(fill, b.open_dims(b.sizes_or_scalars(shape, "the shape"), "the shape"))
 
 
 @operator("Shape")
