@@ -239,6 +239,11 @@ def groups() -> dict[str, Group]:
             speedup,
             _rows(traced.layer_norm_module, {"forecast": 10}),
         ),
+        "torch-models": Group(
+            "Whole models through lstmc.torch.compile, forward and backward",
+            speedup,
+            [Row(name, "", 1, partial(traced.whole_model, name)) for name in exported.WHOLE_MODELS],
+        ),
         "symbolic": Group(
             "Symbolic T and B, against fixed sizes",
             "Time ratio",

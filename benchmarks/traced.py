@@ -142,5 +142,24 @@ def layer_norm_module(layer: Layer, settings: Settings) -> Measurement:
     return race(settings, ours, _if_chosen(settings, lambda: peer), expected)
 
 
+def whole_model(name: str, settings: Settings) -> Measurement:
+    """A weighted sum of the output and its gradient for every parameter, with and without `lstmc.torch.compile`."""
+    import torch
+
+    from benchmarks.whole_models import MODELS
+
+    def step(module: torch.nn.Module) -> list[Array]:
+        y = module(x)
+        return [part.detach().numpy() for part in (y, *torch.autograd.grad(y, parameters, weights))]
+
+    mode = partial(torch_mode, 1, inference=False)
+    with mode():
+        reference, x = MODELS[name]()
+        parameters, weights = list(reference.parameters()), torch.randn_like(reference(x))
+        compiled, expected = lstmc.torch.compile(reference, x), step(reference)
+    ours, peer = (Contender(partial(step, module), context=mode) for module in (compiled, reference))
+    return race(settings, ours, _if_chosen(settings, lambda: peer), expected)
+
+
 def _if_chosen(settings: Settings, make_torch: Maker) -> dict[str, Maker]:
     return {"torch": make_torch} if "torch" in settings.peers else {}

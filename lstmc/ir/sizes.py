@@ -56,7 +56,8 @@ class Sizes:
     """A growing set of constraints, shared by all the builders of one module.
 
     An equality that can be solved for a symbol removes that symbol from the module. An inequality in one
-    symbol narrows its range. Anything else is kept as it is written.
+    symbol narrows its range. Anything else is kept as it is written, and if it can be solved for a quotient, as
+    `N//4 == 16*(N//64)` can, that quotient is replaced in all sizes, so that equal sizes look the same.
 
     With `unify`, sizes that a type rule needs equal become equal, as a frontend wants. Without it they
     must be provably equal already, so that a faulty pass cannot narrow the inputs that a model takes.
@@ -70,6 +71,7 @@ class Sizes:
         self._age: dict[str, int] = {}
         self._found_count = 0
         self._solved: dict[str, Dim] = {}
+        self._quotients: dict[Dim, Dim] = {}
         self._ranges: bounds.Ranges = {}
         self._kept: dict[tuple[Dim, str], Constraint] = {}
         self._simplified: dict[Dim, Dim] = {}
@@ -159,6 +161,8 @@ class Sizes:
             return True
         limits = [limit for margin in open_margins if (limit := _as_limit(margin, self._ranges))]
         if len(limits) < len(open_margins):
+            if constraint.relation == "==":
+                self._quotients |= _solved_quotient(left - right)
             self._keep((left - right, constraint.relation), constraint)
             return True
         name = limits[0][0]
@@ -216,6 +220,7 @@ class Sizes:
         self._solved[name] = value
         earlier = [*self._kept.values(), Constraint(value, ">=", 0, origin)]
         self._kept.clear()
+        self._quotients.clear()
         self._ranges.clear()
         self._changed()
         known = len(self.history)
@@ -241,12 +246,25 @@ class Sizes:
         if atom.function == "max":
             left, right = self._unclamped(left, right)
         result = dims.apply(atom.function, left, right)
+        if result in self._quotients:
+            return self.simplify(self._quotients[result])
         low, high = bounds.interval(result, self._ranges)
         return int(low) if low == high else result
 
     def _unclamped(self, left: Dim, right: Dim) -> tuple[Dim, Dim]:
         left = bounds.unclamped(left, right, self._ranges)
         return left, bounds.unclamped(right, left, self._ranges)
+
+
+def _solved_quotient(zero: Dim) -> dict[Dim, Dim]:
+    """One quotient in `zero` with its value, which does not hold it. Sizes that the data decides are left alone."""
+    if not any(map(is_found, dims.symbols(zero))):
+        for atom, factor in bounds.applications(zero):
+            rest = zero - factor * dims.from_atom(atom)
+            value = dims.exact_quotient(-rest, factor)
+            if atom.function == "//" and value is not None and atom.text not in str(rest):
+                return {dims.from_atom(atom): value}
+    return {}
 
 
 def _as_limit(margin: Dim, ranges: bounds.Ranges) -> tuple[str, bounds.Interval] | None:

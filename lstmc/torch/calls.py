@@ -1,13 +1,18 @@
 """One call of a PyTorch module, as a pure function from tensors to tensors.
 
-All that the module holds is an input: parameters, buffers and plain attributes. What `forward` assigns is an output.
+All that the module holds is an input: parameters, buffers and plain attributes. What `forward` assigns is an output,
+and so is an argument whose entries it replaces.
 """
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from argparse import Namespace
+from collections.abc import Hashable, Iterable, Iterator, MutableSequence, Sequence
+from dataclasses import dataclass, fields, is_dataclass
+from enum import Enum
+from functools import lru_cache, partial
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import optree
@@ -26,6 +31,8 @@ _BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"} | {
     "_all_weights",
 }
 _PLAIN = (bool, int, float, str, torch.dtype, torch.device)
+_CONTAINERS = "use tensors, numbers and strings, in tuples, lists, dicts and dataclasses"
+_RECORDS = "lstmc.torch"  # optree's namespace for the types that are taken apart here
 
 
 @dataclass(frozen=True)
@@ -49,16 +56,20 @@ class Layout:
 
 class Call:
     def __init__(self, module: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self.module, self._modules = module, list(module.modules())
-        tree: Any = (tuple(args), kwargs, self._state())
-        self._leaves, self._structure = optree.tree_flatten(tree)
+        self.module, self._modules = module, list(map(_original, module.modules()))
+        self._arguments: Any = tuple(args), kwargs
+        self._leaves, self._structure = _flattened((*self._arguments, self._state()))
         self.tensors: list[Tensor] = [leaf for leaf in self._leaves if isinstance(leaf, Tensor)]
-        self.argument_count = sum(isinstance(leaf, Tensor) for leaf in optree.tree_leaves(tree[:2]))
+        given = self._leaves[: self._structure.num_leaves - self._structure.child(2).num_leaves]
+        self.argument_count = sum(map(_is_tensor_argument, given))
 
     @property
     def kind(self) -> Hashable:
         """All that may change the trace, except sizes."""
-        hooks = [(*module._forward_pre_hooks, *module._forward_hooks, type(module)) for module in self._modules]
+        hooks = [
+            (*m._forward_pre_hooks, *m._forward_hooks, *m._backward_pre_hooks, *m._backward_hooks, type(m))
+            for m in self._modules
+        ]
         return self._structure, *map(_kind, self._leaves), *hooks
 
     @property
@@ -102,7 +113,7 @@ class Call:
         given = iter(tensors)
         tree: Any = self._structure.unflatten(next(given) if isinstance(x, Tensor) else x for x in self._leaves)
         args, kwargs, state = tree
-        before = {place: optree.tree_flatten(value) for place, value in _entries(state)}
+        before = {place: _flattened(value) for place, value in _entries(state, args, kwargs)}
         saved = [dict(vars(module)) for module in self._modules]
         try:
             for module, (parameters, buffers, attributes) in zip(self._modules, state, strict=True):
@@ -111,13 +122,14 @@ class Call:
                 if isinstance(module, torch.nn.RNNBase):
                     module._init_flat_weights()
             result = self.module(*args, **kwargs)
-            assigned = {place: x for place, x in _entries(self._state()) if not _is_same(x, before.get(place))}
+            after = _entries(self._state(), args, kwargs)
+            assigned = {place: x for place, x in after if not _is_same(x, before.get(place))}
         finally:
             for module, attributes in zip(self._modules, saved, strict=True):
                 vars(module).clear()
                 vars(module).update(attributes)
         tree = result, assigned
-        leaves, structure = optree.tree_flatten(tree)
+        leaves, structure = _flattened(tree)
         outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         template = tuple(None if isinstance(leaf, Tensor) else _plain(leaf) for leaf in leaves)
         return outputs, Layout(structure, template, tuple(output.requires_grad for output in outputs))
@@ -126,9 +138,12 @@ class Call:
         """Assign what `forward` would have, and give what it would have returned."""
         result, assigned = layout.filled(outputs)
         for (index, table, name), value in assigned.items():
-            module = self._modules[index]
-            tables: Any = (module._parameters, module._buffers, vars(module))
-            tables[table][name] = value
+            if index < 0:
+                _refill(self._arguments[table][name], value)
+            else:
+                module = self._modules[index]
+                tables: Any = (module._parameters, module._buffers, vars(module))
+                tables[table][name] = value
         return result
 
     def _state(self) -> list[Any]:
@@ -144,33 +159,85 @@ def example_call(module: torch.nn.Module, inputs: Any) -> Call:
     if not isinstance(inputs, Tensor | tuple | list | dict):
         raise Error(f"example_inputs is a tensor, a tuple of arguments or a dict of them, not {type(inputs).__name__}")
     if isinstance(inputs, dict):
-        return Call(module, (), inputs)
-    return Call(module, [inputs] if isinstance(inputs, Tensor | PackedSequence) else inputs, {})
+        return Call(_original(module), (), inputs)
+    return Call(_original(module), [inputs] if isinstance(inputs, Tensor | PackedSequence) else inputs, {})
 
 
-def _entries(state: Sequence[Any]) -> Iterator[tuple[tuple[int, int, str], Any]]:
-    for index, tables in enumerate(state):
+def _original(module: torch.nn.Module) -> torch.nn.Module:
+    """The one that a compiled module stands for."""
+    original: torch.nn.Module = vars(module).get("_original", module)
+    return original
+
+
+def _flattened(tree: Any) -> tuple[list[Any], optree.PyTreeSpec]:
+    """Dataclasses and namespaces are containers too, so a tensor or a setting in one is not frozen into the trace."""
+    leaves, structure = optree.tree_flatten(tree, namespace=_RECORDS)
+    records = list(filter(_is_record, set(map(type, leaves))))
+    for record in records:
+        optree.register_pytree_node(record, _fields, partial(_with_fields, record), namespace=_RECORDS)
+    return _flattened(tree) if records else (leaves, structure)
+
+
+@lru_cache(maxsize=1024)
+def _is_record(kind: type) -> bool:
+    return (is_dataclass(kind) or issubclass(kind, SimpleNamespace | Namespace)) and not issubclass(kind, dict)
+
+
+def _fields(record: Any) -> tuple[list[Any], tuple[str, ...], tuple[str, ...]]:
+    names = tuple(vars(record) if hasattr(record, "__dict__") else (field.name for field in fields(record)))
+    return [getattr(record, name) for name in names], names, names
+
+
+def _with_fields(kind: Any, names: Any, values: Iterable[Any], record: Any = None) -> Any:
+    record = kind.__new__(kind) if record is None else record
+    for name, value in zip(names, values, strict=True):
+        object.__setattr__(record, name, value)
+    return record
+
+
+def _refill(argument: Any, new: Any) -> None:
+    """The caller's own container gets the entries that `forward` left in its copy."""
+    if isinstance(argument, tuple):
+        for pair in zip(argument, new, strict=True):
+            _refill(*pair)
+    elif isinstance(argument, MutableSequence | dict):
+        argument.clear()
+        argument.update(new) if isinstance(argument, dict) else argument.extend(new)
+    elif _is_record(argument.__class__):
+        values, names, _ = _fields(new)
+        _with_fields(type(argument), names, values, argument)
+
+
+def _is_tensor_argument(leaf: Any) -> bool:
+    if isinstance(leaf, Tensor):
+        return True
+    if not isinstance(leaf, Hashable) or (hasattr(leaf, "__dict__") and not (callable(leaf) or isinstance(leaf, Enum))):
+        raise Error(f"forward is given a {type(leaf).__name__}, whose contents would be frozen; {_CONTAINERS}")
+    return False
+
+
+def _entries(state: Sequence[Any], args: Sequence[Any], kwargs: Any) -> Iterator[tuple[tuple[int, int, Any], Any]]:
+    """By module, table and name. The arguments count as the tables of module -1."""
+    for index, tables in enumerate([(dict(enumerate(args)), kwargs), *state], -1):
         for number, table in enumerate(tables):
             yield from (((index, number, name), value) for name, value in table.items())
 
 
 def _is_same(value: Any, before: tuple[list[Any], optree.PyTreeSpec] | None) -> bool:
-    leaves, structure = optree.tree_flatten(value)
+    leaves, structure = _flattened(value)
     return before is not None and structure == before[1] and all(x is y for x, y in zip(leaves, before[0], strict=True))
 
 
 def _kind(leaf: Any) -> tuple[Any, ...]:
     if isinstance(leaf, Tensor):
         return leaf.dtype, leaf.dim(), leaf.requires_grad, leaf.is_cpu
-    return type(leaf), leaf if isinstance(leaf, Hashable) else id(leaf)
+    # A bound method compares its object by identity and keeps it alive, so that no other takes its address.
+    return type(leaf), leaf if isinstance(leaf, Hashable) else MethodType(id, leaf)
 
 
 def _plain(leaf: Any) -> Any:
     if isinstance(leaf, torch.SymInt):
         return int(leaf)
     if not isinstance(leaf, _PLAIN):
-        raise Error(
-            f"forward returns or stores a {type(leaf).__name__}, which cannot be compiled; "
-            "use tensors, numbers and strings, in tuples, lists and dicts"
-        )
+        raise Error(f"forward returns or stores a {type(leaf).__name__}, which cannot be compiled; {_CONTAINERS}")
     return leaf

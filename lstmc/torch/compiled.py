@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 import warnings
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NoReturn, Self, TypeVar
 
 import torch
@@ -17,7 +17,6 @@ from lstmc.torch.autograd import is_being_transformed
 from lstmc.torch.calls import Call, example_call
 from lstmc.torch.execution import Executable
 from lstmc.torch.sizes import exact_translation, free_sizes, general_translation
-from lstmc.torch.translation import Translation
 
 T = TypeVar("T")
 
@@ -46,14 +45,10 @@ def compile(
     ):
         raise Error("int8 needs weights that never change; use lstmc.compile(lstmc.torch.trace(...), precision='int8')")
     with _lock:
-        call = example_call(original(module), example_inputs)
+        call = example_call(module, example_inputs)
         compiled = Compiled(call.module, precision, threads)
         compiled._variants(call).prepare(call)
     return compiled
-
-
-def original(module: torch.nn.Module) -> torch.nn.Module:
-    return module._original if isinstance(module, Compiled) else module
 
 
 class Compiled(torch.nn.Module):
@@ -97,6 +92,16 @@ class Compiled(torch.nn.Module):
         self._original.train(mode)
         return self
 
+    def apply(self, fn: Callable[[torch.nn.Module], None]) -> Self:
+        self._original.apply(fn)
+        return self
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._original.state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._original._load_from_state_dict(*args, **kwargs)
+
     def __getattr__(self, name: str) -> Any:
         if name == "_original" or name.startswith("__"):
             raise AttributeError(name)
@@ -137,7 +142,7 @@ class _Variants:
     def _choose(self, call: Call) -> Executable:
         if call.shapes in self._exact:
             return self._exact[call.shapes]
-        fitting = [guess for guess in self._guesses if guess and _fits(guess.translation, call)]
+        fitting = [guess for guess in self._guesses if guess and guess.fits(call)]
         if not fitting and None not in self._guesses and len(self._guesses) < _MOST_GUESSES:
             fitting = list(filter(None, [self._guess(call)]))
         return next((guess for guess in fitting if guess.agrees(call, call.tensors)), None) or self._exactly(call)
@@ -155,13 +160,6 @@ class _Variants:
         )
         _warn_at(len(self._exact), call, "its code differs from size to size; pad the inputs to a few sizes")
         return executable
-
-
-def _fits(translation: Translation, call: Call) -> bool:
-    sizes: dict[Any, int] = {}
-    pairs = zip(translation.module.main.params, call.shapes, strict=False)
-    axes = (axis for param, shape in pairs for axis in zip(param.shape, shape, strict=True))
-    return all(size == (dim if isinstance(dim, int) else sizes.setdefault(dim, size)) for dim, size in axes)
 
 
 def _remember(table: dict[Hashable, T], key: Hashable, value: T, most: int) -> T:

@@ -32,7 +32,7 @@ class Executable:
     def __init__(self, translation: Translation, precision: str | None, threads: int) -> None:
         self.translation = translation
         # Like PyTorch, it gives no gradient to a tensor that it does not read.
-        module, self._places = without_unread_inputs(translation.module)
+        module, self._places = _without_unread_inputs(translation.module)
         self._exact = Operation(module, threads)
         self._operation = Operation(run(module, conversion(precision, None)), threads) if precision else self._exact
 
@@ -40,11 +40,19 @@ class Executable:
         seed = [torch.randint(2**62, ())] if self.translation.is_random else []
         return call.finish(self._run(self._operation, [*call.tensors, *seed]), self.translation.layout)
 
+    def fits(self, call: Call) -> bool:
+        """Whether the tensors that it reads have its shapes. One that `forward` only stores may have any."""
+        sizes: dict[Any, int] = {}
+        params, shapes = self.translation.module.main.params, call.shapes
+        axes = (axis for i in self._places if i < len(shapes) for axis in zip(params[i].shape, shapes[i], strict=True))
+        return all(size == (dim if isinstance(dim, int) else sizes.setdefault(dim, size)) for dim, size in axes)
+
     def agrees(self, call: Call, tensors: Sequence[Tensor]) -> bool:
         """Whether it gives PyTorch's results for these tensors, and where autograd is on, PyTorch's gradients."""
         still: Any = _Still if self.translation.is_random else contextlib.nullcontext
         own = self.translation.layout
         with undisturbed():
+            tensors = list(map(_telling, tensors))
             leaves, given = copies(tensors)
             try:
                 with still():
@@ -71,7 +79,7 @@ class Executable:
         return results[:count]
 
 
-def without_unread_inputs(module: Module) -> tuple[Module, list[int]]:
+def _without_unread_inputs(module: Module) -> tuple[Module, list[int]]:
     """Also gives the places of the inputs that are left. One that has a symbolic size stays."""
     main, b = module.main, builder_for(module)
     kept = {
@@ -80,6 +88,13 @@ def without_unread_inputs(module: Module) -> tuple[Module, list[int]]:
     values = {x: b.input(x.name, x.type) for x in kept.values()}
     copy_nodes(b, main.nodes, values)
     return b.module({name: values[x] for name, x in zip(module.output_names, main.results, strict=True)}), list(kept)
+
+
+def _telling(x: Tensor) -> Tensor:
+    """Noise for zeros, such as those of a warm-up or of a last layer at first, through which any guess would pass."""
+    if not x.is_floating_point() or x.any():
+        return x
+    return (torch.rand_like(x) / 8).requires_grad_(x.requires_grad)
 
 
 def copies(tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:

@@ -5,11 +5,14 @@ from __future__ import annotations
 import contextlib
 import io
 import logging
+import pickle
+import random
 import traceback
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.export import Dim, ExportedProgram
@@ -22,6 +25,12 @@ from lstmc.torch.substitutions import Substitutions
 
 Axis = tuple[int, int]  # which of a call's tensors, and which of its axes
 
+BY_VALUES = "Python code or a size depends on the values in a tensor; use torch.where or a mask, or compile a submodule"
+_FROZEN_DRAWS = (
+    "it draws from Python's or NumPy's random numbers, which would be the same at every call; "
+    "draw with PyTorch, as in torch.where(torch.rand(()) < ratio, target, guess)"
+)
+
 
 def export(call: Call, tensors: Sequence[Tensor], dynamic: Collection[Axis]) -> tuple[ExportedProgram, Layout]:
     """The `dynamic` axes stay symbolic unless the module's code needs their values, as a Python loop does."""
@@ -29,8 +38,11 @@ def export(call: Call, tensors: Sequence[Tensor], dynamic: Collection[Axis]) -> 
 
     class Flat(torch.nn.Module):
         def forward(self, given: list[Tensor]) -> list[Tensor]:
+            before = _generators()
             with Substitutions() as substitutions:
                 outputs, layout = call.run(given)
+            if _generators() != before:
+                raise NotImplementedError(_FROZEN_DRAWS)
             substitutions.confirm(outputs)
             layouts.append(layout)
             return outputs
@@ -46,8 +58,12 @@ def export(call: Call, tensors: Sequence[Tensor], dynamic: Collection[Axis]) -> 
         frames = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
         cause = str(error).strip().partition("\n")[0]
         if "DataDependent" in type(error).__name__:
-            cause = "Python code depends on the values in a tensor; use torch.where or a mask, or compile a submodule"
+            cause = BY_VALUES
         raise Error(f"{user_line(frames)}: torch.export cannot trace {type(call.module).__name__}: {cause}") from error
+
+
+def _generators() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ lengths. Nothing here proves the guess, so its user must compare it with the ori
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from lstmc.errors import Error
 from lstmc.ir import Builder, Function, Module, Node, TensorType, Value, ops
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, SymbolicDim
+from lstmc.ir.sizes import Constraint
 from lstmc.ir.structure import attrs_key
 from lstmc.ir.types import Array, is_float
 
@@ -22,6 +24,8 @@ from lstmc.ir.types import Array, is_float
 def for_any_length(base: Module, longer: Sequence[Module], lengths: Mapping[str, int]) -> Module:
     """`base` has the `lengths`, and each of `longer` has one of them, in order, larger by one."""
     b, guess = Builder(), _Guess([dims.symbol(name) - length for name, length in lengths.items()])
+    # Sizes have been simplified by the constraints, so the nodes alone no longer show them.
+    guess.constrain(b, [module.constraints for module in (base, *longer)])
     results = guess.emit(b, [module.main for module in (base, *longer)])
     return b.module(dict(zip(base.output_names, results, strict=True)))
 
@@ -31,6 +35,11 @@ class _Guess:
 
     def __init__(self, excesses: Sequence[Dim]) -> None:
         self._excesses = excesses
+
+    def constrain(self, b: Builder, found: Sequence[Sequence[Constraint]]) -> None:
+        sides = self._attribute(b, [tuple((c.left, c.relation, c.right) for c in own) for own in found])
+        for constraint, (left, _, right) in zip(found[0], sides, strict=True):
+            b.sizes.require(replace(constraint, left=left, right=right))
 
     def emit(self, b: Builder, functions: Sequence[Function]) -> list[Value]:
         _require(len({_wiring(function) for function in functions}) == 1)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import optree
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from lstmc.errors import Error
 from lstmc.frontend.tracing import trees
@@ -20,17 +22,22 @@ _NOT_HELD = (
     "keep layers in torch.nn.ModuleList, and parameters in attributes"
 )
 _PACKED = (
-    "packed sequences have sizes that the data decides; mask the padded steps in the module, "
-    "or leave this part uncompiled and build it with lstmc.torch.LSTM or GRU, which take them"
+    "a packed sequence has a size that the data decides, so it may only go from pack_padded_sequence through recurrent "
+    "layers to pad_packed_sequence, all within forward; pass, return and compute with padded tensors and their lengths"
 )
+_PACKERS = ("torch.nn.modules.rnn", "torch.nn.utils.rnn")
 
 # PyTorch finds the shapes of its own recurrent operators by unrolling them, which is slow and fixes the length.
 _operators: Any = torch.library.Library("lstmc", "FRAGMENT")  # type: ignore[no-untyped-call]
-_operators.define("recurrent(Tensor x, Tensor[] state, Tensor[] weights, str mode, bool bias) -> Tensor[]")
+_operators.define(
+    "recurrent(Tensor x, Tensor[] state, Tensor[] weights, str mode, bool bias, Tensor? lengths) -> Tensor[]"
+)
 _operators.define("cell(Tensor x, Tensor[] state, Tensor[] weights, str mode) -> Tensor[]")
 _operators.impl("cell", lambda x, state, *settings: [part.new_empty(part.shape) for part in state], "Meta")
 _operators.define("stop_gradient(Tensor x) -> Tensor")
 _operators.impl("stop_gradient", torch.empty_like, "Meta")
+_operators.define("reaching_end(Tensor x, Tensor lengths) -> Tensor")
+_operators.impl("reaching_end", lambda x, lengths: torch.empty_like(x), "Meta")
 
 
 def _recurrent_shapes(x: Tensor, state: list[Tensor], *settings: Any) -> list[Tensor]:
@@ -47,19 +54,20 @@ class Substitutions(torch.overrides.TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._stopped: list[tuple[Tensor, str]] = []
-        self._line = ""
+        self._packed: dict[Tensor, tuple[Tensor, Tensor]] = {}  # from stand-ins to [T, B, ...] and the lengths
+        self._line = self._packing_line = ""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with noting_line() as self._line:
-            return self._applied(func, args, kwargs)
+            return self._applied(func, args, kwargs or {}, sys._getframe(1).f_globals.get("__name__"))
 
-    def _applied(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _applied(self, func: Any, args: Any, kwargs: Any, caller: str | None) -> Any:
         # The call's own tensors are stand-ins of another type.
         leaves, _ = trees.flatten([args, kwargs])
         if any(type(x) in (Tensor, torch.nn.Parameter) and x.requires_grad for x in leaves):
             raise NotImplementedError(_NOT_HELD)
-        if func is torch._pack_padded_sequence or (func in _RECURRENT and isinstance(args[3], list)):
-            raise NotImplementedError(_PACKED)
+        if caller not in _PACKERS and self._has_packed(leaves):
+            raise Error(f"{self._packing_line}: {_PACKED}")
         if func in (Tensor.register_hook, Tensor.data.__set__):  # type: ignore[attr-defined]
             raise NotImplementedError("a hook on a tensor, or an assignment to .data, would be lost; move it out")
         if func in (Tensor.detach, torch.detach, Tensor.data.__get__):  # type: ignore[attr-defined]
@@ -69,8 +77,33 @@ class Substitutions(torch.overrides.TorchFunctionMode):
         if not torch.is_grad_enabled():
             args, kwargs = optree.tree_map(self._stop, (args, kwargs))  # type: ignore[arg-type]
         if mode := _CELLS.get(func):
-            return _cell(mode, *args, **(kwargs or {}))
-        return _stacked_layers(_RECURRENT[func], *args) if func in _RECURRENT else func(*args, **(kwargs or {}))
+            return _cell(mode, *args, **kwargs)
+        if func is torch._pack_padded_sequence:
+            x, lengths = args[0].transpose(0, int(args[2])), args[1]
+            return self._stand_in(x, lengths, x.new_empty(0, *x.shape[2:])), self._stand_in(x, lengths, lengths[:0])
+        if func is torch._pad_packed_sequence:
+            return _padded(*self._unpacked(args[0]), *args[2:])
+        if func is Tensor.__getitem__ and self._has_packed(args[:1]):
+            return self._unpacked(args[0])[0].shape[1]  # batch_sizes[0]
+        if func in _RECURRENT and isinstance(args[3], list):
+            x, lengths = self._unpacked(args[0])
+            y, *state = _stacked_layers(_RECURRENT[func], lengths, x, *args[2:], False)
+            return self._stand_in(y, lengths, y.new_empty(0, y.shape[2])), *state
+        return _stacked_layers(_RECURRENT[func], None, *args) if func in _RECURRENT else func(*args, **kwargs)
+
+    def _stand_in(self, padded: Tensor, lengths: Tensor, empty: Tensor) -> Tensor:
+        """For a packed sequence's `data` or `batch_sizes`. PyTorch's own layers read only its rank, type and width."""
+        self._packed[stand_in := empty.detach()], self._packing_line = (padded, lengths), self._line
+        return stand_in
+
+    def _has_packed(self, leaves: Sequence[Any]) -> bool:
+        return any(isinstance(x, Tensor) and x in self._packed for x in leaves)
+
+    def _unpacked(self, data: Tensor) -> tuple[Tensor, Tensor]:
+        if data not in self._packed:
+            raise NotImplementedError(_PACKED)
+        padded, lengths = self._packed[data]
+        return padded if torch.is_grad_enabled() else self._stop(padded), lengths
 
     def confirm(self, outputs: Sequence[Tensor]) -> None:
         """Refuse a trace that would differ from PyTorch's own run."""
@@ -97,14 +130,29 @@ def _cell(mode: str, input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: A
     return tuple(state) if mode == "lstm" else state[0]
 
 
-def _stacked_layers(mode: str, x: Tensor, hx: Any, weights: Sequence[Tensor], *settings: Any) -> tuple[Tensor, ...]:
+def _padded(x: Tensor, lengths: Tensor, batch_first: bool, value: float, total: Any) -> tuple[Tensor, Tensor]:
+    """Without a `total_length`, `total` is that of the stand-in, 0. PyTorch would then cut at the longest sequence."""
+    if isinstance(total, int) and not total:
+        x = torch.ops.lstmc.reaching_end(x, lengths)
+    elif not statically_known_true(total == x.shape[0]):
+        x = torch.cat([x, x.new_zeros(total, *x.shape[1:])])[:total]
+        x = torch.ops.lstmc.reaching_end(x, lengths.clamp(min=total))
+    is_padding = torch.arange(x.shape[0])[:, None] >= lengths
+    return x.masked_fill(is_padding[(..., *[None] * (x.dim() - 2))], value).transpose(0, int(batch_first)), lengths
+
+
+def _stacked_layers(
+    mode: str, lengths: Tensor | None, x: Tensor, hx: Any, weights: Sequence[Tensor], *settings: Any
+) -> tuple[Tensor, ...]:
     bias, layers, dropout, training, bidirectional, batch_first = settings
     count, directions, finals = len(weights) // layers, 1 + bidirectional, []
     x = x.transpose(0, int(batch_first))
     for depth in range(layers):
         state = [part.narrow(0, depth * directions, directions) for part in (hx if mode == "lstm" else [hx])]
         x = torch.dropout(x, dropout, True) if depth and dropout and training else x
-        x, *final = torch.ops.lstmc.recurrent(x, state, weights[depth * count : (depth + 1) * count], mode, bias)
+        x, *final = torch.ops.lstmc.recurrent(
+            x, state, weights[depth * count : (depth + 1) * count], mode, bias, lengths
+        )
         finals.append(final)
     return x.transpose(0, int(batch_first)), *(torch.cat(parts) for parts in zip(*finals, strict=True))
 

@@ -16,7 +16,6 @@ from lstmc.passes.cleanup.dce import dce
 from lstmc.passes.loops.loop import needed_nodes
 from lstmc.torch import sizes
 from lstmc.torch.calls import Call, example_call
-from lstmc.torch.compiled import original
 from lstmc.torch.execution import Executable
 from lstmc.torch.sizes import FreeSize
 from lstmc.torch.translation import Translation, constant
@@ -30,7 +29,7 @@ def trace(module: torch.nn.Module, example_inputs: Any) -> Module:
     The inputs are named after `forward`'s arguments. A size is symbolic if the result agrees with PyTorch at the
     example and at two other sizes, and otherwise it is the example's.
     """
-    call = example_call(original(module), example_inputs)
+    call = example_call(module, example_inputs)
     call.require_cpu()
     # So that the trace shows where gradients stop, for `lstmc.grad`.
     for place, x in enumerate(call.tensors[: call.argument_count]):

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx.node import map_aggregate
 
@@ -15,10 +16,12 @@ from lstmc.errors import Error
 from lstmc.frontend.tracing.frames import Frame, builder, entered
 from lstmc.frontend.tracing.tracer import Size, Tracer
 from lstmc.ir import Builder, Module, TensorType, Value
+from lstmc.ir.sizes import Constraint
 from lstmc.ir.types import BFLOAT16
 from lstmc.passes.cleanup.dce import dce
+from lstmc.support.limits import MAX_SIZE
 from lstmc.torch.calls import Call, Layout
-from lstmc.torch.exporting import Axis, export
+from lstmc.torch.exporting import BY_VALUES, Axis, export
 from lstmc.torch.operators import movement, rule_for
 from lstmc.torch.operators.table import Context, our_dtype
 from lstmc.torch.origins import source_line
@@ -53,6 +56,7 @@ def translate(call: Call, tensors: Sequence[Tensor], symbols: Mapping[Axis, str]
                 values[node] = _input(node.meta["val"], places[node.name], symbols)
             else:
                 values[node] = Tracer(constant(b, program.constants[specs[node.name].target]))
+        _limit_sizes(program, values)
         for node in program.graph.nodes:
             if node.op == "call_function":
                 values[node] = _applied(node, values, context)
@@ -75,6 +79,19 @@ def _input(example: Tensor, place: int, symbols: Mapping[Axis, str]) -> Tracer:
     return Tracer(builder().input(f"input{place}", TensorType(shape, our_dtype(example.dtype))))
 
 
+def _limit_sizes(program: ExportedProgram, inputs: Mapping[torch.fx.Node, Tracer]) -> None:
+    """Where the module's code compares a size with a number, the trace holds only on one side of that number."""
+    sizes, origin = builder().sizes, "the course that forward took"
+    for node, x in inputs.items():
+        for theirs, ours in zip(node.meta["val"].shape, x.value.shape, strict=True):
+            if not isinstance(ours, int) and (span := program.range_constraints.get(theirs.node.expr)):
+                # The exporter takes every size to be at least 2.
+                if span.lower > 2:
+                    sizes.require(Constraint(ours, ">=", int(span.lower), origin))
+                if span.upper < MAX_SIZE:
+                    sizes.require(Constraint(ours, "<=", int(span.upper), origin))
+
+
 def constant(b: Builder, tensor: Tensor, name: str = "") -> Value:
     wide = tensor.float() if tensor.dtype is torch.bfloat16 else tensor
     return b.constant(wide.numpy(force=True), our_dtype(tensor.dtype), name=name)
@@ -82,6 +99,8 @@ def constant(b: Builder, tensor: Tensor, name: str = "") -> Value:
 
 def _applied(node: torch.fx.Node, values: Mapping[torch.fx.Node, Any], context: Context) -> Any:
     line, expected = source_line(node) or "forward", node.meta.get("val")
+    if node.meta.get("unbacked_bindings"):
+        raise Error(f"{line}: {BY_VALUES}")
     if not (rule := rule_for(node.target)):
         raise Error(
             f"{line}: the operator {_name(node)} is not supported; "

@@ -60,6 +60,9 @@ GROUPS = {
         *(F.scaled_dot_product_attention(x, x, x, is_causal=True), F.interpolate(x, scale_factor=2)),
         *(
             F.adaptive_avg_pool1d(x, 1),
+            F.adaptive_max_pool1d(x, 3),
+            F.adaptive_max_pool2d(x, (2, 1)),
+            x.logcumsumexp(1),
             F.adaptive_avg_pool2d(x, (3, 2)),
             F.mse_loss(x, x * x),
             x.repeat_interleave(2, 1),

@@ -39,7 +39,7 @@ def is_non_negative(dim: Dim, ranges: Ranges) -> bool:
     """Stronger than `interval`: it sees that `T - min(T, 1)` and `T - T//2` are never negative."""
     if interval(dim, ranges)[0] >= 0:
         return True
-    return bool(_applications(dim)) and _proof(dim, tuple((x, ranges.get(x, ANY_SIZE)) for x in dims.symbols(dim)))
+    return bool(applications(dim)) and _proof(dim, tuple((x, ranges.get(x, ANY_SIZE)) for x in dims.symbols(dim)))
 
 
 # Every pass asks again what the one before it asked.
@@ -54,11 +54,11 @@ def _proof(dim: Dim, symbols: tuple[tuple[Atom, Interval], ...]) -> bool:
         nonlocal steps_left
         if interval(dim, ranges)[0] >= 0:
             return True
-        applications = _applications(dim)
-        if not applications or steps_left == 0 or any(interval(dim, end)[1] < 0 for end in ends):
+        terms = applications(dim)
+        if not terms or steps_left == 0 or any(interval(dim, end)[1] < 0 for end in ends):
             return False
         steps_left -= 1
-        atom, factor = _first_to_open(applications)
+        atom, factor = _first_to_open(terms)
         rest = dim - factor * dims.from_atom(atom)
         if atom.function != "//":
             cases = (holds(rest + factor * side) for side in (atom.left, atom.right))
@@ -72,7 +72,7 @@ def _proof(dim: Dim, symbols: tuple[tuple[Atom, Interval], ...]) -> bool:
     return holds(dim)
 
 
-def _first_to_open(applications: list[tuple[Application, int]]) -> tuple[Application, int]:
+def _first_to_open(terms: list[tuple[Application, int]]) -> tuple[Application, int]:
     """Cases that must all hold come before a choice of one case, which may then differ between them.
 
     Otherwise the longest comes first, since an atom that it holds may cancel against one outside.
@@ -80,17 +80,17 @@ def _first_to_open(applications: list[tuple[Application, int]]) -> tuple[Applica
 
     def urgency(term: tuple[Application, int]) -> tuple[bool, bool, int]:
         atom, factor = term
-        inside = _applications(atom.left) if atom.function == "//" else []
+        inside = applications(atom.left) if atom.function == "//" else []
         hides_cases = any(_is_least_of_two(inner, factor * scale) for inner, scale in inside)
-        may_cancel = any(atom.text in other.text for other, _ in applications if other is not atom)
+        may_cancel = any(atom.text in other.text for other, _ in terms if other is not atom)
         return _is_least_of_two(atom, factor), hides_cases and not may_cancel, len(atom.text)
 
-    return max(applications, key=urgency)
+    return max(terms, key=urgency)
 
 
 def unclamped(dim: Dim, floor: Dim, ranges: Ranges) -> Dim:
     """A simpler size with the same `max(dim, floor)`, so that a slice of a slice does not double in length."""
-    for atom, factor in _applications(dim):
+    for atom, factor in applications(dim):
         if atom.function != "//" and not _is_least_of_two(atom, factor):
             rest = dim - factor * dims.from_atom(atom)
             for kept, other in ((atom.left, atom.right), (atom.right, atom.left)):
@@ -101,7 +101,7 @@ def unclamped(dim: Dim, floor: Dim, ranges: Ranges) -> Dim:
 
 def absorbed(dim: Dim) -> Dim:
     """`n - max(n - 5, 0)` as `min(n, 5)`, which names `n` once."""
-    for atom, factor in _applications(dim):
+    for atom, factor in applications(dim):
         if atom.function != "//" and _is_least_of_two(atom, factor):
             rest = dim - factor * dims.from_atom(atom)
             cases = rest + factor * atom.left, rest + factor * atom.right
@@ -112,11 +112,11 @@ def absorbed(dim: Dim) -> Dim:
 
 def clamp_depth(dim: Dim) -> int:
     """How deeply `min` and `max` nest."""
-    depths = ((x.function != "//") + max(clamp_depth(x.left), clamp_depth(x.right)) for x, _ in _applications(dim))
+    depths = ((x.function != "//") + max(clamp_depth(x.left), clamp_depth(x.right)) for x, _ in applications(dim))
     return max(depths, default=0)
 
 
-def _applications(dim: Dim) -> list[tuple[Application, int]]:
+def applications(dim: Dim) -> list[tuple[Application, int]]:
     """The terms that are one application times a factor."""
     return [
         (monomial[0], factor)

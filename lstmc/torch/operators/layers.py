@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -42,16 +43,25 @@ def _step(x: Any, state: Sequence[Any], weights: Sequence[Any], mode: str) -> An
 
 
 @rule("lstmc::recurrent")
-def _recurrent(x: Any, state: Sequence[Any], weights: Sequence[Any], mode: str, bias: bool) -> Any:
+def _recurrent(x: Any, state: Sequence[Any], weights: Sequence[Any], mode: str, bias: bool, lengths: Any) -> Any:
     b, directions, runs = builder(), state[0].shape[0], []
     count = len(weights) // directions
+    mask = None if lengths is None else cells.step_mask(b, lengths.value, x.value)
     for index in range(directions):
         own = list(weights[index * count : (index + 1) * count])
         cell = _cell(mode, own if bias else [*own[:2], None, None, *own[2:]])
-        y, final = cells.run_cell(b, cell, x.value, [b.index(s.value, 0, index) for s in state], reverse=index == 1)
+        first = [b.index(part.value, 0, index) for part in state]
+        y, final = cells.run_cell(b, cell, x.value, first, mask=mask, reverse=index == 1)
         runs.append([y, *final])
     ys, *finals = zip(*runs, strict=True)
     return [Tracer(b.concat(ys, -1)), *(Tracer(b.stack(parts)) for parts in finals)]
+
+
+@rule("lstmc::reaching_end")
+def _reaching_end(x: Any, lengths: Any) -> Any:
+    b, advice = builder(), "give pad_packed_sequence the input's number of steps as total_length"
+    message = f"{b.origin}: the longest sequence does not end where the padded tensor does; {advice}"
+    return Tracer(b.check((ops.max(lengths) == x.shape[0]).value, x.value, "length", message))
 
 
 @rule("embedding")
@@ -82,10 +92,25 @@ def _adaptive_average(x: Any, sizes: Sequence[Any]) -> Any:
         if as_size(size) == 1:
             x = ops.mean(x, axis, keepdims=True)
         elif as_size(size) != x.value.shape[axis]:
-            length, bins, places = x.shape[axis], ops.arange(size), ops.arange(x.shape[axis])[:, None]
-            inside = ops.astype((bins * length < (places + 1) * size) & (places * size < (bins + 1) * length), x.dtype)
+            inside = ops.astype(_bins(x.shape[axis], size), x.dtype)
             x = ops.swapaxes(ops.swapaxes(x, axis, -1) @ (inside / ops.sum(inside, 0)), axis, -1)
     return x
+
+
+@rule("adaptive_max_pool2d")
+def _adaptive_maximum(x: Any, sizes: Sequence[int]) -> Any:
+    """With the index of the first largest element of each bin, which alone gets the gradient."""
+    rows, columns = (_bins(length, size) for length, size in zip(x.shape[-2:], sizes, strict=True))
+    inside = ops.reshape(rows[:, None, :, None] & columns[:, None], (-1, sizes[0] * sizes[1]))
+    flat = ops.reshape(x, (*x.shape[:-2], x.shape[-2] * x.shape[-1]))
+    indices = ops.argmax(ops.where(inside, flat[..., None], -math.inf), -2)
+    return [ops.reshape(part, (*x.shape[:-2], *sizes)) for part in (ops.take_along_axis(flat, indices, -1), indices)]
+
+
+def _bins(length: Any, size: Any) -> Any:
+    """bool [length, size]: the places that each output of an adaptive pool covers."""
+    bins, places = ops.arange(size), ops.arange(length)[:, None]
+    return (bins * length < (places + 1) * size) & (places * size < (bins + 1) * length)
 
 
 @rule("layer_norm")

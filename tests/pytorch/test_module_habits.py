@@ -1,0 +1,154 @@
+"""What ordinary modules do around their arithmetic: records, packed sequences, hooks and branches on sizes."""
+
+import dataclasses
+import random
+import types
+
+import numpy as np
+import pytest
+
+import lstmc
+
+torch = pytest.importorskip("torch")
+nn, rnn = torch.nn, torch.nn.utils.rnn
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+class Around(nn.Module):
+    """`function(self, *arguments)`, with the given attributes."""
+
+    def __init__(self, function, **attributes):
+        super().__init__()
+        self.function = function
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def forward(self, *arguments):
+        return self.function(self, *arguments)
+
+
+def assert_same(fast, module, *args):
+    from tests.pytorch.whole_models import assert_same_outputs_and_gradients
+
+    assert_same_outputs_and_gradients(fast, module, *args)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Batch:
+    x: torch.Tensor
+
+
+def test_records_are_taken_apart_and_not_frozen():
+    config = types.SimpleNamespace(gain=2.0)
+    module = Around(lambda self, batch: Batch(batch.x * self.config.gain), config=config)
+    fast = lstmc.torch.compile(module, (Batch(torch.zeros(())),))
+    assert fast(Batch(torch.tensor(1.0))).x == 2
+    config.gain = 3.0
+    assert fast(Batch(torch.tensor(5.0))).x == 15
+
+
+def test_an_argument_whose_entries_are_replaced():
+    def step(self, x, state):
+        state["h"] = state["h"] + x
+        return 2 * x
+
+    state, x = {"h": torch.tensor(1.0)}, torch.tensor(2.0)
+    fast = lstmc.torch.compile(Around(step), (x, state))
+    assert [fast(x, state), fast(x, state), state["h"]] == [4, 4, 5]
+
+
+def test_an_object_that_cannot_be_taken_apart_is_refused_as_an_argument():
+    class Holder:
+        def __init__(self):
+            self.x = torch.ones(2)
+
+    with pytest.raises(lstmc.Error, match="given a Holder"):
+        lstmc.torch.compile(Around(lambda self, holder: holder.x * 2), (Holder(),))
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.rand], ids=["python", "numpy"])
+def test_teacher_forcing_by_another_generator_is_refused(draw):
+    with pytest.raises(lstmc.Error, match="draw with PyTorch"):
+        lstmc.torch.compile(Around(lambda self, x: x if draw() < 0.5 else -x), torch.ones(()))
+
+
+def test_a_branch_on_a_size_limits_the_trace():
+    traced = lstmc.torch.trace(Around(lambda self, x: x * 2 if x.shape[0] < 100 else -x), torch.ones(5))
+    with pytest.raises(lstmc.Error, match="99"):
+        lstmc.compile(traced, backend="interpreter").run({"input0": np.ones(100, "float32")})
+
+
+def test_a_warm_up_on_zeros_confirms_no_wrong_guess():
+    def total(self, x):
+        h = x[0]
+        for t in range(1, len(x)):
+            h = (h + x[t] if t < 14 else h - x[t]).tanh()
+        return h
+
+    fast, x = lstmc.torch.compile(module := Around(total), torch.zeros(5)), torch.randn(16)
+    fast(torch.zeros(16))
+    torch.testing.assert_close(fast(x), module(x))
+
+
+def test_a_stored_result_of_another_size_needs_no_new_trace():
+    def remembering(self, x):
+        self.last = x.tanh()
+        return self.last
+
+    fast = lstmc.torch.compile(Around(remembering), torch.ones(3))
+    for size in range(2, 14):  # the eighth trace would warn
+        torch.testing.assert_close(fast(x := torch.randn(size)), x.tanh())
+    assert fast.last.shape == (13,)
+
+
+def test_sizes_that_must_divide_stay_symbolic():
+    def in_chunks(self, x):
+        frames = x[: x.shape[0] // 4 * 4].reshape(-1, 4).sum(1)
+        return frames.reshape(x.shape[0] // 64, 16).tanh().flatten() + frames
+
+    traced, x = lstmc.torch.trace(module := Around(in_chunks), torch.randn(128)), torch.randn(320)
+    (found,) = lstmc.compile(traced, backend="interpreter").run({"input0": x.numpy()}).values()
+    np.testing.assert_allclose(found, module(x), atol=1e-5)
+
+
+def test_a_compiled_module_within_another():
+    inner, x = nn.Linear(2, 2), torch.randn(3, 2)
+    inner.register_state_dict_post_hook(lambda module, state, prefix, _: state.update({f"{prefix}mark": x}))
+    outer, seen = nn.Sequential(lstmc.torch.compile(inner, x), nn.Tanh()), []
+    outer.apply(seen.append)
+    assert seen[0] is inner
+    assert list(outer.state_dict()) == ["0.weight", "0.bias", "0.mark"]
+    assert_same(lstmc.torch.compile(outer, x), nn.Sequential(inner, nn.Tanh()), x)
+
+
+def test_a_backward_hook_added_later_is_refused_and_not_dropped():
+    module, x = nn.Sequential(nn.Linear(2, 2)), torch.randn(3, 2, requires_grad=True)
+    fast = lstmc.torch.compile(module, x)
+    module[0].register_full_backward_hook(lambda module, inputs, outputs: (2 * inputs[0],))
+    with pytest.raises(lstmc.Error, match="backward"):
+        fast(x)
+
+
+def tagger(self, x, lengths):
+    y, (h, _) = self.rnn(rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False))
+    return *rnn.pad_packed_sequence(y, True, -1.0, x.shape[1] if self.pads else None), h
+
+
+def test_packed_sequences_within_forward():
+    module, x = Around(tagger, rnn=nn.LSTM(2, 3, bidirectional=True), pads=True), torch.randn(4, 6, 2)
+    fast = lstmc.torch.compile(module, (torch.randn(3, 5, 2), torch.tensor([5, 2, 3])))
+    for lengths in ([1, 6, 3, 3], [2, 1, 4, 3]):
+        assert_same(fast, module, x, torch.tensor(lengths))
+
+
+@torch.no_grad()
+def test_padding_that_pytorch_would_cut_off_is_refused():
+    module = Around(tagger, rnn=nn.LSTM(2, 3), pads=False)
+    fast = lstmc.torch.compile(module, inputs := (torch.randn(2, 4, 2), torch.tensor([2, 4])))
+    torch.testing.assert_close(fast(*inputs), module(*inputs))
+    with pytest.raises(lstmc.Error, match="total_length"):
+        fast(inputs[0], torch.tensor([2, 3]))
