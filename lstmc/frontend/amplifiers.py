@@ -28,8 +28,8 @@ _CELLS: dict[str, Callable[[Builder, Weights], Cell]] = {
     "GRU": cells.gru_cell,
     "RNN": cells.rnn_cell,
 }
-# What describes the recording or the training, for a player to show or to act on.
-_NOTES = ("metadata", "sample_rate", "samplerate", "training_info")
+# What describes the recording or the training, for a player to show or to act on, and a sample to test it with.
+_NOTES = ("metadata", "sample_rate", "samplerate", "training_info", "author", "esr", "input_batch", "output_batch")
 
 
 def import_amplifier(path: Path) -> Module:
@@ -133,19 +133,23 @@ def _guitar_ml(b: Builder, file: Settings) -> Value:
 def _rtneural(b: Builder, file: Settings) -> Value:
     """A list of layers with Keras's weights. The AIDA-X trainer adds a skip connection, and gains in decibels."""
 
-    def amplified(x: Value, key: str) -> Value:
+    def gain(key: str) -> float:
         decibels = file.number(key, 0)
         if abs(decibels) > 200:
             raise Error(f"{key!r} must be within 200 decibels of zero, but is {decibels}")
-        return b.mul(x, 10 ** (decibels / 20)) if decibels else x
+        return 10 ** (decibels / 20)
 
-    y = x = amplified(_input(b, _channels(file, "in_shape")), "in_gain")
+    y = x = _input(b, channels := _channels(file, "in_shape"))
+    if (factor := gain("in_gain")) != 1:
+        # The channels after the first are knobs, which the player leaves as they are.
+        y = x = b.mul(x, b.select(b.eq(b.iota(channels), 0), b.constant(factor, FLOAT32), 1))
     _layer_count(len(entries := file.get("layers", list)))
     for index, entry in enumerate(entries):
         with within(f"layer {index}"), b.at(f"layer {index}"):
             y = _rtneural_layer(b, layer := Settings(entry, "a layer"), y)
             layer.finish()
-    return amplified(_with_skip(b, y, x, file.count("in_skip", 0, least=0)), "out_gain")
+    y, factor = _with_skip(b, y, x, file.count("in_skip", 0, least=0)), gain("out_gain")
+    return y if factor == 1 else b.mul(y, factor)
 
 
 def _channels(settings: Settings, key: str) -> int:

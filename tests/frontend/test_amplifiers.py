@@ -15,8 +15,8 @@ torch = pytest.importorskip("torch")
 X = torch.randn(1, 24, 2, generator=torch.Generator().manual_seed(0))
 
 
-def nam():
-    rnn, head, state = torch.nn.LSTM(2, 3, 2, batch_first=True), torch.nn.Linear(3, 1), torch.randn(2, 2, 1, 3)
+def nam(outputs=1):
+    rnn, head, state = torch.nn.LSTM(2, 3, 2, batch_first=True), torch.nn.Linear(3, outputs), torch.randn(2, 2, 1, 3)
     parts = []
     for depth, (from_x, from_h, *biases) in enumerate(rnn.all_weights):
         parts += [torch.cat([from_x, from_h], 1), sum(biases), *state[:, depth]]
@@ -38,7 +38,11 @@ def guitar_ml(kind="LSTM", skip=1):
 
 def rtneural():
     conv, gru, head = torch.nn.Conv1d(2, 4, 3, dilation=2, groups=2), torch.nn.GRU(4, 3), torch.nn.Linear(3, 1)
-    slopes, (scale, shift, mean, variance), x = torch.rand(1, 4), torch.rand(4, 4), X * 10 ** (6 / 20)
+    slopes, (scale, shift, mean, variance), x = (
+        torch.rand(1, 4),
+        torch.rand(4, 4),
+        X * torch.tensor([10 ** (6 / 20), 1]),
+    )
     y = torch.prelu(conv(torch.nn.functional.pad(x.mT, (4, 0))).tanh(), slopes[0])
     y = torch.nn.functional.batch_norm(y, mean, variance, scale, shift, eps=0.01)
     y = (head(gru(y[0].T)[0]).sigmoid() + x[..., :1]) * 10 ** (-3 / 20)
@@ -55,7 +59,8 @@ def rtneural():
         layer("gru", 3, from_x.T, from_h.T, torch.stack(biases), activation="tanh"),
         layer("dense", 1, head.weight.T, head.bias, activation="sigmoid"),
     ]
-    return {"in_shape": [None, None, 2], "in_skip": 1, "in_gain": 6, "out_gain": -3, "layers": layers}, y
+    notes = {"author": "A. Player", "esr": 0.01, "input_batch": [0.5], "output_batch": [0.25]}
+    return {"in_shape": [None, None, 2], "in_skip": 1, "in_gain": 6, "out_gain": -3, "layers": layers, **notes}, y
 
 
 @pytest.fixture(autouse=True)
@@ -112,6 +117,12 @@ def test_the_other_cells_of_guitar_ml_through_the_command_line(kind, tmp_path):
     for source in ("model.json", "m.onnx"):
         assert main(["run", str(tmp_path / source), "-i", str(tmp_path / "x.npy"), "-o", str(tmp_path / "y.npy")]) == 0
         assert_close(np.load(tmp_path / "y.npy"), expected)
+
+
+def test_a_nam_file_of_several_channels(tmp_path):
+    content, expected = nam(outputs=3)
+    content |= {"version": "0.7.0", "config": content["config"] | {"in_channels": 2, "out_channels": 3}}
+    assert_close(lstmc.compile(written(tmp_path, content), backend="interpreter").run({"x": X.numpy()})["y"], expected)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

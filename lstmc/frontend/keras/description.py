@@ -20,6 +20,7 @@ CELLS = tuple(f"{kind}Cell" for kind in RECURRENT)
 
 _PACKAGES = ("keras", "tf_keras", "tensorflow")
 _STATISTICS = ("moving_mean", "moving_variance", "mean", "variance", "count")  # weights that are never trained
+_OLDER_LIST = "_layer_checkpoint_dependencies"  # of a model in Keras 2.12 and 2.13; it has a layer with weights twice
 
 
 @dataclass(eq=False)
@@ -98,9 +99,10 @@ def weight_names(layer: Layer) -> list[str]:
 
 def attach_weights(model: Layer, file: KerasFile) -> None:
     if file.attributes is None:
-        # Keras 2 on Windows joined a path with backslashes, and before 2.14 had another name for the list of layers.
-        renamed = (re.sub(r"\\", "/", key).replace("_layer_checkpoint_dependencies", "layers") for key in file.arrays)
-        _attach_by_path(model, "", dict(zip(renamed, file.arrays.values(), strict=True)))
+        # Keras 2 on Windows joined a path with backslashes.
+        arrays = {key.replace("\\", "/"): array for key, array in file.arrays.items()}
+        is_older = any(key.startswith(_OLDER_LIST) for key in arrays)
+        _attach_by_path(model, "", arrays, _OLDER_LIST if is_older else "layers")
         return
     for layer in model.inner:
         group = f"model_weights/{layer.name}"
@@ -111,7 +113,7 @@ def attach_weights(model: Layer, file: KerasFile) -> None:
         _attach(layer, slots, [file.arrays.get(f"{group}/{name}") for name in listed])
 
 
-def _attach_by_path(layer: Layer, path: str, arrays: Mapping[str, Array]) -> None:
+def _attach_by_path(layer: Layer, path: str, arrays: Mapping[str, Array], layers: str) -> None:
     """A path is made of attribute names, and in a list, of class names with a count."""
     own = f"{path}cell/" if layer.kind in RECURRENT else path
     saved = itertools.takewhile(arrays.__contains__, (f"{own}vars/{index}" for index in itertools.count()))
@@ -123,9 +125,10 @@ def _attach_by_path(layer: Layer, path: str, arrays: Mapping[str, Array]) -> Non
             step = attributes[layer.kind][index]
         else:
             stem = re.sub(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", inner.kind).lower()
-            step = f"{'layers' if layer.kind in MODELS else 'cells'}/{stem}" + (f"_{seen[stem]}" if seen[stem] else "")
-            seen[stem] += 1
-        _attach_by_path(inner, f"{path}{step}/", arrays)
+            group = layers if layer.kind in MODELS else "cells"
+            step = f"{group}/{stem}" + (f"_{seen[stem]}" if seen[stem] else "")
+            seen[stem] += 2 if group == _OLDER_LIST and any(map(weight_names, inner.walk())) else 1
+        _attach_by_path(inner, f"{path}{step}/", arrays, layers)
 
 
 def _attach(layer: Layer, slots: Sequence[tuple[Layer, str]], arrays: Sequence[Array | None]) -> None:

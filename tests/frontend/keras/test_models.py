@@ -1,5 +1,7 @@
 """Models that Keras saves give what Keras computes."""
 
+import io
+
 import h5py
 import numpy as np
 import pytest
@@ -95,5 +97,28 @@ def test_the_wiring_of_keras_2(tmp_path):
     nodes = [[["x", 0, 0, {}], ["h", 0, 0, {}]]]
     rewrite(path, "config.json", lambda saved: saved["config"]["layers"][2].update(inbound_nodes=nodes))
     rewrite(path, "metadata.json", lambda saved: saved.update(keras_version="2.15.0"))
+    arrays = sample(model)
+    assert_close(results(lstmc.load(path), arrays), predicted(model, arrays))
+
+
+@pytest.mark.parametrize("separator", ["/", "\\"], ids=["posix", "windows"])
+def test_keras_2_13_counts_a_layer_with_weights_twice(separator, tmp_path):
+    inner = keras.Sequential([L.Dense(2), L.Dense(2)])
+    wrappers = L.TimeDistributed(L.Activation("tanh")), L.TimeDistributed(L.Dense(2))
+    model, path = saved(tmp_path, keras.Input((3, 2)), L.Dense(2), L.Dense(2), inner, *wrappers, L.Dense(2))
+
+    def as_then(content):
+        def move(name, item):
+            if isinstance(item, h5py.Dataset):
+                owner, _, index = name.replace("dense_2", "dense_4").replace("dense_1", "dense_2").partition("/vars/")
+                owner = owner.replace("layers", "_layer_checkpoint_dependencies").replace("/", separator)
+                older[f"{owner}/vars/{index}"] = item[()]
+
+        with h5py.File(io.BytesIO(content)) as newer, h5py.File(written := io.BytesIO(), "w") as older:
+            newer.visititems(move)
+        return written.getvalue()
+
+    rewrite(path, "model.weights.h5", as_then)
+    rewrite(path, "metadata.json", lambda saved: saved.update(keras_version="2.13.1"))
     arrays = sample(model)
     assert_close(results(lstmc.load(path), arrays), predicted(model, arrays))
