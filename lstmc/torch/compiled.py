@@ -15,6 +15,7 @@ from lstmc.passes.pipeline import INT8_PRECISION
 from lstmc.runtime.options import Options
 from lstmc.torch.autograd import is_being_transformed
 from lstmc.torch.calls import Call, example_call
+from lstmc.torch.escapes import refuse_escapes
 from lstmc.torch.execution import Executable
 from lstmc.torch.sizes import exact_translation, free_sizes, general_translation
 
@@ -136,30 +137,36 @@ class _Variants:
             self._exactly(call)
 
     def executable(self, call: Call) -> Executable:
-        key = call.shapes, torch.is_grad_enabled()
+        key = _occasion(call)
         return self._chosen.get(key) or _remember(self._chosen, key, self._choose(call), _MOST_SHAPES)
 
     def _choose(self, call: Call) -> Executable:
-        if call.shapes in self._exact:
-            return self._exact[call.shapes]
+        if exact := self._exact.get(_occasion(call)):
+            return exact
         fitting = [guess for guess in self._guesses if guess and guess.fits(call)]
         if not fitting and None not in self._guesses and len(self._guesses) < _MOST_GUESSES:
             fitting = list(filter(None, [self._guess(call)]))
         return next((guess for guess in fitting if guess.agrees(call, call.tensors)), None) or self._exactly(call)
 
     def _guess(self, call: Call) -> Executable | None:
-        if not (free := free_sizes(call)):
+        free = free_sizes(call)
+        refuse_escapes(call, {axis: size.size for size in free.values() for axis in size.axes})
+        if not free:
             return None
         translation = general_translation(call, free)
         self._guesses.append(Executable(translation, *self._options) if translation else None)
         return self._guesses[-1]
 
     def _exactly(self, call: Call) -> Executable:
-        executable = _remember(
-            self._exact, call.shapes, Executable(exact_translation(call), *self._options), _MOST_KINDS
-        )
+        translation = exact_translation(call, with_autograd=torch.is_grad_enabled())
+        executable = _remember(self._exact, _occasion(call), Executable(translation, *self._options), _MOST_KINDS)
         _warn_at(len(self._exact), call, "its code differs from size to size; pad the inputs to a few sizes")
         return executable
+
+
+def _occasion(call: Call) -> Hashable:
+    """A module may take another course without autograd."""
+    return call.shapes, torch.is_grad_enabled()
 
 
 def _remember(table: dict[Hashable, T], key: Hashable, value: T, most: int) -> T:

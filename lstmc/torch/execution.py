@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -37,8 +39,19 @@ class Executable:
         self._operation = Operation(run(module, conversion(precision, None)), threads) if precision else self._exact
 
     def __call__(self, call: Call) -> Any:
+        if self.translation.written:
+            self._refuse_aliases(call)
         seed = [torch.randint(2**62, ())] if self.translation.is_random else []
         return call.finish(self._run(self._operation, [*call.tensors, *seed]), self.translation.layout)
+
+    def _refuse_aliases(self, call: Call) -> None:
+        """The trace has a copy for each name, so a write under one would not show under another."""
+        starts = {i: x.data_ptr() for i, x in enumerate(call.tensors) if x.numel()}
+        counts = Counter(starts[i] for i in {*self._places, *self.translation.written} if i in starts)
+        for place in self.translation.written:
+            if place in starts and counts[starts[place]] > 1:
+                names = [name for i, name in enumerate(call.names()) if starts.get(i) == starts[place]]
+                raise Error(f"forward writes to one tensor that is known as {' and '.join(names)}; clone it for each")
 
     def fits(self, call: Call) -> bool:
         """Whether the tensors that it reads have its shapes. One that `forward` only stores may have any."""
@@ -158,9 +171,13 @@ class _Still(TorchDispatchMode):  # type: ignore[no-untyped-call]
             kept = (settings[0] if settings else 0.5 if func._schema.is_mutable else args[0]) > STILL
             return func(*args, **(kwargs or {})).copy_(torch.as_tensor(kept))
         result = func(*args, **(kwargs or {}))
-        if name in ("rand", "rand_like", "randn", "randn_like", "uniform", "normal") and (
-            func._schema.is_mutable or "rand" in name
-        ):
+        if name == "multinomial":
+            return result.copy_(args[0].argmax(-1, keepdim=True))
+        if name == "exponential":
+            return result.fill_(-math.log1p(-STILL) / (settings[0] if settings else 1))
+        if name == "normal" and not func._schema.is_mutable:
+            return result.zero_().add_(args[0]).add_(settings[0] if settings else 1, alpha=STILL)
+        if name in ("rand", "rand_like", "randn", "randn_like", "uniform", "normal"):
             start, other = settings[0] if settings else 0, settings[1] if settings[1:] else 1
             return result.fill_(start + STILL * (other - start if name == "uniform" else other))
         return result

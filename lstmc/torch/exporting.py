@@ -49,7 +49,7 @@ def export(call: Call, tensors: Sequence[Tensor], dynamic: Collection[Axis]) -> 
 
     shapes = [{axis: Dim.AUTO for place, axis in dynamic if place == index} for index in range(len(tensors))]
     try:
-        with _quiet(), torch.fx.traceback.preserve_node_meta():
+        with _quiet(), _unvalidated(), torch.fx.traceback.preserve_node_meta():
             program = torch.export.export(Flat(), (list(tensors),), dynamic_shapes=(shapes,), strict=False)
             return _simplified(program), layouts[-1]
     except Error:
@@ -64,6 +64,18 @@ def export(call: Call, tensors: Sequence[Tensor], dynamic: Collection[Axis]) -> 
 
 def _generators() -> bytes:
     return pickle.dumps((random.getstate(), np.random.get_state()))
+
+
+@contextlib.contextmanager
+def _unvalidated() -> Iterator[None]:
+    """By default `torch.distributions` checks its arguments with an `if` on their values."""
+    base = torch.distributions.Distribution
+    validates = base._validate_args
+    base.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        base.set_default_validate_args(validates)
 
 
 @contextlib.contextmanager

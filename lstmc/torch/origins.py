@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
+import inspect
 import os
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,12 +14,14 @@ import torch.fx.traceback
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep, "<")
 
 
-@contextlib.contextmanager
-def noting_line() -> Iterator[str]:
+def noting(line: str) -> Any:
     """Mark the operators traced within this block. The exporter's own record skips functions not named `forward`."""
-    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None)]
-    with torch.fx.traceback.annotate({"line": (line := user_line(reversed(frames)))}):
-        yield line
+    return torch.fx.traceback.annotate({"line": line})
+
+
+def current_line() -> str:
+    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(inspect.currentframe())]
+    return user_line(reversed(frames))
 
 
 def source_line(node: torch.fx.Node) -> str:

@@ -51,9 +51,9 @@ def tracing() -> Iterator[None]:
         yield
 
 
-def exact_translation(call: Call) -> Translation:
+def exact_translation(call: Call, *, with_autograd: bool = True) -> Translation:
     """For the call's own sizes only. It involves no guess."""
-    with tracing():
+    with tracing(), torch.set_grad_enabled(with_autograd):
         translation = translate(call, copies(call.tensors)[1], {})
     return replace(translation, module=dce(reroll(translation.module)))
 

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from lstmc.errors import Error
 from lstmc.frontend.tracing import trees
-from lstmc.torch.origins import noting_line, user_line
+from lstmc.torch.origins import current_line, noting, user_line
 
 _RECURRENT = {getattr(torch, name): name for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
 _CELLS = {getattr(torch, f"{name}_cell"): name for name in _RECURRENT.values()}
@@ -58,7 +58,8 @@ class Substitutions(torch.overrides.TorchFunctionMode):
         self._line = self._packing_line = ""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with noting_line() as self._line:
+        self._line = current_line()
+        with noting(self._line):
             return self._applied(func, args, kwargs or {}, sys._getframe(1).f_globals.get("__name__"))
 
     def _applied(self, func: Any, args: Any, kwargs: Any, caller: str | None) -> Any:
@@ -70,6 +71,8 @@ class Substitutions(torch.overrides.TorchFunctionMode):
             raise Error(f"{self._packing_line}: {_PACKED}")
         if func in (Tensor.register_hook, Tensor.data.__set__):  # type: ignore[attr-defined]
             raise NotImplementedError("a hook on a tensor, or an assignment to .data, would be lost; move it out")
+        if func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward, Tensor.retain_grad):
+            raise NotImplementedError("autograd sees nothing within a compiled call; take gradients outside forward")
         if func in (Tensor.detach, torch.detach, Tensor.data.__get__):  # type: ignore[attr-defined]
             return self._stop(args[0])
         if func is Tensor.detach_ and args[0].requires_grad:

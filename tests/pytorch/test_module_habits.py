@@ -133,6 +133,46 @@ def test_a_backward_hook_added_later_is_refused_and_not_dropped():
         fast(x)
 
 
+def test_a_hook_that_records_is_refused_until_it_is_removed():
+    module, x, seen = nn.Sequential(nn.Tanh(), nn.Sigmoid()), torch.tensor(0.5), {}
+    fast = lstmc.torch.compile(module, x)
+    with module[0].register_forward_hook(lambda layer, inputs, y: seen.update(y=y.detach())):
+        for _ in range(2):
+            with pytest.raises(lstmc.Error, match=r"test_module_habits.py:\d+: a hook or other code keeps a tensor"):
+                fast(x)
+    module[0].register_forward_hook(lambda layer, inputs, y: setattr(layer, "y", y))
+    torch.testing.assert_close((fast(-x), module[0].y), ((-x).tanh().sigmoid(), (-x).tanh()))
+
+
+def test_a_course_that_depends_on_autograd():
+    fast = lstmc.torch.compile(Around(lambda self, x: 2 * x if torch.is_grad_enabled() else 3 * x), x := torch.ones(2))
+    assert [fast(x)[0], torch.no_grad()(fast)(x)[0], torch.inference_mode()(fast)(x)[0]] == [2, 3, 3]
+
+
+def test_a_write_to_a_tensor_of_two_names_is_refused():
+    count = torch.zeros(())
+    fast = lstmc.torch.compile(Around(lambda self: self.a.add_(1) + self.b, a=count, b=count), ())
+    with pytest.raises(lstmc.Error, match="known as a and b"):
+        fast()
+
+
+def test_samples_follow_their_distributions():
+    def samples(self, weights):
+        normal = torch.distributions.Normal(weights[:, 0], 2 * weights[:, 1])
+        drawn = torch.distributions.Categorical(weights).sample()
+        hard = nn.functional.gumbel_softmax(weights.log(), hard=True)
+        return normal.sample(), nn.functional.one_hot(drawn, 3).float(), hard
+
+    weights = torch.tensor([0.25, 0.75, 0]).repeat(4000, 1)
+    # The number of rows is symbolic only if the gradients agree too, which need the `detach` in `gumbel_softmax`.
+    traced = lstmc.compile(lstmc.torch.trace(Around(samples), torch.rand(4, 3)), backend="interpreter")
+    normal, *choices = traced.run({"input0": weights.numpy(), "seed": np.int64(1)}).values()
+    np.testing.assert_allclose([normal.mean(), normal.std()], [0.25, 1.5], atol=0.08)
+    np.testing.assert_allclose(np.mean(choices, 1), weights[:2], rtol=0.1)
+    with pytest.raises(lstmc.Error, match="weights of multinomial"):
+        traced.run({"input0": np.float32([[1, 2, -1]]), "seed": np.int64(1)})
+
+
 def tagger(self, x, lengths):
     y, (h, _) = self.rnn(rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False))
     return *rnn.pad_packed_sequence(y, True, -1.0, x.shape[1] if self.pads else None), h

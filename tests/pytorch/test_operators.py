@@ -115,6 +115,7 @@ GROUPS = {
         *(x @ x.mT, x[0].mm(x[1].T), x[0].mv(x[0, 0]), x[0, 0].dot(x[1, 1]), torch.outer(x[0, 0], x[1, :, 0])),
         *(torch.addmm(x[0, :, 0], x[0], x[1].t(), beta=2, alpha=3), torch.baddbmm(x[..., :3], x, x.mT)),
         *(torch.einsum("bij,bkj->ik", x, x), F.linear(x, x[0], x[1, :, 0])),
+        F.bilinear(x[..., :3], x, x, x[:, 0, 0]),
     ],
     "views": lambda x: [
         *(
@@ -205,6 +206,8 @@ OUTSIDE = nn.Linear(4, 4)
         (lambda x: [torch.fft.rfft(x).abs()], "fft"),
         (lambda x: [x[x > 0]], "torch.where"),
         (lambda x: [x if x.sum() > 0 else -x], "depends on the values"),
+        (lambda x: torch.autograd.grad(x.sin().sum(), x), "outside forward"),
+        (lambda x: [x.sin().retain_grad()], "outside forward"),
         (lambda x: [OUTSIDE(x)], "ModuleList"),
         (lambda x: [(x * 2).data.mul_(2)], "through detach"),
         (lambda x: nn.utils.rnn.pack_padded_sequence(x, [2, 1, 1]), "packed"),

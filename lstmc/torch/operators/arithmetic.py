@@ -9,7 +9,7 @@ import numpy as np
 
 from lstmc import ops
 from lstmc.errors import Error
-from lstmc.frontend.library import activations, logarithms, reductions
+from lstmc.frontend.library import activations, reductions
 from lstmc.frontend.library.layers import top_k
 from lstmc.frontend.tracing import elementwise
 from lstmc.frontend.tracing.frames import builder
@@ -62,7 +62,7 @@ rule("_softmax", promotes=True)(lambda x, dim, widens: ops.softmax(x, dim))
 rule("_log_softmax", promotes=True)(lambda x, dim, widens: ops.log_softmax(x, dim))
 rule("cumsum", promotes=True)(lambda x, dim: ops.cumsum(x, dim))
 rule("cumprod", promotes=True)(lambda x, dim: built(_running_products)(x, dim))
-rule("logcumsumexp", promotes=True)(lambda x, dim: built(_running_log_sums)(x, dim))
+rule("logcumsumexp", promotes=True)(ops.logcumsumexp)
 rule("hardtanh")(lambda x, low=-1, high=1: ops.where(x <= low, low, ops.where(x >= high, high, x)))
 
 
@@ -72,10 +72,6 @@ def _scaled(x: Any, factor: Any) -> Any:
 
 def _running_products(b: Builder, x: Any, axis: int) -> Any:
     return reductions.cumulative(b, Builder.mul, 1, x, axis)
-
-
-def _running_log_sums(b: Builder, x: Any, axis: int) -> Any:
-    return reductions.cumulative(b, logarithms.log_add_exp, -np.inf, x, axis)
 
 
 @rule("clamp clip", promotes=True)

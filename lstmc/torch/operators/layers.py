@@ -64,6 +64,11 @@ def _reaching_end(x: Any, lengths: Any) -> Any:
     return Tracer(b.check((ops.max(lengths) == x.shape[0]).value, x.value, "length", message))
 
 
+@rule("bilinear")
+def _bilinear(x: Any, y: Any, weight: Any, bias: Any = None) -> Any:
+    return _rescaled(ops.einsum("...i,oij,...j->...o", x, weight, y), None, bias)
+
+
 @rule("embedding")
 def _embedding(
     table: Any, indices: Any, padding_idx: int = -1, by_frequency: bool = False, sparse: bool = False

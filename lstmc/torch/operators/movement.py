@@ -214,7 +214,8 @@ rule("full_like fill", context=True)(lambda context, x, value: ops.full(x.shape,
 rule("scalar_tensor", context=True)(lambda context, value: ops.full((), value, context.dtype))
 rule("eye")(lambda rows, columns=None: ops.eye(rows, columns))
 rule("linspace")(lambda start, end, steps: ops.linspace(start, end, steps))
-rule("alias clone contiguous detach lift_fresh_copy to _to_copy type_as")(lambda x, *types, copy=False: x)
+rule("detach")(ops.stop_gradient)  # within PyTorch's own functions, where nothing is substituted
+rule("alias clone contiguous lift_fresh_copy to _to_copy type_as")(lambda x, *types, copy=False: x)
 rule("copy")(lambda x, source, non_blocking=False: ops.broadcast_to(source, x.shape))
 rule("sym_size", rows=True)(lambda x, dim: x.shape[dim])
 rule("sym_numel")(lambda x: x.size)

@@ -10,6 +10,7 @@ import math
 from typing import Any
 
 from lstmc import ops
+from lstmc.errors import Error
 from lstmc.frontend.nn.dropout import random_bits
 from lstmc.frontend.tracing.frames import builder
 from lstmc.frontend.tracing.staging import dimensions
@@ -51,3 +52,29 @@ rule("uniform", context=True)(lambda context, x, low=0, high=1: low + (high - lo
 rule("normal_functional", context=True)(
     lambda context, x, mean=0, std=1: mean + std * _draw(context, x.shape, normal=True)
 )
+
+
+@rule("normal.Tensor_float normal.Tensor_Tensor normal.float_Tensor", context=True)
+def _normal(context: Context, mean: Any, std: Any = 1) -> Any:
+    """As in PyTorch, no gradient reaches the mean or the deviation."""
+    return ops.stop_gradient(mean + std * _draw(context, (mean + std).shape, normal=True))
+
+
+def _waiting_times(context: Context, size: Any) -> Any:
+    """Exponential, and never zero, as Gumbel noise is their logarithm."""
+    return -ops.log1p(-ops.maximum(_draw(context, size), 2.0**-25))
+
+
+rule("exponential", context=True)(lambda context, x, rate=1: _waiting_times(context, x.shape) / rate)
+
+
+@rule("multinomial", context=True)
+def _categories(context: Context, weights: Any, count: int, replacement: bool = False) -> Any:
+    """Each category waits for a time whose rate is its weight, and the first to arrive is drawn."""
+    if count != 1 and not replacement:
+        raise Error("it draws one sample, or several with replacement=True")
+    b, totals = builder(), ops.sum(weights, -1, keepdims=True)
+    valid = ops.all((weights >= 0) & (totals > 0) & ops.isfinite(totals))
+    message = f"{b.origin}: the weights of multinomial must be finite and not negative, with a sum above zero"
+    rates = Tracer(b.check(valid.value, weights.value, message=message))[..., None, :]
+    return ops.argmax(rates / _waiting_times(context, (*weights.shape[:-1], count, weights.shape[-1])), -1)

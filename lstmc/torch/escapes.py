@@ -1,0 +1,53 @@
+"""Finds tensors that `forward` leaves outside the module, as a hook that records activations does."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from lstmc.errors import Error
+from lstmc.frontend.tracing import trees
+from lstmc.torch.calls import Call
+from lstmc.torch.exporting import Axis
+from lstmc.torch.origins import current_line
+from lstmc.torch.sizes import resized, tracing
+
+
+def refuse_escapes(call: Call, sizes: Mapping[Axis, int]) -> None:
+    """Native code would never store them again, so their reader would get those of an earlier call."""
+    lines: Any = WeakTensorKeyDictionary()
+    # Tracing explains a failure better.
+    with contextlib.suppress(Exception), tracing():
+        _run(call, resized(call.tensors, sizes), lines)
+    if lines:
+        gc.collect()  # a cycle may be all that holds them
+    for line in lines.values():
+        raise Error(
+            f"{line}: a hook or other code keeps a tensor outside the module, where compiled calls would not renew it; "
+            "return it, assign it to an attribute of a module, or call the original module while recording"
+        )
+
+
+def _run(call: Call, tensors: Sequence[Tensor], lines: Any) -> None:
+    """Note where each tensor that depends on the call's is made. A cache of tables or masks holds none of them."""
+
+    class Following(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = func(*args, **(kwargs or {}))
+            if any(x in lines for x in _tensors_in([args, kwargs])):
+                lines.update({y: current_line() for y in _tensors_in(result)})
+            return result
+
+    lines.update(dict.fromkeys(tensors, "forward"))
+    with torch.no_grad(), Following():
+        call.run(tensors)
+
+
+def _tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in trees.flatten(tree)[0] if isinstance(leaf, Tensor)]
