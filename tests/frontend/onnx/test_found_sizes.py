@@ -72,6 +72,8 @@ BODIES = {
         size = Concat<axis=0>(rows, width) room = ConstantOfShape(size) sum = ReduceSum(x, o) y = Add(room, sum)""",
     "a state expanded to a horizon": """count = Abs(n) rows = Unsqueeze(count, o) size = Concat<axis=0>(rows, rows)
         sum = ReduceSum(x) y = Expand(sum, size)""",
+    "a last row expanded to a horizon": """count = Abs(n) rows = Unsqueeze(count, o) once = Neg(m)
+        size = Concat<axis=0>(rows, once) row = Slice(x, o, once) y = Expand(row, size)""",
     "an Expand that data leaves as it is": """zeros = Sub(n, n) ones = Add(zeros, one) size = Unsqueeze(ones, o)
         y = Expand(x, size)""",
     "repeats, then padding": """count = Abs(n) rows = Unsqueeze(count, o) once = Neg(m)

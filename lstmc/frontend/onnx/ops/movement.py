@@ -96,7 +96,7 @@ def expand(b: OnnxBuilder, x: Value, shape: Value) -> Value:
     asked = b.sizes_or_scalars(shape, "the shape")
     sizes = []
     for size, old in zip(asked[::-1], (*b.shape(x)[::-1], *[1] * len(asked)), strict=False):
-        if isinstance(size, Value) and old != 1:
+        if isinstance(size, Value) and not b.sizes.at_least(1, old):
             x, size = _checked_size(b, x, size, [old, 1]), old
         sizes.append(b.open_size(size, "the shape") if isinstance(size, Value) else size)
     return b.broadcast(x, broadcast_shapes(b.sizes, [b.shape(x), tuple(sizes[::-1])]))
