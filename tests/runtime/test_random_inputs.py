@@ -4,7 +4,7 @@ import pytest
 import lstmc
 from lstmc.backend.interpreter import interpret
 from lstmc.ir import Builder, TensorType
-from lstmc.runtime.checking.random_inputs import random_inputs
+from lstmc.runtime.checking.random_inputs import further_draws, random_inputs
 from tests.cases import Case, case_names
 
 
@@ -51,3 +51,17 @@ def test_real_models_take_them(name):
     case = Case(name)
     module = lstmc.load(case.model, **case.options)
     assert all(np.isfinite(array).all() for array in interpret(module, random_inputs(module)).values())
+
+
+def test_the_long_draw_is_shorter_where_loops_over_one_size_are_nested():
+    def longest(inner_length):
+        b = lstmc.ir.Builder()
+        x = b.input("x", lstmc.TensorType(["T"]))
+
+        def outer(b, states, _):
+            return b.scan(lambda b, ys, _: ([b.tanh(*ys)], []), states, [], length=inner_length or x.shape[0])
+
+        module = b.module({"y": b.scan(outer, [x], [x])[0][0]})
+        return max(len(random_inputs(module, draw=draw)["x"]) for draw in further_draws(module))
+
+    assert (longest(2), longest(None)) == (131, 37)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import numpy as np
 
 from lstmc.backend.interpreter import interpret
 from lstmc.errors import CheckError, Error
-from lstmc.ir import Builder, Kind, Module, Node, Value, ops
+from lstmc.ir import Builder, Function, Kind, Module, Node, Value, ops
 from lstmc.ir.building.rewriting import rewrite
 from lstmc.ir.calling.evaluate import Evaluator
 from lstmc.ir.shapes import dims
@@ -25,8 +26,9 @@ _OTHER_SIZES = (*range(1, 1025), *(2**power for power in range(11, 25)))
 _INTEGER_RANGES = ((1, 7), (1, 3), (1, 1), (0, 1), (0, 0))
 _LARGE_INTEGERS = ((-999, 999), (0, 999), (0, 250), (-100, 100), (0, 100))
 
-# Past any tile, vector or unrolled block that a rewrite is likely to assume, and a multiple of none.
-_LONG = 131
+# Past any tile, vector or unrolled block that a rewrite is likely to assume, and a multiple of none. Where loops
+# over one size lie within each other, the steps multiply, so it falls with their depth.
+_LONG = (131, 131, 37, 13)
 _MOST_LONG_DRAWS = 3
 
 
@@ -64,8 +66,21 @@ def further_draws(module: Module) -> list[Draw]:
     ]
     if count := len(module.symbols):
         draws += [Draw("random", (size,)) for size in (1, 0)]
-        draws += [Draw("random", (*[2] * n, _LONG, *[3] * count), calls=2) for n in range(count)[:_MOST_LONG_DRAWS]]
+        for n, name in enumerate(module.symbols[:_MOST_LONG_DRAWS]):
+            long = _LONG[min(_nesting(module, name), len(_LONG) - 1)]
+            draws.append(Draw("random", (*[2] * n, long, *[3] * count), calls=2))
     return draws
+
+
+def _nesting(module: Module, symbol: str) -> int:
+    """How many loops whose length depends on `symbol` lie within each other."""
+
+    @functools.cache
+    def depth(function: Function) -> int:
+        inner = (depth(x.body) + (symbol in dims.symbols(x.attrs.get("length", 0))) for x in function.nodes if x.body)
+        return max(inner, default=0)
+
+    return depth(module.main)
 
 
 def random_inputs(
