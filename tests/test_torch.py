@@ -281,3 +281,12 @@ def test_fx_records_one_call_and_quantisation_says_that_it_skips_the_layer():
     torch.testing.assert_close(traced(x), model(x))
     with pytest.warns(UserWarning, match="leaves lstmc.torch.LSTM in floats"):
         torch.ao.quantization.quantize_dynamic(model)
+
+
+def test_weight_dropout_may_write_to_the_list_that_pytorch_runs_on():
+    def dropped(module):
+        module._flat_weights[1] = module.weight_hh_l0 * (torch.arange(4) % 2)
+        return module(x)
+
+    x = torch.randn(5, 2, 3, requires_grad=True)
+    assert_same_results_and_gradients(*twins(), dropped, [x])

@@ -105,9 +105,10 @@ class _Compiled(torch.nn.RNNBase):
         return [PackedSequence(data, packed.batch_sizes, packed.sorted_indices, packed.unsorted_indices), *state]
 
     def _run(self, x: Tensor, state: list[Tensor], lengths: Tensor | None = None) -> tuple[Tensor, ...]:
-        # Weight norm and pruning put attributes in the parameters' places, which are slower to look up.
-        own: dict[str, Any] = self._parameters
-        weights = [own[name] if name in own else getattr(self, name) for name in self._flat_weights_names]
+        # PyTorch runs on this list, which weight dropout may write to. Its own test for a stale one is slow.
+        if not all(map(operator.is_, self._flat_weights, map(self._parameters.get, self._flat_weights_names))):
+            self._update_flat_weights()
+        weights: list[Any] = self._flat_weights
         floats, dtype = [x, *state, *weights], weights[0].dtype
         wide = dtype if dtype in _DTYPES else torch.float32
         if {tensor.dtype for tensor in floats} != {wide}:

@@ -106,13 +106,18 @@ def test_a_stored_result_of_another_size_needs_no_new_trace():
 
 
 def test_sizes_that_must_divide_stay_symbolic():
-    def in_chunks(self, x):
-        frames = x[: x.shape[0] // 4 * 4].reshape(-1, 4).sum(1)
-        return frames.reshape(x.shape[0] // 64, 16).tanh().flatten() + frames
+    def widened(x, factor):
+        return nn.functional.conv_transpose1d(x, torch.ones(1, 1, factor), stride=factor)
 
-    traced, x = lstmc.torch.trace(module := Around(in_chunks), torch.randn(128)), torch.randn(320)
-    (found,) = lstmc.compile(traced, backend="interpreter").run({"input0": x.numpy()}).values()
-    np.testing.assert_allclose(found, module(x), atol=1e-5)
+    def down_and_up(self, x):
+        skip = nn.functional.avg_pool1d(x, 4)
+        return widened(widened(nn.functional.avg_pool1d(skip, 16).tanh(), 16) + skip, 4)
+
+    traced, x = lstmc.torch.trace(module := Around(down_and_up), torch.randn(1, 1, 128)), torch.randn(1, 1, 320)
+    model = lstmc.compile(traced, backend="interpreter")
+    np.testing.assert_allclose(model.run({"input0": x.numpy()})["output"], module(x), atol=1e-5)
+    with pytest.raises(lstmc.Error, match="//64"):
+        model.run({"input0": x.numpy()[..., :100]})
 
 
 def test_a_compiled_module_within_another():
