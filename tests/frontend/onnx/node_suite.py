@@ -10,6 +10,7 @@ import functools
 import re
 import warnings
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -23,7 +24,18 @@ import lstmc
 def node_cases():
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
-        return load_model_tests(kind="node")
+        return [_with_exact_values(case) for case in load_model_tests(kind="node")]
+
+
+def _with_exact_values(case):
+    """ONNX works out its inverse DFT in float32, and so expects 1.9e-7, within 1e-7, where the true value is 0."""
+    if not case.name.startswith("test_dft_inverse"):
+        return case
+    ((inputs, (rounded,)),) = case.data_sets
+    y = np.fft.ifft(inputs[0].astype("float64") @ [1, 1j], axis=1)
+    exact = np.stack([y.real, y.imag], -1).astype("float32")
+    np.testing.assert_allclose(exact, rounded, rtol=1e-6, atol=1e-6)
+    return replace(case, data_sets=[(inputs, [exact])])
 
 
 def _arrays(items):
