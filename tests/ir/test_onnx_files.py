@@ -13,6 +13,7 @@ import pytest
 import lstmc
 from lstmc.backend.interpreter import interpret
 from lstmc.errors import IRError
+from lstmc.frontend.onnx.reading import ELEMENT_CODES, ELEMENT_TYPES
 from lstmc.ir import Builder, TensorType, ops
 from lstmc.ir.onnx.arithmetic import ARITHMETIC
 from lstmc.ir.onnx.model import RULES
@@ -25,12 +26,12 @@ from tests.rounding import Expected
 def run(session, inputs):
     """ONNX Runtime takes and gives bfloat16 only as raw memory."""
     arrays = {name: np.array(x, order="C") for name, x in inputs.items()}
-    codes = {name: onnx.helper.np_dtype_to_tensor_dtype(x.dtype) for name, x in arrays.items()}
+    codes = {name: ELEMENT_CODES[x.dtype] for name, x in arrays.items()}
     wrap = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type
     values = session.run_with_ort_values(None, {name: wrap(x, codes[name]) for name, x in arrays.items()})
 
     def array(value):
-        y = np.zeros(value.shape(), onnx.helper.tensor_dtype_to_np_dtype(value.element_type()))
+        y = np.zeros(value.shape(), ELEMENT_TYPES[value.element_type()])
         if y.size:
             ctypes.memmove(y.ctypes.data, value.data_ptr(), y.nbytes)
         return y

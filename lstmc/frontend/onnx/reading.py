@@ -13,16 +13,13 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from lstmc.errors import Error
-from lstmc.ir.types import BFLOAT16, BOOL, DTYPES, Array, DType, TensorType
+from lstmc.ir.onnx.writer import element_code
+from lstmc.ir.types import BOOL, DTYPES, Array, DType, TensorType
 from lstmc.support.files import PathLike, note_reading, read_bytes
 
 Source: TypeAlias = PathLike | onnx.ModelProto
 
-# Before version 1.19, onnx has a bfloat16 of its own, and does not know that of ml_dtypes.
-ELEMENT_CODES: dict[DType, int] = {
-    dtype: onnx.TensorProto.BFLOAT16 if dtype == BFLOAT16 else onnx.helper.np_dtype_to_tensor_dtype(dtype)
-    for dtype in DTYPES
-}
+ELEMENT_CODES: dict[DType, int] = {dtype: element_code(dtype) for dtype in DTYPES}
 ELEMENT_TYPES = {code: dtype for dtype, code in ELEMENT_CODES.items()}
 
 _OTHER_FORMATS = {

@@ -122,6 +122,6 @@ def _loop(w: Writer, node: Node, body: Function, operands: list[str]) -> list[st
             rest = w("Concat", w("Sub", w.shape([length]), ran), row_shape, axis=0)
             y = w("Concat", y, w("Expand", w.constant(0, held(tensor.dtype)), rest), axis=0)
         y = w.reshape(y, (length, *tensor.shape))
-        return w.flip(y, 0) if reverse else y
+        return w.flip(y, 0, length) if reverse else y
 
     return [*results[: len(init)], *map(stacked, results[len(init) :], types[len(init) :])]

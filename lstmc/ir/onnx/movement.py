@@ -17,7 +17,7 @@ def _slice(w: Writer, node: Node, x: str) -> str:
     # Taken from the low end, since a bound below zero would count from the other end.
     low = start if step > 0 else start + (size - 1) * step
     y = w.slice(x, axis, dims.maximum(low, 0), dims.maximum(low, 0) + size * abs(step), abs(step))
-    return y if step > 0 else w.flip(y, axis)
+    return y if step > 0 else w.flip(y, axis, size)
 
 
 def _window(w: Writer, node: Node, x: str) -> str:

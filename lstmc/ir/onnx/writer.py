@@ -14,13 +14,13 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from lstmc.errors import Error
 from lstmc.ir.graph import Graph
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Atom, Dim
-from lstmc.ir.types import BOOL, INT64, Array, DType, TensorType, computation_dtype, is_float
+from lstmc.ir.types import BFLOAT16, BOOL, INT64, Array, DType, TensorType, computation_dtype, is_float
 from lstmc.support.limits import MAX_NODES
 
 _MOST_BYTES = 2**31 - 2**26  # protobuf holds 2 GiB, nodes included
@@ -31,7 +31,8 @@ def held(dtype: DType) -> DType:
 
 
 def element_code(dtype: Any) -> int:
-    return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+    """Before version 1.19, onnx has a bfloat16 of its own, and does not know that of ml_dtypes."""
+    return int(onnx.TensorProto.BFLOAT16 if dtype == BFLOAT16 else helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
 
 class Tables:
@@ -68,12 +69,14 @@ class Writer:
 
     def constant(self, value: Any, dtype: Any = INT64) -> str:
         array: Array = np.asarray(value, dtype)
-        tables, key = self.tables, (array.dtype, array.shape, array.tobytes())
+        tables, key = self.tables, (array.dtype, array.shape, content := array.tobytes())
         if key not in tables.initializers:
             tables.bytes += array.nbytes
             if tables.bytes > _MOST_BYTES:
                 raise Error("the weights are past the 2 GiB that an ONNX file holds; save a .lir file")
-            tables.initializers[key] = numpy_helper.from_array(array, self.name())
+            tables.initializers[key] = onnx.TensorProto(
+                name=self.name(), data_type=element_code(array.dtype), dims=array.shape, raw_data=content
+            )
         return str(tables.initializers[key].name)
 
     def cast(self, x: str, dtype: Any) -> str:
@@ -133,8 +136,9 @@ class Writer:
     def slice(self, x: str, axis: int, start: Dim, stop: Dim, step: int = 1) -> str:
         return self("Slice", x, *(self.shape([size]) for size in (start, stop, axis, step)))
 
-    def flip(self, x: str, axis: int) -> str:
-        return self.slice(x, axis, -1, -(2**62), -1)
+    def flip(self, x: str, axis: int, size: Dim) -> str:
+        """Older versions of onnx infer that an empty axis, reversed, has one element."""
+        return x if size == 0 else self.slice(x, axis, -1, -(2**62), -1)
 
     def require(self, condition: str, message: str) -> str:
         """A zero, or a failure. ONNX has no assertion, but a Gather out of range is an error that shows its name."""
