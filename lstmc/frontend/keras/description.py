@@ -111,6 +111,18 @@ def attach_weights(model: Layer, file: KerasFile) -> None:
         slots.sort(key=lambda slot: not slot[0].trainable or slot[1] in _STATISTICS)
         listed = Settings(file.attributes.get(group, {})).get("weight_names", list, [])
         _attach(layer, slots, [file.arrays.get(f"{group}/{name}") for name in listed])
+        _check_directions(layer, dict(zip(listed, (owner for owner, _ in slots), strict=True)))
+
+
+def _check_directions(layer: Layer, owners: Mapping[str, Layer]) -> None:
+    """Keras 2 describes only one half of a Bidirectional, so freezing one reorders the weights without a word."""
+    forward = {inner for pair in layer.walk() if pair.kind == "Bidirectional" for inner in pair.inner[0].walk()}
+    for name, owner in owners.items():
+        if owner in forward and "/backward_" in name and "/forward_" not in name:
+            raise Error(
+                f"{layer} lists {name!r} among its forward weights, as when only one direction is frozen; "
+                "set `trainable` on the whole layer, and save the model again"
+            )
 
 
 def _attach_by_path(layer: Layer, path: str, arrays: Mapping[str, Array], layers: str) -> None:

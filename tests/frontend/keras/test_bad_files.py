@@ -95,6 +95,15 @@ def test_hdf5_stays_within_the_file_and_the_limits(way, tmp_path):
     refused(path, "limit" if way in ("cycle", "empty") else "is a link")
 
 
+def test_directions_that_the_description_does_not_order(tmp_path):
+    keras.Sequential([keras.Input((4, 2)), L.Bidirectional(L.GRU(3), name="both")]).save(path := tmp_path / "m.h5")
+    lstmc.load(path)
+    with h5py.File(path, "r+") as file:
+        attributes = file["model_weights/both"].attrs
+        attributes["weight_names"] = np.roll(attributes["weight_names"], 3).tolist()
+    refused(path, "only one direction is frozen")
+
+
 def test_an_archive_that_unpacks_to_too_much(tmp_path):
     rewrite(path := saved(tmp_path / "m.keras"), "model.weights.h5", lambda _: bytes(limits.FREE_EXPANSION_BYTES))
     refused(path, "unpack to more than the limit")
