@@ -53,15 +53,16 @@ def test_real_models_take_them(name):
     assert all(np.isfinite(array).all() for array in interpret(module, random_inputs(module)).values())
 
 
-def test_the_long_draw_is_shorter_where_loops_over_one_size_are_nested():
-    def longest(inner_length):
-        b = lstmc.ir.Builder()
-        x = b.input("x", lstmc.TensorType(["T"]))
+@pytest.mark.parametrize(
+    ("state", "inner_length", "expected"), [([2], 2, 131), ([2], "T", 67), (["T"], 2, 67), (["T", "T"], 2, 23)]
+)
+def test_the_long_draw_is_shorter_where_work_grows_faster(state, inner_length, expected):
+    b = Builder()
+    x, start = b.input("x", TensorType(["T"])), b.input("start", TensorType(state))
+    length = x.shape[0] if inner_length == "T" else inner_length
 
-        def outer(b, states, _):
-            return b.scan(lambda b, ys, _: ([b.tanh(*ys)], []), states, [], length=inner_length or x.shape[0])
+    def outer(b, states, _):
+        return b.scan(lambda b, ys, _: ([b.tanh(*ys)], []), states, [], length=length)
 
-        module = b.module({"y": b.scan(outer, [x], [x])[0][0]})
-        return max(len(random_inputs(module, draw=draw)["x"]) for draw in further_draws(module))
-
-    assert (longest(2), longest(None)) == (131, 37)
+    module = b.module({"y": b.scan(outer, [start], [x])[0][0]})
+    assert max(len(random_inputs(module, draw=draw)["x"]) for draw in further_draws(module)) == expected

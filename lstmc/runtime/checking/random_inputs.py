@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,9 +26,9 @@ _OTHER_SIZES = (*range(1, 1025), *(2**power for power in range(11, 25)))
 _INTEGER_RANGES = ((1, 7), (1, 3), (1, 1), (0, 1), (0, 0))
 _LARGE_INTEGERS = ((-999, 999), (0, 999), (0, 250), (-100, 100), (0, 100))
 
-# Past any tile, vector or unrolled block that a rewrite is likely to assume, and a multiple of none. Where loops
-# over one size lie within each other, the steps multiply, so it falls with their depth.
-_LONG = (131, 131, 37, 13)
+# Past any tile, vector or unrolled block that a rewrite is likely to assume, and a multiple of none. It is less where
+# the work grows as the square or the cube of the size.
+_LONG = (131, 131, 67, 23)
 _MOST_LONG_DRAWS = 3
 
 
@@ -67,20 +67,24 @@ def further_draws(module: Module) -> list[Draw]:
     if count := len(module.symbols):
         draws += [Draw("random", (size,)) for size in (1, 0)]
         for n, name in enumerate(module.symbols[:_MOST_LONG_DRAWS]):
-            long = _LONG[min(_nesting(module, name), len(_LONG) - 1)]
+            long = _LONG[min(_degree(module, name), len(_LONG) - 1)]
             draws.append(Draw("random", (*[2] * n, long, *[3] * count), calls=2))
     return draws
 
 
-def _nesting(module: Module, symbol: str) -> int:
-    """How many loops whose length depends on `symbol` lie within each other."""
+def _degree(module: Module, symbol: str) -> int:
+    """The most axes of one value, and loops around it, whose sizes depend on `symbol`."""
+
+    def count(sizes: Iterable[dims.Dim]) -> int:
+        return sum(symbol in dims.symbols(size) for size in sizes)
 
     @functools.cache
-    def depth(function: Function) -> int:
-        inner = (depth(x.body) + (symbol in dims.symbols(x.attrs.get("length", 0))) for x in function.nodes if x.body)
-        return max(inner, default=0)
+    def degree(function: Function) -> int:
+        own = (count(x.shape) for node in function.nodes for x in node.results)
+        inner = (degree(node.body) + count([node.attrs.get("length", 0)]) for node in function.nodes if node.body)
+        return max((*own, *inner), default=0)
 
-    return depth(module.main)
+    return degree(module.main)
 
 
 def random_inputs(
