@@ -40,7 +40,6 @@ def compress(source: Source, input_files: Sequence[str], atol: float, destinatio
         raise Error("compress chooses each product's type itself; leave out --precision and --accumulate")
     if destination.suffix.lower() not in (".lir", ".onnx"):
         raise Error(f"cannot save a module as '{destination}'; give a file name that ends in .lir or .onnx")
-    source.refuse_to_replace(destination)
     source.refuse_to_overwrite(destination)
     with output.progress("Measuring"):
         samples = source.samples(input_files)

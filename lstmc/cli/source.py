@@ -178,12 +178,6 @@ class Source(Compiling):
             return dict(inputs), False
         return {name: x[None] if name in fed else x for name, x in inputs.items()}, True
 
-    def refuse_to_replace(self, destination: Path) -> None:
-        """A saved ONNX file has other operators than its source, which could not be had back from it."""
-        paths = [os.path.realpath(path) for path in (destination, self.path) if path and path.suffix.lower() == ".onnx"]
-        if len(paths) == 2 and paths[0] == paths[1]:
-            raise Error(f"'{destination}' is the source, which would be lost; give another name")
-
     @staticmethod
     def named_file(text: str) -> tuple[str, Path]:
         """The parts of `-i NAME=FILE`. The name may be empty."""

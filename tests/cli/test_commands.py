@@ -211,7 +211,7 @@ def test_vectors_are_written_and_checked(cli):
         ("run model.onnx -i inputs.npz -i X=one.npy", "given twice"),
         ("run model.onnx -o out.npy", "3 outputs"),
         ("run model.onnx -o ./model.onnx", "overwrite the model"),
-        ("dump model.onnx -o model.onnx", "is the source"),
+        ("dump model.onnx -o model.onnx", "would overwrite the model"),
         ("dump model.onnx -o model.npz", "end the name with .lir"),
         ("dump -o graph.lir --format dot", "end the name with .dot"),
         ("run model.onnx -i X=", "names no file"),
