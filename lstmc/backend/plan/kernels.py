@@ -111,6 +111,8 @@ class Transpose(Kernel):
 
     BAND: ClassVar[int] = 16  # elements of each source row taken at a time: a cache line of float32
 
+    paired: bool = False  # whether a further axis of 2, as of complex numbers, is dense in both and moves as a whole
+
     @property
     def work(self) -> Dim:
         return 8 * dims.product(self.shape)

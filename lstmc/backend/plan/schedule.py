@@ -19,6 +19,9 @@ from lstmc.ir.types import INT8, is_float
 # With 512-bit vectors, one at a time is up to 5% faster.
 _LONG_FORMULA = 12
 
+# Few operands leave registers for more vectors. Many mean several chains already, as in an FFT's butterfly.
+_FEW_VIEWS, _MANY_VIEWS = 3, 12
+
 # By stride, the loads and shuffles of one vector. At any other, each element is a load of its own.
 _VECTOR_COSTS: dict[Dim, int] = {0: 1, 1: 1, -1: 2, 2: 3}
 
@@ -56,14 +59,17 @@ def _transpose(kernel: Map) -> Transpose | None:
     if kernel.formula.instructions or len(kernel.views) != 2:
         return None
     views = merge_axes(kernel.views)
-    if any(1 not in view.strides for view in views):
+    paired = all(view.shape[-1:] == (2,) and view.strides[-1] == 1 for view in views)
+    step, shape = 1 + paired, views[0].shape[: -1 if paired else None]
+    if any(step not in view.strides for view in views):
         return None
-    shape, dense = views[0].shape, [view.strides.index(1) for view in views]
+    dense = [view.strides.index(step) for view in views]
     if dense[0] == dense[1] or any(is_at_most(shape[axis], 3) for axis in dense):
         return None
-    source, destination = (view.transpose([a for a in range(len(shape)) if a not in dense] + dense) for view in views)
+    order = [axis for axis in range(len(shape)) if axis not in dense] + dense + [len(shape)] * paired
+    source, destination = (view.transpose(order) for view in views)
     shared = kernel.shared and not is_at_most(shape[dense[0]], 2 * Transpose.BAND)
-    return Transpose(reads=(source,), writes=(destination,), origin=kernel.origin, shared=shared)
+    return Transpose(reads=(source,), writes=(destination,), origin=kernel.origin, shared=shared, paired=paired)
 
 
 def _map(kernel: Map, target: Target) -> Map:
@@ -72,14 +78,21 @@ def _map(kernel: Map, target: Target) -> Map:
     lanes = min(map(target.lanes, kernel.formula.dtypes))
     inner = min(reversed(axes), key=lambda axis: _cost_of_vectors(views, axis, lanes))
     views = [view.transpose([*(axis for axis in axes if axis != inner), inner]) for view in views]
-    # Two vectors narrow to bytes with as many shuffles as one.
-    gains_from_pairs = kernel.formula.cost >= _LONG_FORMULA or INT8 in kernel.formula.dtypes
-    if gains_from_pairs and isinstance(views[0].shape[-1], int) and target.vector_bytes < 64:
-        lanes *= 2
+    if isinstance(length := views[0].shape[-1], int) and target.vector_bytes < 64:
+        lanes *= _side_by_side(kernel, length // lanes)
     kernel = kernel.with_views(views)
     places = {view: index for index, view in enumerate(kernel.writes) if view.strides[-1] == 2}
     pairs = ((index, places.get(replace(view, offset=view.offset + 1))) for view, index in places.items())
     return replace(kernel, lanes=lanes, interleaved=tuple((a, b) for a, b in pairs if b is not None))
+
+
+def _side_by_side(kernel: Map, vectors: int) -> int:
+    """How many of a row's vectors go through the formula together."""
+    if INT8 in kernel.formula.dtypes:
+        return 2  # two narrow to bytes with as many shuffles as one
+    if kernel.formula.cost < _LONG_FORMULA or len(kernel.views) > _MANY_VIEWS:
+        return 1
+    return 4 if len(kernel.views) <= _FEW_VIEWS and vectors >= 8 else 2
 
 
 def _reduce(kernel: Reduce, target: Target) -> Reduce:

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lstmc.ir import Builder, Value
+from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import Array
 
 _RADICES = (5, 3, 4, 2)
@@ -49,6 +50,11 @@ class Complex:
     def each(self, change: Callable[[Value], Value]) -> Complex:
         return Complex(self.b, change(self.real), change(self.imag))
 
+    def divided(self, shape: tuple[int, ...], axis: int, rows: Sequence[Dim] = ()) -> list[Complex]:
+        """Each row is given `shape`, and taken apart along `axis`."""
+        whole = self.each(lambda x: self.b.reshape(x, (*rows, *shape)))
+        return [whole.each(functools.partial(self.b.index, axis=axis, position=part)) for part in range(shape[axis])]
+
     @property
     def swapped(self) -> Complex:
         """Swapping the parts before and after a transform makes it the inverse, less the division."""
@@ -56,13 +62,13 @@ class Complex:
 
 
 def radices(points: int) -> list[int] | None:
-    """None if `points` has a larger prime factor."""
+    """None if `points` has a larger prime factor. The 4s come last, as their parts can be transposed by vectors."""
     found = []
     for radix in _RADICES:
         while points % radix == 0:
             found.append(radix)
             points //= radix
-    return found if points == 1 else None
+    return sorted(found, key=lambda radix: radix == 4) if points == 1 else None
 
 
 def roots(exponents: Array, points: int) -> Array:
@@ -71,8 +77,8 @@ def roots(exponents: Array, points: int) -> Array:
     return np.asarray(np.where(exponents * 4 % points == 0, turns.round(), turns))
 
 
-def fft(z: Complex) -> Complex:
-    """Along the last axis, whose length must have `radices`."""
+def fft(z: Complex, gains: Complex | None = None) -> Complex:
+    """Along the last axis, whose length must have `radices`. The first stage scales each part by its own `gains`."""
     b, (*rows, points) = z.b, z.real.shape
     assert isinstance(points, int)
     done, left, is_turned = 1, points, False
@@ -81,9 +87,11 @@ def fft(z: Complex) -> Complex:
             z, is_turned = z.each(functools.partial(b.reshape, shape=(*rows, done, left))), True
             z = z.each(lambda x: b.swap_axes(x, -1, -2))
         left //= radix
-        shape, axis = ((*rows, radix, left, done), -3) if is_turned else ((*rows, done, radix, left), -2)
-        whole = z.each(functools.partial(b.reshape, shape=shape))
-        parts = [whole.each(functools.partial(b.index, axis=axis, position=part)) for part in range(radix)]
+        shape, axis = ((radix, left, done), -3) if is_turned else ((done, radix, left), -2)
+        parts = z.divided(shape, axis, rows)
+        if gains and done == 1:
+            pairs = zip(parts, gains.divided(shape, axis), strict=True)
+            parts = [Complex(b, b.mul(x.real, gain.real), b.mul(x.imag, gain.imag)) for x, gain in pairs]
         steps = np.arange(done) if is_turned else np.arange(done)[:, None]
         parts[1:] = [x.times(roots(steps * n, done * radix)) if done > 1 else x for n, x in enumerate(parts[1:], 1)]
         outputs, axis = _butterfly(parts), -2 if is_turned else -3

@@ -79,11 +79,11 @@ def _from_reals(b: Builder, x: Value, window: Value | None) -> Value:
     """The even and the odd samples go through one transform of half the length, as its two parts."""
     half = dims.evaluate(b.shape(x)[-1], {}) // 2
 
-    def samples(first: int) -> Value:
-        taken = b.slice(x, -1, first, half, 2)
-        return b.mul(taken, b.slice(b.reshape(window, [2 * half]), 0, first, half, 2)) if window else taken
+    def alternate(y: Value) -> Complex:
+        return Complex(b, b.slice(y, -1, 0, half, 2), b.slice(y, -1, 1, half, 2))
 
-    z = fft(Complex(b, samples(0), samples(1))).each(lambda y: b.concat([y, b.slice(y, -1, 0, 1)], -1))
+    z = fft(alternate(x), alternate(b.reshape(window, [2 * half])) if window else None)
+    z = z.each(lambda y: b.concat([y, b.slice(y, -1, 0, 1)], -1))
     even, odd = _mirrored(z)
     return _paired(even.scaled(0.5) + odd.times(-0.5j * roots(np.arange(half + 1), 2 * half)))
 

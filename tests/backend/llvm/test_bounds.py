@@ -161,3 +161,12 @@ def test_transforms_convolutions_and_pools(name, target):
     calls = [{"x": random_floats(*(steps if size == "T" else size for size in shape))} for steps in (1, 7)]
     for inputs, outputs in zip(calls, run_guarded(module, calls, target), strict=True):
         np.testing.assert_allclose(outputs["output"], module(inputs["x"]), atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "float16", "float32", "int64"])
+@pytest.mark.parametrize("shape", [(3, 5, 19, 2), (1, "M", "N", 2)])
+def test_a_transpose_of_pairs(shape, dtype):
+    module = lstmc.trace(lambda x: x.swapaxes(1, 2), lstmc.TensorType(shape, dtype))
+    assert "transpose" in print_plan(make_plan(optimize(module), host_target()))
+    x = np.random.default_rng(0).integers(0, 2 if dtype == "bool" else 999, (shape[0], 5, 19, 2)).astype(dtype)
+    assert np.array_equal(run_guarded(module, [{"x": x}])[0]["output"], x.swapaxes(1, 2))

@@ -44,6 +44,11 @@ class Cursor:
     def along(self, axis: int, steps: Number) -> Cursor:
         return self.moved(self.strides[axis] * steps)
 
+    @property
+    def dense(self) -> Cursor:
+        """The same place, with one axis that runs through neighbouring elements."""
+        return replace(self, strides=(self.code.integer(1),))
+
 
 class Frame(Code):
     """A kernel's function: `(views..., symbols..., [part, parts]) -> failed`."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 
 from llvmlite import ir
 
@@ -40,7 +39,7 @@ def _store(f: Frame, kernel: Map, cursors: Sequence[Cursor], stored: Sequence[ir
         if index in partners:
             places = ir.VectorType(I32, 2 * lanes)([lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)])
             both = f.b.shuffle_vector(stored[index], stored[partners[index]], places)
-            f.write(replace(cursor, strides=(f.integer(1),)), both)
+            f.write(cursor.dense, both)
         elif index not in partners.values():
             f.write(cursor, stored[index])
 
