@@ -97,3 +97,23 @@ def test_two_sided_transforms_in_onnx(parts, inverse, points):
     y = lstmc.load(model_of(f"(float[2, {points}, {parts}] x) => (y) {{ y = DFT<inverse={inverse}>(x) }}"))(x)
     right = (np.fft.ifft if inverse else np.fft.fft)(x.astype(float) @ [1, 1j][:parts])
     np.testing.assert_allclose(y.view("complex64")[..., 0], right, atol=2e-5)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_random_transposed_convolutions_with_strides_and_few_outputs(seed):
+    torch, r = pytest.importorskip("torch"), np.random.default_rng(seed)
+    groups, inputs, outputs = [(1, 3, 9), (4, 1, 1), (1, 6, 2), (2, 3, 8)][seed % 4]
+    stride = [(1, 2), (2, 2), (3, 1), (1, 4), (1, 1)][seed % 5]
+    options = {"stride": stride, "padding": r.integers(0, 4, 2).tolist(), "output_padding": r.integers(stride).tolist()}
+    arrays = normal(2, groups * inputs, 7, 9), normal(groups * inputs, outputs, *r.integers(2, 7, 2))
+    arrays += (normal(groups * outputs),)
+    found = lstmc.jit(lambda x: ops.conv_transpose2d(x, *arrays[1:], groups=groups, **options))(arrays[0])
+    np.testing.assert_allclose(
+        found, torch.conv_transpose2d(*map(torch.tensor, arrays), groups=groups, **options), atol=2e-5
+    )
+
+
+def test_a_short_stride_needs_no_overlapping_additions():
+    weight = normal(8, 8, 2, 5)
+    module = lstmc.trace(lambda x: ops.conv_transpose2d(x, weight, stride=(1, 2)), TensorType((1, 8, "T", 20)))
+    assert "scatter" not in {str(node.op) for node in module.walk()}

@@ -1,12 +1,13 @@
 """Convolutions as matrix products over windows. Tensors come and go as [batch, channels, spatial axes...].
 
 Inside, the channels are last, so that a product reads and writes whole rows. The transposes between one layer and the
-next cancel. Groups with too few outputs to fill a vector are sums of shifted slices, in the layout that they are given.
+next cancel. Outputs too few to fill a vector are sums of shifted slices, in the layout that they are given.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -20,8 +21,11 @@ from lstmc.ir.types import computation_dtype
 
 # More taps than these would not fuse into one kernel.
 _MOST_SUMMED_TAPS = 10
-_MOST_NARROW_OUTPUTS = 7
+_MOST_NARROW_OUTPUTS, _MOST_NARROW_DENSE_OUTPUTS = 7, 4
 _SHORT_ROW = 15
+
+# A transposed convolution goes by phases up to these. Each phase is code of its own, and gathers its inputs again.
+_MOST_PHASES, _MOST_INPUTS_FOR_AN_OUTPUT = 4, 8
 
 
 @dataclass(frozen=True)
@@ -72,8 +76,12 @@ def conv(b: Builder, x: Value, weight: Value, bias: Value | None, axes: Sequence
     is_small = isinstance(taps, int) and 0 < taps <= _MOST_SUMMED_TAPS
     if groups > 1 and outputs == groups and per_group == 1:
         return (_depthwise if is_small else _long_depthwise)(b, x, weight, bias, axes)
-    is_narrow = b.sizes.at_least(_MOST_NARROW_OUTPUTS, outputs // groups)
-    if groups > 1 and is_small and _is_stored(weight) and is_narrow and all(axis.stride == 1 for axis in axes):
+    if groups > 1:
+        is_narrow = b.sizes.at_least(_MOST_NARROW_OUTPUTS, outputs // groups)
+    else:  # it saves no transposes, so it pays with fewer outputs, several taps, and positions to fill a vector
+        is_narrow = taps != 1 and b.sizes.at_least(_MOST_NARROW_DENSE_OUTPUTS, outputs)
+        is_narrow &= not b.sizes.at_least(_MOST_NARROW_OUTPUTS, dims.product(x.shape[2:]))
+    if is_small and _is_stored(weight) and is_narrow and all(axis.stride == 1 for axis in axes):
         return _product_first(b, x, weight, bias, axes, groups)
     # With the groups outermost, as a batch is, the taps of one group along the last axis lie side by side.
     batch, _, *spatial = x.shape
@@ -157,8 +165,8 @@ def conv_transpose(
 ) -> Value:
     """`weight` is [channels, outputs / groups, kernel...]. Here the padding is cut from the result.
 
-    One product gives each position's whole patch, and the patches are added where they overlap. With no stride, it
-    is a convolution with the kernel reversed.
+    With no stride, it is a convolution with the kernel reversed, and with a short one, several of those interleaved.
+    Otherwise one product gives each position's whole patch, and the patches are added where they overlap.
     """
     channels, per_group, *kernel = b.shape(weight)
     if groups < 1 or not (b.sizes.match(x.shape[1], channels) and b.sizes.match(channels % groups, 0)):
@@ -170,6 +178,9 @@ def conv_transpose(
         return conv(
             b, x, b.reshape(b.swap_axes(flipped, 1, 2), (groups * per_group, depth, *kernel)), bias, full, groups
         )
+    is_shallow = b.sizes.at_least(_MOST_INPUTS_FOR_AN_OUTPUT * per_group, depth)
+    if is_shallow and _is_stored(weight) and (y := _by_phases(b, x, weight, bias, axes, groups)):
+        return y
     rows = b.move_axis(x, 1, -1)
     places = rows.shape[:-1]
     matrices = b.swap_axes(b.reshape(weight, (groups, depth, per_group, taps)), 2, 3)
@@ -191,6 +202,33 @@ def conv_transpose(
         empty = b.full(splice(splice(y.shape, index + 1), index, length), 0, y.dtype)
         y = b.scatter(empty, targets, y, index, add=True)
     return _finished(b, y, bias, x)
+
+
+def _by_phases(
+    b: Builder, x: Value, weight: Value, bias: Value | None, axes: Sequence[Sliding], groups: int
+) -> Value | None:
+    """With a stride of s, every s-th result needs only every s-th tap. None where that does not apply or pay."""
+    index = next((n for n, axis in enumerate(axes) if axis.stride > 1), None)
+    if index is None or math.prod(axis.stride for axis in axes) > _MOST_PHASES:
+        return None
+    axis, place, count = axes[index], 2 + index, x.shape[2 + index]
+    stride, size, before = axis.stride, axis.size, axis.before
+    length = (count - 1) * stride + axis.span - before - axis.after
+    if not (isinstance(length, int) and isinstance(size, int) and isinstance(before, int)):
+        return None
+    if axis.dilation > 1 or min(size, length) <= stride:
+        return None
+    each, phases = -(-length // stride), []
+    for skipped, first in (divmod(before + phase, stride) for phase in range(stride)):
+        taps = len(range(first, size, stride))
+        own = Sliding(taps, before=skipped, after=count + taps - 1 - skipped - each)
+        part = b.slice(weight, place, first, taps, stride)
+        phases.append(conv_transpose(b, x, part, bias, [*axes[:index], own, *axes[index + 1 :]], groups))
+    channels = x.rank - 1 if _has_channels_last(phases[0]) else 1
+    place -= channels > 1
+    y = b.stack([b.move_axis(phase, 1, channels) for phase in phases], place + 1)
+    y = b.reshape(y, (*y.shape[:place], each * stride, *y.shape[place + 2 :]))
+    return b.move_axis(b.slice(y, place, 0, length), channels, 1)
 
 
 def _misfit(x: Value, weight: Value, groups: int, layout: str) -> IRError:
