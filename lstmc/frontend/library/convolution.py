@@ -21,7 +21,9 @@ from lstmc.ir.types import computation_dtype
 
 # More taps than these would not fuse into one kernel.
 _MOST_SUMMED_TAPS = 10
-_MOST_NARROW_OUTPUTS, _MOST_NARROW_DENSE_OUTPUTS = 7, 4
+_MOST_PARTIAL_SUMS = 70  # that `_product_first` stores for a group at each position
+_MOST_NARROW_OUTPUTS = 12
+_FULL_VECTOR = 8
 _SHORT_ROW = 15
 
 # A transposed convolution goes by phases up to these. Each phase is code of its own, and gathers its inputs again.
@@ -73,15 +75,10 @@ def conv(b: Builder, x: Value, weight: Value, bias: Value | None, axes: Sequence
     if bias and not b.sizes.match_shapes(bias.shape, (outputs,)):
         raise _wrong_bias(bias, outputs)
     taps = dims.product(kernel)
-    is_small = isinstance(taps, int) and 0 < taps <= _MOST_SUMMED_TAPS
     if groups > 1 and outputs == groups and per_group == 1:
+        is_small = isinstance(taps, int) and 0 < taps <= _MOST_SUMMED_TAPS
         return (_depthwise if is_small else _long_depthwise)(b, x, weight, bias, axes)
-    if groups > 1:
-        is_narrow = b.sizes.at_least(_MOST_NARROW_OUTPUTS, outputs // groups)
-    else:  # it saves no transposes, so it pays with fewer outputs, several taps, and positions to fill a vector
-        is_narrow = taps != 1 and b.sizes.at_least(_MOST_NARROW_DENSE_OUTPUTS, outputs)
-        is_narrow &= not b.sizes.at_least(_MOST_NARROW_OUTPUTS, dims.product(x.shape[2:]))
-    if is_small and _is_stored(weight) and is_narrow and all(axis.stride == 1 for axis in axes):
+    if _is_stored(weight) and _is_narrow(b, x, outputs // groups, taps, groups) and all(n.stride == 1 for n in axes):
         return _product_first(b, x, weight, bias, axes, groups)
     # With the groups outermost, as a batch is, the taps of one group along the last axis lie side by side.
     batch, _, *spatial = x.shape
@@ -92,6 +89,15 @@ def conv(b: Builder, x: Value, weight: Value, bias: Value | None, axes: Sequence
     rows = b.move_axis(b.reshape(patches, (groups, *places, depth)), 0, -2)
     y = _grouped_product(b, rows, b.reshape(matrices, (groups, depth, outputs // groups)))
     return _finished(b, y, bias, x)
+
+
+def _is_narrow(b: Builder, x: Value, width: Dim, taps: Dim, groups: int) -> bool:
+    """Whether vectors should run along the positions. With one group that saves no transposes, and so pays less."""
+    if not (isinstance(width, int) and isinstance(taps, int) and 0 < width * taps <= _MOST_PARTIAL_SUMS):
+        return False
+    if groups > 1:
+        return width <= _MOST_NARROW_OUTPUTS
+    return width < _FULL_VECTOR and taps > 1 and not b.sizes.at_least(_FULL_VECTOR - 1, dims.product(x.shape[2:]))
 
 
 def _long_depthwise(b: Builder, x: Value, weight: Value, bias: Value | None, axes: Sequence[Sliding]) -> Value:
