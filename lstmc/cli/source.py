@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import lstmc
+from lstmc.cli import output
 from lstmc.cli.literals import parse_constant, parse_shape
 from lstmc.errors import Error
 from lstmc.ir import Module
@@ -51,6 +52,8 @@ class Compiling:
     def run_plugins(self) -> None:
         for plugin in self.plugins:
             _run_plugin(plugin)
+        if self.plugins and not self.passes:
+            output.warn("a plugin's passes run only if --passes names them")
 
 
 @dataclass(frozen=True)

@@ -126,8 +126,12 @@ def test_fuzzing_hands_back_a_reduced_failure_with_its_seed(cli):
 def test_fuzzing_says_how_much_it_checked(cli):
     assert cli("fuzz --count 2").out == "OK: 2 modules\n"
     assert "changed no module" in cli(f"fuzz --count 2 {plugin('return None')}").err
-    refusing = plugin('raise lstmc.Error("no")')
-    assert cli(f"fuzz --count 2 {refusing} --json").json["refused"] == 2
+    picky = plugin('if node.op == "matmul": raise lstmc.Error("no products")')
+    with_products = [any(node.op == "matmul" for node in x.walk()) for x in lstmc.testing.modules(4, seed=0)]
+    assert cli(f"fuzz --count 4 {picky} --json").json["refused"] == sum(with_products)
+    refusing = plugin('raise lstmc.Error("not today")')
+    assert re.search("nothing was checked.*not today", cli(f"fuzz --count 2 {refusing}", status=2).err, re.DOTALL)
+    assert "only if --passes" in cli(f"fuzz --count 1 {refusing.replace('--passes mine', '')}").err
     assert "there is no pass 'nothing'" in cli("fuzz --passes nothing", status=2).err
 
 

@@ -60,8 +60,10 @@ class Check:
             check = replace(self, seed=self.seed + number)
             try:
                 found = check._examine(sample.module, None, None if own else NATIVE)
-            except PassError:
+            except PassError as error:
                 refused += 1
+                if refused == count:
+                    raise Error(f"every module was refused, so nothing was checked; for the last, {error}") from None
                 continue
             changed += not set(own) <= set(found.idle)
             if found.report.stage not in (None, SOURCE):
