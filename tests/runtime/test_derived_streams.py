@@ -115,6 +115,14 @@ def test_a_ranking_of_the_steps_is_refused():
         lstmc.compile(module, backend="interpreter").stream(along="T")
 
 
+@pytest.mark.parametrize("shape", [("T", 8), ("B", "T", 8)])
+def test_the_values_of_a_ranking_within_each_step_are_not_said_to_look_ahead(shape):
+    module = lstmc.trace(lambda x: ops.top_k(x, 2)[0], TensorType(shape))
+    with pytest.raises(lstmc.Error, match=r"gather .* computed indices.* top_k") as refusal:
+        lstmc.compile(module, backend="interpreter").stream(along="T")
+    assert "ahead" not in str(refusal.value)
+
+
 def test_an_output_without_time_is_that_of_the_sequence_so_far():
     proto, network = exported("n.dense(n.lstm(x)[0][:, -1])")
     calls = in_blocks(lstmc.compile(proto).stream(along="time"), X, [5, 0, 19])

@@ -63,8 +63,18 @@ class Follower(Blocks):
                     return [self._new_signal(node, list(map(settled, operands)), axes[0])]
                 return self._timeless(node, operands)
         except Unstreamable as refusal:
+            if pick := self._pick_indexed_by(node):
+                raise Unstreamable(steps.COMPUTED_PICK, pick) from None
             refusal.node = refusal.node or node
             raise
+
+    def _pick_indexed_by(self, node: Node) -> Node | None:
+        """The gather along time whose indices `node` works out. Flat indices use the length, but look at no step."""
+        while node.op in (ops.ADD, ops.MUL) and len(users := self.function.users[node.result]) == 1:
+            indices, (node,) = node.result, users
+            if node.op is ops.GATHER and node.operands[1] is indices and self._works_along_time(node):
+                return node
+        return None
 
     def _copy(self, node: Node, operands: Sequence[Value], **changed: Any) -> tuple[Value, ...]:
         def steady(attribute: Any) -> Any:

@@ -26,6 +26,11 @@ from lstmc.passes.streaming.signals import (
 Rule: TypeAlias = Callable[[Blocks, Node, Sequence[Tracked]], Tracked]
 
 DEPENDS_ON_LENGTH = "looks ahead: it depends on the length of the whole sequence; give it fixed sizes and positions"
+COMPUTED_PICK = (
+    "picks by computed indices, which a stream cannot follow even if each stays within its step; for the values of a "
+    "top_k or a sort, stream the indices and pick afterwards; along time, use slices and windows, or repeat each step "
+    "a whole number of times"
+)
 
 
 def line(blocks: Blocks, size: Dim) -> tuple[int, int]:
@@ -193,10 +198,7 @@ def _ramp(indices: Value) -> tuple[int, Array] | None:
 
 
 def _gather(blocks: Blocks, node: Node, operands: Sequence[Tracked]) -> Tracked:
-    raise Unstreamable(
-        "may look ahead: it picks steps by computed indices; use slices and windows, or repeat each step "
-        "a whole number of times"
-    )
+    raise Unstreamable(COMPUTED_PICK)
 
 
 def reshape(blocks: Blocks, node: Node, x: Signal, axis: int) -> Signal:
