@@ -25,7 +25,7 @@ from lstmc.passes.registry import PassList
 from lstmc.runtime.inspection import Inspection
 from lstmc.runtime.model import Model
 from lstmc.runtime.options import Options
-from lstmc.support.arguments import function_name
+from lstmc.support.arguments import check_call, function_name, signature_of
 from lstmc.support.concurrency import COMPILER_LOCK
 
 # A full cache is emptied, so that a function called with ever new shapes does not hold ever more memory.
@@ -103,11 +103,22 @@ def jit(
         """Compile for these arguments without running, and show the result."""
         if active.frame is not None:
             raise Error("inspect needs arrays; call it outside any traced function")
+        _check_instance_is_given(f, args, kwargs)
         entry, leaves = cache.find(*parameters.mapped(static.marked, args, kwargs))
         return Inspection(entry.model, entry.inputs(leaves))
 
     vars(compiled)["inspect"] = inspect
     return cast(Jitted, compiled)
+
+
+def _check_instance_is_given(f: Callable[..., Any], args: Any, kwargs: Any) -> None:
+    """Python binds a method, but not its attributes."""
+    try:
+        check_call(f, args, kwargs)
+    except Error as error:
+        if "self" not in signature_of(f).parameters:
+            raise
+        raise Error(f"{error}; a method's inspect takes the instance first, as in cell.step.inspect(cell, x)") from None
 
 
 def _by_value(f: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -141,7 +141,11 @@ def test_jit_within_jit_and_as_a_method():
 
         scale = lstmc.jit(scale, static_argnames="self")
 
-    np.testing.assert_array_equal(Scaler().scale(X), 4 * X)
+    scaler = Scaler()
+    np.testing.assert_array_equal(scaler.scale(X), 4 * X)
+    assert list(scaler.scale.inspect(scaler, X).inputs) == ["x"]
+    with pytest.raises(lstmc.Error, match="takes the instance first"):
+        scaler.scale.inspect(X)
 
 
 def test_precision_reaches_the_compiler():
