@@ -2,7 +2,7 @@
 
     python serve_many_streams.py silero_vad.onnx speech.wav
 
-The model is in the silero-vad package on PyPI. The file must be 16-bit PCM at 16 kHz. Each caller plays a random
+The model is in the silero-vad Python package. The file must be 16-bit PCM at 16 kHz. Each caller plays a random
 part of it, and a new one takes its row a moment after it hangs up.
 """
 

@@ -5,7 +5,7 @@
  *     cc -I. speech_timestamps.c vad.o -o speech_timestamps
  *     ./speech_timestamps speech.wav
  *
- * The model is in the silero-vad package on PyPI. The file must be 16-bit mono PCM at 16 kHz.
+ * The model is in the silero-vad Python package. The file must be 16-bit mono PCM at 16 kHz.
  */
 #include <stdint.h>
 #include <stdio.h>

@@ -2,7 +2,7 @@
 
     python speech_timestamps.py silero_vad.onnx speech.wav
 
-The model is in the silero-vad package on PyPI. The file must be 16-bit PCM at 16 kHz.
+The model is in the silero-vad Python package. The file must be 16-bit PCM at 16 kHz.
 """
 
 import argparse

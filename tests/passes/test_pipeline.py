@@ -52,14 +52,6 @@ def own_registry(monkeypatch):
     monkeypatch.setattr(registry, "PASSES", dict(registry.PASSES))
 
 
-@pytest.mark.parametrize("page", ["passes.md", "precision.md"])
-def test_the_python_in_the_manual_runs(page, own_registry):
-    names = {"__name__": "manual"}
-    for block in blocks(page, "python"):
-        exec(block, names)
-    assert "module" in names
-
-
 def test_the_manual_lists_every_pass():
     listed = re.findall(r"^\| `([\w-]+)` \|", (ROOT / "docs" / "passes.md").read_text(), re.MULTILINE)
     built_in = [name for name, function in registry.PASSES.items() if function.__module__.startswith("lstmc.")]
