@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -57,7 +56,7 @@ def dump(
     from lstmc.ir.text.printer import print_with_weights
     from lstmc.passes.placement import split
     from lstmc.passes.remarks import listening
-    from lstmc.runtime.checking.listings import history
+    from lstmc.runtime.checking.listings import history, listings_after_each, node_count, remark_records, remarks_text
     from lstmc.runtime.hosted import listing
 
     after_each |= diff
@@ -92,9 +91,9 @@ def dump(
         elif form == "dot":
             content = picture.to_dot(module).encode()
         else:
-            parts = list(_listings(steps, diff)) if after_each else []
+            parts = list(listings_after_each(steps, diff)) if after_each else []
             if remarks:
-                parts.append(_remarks_text(heard))
+                parts.append(remarks_text(heard))
             if stage not in _GRAPH_STAGES:
                 parts.append(listing(module, source.options, stage))
             # No file of weights goes with this text, and in a .lir file it must load again.
@@ -105,9 +104,9 @@ def dump(
 
     text = None if destination or content is None else content.decode()
     if as_json:
-        passes = [{"name": x.name, "nodes": _node_count(x), "seconds": x.seconds} for x in steps]
+        passes = [{"name": x.name, "nodes": node_count(x.module), "seconds": x.seconds} for x in steps]
         results = {"stage": stage, "format": form, "file": destination, "passes": passes, "text": text}
-        output.print_json(results | ({"remarks": _remarks(heard)} if remarks else {}))
+        output.print_json(results | ({"remarks": remark_records(heard)} if remarks else {}))
         return
     if text is not None:
         output.print_program(text) if form == "text" else click.echo(text, nl=False)
@@ -115,44 +114,10 @@ def dump(
         _print_summary(steps)
 
 
-def _node_count(step: Stage) -> int:
-    return sum(1 for _ in step.module.walk())
-
-
-def _listings(steps: Sequence[Stage], diff: bool) -> Iterator[str]:
-    from lstmc.ir.text.differences import differences, renamed_like
-    from lstmc.runtime.measuring.timing import duration_text
-
-    text = str(steps[0].module)
-    yield f"# source: {_node_count(steps[0]):,} nodes\n{text}"
-    lines = text.splitlines()
-    for step in steps[1:]:
-        text = str(step.module)
-        if diff:
-            earlier, lines = lines, renamed_like(lines, text.splitlines())
-            text = "".join(f"{line}\n" for line in differences(earlier, lines) or ["# no change"])
-        yield f"# after {step.name}: {_node_count(step):,} nodes, {duration_text(step.seconds)}\n{text}"
-
-
-def _remarks(heard: Sequence[Remark]) -> list[dict[str, Any]]:
-    return [
-        {"pass": x.author, "origin": x.origin, "subject": x.subject, "text": x.text, "count": count}
-        for x, count in Counter(heard).items()
-    ]
-
-
-def _remarks_text(heard: Sequence[Remark]) -> str:
-    """Grouped by origin, so that all that befell one layer stands together."""
-    lines: dict[str, list[str]] = {}
-    for x in _remarks(heard):
-        times = f" ({x['count']} times)" * (x["count"] > 1)
-        lines.setdefault(x["origin"] or "no origin", []).append(f"  {x['pass']}: {x['subject']}: {x['text']}{times}\n")
-    return "".join(f"# {origin}\n{''.join(own)}" for origin, own in lines.items()) or "# no remarks\n"
-
-
 def _print_summary(steps: Sequence[Stage]) -> None:
+    from lstmc.runtime.checking.listings import node_count
     from lstmc.runtime.measuring.timing import duration_text
 
     output.say()
-    rows = [(x.name, f"{_node_count(x):,}", duration_text(x.seconds) if x.seconds else "") for x in steps]
+    rows = [(x.name, f"{node_count(x.module):,}", duration_text(x.seconds) if x.seconds else "") for x in steps]
     output.print_table(["Pass", "Nodes", "Time"], rows)

@@ -51,6 +51,8 @@ def reduce(
 
     It takes the options of verify. With --carry or --stream, the inputs are those of one call.
     """
+    from lstmc.runtime.checking.listings import node_count
+
     source.refuse_to_overwrite(destination)
     written = _inputs_beside(destination)
     if os.path.realpath(written) in {os.path.realpath(source.named_file(text)[1]) for text in input_files}:
@@ -58,7 +60,7 @@ def reduce(
     with output.progress("Reducing"):
         module = source.loaded
         fault = _check(source, rtol, atol).smallest_fault(module, source.inputs(input_files) if input_files else None)
-    results = _saved(fault, source, destination, rtol, atol) | {"nodes_before": sum(1 for _ in module.walk())}
+    results = _saved(fault, source, destination, rtol, atol) | {"nodes_before": node_count(module)}
     if as_json:
         output.print_json(results)
     else:
@@ -109,6 +111,7 @@ def _inputs_beside(destination: Path) -> Path:
 def _saved(
     fault: Fault, source: Compiling, destination: Path, rtol: float | None, atol: float | None
 ) -> dict[str, Any]:
+    from lstmc.runtime.checking.listings import node_count
     from lstmc.runtime.formats.array_files import write_arrays
 
     module, inputs = fault.example.module, _inputs_beside(destination)
@@ -122,7 +125,7 @@ def _saved(
         "file": destination,
         "inputs": inputs,
         "command": shlex.join(map(str, ["lstmc", "verify", destination, "-i", inputs, *words])),
-        "nodes": sum(1 for _ in module.walk()),
+        "nodes": node_count(module),
         "stage": fault.report.stage,
         "problem": str(dataclasses.replace(fault.report, notes=())),
         "text": str(module),

@@ -40,10 +40,8 @@ def compile(
     precision: as for `lstmc.compile`, but not "int8". Inputs, outputs and parameters keep their types.
     threads: at most this many. None means `torch.get_num_threads()`.
     """
-    if (
-        Options.checked(precision=precision, accumulate=None, threads=threads, backend="llvm").precision
-        == INT8_PRECISION
-    ):
+    options = Options.checked(precision=precision, accumulate=None, threads=threads, backend="llvm")
+    if options.precision == INT8_PRECISION:
         raise Error("int8 needs weights that never change; use lstmc.compile(lstmc.torch.trace(...), precision='int8')")
     with _lock:
         call = example_call(module, example_inputs)
