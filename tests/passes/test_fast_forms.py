@@ -117,3 +117,17 @@ def test_a_short_stride_needs_no_overlapping_additions():
     weight = normal(8, 8, 2, 5)
     module = lstmc.trace(lambda x: ops.conv_transpose2d(x, weight, stride=(1, 2)), TensorType((1, 8, "T", 20)))
     assert "scatter" not in {str(node.op) for node in module.walk()}
+
+
+@pytest.mark.parametrize(("groups", "inputs", "outputs"), [(1, 17, 33), (1, 3, 2), (4, 1, 1)])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_transposed_convolution_may_leave_nothing(groups, inputs, outputs, stride):
+    torch, weight = pytest.importorskip("torch"), normal(groups * inputs, outputs, 3, 3) / 12
+    options = {"stride": (1, stride), "padding": (2, 1), "groups": groups}
+    module = lstmc.trace(lambda x: ops.conv_transpose2d(x, weight, **options), TensorType((1, len(weight), "T", 8)))
+    model, x = lstmc.compile(module), normal(1, len(weight), 3, 8)
+    right = torch.conv_transpose2d(torch.tensor(x), torch.tensor(weight), **options)
+    np.testing.assert_allclose(model.run({"x": x})["output"], right, atol=2e-5)
+    assert model.run({"x": x[:, :, :2]})["output"].shape == right[:, :, :0].shape
+    with pytest.raises(lstmc.Error, match="T >= 2"):
+        model.run({"x": x[:, :, :1]})

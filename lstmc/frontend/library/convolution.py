@@ -39,10 +39,21 @@ class Sliding:
     dilation: int = 1
     before: Dim = 0
     after: Dim = 0
+    may_be_empty: bool = False  # whether the kernel may find no position, as when it stands for a transposed one
 
     @property
     def span(self) -> Dim:
         return (self.size - 1) * self.dilation + 1
+
+    def positions(self, length: Dim) -> Dim:
+        """How many the kernel takes along an axis that is padded already."""
+        if self.stride < 1:
+            raise IRError(f"a window's stride must be at least 1, not {self.stride}")
+        return (length - self.span) // self.stride + 1
+
+    def spread(self, count: Dim) -> Dim:
+        """The length that a transposed convolution makes of `count` elements."""
+        return (count - 1) * self.stride + self.span - self.before - self.after
 
     def centred(self, total: Dim, *, odd_last: bool = True) -> Sliding:
         """With `total` elements of padding, shared between the ends."""
@@ -53,7 +64,7 @@ class Sliding:
 def padded(b: Builder, x: Value, axes: Sequence[Sliding], first: int, fill: float = 0) -> Value:
     for index, axis in enumerate(axes, first):
         x = b.pad(x, index, axis.before, axis.after, fill)
-        if not b.sizes.assume_at_least(length := x.shape[index], axis.span):
+        if not b.sizes.assume_at_least(length := x.shape[index], axis.span - int(axis.may_be_empty)):
             raise IRError(f"the kernel spans {axis.span} elements, but a padded axis has only {length}; pad it more")
     return x
 
@@ -62,7 +73,9 @@ def windows(b: Builder, x: Value, axes: Sequence[Sliding], fill: float = 0) -> V
     """[N, C, spatial...] -> [N, positions..., kernel..., C]"""
     x = padded(b, b.move_axis(x, 1, -1), axes, 1, fill)
     for index, axis in enumerate(axes):
-        x = b.window(x, 1 + 2 * index, axis.size, axis.stride, axis.dilation)
+        place = 1 + 2 * index
+        count = axis.positions(x.shape[place])
+        x = b.apply("window", x, axis=place, count=count, size=axis.size, stride=axis.stride, dilation=axis.dilation)
     last = x.rank - 1
     return b.transpose(x, (0, *range(1, last, 2), *range(2, last, 2), last))
 
@@ -149,7 +162,7 @@ def _taps(b: Builder, x: Value, axes: Sequence[Sliding], first: int) -> list[Val
     """For each element of the kernel in order, what it meets of a padded tensor."""
     parts = [x]
     for index, axis in enumerate(axes, first):
-        count, starts = (x.shape[index] - axis.span) // axis.stride + 1, range(dims.evaluate(axis.size, {}))
+        count, starts = axis.positions(x.shape[index]), range(dims.evaluate(axis.size, {}))
         parts = [b.slice(part, index, tap * axis.dilation, count, axis.stride) for part in parts for tap in starts]
     return parts
 
@@ -178,7 +191,10 @@ def conv_transpose(
     if groups < 1 or not (b.sizes.match(x.shape[1], channels) and b.sizes.match(channels % groups, 0)):
         raise _misfit(x, weight, groups, "channels, outputs / groups")
     taps, depth = dims.product(kernel), channels // groups
-    full = [replace(axis, before=axis.span - 1 - axis.before, after=axis.span - 1 - axis.after) for axis in axes]
+    for axis, count in zip(axes, x.shape[2:], strict=True):
+        if not b.sizes.assume_at_least(length := axis.spread(count), 0):
+            raise IRError(f"the padding is cut from the result, which would leave {length} elements; use less")
+    full = [replace(n, before=n.span - 1 - n.before, after=n.span - 1 - n.after, may_be_empty=True) for n in axes]
     if all(axis.stride == 1 and b.sizes.at_least(dims.minimum(axis.before, axis.after), 0) for axis in full):
         flipped = b.slice(b.reshape(weight, (groups, depth, per_group, taps)), 3, taps - 1, taps, -1)
         return conv(
@@ -202,10 +218,7 @@ def conv_transpose(
             continue
         starts = b.sub(b.mul(b.iota(count), axis.stride), b.dim(axis.before))
         targets = b.add(b.expand_dims(starts, 1), b.mul(b.iota(axis.size), axis.dilation))
-        length = (count - 1) * axis.stride + axis.span - axis.before - axis.after
-        if not b.sizes.assume_at_least(length, 0):
-            raise IRError(f"the padding is cut from the result, which would leave {length} elements; use less")
-        empty = b.full(splice(splice(y.shape, index + 1), index, length), 0, y.dtype)
+        empty = b.full(splice(splice(y.shape, index + 1), index, axis.spread(count)), 0, y.dtype)
         y = b.scatter(empty, targets, y, index, add=True)
     return _finished(b, y, bias, x)
 
@@ -218,8 +231,7 @@ def _by_phases(
     if index is None or math.prod(axis.stride for axis in axes) > _MOST_PHASES:
         return None
     axis, place, count = axes[index], 2 + index, x.shape[2 + index]
-    stride, size, before = axis.stride, axis.size, axis.before
-    length = (count - 1) * stride + axis.span - before - axis.after
+    stride, size, before, length = axis.stride, axis.size, axis.before, axis.spread(count)
     if not (isinstance(length, int) and isinstance(size, int) and isinstance(before, int)):
         return None
     if axis.dilation > 1 or min(size, length) <= stride:
