@@ -62,3 +62,11 @@ def test_what_the_backend_refuses():
         backend.prepare(model, fast=True)
     with pytest.raises(lstmc.Error, match="2 inputs are given"):
         backend.run_model(model, [normal(2), normal(2)])
+
+
+@pytest.mark.parametrize("name", ["center_crop_pad_crop", "onehot_without_axis", "range_float_type_positive_delta"])
+def test_inputs_that_give_sizes_with_no_bound_are_bound(name):
+    cases = [case for case in node_cases() if case.name in (f"test_{name}", f"test_{name}_expanded")]
+    assert cases
+    for case in cases:
+        run_case(case, "llvm")

@@ -90,6 +90,7 @@ Integers: TypeAlias = Value | Sequence[int]
 
 _MOST_INTEGERS = 2**16
 _LONGEST_SETTING = 2 * MAX_RANK  # the pads of a tensor
+_MOST_SIZES_FROM_DATA = 3  # in one list; a tensor's size is their product, multiplied out
 
 GIVE_MAX_STEPS = "give one with max_steps=N, or --max-steps N. A call that would pass it then fails"
 
@@ -224,12 +225,14 @@ class OnnxBuilder(Builder):
     def sizes_or_scalars(self, value: Integers, what: str) -> Sequence[Dim | Value]:
         """As `elements` for a list that is computed from data, such as a horizon, and has a bound. Else as `dims`.
 
-        A list that is itself an input is a setting, which is better bound.
+        A list that is itself an input, or has many unknown items, is a setting, which is better bound.
         """
         if isinstance(value, Value) and value.rank == 1 and value not in self.root._params:
             has_bound = self.max_steps is not None or self.is_given_on_entry(value)
             if has_bound and self.statics.contents(value) is None and self.statics.causes(value)[0]:
-                return self.elements(value, what)
+                items = self.elements(value, what)
+                if sum(isinstance(item, Value) for item in items) <= _MOST_SIZES_FROM_DATA:
+                    return items
         return self.dims(value, what)
 
     def elements(self, value: Value, what: str) -> list[Dim | Value]:
@@ -307,7 +310,9 @@ class OnnxBuilder(Builder):
             return self.size_from(count, self.max_steps, f"{self.origin}: {what} exceeds max_steps={self.max_steps}")
         # Its use may yet make it equal to some other size.
         size = self.size_from(count, message=f"{self.origin}: {what} differs from the axis that it meets")
-        self.open_sizes[size] = Error(f"{self.origin}: {what} comes from data, and has no bound; {GIVE_MAX_STEPS}")
+        settings = cause.constants if isinstance(cause := self.unsettled(count, what), Unsettled) else ()
+        message = f"{self.origin}: {what} comes from data, and has no bound; {GIVE_MAX_STEPS}"
+        self.open_sizes[size] = Unsettled(message, settings) if settings else Error(message)
         return size
 
     def refuse_open_sizes(self) -> None:
@@ -336,7 +341,7 @@ class OnnxBuilder(Builder):
     def _is_setting(self, param: Value) -> bool:
         """Whether an input is one that a user might bind, such as a sample rate or a shape, and not the signal."""
         size = self.sizes.simplify(param.type.size)
-        is_all_the_data = [x for x in self.root._params if is_float(x.dtype)] == [param]
+        is_all_the_data = param.rank > 0 and [x for x in self.root._params if is_float(x.dtype)] == [param]
         return isinstance(size, int) and param.rank <= 1 and size <= _LONGEST_SETTING and not is_all_the_data
 
     def unsettled_sizes(self, sizes: Sequence[Dim], what: str) -> Error:
