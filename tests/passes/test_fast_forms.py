@@ -1,6 +1,7 @@
 """The fast forms of convolution and of the Fourier transform, against PyTorch and NumPy."""
 
 import numpy as np
+import onnx
 import pytest
 
 import lstmc
@@ -91,10 +92,9 @@ def test_the_gradient_of_an_fft():
 
 @pytest.mark.parametrize(("parts", "inverse", "points"), [(1, 0, 200), (2, 0, 128), (2, 1, 120), (2, 1, 14)])
 def test_two_sided_transforms_in_onnx(parts, inverse, points):
-    from tests.frontend.onnx.support import model_of
-
     x = normal(2, points, parts)
-    y = lstmc.load(model_of(f"(float[2, {points}, {parts}] x) => (y) {{ y = DFT<inverse={inverse}>(x) }}"))(x)
+    graph = f"dft (float[2, {points}, {parts}] x) => (float[2, {points}, 2] y) {{ y = DFT<inverse={inverse}>(x) }}"
+    y = lstmc.load(onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 20]> {graph}'))(x)
     right = (np.fft.ifft if inverse else np.fft.fft)(x.astype(float) @ [1, 1j][:parts])
     np.testing.assert_allclose(y.view("complex64")[..., 0], right, atol=2e-5)
 

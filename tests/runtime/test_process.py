@@ -177,6 +177,7 @@ def test_ctrl_c_stops_a_call_that_would_never_end():
     run("""
         import signal, traceback
         from lstmc import ops
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
         weights = random_floats(64, 64) / 8
         def spin(x, count):
             step = lambda s: (s[0] + 1, ops.tanh(s[1] @ weights))
