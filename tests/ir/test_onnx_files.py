@@ -20,6 +20,7 @@ from lstmc.ir.onnx.model import RULES
 from lstmc.runtime.fuzzing.graphs import DECODING, random_graph
 from lstmc.runtime.fuzzing.networks import random_loops
 from tests.cases import Case, case_names
+from tests.frontend.onnx.support import model_of, normal
 from tests.rounding import Expected
 
 
@@ -51,16 +52,24 @@ def session(tmp_path):
     return opened
 
 
+def graph_alone(path):
+    """What other runtimes see of a saved file."""
+    model = onnx.load(path)
+    del model.metadata_props[:]
+    return lstmc.load(model)
+
+
 def test_every_op_has_a_rule():
     known = {name for name, op in ops.OPS.items() if op.infer.__module__.startswith("lstmc.")}
     assert known - {"call", "fused", "scan", "while", "checkpoint", "custom_vjp"} == RULES.keys()
 
 
 @pytest.mark.parametrize("seed", range(0, 60 * int(os.environ.get("LSTMC_TEST_EFFORT", "1")), 10))
-def test_random_graphs(seed, session):
+def test_random_graphs(seed, session, tmp_path):
     graphs = [random_graph(seed + index, extra=DECODING * (index % 2)) for index in range(10)]
     for graph in [*graphs, random_loops(seed)]:
         opened = session(graph.module)
+        assert lstmc.load(tmp_path / "m.onnx") == graph.module
         for inputs in graph.calls:
             Expected(graph.module, inputs).check(run(opened, inputs))
 
@@ -130,7 +139,7 @@ def test_a_compressed_layer_runs_there_and_loads_here(precision, session, tmp_pa
     inputs = {"x": np.random.default_rng(0).normal(size=(5, 2, 64)).astype("float32")}
     wanted = interpret(module, inputs)["output"]
     np.testing.assert_allclose(run(session(module), inputs)["output"], wanted, atol=1e-3)
-    np.testing.assert_allclose(interpret(lstmc.load(tmp_path / "m.onnx"), inputs)["output"], wanted, atol=1e-3)
+    np.testing.assert_allclose(interpret(graph_alone(tmp_path / "m.onnx"), inputs)["output"], wanted, atol=1e-3)
 
 
 @pytest.mark.parametrize("name", case_names("decoders"))
@@ -138,7 +147,7 @@ def test_sizes_from_data_run_there_and_load_here(name, session, tmp_path):
     case = Case(name)
     inputs = case.arrays("inputs")
     case.assert_matches(run(session(lstmc.load(case.model)), inputs))
-    case.assert_matches(interpret(lstmc.load(tmp_path / "m.onnx"), inputs))
+    case.assert_matches(interpret(graph_alone(tmp_path / "m.onnx"), inputs))
 
 
 def test_ops_that_only_a_gradient_sees(session):
@@ -172,3 +181,54 @@ def test_a_name_for_two_values_is_refused(tmp_path):
     with pytest.raises(lstmc.Error, match="'x' names both"):
         lstmc.parse("func @main(%x: float32[]) {\n%y = neg %x\nreturn x = %y\n}").save(tmp_path / "m.onnx")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_saved_layer_keeps_its_carried_state_on_an_empty_block(tmp_path):
+    text = "(float[T, 1, 3] x, float[1, 1, 2] h) => (next) { y, next = GRU<hidden_size=2>(x, w, r, , , h) }"
+    lstmc.load(model_of(text, w=normal(1, 6, 3), r=normal(1, 6, 2))).save(tmp_path / "m.onnx")
+    model = lstmc.compile(tmp_path / "m.onnx", backend="interpreter")
+    stream, empty = model.stream(carry={"h": "next"}), normal(0, 1, 3)
+    stream.run({"x": normal(4, 1, 3)})
+    before = np.array(stream.state["h"])
+    stream.run({"x": empty})
+    assert before.all() and np.array_equal(stream.state["h"], before)
+    assert not model.run({"x": empty, "h": before})["next"].any()
+
+
+def causal(x):
+    past = lstmc.ops.pad(x, ((0, 0), (0, 0), (4, 0)))
+    return lstmc.ops.conv1d(past, normal(8, 8, 3), stride=2, dilation=2)
+
+
+@pytest.mark.parametrize("repacked", [False, True])
+def test_a_saved_convolution_still_streams(repacked, tmp_path):
+    lstmc.trace(causal, TensorType((1, 8, "T"))).save(path := tmp_path / "m.onnx")
+    if repacked:
+        onnx.save(
+            onnx.shape_inference.infer_shapes(onnx.load(path)), path, save_as_external_data=True, size_threshold=0
+        )
+    stream, x = lstmc.compile(path, backend="interpreter").stream(along="T"), normal(1, 8, 12)
+    blocks = [stream.run({"x": block})["output"] for block in np.split(x, [2, 2, 8], 2)]
+    np.testing.assert_allclose(np.concatenate(blocks, 2), causal(x), atol=1e-5)
+
+
+@pytest.mark.parametrize("edit", ["node", "weight", "text"])
+def test_a_file_that_was_edited_is_read_from_its_graph(edit, tmp_path):
+    x = normal(70)
+    lstmc.trace(lambda x: x + np.arange(70, dtype="float32"), TensorType((70,))).save(tmp_path / "m.onnx")
+    model = onnx.load(tmp_path / "m.onnx")
+    if edit == "node":
+        next(node for node in model.graph.node if node.op_type == "Add").op_type = "Sub"
+    elif edit == "weight":
+        model.graph.initializer[0].raw_data = (-np.arange(70, dtype="float32")).tobytes()
+    else:
+        model.metadata_props[0].value = model.metadata_props[0].value.replace("add", "mul")
+    np.testing.assert_allclose(lstmc.load(model)(x), x + np.arange(70) * (1 if edit == "text" else -1), rtol=1e-6)
+
+
+def test_a_saved_module_keeps_its_own_gradient_rule(tmp_path):
+    doubled = lstmc.custom_vjp(lambda x: 2 * x)
+    doubled.defvjp(lambda x: (2 * x, None), lambda _, g: (g * np.arange(70, dtype="float32"),))
+    lstmc.trace(lambda x: doubled(x).sum(), TensorType((70,))).save(tmp_path / "m.onnx")
+    module = lstmc.load(tmp_path / "m.onnx")
+    assert lstmc.grad(lambda x: module(x))(normal(70)).tolist() == list(range(70))

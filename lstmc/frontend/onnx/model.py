@@ -15,6 +15,8 @@ from lstmc.frontend.onnx.reading import ModelFile, Source
 from lstmc.frontend.onnx.survey import Survey
 from lstmc.frontend.onnx_recurrent import name_carried_outputs
 from lstmc.ir import Module, Value
+from lstmc.ir.module import as_module
+from lstmc.ir.onnx.metadata import stored_module
 from lstmc.ir.shapes.dims import Dim
 from lstmc.passes.cleanup.dce import dce
 from lstmc.passes.precision.keep_bytes import keep_bytes
@@ -34,6 +36,8 @@ def import_model(
     An unsupported node is no obstacle if nothing needs it, as in the branch that an If does not take.
     """
     file = ModelFile.read(source)
+    if not trainable and (stored := stored_module(file.proto, file.array)):
+        return specialize(as_module(stored), constants=constants, shapes=shapes)
     survey = Survey(file.proto)
     if not survey.knows_opset:
         survey.refuse_unsupported()

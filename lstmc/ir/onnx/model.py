@@ -12,10 +12,12 @@ from lstmc.errors import Error
 from lstmc.ir import ops
 from lstmc.ir.graph import Function, Graph, Node, carry_through
 from lstmc.ir.onnx.arithmetic import ARITHMETIC
+from lstmc.ir.onnx.metadata import store_module
 from lstmc.ir.onnx.movement import MOVEMENT, after, require_sizes
 from lstmc.ir.onnx.writer import Tables, Writer, element_code, held
 from lstmc.ir.ops.control import split_scan_inputs
 from lstmc.ir.shapes import dims
+from lstmc.ir.text.printer import Printer
 from lstmc.ir.types import BOOL, INT64, TensorType
 from lstmc.support.files import write_atomically
 
@@ -26,20 +28,23 @@ RULES = ARITHMETIC | MOVEMENT
 
 def save(module: Graph, path: Path) -> None:
     try:
-        graph = _main_graph(module)
+        w, printer = Writer(Tables(module)), Printer(module)
+        text = "\n".join(printer.lines())
+        weights = {key: w.constant(array, array.dtype) for key, array in printer.weights.items()}
+        graph = _main_graph(w, module)
         opsets = [helper.make_opsetid("", _OPSET)]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="lstmc")
+        store_module(model, text, weights)
     except Error as error:
         raise Error(f"cannot save '{path}': {error}") from None
     write_atomically({path: model.SerializeToString()})
 
 
-def _main_graph(module: Graph) -> onnx.GraphProto:
+def _main_graph(w: Writer, module: Graph) -> onnx.GraphProto:
     if module.main.depth > _DEEPEST:
         raise Error(f"protobuf cannot hold loops that nest more than {_DEEPEST} deep; save a .lir file")
     if not module.output_names or not all(name and name.isprintable() for name in (*module.inputs, *module.outputs)):
         raise Error("ONNX needs one output or more, and a printable name for each input and output")
-    w = Writer(Tables(module))
     _bind_sizes(w, module)
     arguments = [w.widened(name, tensor.dtype) for name, tensor in module.inputs.items()]
     results = _written(w, module.main, arguments)

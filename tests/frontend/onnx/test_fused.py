@@ -115,6 +115,7 @@ def test_every_fused_operator_matches_the_runtime(backend, tmp_path):
         ("y_ = com.microsoft.FusedConv<speed=1>(x, k1)", "attribute speed"),
         ("y_ = com.microsoft.QuickGelu<alpha=1>(x)", "type other than float"),
         ("y_ = com.microsoft.FusedMatMul(x)", "input right is missing"),
+        ("y_ = com.microsoft.FusedMatMul<transA=1>(w, v)", "transposed matrix times a vector"),
         ("y_ = com.microsoft.QuickGelu(x, x)", "takes at most 1"),
         ("n_, y_ = com.microsoft.SkipLayerNormalization(x, z, v)", "only training needs"),
         ("y_ = com.microsoft.Relu(x)", "operator com.microsoft.Relu"),

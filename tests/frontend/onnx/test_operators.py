@@ -208,3 +208,11 @@ def test_a_range_from_data_takes_the_size_of_the_axis_that_it_meets(start, step,
 @pytest.mark.parametrize("last", ["y = Not(mask)", "a, y = Split<axis=1, num_outputs=2>(mask)"])
 def test_a_range_from_data_that_meets_no_axis_has_a_size_of_its_own(last, backend):
     assert_matches_runtime(masking(last), backend, {"B": 2, "T": 3, "lengths": [2, 6]})
+
+
+@pytest.mark.parametrize("operator", ["Div", "Mod"])
+def test_an_integer_division_by_zero_is_an_error(operator, backend):
+    model = lstmc.compile(model_of(f"(int32[2] x, int32[2] d) => (y) {{ y = {operator}(x, d) }}"), backend=backend)
+    assert model.run({"x": [7, 7], "d": [2, 3]})["y"][0] == (3 if operator == "Div" else 1)
+    with pytest.raises(lstmc.Error, match="divided by zero"):
+        model.run({"x": [7, 7], "d": [2, 0]})

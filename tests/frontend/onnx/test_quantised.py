@@ -366,3 +366,39 @@ def test_a_misfit_is_refused_with_its_cause(nodes, message):
     weights = {"w": steps("int8", 4, 4), "s": STEP, "p": np.uint8(1), "three": scales(3)}
     with pytest.raises(lstmc.Error, match=message):
         lstmc.load(quantised_model(f"(float[2, 4] x) => (y) {{ {nodes} }}", **weights))
+
+
+SCALE_SHAPES = [(), (1,), (3,), (1, 3), (3, 1), (3, 3), (3, 1, 1)]
+
+
+@pytest.mark.parametrize(("first", "second"), list(itertools.product(SCALE_SHAPES, repeat=2)), ids=str)
+def test_the_scales_of_a_fused_product_come_in_either_order(first, second):
+    x, weights = steps("uint8", 3, 3, 5), {"w": steps("int8", 5, 3) // 2, "s": scales(*first), "t": 2 * scales(*second)}
+
+    def model(rest):
+        text = f"(uint8[3, 3, 5] x) => (y) {{ y = com.microsoft.MatMulIntegerToFloat(x, w, s, t{rest}) }}"
+        return quantised_model(text, bias=normal(3), **weights)
+
+    by_column = sorted(shape for shape in (first, second) if np.prod(shape) > 1) in ([], [(3,)], [(1, 3)])
+    for each in [model(""), *[model(", , , bias")] * by_column]:
+        np.testing.assert_allclose(outputs(each, "interpreter", x=x), runtime_outputs(each, {"x": x}), 1e-5, 1e-5)
+    if not by_column:
+        with pytest.raises(lstmc.Error, match="scales the bias too"):
+            lstmc.load(model(", , , bias"))
+
+
+@pytest.mark.parametrize(
+    "padding", ["pads=[0, 0, 0, 0]", "pads=[1, 0, 0, 1]", 'auto_pad="VALID"', 'auto_pad="SAME_LOWER"']
+)
+@pytest.mark.parametrize(("ceil", "counted"), list(itertools.product([0, 1], repeat=2)))
+def test_a_quantised_average_treats_a_partial_window_as_the_runtime_does(padding, ceil, counted):
+    settings = f"kernel_shape=[2, 3], strides=[2, 2], {padding}, ceil_mode={ceil}, count_include_pad={counted}"
+    text = f"(uint8[1, 2, 5, 6] x) => (y) {{ y = com.microsoft.QLinearAveragePool<{settings}>(x, s, z, t, z) }}"
+    model, x = quantised_model(text, s=STEP, t=np.float32(0.0317), z=np.uint8(9)), steps("uint8", 1, 2, 5, 6)
+    np.testing.assert_array_equal(outputs(model, "interpreter", x=x), runtime_outputs(model, {"x": x}))
+
+
+def test_a_quantised_softmax_has_a_whole_number_of_steps():
+    text = "(uint8[20, 3] x) => (y) { y = com.microsoft.QLinearSoftmax<opset=13>(x, s, z, t, z) }"
+    model, x = quantised_model(text, s=STEP, t=np.float32(1 / 99.9), z=np.uint8(0)), steps("uint8", 20, 3)
+    np.testing.assert_array_equal(outputs(model, "interpreter", x=x), runtime_outputs(model, {"x": x}))

@@ -20,7 +20,7 @@ AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 Ints = Sequence[int]
 
 
-def _sliding(
+def sliding(
     x: Value, kernel: Sequence[Dim], strides: Ints, dilations: Ints, pads: Ints, auto: AutoPad
 ) -> list[Sliding]:
     """Each spatial axis, with its explicit padding."""
@@ -35,7 +35,7 @@ def _sliding(
     return [Sliding(*axis) for axis in zip(kernel, strides, dilations, pads, pads[rank:], strict=False)]
 
 
-def _auto_padded(b: OnnxBuilder, x: Value, axes: list[Sliding], auto: AutoPad) -> list[Sliding]:
+def auto_padded(b: OnnxBuilder, x: Value, axes: list[Sliding], auto: AutoPad) -> list[Sliding]:
     def same(axis: Sliding, length: Dim) -> Sliding:
         total = (dims.ceil_divide(length, axis.stride) - 1) * axis.stride + axis.span - length
         return axis.centred(b.sizes.simplify(dims.maximum(total, 0)), odd_last=auto == "SAME_UPPER")
@@ -63,8 +63,8 @@ def conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    axes = _sliding(x, _kernel(b, weight, kernel_shape), strides, dilations, pads, auto_pad)
-    return convolution.conv(b, x, weight, bias, _auto_padded(b, x, axes, auto_pad), group)
+    axes = sliding(x, _kernel(b, weight, kernel_shape), strides, dilations, pads, auto_pad)
+    return convolution.conv(b, x, weight, bias, auto_padded(b, x, axes, auto_pad), group)
 
 
 @operator("ConvTranspose")
@@ -83,7 +83,7 @@ def conv_transpose(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    axes = _sliding(x, _kernel(b, weight, kernel_shape), strides, dilations, pads, auto_pad)
+    axes = sliding(x, _kernel(b, weight, kernel_shape), strides, dilations, pads, auto_pad)
     extras, lengths = output_padding or [0] * len(axes), b.shape(x)[2:]
     wanted: Sequence[Dim] = output_shape[-len(axes) :]
     if not wanted and auto_pad.startswith("SAME"):
@@ -127,7 +127,7 @@ def max_pool(
     storage_order: int = 0,
     strides: Ints = (),
 ) -> list[Value]:
-    axes = _auto_padded(b, x, _sliding(x, kernel_shape, strides, dilations, pads, auto_pad), auto_pad)
+    axes = auto_padded(b, x, sliding(x, kernel_shape, strides, dilations, pads, auto_pad), auto_pad)
     axes = _pool_axes(b, x, axes, auto_pad, ceil_mode)
     largest = pooling.pool(b, ops.REDUCE_MAX, x, axes)
     return [largest, _largest_indices(b, x, axes, bool(storage_order))] if any(b.wanted[1:]) else [largest]
@@ -146,7 +146,7 @@ def average_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    padded = _auto_padded(b, x, _sliding(x, kernel_shape, strides, dilations, pads, auto_pad), auto_pad)
+    padded = auto_padded(b, x, sliding(x, kernel_shape, strides, dilations, pads, auto_pad), auto_pad)
     axes = _pool_axes(b, x, padded, auto_pad, ceil_mode)
     if count_include_pad and axes != padded and max(dilations, default=1) > 1:
         raise Error("runtimes disagree on the divisor for ceil_mode with count_include_pad and dilations; drop one")
@@ -172,7 +172,7 @@ def lp_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    axes = _auto_padded(b, x, _sliding(x, kernel_shape, strides, dilations, pads, auto_pad), auto_pad)
+    axes = auto_padded(b, x, sliding(x, kernel_shape, strides, dilations, pads, auto_pad), auto_pad)
     axes = _pool_axes(b, x, axes, auto_pad, ceil_mode)
     return _root(b, pooling.pool(b, ops.REDUCE_SUM, b.pow(b.abs(x), p), axes), p)
 

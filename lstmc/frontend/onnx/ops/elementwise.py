@@ -26,7 +26,6 @@ _DIRECT: dict[str, Callable[..., Value]] = {
     "BitwiseXor": Builder.xor,
     "Ceil": Builder.ceil,
     "Cos": Builder.cos,
-    "Div": Builder.div,
     "Equal": Builder.eq,
     "Erf": Builder.erf,
     "Exp": Builder.exp,
@@ -113,9 +112,22 @@ def bit_shift(b: OnnxBuilder, x: Value, count: Value, *, direction: Literal["LEF
     return b.shift_left(x, count) if direction == "LEFT" else b.shift_right(x, count)
 
 
+def _divisor(b: OnnxBuilder, y: Value) -> Value:
+    """Return `y`, checked not to be an integer zero."""
+    if is_float(y.dtype) or ((known := b.known_numbers(y)) is not None and known.all()):
+        return y
+    return b.check(b.ne(y, 0), y, "condition", f"{b.origin}: an integer is divided by zero")
+
+
+@operator("Div")
+def div(b: OnnxBuilder, x: Value, y: Value) -> Value:
+    return b.div(x, _divisor(b, y))
+
+
 @operator("Mod", limits="float16, bfloat16 and float32 quotients must be below 2^29; no float64")
 def mod(b: OnnxBuilder, x: Value, y: Value, *, fmod: Literal[0, 1] = 0) -> Value:
     if not is_float(x.dtype):
+        y = _divisor(b, y)
         return b.rem(x, y) if fmod else arithmetic.floor_divmod(b, x, y)[1]
     if FLOAT64 in (x.dtype, y.dtype):
         raise Error("the remainder of float64 values is not supported; cast them to float32")

@@ -82,6 +82,8 @@ def fused_matmul(
         x = b.move_axis(x, 0, -2) if rows_first else x
         return b.swap_axes(x, -1, -2) if transposed and x.rank > 1 else x
 
+    if transA and left.rank > right.rank == 1:
+        raise Error("ONNX Runtime gets a transposed matrix times a vector wrong; use the model that it optimised")
     y = function_of("MatMul")(b, arranged(left, transA, transBatchA), arranged(right, transB, transBatchB))
     return y if alpha == 1 else b.mul(y, alpha)
 

@@ -280,6 +280,13 @@ def qgemm(
     return b.mul(sums, scale)
 
 
+def _has_each_column(b: OnnxBuilder, scale: Value, w: Value) -> bool:
+    """Whether a scale has one value for each column of each matrix in `w`."""
+    if scale.rank == 1:
+        return w.rank == 2
+    return w.rank > 1 and b.shape(scale) == splice(b.shape(w), w.rank - 2, 1)
+
+
 @_microsoft("com.microsoft.MatMulIntegerToFloat")
 def matmul_integer_to_float(
     b: OnnxBuilder,
@@ -291,7 +298,21 @@ def matmul_integer_to_float(
     w_zero: Value | None = None,
     bias: Value | None = None,
 ) -> Value:
-    y = b.mul(_matmul(b, x, x_zero, w, w_zero, FLOAT32), _matmul_scale(b, x, x_scale, w, w_scale))
+    """ONNX Runtime fuses two multiplications into this in either order, so each scale broadcasts against the result."""
+    y = _matmul(b, x, x_zero, w, w_zero, FLOAT32)
+    scale = b.mul(b.cast(x_scale, FLOAT32), b.cast(w_scale, FLOAT32))
+    varying = [own for own in (x_scale, w_scale) if b.sizes.simplify(own.type.size) != 1]
+    by_column = len(varying) == 1 and _has_each_column(b, varying[0], w)
+    if bias and varying and not by_column:
+        raise Error(
+            f"it has a bias, and its scales are {x_scale.type} and {w_scale.type}, not one for each column of "
+            f"{w.type}. ONNX Runtime then scales the bias too, unlike the model that it optimised; use that model"
+        )
+    if not varying:
+        scale = b.reshape(scale, ())
+    elif by_column and x.rank == 1 < scale.rank:  # the product has no axis of rows
+        scale = b.squeeze(scale, -2)
+    y = _within(b, b.mul(y, scale), y)
     return b.cast(_within(b, b.add(y, b.cast(bias, FLOAT32)), y) if bias else y, x_scale.dtype)
 
 
