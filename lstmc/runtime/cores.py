@@ -21,7 +21,9 @@ def cgroup_quotas(membership: Path, root: Path) -> Iterator[int]:
         if controllers and "cpu" not in controllers.split(","):
             continue
         group = Path(path.lstrip("/"))
-        for folder in (root / controllers / level for level in (group, *group.parents)):
+        # The folder of a version 1 hierarchy may list its controllers in another order, or the first alone.
+        mounts = [x for x in sorted(root.glob("*cpu*")) if "cpu" in x.name.split(",")] if controllers else [root]
+        for folder in (mount / level for mount in mounts for level in (group, *group.parents)):
             version_1 = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
             match (_read(folder / "cpu.max") or version_1).split():
                 case [quota, period] if quota.isdigit() and period.isdigit() and int(period):

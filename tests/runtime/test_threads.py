@@ -252,6 +252,14 @@ def test_compiling_in_threads():
             {"cpu,cpuacct/cpu.cfs_quota_us": "3000\n", "cpu,cpuacct/cpu.cfs_period_us": "1000\n"},
             [3],
         ),
+        *(
+            (f"4:{listed}:/a", {f"{mount}/a/cpu.cfs_quota_us": "2000", f"{mount}/a/cpu.cfs_period_us": "1000"}, [2])
+            for listed, mount in [
+                ("cpuacct,cpu", "cpu,cpuacct"),
+                ("cpu,cpuacct", "cpuacct,cpu"),
+                ("cpuacct,cpu", "cpu"),
+            ]
+        ),
         ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "1000"}, []),
     ],
 )
