@@ -8,12 +8,17 @@ from __future__ import annotations
 
 import enum
 import json
+import struct
+import zlib
 from dataclasses import dataclass
 
 from lstmc.backend.routine import Routine
 from lstmc.ir.calling.outline import Outline
 
 START = b"\0lstmc library note 1\0"
+_ELF_64 = b"\x7fELF\x02"
+_LOADED_SEGMENT = 1  # PT_LOAD
+_NO_CHECKSUM = "-" * 8
 
 
 class Address(enum.IntEnum):
@@ -35,6 +40,7 @@ class Note:
     variants: list[Routine]
     table_version: int  # of the shortcut
     digest: str = "0" * 64  # of the code and the weights, so that no two libraries have the same note
+    checksum: str = _NO_CHECKSUM  # of the linked file. It must stay the last field
 
     def to_bytes(self) -> bytes:
         nested = {"outline": self.outline.to_json(), "variants": [routine.to_json() for routine in self.variants]}
@@ -45,3 +51,46 @@ class Note:
         data = json.loads(content[len(START) : -1])
         variants = list(map(Routine.from_json, data["variants"]))
         return cls(**data | {"outline": Outline.from_json(data["outline"]), "variants": variants})
+
+    def accepts(self, found: str) -> bool:
+        """Whether a file with the checksum `found` is intact, as far as this note can tell."""
+        return self.checksum in (_NO_CHECKSUM, found)
+
+
+def note_span(library: bytes) -> slice:
+    start = library.index(START)
+    return slice(start, library.index(b"\0", start + len(START)) + 1)
+
+
+def with_checksum(library: bytes) -> bytes:
+    """The library with its checksum in its note. Formats other than ELF are left alone, as a linker may sign them."""
+    if not library.startswith(_ELF_64):
+        return library
+    field = _checksum_span(library)
+    return library[: field.start] + checksum(library).encode() + library[field.stop :]
+
+
+def checksum(library: bytes) -> str:
+    """The CRC-32 of all that a loader maps, less the checksum itself and the headers, which `strip` rewrites."""
+    content, total = bytearray(library), 0
+    content[_checksum_span(library)] = _NO_CHECKSUM.encode()
+    for start, end in _mapped_spans(library):
+        total = zlib.crc32(memoryview(content)[start:end], total)
+    return f"{total:08x}"
+
+
+def _checksum_span(library: bytes) -> slice:
+    end = note_span(library).stop - len(b'"}\0')
+    return slice(end - len(_NO_CHECKSUM), end)
+
+
+def _mapped_spans(library: bytes) -> list[tuple[int, int]]:
+    """Raises ValueError for a truncated file, whose missing pages the loader would map, and crash on."""
+    if not library.startswith(_ELF_64):
+        return [(0, len(library))]
+    table, sections, stride, count, section_size, section_count = struct.unpack_from("<2Q6x4H", library, 32)
+    segments = [struct.unpack_from("<I4xQ16xQ", library, table + stride * index) for index in range(count)]
+    if max([sections + section_size * section_count, *(start + size for _, start, size in segments)]) > len(library):
+        raise ValueError
+    headers_end = table + stride * count
+    return [(max(start, headers_end), start + size) for kind, start, size in segments if kind == _LOADED_SEGMENT]

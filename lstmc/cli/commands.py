@@ -13,6 +13,7 @@ import click
 import lstmc
 from lstmc.cli import bench, cache, compile, compress, dump, info, reduce, run, vectors, verify
 from lstmc.errors import Error
+from lstmc.support.files import protecting_files_read
 
 _BAD_INPUT = 2
 _PIPE_CLOSED = 141  # what a shell reports for a command that SIGPIPE ended
@@ -61,7 +62,8 @@ def execute(arguments: Sequence[str] | None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # names and units need not fit the terminal's encoding
     try:
-        return int(group.main(arguments, "lstmc", standalone_mode=False) or 0)
+        with protecting_files_read():
+            return int(group.main(arguments, "lstmc", standalone_mode=False) or 0)
     except click.Abort:
         raise KeyboardInterrupt from None
     except click.ClickException as error:

@@ -42,9 +42,16 @@ def compile(
 
         # Exporting makes code for its own target, so none is needed for this process.
         # With --stream, the source is the module of one block already.
-        module, carry = source.compile("interpreter").optimized, source.carry
         export = write(
-            module, destination, name=name, target=target, cpu=cpu, carry=carry, along=source.along, pool=pool
+            source.compile("interpreter").optimized,
+            destination,
+            name=name,
+            target=target,
+            cpu=cpu,
+            carry=source.carry,
+            along=source.along,
+            pool=pool,
+            keep_denormals=source.keep_denormals,
         )
     if as_json:
         output.print_json(export)

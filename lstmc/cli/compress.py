@@ -11,6 +11,7 @@ import click
 import lstmc
 from lstmc.cli import options, output
 from lstmc.errors import Error
+from lstmc.support.files import refuse_files_read
 
 if TYPE_CHECKING:
     from lstmc.cli.source import Source
@@ -40,16 +41,11 @@ def compress(source: Source, input_files: Sequence[str], atol: float, destinatio
         raise Error("compress chooses each product's type itself; leave out --precision and --accumulate")
     if destination.suffix.lower() not in (".lir", ".onnx"):
         raise Error(f"cannot save a module as '{destination}'; give a file name that ends in .lir or .onnx")
-    source.refuse_to_overwrite(destination)
     with output.progress("Measuring"):
         samples = source.samples(input_files)
-        found = compression(
-            lstmc.passes.run(source.loaded, source.passes or ()),
-            samples,
-            atol=atol,
-            carry=source.carry,
-            threads=source.threads,
-        )
+        module = lstmc.passes.run(source.loaded, source.passes or ())
+        refuse_files_read(destination)
+        found = compression(module, samples, atol=atol, carry=source.carry, options=source.options)
     found.module.save(destination)
     if as_json:
         output.print_json({key: x for key, x in vars(found).items() if key != "module"} | {"file": destination})

@@ -73,8 +73,6 @@ def dump(
         raise click.UsageError(f"dump writes no {suffix} files; for one that lstmc can load, end the name with .lir")
     if saves and form != "text":
         raise click.UsageError(f"a {suffix} file holds a module; for a picture, end the name with .{form}")
-    if suffix == ".onnx":  # it would have other operators than its source, which could not be had back from it
-        source.refuse_to_overwrite(destination)
 
     with output.progress("Compiling"):
         loaded = source.loaded  # which runs the plugins

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ import click
 
 from lstmc.cli import options, output
 from lstmc.errors import Error
+from lstmc.support.files import refuse_files_read
 
 if TYPE_CHECKING:
     from lstmc.cli.source import Compiling, Source
@@ -52,14 +52,12 @@ def reduce(
     It takes the options of verify. With --carry or --stream, the inputs are those of one call.
     """
     from lstmc.runtime.checking.listings import node_count
+    from lstmc.runtime.formats.reduced_files import inputs_beside
 
-    source.refuse_to_overwrite(destination)
-    written = _inputs_beside(destination)
-    if os.path.realpath(written) in {os.path.realpath(source.named_file(text)[1]) for text in input_files}:
-        raise Error(f"-o {destination} would overwrite the inputs in {written}; name another file")
     with output.progress("Reducing"):
-        module = source.loaded
-        fault = _check(source, rtol, atol).smallest_fault(module, source.inputs(input_files) if input_files else None)
+        module, inputs = source.loaded, source.inputs(input_files) if input_files else None
+        refuse_files_read(destination, inputs_beside(destination))
+        fault = _check(source, rtol, atol).smallest_fault(module, inputs)
     results = _saved(fault, source, destination, rtol, atol) | {"nodes_before": node_count(module)}
     if as_json:
         output.print_json(results)
@@ -84,7 +82,11 @@ def fuzz(
     with output.progress("Fuzzing"):
         tried, changed, refused, fault = _check(source, rtol, atol).campaign(count)
     results = {"ok": not fault, "tried": tried, "changed": changed, "refused": refused}
-    failure = {"seed": source.seed + tried - 1, **_saved(fault, source, destination, rtol, atol)} if fault else {}
+    seed = source.seed + tried - 1
+    try:
+        failure = {"seed": seed, **_saved(fault, source, destination, rtol, atol)} if fault else {}
+    except Error as error:
+        raise Error(f"the module of --seed {seed} fails, but {error}") from None
     if as_json:
         output.print_json(results | failure)
     elif fault:
@@ -104,19 +106,15 @@ def _check(source: Compiling, rtol: float | None, atol: float | None) -> Check:
     return Check(source.passes or "", source.options, rtol, atol, source.seed)
 
 
-def _inputs_beside(destination: Path) -> Path:
-    return destination.with_suffix(".inputs.npz")
-
-
 def _saved(
     fault: Fault, source: Compiling, destination: Path, rtol: float | None, atol: float | None
 ) -> dict[str, Any]:
     from lstmc.runtime.checking.listings import node_count
-    from lstmc.runtime.formats.array_files import write_arrays
+    from lstmc.runtime.formats.reduced_files import inputs_beside, write_example
 
-    module, inputs = fault.example.module, _inputs_beside(destination)
-    module.save(destination)
-    write_arrays(inputs, fault.example.inputs)
+    module, inputs = fault.example.module, inputs_beside(destination)
+    is_named = click.get_current_context().get_parameter_source("destination") != click.core.ParameterSource.DEFAULT
+    write_example(destination, module, fault.example.inputs, is_named=is_named)
     settings = {name: getattr(source, name) for name in ("passes", "precision", "accumulate", "threads")}
     flags = [*(("plugin", path) for path in source.plugins), *settings.items(), ("rtol", rtol), ("atol", atol)]
     words = [word for name, value in flags if value is not None for word in (f"--{name}", value)]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from lstmc.cli import options, output
+from lstmc.support.files import refuse_files_read
 
 if TYPE_CHECKING:
     from lstmc.cli.source import Source
@@ -36,9 +37,9 @@ def run(
     from lstmc.runtime.formats.array_files import storable, write_arrays
     from lstmc.runtime.measuring.timing import duration_text
 
-    source.refuse_to_overwrite(destination)
     with output.progress("Compiling and running"):
         inputs, is_one_block = source.as_recording(source.inputs(input_files))
+        refuse_files_read(destination)
         trial = run_trial(source.compile, backend, inputs, source.carry, compare_with_interpreter=not no_compare)
     if is_one_block:
         trial = replace(trial, outputs={name: x[0, ...] for name, x in trial.outputs.items()})

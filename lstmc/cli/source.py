@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import runpy
 import sys
@@ -28,7 +27,7 @@ from lstmc.runtime.checking.random_inputs import random_inputs
 from lstmc.runtime.formats.array_files import read_arrays
 from lstmc.runtime.model import Model
 from lstmc.runtime.options import Options
-from lstmc.support.files import WEIGHTS_SUFFIXES, read_bytes
+from lstmc.support.files import WEIGHTS_SUFFIXES, note_reading, read_bytes
 
 _LAYER_OPTIONS = ("prefix", "batch_first", "nonlinearity")
 _WORKLOAD_OPTIONS = ("iterations", "hidden", "batch", "shared_weights")
@@ -137,11 +136,6 @@ class Source(Compiling):
         """After such `--passes` as come before the compiler's own."""
         return lstmc.passes.run(self.loaded, split(self.passes)[0])
 
-    def refuse_to_overwrite(self, destination: Path | None) -> None:
-        with contextlib.suppress(OSError, ValueError):
-            if self.path and destination and destination.is_file() and destination.samefile(self.path):
-                raise Error(f"-o {destination} would overwrite the model itself; name another file")
-
     def compile(self, backend: str = "llvm") -> Model:
         return lstmc.compile(
             self.module,
@@ -182,7 +176,7 @@ class Source(Compiling):
         return {name: x[None] if name in fed else x for name, x in inputs.items()}, True
 
     @staticmethod
-    def named_file(text: str) -> tuple[str, Path]:
+    def _named_file(text: str) -> tuple[str, Path]:
         """The parts of `-i NAME=FILE`. The name may be empty."""
         name, file = text.split("=", 1) if "=" in text and not os.path.exists(text) else ("", text)
         if not file:
@@ -190,7 +184,7 @@ class Source(Compiling):
         return name, Path(os.path.expanduser(file))
 
     def _read_input(self, text: str) -> dict[str, Array]:
-        name, file = self.named_file(text)
+        name, file = self._named_file(text)
         content = read_arrays(file)
         if isinstance(content, dict):
             if name and name not in content:
@@ -231,9 +225,13 @@ def _run_plugin(path: Path) -> None:
     if path.suffix.lower() != ".py":
         raise Error(f"a plugin is a Python file whose name ends in .py, but this is '{path}'")
     sys.path.append(str(path.resolve().parent))  # like a script, it may import the files beside it
+    imported = set(sys.modules)
     try:
         runpy.run_path(str(path), run_name="lstmc_plugin")
     except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         where = f" at line {lines[-1]}" if lines else ""
         raise Error(f"the plugin '{path}' failed{where}: {type(error).__name__}: {error}") from None
+    for name in sys.modules.keys() - imported:
+        if file := getattr(sys.modules[name], "__file__", None):
+            note_reading(Path(file))

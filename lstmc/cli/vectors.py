@@ -38,7 +38,7 @@ def vectors(
             state = "a random state" if random_state else "a zero state"
             output.say(f"Wrote {destination}: hidden size {hidden}, {state}, {size:,} bytes")
         return 0
-    if not check or destination or hidden or random_state:
+    if not check or destination or hidden or random_state or seed:
         raise click.UsageError("give either --hidden H [--random-state] -o FILE, or --check FILE [--rtol R] [--atol A]")
 
     arrays = read_vector(check)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import itertools
 import os
 import struct
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
 
-from lstmc.backend.library_note import START, Address, Note
+from lstmc.backend.library_note import START, Address, Note, checksum, note_span
 from lstmc.backend.llvm.host.calling import LoadedCode
 from lstmc.backend.llvm.host.shortcut import TABLE_VERSION
 from lstmc.errors import Error
@@ -22,9 +25,8 @@ from lstmc.runtime.options import Options
 from lstmc.support.concurrency import COMPILER_LOCK
 from lstmc.support.files import PathLike, read_bytes
 
-_ELF_64 = b"\x7fELF\x02"
-
-_loaded: dict[Path, str] = {}  # the digest of the first library from each path
+_copies = itertools.count(1)
+_loaded: dict[tuple[str, str], list[int]] = {}  # the addresses in each library, by its digest and checksum
 
 
 def load_library(path: PathLike) -> Model:
@@ -39,16 +41,15 @@ class LibraryModel(Model):
 
     def __init__(self, path: Path, digest: str | None = None) -> None:
         content = read_bytes(path, "a library")
-        note, text = _read_note(content, path)
+        note, found = _read_note(content, path)
         if digest not in (None, note.digest):
             raise Error(f"'{path}' is no longer the library that was pickled; load it again with lstmc.load_library")
         if note.is_pool:
             raise Error(f"'{path}' was exported with pool, which only C can call; export it again without")
-        # The system answers a name that it has loaded before with the old library, even if the file has been replaced.
-        is_replaced = _loaded.setdefault(path, note.digest) != note.digest
-        words = _addresses_of_copy(content, path, note) if is_replaced else _addresses(path, note)
-        if ctypes.string_at(words[Address.NOTE] + len(START)) != text[len(START) : -1]:
-            words = _addresses_of_copy(content, path, note)
+        with COMPILER_LOCK:
+            if (note.digest, found) not in _loaded:
+                _loaded[note.digest, found] = _addresses(content, path, note)
+        words = _loaded[note.digest, found]
         if words[Address.VARIANT] < 0:
             raise Error(f"'{path}' needs {note.needs}, which this is not; export it again with cpu='portable'")
         routine = note.variants[words[Address.VARIANT]]
@@ -102,32 +103,23 @@ class LibraryModel(Model):
         return f"<Model of {len(self.inputs)} inputs and {len(self.outputs)} outputs, from {self._path}>"
 
 
-def _read_note(content: bytes, path: Path) -> tuple[Note, bytes]:
-    if (start := content.find(START)) < 0:
+def _read_note(content: bytes, path: Path) -> tuple[Note, str]:
+    """The note of an intact library, and the checksum of its content."""
+    if START not in content:
         raise Error(
             f"'{path}' is not a shared library that this version of lstmc can load; "
             "write one with `lstmc compile MODEL -o NAME.so`, or give a model to lstmc.compile"
         )
+    with contextlib.suppress(ValueError, KeyError, TypeError, struct.error):
+        note, found = Note.from_bytes(content[note_span(content)]), checksum(content)
+        if note.accepts(found):
+            return note, found
+    raise Error(f"'{path}' is truncated or damaged; copy or export it again")
+
+
+def _addresses(content: bytes, path: Path, note: Note) -> list[int]:
     try:
-        # The loader would map the missing pages, and the first use of one would end the process.
-        if content.startswith(_ELF_64) and _stated_length(content) > len(content):
-            raise ValueError
-        text = content[start : content.index(b"\0", start + len(START)) + 1]
-        return Note.from_bytes(text), text
-    except (ValueError, KeyError, TypeError, struct.error):
-        raise Error(f"'{path}' is truncated or damaged; copy or export it again") from None
-
-
-def _stated_length(elf: bytes) -> int:
-    """The end of the segments, and of the table of sections unless that was stripped."""
-    segments, sections, stride, count, section_size, section_count = struct.unpack_from("<2Q6x4H", elf, 32)
-    spans = [struct.unpack_from("<8xQ16xQ", elf, segments + stride * index) for index in range(count)]
-    return max(map(sum, [*spans, (sections, section_size * section_count)]))
-
-
-def _addresses(path: Path, note: Note) -> list[int]:
-    try:
-        function = ctypes.CDLL(str(path))[f"{note.prefix}_addresses"]
+        function = _load_copy(content, path.name)[f"{note.prefix}_addresses"]
     except (OSError, AttributeError) as error:
         raise Error(f"cannot load '{path}', which is for {note.triple}: {error}; export it for this machine") from None
     words = (ctypes.c_int64 * (len(Address) + 2 * len(list(note.variants[0].walk()))))()
@@ -135,13 +127,17 @@ def _addresses(path: Path, note: Note) -> list[int]:
     return list(words)
 
 
-def _addresses_of_copy(content: bytes, path: Path, note: Note) -> list[int]:
-    with COMPILER_LOCK:
-        import tempfile
+def _load_copy(content: bytes, name: str) -> ctypes.CDLL:
+    """Loads a private copy, since writing into a mapped file would change the code and the weights that are running."""
+    if sys.platform == "linux":
+        # The loader answers a name that it knows with the old library, so the path spells a new number in binary.
+        detour = f"{next(_copies):b}".replace("0", "/").replace("1", "./")
+        with open(os.memfd_create("lstmc library"), "wb") as file:  # which needs no folder that can be written to
+            file.write(content)
+            file.flush()
+            return ctypes.CDLL(f"/proc/self/fd/{detour}{file.fileno()}")
+    import tempfile
 
-    try:
-        with tempfile.TemporaryDirectory(prefix="lstmc-", ignore_cleanup_errors=True) as folder:
-            (copy := Path(folder, path.name)).write_bytes(content)
-            return _addresses(copy, note)
-    except OSError as error:
-        raise Error(f"'{path}' has changed since it was loaded, and no copy of it can be made: {error}") from None
+    with tempfile.TemporaryDirectory(prefix="lstmc-", ignore_cleanup_errors=True) as folder:
+        (copy := Path(folder, name)).write_bytes(content)
+        return ctypes.CDLL(str(copy))

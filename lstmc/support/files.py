@@ -6,9 +6,10 @@ import contextlib
 import hashlib
 import os
 import shutil
-from collections.abc import Iterator, Mapping
-from contextvars import ContextVar
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import Context, ContextVar
 from pathlib import Path
+from typing import NamedTuple
 
 from lstmc.errors import Error
 
@@ -22,6 +23,24 @@ AMPLIFIER_SUFFIXES = (".nam", ".json", ".aidax")
 _LFS_POINTER = b"version https://git-lfs"
 
 _files_read: ContextVar[dict[Path, str] | None] = ContextVar("files_read", default=None)
+_protected: ContextVar[dict[tuple[int, int], Path] | None] = ContextVar("protected", default=None)
+
+
+class SideFile(NamedTuple):
+    """The content for a path that the user did not name. `is_ours` tells whether lstmc wrote a file that is there."""
+
+    content: bytes
+    is_ours: Callable[[Path], bool]
+
+
+@contextlib.contextmanager
+def protecting_files_read() -> Iterator[None]:
+    """Makes `write_atomically` refuse any file that has been read meanwhile, under whatever name."""
+    token = _protected.set({})
+    try:
+        yield
+    finally:
+        _protected.reset(token)
 
 
 @contextlib.contextmanager
@@ -36,7 +55,9 @@ def files_read() -> Iterator[dict[Path, str]]:
 
 
 def note_reading(path: Path) -> None:
-    """Whatever reads part of a model other than by `read_bytes` must call this first, or the cache may go stale."""
+    """Call this before reading other than by `read_bytes`, or the cache may go stale and a command replace the file."""
+    if (protected := _protected.get()) is not None and (identity := _identity(path)):
+        protected.setdefault(identity, path)
     if (files := _files_read.get()) is not None and path not in files:
         files[path] = file_digest(path)
 
@@ -64,18 +85,35 @@ def read_bytes(path: PathLike, what: str) -> bytes:
     return content
 
 
-def write_atomically(contents: Mapping[Path, bytes]) -> None:
+def refuse_files_read(*paths: Path | None) -> None:
+    """Raises if any of these is protected. A command calls it before long work, as writing would fail only after."""
+    protected = _protected.get() or {}
+    for path in filter(None, paths):
+        if (identity := _identity(path)) and identity in protected:
+            raise Error(
+                f"'{path}' would overwrite the model or an input: '{protected[identity]}', which this command reads; "
+                "give the output another name"
+            )
+
+
+def write_atomically(contents: Mapping[Path, bytes | SideFile]) -> None:
     """Write files that belong together. None appears until all are complete, and each keeps its permissions."""
+    refuse_files_read(*contents)
     drafts: dict[Path, Path] = {}
     try:
-        for path, content in contents.items():
+        for path, given in contents.items():
             if path.is_dir():
                 raise Error(f"cannot write '{path}': it is a folder; give a file name")
+            if isinstance(given, SideFile) and path.exists():
+                _refuse_users_file(path, given)
+            content = given.content if isinstance(given, SideFile) else given
             if path.exists() and not path.is_file():
                 # Renaming over a device or a pipe, such as /dev/stdout, would replace it.
                 path.write_bytes(content)
                 continue
             target = Path(os.path.realpath(path))
+            if target in drafts:
+                raise Error(f"cannot write '{path}': a link makes it one file with another output; remove the link")
             drafts[target] = target.with_name(f".{os.urandom(8).hex()}.part")
             with drafts[target].open("xb") as file:
                 with contextlib.suppress(OSError):  # there may be no earlier file, or no permissions on this disk
@@ -96,6 +134,26 @@ def write_atomically(contents: Mapping[Path, bytes]) -> None:
         for draft in drafts.values():
             with contextlib.suppress(OSError, ValueError):
                 draft.unlink()
+
+
+def _refuse_users_file(path: Path, new: SideFile) -> None:
+    with contextlib.suppress(Error):
+        # In an empty context, what is read to recognise the file does not count as an input.
+        if path.is_file() and Context().run(new.is_ours, path):
+            return
+    raise Error(
+        f"the output would overwrite '{path}', which is not a file that lstmc wrote there; "
+        "move that file away, or give the output another name"
+    )
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    """The device and the inode of a regular file, which all its names and links share."""
+    with contextlib.suppress(OSError, ValueError):
+        if path.is_file():
+            status = path.stat()
+            return status.st_dev, status.st_ino
+    return None
 
 
 def _reason(error: Exception) -> str:

@@ -36,7 +36,7 @@ def test_compress_prints_its_choices_and_writes_the_model(cli, dense):
         ("--atol 0.1 -o small.lir", "Missing option '-i'"),
         ("-i quiet.npz --atol nan -o small.lir", "atol must be a finite number"),
         ("-i quiet.npz --atol 0.1 -o small.npz", "ends in .lir"),
-        ("-i quiet.npz --atol 0.1 -o dense.lir", "would overwrite the model"),
+        ("-i quiet.npz --atol 0.1 -o dense.lir", "which this command reads"),
         ("-i quiet.npz --atol 0.1 -o small.lir --precision int8", "leave out --precision"),
     ],
 )

@@ -18,7 +18,8 @@ from lstmc.ir.text.literals import array_text
 from lstmc.ir.types import INT8, Array, TensorType
 
 FORMAT_VERSION = 2
-_ADDED_IN_2 = {"atan", "rank", "size", "while"}
+_ADDED_IN_2 = {"atan", "barrier", "checkpoint", "custom_vjp", "rank", "size", "while"}
+_DATA_VERSION = 2  # the first with `data` lines
 LARGEST_INLINE_CONSTANT = 64
 
 # Large constants print as a digest of their content. While such an array lives, text that names it parses
@@ -50,9 +51,18 @@ def print_with_weights(module: Graph) -> str:
     """A text that needs no other file, as it ends with the bytes of its large constants."""
     printer = Printer(module)
     lines = list(printer.lines())
+    if printer.weights:
+        lines[0] = f"lir {max(_DATA_VERSION, _version_needed(module))}"
     for key, array in printer.weights.items():
         lines.append(f'data "{key}" {TensorType.of(array)} {base64.b64encode(array.tobytes()).decode()}')
     return "\n".join(lines) + "\n"
+
+
+def weights_key(array: Array) -> str:
+    """The digest that stands for a large constant, in the text and in the weights file."""
+    digest = hashlib.sha256(f"{array.dtype}{array.shape}".encode())
+    digest.update(array.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()[:16]
 
 
 def quoted(name: str) -> str:
@@ -154,8 +164,6 @@ class Printer:
     def _array(self, array: Array) -> str:
         if array.size <= LARGEST_INLINE_CONSTANT:
             return array_text(array)
-        digest = hashlib.sha256(f"{array.dtype}{array.shape}".encode())
-        digest.update(array.reshape(-1).view(np.uint8).data)
-        key = digest.hexdigest()[:16]
+        key = weights_key(array)
         self.weights[key] = printed_weights[key] = array
         return f'weights("{key}")'

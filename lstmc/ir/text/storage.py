@@ -14,11 +14,11 @@ import safetensors.numpy
 
 from lstmc.errors import Error
 from lstmc.ir.graph import Graph
-from lstmc.ir.text.printer import Printer
+from lstmc.ir.text.printer import Printer, weights_key
 from lstmc.ir.text.reader import build_module, read_items, stated_version
 from lstmc.ir.text.syntax import Source, WeightsFile
 from lstmc.ir.types import BFLOAT16, BOOL, NUMBERS, Array
-from lstmc.support.files import PathLike, note_reading, read_bytes, write_atomically
+from lstmc.support.files import PathLike, SideFile, note_reading, read_bytes, write_atomically
 
 _WEIGHTS_SUFFIX = ".safetensors"
 _MISSING_REMEDY = "copy it along with the .lir file, or write both with `lstmc dump -o`"
@@ -34,15 +34,25 @@ def save(module: Graph, path: PathLike) -> None:
     path = _as_path(path)
     if path.suffix.lower() != ".lir":
         raise Error(f"cannot save a module as '{path}'; give a file name that ends in .lir or .onnx")
+    text, beside = serialized(module, path)
+    write_atomically({**beside, path: text})
+
+
+def serialized(module: Graph, path: Path) -> tuple[bytes, dict[Path, SideFile]]:
+    """The text to write at `path`, and the weights file that goes beside it, if one does."""
     printer = Printer(module)
     lines = list(printer.lines())
-    contents: dict[Path, bytes] = {}
+    beside = {}
     if printer.weights:
         weights_path = path.with_name(path.name + _WEIGHTS_SUFFIX)
-        contents[weights_path] = safetensors.numpy.save(printer.weights)
+        beside[weights_path] = SideFile(safetensors.numpy.save(printer.weights), _is_saved_weights)
         lines.insert(1, f"weights {json.dumps(weights_path.name)}")
-    contents[path] = "".join(f"{line}\n" for line in lines).encode()
-    write_atomically(contents)
+    return "".join(f"{line}\n" for line in lines).encode(), beside
+
+
+def _is_saved_weights(path: Path) -> bool:
+    arrays = read_safetensors(path)
+    return bool(arrays) and all(key == weights_key(array) for key, array in arrays.items())
 
 
 def read(path: PathLike) -> Graph:

@@ -22,6 +22,7 @@ from lstmc.runtime.compilation import compile
 from lstmc.runtime.loading import load
 from lstmc.runtime.measuring.work import weights
 from lstmc.runtime.model import Model
+from lstmc.runtime.options import Options
 from lstmc.runtime.recordings import play
 from lstmc.support.concurrency import COMPILER_LOCK
 
@@ -84,7 +85,7 @@ def compress(
 
     If nothing meets the budget, it says so and returns the module unchanged.
     """
-    found = compression(load(module), samples, atol=atol, carry=carry)
+    found = compression(load(module), samples, atol=atol, carry=carry, options=Options())
     print(found)
     return found.module
 
@@ -95,13 +96,14 @@ def compression(
     *,
     atol: float,
     carry: Mapping[str, str] | None,
-    threads: int | None = None,
+    options: Options,
 ) -> Compression:
     if isinstance(atol, bool) or not isinstance(atol, Real) or not 0 <= float(atol) < math.inf:
         raise Error(f"atol must be a finite number of at least 0, such as 0.01, not {atol!r}")
     atol, before = float(atol), _weight_bytes(module)
     data = _Data(_listed(samples), {} if carry is None else checked_carry(module, carry))
-    expected = data.reference(compile(module, threads=threads))
+    compiled = functools.partial(compile, threads=options.threads, keep_denormals=options.keep_denormals)
+    expected = data.reference(compiled(module))
     with COMPILER_LOCK:
         formats = Formats(module)
 
@@ -110,7 +112,7 @@ def compression(
 
     if all(len(matrix.sizes) == 1 for matrix in formats.matrices):
         return unchanged("no product has constant weights that a smaller type suits; bind any that are inputs")
-    switchable = compile(formats.switchable, threads=threads)
+    switchable = compiled(formats.switchable)
     baseline = data.outputs(switchable, {formats.switch: formats.setting([x.own_type for x in formats.matrices])})
 
     @functools.cache
@@ -125,7 +127,7 @@ def compression(
             smaller = formats.module(types)
         if (after := _weight_bytes(smaller)) >= before:
             return unchanged("the weights that could be smaller are also used outside products, and would be doubled")
-        if (error := data.error(compile(smaller, threads=threads), expected)) <= atol:
+        if (error := data.error(compiled(smaller), expected)) <= atol:
             choices = [
                 Choice(x.name, x.shape, str(dtype), x.sizes[x.own_type], x.sizes[dtype], search.error_alone((n, dtype)))
                 for n, (x, dtype) in enumerate(zip(formats.matrices, types, strict=True))

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from lstmc.backend.library_note import Note
+from lstmc.backend.library_note import Note, with_checksum
 from lstmc.backend.llvm.export import javascript, objects
 from lstmc.backend.llvm.export.functions import exported_object, fixed_workspace_size
-from lstmc.backend.llvm.export.header import c_prefix, header_text
+from lstmc.backend.llvm.export.header import c_prefix, header_text, is_generated_header
 from lstmc.backend.llvm.export.interface import Interface
 from lstmc.backend.llvm.host.shortcut import TABLE_VERSION
 from lstmc.backend.llvm.targets import PORTABLE, required_cpu, resolve_variants
@@ -28,7 +28,7 @@ from lstmc.passes.bounded import bounded
 from lstmc.passes.pipeline import EXACT_PIPELINE
 from lstmc.runtime.carry import checked_carry
 from lstmc.runtime.export.linker import Linker, library_suffixes
-from lstmc.support.files import PathLike, write_atomically
+from lstmc.support.files import PathLike, SideFile, write_atomically
 
 _OBJECT_SUFFIXES = (".o", ".obj")
 _MOST_WASM_PARAMETERS = 1000  # the limit of JavaScript engines
@@ -119,8 +119,8 @@ def export(
     else:
         header = path.with_suffix(".h")
         files = {
-            path: linker.link(code, path.name) if linker else code,
-            header: header_text(interface, workspace).encode(),
+            path: with_checksum(linker.link(code, path.name)) if linker else code,
+            header: SideFile(header_text(interface, workspace).encode(), is_generated_header),
         }
     write_atomically(files)
     cpu, flash = PORTABLE if len(targets) > 1 else machine.cpu, objects.loaded_bytes(code)
@@ -155,7 +155,7 @@ def _check_self_contained(code: bytes, target: Target) -> None:
             )
 
 
-def _web_files(interface: Interface, code: bytes, path: Path, linker: Linker) -> dict[Path, bytes]:
+def _web_files(interface: Interface, code: bytes, path: Path, linker: Linker) -> dict[Path, bytes | SideFile]:
     module, prefix = interface.plan.module, interface.prefix
     if (count := len(module.symbols) + len(interface.inputs) + len(module.outputs)) >= _MOST_WASM_PARAMETERS:
         raise Error(
@@ -164,10 +164,13 @@ def _web_files(interface: Interface, code: bytes, path: Path, linker: Linker) ->
         )
     # New weights may replace the .wasm file alone, but a new interface may not.
     stamp = f"lstmc_{hashlib.sha256(javascript.module_text(interface, '', '').encode()).hexdigest()[:16]}"
-    types = javascript.types_text(interface).encode()
+    script, types = (
+        SideFile(text.encode(), javascript.is_generated_script)
+        for text in (javascript.module_text(interface, path.name, stamp), javascript.types_text(interface))
+    )
     return {
         path: linker.link_web(code, [f"{prefix}_run", f"{prefix}_workspace_size"], stamp),
-        path.with_suffix(".mjs"): javascript.module_text(interface, path.name, stamp).encode(),
+        path.with_suffix(".mjs"): script,
         path.with_suffix(".d.ts"): types,
         path.with_suffix(".d.mts"): types,  # the only name under which TypeScript finds those of a .mjs file
     }

@@ -78,16 +78,21 @@ def storable(array: Array) -> Array:
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     """A .npz file; or a .npy file, if `path` asks for one."""
-    plain = {name: storable(array) for name, array in arrays.items()}
-    content = io.BytesIO()
-    if path.suffix.lower() == ".npy":
-        if len(plain) != 1:
-            raise Error(f"a .npy file holds one array, but there are {len(plain)} outputs; name a .npz file")
-        npy.write_array(content, next(iter(plain.values())), allow_pickle=False)
-    else:
-        # numpy.savez takes the names as keywords, so it cannot write an output that is called "file".
-        with zipfile.ZipFile(content, "w") as archive:
-            for name, array in plain.items():
-                with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as file:
-                    npy.write_array(file, array, allow_pickle=False)
+    if path.suffix.lower() != ".npy":
+        write_atomically({path: npz_content(arrays)})
+        return
+    if len(arrays) != 1:
+        raise Error(f"a .npy file holds one array, but there are {len(arrays)} outputs; name a .npz file")
+    npy.write_array(content := io.BytesIO(), storable(*arrays.values()), allow_pickle=False)
     write_atomically({path: content.getvalue()})
+
+
+def npz_content(arrays: Mapping[str, Array], comment: bytes = b"") -> bytes:
+    """The bytes of a .npz file, which end with `comment`."""
+    # numpy.savez takes the names as keywords, so it cannot write an output that is called "file".
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        archive.comment = comment
+        for name, array in arrays.items():
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as file:
+                npy.write_array(file, storable(array), allow_pickle=False)
+    return content.getvalue()

@@ -14,6 +14,7 @@ from lstmc.backend.interpreter import interpret
 from lstmc.ir import Builder
 from lstmc.ir.ops import OPS
 from lstmc.ir.reading import load
+from lstmc.ir.text import printer
 from lstmc.ir.text.printer import FORMAT_VERSION
 from lstmc.ir.types import DTYPES
 
@@ -39,6 +40,16 @@ def test_a_file_of_each_version_still_gives_its_values(version, backend):
     with np.load(STORED / f"version_{version}.npz") as arrays:
         for name, found in model.run({name: arrays[name] for name in model.inputs}).items():
             np.testing.assert_allclose(found, arrays[name], rtol=1e-5, atol=1e-6, err_msg=name, strict=True)
+
+
+def test_the_stated_version_is_the_earliest_that_holds_the_module():
+    """The stored files of version 1 have every op that its reader knew."""
+    known = {node.op.name for name in ("version_1", "stop_gradient") for node in load(STORED / f"{name}.lir").walk()}
+    assert set(OPS) - known == printer._ADDED_IN_2
+    for name, version in {"version_1": 1, "stop_gradient": 1, "version_2": 2, "backward": 2}.items():
+        assert str(load(STORED / f"{name}.lir")).startswith(f"lir {version}\n")
+    assert str(with_weights()).startswith("lir 1\n")
+    assert printer.print_with_weights(with_weights()).startswith("lir 2\n")
 
 
 def test_the_stored_files_use_every_op():

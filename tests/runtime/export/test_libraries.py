@@ -1,8 +1,10 @@
 """`load_library`, portable code, the check of the CPU, and what an export reports."""
 
+import os
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -84,6 +86,43 @@ def test_a_replaced_library_is_loaded_anew_and_a_bad_one_refused(tmp_path):
     }.items():
         with pytest.raises(lstmc.Error, match=message):
             lstmc.load_library(tmp_path / name)
+
+
+def test_each_library_is_mapped_once_and_outlives_its_file(tmp_path):
+    path, other = tmp_path / "a.so", scaling(7).export(tmp_path / "b.so", name="a").path
+    first = lstmc.load_library(scaling(5).export(path).path)
+    path.write_bytes(other.read_bytes())  # into the same file, as cp writes
+    second = lstmc.load_library(path)
+
+    def held():
+        return Path("/proc/self/maps").read_text().count("lstmc library"), len(os.listdir("/proc/self/fd"))
+
+    before = held()
+    again = [lstmc.load_library(path), lstmc.load_library(other), pickle.loads(pickle.dumps(second))]
+    assert held() == before and before[0]
+    assert [library.run({"x": [1, 1]})["y"][0] for library in (first, second, *again)] == [5, 7, 7, 7, 7]
+
+
+def test_damage_to_a_library_is_seen_but_stripping_is_none(tmp_path):
+    w = np.full((16, 16), 1.2345, "float32")
+    path = lstmc.compile(lstmc.trace(lambda x: x @ w, w), backend="interpreter").export(tmp_path / "a.so").path
+    content, expected = path.read_bytes(), lstmc.load_library(path).run({"x": w})
+    run("llvm-objcopy", "-O", "binary", "--only-section=.text", path, code := tmp_path / "code")
+    for part in (w[0].tobytes(), code.read_bytes(), b'"outline"', b'"checksum"'):
+        damaged = bytearray(content)
+        damaged[content.index(part) + len(part) // 2] ^= 1
+        (tmp_path / "damaged.so").write_bytes(damaged)
+        with pytest.raises(lstmc.Error, match="damaged"):
+            lstmc.load_library(tmp_path / "damaged.so")
+    run("strip", path)
+    assert_identical(lstmc.load_library(path).run({"x": w}), expected)
+
+
+def test_a_library_from_before_checksums_loads(tmp_path):
+    content = scaling(11).export(tmp_path / "a.so").path.read_bytes()
+    at = content.index(b', "checksum"')
+    (tmp_path / "old.so").write_bytes(content[:at] + b" " * 24 + content[at + 24 :])
+    assert lstmc.load_library(tmp_path / "old.so").run({"x": [1, 1]})["y"][0] == 11
 
 
 @pytest.mark.parametrize("precision", [None, "bfloat16", "int8"])

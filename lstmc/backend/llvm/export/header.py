@@ -7,6 +7,7 @@ import textwrap
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from lstmc.backend.llvm.export.cpu_features import can_ask
 from lstmc.backend.llvm.export.interface import CPU_STATUS, MEANINGS, STATUSES, Interface
@@ -22,6 +23,11 @@ _SIZE_FUNCTIONS = {
     "max": ("MAX", "((a) > (b) ? (a) : (b))"),
     "//": ("FLOOR_DIVIDE", "((b) == 0 ? 0 : (a) / (b) - ((a) % (b) * (b) < 0))"),
 }
+
+
+def is_generated_header(path: Path) -> bool:
+    """Whether the file opens with the comment that every release has written, however its lines are wrapped."""
+    return bool(re.match(rb"/\*Themodel\w+,compiledbylstmcfor", re.sub(rb"\n \*|\s", b"", path.read_bytes())))
 
 
 def header_text(interface: Interface, fixed_workspace_size: int | None) -> str:

@@ -6,6 +6,7 @@ import json
 import urllib.parse
 from collections.abc import Mapping
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 from lstmc.backend.llvm.export.interface import MEANINGS, STATUSES, Interface
@@ -14,6 +15,11 @@ from lstmc.ir.shapes import dims
 from lstmc.ir.types import BOOL, FLOAT32, FLOAT64, DType, TensorType
 
 _NOTICE = "// Written by lstmc. Arrays are row-major. float16 and bfloat16 are bit patterns, and bool is 0 or 1.\n"
+
+
+def is_generated_script(path: Path) -> bool:
+    """Whether the file is an ES module or its types, from any release."""
+    return path.read_bytes().startswith(_NOTICE.rstrip().encode())
 
 
 def module_text(interface: Interface, file_name: str, stamp: str) -> str:
