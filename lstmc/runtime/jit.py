@@ -13,6 +13,7 @@ import numpy as np
 
 from lstmc.errors import Error
 from lstmc.frontend.tracing import trees
+from lstmc.frontend.tracing.closures import guarded
 from lstmc.frontend.tracing.frames import active
 from lstmc.frontend.tracing.modules import Input, Traced, trace_leaves
 from lstmc.frontend.tracing.parameters import DynamicAxes, Parameters, Static, StaticNames
@@ -27,6 +28,7 @@ from lstmc.runtime.model import Model
 from lstmc.runtime.options import Options
 from lstmc.support.arguments import check_call, function_name, signature_of
 from lstmc.support.concurrency import COMPILER_LOCK
+from lstmc.support.guards import Guards
 
 # A full cache is emptied, so that a function called with ever new shapes does not hold ever more memory.
 _MAX_COMPILED = 512
@@ -69,6 +71,7 @@ def jit(
     `dynamic`, such as `{"x": {0: "T", 1: "B"}}`, names axes whose sizes may change without a new compilation.
     Python numbers are run-time scalars. Bools, strings, None and the arguments in `static_argnames` stay in
     Python, and each new value compiles again. Arrays that `f` closes over are copied in as constants.
+    A change to anything that it closes over compiles again, and a large array is made read-only.
     `passes` are as for `lstmc.compile`, and must keep the inputs and outputs.
 
     Called within another traced function, it becomes part of that one, and takes its options.
@@ -161,6 +164,7 @@ def _no_gradient(f: Callable[..., Any]) -> Error:
 @dataclass(frozen=True)
 class _Entry:
     traced: Traced
+    guards: Guards
     model: Model
     places: list[tuple[str, int]]  # each input's name, and its place among the leaves
     scalars: list[str]  # the inputs that are Python numbers; `Model.run` is quicker with arrays
@@ -190,7 +194,8 @@ class _Cache:
             leaves, structure = trees.flatten((args, kwargs))
             parts = [structure, *[(x.shape, x.dtype) if type(x) is np.ndarray else _call_key(x) for x in leaves]]
         entry = self._by_call.get(key := tuple(parts))
-        if entry is None:
+        if entry is None or not entry.guards.hold():
+            del entry  # a stale one must let go of the arrays that it froze
             packed = self._packed(args, kwargs)
             if trees.flatten(packed)[1] != trees.flatten((args, kwargs))[1]:
                 return self.call(*packed)
@@ -212,22 +217,42 @@ class _Cache:
             for x in map(_abstract, names, leaves)
         ]
         key = (structure, *[x.key if isinstance(x, Static) else x for x in abstract])
-        if entry := self._by_type.get(key):
+        if (entry := self._by_type.get(key)) and entry.guards.hold():
             return entry
-        traced = _trace(self._function, structure, abstract)
+        earlier = entry and (entry.traced.module, entry.model)
+        if entry:
+            del entry
+            self._forget_stale()
+        roots = [self._function, *_kept_in_python(structure), *(x.value for x in abstract if isinstance(x, Static))]
+        traced, guards = guarded(lambda: _trace(self._function, structure, abstract), roots)
         if traced.has_gradient and self._options.precision == INT8_PRECISION:
             raise _no_gradient(self._function)
         places = [(x.name, place) for place, x in enumerate(abstract) if isinstance(x, Input)]
         scalars = [x.name for x in abstract if isinstance(x, Input) and x.weak]
         with COMPILER_LOCK:
-            entry = self._by_type.get(key) or _Entry(traced, Model(traced.module, self._options), places, scalars)
-            return _remembered(self._by_type, key, entry, _MAX_COMPILED)
+            if (entry := self._by_type.get(key)) and entry.guards.hold():
+                return entry
+            # What changed may have no effect on the graph.
+            model = earlier[1] if earlier and earlier[0] == traced.module else Model(traced.module, self._options)
+            return _remembered(self._by_type, key, _Entry(traced, guards, model, places, scalars), _MAX_COMPILED)
+
+    def _forget_stale(self) -> None:
+        self._by_call = {}
+        self._by_type = {key: entry for key, entry in self._by_type.copy().items() if entry.guards.hold()}
+
+
+def _kept_in_python(structure: Structure) -> list[Any]:
+    """The arguments' dataclasses and named tuples without their leaves, for their methods and static fields."""
+    top = structure.one_level()
+    own = [top.unflatten([None] * top.num_leaves)] if top and top.type not in (tuple, list, dict) else []
+    return own + [kept for child in structure.children() for kept in _kept_in_python(child)]
 
 
 def _remembered(table: dict[Hashable, _Entry], key: Hashable, entry: _Entry, limit: int) -> _Entry:
     if len(table) >= limit:
         table.clear()
-    return table.setdefault(key, entry)
+    table[key] = entry
+    return entry
 
 
 def _call_key(leaf: Any) -> Any:

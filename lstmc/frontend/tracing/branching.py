@@ -9,6 +9,7 @@ from typing import Any
 from lstmc.errors import Error
 from lstmc.frontend.library.control import Branch, conditional
 from lstmc.frontend.tracing import trees
+from lstmc.frontend.tracing.closures import drawing_nothing
 from lstmc.frontend.tracing.control import owned, staged_loop
 from lstmc.frontend.tracing.frames import Frame, active, builder, current, entered
 from lstmc.frontend.tracing.promotion import common_dtype, converted
@@ -44,9 +45,9 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
     def step(carry: tuple[Any, ...], _: None) -> tuple[Any, None]:
         return with_flags(carry[2] + 1, body(carry[3])), None
 
-    (_, unfinished, _, state), _ = staged_loop(
-        step, with_flags(Tracer(builder().dim(0)), init), None, MAX_SIZE, False, True
-    )
+    with drawing_nothing("step", body, cond):
+        first = with_flags(Tracer(builder().dim(0)), init)
+        (_, unfinished, _, state), _ = staged_loop(step, first, None, MAX_SIZE, False, True)
     builder().check((~unfinished).value, unfinished.value, "condition", message)
     return state
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from lstmc.errors import Error
 from lstmc.frontend.tracing import trees
+from lstmc.frontend.tracing.closures import drawing_nothing
 from lstmc.frontend.tracing.frames import Frame, active, builder, current, entered
 from lstmc.frontend.tracing.promotion import common_dtype, converted
 from lstmc.frontend.tracing.staging import dimension, is_number, lift, numeric_array, operation
@@ -38,7 +39,8 @@ def scan(step: Step, init: Any, xs: Any = None, *, length: Any = None, reverse: 
         # Without a step to run, only tracing can tell the types of the results.
         if isinstance(steps, int) and steps > 0:
             return _loop(step, init, structure, arrays, range(steps)[:: -1 if reverse else 1])
-    return staged_loop(step, init, xs, length, bool(reverse), False)  # type: ignore[no-any-return]
+    with drawing_nothing("step", step):
+        return staged_loop(step, init, xs, length, bool(reverse), False)  # type: ignore[no-any-return]
 
 
 def _step_count(b: Builder, xs: Sequence[TensorType], length: Any) -> Dim:

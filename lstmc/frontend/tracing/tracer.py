@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -77,7 +78,16 @@ def _operators(name: str) -> tuple[Callable[..., Any], Callable[..., Any], Calla
         result._place = self.place.updated(current())
         return result
 
-    return _method(name), lambda self, other: OPERATIONS[name](other, self), in_place
+    return _operator(name), _operator(name, reflected=True), in_place
+
+
+def _operator(name: str, *, reflected: bool = False) -> Callable[..., Any]:
+    def method(self: Tracer, other: Any) -> Any:
+        if name == "multiply" and isinstance(other, list | tuple) and self.weak:
+            self._not_concrete()  # Python would repeat the sequence
+        return OPERATIONS[name](other, self) if reflected else OPERATIONS[name](self, other)
+
+    return method
 
 
 def _view(name: str, in_numpy: Callable[..., Any], x: Tracer, /, *args: Any, **kwargs: Any) -> Any:
@@ -321,7 +331,7 @@ def _size_operator(name: str, *, reflected: bool = False) -> Callable[..., Any]:
     def method(self: Size, other: Any) -> Any:
         operands = (other, self) if reflected else (self, other)
         size = of_sizes(name, *operands)
-        return OPERATIONS[name](*operands) if size is None else size
+        return _operator(name, reflected=reflected)(self, other) if size is None else size
 
     return method
 
@@ -389,19 +399,25 @@ class Size(Tracer):
         sizes = self._frame.builder.sizes
         return sizes.equal(self.dim, dim) or sizes.at_least(self.dim, dim + 1) or sizes.at_least(dim, self.dim + 1)
 
-    def __hash__(self) -> int:
-        return hash(self.dim)
+    if not TYPE_CHECKING:
+
+        @property
+        def __class__(self) -> type:
+            """To the user's `isinstance` it is the integer that it stands for."""
+            is_ours = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] == "lstmc"
+            return Size if is_ours else int if self.weak else np.int64
 
     def __repr__(self) -> str:
         return str(self.dim)
 
     def _not_concrete(self, *args: object, **kwargs: object) -> NoReturn:
         raise Error(
-            f"the size {self} is dynamic, so Python cannot branch on it or count to it while tracing; use lstmc.ops "
-            "(zeros, arange, scan, where) in place of NumPy, range and `if`, or leave the axis out of `dynamic`"
+            f"the size {self} is dynamic, so Python cannot branch on it, count to it or look it up while tracing; "
+            "use lstmc.ops (zeros, arange, scan, where) in place of NumPy, range and `if`, or leave the axis out of "
+            "`dynamic`"
         )
 
-    __array__ = __bool__ = __complex__ = __float__ = __index__ = __int__ = __round__ = _not_concrete
+    __array__ = __bool__ = __complex__ = __float__ = __hash__ = __index__ = __int__ = __round__ = _not_concrete
 
 
 def sized(dim: Dim, frame: Frame) -> int | Size:

@@ -1,0 +1,49 @@
+"""A trace stands for many runs of a function, so the Python state that the function reads must not vary among them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from lstmc.errors import Error
+from lstmc.frontend.tracing.tracer import Tracer
+from lstmc.ir import Module
+from lstmc.support.arguments import function_name
+from lstmc.support.guards import Guards, Reachable
+
+if TYPE_CHECKING:
+    from lstmc.frontend.tracing.modules import Traced
+
+
+def guarded(trace: Callable[[], Traced], roots: Sequence[Any]) -> tuple[Traced, Guards]:
+    """The result of `trace`, and guards on what it read. `roots` are the function and its static arguments."""
+    before = Reachable(roots, _is_immutable)
+    traced = trace()
+    if before.has_drawn() or before.may_vary():
+        # A function that sets its own seed, or only logs the time or a count, does the same again.
+        between, again = Reachable(roots, _is_immutable), trace()
+        if between.has_drawn() or again.module != traced.module:
+            raise _repeats(roots[0], "call")
+    return traced, before.guards()
+
+
+@contextlib.contextmanager
+def drawing_nothing(unit: str, *functions: Callable[..., Any]) -> Iterator[None]:
+    """Refuse functions that draw random numbers in Python, as they are traced once for every `unit`."""
+    before = Reachable(functions, _is_immutable)
+    yield
+    if before.has_drawn():
+        raise _repeats(functions[0], unit)
+
+
+def _is_immutable(value: Any) -> bool:
+    return isinstance(value, Module | Tracer)
+
+
+def _repeats(function: Callable[..., Any], unit: str) -> Error:
+    return Error(
+        f"{function_name(function)} takes a new value from Python each time that it runs, such as a random number, "
+        f"the time or a count, but it is traced once, so every {unit} would repeat the first; pass the value in, or "
+        "pass an integer seed and draw with ops.random from ops.random.key(seed)"
+    )

@@ -1,0 +1,308 @@
+"""The search for the state that a function can read.
+
+It starts from the access paths in the function's bytecode, and guards each step of them. The value at the end of a
+path escapes: a container with all its items, a function with its own paths, and any other object with the attributes
+that some reached code names. No code of the user's is run, but for `__getattr__` and the reads of containers.
+"""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import copy
+import dataclasses
+import importlib.util
+import inspect
+import sys
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import cached_property, partial, partialmethod
+from operator import attrgetter, eq, getitem
+from types import BuiltinMethodType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from lstmc.support.guards.bytecode import Path, Step, reads
+from lstmc.support.guards.checks import SCALARS, Guard, Guards, content_guard, equal_to_now
+from lstmc.support.guards.freezing import owner_of
+from lstmc.support.guards.randomness import generator_state, global_generators, is_erratic
+
+# The globals of these packages are taken to be constant.
+_LIBRARIES = sys.stdlib_module_names | {"lstmc", "matplotlib", "ml_dtypes", "numpy", "pandas", "scipy", "torch"}
+_REFLECTION = {"getattr", "hasattr", "vars", "attrgetter", "__dict__"}
+_WRITES = {"append", "appendleft", "extend", "add"}
+_LAYOUT = {"shape", "dtype", "ndim", "size", "__len__"}
+_HOUSEKEEPING = {"__init__", "__post_init__", "__repr__", "__eq__", "__hash__", "__setattr__", "__delattr__"}
+_MAX_ITEM_GUARDS = 32
+_MISSING: Any = object()
+
+
+class Reachable:
+    """The state that can be read from `roots`, as it is now. The search stops at values that are `opaque`."""
+
+    def __init__(self, roots: Sequence[Any], opaque: Callable[[Any], bool] = lambda value: False) -> None:
+        self._roots, self._opaque = roots, opaque
+        self._guards: dict[Hashable, Guard] = {}  # by the id of the holder, and the part of it
+        self._seen: dict[Hashable, Any] = {}  # it keeps the values alive, so that no id is used again
+        self._pending = list(roots)
+        self._names: set[str] = set()
+        self._objects: list[tuple[Any, set[str]]] = []  # each with the attributes that no code has named so far
+        self._generators: list[tuple[Any, bytes | None]] = []
+        self._global_generators = [(x, generator_state(x)) for x in global_generators()]
+        self._is_erratic = False
+        while self._pending:
+            while self._pending:
+                self._escape(self._pending.pop())
+            for holder, unnamed in self._objects:
+                for name in set(unnamed) if self._names & _REFLECTION else unnamed & self._names:
+                    unnamed.remove(name)
+                    self._follow(holder, [("attribute", name)])
+        if self._names & _REFLECTION:  # `getattr` and `hasattr` may look for an attribute that is not there yet
+            for attributes in (_own_attributes(holder) for holder, _ in self._objects):
+                self._guards[id(attributes), "size"] = equal_to_now(len, attributes)
+
+    def has_drawn(self) -> bool:
+        """Whether a random number generator that was reached has moved on since."""
+        return any(generator_state(generator) != state for generator, state in self._generators)
+
+    def may_vary(self) -> bool:
+        """Whether a function that has run since may give something else next time, though no guard fails."""
+        # A container that has only grown is a log or a cache.
+        updated = (not guard.holds() for key, guard in self._guards.items() if key != _holder_size(key))
+        return self._is_erratic or any(updated) or any(generator_state(x) != old for x, old in self._global_generators)
+
+    def guards(self) -> Guards:
+        """Guards for the state as it is now, after the trace.
+
+        The counts and logs that the trace itself changed are left out, or each trace would undo the one before.
+        """
+        now = Reachable(self._roots, self._opaque)._guards
+        changed = {key for key, guard in self._guards.items() if not guard.holds()}
+        changed |= {key for key in now.keys() - self._guards.keys() if _holder_size(key) in changed}
+        tallies = {key for key in changed & now.keys() if now[key].by_value or _is_tally(now[key].expected)}
+        # A guard that fails at once reads something that is made anew each time.
+        return Guards(guard for key, guard in now.items() if key not in tallies and guard.holds())
+
+    def _is_new(self, key: Hashable, value: Any) -> bool:
+        is_new = key not in self._seen
+        self._seen[key] = value
+        return is_new
+
+    def _read(self, holder: Any, part: Hashable, read: Callable[..., Any], *args: Any) -> Any:
+        """Guard the identity of `read(*args)`, and give it."""
+        try:
+            value = read(*args)
+        except Exception:  # an empty cell, an index out of range, or a fault in the user's `__getattr__`
+            return _MISSING
+        self._guards[id(holder), part] = Guard(partial(read, *args), value, by_value=isinstance(value, MethodType))
+        return value
+
+    def _follow(self, value: Any, steps: Iterable[Step]) -> None:
+        for kind, key in steps:
+            if value is _MISSING or self._opaque(value):
+                return
+            if kind == "attribute":
+                value = self._attribute(value, key)
+            elif type(value) is dict:
+                value = self._read(value, ("item", key), value.get, key, _MISSING)
+            elif type(value) in (list, tuple):
+                value = self._read(value, ("item", key), getitem, value, key)
+            else:
+                break
+        self._pending.append(value)
+
+    def _attribute(self, holder: Any, name: str) -> Any:
+        """The attribute's value, or `_MISSING` where there is nothing more for the path to follow."""
+        if isinstance(holder, ModuleType):
+            if _is_library(holder.__name__):
+                return getattr(holder, name, _MISSING) if name == "random" else vars(holder).get(name, _MISSING)
+            return self._read(holder, name, vars(holder).get, name, _MISSING)
+        if isinstance(holder, np.ndarray) and name in _LAYOUT:
+            self._guard_layout(holder)
+            return _MISSING
+        if isinstance(holder, list | set | deque) and name in _WRITES:
+            return _MISSING
+        found = inspect.getattr_static(holder, name, _MISSING)
+        is_own = not isinstance(holder, type) and name in _own_attributes(holder)
+        if found is _MISSING:
+            self._pending.append(holder)
+        elif not is_own and hasattr(type(found), "__get__") and not isinstance(found, MemberDescriptorType):
+            self._descriptor(holder, found)
+            if not isinstance(found, FunctionType) or _is_library(found.__module__):
+                return _MISSING
+        return self._read(holder, name, getattr, holder, name, _MISSING)
+
+    def _descriptor(self, holder: Any, descriptor: Any) -> None:
+        """Follow the function behind a method or a property. What a library's code reads of `holder` is unknown."""
+        function = descriptor
+        for kind, field in ((property, "fget"), (cached_property | partialmethod, "func"), (classmethod, "__func__")):
+            function = getattr(descriptor, field) if isinstance(descriptor, kind) else function
+        if isinstance(function, FunctionType) and not _is_library(function.__globals__.get("__name__")):
+            is_unbound = isinstance(holder, type) and not isinstance(descriptor, classmethod)
+            self._pending.append(function if is_unbound else MethodType(function, holder))
+        else:
+            self._pending += [holder, getattr(descriptor, "__func__", function)]
+
+    def _escape(self, value: Any) -> None:
+        if value is _MISSING or type(value) in SCALARS or isinstance(value, np.generic) or self._opaque(value):
+            return
+        if not self._is_new(id(value), value):
+            return
+        if (state := generator_state(value)) is not None:
+            self._generators.append((value, state))
+        elif isinstance(value, MethodType) and isinstance(value.__func__, FunctionType):
+            self._function(value.__func__, value.__self__)
+        elif isinstance(value, FunctionType):
+            self._function(value, _MISSING)
+        elif isinstance(value, MethodType | BuiltinMethodType):
+            self._is_erratic |= is_erratic(value)
+            self._pending += [getattr(value, "__func__", None), value.__self__]
+        elif isinstance(value, partial):
+            self._pending += [value.func, value.args, value.keywords]
+        elif isinstance(value, np.ndarray) or _is_tensor(value):
+            self._array(value)
+        else:
+            self._items(value)
+            self._object(value)
+
+    def _function(self, function: FunctionType, instance: Any) -> None:
+        if not self._is_new((id(function), id(instance)), (function, instance)):
+            return
+        code = function.__code__
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        if _is_library(function.__globals__.get("__name__")):
+            # It may wrap a function of the user's, as `grad` and decorators do.
+            self._is_erratic |= is_erratic(function)
+            self._pending += [instance, vars(function).get("__wrapped__")]
+            for cell in cells.values():
+                with contextlib.suppress(ValueError):
+                    self._pending.append(cell.cell_contents)
+            return
+        found = reads(code)
+        self._names |= found.names | {path.name for path in found.paths if path.name in _REFLECTION}
+        for name in ("__code__", "__defaults__", "__kwdefaults__", *vars(function).keys() & found.names):
+            if getattr(function, name) is not None:
+                self._pending.append(self._read(function, name, getattr, function, name))
+        if vars(function):
+            self._objects.append((function, {name for name in vars(function) if not name.startswith("__")}))
+        if not code.co_argcount or "__class__" in cells:  # `*args` and `super()` take the instance without its name
+            self._pending.append(instance)
+        by_text = found.names if Path("global", "globals") in found.paths else ()
+        for path in (*found.paths, *(Path("global", name) for name in by_text)):
+            if path.scope != "local":
+                self._follow(self._global(function.__globals__, path), path.steps)
+            elif cell := cells.get(path.name):  # type: ignore[assignment]
+                self._follow(self._read(cell, "contents", getattr, cell, "cell_contents"), path.steps)
+            elif code.co_argcount and path.name == code.co_varnames[0]:
+                self._follow(instance, path.steps)
+
+    def _global(self, namespace: dict[str, Any], path: Path) -> Any:
+        if path.scope == "import":
+            with contextlib.suppress(ImportError):
+                name = importlib.util.resolve_name(path.name, namespace.get("__package__"))
+                self._pending.append(sys.modules.get(name.partition(".")[0]))
+                return sys.modules.get(name, _MISSING)
+        elif path.name in namespace:
+            return self._read(namespace, ("item", path.name), namespace.get, path.name, _MISSING)
+        return _MISSING
+
+    def _guard_layout(self, value: Any) -> None:
+        self._guards[id(value), "layout"] = equal_to_now(attrgetter("shape", "dtype"), value)
+
+    def _array(self, value: Any) -> None:
+        if isinstance(value, np.ndarray):
+            self._guard_layout(value)
+            self._guards[id(value), "content"] = content_guard(value)
+            self._pending += [owner_of(value).base, *(value.flat if value.dtype == object else ())]
+            self._pending += _own_attributes(value).values()  # such as the mask of a masked array
+            return
+        self._guards[id(value), "address"] = equal_to_now(value.data_ptr)
+        with contextlib.suppress(RuntimeError):  # a tensor from inference mode counts no versions
+            self._guards[id(value), "version"] = equal_to_now(getattr, value, "_version")
+        with contextlib.suppress(RuntimeError, TypeError):  # NumPy lacks its type or its device
+            self._guards[id(value), "content"] = content_guard(value.detach().numpy(), may_freeze=False)
+
+    def _items(self, value: Any) -> None:
+        if isinstance(value, tuple | frozenset):
+            self._pending += value
+        elif isinstance(value, set | bytearray | array.array):
+            self._guards[id(value), "size"] = Guard(partial(eq, value, copy.copy(value)), True)
+            self._pending += value if isinstance(value, set) else ()
+        elif isinstance(value, list | deque | Mapping):
+            items = dict(value.items() if isinstance(value, Mapping) else enumerate(value))
+            self._guards[id(value), "size"] = equal_to_now(list if isinstance(value, Mapping) else len, value)
+            if len(items) > _MAX_ITEM_GUARDS and all(isinstance(item, SCALARS) for item in items.values()):
+                saved = items if isinstance(value, Mapping) else copy.copy(value)
+                self._guards[id(value), "items"] = Guard(partial(eq, value, saved), True)
+                return
+            get = value.get if isinstance(value, dict) else partial(getitem, value)
+            self._pending += [*items, *(self._read(value, ("item", key), get, key) for key in items)]
+        elif _package(type(value).__module__) == "pandas" and hasattr(type(value), "to_numpy"):
+            self._guards[id(value), "content"] = Guard(partial(value.equals, value.copy()), True, by_value=True)
+
+    def _object(self, value: Any) -> None:
+        if isinstance(value, ModuleType):
+            if not _is_library(value.__name__):
+                self._objects.append((value, {name for name in vars(value) if not name.startswith("__")}))
+            elif value.__name__ in ("numpy", "numpy.random", "random", "time"):
+                self._objects.append((value, {"random", *vars(value)} & {"random", "default_rng", "time"}))
+                self._is_erratic |= is_erratic(value)
+            return
+        kind = value if isinstance(value, type) else type(value)
+        classes = [base for base in kind.__mro__ if not _is_library(base.__module__)]
+        self._is_erratic |= not classes and is_erratic(value)
+        own = set() if value is kind else set(_own_attributes(value))
+        members = [(name, member) for base in classes for name, member in vars(base).items()]
+        for name, member in members:
+            # Operators are called with no name, and `super()` finds methods that the instance does not show.
+            is_special = name.startswith("__") and (value is kind or name not in _HOUSEKEEPING)
+            is_hidden = not name.startswith("__") and inspect.getattr_static(kind, name) is not member
+            if isinstance(member, FunctionType | property) and (is_special or is_hidden):
+                self._descriptor(value, member)
+        names = own | {name for name, _ in members if not name.startswith("__")}
+        if _package(kind.__module__) == "lstmc" and not callable(value):
+            return
+        if dataclasses.is_dataclass(kind) or (callable(value) and len(classes) < len(kind.__mro__) - 1):
+            # A library may read any of these, as `tree_map` does a dataclass's and a layer does its own.
+            fields = own | (names & getattr(kind, "__dataclass_fields__", {}).keys())
+            for name in fields:
+                if _is_frozen(kind):
+                    self._pending.append(getattr(value, name, None))
+                else:
+                    self._follow(value, [("attribute", name)])
+            names -= fields
+        if classes or isinstance(value, SimpleNamespace) or _package(kind.__module__) in ("argparse", "_thread"):
+            self._objects.append((value, names))
+
+
+def _package(module: str | None) -> str:
+    return str(module).partition(".")[0]
+
+
+def _is_library(module: str | None) -> bool:
+    return _package(module) in _LIBRARIES or not isinstance(module, str | None) or str(module).startswith("_cython")
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def _is_frozen(kind: Any) -> bool:
+    return dataclasses.is_dataclass(kind) and bool(attrgetter("__dataclass_params__.frozen")(kind))
+
+
+def _own_attributes(value: Any) -> Mapping[str, Any]:
+    try:
+        attributes: Mapping[str, Any] = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+    return attributes
+
+
+def _holder_size(key: Any) -> Hashable:
+    return key[0], "size"
+
+
+def _is_tally(value: Any) -> bool:
+    return isinstance(value, (*SCALARS, list, tuple))
