@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from lstmc.backend.llvm import machine
@@ -39,14 +38,17 @@ class Hosted(NamedTuple):
             yield from (code.library.code, code.weights.data)
 
 
-def host_plan(module: Module, threads: int | None, pooling: Pooling | None = None) -> Plan:
+def host_plan(
+    module: Module, threads: int | None, pooling: Pooling | None = None, keep_denormals: bool = False
+) -> Plan:
     from lstmc.backend.plan.planner import make_plan
 
-    return make_plan(module, host_target(), threads=thread_count(threads), pooling=pooling)
+    threads = thread_count(threads)
+    return make_plan(module, host_target(), threads=threads, pooling=pooling, keep_denormals=keep_denormals)
 
 
 def chosen_plan(module: Module, options: Options, pooling: Pooling | None = None) -> Plan:
-    return replace(host_plan(module, options.threads, pooling), keeps_denormals=options.keep_denormals)
+    return host_plan(module, options.threads, pooling, options.keep_denormals)
 
 
 def workspace_bytes(module: Module, options: Options, sizes: Mapping[str, int]) -> int:

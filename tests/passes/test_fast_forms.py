@@ -1,5 +1,7 @@
 """The fast forms of convolution and of the Fourier transform, against PyTorch and NumPy."""
 
+import functools
+
 import numpy as np
 import onnx
 import pytest
@@ -21,8 +23,8 @@ def products(model):
 @pytest.mark.parametrize(
     ("width", "kernel", "options", "count"),
     [
-        (16, (3, 3), {"padding": 1}, 6),
-        (13, (2, 3), {"stride": (2, 1), "dilation": (2, 1)}, 6),
+        (16, (3, 3), {"padding": 1}, 4),
+        (13, (2, 3), {"stride": (2, 1), "dilation": (2, 1)}, 4),
         (16, (3, 3), {"stride": (1, 2)}, 1),
         (16, (3, 4), {}, 1),
         (6, (3, 3), {}, 1),
@@ -37,6 +39,30 @@ def test_winograd_takes_rows_of_three_taps_at_any_height(width, kernel, options,
     for x in (normal(2, 17, height, width) for height in (3, 20)):
         right = torch.conv2d(*(torch.tensor(a, dtype=torch.float64) for a in (x, weight, bias)), **options)
         np.testing.assert_allclose(model.run({"x": x})["output"], right, atol=2e-5)
+
+
+@pytest.mark.parametrize("outlier", [-1e9, np.inf, np.nan])
+@pytest.mark.parametrize(
+    ("name", "weight", "options"),
+    [
+        ("conv2d", (32, 16, 3, 3), {"padding": 1}),
+        ("conv2d", (2, 16, 3, 3), {"padding": 1}),
+        ("conv2d", (16, 1, 3, 3), {"groups": 16, "stride": 2}),
+        ("conv2d", (8, 4, 2, 3), {"groups": 4, "dilation": 2}),
+        ("conv_transpose2d", (16, 32, 3, 3), {}),
+        ("conv_transpose2d", (16, 8, 3, 5), {"stride": 2}),
+        ("conv_transpose2d", (16, 8, 2, 2), {"stride": 3}),
+    ],
+)
+def test_an_outlier_reaches_only_the_windows_that_hold_it(name, weight, options, outlier):
+    weight = normal(*weight) / 12
+    layer = functools.partial(getattr(ops, name), weight=weight, **options)
+    fast, x = lstmc.jit(lambda x: layer(x)), normal(1, 16, 8, 32)
+    for column in (18, 19):
+        marker = np.zeros_like(x)
+        marker[..., column] = 1
+        is_clear = getattr(ops, name)(marker, np.ones_like(weight), **options) == 0
+        np.testing.assert_array_equal(fast(np.where(marker, np.float32(outlier), x))[is_clear], fast(x)[is_clear])
 
 
 def test_winograd_leaves_narrow_and_pruned_weights_alone():

@@ -24,8 +24,6 @@ def emit_elementwise(
     operands: Sequence[ir.Value],
     operand_dtypes: Sequence[DType],
     result_dtype: DType,
-    *,
-    keeps_denormals: bool = False,
 ) -> ir.Value:
     """The operands have equal lane counts. No lane traps or is poison, whatever it holds. No block is added."""
     vectors = [
@@ -39,8 +37,7 @@ def emit_elementwise(
         and vectors[0].dtype.itemsize >= 4
     ):
         vectors = [rounded_to_odd(vectors[0].astype(FLOAT64))]
-    emitters = _WITH_DENORMALS if keeps_denormals and op in _WITH_DENORMALS else EMITTERS
-    result = vectors[0].astype(computation_dtype(result_dtype)) if op is ops.CAST else emitters[op](*vectors)
+    result = vectors[0].astype(computation_dtype(result_dtype)) if op is ops.CAST else EMITTERS[op](*vectors)
     return result.value if op in _EXACT else round_to(builder, target, result.value, result_dtype)
 
 
@@ -118,9 +115,6 @@ EMITTERS: dict[Op, Callable[..., Vector]] = {
     ops.SHIFT_RIGHT: _shift(operator.rshift),
     ops.SELECT: where,
 }
-
-# These take the place of quicker forms, which give zero for a denormal result whatever the CPU's mode.
-_WITH_DENORMALS: dict[Op, Callable[..., Vector]] = {ops.SIGMOID: saturating.sigmoid_with_denormals}
 
 # On narrow floats these give a value that the type holds already.
 _EXACT = {ops.NEG, ops.ABS, ops.MAXIMUM, ops.MINIMUM, ops.FLOOR, ops.ROUND, ops.SELECT}

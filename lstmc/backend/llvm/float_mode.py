@@ -22,24 +22,35 @@ _CONTROL_REGISTERS = {
 _VOID = ir.VoidType()
 
 
-@contextmanager
-def float_mode(builder: ir.IRBuilder, target: Target, *, keeps_denormals: bool = False) -> Iterator[None]:
-    """Code emitted inside runs in this mode. It must leave by its end, where the caller's mode is restored."""
+def set_float_mode(builder: ir.IRBuilder, target: Target, *, flushes: bool) -> None:
+    """WebAssembly has one mode, which keeps denormals."""
     if target.architecture == "x86_64":
-        block = builder.block
-        builder.position_at_start(builder.function.entry_basic_block)
-        saved, wanted = builder.alloca(I32), builder.alloca(I32)
-        builder.position_at_end(block)
-        builder.store(I32(_MXCSR_WITH_DENORMALS if keeps_denormals else _MXCSR), wanted)
-        call(builder, "llvm.x86.sse.stmxcsr", _VOID, [saved])
-        call(builder, "llvm.x86.sse.ldmxcsr", _VOID, [wanted])
+        builder.store(I32(_MXCSR if flushes else _MXCSR_WITH_DENORMALS), word := _stack_word(builder))
+        call(builder, "llvm.x86.sse.ldmxcsr", _VOID, [word])
+    elif target.architecture in _CONTROL_REGISTERS:
+        name, word = _CONTROL_REGISTERS[target.architecture]
+        call(builder, name.format("set"), _VOID, [word(_FPCR if flushes else 0)])
+
+
+@contextmanager
+def restoring_float_mode(builder: ir.IRBuilder, target: Target) -> Iterator[None]:
+    """Code emitted inside may set the mode. It must leave by its end, where the caller's mode is restored."""
+    if target.architecture == "x86_64":
+        call(builder, "llvm.x86.sse.stmxcsr", _VOID, [saved := _stack_word(builder)])
         yield
         call(builder, "llvm.x86.sse.ldmxcsr", _VOID, [saved])
     elif target.architecture in _CONTROL_REGISTERS:
         name, word = _CONTROL_REGISTERS[target.architecture]
         saved = call(builder, name.format("get"), word, [])
-        call(builder, name.format("set"), _VOID, [word(0 if keeps_denormals else _FPCR)])
         yield
         call(builder, name.format("set"), _VOID, [saved])
     else:
-        yield  # WebAssembly has one mode, which keeps denormals
+        yield
+
+
+def _stack_word(builder: ir.IRBuilder) -> ir.Value:
+    block = builder.block
+    builder.position_at_start(builder.function.entry_basic_block)
+    word = builder.alloca(I32)
+    builder.position_at_end(block)
+    return word

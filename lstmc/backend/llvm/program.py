@@ -11,7 +11,7 @@ from typing import Any
 from llvmlite import ir
 
 from lstmc.backend.llvm.code import I1, I8, NULL, POINTER, VOID, Code, Int
-from lstmc.backend.llvm.float_mode import float_mode
+from lstmc.backend.llvm.float_mode import restoring_float_mode, set_float_mode
 from lstmc.backend.llvm.kernels.frame import Frame, symbols_of
 from lstmc.backend.llvm.kernels.indexing import emit_check, emit_gather, emit_scatter
 from lstmc.backend.llvm.kernels.maps import emit_map, emit_reduce
@@ -35,6 +35,7 @@ from lstmc.backend.plan.kernels import (
     Scatter,
     Step,
     Transpose,
+    kernels_in,
 )
 from lstmc.backend.plan.planner import Plan, with_long_sizes
 from lstmc.backend.plan.views import Space, View, local_symbol
@@ -86,7 +87,7 @@ def emit_program(
     library = _KernelLibrary(module, plan, prefix, poll)
     steps = _Section(library, f"{prefix}.steps", profiled).emit(plan.steps)
     code = Code(module, f"{prefix}.entry", I32, [POINTER] * 5)
-    with float_mode(code.b, plan.target, keeps_denormals=plan.keeps_denormals):
+    with restoring_float_mode(code.b, plan.target):
         status = code.b.call(steps, code.args)
     if profiled:
         code.store(_counters(code, plan), library.calls_emitted * len(COUNTERS) + 1, _clock(code, plan))
@@ -131,32 +132,31 @@ class _KernelLibrary:
         self.layout = WorkspaceLayout(plan.slots)
         self.calls_emitted = 0
         self._functions: dict[Kernel, ir.Function] = {}
-        self._tasks: dict[ir.Function, ir.Function] = {}
+        self._tasks: dict[tuple[ir.Function, bool | None], ir.Function] = {}
 
     def function(self, kernel: Kernel) -> ir.Function:
         if (key := kernel.detached()) not in self._functions:
             name = f"{self.prefix}.{type(kernel).__name__.lower()}{len(self._functions)}"
-            frame = Frame(self.module, name, key, self.plan.target, keeps_denormals=self.plan.keeps_denormals)
+            frame = Frame(self.module, name, key, self.plan.target)
             _EMITTERS[type(kernel)](frame, key)
             frame.b.ret(I1(False))
             frame.function.attributes.add("noinline")
             self._functions[key] = frame.function
         return self._functions[key]
 
-    def task(self, function: ir.Function) -> ir.Function:
+    def task(self, function: ir.Function, flushes: bool | None) -> ir.Function:
         """`void (word* arguments, i64 part, i64 parts)`, the form in which a team of threads runs a kernel."""
-        if function not in self._tasks:
-            code = Code(self.module, f"{function.name}.task", VOID, [POINTER, I64, I64])
+        if (function, flushes) not in self._tasks:
+            code = Code(self.module, self.module.get_unique_name(f"{function.name}.task"), VOID, [POINTER, I64, I64])
             words, *share = code.args
             params = enumerate(function.args[:-2])
             args = [code.b.load(code.element(words, i, I64), typ=p.type) for i, p in params]
-            # The workers serve every model, and flush denormals.
-            mode = float_mode(code.b, self.plan.target, keeps_denormals=True)
-            with mode if self.plan.keeps_denormals else nullcontext():
-                code.b.call(function, [*args, *share])
+            if flushes is not None:
+                set_float_mode(code.b, self.plan.target, flushes=flushes)
+            code.b.call(function, [*args, *share])
             code.b.ret_void()
-            self._tasks[function] = code.function
-        return self._tasks[function]
+            self._tasks[function, flushes] = code.function
+        return self._tasks[function, flushes]
 
 
 class _Section(Code):
@@ -178,6 +178,7 @@ class _Section(Code):
         self.symbols = {name: self.load_int(sizes, index) for index, name in enumerate(self.plan.parameters)}
         self.symbols.update((name, self.integer(self.args[at])) for at, name in enumerate(indices, 5))
         self.workspace_offset, _ = library.layout.emit(self)
+        self.flushes: bool | None = None  # the floating-point mode at this point, where it is known
         self.work_met = self.args[-1] if inner else self.local(count=2)
         for word in () if inner else (0, 1):
             self.store(self.work_met, word, 0)
@@ -217,17 +218,31 @@ class _Section(Code):
                 self._continue_in_section(piece)
             return
         for step in steps:
+            self._enter_float_mode(step)
             if isinstance(step, Loop):
+                before = self.flushes
                 (self._loop if step.threads == 1 else self._shared_loop)(step)
+                self.flushes = before if self.flushes == before else None  # it may have taken no step
                 continue
             with self._counting(step) if self.profiled else nullcontext():
                 self._call(step)
             self.library.calls_emitted += 1
 
+    def _enter_float_mode(self, step: Step) -> None:
+        """A loop whose kernels agree on the mode sets it once, before it starts."""
+        modes = {kernel.flushes for kernel in kernels_in([step]) if kernel.flushes is not None}
+        if len(modes) > 1:
+            self.flushes = None
+        elif modes and modes != {self.flushes}:
+            self.flushes = modes.pop()
+            set_float_mode(self.b, self.plan.target, flushes=self.flushes)
+
     def _continue_in_section(self, steps: Sequence[Step]) -> None:
         bound = self._bound()
         section = _Section(self.library, f"{self.library.prefix}.steps", self.profiled, list(bound), inner=True)
+        section.flushes = self.flushes
         status = self.b.call(section.emit(steps), [*self.args[:5], *bound.values(), self.work_met])
+        self.flushes = section.flushes
         self.return_if(self.b.icmp_signed("!=", status, I32(0)), status)
 
     def _bound(self) -> dict[str, ir.Value]:
@@ -291,7 +306,7 @@ class _Section(Code):
                 for index, arg in enumerate(args):
                     self.store(words, index, arg)
                 dispatch = self.load_pointer(self.team)
-                self.call_pointer(dispatch, VOID, [self.team, self.library.task(function), words, parts])
+                self.call_pointer(dispatch, VOID, [self.team, self.library.task(function, self.flushes), words, parts])
             with alone:
                 b.call(function, [*args_alone, I64(0), I64(1)])
 

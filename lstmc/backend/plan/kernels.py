@@ -24,6 +24,7 @@ class Kernel:
     writes: tuple[View, ...] = ()
     origin: str = field(default="", compare=False)
     shared: bool = False  # whether threads may divide it, when `work` is large enough
+    flushes: bool | None = field(default=None, compare=False)  # denormals to zero; None where it makes no difference
 
     @property
     def views(self) -> tuple[View, ...]:
@@ -141,8 +142,10 @@ class Product(Kernel):
     """writes = epilogue(left x right, *extras), where reads = (left, right, *extras).
 
     left is [*rows, K]. right is the columns in panels that are read in order: [panels, K, width], or one of the
-    forms in `packing.py`. The other views are [*rows, N]. Each sum runs through K in order whatever the tile, so
-    no bit of the result depends on the number of rows or of threads.
+    forms in `packing.py`. The other views are [*rows, N]. Each sum runs through K in order whatever the tile, in
+    blocks that K alone decides, so no bit of the result depends on the number of rows or of threads.
+
+    With pruned floats, the last read counts the NaNs and infinities in each row of left.
     """
 
     epilogue: Formula

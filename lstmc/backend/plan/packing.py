@@ -21,7 +21,7 @@ import numpy as np
 from lstmc.backend.plan.dots import Dot
 from lstmc.backend.plan.kernels import Blocks
 from lstmc.backend.target import ALIGNMENT
-from lstmc.ir.types import INT32, Array
+from lstmc.ir.types import INT32, Array, is_float
 
 PRUNED_PANEL_VECTORS = 8
 POSITION = np.dtype("uint16")
@@ -72,6 +72,8 @@ def find_pruning(matrix: Array, dot: Dot, vector_lanes: int) -> Pruning | None:
     best, least = None, _MOST_COST
     dense_vectors = len(matrix) / dot.depth * -(-matrix.shape[1] // vector_lanes)
     for depth in (depth for depth in _BLOCK_DEPTHS if dot.depth <= depth <= len(matrix)):
+        if is_float(matrix.dtype) and len(matrix) % depth:
+            continue  # the last block would multiply some inputs again, by zero, and so make NaN of an infinity
         rows: Any = _in_whole_steps(is_used, depth).reshape(-1, depth, matrix.shape[1]).any(1)
         for width in (min(_FEWEST_LANES, vector_lanes) << power for power in range(3)):
             lanes = min(width, vector_lanes)
@@ -93,8 +95,7 @@ def in_pruned_panels(matrix: Array, pruning: Pruning, dot: Dot) -> Array:
     panel = PRUNED_PANEL_VECTORS * pruning.lanes
     padded = np.pad(_in_whole_steps(matrix, depth), ((0, 0), (0, -matrix.shape[1] % panel)))
     blocks = padded.reshape(len(occupied), depth, -1, width)
-    # The zeros that make up a number meet the inputs that most columns use, so an input that none uses is never read.
-    preference = np.argsort(-(occupied * occupied.size + occupied.sum(1, keepdims=True)), axis=0, kind="stable")
+    preference = np.argsort(~occupied, axis=0, kind="stable")
     positions, panels = [], []
     for columns, count in zip(np.arange(occupied.shape[1]).reshape(-1, panel // width), pruning.counts, strict=True):
         chosen = np.sort(preference[:count, columns], axis=0)

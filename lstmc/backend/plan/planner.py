@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from lstmc.backend.plan.block import Block
+from lstmc.backend.plan.denormals import flushing_where_harmless, keeping_denormals
 from lstmc.backend.plan.kernels import Kernel, Map, Product, Step, kernels_in, map_kernels
 from lstmc.backend.plan.lowering import Failure, Lowering
 from lstmc.backend.plan.memory import Slot, Weights, assign_slots
@@ -34,7 +35,6 @@ class Plan:
     slots: list[Slot]
     failures: list[Failure]  # a call that returns n > 0 has failed with failures[n - 1]
     flags: dict[tuple[str, ...], Dim]  # for each set of outputs, the symbol that is 1 if any of them is carried
-    keeps_denormals: bool = False
 
     @property
     def parameters(self) -> list[str]:
@@ -55,7 +55,9 @@ class Plan:
 
 
 @with_long_sizes
-def make_plan(module: Module, target: Target, *, threads: int = 1, pooling: Pooling | None = None) -> Plan:
+def make_plan(
+    module: Module, target: Target, *, threads: int = 1, pooling: Pooling | None = None, keep_denormals: bool = False
+) -> Plan:
     """`module` must come from the default pipeline: no calls, and fused groups as `fuse` makes them.
 
     If `pooling` made it, the plan stores the new states in the rows that it read, and its module lacks those outputs.
@@ -72,6 +74,7 @@ def make_plan(module: Module, target: Target, *, threads: int = 1, pooling: Pool
     outputs |= external(Space.OUTPUT, module.outputs, len(inputs))
     lowering.function(whole.main, list(inputs.values()), list(outputs.values()), block)
     needed = _without_unread_stores([*block.steps, *(write_back(pooling, inputs, outputs) if pooling else [])])
+    needed = keeping_denormals(needed) if keep_denormals else flushing_where_harmless(needed)
     divided = parallelize(needed, target, threads) if threads > 1 else needed
     # Rolling hides which input or output a kernel touches, so it follows all that looks for dependences.
     steps = schedule(roll(divided), target, threads)

@@ -56,6 +56,8 @@ def _details(kernel: Kernel) -> Iterator[str]:
         yield f"gives {kernel.size}"
     if isinstance(kernel, Check) and kernel.failure:
         yield f"failure {kernel.failure}"
+    if kernel.flushes:
+        yield "flushes denormals"
     if kernel.shared:
         yield "threads share rows" if isinstance(kernel, Product) and kernel.share_rows else "threads share"
 

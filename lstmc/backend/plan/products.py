@@ -11,14 +11,15 @@ from lstmc.backend.plan import tiles
 from lstmc.backend.plan.block import Block
 from lstmc.backend.plan.costs import costs_of
 from lstmc.backend.plan.dots import Dot, fastest_dot, plain_dot
-from lstmc.backend.plan.formula import Formula
-from lstmc.backend.plan.kernels import Blocks, Map, Product, copy
+from lstmc.backend.plan.formula import Formula, Instruction
+from lstmc.backend.plan.kernels import Blocks, Map, Product, Reduce, copy
 from lstmc.backend.plan.packing import find_pruning, in_panels, in_pruned_panels
 from lstmc.backend.plan.views import Buffer, Space, View, is_at_most
 from lstmc.backend.target import Target
+from lstmc.ir import ops
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
-from lstmc.ir.types import BFLOAT16, INT8, Array, DType, sum_dtype
+from lstmc.ir.types import BFLOAT16, BOOL, INT8, INT32, Array, DType, is_float, sum_dtype
 
 # Each slab loads and stores the whole result, which costs about 1% at this depth and pays from about eight slabs.
 _SLAB_DEPTH = 256
@@ -100,8 +101,10 @@ class ProductPlanner:
         if not packed:
             panels = self._panels(block, right, self._panel_width(right, rows, dot), rows, origin)
             packed = _Packed(panels, dot, self.target.lanes(right.dtype))
+        skips_floats = packed.blocks and is_float(left.dtype)
+        counts = [_count_not_finite(block, left, right.shape[1], origin)] if skips_floats else []
         kernel = Product(
-            reads=(left, packed.panels, *ending.extras),
+            reads=(left, packed.panels, *ending.extras, *counts),
             writes=ending.writes,
             epilogue=ending.formula,
             lanes=packed.lanes,
@@ -205,6 +208,23 @@ def _converted(block: Block, rows: View, dtype: DType, dot: Dot, origin: str) ->
         formula = replace(formula, results=formula.results[1:])
         block.add(Map(reads=(rows,), writes=(result,), formula=formula, origin=origin))
     return result
+
+
+def _count_not_finite(block: Block, rows: View, columns: Dim, origin: str) -> View:
+    """How many NaNs and infinities each row holds, repeated for every column of the product."""
+    counts = block.temporary((*rows.shape[:-1], 1), INT32)
+    steps = [(ops.SUB, (0, 0), rows.dtype), (ops.EQ, (1, 1), BOOL), (ops.NOT, (2,), BOOL), (ops.CAST, (3,), INT32)]
+    kernel = Reduce(
+        reads=(rows,),
+        writes=(counts.broadcast(rows.shape),),
+        formula=Formula((rows.dtype,), tuple(Instruction(*step) for step in steps), (len(steps),)),
+        op=ops.REDUCE_SUM,
+        kept=len(rows.shape) - 1,
+        accumulator=INT32,
+        origin=origin,
+    )
+    block.add(kernel)
+    return counts.broadcast((*rows.shape[:-1], columns))
 
 
 def _is_too_deep(block: Block, left: View, right: View) -> bool:

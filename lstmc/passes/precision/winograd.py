@@ -1,4 +1,8 @@
-"""Winograd's F(4, 3) along the rows of a convolution: four neighbouring results from six products, not twelve."""
+"""Winograd's F(2, 3) along the rows of a convolution: two neighbouring results from four products, not six.
+
+Larger tiles save more, but make each result from inputs outside its own window, which then cancel only as far as
+rounding allows. Here the first result reads the tile's first three inputs, and the second its last three.
+"""
 
 from __future__ import annotations
 
@@ -11,19 +15,18 @@ from lstmc.ir.types import FLOAT32
 from lstmc.passes.precision.weights import Weights, rewrite_products
 from lstmc.passes.registry import register
 
-# The kernel's polynomial at 0, 1, -1, 2, -2 and infinity, each scaled as interpolation needs (Lavin and Gray, 2015).
-_OF_WEIGHTS = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24
+# The kernel's polynomial at 0, 1, -1 and infinity, each scaled as interpolation needs (Lavin and Gray, 2015).
+_OF_WEIGHTS = np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2
 
-# With fewer, the sums around the products cost more than is saved, or the doubled weights are read for too few rows.
-_FEWEST_CHANNELS, _FEWEST_OUTPUTS, _FEWEST_TILES, _SHORTEST_ROW = 16, 32, 24, 7
+# With fewer, the sums around the products cost more than is saved, or the larger weights are read for too few rows.
+_FEWEST_CHANNELS, _FEWEST_OUTPUTS, _FEWEST_TILES, _SHORTEST_ROW = 16, 32, 48, 7
 
 
 @register("winograd")
 def winograd(module: Module) -> Module:
-    """Halve the multiplications of wide 2-D convolutions with constant float32 weights, three to a row.
+    """Save a third of the multiplications of wide 2-D convolutions with constant float32 weights, three to a row.
 
-    It needs `fold` and `simplify` first. It changes rounding by a few units, and a NaN or an infinity reaches all
-    four results of its tile.
+    It needs `fold` and `simplify` first. It changes rounding by a few units.
     """
     return rewrite_products(module, _tiled) if any(node.op is ops.WINDOW for node in module.walk()) else module
 
@@ -33,17 +36,17 @@ def _tiled(b: Builder, product: Node, rows: Value, weights: Weights) -> Value | 
         return None
     down, across = windows
     x, count = down.operands[0], across.attrs["count"]
-    tiles = -(-count // 4)
-    x = b.pad(b.slice(x, 2, 0, count + 2), 2, 0, 4 * tiles - count)
+    tiles = -(-count // 2)
+    x = b.pad(b.slice(x, 2, 0, count + 2), 2, 0, 2 * tiles - count)
     kernel = weights.array.reshape(down.attrs["size"], 3, -1, weights.array.shape[1])
-    products = []
-    for part, factors in zip(_of_inputs(b, [b.slice(x, 2, n, tiles, 4) for n in range(6)]), _OF_WEIGHTS, strict=True):
+    d, m = [b.slice(x, 2, n, tiles, 2) for n in range(4)], []
+    parts = b.sub(d[0], d[2]), b.add(d[1], d[2]), b.sub(d[2], d[1]), b.sub(d[1], d[3])
+    for part, factors in zip(parts, _OF_WEIGHTS, strict=True):
         patches = b.swap_axes(b.copy(down, [part])[0], 2, 3)
         matrix = np.einsum("t,htco->hco", factors, kernel).reshape(-1, kernel.shape[-1]).astype(FLOAT32)
-        products.append(
-            b.matmul(b.reshape(patches, (*patches.shape[:3], len(matrix))), weights.place(matrix, weights.name))
-        )
-    y = b.reshape(b.stack(_of_products(b, products), 3), splice(products[0].shape, 2, 4 * tiles))
+        m.append(b.matmul(b.reshape(patches, (*patches.shape[:3], len(matrix))), weights.place(matrix, weights.name)))
+    pair = [b.add(b.add(m[0], m[1]), m[2]), b.sub(b.sub(m[1], m[2]), m[3])]
+    y = b.reshape(b.stack(pair, 3), splice(m[0].shape, 2, 2 * tiles))
     return b.reshape(b.slice(y, 2, 0, count), product.result.shape)
 
 
@@ -70,26 +73,7 @@ def _pays(rows: Value, image: Value, weights: Weights) -> bool:
     if array.ndim != 2 or not rows.dtype == array.dtype == FLOAT32 or not isinstance(channels := image.shape[-1], int):
         return False
     is_large = channels >= _FEWEST_CHANNELS and array.shape[1] >= _FEWEST_OUTPUTS
-    has_many_rows = not isinstance(positions, int) or positions >= 4 * _FEWEST_TILES
+    has_many_rows = not isinstance(positions, int) or positions >= 2 * _FEWEST_TILES
     return (
         is_large and has_many_rows and bool(np.isfinite(array).all()) and 2 * int(np.count_nonzero(array)) > array.size
     )
-
-
-def _of_inputs(b: Builder, d: list[Value]) -> list[Value]:
-    def edge(first: Value, second: Value, third: Value) -> Value:
-        return b.add(b.sub(b.mul(first, 4), b.mul(second, 5)), third)
-
-    near = b.sub(d[4], b.mul(d[2], 4)), b.sub(d[3], b.mul(d[1], 4))
-    far = b.sub(d[4], d[2]), b.mul(b.sub(d[3], d[1]), 2)
-    return [edge(*d[::2]), b.add(*near), b.sub(*near), b.add(*far), b.sub(*far), edge(*d[1::2])]
-
-
-def _of_products(b: Builder, m: list[Value]) -> list[Value]:
-    (even, odd), (far_even, far_odd) = ((b.add(*pair), b.sub(*pair)) for pair in (m[1:3], m[3:5]))
-    return [
-        b.add(b.add(m[0], even), far_even),
-        b.add(odd, b.mul(far_odd, 2)),
-        b.add(even, b.mul(far_even, 4)),
-        b.add(b.add(odd, b.mul(far_odd, 8)), m[5]),
-    ]

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from lstmc.backend.library_note import Note, with_checksum
@@ -99,13 +100,10 @@ def export(
     if pool and (sized.entry_sizes or sized.shapes):
         raise Error("the data decides this model's sizes, so its calls cannot be stacked; export it without pool")
     main, *others = native_modules(run(pooling(module), EXACT_PIPELINE) if pooling else module)
-    variants = _variants(main, targets, pooling)
-    finders = [make_plan(finder, variants[0].target) for finder in others if is_library]
+    variants = _variants(partial(make_plan, main, pooling=pooling, keep_denormals=keep_denormals), targets)
+    finders = [make_plan(finder, variants[0].target, keep_denormals=keep_denormals) for finder in others if is_library]
     weights = Weights.shared([plan.weights for plan in (*reversed(variants), *finders)])
-    variants, finders = (
-        [replace(plan, weights=weights, keeps_denormals=keep_denormals) for plan in plans]
-        for plans in (variants, finders)
-    )
+    variants, finders = ([replace(plan, weights=weights) for plan in plans] for plans in (variants, finders))
     interface = Interface(variants, prefix, {} if pool else carry, pooling, None if pool else sized, along)
 
     needs, note = required_cpu(interface.plan.target), None
@@ -128,14 +126,14 @@ def export(
     return Export(path, header, prefix, machine.triple, cpu, needs, flash, weights.size, workspace, live)
 
 
-def _variants(module: Module, targets: list[Target], pooling: Pooling | None) -> list[Plan]:
+def _variants(plan_for: Callable[[Target], Plan], targets: list[Target]) -> list[Plan]:
     """A target that only adds instructions for int8 is left out if the model has no use for them."""
-    best = make_plan(module, targets[-1], pooling=pooling)
+    best = plan_for(targets[-1])
     if len(targets) == 1:
         return [best]
     if best.target.features & BYTE_DOT_FEATURES:
-        return [*(make_plan(module, target, pooling=pooling) for target in targets[:-1]), best]
-    return [make_plan(module, x, pooling=pooling) for x in targets if not x.features & BYTE_DOT_FEATURES]
+        return [*map(plan_for, targets[:-1]), best]
+    return [plan_for(x) for x in targets if not x.features & BYTE_DOT_FEATURES]
 
 
 def _live_bytes(interface: Interface) -> int:

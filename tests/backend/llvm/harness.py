@@ -1,6 +1,5 @@
 """Runs single elementwise ops natively, with no planner in between."""
 
-import contextlib
 import ctypes
 
 import numpy as np
@@ -8,7 +7,7 @@ from llvmlite import ir
 
 from lstmc.backend.llvm import machine
 from lstmc.backend.llvm.elementwise import emit_elementwise
-from lstmc.backend.llvm.float_mode import float_mode
+from lstmc.backend.llvm.float_mode import restoring_float_mode, set_float_mode
 from lstmc.backend.llvm.narrow import from_storage, to_storage
 from lstmc.backend.llvm.targets import host_target
 from lstmc.backend.llvm.vector import storage_type
@@ -32,7 +31,8 @@ def define_map(module, target, name, op, dtypes, result_dtype, lanes, flush=Fals
     entry, loop, done = (function.append_basic_block() for _ in range(3))
     count, *pointers = function.args
     b = ir.IRBuilder(entry)
-    with float_mode(b, target) if flush else contextlib.nullcontext():
+    with restoring_float_mode(b, target):
+        set_float_mode(b, target, flushes=flush)
         b.branch(loop)
         b.position_at_end(loop)
         index = b.phi(I64)

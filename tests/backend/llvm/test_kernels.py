@@ -118,14 +118,6 @@ def test_the_assembly_has_full_width_fma_and_no_outside_call():
     assert all("model." in callee for callee in callees)
 
 
-def test_denormals_are_flushed_and_the_callers_mode_is_restored():
-    b = lstmc.ir.Builder()
-    model = lstmc.compile(b.module({"y": b.mul(b.input("x", lstmc.TensorType((1,))), 1e-10)}))
-    tiny = np.array([1e-30], "float32")
-    assert model.run({"x": tiny})["y"] == 0
-    assert tiny * np.float32(1e-10) > 0
-
-
 def test_a_long_straight_program_runs_in_order():
     b = lstmc.ir.Builder()
     value = x = b.input("x", lstmc.TensorType((5,)))

@@ -202,16 +202,6 @@ def test_zeros_that_it_would_not_pay_to_skip_stay(width, depth, kept):
     assert kernel_of(one_product(pruned(random_floats(256, 256), width, depth, kept))).blocks is None
 
 
-def test_an_input_that_meets_only_pruned_weights_is_never_read():
-    weights, x = pruned(random_floats(128, 200), 16, 1, 0.1), random_floats(3, 128)
-    weights[[0, 77]] = 0
-    expected = x.astype("float64") @ weights
-    x[0, 0], x[1, 77], x[2, np.flatnonzero(weights[:, 5])[0]] = np.nan, np.inf, np.nan
-    y = lstmc.compile(one_product(weights)).run({"x": x})["y"]
-    np.testing.assert_allclose(y[:2], expected[:2], atol=1e-5)
-    assert np.isnan(y[2, 5])
-
-
 def test_nan_among_pruned_weights_is_kept():
     weights = pruned(random_floats(128, 200), 16, 1, 0.1)
     weights[3] = 0
@@ -228,3 +218,17 @@ def test_threads_share_a_pruned_product(dtype, rows, monkeypatch):
     model = lstmc.compile(one_product(weights.astype(dtype), rows), threads=2)
     assert "threads share" in model.dump("plan")
     np.testing.assert_array_equal(model.run({"x": x.astype(dtype)})["y"], x.astype("float64") @ weights)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize(("rows", "depth", "block"), [(1, 128, (16, 1)), (7, 128, (8, 4)), (3, 131, (16, 4))])
+def test_a_nan_or_an_infinity_meets_pruned_zeros_as_it_meets_any(rows, depth, block, value):
+    weights = pruned(random_floats(depth, 200), *block, 0.1)
+    weights[-1] = 1
+    model = lstmc.compile(one_product(weights, rows))
+    assert "pruned" in model.dump("plan")
+    for place in (0, 77, depth - 2, depth - 1):
+        x = random_floats(rows, depth)
+        x[rows // 2, place] = value
+        with np.errstate(invalid="ignore"):
+            np.testing.assert_allclose(model.run({"x": x})["y"], (x[..., None] * weights).sum(1), atol=1e-4)

@@ -66,3 +66,15 @@ def test_random_graphs_in_tiny_slabs(monkeypatch, seed):
     model = lstmc.compile(graph.module)
     for inputs in graph.calls:
         Expected(graph.module, inputs).check(model.run(inputs))
+
+
+@pytest.mark.parametrize(("rows", "declared"), [(1, 10**6), (1, "K"), (16, "K")])
+@pytest.mark.parametrize("weights", ["input", "ones"])
+def test_a_long_sum_is_as_accurate_as_a_blocked_one(rows, declared, weights):
+    def product(x, w):
+        return x @ (w if weights == "input" else lstmc.ops.ones_like(w))
+
+    model = lstmc.compile(lstmc.trace(product, lstmc.TensorType((rows, declared)), lstmc.TensorType((declared, 2))))
+    for depth in (0, 5, 2048, 2049, 10**6) if declared == "K" else (declared,):
+        inputs = {"x": np.full((rows, depth), 0.1, "float32"), "w": np.ones((depth, 2), "float32")}
+        np.testing.assert_allclose(model.run(inputs)["output"], depth / 10, rtol=5e-5)

@@ -65,7 +65,7 @@ def raise_if_interrupted() -> None:
 def emit_poll(pointer: ir.GlobalVariable, target: Target) -> ir.Function:
     """`i1 (ptr workspace, i1 asks_python)`: whether to stop. The host stores `table_address()` in `pointer`."""
     from lstmc.backend.llvm.code import I1, POINTER, VOID, Code
-    from lstmc.backend.llvm.float_mode import float_mode
+    from lstmc.backend.llvm.float_mode import restoring_float_mode, set_float_mode
     from lstmc.backend.llvm.vector import I32, I64
 
     code = Code(pointer.parent, "model.poll", I1, [POINTER, I1])
@@ -75,7 +75,8 @@ def emit_poll(pointer: ir.GlobalVariable, target: Target) -> ir.Function:
     workspace, stopped = b.ptrtoint(code.args[0], I64), code.element(table, _Word.STOPPED_WORKSPACE, I64)
     is_main = code.load_int(table, _Word.MAIN_THREAD).equals(code.integer(code.call_pointer(thread, I64, [])))
     asks = b.and_(code.args[1], b.and_(is_main, code.load_int(stopped).equals(0)))
-    with b.if_then(asks), float_mode(b, target, keeps_denormals=True):
+    with b.if_then(asks), restoring_float_mode(b, target):
+        set_float_mode(b, target, flushes=False)
         state = code.call_pointer(ensure, I32, [])
         with b.if_then(b.icmp_signed("!=", code.call_pointer(check_signals, I32, []), I32(0))):
             code.call_pointer(fetch, VOID, [code.element(table, _Word.TYPE + n, I64) for n in range(3)])

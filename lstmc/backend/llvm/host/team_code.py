@@ -5,7 +5,6 @@ from __future__ import annotations
 from llvmlite import ir
 
 from lstmc.backend.llvm.code import NULL, POINTER, VOID, Code, Int, Number
-from lstmc.backend.llvm.float_mode import float_mode
 from lstmc.backend.llvm.host.team import LOCK, MAILBOX_WORDS
 from lstmc.backend.llvm.targets import host_target
 from lstmc.backend.llvm.vector import I32, I64, call
@@ -57,7 +56,7 @@ def _emit_worker(module: ir.Module) -> ir.Function:
     code = _ThreadCode(module, "worker", POINTER, [POINTER])
     (mailbox,), b, spins = code.args, code.b, code.local()
     code.store(spins, 0, 0)
-    with float_mode(b, host_target()), code.forever():
+    with code.forever():
         with b.if_then(code.state(mailbox).equals(_POSTED)), b.if_then(code.change_state(mailbox, _POSTED, _RUNNING)):
             share = code.load_int(mailbox, _PART), code.load_int(mailbox, _PARTS)
             code.call_pointer(code.load_pointer(mailbox, _TASK), VOID, [code.load_pointer(mailbox, _ARGUMENTS), *share])

@@ -53,11 +53,11 @@ class Cursor:
 class Frame(Code):
     """A kernel's function: `(views..., symbols..., [part, parts]) -> failed`."""
 
-    def __init__(self, module: ir.Module, name: str, kernel: Kernel, target: Target, *, keeps_denormals: bool) -> None:
+    def __init__(self, module: ir.Module, name: str, kernel: Kernel, target: Target) -> None:
         symbols = symbols_of(kernel)
         params = [I64 if view.buffer.space is Space.COUNTER else POINTER for view in kernel.views]
         super().__init__(module, name, I1, params + [I64] * (len(symbols) + 2 * kernel.shared))
-        self.target, self.keeps_denormals = target, keeps_denormals
+        self.target = target
         integers = [self.integer(arg) for arg in self.args[len(params) :]]
         self.symbols = dict(zip(symbols, integers, strict=False))
         self.part, self.parts = integers[-2:] if kernel.shared else (self.integer(0), self.integer(1))
@@ -189,9 +189,5 @@ class Frame(Code):
                 raise no_native_form(step.op)
             else:
                 operands, types = [values[i] for i in step.operands], [dtypes[i] for i in step.operands]
-                values.append(
-                    emit_elementwise(
-                        self.b, self.target, step.op, operands, types, step.dtype, keeps_denormals=self.keeps_denormals
-                    )
-                )
+                values.append(emit_elementwise(self.b, self.target, step.op, operands, types, step.dtype))
         return [values[index] for index in formula.results]

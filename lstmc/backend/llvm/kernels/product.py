@@ -11,7 +11,11 @@ for each block of rows:                  stays in L2
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from llvmlite import ir
 
@@ -19,14 +23,18 @@ from lstmc.backend.llvm.code import Int
 from lstmc.backend.llvm.kernels.dots import DOTS
 from lstmc.backend.llvm.kernels.frame import Cursor, Frame
 from lstmc.backend.llvm.narrow import from_storage, round_to
-from lstmc.backend.llvm.vector import I32, Vector, constant_vector, storage_type
+from lstmc.backend.llvm.vector import I32, Vector, constant_vector, storage_type, where
 from lstmc.backend.plan.kernels import Blocks, Product, Tiling
 from lstmc.backend.plan.packing import POSITION
 from lstmc.backend.plan.tiles import TALLEST
-from lstmc.ir.types import FLOAT16, FLOAT32, INT32, DType, computation_dtype, sum_dtype
+from lstmc.backend.plan.views import is_at_most
+from lstmc.ir.types import FLOAT16, FLOAT32, INT32, DType, computation_dtype, is_float, sum_dtype
 
 _LINE_BYTES = 64
 _PREFETCH_DISTANCE = 8  # in steps of k
+
+# A sum of up to this many terms is one chain. A longer one is cut into blocks, which grow once there are many.
+_LONGEST_CHAIN, _SHORTEST_BLOCK, _MOST_BLOCKS = 2048, 512, 4096
 
 
 def emit_product(f: Frame, kernel: Product) -> None:
@@ -112,13 +120,14 @@ class _ProductEmitter:
     ) -> None:
         f, lanes = self.f, self.lanes
         vectors = strip_vectors if columns is None else -(-columns // lanes)
-        lefts = [left for left, *_ in rows]
+        lefts, reads = [left for left, *_ in rows], len(self.kernel.reads) - 2
         if self.kernel.blocks:
-            sums = self._pruned_sums(lefts, strip * strip_vectors, vectors, self.kernel.blocks)
+            counts = [row[reads] for row in rows] if is_float(self.dtype) else []
+            sums = self._pruned_sums(lefts, counts, strip * strip_vectors, vectors, self.kernel.blocks)
         else:
             sums = self._sums(lefts, [self._at_vector(strip, strip_vectors, n) for n in range(vectors)], ahead)
 
-        extras = len(self.kernel.reads) - 2
+        extras = len(self.kernel.epilogue.arguments) - 1
         for vector in range(vectors):
             column = (strip * strip_vectors + vector) * lanes
             count = lanes if columns is None else min(lanes, columns - vector * lanes)
@@ -128,15 +137,13 @@ class _ProductEmitter:
                 total = f.pick(sums[row * vectors + vector], range(count))
                 arguments = [round_to(f.b, f.target, total, self.kernel.epilogue.arguments[0])]
                 arguments += [f.load(cursor, count, mask=mask) for cursor in here[:extras]]
-                for cursor, result in zip(
-                    here[extras:], f.compute(self.kernel.epilogue, arguments, count), strict=True
-                ):
+                for cursor, result in zip(here[reads:], f.compute(self.kernel.epilogue, arguments, count), strict=True):
                     f.save(cursor, result, mask=mask)
 
     def _sums(self, rows: Sequence[Cursor], columns: Sequence[Cursor], ahead: Cursor | None) -> list[ir.Value]:
         f, depth = self.f, self.dot.depth
         sums, columns = self._start(len(rows), columns)
-        with f.folding(sums, self.depth // depth) as (step, _):
+        with self._summing(sums, self.depth // depth) as step:
             self._prefetch(columns, step)
             if ahead:
                 f.prefetch(ahead.moved(step * self.line), level=2)
@@ -145,7 +152,9 @@ class _ProductEmitter:
             self._step(sums, rows, [self.depth - depth] * len(columns), columns, self.depth // depth)
         return sums
 
-    def _pruned_sums(self, rows: Sequence[Cursor], first: Int, vectors: int, blocks: Blocks) -> list[ir.Value]:
+    def _pruned_sums(
+        self, rows: Sequence[Cursor], counts: Sequence[Cursor], first: Int, vectors: int, blocks: Blocks
+    ) -> list[ir.Value]:
         """For `vectors` from the one numbered `first`, all in one panel. `packing.py` describes the tables."""
         f, per_block, depth = self.f, blocks.width // self.lanes, self.dot.depth
 
@@ -157,14 +166,63 @@ class _ProductEmitter:
         columns = [self.right.along(1, top).moved((first + vector) * self.span) for vector in range(vectors)]
         sums, columns = self._start(len(rows), columns)
         listed += first // per_block
-        with f.folding(sums, steps) as (step, _):
+
+        def positions_at(step: Int) -> list[Int]:
             here = listed + step * (self.panel_vectors // per_block)
-            positions = [entry(here + block, POSITION) for block in range(-(-vectors // per_block))]
+            return [entry(here + block, POSITION) for block in range(-(-vectors // per_block))]
+
+        with self._summing(sums, steps) as step:
+            positions = positions_at(step)
             for part in range(parts := blocks.depth // depth):
                 self._prefetch(columns, row := step * parts + part)
                 ks = [position + part * depth for position in positions]
                 self._step(sums, rows, [ks[vector // per_block] for vector in range(vectors)], columns, row)
+        if counts:
+            self._spread_skipped_nans(sums, rows, counts, steps, positions_at, blocks)
         return sums
+
+    def _spread_skipped_nans(
+        self,
+        sums: list[ir.Value],
+        rows: Sequence[Cursor],
+        counts: Sequence[Cursor],
+        steps: Int,
+        positions_at: Callable[[Int], list[Int]],
+        blocks: Blocks,
+    ) -> None:
+        """A zero times a NaN or an infinity is NaN. So is a sum that has met fewer of those than its row holds."""
+        f, vectors, per_block = self.f, len(sums) // len(rows), blocks.width // self.lanes
+        totals = [Vector(f.b, f.target, f.load(count, 1), INT32) for count in counts]
+        any_row = f.b.extract_element(functools.reduce(operator.or_, totals).value, I32(0))
+        with f.folding(sums, f.integer(any_row).at_most(1)):
+            skipped = [total.value for total in totals for _ in range(-(-vectors // per_block))]
+            with f.folding(skipped, steps) as (step, _), f.folding(skipped, blocks.depth) as (k, _):
+                for index, (row, position) in enumerate(itertools.product(rows, positions_at(step))):
+                    x = Vector(f.b, f.target, f.load(row.along(-1, position + k), 1), row.dtype)
+                    skipped[index] = (totals[0].wrap(skipped[index]) - (x - x).is_nan().astype(INT32)).value
+            for index, (number, vector) in enumerate(itertools.product(range(len(rows)), range(vectors))):
+                count = f.pick(skipped[number * (len(skipped) // len(rows)) + vector // per_block], [0] * self.lanes)
+                total = Vector(f.b, f.target, sums[index], self.dtype)
+                sums[index] = where(totals[0].wrap(count) > 0, math.nan, total).value
+
+    @contextmanager
+    def _summing(self, sums: list[ir.Value], steps: Int) -> Iterator[Int]:
+        """The loop over K. A long one adds up blocks, as the rounding error of one chain grows with its length."""
+        f = self.f
+        if not is_float(self.dtype) or is_at_most(self.kernel.depth, _LONGEST_CHAIN):
+            with f.folding(sums, steps) as (step, _):
+                yield step
+            return
+        size = f.select(steps > _LONGEST_CHAIN, (steps // _MOST_BLOCKS).at_least(_SHORTEST_BLOCK), _LONGEST_CHAIN)
+        zeros = list(sums)
+        with f.folding(sums, steps.ceil_divide(size)) as (block, _):
+            partial = list(zeros)
+            with f.folding(partial, steps.at_most((block + 1) * size), block * size) as (step, _):
+                # The totals wait on the stack, and the caller's list stands for this block's sums.
+                totals, sums[:] = list(sums), partial
+                yield step
+                partial[:] = sums
+            sums[:] = map(f.b.fadd, totals, partial)
 
     def _start(self, rows: int, columns: Sequence[Cursor]) -> tuple[list[ir.Value], list[Cursor]]:
         """The initial sums, and where each column's weights begin."""

@@ -11,6 +11,8 @@ from lstmc.backend.llvm.math.rounding import exponent_bias, fraction_bits, shift
 from lstmc.backend.llvm.vector import Vector, multiply_add, where
 from lstmc.ir.types import FLOAT64
 
+_SCALING = 32  # in powers of two
+
 
 def tanh(x: Vector) -> Vector:
     """Within 6e-7 in float32 and 6e-16 in float64. Odd, never beyond 1, and exactly 1 at infinity.
@@ -28,24 +30,22 @@ def tanh(x: Vector) -> Vector:
 
 
 def sigmoid(x: Vector) -> Vector:
-    """In float32 within 3e-7 absolutely, and 6e-6 relatively down to 1e-36; in float64 within 5e-16 relatively.
+    """In float32 within 3e-7 absolutely and 6e-6 relatively; in float64 within 5e-16 relatively.
 
     With exp(-x) = 2^n 2^f, float32 takes 2^f as P(f) / P(-f) for a quadratic P. That costs no division of its
     own, since 1 / (1 + 2^n P(f) / P(-f)) = P(-f) / (P(-f) + 2^n P(f)).
     """
     if x.dtype == FLOAT64:
-        return 1 / (1 + exp(-x))
-    # At the lower bound 2^n has the bits of infinity, which makes the result exactly zero.
-    x = x.clamp(-128 * math.log(2), 32)
-    biased_shifter = shifter(x) + exponent_bias(x)
+        small = exp(-abs(x))
+        return where(x < 0, small, 1) / (1 + small)
+    # Both sides of the fraction are scaled down, so that 2^n stays finite while the result is a denormal.
+    # At the lower bound it has the bits of infinity, which makes the result exactly zero.
+    x, scale = x.clamp(-(128 + _SCALING) * math.log(2), 32), 2.0**-_SCALING
+    biased_shifter = shifter(x) + exponent_bias(x) - _SCALING
     shifted = multiply_add(x, -math.log2(math.e), biased_shifter)
     f = multiply_add(x, -math.log2(math.e), biased_shifter - shifted)
     two_to_the_n = (shifted.bits << fraction_bits(x)).view(x.dtype)
     constant, slope = coefficients.SIGMOID
-    rising, falling = multiply_add(f + slope, f, constant), multiply_add(f - slope, f, constant)
+    rising = multiply_add(f + slope, f, constant)
+    falling = multiply_add(multiply_add(f, scale, -slope * scale), f, constant * scale)
     return falling / multiply_add(two_to_the_n, rising, falling)
-
-
-def sigmoid_with_denormals(x: Vector) -> Vector:
-    """Below -40, 1 + exp(x) rounds to 1 even in float64."""
-    return where(x < -40, exp(x), sigmoid(x))
