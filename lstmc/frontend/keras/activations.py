@@ -41,6 +41,8 @@ BY_NAME: dict[str, Activation] = {
     "softmax": reductions.softmax,
     "log_softmax": reductions.log_softmax,
 }
+# Before these versions, such a name is a user's function, and users define these in several ways.
+_BUILT_IN_FROM = {"gelu": (2, 4), "hard_silu": (3, 0), "hard_swish": (3, 0), "hard_tanh": (3, 0), "celu": (3, 0)}
 
 
 def activation(c: Call, key: str = "activation", default: str = "linear") -> Activation:
@@ -53,14 +55,16 @@ def activation(c: Call, key: str = "activation", default: str = "linear") -> Act
     if not isinstance(name, str) or name not in BY_NAME:
         name = name.get("config") if isinstance(name, dict) else name
         raise Error(f"the {key} {shown(name)} is not supported{suggestion(name, BY_NAME)}; use a built-in one")
+    if c.version < _BUILT_IN_FROM.get(name, (2, 0)):
+        raise Error(f"the {key} {name!r} is a custom function, as the Keras that saved it had none; use a built-in one")
     return BY_NAME[name]
 
 
-def _either(config: Settings, key: str, older: str, default: float) -> float:
-    return config.number(older if older in config else key, default)
+def _either(config: Settings, key: str, older: str) -> float:
+    return config.number(older if older in config else key)
 
 
-@builds("Activation")
+@builds("Activation", settings="activation")
 def _activation(c: Call) -> Tensor:
     x = c.input()
     return Tensor(activation(c)(c.b, c.floats(x)), x.mask)
@@ -69,16 +73,16 @@ def _activation(c: Call) -> Tensor:
 @builds("LeakyReLU")
 def _leaky_relu(c: Call) -> Tensor:
     x = c.input()
-    return Tensor(activations.leaky_relu(c.b, c.floats(x), _either(c.config, "negative_slope", "alpha", 0.3)), x.mask)
+    return Tensor(activations.leaky_relu(c.b, c.floats(x), _either(c.config, "negative_slope", "alpha")), x.mask)
 
 
-@builds("ELU")
+@builds("ELU", settings="alpha")
 def _elu(c: Call) -> Tensor:
     x = c.input()
     return Tensor(activations.elu(c.b, c.floats(x), c.config.number("alpha", 1)), x.mask)
 
 
-@builds("ReLU")
+@builds("ReLU", settings="max_value")
 def _relu(c: Call) -> Tensor:
     b, given, threshold = c.b, c.input(), c.config.number("threshold", 0)
     x = c.floats(given)
@@ -90,16 +94,16 @@ def _relu(c: Call) -> Tensor:
     return Tensor(y, given.mask)
 
 
-@builds("PReLU")
+@builds("PReLU", settings="shared_axes alpha_initializer", weights="alpha")
 def _prelu(c: Call) -> Tensor:
     x, shared = c.input(), c.config.integers("shared_axes", [])
     alpha = c.weight("alpha", *(1 if axis in shared else size for axis, size in enumerate(x.value.shape) if axis))
     return Tensor(activations.leaky_relu(c.b, c.floats(x), alpha), x.mask)
 
 
-@builds("Softmax")
+@builds("Softmax", settings="axis")
 def _softmax(c: Call) -> Value:
     x = c.input()
-    if x.mask:
+    if x.mask or c.mask_read():
         raise Error("versions of Keras disagree on what it does with a mask; use Activation('softmax')")
     return reductions.softmax(c.b, c.floats(x), c.axes(x.value))

@@ -4,30 +4,36 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from lstmc.errors import Error, suggestion
-from lstmc.frontend.keras.description import Layer
+from lstmc.frontend.keras.description import CUSTOM, Layer
+from lstmc.frontend.keras.files import KerasFile
 from lstmc.frontend.settings import Settings, shown, within
 from lstmc.ir import Builder, Value
 from lstmc.ir.building.builder import normal_axis
 from lstmc.ir.shapes.dims import Dim
-from lstmc.ir.types import FLOAT32, FLOAT64, DType, is_float, shape_text
+from lstmc.ir.types import FLOAT32, FLOAT64, is_float, shape_text
 from lstmc.support.limits import MAX_LAYER_CALLS, MAX_RANK
 
 # What only training reads, or what changes how Keras computes but not the result.
 _NO_EFFECT = ("name", "trainable", "seed", "autocast", "batch_input_shape", "batch_shape", "input_shape")
 _TRAINING_ENDINGS = ("_initializer", "_regularizer", "_constraint")
 _POLICIES = ("float32", "float64", "float16", "bfloat16", "mixed_float16", "mixed_bfloat16")
+# From this version, a layer passes on the mask that its call names, as in Keras 2, and not its input's.
+_NAMED_MASKS_PASS = (3, 11)
+# From this version, a tensor keeps its mask when a layer casts it to its own type, as in Keras 2.
+_CASTS_KEEP_MASKS = (3, 14)
 
 
 @dataclass(frozen=True)
 class Tensor:
     value: Value
     mask: Value | None = None  # bool, with the value's leading axes; false at a step of padding
+    keras_dtype: str | None = None  # may be narrower than the value's
 
 
 @dataclass
@@ -35,39 +41,62 @@ class Context:
     """What the calls of one model share."""
 
     b: Builder
-    version: tuple[int, int]
+    file: KerasFile
     next_states: dict[str, Value] = field(default_factory=dict)
     calls: Iterator[int] = field(default_factory=itertools.count)
 
 
 class Call:
     def __init__(self, context: Context, layer: Layer, arguments: Sequence[Any], keywords: dict[str, Any]) -> None:
-        self.context, self.b, self.version, self.layer = context, context.b, context.version, layer
+        self.context, self.b, self.version, self.layer = context, context.b, context.file.version, layer
         self.arguments, self.keywords, self.config = arguments, Settings(keywords), Settings(layer.config)
         self.config.skip(*_NO_EFFECT, *(key for key in layer.config if key.endswith(_TRAINING_ENDINGS)))
         self.keywords.only(training=False)
-        self.dtype = FLOAT32 if layer.is_operation else _dtype(self.config)
+        self.keras_dtype = "float32" if layer.is_operation else _compute_dtype(self.config)
+        # Narrow floats are computed as float32. `precision` is the way to ask for less.
+        self.dtype = FLOAT64 if self.keras_dtype == "float64" else FLOAT32
 
     def tensors(self, least: int = 1, most: int | None = None) -> list[Tensor]:
         """The positional arguments. Floats take the layer's type, as in Keras."""
         found = tensors_in(self.arguments)
         if not least <= len(found) <= (most or len(found)):
             raise Error(f"it cannot take {len(found)} inputs")
-        return [Tensor(self.floats(t) if is_float(t.value.dtype) else t.value, t.mask) for t in found]
+        return list(map(self._converted, found))
+
+    def _converted(self, x: Tensor) -> Tensor:
+        if not is_float(x.value.dtype):
+            return Tensor(x.value, x.mask)
+        is_cast = x.keras_dtype not in (None, self.keras_dtype) and kind_of(self.layer).autocast
+        return Tensor(self.floats(x), None if is_cast and (3, 0) <= self.version < _CASTS_KEEP_MASKS else x.mask)
 
     def floats(self, tensor: Tensor) -> Value:
         return self.b.cast(tensor.value, self.dtype)
 
     def input(self, rank: int | None = None) -> Tensor:
-        """The one input, with the mask that the call names in place of its own."""
-        return self.masked(self.tensors(1, 1)[0], rank)
+        """Give the one input, with the mask that a layer passes on if it passes any."""
+        x = self.of_rank(self.tensors(1, 1)[0], rank)
+        return Tensor(x.value, self.masks_passed([x])[0])
 
-    def masked(self, x: Tensor, rank: int | None = None) -> Tensor:
+    def of_rank(self, x: Tensor, rank: int | None) -> Tensor:
         if x.value.rank == 0 or rank not in (None, x.value.rank):
             raise Error(f"it takes an input of {rank or 'one or more'} axes, not {x.value.type}")
-        given = self.keywords.any("mask", None)
-        given = given[0] if isinstance(given, list) and given else given
-        return x if given is None else Tensor(x.value, self.b.cast(tensors_in([given])[0].value, "bool"))
+        return x
+
+    def masks_read(self, inputs: Sequence[Tensor]) -> list[Value | None]:
+        """Give the masks that the layer computes with: those that the call names, or else the inputs' own."""
+        named = self.keywords.any("mask", None)
+        if named is None:
+            return [x.mask for x in inputs]
+        masks = [None if m is None else self.b.cast(tensors_in([m])[0].value, "bool") for m in leaves(named)]
+        return [*masks, *[None] * len(inputs)][: len(inputs)]
+
+    def mask_read(self) -> Value | None:
+        return self.masks_read(self.tensors(1, 1))[0]
+
+    def masks_passed(self, inputs: Sequence[Tensor]) -> list[Value | None]:
+        """Give the masks from which the layer makes its outputs' masks."""
+        read = self.masks_read(inputs)
+        return [x.mask for x in inputs] if (3, 0) <= self.version < _NAMED_MASKS_PASS else read
 
     def axes(self, x: Value, default: Any = -1) -> list[int]:
         return sorted({normal_axis(axis, x.rank) for axis in self.config.integers("axis", default, least=-MAX_RANK)})
@@ -91,53 +120,75 @@ class Call:
 Result: TypeAlias = Value | Tensor | list[Tensor]  # a bare value has no mask
 Rule = TypeVar("Rule", bound=Callable[[Call], Result])
 
-LAYERS: dict[str, Callable[[Call], Result]] = {}
-OPERATIONS: dict[str, Callable[[Call], Result]] = {}
+
+@dataclass(frozen=True)
+class Kind:
+    """A class of Keras's, and the rule that builds a call of it."""
+
+    rule: Callable[[Call], Result]
+    # The settings that every version saves. HDF5 names no module, so only they tell it from a user's class.
+    settings: Sequence[str]
+    weights: Sequence[str]  # in the order in which Keras saves them
+    autocast: bool  # whether Keras casts float inputs before the layer sees them
 
 
-def builds(*kinds: str, table: dict[str, Callable[[Call], Result]] = LAYERS) -> Callable[[Rule], Rule]:
+LAYERS: dict[str, Kind] = {}
+OPERATIONS: dict[str, Kind] = {}
+
+
+def builds(
+    *names: str, settings: str = "", weights: str = "", autocast: bool = True, table: dict[str, Kind] = LAYERS
+) -> Callable[[Rule], Rule]:
+    """Register a rule for some classes. `settings` and `weights` are names with spaces between them."""
+
     def register(rule: Rule) -> Rule:
-        table.update(dict.fromkeys(kinds, rule))
+        table.update(dict.fromkeys(names, Kind(rule, settings.split(), weights.split(), autocast)))
         return rule
 
     return register
 
 
-def rule_for(layer: Layer) -> Callable[[Call], Result]:
+def kind_of(layer: Layer) -> Kind:
     table = OPERATIONS if layer.is_operation else LAYERS
     if layer.kind not in table:
+        if layer.kind in LAYERS:
+            raise Error(f"{layer} lacks the setting 'trainable', which Keras saves, so it {CUSTOM}")
         raise Error(
             f"{layer} is not supported{suggestion(layer.kind, table)}; "
             "replace it, or export the model to ONNX with model.export(path, format='onnx')"
         )
+    if missing := [key for key in table[layer.kind].settings if key not in layer.config]:
+        raise Error(f"{layer} lacks the setting {missing[0]!r}, which Keras saves, so it {CUSTOM}")
     return table[layer.kind]
 
 
 def call(context: Context, layer: Layer, arguments: Sequence[Any], keywords: dict[str, Any]) -> list[Tensor]:
-    rule = rule_for(layer)
+    rule = kind_of(layer).rule
     if next(context.calls) >= MAX_LAYER_CALLS:
         raise Error(f"the model calls its layers more often than the limit of {MAX_LAYER_CALLS:,}")
     with within(str(layer)), context.b.at(layer.name):
         made = Call(context, layer, arguments, keywords)
         result = rule(made)
         made.finish()
-    return [Tensor(result)] if isinstance(result, Value) else [result] if isinstance(result, Tensor) else result
+    results = [Tensor(result)] if isinstance(result, Value) else [result] if isinstance(result, Tensor) else result
+    return [replace(y, keras_dtype=y.keras_dtype or made.keras_dtype) for y in results]
+
+
+def leaves(nest: Any) -> list[Any]:
+    """Flatten lists and dicts in Keras's order, which sorts a dict by its keys."""
+    items = [nest[key] for key in sorted(nest)] if isinstance(nest, dict) else nest
+    return [leaf for item in items for leaf in leaves(item)] if isinstance(items, list) else [nest]
 
 
 def tensors_in(nest: Any) -> list[Tensor]:
-    """In Keras's order, which sorts a dict by its keys."""
-    if isinstance(nest, Tensor):
-        return [nest]
-    items = [nest[key] for key in sorted(nest)] if isinstance(nest, dict) else nest
-    if not isinstance(items, list) or not items:
+    found = leaves(nest)
+    if not found or not all(isinstance(leaf, Tensor) for leaf in found):
         raise Error(f"it takes tensors, but is given {shown(nest)}")
-    return [tensor for item in items for tensor in tensors_in(item)]
+    return found
 
 
-def _dtype(config: Settings) -> DType:
-    """Narrow floats are computed as float32. `precision` is the way to ask for less."""
+def _compute_dtype(config: Settings) -> str:
     policy = config.any("dtype", "float32")
     name = Settings(policy).section("config").any("name", None) if isinstance(policy, dict) else policy
     # Keras 2 labels a layer that takes integers with their type.
-    name = Settings({"dtype": name}).choice("dtype", (*_POLICIES, "int32", "int64"))
-    return FLOAT64 if name == "float64" else FLOAT32
+    return Settings({"dtype": name}).choice("dtype", (*_POLICIES, "int32", "int64")).removeprefix("mixed_")

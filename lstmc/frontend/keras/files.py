@@ -12,8 +12,9 @@ import sys
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -22,14 +23,30 @@ from lstmc.frontend.settings import Settings, parse_json
 from lstmc.ir.types import Array
 from lstmc.support import limits
 
+Version: TypeAlias = tuple[int, int, int]
+
 
 @dataclass(frozen=True)
 class KerasFile:
     model: Settings
-    version: tuple[int, int]
+    metadata: Settings
     arrays: Mapping[str, Array]
     # By group. Only the older format, which is HDF5 throughout, needs them to find the weights.
     attributes: Mapping[str, Mapping[str, Any]] | None
+
+    @cached_property
+    def version(self) -> Version:
+        text = self.metadata.get("keras_version", str)
+        found = re.match(r"([23])\.(\d{1,4})\.?(\d{0,4})", text)
+        if not found:
+            raise Error(f"it was saved by Keras {text}, but lstmc reads versions 2 and 3; save it again with one")
+        return int(found[1]), int(found[2]), int(found[3] or 0)
+
+    @property
+    def has_early_masking(self) -> bool:
+        """Whether it is from Keras before 2.4, and not from the copy in TensorFlow 1.13 or later."""
+        is_tensorflows = self.metadata.get("keras_version", str).endswith("-tf")
+        return self.version < ((2, 2, 4) if is_tensorflows else (2, 4))
 
 
 def read_keras(content: bytes) -> KerasFile:
@@ -37,21 +54,13 @@ def read_keras(content: bytes) -> KerasFile:
     room = min(max(limits.FREE_EXPANSION_BYTES, limits.MAX_EXPANSION * len(content)), limits.MAX_TENSOR_BYTES)
     if content.startswith(b"PK"):
         metadata, config, weights = _members(content, room, "metadata.json", "config.json", "model.weights.h5")
-        version = _version(parse_json(metadata, "metadata.json"))
-        return KerasFile(parse_json(config, "config.json"), version, _hdf5(weights, room)[1], None)
+        model = parse_json(config, "config.json")
+        return KerasFile(model, parse_json(metadata, "metadata.json"), _hdf5(weights, room)[1], None)
     attributes, arrays = _hdf5(content, room)
     root = Settings(attributes[""])
     if "model_config" not in root:
         raise Error("it holds no model, at most the weights of one; use model.save in place of model.save_weights")
-    return KerasFile(parse_json(root.get("model_config", str), "model_config"), _version(root), arrays, attributes)
-
-
-def _version(settings: Settings) -> tuple[int, int]:
-    text = settings.get("keras_version", str)
-    found = re.match(r"([23])\.(\d{1,4})", text)
-    if not found:
-        raise Error(f"it was saved by Keras {text}, but lstmc reads versions 2 and 3; save it again with one of those")
-    return int(found[1]), int(found[2])
+    return KerasFile(parse_json(root.get("model_config", str), "model_config"), root, arrays, attributes)
 
 
 def _members(content: bytes, room: int, *names: str) -> list[bytes]:

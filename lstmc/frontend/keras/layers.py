@@ -13,20 +13,33 @@ from lstmc.frontend.library.convolution import Sliding
 from lstmc.frontend.settings import Settings, numbers
 from lstmc.ir import Value, ops
 from lstmc.ir.shapes import dims
-from lstmc.ir.shapes.dims import splice
-from lstmc.ir.types import is_float
+from lstmc.ir.shapes.dims import Dim, splice
+from lstmc.ir.types import is_float, shape_text
 
 _EPSILON = 1e-7  # keras.config.epsilon()
+_AFFINE = "axis epsilon center scale gamma_initializer"
 
 
-@builds("Dropout", "SpatialDropout1D", "SpatialDropout2D", "AlphaDropout", "GaussianDropout", "GaussianNoise")
-@builds("ActivityRegularization", "Identity")
+@builds("Dropout", "SpatialDropout1D", "SpatialDropout2D", "AlphaDropout", "GaussianDropout", settings="rate")
+@builds("GaussianNoise", settings="stddev")
+@builds("ActivityRegularization", settings="l1 l2")
 def _only_in_training(c: Call) -> Tensor:
     c.config.skip("rate", "noise_shape", "stddev", "l1", "l2", "data_format")
     return c.input()
 
 
-@builds("Dense")
+def _mask_from_keras_3(c: Call, x: Tensor) -> Value | None:
+    """Give the mask of a layer that drops it in Keras 2."""
+    return x.mask if c.version >= (3, 0) else None
+
+
+@builds("Identity")
+def _identity(c: Call) -> Tensor:
+    x = c.input()
+    return Tensor(x.value, _mask_from_keras_3(c, x))
+
+
+@builds("Dense", settings="units activation use_bias kernel_initializer", weights="kernel bias")
 def _dense(c: Call) -> Tensor:
     x, units = c.input(), c.config.count("units")
     c.config.skip("lora_rank", "lora_alpha")  # the saved kernel has the adapters merged in
@@ -35,7 +48,7 @@ def _dense(c: Call) -> Tensor:
     return Tensor(activation(c)(c.b, y), x.mask)
 
 
-@builds("Embedding")
+@builds("Embedding", settings="mask_zero embeddings_initializer", weights="embeddings")
 def _embedding(c: Call) -> Tensor:
     b, x, rows = c.b, c.input().value, c.config.count("input_dim")
     c.config.skip("input_length", "lora_rank", "lora_alpha")
@@ -46,7 +59,7 @@ def _embedding(c: Call) -> Tensor:
     return Tensor(y, b.ne(x, 0) if c.config.get("mask_zero", bool, False) else None)
 
 
-@builds("Masking")
+@builds("Masking", settings="mask_value")
 def _masking(c: Call) -> Tensor:
     b, x = c.b, c.floats(c.input())
     mask = any_true(c, b.ne(x, c.config.number("mask_value", 0)), [x.rank - 1])
@@ -57,6 +70,12 @@ def any_true(c: Call, flags: Value, axes: Sequence[int], *, keepdims: bool = Fal
     return c.b.ne(c.b.reduce_max(c.b.cast(flags, "int32"), axes, keepdims=keepdims), 0)
 
 
+def fitting(c: Call, mask: Value, shape: tuple[Dim, ...]) -> Value:
+    if not c.b.sizes.match_shapes(mask.shape, shape):
+        raise Error(f"its mask is {mask.type}, but its input needs one of shape {shape_text(shape)}")
+    return mask
+
+
 def _along(c: Call, x: Value, axes: Sequence[int], name: str) -> Value | None:
     """A weight that spans `axes`, shaped to broadcast against `x`."""
     if name not in c.layer.weights:
@@ -65,7 +84,7 @@ def _along(c: Call, x: Value, axes: Sequence[int], name: str) -> Value | None:
     return c.b.expand_dims(weight, *(axis for axis in range(x.rank) if axis not in axes))
 
 
-@builds("LayerNormalization")
+@builds("LayerNormalization", settings=_AFFINE, weights="gamma beta", autocast=False)
 def _layer_normalization(c: Call) -> Tensor:
     given = c.input()
     x, axes = c.floats(given), c.axes(given.value)
@@ -75,7 +94,7 @@ def _layer_normalization(c: Call) -> Tensor:
     return Tensor(normalization.rescaled(c.b, y, _along(c, x, axes, "gamma"), _along(c, x, axes, "beta")), given.mask)
 
 
-@builds("BatchNormalization")
+@builds("BatchNormalization", settings=_AFFINE, weights="gamma beta moving_mean moving_variance")
 def _batch_normalization(c: Call) -> Tensor:
     b, given = c.b, c.input()
     x, axes = c.floats(given), c.axes(given.value)
@@ -94,7 +113,7 @@ def _constant(c: Call, key: str, default: float) -> Value:
     return c.b.constant(numbers(value, repr(key), c.dtype))
 
 
-@builds("Normalization")
+@builds("Normalization", settings="axis", weights="mean variance count", autocast=False)
 def _normalization(c: Call) -> Tensor:
     b, given = c.b, c.input()
     x, axes = c.floats(given), c.axes(given.value, [])
@@ -107,14 +126,15 @@ def _normalization(c: Call) -> Tensor:
 
     mean, deviation = statistic("mean"), b.maximum(b.sqrt(statistic("variance")), _EPSILON)
     inverts = c.config.get("invert", bool, False)
-    return Tensor(b.add(b.mul(x, deviation), mean) if inverts else b.div(b.sub(x, mean), deviation), given.mask)
+    y = b.add(b.mul(x, deviation), mean) if inverts else b.div(b.sub(x, mean), deviation)
+    return Tensor(y, _mask_from_keras_3(c, given))
 
 
-@builds("Rescaling")
+@builds("Rescaling", settings="scale", autocast=False)
 def _rescaling(c: Call) -> Tensor:
     x = c.input()
     y = normalization.rescaled(c.b, c.floats(x), _constant(c, "scale", 1), _constant(c, "offset", 0))
-    return Tensor(y, x.mask if c.version >= (3, 0) else None)
+    return Tensor(y, _mask_from_keras_3(c, x))
 
 
 def _channels_last(c: Call) -> bool:
@@ -132,6 +152,11 @@ def _restored(c: Call, y: Value) -> Value:
 
 
 def _sliding(c: Call, x: Value, size_key: str, paddings: Sequence[str], dilations: Sequence[int]) -> list[Sliding]:
+    if c.context.file.metadata.any("backend", None) == "theano":
+        raise Error(
+            "it was saved on Theano, which flips kernels and pads in its own way; "
+            "load its weights with Keras 2.3 on TensorFlow, which converts them, and save the model there"
+        )
     sizes, padding = c.config.integers(size_key, length=x.rank - 2), c.config.choice("padding", paddings)
     axes = list(map(Sliding, sizes, c.config.integers("strides", sizes, length=x.rank - 2), dilations))
     if padding == "causal":
@@ -145,7 +170,7 @@ def _sliding(c: Call, x: Value, size_key: str, paddings: Sequence[str], dilation
     return [axis.centred(c.b.sizes.simplify(dims.maximum(n, 0))) for axis, n in zip(axes, reaches, strict=True)]
 
 
-@builds("Conv1D", "Conv2D")
+@builds("Conv1D", "Conv2D", settings="strides dilation_rate activation use_bias", weights="kernel bias")
 def _convolution(c: Call) -> Value:
     b, x, filters, groups = c.b, _channels_first(c), c.config.count("filters"), c.config.count("groups", 1)
     c.config.skip("lora_rank", "lora_alpha")
@@ -157,7 +182,7 @@ def _convolution(c: Call) -> Value:
     return activation(c)(b, _restored(c, y))
 
 
-@builds("MaxPooling1D", "MaxPooling2D", "AveragePooling1D", "AveragePooling2D")
+@builds("MaxPooling1D", "MaxPooling2D", "AveragePooling1D", "AveragePooling2D", settings="strides")
 def _pooling(c: Call) -> Value:
     x = _channels_first(c)
     axes = _sliding(c, x, "pool_size", ("valid", "same"), [1] * (x.rank - 2))
@@ -168,12 +193,12 @@ def _pooling(c: Call) -> Value:
 
 @builds("GlobalMaxPooling1D", "GlobalMaxPooling2D", "GlobalAveragePooling1D", "GlobalAveragePooling2D")
 def _global_pooling(c: Call) -> Value:
-    b, x, mask = c.b, _channels_first(c), c.input().mask
+    b, x, mask = c.b, _channels_first(c), c.mask_read()
     axes = list(range(2, x.rank))
     if c.layer.kind.startswith("GlobalMax"):
         y = b.reduce_max(x, axes, keepdims=True)
     elif mask and x.rank == 3:
-        mask = b.expand_dims(mask, 1)
+        mask = b.expand_dims(fitting(c, mask, (x.shape[0], x.shape[2])), 1)
         y = b.div(*(b.reduce_sum(part, 2, keepdims=True) for part in (b.select(mask, x, 0), b.cast(mask, x.dtype))))
     else:
         y = reductions.mean(b, x, axes, keepdims=True)

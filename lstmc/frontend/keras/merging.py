@@ -5,8 +5,10 @@ from __future__ import annotations
 from functools import reduce
 from typing import Any
 
+import numpy as np
+
 from lstmc.errors import Error
-from lstmc.frontend.keras.calls import OPERATIONS, Call, Tensor, builds, tensors_in
+from lstmc.frontend.keras.calls import OPERATIONS, Call, Tensor, builds, leaves, tensors_in
 from lstmc.frontend.keras.layers import any_true
 from lstmc.frontend.library import layers, reductions
 from lstmc.frontend.settings import Settings, integer, numbers
@@ -17,6 +19,9 @@ from lstmc.support.limits import MAX_RANK, MAX_SIZE
 
 # From this version a merged step counts if it does in any input, not in all, and three layers skip masked operands.
 _MASKS_UNITE = (3, 4)
+# From this version, a query with no valid key attends to nothing. Before, it attends to all keys nearly alike.
+_NO_KEY_GIVES_ZERO = (3, 16)
+_MASKED_SCORE = -1e9
 _MERGES = {"Add": ops.ADD, "Average": ops.ADD, "Subtract": ops.SUB}
 _SKIPPING_MERGES = {"Multiply": ops.MUL, "Maximum": ops.MAXIMUM, "Minimum": ops.MINIMUM}
 _BINARY = {
@@ -32,10 +37,17 @@ _BINARY = {
 }
 
 
+def _drops_masks(c: Call) -> bool:
+    """Keras 3 at first passed no mask on from a layer that takes a list of inputs."""
+    return (3, 0) <= c.version < _MASKS_UNITE
+
+
 def _merged_mask(c: Call, inputs: list[Tensor]) -> Value | None:
     masks = [x.mask for x in inputs if x.mask]
+    if not masks or (_drops_masks(c) and len(inputs) > 1):
+        return None
     if c.version < _MASKS_UNITE:
-        return reduce(c.b.and_, masks) if masks else None
+        return reduce(c.b.and_, masks)
     return reduce(c.b.or_, masks) if len(masks) == len(inputs) else None
 
 
@@ -57,19 +69,19 @@ def _merge(c: Call) -> Tensor:
     return Tensor(b.select(seen, y, 0) if kind == "Multiply" else y, mask)
 
 
-@builds("Concatenate")
+@builds("Concatenate", settings="axis")
 def _concatenate(c: Call) -> Tensor:
     b, inputs = c.b, c.tensors()
     axis = normal_axis(c.config.count("axis", -1, least=-MAX_RANK), inputs[0].value.rank)
     same = len({x.value.dtype for x in inputs}) == 1
     y = b.concat([x.value if same else c.floats(x) for x in inputs], axis)
-    if not any(x.mask for x in inputs):
+    if _drops_masks(c) or not any(x.mask for x in inputs):
         return Tensor(y)
     masks = [x.mask or b.full(x.value.shape[:-1], True, BOOL) for x in inputs]
     return Tensor(y, b.concat(masks, axis) if axis < y.rank - 1 else _merged_mask(c, [Tensor(y, m) for m in masks]))
 
 
-@builds("Dot")
+@builds("Dot", settings="normalize")
 def _dot(c: Call) -> Value:
     b, inputs, sides = c.b, c.tensors(2, 2), []
     for x, axis in zip(map(c.floats, inputs), c.config.integers("axes", least=-MAX_RANK, length=2), strict=True):
@@ -83,14 +95,13 @@ def _dot(c: Call) -> Value:
     return b.squeeze(y, 1) if inputs[0].value.rank == 2 else b.squeeze(y, 2) if inputs[1].value.rank == 2 else y
 
 
-@builds("Attention", "AdditiveAttention")
+@builds("Attention", "AdditiveAttention", settings="use_scale", weights="scale")
 def _attention(c: Call) -> list[Tensor]:
     b, inputs = c.b, c.tensors(2, 3)
     if any(x.value.rank != 3 for x in inputs):
         raise Error("its query, value and key must each have 3 axes")
     query, value, key = map(c.floats, (inputs[0], inputs[1], inputs[-1]))
-    named = [*c.keywords.get("mask", list, []), None, None]
-    query_mask, valid = (tensors_in([m])[0].value if m else x.mask for m, x in zip(named, inputs[:2], strict=False))
+    query_mask, valid = c.masks_read(inputs[:2])
     c.config.skip("dropout")
     c.config.only(score_mode="dot")
     if c.layer.kind == "Attention":
@@ -102,12 +113,19 @@ def _attention(c: Call) -> list[Tensor]:
         scores = b.reduce_sum(b.mul(terms, scale) if scale else terms, -1)
     valid = b.expand_dims(valid, 1) if valid else None
     if c.config.get("causal", bool, False) | c.keywords.get("use_causal_mask", bool, False):
+        if (3, 0) <= c.version < (3, 0, 5):
+            raise Error("Keras 3.0.0 to 3.0.4 do not apply the causal mask reliably; save it with a later version")
         past = b.le(layers.positions(b, scores, 2), layers.positions(b, scores, 1))
         valid = b.and_(valid, past) if valid else past
-    weights = reductions.softmax(b, b.select(valid, scores, -1e9) if valid else scores)
-    weights = b.select(valid, weights, 0) if valid else weights
+    if not valid:
+        weights = reductions.softmax(b, scores)
+    elif c.version < _NO_KEY_GIVES_ZERO:
+        weights = reductions.softmax(b, b.select(valid, scores, b.add(scores, _MASKED_SCORE)))
+    else:
+        weights = b.select(valid, reductions.softmax(b, b.select(valid, scores, _MASKED_SCORE)), 0)
     y = layers.matmul(b, weights, value)
-    result = Tensor(b.select(b.expand_dims(query_mask, 2), y, 0) if query_mask else y, query_mask)
+    y = b.select(b.expand_dims(query_mask, 2), y, 0) if query_mask else y
+    result = Tensor(y, None if _drops_masks(c) else c.masks_passed(inputs)[0])
     return [result, Tensor(weights)] if c.keywords.get("return_attention_scores", bool, False) else [result]
 
 
@@ -123,12 +141,18 @@ def _operand(c: Call) -> Value:
 
 @builds(*_BINARY, table=OPERATIONS)
 def _binary(c: Call) -> Value:
-    b, operands = c.b, _operands(c, 2)
-    given = [x.value.dtype for x in operands if isinstance(x, Tensor)]
-    exact = len(set(given)) == 1 and not any(isinstance(x, float) for x in operands) and "Divide" not in c.layer.kind
-    dtype = given[0] if exact else max(filter(is_float, given), key=lambda t: t.itemsize, default=c.dtype)
+    b, kind, operands = c.b, c.layer.kind, _operands(c, 2)
     values = [x.value if isinstance(x, Tensor) else b.constant(numbers(x, "an operand", "float64")) for x in operands]
-    return _BINARY[c.layer.kind](b, *(b.cast(value, dtype) for value in values))
+    given = [x.value.dtype for x in operands if isinstance(x, Tensor)]
+    constants = [leaf for leaf in leaves(operands) if not isinstance(leaf, Tensor)]
+    if kind.startswith("Logical"):
+        dtype = BOOL
+    elif any(map(is_float, given)) or "Divide" in kind or any(isinstance(x, float) for x in constants) or not given:
+        dtype = max(filter(is_float, given), key=lambda t: t.itemsize, default=c.dtype)
+    else:
+        dtype = np.result_type(*given)
+        dtype = np.dtype("int32") if dtype == BOOL and constants else dtype
+    return _BINARY[kind](b, *(b.cast(value, dtype) for value in values))
 
 
 @builds("Any", "All", "Sum", "Mean", "Max", table=OPERATIONS)
@@ -141,6 +165,7 @@ def _reduction(c: Call) -> Value:
         return found if kind == "Any" else b.not_(found)
     if kind == "Mean":
         return reductions.mean(b, x if is_float(x.dtype) else b.cast(x, c.dtype), axes, keepdims=keepdims)
+    x = b.cast(x, "int32") if kind == "Sum" and not is_float(x.dtype) and x.dtype.itemsize < 4 else x
     return b.reduce(ops.REDUCE_SUM if kind == "Sum" else ops.REDUCE_MAX, x, axes, keepdims=keepdims)
 
 
@@ -151,11 +176,15 @@ def _change_rank(c: Call) -> Value:
 
 
 @builds("ZerosLike", "OnesLike", "ConvertToTensor", "Cast", table=OPERATIONS)
-def _like(c: Call) -> Value:
+def _like(c: Call) -> Value | Tensor:
     x, names = _operand(c), ("bool", "int32", "int64", "float32", "float64")
     c.config.only(sparse=False, ragged=False)
     dtype = (c.keywords if "dtype" in c.keywords else c.config).choice("dtype", names, x.dtype.name)
-    return c.b.full(x.shape, c.layer.kind == "OnesLike", dtype) if "Like" in c.layer.kind else c.b.cast(x, dtype)
+    if "Like" in c.layer.kind:
+        return c.b.full(x.shape, c.layer.kind == "OnesLike", dtype)
+    # A cast that changes nothing gives back the same tensor, and so its mask.
+    (source,) = tensors_in(c.arguments)
+    return source if source.mask and source.keras_dtype == dtype == x.dtype.name else c.b.cast(x, dtype)
 
 
 @builds("Concatenate", table=OPERATIONS)

@@ -5,14 +5,16 @@ from __future__ import annotations
 import itertools
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lstmc.errors import Error
 from lstmc.frontend.keras import merging, recurrent  # noqa: F401
-from lstmc.frontend.keras.calls import Call, Context, Tensor, builds, call, rule_for
-from lstmc.frontend.keras.description import CELLS, MODELS, Layer, attach_weights, described
+from lstmc.frontend.keras.calls import Call, Context, Tensor, builds, call, kind_of, tensors_in
+from lstmc.frontend.keras.description import CUSTOM, MODELS, Layer, described
 from lstmc.frontend.keras.files import read_keras
+from lstmc.frontend.keras.weights import attach_weights
 from lstmc.frontend.settings import Settings, integer, shown, within
 from lstmc.ir import Builder, Module, TensorType
 from lstmc.ir.shapes import dims
@@ -20,6 +22,8 @@ from lstmc.ir.shapes.dims import Dim
 from lstmc.support.files import read_bytes
 
 _INPUT_TYPES = ("float32", "float64", "float16", "bfloat16", "bool", "int8", "int16", "int32", "int64", "uint8")
+# These versions take a dict's tensors in the order of its keys, and the others match them to the inputs by name.
+_DICTS_BY_ORDER = ((3, 4), (3, 7))
 
 
 def import_keras(path: Path, shapes: Mapping[str, Any]) -> Module:
@@ -31,11 +35,12 @@ def import_keras(path: Path, shapes: Mapping[str, Any]) -> Module:
         if model.kind not in MODELS:
             raise Error(f"{model} is not a Sequential or Functional model; build it as one, or export it to ONNX")
         for layer in model.walk():
-            if layer.kind not in ("InputLayer", "StackedRNNCells", *CELLS):
-                rule_for(layer)
+            kind_of(layer)
+            if layer.is_operation and file.version < (3, 0):
+                raise Error(f"{layer} {CUSTOM}")
         attach_weights(model, file)
 
-        context = Context(b := Builder(), file.version)
+        context = Context(b := Builder(), file)
         lengths = (f"T{count}" if count > 1 else "T" for count in itertools.count(1))
         inputs = [
             Tensor(b.input(name, _input_type(b, config, shapes.get(name), lengths))) for name, config in _inputs(model)
@@ -63,10 +68,15 @@ def _inputs(model: Layer) -> list[tuple[str, Settings]]:
     return [(f"{first.name}_input", Settings({"batch_shape": shape, "dtype": dtype}))]
 
 
-def _input_type(b: Builder, config: Settings, wanted: Any, lengths: Iterator[str]) -> TensorType:
+def _shape_key(config: Settings) -> str:
     key = "batch_input_shape" if "batch_input_shape" in config else "batch_shape"
     if key not in config:
         raise Error("the file does not give the shape of the input; start the model with keras.Input")
+    return key
+
+
+def _input_type(b: Builder, config: Settings, wanted: Any, lengths: Iterator[str]) -> TensorType:
+    key = _shape_key(config)
     declared, dtype = config.get(key, list), config.choice("dtype", _INPUT_TYPES, "float32")
     config.skip("name", "trainable")
     config.only(sparse=False, ragged=False, optional=False)
@@ -124,14 +134,48 @@ def _ends(model: Layer, key: str) -> list[tuple[str, list[Any]]]:
     return flattened(model.config.get(key), None)
 
 
+@builds("InputLayer")
+def _input_layer(c: Call) -> Tensor:
+    raise Error("it takes no inputs")
+
+
 @builds(*MODELS)
 def _nested_model(c: Call) -> list[Tensor]:
     c.config.skip("layers", "input_layers", "output_layers", "build_input_shape")
-    inputs, masks = c.tensors(), c.keywords.any("mask", None)
-    masks = [*(masks if isinstance(masks, list) else [masks]), *[None] * len(inputs)]
-    inputs = [Tensor(x.value, m.value) if isinstance(m, Tensor) else x for x, m in zip(inputs, masks, strict=False)]
-    outputs = _run(c.context, c.layer, inputs)
-    return outputs if c.version < recurrent.WRAPPERS_DROP_MASKS else [Tensor(y.value) for y in outputs]
+    given = tensors_in(c.arguments)
+    masks = c.masks_read(given)
+    inputs = [replace(x, mask=mask or x.mask) for x, mask in zip(given, masks, strict=True)]
+    if c.layer.kind == "Sequential" and not any(layer.kind == "InputLayer" for layer in c.layer.inner[:1]):
+        return _run(c.context, c.layer, inputs)
+    declared = _inputs(c.layer)
+    if isinstance(c.arguments[0], dict):
+        inputs = _matched(c, c.arguments[0], inputs, [name for name, _ in declared])
+    if len(declared) != len(inputs):
+        raise Error(f"it takes {len(declared)} inputs, not {len(inputs)}")
+    return _run(c.context, c.layer, [_conformed(c, x, config) for x, (_, config) in zip(inputs, declared, strict=True)])
+
+
+def _matched(c: Call, given: dict[str, Any], inputs: list[Tensor], names: Sequence[str]) -> list[Tensor]:
+    """Put the tensors of a dict, which `inputs` has in the order of its keys, in the order of the model's inputs."""
+    since, until = _DICTS_BY_ORDER
+    if since <= c.version < until or len(given) != len(inputs) or not set(names) <= set(given):
+        return inputs
+    by_key = dict(zip(sorted(given), inputs, strict=True))
+    matched = [by_key[name] for name in names]
+    if c.version >= until and any(x.mask and x.mask is not y.mask for x, y in zip(inputs, matched, strict=False)):
+        raise Error("it is called with a dict, and Keras then gives one input the mask of another; call it with a list")
+    return matched
+
+
+def _conformed(c: Call, x: Tensor, config: Settings) -> Tensor:
+    """Convert a tensor to the type of a nested model's input, and add or drop a last axis of size 1 as Keras does."""
+    shape, dtype = config.get(_shape_key(config), list), config.choice("dtype", _INPUT_TYPES, "float32")
+    value = c.b.cast(x.value, "float32" if dtype.endswith("float16") else dtype)
+    if value.rank == len(shape) + 1 and value.shape[-1] == 1:
+        value = c.b.squeeze(value, -1)
+    elif value.rank == len(shape) - 1 and shape[-1] == 1:
+        value = c.b.expand_dims(value, -1)
+    return Tensor(value, x.mask, dtype)
 
 
 def _run(context: Context, model: Layer, inputs: list[Tensor]) -> list[Tensor]:
@@ -159,8 +203,6 @@ class _Wiring:
 
     def run(self, inputs: list[Tensor]) -> list[Tensor]:
         sources = [reference[0] for _, reference in _ends(self.model, "input_layers")]
-        if len(sources) != len(inputs):
-            raise Error(f"it takes {len(sources)} inputs, not {len(inputs)}")
         self.results |= {name: [[x]] for name, x in zip(sources, inputs, strict=True)}
         ready, waiting = deque(self.layers), dict[str, list[str]]()
         calls = {name: deque(Settings(x.entry).get("inbound_nodes", list, [])) for name, x in self.layers.items()}
@@ -182,14 +224,16 @@ class _Wiring:
             raise Error(f"a result of {needed.args[0]!r} is needed, but is never computed; save it again") from None
 
     def _arguments(self, node: Any) -> tuple[list[Any], dict[str, Any]]:
-        if isinstance(node, dict):
+        if isinstance(node, dict) and self.context.file.version >= (3, 0):
             given = Settings(node)
             return list(map(self._resolved, given.get("args", list))), self._keywords(given.any("kwargs", {}))
-        # Keras 2 lists the inputs, and puts the keyword arguments after each.
-        references = [node] if _is_reference(node) else node
+        # Keras 2 has the inputs in a list or a dict, and puts the keyword arguments after each.
+        references = [node] if _is_reference(node) else list(node.values()) if isinstance(node, dict) else node
         if not isinstance(references, list) or not references or not all(map(_is_reference, references)):
             raise Error(f"a layer's inputs must refer to layers, but are {shown(node)}")
-        return [list(map(self._tensor, references))], self._keywords([*references[0], {}][3])
+        tensors = list(map(self._tensor, references))
+        argument = dict(zip(node, tensors, strict=True)) if isinstance(node, dict) else tensors
+        return [argument], self._keywords([*references[0], {}][3])
 
     def _keywords(self, content: Any) -> dict[str, Any]:
         return {key: self._resolved(value) for key, value in Settings(content, "a call's keywords").content.items()}
@@ -212,7 +256,7 @@ class _Wiring:
             raise Error(f"{shown(reference)} refers to no layer of the model; save it again")
         name, index, position = str(reference[0]), int(reference[1]), int(reference[2])
         # Making a model counts as its first call. Keras 3 keeps that count for outputs alone.
-        layer, is_older = self.layers[name], self.context.version < (3, 0)
+        layer, is_older = self.layers[name], self.context.file.version < (3, 0)
         if layer.kind == "Sequential":
             index -= is_older and any(
                 x.kind == "InputLayer" or "batch_input_shape" in x.config for x in layer.inner[:1]

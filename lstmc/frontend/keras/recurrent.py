@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from lstmc.errors import Error
 from lstmc.frontend.keras.activations import activation
 from lstmc.frontend.keras.calls import Call, Tensor, builds, call, tensors_in
 from lstmc.frontend.keras.description import CELLS, RECURRENT
-from lstmc.frontend.keras.layers import any_true
+from lstmc.frontend.keras.layers import any_true, fitting
 from lstmc.frontend.library import cells
 from lstmc.frontend.library.cells import Cell, Weights
 from lstmc.frontend.settings import within
 from lstmc.ir import Builder, TensorType, Value
 from lstmc.ir.shapes.dims import Dim
 
-# From this version, Bidirectional, TimeDistributed and nested models pass no mask on to the next layer.
-WRAPPERS_DROP_MASKS = (3, 16)
+# From this version, recurrent layers, Bidirectional and TimeDistributed pass no mask on to the next layer.
+_MASKS_END = (3, 16)
+_CELL_SETTINGS = "activation use_bias recurrent_initializer"
+_CELL_WEIGHTS = "kernel recurrent_kernel bias"
 _GATES = {"LSTM": 4, "GRU": 3, "SimpleRNN": 1}
 
 
@@ -50,6 +51,12 @@ def _cell(c: Call, inputs: Dim) -> tuple[Cell, list[int]]:
     return cells.lstm_cell(b, weights, gate=gate, candidate=candidate, output=candidate), [units, units]
 
 
+@builds(*CELLS, settings=_CELL_SETTINGS, weights=_CELL_WEIGHTS)
+@builds("StackedRNNCells")
+def _bare_cell(c: Call) -> Tensor:
+    raise Error("a cell that is called by itself is not supported; wrap it in keras.layers.RNN")
+
+
 def _cells(c: Call, inputs: Dim) -> list[tuple[Cell, list[int]]]:
     """One, unless the layer is an RNN around a stack of them."""
     if c.layer.kind in RECURRENT or c.layer.kind in CELLS:
@@ -66,17 +73,17 @@ def _cells(c: Call, inputs: Dim) -> list[tuple[Cell, list[int]]]:
     return stack
 
 
-def _sequence_and_states(c: Call) -> tuple[Tensor, list[Tensor]]:
-    """Keras 2 lists the initial states among the inputs, and Keras 3 names them."""
+def _arguments(c: Call) -> tuple[Tensor, list[Tensor], Value | None]:
+    """Give the sequence with the mask that the layer reads, the initial states, and the mask that it passes on."""
+    # Keras 2 lists the initial states among the inputs, and Keras 3 names them.
     x, *states = c.tensors()
     named = c.keywords.any("initial_state", None)
     states = states or ([] if named is None else tensors_in(named))
-    return c.masked(x, 3), states
-
-
-def _as_read(c: Call, x: Tensor, states: Sequence[Tensor]) -> Tensor:
-    """Keras 3 hands a layer the mask of its input only if the call has no other tensor, though it passes it on."""
-    return Tensor(x.value) if states and c.version >= (3, 0) and "mask" not in c.keywords else x
+    (read,), (passed,) = c.masks_read([c.of_rank(x, 3)]), c.masks_passed([x])
+    # Keras 3 hands a layer the mask of its input only if the call has no other tensor, though it passes it on.
+    if states and c.version >= (3, 0) and "mask" not in c.keywords:
+        read = None
+    return Tensor(x.value, read), states, passed if c.version < _MASKS_END else None
 
 
 def _initial_state(c: Call, batch: Dim, sizes: Sequence[int], given: Sequence[Tensor]) -> tuple[list[Value], list[str]]:
@@ -102,14 +109,17 @@ def _run(c: Call, x: Tensor, given: Sequence[Tensor], *, in_pair: bool = False) 
     b, backwards = c.b, c.config.get("go_backwards", bool, False)
     sequences = c.config.get("return_sequences", bool, False)
     zeroes = c.config.get("zero_output_for_mask", bool, False)
-    zeroes = sequences if in_pair else zeroes
+    zeroes = sequences if in_pair and not c.context.file.has_early_masking else zeroes
     c.config.skip("unroll", "return_state", "input_dim", "input_length")
     c.config.only(time_major=False)
     y, stack = b.swap_axes(c.floats(x), 0, 1), _cells(c, x.value.shape[2])
-    if x.mask and not b.sizes.match_shapes(x.mask.shape, x.value.shape[:2]):
-        raise Error(f"its mask is {x.mask.type}, which does not fit the input, {x.value.type}")
-    mask = b.expand_dims(b.transpose(x.mask), 2) if x.mask else None
+    mask = b.expand_dims(b.transpose(fitting(c, x.mask, x.value.shape[:2])), 2) if x.mask else None
     initial, names = _initial_state(c, y.shape[1], [size for _, sizes in stack for size in sizes], given)
+    if mask and c.context.file.has_early_masking and (given or names or len(stack) > 1):
+        raise Error(
+            "early versions of Keras disagree on a masked step after an initial state, or in a stack of cells; "
+            "load the model with tf.keras, check its results, and save it there"
+        )
     final: list[Value] = []
     for cell, sizes in stack:
         y, state = cells.run_cell(b, cell, y, initial[len(final) :][: len(sizes)], mask=mask, reverse=backwards)
@@ -127,28 +137,26 @@ def _run(c: Call, x: Tensor, given: Sequence[Tensor], *, in_pair: bool = False) 
     return b.swap_axes(y, 0, 1) if sequences else last, final
 
 
-@builds(*RECURRENT, "RNN")
+@builds(*RECURRENT, settings=f"return_sequences {_CELL_SETTINGS}", weights=_CELL_WEIGHTS)
+@builds("RNN", settings="return_sequences")
 def _recurrent(c: Call) -> list[Tensor]:
-    x, given = _sequence_and_states(c)
-    y, states = _run(c, _as_read(c, x, given), given)
+    x, given, mask = _arguments(c)
+    y, states = _run(c, x, given)
     if y.rank == 3 and c.config.get("go_backwards", bool, False):
         y = c.b.flip(y, 1)
     returned = states if c.config.get("return_state", bool, False) else []
-    return [Tensor(y, x.mask if y.rank == 3 else None), *map(Tensor, returned)]
+    return [Tensor(y, mask if y.rank == 3 else None), *map(Tensor, returned)]
 
 
-@builds("Bidirectional")
+@builds("Bidirectional", settings="merge_mode")
 def _bidirectional(c: Call) -> list[Tensor]:
-    b, (x, given) = c.b, _sequence_and_states(c)
+    b, (x, given, mask) = c.b, _arguments(c)
     c.config.skip("layer", "backward_layer")
     halves, outputs, states = (given[: len(given) // 2], given[len(given) // 2 :]), [], []
     for index, layer in enumerate(c.layer.inner):
-        # Keras 2 saves one description for both directions.
-        if "backward_layer" not in c.config:
-            layer = replace(layer, name=f"{('forward', 'backward')[index]}_{layer.name}")
         with within(str(layer)):
             inner = Call(c.context, layer, [], {})
-            y, final = _run(inner, _as_read(c, x, given), halves[index], in_pair=True)
+            y, final = _run(inner, x, halves[index], in_pair=True)
             inner.finish()
         # Keras flips the second layer's steps, whichever of the two runs backwards.
         is_flipped = y.rank == 3 and inner.config.get("go_backwards", bool, False) != (index == 1)
@@ -160,15 +168,15 @@ def _bidirectional(c: Call) -> list[Tensor]:
     elif mode:
         merged = b.mul(*outputs) if mode == "mul" else b.add(*outputs)
         outputs = [b.mul(merged, 0.5) if mode == "ave" else merged]
-    mask = x.mask if outputs[0].rank == 3 and c.version < WRAPPERS_DROP_MASKS else None
-    return [*(Tensor(y, mask) for y in outputs), *map(Tensor, states)]
+    return [*(Tensor(y, mask if y.rank == 3 else None) for y in outputs), *map(Tensor, states)]
 
 
 @builds("TimeDistributed")
 def _time_distributed(c: Call) -> Tensor:
     b, x, (layer,) = c.b, c.input(), c.layer.inner
     c.config.skip("layer")
-    if x.value.rank < 3 or (x.mask and x.mask.rank < 2):
+    read = c.mask_read()
+    if x.value.rank < 3 or any(mask and mask.rank < 2 for mask in (x.mask, read)):
         raise Error(f"it takes an input of 3 or more axes, not {x.value.type}")
     if any(inner.config.get("stateful") for inner in layer.walk()):
         raise Error("a stateful layer within it is not supported")
@@ -181,12 +189,12 @@ def _time_distributed(c: Call) -> Tensor:
         return b.reshape(value, (*steps, *value.shape[1:]))
 
     # These treat every leading axis alike, and a stream can follow time only while it has an axis of its own.
-    folds = layer.kind not in ("Dense", "Activation", "Dropout")
-    row = Tensor(folded(x.value), folded(x.mask) if x.mask and x.mask.rank > 2 else None) if folds else x
+    folds = layer.kind not in ("Dense", "Activation", "Dropout") or isinstance(layer.config.get("activation"), dict)
+    row = Tensor(folded(x.value), folded(read) if read else None) if folds else x
     y, *others = call(c.context, layer, [row], {})
     if others:
         raise Error("a layer of several outputs within it is not supported")
     mask = unfolded(y.mask) if folds and y.mask and c.version < (3, 0) else x.mask
     if c.version < (3, 0) and mask and mask is x.mask and mask.rank > 2:
         mask = any_true(c, mask, range(2, mask.rank))
-    return Tensor(unfolded(y.value) if folds else y.value, mask if c.version < WRAPPERS_DROP_MASKS else None)
+    return Tensor(unfolded(y.value) if folds else y.value, mask if c.version < _MASKS_END else None)

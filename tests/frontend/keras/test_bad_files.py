@@ -99,6 +99,7 @@ def test_directions_that_the_description_does_not_order(tmp_path):
     keras.Sequential([keras.Input((4, 2)), L.Bidirectional(L.GRU(3), name="both")]).save(path := tmp_path / "m.h5")
     lstmc.load(path)
     with h5py.File(path, "r+") as file:
+        file.attrs["model_config"] = file.attrs["model_config"].replace("ward_gru", "ward_renamed")
         attributes = file["model_weights/both"].attrs
         attributes["weight_names"] = np.roll(attributes["weight_names"], 3).tolist()
     refused(path, "only one direction is frozen")

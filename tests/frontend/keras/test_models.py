@@ -14,12 +14,19 @@ from tests.frontend.keras.support import L, assert_close, keras, predicted, rand
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 
 
-@pytest.mark.parametrize("name", case_names("files"))
+@pytest.mark.parametrize("name", case_names("files", "keras_versions"))
 def test_case(name):
     case = Case(name)
-    module, inputs = lstmc.load(case.folder / case.settings["file"]), case.arrays("inputs")
-    found = results(module, [inputs[key] for key in sorted(inputs)], "llvm")
-    case.assert_matches({f"y{index}": y for index, y in enumerate(found)})
+    try:
+        module = lstmc.load(case.folder / case.settings["file"])
+    except lstmc.Error:
+        if case.settings.get("may_refuse"):
+            return
+        raise
+    inputs = case.arrays("inputs")
+    for backend in ("llvm", "interpreter") if name.startswith("keras_versions") else ("llvm",):
+        found = results(module, [inputs[key] for key in sorted(inputs)], backend)
+        case.assert_matches({f"y{index}": y for index, y in enumerate(found)})
 
 
 @pytest.mark.parametrize("build", models.MODELS)

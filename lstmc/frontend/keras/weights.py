@@ -1,0 +1,148 @@
+"""Finds each layer's weights: by path in a `.keras` archive, and by name or order in an HDF5 file."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import Counter, defaultdict, deque
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from lstmc.errors import Error
+from lstmc.frontend.keras.calls import kind_of
+from lstmc.frontend.keras.description import CELLS, CUSTOM, MODELS, RECURRENT, Layer
+from lstmc.frontend.keras.files import KerasFile
+from lstmc.frontend.settings import Settings, within
+from lstmc.ir.types import Array
+
+_STATISTICS = ("moving_mean", "moving_variance", "mean", "variance", "count")  # weights that are never trained
+_SWITCHES = {"bias": "use_bias", "gamma": "scale", "beta": "center", "scale": "use_scale"}  # of optional weights
+_OLDER_LIST = "_layer_checkpoint_dependencies"  # of a model in Keras 2.12 and 2.13; it has a layer with weights twice
+_NAMELESS = ("param", "variable")
+
+
+class _Slot(NamedTuple):
+    owner: Layer
+    name: str
+
+
+def attach_weights(model: Layer, file: KerasFile) -> None:
+    if file.attributes is None:
+        # Keras 2 on Windows joined a path with backslashes.
+        arrays = {key.replace("\\", "/"): array for key, array in file.arrays.items()}
+        is_older = any(key.startswith(_OLDER_LIST) for key in arrays)
+        _attach_by_path(model, "", arrays, _OLDER_LIST if is_older else "layers")
+        return
+    for layer in model.inner:
+        group = f"model_weights/{layer.name}"
+        listed = Settings(file.attributes.get(group, {})).get("weight_names", list, [])
+        trained, rest = _split_in_keras_2(layer) if file.version < (3, 0) else _split_in_keras_3(layer)
+        slots = _by_name(layer, trained + rest, listed) or trained + rest
+        _attach(layer, slots, [file.arrays.get(f"{group}/{path}") for path in listed])
+        _check_names(layer, slots, listed)
+
+
+def _own_slots(layer: Layer) -> list[_Slot]:
+    """List a layer's own weights, in the order in which Keras saves them."""
+    config = Settings(layer.config)
+    if "mean" in config:  # a Normalization that was given its statistics
+        return []
+    names = kind_of(layer).weights
+    return [_Slot(layer, name) for name in names if name not in _SWITCHES or config.get(_SWITCHES[name], bool)]
+
+
+def _all_slots(layer: Layer) -> list[_Slot]:
+    return [slot for owner in layer.walk() for slot in _own_slots(owner)]
+
+
+def _split_in_keras_2(layer: Layer) -> tuple[list[_Slot], list[_Slot]]:
+    """Split the weights into the trained and the rest. A frozen layer moves all that it wraps to the second list."""
+    own = _own_slots(layer)
+    trained, rest = [s for s in own if s.name not in _STATISTICS], [s for s in own if s.name in _STATISTICS]
+    for inner_trained, inner_rest in map(_split_in_keras_2, layer.inner):
+        trained += inner_trained
+        rest += inner_rest
+    return (trained, rest) if layer.trainable else ([], trained + rest)
+
+
+def _split_in_keras_3(layer: Layer) -> tuple[list[_Slot], list[_Slot]]:
+    """Split the weights likewise. Only the outermost layer and each weight's own layer have a say."""
+    trained, rest = list[_Slot](), list[_Slot]()
+    for slot in _all_slots(layer):
+        is_trained = layer.trainable and slot.owner.trainable and slot.name not in _STATISTICS
+        (trained if is_trained else rest).append(slot)
+    return trained, rest
+
+
+def _by_name(layer: Layer, slots: Sequence[_Slot], listed: Sequence[str]) -> list[_Slot] | None:
+    """Match each listed path to a slot of the innermost layer that it names, or give None if one has no match.
+
+    The description does not record every way to freeze a weight, so names are better evidence than order. Order
+    settles what they leave open, and all of it if a layer was renamed after it was built.
+    """
+    holders = defaultdict[Layer, list[str]](list)
+    # A model's name does not single out a layer, and many cells may have one name.
+    for holder in (inner for inner in layer.walk() if inner.kind not in (*MODELS, *CELLS)):
+        for owner in holder.walk():
+            holders[owner].append(holder.name)
+    queues = defaultdict[tuple[str, str], deque[_Slot]](deque)
+    for slot in slots:
+        for name in holders[slot.owner]:
+            queues[name, slot.name].append(slot)
+    found = dict[_Slot, None]()
+    for path in listed:
+        keys = ((scope, _weight_name(path)) for scope in reversed(path.split("/")[:-1]))
+        queue = next((queues[key] for key in keys if key in queues), deque())
+        while queue and queue[0] in found:
+            queue.popleft()
+        if not queue:
+            return None
+        found[queue.popleft()] = None
+    return list(found) if len(found) == len(slots) else None
+
+
+def _weight_name(path: str) -> str:
+    """Strip the scopes from a path such as `dense/kernel_1:0`, and the numbers that TensorFlow adds."""
+    return re.sub(r"(_\d+)?(:\d+)?$", "", path.rpartition("/")[2], count=1)
+
+
+def _check_names(layer: Layer, slots: Sequence[_Slot], listed: Sequence[str]) -> None:
+    forward = {inner for pair in layer.walk() if pair.kind == "Bidirectional" for inner in pair.inner[0].walk()}
+    for (owner, name), path in zip(slots, listed, strict=True):
+        if _weight_name(path).lower() not in (name, *_NAMELESS):
+            raise Error(f"{owner} has the weight {path!r} where Keras's has {name!r}, so it {CUSTOM}")
+        if owner in forward and "/backward_" in path and "/forward_" not in path:
+            raise Error(
+                f"{layer} lists {path!r} among its forward weights, as when only one direction is frozen; "
+                "set `trainable` on the whole layer, and save the model again"
+            )
+
+
+def _attach_by_path(layer: Layer, path: str, arrays: Mapping[str, Array], layers: str) -> None:
+    """A path is made of attribute names, and in a list, of class names with a count."""
+    own = f"{path}cell/" if layer.kind in RECURRENT else path
+    saved = itertools.takewhile(arrays.__contains__, (f"{own}vars/{index}" for index in itertools.count()))
+    _attach(layer, _own_slots(layer), [arrays[key] for key in saved])
+    attributes = {"Bidirectional": ["forward_layer", "backward_layer"], "TimeDistributed": ["layer"], "RNN": ["cell"]}
+    seen = Counter[str]()
+    for index, inner in enumerate(inner for inner in layer.inner if not inner.is_operation):
+        if layer.kind in attributes:
+            step = attributes[layer.kind][index]
+        else:
+            stem = re.sub(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", inner.kind).lower()
+            group = layers if layer.kind in MODELS else "cells"
+            step = f"{group}/{stem}" + (f"_{seen[stem]}" if seen[stem] else "")
+            seen[stem] += 2 if group == _OLDER_LIST and _all_slots(inner) else 1
+        _attach_by_path(inner, f"{path}{step}/", arrays, layers)
+
+
+def _attach(layer: Layer, slots: Sequence[_Slot], arrays: Sequence[Array | None]) -> None:
+    found = [array for array in arrays if array is not None]
+    with within(str(layer)):
+        if not len(slots) == len(found) == len(arrays):
+            raise Error(
+                f"it takes {len(slots)} weights, but the file has {len(found)} for it; "
+                "save the model once it is built, with no quantisation and no layer shared between nested models"
+            )
+    for (owner, name), array in zip(slots, found, strict=True):
+        owner.weights[name] = array
