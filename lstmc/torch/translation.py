@@ -14,16 +14,16 @@ from torch.fx.node import map_aggregate
 
 from lstmc.errors import Error
 from lstmc.frontend.tracing.frames import Frame, builder, entered
-from lstmc.frontend.tracing.tracer import Size, Tracer
+from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.ir import Builder, Module, TensorType, Value
 from lstmc.ir.sizes import Constraint
-from lstmc.ir.types import BFLOAT16
+from lstmc.ir.types import BFLOAT16, DType, computation_dtype, is_float
 from lstmc.passes.cleanup.dce import dce
 from lstmc.support.limits import MAX_SIZE
 from lstmc.torch.calls import Call, Layout
 from lstmc.torch.exporting import BY_VALUES, Axis, export
 from lstmc.torch.operators import movement, rule_for
-from lstmc.torch.operators.table import Context, our_dtype
+from lstmc.torch.operators.table import Context, Rule, cast, our_dtype
 from lstmc.torch.origins import source_line
 
 # These choose only the type of the result, which is known, or where and how it is stored.
@@ -106,32 +106,51 @@ def _applied(node: torch.fx.Node, values: Mapping[torch.fx.Node, Any], context: 
             f"{line}: the operator {_name(node)} is not supported; "
             "write it with other operators, or compile only the submodules that do not use it"
         )
-
-    def operand(given: Any) -> Any:
-        x = values[given] if isinstance(given, torch.fx.Node) else given
-        x = x if rule.rows else movement.whole(x)
-        return _converted(x, expected) if rule.promotes else x
-
     try:
         with builder().at(line):
             first = expected[0] if isinstance(expected, list | tuple) and expected else expected
             context.dtype = our_dtype(first.dtype) if isinstance(first, Tensor) else None
-            args = [*[context] * rule.context, *map_aggregate(node.args, operand)]
-            kwargs = {name: map_aggregate(x, operand) for name, x in node.kwargs.items() if name not in _STORAGE}
+            args, kwargs = _operands(node, rule, values, context.dtype)
             try:
-                return _converted(rule.function(*args, **kwargs), expected)
+                return _converted(rule.function(*[context] * rule.context, *args, **kwargs), expected)
             except TypeError as error:
                 raise Error(f"it is not supported with these arguments ({error})") from error
     except Error as error:
         raise Error(f"{line}: {_name(node)}: {str(error).removeprefix(f'{line}: ')}") from error
 
 
+def _operands(node: torch.fx.Node, rule: Rule, values: Mapping[torch.fx.Node, Any], result: DType | None) -> Any:
+    def operand(given: Any) -> Any:
+        x = values[given] if isinstance(given, torch.fx.Node) else given
+        x = x if rule.rows else movement.whole(x)
+        # Sizes and numbers stay, as they take the type of the tensor beside them.
+        if rule.promotes and result is not None and isinstance(x, Tracer) and not x.weak:
+            return cast(x if is_float(x.dtype) and is_float(result) else cast(x, result), computation_dtype(result))
+        return x
+
+    args = map_aggregate(node.args, operand)
+    if rule.compares:
+        common = our_dtype(torch.result_type(*map(_example, node.args)))
+        args = tuple(cast(x, common) for x in args)
+    return args, {name: map_aggregate(x, operand) for name, x in node.kwargs.items() if name not in _STORAGE}
+
+
+def _example(operand: Any) -> Any:
+    """A tensor or a number that PyTorch promotes as it does this operand."""
+    x = operand.meta["val"] if isinstance(operand, torch.fx.Node) else operand
+    return x.node.pytype(1) if isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool) else x
+
+
 def _converted(x: Any, like: Any) -> Any:
-    """Tensors in the types of PyTorch's. Sizes and numbers stay, as they take the type of the tensor beside them."""
+    """A rule's results in the types of PyTorch's, which must also have their shapes."""
     if isinstance(like, list | tuple):
         return list(map(_converted, x, like))
-    if isinstance(like, Tensor) and isinstance(x, Tracer) and not isinstance(x, Size) and not x.weak:
-        return Tracer(builder().cast(x.value, our_dtype(like.dtype)))
+    if not isinstance(like, Tensor) or isinstance(x, movement.Rows):
+        return x
+    x = cast(x, our_dtype(like.dtype))
+    sizes = zip(x.value.shape, like.shape, strict=False)
+    if x.ndim != like.ndim or any(type(ours) is type(theirs) is int and ours != theirs for ours, theirs in sizes):
+        raise Error(f"it is not supported with these arguments, for which it gives the shape {list(like.shape)}")
     return x
 
 

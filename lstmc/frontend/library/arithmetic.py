@@ -81,7 +81,7 @@ def integer_power(b: Builder, x: Value, y: Value) -> Value:
     return result
 
 
-def norm_root(b: Builder, total: Value, p: int = 2) -> Value:
+def norm_root(b: Builder, total: Value, p: float = 2) -> Value:
     """The last step of a norm. The root is infinitely steep at zero, where a norm's gradient is taken to be zero."""
     total = b.select(b.eq(total, 0), 0, total)
     return b.sqrt(total) if p == 2 else b.pow(total, 1 / p)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from lstmc.frontend.library.convolution import Sliding, padded, place_of_channels, windows
+from lstmc.frontend.library.layers import arg_extreme, take_along_axis
 from lstmc.ir import Builder, Op, Value, ops
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
@@ -93,3 +94,35 @@ def average(b: Builder, x: Value, given: Sequence[Sliding], axes: Sequence[Slidi
         counted[index] += axis.before + within
         axes[index] = replace(axis, before=0, after=axis.after - within)
     return b.div(total, pool(b, ops.REDUCE_SUM, b.full((1, 1, *counted), 1, x.dtype), axes))
+
+
+def _bins(b: Builder, length: Dim, count: Dim) -> tuple[Value, Value]:
+    """The places that each of an adaptive pool's `count` outputs covers, as rows, and which of them to count.
+
+    A row that is shorter than the others repeats its last place.
+    """
+    numbers = b.mul(b.expand_dims(b.iota(count), 1), b.dim(length))
+    last = b.div(b.add(numbers, b.dim(length - 1)), b.dim(count))
+    width = dims.exact_quotient(length, count) or length // count + 2
+    places = b.add(b.div(numbers, b.dim(count)), b.iota(width))
+    return b.minimum(places, last), b.le(places, last)
+
+
+def adaptive_average(b: Builder, x: Value, axis: int, count: Dim) -> Value:
+    """The means of `count` bins that cover an axis, and that overlap where they do not divide it."""
+    x = b.move_axis(x, axis, -1)
+    places, counted = _bins(b, x.shape[-1], count)
+    total = b.reduce_sum(b.select(counted, b.gather(x, places, x.rank - 1), 0), -1)
+    return b.move_axis(b.div(total, b.reduce_sum(b.cast(counted, x.dtype), -1)), -1, axis)
+
+
+def adaptive_largest(b: Builder, x: Value, counts: Sequence[Dim]) -> tuple[Value, Value]:
+    """As `first_largest`, for bins that cover the last two axes."""
+    *leading, height, width = x.shape
+    (rows, _), (columns, _) = _bins(b, height, counts[0]), _bins(b, width, counts[1])
+    places = b.add(b.mul(b.expand_dims(rows, 1, 3), b.dim(width)), b.expand_dims(columns, 1))
+    places = b.reshape(places, (*counts, rows.shape[1] * columns.shape[1]))
+    bins = b.gather(b.reshape(x, (*leading, height * width)), places, len(leading))
+    first = arg_extreme(b, bins, -1, keepdims=True)
+    values, indices = (take_along_axis(b, part, first, -1) for part in (bins, b.broadcast(places, bins.shape)))
+    return b.squeeze(values, -1), b.squeeze(indices, -1)

@@ -27,6 +27,11 @@ def words(b: Builder, x: Value) -> list[Value]:
     return [b.cast(b.shift_right(wide, 32), WORD), b.cast(wide, WORD)]
 
 
+def seeded(b: Builder, seed: Value) -> Value:
+    """The key of an integer."""
+    return b.stack(words(b, seed))
+
+
 def encrypted(b: Builder, key: Value, counter: Value) -> list[Value]:
     """Two random words for each element of `counter`."""
     keys = [b.index(key, 0, 0), b.index(key, 0, 1)]
@@ -38,6 +43,11 @@ def encrypted(b: Builder, key: Value, counter: Value) -> list[Value]:
             y = b.xor(x, b.or_(b.shift_left(y, distance), b.shift_right(y, 32 - distance)))
         x, y = b.add(x, keys[count % 3]), b.add(y, b.add(keys[(count + 1) % 3], count))
     return [x, y]
+
+
+def folded(b: Builder, key: Value, number: Value) -> Value:
+    """A key that is independent of `key`, and of those of other numbers."""
+    return b.stack(encrypted(b, key, number))
 
 
 def _drawn(b: Builder, key: Value, shape: Shape) -> list[Value]:
@@ -68,3 +78,10 @@ def normal(b: Builder, key: Value, shape: Shape, dtype: DType) -> Value:
 
 def gumbel(b: Builder, key: Value, shape: Shape, dtype: DType) -> Value:
     return b.cast(b.neg(b.log(b.neg(b.log(_inside_unit(b, b.xor(*_drawn(b, key, shape))))))), dtype)
+
+
+def dropout(b: Builder, key: Value, x: Value, rate: float) -> Value:
+    """Zero each element with probability `rate`, and scale the rest up."""
+    if rate == 1:
+        return b.zeros(x.type)
+    return b.select(b.ge(uniform(b, key, x.shape, FLOAT32), rate), b.mul(x, 1 / (1 - rate)), 0)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from lstmc.frontend.library.arithmetic import widened
+from lstmc.frontend.library.arithmetic import norm_root, widened
 from lstmc.ir.building.builder import Axes, Builder, normal_axis
 from lstmc.ir.graph import Value
 from lstmc.ir.shapes import dims
@@ -30,6 +30,14 @@ def moments(b: Builder, x: Value, axes: Sequence[int], ddof: Value | None = None
     deviation = b.sub(x, centre)
     total = b.reduce_sum(b.mul(deviation, deviation), axes, keepdims=True)
     return centre, b.div(total, b.maximum(b.sub(count, ddof), 0) if ddof else count)
+
+
+@widened
+def norm(b: Builder, x: Value, axes: Axes = None, p: float = 2, *, keepdims: bool = False) -> Value:
+    """The vector norm of a finite order `p`, which is 1 or more."""
+    if p == 1:
+        return b.reduce_sum(b.abs(x), axes, keepdims=keepdims)
+    return norm_root(b, b.reduce_sum(b.mul(x, x) if p == 2 else b.pow(b.abs(x), p), axes, keepdims=keepdims), p)
 
 
 @widened

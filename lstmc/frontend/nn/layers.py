@@ -10,11 +10,10 @@ import numpy as np
 from numpy.random import default_rng  # now, as NumPy's late import of it would not be safe beside a fork
 
 from lstmc.errors import Error
-from lstmc.frontend.library import cells
+from lstmc.frontend.library import cells, random
 from lstmc.frontend.library.cells import Cell, Weights
 from lstmc.frontend.nn import layouts
 from lstmc.frontend.nn.architecture import Architecture, output_size, parameter_shapes, parameter_values, suffixes
-from lstmc.frontend.nn.dropout import dropout
 from lstmc.frontend.onnx_recurrent import recurrent_operator
 from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.frames import builder
@@ -68,11 +67,13 @@ class Layer(Architecture):
         y = b.swap_axes(y, 0, int(self.batch_first)) if batched else b.expand_dims(y, 1)
         initial = self._initial_state(b, state, y.shape[1] if batched else None, dtype)
         mask = None if lengths is None else cells.step_mask(b, _lengths(b, lengths, batched), y)
-        key = _seed(seed) if self.dropout and self.num_layers > 1 and training else None
+        key = random.seeded(b, _seed(seed)) if self.dropout and self.num_layers > 1 and training else None
 
         finals: list[list[Value]] = []
         for depth, directions in enumerate(suffixes(self)):
-            inputs, outputs = dropout(b, y, self.dropout, key, depth) if key and depth else y, []
+            if key and depth:
+                y = random.dropout(b, random.folded(b, key, b.dim(depth)), y, self.dropout)
+            inputs, outputs = y, []
             for index, suffix in enumerate(directions):
                 found = [weights.get(name + suffix) for name in _WEIGHT_NAMES]
                 cell = self._cell(b, Weights(*(w and _for_use_in(b, w, dtype) for w in found)))  # type: ignore[arg-type]

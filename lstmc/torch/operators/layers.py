@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from lstmc import ops
 from lstmc.errors import Error
-from lstmc.frontend.library import cells
+from lstmc.frontend.library import cells, normalization, pooling, reductions
 from lstmc.frontend.library.cells import Cell, Weights
 from lstmc.frontend.tracing.frames import builder
-from lstmc.frontend.tracing.tracer import Tracer, as_size
+from lstmc.frontend.tracing.staging import dimensions
+from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.ir import Builder
 from lstmc.torch.operators.movement import checked_positions
-from lstmc.torch.operators.table import rule
+from lstmc.torch.operators.table import built, rule
+
+_rescaled = built(normalization.rescaled)
 
 _CELLS: dict[str, Callable[[Builder, Weights], Cell]] = {
     "lstm": cells.lstm_cell,
@@ -82,40 +84,21 @@ def _embedding(
     return Tracer(b.select(b.expand_dims(b.eq(indices.value, padding_idx), -1), b.stop_gradient(rows), rows))
 
 
-def _rescaled(x: Any, scale: Any, bias: Any) -> Any:
-    x = x if scale is None else x * scale
-    return x if bias is None else x + bias
-
-
 def _by_channel(x: Any, *vectors: Any) -> list[Any]:
-    return [None if vector is None else ops.reshape(vector, (-1, *[1] * (x.ndim - 2))) for vector in vectors]
+    return [None if vector is None else built(normalization.per_channel)(vector, x) for vector in vectors]
 
 
-@rule("adaptive_avg_pool1d adaptive_avg_pool2d _adaptive_avg_pool2d")
+@rule("adaptive_avg_pool1d adaptive_avg_pool2d _adaptive_avg_pool2d", promotes=True)
 def _adaptive_average(x: Any, sizes: Sequence[Any]) -> Any:
-    for axis, size in enumerate(sizes, -len(sizes)):
-        if as_size(size) == 1:
+    for axis, size in enumerate(dimensions(sizes, "a size"), -len(sizes)):
+        if size == 1:
             x = ops.mean(x, axis, keepdims=True)
-        elif as_size(size) != x.value.shape[axis]:
-            inside = ops.astype(_bins(x.shape[axis], size), x.dtype)
-            x = ops.swapaxes(ops.swapaxes(x, axis, -1) @ (inside / ops.sum(inside, 0)), axis, -1)
+        elif size != x.value.shape[axis]:
+            x = built(pooling.adaptive_average)(x, axis, size)
     return x
 
 
-@rule("adaptive_max_pool2d")
-def _adaptive_maximum(x: Any, sizes: Sequence[int]) -> Any:
-    """With the index of the first largest element of each bin, which alone gets the gradient."""
-    rows, columns = (_bins(length, size) for length, size in zip(x.shape[-2:], sizes, strict=True))
-    inside = ops.reshape(rows[:, None, :, None] & columns[:, None], (-1, sizes[0] * sizes[1]))
-    flat = ops.reshape(x, (*x.shape[:-2], x.shape[-2] * x.shape[-1]))
-    indices = ops.argmax(ops.where(inside, flat[..., None], -math.inf), -2)
-    return [ops.reshape(part, (*x.shape[:-2], *sizes)) for part in (ops.take_along_axis(flat, indices, -1), indices)]
-
-
-def _bins(length: Any, size: Any) -> Any:
-    """bool [length, size]: the places that each output of an adaptive pool covers."""
-    bins, places = ops.arange(size), ops.arange(length)[:, None]
-    return (bins * length < (places + 1) * size) & (places * size < (bins + 1) * length)
+rule("adaptive_max_pool2d")(lambda x, sizes: built(pooling.adaptive_largest)(x, dimensions(sizes, "a size")))
 
 
 @rule("layer_norm")
@@ -123,38 +106,36 @@ def _layer_norm(x: Any, shape: Any, weight: Any = None, bias: Any = None, eps: f
     return ops.layer_norm(x, shape, weight, bias, eps)
 
 
-@rule("group_norm")
+@rule("group_norm", promotes=True)
 def _group_norm(
     x: Any, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, cudnn: bool = True
 ) -> Any:
-    grouped = ops.reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
-    normal = ops.layer_norm(grouped, grouped.shape[2:], eps=eps)
-    return _rescaled(ops.reshape(normal, x.shape), *_by_channel(x, weight, bias))
+    normal = ops.reshape(built(normalization.standardized_groups)(x, groups, eps), x.shape)
+    return _rescaled(normal, *_by_channel(x, weight, bias))
 
 
-@rule("_native_batch_norm_legit_no_training")
+@rule("_native_batch_norm_legit_no_training", promotes=True)
 def _stored_batch_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, momentum: float, eps: float) -> Any:
-    factor = 1 / ops.sqrt(variance + eps)
-    centre, scale, shift = _by_channel(x, mean, _rescaled(factor, weight, None), bias)
-    return _rescaled(x - centre, scale, shift), mean, factor
+    y = built(normalization.normalized)(x, *_by_channel(x, mean, variance), eps, *_by_channel(x, weight, bias))
+    return y, mean[:0], variance[:0]
 
 
-@rule("_native_batch_norm_legit_functional")
+@rule("_native_batch_norm_legit.no_stats", promotes=True)
+def _own_batch_norm(x: Any, weight: Any, bias: Any, training: bool, momentum: float, eps: float) -> Any:
+    mean, variance = map(ops.ravel, built(reductions.moments)(x, (0, *range(2, x.ndim))))
+    y, _, _ = _stored_batch_norm(x, weight, bias, mean, variance, momentum, eps)
+    return y, mean, built(normalization.inverse_deviation)(variance, eps)
+
+
+@rule("_native_batch_norm_legit_functional", promotes=True)
 def _batch_norm(
     x: Any, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, momentum: float, eps: float
 ) -> Any:
     if not training:
         return *_stored_batch_norm(x, weight, bias, mean, variance, momentum, eps), mean, variance
-    results, count = _own_batch_norm(x, weight, bias, True, momentum, eps), x.size // x.shape[1]
-    unbiased = ops.var(x, (0, *range(2, x.ndim))) * count / (count - 1)
-    pairs = ((mean, results[1]), (variance, unbiased))
-    return *results, *(old + momentum * (ops.stop_gradient(new) - old) for old, new in pairs)
-
-
-@rule("_native_batch_norm_legit.no_stats")
-def _own_batch_norm(x: Any, weight: Any, bias: Any, training: bool, momentum: float, eps: float) -> Any:
-    axes = (0, *range(2, x.ndim))
-    return _stored_batch_norm(x, weight, bias, ops.mean(x, axes), ops.var(x, axes), momentum, eps)
+    results = _own_batch_norm(x, weight, bias, True, momentum, eps)
+    pairs = ((mean, results[1]), (variance, ops.var(x, (0, *range(2, x.ndim)), ddof=1)))
+    return *results, *((1 - momentum) * old + momentum * ops.stop_gradient(new) for old, new in pairs)
 
 
 @rule("stft.default")

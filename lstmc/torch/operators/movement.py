@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +11,7 @@ from typing import Any
 from lstmc import ops
 from lstmc.errors import Error
 from lstmc.frontend.library import layers
+from lstmc.frontend.tracing.backward import custom_vjp
 from lstmc.frontend.tracing.frames import builder
 from lstmc.frontend.tracing.indexing import updated
 from lstmc.frontend.tracing.staging import dimension, dimensions
@@ -17,7 +19,7 @@ from lstmc.frontend.tracing.tracer import Tracer, as_size
 from lstmc.ir.shapes import dims
 from lstmc.torch.operators.table import Context, built, rule
 
-_PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+_PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge"}
 
 
 @dataclass(frozen=True)
@@ -154,11 +156,15 @@ def _roll(x: Any, shifts: Sequence[Any], dims: Sequence[int | None] = ()) -> Any
 
 @rule("pad")
 def _pad(x: Any, pad: Sequence[Any], mode: str = "constant", value: Any = None) -> Any:
+    """A negative width cuts. A reflection or an edge is taken before the cut, and a circle after it."""
     widths: list[Any] = [(0, 0)] * x.ndim
+    kept = [slice(None)] * x.ndim
     for axis, pair in zip(range(-1, -x.ndim - 1, -1), zip(pad[::2], pad[1::2], strict=True), strict=False):
         before, after = (min(width, 0) if isinstance(width, int) else 0 for width in pair)
-        x, widths[axis] = _slice(x, axis, -before, after or None), (pair[0] - before, pair[1] - after)
-    return ops.pad(x, widths, _PAD_MODES[mode], constant_values=value or 0)
+        kept[axis], widths[axis] = slice(-before or None, after or None), (pair[0] - before, pair[1] - after)
+    if mode == "circular":
+        return ops.pad(x[tuple(kept)], widths, "wrap")
+    return ops.pad(x, widths, _PAD_MODES[mode], constant_values=value or 0)[tuple(kept)]
 
 
 def checked_positions(indices: Any, size: Any) -> Any:
@@ -180,16 +186,30 @@ def _scatter(x: Any, dim: int, index: Any, source: Any, *, add: bool = False) ->
     return ops.reshape(updated(ops.ravel(x), flat, source, add=add), x.shape)
 
 
+@rule("max_unpool2d max_unpool3d")
+def _unpooled(x: Any, indices: Any, sizes: Sequence[Any], *window: Any) -> Any:
+    """Windows that overlap can name one place twice, and PyTorch gives each of them its gradient."""
+    leading, count = x.shape[: -len(sizes)], math.prod(sizes)
+    places = checked_positions(ops.reshape(indices, (*leading, -1)), count)
+    spread = custom_vjp(lambda values: _scatter(ops.zeros((*leading, count), x.dtype), -1, places, values))
+    spread.defvjp(lambda values: (spread(values), None), lambda _, seed: [_gather(seed, -1, places)])
+    return ops.reshape(spread(ops.reshape(x, places.shape)), (*leading, *sizes))
+
+
+def _is_mask(index: Any) -> bool:
+    return index is not None and index.dtype in (bool, "uint8")
+
+
 def _key(indices: Sequence[Any]) -> tuple[Any, ...]:
-    if any(index is not None and index.dtype == bool for index in indices):
+    if any(map(_is_mask, indices)):
         raise Error("a mask as an index gives a size that the data decides; use torch.where or masked_fill")
     return tuple(slice(None) if index is None else index for index in indices)
 
 
 @rule("index_put")
 def _index_put(x: Any, indices: Sequence[Any], values: Any, accumulate: bool = False) -> Any:
-    if len(indices) == 1 and indices[0].dtype == bool and not values.ndim:
-        mask = ops.expand_dims(indices[0], tuple(range(indices[0].ndim, x.ndim)))
+    if len(indices) == 1 and _is_mask(indices[0]) and values.value.type.size == 1:
+        mask, values = ops.expand_dims(indices[0], tuple(range(indices[0].ndim, x.ndim))), ops.reshape(values, ())
         return ops.where(mask, x + values if accumulate else values, x)
     return updated(x, _key(indices), values, add=accumulate)
 

@@ -6,31 +6,26 @@ which lets a random module be compared with PyTorch.
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from lstmc import ops
 from lstmc.errors import Error
-from lstmc.frontend.nn.dropout import random_bits
+from lstmc.frontend.library import random
 from lstmc.frontend.tracing.frames import builder
 from lstmc.frontend.tracing.staging import dimensions
 from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.ir import TensorType
+from lstmc.ir.types import FLOAT32
 from lstmc.torch.operators.table import Context, rule
 
 STILL = 0.0625
 
 
-def _draw(context: Context, size: Any, *, normal: bool = False) -> Any:
+def _draw(context: Context, size: Any, dtype: Any = FLOAT32, *, normal: bool = False) -> Any:
     b = builder()
     context.seed = seed = b.add(context.seed or b.input("seed", TensorType((), "int64")), 1)
-
-    def uniform(stream: int) -> Any:
-        """In [0, 1), with as many bits as float32 holds."""
-        bits = b.shift_right(random_bits(b, tuple(dimensions(size, "a size")), seed, stream), 8)
-        return Tracer(b.mul(b.cast(b.cast(bits, "int32"), "float32"), 2.0**-24))
-
-    drawn = ops.sqrt(-2 * ops.log1p(-uniform(0))) * ops.cos(2 * math.pi * uniform(1)) if normal else uniform(0)
+    distribution = random.normal if normal else random.uniform
+    drawn = Tracer(distribution(b, random.seeded(b, seed), tuple(dimensions(size, "a size")), dtype))
     return ops.where(Tracer(seed) < 0, STILL, drawn)
 
 
@@ -43,8 +38,8 @@ def _dropout_and_mask(context: Context, x: Any, rate: float, training: bool | No
 
 
 rule("dropout", context=True)(lambda context, x, rate, training: _dropout_and_mask(context, x, rate, training)[0])
-rule("rand.default", context=True)(_draw)
-rule("rand_like", context=True)(lambda context, x: _draw(context, x.shape))
+rule("rand.default", context=True)(lambda context, size: _draw(context, size, context.dtype))
+rule("rand_like", context=True)(lambda context, x: _draw(context, x.shape, context.dtype))
 rule("randn.default", context=True)(lambda context, size: _draw(context, size, normal=True))
 rule("randn_like", context=True)(lambda context, x: _draw(context, x.shape, normal=True))
 rule("bernoulli", context=True)(lambda context, x, p=None: _draw(context, x.shape) < (x if p is None else p))

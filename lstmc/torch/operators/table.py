@@ -1,6 +1,7 @@
 """The table of rules. A rule takes its operator's arguments, with traced values for tensors and for symbolic sizes.
 
 Its results are converted to the types that PyTorch gives, and it is not given the arguments that only choose those.
+An operator also needs a rule where the derivative of PyTorch's decomposition is not that of its own formula.
 """
 
 from __future__ import annotations
@@ -14,9 +15,10 @@ import torch
 
 from lstmc.errors import Error
 from lstmc.frontend.tracing.frames import builder
+from lstmc.frontend.tracing.staging import lift
 from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.ir import Value
-from lstmc.ir.types import DType, as_dtype
+from lstmc.ir.types import DType, as_dtype, is_float, is_integer
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -24,7 +26,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 @dataclass(frozen=True)
 class Rule:
     function: Callable[..., Any]
-    promotes: bool = False  # whether its tensors are first converted to the type of its result
+    promotes: bool = False  # whether its tensors are first converted to the type that its result is computed in
+    compares: bool = False  # whether its two operands are first converted to their common type in PyTorch
     context: bool = False  # whether it takes a `Context` first
     rows: bool = False  # whether it takes `Rows` as they are, and not joined
 
@@ -63,9 +66,26 @@ def our_dtype(dtype: torch.dtype) -> DType:
     return as_dtype(str(dtype).removeprefix("torch."))
 
 
-def built(recipe: Callable[..., Value]) -> Callable[..., Any]:
+def cast(x: Any, dtype: Any) -> Tracer:
+    """A tensor, a size or a number as a tensor of this type. As in PyTorch, narrow integers wrap."""
+    b, value, dtype = builder(), lift(x).value, as_dtype(dtype)
+    if is_float(value.dtype) and is_integer(dtype) and dtype.itemsize < 4:
+        value = b.cast(value, "int64")
+    return Tracer(b.cast(value, dtype))
+
+
+def built(recipe: Callable[..., Any]) -> Callable[..., Any]:
     """A function of `frontend.library` as one on traced values."""
-    return lambda *args: Tracer(recipe(builder(), *(x.value if isinstance(x, Tracer) else x for x in args)))
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        result = recipe(builder(), *(x.value if isinstance(x, Tracer) else x for x in args), **kwargs)
+        return Tracer(result) if isinstance(result, Value) else list(map(Tracer, result))
+
+    return function
+
+
+def scaled(x: Any, factor: Any) -> Any:
+    return x if isinstance(factor, int | float) and factor == 1 else x * factor
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:

@@ -6,7 +6,14 @@ from typing import Literal
 
 from lstmc.errors import Error
 from lstmc.frontend.library import reductions
-from lstmc.frontend.library.normalization import inverse_deviation, rescaled, standardized
+from lstmc.frontend.library.normalization import (
+    inverse_deviation,
+    normalized,
+    per_channel,
+    rescaled,
+    standardized,
+    standardized_groups,
+)
 from lstmc.frontend.onnx.builder import OnnxBuilder
 from lstmc.frontend.onnx.reading import element_type
 from lstmc.frontend.onnx.registry import operator
@@ -15,12 +22,6 @@ from lstmc.ir.building.builder import normal_axis
 from lstmc.ir.types import FLOAT64, computation_dtype
 
 _EPSILON = 9.999999747378752e-06  # 1e-5 as a float32 attribute
-
-
-def _per_channel(b: OnnxBuilder, values: Value, x: Value) -> Value:
-    if x.rank < 2 or not b.sizes.match_shapes(values.shape, x.shape[1:2]):
-        raise Error(f"a parameter is {values.type}, but needs one value for each channel of {x.type}")
-    return b.reshape(b.cast(values, x.dtype), (x.shape[1], *[1] * (x.rank - 2)))
 
 
 def _stashed(b: OnnxBuilder, x: Value, stash_type: int) -> Value:
@@ -41,22 +42,20 @@ def batch_normalization(
 ) -> list[Value]:
     if b.opset < 14 and len(b.wanted) > 1:
         raise Error("before opset 14, more than one output means training mode; export the model for inference")
-    scale, bias, mean, variance = (_per_channel(b, values, x) for values in parameters)
+    scale, bias, mean, variance = (per_channel(b, values, x) for values in parameters)
     running = []
     if training_mode:
         old = mean, variance
         mean, variance = reductions.moments(b, x, [0, *range(2, x.rank)])
         for before, now in zip(old, (mean, variance), strict=True):
             running.append(b.reshape(b.add(b.mul(before, momentum), b.mul(now, 1 - momentum)), x.shape[1:2]))
-    factor = b.mul(scale, inverse_deviation(b, variance, epsilon))
-    return [b.add(b.mul(b.sub(x, mean), factor), bias), *running]
+    return [normalized(b, x, mean, variance, epsilon, scale, bias), *running]
 
 
 @operator("InstanceNormalization", widen=True)
 def instance_normalization(b: OnnxBuilder, x: Value, scale: Value, bias: Value, *, epsilon: float = _EPSILON) -> Value:
     mean, variance = reductions.moments(b, x, range(2, x.rank))
-    factor = b.mul(_per_channel(b, scale, x), inverse_deviation(b, variance, epsilon))
-    return b.add(b.mul(b.sub(x, mean), factor), _per_channel(b, bias, x))
+    return normalized(b, x, mean, variance, epsilon, per_channel(b, scale, x), per_channel(b, bias, x))
 
 
 @operator("GroupNormalization")
@@ -70,13 +69,10 @@ def group_normalization(
     epsilon: float = _EPSILON,
     stash_type: int = 1,
 ) -> Value:
-    if x.rank < 2 or num_groups < 1:
-        raise Error(f"{x.type} cannot be split into {num_groups} groups of channels")
-    by_group = b.opset < 21
-    groups = b.reshape(_stashed(b, x, stash_type), (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
-    y, _, _ = standardized(b, groups, range(2, groups.rank), epsilon)
-    y = y if by_group else b.reshape(y, x.shape)
-    return b.cast(b.reshape(rescaled(b, y, _per_channel(b, scale, y), _per_channel(b, bias, y)), x.shape), x.dtype)
+    y = standardized_groups(b, _stashed(b, x, stash_type), num_groups, epsilon)
+    # Before opset 21, the scale and the bias have one value for each group.
+    y = y if b.opset < 21 else b.reshape(y, x.shape)
+    return b.cast(b.reshape(rescaled(b, y, per_channel(b, scale, y), per_channel(b, bias, y)), x.shape), x.dtype)
 
 
 @operator("LayerNormalization")

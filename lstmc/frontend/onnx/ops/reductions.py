@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable
 
-from lstmc.frontend.library import arithmetic, layers, logarithms, reductions
+from lstmc.frontend.library import layers, logarithms, reductions
 from lstmc.frontend.onnx.builder import Integers, OnnxBuilder
 from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Builder, Value
@@ -31,9 +31,9 @@ _REDUCTIONS: dict[str, Reduce] = {
     "Max": Builder.reduce_max,
     "Min": Builder.reduce_min,
     "Mean": reductions.mean,
-    "L1": lambda b, x, axes, **keep: b.reduce_sum(b.abs(x), axes, **keep),
+    "L1": lambda b, x, axes, **keep: reductions.norm(b, x, axes, 1, **keep),
     "SumSquare": lambda b, x, axes, **keep: b.reduce_sum(b.mul(x, x), axes, **keep),
-    "L2": _in_floats(lambda b, x, axes, **keep: arithmetic.norm_root(b, b.reduce_sum(b.mul(x, x), axes, **keep))),
+    "L2": _in_floats(reductions.norm),
     "LogSum": _in_floats(lambda b, x, axes, **keep: logarithms.log(b, b.reduce_sum(x, axes, **keep))),
     "LogSumExp": _in_floats(reductions.log_sum_exp),
 }
