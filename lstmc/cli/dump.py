@@ -54,6 +54,7 @@ def dump(
     """
     from lstmc.ir.text import picture
     from lstmc.ir.text.printer import print_with_weights
+    from lstmc.passes.bounded import bounded
     from lstmc.passes.placement import split
     from lstmc.passes.remarks import listening
     from lstmc.runtime.checking.listings import history, listings_after_each, node_count, remark_records, remarks_text
@@ -93,7 +94,7 @@ def dump(
             if remarks:
                 parts.append(remarks_text(heard))
             if stage not in _GRAPH_STAGES:
-                parts.append(listing(module, source.options, stage))
+                parts.append(listing(bounded(module).module, source.options, stage))
             # No file of weights goes with this text, and in a .lir file it must load again.
             as_text = print_with_weights if not destination and not as_json and output.goes_to(".lir") else str
             content = "\n".join(parts or [as_text(module)]).encode()

@@ -61,6 +61,7 @@ def info(source: Source, as_json: bool) -> None:
             "pruned": pruned,
             "flops": _size(flops),
             "nodes": nodes,
+            "carry": dict(source.carry),
             "unsupported": [],
         }
         output.print_json(interface | {"constraints": list(map(str, module.constraints)), "weights": listed} | totals)
@@ -69,6 +70,8 @@ def info(source: Source, as_json: bool) -> None:
     _print_tensors("Output", list(module.outputs.items()))
     _print_tensors("Weight", [(name or "-", TensorType.of(array)) for name, array in weights])
     _print_pruned(pruned)
+    if source.carry:
+        output.say(f"State: {', '.join(f'{name} from {fed}' for name, fed in source.carry.items())}")
     if module.constraints:
         output.say(f"Sizes: {', '.join(map(str, module.constraints))}")
     shares = ", ".join(f"{part:,} in {dtype}" for dtype, part in by_type.most_common())
