@@ -45,7 +45,9 @@ def compress(source: Source, input_files: Sequence[str], atol: float, destinatio
         samples = source.samples(input_files)
         module = lstmc.passes.run(source.loaded, source.passes or ())
         refuse_files_read(destination)
-        found = compression(module, samples, atol=atol, carry=source.carry, options=source.options)
+        found = compression(
+            module, samples, atol=atol, carry=source.carry, threads=source.threads, keep_denormals=source.keep_denormals
+        )
     found.module.save(destination)
     if as_json:
         output.print_json({key: x for key, x in vars(found).items() if key != "module"} | {"file": destination})

@@ -11,6 +11,7 @@ import onnx
 import pytest
 
 import lstmc
+from lstmc.backend.plan import planner
 from lstmc.cli import commands
 from lstmc.runtime import export, hosted
 from lstmc.runtime.checking import compress, verification
@@ -218,11 +219,13 @@ def test_denormals_are_kept_in_all_the_code_that_a_command_makes(cli, monkeypatc
     w, kept = np.eye(64, dtype="float32"), []
     lstmc.trace(lambda x: x @ w, w[:1]).save("m.lir")
     np.save("x.npy", w[:1])
-    made, exported = hosted.NativeCode.compiled, export.exported_object
-    monkeypatch.setattr(hosted.NativeCode, "compiled", lambda plan: kept.append(plan.keeps_denormals) or made(plan))
-    monkeypatch.setattr(
-        export, "exported_object", lambda x, *rest: kept.append(x.plan.keeps_denormals) or exported(x, *rest)
-    )
+
+    def recording(*arguments, make_plan=planner.make_plan, **settings):
+        kept.append(settings.get("keep_denormals"))
+        return make_plan(*arguments, **settings)
+
+    for owner in (planner, export):
+        monkeypatch.setattr(owner, "make_plan", recording)
     cli(f"{line} m.lir --keep-denormals")
     assert kept and all(kept)
 

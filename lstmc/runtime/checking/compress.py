@@ -22,7 +22,6 @@ from lstmc.runtime.compilation import compile
 from lstmc.runtime.loading import load
 from lstmc.runtime.measuring.work import weights
 from lstmc.runtime.model import Model
-from lstmc.runtime.options import Options
 from lstmc.runtime.recordings import play
 from lstmc.support.concurrency import COMPILER_LOCK
 
@@ -85,7 +84,7 @@ def compress(
 
     If nothing meets the budget, it says so and returns the module unchanged.
     """
-    found = compression(load(module), samples, atol=atol, carry=carry, options=Options())
+    found = compression(load(module), samples, atol=atol, carry=carry)
     print(found)
     return found.module
 
@@ -96,13 +95,14 @@ def compression(
     *,
     atol: float,
     carry: Mapping[str, str] | None,
-    options: Options,
+    threads: int | None = None,
+    keep_denormals: bool = False,
 ) -> Compression:
     if isinstance(atol, bool) or not isinstance(atol, Real) or not 0 <= float(atol) < math.inf:
         raise Error(f"atol must be a finite number of at least 0, such as 0.01, not {atol!r}")
     atol, before = float(atol), _weight_bytes(module)
     data = _Data(_listed(samples), {} if carry is None else checked_carry(module, carry))
-    compiled = functools.partial(compile, threads=options.threads, keep_denormals=options.keep_denormals)
+    compiled = functools.partial(compile, threads=threads, keep_denormals=keep_denormals)
     expected = data.reference(compiled(module))
     with COMPILER_LOCK:
         formats = Formats(module)
