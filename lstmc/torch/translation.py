@@ -128,7 +128,7 @@ def _operands(node: torch.fx.Node, rule: Rule, values: Mapping[torch.fx.Node, An
             return cast(x if is_float(x.dtype) and is_float(result) else cast(x, result), computation_dtype(result))
         return x
 
-    args = map_aggregate(node.args, operand)
+    args: Any = map_aggregate(node.args, operand)
     if rule.compares:
         common = our_dtype(torch.result_type(*map(_example, node.args)))
         args = tuple(cast(x, common) for x in args)

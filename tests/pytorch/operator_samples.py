@@ -218,9 +218,8 @@ def check(info, types, most):
         for outcome in outcomes(samples, fillings if "float" in name else {}) if samples else ():
             yield outcome
             # An operator that has no rule costs a trace for each sample, so its first few speak for the rest.
-            missing = (
-                missing + 1 if re.search("the operator|complex|on the values", str(outcome[2])) and missing >= 0 else -1
-            )
+            is_missing = re.search("the operator|complex|on the values", str(outcome[2]))
+            missing = missing + 1 if is_missing and missing >= 0 else -1
             if missing == min(3, len(samples)):
                 if index == 0:
                     return

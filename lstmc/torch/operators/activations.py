@@ -85,6 +85,7 @@ def _binary_cross_entropy(p: Any, target: Any, weight: Any = None, reduction: in
 
 @rule("multi_margin_loss")
 def _margin_loss(x: Any, target: Any, p: int = 1, margin: float = 1, weight: Any = None, reduction: int = _MEAN) -> Any:
+    x = x if x.ndim else x[None]
     classes = ops.reshape(checked_positions(target, x.shape[-1]), (*x.shape[:-1], 1))
     hinges = ops.relu(margin - ops.take_along_axis(x, classes, -1) + x) ** p
     hinges = hinges if weight is None else hinges * weight[classes]
