@@ -33,7 +33,7 @@ class Precision(enum.Enum):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Op:
-    """An op compares equal to its name, so a pass may write `node.op == "tanh"`.
+    """An op compares equal to its name, so a pass may write `node.op == "tanh"`. Constructing one registers it.
 
     arity: the number of operands, or None for any.
     infer: `(sizes, *operand types, **attrs)` to the result type or types; raises `IRError`.
@@ -59,10 +59,12 @@ class Op:
     can_fail: bool = False
 
     def __post_init__(self) -> None:
+        if self.name in BUILT_IN:
+            raise IRError(f"{self.name!r} is a built-in op; choose another name for yours")
         OPS[self.name] = self
 
     def __eq__(self, other: object) -> bool:
-        return self is other or self.name == other
+        return self is other or (isinstance(other, str) and self.name == other)
 
     def __hash__(self) -> int:
         return hash(self.name)
@@ -72,6 +74,7 @@ class Op:
 
 
 OPS: dict[str, Op] = {}
+BUILT_IN: set[str] = set()  # `lstmc.ir.ops` fills it, once it has imported them all
 
 
 def lookup(op: Op | str) -> Op:

@@ -1,7 +1,7 @@
 """Passes: pure functions from module to module. Importing one registers it by name."""
 
 # ruff: noqa: F401
-from lstmc.passes import reroll, simplify
+from lstmc.passes import registry, reroll, simplify
 from lstmc.passes.autodiff.gradient import gradient
 from lstmc.passes.cleanup import cse, dce, fold, inline, stops
 from lstmc.passes.fusion import fuse
@@ -16,5 +16,6 @@ from lstmc.support.old_names import keep_old_names
 
 __all__ = ["gradient", "mixed_precision", "register", "remark", "run"]
 
+registry.BUILT_IN.update(registry.PASSES)
 keep_old_names(__name__)
 publish(globals())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from lstmc.errors import Error, IRError, suggestion
 from lstmc.ir.building.verifier import verify_module
@@ -65,7 +66,7 @@ def _keeping_the_interface(step: NamedPass) -> NamedPass:
                 raise IRError("within the pipeline, a pass must keep the inputs, the outputs and the size constraints")
         return after
 
-    return NamedPass(step.name, checked)
+    return replace(step, function=checked)
 
 
 def _interface(module: Module) -> object:

@@ -6,6 +6,7 @@ import inspect
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from numbers import Real
 from typing import TypeAlias, TypeVar
 
 from lstmc.errors import Error, suggestion
@@ -20,32 +21,40 @@ _PLACES = ("before", "after")
 _FLAGS = {"true": True, "false": False}
 
 PASSES: dict[str, Callable[..., Module]] = {}
+BUILT_IN: set[str] = set()  # `lstmc.passes` fills it, once it has imported them all
+_TOLERANCES: dict[str, tuple[float | None, float | None]] = {}
 
 
 @dataclass(frozen=True)
 class NamedPass:
     name: str
     function: Pass
+    rtol: float | None = None
+    atol: float | None = None
 
     def __call__(self, module: Module) -> Module:
         return self.function(module)
 
 
-def register(name: str) -> Callable[[_F], _F]:
+def register(name: str, *, rtol: float | None = None, atol: float | None = None) -> Callable[[_F], _F]:
     """Decorate a function from module to module, so that pass lists can name it.
 
     In a list, `name=a:key=b` calls it as `function(module, "a", key="b")`; `true` and `false` become
     bools. Registering a name again replaces the earlier pass, unless that one is built in.
+    A pass that approximates gives `rtol` and `atol`, which `verify` then allows it, and it alone.
     """
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise Error(f'{name!r} cannot name a pass; write @register("my-pass"), with letters, digits and dashes')
+    for option, given in (("rtol", rtol), ("atol", atol)):
+        if given is not None and not (isinstance(given, Real) and float(given) >= 0):
+            raise Error(f"{option} must be a number of at least 0, not {given!r}")
 
     def decorate(function: _F) -> _F:
         if not callable(function):
             raise Error(f"the pass {name!r} must be a function from module to module, not {type(function).__name__}")
-        if name in PASSES and _is_built_in(PASSES[name]) and not _is_built_in(function):
+        if name in BUILT_IN:
             raise Error(f"{name!r} is a built-in pass; choose another name")
-        PASSES[name] = function
+        PASSES[name], _TOLERANCES[name] = function, (rtol, atol)
         return function
 
     return decorate
@@ -75,8 +84,10 @@ def resolve(passes: PassList) -> list[NamedPass]:
             resolved.append(item)
         elif callable(item):
             bare = inspect.unwrap(item) if _is_built_in(item) else item
-            registered = (name for name, function in PASSES.items() if function is bare)
-            resolved.append(NamedPass(next(registered, getattr(item, "__name__", repr(item))), item))
+            if name := next((name for name, function in PASSES.items() if function is bare or function is item), ""):
+                resolved.append(NamedPass(name, item, *_TOLERANCES.get(name, ())))
+            else:
+                resolved.append(NamedPass(getattr(item, "__name__", repr(item)), item))
         else:
             raise Error(f"a pass is a name or a function from module to module, not {item!r}")
     return resolved
@@ -94,7 +105,7 @@ def _from_text(text: str) -> NamedPass:
         inspect.signature(function).bind(None, *arguments, **keywords)
     except TypeError as error:
         raise Error(f"the pass {name!r} cannot be run as {text!r}: {error}") from None
-    return NamedPass(text, lambda module: function(module, *arguments, **keywords))
+    return NamedPass(text, lambda module: function(module, *arguments, **keywords), *_TOLERANCES.get(name, ()))
 
 
 def _is_built_in(function: object) -> bool:

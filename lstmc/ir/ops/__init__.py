@@ -1,6 +1,6 @@
 """The primitive ops, one record each."""
 
-from lstmc.ir.op import OPS, Kind, Op, Precision, lookup
+from lstmc.ir.op import BUILT_IN, OPS, Kind, Op, Precision, lookup
 from lstmc.ir.ops.control import CALL, CHECK, ERROR_CODES, FUSED, SCAN, split_scan_inputs, split_scan_outputs
 from lstmc.ir.ops.differentiation import CHECKPOINT, CUSTOM_VJP
 from lstmc.ir.ops.elementwise import (
@@ -123,3 +123,5 @@ __all__ = [
     "split_scan_inputs",
     "split_scan_outputs",
 ]
+
+BUILT_IN.update(OPS)
