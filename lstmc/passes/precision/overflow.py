@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,8 +17,44 @@ from lstmc.ir.types import INT32, DType, is_float
 from lstmc.passes.cleanup.dce import live_values
 from lstmc.passes.cleanup.known import Known, compact, normal_range
 
-_PASSES_ELEMENTS_ON = (ops.CAST, ops.GATHER, ops.SCATTER, ops.CHECK, ops.STOP_GRADIENT, ops.BARRIER)
+_MOVES_ELEMENTS = (ops.CAST, ops.GATHER, ops.SCATTER, ops.CHECK, ops.STOP_GRADIENT, ops.BARRIER)
 _REMEDY = "use a type with more range, or a policy that keeps its op wide"
+
+
+class _Dataflow(NamedTuple):
+    """For each value, the values that it is made from. Those in `moved` hold their sources' elements unchanged."""
+
+    sources: dict[Value, list[Value]]
+    moved: set[Value]
+
+    @classmethod
+    def of(cls, module: Module) -> _Dataflow:
+        flow = cls(defaultdict(list), set())
+        for node in module.walk():
+            links = [(result, operand) for result in node.results for operand in node.operands]
+            if body := node.body:
+                links = [*zip(body.params, node.operands, strict=True), *zip(node.results, body.results, strict=True)]
+                if node.op in ops.LOOPS:
+                    links += zip(ops.split_scan_inputs(node, body.params)[1], body.results, strict=False)
+            for value, source in links:
+                flow.sources[value].append(source)
+                if body or node.op.kind in (Kind.VIEW, Kind.CONCATENATION) or node.op in _MOVES_ELEMENTS:
+                    flow.moved.add(value)
+        return flow
+
+    def reach(self, starts: Iterable[Value]) -> dict[Value, Value]:
+        """Maps each value that depends on one of `starts` to that one."""
+        users = defaultdict(list)
+        for value, sources in self.sources.items():
+            for source in sources:
+                users[source].append(value)
+        reached = {start: start for start in starts}
+        for value in (pending := list(reached)):
+            for user in users[value]:
+                if user not in reached:
+                    reached[user] = reached[value]
+                    pending.append(user)
+        return reached
 
 
 def guard_overflow(module: Module, originals: Mapping[Value, Value], known: Mapping[Value, Known]) -> Module:
@@ -27,7 +64,8 @@ def guard_overflow(module: Module, originals: Mapping[Value, Value], known: Mapp
     back through whatever only moves elements, and any element of a constant found there is taken to arrive.
     A value found there that is computed from constants alone, but is not known, gains a `check` instead.
     """
-    sources, live = _sources(module), live_values(module)
+    flow, live = _Dataflow.of(module), live_values(module)
+    variable = flow.reach(module.main.params)
     seen: set[tuple[Value, DType]] = set()
     computed: dict[Value, DType] = {}
     for result, original in originals.items():
@@ -40,71 +78,31 @@ def guard_overflow(module: Module, originals: Mapping[Value, Value], known: Mapp
             seen.add((value, result.dtype))
             if value in known:
                 _check(known[value], result.dtype, result.producer.origin if result.producer else "")
-            elif value in sources:
-                pending += sources[value]
-            elif value.producer:
+            elif value in flow.moved:
+                pending += flow.sources[value]
+            elif value.producer and value not in variable:
                 computed[value] = min(computed.get(value, result.dtype), result.dtype, key=_threshold)
-    return _with_checks(module, computed) if computed else module
+    if not computed:
+        return module
+    named = (node.result for node in module.walk() if node.op is ops.CONSTANT and node.result.name)
+    return _with_checks(module, computed, flow.reach(named))
 
 
-def _with_checks(module: Module, computed: Mapping[Value, DType]) -> Module:
-    names = _constant_names(module)
-
+def _with_checks(module: Module, computed: Mapping[Value, DType], constants: Mapping[Value, Value]) -> Module:
     def rule(b: Builder, node: Node, operands: list[Value]) -> Sequence[Value] | None:
-        if node.body or not (suspects := [x for x in node.results if x in computed and x in names]):
+        if node.body or not (suspects := [x for x in node.results if x in computed]):
             return None
         results = b.copy(node, operands)
         for old in suspects:
-            magnitude, dtype, name = b.abs(results[node.results.index(old)]), computed[old], names[old]
+            magnitude, dtype = b.abs(results[node.results.index(old)]), computed[old]
             is_lost = b.and_(b.ge(magnitude, _threshold(dtype)), b.lt(magnitude, math.inf))
             # One flag that nothing waits for, so that a loop can still hoist both the value and the search.
             is_safe = b.lt(b.reduce_max(b.cast(is_lost, INT32)), 1)
-            source = f"the constant {name!r}" if name else "constants"
+            source = f"the constant {constants[old].name!r}" if old in constants else "constants"
             b.check(is_safe, is_safe, message=f"a value computed from {source} overflows {dtype}; {_REMEDY}")
         return results
 
-    return module if names.keys().isdisjoint(computed) else rewrite(module, rule)
-
-
-def _constant_names(module: Module) -> dict[Value, str]:
-    """The values that depend on no input, each with the name of a constant that it comes from, if any has one."""
-    names: dict[Value, str] = {}
-    callers = defaultdict(list)
-    for node in module.walk():
-        if node.body:
-            callers[node.body].append(node)
-
-    def derive(values: Sequence[Value], sources: Sequence[Value]) -> None:
-        if all(source in names for source in sources):
-            name = next(filter(None, map(names.get, sources)), "")
-            names.update((value, name if sources else value.name) for value in values)
-
-    for function in sorted([module.main, *callers], key=lambda function: -function.depth):
-        for index, param in enumerate(function.params if function in callers else ()):
-            derive([param], [node.operands[index] for node in callers[function]])
-        # A carry can take in any other operand of its loop.
-        for scan in (node for node in callers.get(function, ()) if node.op in ops.LOOPS):
-            if not all(operand in names for operand in scan.operands):
-                for carry in ops.split_scan_inputs(scan, function.params)[1]:
-                    names.pop(carry, None)
-        for node in function.nodes:
-            derive(node.results, node.operands)
-    return names
-
-
-def _sources(module: Module) -> dict[Value, list[Value]]:
-    """For each value, those whose elements it may hold unchanged."""
-    sources: dict[Value, list[Value]] = defaultdict(list)
-    for node in module.walk():
-        if body := node.body:
-            links = [*zip(body.params, node.operands, strict=True), *zip(node.results, body.results, strict=True)]
-            if node.op in ops.LOOPS:
-                links += zip(ops.split_scan_inputs(node, body.params)[1], body.results, strict=False)
-            for value, source in links:
-                sources[value].append(source)
-        elif node.op.kind in (Kind.VIEW, Kind.CONCATENATION) or node.op in _PASSES_ELEMENTS_ON:
-            sources[node.result] += node.operands
-    return sources
+    return rewrite(module, rule)
 
 
 def _threshold(dtype: DType) -> float:
