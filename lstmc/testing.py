@@ -9,9 +9,9 @@ from typing import Any
 from lstmc.errors import Error
 from lstmc.ir import Module
 from lstmc.ir.building.verifier import verify_module
-from lstmc.runtime.checking.comparison import first_problem
+from lstmc.runtime.checking.equivalence import Rewrite, first_mismatch
 from lstmc.runtime.checking.random_inputs import random_inputs
-from lstmc.runtime.checking.reference import Standard, blind_spot, references
+from lstmc.runtime.checking.reference import references, unchecked_outputs
 from lstmc.runtime.fuzzing.example import Example
 from lstmc.runtime.fuzzing.reduction import reduced
 from lstmc.runtime.fuzzing.sampling import samples
@@ -38,26 +38,30 @@ def assert_equivalent(
     for module in (before, after):
         if not isinstance(module, Module):
             raise Error(f"assert_equivalent compares two Modules, but was given {type(module).__name__}")
-    standard = Standard.of(before, rtol, atol).after(before, after)
+    rewrite = Rewrite(before, after, rtol, atol)
+    tolerance, is_given = rewrite.tolerance, rtol is not None or atol is not None
     checked = references(before, inputs)
     if after.output_names != before.output_names:
         raise AssertionError(f"the outputs were {list(before.outputs)}, and are now {list(after.outputs)}")
     for reference in checked:
         try:
-            if not reference.draw:
+            if not reference.distribution:
                 verify_module(after)
-            found = reference.outputs_of(after)
+            found = reference.rerun(after)
         except Error as error:
             problem = f"the second module fails where the first does not: {error}"
-            raise AssertionError(reference.explained(problem)) from None
-        if failure := first_problem(reference.differences(found, standard)):
-            output, problem = failure
-            value = reference.divergent_value(before, after, output, standard)
-            raise AssertionError(reference.explained(problem) + (f"\nfirst divergent value: {value}" if value else ""))
-    blind, is_void = blind_spot(checked)
-    if is_void:
-        raise AssertionError(blind)
-    for note in filter(None, [blind, "the modules are equal, so the pass changed nothing" * (after == before)]):
+            raise AssertionError(reference.describe(problem)) from None
+        mismatch = rewrite.mismatch(reference, found)
+        if not mismatch and not reference.distribution:
+            mismatch = first_mismatch(reference, found, tolerance) if is_given else rewrite.inaccuracy(reference, found)
+        if mismatch:
+            value = rewrite.first_divergent_value(reference, mismatch)[0]
+            problem = reference.describe(str(mismatch))
+            raise AssertionError(problem + (f"\nfirst divergent value: {value}" if value else ""))
+    unchecked, is_vacuous = unchecked_outputs(checked)
+    if is_vacuous:
+        raise AssertionError(unchecked)
+    for note in filter(None, [unchecked, "the modules are equal, so the pass changed nothing" * (after == before)]):
         warnings.warn(note, stacklevel=3)
 
 
@@ -84,7 +88,7 @@ def reduce(module: Module, fails: Callable[[Module], object]) -> Module:
     asked = {module}
 
     def is_progress(example: Example) -> object:
-        """An edit of the inputs alone is none, as `fails` never sees them."""
+        """An edit of the inputs alone is no progress, as `fails` never sees them."""
         is_new = example.module not in asked
         asked.add(example.module)
         return is_new and fails(example.module)

@@ -208,6 +208,30 @@ def int8_bugs() -> Iterator[tuple[str, Bug]]:
         yield from ((f"int8 in {where}: {name}", bug) for name, bug in bugs.items())
 
 
+PRECISIONS = {
+    "float16": "mixed-precision=float16",
+    "float16 throughout": "mixed-precision=float16:accumulate=float16",
+    "bfloat16": "mixed-precision=bfloat16",
+    "bfloat16 throughout": "mixed-precision=bfloat16:accumulate=bfloat16",
+    "int8": "quantize",
+}
+
+
+def bugs_after_a_conversion(width: int = 64) -> Iterator[tuple[str, Bug]]:
+    """Errors of about a percent, which is no more than the conversion before them loses."""
+    for precision, conversion in PRECISIONS.items():
+
+        def module(conversion: str = conversion) -> Module:
+            return lstmc.passes.run(layer(width), conversion)
+
+        bugs = {
+            "sigmoid 1% too large": in_rule("sigmoid", lambda b, x: b.mul(b.sigmoid(x), 1.01), module),
+            "tanh 0.005 too small": in_rule("tanh", lambda b, x: b.sub(b.tanh(x), 0.005), module),
+            "sigmoid clipped to 5": in_rule("sigmoid", lambda b, x: b.sigmoid(b.clip(x, -5, 5)), module),
+        }
+        yield from ((f"after {precision}: {name}", bug) for name, bug in bugs.items())
+
+
 def catches(bug: Bug) -> tuple[bool, bool]:
     """Whether `verify` does, and whether `assert_equivalent` does."""
     module = bug.module()
@@ -242,7 +266,7 @@ def right_modules(graphs: int) -> Iterator[tuple[str, Module]]:
 
 def report_false_alarms(graphs: int) -> None:
     alarms = count = 0
-    for (name, module), precision in itertools.product(right_modules(graphs), (None, "int8")):
+    for (name, module), precision in itertools.product(right_modules(graphs), (None, "float16", "bfloat16", "int8")):
         if not (found := lstmc.verify(module, passes="cse,dce", precision=precision)):
             alarms += 1
             print(f"{name}, precision {precision}: {found}")
@@ -258,5 +282,6 @@ if __name__ == "__main__":
         report_false_alarms(graphs)
     else:
         report("float", BUGS)
+        report("after a conversion", dict(bugs_after_a_conversion()))
         if hasattr(lstmc.passes, "quantize"):
             report("int8", dict(int8_bugs()))

@@ -16,7 +16,8 @@ from lstmc.support.files import refuse_files_read
 
 if TYPE_CHECKING:
     from lstmc.cli.source import Compiling, Source
-    from lstmc.runtime.fuzzing.faults import Check, Fault
+    from lstmc.runtime.checking.verification import Checker
+    from lstmc.runtime.fuzzing.faults import Fault
 
 
 def _checked_destination(_context: click.Context, _option: click.Parameter, path: Path) -> Path:
@@ -53,11 +54,12 @@ def reduce(
     """
     from lstmc.runtime.checking.listings import node_count
     from lstmc.runtime.formats.reduced_files import inputs_beside
+    from lstmc.runtime.fuzzing.faults import smallest_fault
 
     with output.progress("Reducing"):
         module, inputs = source.loaded, source.inputs(input_files) if input_files else None
         refuse_files_read(destination, inputs_beside(destination))
-        fault = _check(source, rtol, atol).smallest_fault(module, inputs)
+        fault = smallest_fault(_checker(source, rtol, atol), module, inputs)
     results = _saved(fault, source, destination, rtol, atol) | {"nodes_before": node_count(module)}
     if as_json:
         output.print_json(results)
@@ -78,9 +80,11 @@ def fuzz(
 
     It stops at the first module that fails, and reduces it.
     """
+    from lstmc.runtime.fuzzing.faults import campaign
+
     source.run_plugins()
     with output.progress("Fuzzing"):
-        tried, changed, refused, fault = _check(source, rtol, atol).campaign(count)
+        tried, changed, refused, fault = campaign(_checker(source, rtol, atol), count)
     results = {"ok": not fault, "tried": tried, "changed": changed, "refused": refused}
     seed = source.seed + tried - 1
     try:
@@ -100,10 +104,10 @@ def fuzz(
     return int(bool(fault))
 
 
-def _check(source: Compiling, rtol: float | None, atol: float | None) -> Check:
-    from lstmc.runtime.fuzzing.faults import Check
+def _checker(source: Compiling, rtol: float | None, atol: float | None) -> Checker:
+    from lstmc.runtime.checking.verification import Checker
 
-    return Check(source.passes or "", source.options, rtol, atol, source.seed)
+    return Checker(source.passes or "", source.options, rtol, atol, seed=source.seed)
 
 
 def _saved(

@@ -33,14 +33,19 @@ def run(
     import numpy as np
 
     from lstmc.ir import TensorType
-    from lstmc.runtime.checking.trial import run_trial
+    from lstmc.runtime.checking.trial import converts_nothing, run_trial
     from lstmc.runtime.formats.array_files import storable, write_arrays
     from lstmc.runtime.measuring.timing import duration_text
 
     with output.progress("Compiling and running"):
         inputs, is_one_block = source.as_recording(source.inputs(input_files))
         refuse_files_read(destination)
-        trial = run_trial(source.compile, backend, inputs, source.carry, compare_with_interpreter=not no_compare)
+        chosen = replace(source.options, backend=backend)
+        trial = run_trial(
+            source.loaded, source.compile, chosen, inputs, source.carry, compare_with_interpreter=not no_compare
+        )
+    if converts_nothing(source.module, chosen):
+        output.warn(f"--precision {source.precision} converted nothing; `lstmc dump --remarks` may say why")
     if is_one_block:
         trial = replace(trial, outputs={name: x[0, ...] for name, x in trial.outputs.items()})
     if destination:
@@ -66,7 +71,9 @@ def run(
     output.say(f"{'Native code' if backend == 'llvm' else 'Interpreter'}: {duration_text(trial.seconds)}")
     if trial.interpreter_seconds is not None:
         largest = max((difference.max for difference in trial.differences.values()), default=0)
-        output.say(f"Interpreter: {duration_text(trial.interpreter_seconds)}")
-        output.say(f"Largest difference from the interpreter: {largest:.3g}")
+        unconverted = " (it ran the unconverted model)" * bool(source.precision)
+        if backend == "llvm":
+            output.say(f"Interpreter: {duration_text(trial.interpreter_seconds)}")
+        output.say(f"Largest difference from the interpreter: {largest:.3g}{unconverted}")
     if destination:
         output.say(f"Wrote {destination}")

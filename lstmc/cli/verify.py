@@ -30,14 +30,14 @@ def verify(
     atol: float | None,
     as_json: bool,
 ) -> int:
-    """Compare each pass, and then the native code, with the interpreter.
+    """Compare each pass, and then the native code, with the stage before it.
 
     OTHER is a second model, such as an edited .lir file, that must give the outputs of the first.
     With --precision it shows the error against the unconverted model, and how that grows over time steps.
     With --carry, the inputs are a recording for a stream: their leading axis counts calls.
     """
     from lstmc.passes.registry import NamedPass
-    from lstmc.runtime.checking.verification import examine
+    from lstmc.runtime.checking.verification import Checker
 
     with output.progress("Verifying"):
         passes: list[str | NamedPass] = [source.passes or ""]
@@ -45,16 +45,8 @@ def verify(
             edited = dataclasses.replace(source, path=other, plugins=()).loaded
             passes.insert(0, NamedPass(str(other), lambda _: edited))
         inputs, _ = source.as_recording(source.inputs(input_files))
-        report = examine(
-            source.loaded,
-            inputs if input_files else None,
-            passes,
-            source.options,
-            rtol=rtol,
-            atol=atol,
-            carry=source.carry,
-            seed=source.seed,
-        ).report
+        checker = Checker(passes, source.options, rtol, atol, source.carry, source.seed)
+        report = checker.check(source.loaded, inputs if input_files else None).report
     if as_json:
         stages = [{"name": name, "max": error} for name, error in report.stages]
         output.print_json({"ok": report.ok, "random_inputs": not input_files, **vars(report), "stages": stages})

@@ -8,7 +8,8 @@ from lstmc.backend.llvm import elementwise
 from lstmc.backend.plan import planner
 from lstmc.ir import ops, rewrite
 from lstmc.runtime.checking import native_divergence
-from lstmc.runtime.checking.reference import Standard, references
+from lstmc.runtime.checking.equivalence import Rewrite
+from lstmc.runtime.checking.reference import references
 from lstmc.runtime.options import Options
 
 
@@ -68,5 +69,5 @@ def test_a_fault_that_hides_from_the_probe_is_called_so(monkeypatch):
 @pytest.mark.parametrize("seed", range(8))
 def test_any_module_can_be_probed(seed):
     optimized = lstmc.compile(next(lstmc.testing.modules(1, seed)), backend="interpreter").optimized
-    reference, standard = references(optimized, None)[0], Standard.of(optimized, None, None)
-    assert "none differs" in native_divergence.first_native_divergence(optimized, reference, standard, Options())
+    reference, tolerance = references(optimized, None)[0], Rewrite(optimized, optimized).strict_tolerance
+    assert "none differs" in native_divergence.first_native_divergence(optimized, reference, tolerance, Options())

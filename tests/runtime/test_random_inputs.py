@@ -4,7 +4,7 @@ import pytest
 import lstmc
 from lstmc.backend.interpreter import interpret
 from lstmc.ir import Builder, TensorType
-from lstmc.runtime.checking.random_inputs import further_draws, random_inputs
+from lstmc.runtime.checking.random_inputs import random_inputs, stress_distributions
 from tests.cases import Case, case_names
 
 
@@ -65,4 +65,4 @@ def test_the_long_draw_is_shorter_where_work_grows_faster(state, inner_length, e
         return b.scan(lambda b, ys, _: ([b.tanh(*ys)], []), states, [], length=length)
 
     module = b.module({"y": b.scan(outer, [start], [x])[0][0]})
-    assert max(len(random_inputs(module, draw=draw)["x"]) for draw in further_draws(module)) == expected
+    assert max(len(random_inputs(module, distribution=x)["x"]) for x in stress_distributions(module)) == expected

@@ -144,7 +144,8 @@ class _Conversion:
             param = self.b.input(value.name, value.type.with_dtype(dtype))
             self._index[param] = self._index[value]
             return param
-        if (known := self._known.get(value)) is None:
+        # A cast out of the target type is left to `fold`, so that the module still shows what it was rounded to.
+        if (known := self._known.get(value)) is None or value.dtype == self._policy.target:
             converted = self.b.cast(value, dtype)
         else:
             with np.errstate(all="ignore"):

@@ -26,7 +26,7 @@ class Tolerance:
 
     @classmethod
     def of(cls, dtypes: Iterable[DType], rtol: float | None = None, atol: float | None = None) -> Tolerance:
-        """What is not given follows from the coarsest of the types."""
+        """A tolerance that is not given is the default of the coarsest of the types."""
         for name, given in (("rtol", rtol), ("atol", atol)):
             if given is not None and not (isinstance(given, numbers.Real) and float(given) >= 0):
                 raise Error(f"{name} must be a number of at least 0, not {given!r}")
@@ -38,17 +38,17 @@ class Tolerance:
 
 
 @dataclass(frozen=True)
-class Allowance:
-    """What rounding can do to one output.
+class ErrorBound:
+    """The error that rounding alone can cause in one output.
 
-    spread: the error that is excused, as a share of `1 + abs(expected)`.
-    undecided: the elements that may be anything, as they hang on an overflow or on a step.
-    typical: the most that the root mean square of the errors may be.
+    largest: the bound on each element's error, as a share of `1 + abs(expected)`.
+    unstable: the elements that may have any value, because they depend on an overflow or on a discontinuity.
+    rms: the bound on the root mean square of the errors.
     """
 
-    spread: float = 0.0
-    undecided: Array = field(default_factory=lambda: np.array(False))
-    typical: float = math.inf
+    largest: float = 0.0
+    unstable: Array = field(default_factory=lambda: np.array(False))
+    rms: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -72,21 +72,16 @@ def compare(
     found: Mapping[str, Array],
     expected: Mapping[str, Array],
     tolerance: Tolerance,
-    allowances: Mapping[str, Allowance] | None = None,
+    bounds: Mapping[str, ErrorBound] | None = None,
 ) -> dict[str, Difference]:
     return {
-        name: _difference(found.get(name), array, tolerance, allowances[name] if allowances else Allowance())
+        name: _difference(found.get(name), array, tolerance, bounds[name] if bounds else ErrorBound())
         for name, array in expected.items()
     }
 
 
-def first_problem(differences: Mapping[str, Difference]) -> tuple[str, str] | None:
-    """The first output that is out of tolerance, and a sentence that says how."""
-    return next(((name, f"output {name!r} {x.problem}") for name, x in differences.items() if x.problem), None)
-
-
 def absolute_errors(found: Array, expected: Array) -> Array:
-    """Zero where both hold NaN or the same infinity, and infinite where only one does."""
+    """The error is zero where both hold NaN or the same infinity, and infinite where only one does."""
     with np.errstate(all="ignore"):
         a, b = found.astype(FLOAT64), expected.astype(FLOAT64)
         errors = np.nan_to_num(np.abs(a - b), nan=math.inf, posinf=math.inf)
@@ -98,7 +93,7 @@ def root_mean_square(errors: Array) -> float:
         return math.sqrt(np.square(errors).sum() / max(1, errors.size))
 
 
-def _difference(found: Array | None, expected: Array, tolerance: Tolerance, allowance: Allowance) -> Difference:
+def _difference(found: Array | None, expected: Array, tolerance: Tolerance, bound: ErrorBound) -> Difference:
     if found is None:
         return Difference(math.inf, math.inf, "is missing")
     # One float type may stand in for another, as that is what a change of precision does.
@@ -112,14 +107,14 @@ def _difference(found: Array | None, expected: Array, tolerance: Tolerance, allo
         size = np.abs(expected.astype(FLOAT64))
         allowed = tolerance.atol + tolerance.rtol * size
         is_beyond = (np.isinf(errors) | (errors > allowed)) if is_float(expected.dtype) else found != expected
-        is_beyond &= ~allowance.undecided
-        wrong = is_beyond & ~(errors < allowance.spread * (1 + size))
+        is_beyond &= ~bound.unstable
+        wrong = is_beyond & ~(errors < bound.largest * (1 + size))
         largest, mean = float(errors.max(initial=0)), float(errors.sum() / max(1, errors.size))
     if not wrong.any():
-        typical = root_mean_square(np.where(allowance.undecided, 0, errors)) if is_beyond.any() else 0
-        problem = f"has a typical error of {typical:.2g}, where rounding explains at most {allowance.typical:.2g}"
-        return Difference(largest, mean, problem if typical > allowance.typical else "")
-    excused = f", or {allowance.spread:.2g} for rounding" if allowance.spread > tolerance.atol else ""
+        typical = root_mean_square(np.where(bound.unstable, 0, errors)) if is_beyond.any() else 0
+        problem = f"has a typical error of {typical:.2g}, where rounding explains at most {bound.rms:.2g}"
+        return Difference(largest, mean, problem if typical > bound.rms else "")
+    excused = f", or {bound.largest:.2g} for rounding" if bound.largest > tolerance.atol else ""
     worst = np.unravel_index(np.argmax(np.where(wrong, errors, -1)), errors.shape)
     return Difference(
         largest,

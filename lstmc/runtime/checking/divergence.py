@@ -1,4 +1,4 @@
-"""Looking inside two runs that should agree: where they first part, and how far they drift over time."""
+"""Finds the first value at which two runs diverge, and measures how far they drift apart over time."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class _Fingerprint(NamedTuple):
 
 
 class Cause(NamedTuple):
-    """A suspect value that no other led to. The earliest sorts first."""
+    """A suspect value whose operands were not suspect. The earliest sorts first."""
 
     order: int
     value: Value
@@ -76,7 +76,7 @@ class Tracker(Evaluator):
                 inner, is_stacked = node.body.results[index], index >= node.attrs.get("carries", len(results))
                 inherited = [self._ever.get(inner) if is_stacked else self.causes.get(inner) or self._ever.get(inner)]
             self.causes[value] = None
-            # A rewrite's own numbers are unknown too, but it is what uses them that a reader can judge.
+            # A scalar that the rewrite added is new too, but the op that uses it tells a reader more.
             is_number = node.op is ops.CONSTANT and array.size == 1
             if not is_number and self.is_suspect(array):
                 cause = min(filter(None, inherited), default=Cause(next(self._clock), value, self.runs[node]))
@@ -92,8 +92,10 @@ class Tracker(Evaluator):
         return results
 
 
-def first_divergent_value(before: Module, after: Module, inputs: Mapping[str, Any], output: str, rtol: float) -> str:
-    """Describes the value of `after` at which a wrong `output` starts to go wrong; empty if none stands out.
+def first_divergent_value(
+    before: Module, after: Module, inputs: Mapping[str, Any], output: str, rtol: float
+) -> tuple[str, str]:
+    """Returns a description and the op of the first wrong value of `after` that reaches `output`, or empty strings.
 
     A pass renames and restructures freely, so values are matched by their content.
     """
@@ -101,7 +103,8 @@ def first_divergent_value(before: Module, after: Module, inputs: Mapping[str, An
     _evaluate(Evaluator, before, inputs, observe=lambda _, results: seen.update(map(_Fingerprint.of, results)))
     known = sorted(seen)
     tracker = _evaluate(Tracker, after, inputs, is_suspect=lambda x: not _Fingerprint.of(x).is_among(known, rtol))
-    return described(after, tracker, tracker.causes.get(after.main.results[after.output_names.index(output)]))
+    cause = tracker.causes.get(after.main.results[after.output_names.index(output)])
+    return described(after, tracker, cause), cause.value.producer.op.name if cause and cause.value.producer else ""
 
 
 def described(module: Module, tracker: Tracker, cause: Cause | None) -> str:

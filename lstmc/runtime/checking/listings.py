@@ -45,17 +45,17 @@ def listings_after_each(steps: Sequence[Stage], diff: bool) -> Iterator[str]:
         yield f"# after {step.name}: {node_count(step.module):,} nodes, {duration_text(step.seconds)}\n{text}"
 
 
-def remark_records(heard: Sequence[Remark]) -> list[dict[str, Any]]:
+def remark_records(remarks: Sequence[Remark]) -> list[dict[str, Any]]:
     return [
         {"pass": x.author, "origin": x.origin, "subject": x.subject, "text": x.text, "count": count}
-        for x, count in Counter(heard).items()
+        for x, count in Counter(remarks).items()
     ]
 
 
-def remarks_text(heard: Sequence[Remark]) -> str:
-    """Grouped by origin, so that all that befell one layer stands together."""
+def remarks_text(remarks: Sequence[Remark]) -> str:
+    """Groups the remarks by origin, so that those on one layer stand together."""
     lines: dict[str, list[str]] = {}
-    for x in remark_records(heard):
+    for x in remark_records(remarks):
         times = f" ({x['count']} times)" * (x["count"] > 1)
         lines.setdefault(x["origin"] or "no origin", []).append(f"  {x['pass']}: {x['subject']}: {x['text']}{times}\n")
     return "".join(f"# {origin}\n{''.join(own)}" for origin, own in lines.items()) or "# no remarks\n"

@@ -1,4 +1,4 @@
-"""Looking inside native code, by compiling the module again with each kernel's results as further outputs."""
+"""Finds the first wrong value in native code, by compiling the module again with every kernel's results as outputs."""
 
 from __future__ import annotations
 
@@ -15,9 +15,10 @@ from lstmc.ir import Builder, Function, Kind, Module, Node, Value, ops
 from lstmc.ir.building.rewriting import builder_for
 from lstmc.ir.emitting.scope import parameters_like
 from lstmc.ir.types import Array
-from lstmc.runtime.checking.comparison import absolute_errors
+from lstmc.runtime.checking.comparison import Tolerance, absolute_errors, compare
 from lstmc.runtime.checking.divergence import definition
-from lstmc.runtime.checking.reference import Reference, Standard
+from lstmc.runtime.checking.reference import Reference
+from lstmc.runtime.checking.sensitivity import error_bounds
 from lstmc.runtime.hosted import chosen_plan
 from lstmc.runtime.model import Model
 from lstmc.runtime.options import Options
@@ -36,12 +37,12 @@ class _Tap(NamedTuple):
     path: tuple[tuple[int, Node], ...]
 
 
-class _AsItIs(Model):
+class _Unoptimized(Model):
     def _executed(self) -> Module:
         return self._module
 
 
-def first_native_divergence(optimized: Module, reference: Reference, standard: Standard, options: Options) -> str:
+def first_native_divergence(optimized: Module, reference: Reference, tolerance: Tolerance, options: Options) -> str:
     """Describes the earliest value that the native code gets wrong, on the inputs of `reference`."""
     with contextlib.suppress(Error, MemoryError):  # all the steps of all the values may be too much to hold
         b = builder_for(optimized)
@@ -49,11 +50,10 @@ def first_native_divergence(optimized: Module, reference: Reference, standard: S
         named = {f"{''.join(optimized.output_names)}.{index}": tap for index, tap in enumerate(taps)}
         outputs = dict(zip(optimized.output_names, results, strict=True))
         probe = b.module({name: tap.stacked for name, tap in named.items()} | outputs)
-        expected = Reference(probe, reference.inputs, reference.carry, reference.draw)
-        found = expected.outputs_of(_AsItIs(probe, options))
-        differences = expected.differences(found, standard)
+        expected, found = reference.rerun(probe), reference.rerun(probe, _Unoptimized(probe, options)).outputs
+        differences = compare(found, expected.outputs, tolerance, error_bounds(expected))
         wrong = {
-            name: _first_wrong(tap, found[name], expected.expected[name], standard, bool(reference.carry))
+            name: _first_wrong(tap, found[name], expected.outputs[name], tolerance, bool(reference.carry))
             for name, tap in named.items()
             if differences[name].problem
         }
@@ -87,10 +87,10 @@ def _tapped(b: Builder, function: Function) -> tuple[list[Value], list[_Tap]]:
 
 
 def _first_wrong(
-    tap: _Tap, found: Array, expected: Array, standard: Standard, has_calls: bool
+    tap: _Tap, found: Array, expected: Array, tolerance: Tolerance, has_calls: bool
 ) -> tuple[list[float], list[str]]:
-    """When the value first goes wrong: as a key that sorts in the order of execution, and in words."""
-    loops, tolerance = [node for _, node in tap.path[:-1]], standard.tolerance
+    """Says when the value first goes wrong, both as a key that sorts in the order of execution and in words."""
+    loops = [node for _, node in tap.path[:-1]]
     errors = absolute_errors(found, expected)
     with np.errstate(all="ignore"):
         is_wrong = np.isinf(errors) | (errors > tolerance.atol + tolerance.rtol * np.abs(expected.astype(float)))

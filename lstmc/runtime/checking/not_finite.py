@@ -36,13 +36,13 @@ class _Flushing(Tracker):
 
 
 def first_not_finite(reference: Reference, *, flushing: bool = False) -> str:
-    """Describes the earliest such value that reaches an output. Empty if none does, or if the inputs had a NaN.
+    """Describes the earliest NaN or infinity that reaches an output, unless there is none or the inputs had a NaN.
 
     Infinities in the inputs, as in a mask or the start of a running maximum, are meant. Then only a NaN counts.
     """
     given = [to_numpy(x, "an input") for x in reference.inputs.values()]
     is_suspect = _is_nan if any(map(_is_not_finite, given)) else _is_not_finite
-    if any(map(_is_nan, given)) or not (flushing or any(map(is_suspect, reference.expected.values()))):
+    if any(map(_is_nan, given)) or not (flushing or any(map(is_suspect, reference.outputs.values()))):
         return ""
     calls: list[Tracker] = []
 
@@ -51,7 +51,7 @@ def first_not_finite(reference: Reference, *, flushing: bool = False) -> str:
         calls.append(kind(sizes, carried, constraints=reference.module.constraints, is_suspect=is_suspect))
         return calls[-1]
 
-    reference.run(track)
+    reference.evaluate(track)
     for number, tracker in enumerate(calls, 1):
         if cause := min(filter(None, map(tracker.causes.get, reference.module.main.results)), default=None):
             return described(reference.module, tracker, cause) + f", in call {number}" * (len(calls) > 1)

@@ -29,17 +29,17 @@ _LARGE_INTEGERS = ((-999, 999), (0, 999), (0, 250), (-100, 100), (0, 100))
 # Past any tile, vector or unrolled block that a rewrite is likely to assume, and a multiple of none. It is less where
 # the work grows as the square or the cube of the size.
 _LONG = (131, 131, 67, 23)
-_MOST_LONG_DRAWS = 3
+_MOST_LONG_SYMBOLS = 3
 
 
 @dataclass(frozen=True)
-class Draw:
+class Distribution:
     """One kind of random inputs. By default, sizes are distinct, so that code which confuses two axes is found out.
 
     sizes: what the symbols start from, in turn, before they are moved to meet the constraints.
     floats, weights: the range of floats, and of those that are the right operand of a product.
     grid: if not 0, floats other than weights are multiples of it.
-    integers: ranges to try before the usual ones.
+    integers: ranges to try before the default ones.
     """
 
     description: str = ""
@@ -51,25 +51,27 @@ class Draw:
     calls: int = 4
 
 
-_USUAL = Draw(calls=STREAM_CALLS)
+_DEFAULT = Distribution(calls=STREAM_CALLS)
 
 
-def further_draws(module: Module) -> list[Draw]:
-    """Inputs that reach what the usual ones miss: saturation, overflow, ties, signs, and the ends of each axis."""
-    draws = [
-        Draw("random, in [-8, 8]", (3, 9, 2, 5), (-8, 8), integers=((-9, 9), (0, 9))),
-        Draw("random, in [-200, 200]", floats=(-200, 200), weights=(-8, 8), integers=_LARGE_INTEGERS),
-        Draw("random, in [-0.01, 0.01]", (2, 4, 3), (-0.01, 0.01)),
-        Draw("random and positive", (5, 2, 3), (0, 4), (0, 1)),
-        Draw("random and negative", (4, 5, 2), (-4, 0)),
-        Draw("random halves, so that some are equal or zero", (10,), (-3, 3), grid=0.5, integers=((-2, 2), (0, 2))),
+def stress_distributions(module: Module) -> list[Distribution]:
+    """These reach what the default inputs miss: saturation, overflow, ties, signs, and very short and long axes."""
+    distributions = [
+        Distribution("random, in [-8, 8]", (3, 9, 2, 5), (-8, 8), integers=((-9, 9), (0, 9))),
+        Distribution("random, in [-200, 200]", floats=(-200, 200), weights=(-8, 8), integers=_LARGE_INTEGERS),
+        Distribution("random, in [-0.01, 0.01]", (2, 4, 3), (-0.01, 0.01)),
+        Distribution("random and positive", (5, 2, 3), (0, 4), (0, 1)),
+        Distribution("random and negative", (4, 5, 2), (-4, 0)),
+        Distribution(
+            "random halves, so that some are equal or zero", (10,), (-3, 3), grid=0.5, integers=((-2, 2), (0, 2))
+        ),
     ]
     if count := len(module.symbols):
-        draws += [Draw("random", (size,)) for size in (1, 0)]
-        for n, name in enumerate(module.symbols[:_MOST_LONG_DRAWS]):
+        distributions += [Distribution("random", (size,)) for size in (1, 0)]
+        for n, name in enumerate(module.symbols[:_MOST_LONG_SYMBOLS]):
             long = _LONG[min(_degree(module, name), len(_LONG) - 1)]
-            draws.append(Draw("random", (*[2] * n, long, *[3] * count), calls=2))
-    return draws
+            distributions.append(Distribution("random", (*[2] * n, long, *[3] * count), calls=2))
+    return distributions
 
 
 def _degree(module: Module, symbol: str) -> int:
@@ -88,12 +90,12 @@ def _degree(module: Module, symbol: str) -> int:
 
 
 def random_inputs(
-    module: Module, seed: int = 0, carry: Mapping[str, str] | None = None, draw: Draw = _USUAL
+    module: Module, seed: int = 0, carry: Mapping[str, str] | None = None, distribution: Distribution = _DEFAULT
 ) -> dict[str, Array]:
-    """Floats are uniform. With `carry`, a recording for a stream: the leading axis counts calls."""
+    """Draws inputs with uniform floats. With `carry` they are a recording, whose leading axis counts calls."""
     if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or seed < 0:
         raise Error(f"the seed must be an integer of at least 0, not {seed!r}")
-    evaluator, fan_in = Evaluator(_valid_sizes(module, draw.sizes)), _fan_in(module)
+    evaluator, fan_in = Evaluator(_valid_sizes(module, distribution.sizes)), _fan_in(module)
     rng = np.random.default_rng(seed)
 
     def array(param: Value, low: int, high: int) -> Array:
@@ -101,20 +103,22 @@ def random_inputs(
         if is_float(param.dtype) and param in fan_in:
             # Unscaled weights would make a recurrence chaotic, and rounding errors would swamp a comparison.
             scale = max(1, dims.evaluate(fan_in[param], evaluator.sizes)) ** -0.5
-            return np.asarray(rng.uniform(draw.weights[0] * scale, draw.weights[1] * scale, shape)).astype(param.dtype)
+            return np.asarray(
+                rng.uniform(distribution.weights[0] * scale, distribution.weights[1] * scale, shape)
+            ).astype(param.dtype)
         if is_float(param.dtype):
-            floats = rng.uniform(*draw.floats, shape)
-            return np.asarray(np.rint(floats / draw.grid) * draw.grid + 0.0 if draw.grid else floats).astype(
-                param.dtype
-            )
+            floats = rng.uniform(*distribution.floats, shape)
+            return np.asarray(
+                np.rint(floats / distribution.grid) * distribution.grid + 0.0 if distribution.grid else floats
+            ).astype(param.dtype)
         if param.dtype == BOOL:
             return np.asarray(rng.random(shape) < 0.5)
         low = max(low, np.iinfo(param.dtype).min)
         return np.asarray(rng.integers(low, high, shape, endpoint=True)).astype(param.dtype)
 
     may_be_refused = module.main.can_fail and any(is_integer(param.dtype) for param in module.main.params)
-    for low, high in (*draw.integers, *_INTEGER_RANGES):
-        count = draw.calls if carry else 1
+    for low, high in (*distribution.integers, *_INTEGER_RANGES):
+        count = distribution.calls if carry else 1
         calls = [{param.name: array(param, low, high) for param in module.main.params} for _ in range(count)]
         try:
             for inputs in calls if may_be_refused else ():
@@ -129,7 +133,7 @@ def random_inputs(
 
 
 def with_zeros_filled(module: Module, seed: int) -> Module:
-    """Random values in each constant tensor of zeros or ones, which hides what a pass does to a bias or a gain."""
+    """Adds random values to each constant tensor of zeros or ones, which would hide what a pass does to it."""
     rng = np.random.default_rng(seed)
 
     def filled(b: Builder, node: Node, _: list[Value]) -> Value | None:

@@ -1,17 +1,16 @@
-"""How far rounding alone can move a module's outputs on given inputs.
+"""Estimates the error that rounding alone can cause in a module's outputs, by Monte Carlo arithmetic.
 
 No one tolerance suits every module and every input: a sum may cancel, a recurrence may be chaotic, and a last bit may
-decide a `round` or an argmax. So the interpreter runs again with each rounded result disturbed, and the spread of
-those runs says how far from it a right implementation may be.
+decide a `round` or an argmax. So the interpreter runs again with noise added to each rounded result, and the spread of
+those runs bounds how far from it a right implementation may be.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
 import ml_dtypes
 import numpy as np
@@ -20,21 +19,19 @@ from lstmc.errors import Error
 from lstmc.ir import Function, Kind, Node, ops
 from lstmc.ir.calling.evaluate import Evaluator
 from lstmc.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, DType, is_float
-from lstmc.runtime.checking.comparison import Allowance, absolute_errors, root_mean_square
+from lstmc.runtime.checking.comparison import ErrorBound, absolute_errors, root_mean_square
+from lstmc.runtime.checking.reference import Reference
 
-# From a way to make an evaluator, to the outputs that it gives.
-Run: TypeAlias = Callable[[Callable[..., Evaluator]], Mapping[str, Array]]
-
-# The relative size of a disturbance. The narrow types round once, from float32, so one unit in the last place covers
+# The relative size of the noise. The narrow types round once, from float32, so one unit in the last place covers
 # them. The wide ones get 16, for long sums and approximated functions.
 _NOISE = {FLOAT64: 2.0**-48, FLOAT32: 2.0**-19, FLOAT16: 2.0**-10, BFLOAT16: 2.0**-7}
 
-# Each disturbance is tried with both signs, so that a value near a step lands on each side of it.
-_TRIALS = [(seed, sign) for seed in range(3) for sign in (1, -1)]
+# Each seed's noise is tried with both signs, so that a value near a discontinuity lands on each side of it.
+TRIALS = [(seed, sign) for seed in range(3) for sign in (1, -1)]
 _MARGIN = 3
 
-# Rounding to each of these many levels gives an independent sample of the error of int8.
-_LEVELS = range(127, 119, -1)
+# Each slightly different number of quantisation levels gives an independent sample of the error of quantising.
+_QUANTIZED_TRIALS = 8
 
 _EXACT = {
     "select",
@@ -53,61 +50,65 @@ _SUMS = {"add", "sub", "matmul", "reduce_sum", "scatter"}
 _ARITHMETIC = {*_SUMS, "mul", "div", "rem", "sqrt", "cast", "reduce_prod"}
 
 
-def allowances(run: Run, expected: Mapping[str, Array], narrowest: DType, *, int8: bool) -> dict[str, Allowance]:
-    """For a module whose floats may be rounded to `narrowest`, and with `int8`, whose products may be quantised."""
+def error_bounds(
+    reference: Reference, narrowest: DType = FLOAT64, quantized_to: DType | None = None
+) -> dict[str, ErrorBound]:
+    """Bounds each output's error if any float is rounded to `narrowest`, and products are quantised as given."""
 
-    def runs(evaluators: Iterable[Callable[..., Evaluator]]) -> list[Mapping[str, Array]]:
+    def runs(evaluators: Iterable[Callable[..., Evaluator]]) -> list[dict[str, Array]]:
         outputs = []
         for evaluator in evaluators:
-            with contextlib.suppress(Error):  # the disturbance has tripped one of the module's own checks
-                outputs.append(run(evaluator))
+            with contextlib.suppress(Error):  # the noise has tripped one of the module's own checks
+                outputs.append(reference.evaluate(evaluator))
         return outputs
 
-    disturbed = runs(
-        functools.partial(
-            _Disturbed,
-            rng=np.random.default_rng(seed),
-            sign=sign,
-            narrowest=narrowest,
-            levels=_LEVELS[seed] if int8 else 0,
-        )
-        for seed, sign in _TRIALS
+    levels = [np.iinfo(quantized_to).max - trial if quantized_to else 0 for trial in range(_QUANTIZED_TRIALS)]
+    quantized = runs(functools.partial(_Quantizing, levels=count) for count in levels if count)
+    noisy = runs(
+        functools.partial(_Noisy, rng=np.random.default_rng(seed), sign=sign, narrowest=narrowest, levels=levels[seed])
+        for seed, sign in TRIALS
     )
-    quantized = runs(functools.partial(_Quantized, levels=levels) for levels in _LEVELS) if int8 else []
     return {
-        name: _allowance(array, [x[name] for x in disturbed], [x[name] for x in quantized])
-        for name, array in expected.items()
+        name: _bound(array, [x[name] for x in noisy], [x[name] for x in quantized])
+        for name, array in reference.outputs.items()
     }
 
 
-def _allowance(expected: Array, disturbed: Sequence[Array], quantized: Sequence[Array]) -> Allowance:
-    trials = [*disturbed, *quantized]
+def observed_bound(expected: Array, trials: Sequence[Array], margin: float) -> ErrorBound:
+    """Returns the bound that the largest error among `trials` gives, when it is multiplied by `margin`."""
     if any(x.shape != expected.shape or not (is_float(x.dtype) or (x == expected).all()) for x in trials):
-        return Allowance(undecided=np.array(True))
-    undecided, spread = np.zeros(expected.shape, bool), 0.0
-    scale = 1 + np.abs(np.nan_to_num(expected.astype(FLOAT64)))
-    errors = [absolute_errors(trial, expected) for trial in trials]
-    for error in errors:
-        undecided |= np.isinf(error)
-        spread = max(spread, float(np.where(undecided, 0, error / scale).max(initial=0)))
-    sizes = [root_mean_square(np.where(undecided, 0, error)) for error in errors]
-    return Allowance(_MARGIN * spread, undecided, _typical_limit(sizes[: len(disturbed)], sizes[len(disturbed) :]))
+        return ErrorBound(unstable=np.array(True))
+    errors = np.reshape([absolute_errors(trial, expected) for trial in trials], (len(trials), *expected.shape))
+    unstable = np.asarray(np.isinf(errors).any(0))
+    relative = np.where(unstable, 0, errors) / (1 + np.abs(np.nan_to_num(expected.astype(FLOAT64))))
+    return ErrorBound(margin * float(relative.max(initial=0)), unstable)
 
 
-def _typical_limit(disturbed: Sequence[float], quantized: Sequence[float]) -> float:
-    """The root mean square error that quantising stays under. Truncating one operand raises it by 1.6 times.
+def _bound(expected: Array, noisy: Sequence[Array], quantized: Sequence[Array]) -> ErrorBound:
+    bound = observed_bound(expected, [*noisy, *quantized], _MARGIN)
+    if len(quantized) < 2 or bound.unstable.all():
+        return bound
 
-    The limit is close where the samples agree, as they do over many elements. There is none if disturbances of twice
-    the size do far more than twice the harm, since a step or float rounding then rules the error.
+    def rms(trial: Array) -> float:
+        return root_mean_square(np.where(bound.unstable, 0, absolute_errors(trial, expected)))
+
+    return replace(bound, rms=_rms_bound([*map(rms, noisy)], [*map(rms, quantized)]))
+
+
+def _rms_bound(noisy: Sequence[float], quantized: Sequence[float]) -> float:
+    """Bounds the root mean square error of quantising, which truncating one operand would raise by 1.6 times.
+
+    The bound is tight where the samples agree, as they do over many elements. There is none if twice the noise gives
+    far more than twice the error, since a discontinuity or float rounding then dominates.
     """
-    if len(quantized) < 2 or min(quantized) == 0 or max(disturbed, default=0) > 4 * max(quantized):
+    if min(quantized) == 0 or max(noisy, default=0) > 4 * max(quantized):
         return np.inf
     logarithms = np.log(quantized)
     return float(np.exp(logarithms.mean() + max(0.25, 6 * logarithms.std(ddof=1))))
 
 
 @dataclass(frozen=True)
-class _Quantized(Evaluator):
+class _Quantizing(Evaluator):
     """Rounds the rows of each product's left operand, and the columns of its right, to `levels` either side of zero."""
 
     levels: int = 0
@@ -124,8 +125,8 @@ class _Quantized(Evaluator):
 
 
 @dataclass(frozen=True)
-class _Disturbed(_Quantized):
-    """Adds noise to all that is rounded, and doubles the errors of quantising."""
+class _Noisy(_Quantizing):
+    """Adds noise to every result that is rounded, and doubles the errors of quantising."""
 
     rng: np.random.Generator = field(default_factory=np.random.default_rng)
     sign: int = 1
@@ -146,7 +147,7 @@ class _Disturbed(_Quantized):
         computes = node.op.kind in (Kind.ELEMENTWISE, Kind.REDUCTION, Kind.CONTRACTION) or node.attrs.get("add")
         if not computes or name in _EXACT or not all(is_float(x.dtype) for x in results):
             return results
-        if name in _SUMS:  # one that cancels keeps the error of its terms
+        if name in _SUMS:  # a sum that cancels keeps the error of its terms
             terms = [np.abs(x) if is_float(x.dtype) else x for x in operands]
             if node.op is ops.SUB:
                 terms[1] = -terms[1]
@@ -173,7 +174,7 @@ class _Disturbed(_Quantized):
             return np.where(x.astype(self.narrowest).astype(x.dtype) == x, x, self._noisy(x, np.abs(x)))
 
     def _noisy(self, x: Array, size: Array) -> Array:
-        """What overflows is infinite with one sign of the noise, and finite with the other."""
+        """A value that overflows is made infinite with one sign of the noise, and finite with the other."""
         noise = max(_NOISE[x.dtype], _NOISE[self.narrowest])
         limits = [ml_dtypes.finfo(dtype) for dtype in (x.dtype, self.narrowest)]  # type: ignore[no-untyped-call]
         largest, least = min(float(x.max) for x in limits), max(float(x.smallest_normal) for x in limits)

@@ -1,40 +1,40 @@
-"""Checking each pass, and then the native code, against the interpreter."""
+"""Checks each pass against the module before it, and then the native code against the optimised module."""
 
 from __future__ import annotations
 
 import contextlib
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from lstmc.errors import Error, IRError
 from lstmc.ir import Module
-from lstmc.passes import mixed_precision
+from lstmc.ir.types import as_dtype, is_float
 from lstmc.passes.cleanup.dce import prune
-from lstmc.passes.pipeline import INT8_PRECISION, conversion, default_pipeline
+from lstmc.passes.pipeline import conversion, default_pipeline
 from lstmc.passes.placement import arranged, split
-from lstmc.passes.precision.quantize import quantized
-from lstmc.passes.precision.weights import rewrite_products, with_plain_weights
+from lstmc.passes.precision.weights import with_plain_weights
 from lstmc.passes.registry import NamedPass, PassList, resolve
 from lstmc.passes.runner import PassError, place_of, run, stages
-from lstmc.runtime.checking.comparison import Difference, absolute_errors, compare, first_problem
+from lstmc.runtime.checking.comparison import Difference, Tolerance, absolute_errors, compare
 from lstmc.runtime.checking.divergence import drift_over_steps
+from lstmc.runtime.checking.equivalence import Mismatch, Rewrite, first_mismatch
 from lstmc.runtime.checking.isolation import NativeCrash
 from lstmc.runtime.checking.native_divergence import first_native_divergence
 from lstmc.runtime.checking.not_finite import first_not_finite
-from lstmc.runtime.checking.random_inputs import Draw, with_zeros_filled
-from lstmc.runtime.checking.reference import Reference, Standard, blind_spot, drawn_references, references
+from lstmc.runtime.checking.random_inputs import Distribution, with_zeros_filled
+from lstmc.runtime.checking.reference import Reference, random_references, references, unchecked_outputs
 from lstmc.runtime.loading import load
 from lstmc.runtime.model import Model
 from lstmc.runtime.options import Options
 
 SOURCE, NATIVE = "source", "native"
-_CRASH = "a crash"
 
 
 @dataclass(frozen=True)
 class Report:
-    """What `verify` found. Every error is measured against the interpreter on the module as it was given.
+    """What `verify` found. `errors` and `stages` are measured against the interpreter on the module as it was given.
 
     stage: the first pass that diverged, or "native"; "source" if nothing finite could be compared; else None.
     problem: how it diverged.
@@ -87,251 +87,278 @@ def verify(
     threads: int | None = None,
     keep_denormals: bool = False,
 ) -> Report:
-    """Interpret the module after each pass, then run its native code, and stop at the first that diverges.
+    """Interpret the module after each pass, then run its native code, and compare each with the stage before it.
 
     `passes` are as for `lstmc.compile`. Without `inputs`, seeded random ones are used, of several scales and sizes,
     and a module with constant tensors of zeros is checked again with other values in them. With `carry`, the
-    inputs are a recording for `Stream.run_many`. The tolerances default to those of the coarsest float type
-    met so far: 1e-9 for float64, 1e-4 for float32, 0.01 for float16 and 0.05 for bfloat16. They widen where the
-    module amplifies rounding, and for int8 to the error that rounding the operands of its products gives.
+    inputs are a recording for `Stream.run_many`.
+
+    A pass is held to the tolerance that it was registered with, or else to 1e-4, and to 1e-9 in float64, beyond what
+    rounding explains. A conversion to float16 may lose 0.01, one to bfloat16 0.05, and one to integers what rounding
+    the operands of products does. `rtol` and `atol` replace all these, and also bound the total error of each stage.
     """
     options = Options.checked(
         precision=precision, accumulate=accumulate, threads=threads, backend="llvm", keep_denormals=keep_denormals
     )
-    return examine(load(module), inputs, passes or (), options, rtol=rtol, atol=atol, carry=carry, seed=0).report
+    return Checker(passes or (), options, rtol, atol, carry).check(load(module), inputs).report
 
 
-class Examination(NamedTuple):
-    """`module` and `inputs` are what was tried last. `kind` tells one way of failing from another."""
+class Failure(NamedTuple):
+    """How one stage fails. Two failures with the same `stage`, `kind` and `op` are taken to show the same fault."""
+
+    stage: str
+    problem: str
+    kind: str
+    value: str = ""
+    op: str = ""  # that of the first divergent value, where it is known
+
+
+class Outcome(NamedTuple):
+    """`reference` holds the module and the inputs that failed, and `idle` the passes that changed nothing."""
 
     report: Report
-    module: Module
-    inputs: Mapping[str, Any]
-    kind: str
+    failure: Failure | None
+    reference: Reference
     idle: Sequence[str]
 
 
-def examine(
-    module: Module,
-    inputs: Mapping[str, Any] | None,
-    passes: PassList,
-    options: Options,
-    *,
-    rtol: float | None,
-    atol: float | None,
-    seed: int,
-    carry: Mapping[str, str] | None = None,
-    until: str | None = NATIVE,
-    explains: bool = True,
-    native: type[Model] = Model,
-) -> Examination:
-    """`verify`, up to the stage `until`, or for None the last of `passes`. It names a value if it `explains`."""
-    standard, (steps, placed) = Standard.of(module, rtol, atol), split(passes)
-    options = options.with_passes(placed)
-    checked = references(module, inputs, carry, seed)
-    checker = first = _Checker(checked, standard, until, explains, native)
-    finding = checker.check(steps, options)
-    if not finding and inputs is None and (filled := with_zeros_filled(module, seed)) is not module:
-        draws = [Draw("random, as are the module's constant tensors of zeros or ones")]
-        if others := drawn_references(filled, draws, carry, seed):
+@dataclass(frozen=True)
+class Checker:
+    """The settings of `verify`.
+
+    until: the last stage to check, or None for the last of `passes`.
+    explains: whether to look into native code, and to measure drift, for a reader of the report.
+    checks_accuracy: whether a right pass fails if it loses too much precision on the first inputs.
+    """
+
+    passes: PassList
+    options: Options
+    rtol: float | None = None
+    atol: float | None = None
+    carry: Mapping[str, str] | None = None
+    seed: int = 0
+    until: str | None = NATIVE
+    explains: bool = True
+    checks_accuracy: bool = True
+    model_class: type[Model] = Model
+
+    def check(self, module: Module, inputs: Mapping[str, Any] | None) -> Outcome:
+        Tolerance.of((), self.rtol, self.atol)  # refuses a wrong one before any work is done
+        sources = references(module, inputs, self.carry, self.seed)
+        walk = first = _Walk(self, sources)
+        if not (failure := walk.first_failure()) and inputs is None:
+            walk, failure = self._with_zeros_filled(first) or (first, None)
+        failure = failure or first.inaccuracy
+        unchecked, is_vacuous = unchecked_outputs(sources)
+        notes = [f"the pass {name!r} changed nothing, so nothing of it was checked" for name in first.idle]
+        origin = first_not_finite(sources[0]) if self.explains and (is_vacuous or inputs is not None) else ""
+        if origin and (failure or not is_vacuous):
+            notes.append(f"the interpreter too gives values that are not finite; the first is {origin}")
+        if is_vacuous and not failure:
+            failure = Failure(SOURCE, unchecked, "vacuous", origin)
+        elif unchecked:
+            notes.append(unchecked)
+        drift = _drift(sources[0], first.latest, self.options) if self.explains else {}
+        stage, problem, value = (failure.stage, failure.problem, failure.value) if failure else (None, "", "")
+        report = Report(stage, problem, value, walk.errors, walk.stages, drift, notes)
+        return Outcome(report, failure, walk.sources[walk.failing_index], first.idle)
+
+    def _with_zeros_filled(self, first: _Walk) -> tuple[_Walk, Failure] | None:
+        """Checks again with random values in the constants that are all zeros or all ones, such as untrained biases."""
+        module = first.sources[0].module
+        if (filled := with_zeros_filled(module, self.seed)) is module:
+            return None
+        distribution = Distribution("random, as are the module's constant tensors of zeros or ones")
+        if sources := random_references(filled, [distribution], self.carry, self.seed):
             with contextlib.suppress(Error):  # a pass may need those zeros, and refuse
-                second = _Checker(others, standard, until, explains, native, first.results)
-                if finding := second.check(steps, options):
-                    checker = second
-    blind, is_void = blind_spot(checked)
-    notes = [f"the pass {name!r} changed nothing, so nothing of it was checked" for name in first.idle]
-    origin = first_not_finite(checked[0]) if explains and (is_void or inputs is not None) else ""
-    if origin and (finding or not is_void):
-        notes.append(f"the interpreter too gives values that are not finite; the first is {origin}")
-    if is_void and not finding:
-        finding = _Finding(SOURCE, blind, origin)
-    elif blind:
-        notes.append(blind)
-    drift: dict[str, list[float]] = {}
-    if explains:
-        drift = first.drift_over_calls() if carry else _drift(module, checked[0].inputs, options)
-    stage, problem, value, kind = finding or (None, "", "", "")
-    report = Report(stage, problem, value, checker.errors, checker.stages, drift, notes)
-    return Examination(report, *checker.last_tried, kind, first.idle)
-
-
-class _Finding(NamedTuple):
-    stage: str
-    problem: str
-    value: str = ""
-    kind: str = "wrong values"
+                if failure := (walk := _Walk(self, sources)).first_failure(first.results):
+                    return walk, failure
+        return None
 
 
 class _Stage(NamedTuple):
     number: int
     name: str
-    before: Module
-    after: Module | Model
-    standard: Standard
+    rewrite: Rewrite
+    native: Model | None
 
 
-class _Checker:
-    """Takes one module through every stage. Each is tried on the first inputs, and the further ones where it counts.
+class _Walk:
+    """Takes one module through the stages, and records their errors.
 
-    Those are after the user's passes, after a change of precision, and on the native code. A fault that shows there is
-    traced back through the stages between.
+    Every stage runs on the first inputs. To save time, the other inputs run only at checkpoints: after the user's
+    passes, after the conversion, and on the native code. Where they differ, the stages between are run on them too.
     """
 
-    def __init__(
-        self,
-        references: list[Reference],
-        standard: Standard,
-        until: str | None,
-        explains: bool,
-        native: type[Model],
-        known: Sequence[Module] = (),
-    ) -> None:
-        self._until, self._explains, self._native = until, explains, native
-        self._source, self._references, self._standard, self._known = references[0], references, standard, known
-        self._module, self._found = self._source.module, self._source.expected
-        self._latest = self._source  # the inputs that were judged last
-        self._pending: list[_Stage] = []
-        self.errors = compare(self._found, self._found, standard.tolerance)
+    def __init__(self, checker: Checker, sources: Sequence[Reference]) -> None:
+        self._checker, self.sources = checker, sources
+        self._leading, placed = split(checker.passes)
+        self._options = checker.options.with_passes(placed)
+        self.latest, self._checkpoints = sources[0], list(sources)
+        self._since_checkpoint: list[_Stage] = []
+        self.errors = compare(self.latest.outputs, self.latest.outputs, Tolerance(0, 0))
         self.stages: list[tuple[str, float]] = []
-        self.results: list[Module] = []  # of the user's passes
+        self.results: list[Module] = []  # of the user's leading passes
         self.idle: list[str] = []
+        self.failing_index = 0
+        self.inaccuracy: Failure | None = None  # it is reported only if no stage is wrong, so that it hides none
 
-    def check(self, steps: PassList, options: Options) -> _Finding | None:
+    def first_failure(self, earlier_results: Sequence[Module] = ()) -> Failure | None:
         try:
-            return next(filter(None, self._findings(steps, options)), None)
+            return next(filter(None, self._failures(earlier_results)), None)
         except PassError as error:
             if isinstance(error.__cause__, Error) and not isinstance(error.__cause__, IRError):
                 raise  # the pass refused the module on purpose
             return _crash(error.name, error.__cause__ or error)
 
-    @property
-    def last_tried(self) -> tuple[Module, Mapping[str, Any]]:
-        return self._source.module, self._latest.inputs
-
-    def drift_over_calls(self) -> dict[str, list[float]]:
-        return {
-            name: [float(call.max(initial=0)) for call in absolute_errors(self._found[name], expected)]
-            for name, expected in self._source.expected.items()
-            if name not in self._source.carry.values()
-            and name in self._found
-            and self._found[name].shape == expected.shape
-        }
-
-    def _findings(self, steps: PassList, options: Options) -> Iterator[_Finding | None]:
-        leading = resolve(steps)
+    def _failures(self, earlier_results: Sequence[Module]) -> Iterator[Failure | None]:
+        options, until, leading = self._options, self._checker.until, resolve(self._leading)
         pipeline = arranged(default_pipeline(options.precision, options.accumulate), options.passes)
         is_users = [True] * len(leading) + [isinstance(step, NamedPass) for step in pipeline]
         passes = [*leading, *resolve(pipeline)]
-        if self._until != NATIVE:
-            is_end = is_users if self._until is None else [step.name == self._until for step in passes]
+        if until != NATIVE:
+            is_end = is_users if until is None else [step.name == until for step in passes]
             del passes[max((index + 1 for index, ends in enumerate(is_end) if ends), default=0) :]
-        source, converting = self._module, conversion(options.precision, options.accumulate)[-1:]
+        source, converting = self.latest.module, conversion(options.precision, options.accumulate)[-1:]
         for index, (name, after, _) in enumerate(stages(source, passes, verify=True)):
             if index < len(leading):
-                if any(after is known for known in self._known):
-                    return  # it hands over a module that was made beforehand, whatever it is given
+                if any(after is earlier for earlier in earlier_results):
+                    return  # the pass returns a module that was made beforehand, whatever it is given
                 self.results.append(source := after)
-            yield self._check_stage(name, after, is_asked_for=is_users[index] or name in converting)
-        if self._until == NATIVE:
-            yield self._check_native(source, options)
+            rewrite = self._rewrite(after, passes[index].rtol, passes[index].atol)
+            is_checkpoint = is_users[index] or name in converting
+            if is_checkpoint and rewrite.is_idle(name):
+                self.idle.append(name)
+            if after == rewrite.before:
+                self._record(name)
+            else:
+                yield self._check(_Stage(len(self.stages), name, rewrite, None), is_checkpoint)
+        if until == NATIVE:
+            yield self._check_native(source)
 
-    def _check_native(self, source: Module, options: Options) -> _Finding | None:
+    def _rewrite(self, after: Module, rtol: float | None = None, atol: float | None = None) -> Rewrite:
+        given = self._checker
+        rtol, atol = rtol if given.rtol is None else given.rtol, atol if given.atol is None else given.atol
+        return Rewrite(self.latest.module, after, rtol, atol)
+
+    def _check_native(self, source: Module) -> Failure | None:
         try:
-            model = self._native(source, options)
+            model = self._checker.model_class(source, self._options)
         except (Error, MemoryError):
             raise
         except Exception as error:
             return _crash(NATIVE, error)
-        finding = self._check_stage(NATIVE, model, is_asked_for=True)
-        if not finding or finding.stage != NATIVE or finding.kind == _CRASH or not self._explains:
-            return finding
-        if not options.keep_denormals and (flushing := self._with_flushing(finding, source, options)) is not finding:
-            return flushing
-        standard = replace(self._standard, int8=False)  # it is held to the optimised module, which is quantised too
-        return finding._replace(value=first_native_divergence(self._module, self._latest, standard, options))
+        return self._check(_Stage(len(self.stages), NATIVE, self._rewrite(self.latest.module), model), True)
 
-    def _with_flushing(self, finding: _Finding, source: Module, options: Options) -> _Finding:
-        """Flushing is the cause if the native code agrees without it."""
-        reference, careful = self._latest, self._native(source, replace(options, keep_denormals=True))
-        if not _agrees(_Stage(0, NATIVE, source, careful, self._standard), reference):
-            return finding
-        cause = (
-            "the cause is that native code flushes denormals to zero; pass keep_denormals=True or --keep-denormals, "
-            "or keep the values out of that range"
-        )
-        return _Finding(NATIVE, f"{finding.problem}\n{cause}", first_not_finite(reference, flushing=True))
+    def _check(self, stage: _Stage, is_checkpoint: bool) -> Failure | None:
+        before, found = self.latest, self._compare(stage, self.latest, 0)
+        if isinstance(found, Failure):
+            return found
+        self.latest = found
+        self._measure(stage, found, 0)
+        if self._checker.checks_accuracy and not self.inaccuracy:
+            self._check_accuracy(stage, before)
+        self._since_checkpoint.append(stage)
+        return self._check_other_inputs() if is_checkpoint else None
 
-    def _check_stage(self, name: str, after: Module | Model, *, is_asked_for: bool) -> _Finding | None:
-        before, module = self._module, after if isinstance(after, Module) else self._module
-        stage = _Stage(len(self.stages), name, before, after, self._standard.after(before, module))
-        # Even where it finds nothing to quantise, `quantize` tidies the module.
-        if is_asked_for and (after == before or (name == "quantize" and not stage.standard.int8)):
-            self.idle.append(name)
-        if after == before:  # an equal module gives equal outputs
-            self._record(name)
-            return None
-        self._module, self._standard = module, stage.standard
-        self._pending.append(stage)
-        if finding := self._judge(stage, self._references[0]):
-            return finding
-        if is_asked_for or stage.standard.int8:
-            for reference in self._references[1:]:
-                if not _agrees(stage, reference):
-                    return self._judge(next(x for x in self._pending if not _agrees(x, reference)), reference)
-            self._pending.clear()
-        if stage.standard.int8:
-            # What follows must not hide behind the error of quantising, so it is held to the quantised module.
-            self._references = [Reference(module, x.inputs, x.carry, x.draw) for x in self._references]
+    def _check_other_inputs(self) -> Failure | None:
+        pending, self._since_checkpoint = self._since_checkpoint, []
+        last = pending[-1]
+        for index, reference in enumerate(self._checkpoints[1:], 1):
+            with contextlib.suppress(Error):  # the search below names the stage that raises
+                if len(pending) > 1:
+                    self._checkpoints[index] = found = reference.rerun(last.rewrite.after, last.native)
+                    if not first_mismatch(reference, found, Rewrite(reference.module, found.module).strict_tolerance):
+                        continue
+            for stage in pending:
+                if isinstance(result := self._compare(stage, reference, index), Failure):
+                    return result
+                self._checkpoints[index] = reference = result
         return None
 
-    def _judge(self, stage: _Stage, reference: Reference) -> _Finding | None:
-        """Makes `stage` the last on record."""
-        del self.stages[stage.number :]
-        self._latest = reference
+    def _check_accuracy(self, stage: _Stage, before: Reference) -> None:
+        source, rtol, atol = self.sources[0], self._checker.rtol, self._checker.atol
+        if rtol is None and atol is None:
+            mismatch = stage.rewrite.inaccuracy(before, self.latest)
+        else:
+            tolerance = Rewrite(source.module, self.latest.module, rtol, atol).tolerance
+            mismatch = first_mismatch(source, self.latest, tolerance)
+        if mismatch:
+            self.inaccuracy = self._explained(stage, before, mismatch)._replace(kind="inaccurate", op="")
+
+    def _compare(self, stage: _Stage, before: Reference, index: int) -> Reference | Failure:
+        """Runs a stage on the inputs of `before`, which are those of `sources[index]`, and returns the run if right."""
         try:
-            found = reference.outputs_of(stage.after)
-        except NativeCrash as error:
-            return _Finding(stage.name, reference.explained(str(error)), kind=_CRASH)
+            found = before.rerun(stage.rewrite.after, stage.native)
         except Error as error:
-            problem = reference.explained(f"it refuses inputs that the original takes: {error}")
-            return _Finding(stage.name, problem, kind="a refusal")
-        self.errors = reference.differences(found, stage.standard)
-        if reference.inputs is self._source.inputs:
-            self._found, measured = found, compare(found, self._source.expected, stage.standard.tolerance)
-            self.errors = {name: replace(x, problem=self.errors[name].problem) for name, x in measured.items()}
+            refusal = "" if isinstance(error, NativeCrash) else "it refuses inputs that the original takes: "
+            failure = Failure(stage.name, before.describe(f"{refusal}{error}"), type(error).__name__)
+            del self.stages[stage.number :]
+        else:
+            if not (mismatch := stage.rewrite.mismatch(before, found)):
+                return found
+            failure = self._explained(stage, before, mismatch)
+            self._measure(stage, found, index)
+            if mismatch.output in self.errors:
+                self.errors[mismatch.output] = replace(self.errors[mismatch.output], problem=mismatch.problem)
+        self.failing_index = index
+        return failure
+
+    def _explained(self, stage: _Stage, before: Reference, mismatch: Mismatch) -> Failure:
+        """Describes a mismatch, with its first divergent value."""
+        failure, rewrite = Failure(stage.name, before.describe(str(mismatch)), mismatch.kind), stage.rewrite
+        if stage.native:
+            return self._explained_native(failure, stage.native, before, rewrite) if self._checker.explains else failure
+        value, op = rewrite.first_divergent_value(before, mismatch)
+        return failure._replace(value=value, op=op)
+
+    def _explained_native(self, failure: Failure, native: Model, before: Reference, rewrite: Rewrite) -> Failure:
+        """Flushing denormals is the cause if the native code agrees without it."""
+        options, tolerance = self._options, rewrite.strict_tolerance
+        with contextlib.suppress(Error):
+            careful = self._checker.model_class(native.module, replace(options, keep_denormals=True))
+            if not options.keep_denormals and not first_mismatch(
+                before, before.rerun(before.module, careful), tolerance
+            ):
+                cause = (
+                    "the cause is that native code flushes denormals to zero; pass keep_denormals=True or "
+                    "--keep-denormals, or keep the values out of that range"
+                )
+                origin = first_not_finite(before.rerun(native.module), flushing=True)
+                return failure._replace(problem=f"{failure.problem}\n{cause}", value=origin)
+        return failure._replace(value=first_native_divergence(before.module, before, tolerance, options))
+
+    def _measure(self, stage: _Stage, found: Reference, index: int) -> None:
+        """Records the stage as the last one, with its errors against the source."""
+        differences = compare(found.outputs, self.sources[index].outputs, Tolerance(0, 0))
+        self.errors = {name: replace(x, problem="") for name, x in differences.items()}
+        del self.stages[stage.number :]
         self._record(stage.name)
-        if not (failure := first_problem(self.errors)):
-            return None
-        output, problem = failure
-        value = ""
-        if self._explains and isinstance(stage.after, Module) and output in stage.after.outputs:
-            value = reference.divergent_value(stage.before, stage.after, output, stage.standard)
-        return _Finding(stage.name, reference.explained(problem), value)
 
     def _record(self, name: str) -> None:
         self.stages.append((name, max((error.max for error in self.errors.values()), default=0.0)))
 
 
-def _crash(stage: str, error: BaseException) -> _Finding:
+def _crash(stage: str, error: BaseException) -> Failure:
     name, place = type(error).__name__, place_of(error)
-    return _Finding(stage, f"it fails with {name}: {error}{place}", kind=name + place)
+    raised_at = traceback.format_tb(error.__traceback__)[-1:]
+    return Failure(stage, f"it fails with {name}: {error}{place}", f"{name}{place}{raised_at}")
 
 
-def _agrees(stage: _Stage, reference: Reference) -> bool:
-    try:
-        return not first_problem(reference.differences(reference.outputs_of(stage.after), stage.standard))
-    except Error:
-        return False
-
-
-def _drift(module: Module, inputs: Mapping[str, Any], options: Options) -> dict[str, list[float]]:
+def _drift(source: Reference, last: Reference, options: Options) -> dict[str, list[float]]:
+    """Measures the largest error of each call of a recording, or else of each step of a converted module's loops."""
+    if source.carry:
+        return {
+            name: [float(call.max(initial=0)) for call in absolute_errors(last.outputs[name], expected)]
+            for name, expected in source.outputs.items()
+            if name not in source.carry.values() and name in last.outputs and last.outputs[name].shape == expected.shape
+        }
     if options.precision is None:
         return {}
     # A cell that an exporter wrote out step by step has no steps to speak of until it is a loop again.
-    looped = module if module.main.depth else run(module, "reroll")
-    if options.precision == INT8_PRECISION:
-        exact = with_plain_weights(looped)
-        return drift_over_steps(exact, rewrite_products(exact, quantized), inputs)
-    # The conversion drops dead loops and results, and the two runs must line up.
-    exact = prune(looped, keep_call_results=True)
-    return drift_over_steps(exact, mixed_precision(exact, options.precision, accumulate=options.accumulate), inputs)
+    looped = source.module if source.module.main.depth else run(source.module, "reroll")
+    # The two runs must have the same loops, so the exact one is tidied first as the conversion would tidy it.
+    is_quantizing = not is_float(as_dtype(options.precision))
+    exact = with_plain_weights(looped) if is_quantizing else prune(looped, keep_call_results=True)
+    converted = run(looped if is_quantizing else exact, conversion(options.precision, options.accumulate)[-1])
+    return drift_over_steps(exact, converted, source.inputs)

@@ -1,9 +1,9 @@
-"""Finding a fault with `verify`, in one module or in many random ones, and reducing it."""
+"""Finds a fault with `verify`, in one module or in many random ones, and reduces it."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from lstmc.errors import Error
@@ -13,11 +13,10 @@ from lstmc.passes.placement import split
 from lstmc.passes.registry import is_place, resolve
 from lstmc.passes.runner import PassError
 from lstmc.runtime.checking.isolation import IsolatedModel
-from lstmc.runtime.checking.verification import NATIVE, SOURCE, Examination, Report, examine
+from lstmc.runtime.checking.verification import NATIVE, SOURCE, Checker, Outcome, Report
 from lstmc.runtime.fuzzing.example import Example
 from lstmc.runtime.fuzzing.reduction import reduced
 from lstmc.runtime.fuzzing.sampling import samples
-from lstmc.runtime.options import Options
 
 
 class Fault(NamedTuple):
@@ -34,64 +33,48 @@ class Campaign(NamedTuple):
     fault: Fault | None
 
 
-@dataclass(frozen=True)
-class Check:
-    """The arguments of `verify`, less the module and its inputs."""
+def smallest_fault(checker: Checker, module: Module, inputs: Mapping[str, Any] | None) -> Fault:
+    checker = replace(checker, model_class=IsolatedModel)
+    outcome = checker.check(module, inputs)
+    if outcome.report.stage in (None, SOURCE):
+        raise Error(f"there is nothing to reduce: {outcome.report}")
+    return _reduced(checker, outcome)
 
-    passes: str
-    options: Options
-    rtol: float | None
-    atol: float | None
-    seed: int
 
-    def smallest_fault(self, module: Module, inputs: Mapping[str, Any] | None) -> Fault:
-        found = self._examine(module, inputs, NATIVE)
-        if found.report.stage in (None, SOURCE):
-            raise Error(f"there is nothing to reduce: {found.report}")
-        return self._reduced(found)
+def campaign(checker: Checker, count: int) -> Campaign:
+    """Checks random modules until one fails. With passes of the user's, it checks no further than the last of those."""
+    leading, placed = split(checker.passes)
+    own = [step.name for step in resolve([x for x in (*leading, *placed) if not is_place(x)])]
+    # That a random module is too ill-conditioned for a precision is no fault of the pass.
+    checker = replace(checker, until=None if own else NATIVE, checks_accuracy=False, model_class=IsolatedModel)
+    changed = refused = 0
+    for number, sample in enumerate(samples(count, checker.seed)):
+        # Module and inputs follow from one seed, so that it alone gives the fault again.
+        seeded = replace(checker, seed=checker.seed + number)
+        try:
+            outcome = replace(seeded, explains=False).check(sample.module, None)
+        except PassError as error:
+            refused += 1
+            if refused == count:
+                raise Error(f"every module was refused, so nothing was checked; for the last, {error}") from None
+            continue
+        changed += not set(own) <= set(outcome.idle)
+        if outcome.report.stage not in (None, SOURCE):
+            return Campaign(number + 1, changed, refused, _reduced(seeded, outcome))
+    return Campaign(count, changed, refused, None)
 
-    def campaign(self, count: int) -> Campaign:
-        """Stops at the first fault. With passes of the user's, it checks no further than the last of those."""
-        leading, placed = split(self.passes)
-        own = [step.name for step in resolve([x for x in (*leading, *placed) if not is_place(x)])]
-        changed = refused = 0
-        for number, sample in enumerate(samples(count, self.seed)):
-            # Module and inputs follow from one seed, so that it alone gives the fault again.
-            check = replace(self, seed=self.seed + number)
-            try:
-                found = check._examine(sample.module, None, None if own else NATIVE)
-            except PassError as error:
-                refused += 1
-                if refused == count:
-                    raise Error(f"every module was refused, so nothing was checked; for the last, {error}") from None
-                continue
-            changed += not set(own) <= set(found.idle)
-            if found.report.stage not in (None, SOURCE):
-                return Campaign(number + 1, changed, refused, check._reduced(found))
-        return Campaign(count, changed, refused, None)
 
-    def _reduced(self, found: Examination) -> Fault:
-        """A smaller example must fail at the same stage and in the same way, or it may show another fault."""
+def _reduced(checker: Checker, outcome: Outcome) -> Fault:
+    """A smaller example must fail at the same stage, in the same way and at the same op, or it shows another fault."""
+    original, module = outcome.failure, outcome.reference.module
+    assert original
+    checker = replace(checker, until=original.stage)
 
-        def fails(example: Example) -> bool:
-            other = self._examine(example.module, example.inputs, found.report.stage, explains=False)
-            return (other.report.stage, other.kind) == (found.report.stage, found.kind)
+    def fails(example: Example) -> bool:
+        found = replace(checker, explains=False).check(example.module, example.inputs).failure
+        if not found or (found.stage, found.kind) != (original.stage, original.kind):
+            return False
+        return found.op == original.op or not (found.op and original.op)
 
-        example = reduced(Example(found.module, Signature.of(found.module).bind(found.inputs)[0]), fails)
-        return Fault(example, self._examine(example.module, example.inputs, found.report.stage).report)
-
-    def _examine(
-        self, module: Module, inputs: Mapping[str, Any] | None, until: str | None, *, explains: bool = True
-    ) -> Examination:
-        return examine(
-            module,
-            inputs,
-            self.passes,
-            self.options,
-            rtol=self.rtol,
-            atol=self.atol,
-            seed=self.seed,
-            until=until,
-            explains=explains,
-            native=IsolatedModel,
-        )
+    example = reduced(Example(module, Signature.of(module).bind(outcome.reference.inputs)[0]), fails)
+    return Fault(example, checker.check(example.module, example.inputs).report)
