@@ -100,7 +100,7 @@ def test_training_follows_the_same_loss_curve():
 
 def test_new_sizes_and_copies_do_not_compile_again(monkeypatch):
     ours, theirs = twins()
-    ours(torch.randn(2, 2, 3))[0].sum().backward()
+    assert_same_results_and_gradients(ours, theirs, lambda module: module(torch.ones(2, 2, 3)), [])
     monkeypatch.setattr("lstmc.torch.autograd.compile", None)
     for module in (ours, copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
         x = torch.randn(3, 5, 7).permute(2, 1, 0)

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -14,9 +18,13 @@ from lstmc.ir.types import Array
 from lstmc.runtime.compilation import compile
 from lstmc.runtime.model import Model
 from lstmc.support.concurrency import cached_property
-from lstmc.torch.staged_gradient import stage_gradient
+from lstmc.torch.staged_gradient import StagedGradient
 
 _is_batched = torch._C._functorch.is_legacy_batchedtensor
+_is_in_pytorch = ContextVar("is_in_pytorch", default=False)
+
+# For each output, the places of the inputs that autograd reaches from it.
+Sources = Sequence[frozenset[int]]
 
 
 class Operation:
@@ -27,13 +35,14 @@ class Operation:
         self._inference = _Program(module, threads)
         self._gradients: dict[tuple[bool, ...], _Gradient] = {}
 
-    def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def __call__(self, *tensors: Tensor, sources: Sources | None = None) -> tuple[Tensor, ...]:
+        """An input gets None for a gradient unless it is among the `sources` of an output that the loss uses."""
         active = tuple([tensor.requires_grad for tensor in tensors]) if torch.is_grad_enabled() else ()
         if True not in active:
             return tuple(map(torch.from_numpy, self._inference(_arrays(tensors))))
         if active not in self._gradients:
             self._gradients[active] = _Gradient(self._module, active, self._threads)
-        return _Function.apply(self._gradients[active], *tensors)  # type: ignore[no-any-return,no-untyped-call]
+        return _Function.apply(self._gradients[active], sources, *tensors)  # type: ignore[no-any-return,no-untyped-call]
 
 
 class _Program:
@@ -52,11 +61,18 @@ class _Gradient:
     """The programs for one choice of the inputs that need gradients."""
 
     def __init__(self, module: Module, active: Sequence[bool], threads: int) -> None:
-        stages = stage_gradient(module, active)
-        self.active, self.residuals, self.output_count = active, stages.residuals, len(module.output_names)
-        self.outputs_read = [place for place in stages.residuals if place < self.output_count]
-        self.forward, self.backward = _Program(stages.forward, threads), _Program(stages.backward, threads)
-        self.joint = Operation(stages.joint, threads)
+        self._stages, self._threads = StagedGradient(module, active), threads
+        self.active, self.residuals, self.output_count = active, self._stages.residuals, len(module.output_names)
+        self.outputs_read = [place for place in self.residuals if place < self.output_count]
+        self.forward = _Program(self._stages.forward, threads)
+        self.backward = functools.cache(self._backward)
+        self.joint = functools.cache(self._joint)
+
+    def _backward(self, seeded: tuple[bool, ...]) -> _Program:
+        return _Program(self._stages.backward(seeded), self._threads)
+
+    def _joint(self, seeded: tuple[bool, ...]) -> Operation:
+        return Operation(self._stages.joint(seeded), self._threads)
 
 
 class _Function(torch.autograd.Function):
@@ -67,29 +83,37 @@ class _Function(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, gradient: _Gradient, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, gradient: _Gradient, sources: Sources | None, *inputs: Tensor) -> tuple[Tensor, ...]:
         arrays = _arrays(inputs)
         results = gradient.forward(arrays)
         outputs = tuple(map(torch.from_numpy, results[: gradient.output_count]))
         holder: Any = inputs[0].new_empty(0)
         holder.arrays = arrays + [results[place] for place in gradient.residuals]
-        ctx.gradient = gradient
+        ctx.gradient, ctx.sources = gradient, sources
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(holder, *inputs, *[outputs[place] for place in gradient.outputs_read])
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, *seeds: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         gradient, (holder, *saved) = ctx.gradient, ctx.saved_tensors
+        seeded, seeds = tuple([seed is not None for seed in given]), [seed for seed in given if seed is not None]
+        if not seeds:
+            return (None,) * (2 + len(gradient.active))
 
         def pull_back(seeds: Sequence[Tensor]) -> Iterable[Tensor]:
             # With create_graph=True the gradients need a history, which the arrays do not have. Hooks on saved
             # tensors, as in checkpointing, give back a holder without its arrays. Both start again from the inputs.
             if torch.is_grad_enabled() or not hasattr(holder, "arrays"):
-                return gradient.joint(*saved[: len(gradient.active)], *seeds)  # type: ignore[no-any-return]
-            return map(torch.from_numpy, gradient.backward(holder.arrays + _arrays(seeds)))
+                return gradient.joint(seeded)(*saved[: len(gradient.active)], *seeds)  # type: ignore[no-any-return]
+            return map(torch.from_numpy, gradient.backward(seeded)(holder.arrays + _arrays(seeds)))
 
         found = iter(_row_by_row(pull_back, seeds) if any(map(_is_batched, seeds)) else pull_back(seeds))
-        return None, *[next(found) if wanted else None for wanted in gradient.active]
+        gradients = [next(found) if wanted else None for wanted in gradient.active]
+        if ctx.sources is not None:
+            reached = frozenset().union(*itertools.compress(ctx.sources, seeded))
+            gradients = [x if place in reached else None for place, x in enumerate(gradients)]
+        return None, None, *gradients
 
 
 def _row_by_row(function: Callable[[Sequence[Tensor]], Iterable[Tensor]], seeds: Sequence[Tensor]) -> list[Tensor]:
@@ -101,10 +125,21 @@ def _row_by_row(function: Callable[[Sequence[Tensor]], Iterable[Tensor]], seeds:
     return [torch._add_batch_dim(torch.stack(parts), 0, level) for parts in zip(*map(function, rows), strict=True)]
 
 
+@contextlib.contextmanager
+def in_pytorch() -> Iterator[None]:
+    """Within this block, compiled modules and the drop-in layers run PyTorch's own code."""
+    token = _is_in_pytorch.set(True)
+    try:
+        yield
+    finally:
+        _is_in_pytorch.reset(token)
+
+
 def is_being_transformed() -> bool:
     """Exporters, torch.func and forward-mode differentiation can follow only PyTorch's own operators."""
     return bool(
         torch.compiler.is_exporting()
+        or (not torch.compiler.is_dynamo_compiling() and _is_in_pytorch.get())
         or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0

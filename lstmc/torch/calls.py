@@ -6,10 +6,11 @@ and so is an argument whose entries it replaces.
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from argparse import Namespace
 from collections.abc import Hashable, Iterable, Iterator, MutableSequence, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from enum import Enum
 from functools import lru_cache, partial
 from types import MethodType, SimpleNamespace
@@ -22,6 +23,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from lstmc.errors import Error
 from lstmc.frontend.tracing import trees
+from lstmc.torch.autograd import in_pytorch
+from lstmc.torch.courses import Course, Recorder
 
 # What every module has, and the lists that the recurrent layers derive from their parameters.
 _BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"} | {
@@ -30,6 +33,8 @@ _BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"} | {
     "_flat_weights_names",
     "_all_weights",
 }
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+GLOBAL_HOOKS = [getattr(torch.nn.modules.module, f"_global{name}") for name in _HOOKS]
 _PLAIN = (bool, int, float, str, torch.dtype, torch.device)
 _CONTAINERS = "use tensors, numbers and strings, in tuples, lists, dicts and dataclasses"
 _RECORDS = "lstmc.torch"  # optree's namespace for the types that are taken apart here
@@ -42,6 +47,7 @@ class Layout:
     structure: optree.PyTreeSpec
     template: tuple[Any, ...]  # the leaves, with None in the place of each tensor
     differentiable: tuple[bool, ...]  # for each tensor
+    course: Course = field(compare=False)  # empty, unless the run was recorded
 
     def filled(self, tensors: Sequence[Tensor]) -> Any:
         given = iter([x if keeps else x.detach() for x, keeps in zip(tensors, self.differentiable, strict=True)])
@@ -108,20 +114,22 @@ class Call:
         pairs = zip(self._structure.paths(), self._leaves, strict=True)
         return trees.distinct(name(*path) for path, leaf in pairs if isinstance(leaf, Tensor))
 
-    def run(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Layout]:
+    def run(self, tensors: Sequence[Tensor], *, is_recorded: bool = False) -> tuple[list[Tensor], Layout]:
         """Run PyTorch's own code with these tensors in the places of the call's. The module stays as it was."""
         given = iter(tensors)
         tree: Any = self._structure.unflatten(next(given) if isinstance(x, Tensor) else x for x in self._leaves)
         args, kwargs, state = tree
         before = {place: _flattened(value) for place, value in _entries(state, args, kwargs)}
         saved = [dict(vars(module)) for module in self._modules]
+        recorder = Recorder(tensors)
         try:
             for module, (parameters, buffers, attributes) in zip(self._modules, state, strict=True):
                 vars(module).update(attributes, _parameters=parameters, _buffers=buffers)
             for module in self._modules:
                 if isinstance(module, torch.nn.RNNBase):
                     module._init_flat_weights()
-            result = self.module(*args, **kwargs)
+            with in_pytorch(), recorder if is_recorded else contextlib.nullcontext():
+                result = self.module(*args, **kwargs)
             after = _entries(self._state(), args, kwargs)
             assigned = {place: x for place, x in after if not _is_same(x, before.get(place))}
         finally:
@@ -132,7 +140,8 @@ class Call:
         leaves, structure = _flattened(tree)
         outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         template = tuple(None if isinstance(leaf, Tensor) else _plain(leaf) for leaf in leaves)
-        return outputs, Layout(structure, template, tuple(output.requires_grad for output in outputs))
+        differentiable = tuple(output.requires_grad for output in outputs)
+        return outputs, Layout(structure, template, differentiable, recorder.course(outputs if is_recorded else []))
 
     def finish(self, outputs: Sequence[Tensor], layout: Layout) -> Any:
         """Assign what `forward` would have, and give what it would have returned."""
@@ -184,7 +193,7 @@ def _is_record(kind: type) -> bool:
 
 
 def _fields(record: Any) -> tuple[list[Any], tuple[str, ...], tuple[str, ...]]:
-    names = tuple(vars(record) if hasattr(record, "__dict__") else (field.name for field in fields(record)))
+    names = tuple(vars(record) if hasattr(record, "__dict__") else (x.name for x in fields(record)))
     return [getattr(record, name) for name in names], names, names
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import threading
 import warnings
@@ -16,8 +17,8 @@ from lstmc.runtime.options import Options
 from lstmc.torch.autograd import is_being_transformed
 from lstmc.torch.calls import Call, example_call
 from lstmc.torch.escapes import refuse_escapes
-from lstmc.torch.execution import Executable
-from lstmc.torch.sizes import exact_translation, free_sizes, general_translation
+from lstmc.torch.execution import Checked, Executable
+from lstmc.torch.sizes import Trace, free_sizes, general_trace
 
 T = TypeVar("T")
 
@@ -127,37 +128,39 @@ class _Variants:
         self._options = precision, threads
         self._guesses: list[Executable | None] = []
         self._exact: dict[Hashable, Executable] = {}
-        self._chosen: dict[Hashable, Executable] = {}
+        self._chosen: dict[Hashable, Checked] = {}
 
     def prepare(self, call: Call) -> None:
         """Trace, so that what is not supported is refused now."""
         if not self._guess(call):
             self._exactly(call)
 
-    def executable(self, call: Call) -> Executable:
+    def executable(self, call: Call) -> Checked:
         key = _occasion(call)
         return self._chosen.get(key) or _remember(self._chosen, key, self._choose(call), _MOST_SHAPES)
 
-    def _choose(self, call: Call) -> Executable:
+    def _choose(self, call: Call) -> Checked:
         if exact := self._exact.get(_occasion(call)):
-            return exact
+            return exact.checked(call, call.tensors)
         fitting = [guess for guess in self._guesses if guess and guess.fits(call)]
         if not fitting and None not in self._guesses and len(self._guesses) < _MOST_GUESSES:
             fitting = list(filter(None, [self._guess(call)]))
-        return next((guess for guess in fitting if guess.agrees(call, call.tensors)), None) or self._exactly(call)
+        for guess in fitting:
+            with contextlib.suppress(Error):
+                return guess.checked(call, call.tensors)
+        return self._exactly(call).checked(call, call.tensors)
 
     def _guess(self, call: Call) -> Executable | None:
         free = free_sizes(call)
         refuse_escapes(call, {axis: size.size for size in free.values() for axis in size.axes})
         if not free:
             return None
-        translation = general_translation(call, free)
-        self._guesses.append(Executable(translation, *self._options) if translation else None)
+        trace = general_trace(call, free)
+        self._guesses.append(Executable(trace, *self._options) if trace else None)
         return self._guesses[-1]
 
     def _exactly(self, call: Call) -> Executable:
-        translation = exact_translation(call, with_autograd=torch.is_grad_enabled())
-        executable = _remember(self._exact, _occasion(call), Executable(translation, *self._options), _MOST_KINDS)
+        executable = _remember(self._exact, _occasion(call), Executable(Trace.exact(call), *self._options), _MOST_KINDS)
         _warn_at(len(self._exact), call, "its code differs from size to size; pad the inputs to a few sizes")
         return executable
 

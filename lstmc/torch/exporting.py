@@ -18,12 +18,11 @@ from torch import Tensor
 from torch.export import Dim, ExportedProgram
 
 from lstmc.errors import Error
-from lstmc.torch.calls import Call, Layout
+from lstmc.torch.calls import GLOBAL_HOOKS, Call, Layout
+from lstmc.torch.courses import Axis as Axis
 from lstmc.torch.operators import rule_for
 from lstmc.torch.origins import user_line
 from lstmc.torch.substitutions import Substitutions
-
-Axis = tuple[int, int]  # which of a call's tensors, and which of its axes
 
 BY_VALUES = "Python code or a size depends on the values in a tensor; use torch.where or a mask, or compile a submodule"
 _FROZEN_DRAWS = (
@@ -35,12 +34,13 @@ _FROZEN_DRAWS = (
 def export(call: Call, tensors: Sequence[Tensor], dynamic: Collection[Axis]) -> tuple[ExportedProgram, Layout]:
     """The `dynamic` axes stay symbolic unless the module's code needs their values, as a Python loop does."""
     layouts: list[Layout] = []
+    hooks = [dict(table) for table in GLOBAL_HOOKS]
 
     class Flat(torch.nn.Module):
         def forward(self, given: list[Tensor]) -> list[Tensor]:
             before = _generators()
-            with Substitutions() as substitutions:
-                outputs, layout = call.run(given)
+            with _global_hooks(hooks), Substitutions() as substitutions:
+                outputs, layout = call.run(given, is_recorded=True)
             if _generators() != before:
                 raise NotImplementedError(_FROZEN_DRAWS)
             substitutions.confirm(outputs)
@@ -49,7 +49,7 @@ def export(call: Call, tensors: Sequence[Tensor], dynamic: Collection[Axis]) -> 
 
     shapes = [{axis: Dim.AUTO for place, axis in dynamic if place == index} for index in range(len(tensors))]
     try:
-        with _quiet(), _unvalidated(), torch.fx.traceback.preserve_node_meta():
+        with _quiet(), _unvalidated(), _global_hooks([{}] * len(hooks)), torch.fx.traceback.preserve_node_meta():
             program = torch.export.export(Flat(), (list(tensors),), dynamic_shapes=(shapes,), strict=False)
             return _simplified(program), layouts[-1]
     except Error:
@@ -64,6 +64,23 @@ def export(call: Call, tensors: Sequence[Tensor], dynamic: Collection[Axis]) -> 
 
 def _generators() -> bytes:
     return pickle.dumps((random.getstate(), np.random.get_state()))
+
+
+@contextlib.contextmanager
+def _global_hooks(hooks: Sequence[dict[int, Any]]) -> Iterator[None]:
+    """Hooks for all modules must see the user's, and not those that the exporter wraps around them."""
+
+    def install(tables: Sequence[dict[int, Any]]) -> None:
+        for table, entries in zip(GLOBAL_HOOKS, tables, strict=True):
+            table.clear()
+            table.update(entries)
+
+    before = [dict(table) for table in GLOBAL_HOOKS]
+    install(hooks)
+    try:
+        yield
+    finally:
+        install(before)
 
 
 @contextlib.contextmanager

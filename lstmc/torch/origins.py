@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import inspect
+import itertools
 import os
-import traceback
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
 import torch.fx.traceback
 
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep, "<")
+PACKERS = ("torch.nn.modules.rnn", "torch.nn.utils.rnn")  # the modules that may look inside a packed sequence
 
 
 def noting(line: str) -> Any:
@@ -20,8 +22,20 @@ def noting(line: str) -> Any:
 
 
 def current_line() -> str:
-    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(inspect.currentframe())]
-    return user_line(reversed(frames))
+    own = (frame for frame in _frames() if not frame.f_code.co_filename.startswith(_LIBRARIES))
+    return user_line((frame.f_code.co_filename, frame.f_lineno) for frame in itertools.islice(own, 1))
+
+
+def calling_module() -> str:
+    """The name of the Python module whose call of PyTorch one of our modes is handling."""
+    names = (str(frame.f_globals.get("__name__")) for frame in _frames())
+    return next(name for name in names if not name.startswith("lstmc."))
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame := frame and frame.f_back:
+        yield frame
 
 
 def source_line(node: torch.fx.Node) -> str:

@@ -12,7 +12,7 @@ import itertools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,9 +24,9 @@ from lstmc.passes.reroll import reroll, rerolled
 from lstmc.passes.reroll.benefit import can_roll
 from lstmc.passes.reroll.runs import Run
 from lstmc.torch.calls import Call
-from lstmc.torch.execution import copies, undisturbed
-from lstmc.torch.exporting import Axis
+from lstmc.torch.courses import Axis, Pattern
 from lstmc.torch.lengths import for_any_length
+from lstmc.torch.reference import copies, undisturbed
 from lstmc.torch.translation import Translation, translate
 
 # A loop this long is still found after a few first and last steps that differ.
@@ -45,6 +45,16 @@ class FreeSize:
     stride: int  # how far it is to another size at which it ran
 
 
+class Trace(NamedTuple):
+    translation: Translation
+    pattern: Pattern  # the course for which the translation is right
+
+    @classmethod
+    def exact(cls, call: Call) -> Trace:
+        translation = exact_translation(call, with_autograd=torch.is_grad_enabled())
+        return cls(translation, Pattern(translation.layout.course, [], {}))
+
+
 @contextlib.contextmanager
 def tracing() -> Iterator[None]:
     with torch.inference_mode(False), torch.enable_grad(), undisturbed(), warnings.catch_warnings(action="ignore"):
@@ -58,7 +68,7 @@ def exact_translation(call: Call, *, with_autograd: bool = True) -> Translation:
     return replace(translation, module=dce(reroll(translation.module)))
 
 
-def general_translation(call: Call, free: Mapping[str, FreeSize]) -> Translation | None:
+def general_trace(call: Call, free: Mapping[str, FreeSize]) -> Trace | None:
     """A guess at one for any of the `free` sizes. Where the loops follow no pattern, there is none."""
     symbols = {axis: name for name, size in free.items() for axis in size.axes}
 
@@ -75,9 +85,11 @@ def general_translation(call: Call, free: Mapping[str, FreeSize]) -> Translation
         if any(replace(other, module=base.module) != base for other in longer):
             return None
         lengths = {name: free[name].size for name in fixed}
-        return replace(base, module=for_any_length(base.module, [other.module for other in longer], lengths))
+        module = for_any_length(base.module, [other.module for other in longer], lengths)
     except Error:
         return None
+    axes = {free[name].axes[0]: length for name, length in lengths.items()}
+    return Trace(replace(base, module=module), Pattern(base.layout.course, [x.layout.course for x in longer], axes))
 
 
 def free_sizes(call: Call) -> dict[str, FreeSize]:

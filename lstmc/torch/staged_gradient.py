@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from itertools import compress
 
 from lstmc.ir import Builder, Function, Kind, Module, Value
 from lstmc.ir.building.rewriting import builder_for
@@ -14,44 +14,49 @@ from lstmc.passes.cleanup.dce import dce
 from lstmc.passes.loops.loop import copy_nodes, needed_nodes
 
 
-@dataclass(frozen=True)
 class StagedGradient:
-    """Everything goes by position. There is a seed for each output, and a gradient for each active input.
+    """Everything goes by position. There is a gradient for each `active` input, which must be a float.
 
     forward:  inputs -> outputs, and any further values that the backward pass reads
     backward: inputs, the results of `forward` at `residuals`, seeds -> gradients
     joint:    inputs, seeds -> gradients. It depends on the inputs directly, so it can be differentiated again.
+
+    The last two take seeds only for the outputs that are `seeded`. Zeros for the others would cost time, and would
+    turn an infinite derivative that the loss does not use into NaN.
     """
 
-    forward: Module
-    residuals: Sequence[int]
-    backward: Module
-    joint: Module
+    def __init__(self, module: Module, active: Sequence[bool]) -> None:
+        self._module, self._active = module, active
+        self._builder = b = builder_for(module)
+        self._inputs = parameters_like(b, module.main)
+        self._outputs, self._pullback = linearize(b, module.main, self._inputs, active)
+        read, _ = self._reverse([is_float(output.dtype) for output in self._outputs])
+        self._saved = _residuals(read, self._inputs, self._outputs)
+        self._forward = b.function([*self._outputs, *(value for value in self._saved if value not in self._outputs)])
+        place = {value: index for index, value in enumerate(self._forward.results)}
+        self.forward, self.residuals = _as_module(module, self._forward), [place[value] for value in self._saved]
 
+    def backward(self, seeded: Sequence[bool]) -> Module:
+        return self._with_seeds([*self._inputs, *self._saved], seeded)
 
-def stage_gradient(module: Module, active: Sequence[bool]) -> StagedGradient:
-    """The `active` inputs must be floats. The seed of an output that is not is ignored."""
-    b = builder_for(module)
-    inputs = parameters_like(b, module.main)
-    outputs, pullback = linearize(b, module.main, inputs, active)
-    later = b.nested()
-    seeds = [later.input("", output.type) for output in outputs]
-    found = pullback(later, [seed if is_float(seed.dtype) else None for seed in seeds])
-    gradients = [g or later.zeros(x.type) for x, g, wanted in zip(inputs, found, active, strict=True) if wanted]
-    reverse = later.function(gradients)
-    residuals = _residuals(later.captured, inputs, outputs)
-    forward = b.function([*outputs, *(value for value in residuals if value not in outputs)])
-    place = {value: index for index, value in enumerate(forward.results)}
+    def joint(self, seeded: Sequence[bool]) -> Module:
+        return self._with_seeds(self._inputs, seeded)
 
-    def with_seeds(given: Sequence[Value]) -> Module:
-        b = builder_for(module)
+    def _reverse(self, seeded: Sequence[bool]) -> tuple[list[Value], Function]:
+        """The forward values that the reverse pass reads, and that pass as a function of them and the seeds."""
+        later = self._builder.nested()
+        seeds = [later.input("", y.type) if wanted else None for y, wanted in zip(self._outputs, seeded, strict=True)]
+        found = compress(zip(self._inputs, self._pullback(later, seeds), strict=True), self._active)
+        reverse = later.function([gradient or later.zeros(x.type) for x, gradient in found])
+        return list(later.captured), reverse
+
+    def _with_seeds(self, given: Sequence[Value], seeded: Sequence[bool]) -> Module:
+        read, reverse = self._reverse(seeded)
+        b = builder_for(self._module)
         values = dict(zip(given, _inputs(b, "saved", given), strict=False))
-        seeds = _inputs(b, "seed", outputs)
-        copy_nodes(b, needed_nodes(forward, later.captured, values), values)
-        return _module(b, b.inline(reverse, [*(values[value] for value in later.captured), *seeds]))
-
-    places = [place[value] for value in residuals]
-    return StagedGradient(_as_module(module, forward), places, with_seeds([*inputs, *residuals]), with_seeds(inputs))
+        seeds = _inputs(b, "seed", list(compress(self._outputs, seeded)))
+        copy_nodes(b, needed_nodes(self._builder.function(read), read, values), values)
+        return _module(b, b.inline(reverse, [*(values[value] for value in read), *seeds]))
 
 
 def _residuals(read: Sequence[Value], inputs: Sequence[Value], outputs: Sequence[Value]) -> list[Value]:

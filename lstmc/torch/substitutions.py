@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from lstmc.errors import Error
 from lstmc.frontend.tracing import trees
-from lstmc.torch.origins import current_line, noting, user_line
+from lstmc.torch.origins import PACKERS, calling_module, current_line, noting, user_line
 
 _RECURRENT = {getattr(torch, name): name for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
 _CELLS = {getattr(torch, f"{name}_cell"): name for name in _RECURRENT.values()}
@@ -25,7 +24,6 @@ _PACKED = (
     "a packed sequence has a size that the data decides, so it may only go from pack_padded_sequence through recurrent "
     "layers to pad_packed_sequence, all within forward; pass, return and compute with padded tensors and their lengths"
 )
-_PACKERS = ("torch.nn.modules.rnn", "torch.nn.utils.rnn")
 
 # PyTorch finds the shapes of its own recurrent operators by unrolling them, which is slow and fixes the length.
 _operators: Any = torch.library.Library("lstmc", "FRAGMENT")  # type: ignore[no-untyped-call]
@@ -60,14 +58,14 @@ class Substitutions(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._line = current_line()
         with noting(self._line):
-            return self._applied(func, args, kwargs or {}, sys._getframe(1).f_globals.get("__name__"))
+            return self._applied(func, args, kwargs or {})
 
-    def _applied(self, func: Any, args: Any, kwargs: Any, caller: str | None) -> Any:
+    def _applied(self, func: Any, args: Any, kwargs: Any) -> Any:
         # The call's own tensors are stand-ins of another type.
         leaves, _ = trees.flatten([args, kwargs])
         if any(type(x) in (Tensor, torch.nn.Parameter) and x.requires_grad for x in leaves):
             raise NotImplementedError(_NOT_HELD)
-        if caller not in _PACKERS and self._has_packed(leaves):
+        if self._has_packed(leaves) and calling_module() not in PACKERS:
             raise Error(f"{self._packing_line}: {_PACKED}")
         if func in (Tensor.register_hook, Tensor.data.__set__):  # type: ignore[attr-defined]
             raise NotImplementedError("a hook on a tensor, or an assignment to .data, would be lost; move it out")

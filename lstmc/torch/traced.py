@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,23 +13,29 @@ from lstmc.ir import Builder, Module, ops
 from lstmc.ir.building.inlining import inline_module, resized
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
+from lstmc.ir.sizes import Constraint
 from lstmc.passes.cleanup.dce import dce
 from lstmc.passes.loops.loop import needed_nodes
 from lstmc.torch import sizes
 from lstmc.torch.calls import Call, example_call
 from lstmc.torch.execution import Executable
-from lstmc.torch.sizes import FreeSize
+from lstmc.torch.ranges import size_limits
+from lstmc.torch.sizes import FreeSize, Trace
 from lstmc.torch.translation import Translation, constant
 
 
-def trace(module: torch.nn.Module, example_inputs: Any) -> Module:
+def trace(module: torch.nn.Module, example_inputs: Any, *, max_length: int | None = None) -> Module:
     """The module as an `lstmc.Module`, with its present parameters as constants.
 
     example_inputs: a tensor, a tuple of `forward`'s arguments, or a dict of them by name.
+    max_length: up to which length a Python loop is checked, and may then run. None means 4096, or four times the
+        example's length if that is more.
 
-    The inputs are named after `forward`'s arguments. A size is symbolic if the result agrees with PyTorch at the
-    example and at two other sizes, and otherwise it is the example's.
+    The inputs are named after `forward`'s arguments. A size is symbolic within the range in which the module has taken
+    the course that was traced, and otherwise it is the example's.
     """
+    if max_length is not None and (type(max_length) is not int or max_length < 1):
+        raise Error(f"max_length must be a positive integer or None, not {max_length!r}")
     call = example_call(module, example_inputs)
     call.require_cpu()
     # So that the trace shows where gradients stop, for `lstmc.grad`.
@@ -37,26 +44,30 @@ def trace(module: torch.nn.Module, example_inputs: Any) -> Module:
             call.tensors[place] = x.detach().requires_grad_()
     free = sizes.free_sizes(call)
     choices = [free, *({name: size for name, size in free.items() if name != fixed} for fixed in free)]
-    confirmed = (_confirmed(call, choice) for choice in choices if choice)
-    return _with_constants(call, next(filter(None, confirmed), None) or sizes.exact_translation(call))
-
-
-def _confirmed(call: Call, free: Mapping[str, FreeSize]) -> Translation | None:
-    if not (translation := sizes.general_translation(call, free)):
-        return None
-    executable = Executable(translation, None, 1)
-    # One size near the trace's, and one beyond both it and the example's.
-    near = {axis: size.size + 3 * size.stride for size in free.values() for axis in size.axes}
-    far = {(i, axis): near[i, axis] + call.tensors[i].shape[axis] for i, axis in near}
     with sizes.tracing():
-        try:
-            agrees = all(executable.agrees(call, sizes.resized(call.tensors, trial)) for trial in ({}, near, far))
-        except Error:  # the module itself refuses one of the sizes
-            return None
-    return translation if agrees else None
+        for choice in filter(None, choices):
+            guess = sizes.general_trace(call, choice)
+            if guess and _is_confirmed(call, executable := Executable(guess, None, 1), choice):
+                limits = [x for name in choice for x in size_limits(call, executable, choice, name, max_length)]
+                return _with_constants(call, guess.translation, limits)
+        exact = Trace.exact(call)
+        traced = _with_constants(call, exact.translation, [])
+        Executable(exact, None, 1).checked(call, call.tensors)
+    return traced
 
 
-def _with_constants(call: Call, translation: Translation) -> Module:
+def _is_confirmed(call: Call, executable: Executable, free: Mapping[str, FreeSize]) -> bool:
+    """Whether a guess agrees with PyTorch at the example, and at sizes near those of its traces."""
+    near = {axis: size.size + 3 * size.stride for size in free.values() for axis in size.axes}
+    try:
+        for trial in ({}, near):
+            executable.checked(call, sizes.resized(call.tensors, trial))
+    except Error:
+        return False
+    return True
+
+
+def _with_constants(call: Call, translation: Translation, limits: Sequence[Constraint]) -> Module:
     module, names, outputs = translation.module, call.names(), translation.layout.result_names()
     returned = module.main.results[: len(outputs)]
     read = {*returned, *(x for node in needed_nodes(module.main, returned) for x in node.operands)}
@@ -73,6 +84,9 @@ def _with_constants(call: Call, translation: Translation) -> Module:
             arguments.append(constant(b, call.tensors[place], names[place]))
         else:
             arguments.append(b.input(names[place] if place < len(names) else "seed", resized(param.type, symbols)))
+    for limit in limits:
+        if (name := dims.symbol_name(limit.left)) in symbols:
+            b.sizes.require(replace(limit, left=symbols[name]))
     return dce(b.module(dict(zip(outputs, inline_module(b, module, arguments), strict=False))))
 
 

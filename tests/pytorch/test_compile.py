@@ -185,11 +185,6 @@ def test_a_trace_has_named_inputs_and_symbolic_sizes():
         np.testing.assert_allclose(found[name], expected.detach(), atol=1e-5)
 
 
-def test_a_trace_keeps_a_length_that_it_cannot_confirm():
-    module = Loop(lambda self, t, x, h: plain(self, t, x if t < 14 else -x, h))
-    assert str(lstmc.torch.trace(module, torch.randn(2, 5, 3)).inputs["x"]) == "float32[B, 5, 3]"
-
-
 @pytest.mark.parametrize(
     ("call", "words"),
     [

@@ -1,0 +1,257 @@
+"""The course of a run: the operators that its results depend on, with their operands and their other arguments.
+
+Two runs that take the same course compute the same function, so comparing courses needs neither telling data nor a
+tolerance for rounding. A course is a flat sequence of tokens. Each has a kind, such as an operator or "an earlier
+result", and a number, such as an index or the place of that result. A loop repeats its kinds, and its numbers advance
+evenly, which is how `Pattern` predicts the course at other lengths.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lstmc.torch.origins import PACKERS, calling_module, current_line
+
+Axis = tuple[int, int]  # which of a call's tensors, and which of its axes
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_WRITERS = {"__setitem__", *(f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow", "and", "or"))}
+_LARGEST_NUMBER = 2**40  # what is larger stands for "no limit", and would swamp the differences between steps
+_FEWEST_STEPS = 5
+_ANY, _NO_NUMBER = math.nan, 1e30  # one differs from no number of a course, and the other from all
+
+
+class _Result(NamedTuple):
+    event: int
+    place: int
+
+
+class _Event(NamedTuple):
+    name: str
+    tokens: list[tuple[Hashable, Any]]
+    result_count: int
+    writes: bool
+    line: str
+
+
+@dataclass(frozen=True, eq=False)
+class Course:
+    kinds: NDArray[np.int64]  # hashes
+    numbers: NDArray[np.float64]
+    lines: Sequence[str]
+    formulas: Mapping[int, Any]  # by token, for the numbers that an export knows in terms of its symbolic sizes
+    symbols: Mapping[Any, Axis]
+    thresholds: frozenset[
+        int
+    ]  # the sizes at and beside the numbers that the exporter saw a symbolic size compared with
+
+    def numbers_at(self, shapes: Sequence[torch.Size]) -> NDArray[np.float64]:
+        sizes = {symbol: shapes[place][axis] for symbol, (place, axis) in self.symbols.items()}
+        values = {formula: _evaluated(formula, sizes) for formula in set(self.formulas.values())}
+        numbers = self.numbers.copy()
+        numbers[list(self.formulas)] = [values[formula] for formula in self.formulas.values()]
+        return numbers
+
+
+class Recorder(torch.overrides.TorchFunctionMode):
+    """Notes each call of PyTorch's functions, on real tensors or on the exporter's."""
+
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        super().__init__()
+        self._events: list[_Event] = []
+        self._known: dict[int, tuple[weakref.ref[Tensor], tuple[Hashable, Any]]] = {}
+        self._has_autograd = torch.is_grad_enabled()
+        self._symbols: dict[Any, Axis] = {}
+        self._guards: list[Any] = []
+        for place, x in enumerate(inputs):
+            self._known[id(x)] = weakref.ref(x), (f"input {place}", 0)
+            for axis, size in enumerate(x.shape):
+                if isinstance(size, torch.SymInt):
+                    self._symbols[size.node.expr], self._guards = (place, axis), size.node.shape_env.guards
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs := kwargs or {}))
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        writes = name in _WRITERS or (name[-1] == "_" != name[0]) or kwargs.get("inplace") or "out" in kwargs
+        if not writes:
+            result = self._distinct(result)
+        made = [y for y in (result if isinstance(result, tuple | list) else [result]) if isinstance(y, Tensor)]
+        if name.startswith("lift_fresh"):  # the exporter's own copy of a tensor that was made from an array
+            self._known[id(result)] = weakref.ref(result), (_contents(args[0]), 0)
+        elif made or writes:
+            # Where a slice or a stride makes a size uneven in the length, only the shape shows it.
+            shapes = [y.shape for y in made[:1] + made[-1:]]
+            if calling_module() in PACKERS:  # a trace has only stand-ins for the sizes of a packed sequence
+                shapes, args = [], () if name == "zeros" else args[:-1] if name == "_pad_packed_sequence" else args
+            head = (name, made[0].dtype if made else None), torch.is_grad_enabled() if self._has_autograd else _ANY
+            tokens = [head, *self._tokens([*args, *sorted(kwargs.items()), *shapes])]
+            for place, y in enumerate(made):
+                self._known[id(y)] = weakref.ref(y), ("result", _Result(len(self._events), place))
+            self._events.append(_Event(name, tokens, len(made), bool(writes), current_line()))
+        return result
+
+    def _distinct(self, result: Any) -> Any:
+        """Whether a call that changes nothing gives back its own operand depends on the sizes, and on the exporter."""
+        if type(result) in (tuple, list):
+            return type(result)(map(self._distinct, result))
+        return torch.ops.aten.alias(result) if self._token_of(result) else result
+
+    def _token_of(self, x: Any) -> tuple[Hashable, Any] | None:
+        reference, token = self._known.get(id(x), (None, None))
+        return token if reference and reference() is x else None
+
+    def _tokens(self, value: Any) -> Iterator[tuple[Hashable, Any]]:
+        if isinstance(value, Tensor):
+            yield self._token_of(value) or (_contents(value), 0)
+        elif isinstance(value, tuple | list | range | slice):
+            for item in (value.start, value.stop, value.step) if isinstance(value, slice) else value:
+                yield from self._tokens(item)
+            yield "slice" if isinstance(value, slice) else "list", 0
+        elif isinstance(value, np.ndarray | np.generic):
+            yield from self._tokens(value.tolist())
+        elif isinstance(value, _SYMBOLIC) or (isinstance(value, int | float) and abs(value) < _LARGEST_NUMBER):
+            yield "number", value
+        else:
+            yield repr(value).partition(" at 0x")[0], 0
+
+    def course(self, outputs: Sequence[Tensor]) -> Course:
+        """Without the operators that neither the outputs nor a write depend on, such as those of an assertion."""
+        events = [*self._events, _Event("return", list(self._tokens(outputs)), 0, True, "forward")]
+        live = {index for index, event in enumerate(events) if event.writes}
+        for index in reversed(range(len(events))):
+            if index in live:
+                live.update(number.event for kind, number in events[index].tokens if kind == "result")
+        numbers: list[float] = []
+        firsts: dict[int, int] = {}  # the number of each event's first result
+        counts: Counter[str] = Counter()  # of each operator's own results, so that an odd first step shifts no others
+        kinds, lines, formulas = [], [], {}
+        for index in sorted(live):
+            for kind, number in events[index].tokens:
+                if kind == "result":
+                    kind, number = events[number.event].name, firsts[number.event] + number.place
+                elif isinstance(number, _SYMBOLIC):
+                    formulas[len(numbers)], number = number.node.expr, number.node.hint or 0
+                kinds.append(hash(kind))
+                numbers.append(float(number))
+                lines.append(events[index].line)
+            firsts[index] = counts[events[index].name]
+            counts[events[index].name] += events[index].result_count
+        compared = {abs(int(x)) for guard in self._guards for x in guard.expr.atoms() if x.is_Integer}
+        thresholds = frozenset(n + offset for n in compared for offset in (-1, 0, 1))
+        return Course(np.array(kinds, np.int64), np.array(numbers), lines, formulas, self._symbols, thresholds)
+
+
+class _Segment(NamedTuple):
+    """Tokens from `start` on, as `steps` repetitions of `period` of them."""
+
+    start: int
+    period: int
+    steps: int
+
+
+@dataclass(frozen=True, eq=False)
+class Pattern:
+    """The course that a trace stands for, at any sizes. It makes the same guess about loops as `lengths.py` does.
+
+    `base` was recorded with the `lengths`, and each of `longer` with one of them, in order, larger by one.
+    """
+
+    base: Course
+    longer: Sequence[Course]
+    lengths: Mapping[Axis, int]
+
+    def departure(self, course: Course, shapes: Sequence[torch.Size]) -> str | None:
+        """The line at which a course on tensors of these shapes first differs from the pattern, if it does."""
+        kinds, numbers, slack = self._predicted(shapes)
+        common = min(len(kinds), len(course.kinds))
+        wrong = (kinds[:common] != course.kinds[:common]) | (
+            abs(numbers[:common] - course.numbers[:common]) > slack[:common]
+        )
+        if wrong.any():
+            return course.lines[int(wrong.argmax())]
+        return None if len(kinds) == len(course.kinds) else "forward"
+
+    @cached_property
+    def _segments(self) -> list[list[_Segment]]:
+        """For each course. There are none if the courses differ in more than their numbers and their trip counts."""
+        courses = [self.base, *self.longer]
+        growth = max(len(course.kinds) for course in courses) - len(self.base.kinds)
+        found = [_segments(course, growth) for course in courses]
+        bodies = {
+            tuple(course.kinds[start : start + period].tobytes() for start, period, _ in segments)
+            for course, segments in zip(courses, found, strict=True)
+        }
+        return found if len(bodies) == 1 else []
+
+    def _predicted(self, shapes: Sequence[torch.Size]) -> list[NDArray[Any]]:
+        """The kinds, the numbers, and how far rounding may have moved each number."""
+        excesses = np.array([shapes[place][axis] - length for (place, axis), length in self.lengths.items()])
+        known = [course.numbers_at(shapes) for course in (self.base, *self.longer)]
+        parts = [(self.base.kinds[:0], np.zeros(0), np.zeros(0))]
+        for segments in zip(*self._segments, strict=True):
+            start, period, _ = segments[0]
+            steps = max(int(_extrapolated(np.array([segment.steps for segment in segments]), excesses)), 0)
+            rows = [x[at : at + period * n].reshape(n, period) for x, (at, _, n) in zip(known, segments, strict=True)]
+            first = _extrapolated(np.array([x[0] for x in rows]), excesses)
+            stride = _extrapolated(np.array([(x[-1] - x[0]) / max(len(x) - 1, 1) for x in rows]), excesses)
+            numbers = (first + np.arange(steps)[:, None] * stride).ravel()
+            slack = 1e-10 * (abs(first) + steps * abs(stride))
+            parts.append((np.tile(self.base.kinds[start : start + period], steps), numbers, np.tile(slack, steps)))
+        return [np.concatenate(column) for column in zip(*parts, strict=True)]
+
+
+def _contents(x: Tensor) -> Hashable:
+    """All that identifies a tensor that is a global, comes from a cache, or was made from an array."""
+    with torch._C.DisableTorchFunction(), torch.utils._python_dispatch._disable_current_modes():
+        if type(x) not in (Tensor, torch.nn.Parameter) or x.layout is not torch.strided:
+            return "unknown"
+        return x.shape, hash(x.detach().flatten().contiguous().view(torch.uint8).numpy().tobytes())
+
+
+def _evaluated(formula: Any, sizes: Mapping[Any, int]) -> float:
+    try:
+        value = formula.subs(sizes)
+        return float(bool(value) if value.is_Boolean else value)
+    except (TypeError, ArithmeticError):  # it has no value at these sizes, so it must equal no number
+        return _NO_NUMBER
+
+
+def _extrapolated(found: NDArray[Any], excesses: NDArray[Any]) -> Any:
+    """Row 0 is the base's. A number is linear in the lengths, or the inverse of a whole number that is."""
+    with np.errstate(all="ignore"):
+        whole = np.round(1 / found)
+        is_inverse = ((abs(found) < 1) & (abs(whole * found - 1) < 1e-12)).all(0)
+        rows = np.where(is_inverse, whole, found)
+        linear = rows[0] + excesses @ (rows[1:] - rows[0])
+        return np.where(is_inverse, 1 / linear, linear).clip(-_NO_NUMBER, _NO_NUMBER)
+
+
+def _segments(course: Course, longest_period: int) -> list[_Segment]:
+    """Divide a course into its loops and the stretches between them, which count as loops of one step."""
+    kinds, numbers, repeats = course.kinds, course.numbers, []
+    for period in range(1, min(longest_period, len(kinds) // _FEWEST_STEPS) + 1):
+        same = kinds[period:] == kinds[:-period]
+        if np.count_nonzero(same) >= (_FEWEST_STEPS - 1) * period:
+            strides = numbers[period:] - numbers[:-period]
+            even = same[period:] & same[:-period] & np.isclose(strides[period:], strides[:-period], 1e-9, 0, True)
+            edges = np.flatnonzero(np.diff(even, prepend=False, append=False)).reshape(-1, 2)
+            long = edges[edges[:, 1] - edges[:, 0] >= (_FEWEST_STEPS - 2) * period]
+            repeats += [(start, period, end + 2 * period) for start, end in long.tolist()]
+    segments, position = [], 0
+    for first, period, end in sorted(repeats, key=lambda repeat: (repeat[0], -repeat[2], repeat[1])):
+        start = max(first, position)
+        if (steps := (end - start) // period) >= _FEWEST_STEPS:
+            segments += [_Segment(position, start - position, 1), _Segment(start, period, steps)]
+            position = start + steps * period
+    return [*segments, _Segment(position, len(kinds) - position, 1)]
