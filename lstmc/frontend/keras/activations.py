@@ -76,7 +76,7 @@ def _leaky_relu(c: Call) -> Tensor:
     return Tensor(activations.leaky_relu(c.b, c.floats(x), _either(c.config, "negative_slope", "alpha")), x.mask)
 
 
-@builds("ELU", settings="alpha")
+@builds("ELU")
 def _elu(c: Call) -> Tensor:
     x = c.input()
     return Tensor(activations.elu(c.b, c.floats(x), c.config.number("alpha", 1)), x.mask)

@@ -11,7 +11,7 @@ import numpy as np
 
 from lstmc.errors import Error, suggestion
 from lstmc.frontend.keras.description import CUSTOM, Layer
-from lstmc.frontend.keras.files import KerasFile
+from lstmc.frontend.keras.files import KerasFile, Version
 from lstmc.frontend.settings import Settings, shown, within
 from lstmc.ir import Builder, Value
 from lstmc.ir.building.builder import normal_axis
@@ -23,6 +23,7 @@ from lstmc.support.limits import MAX_LAYER_CALLS, MAX_RANK
 _NO_EFFECT = ("name", "trainable", "seed", "autocast", "batch_input_shape", "batch_shape", "input_shape")
 _TRAINING_ENDINGS = ("_initializer", "_regularizer", "_constraint")
 _POLICIES = ("float32", "float64", "float16", "bfloat16", "mixed_float16", "mixed_bfloat16")
+_SAVED_FROM = {"data_format": (2, 3)}  # settings that some layers gained later
 # From this version, a layer passes on the mask that its call names, as in Keras 2, and not its input's.
 _NAMED_MASKS_PASS = (3, 11)
 # From this version, a tensor keeps its mask when a layer casts it to its own type, as in Keras 2.
@@ -43,6 +44,8 @@ class Context:
     b: Builder
     file: KerasFile
     next_states: dict[str, Value] = field(default_factory=dict)
+    # The tensors to which a nested model gave another mask, with that model.
+    remasked: dict[Value, Layer] = field(default_factory=dict)
     calls: Iterator[int] = field(default_factory=itertools.count)
 
 
@@ -126,7 +129,7 @@ class Kind:
     """A class of Keras's, and the rule that builds a call of it."""
 
     rule: Callable[[Call], Result]
-    # The settings that every version saves. HDF5 names no module, so only they tell it from a user's class.
+    # The settings that Keras always saves. HDF5 names no module, so only they tell it from a user's class.
     settings: Sequence[str]
     weights: Sequence[str]  # in the order in which Keras saves them
     autocast: bool  # whether Keras casts float inputs before the layer sees them
@@ -157,9 +160,16 @@ def kind_of(layer: Layer) -> Kind:
             f"{layer} is not supported{suggestion(layer.kind, table)}; "
             "replace it, or export the model to ONNX with model.export(path, format='onnx')"
         )
-    if missing := [key for key in table[layer.kind].settings if key not in layer.config]:
-        raise Error(f"{layer} lacks the setting {missing[0]!r}, which Keras saves, so it {CUSTOM}")
     return table[layer.kind]
+
+
+def check_built_in(layer: Layer, version: Version) -> None:
+    """Refuse a class that lstmc lacks, and a user's class that only has the name of one of Keras's."""
+    if layer.is_operation and version < (3, 0):
+        raise Error(f"{layer} {CUSTOM}")
+    for key in kind_of(layer).settings:
+        if key not in layer.config and version >= _SAVED_FROM.get(key, (2, 0)):
+            raise Error(f"{layer} lacks the setting {key!r}, which Keras saves, so it {CUSTOM}")
 
 
 def call(context: Context, layer: Layer, arguments: Sequence[Any], keywords: dict[str, Any]) -> list[Tensor]:

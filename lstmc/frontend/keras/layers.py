@@ -191,7 +191,7 @@ def _pooling(c: Call) -> Value:
     return _restored(c, pooling.average(c.b, x, axes, axes, count_padding=False))
 
 
-@builds("GlobalMaxPooling1D", "GlobalMaxPooling2D", "GlobalAveragePooling1D", "GlobalAveragePooling2D")
+@builds("GlobalMaxPooling1D", "GlobalMaxPooling2D", "GlobalAveragePooling1D", "GlobalAveragePooling2D", settings="data_format")
 def _global_pooling(c: Call) -> Value:
     b, x, mask = c.b, _channels_first(c), c.mask_read()
     axes = list(range(2, x.rank))
@@ -205,7 +205,7 @@ def _global_pooling(c: Call) -> Value:
     return _restored(c, y) if c.config.get("keepdims", bool, False) else b.squeeze(y, *axes)
 
 
-@builds("Flatten")
+@builds("Flatten", settings="data_format")
 def _flatten(c: Call) -> Value:
     x = c.input().value
     x = x if _channels_last(c) or x.rank == 1 else c.b.move_axis(x, 1, -1)

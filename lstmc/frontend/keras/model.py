@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,12 +11,12 @@ from typing import Any
 
 from lstmc.errors import Error
 from lstmc.frontend.keras import merging, recurrent  # noqa: F401
-from lstmc.frontend.keras.calls import Call, Context, Tensor, builds, call, kind_of, tensors_in
-from lstmc.frontend.keras.description import CUSTOM, MODELS, Layer, described
+from lstmc.frontend.keras.calls import Call, Context, Tensor, builds, call, check_built_in, tensors_in
+from lstmc.frontend.keras.description import MODELS, Layer, described
 from lstmc.frontend.keras.files import read_keras
 from lstmc.frontend.keras.weights import attach_weights
 from lstmc.frontend.settings import Settings, integer, shown, within
-from lstmc.ir import Builder, Module, TensorType
+from lstmc.ir import Builder, Module, TensorType, Value
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
 from lstmc.support.files import read_bytes
@@ -24,6 +24,8 @@ from lstmc.support.files import read_bytes
 _INPUT_TYPES = ("float32", "float64", "float16", "bfloat16", "bool", "int8", "int16", "int32", "int64", "uint8")
 # These versions take a dict's tensors in the order of its keys, and the others match them to the inputs by name.
 _DICTS_BY_ORDER = ((3, 4), (3, 7))
+# Before this version, Keras 3 recorded each input's own mask in a call, as if the user had named it.
+_MASKS_UNRECORDED = (3, 16)
 
 
 def import_keras(path: Path, shapes: Mapping[str, Any]) -> Module:
@@ -35,9 +37,7 @@ def import_keras(path: Path, shapes: Mapping[str, Any]) -> Module:
         if model.kind not in MODELS:
             raise Error(f"{model} is not a Sequential or Functional model; build it as one, or export it to ONNX")
         for layer in model.walk():
-            kind_of(layer)
-            if layer.is_operation and file.version < (3, 0):
-                raise Error(f"{layer} {CUSTOM}")
+            check_built_in(layer, file.version)
         attach_weights(model, file)
 
         context = Context(b := Builder(), file)
@@ -143,28 +143,33 @@ def _input_layer(c: Call) -> Tensor:
 def _nested_model(c: Call) -> list[Tensor]:
     c.config.skip("layers", "input_layers", "output_layers", "build_input_shape")
     given = tensors_in(c.arguments)
-    masks = c.masks_read(given)
-    inputs = [replace(x, mask=mask or x.mask) for x, mask in zip(given, masks, strict=True)]
-    if c.layer.kind == "Sequential" and not any(layer.kind == "InputLayer" for layer in c.layer.inner[:1]):
-        return _run(c.context, c.layer, inputs)
-    declared = _inputs(c.layer)
-    if isinstance(c.arguments[0], dict):
-        inputs = _matched(c, c.arguments[0], inputs, [name for name, _ in declared])
-    if len(declared) != len(inputs):
-        raise Error(f"it takes {len(declared)} inputs, not {len(inputs)}")
-    return _run(c.context, c.layer, [_conformed(c, x, config) for x, (_, config) in zip(inputs, declared, strict=True)])
+    is_sequential = c.layer.kind == "Sequential"
+    declared = [] if is_sequential and c.layer.inner[:1] and c.layer.inner[0].kind != "InputLayer" else _inputs(c.layer)
+    order = _input_order(c, [name for name, _ in declared], len(given))
+    if declared and len(declared) != len(order):
+        raise Error(f"it takes {len(declared)} inputs, not {len(order)}")
+    inputs, masks = [given[index] for index in order], c.masks_read(given)
+    due = [masks[index] for index in order]
+    # Later versions put the tensors of a dict in order, but not their masks.
+    masks = masks if c.version >= _DICTS_BY_ORDER[1] else due
+    masked = [replace(x, mask=mask or x.mask) for x, mask in zip(inputs, masks, strict=False)]
+    if declared:
+        masked = [_conformed(c, x, config) for x, (_, config) in zip(masked, declared, strict=True)]
+    outputs = _run(c.context, c.layer, masked)
+    for x, mask, own in zip(inputs, masks, due, strict=False):
+        is_recorded = x.mask and mask is own and (3, 0) <= c.version < _MASKS_UNRECORDED
+        if mask and mask is not x.mask and not is_recorded:
+            c.context.remasked[x.value] = c.layer
+    return outputs
 
 
-def _matched(c: Call, given: dict[str, Any], inputs: list[Tensor], names: Sequence[str]) -> list[Tensor]:
-    """Put the tensors of a dict, which `inputs` has in the order of its keys, in the order of the model's inputs."""
-    since, until = _DICTS_BY_ORDER
-    if since <= c.version < until or len(given) != len(inputs) or not set(names) <= set(given):
-        return inputs
-    by_key = dict(zip(sorted(given), inputs, strict=True))
-    matched = [by_key[name] for name in names]
-    if c.version >= until and any(x.mask and x.mask is not y.mask for x, y in zip(inputs, matched, strict=False)):
-        raise Error("it is called with a dict, and Keras then gives one input the mask of another; call it with a list")
-    return matched
+def _input_order(c: Call, names: Sequence[str], count: int) -> Sequence[int]:
+    """Give each input's place among a call's `count` tensors. Those of a dict are in the order of its keys."""
+    given, (since, until) = c.arguments[0], _DICTS_BY_ORDER
+    if not isinstance(given, dict) or since <= c.version < until or len(given) != count:
+        return range(count)
+    places = {key: place for place, key in enumerate(sorted(given))}
+    return [places[name] for name in names] if names and set(names) <= set(places) else range(count)
 
 
 def _conformed(c: Call, x: Tensor, config: Settings) -> Tensor:
@@ -206,16 +211,25 @@ class _Wiring:
         self.results |= {name: [[x]] for name, x in zip(sources, inputs, strict=True)}
         ready, waiting = deque(self.layers), dict[str, list[str]]()
         calls = {name: deque(Settings(x.entry).get("inbound_nodes", list, [])) for name, x in self.layers.items()}
+        uses = Counter[Value]()
         while ready:
             name = ready.popleft()
             try:
                 while calls[name]:
                     arguments, keywords = self._arguments(calls[name][0])
-                    self.results[name].append(call(self.context, self.layers[name], arguments, keywords))
+                    self.results[name].append(results := call(self.context, self.layers[name], arguments, keywords))
+                    # An operation reads no mask, and a layer such as Dropout only hands its input to the next.
+                    if not self.layers[name].is_operation:
+                        uses.update({x.value for x in tensors_in(arguments)} - {y.value for y in results})
                     calls[name].popleft()
                     ready += waiting.pop(name, [])
             except _NotYet as needed:
                 waiting.setdefault(needed.args[0], []).append(name)
+        for layer in (self.context.remasked[x] for x in uses if uses[x] > 1 and x in self.context.remasked):
+            raise Error(
+                f"{layer} gives its input another mask, which Keras may then show to that tensor's other users; "
+                "call it with a list of tensors and no `mask`"
+            )
         try:
             for name in waiting:
                 raise _NotYet(name)

@@ -40,7 +40,9 @@ class Graph:
         for _ in range(count):
             x = self.tensors[-1] if self.chance(0.6) else self.other()
             weights, steps = zip(*STEPS, strict=True)
-            self.tensors.append(self.draw.choices(steps, weights)[0](self, x))
+            # Each release fails on some calls.
+            with contextlib.suppress(Exception):
+                self.tensors.append(self.draw.choices(steps, weights)[0](self, x))
         return self.tensors[-1]
 
     def layer(self, table=None):
@@ -49,7 +51,7 @@ class Graph:
         return self.reusable[-1]
 
     def mask(self):
-        return L.Activation("linear")(keras.ops.not_equal(self.tensors[0][..., 0], 0))
+        return keras.ops.not_equal(self.tensors[0][..., 0], 0)
 
 
 def recurrent(g, **settings):
@@ -103,7 +105,7 @@ def renamed(layer):
 
 
 def with_mask(g, x):
-    return g.one(recurrent, bidirectional)(g)(x, mask=g.mask()) if hasattr(keras, "ops") else x
+    return g.one(recurrent, bidirectional, sequential)(g)(x, mask=g.mask())
 
 
 def merge(g, x):
@@ -117,8 +119,6 @@ def attention(g, x):
 
 
 def operation(g, x):
-    if not hasattr(keras, "ops"):
-        return x
     ops = keras.ops
     return g.one(
         lambda: x * 2 - g.other(),
@@ -133,12 +133,14 @@ def nested(g, x):
     if g.depth > 1:
         return x
     names = [f"{letter}{g.draw.randrange(10**6)}" for letter in g.draw.sample("abc", g.one(1, 1, 2))]
-    inputs = {name: keras.Input((LENGTH, WIDTH), name=name) for name in names}
-    inner = Graph(g.draw, inputs.values(), g.depth + 1, g.reusable * g.chance(0.1))
+    inputs = {name: keras.Input((LENGTH, WIDTH), x.shape[0], name=name) for name in names}
+    inner = Graph(g.draw, inputs.values(), g.depth + 1, g.reusable * g.chance(0.3))
+    if inner.reusable:
+        inner.tensors.append(g.one(*inner.reusable)(inner.other()))
     if len(names) > 1:
         inner.tensors.append(L.Subtract()([inner.layer()(y) for y in inputs.values()]))
     y = dense(g)(inner.grow(g.one(1, 2, 3))) if g.chance() else inner.layer()(inner.grow(g.one(1, 2)))
-    given = dict(zip(names, [x, g.other()], strict=False))
+    given = dict(zip(names, [g.layer()(x), L.Masking()(g.other())] if g.chance() else [x, g.other()], strict=False))
     if len(names) == 1:
         g.reusable.append(keras.Model(*inputs.values(), y))
         return g.reusable[-1](x)
@@ -152,14 +154,17 @@ LAYERS = [
     (6, recurrent),
     (2, bidirectional),
     (3, dense),
-    (3, lambda g: L.Masking()),
+    (3, lambda g: L.Masking(g.one(0.0, 0.0, 1.0))),
+    (0.5, lambda g: L.RNN([L.GRUCell(2), L.LSTMCell(WIDTH)], return_sequences=True)),
     (3, lambda g: L.BatchNormalization(center=g.chance(0.8))),
     (2, lambda g: L.TimeDistributed(rowwise(g))),
     (3, sequential),
     (1, lambda g: L.LayerNormalization(axis=g.one(-1, -1, [1, 2]), scale=g.chance(0.8))),
     (1, lambda g: L.Normalization(mean=[1.0, 0.0, -1.0], variance=[1.0, 2.0, 3.0])),
-    (1, lambda g: g.one(L.Dropout, L.SpatialDropout1D, L.GaussianNoise, L.GaussianDropout)(0.5)),
+    (1, lambda g: g.one(L.Dropout, L.SpatialDropout1D, L.AlphaDropout, L.GaussianNoise, L.GaussianDropout)(0.5)),
     (1, lambda g: g.one(L.Identity, L.ActivityRegularization)()),
+    (0.5, lambda g: g.one(L.ELU, L.LeakyReLU, L.ReLU)(0.5)),
+    (0.5, lambda g: keras.Sequential([L.ZeroPadding1D((1, 2)), L.UpSampling1D(), L.AveragePooling1D(3)])),
     (1, lambda g: L.Rescaling(0.5, 0.25)),
     (1, lambda g: g.one(L.ReLU, L.LeakyReLU, L.ELU, L.PReLU)()),
     (1, lambda g: L.Activation(g.one("linear", "tanh", "hard_sigmoid", "swish", "selu", "softsign"))),
@@ -183,7 +188,7 @@ STEPS = [
     (0.5, lambda g, x: L.Cropping1D((2, LENGTH - 2))(recurrent(g)(L.Concatenate(axis=1)([x, g.other()])))),
     (0.5, lambda g, x: L.RepeatVector(LENGTH)(g.one(recurrent, bidirectional)(g, return_sequences=False)(x))),
     (0.5, lambda g, x: L.Dot((2, 1))([L.Dot(2, normalize=g.chance())([x, g.other()]), L.Activation("tanh")(x)])),
-    (0.5, lambda g, x: L.Dense(WIDTH)(L.SimpleRNN(WIDTH, return_sequences=True, dtype="float64")(x))),
+    (0.5, lambda g, x: g.layer()(L.Dense(WIDTH)(L.SimpleRNN(WIDTH, return_sequences=True, dtype="float64")(x)))),
 ]
 
 
@@ -197,7 +202,8 @@ def parts(layer):
 def drawn(seed):
     """A model and its inputs, whose rows are padded at the end, at the start and in the middle."""
     draw, numbers = random.Random(seed), np.random.default_rng(seed)
-    x, words = keras.Input((LENGTH, WIDTH), name="x"), keras.Input((LENGTH,), dtype="int32", name="words")
+    batch = draw.choice([None, BATCH])
+    x, words = keras.Input((LENGTH, WIDTH), batch, name="x"), keras.Input((LENGTH,), batch, name="words", dtype="int32")
     g = Graph(draw, [x, L.Masking()(x), L.Embedding(WORDS, WIDTH, mask_zero=True)(words)])
     g.grow(draw.randint(4, 8))
     ends = list({id(y): y for y in g.tensors[2:]}.values())
@@ -207,7 +213,8 @@ def drawn(seed):
         low = 0.5 if "variance" in weight.name else -0.8
         weight.assign(numbers.uniform(low, low + 1.6, weight.shape).astype("float32").astype(dtype_of(weight)))
     for layer in draw.choices(parts(model), k=draw.choice([0, 2, 4, 8])):
-        layer.trainable = draw.random() < 0.3
+        # The description does not record that a layer's own cell is frozen.
+        (getattr(layer, "cell", layer) if draw.random() < 0.2 else layer).trainable = draw.random() < 0.3
     arrays = [numbers.normal(size=(BATCH, LENGTH, WIDTH)).astype("float32")]
     arrays.append(numbers.integers(1, WORDS, (BATCH, LENGTH), "int32"))
     for extra, array in enumerate(arrays):
@@ -222,9 +229,9 @@ def dtype_of(weight):
 def predicted(model, arrays):
     to_numpy = keras.ops.convert_to_numpy if hasattr(keras, "ops") else np.asarray
     try:
-        return list(map(to_numpy, model(arrays)))
+        return list(map(to_numpy, model(arrays, training=False)))
     except Exception:  # Some releases can mask attention only in a batch of one.
-        rows = [model([x[row : row + 1] for x in arrays]) for row in range(BATCH)]
+        rows = [model([x[row : row + 1] for x in arrays], training=False) for row in range(BATCH)]
         return [np.concatenate(list(map(to_numpy, column))) for column in zip(*rows, strict=True)]
 
 

@@ -69,6 +69,23 @@ def test_a_setting_is_honoured_or_refused(settings, words, tmp_path):
     refused(path, f"GRU.*{words}")
 
 
+@pytest.mark.parametrize(
+    ("name", "settings", "weight", "words"),
+    [
+        ("LayerNormalization", {"epsilon": 1e-6}, "gamma", "lacks the setting 'axis'"),
+        ("GlobalMaxPooling1D", {}, None, "lacks the setting 'data_format'"),
+        ("Attention", {"use_scale": True}, "context", "has the weight .*context"),
+    ],
+)
+def test_a_namesake_in_hdf5(name, settings, weight, words, tmp_path):
+    members = {
+        "build": lambda self, shape: weight and self.add_weight(name=weight, shape=(2,)),
+        "call": lambda self, x: 2 * x,
+        "get_config": lambda self: {"name": self.name, "trainable": True, **settings},
+    }
+    refused(saved(tmp_path / "m.h5", type(name, (L.Layer,), members)()), f"{words}.*is a custom class")
+
+
 def test_weights_alone(tmp_path):
     keras.Sequential([keras.Input((2,)), L.Dense(1)]).save_weights(tmp_path / "m.weights.h5")
     refused(tmp_path / "m.weights.h5", "model.save in place of model.save_weights")

@@ -1,0 +1,138 @@
+"""The version that saved a file decides its meaning, and nesting or freezing does not change it.
+
+A file of an older version is made by relabelling one. `.ci/keras` checks the same rules with real releases.
+"""
+
+import h5py
+import numpy as np
+import pytest
+
+import lstmc
+from tests.frontend.keras.support import L, assert_close, keras, predicted, randomised, results, rewrite, sample
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+
+
+def sequence(name=None):
+    return keras.Input((None, 3), name=name)
+
+
+def loaded(model, path, version=None):
+    model.save(path)
+    if version and path.suffix == ".keras":
+        rewrite(path, "metadata.json", lambda saved: saved.update(keras_version=version))
+    elif version:
+        with h5py.File(path, "r+") as file:
+            file.attrs["keras_version"] = version
+    return lstmc.load(path)
+
+
+def assert_matches_keras(model, path):
+    arrays = sample(randomised(model))
+    assert_close(results(loaded(model, path), arrays), predicted(model, arrays))
+
+
+def named_mask(x):
+    return L.GRU(3, return_sequences=True)(x, mask=keras.ops.not_equal(x[..., 0], 0))
+
+
+@pytest.mark.parametrize(
+    ("step", "keeping", "dropping"),
+    [
+        (lambda x: L.LSTM(3, return_sequences=True)(L.Masking()(x)), "3.15.1", "3.16.0"),
+        (lambda x: L.Concatenate()([L.Masking()(x), L.Masking()(x)]), "3.4.0", "3.3.3"),
+        (lambda x: L.Dense(3, dtype="mixed_float16")(L.Masking()(x)), "3.14.0", "3.13.2"),
+        (named_mask, "3.11.0", "3.10.0"),
+    ],
+)
+def test_whether_a_mask_is_passed_on(step, keeping, dropping, tmp_path):
+    y = step(x := sequence())
+    model = randomised(keras.Model(x, [y, L.GlobalAveragePooling1D()(y)]))
+    (array,) = sample(model)
+    for version, counted in ((keeping, array.any(-1, keepdims=True)), (dropping, True)):
+        steps, pooled = results(loaded(model, tmp_path / "m.keras", version), [array])
+        assert_close([pooled], [steps.mean(1, where=counted)])
+
+
+@pytest.mark.parametrize(
+    ("layer", "version", "words"),
+    [
+        (lambda: L.Dense(2, "gelu"), "2.2.4-tf", "'gelu' is a custom function"),
+        (lambda: L.RNN([L.GRUCell(2), L.LSTMCell(2)]), "2.2.4", "early versions of Keras disagree"),
+    ],
+)
+def test_old_forms_that_are_refused(layer, version, words, tmp_path):
+    with pytest.raises(lstmc.Error, match=words):
+        loaded(keras.Sequential([sequence(), L.Masking(), layer()]), tmp_path / "m.h5", version)
+
+
+def difference():
+    """A model whose inputs are not in the order of their names."""
+    z, a = sequence("z"), sequence("a")
+    return keras.Model([z, a], L.GRU(2)(z) - L.GRU(2)(a), name="inner")
+
+
+def test_a_dict_with_masks(tmp_path):
+    x, y = sequence(), sequence()
+    z, a = L.Masking()(x), L.Masking()(y)
+    assert_matches_keras(keras.Model([x, y], difference()({"z": z, "a": a})), tmp_path / "m.keras")
+    with pytest.raises(lstmc.Error, match="gives its input another mask"):
+        loaded(keras.Model([x, y], [difference()({"z": z, "a": a}), L.GRU(2)(z)]), tmp_path / "m.keras")
+
+
+def test_a_nested_model_that_is_given_a_mask(tmp_path):
+    x = sequence()
+    y = keras.Sequential([L.GRU(2)])(L.Dropout(0.5)(x), mask=keras.ops.not_equal(x[..., 0], 0))
+    assert_matches_keras(keras.Model(x, y), tmp_path / "m.keras")
+
+
+def test_a_dict_in_other_versions(tmp_path):
+    x, y, z, a = map(sequence, "xyza")
+    inner = keras.Model([z, a], L.Subtract(name="minus")([z, a]), name="inner")
+    model, path = keras.Model([x, y], inner({"z": x, "a": y})), tmp_path / "m.keras"
+    first, second = sample(model)
+    assert_close(results(loaded(model, path, "3.5.0"), [first, second]), [second - first])
+
+    def as_keras_2(saved):
+        entry = saved["config"]["layers"][-1]
+        entry["inbound_nodes"] = [{"z": ["x", 0, 0, {}], "a": ["y", 0, 0, {}]}]
+        entry["config"]["layers"][-1]["inbound_nodes"] = [[["z", 0, 0, {}], ["a", 0, 0, {}]]]
+
+    rewrite(path, "config.json", as_keras_2)
+    rewrite(path, "metadata.json", lambda saved: saved.update(keras_version="2.15.0"))
+    assert_close(results(lstmc.load(path), [first, second]), [first - second])
+
+
+def test_a_nested_model_converts_its_input(tmp_path):
+    counts = keras.Input((None, 1), dtype="int32")
+    x = sequence()
+    assert_matches_keras(keras.Model(x, keras.Model(counts, counts * 0.5)(x[..., 0] * 3)), tmp_path / "m.keras")
+
+
+def test_freezing_that_the_description_does_not_record(tmp_path):
+    layers = [L.GRU(3, return_sequences=True), L.GRU(3, return_sequences=True), L.Dense(3), L.Dense(3)]
+    model = keras.Sequential([sequence(), keras.Sequential(layers)])
+    layers[0].cell.trainable = layers[2].kernel.trainable = False
+    assert_matches_keras(model, tmp_path / "m.h5")
+
+
+def test_a_frozen_layer_that_was_renamed(tmp_path):
+    layers = [L.Dense(3, trainable=False), L.BatchNormalization(), L.Dense(3)]
+    model = keras.Sequential([sequence(), keras.Sequential(layers)])
+    layers[0].name = "renamed"
+    assert_matches_keras(model, tmp_path / "m.h5")
+
+
+def test_the_types_of_operations(tmp_path):
+    x, ops = keras.Input((None,), dtype="int32"), keras.ops
+    flags = ops.not_equal(x, 0)
+    outputs = [flags * 3, ops.sum(flags, axis=1), ops.logical_and(x, x - 1), x * np.float32([0.5]), x / 2]
+    assert_matches_keras(keras.Model(x, outputs), tmp_path / "m.keras")
+
+
+def test_the_long_check_runs(tmp_path):
+    from tests.frontend.keras import graphs, oracle  # only once Keras's backend is chosen
+
+    graphs.write(1, folder := tmp_path / "model")
+    verdicts = [oracle.verdict(folder / name, folder / "expected.npz", "interpreter") for name in graphs.FORMATS]
+    assert verdicts == ["right", "right"]
