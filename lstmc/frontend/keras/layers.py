@@ -191,7 +191,13 @@ def _pooling(c: Call) -> Value:
     return _restored(c, pooling.average(c.b, x, axes, axes, count_padding=False))
 
 
-@builds("GlobalMaxPooling1D", "GlobalMaxPooling2D", "GlobalAveragePooling1D", "GlobalAveragePooling2D", settings="data_format")
+@builds(
+    "GlobalMaxPooling1D",
+    "GlobalMaxPooling2D",
+    "GlobalAveragePooling1D",
+    "GlobalAveragePooling2D",
+    settings="data_format",
+)
 def _global_pooling(c: Call) -> Value:
     b, x, mask = c.b, _channels_first(c), c.mask_read()
     axes = list(range(2, x.rank))
