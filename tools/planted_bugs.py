@@ -177,19 +177,19 @@ def in_quantize(module: Callable[[], Module], name: str, replacement: Callable[.
 
 
 def _column_scales(change: Callable[[Any], Any]) -> Callable[..., Any]:
-    return lambda original, weights: (original(weights)[0], change(original(weights)[1]))
+    return lambda original, weights, _: (original(weights)[0], change(original(weights)[1]))
 
 
 def _weights_rounded_by(rounding: Callable[[Any], Any]) -> Callable[..., Any]:
-    return lambda original, weights: (rounding(weights / (scales := original(weights)[1])).astype("int8"), scales)
+    return lambda original, weights, _: (rounding(weights / (scales := original(weights)[1])).astype("int8"), scales)
 
 
-def _rows_truncated(original: Callable[..., Any], b: Any, x: Any) -> Any:
+def _rows_truncated(original: Callable[..., Any], b: Any, x: Any, _: Any) -> Any:
     scales = original(b, x)[1]
     return b.cast(b.div(x, scales), "int8"), scales
 
 
-def _rows_unscaled(original: Callable[..., Any], b: Any, x: Any) -> Any:
+def _rows_unscaled(original: Callable[..., Any], b: Any, x: Any, _: Any) -> Any:
     return b.cast(b.round(b.mul(x, 127)), "int8"), b.constant(1 / 127, x.dtype)
 
 

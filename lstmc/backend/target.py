@@ -11,6 +11,7 @@ from lstmc.ir.types import Array, DType, computation_dtype
 ALIGNMENT = 64  # of the weights, the workspace and each buffer in them
 
 BYTE_DOT_FEATURES = frozenset({"avx512vnni", "avxvnni", "dotprod"})
+BFLOAT_DOT_FEATURE = "avx512bf16"
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 PATH = click.Path(path_type=Path, readable=False)  # the readers explain a bad path better than click does
 _FLOATS = click.Choice(["float16", "bfloat16", "float32", "float64"], case_sensitive=False)
-_PRECISIONS = click.Choice(["int8", *_FLOATS.choices], case_sensitive=False)
+_PRECISIONS = click.Choice(["int8", "int16", *_FLOATS.choices], case_sensitive=False)
 
 
 def _together(*decorators: Decorator) -> Decorator:

@@ -21,6 +21,7 @@ DType: TypeAlias = np.dtype[Any]
 
 BOOL: DType = np.dtype("bool")
 INT8: DType = np.dtype("int8")
+INT16: DType = np.dtype("int16")
 UINT8: DType = np.dtype("uint8")
 INT32: DType = np.dtype("int32")
 INT64: DType = np.dtype("int64")
@@ -96,7 +97,7 @@ def computation_dtype(dtype: DType) -> DType:
 
 def product_dtype(dtype: DType) -> DType:
     """The type of a product's result, unless another is asked for."""
-    return INT32 if dtype == INT8 else dtype
+    return INT32 if dtype in (INT8, INT16) else dtype
 
 
 def sum_dtype(dtype: DType) -> DType:

@@ -6,6 +6,7 @@ from lstmc.errors import Error
 from lstmc.ir.module import Module
 from lstmc.passes.placement import arranged
 from lstmc.passes.precision.policy import Policy
+from lstmc.passes.precision.scaling import FORMATS
 from lstmc.passes.registry import PassList
 from lstmc.passes.runner import run
 
@@ -20,7 +21,7 @@ def default_pipeline(precision: object = None, accumulate: object = None) -> lis
     return [
         # First, so that it gives every value the type that it has in the unoptimised model, and sees every name.
         *conversion(precision, accumulate),
-        *([] if precision == INT8_PRECISION else ["reroll"]),
+        *([] if precision in FORMATS else ["reroll"]),
         "inline",
         "release-stops",
         "keep-bytes",
@@ -45,10 +46,11 @@ def optimize(module: Module, precision: object = None, accumulate: object = None
 
 def conversion(precision: object, accumulate: object) -> list[str]:
     """The passes that give a model its precision. All later ones change only rounding."""
-    if precision == INT8_PRECISION:
+    if precision in FORMATS:
         if accumulate is not None:
-            raise Error("int8 products always accumulate in int32; leave accumulate out")
-        return ["reroll", "quantize"]  # which inlines, so the steps are rolled while they are still calls
+            raise Error(f"{precision} products always accumulate in int32; leave accumulate out")
+        # It inlines, so the steps are rolled while they are still calls.
+        return ["reroll", "quantize" if precision == INT8_PRECISION else f"quantize={precision}"]
     if precision is None:
         if accumulate is not None:
             raise Error("accumulate needs a precision; pass both, as in precision='float16', accumulate='float16'")

@@ -33,7 +33,7 @@ def compile(
     """Compile a Module, a path or an `onnx.ModelProto`.
 
     constants, shapes, max_steps: as for `lstmc.load`.
-    precision: "float16", "bfloat16", "float32", "float64", or "int8" for products with constant weights.
+    precision: "float16", "bfloat16", "float32", "float64", or "int16" or "int8" for the matrix products alone.
         None keeps the model's own.
     accumulate: with a narrow precision, that same type, to make the results of products narrow too.
     threads: at most this many. None means the usable cores, where they pay.

@@ -9,7 +9,7 @@ import numpy as np
 
 from lstmc.errors import Error, suggestion
 from lstmc.ir import types
-from lstmc.ir.types import INT8, DType, as_dtype, is_float
+from lstmc.ir.types import INT8, INT16, DType, as_dtype, is_float
 from lstmc.support.concurrency import COMPILER_LOCK
 
 if TYPE_CHECKING:
@@ -40,8 +40,8 @@ class Options:
             raise Error(f"threads must be a positive integer, or None for the usable cores, not {threads!r}")
         if not isinstance(keep_denormals, bool | np.bool_):
             raise Error(f"keep_denormals must be True or False, not {keep_denormals!r}")
-        precision = _type_name("precision", precision, INT8)
-        if accumulate is not None and precision in (None, str(INT8)):
+        precision = _type_name("precision", precision, INT8, INT16)
+        if accumulate is not None and precision in (None, str(INT8), str(INT16)):
             with COMPILER_LOCK:
                 from lstmc.passes.pipeline import conversion
 

@@ -29,6 +29,7 @@ _AVX2 = _AVX | {"avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"}
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 _NEON = frozenset({"fp-armv8", "neon"})
 _AVX2_VNNI, _AVX512_VNNI, _NEON_DOT = _AVX2 | {"avxvnni"}, _AVX512 | {"avx512vnni"}, _NEON | {"dotprod"}
+_AVX512_BF16 = _AVX512_VNNI | {"avx512bf16"}
 _ARMV7 = frozenset({"vfp3", "neon"})
 _ARMV7_VFP4 = _ARMV7 | {"vfp4", "hwdiv-arm"}
 # Some Cortex-M7 chips have no double precision, so neither core is taken to have it.
@@ -69,8 +70,8 @@ _X86_CPUS = _cpus(
     (_AVX2_VNNI, "alderlake raptorlake meteorlake arrowlake arrowlake-s lunarlake pantherlake gracemont"),
     (_AVX2_VNNI, "sierraforest grandridge clearwaterforest"),
     (_AVX512, "x86-64-v4 skylake-avx512 cannonlake"),
-    (_AVX512_VNNI, "cascadelake cooperlake icelake-client icelake-server tigerlake rocketlake sapphirerapids"),
-    (_AVX512_VNNI, "emeraldrapids graniterapids diamondrapids znver4 znver5"),
+    (_AVX512_VNNI, "cascadelake icelake-client icelake-server tigerlake rocketlake"),
+    (_AVX512_BF16, "cooperlake sapphirerapids emeraldrapids graniterapids diamondrapids znver4 znver5"),
 )
 _AARCH64_CPUS = _cpus(
     (_NEON, "generic cortex-a35 cortex-a53 cortex-a57 cortex-a72 cortex-a73 a64fx carmel thunderx2t99 apple-a12"),
@@ -156,7 +157,7 @@ def host_target() -> Target:
         # A virtual machine may hide what its CPU's name promises, so ask for each feature.
         present = {name for name, enabled in has.items() if enabled}
         features = _SSE2 | (
-            (_AVX512_VNNI if present >= _AVX512 else _AVX2_VNNI if present >= _AVX2 else _AVX2) & present
+            (_AVX512_BF16 if present >= _AVX512 else _AVX2_VNNI if present >= _AVX2 else _AVX2) & present
         )
     target = _target(_canonical_triple(triple) or triple, cpu, features)
     l1_bytes, l2_bytes = _cache_bytes(1), _cache_bytes(2)
@@ -222,6 +223,7 @@ def required_cpu(target: Target) -> str:
         _WASM: "any WebAssembly engine with 128-bit SIMD",
         _AVX2_VNNI: "an x86-64-v3 CPU with AVX-VNNI",
         _AVX512_VNNI: "an x86-64-v4 CPU with AVX-512 VNNI",
+        _AVX512_BF16: "an x86-64-v4 CPU with AVX-512 VNNI and BF16",
         _SSE2: "any x86-64 CPU (SSE2)",
         _SSE4: "an x86-64-v2 CPU (SSE4.2)",
         _AVX2: "an x86-64-v3 CPU (AVX2, FMA, F16C)",

@@ -18,6 +18,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from lstmc.backend.plan.dots import BFLOAT_DOT, BFLOAT_PAIRS
 from lstmc.backend.plan.formula import Formula, Instruction
 from lstmc.backend.plan.kernels import Kernel, Loop, Map, Product, Rank, Reduce, Scatter, Step, kernels_in, map_kernels
 from lstmc.backend.plan.ranges import Range, ranges_of
@@ -42,7 +43,7 @@ _ABSORBING = {ops.EXP, ops.SIGMOID, ops.COS, ops.ROUND}
 
 
 def keeping_denormals(steps: Sequence[Step]) -> tuple[Step, ...]:
-    return map_kernels(steps, lambda kernel: replace(kernel, flushes=False))
+    return map_kernels(steps, lambda kernel: replace(_exact(kernel), flushes=False))
 
 
 def flushing_where_harmless(steps: Sequence[Step]) -> tuple[Step, ...]:
@@ -58,9 +59,18 @@ def flushing_where_harmless(steps: Sequence[Step]) -> tuple[Step, ...]:
             flushes = False
         elif isinstance(step, Loop | Product):
             flushes = True
-        return map_kernels([step], lambda kernel: replace(kernel, flushes=flushes) if _computes(kernel) else kernel)[0]
+        return map_kernels([step], in_mode)[0]
+
+    def in_mode(kernel: Kernel) -> Kernel:
+        kernel = _exact(kernel) if id(kernel) in sensitive else kernel
+        return replace(kernel, flushes=flushes) if _computes(kernel) else kernel
 
     return tuple(map(marked, steps))
+
+
+def _exact(kernel: Kernel) -> Kernel:
+    """Without the one instruction that flushes whatever the mode."""
+    return replace(kernel, dot=BFLOAT_PAIRS) if isinstance(kernel, Product) and kernel.dot is BFLOAT_DOT else kernel
 
 
 def _computes(kernel: Kernel) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from lstmc.backend.plan.block import Block
 from lstmc.backend.plan.denormals import flushing_where_harmless, keeping_denormals
+from lstmc.backend.plan.dots import BFLOAT_DOT, BFLOAT_PAIRS
 from lstmc.backend.plan.kernels import Kernel, Map, Product, Step, kernels_in, map_kernels
 from lstmc.backend.plan.lowering import Failure, Lowering
 from lstmc.backend.plan.memory import Slot, Weights, assign_slots
@@ -15,7 +16,7 @@ from lstmc.backend.plan.rolling import roll
 from lstmc.backend.plan.schedule import schedule
 from lstmc.backend.plan.views import Buffer, Space, View
 from lstmc.backend.plan.write_back import without_states, write_back
-from lstmc.backend.target import BYTE_DOT_FEATURES, Target
+from lstmc.backend.target import BFLOAT_DOT_FEATURE, BYTE_DOT_FEATURES, Target
 from lstmc.ir import Module, TensorType
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
@@ -78,11 +79,20 @@ def make_plan(
     divided = parallelize(needed, target, threads) if threads > 1 else needed
     # Rolling hides which input or output a kernel touches, so it follows all that looks for dependences.
     steps = schedule(roll(divided), target, threads)
-    if not any(isinstance(kernel, Product) and kernel.dot.depth > 1 for kernel in kernels_in(steps)):
-        target = replace(target, features=target.features - BYTE_DOT_FEATURES)  # so that it runs on more CPUs
+    target = _with_features_used(target, steps)
     return Plan(
         module, target, steps, Weights.of(steps), assign_slots(steps, whole.found), lowering.failures, lowering.flags
     )
+
+
+def _with_features_used(target: Target, steps: Sequence[Step]) -> Target:
+    """Without the instructions for products that the plan does not use, so that it runs on more CPUs."""
+    dots = {kernel.dot for kernel in kernels_in(steps) if isinstance(kernel, Product)}
+    if BFLOAT_DOT in dots:
+        return target
+    has_integers = any(dot.depth > 1 and dot is not BFLOAT_PAIRS for dot in dots)
+    unused = {BFLOAT_DOT_FEATURE, *(() if has_integers else BYTE_DOT_FEATURES)}
+    return replace(target, features=target.features - unused)
 
 
 def _without_unread_stores(steps: Sequence[Step]) -> Sequence[Step]:

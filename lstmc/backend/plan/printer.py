@@ -9,7 +9,7 @@ from lstmc.backend.plan.formula import Formula
 from lstmc.backend.plan.kernels import Bind, Check, Indexed, Kernel, Loop, Map, Product, Reduce, Step
 from lstmc.backend.plan.planner import Plan, with_long_sizes
 from lstmc.backend.plan.views import Buffer, Space, View
-from lstmc.ir.types import INT8, shape_text
+from lstmc.ir.types import is_float, shape_text
 
 
 @with_long_sizes
@@ -22,7 +22,7 @@ def describe(kernel: Kernel) -> str:
     """What a kernel does, in one line."""
     kind, shape = type(kernel).__name__.lower(), shape_text(kernel.shape)
     if isinstance(kernel, Product):
-        words = ["int8 product" if kernel.reads[1].dtype == INT8 else "product"]
+        words = ["product" if is_float(kernel.reads[1].dtype) else f"{kernel.reads[1].dtype} product"]
         words.append(f"{kernel.rows} x {kernel.depth} x {kernel.shape[-1]}")
         if blocks := kernel.blocks:
             words.append(f"pruned to {blocks.kept:.0%} in {blocks.width}x{blocks.depth} blocks")
@@ -44,7 +44,7 @@ def _details(kernel: Kernel) -> Iterator[str]:
     if isinstance(kernel, Product):
         tiles = (f"{'|'.join(map(str, tiling.heights))}x{tiling.vectors}" for tiling in kernel.tilings)
         yield f"tiles {' '.join(tiles)}"
-        if kernel.reads[1].dtype == INT8:
+        if kernel.dot.depth > 1 or not is_float(kernel.reads[1].dtype):
             yield f"by {kernel.dot.name}"
         if kernel.interleaved:
             yield "interleaved"

@@ -96,10 +96,10 @@ class ProductPlanner:
     def _add_kernel(self, block: Block, left: View, right: View, ending: Ending, origin: str) -> None:
         rows = dims.product(left.shape[:-1])
         packed = self._pack_constant(block, right, rows)
-        dot = packed.dot if packed else plain_dot(self.target, right.dtype)
+        dot = packed.dot if packed else self._run_time_dot(block, right, rows)
         left = self._rows(block, left, right.shape[1], dot, origin)
         if not packed:
-            panels = self._panels(block, right, self._panel_width(right, rows, dot), rows, origin)
+            panels = self._panels(block, right, self._panel_width(right, rows, dot), rows, dot, origin)
             packed = _Packed(panels, dot, self.target.lanes(right.dtype))
         skips_floats = packed.blocks and is_float(left.dtype)
         counts = [_count_not_finite(block, left, right.shape[1], origin)] if skips_floats else []
@@ -116,6 +116,12 @@ class ProductPlanner:
         is_repeated = block.outermost_for(right) is not block
         fits_l1 = is_at_most(kernel.weight_bytes, costs_of(self.target).resident_weights)
         block.add(replace(kernel, sweep=block.index) if is_repeated and not fits_l1 else kernel)
+
+    def _run_time_dot(self, block: Block, right: View, rows: Dim) -> Dot:
+        """Pairs along K are worth packing for, unless the operand could be read as it lies."""
+        dot = fastest_dot(self.target, right.dtype, right.shape[0])
+        is_packable = dot.depth == 2 and right.dtype.itemsize == 2 and right.shape[0] % 2 == 0
+        return dot if is_packable and not _is_read_once(block, right, rows) else plain_dot(self.target, right.dtype)
 
     def _panel_width(self, right: View, rows: Dim, dot: Dot) -> int:
         lanes, columns = self.target.lanes(right.dtype), right.shape[1]
@@ -139,19 +145,18 @@ class ProductPlanner:
             outer.packed[left, dtype] = _converted(outer, left, dtype, dot, origin)
         return outer.packed[left, dtype]
 
-    def _panels(self, block: Block, matrix: View, width: int, rows: Dim, origin: str) -> View:
-        """`matrix`, which is [K, N], as [panels, K, width]."""
-        outer = block.outermost_for(matrix)
-        is_read_once = outer is block and isinstance(rows, int) and rows <= tiles.TALLEST
+    def _panels(self, block: Block, matrix: View, width: int, rows: Dim, dot: Dot, origin: str) -> View:
+        """`matrix`, which is [K, N], as [panels, K / dot.depth, width * dot.depth]."""
+        outer, is_read_once = block.outermost_for(matrix), _is_read_once(block, matrix, rows)
         columns = matrix.shape[1]
         # The last tile reads whole vectors, or a whole panel where its width is known only at run time.
         grain = self.target.lanes(matrix.dtype) if isinstance(columns, int) else width
-        is_one_panel = columns == width and matrix.strides == (width, 1)
+        is_one_panel = columns == width and matrix.strides == (width, 1) and dot.depth == 1
         if is_one_panel or (is_read_once and matrix.strides[1] == 1 and columns % grain == 0):
             return _as_panels(matrix, dims.ceil_divide(columns, width), width)
-        if (matrix, width) not in outer.packed:
-            outer.packed[matrix, width] = _pack_at_run_time(outer, matrix, width, origin)
-        return outer.packed[matrix, width]
+        if (key := (matrix, width, dot.depth)) not in outer.packed:
+            outer.packed[key] = _pack_at_run_time(outer, *key, origin)
+        return outer.packed[key]
 
     def _pack_constant(self, block: Block, matrix: View, rows: Dim) -> _Packed | None:
         """Where enclosing loops step through a stack of matrices, the whole stack is packed."""
@@ -186,7 +191,7 @@ class ProductPlanner:
         if stack.ndim == 2 and (pruning := find_pruning(stack, dot, block_lanes)):
             return _Packed(stored(in_pruned_panels(stack, pruning, dot)), dot, pruning.lanes, pruning.blocks)
         panels = in_panels(stack, width, dot)
-        if interleaved := stack.dtype == BFLOAT16 and width % (2 * lanes) == 0 and not is_portable:
+        if interleaved := stack.dtype == BFLOAT16 and dot.depth == 1 and width % (2 * lanes) == 0 and not is_portable:
             panels = panels.reshape(-1, 2, lanes).swapaxes(1, 2).reshape(panels.shape)
         return _Packed(stored(panels), dot, lanes, interleaved=interleaved)
 
@@ -234,15 +239,29 @@ def _is_too_deep(block: Block, left: View, right: View) -> bool:
     return is_packed_here and not is_one_tile and not is_at_most(right.shape[0], _DEEPEST_WHOLE)
 
 
+def _is_read_once(block: Block, right: View, rows: Dim) -> bool:
+    return block.outermost_for(right) is block and is_at_most(rows, tiles.TALLEST)
+
+
 def _as_panels(matrix: View, count: Dim, width: int) -> View:
     return matrix.window(1, count, width, width, 1).transpose((1, 0, 2))
 
 
-def _pack_at_run_time(block: Block, matrix: View, width: int, origin: str) -> View:
-    """The last panel's spare columns keep whatever they held: their sums are computed, but never stored."""
-    depth, columns = matrix.shape
-    whole, rest = columns // width, columns % width
-    packed = block.temporary((dims.ceil_divide(columns, width), depth, width), matrix.dtype)
-    block.add(copy(_as_panels(matrix, whole, width), packed.slice(0, 0, whole), origin))
-    block.add(copy(matrix.slice(1, whole * width, rest), packed.index(whole).slice(1, 0, rest), origin))
-    return packed
+def _pack_at_run_time(block: Block, matrix: View, width: int, group: int, origin: str) -> View:
+    """Each `group` neighbours along K lie side by side. The last panel's spare columns keep whatever they held."""
+    steps, columns = matrix.shape[0] // group, matrix.shape[1]
+    whole, rest, count = columns // width, columns % width, dims.ceil_divide(columns, width)
+    packed = block.temporary((count, steps, width, group), matrix.dtype)
+    ends = [(_as_panels(matrix, whole, width), packed.slice(0, 0, whole))]
+    ends.append((matrix.slice(1, whole * width, rest), packed.index(whole).slice(1, 0, rest)))
+    for source, destination in ends:
+        rank = len(source.shape)
+        grouped = source.window(rank - 2, steps, group, group, 1).transpose((*range(rank - 1), rank, rank - 1))
+        if group == 1 or matrix.strides[0] == 1:
+            block.add(copy(grouped, destination, origin))
+            continue
+        # As one map of two rows, which it stores interleaved.
+        reads, writes = (tuple(view.index(k, rank) for k in range(group)) for view in (grouped, destination))
+        formula = Formula((matrix.dtype,) * group, (), tuple(range(group)))
+        block.add(Map(reads=reads, writes=writes, formula=formula, origin=origin))
+    return packed.buffer.whole((count, steps, width * group))

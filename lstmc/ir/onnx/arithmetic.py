@@ -13,7 +13,7 @@ from lstmc.ir.graph import Node
 from lstmc.ir.onnx.writer import Writer, held
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
-from lstmc.ir.types import BOOL, FLOAT64, INT64, DType, TensorType, is_float
+from lstmc.ir.types import BOOL, FLOAT64, INT16, INT32, INT64, DType, TensorType, is_float
 
 Rule: TypeAlias = Callable[..., str]  # (writer, node, *operands)
 
@@ -190,6 +190,8 @@ def _reduce_extreme(op: str) -> Rule:
 def _matmul(w: Writer, node: Node, x: str, y: str) -> str:
     if is_float(node.result.dtype):
         return w.rounded(w("MatMul", x, y), node.result.dtype)
+    if node.operands[0].dtype == INT16:
+        return w.cast(w.cast(w("MatMul", x, y), INT32), INT64)
     # With a signed operand, ONNX Runtime saturates its sums on some CPUs.
     unsigned, zero = [w.cast(w("Add", v, w.constant(128)), "uint8") for v in (x, y)], w.constant(128, "uint8")
     return w.cast(w("MatMulInteger", *unsigned, zero, zero), INT64)

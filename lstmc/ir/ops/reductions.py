@@ -18,6 +18,7 @@ from lstmc.ir.types import (
     BOOL,
     FLOAT64,
     INT8,
+    INT16,
     INT64,
     Array,
     DType,
@@ -108,8 +109,8 @@ REDUCE_MIN = _reduction("reduce_min", elementwise.MINIMUM, np.minimum, _highest,
 
 
 def _matmul_type(sizes: Sizes, left: TensorType, right: TensorType, dtype: DType) -> TensorType:
-    is_allowed = is_float(left.dtype) or left.dtype == INT8
-    expect(left.dtype == right.dtype and is_allowed, "it takes two floats of one type, or two of int8")
+    is_allowed = is_float(left.dtype) or left.dtype in (INT8, INT16)
+    expect(left.dtype == right.dtype and is_allowed, "it takes two floats of one type, or two of int8 or of int16")
     wide = sum_dtype(left.dtype)
     expect(dtype in (product_dtype(left.dtype), wide), f"the result cannot be {dtype}; it accumulates in {wide}")
     expect(left.rank >= 1 and right.rank >= 2, "the left operand needs one axis or more, the right two")
@@ -122,7 +123,8 @@ def _matmul_type(sizes: Sizes, left: TensorType, right: TensorType, dtype: DType
 
 
 def _evaluate_matmul(left: Array, right: Array, dtype: DType) -> Any:
-    sums = left.astype(FLOAT64) @ right.astype(FLOAT64)  # which holds any sum of bytes exactly
+    wide = INT64 if left.dtype == INT16 and left.shape[-1] > 2**23 else FLOAT64  # either holds integer sums exactly
+    sums = left.astype(wide) @ right.astype(wide)
     return sums if is_float(dtype) else sums.astype(INT64)
 
 
@@ -162,7 +164,7 @@ def _batch_matmul(batch: Batch) -> Value:
 
 
 # [..., K] x [K, N], or [..., M, K] x [..., K, N] with equal leading axes. Floats accumulate in float32 or
-# wider, and round once to `dtype`. int8 accumulates in int32, which is exact for any K below 2**17, and wraps.
+# wider, and round once to `dtype`. Integers accumulate in int32, which wraps, but for int8 only from a K of 2**17.
 MATMUL = Op(
     "matmul",
     Kind.CONTRACTION,

@@ -15,10 +15,11 @@ import numpy as np
 from lstmc.ir import ops
 from lstmc.ir.graph import Function, Graph, Node, Value
 from lstmc.ir.text.literals import array_text
-from lstmc.ir.types import INT8, Array, TensorType
+from lstmc.ir.types import INT8, INT16, Array, TensorType
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _ADDED_IN_2 = {"atan", "barrier", "checkpoint", "custom_vjp", "rank", "size", "while"}
+_PRODUCTS_ADDED = {INT8: 2, INT16: 3}
 _DATA_VERSION = 2  # the first with `data` lines
 LARGEST_INLINE_CONSTANT = 64
 
@@ -93,8 +94,8 @@ class Names:
 
 def _version_needed(module: Graph) -> int:
     """The earliest, so that an older lstmc reads whatever it can."""
-    nodes = module.walk()
-    return 2 if any(x.op in _ADDED_IN_2 or (x.op is ops.MATMUL and x.operands[0].dtype == INT8) for x in nodes) else 1
+    products = (_PRODUCTS_ADDED.get(x.operands[0].dtype, 1) for x in module.walk() if x.op is ops.MATMUL)
+    return max(1 + any(x.op in _ADDED_IN_2 for x in module.walk()), max(products, default=1))
 
 
 class Printer:

@@ -6,16 +6,16 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from lstmc.ir import Function, Kind, Node, Value, ops
-from lstmc.ir.types import BOOL, INT8, UINT8
+from lstmc.ir.types import BOOL, INT8, INT16, UINT8
 
 
 def quantised_products(function: Function, varied: Iterable[Value]) -> dict[Value, Node]:
-    """For each value that `varied` reaches by way of 8-bit integers and then of a product, one such product.
+    """For each value that `varied` reaches by way of narrow integers and then of a product, one such product.
 
     The product may be a float one, as when a file dequantises its operands first.
     """
-    eight_bit = {x for node in function.walk() for x in node.results if x.dtype in (INT8, UINT8)}
-    if not eight_bit:
+    narrow = {x for node in function.walk() for x in node.results if x.dtype in (INT8, UINT8, INT16)}
+    if not narrow:
         return {}
     followers: dict[Value, list[Value]] = defaultdict(list)
     for node in function.walk():
@@ -33,7 +33,7 @@ def quantised_products(function: Function, varied: Iterable[Value]) -> dict[Valu
                     pending += followers[value]
         return found
 
-    rounded = spread(eight_bit.intersection(spread(varied)))
+    rounded = spread(narrow.intersection(spread(varied)))
     products = {node.result: node for node in function.walk() if node.op is ops.MATMUL and node.result in rounded}
     return {value: products[start] for value, start in spread(products).items()}
 

@@ -35,12 +35,12 @@ def integer_product(b: Builder, left: Bytes, right: Bytes, dtype: object = FLOAT
 
 
 def _is_plain(operand: Bytes) -> bool:
-    return operand.steps.dtype == INT8 and not operand.zero
+    return operand.steps.dtype != UINT8 and not operand.zero
 
 
 def _signed(b: Builder, operand: Bytes) -> Bytes:
     """Lowering the steps and their zero by 128 leaves the differences as they were."""
-    if operand.steps.dtype == INT8:
+    if operand.steps.dtype != UINT8:
         return operand
     return Bytes(b.cast(b.xor(operand.steps, 128), INT8), b.sub(operand.zero or b.constant(0, INT32), 128))
 

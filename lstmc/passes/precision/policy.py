@@ -8,7 +8,8 @@ from typing import NamedTuple, TypeAlias
 from lstmc.errors import Error, IRError, suggestion
 from lstmc.ir import Kind, Node, Op, ops
 from lstmc.ir.ops import Precision
-from lstmc.ir.types import FLOAT32, FLOAT64, FLOATS, INT8, NARROW_FLOATS, DType, as_dtype, computation_dtype, is_float
+from lstmc.ir.types import FLOAT32, FLOAT64, FLOATS, NARROW_FLOATS, DType, as_dtype, computation_dtype, is_float
+from lstmc.passes.precision.scaling import FORMATS
 
 # Classes by op name, or a function that gives a node's class, or None for its usual one.
 Overrides: TypeAlias = Mapping[str, Precision | str] | Callable[[Node], Precision | str | None]
@@ -90,10 +91,8 @@ def float_dtype(value: object, option: str) -> DType:
     try:
         if (dtype := as_dtype(value)) in FLOATS:
             return dtype
-        if dtype == INT8 and option == "precision":
-            raise Error(
-                "int8 is no float type; run the pass quantize, which takes no options, or pass precision='int8'"
-            )
+        if str(dtype) in FORMATS and option == "precision":
+            raise Error(f"{dtype} is no float type; run the pass quantize={dtype}, or pass precision='{dtype}'")
     except IRError:
         pass
     names = [str(dtype) for dtype in FLOATS]

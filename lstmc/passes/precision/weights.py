@@ -10,6 +10,7 @@ from typing import TypeAlias
 from lstmc.ir import Builder, Function, Module, Node, Value, ops
 from lstmc.ir.building.rewriting import builder_for, replay
 from lstmc.ir.emitting.scope import parameters_like
+from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import Array, is_float
 from lstmc.passes.cleanup.dce import dce
 from lstmc.passes.cleanup.fold import fold
@@ -34,21 +35,28 @@ class Weights:
 # `(builder, product, rows, weights)` to what replaces `rows @ weights`, of the product's element type, or None.
 ProductRule: TypeAlias = Callable[[Builder, Node, Value, Weights], Value | None]
 
+# Likewise from `(builder, product, left, right, repeats)`, where enclosing loops use one `right` that many times.
+RunTimeRule: TypeAlias = Callable[[Builder, Node, Value, Value, Dim], Value | None]
+
 
 def with_plain_weights(module: Module) -> Module:
     """Each product's weights are then one constant, in the shape in which it reads them."""
     return fold(simplify(fold(inline(module))))
 
 
-def rewrite_products(module: Module, rule: ProductRule, root: Builder | None = None) -> Module:
+def rewrite_products(
+    module: Module, rule: ProductRule, root: Builder | None = None, at_run_time: RunTimeRule | None = None
+) -> Module:
     """`module` comes from `with_plain_weights`. With weights on the left, the rule is given the transposed product.
 
-    `root` is the builder to use, where the rule needs inputs of its own.
+    `root` is the builder to use, where the rule needs inputs of its own. `at_run_time` is given the other products.
     """
     root, has_replaced = root or builder_for(module), False
 
     def constant(array: Array, name: str) -> Value:
         return root.constant(array, name=name)
+
+    repeats: dict[Value, Dim] = {}
 
     def emit(b: Builder, function: Function, arguments: Sequence[Value], given: Mapping[Value, Weights]) -> list[Value]:
         def weights_of(value: Value) -> Weights | None:
@@ -65,7 +73,10 @@ def rewrite_products(module: Module, rule: ProductRule, root: Builder | None = N
         def replaced(b: Builder, node: Node, operands: list[Value]) -> Value | list[Value] | None:
             nonlocal has_replaced
             if node.op in ops.LOOPS:
-                return scan(Loop.of(b, node, operands), [*map(weights_of, node.operands)])
+                loop = Loop.of(b, node, operands)
+                for param, operand in zip(loop.const_params, node.operands, strict=False):
+                    repeats[param] = loop.length * repeats.get(operand, 1)
+                return scan(loop, [*map(weights_of, node.operands)])
             if node.op is not ops.MATMUL or not is_float(node.result.dtype):
                 return None
             (left, right), result = node.operands, None
@@ -80,6 +91,8 @@ def rewrite_products(module: Module, rule: ProductRule, root: Builder | None = N
                 transposed = replace(weights, array=array.swapaxes(-1, -2))
                 result = rule(b, node, b.swap_axes(operands[1], -1, -2), transposed)
                 result = result and b.reshape(b.swap_axes(result, -1, -2), node.result.shape)
+            elif at_run_time:
+                result = at_run_time(b, node, operands[0], operands[1], repeats.get(right, 1))
             else:
                 remark(node, "left alone: neither operand is a constant matrix")
             has_replaced |= result is not None

@@ -14,7 +14,7 @@ from lstmc.ir import Function, Kind, Module, Node, Value, ops
 from lstmc.ir.calling.signature import Signature
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
-from lstmc.ir.types import INT8, UINT8, Array, DType, is_float
+from lstmc.ir.types import INT8, INT16, UINT8, Array, DType, is_float
 
 
 @dataclass(frozen=True)
@@ -141,4 +141,4 @@ def weights(module: Module) -> list[tuple[str, Array]]:
 
 
 def _is_weight_type(dtype: DType) -> bool:
-    return is_float(dtype) or dtype in (INT8, UINT8)
+    return is_float(dtype) or dtype in (INT8, UINT8, INT16)

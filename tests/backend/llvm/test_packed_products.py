@@ -1,4 +1,4 @@
-"""int8 and pruned products on every instruction path, against NumPy. Integer sums are exact."""
+"""Integer, bfloat16 and pruned products on every instruction path, against NumPy. Integer sums are exact."""
 
 import re
 from dataclasses import replace
@@ -16,6 +16,7 @@ from lstmc.backend.plan import dots, products
 from lstmc.backend.plan.kernels import Product, kernels_in
 from lstmc.backend.plan.planner import make_plan
 from lstmc.ir import Builder, TensorType
+from lstmc.ir.types import BFLOAT16
 from lstmc.passes.pipeline import optimize
 from tests.backend.llvm import vnni
 from tests.backend.llvm.test_bounds import run_guarded
@@ -56,20 +57,27 @@ def kernel_of(module, target=None):
     return kernel
 
 
+def words(array):
+    """Over the whole range of int16, so that sums wrap."""
+    return array.astype("int16") * 256 + (array != 0)
+
+
 def many_products(rows):
     """One module, so that each path compiles once; its inputs; and the exact sums."""
     b, inputs, outputs, expected = Builder(), {}, {}, {}
 
     def operand(array, shape):
         inputs[name := f"x{len(inputs)}"] = array
-        return b.input(name, TensorType(shape, "int8"))
+        return b.input(name, TensorType(shape, array.dtype))
 
-    def add(count, weights, *, is_constant=True, is_transposed=False):
+    def add(count, weights, *, is_constant=True, is_transposed=False, lies_across=False):
         left = extreme_bytes(weights.shape[-2], rows if count == "M" else count).T
+        left = words(left) if weights.dtype == "int16" else left
         left = np.broadcast_to(left, (*weights.shape[:-2], *left.shape))
         shape = (*left.shape[:-2], count, left.shape[-1])
         x = b.transpose(operand(left.T, shape[::-1])) if is_transposed else operand(left, shape)
         right = b.constant(weights) if is_constant else operand(weights, weights.shape)
+        right = b.transpose(operand(weights.T.copy(), weights.T.shape)) if lies_across else right
         outputs[name := f"y{len(outputs)}"] = b.matmul(x, right, "int32")
         expected[name] = left.astype("int32") @ weights.astype("int32")
 
@@ -83,6 +91,12 @@ def many_products(rows):
     with_an_empty_panel[:, :128] = 0
     add("M", with_an_empty_panel)
     add(1, pruned(extreme_bytes(101, 250), 16, 1, 0.04))
+    for count, depth, columns in [(1, 131, 70), (3, 1, 5), ("M", 34, 19)]:
+        add(count, words(extreme_bytes(depth, columns)))
+    add(7, words(extreme_bytes(34, 83)), is_constant=False)
+    add(7, words(extreme_bytes(34, 83)), lies_across=True)
+    add(7, words(extreme_bytes(35, 23)), is_constant=False)
+    add(2, words(pruned(extreme_bytes(101, 250), 16, 2, 0.04)))
     return b.module(outputs), inputs, expected
 
 
@@ -90,7 +104,7 @@ def check_guarded(target):
     calls = [many_products(rows) for rows in (1, 2, 3, 4, 5, 11)]
     module = calls[0][0]
     kernels = [k for k in kernels_in(make_plan(optimize(module), target).steps) if type(k) is Product]
-    assert sum(kernel.blocks is not None for kernel in kernels) == 2
+    assert sum(kernel.blocks is not None for kernel in kernels) == 3
     for (*_, expected), outputs in zip(calls, run_guarded(module, [call[1] for call in calls], target), strict=True):
         assert_identical(outputs, expected)
 
@@ -112,13 +126,16 @@ def test_exact_sums(target):
 
 def test_exact_sums_in_the_layout_and_tiles_of_avx512_vnni(monkeypatch):
     monkeypatch.setitem(DOTS, dots.VNNI, vnni.in_portable_ir)
-    monkeypatch.setattr(products, "fastest_dot", lambda _, __, depth: dots.VNNI if depth > 3 else dots.MULTIPLY_ADD)
+    monkeypatch.setitem(DOTS, dots.WORD_VNNI, DOTS[dots.WORD_PAIRS])
+    with_vnni = replace(WIDE, features=WIDE.features | {"avx512vnni"})
+    monkeypatch.setattr(products, "fastest_dot", lambda _, *operand: dots.fastest_dot(with_vnni, *operand))
     check_guarded(WIDE)
 
 
 @pytest.mark.skipif("avx2" not in runnable_targets(), reason="needs AVX2")
 def test_exact_sums_in_the_machine_code_for_avx_vnni(monkeypatch, tmp_path):
     jit._shortcut()  # which is made once for the process, and must be made by the real library
+    monkeypatch.setitem(DOTS, dots.WORD_VNNI, DOTS[dots.WORD_PAIRS])
     monkeypatch.setattr(machine, "Library", vnni.library_in_avx2(tmp_path))
     check_guarded(resolve_target(None, "alderlake"))
 
@@ -232,3 +249,29 @@ def test_a_nan_or_an_infinity_meets_pruned_zeros_as_it_meets_any(rows, depth, bl
         x[rows // 2, place] = value
         with np.errstate(invalid="ignore"):
             np.testing.assert_allclose(model.run({"x": x})["y"], (x[..., None] * weights).sum(1), atol=1e-4)
+
+
+@pytest.mark.parametrize("instruction", ["the host's", "two fma"])
+def test_bfloat16_in_pairs(instruction, monkeypatch):
+    """Small whole numbers, so that every order of adding gives the same sums."""
+    if instruction == "two fma":
+        monkeypatch.setattr(products, "fastest_dot", lambda *_: dots.BFLOAT_PAIRS)
+    b = Builder()
+    arrays = {"x": random_bytes(9, 128), "w": random_bytes(128, 83, seed=1), "across": random_bytes(37, 128, seed=2)}
+    inputs = {name: array.astype(BFLOAT16) for name, array in arrays.items()}
+    x, w, across = (b.input(name, TensorType(array.shape, BFLOAT16)) for name, array in inputs.items())
+    matrices = {"dense": arrays["w"], "pruned": pruned(random_bytes(128, 200), 16, 2, 0.05)}
+    rights = {name: b.constant(matrix.astype(BFLOAT16)) for name, matrix in matrices.items()}
+    rights |= {"input": w, "transposed": b.transpose(across)}
+    matrices |= {"input": arrays["w"], "transposed": arrays["across"].T}
+    (found,) = run_guarded(b.module({name: b.matmul(x, right, "float32") for name, right in rights.items()}), [inputs])
+    assert_identical(found, {name: arrays["x"] @ matrix.astype("float32") for name, matrix in matrices.items()})
+
+
+def test_vdpbf16ps_is_used_unless_denormals_matter():
+    module = optimize(one_product(random_floats(64, 40).astype(BFLOAT16)))
+    target = resolve_target("x86_64-linux", "znver4")
+    for keep in (False, True):
+        plan = make_plan(module, target, keep_denormals=keep)
+        assert ("vdpbf16ps" in machine.assembly(jit_module(plan), plan.target)) != keep
+        assert ("avx512bf16" in plan.target.features) != keep

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-import numpy as np
 from llvmlite import ir
 
 from lstmc.backend.llvm.vector import I32, Vector, call, multiply_add
 from lstmc.backend.plan import dots
-from lstmc.ir.types import INT32
+from lstmc.ir.types import FLOAT32, INT16, INT32
 
 
 def _single(sums: Vector, factors: Vector, weights: Vector) -> Vector:
@@ -36,8 +35,32 @@ def _split_quads(sums: Vector, factors: Vector, weights: Vector) -> Vector:
         if 4 * sums.lanes <= sums.target.vector_bytes:
             sums += sums.wrap(call(b, f"llvm.x86.{name[sums.lanes]}", sums.value.type, pair))
         else:
-            sums = _pairs(sums, *(sums.wrap(part, np.dtype("int16")) for part in pair))
+            sums = _pairs(sums, *(sums.wrap(part, INT16) for part in pair))
     return sums
+
+
+class _BFloat(ir.Type):  # type: ignore[misc]
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _BFloat)
+
+    def __hash__(self) -> int:
+        return hash(_BFloat)
+
+
+def _bfloat_dot(sums: Vector, factors: Vector, weights: Vector) -> Vector:
+    b, pairs = sums.builder, ir.VectorType(_BFloat(), 2 * sums.lanes)
+    operands = [sums.value, *(b.bitcast(x.value, pairs) for x in (factors, weights))]
+    return sums.wrap(call(b, f"llvm.x86.avx512bf16.dpbf16ps.{32 * sums.lanes}", sums.value.type, operands))
+
+
+def _bfloat_pairs(sums: Vector, factors: Vector, weights: Vector) -> Vector:
+    """In the order in which vpdpbf16ps adds them. A bfloat16 is the upper half of a float32."""
+    left, right = (sums.wrap(sums.builder.bitcast(x.value, sums.type_of(INT32)), INT32) for x in (factors, weights))
+    sums = multiply_add((left & -(1 << 16)).view(FLOAT32), (right & -(1 << 16)).view(FLOAT32), sums)
+    return multiply_add((left << 16).view(FLOAT32), (right << 16).view(FLOAT32), sums)
 
 
 def _instruction(name: str) -> Callable[[Vector, Vector, Vector], Vector]:
@@ -55,5 +78,8 @@ DOTS: dict[dots.Dot, Callable[[Vector, Vector, Vector], Vector]] = {
     dots.BYTE_PAIRS: _pairs,
     dots.SPLIT_QUADS: _split_quads,
     dots.VNNI: _instruction("llvm.x86.avx512.vpdpbusd.{bits}"),  # AVX-VNNI's too
+    dots.WORD_VNNI: _instruction("llvm.x86.avx512.vpdpwssd.{bits}"),
+    dots.BFLOAT_DOT: _bfloat_dot,
+    dots.BFLOAT_PAIRS: _bfloat_pairs,
     dots.SDOT: _instruction("llvm.aarch64.neon.sdot.v4i32.v16i8"),
 }

@@ -198,7 +198,7 @@ class _ProductEmitter:
             skipped = [total.value for total in totals for _ in range(-(-vectors // per_block))]
             with f.folding(skipped, steps) as (step, _), f.folding(skipped, blocks.depth) as (k, _):
                 for index, (row, position) in enumerate(itertools.product(rows, positions_at(step))):
-                    x = Vector(f.b, f.target, f.load(row.along(-1, position + k), 1), row.dtype)
+                    x = Vector(f.b, f.target, f.load(row.along(-1, position + k), 1), self.dtype)
                     skipped[index] = (totals[0].wrap(skipped[index]) - (x - x).is_nan().astype(INT32)).value
             for index, (number, vector) in enumerate(itertools.product(range(len(rows)), range(vectors))):
                 count = f.pick(skipped[number * (len(skipped) // len(rows)) + vector // per_block], [0] * self.lanes)
@@ -259,9 +259,10 @@ class _ProductEmitter:
             sums[index] = DOTS[self.dot](total, factor(row, ks[column]), weights(column)).value
 
     def _load_factor(self, cursor: Cursor) -> ir.Value:
-        f, loaded = self.f, self.f.load(cursor, self.dot.depth)
+        f = self.f
         if self.dot.depth == 1:
-            return f.pick(loaded, [0] * self.lanes)
+            return f.pick(f.load(cursor, 1), [0] * self.lanes)
+        loaded = f.read(cursor, self.dot.depth)
         word = f.b.bitcast(loaded, ir.IntType(8 * self.dot.depth * cursor.dtype.itemsize))
         return f.b.bitcast(f.splat(word, self.lanes), ir.VectorType(loaded.type.element, self.span))
 
@@ -277,7 +278,7 @@ class _ProductEmitter:
         if cursor.dtype == FLOAT16 and f.target.widens_faster_from_registers:
             # An empty instruction that wants its operand in a register keeps LLVM from merging the load.
             stored = f.b.asm(ir.FunctionType(stored.type, [stored.type]), "", "=x,0", [stored], side_effect=False)
-        return from_storage(f.b, f.target, stored, cursor.dtype)
+        return stored if self.dot.depth > 1 else from_storage(f.b, f.target, stored, cursor.dtype)
 
     def _indices(self, row: Int) -> list[Int]:
         """Rows count through all the leading axes, so a tile may span several images or sequences."""

@@ -1,4 +1,4 @@
-"""int8 as its users meet it: through each front door, under differentiation, and in files."""
+"""int8 and int16 as their users meet them: through each front door, under differentiation, and in files."""
 
 import pickle
 
@@ -35,18 +35,23 @@ def convolution(x):
     return ops.conv1d(ops.transpose(x, (0, 2, 1)), FILTERS, BIAS)
 
 
-def quantised(function):
-    return lstmc.passes.run(lstmc.trace(function, X), "quantize")
+def product_types(module):
+    return {str(node.operands[1].dtype) for node in module.walk() if node.op == "matmul"}
 
 
+def quantised(function, precision="int8"):
+    return lstmc.passes.run(lstmc.trace(function, X), f"quantize={precision}")
+
+
+@pytest.mark.parametrize(("precision", "least", "most"), [("int8", 1e-4, 0.06), ("int16", 1e-6, 6e-4)])
 @pytest.mark.parametrize("function", [dense, custom_cell, gru, convolution])
-def test_each_kind_of_layer_is_quantised_and_keeps_its_rows_apart(function, monkeypatch):
+def test_each_kind_of_layer_is_quantised_and_keeps_its_rows_apart(function, precision, least, most, monkeypatch):
     monkeypatch.setattr("lstmc.runtime.native.usable_cores", lambda: 2)
-    assert {str(node.operands[1].dtype) for node in quantised(function).walk() if node.op == "matmul"} == {"int8"}
-    one, two = (lstmc.jit(function, precision="int8", threads=n, dynamic={"x": {0: "B"}}) for n in (1, 2))
+    assert product_types(quantised(function, precision)) == {precision}
+    one, two = (lstmc.jit(function, precision=precision, threads=n, dynamic={"x": {0: "B"}}) for n in (1, 2))
     x = random_floats(300, 5, 64)
     y = one(x)
-    assert 1e-4 < np.abs(y[:7] - function(x[:7])).max() < 0.06
+    assert least < np.abs(y[:7] - function(x[:7])).max() < most
     np.testing.assert_array_equal(two(x), y)
     np.testing.assert_array_equal(one(x[6:7]), y[6:7])
 
@@ -84,9 +89,9 @@ def test_options_that_make_no_sense_beside_int8():
         lstmc.passes.mixed_precision(lstmc.trace(dense, X), "int8", keep_io_types=False)
 
 
-def test_only_a_file_with_an_int8_product_needs_version_2(tmp_path):
+def test_a_file_with_an_integer_product_needs_a_later_version(tmp_path):
     narrow = lstmc.passes.mixed_precision(lstmc.trace(custom_cell, X))
-    for module, version in ((narrow, 1), (quantised(custom_cell), 2)):
+    for module, version in ((narrow, 1), (quantised(custom_cell), 2), (quantised(custom_cell, "int16"), 3)):
         module.save(tmp_path / "model.lir")
         assert (tmp_path / "model.lir").read_text().startswith(f"lir {version}\n")
         assert lstmc.load(tmp_path / "model.lir") == module
@@ -111,9 +116,10 @@ def fake_quantised(x):
         lambda: lstmc.jit(dense, precision="int8"),
         lambda: quantised(dense),
         lambda: quantised(gru),
+        lambda: quantised(gru, "int16"),
         lambda: fake_quantised,
     ],
-    ids=["jit", "module", "loop", "dequantised first"],
+    ids=["jit", "module", "loop", "int16", "dequantised first"],
 )
 def test_a_gradient_through_a_quantised_product_is_refused(differentiate, make):
     with pytest.raises(lstmc.Error, match=r"quantised product.*differentiate the float"):
@@ -163,3 +169,62 @@ def test_a_stack_of_weights_is_quantised_and_stored_once(f, shape):
 def test_a_gradient_is_not_quantised_afterwards_either():
     with pytest.raises(lstmc.Error, match="has no gradient"):
         lstmc.jit(lstmc.grad(lambda x: (x @ np.ones((64, 64))).sum()), precision="int8")(np.ones(64))
+
+
+def relative_error(found, expected):
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("depth", [64, 513, 5001])
+@pytest.mark.parametrize("weights", ["constant", "input", "symbolic"])
+def test_no_int16_sum_overflows_and_its_error_does_not_grow_with_k(depth, weights):
+    w = random_floats(depth, 64)
+    w[:, 0], w[:, 1], w[:, 2], w[1:, 3] = 1, np.resize([1, -1], depth), 1e-30, 0
+    stored = w
+    dynamic = {"x": {1: "K"}, "w": {0: "K"}} if weights == "symbolic" else None
+    product = lstmc.jit(lambda x, w: x @ (stored if weights == "constant" else w), precision="int16", dynamic=dynamic)
+    assert product_types(product.inspect(w.T, w).model.optimized) == {"int16"}
+    # A row that is a column meets the bound of Cauchy and Schwarz.
+    for x in (w.T, random_floats(64, depth, seed=1), 1e30 * w.T, 1e-25 * w.T):
+        rows, columns = x.astype("float64"), w.astype("float64")
+        lengths = np.outer(np.linalg.norm(rows, axis=1), np.linalg.norm(columns, axis=0))
+        assert (np.abs(product(x, w) - rows @ columns) <= 1e-3 * lengths + 1e-35).all()
+    x = random_floats(64, depth, seed=1)
+    assert relative_error(product(x, w), x @ w) < 3e-4
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_in_int16_an_infinity_saturates_a_gate(dtype):
+    x, w = X[0].astype(dtype), W.astype(dtype)
+    x[0, 5] = np.inf
+    found = lstmc.jit(lambda x: ops.tanh(x @ w), precision="int16")(x)
+    np.testing.assert_allclose(found, ops.tanh(x @ w), atol=4e-3)
+
+
+def test_int16_leaves_alone_a_matrix_that_meets_few_rows():
+    module = lstmc.passes.run(lstmc.trace(lambda x, w: x @ w, X[0], W), "quantize=int16")
+    assert product_types(module) == {"float32"}
+
+
+def test_training_in_int16_quantises_both_passes_and_keeps_float32_gradients():
+    layer, x = lstmc.nn.LSTM(64, 64), random_floats(150, 4, 64)
+    weights, gradient = layer.init(0), lstmc.grad(lambda weights, x: (layer(weights, x)[0] ** 2).sum(), argnums=(0, 1))
+    fast = lstmc.jit(gradient, precision="int16", dynamic={"x": {0: "T"}})
+    assert product_types(fast.inspect(weights, x).model.optimized) == {"int16"}
+    for steps in (150, 3):
+        (found, by_x), (expected, exact_by_x) = fast(weights, x[:steps]), gradient(weights, x[:steps])
+        assert relative_error(by_x, exact_by_x) < 5e-4
+        for name in weights:
+            assert found[name].dtype == np.float32
+            assert relative_error(found[name], expected[name]) < 5e-4
+
+
+@pytest.mark.parametrize("name", ["silero", "dtln_1", "dtln_2"])
+def test_int16_is_as_accurate_as_float16_on_pretrained_streams(name):
+    case = Case(f"models/{name}")
+    inputs, expected, errors = case.arrays("stream_inputs"), case.arrays("stream_expected"), []
+    for precision in ("int16", "float16"):
+        stream = lstmc.compile(case.model, precision=precision, **case.options).stream(carry=case.settings["carry"])
+        found = stream.run_many(inputs)
+        errors.append(max(np.abs(found[output] - expected[output]).max() for output in found))
+    assert errors[0] <= errors[1]
