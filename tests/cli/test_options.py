@@ -16,7 +16,6 @@ from lstmc.cli import commands
 from lstmc.runtime import export, hosted
 from lstmc.runtime.checking import compress, verification
 from lstmc.runtime.executor import InterpretingExecutor
-from lstmc.runtime.fuzzing import faults
 from lstmc.runtime.measuring import benchmarking
 from lstmc.runtime.model import Model
 
@@ -51,9 +50,9 @@ COMMANDS = {
     "compile": ("-o out.o", export, "export"),
     "compress": ("-i inputs.npz --atol 0.1 -o out.lir", compress, "compression"),
     "dump": ("--stage llvm", hosted, "listing"),
-    "fuzz": ("--count 1", faults, "examine"),
-    "reduce": ("", faults, "examine"),
-    "verify": ("", verification, "examine"),
+    "fuzz": ("--count 1", verification.Checker, "check"),
+    "reduce": ("", verification.Checker, "check"),
+    "verify": ("", verification.Checker, "check"),
 }
 # For each option, the arguments with which it matters, and then those that add it. The last of two values wins.
 SHARED = {
