@@ -195,8 +195,8 @@ def _rtneural_layer(b: Builder, layer: Settings, x: Value) -> Value:
         y = activations.leaky_relu(b, x, b.reshape(slopes, (math.prod(shape),)))
     elif kind == "batchnorm":
         *affine, mean, variance = weights(*[(units,)] * (2 if len(stored) == 2 else 4))
-        y = b.mul(b.sub(x, mean), normalization.inverse_deviation(b, variance, layer.number("epsilon")))
-        y = normalization.rescaled(b, y, *affine) if affine else y
+        gamma, beta = affine or (None, None)
+        y = normalization.normalized(b, x, mean, variance, layer.number("epsilon"), gamma, beta)
     else:
         y, _ = x, weights()
     name = layer.choice("activation", ("", "linear", "tanh", "relu", "sigmoid", "softmax", "elu"), "")

@@ -111,8 +111,28 @@ def _simplified(program: ExportedProgram) -> ExportedProgram:
     """With PyTorch's own expansion of each operator that has no rule here. That takes a second trace."""
     if all(rule_for(node.target) for node in program.graph.nodes if node.op == "call_function"):
         return program
+    # A dropout that drops nothing gives its own operand, where its expansion would give a copy for writes to reach.
+    for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.dropout.default):
+        if not all(node.args[1:]):
+            node.target, node.args = torch.ops.aten.alias.default, node.args[:1]
+    program.graph_module.recompile()
     table: Any = torch.export.default_decompositions()
     for known in [target for target in table.keys() if rule_for(target)]:  # noqa: SIM118
         table.pop(known)
-    expanded: ExportedProgram = program.run_decompositions(table)
+    with (
+        _kept_whole(torch.ops.aten.multi_margin_loss.default),
+        _kept_whole(torch.ops.aten.multilabel_margin_loss_forward.default),
+    ):
+        expanded: ExportedProgram = program.run_decompositions(table)
     return expanded
+
+
+@contextlib.contextmanager
+def _kept_whole(operator: Any) -> Iterator[None]:
+    """For an operator that PyTorch expands whatever the table says, by a Python kernel in the place of autograd's."""
+    kernel = operator.py_kernels.pop(key := torch._C.DispatchKey.Autograd)
+    operator._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        operator.py_impl(key)(kernel)

@@ -51,7 +51,7 @@ class Substitutions(torch.overrides.TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._stopped: list[tuple[Tensor, str]] = []
+        self._stopped: dict[Tensor, tuple[Tensor, int, str]] = {}  # from copies to their source, its version, the line
         self._packed: dict[Tensor, tuple[Tensor, Tensor]] = {}  # from stand-ins to [T, B, ...] and the lengths
         self._line = self._packing_line = ""
 
@@ -67,6 +67,7 @@ class Substitutions(torch.overrides.TorchFunctionMode):
             raise NotImplementedError(_NOT_HELD)
         if self._has_packed(leaves) and calling_module() not in PACKERS:
             raise Error(f"{self._packing_line}: {_PACKED}")
+        self._refuse_stale_copies(leaves)
         if func in (Tensor.register_hook, Tensor.data.__set__):  # type: ignore[attr-defined]
             raise NotImplementedError("a hook on a tensor, or an assignment to .data, would be lost; move it out")
         if func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward, Tensor.retain_grad):
@@ -109,18 +110,29 @@ class Substitutions(torch.overrides.TorchFunctionMode):
     def confirm(self, outputs: Sequence[Tensor]) -> None:
         """Refuse a trace that would differ from PyTorch's own run."""
         _refuse_custom_gradients(outputs)
-        for copy, line in self._stopped:
+        self._refuse_stale_copies(outputs)
+        for copy, (_, _, line) in self._stopped.items():
             if copy._version:
                 raise Error(
                     f"{line}: a tensor that needs a gradient is written to through detach, .data or no_grad; "
                     "compute a new tensor, or make this update outside forward"
                 )
 
+    def _refuse_stale_copies(self, leaves: Sequence[Any]) -> None:
+        """In PyTorch a detached tensor is a view, which shows later writes to its source."""
+        for base in [x if x._base is None else x._base for x in leaves if isinstance(x, Tensor) and self._stopped]:
+            source, version, line = self._stopped.get(base, (None, 0, ""))
+            if source is not None and source._version != version:
+                raise Error(
+                    f"{line}: a view from detach, .data or no_grad is used after its source was written to; "
+                    "clone the view, or compute a new tensor in place of the write"
+                )
+
     def _stop(self, x: Any) -> Any:
         if not isinstance(x, Tensor) or not x.requires_grad:
             return x
         copy = torch.ops.lstmc.stop_gradient(x.detach())
-        self._stopped.append((copy, self._line))
+        self._stopped[copy] = x, x._version, self._line
         return copy
 
 

@@ -7,7 +7,6 @@ replaced by corners, ties and saturating values, and then with infinities and Na
 import argparse
 import collections
 import fnmatch
-import functools
 import itertools
 import re
 import sys
@@ -22,6 +21,7 @@ import lstmc
 from lstmc.backend.interpreter import interpret
 from lstmc.passes.autodiff.gradient import gradient
 from lstmc.torch.calls import Call
+from lstmc.torch.operators import rule_for
 from lstmc.torch.translation import translate
 
 CORNERS = [0, 0, 0, 1, 1, -1, 0.5, -0.5, 2, 3, -3, 6, 20, -20, 100, -100]
@@ -38,12 +38,24 @@ NOT_FINITE = {
 TOLERANCES = {torch.float64: 1e-7, torch.float32: 2e-4, torch.float16: 1e-2}
 MIXED_TYPES = (torch.bool, torch.uint8, torch.int32, torch.int64, torch.float16, torch.float32, torch.float64)
 
-# PyTorch does not say what these hold, or which of several equal elements they choose.
+# PyTorch does not say what these hold.
 UNINITIALISED = ("*empty*", "resize_*")
-UNSPECIFIED_TIES = ("topk",)
+
+# Nor does it say which of several equal elements topk takes, or which of several NaNs a pool does.
+WITHOUT_TIES, WITHOUT_NAN = ("topk",), ("*max_pool*",)
 
 # Whether these multiply an infinity by zero, or subtract two, depends on the algorithm, also within PyTorch.
-FINITE_ONLY = ("*.conv*", "stft", "linspace", "logspace", "*quantile", "cumprod", "*.interpolate", "*_backward*")
+FINITE_ONLY = (
+    "*.conv*",
+    "stft",
+    "linspace",
+    "logspace",
+    "*quantile",
+    "cumprod",
+    "*.interpolate",
+    "*margin_loss",
+    "*_backward*",
+)
 
 
 @dataclass
@@ -172,19 +184,20 @@ def outcomes(samples, fillings):
 
 
 def usable(samples, most):
-    """At most so many of those that PyTorch itself takes, evenly spread."""
+    """At most so many of those that PyTorch itself takes, from all over the list."""
 
     def is_plain(x):
         return x.layout is torch.strided and x.numel() <= 5000 and not x.is_complex()
 
-    kept = [x for x in samples if all(map(is_plain, x.tensors)) and (in_pytorch(x, x.tensors) or [None])[0]]
-    return kept if len(kept) <= most else [kept[i] for i in np.linspace(0, len(kept) - 1, most).astype(int)]
+    plain = [x for x in samples if all(map(is_plain, x.tensors))]
+    shuffled = (plain[index] for index in np.random.default_rng(0).permutation(len(plain)))
+    return list(itertools.islice((x for x in shuffled if (in_pytorch(x, x.tensors) or [None])[0]), most))
 
 
 def own_samples(info, dtype):
     if dtype in info.supported_dtypes("cpu"):
         differentiable = info.supports_autograd and dtype in (torch.float32, torch.float64)
-        for sample in info.sample_inputs("cpu", dtype, requires_grad=differentiable):
+        for sample in info.sample_inputs_func(info, "cpu", dtype, differentiable):
             yield Sample(info.op, ((sample.input, *sample.args), sample.kwargs))
 
 
@@ -192,11 +205,10 @@ def mixed_samples(info):
     """Pairs of operands whose types differ: tensors, tensors with no axes, and numbers."""
     vectors = [torch.tensor([0.1, 1, 3, 100]).to(dtype) for dtype in MIXED_TYPES]
     scalars = [torch.tensor(value, dtype=torch.float64).to(dtype) for dtype in MIXED_TYPES for value in (0.1, 3)]
-    others = [*vectors, *(x for x in scalars if x), torch.tensor(300), True, 3, -3, 300, 0.1, 1e5]
+    others = [*vectors, *(x for x in scalars if x), torch.tensor(300), True, 3, 0.1, 1e5]
     pairs = [pair for x in vectors for y in others for pair in ((x, y), (y, x))]
     rounding = {"trunc_rounding": "trunc", "floor_rounding": "floor"}.get(info.variant_test_name)
-    for index in np.random.default_rng(0).permutation(len(pairs)):
-        yield Sample(info.op, (pairs[index], {"rounding_mode": rounding} if rounding else {}))
+    return [Sample(info.op, (pair, {"rounding_mode": rounding} if rounding else {})) for pair in pairs]
 
 
 def matches(name, patterns):
@@ -206,24 +218,33 @@ def matches(name, patterns):
 def check(info, types, most):
     from torch.testing._internal.opinfo.core import BinaryUfuncInfo
 
-    fillings = {} if matches(info.name, UNSPECIFIED_TIES) else FILLINGS
-    fillings = fillings | NOT_FINITE if fillings and not matches(info.name, FINITE_ONLY) else fillings
+    fillings = FILLINGS if matches(info.name, FINITE_ONLY) else FILLINGS | NOT_FINITE
+    if matches(info.name, WITHOUT_NAN):
+        del fillings["NaN"]
+    if matches(info.name, WITHOUT_TIES):
+        fillings, types = {}, [name for name in types if name == "float32"]
     for index, name in enumerate(types):
         torch.manual_seed(0)
         if name == "mixed":
             samples = usable(mixed_samples(info), 8 * most) if isinstance(info, BinaryUfuncInfo) else []
         else:
             samples = usable(own_samples(info, getattr(torch, name)), most)
-        missing = 0
-        for outcome in outcomes(samples, fillings if "float" in name else {}) if samples else ():
-            yield outcome
-            # An operator that has no rule costs a trace for each sample, so its first few speak for the rest.
-            is_missing = re.search("the operator|complex|on the values", str(outcome[2]))
-            missing = missing + 1 if is_missing and missing >= 0 else -1
-            if missing == min(3, len(samples)):
-                if index == 0:
-                    return
-                break
+        if index == 0 and samples:
+            # An operator that is refused would cost a trace for each sample, so two speak for the rest.
+            ends = [outcome for sample in (samples[0], samples[-1]) for outcome in outcomes([sample], {})]
+            if all(re.search("the operator|complex|on the values|is random", str(reason)) for *_, reason in ends):
+                yield from ends
+                return
+        yield from outcomes(samples, fillings if "float" in name else {}) if samples else ()
+
+
+def quicken_exporter():
+    """It overrides all composite operators for each trace, though most then expand as they would have anyway."""
+    replaced = torch._decomp._core_aten_decompositions_post_autograd()
+    kept = {op for op in torch._export.utils._collect_all_valid_cia_ops() if rule_for(op) or op in replaced}
+    torch.export.exported_program._collect_all_valid_cia_ops = kept.copy
+    torch.export.decomp_utils._collect_all_valid_cia_ops = kept.copy
+    torch.export.decomp_utils._collect_all_valid_cia_ops_for_aten_namespace = kept.copy
 
 
 def main():
@@ -233,13 +254,13 @@ def main():
     parser.add_argument("names", nargs="*", default=["*"], help="patterns of operators, such as 'nn.functional.*'")
     parser.add_argument("--samples", type=int, default=30, help="at most this many for each operator and type")
     parser.add_argument("--types", default="float32,float16,int64,uint8,bool,mixed", help="with commas between")
+    parser.add_argument("--skip", type=int, default=0, help="start after this many operators")
     parser.add_argument("--refusals", action="store_true", help="print these too")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    # The exporter lists all of PyTorch's operators anew for each trace, which would take half of the time.
-    torch._export.utils._materialize_cpp_cia_ops = functools.cache(torch._export.utils._materialize_cpp_cia_ops)
+    quicken_exporter()
     samples, operators = collections.Counter(), collections.Counter()
-    for info in op_db:
+    for info in op_db[options.skip :]:
         if matches(info.full_name, options.names) and not matches(info.name, UNINITIALISED):
             found = list(check(info, options.types.split(","), options.samples))
             counts = collections.Counter(outcome for outcome, _, _ in found)

@@ -102,8 +102,8 @@ def _batch_normalization(c: Call) -> Tensor:
     c.config.only(renorm=False)
     gamma, beta, mean, variance = (_along(c, x, axes, n) for n in ("gamma", "beta", "moving_mean", "moving_variance"))
     assert mean and variance
-    y = b.mul(b.sub(x, mean), normalization.inverse_deviation(b, variance, c.config.number("epsilon", 1e-3)))
-    return Tensor(normalization.rescaled(b, y, gamma, beta), given.mask)
+    y = normalization.normalized(b, x, mean, variance, c.config.number("epsilon", 1e-3), gamma, beta)
+    return Tensor(y, given.mask)
 
 
 def _constant(c: Call, key: str, default: float) -> Value:

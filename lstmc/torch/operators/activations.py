@@ -83,6 +83,17 @@ def _binary_cross_entropy(p: Any, target: Any, weight: Any = None, reduction: in
     return _reduced(scaled(_cross_entropy(p, target), 1 if weight is None else weight), reduction)
 
 
+@rule("huber_loss", promotes=True)
+def _huber_loss(x: Any, target: Any, reduction: int = _MEAN, delta: float = 1) -> Any:
+    slope = ops.clip(x - target, -delta, delta)
+    return _reduced(slope * (x - target - slope / 2), reduction)
+
+
+@rule("smooth_l1_loss", promotes=True)
+def _smooth_l1_loss(x: Any, target: Any, reduction: int = _MEAN, beta: float = 1) -> Any:
+    return _huber_loss(x, target, reduction, beta) / beta if beta else _reduced(abs(x - target), reduction)
+
+
 @rule("multi_margin_loss")
 def _margin_loss(x: Any, target: Any, p: int = 1, margin: float = 1, weight: Any = None, reduction: int = _MEAN) -> Any:
     x = x if x.ndim else x[None]

@@ -15,7 +15,7 @@ from lstmc.torch.operators.table import Context, built, cast, rule, scaled
 
 _SAME_NAMES = (
     "abs acos acosh asin asinh atan atan2 atanh ceil cos cosh erf exp expm1 floor floor_divide log log10 log1p log2 "
-    "logaddexp maximum minimum outer pow reciprocal remainder sign sin sinh sqrt square tan trunc "
+    "logaddexp maximum minimum outer pow reciprocal remainder sin sinh sqrt square tan trunc "
     "bitwise_and bitwise_or bitwise_xor"
 )
 for _name in _SAME_NAMES.split():
@@ -38,7 +38,8 @@ rule("max.other", promotes=True)(elementwise.maximum)
 rule("min.other", promotes=True)(elementwise.minimum)
 rule("matmul mm bmm mv")(ops.matmul)
 rule("rsqrt", promotes=True)(lambda x: 1 / ops.sqrt(x))
-rule("round")(lambda x: ops.round(x))
+rule("round.default")(ops.round)
+rule("sign")(lambda x: cast(x > 0, "int8") - cast(x < 0, "int8"))  # which is zero for NaN
 rule("lstmc::stop_gradient")(built(Builder.stop_gradient))
 rule("addcmul", promotes=True)(lambda x, left, right, value=1: x + scaled(left * right, value))
 rule("add", promotes=True)(lambda x, y, alpha=1: ops.add(x, scaled(y, alpha)))

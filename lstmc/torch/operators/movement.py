@@ -17,6 +17,7 @@ from lstmc.frontend.tracing.indexing import updated
 from lstmc.frontend.tracing.staging import dimension, dimensions
 from lstmc.frontend.tracing.tracer import Tracer, as_size
 from lstmc.ir.shapes import dims
+from lstmc.ir.types import is_float
 from lstmc.torch.operators.table import Context, built, rule
 
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge"}
@@ -223,7 +224,9 @@ def _filled(names: str, value: Any) -> None:
 
 @rule("arange", context=True)
 def _range(context: Context, start: Any, end: Any = None, step: Any = 1) -> Any:
-    return ops.arange(start, end, step, context.dtype)
+    assert context.dtype is not None
+    bounds = [int(x) if isinstance(x, float) and not is_float(context.dtype) else x for x in (start, end, step)]
+    return ops.arange(*bounds, dtype=context.dtype)
 
 
 _filled("zeros empty", 0)
