@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lstmc import ops
+from lstmc.errors import Error
 from lstmc.frontend.tracing import elementwise
 from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.ir import Builder
@@ -15,7 +16,7 @@ from lstmc.torch.operators.table import Context, built, cast, rule, scaled
 
 _SAME_NAMES = (
     "abs acos acosh asin asinh atan atan2 atanh ceil cos cosh erf exp expm1 floor floor_divide log log10 log1p log2 "
-    "logaddexp maximum minimum outer pow reciprocal remainder sin sinh sqrt square tan trunc "
+    "logaddexp maximum minimum outer reciprocal remainder sin sinh sqrt square tan trunc "
     "bitwise_and bitwise_or bitwise_xor"
 )
 for _name in _SAME_NAMES.split():
@@ -72,6 +73,13 @@ def _divide(x: Any, y: Any, rounding_mode: str | None = None) -> Any:
         return ops.floor_divide(x, y)
     dtype = ops.add(x, y).dtype
     return ops.trunc(built(Builder.div)(cast(x, dtype), cast(y, dtype)))
+
+
+@rule("pow", promotes=True)
+def _power(x: Any, y: Any) -> Any:
+    if isinstance(x, bool) or isinstance(y, bool):
+        raise Error("PyTorch and its exporter give a power of bools different types; use a number")
+    return ops.pow(x, y)
 
 
 @rule("lerp", promotes=True)

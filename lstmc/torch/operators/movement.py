@@ -225,8 +225,10 @@ def _filled(names: str, value: Any) -> None:
 @rule("arange", context=True)
 def _range(context: Context, start: Any, end: Any = None, step: Any = 1) -> Any:
     assert context.dtype is not None
-    bounds = [int(x) if isinstance(x, float) and not is_float(context.dtype) else x for x in (start, end, step)]
-    return ops.arange(*bounds, dtype=context.dtype)
+    start, end, step = (
+        int(x) if isinstance(x, float) and not is_float(context.dtype) else x for x in (start, end, step)
+    )
+    return ops.arange(start, end, step, context.dtype)
 
 
 _filled("zeros empty", 0)
