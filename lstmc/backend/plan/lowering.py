@@ -200,6 +200,8 @@ class _FunctionLowering:
     def _scatter(self, node: Node, table: View, indices: View, updates: View) -> View:
         home, wishes = self.destinations.assembled[node]
         indices, moved, extent, stride = indexed(home, indices, node.attrs["axis"])
+        if updates.buffer is table.buffer:  # so that the copy is the table's last use, and a loop can leave it out
+            updates = self.block.dense_copy(updates, node.origin)
         reads, add = (indices, updates), node.attrs["add"]
         if not (wishes and wishes[0].granted):
             self.block.add(copy(table, home, node.origin))

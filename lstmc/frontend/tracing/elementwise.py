@@ -15,6 +15,7 @@ import numpy as np
 
 from lstmc.errors import Error
 from lstmc.frontend.library import activations, arithmetic, logarithms, trigonometry
+from lstmc.frontend.library.control import selected
 from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.frames import builder, current
 from lstmc.frontend.tracing.promotion import common_dtype, converted, float_dtype, promoted
@@ -271,7 +272,7 @@ def round(a: Any, decimals: Any = 0) -> Any:
 def where(condition: Any, x: Any, y: Any, /) -> Any:
     """`x` where `condition` holds, else `y`. Both are computed."""
     mask, *choices = operands = [lift(operand) for operand in (condition, x, y)]
-    result = builder().select(converted(mask, BOOL), *promoted(choices))
+    result = selected(builder(), converted(mask, BOOL), *promoted(choices))
     # NumPy would turn a choice between two Python floats into float64, and with it all that follows.
     return Tracer(result, weak=result.rank == 0 and all(operand.weak for operand in operands[1:]))
 

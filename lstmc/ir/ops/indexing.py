@@ -10,14 +10,19 @@ from typing import Any
 
 import numpy as np
 
+from lstmc.ir.emitting.emitter import Emitter
 from lstmc.ir.graph import Value
 from lstmc.ir.op import Kind, Op
 from lstmc.ir.ops import attributes
+from lstmc.ir.ops.ranking import RANK
 from lstmc.ir.ops.rules import Backward, Batch, expect
 from lstmc.ir.ops.views import expect_axis
-from lstmc.ir.shapes.dims import splice
+from lstmc.ir.shapes.dims import Dim, product, splice
 from lstmc.ir.sizes import Sizes
 from lstmc.ir.types import BOOL, INT64, Array, TensorType
+
+# Filling a table of this many entries for each index costs no more than sorting the indices.
+_ENTRIES_PER_SORTED_INDEX = 16
 
 
 def _gather_type(sizes: Sizes, x: TensorType, indices: TensorType, axis: int) -> TensorType:
@@ -39,12 +44,15 @@ def _gather_derivative(back: Backward, _: int) -> Value:
 
 
 def _end_to_end(batch: Batch, tables: Value, indices: Value) -> tuple[Value, Value]:
-    """The rows' tables joined along the indexed axis, and indices into that. None strays into another row's."""
-    b, axis = batch.b, batch.node.attrs["axis"]
-    shape = tables.shape[1:]
-    joined = b.reshape(b.move_axis(tables, 0, axis), splice(shape, axis, batch.length * shape[axis]))
-    size = b.dim(shape[axis])
-    starts = b.expand_dims(b.mul(b.iota(batch.length), size), *range(1, indices.rank))
+    """The rows' tables with all axes up to the indexed one merged, and indices into that.
+
+    No index strays into another row's table. It moves no elements, so that a loop can update the tables in place.
+    """
+    b, axis = batch.b, batch.node.attrs["axis"] + 1
+    before, size = tables.shape[:axis], b.dim(tables.shape[axis])
+    joined = b.reshape(tables, (product(tables.shape[: axis + 1]), *tables.shape[axis + 1 :]))
+    starts = b.reshape(b.mul(b.iota(product(before)), size), (*before, *[1] * (indices.rank - 1)))
+    indices = b.expand_dims(indices, *range(1, axis))
     return joined, b.select(b.and_(b.ge(indices, 0), b.lt(indices, size)), b.add(indices, starts), -1)
 
 
@@ -53,7 +61,7 @@ def _batch_gather(batch: Batch) -> Value:
     if not batch.stacked[1]:
         return b.gather(x, indices, axis + 1)
     if batch.stacked[0]:
-        x, indices = _end_to_end(batch, x, indices)
+        return b.gather(*_end_to_end(batch, x, indices))
     return b.move_axis(b.gather(x, indices, axis), axis, 0)
 
 
@@ -93,22 +101,32 @@ def _scatter_derivative(back: Backward, index: int) -> Value:
     x, indices, updates = back.operands
     if index == 0:
         return g if add else b.scatter(g, indices, b.zeros(updates.type), axis)
-    if not add:
+    if not add and indices.type.size != 1:
         # An update that a later one overwrote has no effect.
-        order = b.reshape(b.iota(indices.type.size), indices.shape)
-        last = b.scatter(b.zeros(TensorType((x.shape[axis],), INT64)), indices, order, 0)
-        indices = b.select(b.eq(b.gather(last, indices, 0), order), indices, -1)
+        is_last = _is_last(b, b.reshape(indices, [indices.type.size]), x.shape[axis])
+        indices = b.select(b.reshape(is_last, indices.shape), indices, -1)
     return b.gather(g, indices, axis)
+
+
+def _is_last(b: Emitter, indices: Value, size: Dim) -> Value:
+    """Which of the indices in `[0, size)` no later one repeats. The work does not grow with `size`."""
+    (count,), order = indices.shape, b.iota(indices.type.size)
+    if b.sizes.at_least(_ENTRIES_PER_SORTED_INDEX * count, size):
+        last = b.scatter(b.zeros(TensorType((size,), INT64)), indices, order)
+        return b.eq(b.gather(last, indices), order)
+    ranked = b.apply(RANK, indices, count=count, largest=False)
+    ascending = b.add(b.gather(indices, ranked), 1)  # so that none equals the zero that lies past the end
+    differs = b.not_(b.eq(ascending, b.gather(ascending, b.add(order, 1))))
+    return b.scatter(differs, ranked, differs)
 
 
 def _batch_scatter(batch: Batch) -> Value:
     b, axis, add = batch.b, batch.node.attrs["axis"], batch.node.attrs["add"]
-    (x, indices, updates), shape = batch.operands, batch.node.result.shape
+    x, indices, updates = batch.operands
     x, updates = batch.spread(x, batch.node.operands[0]), batch.spread(updates, batch.node.operands[2])
     if not batch.stacked[1]:
         return b.scatter(x, indices, updates, axis + 1, add=add)
-    joined = b.scatter(*_end_to_end(batch, x, indices), b.move_axis(updates, 0, axis), axis, add=add)
-    return b.move_axis(b.reshape(joined, splice(shape, axis, batch.length, shape[axis])), axis, 0)
+    return b.reshape(b.scatter(*_end_to_end(batch, x, indices), updates, add=add), x.shape)
 
 
 # Updates apply in row-major order of the indices, so of two that collide the later wins.

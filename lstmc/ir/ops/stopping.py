@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Container, Sequence
-from itertools import compress
+from dataclasses import dataclass
+from itertools import chain, compress
 from typing import Any
 
 from lstmc.errors import CheckError, IRError
@@ -11,9 +12,11 @@ from lstmc.ir.emitting.emitter import Emitter
 from lstmc.ir.graph import Function, Node, Value, carry_through
 from lstmc.ir.op import Kind, Op
 from lstmc.ir.ops import attributes
+from lstmc.ir.ops.buffers import indexed_reads, versions
 from lstmc.ir.ops.control import CHECK, SCAN, batch_loop, loop_type, split_scan_inputs, stacked_in_loop
 from lstmc.ir.ops.differentiation import CHECKPOINT, CUSTOM_VJP
 from lstmc.ir.ops.elementwise import STOP_GRADIENT
+from lstmc.ir.ops.indexing import SCATTER
 from lstmc.ir.ops.rules import Batch, expect
 from lstmc.ir.shapes.dims import Dim, as_dim
 from lstmc.ir.sizes import Sizes, is_found
@@ -69,39 +72,66 @@ def masked_body(b: Emitter, loop: Node, differentiable: Container[Value]) -> Fun
     if body.found:
         raise IRError(f"{loop!r} has sizes that the data decides, so it can be neither mapped nor differentiated")
     params = [inner.input(x.name, x.type) for x in body.params]
-    carries = split_scan_inputs(loop, params)[1]
-    running = carries[0]
-    # Such a step gets a cotangent of zero, but zero times its NaN would be NaN.
+    olds, carries = (split_scan_inputs(loop, x)[1] for x in (body.params, params))
+    # A buffer is masked where it is read or written, as a select of the whole would make each step as slow as a copy.
+    buffers = {old: found for old, new in zip(olds, body.results, strict=False) if old in (found := versions(new))}
+    floats = [x for x in body.params if is_float(x.dtype) and x in differentiable]
+    reads = {x: read for x in floats if (read := indexed_reads(body, x)) is not None}
+    mask = _Mask(carries[0], set(chain(*buffers.values())), set(chain(*reads.values())))
     guarded = [
-        inner.select(running, x, inner.apply(STOP_GRADIENT, x)) if is_float(x.dtype) and old in differentiable else x
+        mask.guarded(inner, x) if old in floats and old not in reads else x
         for x, old in zip(params, body.params, strict=True)
     ]
-    results = _inline_where(inner, running, body, guarded)
+    results = _inline_where(inner, mask, body, guarded)
     idle = [*carries, *(inner.constant(0, y.dtype) for y in results[len(carries) :])]
-    return inner.function([inner.select(running, *pair) for pair in zip(results, idle, strict=True)])
+    is_kept = [old in buffers and (old in reads or old not in floats) for old in olds] + [False] * len(results)
+    rows = zip(results, idle, is_kept, strict=False)
+    return inner.function([new if kept else inner.select(mask.active, new, old) for new, old, kept in rows])
 
 
-def _inline_where(b: Emitter, active: Value, function: Function, arguments: Sequence[Value]) -> list[Value]:
+@dataclass(frozen=True)
+class _Mask:
+    """Unless it is `active`, the scatters that give `writes` do nothing, and `reads` pass no gradient on."""
+
+    active: Value
+    writes: set[Value]
+    reads: set[Value]
+
+    def changes(self, node: Node) -> bool:
+        return any(x in self.writes or x in self.reads for x in node.results)
+
+    def guarded(self, b: Emitter, x: Value) -> Value:
+        """An idle step gets a cotangent of zero, but zero times its NaN would be NaN."""
+        return b.select(self.active, x, b.apply(STOP_GRADIENT, x))
+
+
+def _inline_where(b: Emitter, mask: _Mask, function: Function, arguments: Sequence[Value]) -> list[Value]:
+    active = mask.active
+
     def copy(node: Node, operands: list[Value]) -> Sequence[Value]:
         if node.op is CHECK:
             return b.copy(node, [b.or_(operands[0], b.not_(active)), operands[1]])
+        if node.op is SCATTER and node.result in mask.writes:
+            return b.copy(node, [operands[0], b.select(active, operands[1], -1), operands[2]])
+        if not mask.reads.isdisjoint(node.results):
+            return [mask.guarded(b, x) for x in b.copy(node, operands)]
         if node.op is SIZE:
             return b.copy(node, [b.select(active, operands[0], b.dim(node.attrs["size"]))])
         if node.op is CUSTOM_VJP:
             return b.copy(node, operands)
         if node.op is CHECKPOINT:
             inner = b.nested()
-            masked = inner.function(_inline_where(inner, active, node.attrs["body"], operands))
+            masked = inner.function(_inline_where(inner, mask, node.attrs["body"], operands))
             return b.copy(node, inner.captured, body=masked)
         if node.op is WHILE:
             operands[node.attrs["consts"]] = b.and_(operands[node.attrs["consts"]], active)
         elif node.body and node.op is not SCAN:
-            return _inline_where(b, active, node.body, operands)
-        elif (body := node.body) and (body.can_fail or body.depth):
+            return _inline_where(b, mask, node.body, operands)
+        elif (body := node.body) and (body.can_fail or body.depth or any(map(mask.changes, body.nodes))):
             consts, init, xs = split_scan_inputs(node, operands)
 
             def step(b: Emitter, carries: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
-                results = _inline_where(b, active, body, [*consts, *carries, *rows])
+                results = _inline_where(b, mask, body, [*consts, *carries, *rows])
                 return results[: len(init)], results[len(init) :]
 
             finals, ys = b.scan_like(node, step, init, xs)

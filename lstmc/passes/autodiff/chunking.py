@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from lstmc.ir import Builder, Function, Value, ops
+from lstmc.ir.shapes import dims
 from lstmc.passes.loops.loop import Loop, typical
 
 # Stacks that outgrow the caches cost about as much to write and read as elementwise work does to repeat.
@@ -35,6 +36,11 @@ def chunk_steps(loop: Loop, residuals: Sequence[Value]) -> int | None:
     is_large = saved * length >= _COSTLY_STEP_BYTES and saved >= staying
     is_quicker = not is_costly and saved * length >= _CHEAP_STEP_BYTES and saved >= 2 * staying
     if length < _FEWEST_STEPS or not (is_large or is_quicker):
+        return None
+    # Each chunk keeps a copy of the carries, and a buffer with a row for every step would outweigh what that saves.
+    buffers = [carry for carry in loop.carries if carry in loop.buffers]
+    grows = any(name in dims.symbols(loop.length) for x in buffers for name in x.type.symbols)
+    if grows or step_bytes(buffers) > saved * math.isqrt(length) // 2:
         return None
     if not isinstance(loop.length, int):
         return _STEPS_FOR_ANY_LENGTH

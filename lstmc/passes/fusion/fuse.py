@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 from lstmc.ir import Builder, Function, Kind, Module, Node, Value, ops
 from lstmc.ir.building.rewriting import builder_for
 from lstmc.ir.emitting.scope import parameters_like
+from lstmc.ir.ops.buffers import versions
 from lstmc.passes.fusion.groups import Group, Partition, is_literal, partition
 from lstmc.passes.registry import register
 from lstmc.passes.remarks import is_heard, remark, tally
@@ -95,21 +97,23 @@ def _lookup(b: Builder, values: dict[Value, Value], originals: Sequence[Value]) 
 
 
 def _readers_first(groups: Partition, next_values: Mapping[Value, Value]) -> dict[Group, set[Group]]:
-    """For each group that gives a carry's next value, the others that read the carry or a view of it."""
+    """For each group that can overwrite a carry or a later version of it, the others that read that or its views."""
     wishes: dict[Group, set[Group]] = {}
     for carry, following in next_values.items():
-        # The first of a chain of scatters is the one that overwrites the carry.
-        earlier = following
-        while (node := earlier.producer) and (node.op.kind is Kind.VIEW or node.op is ops.SCATTER):
-            following, earlier = earlier if node.op is ops.SCATTER else following, node.operands[0]
-        while following.producer and following.producer.op.kind is Kind.VIEW:
-            following = following.producer.operands[0]
-        if not following.producer or is_literal(following):
-            continue
-        writer = groups.owner[following.producer]
-        aliases = [carry]
-        while aliases:
-            readers = groups.readers[aliases.pop()] - {writer}
-            wishes.setdefault(writer, set()).update(readers)
-            aliases += [reader.anchor.result for reader in readers if reader.anchor.op.kind is Kind.VIEW]
+        chain = [x for x in versions(_viewed(following)) if x.producer in groups.owner and x is _viewed(x)]
+        # Each scatter or inner loop overwrites the version before it, and the first of them overwrites the carry.
+        for new, old in pairwise([*chain, carry]):
+            if not new.producer or is_literal(new):
+                continue
+            writer, aliases = groups.owner[new.producer], [old]
+            while aliases:
+                readers = groups.readers[aliases.pop()] - {writer}
+                wishes.setdefault(writer, set()).update(readers)
+                aliases += [reader.anchor.result for reader in readers if reader.anchor.op.kind is Kind.VIEW]
     return wishes
+
+
+def _viewed(value: Value) -> Value:
+    while value.producer and value.producer.op.kind is Kind.VIEW:
+        value = value.producer.operands[0]
+    return value

@@ -70,7 +70,7 @@ class Accumulator:
             else:
                 copy_nodes(b, [node], totals)
         terms = [b.reshape(b.broadcast(totals[term], shape), init.shape) for term, shape in self.terms]
-        return functools.reduce(b.add, terms if terms and _is_zero(init) else [init, *terms])
+        return functools.reduce(b.add, terms if terms and is_zero(init) else [init, *terms])
 
 
 def find_accumulator(loop: Loop, carry: Value) -> Accumulator | None:
@@ -116,7 +116,7 @@ def _summand(value: Value, node: Node | None) -> Summand:
         return Summand(value, node, (_untransposed(left) or left, right))
     if node and node.op is ops.REDUCE_SUM:
         return Summand(value, node, node.operands)
-    if node and node.op is ops.SCATTER and node.attrs["add"] and _is_zero(node.operands[0]):
+    if node and node.op is ops.SCATTER and node.attrs["add"] and is_zero(node.operands[0]):
         return Summand(value, node, node.operands[1:])
     return Summand(value, None, (value,))
 
@@ -129,7 +129,7 @@ def _untransposed(matrix: Value) -> Value | None:
     return node.operands[0] if node and node.op is ops.TRANSPOSE and node.attrs["perm"] == (1, 0) else None
 
 
-def _is_zero(value: Value) -> bool:
+def is_zero(value: Value) -> bool:
     while value.producer and value.producer.op.kind is Kind.VIEW:
         value = value.producer.operands[0]
     return value.constant is not None and not value.constant.any()

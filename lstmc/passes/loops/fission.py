@@ -13,6 +13,7 @@ from lstmc.passes.loops.hoist import hoisted
 from lstmc.passes.loops.loop import Loop, needed_nodes, rewrite_loops
 from lstmc.passes.loops.recurrences import Recurrences
 from lstmc.passes.loops.sink import sunk
+from lstmc.passes.loops.sparse_sums import with_sparse_sums
 from lstmc.passes.registry import register
 from lstmc.passes.remarks import is_heard, remark
 
@@ -26,10 +27,12 @@ def fission(module: Module, exact: bool = False) -> Module:
     """Leave in each scan only what is on a recurrence, or is cheaper there, and give stacked layers a scan each.
 
     Products that need no carry move before the scan, as in `batch`, and those that no carry needs move after it, as
-    in `sink`. A large product that lies between two recurrences divides the scan. It needs calls inlined and dead
-    nodes gone. It may regroup sums, unless it is `exact`. Of several checks that fail, another may be the first.
+    in `sink`. A large product that lies between two recurrences divides the scan. A term that stays and is
+    mostly zero is added by a scatter. It needs calls inlined and dead nodes gone. It may regroup sums, unless it is
+    `exact`. Of several checks that fail, another may be the first.
     """
     divided = rewrite_loops(module, lambda loop: _divided(loop, exact))
+    divided = divided if exact else rewrite_loops(divided, with_sparse_sums, stopping=True)
     return rewrite_loops(divided, _explained, stopping=True) if is_heard() else divided
 
 
@@ -76,7 +79,7 @@ def _divided(loop: Loop, exact: bool) -> Loop | Sequence[Value]:
     results = [*(loop.following[carry] for carry in late), *loop.ys]
     remaining = needed_nodes(loop.body, results, known, must_run=set(loop.body.nodes).difference(done))
     passed = loop.worth_stacking(known & {*results, *(x for node in remaining for x in node.operands)}, ())
-    if not all(map(loop.can_stack, passed)):
+    if not all(map(loop.can_stack, passed)) or not loop.buffers.isdisjoint(passed):
         return sunk(loop, exact=exact)
 
     loop.remark("split in two: a large product between its recurrences can then run over many steps at once")

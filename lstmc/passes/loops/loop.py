@@ -11,6 +11,7 @@ from lstmc.errors import IRError
 from lstmc.ir import Builder, Function, Kind, Module, Node, TensorType, Value, ops, rewrite
 from lstmc.ir.building.rewriting import Transform
 from lstmc.ir.emitting.scope import rebuilt
+from lstmc.ir.ops.buffers import versions
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
 from lstmc.passes.remarks import remark_at
@@ -82,6 +83,13 @@ class Loop:
             if all(x in found or x in self.invariant for x in node.operands) and self.can_batch(node):
                 found.update(node.results)
         return found
+
+    @cached_property
+    def buffers(self) -> set[Value]:
+        """The versions of each carry that a step updates by index. To stack one would take the square of its size."""
+        chains = (versions(self.following[carry]) for carry in self.carries)
+        updated = (x for x in chains if any(y.producer and y.producer.op is ops.SCATTER for y in x))
+        return {version for chain in updated if chain[-1] in self.carries for version in chain}
 
     @cached_property
     def times_returned(self) -> Counter[Value]:

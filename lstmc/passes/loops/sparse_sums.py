@@ -1,0 +1,99 @@
+"""Adds a term that is zero in most places by a scatter, so that a step's work does not grow with the whole tensor.
+
+x + scatter_add(zeros, i, u)   becomes   scatter_add(x, i, u)
+
+The gradient of every read by index has the first form.
+"""
+
+from __future__ import annotations
+
+from lstmc.ir import Builder, Kind, Node, Value, ops
+from lstmc.ir.building.rewriting import replay
+from lstmc.ir.ops.views import inverse_permutation
+from lstmc.ir.shapes.dims import Dim
+from lstmc.passes.loops.accumulators import is_zero
+from lstmc.passes.loops.hoist import hoisted
+from lstmc.passes.loops.loop import Loop
+
+# Scattering an element takes about this many times as long as adding it in a vector.
+_SCATTER_COST = 16
+
+
+def with_sparse_sums(loop: Loop) -> Loop:
+    """It may reorder the terms of a sum."""
+    sums = {node for node in loop.body.nodes if _has_sparse_term(node)}
+    if not sums:
+        return loop
+
+    def rule(b: Builder, node: Node, operands: list[Value]) -> Value | None:
+        if node not in sums:
+            return None
+        total, term = operands if _is_sparse(operands[1]) else operands[::-1]
+        return _added(b, total, term) if _is_sparse(term) else None
+
+    return hoisted(loop.rewritten(lambda b, body, arguments: replay(b, body, arguments, rule)))
+
+
+def _has_sparse_term(node: Node) -> bool:
+    is_sum = node.op is ops.ADD and node.operands[0].type == node.operands[1].type
+    return is_sum and any(map(_is_sparse, node.operands))
+
+
+def _is_sparse(term: Value) -> bool:
+    if (node := term.producer) is None:
+        return False
+    if node.op in (ops.RESHAPE, ops.TRANSPOSE) or (node.op is ops.SCATTER and node.attrs["add"]):
+        return (node.op is ops.SCATTER and is_zero(node.operands[0])) or _is_sparse(node.operands[0])
+    if node.op is ops.CONCAT:
+        return all(is_zero(x) or _is_sparse(x) or _is_sliver(x, node) for x in node.operands)
+    return node.op is ops.ADD and all(x.type == term.type and _is_sparse(x) for x in node.operands)
+
+
+def _is_sliver(part: Value, join: Node) -> bool:
+    """A dynamic size is taken to be large."""
+    size, whole = (x.shape[join.attrs["axis"]] for x in (part, join.result))
+    is_padded = any(map(is_zero, join.operands))
+    return is_padded and isinstance(size, int) and (not isinstance(whole, int) or whole >= _SCATTER_COST * size)
+
+
+def _added(b: Builder, total: Value, term: Value) -> Value:
+    """`total + term`. It scatters whole rows where it can, and else single elements."""
+    if is_zero(term):
+        return total
+    node = term.producer
+    assert node
+    if node.op is ops.RESHAPE:
+        return b.reshape(_added(b, b.reshape(total, node.operands[0].shape), node.operands[0]), total.shape)
+    if node.op is ops.SCATTER:
+        return b.copy(node, [_added(b, total, node.operands[0]), *node.operands[1:]])[0]
+    if node.op is ops.ADD:
+        return _added(b, _added(b, total, node.operands[0]), node.operands[1])
+    # They count from 1, since a gather finds 0 where a scatter does nothing.
+    size = total.type.size
+    places = b.reshape(b.slice(b.iota(size + 1), 0, 1, size), total.shape)
+    return b.reshape(_added_at(b, b.reshape(total, [size]), places, term), total.shape)
+
+
+def _added_at(b: Builder, flat: Value, places: Value, term: Value) -> Value:
+    """`flat`, with each element of `term` added where `places` says."""
+    if is_zero(term):
+        return flat
+    if (node := term.producer) is None or not _is_sparse(term):
+        return b.scatter(flat, b.sub(places, 1), term, add=True)
+    if node.op.kind is Kind.VIEW:
+        (operand,) = node.operands
+        if node.op is ops.TRANSPOSE:
+            return _added_at(b, flat, b.transpose(places, inverse_permutation(node.attrs["perm"])), operand)
+        return _added_at(b, flat, b.reshape(places, operand.shape), operand)
+    if node.op is ops.SCATTER:
+        table, indices, updates = node.operands
+        return _added_at(b, _added_at(b, flat, places, table), b.gather(places, indices, node.attrs["axis"]), updates)
+    start: Dim = 0
+    for part in node.operands:
+        if node.op is ops.ADD:
+            flat = _added_at(b, flat, places, part)
+            continue
+        axis = node.attrs["axis"]
+        flat = _added_at(b, flat, b.slice(places, axis, start, part.shape[axis]), part)
+        start += part.shape[axis]
+    return flat
