@@ -12,7 +12,7 @@ from lstmc.backend.plan.kernels import Kernel, Map, Product, Step, kernels_in, m
 from lstmc.backend.plan.lowering import Failure, Lowering
 from lstmc.backend.plan.memory import Slot, Weights, assign_slots
 from lstmc.backend.plan.parallel import parallelize
-from lstmc.backend.plan.rolling import roll
+from lstmc.backend.plan.rolling import roll, without_stacked_inputs
 from lstmc.backend.plan.schedule import schedule
 from lstmc.backend.plan.views import Buffer, Space, View
 from lstmc.backend.plan.write_back import without_states, write_back
@@ -78,7 +78,7 @@ def make_plan(
     needed = keeping_denormals(needed) if keep_denormals else flushing_where_harmless(needed)
     divided = parallelize(needed, target, threads) if threads > 1 else needed
     # Rolling hides which input or output a kernel touches, so it follows all that looks for dependences.
-    steps = schedule(roll(divided), target, threads)
+    steps = schedule(roll(without_stacked_inputs(divided)), target, threads)
     target = _with_features_used(target, steps)
     return Plan(
         module, target, steps, Weights.of(steps), assign_slots(steps, whole.found), lowering.failures, lowering.flags

@@ -25,6 +25,10 @@ from lstmc.ir.types import BFLOAT16, BOOL, INT8, INT32, Array, DType, is_float, 
 _SLAB_DEPTH = 256
 _DEEPEST_WHOLE = 8 * _SLAB_DEPTH
 
+# Packing a transposed matrix costs about as much as reading it for this many rows. Each lane then sums a share of K,
+# which must fill a vector, and must not be so long that it needs blocks.
+_MOST_UNPACKED_ROWS, _SHALLOWEST_UNPACKED, _DEEPEST_UNPACKED = 6, 16, 2**15
+
 _PORTABLE_BLOCK_BYTES = 32
 
 
@@ -64,6 +68,8 @@ class ProductPlanner:
             batch = Block(block, right.shape[0], {right.buffer})
             self.add(batch, left.index(batch.index), right.index(batch.index), ending.index(batch.index), origin)
             block.add(batch.as_loop())
+        elif _is_better_unpacked(block, left, right):
+            _add_as_dot_products(block, left, right, ending, origin)
         elif _is_too_deep(block, left, right):
             self._add_in_slabs(block, left, right, ending, origin)
         else:
@@ -74,10 +80,8 @@ class ProductPlanner:
 
         A weight's gradient is such a product, with every step of every sequence along K.
         """
-        dtype, rounded = sum_dtype(left.dtype), ending.formula.arguments[0]
-        store = Formula.conversion(dtype, dtype)
-        is_result = ending.formula == store
-        total = ending.writes[0] if is_result else block.temporary(ending.writes[0].shape, dtype)
+        dtype = sum_dtype(left.dtype)
+        store, total = Formula.conversion(dtype, dtype), _place_for_sums(block, dtype, ending)
 
         def operands(start: Dim, depth: Dim) -> tuple[View, View]:
             return left.slice(len(left.shape) - 1, start, depth), right.slice(0, start, depth)
@@ -89,9 +93,7 @@ class ProductPlanner:
         slab = operands(rest + slabs.index * _SLAB_DEPTH, _SLAB_DEPTH)
         self._add_kernel(slabs, *slab, Ending(Formula.addition(dtype), (total,), (total,)), origin)
         block.add(slabs.as_loop())
-        if not is_result:
-            sums = total if rounded == dtype else block.dense_copy(total, origin, rounded)
-            block.add(Map(reads=(sums, *ending.extras), writes=ending.writes, formula=ending.formula, origin=origin))
+        _add_ending(block, total, ending, origin)
 
     def _add_kernel(self, block: Block, left: View, right: View, ending: Ending, origin: str) -> None:
         rows = dims.product(left.shape[:-1])
@@ -213,6 +215,49 @@ def _converted(block: Block, rows: View, dtype: DType, dot: Dot, origin: str) ->
         formula = replace(formula, results=formula.results[1:])
         block.add(Map(reads=(rows,), writes=(result,), formula=formula, origin=origin))
     return result
+
+
+def _is_better_unpacked(block: Block, left: View, right: View) -> bool:
+    """Whether the right operand lies along K, as a transposed one does, and meets too few rows to pay for packing."""
+    if right.buffer.data is not None or not is_float(right.dtype) or right.strides[0] != 1 or left.strides[-1] != 1:
+        return False
+    steps = [loop.count for loop in block.lineage[len(block.outermost_for(right).lineage) :]]
+    is_deep = isinstance(right.shape[0], int) and _SHALLOWEST_UNPACKED <= right.shape[0] <= _DEEPEST_UNPACKED
+    return is_deep and is_at_most(dims.product([*steps, *left.shape[:-1]]), _MOST_UNPACKED_ROWS)
+
+
+def _add_as_dot_products(block: Block, left: View, right: View, ending: Ending, origin: str) -> None:
+    """A reduction with vectors along K. The columns are its outermost loop, so each is read from memory once."""
+    total, depth = _place_for_sums(block, dtype := sum_dtype(left.dtype), ending), right.shape[0]
+    *rows, columns = total.shape
+    order, shape = (len(rows), *range(len(rows))), (columns, *rows, depth)
+    by_column = replace(right, shape=shape, strides=(right.strides[1], *[0] * len(rows), 1))
+    sums = replace(total, shape=shape, strides=(*total.transpose(order).strides, 0))
+    widened = (Instruction(ops.CAST, (operand,), dtype) for operand in (0, 1))
+    formula = Formula((left.dtype, right.dtype), (*widened, Instruction(ops.MUL, (2, 3), dtype)), (4,))
+    kernel = Reduce(
+        reads=(left.broadcast(shape), by_column),
+        writes=(sums,),
+        formula=formula,
+        op=ops.REDUCE_SUM,
+        kept=len(order),
+        accumulator=dtype,
+        origin=origin,
+    )
+    block.add(kernel)
+    _add_ending(block, total, ending, origin)
+
+
+def _place_for_sums(block: Block, dtype: DType, ending: Ending) -> View:
+    is_result = ending.formula == Formula.conversion(dtype, dtype)
+    return ending.writes[0] if is_result else block.temporary(ending.writes[0].shape, dtype)
+
+
+def _add_ending(block: Block, total: View, ending: Ending, origin: str) -> None:
+    if total is not ending.writes[0]:
+        rounded = ending.formula.arguments[0]
+        sums = total if rounded == total.dtype else block.dense_copy(total, origin, rounded)
+        block.add(Map(reads=(sums, *ending.extras), writes=ending.writes, formula=ending.formula, origin=origin))
 
 
 def _count_not_finite(block: Block, rows: View, columns: Dim, origin: str) -> View:

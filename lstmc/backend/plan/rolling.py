@@ -1,19 +1,70 @@
-"""Turns a long run of like kernels into a loop, so that 10,000 inputs take no more code than ten."""
+"""Reaches many inputs through the table of their addresses, so that 10,000 take no more code or copying than ten."""
 
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
-from lstmc.backend.plan.kernels import Kernel, Loop, Map, Step
-from lstmc.backend.plan.views import Buffer, Space, View, local_symbol
+from lstmc.backend.plan.kernels import Indexed, Kernel, Loop, Map, Step, copy, kernels_in, map_views
+from lstmc.backend.plan.views import Buffer, Space, View, is_at_most, local_symbol
+from lstmc.ir.shapes import dims
 
 _SHORTEST_RUN = 8
 _INDEX = local_symbol("copy")
 
 
+def without_stacked_inputs(steps: Sequence[Step]) -> tuple[Step, ...]:
+    """Where inputs are copied into a stack of which each kernel reads one layer, it reads that input instead."""
+    writers: dict[Buffer, list[Kernel]] = defaultdict(list)
+    readers: dict[Buffer, list[View]] = defaultdict(list)
+    for kernel in kernels_in(steps):
+        for view in kernel.writes:
+            writers[view.buffer].append(kernel)
+        for view in kernel.views if isinstance(kernel, Indexed) else kernel.reads:
+            # An index moves a view anywhere in its buffer.
+            readers[view.buffer].append(view.buffer.whole((view.buffer.size,)) if isinstance(kernel, Indexed) else view)
+    replaced: dict[View, View] = {}
+    copies: set[int] = set()
+    for stack, kernels in writers.items():
+        if (layers := _layers(stack, kernels)) and writers.keys().isdisjoint(layers):
+            direct = {view: found for view in readers[stack] if (found := _in_one_layer(view, layers))}
+            if direct.keys() >= set(readers[stack]):
+                replaced |= direct
+                copies.update(map(id, kernels))
+    return map_views([step for step in steps if id(step) not in copies], lambda view: replaced.get(view, view))
+
+
+def _layers(stack: Buffer, writers: Sequence[Kernel]) -> tuple[Buffer, ...]:
+    """The inputs, if `writers` only copy whole ones into `stack`, end to end and in order."""
+    if not all(kernel.reads for kernel in writers):
+        return ()
+    size = writers[0].reads[0].buffer.size
+    if stack.space is not Space.WORKSPACE or not isinstance(size, int) or stack.size != size * len(writers):
+        return ()
+    for number, kernel in enumerate(writers):
+        source = kernel.reads[0].buffer
+        whole = source.whole(kernel.shape)
+        is_copy = kernel == copy(whole, replace(whole, buffer=stack, offset=number * size), "")
+        if not is_copy or source.space is not Space.INPUT or source.dtype != stack.dtype or source.size != size:
+            return ()
+    return tuple(kernel.reads[0].buffer for kernel in writers)
+
+
+def _in_one_layer(view: View, layers: tuple[Buffer, ...]) -> View | None:
+    size = layers[0].size
+    layer = view.offset // size
+    start = view.offset - layer * size
+    spans = [(count - 1) * stride for count, stride in zip(view.shape, view.strides, strict=True)]
+    low, high = (start + dims.total(limit(span, 0) for span in spans) for limit in (dims.minimum, dims.maximum))
+    if not is_at_most(-low, 0) or not is_at_most(high - size, -1):
+        return None
+    return replace(view, buffer=Buffer(Space.CHOICE, view.dtype, choices=layers, chooser=layer), offset=start)
+
+
 def roll(steps: Sequence[Step]) -> tuple[Step, ...]:
+    """A long run of like maps becomes a loop."""
     rolled: list[Step] = []
     for _, group in itertools.groupby(steps, _likeness):
         like = list(group)

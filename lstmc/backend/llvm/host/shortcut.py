@@ -24,12 +24,9 @@ from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import Array, TensorType, as_dtype
 from lstmc.support.limits import MAX_RANK
 
-# The pointers and sizes of a call live on the stack, so a model with more than this takes the general path.
-CAPACITY = 256
-
 # Exported libraries hold a copy of the function, which is used only if this is what it was. Raise it with any change
 # to the table.
-TABLE_VERSION = 1
+TABLE_VERSION = 2
 
 # What the function needs of its process, in the order of their addresses in `Word.IMPORTS`.
 _PYTHON_FUNCTIONS = (
@@ -72,8 +69,7 @@ def make_shortcut(
     if not code.shortcut or not _passes_self_test(code.shortcut):
         return lambda inputs: None
     addresses = [code.entry, code.measure, code.weights_address, 0 if team is None else team.ctypes.data]
-    shortcut = _bound(code.shortcut, routine.outline, routine.derived_sizes, flags, addresses, (code, team))
-    return shortcut or (lambda inputs: None)
+    return _bound(code.shortcut, routine.outline, routine.derived_sizes, flags, addresses, (code, team))
 
 
 def _bound(
@@ -83,20 +79,19 @@ def _bound(
     flags: Sequence[int],
     addresses: Sequence[int],
     owners: object,
-) -> Callable[[Any], Any] | None:
+) -> Callable[[Any], Any]:
     """The function with its table, which starts with `addresses`. Those are valid while `owners` lives."""
     tensors = [*module.inputs.items(), *module.outputs.items()]
     sizes = [*module.symbols, *[None] * len(flags), *derived_sizes]
     fixed = list(dict.fromkeys(dim for _, tensor in tensors for dim in tensor.shape if isinstance(dim, int)))
     values = [0] * len(module.symbols) + [*flags] + [0] * len(derived_sizes) + fixed
-    if max(len(tensors), len(values)) > CAPACITY:
-        return None
+    places = {size: place for place, size in enumerate([*sizes, *fixed])}
 
     words = [*addresses, _imports(), len(module.inputs), len(module.outputs), len(module.symbols)]
     words += [len(module.symbols) + len(flags), len(values), *values]
     for name, tensor in tensors:
         # An unpickled module holds copies of NumPy's own dtype objects, which are the ones that arrays point to.
-        record = [id(name), id(as_dtype(tensor.dtype)), tensor.rank, *map([*sizes, *fixed].index, tensor.shape)]
+        record = [id(name), id(as_dtype(tensor.dtype)), tensor.rank, *map(places.__getitem__, tensor.shape)]
         words += record + [0] * (RECORD - len(record))
     # The function's `self`: the table, a workspace to reuse, and all that the table points to.
     state = [np.array(words, np.uint64), np.empty(0, np.uint8), (owners, tensors)]
@@ -122,7 +117,6 @@ def _passes_self_test(function: int) -> bool:
     measure = ctypes.CFUNCTYPE(ctypes.c_int64)(lambda: 100)
     outline = Outline({"x": TensorType(("T", 3), "int64")}, {"y": TensorType((3, "T"), "int64")}, ("T",))
     call = _bound(function, outline, [], [], [_address(entry), _address(measure), 0, 0], None)
-    assert call
     x = np.empty((2, 3), "q")  # int64 under another of C's names
     references = sys.getrefcount(x)
     results = [call({"x": each}) for each in (x, x, x.astype("float64"), x[::-1], x.reshape(3, 2), x[0], None)]

@@ -10,7 +10,6 @@ from llvmlite import ir
 from lstmc.backend.llvm.code import I1, I8, NULL, POINTER, VOID, Code, Int, Number
 from lstmc.backend.llvm.host.shortcut import (
     AXES,
-    CAPACITY,
     DATA,
     DESCRIPTOR,
     DTYPE,
@@ -28,11 +27,15 @@ from lstmc.backend.llvm.host.shortcut import (
 )
 from lstmc.backend.llvm.vector import I32, I64
 from lstmc.backend.target import ALIGNMENT
+from lstmc.support.limits import MAX_RANK
 
 # A workspace is kept for the next call, since fresh pages cost about as much as the work on them. One of over this
 # many bytes is given back by the first call that needs less than a quarter of it.
 _ALWAYS_KEPT = 16 << 20
 _MOST_SPARE = 4
+
+# The pointers and sizes of a call live on the stack if they fit in this many words.
+_STACK_WORDS = 768
 
 _CONTIGUOUS_AND_ALIGNED = 0x101
 
@@ -91,7 +94,23 @@ class _Attempt(_PythonCode):
     def __init__(self, module: ir.Module, name: str) -> None:
         super().__init__(module, name, I1, 3)
         self.state, self.inputs, self.outputs = self.args
-        self.pointers, self.shapes, self.values = (self.local(I64, CAPACITY) for _ in range(3))
+        self._give_up_if(self.integer(self.api("PyDict_Size", I64, self.inputs)).differs(self._word(Word.INPUTS)))
+        each = self._word(Word.INPUTS) + self._word(Word.OUTPUTS) + self._word(Word.VALUES) + MAX_RANK
+        scratch = self._scratch(3 * each)
+        self.pointers, self.shapes, self.values = (self.element(scratch, part * each, I64) for part in range(3))
+
+    def _scratch(self, words: Int) -> ir.Value:
+        """Too many for the stack go in an array, which the private dict of inputs keeps until the call ends."""
+        self.store(place := self.local(), 0, self.local(I64, _STACK_WORDS))
+        with self.b.if_then(words > _STACK_WORDS, likely=False):
+            self.store(place, 0, words * 8)
+            array = self.new_array(self.imported("uint8"), self.integer(1), place)
+            self._give_up_if(self.is_null(array))
+            self.store(place, 0, self.load_pointer(array, DATA))
+            failed = self.api("PyDict_SetItem", I32, self.inputs, self.imported("None"), array)
+            self.api("Py_DecRef", VOID, array)
+            self._give_up_if(self.integer(failed).differs(0))
+        return self.load_pointer(place)
 
     def emit(self) -> ir.Function:
         with self.loop(self._word(Word.VALUES)) as index:
@@ -123,7 +142,6 @@ class _Attempt(_PythonCode):
         self.return_if(condition, I1(False))
 
     def _take_inputs(self) -> None:
-        self._give_up_if(self.integer(self.api("PyDict_Size", I64, self.inputs)).differs(self._word(Word.INPUTS)))
         with self.loop(self._word(Word.INPUTS)) as slot:
             record = self._record(slot)
             array = self.api("PyDict_GetItemWithError", POINTER, self.inputs, self.load_pointer(record, NAME))
