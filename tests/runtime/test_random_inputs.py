@@ -66,3 +66,9 @@ def test_the_long_draw_is_shorter_where_work_grows_faster(state, inner_length, e
 
     module = b.module({"y": b.scan(outer, [start], [x])[0][0]})
     assert max(len(random_inputs(module, distribution=x)["x"]) for x in stress_distributions(module)) == expected
+
+
+def test_a_large_upper_bound_is_not_taken_to_meet_a_lower_one():
+    case = Case("exports/keras_masking")
+    module = lstmc.load(case.model, **case.options)
+    assert max(max(random_inputs(module, distribution=x)["x"].shape) for x in stress_distributions(module)) == 131

@@ -161,7 +161,9 @@ def _valid_sizes(module: Module, wanted: tuple[int, ...]) -> dict[str, int]:
         ):
             margins = [margin for fact in facts for margin in fact.margins if name in dims.symbols(margin)]
             least = shortfall(margins, sizes)
-            for size in (*stated, *_OTHER_SIZES) if least else ():
+            # The nearest come first, or an upper bound of millions would be taken to meet a lower bound of one.
+            nearest = sorted((abs(size - sizes[name]), size) for size in (*stated, *_OTHER_SIZES)) if least else ()
+            for _, size in nearest:
                 if (missed := shortfall(margins, sizes | {name: size})) < least:
                     sizes[name], least = size, missed
                 if not least:
