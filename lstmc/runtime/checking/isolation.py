@@ -1,4 +1,4 @@
-"""Running native code in a child process, so that a crash is a finding and not the end of the search."""
+"""Runs native code in a child process, so that a crash is reported as a failure and does not end the search."""
 
 from __future__ import annotations
 

@@ -145,9 +145,9 @@ class Checker:
     def check(self, module: Module, inputs: Mapping[str, Any] | None) -> Outcome:
         Tolerance.of((), self.rtol, self.atol)  # refuses a wrong one before any work is done
         sources = references(module, inputs, self.carry, self.seed)
-        walk = first = _Walk(self, sources)
-        if not (failure := walk.first_failure()) and inputs is None:
-            walk, failure = self._with_zeros_filled(first) or (first, None)
+        last = first = _PipelineCheck(self, sources)
+        if not (failure := last.first_failure()) and inputs is None:
+            last, failure = self._with_zeros_filled(first) or (first, None)
         failure = failure or first.inaccuracy
         unchecked, is_vacuous = unchecked_outputs(sources)
         notes = [f"the pass {name!r} changed nothing, so nothing of it was checked" for name in first.idle]
@@ -160,10 +160,10 @@ class Checker:
             notes.append(unchecked)
         drift = _drift(sources[0], first.latest, self.options) if self.explains else {}
         stage, problem, value = (failure.stage, failure.problem, failure.value) if failure else (None, "", "")
-        report = Report(stage, problem, value, walk.errors, walk.stages, drift, notes)
-        return Outcome(report, failure, walk.sources[walk.failing_index], first.idle)
+        report = Report(stage, problem, value, last.errors, last.stages, drift, notes)
+        return Outcome(report, failure, last.sources[last.failing_index], first.idle)
 
-    def _with_zeros_filled(self, first: _Walk) -> tuple[_Walk, Failure] | None:
+    def _with_zeros_filled(self, first: _PipelineCheck) -> tuple[_PipelineCheck, Failure] | None:
         """Checks again with random values in the constants that are all zeros or all ones, such as untrained biases."""
         module = first.sources[0].module
         if (filled := with_zeros_filled(module, self.seed)) is module:
@@ -171,8 +171,8 @@ class Checker:
         distribution = Distribution("random, as are the module's constant tensors of zeros or ones")
         if sources := random_references(filled, [distribution], self.carry, self.seed):
             with contextlib.suppress(Error):  # a pass may need those zeros, and refuse
-                if failure := (walk := _Walk(self, sources)).first_failure(first.results):
-                    return walk, failure
+                if failure := (check := _PipelineCheck(self, sources)).first_failure(first.results):
+                    return check, failure
         return None
 
 
@@ -183,7 +183,7 @@ class _Stage(NamedTuple):
     native: Model | None
 
 
-class _Walk:
+class _PipelineCheck:
     """Takes one module through the stages, and records their errors.
 
     Every stage runs on the first inputs. To save time, the other inputs run only at checkpoints: after the user's
@@ -263,12 +263,13 @@ class _Walk:
 
     def _check_other_inputs(self) -> Failure | None:
         pending, self._since_checkpoint = self._since_checkpoint, []
-        last = pending[-1]
+        last, tolerances = pending[-1], [stage.rewrite.strict_tolerance for stage in pending]
+        strictest = Tolerance(min(x.rtol for x in tolerances), min(x.atol for x in tolerances))
         for index, reference in enumerate(self._checkpoints[1:], 1):
             with contextlib.suppress(Error):  # the search below names the stage that raises
                 if len(pending) > 1:
                     self._checkpoints[index] = found = reference.rerun(last.rewrite.after, last.native)
-                    if not first_mismatch(reference, found, Rewrite(reference.module, found.module).strict_tolerance):
+                    if not first_mismatch(reference, found, strictest):
                         continue
             for stage in pending:
                 if isinstance(result := self._compare(stage, reference, index), Failure):
@@ -284,7 +285,9 @@ class _Walk:
             tolerance = Rewrite(source.module, self.latest.module, rtol, atol).tolerance
             mismatch = first_mismatch(source, self.latest, tolerance)
         if mismatch:
-            self.inaccuracy = self._explained(stage, before, mismatch)._replace(kind="inaccurate", op="")
+            failure = self._explained(stage, before, mismatch)
+            problem = f"{failure.problem}\nrounding can explain this, but it is more than the tolerance allows"
+            self.inaccuracy = failure._replace(problem=problem, kind="inaccurate", op="")
 
     def _compare(self, stage: _Stage, before: Reference, index: int) -> Reference | Failure:
         """Runs a stage on the inputs of `before`, which are those of `sources[index]`, and returns the run if right."""

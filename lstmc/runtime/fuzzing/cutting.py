@@ -1,4 +1,4 @@
-"""Edits that leave an example with fewer nodes. What they remove lives on as the values that it gave."""
+"""Edits that remove nodes from an example. The recorded results of those nodes become inputs or constants."""
 
 from __future__ import annotations
 
@@ -21,37 +21,37 @@ from lstmc.runtime.fuzzing.example import Example
 
 T = TypeVar("T")
 
-# It raises `Error` where it does not apply.
+# An edit raises `Error` where it does not apply.
 Edit: TypeAlias = Callable[[], Example]
 
 
-def keep_a_run(example: Example) -> Iterator[Edit]:
+def keep_a_chunk(example: Example) -> Iterator[Edit]:
     """Most faults lie in a few neighbouring nodes, and this finds those in a logarithmic number of tries."""
-    for run in runs([x for x in example.module.main.nodes if x.op is not ops.CONSTANT], overlapping=True):
-        yield partial(_cut, example, run, keep=True)
+    for chunk in chunks([x for x in example.module.main.nodes if x.op is not ops.CONSTANT], overlapping=True):
+        yield partial(_cut, example, chunk, keep=True)
 
 
-def drop_a_run(example: Example) -> Iterator[Edit]:
-    for run in runs(example.module.main.nodes):
-        yield partial(_cut, example, run)
-        yield partial(_cut, example, run, as_constants=True)
+def drop_a_chunk(example: Example) -> Iterator[Edit]:
+    for chunk in chunks(example.module.main.nodes):
+        yield partial(_cut, example, chunk)
+        yield partial(_cut, example, chunk, as_constants=True)
 
 
 def drop_outputs(example: Example) -> Iterator[Edit]:
     """Dead code goes by an edit of its own, as it may be what a pass trips over."""
     main = example.module.main
-    for dropped in (*runs(range(len(main.results))), ()):  # with none, the unread inputs still go
+    for dropped in (*chunks(range(len(main.results))), ()):  # with none, the unread inputs still go
         kept = [x for index, x in enumerate(main.results) if index not in dropped]
-        yield partial(_part, example, main.nodes, kept, example.recording.latest)
+        yield partial(_submodule, example, main.nodes, kept, example.recording.latest)
     yield lambda: Example(dce(example.module), example.inputs)
 
 
-def open_bodies(example: Example) -> Iterator[Edit]:
+def extract_bodies(example: Example) -> Iterator[Edit]:
     """A body takes the module's place, with the arguments of its first run or its last."""
     recording, constant = example.recording, _made_of_constants(example.module.main)
     for body in dict.fromkeys(node.body for node in example.module.walk() if node.body):
         for arrays in (recording.earliest, recording.latest):
-            yield partial(_part, example, body.nodes, body.results, arrays, constant)
+            yield partial(_submodule, example, body.nodes, body.results, arrays, constant)
     yield lambda: Example(inline(example.module), example.inputs)
 
 
@@ -69,8 +69,8 @@ def bypass_values(example: Example) -> Iterator[Edit]:
                     yield from (partial(_replaced, example, value, other, pruned) for pruned in (True, False))
 
 
-def runs(items: Sequence[T], *, overlapping: bool = False) -> Iterator[Sequence[T]]:
-    """All the items, then their halves, their quarters, and so on down to each one."""
+def chunks(items: Sequence[T], *, overlapping: bool = False) -> Iterator[Sequence[T]]:
+    """Yields all the items, then their halves, their quarters and so on, as delta debugging does."""
     length = len(items)
     while length:
         stride = (length + 1) // 2 if overlapping else length
@@ -78,10 +78,10 @@ def runs(items: Sequence[T], *, overlapping: bool = False) -> Iterator[Sequence[
         length = (length + 1) // 2 if length > 1 else 0
 
 
-def _cut(example: Example, run: Sequence[Node], *, keep: bool = False, as_constants: bool = False) -> Example:
-    """Drops a run of nodes, or keeps it alone. What the dropped ones read becomes an output, for the fault to show."""
+def _cut(example: Example, chunk: Sequence[Node], *, keep: bool = False, as_constants: bool = False) -> Example:
+    """Drops a chunk of nodes, or keeps it alone. What the dropped ones read becomes an output, to show the fault."""
     main = example.module.main
-    dropped = {x for x in main.nodes if x.op is not ops.CONSTANT} - set(run) if keep else set(run)
+    dropped = {x for x in main.nodes if x.op is not ops.CONSTANT} - set(chunk) if keep else set(chunk)
     kept = [node for node in main.nodes if node not in dropped]
     outputs = [
         value
@@ -89,13 +89,13 @@ def _cut(example: Example, run: Sequence[Node], *, keep: bool = False, as_consta
         for value in node.results
         if value in main.results or (node.op is not ops.CONSTANT and not dropped.isdisjoint(main.users[value]))
     ]
-    constant = _made_of_constants(main) if keep else {x for node in run for x in node.results if as_constants}
+    constant = _made_of_constants(main) if keep else {x for node in chunk for x in node.results if as_constants}
     outputs = outputs or [x for node in kept[-1:] for x in node.results]
-    return _part(example, kept, outputs, example.recording.latest, constant)
+    return _submodule(example, kept, outputs, example.recording.latest, constant)
 
 
 def _made_of_constants(function: Function, params: Iterable[Value] = ()) -> set[Value]:
-    """In its bodies too. A pass may treat weights differently, so these stay constant when their makers go."""
+    """Finds the values that depend on constants alone. A pass may treat weights specially, so these stay constant."""
     found = set(params)
     for node in function.nodes:
         if found.issuperset(node.operands):
@@ -106,14 +106,14 @@ def _made_of_constants(function: Function, params: Iterable[Value] = ()) -> set[
     return found
 
 
-def _part(
+def _submodule(
     example: Example,
     nodes: Sequence[Node],
     outputs: Sequence[Value],
     arrays: Mapping[Value, Array],
     constant: Collection[Value] = (),
 ) -> Example:
-    """A module of `nodes` and `outputs`. What else they read is an input, or a constant, from `arrays`."""
+    """Builds a module of `nodes` and `outputs`. Their other operands become inputs or constants, from `arrays`."""
     used = dict.fromkeys((*(x for node in nodes for x in node.operands), *outputs))
     nodes = [node for node in nodes if node.op is not ops.CONSTANT or node.result in used]
     made = {value for node in nodes for value in node.results}
@@ -147,7 +147,7 @@ def _part(
 
 
 def _replaced(example: Example, value: Value, other: Value | None, pruned: bool) -> Example:
-    """With None, by what the value last was."""
+    """Replaces `value` by `other`, or if that is None, by a constant of its last recorded result."""
     arrays = example.recording.latest
     values: dict[Value, Value] = {}
 

@@ -51,7 +51,7 @@ class Example:
 
     @cached_property
     def cost(self) -> tuple[int, ...]:
-        """What a reduction lowers, in order of importance. It cannot fall for ever, so the reduction ends."""
+        """The measures that a reduction lowers, most important first. They cannot fall for ever, so it ends."""
         module = self.module
 
         @functools.cache
@@ -65,7 +65,7 @@ class Example:
 
 
 def _digits(array: Array) -> int:
-    """Roughly, how much there is to read in it."""
+    """Estimates how many digits it takes to write the array."""
     with np.errstate(all="ignore"):
         x = array.astype(FLOAT64)
         unround = (np.round(x, decimals).astype(array.dtype) != array for decimals in DECIMALS)

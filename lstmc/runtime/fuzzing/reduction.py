@@ -1,4 +1,4 @@
-"""Making an example of a fault as small as it can be, by trying edits until none is left that keeps the fault."""
+"""Makes an example of a fault as small as it can be, by trying edits until none is left that keeps the fault."""
 
 from __future__ import annotations
 
@@ -10,10 +10,16 @@ from lstmc.ir.structure import attrs_key
 from lstmc.runtime.fuzzing import cutting, shrinking
 from lstmc.runtime.fuzzing.example import Example
 
-# Those that gain most for each try come first. A kind waits until the ones in earlier rows have nothing left.
-_KINDS = (
-    (shrinking.shrink_symbols, shrinking.fix_symbols, cutting.keep_a_run, cutting.open_bodies, cutting.drop_outputs),
-    (cutting.drop_a_run, shrinking.shrink_sizes),
+# The strategies that gain most for each try come first. A phase runs only when the earlier ones make no progress.
+_PHASES = (
+    (
+        shrinking.shrink_symbols,
+        shrinking.fix_symbols,
+        cutting.keep_a_chunk,
+        cutting.extract_bodies,
+        cutting.drop_outputs,
+    ),
+    (cutting.drop_a_chunk, shrinking.shrink_sizes),
     (cutting.bypass_values,),
     (shrinking.simplify_numbers,),
 )
@@ -33,17 +39,17 @@ def reduced(example: Example, fails: Callable[[Example], object]) -> Example:
                     return candidate
         return None
 
-    row = 0
-    while row < len(_KINDS):
+    phase = 0
+    while phase < len(_PHASES):
         start = example
-        for kind in _KINDS[row]:
-            edits, position = list(kind(example)), 0
+        for strategy in _PHASES[phase]:
+            edits, position = list(strategy(example)), 0
             while position < len(edits):
                 if smaller := improved(edits[position]):
                     # Those before this one have just failed. They get their next chance in the next round.
-                    example, count, edits = smaller, len(edits), list(kind(smaller))
+                    example, count, edits = smaller, len(edits), list(strategy(smaller))
                     position = position if 3 * len(edits) > 2 * count else 0
                 else:
                     position += 1
-        row = row + 1 if example is start else 0
+        phase = phase + 1 if example is start else 0
     return example

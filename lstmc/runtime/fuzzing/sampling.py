@@ -14,7 +14,7 @@ _RARE_MOVES = (*DECODING, *TRAINING, "inert", "integral")
 
 
 def samples(count: int, seed: int) -> Iterator[Graph]:
-    """Each depends on one number alone, `seed` plus its place, so that it can be made again without the others."""
+    """Each module depends only on `seed` plus its index, so that it can be made again without the others."""
     for name, number in (("count", count), ("seed", seed)):
         if isinstance(number, bool) or not isinstance(number, Integral) or number < 0:
             raise Error(f"the {name} must be an integer of at least 0, not {number!r}")

@@ -16,10 +16,10 @@ from lstmc.ir.shapes.dims import Dim, as_dim
 from lstmc.ir.sizes import Sizes
 from lstmc.ir.types import FLOAT64, Array
 from lstmc.passes.specialize import specialize
-from lstmc.runtime.fuzzing.cutting import Edit, runs
+from lstmc.runtime.fuzzing.cutting import Edit, chunks
 from lstmc.runtime.fuzzing.example import DECIMALS, Example
 
-# A fault may hang on a few elements, so an array is cut down from either end.
+# A fault may depend on a few elements, so an array is cut down from either end.
 _ENDS = (False, True)
 
 
@@ -36,7 +36,7 @@ def fix_symbols(example: Example) -> Iterator[Edit]:
         shapes = {name: dims.substitute_within(x.shape, sizes) for name, x in example.module.inputs.items()}
         return Example(specialize(example.module, shapes=shapes), example.inputs)
 
-    return (partial(fixed, names) for names in runs(example.module.symbols))
+    return (partial(fixed, names) for names in chunks(example.module.symbols))
 
 
 def shrink_sizes(example: Example) -> Iterator[Edit]:
@@ -46,7 +46,7 @@ def shrink_sizes(example: Example) -> Iterator[Edit]:
         size for x in (*module.main.params, *(x for node in module.walk() for x in node.results)) for size in x.shape
     }
     sizes.update(node.attrs["length"] for node in module.walk() if node.op in ops.LOOPS)
-    # The boldest step is tried on every size first, since two that a small step makes equal can no longer part.
+    # The largest step is tried on every size first, since two sizes that a small step makes equal stay equal.
     steps = [(rank, old, new) for old in sizes if isinstance(old, int) for rank, new in enumerate(_below(old))]
     for _, old, new in sorted(steps, key=lambda step: (step[0], -step[1])):
         for change in (_with_multiples, _alone, _with_larger):
@@ -66,7 +66,7 @@ def _below(size: int) -> list[int]:
 
 
 def _with_multiples(old: int, new: int, size: int) -> int:
-    """As a cell's gates go with its width."""
+    """Multiples of the size change with it, as a cell's gates do with its width."""
     return size if size % old else size // old * new
 
 
@@ -75,7 +75,7 @@ def _alone(old: int, new: int, size: int) -> int:
 
 
 def _with_larger(old: int, new: int, size: int) -> int:
-    """As a padded or joined axis goes with its part."""
+    """Larger sizes shrink by the same amount, as a padded or concatenated axis does with its part."""
     return size - old + new if size >= old else size
 
 
@@ -123,7 +123,7 @@ def _resized(example: Example, change: Callable[[int], int], from_end: bool) -> 
 
 
 def _counted(array: Array) -> Array:
-    """For a fault that shows only where elements differ."""
+    """Counts upwards, which keeps a fault that shows only where elements differ."""
     return (np.arange(array.size) % 9 + 1).reshape(array.shape).astype(array.dtype)
 
 
