@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import itertools
+import operator
 from argparse import Namespace
-from collections.abc import Hashable, Iterable, Iterator, MutableSequence, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, MutableSequence, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
 from enum import Enum
 from functools import lru_cache, partial
@@ -27,7 +29,7 @@ from lstmc.torch.autograd import in_pytorch
 from lstmc.torch.courses import Course, Recorder
 
 # What every module has, and the lists that the recurrent layers derive from their parameters.
-_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"} | {
+BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"} | {
     "_flat_weights",
     "_flat_weight_refs",
     "_flat_weights_names",
@@ -35,6 +37,7 @@ _BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"} | {
 }
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 GLOBAL_HOOKS = [getattr(torch.nn.modules.module, f"_global{name}") for name in _HOOKS]
+OWN_HOOKS = operator.attrgetter(*_HOOKS)
 _PLAIN = (bool, int, float, str, torch.dtype, torch.device)
 _CONTAINERS = "use tensors, numbers and strings, in tuples, lists, dicts and dataclasses"
 _RECORDS = "lstmc.torch"  # optree's namespace for the types that are taken apart here
@@ -62,21 +65,28 @@ class Layout:
 
 class Call:
     def __init__(self, module: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self.module, self._modules = module, list(map(_original, module.modules()))
+        self._members = list(module.modules())  # a compiled one among them has hooks of its own
+        self.module, self.modules = module, list(map(_original, self._members))
         self._arguments: Any = tuple(args), kwargs
-        self._leaves, self._structure = _flattened((*self._arguments, self._state()))
-        self.tensors: list[Tensor] = [leaf for leaf in self._leaves if isinstance(leaf, Tensor)]
-        given = self._leaves[: self._structure.num_leaves - self._structure.child(2).num_leaves]
-        self.argument_count = sum(map(_is_tensor_argument, given))
+        self.leaves, self._structure = _flattened((*self._arguments, self._state()))
+        self.tensors: list[Tensor] = [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
+        self.argument_leaves = self.leaves[: self._structure.num_leaves - self._structure.child(2).num_leaves]
+        self.argument_count = sum(map(_is_tensor_argument, self.argument_leaves))
 
     @property
     def kind(self) -> Hashable:
-        """All that may change the trace, except sizes."""
-        hooks = [
-            (*m._forward_pre_hooks, *m._forward_hooks, *m._backward_pre_hooks, *m._backward_hooks, type(m))
-            for m in self._modules
-        ]
-        return self._structure, *map(_kind, self._leaves), *hooks
+        """All in the call and its modules that may change the trace, except sizes. `Reads` has what is outside."""
+        wiring = [(type(m), *m._modules.items()) for m in self.modules]
+        hooks = [tuple(table) for table in self._hook_tables() if table]
+        with optree.dict_insertion_ordered(True, namespace=_RECORDS):  # `forward` may loop over a dict
+            arguments = optree.tree_structure(self._arguments, namespace=_RECORDS)
+        return self._structure, arguments, torch.get_default_dtype(), *map(_kind, self.leaves), *wiring, *hooks
+
+    def hooks(self) -> list[Callable[..., Any]]:
+        return [hook for table in self._hook_tables() for hook in table.values()]
+
+    def _hook_tables(self) -> Iterator[dict[int, Any]]:
+        return itertools.chain(GLOBAL_HOOKS, *map(OWN_HOOKS, dict.fromkeys(self._members + self.modules)))
 
     @property
     def shapes(self) -> tuple[torch.Size, ...]:
@@ -96,7 +106,7 @@ class Call:
         """Those of the tensors that are replaced by what `forward` assigns."""
         assigned = layout.structure.child(1).entries()
         paths = [
-            path for path, leaf in zip(self._structure.paths(), self._leaves, strict=True) if isinstance(leaf, Tensor)
+            path for path, leaf in zip(self._structure.paths(), self.leaves, strict=True) if isinstance(leaf, Tensor)
         ]
         return [place for place, path in enumerate(paths) if path[0] == 2 and path[1:4] in assigned]
 
@@ -111,21 +121,21 @@ class Call:
                 return trees.dotted((owners[first], *rest[1:]) if first else rest[1:])
             return trees.dotted((first if group else positional.get(first, f"input{first}"), *rest))
 
-        pairs = zip(self._structure.paths(), self._leaves, strict=True)
+        pairs = zip(self._structure.paths(), self.leaves, strict=True)
         return trees.distinct(name(*path) for path, leaf in pairs if isinstance(leaf, Tensor))
 
     def run(self, tensors: Sequence[Tensor], *, is_recorded: bool = False) -> tuple[list[Tensor], Layout]:
         """Run PyTorch's own code with these tensors in the places of the call's. The module stays as it was."""
         given = iter(tensors)
-        tree: Any = self._structure.unflatten(next(given) if isinstance(x, Tensor) else x for x in self._leaves)
+        tree: Any = self._structure.unflatten(next(given) if isinstance(x, Tensor) else x for x in self.leaves)
         args, kwargs, state = tree
         before = {place: _flattened(value) for place, value in _entries(state, args, kwargs)}
-        saved = [dict(vars(module)) for module in self._modules]
+        saved = [dict(vars(module)) for module in self.modules]
         recorder = Recorder(tensors)
         try:
-            for module, (parameters, buffers, attributes) in zip(self._modules, state, strict=True):
+            for module, (parameters, buffers, attributes) in zip(self.modules, state, strict=True):
                 vars(module).update(attributes, _parameters=parameters, _buffers=buffers)
-            for module in self._modules:
+            for module in self.modules:
                 if isinstance(module, torch.nn.RNNBase):
                     module._init_flat_weights()
             with in_pytorch(), recorder if is_recorded else contextlib.nullcontext():
@@ -133,7 +143,7 @@ class Call:
             after = _entries(self._state(), args, kwargs)
             assigned = {place: x for place, x in after if not _is_same(x, before.get(place))}
         finally:
-            for module, attributes in zip(self._modules, saved, strict=True):
+            for module, attributes in zip(self.modules, saved, strict=True):
                 vars(module).clear()
                 vars(module).update(attributes)
         tree = result, assigned
@@ -150,15 +160,15 @@ class Call:
             if index < 0:
                 _refill(self._arguments[table][name], value)
             else:
-                module = self._modules[index]
+                module = self.modules[index]
                 tables: Any = (module._parameters, module._buffers, vars(module))
                 tables[table][name] = value
         return result
 
     def _state(self) -> list[Any]:
         return [
-            (module._parameters, module._buffers, {k: x for k, x in vars(module).items() if k not in _BOOKKEEPING})
-            for module in self._modules
+            (module._parameters, module._buffers, {k: x for k, x in vars(module).items() if k not in BOOKKEEPING})
+            for module in self.modules
         ]
 
 

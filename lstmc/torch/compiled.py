@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Hashable
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, NoReturn, Self
 
 import torch
 
@@ -15,18 +13,9 @@ from lstmc.errors import Error
 from lstmc.passes.pipeline import INT8_PRECISION
 from lstmc.runtime.options import Options
 from lstmc.torch.autograd import is_being_transformed
-from lstmc.torch.calls import Call, example_call
-from lstmc.torch.escapes import refuse_escapes
-from lstmc.torch.execution import Checked, Executable
-from lstmc.torch.sizes import Trace, free_sizes, general_trace
-
-T = TypeVar("T")
-
-# A guess from an example with a batch of one, or with two equal sizes, may be too narrow. Later calls get their own.
-_MOST_GUESSES = 3
-
-_TRACES_BEFORE_WARNING = 8
-_MOST_KINDS, _MOST_SHAPES = 64, 4096
+from lstmc.torch.calls import GLOBAL_HOOKS, OWN_HOOKS, Call, example_call
+from lstmc.torch.execution import remember
+from lstmc.torch.variants import MOST_KINDS, Variants, warn_at
 
 # A trace puts stand-ins into the module, where no other thread's call must find them.
 _lock = threading.RLock()
@@ -56,7 +45,7 @@ class Compiled(torch.nn.Module):
 
     _original: torch.nn.Module
     _options: tuple[str | None, int | None]
-    _kinds: dict[Hashable, _Variants]
+    _kinds: dict[Hashable, Variants]
 
     def __init__(self, module: torch.nn.Module, precision: str | None, threads: int | None) -> None:
         shared = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
@@ -69,6 +58,14 @@ class Compiled(torch.nn.Module):
             return self._original(*args, **kwargs)
         return self._hidden_forward(args, kwargs) if "torch._dynamo" in sys.modules else self._forward(args, kwargs)
 
+    def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
+        """A hook for all modules runs on the original, so it must not run on this one too."""
+        if not any(OWN_HOOKS(self)):
+            return self.forward(*args, **kwargs)
+        if any(GLOBAL_HOOKS):
+            raise Error("a hook for all modules would run twice; move the compiled module's own hooks to the original")
+        return super()._call_impl(*args, **kwargs)  # type: ignore[no-untyped-call]
+
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with _lock:
             call = Call(self._original, args, kwargs)
@@ -77,15 +74,13 @@ class Compiled(torch.nn.Module):
 
     _hidden_forward = torch._disable_dynamo(_forward)  # type: ignore[attr-defined]
 
-    def _variants(self, call: Call) -> _Variants:
+    def _variants(self, call: Call) -> Variants:
         precision, threads = self._options
         key = call.kind, threads or torch.get_num_threads()
         if (variants := self._kinds.get(key)) is None:
             call.require_cpu()
-            variants = _remember(self._kinds, key, _Variants(precision, key[1]), _MOST_KINDS)
-            _warn_at(
-                len(self._kinds), call, "its attributes or its other arguments keep changing; hold them in tensors"
-            )
+            variants = remember(self._kinds, key, Variants(precision, key[1]), MOST_KINDS)
+            warn_at(len(self._kinds), call, "its attributes or its other arguments keep changing; hold them in tensors")
         return variants
 
     def train(self, mode: bool = True) -> Self:
@@ -119,64 +114,3 @@ class Compiled(torch.nn.Module):
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise Error("torch.jit.script cannot compile code that runs outside PyTorch; script the original module")
-
-
-class _Variants:
-    """The code for calls of one kind. A guess serves a size only once it has agreed with PyTorch at that size."""
-
-    def __init__(self, precision: str | None, threads: int) -> None:
-        self._options = precision, threads
-        self._guesses: list[Executable | None] = []
-        self._exact: dict[Hashable, Executable] = {}
-        self._chosen: dict[Hashable, Checked] = {}
-
-    def prepare(self, call: Call) -> None:
-        """Trace, so that what is not supported is refused now."""
-        if not self._guess(call):
-            self._exactly(call)
-
-    def executable(self, call: Call) -> Checked:
-        key = _occasion(call)
-        return self._chosen.get(key) or _remember(self._chosen, key, self._choose(call), _MOST_SHAPES)
-
-    def _choose(self, call: Call) -> Checked:
-        if exact := self._exact.get(_occasion(call)):
-            return exact.checked(call, call.tensors)
-        fitting = [guess for guess in self._guesses if guess and guess.fits(call)]
-        if not fitting and None not in self._guesses and len(self._guesses) < _MOST_GUESSES:
-            fitting = list(filter(None, [self._guess(call)]))
-        for guess in fitting:
-            with contextlib.suppress(Error):
-                return guess.checked(call, call.tensors)
-        return self._exactly(call).checked(call, call.tensors)
-
-    def _guess(self, call: Call) -> Executable | None:
-        free = free_sizes(call)
-        refuse_escapes(call, {axis: size.size for size in free.values() for axis in size.axes})
-        if not free:
-            return None
-        trace = general_trace(call, free)
-        self._guesses.append(Executable(trace, *self._options) if trace else None)
-        return self._guesses[-1]
-
-    def _exactly(self, call: Call) -> Executable:
-        executable = _remember(self._exact, _occasion(call), Executable(Trace.exact(call), *self._options), _MOST_KINDS)
-        _warn_at(len(self._exact), call, "its code differs from size to size; pad the inputs to a few sizes")
-        return executable
-
-
-def _occasion(call: Call) -> Hashable:
-    """A module may take another course without autograd."""
-    return call.shapes, torch.is_grad_enabled()
-
-
-def _remember(table: dict[Hashable, T], key: Hashable, value: T, most: int) -> T:
-    if len(table) >= most:
-        del table[next(iter(table))]
-    table[key] = value
-    return value
-
-
-def _warn_at(count: int, call: Call, cause: str) -> None:
-    if count == _TRACES_BEFORE_WARNING:
-        warnings.warn(f"{type(call.module).__name__} has been compiled {count} times, as {cause}", stacklevel=2)

@@ -1,4 +1,4 @@
-"""Finds tensors that `forward` leaves outside the module, as a hook that records activations does."""
+"""Finds what `forward` leaves outside its modules, such as recorded activations or a count of its calls."""
 
 from __future__ import annotations
 
@@ -16,7 +16,14 @@ from lstmc.frontend.tracing import trees
 from lstmc.torch.calls import Call
 from lstmc.torch.exporting import Axis
 from lstmc.torch.origins import current_line
-from lstmc.torch.sizes import resized, tracing
+from lstmc.torch.reads import Reads
+from lstmc.torch.sizes import resized, runs, tracing
+
+
+def refuse_changes(call: Call, sizes: Mapping[Axis, int]) -> None:
+    """A first run may fill caches. What a second one still changes, every call would."""
+    runs(call, sizes)
+    Reads(call).refuse_changes(lambda: runs(call, sizes))
 
 
 def refuse_escapes(call: Call, sizes: Mapping[Axis, int]) -> None:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,9 @@ from lstmc.torch.calls import Call
 from lstmc.torch.reference import Outcome, Reference, copies, recorded_layout, undisturbed
 from lstmc.torch.sizes import Trace
 
+T = TypeVar("T")
+
+MOST_SHAPES = 4096
 _STILL_SEED = -(2**62)
 
 
@@ -44,6 +47,7 @@ class Executable:
         self.translation, self.pattern = translation, _ = trace
         # Like PyTorch, it gives no gradient to a tensor that it does not read.
         module, self._places = _without_unread_inputs(translation.module)
+        self._checked: dict[Hashable, Checked] = {}
         self._exact = Operation(module, threads)
         self._operation = Operation(run(module, conversion(precision, None)), threads) if precision else self._exact
 
@@ -81,8 +85,12 @@ class Executable:
 
     def checked(self, call: Call, tensors: Sequence[Tensor]) -> Checked:
         """Raise `Mismatch` unless the course, the results and, where autograd is on, the gradients are PyTorch's."""
+        self.check_course(call, tensors)
+        key = tuple([x.shape for x in tensors]), torch.is_grad_enabled()
+        return self._checked.get(key) or remember(self._checked, key, self._compared(call, tensors), MOST_SHAPES)
+
+    def _compared(self, call: Call, tensors: Sequence[Tensor]) -> Checked:
         with undisturbed():
-            self.check_course(call, tensors)
             reference = Reference(call, tensors, is_random=self.translation.is_random)
             leaves, given = copies(reference.tensors)
             results = self._run(self._exact, [*given, torch.tensor(_STILL_SEED)], None)
@@ -107,6 +115,14 @@ class Executable:
         for place, contents in zip(written, results[count:], strict=True):
             tensors[place].copy_(contents if tensors[place].requires_grad else contents.detach())
         return results[:count]
+
+
+def remember(table: dict[Hashable, T], key: Hashable, value: T, most: int) -> T:
+    """Add an entry, in the place of the oldest if there are `most` already."""
+    if len(table) >= most:
+        del table[next(iter(table))]
+    table[key] = value
+    return value
 
 
 def _without_unread_inputs(module: Module) -> tuple[Module, list[int]]:

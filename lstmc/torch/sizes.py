@@ -106,11 +106,15 @@ def free_sizes(call: Call) -> dict[str, FreeSize]:
             if chosen.keys().isdisjoint(group):
                 small = _TRIAL_SIZE + _TRIAL_SPACING * len(found)
                 for size, stride in ((small, 1), (max(length, small), 1), (length, length)):
-                    if all(_runs(call, chosen | dict.fromkeys(group, n)) for n in (size + stride, size)):
+                    if all(runs(call, chosen | dict.fromkeys(group, n)) for n in (size + stride, size)):
                         found.append(FreeSize(group, size, stride))
                         chosen |= dict.fromkeys(group, size)
                         break
     return {f"size{number}": size for number, size in enumerate(found)}
+
+
+def trial_sizes(free: Mapping[str, FreeSize]) -> dict[Axis, int]:
+    return {axis: size.size for size in free.values() for axis in size.axes}
 
 
 def resized(tensors: Sequence[Tensor], sizes: Mapping[Axis, int]) -> list[Tensor]:
@@ -121,7 +125,7 @@ def resized(tensors: Sequence[Tensor], sizes: Mapping[Axis, int]) -> list[Tensor
     return copies(tensors)[1]
 
 
-def _runs(call: Call, sizes: Mapping[Axis, int]) -> bool:
+def runs(call: Call, sizes: Mapping[Axis, int]) -> bool:
     try:
         with tracing():
             tensors = resized(call.tensors, sizes)

@@ -18,6 +18,7 @@ from lstmc.passes.cleanup.dce import dce
 from lstmc.passes.loops.loop import needed_nodes
 from lstmc.torch import sizes
 from lstmc.torch.calls import Call, example_call
+from lstmc.torch.escapes import refuse_changes
 from lstmc.torch.execution import Executable
 from lstmc.torch.ranges import size_limits
 from lstmc.torch.sizes import FreeSize, Trace
@@ -43,6 +44,7 @@ def trace(module: torch.nn.Module, example_inputs: Any, *, max_length: int | Non
         if x.is_floating_point() and not x.is_inference():
             call.tensors[place] = x.detach().requires_grad_()
     free = sizes.free_sizes(call)
+    refuse_changes(call, sizes.trial_sizes(free))
     choices = [free, *({name: size for name, size in free.items() if name != fixed} for fixed in free)]
     with sizes.tracing():
         for choice in filter(None, choices):

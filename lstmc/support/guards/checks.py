@@ -69,13 +69,13 @@ def equal_to_now(read: Callable[..., Any], *args: Any) -> Guard:
     return Guard(partial(read, *args), read(*args), by_value=True)
 
 
-def content_guard(array: NDArray[Any], *, may_freeze: bool = True) -> Guard:
+def content_guard(array: NDArray[Any], *, may_freeze: bool = True, max_bytes: float = MAX_COMPARED_BYTES) -> Guard:
     """A small array is compared with a copy. A large one is frozen, which stops NumPy from writing to it.
 
     Another library that shares its memory ignores the flag, so a few elements are compared as well.
     """
     plain = np.asarray(array)
-    if plain.nbytes > MAX_COMPARED_BYTES:
+    if plain.nbytes > max_bytes:
         sample = plain.ravel("K") if plain.flags.forc else plain
         # An odd step meets different columns of a matrix whose width is a power of two.
         sample = sample[tuple(slice(None, None, n // _SAMPLES | 1) for n in sample.shape)]

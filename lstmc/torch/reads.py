@@ -1,0 +1,142 @@
+"""The state that a call of a module can read beyond its `Call`: globals, classes, arrays and other objects.
+
+A trace holds such values as constants, so they are guarded. The search errs on the side of too many guards, since one
+that fails only has the existing traces checked again.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import math
+import operator
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from lstmc.errors import Error
+from lstmc.support.guards import Guards, Reachable
+from lstmc.support.guards.bytecode import Step
+from lstmc.support.guards.checks import Guard, content_guard
+from lstmc.support.guards.randomness import is_erratic
+from lstmc.torch.calls import BOOKKEEPING, Call
+
+_DRAWS = (
+    "it draws from a random number generator of its own, whose numbers would be the same at every compiled call; "
+    "draw with torch.rand or torch.randn"
+)
+_TABLES = ("_parameters", "_buffers", "_modules")
+
+
+class Reads(Reachable):
+    """The state as it is now. What `Call.kind` tells apart, and the tensors of the call, get no guards."""
+
+    def __init__(self, call: Call) -> None:
+        self._module_name = type(call.module).__name__
+        self._tensors = set(map(id, call.tensors))
+        self._unread: dict[int, set[str]] = {id(module): set() for module in call.modules}
+        self._strings = {leaf for leaf in call.leaves if isinstance(leaf, str)}
+        self._labels: dict[int, str] = {}  # the name by which each cell and each container was reached
+        self._codes: set[CodeType] = set()
+        roots = [*call.modules, *(module.forward for module in call.modules), *call.hooks(), *call.argument_leaves]
+        super().__init__(roots, lambda value: id(value) in self._tensors)
+        # A class may gain an attribute that hides a base's, and PyTorch's own classes and functions may be patched.
+        for kind in {torch.nn.functional, *(base for module in call.modules for base in type(module).__mro__[:-1])}:
+            members = vars(kind)
+            self._guards[id(kind), "members"] = Guard(functools.partial(_are, members, tuple(members.values())), True)
+
+    def guards(self) -> Guards:
+        # A guard that fails at once reads something that is made anew each time.
+        return Guards(guard for guard in self._guards.values() if guard.holds())
+
+    def refuse_changes(self, run: Callable[[], object]) -> None:
+        """Compiled calls would not repeat a change that `run` makes, which matters if the module also reads it."""
+        held = {key: guard for key, guard in self._guards.items() if guard.holds()}
+        run()
+        if self.has_drawn():
+            raise Error(f"cannot compile {self._module_name}: {_DRAWS}")
+        changed = {self._label(*key) for key, guard in held.items() if not guard.holds()}  # type: ignore[misc]
+        loads = Counter(name for code in self._codes for name in _loaded(code))
+        # An iterator does not show whether it has moved on.
+        iterators = (x for x in self._seen.values() if isinstance(x, Iterator) and is_erratic(x) and loads["next"])
+        read = [self._labels.get(id(x), "an iterator") for x in iterators]
+        # A counter that is loaded only to be raised has no bearing on the results.
+        for name in read + sorted(name for name in changed if name and loads[name] > 1):
+            raise Error(
+                f"{self._module_name} both reads and changes {name!r}, which compiled calls would leave as it is; "
+                "keep it in a buffer, or as a number or a tensor in an attribute of a module"
+            )
+
+    def _label(self, holder: int, part: Hashable) -> str | None:
+        """The name of an attribute, a variable or a key, or else that of its container."""
+        name = part[1] if isinstance(part, tuple) else part
+        is_named = isinstance(name, str) and part not in ("contents", "content", "size", "items", "version")
+        return str(name) if is_named else self._labels.get(holder)
+
+    def _read(self, holder: Any, part: Hashable, read: Callable[..., Any], *args: Any) -> Any:
+        value = super()._read(holder, part, read, *args)
+        self._labels[id(value)] = self._label(id(holder), part) or ""
+        if id(value) in self._tensors and isinstance(holder, list | tuple | dict):
+            del self._guards[id(holder), part]
+        return value
+
+    def _follow(self, value: Any, steps: Iterable[Step]) -> None:
+        steps = list(steps)
+        if id(value) in self._unread and steps and steps[0][0] == "attribute" and not self._may_read(value, steps[0][1]):
+            self._unread[id(value)].add(steps[0][1])
+        else:
+            super()._follow(value, steps)
+
+    def _attribute(self, holder: Any, name: str) -> Any:
+        if isinstance(holder, ModuleType) and holder.__name__ == "torch":
+            return self._read(holder, name, vars(holder).get, name)
+        if id(holder) not in self._unread:
+            return super()._attribute(holder, name)
+        tables = (vars(holder), *(vars(holder)[table] for table in _TABLES))
+        if (table := next((table for table in tables if name in table), None)) is None:
+            return super()._attribute(holder, name)
+        self._labels[id(table[name])] = name
+        return None if name in BOOKKEEPING else table[name]
+
+    def _may_read(self, module: Any, name: str) -> bool:
+        """A module often holds much that `forward` leaves alone, such as a trainer with its data."""
+        if name in self._names or name in self._strings:
+            return True
+        member = getattr(type(module), name, None)
+        if isinstance(member, FunctionType | property):
+            return any(name.startswith(stem) for stem in self._names if stem.endswith("_") and stem != "_")
+        # PyTorch's own layers call what they are given, and `getattr` may be given any name.
+        is_called = isinstance(vars(module).get(name), FunctionType) or type(module).__module__.startswith("torch.")
+        return is_called or (not name.startswith("_") and not self._names.isdisjoint(("getattr", "vars", "__dict__")))
+
+    def _object(self, value: Any) -> None:
+        super()._object(value)
+        if id(value) in self._unread:  # code that is reached later may name one of these
+            self._objects.append((value, self._unread[id(value)]))
+
+    def _function(self, function: FunctionType, instance: Any) -> None:
+        self._labels |= zip(map(id, function.__closure__ or ()), function.__code__.co_freevars, strict=True)
+        super()._function(function, instance)
+        if (id(function), "__code__") in self._guards:
+            self._codes.add(function.__code__)
+
+    def _array(self, value: Any) -> None:
+        super()._array(value)
+        if isinstance(value, np.ndarray):  # it stays writable, as it is for the original module
+            self._guards[id(value), "content"] = content_guard(value, max_bytes=math.inf)
+
+
+def _are(members: Any, before: tuple[Any, ...]) -> bool:
+    return len(members) == len(before) and all(map(operator.is_, members.values(), before))
+
+
+def _loaded(code: CodeType) -> Iterator[Any]:
+    for instruction in dis.get_instructions(code):
+        if isinstance(instruction.argval, CodeType):
+            yield from _loaded(instruction.argval)
+        elif instruction.opname.startswith("LOAD") and "FAST" not in instruction.opname:
+            yield instruction.argval

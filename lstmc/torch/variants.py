@@ -1,0 +1,117 @@
+"""The choice of the code for a call, among the traces of its kind."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+import torch
+
+from lstmc.errors import Error
+from lstmc.support.guards import Guards
+from lstmc.torch.calls import Call
+from lstmc.torch.escapes import refuse_changes, refuse_escapes
+from lstmc.torch.execution import MOST_SHAPES, Checked, Executable, remember
+from lstmc.torch.reads import Reads
+from lstmc.torch.sizes import Trace, free_sizes, general_trace, trial_sizes
+
+# A guess from an example with a batch of one, or with two equal sizes, may be too narrow. Later calls get their own.
+_MOST_GUESSES = 3
+
+_TRACES_BEFORE_WARNING = 8
+MOST_KINDS, _MOST_STATES = 64, 4
+
+
+@dataclass
+class _State:
+    """What has been traced and checked while the state outside the call was as the guards describe it."""
+
+    guards: Guards
+    guesses: list[Executable | None] = field(default_factory=list)
+    exact: dict[Hashable, Executable] = field(default_factory=dict)
+    chosen: dict[Hashable, Checked] = field(default_factory=dict)
+
+
+class Variants:
+    """The code for calls of one kind. A trace serves a size and a state only once it has agreed with PyTorch there."""
+
+    def __init__(self, precision: str | None, threads: int) -> None:
+        self._options = precision, threads
+        self._states: deque[_State] = deque(maxlen=_MOST_STATES)  # the newest first, as in `_proven`
+        self._proven: deque[Executable] = deque(maxlen=_MOST_STATES)
+        self._trace_count = 0
+
+    def prepare(self, call: Call) -> None:
+        """Trace, so that what is not supported is refused now."""
+        state = self._state(call)
+        if not self._guess(call, state):
+            self._exactly(call, state)
+        state.guards = Reads(call).guards()
+
+    def executable(self, call: Call) -> Checked:
+        state, key = self._state(call), _occasion(call)
+        if key not in state.chosen:
+            remember(state.chosen, key, self._choose(call, state), MOST_SHAPES)
+            state.guards = Reads(call).guards()  # the runs may have filled a cache, or counted themselves
+        return state.chosen[key]
+
+    def _state(self, call: Call) -> _State:
+        for state in self._states:
+            if state.guards.hold():
+                return state
+        self._states.appendleft(_State(Reads(call).guards()))
+        return self._states[0]
+
+    def _choose(self, call: Call, state: _State) -> Checked:
+        if exact := state.exact.get(_occasion(call)):
+            return self._checked(exact, call)
+        guesses = [guess for guess in state.guesses if guess and guess.fits(call)]
+        # What has changed may have no bearing on the course, so the traces of other states are tried too.
+        for known in dict.fromkeys([*guesses, *(other for other in self._proven if other.fits(call))]):
+            with contextlib.suppress(Error):
+                return self._checked(known, call)
+        may_guess = not guesses and None not in state.guesses and len(state.guesses) < _MOST_GUESSES
+        if may_guess and (guess := self._guess(call, state)):
+            with contextlib.suppress(Error):
+                return self._checked(guess, call)
+        return self._checked(self._exactly(call, state), call)
+
+    def _checked(self, executable: Executable, call: Call) -> Checked:
+        checked = executable.checked(call, call.tensors)
+        if executable not in self._proven:
+            self._proven.appendleft(executable)
+        return checked
+
+    def _guess(self, call: Call, state: _State) -> Executable | None:
+        free = free_sizes(call)
+        refuse_escapes(call, trial_sizes(free))
+        refuse_changes(call, trial_sizes(free))
+        if not free:
+            return None
+        trace = general_trace(call, free)
+        state.guesses.append(self._executable(call, trace) if trace else None)
+        return state.guesses[-1]
+
+    def _exactly(self, call: Call, state: _State) -> Executable:
+        return remember(state.exact, _occasion(call), self._executable(call, Trace.exact(call)), MOST_KINDS)
+
+    def _executable(self, call: Call, trace: Trace) -> Executable:
+        self._trace_count += 1
+        cause = "its code differs from size to size; pad the inputs to a few sizes"
+        if len(self._states) == _MOST_STATES:
+            cause = "a global or an object that it reads keeps changing; hold that value in a tensor of the module"
+        warn_at(self._trace_count, call, cause)
+        return Executable(trace, *self._options)
+
+
+def _occasion(call: Call) -> Hashable:
+    """A module may take another course without autograd."""
+    return call.shapes, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+
+
+def warn_at(count: int, call: Call, cause: str) -> None:
+    if count == _TRACES_BEFORE_WARNING:
+        warnings.warn(f"{type(call.module).__name__} has been compiled {count} times, as {cause}", stacklevel=2)
