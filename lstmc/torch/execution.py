@@ -47,7 +47,6 @@ class Executable:
         self.translation, self.pattern = translation, _ = trace
         # Like PyTorch, it gives no gradient to a tensor that it does not read.
         module, self._places = _without_unread_inputs(translation.module)
-        self._checked: dict[Hashable, Checked] = {}
         self._exact = Operation(module, threads)
         self._operation = Operation(run(module, conversion(precision, None)), threads) if precision else self._exact
 
@@ -86,10 +85,6 @@ class Executable:
     def checked(self, call: Call, tensors: Sequence[Tensor]) -> Checked:
         """Raise `Mismatch` unless the course, the results and, where autograd is on, the gradients are PyTorch's."""
         self.check_course(call, tensors)
-        key = tuple([x.shape for x in tensors]), torch.is_grad_enabled()
-        return self._checked.get(key) or remember(self._checked, key, self._compared(call, tensors), MOST_SHAPES)
-
-    def _compared(self, call: Call, tensors: Sequence[Tensor]) -> Checked:
         with undisturbed():
             reference = Reference(call, tensors, is_random=self.translation.is_random)
             leaves, given = copies(reference.tensors)

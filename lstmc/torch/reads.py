@@ -26,8 +26,8 @@ from lstmc.support.guards.randomness import is_erratic
 from lstmc.torch.calls import BOOKKEEPING, Call
 
 _DRAWS = (
-    "it draws from a random number generator of its own, whose numbers would be the same at every compiled call; "
-    "draw with torch.rand or torch.randn"
+    "it draws from a generator whose numbers would be the same at every compiled call; "
+    "draw with PyTorch's default one, as in torch.where(torch.rand(()) < ratio, target, guess)"
 )
 _TABLES = ("_parameters", "_buffers", "_modules")
 
@@ -85,9 +85,9 @@ class Reads(Reachable):
         return value
 
     def _follow(self, value: Any, steps: Iterable[Step]) -> None:
-        steps = list(steps)
-        if id(value) in self._unread and steps and steps[0][0] == "attribute" and not self._may_read(value, steps[0][1]):
-            self._unread[id(value)].add(steps[0][1])
+        kind, name = next(iter(steps := list(steps)), (None, ""))
+        if id(value) in self._unread and kind == "attribute" and not self._may_read(value, name):
+            self._unread[id(value)].add(name)
         else:
             super()._follow(value, steps)
 

@@ -84,8 +84,10 @@ def _with_constants(call: Call, translation: Translation, limits: Sequence[Const
     for place, param in enumerate(module.main.params):
         if call.argument_count <= place < len(call.tensors):
             arguments.append(constant(b, call.tensors[place], names[place]))
-        else:
-            arguments.append(b.input(names[place] if place < len(names) else "seed", resized(param.type, symbols)))
+        elif place < call.argument_count:
+            arguments.append(b.input(names[place], resized(param.type, symbols)))
+        else:  # a negative seed would hold every draw still
+            arguments.append(b.and_(b.input("seed", param.type), 2**62 - 1))
     for limit in limits:
         if (name := dims.symbol_name(limit.left)) in symbols:
             b.sizes.require(replace(limit, left=symbols[name]))
