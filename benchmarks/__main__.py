@@ -20,7 +20,7 @@ from benchmarks.race import Measurement, Settings
 from benchmarks.report import Record
 from benchmarks.suite import Group, Row
 from lstmc.errors import suggestion
-from lstmc.runtime.measuring import roofline
+from lstmc.workbench.bench import roofline
 
 _WORKING_SETS = {"16 KB": 16 << 10, "256 KB": 256 << 10, "4 MB": 4 << 20, "128 MB": 128 << 20}
 

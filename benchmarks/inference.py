@@ -13,8 +13,8 @@ from benchmarks import contenders
 from benchmarks.layers import Layer
 from benchmarks.race import Measurement, Settings, best_rounds, race
 from lstmc.passes.pipeline import optimize
-from lstmc.runtime.measuring import roofline
-from lstmc.runtime.measuring.work import count_work
+from lstmc.workbench.bench import roofline
+from lstmc.workbench.bench.work import count_work
 
 CASES = Path(os.environ.get("LSTMC_CASES") or Path(__file__).resolve().parents[2] / "shared" / "cases")
 

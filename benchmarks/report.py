@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lstmc.runtime.measuring.timing import duration_text
+from lstmc.workbench.bench.timing import duration_text
 
 Record = dict[str, Any]
 

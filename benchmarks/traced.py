@@ -13,7 +13,7 @@ from benchmarks.contenders import torch_mode, torch_module
 from benchmarks.layers import Arrays, Layer, sigmoid
 from benchmarks.race import Contender, Maker, Measurement, Settings, race
 from lstmc.ir.types import Array
-from lstmc.runtime.measuring import roofline
+from lstmc.workbench.bench import roofline
 
 EPSILON = 1e-5
 

@@ -8,22 +8,22 @@ if TYPE_CHECKING:
     from typing import Any
 
     from lstmc import ir, nn, onnx_backend, ops, passes, testing, workloads
+    from lstmc.compiler.compilation import compile
+    from lstmc.compiler.jit import jit, trace
+    from lstmc.compiler.loading import load
     from lstmc.errors import Error
     from lstmc.frontend.tracing.backward import checkpoint, custom_vjp
+    from lstmc.frontend.tracing.batching import vmap
+    from lstmc.frontend.tracing.differentiation import grad, value_and_grad, vjp
     from lstmc.frontend.tracing.trees import tree_map
     from lstmc.ir import Module, TensorType
     from lstmc.ir.reading import parse
-    from lstmc.runtime.batching import vmap
-    from lstmc.runtime.checking.compress import compress
-    from lstmc.runtime.checking.verification import verify
-    from lstmc.runtime.compilation import compile
-    from lstmc.runtime.differentiation import grad, value_and_grad, vjp
-    from lstmc.runtime.jit import jit, trace
     from lstmc.runtime.library import load_library
-    from lstmc.runtime.loading import load
     from lstmc.runtime.model import Model
     from lstmc.runtime.pool import Pool
     from lstmc.runtime.stream import Stream
+    from lstmc.workbench.compress.compress import compress
+    from lstmc.workbench.verify.verification import verify
 
 __version__ = "0.1.0"
 
@@ -68,20 +68,20 @@ _HOMES = {
     "Stream": "runtime.stream",
     "TensorType": "ir",
     "checkpoint": "frontend.tracing.backward",
-    "compile": "runtime.compilation",
-    "compress": "runtime.checking.compress",
+    "compile": "compiler.compilation",
+    "compress": "workbench.compress.compress",
     "custom_vjp": "frontend.tracing.backward",
-    "grad": "runtime.differentiation",
-    "jit": "runtime.jit",
-    "load": "runtime.loading",
+    "grad": "frontend.tracing.differentiation",
+    "jit": "compiler.jit",
+    "load": "compiler.loading",
     "load_library": "runtime.library",
     "parse": "ir.reading",
-    "trace": "runtime.jit",
+    "trace": "compiler.jit",
     "tree_map": "frontend.tracing.trees",
-    "value_and_grad": "runtime.differentiation",
-    "verify": "runtime.checking.verification",
-    "vjp": "runtime.differentiation",
-    "vmap": "runtime.batching",
+    "value_and_grad": "frontend.tracing.differentiation",
+    "verify": "workbench.verify.verification",
+    "vjp": "frontend.tracing.differentiation",
+    "vmap": "frontend.tracing.batching",
 }
 
 

@@ -1,8 +1,8 @@
 """Recurrent layers, and their weights."""
 
 from lstmc.frontend.nn.layers import GRU, LSTM, RNN, onnx_lstm
-from lstmc.runtime.formats.checkpoints import load
-from lstmc.runtime.formats.state_dicts import save
+from lstmc.frontend.weights.checkpoints import load
+from lstmc.frontend.weights.state_dicts import save
 from lstmc.support.arguments import explained_methods, publish
 
 __all__ = ["GRU", "LSTM", "RNN", "load", "onnx_lstm", "save"]

@@ -15,13 +15,13 @@ import numpy as np
 import onnx
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
+from lstmc.compiler.compilation import compile
 from lstmc.errors import Error
 from lstmc.frontend.onnx import unsupported
 from lstmc.frontend.onnx.builder import Unsettled
 from lstmc.frontend.onnx.reading import ELEMENT_CODES
 from lstmc.ir.calling.signature import name_list, to_numpy
 from lstmc.ir.types import as_dtype
-from lstmc.runtime.compilation import compile
 from lstmc.runtime.model import Model
 from lstmc.support.arguments import explained_methods
 

@@ -9,13 +9,13 @@ from typing import Any
 from lstmc.errors import Error
 from lstmc.ir import Module
 from lstmc.ir.building.verifier import verify_module
-from lstmc.runtime.checking.equivalence import Rewrite, first_mismatch
-from lstmc.runtime.checking.random_inputs import random_inputs
-from lstmc.runtime.checking.reference import references, unchecked_outputs
-from lstmc.runtime.fuzzing.example import Example
-from lstmc.runtime.fuzzing.reduction import reduced
-from lstmc.runtime.fuzzing.sampling import samples
 from lstmc.support.arguments import explained
+from lstmc.workbench.fuzz.sampling import samples
+from lstmc.workbench.reduce.example import Example
+from lstmc.workbench.reduce.reduction import reduced
+from lstmc.workbench.verify.equivalence import Rewrite, first_mismatch
+from lstmc.workbench.verify.random_inputs import random_inputs
+from lstmc.workbench.verify.reference import references, unchecked_outputs
 
 __all__ = ["assert_equivalent", "modules", "reduce"]
 

@@ -13,8 +13,8 @@ import pytest
 
 import lstmc
 from lstmc.cli.commands import group
-from lstmc.runtime.checking.comparison import Difference
-from lstmc.runtime.checking.verification import Report
+from lstmc.workbench.verify.comparison import Difference
+from lstmc.workbench.verify.verification import Report
 
 STORED = Path(__file__).with_name("public_interface.txt")
 BUILT_BY_USERS = ("TensorType", "Builder", "LSTM", "GRU", "RNN")

@@ -253,7 +253,7 @@ def report(title: str, bugs: dict[str, Bug]) -> None:
 
 def right_modules(graphs: int) -> Iterator[tuple[str, Module]]:
     sys.path.append(str(Path(__file__).resolve().parent.parent))
-    from lstmc.runtime.fuzzing.graphs import random_graph
+    from lstmc.workbench.fuzz.graphs import random_graph
     from tests.cases import CASES, Case
 
     yield from ((f"workload({hidden})", workload(hidden)) for hidden in (3, 33, 64))

@@ -12,7 +12,7 @@ from lstmc.cli import options, output
 
 if TYPE_CHECKING:
     from lstmc.cli.source import Source
-    from lstmc.runtime.measuring.benchmarking import KernelSpeed
+    from lstmc.workbench.bench.benchmarking import KernelSpeed
 
 
 @click.command()
@@ -29,9 +29,9 @@ def bench(source: Source, input_files: Sequence[str], profile: bool, seconds: fl
     """
     if math.isnan(seconds):
         raise click.BadParameter("it must be a number", param_hint="--seconds")
-    from lstmc.runtime.measuring import roofline
-    from lstmc.runtime.measuring.benchmarking import kernel_speeds, model_speed, with_state
-    from lstmc.runtime.measuring.timing import duration_text, timed
+    from lstmc.workbench.bench import roofline
+    from lstmc.workbench.bench.benchmarking import kernel_speeds, model_speed, with_state
+    from lstmc.workbench.bench.timing import duration_text, timed
 
     with output.progress("Measuring"):
         inputs = source.inputs(input_files, recording=False)
@@ -60,7 +60,7 @@ def bench(source: Source, input_files: Sequence[str], profile: bool, seconds: fl
 
 
 def _print_kernels(kernels: Sequence[KernelSpeed]) -> None:
-    from lstmc.runtime.measuring.timing import duration_text
+    from lstmc.workbench.bench.timing import duration_text
 
     total = sum(kernel.speed.seconds for kernel in kernels) or 1
     rows = []

@@ -38,7 +38,7 @@ def compile(
     NAME.wasm comes with an ES module, NAME.mjs, and its TypeScript types.
     """
     with output.progress("Compiling"):
-        from lstmc.runtime.export import export as write
+        from lstmc.compiler.export import export as write
 
         # Exporting makes code for its own target, so none is needed for this process.
         # With --stream, the source is the module of one block already.

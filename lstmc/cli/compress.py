@@ -35,7 +35,7 @@ def compress(source: Source, input_files: Sequence[str], atol: float, destinatio
 
     With --carry, a sample is a recording for a stream, and the error is measured over all of it.
     """
-    from lstmc.runtime.checking.compress import compression
+    from lstmc.workbench.compress.compress import compression
 
     if source.precision or source.accumulate:
         raise Error("compress chooses each product's type itself; leave out --precision and --accumulate")

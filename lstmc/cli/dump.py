@@ -57,8 +57,8 @@ def dump(
     from lstmc.passes.bounded import bounded
     from lstmc.passes.placement import split
     from lstmc.passes.remarks import listening
-    from lstmc.runtime.checking.listings import history, listings_after_each, node_count, remark_records, remarks_text
     from lstmc.runtime.hosted import listing
+    from lstmc.workbench.listings import history, listings_after_each, node_count, remark_records, remarks_text
 
     after_each |= diff
     suffix = destination.suffix.lower() if destination else ""
@@ -114,8 +114,8 @@ def dump(
 
 
 def _print_summary(steps: Sequence[Stage]) -> None:
-    from lstmc.runtime.checking.listings import node_count
-    from lstmc.runtime.measuring.timing import duration_text
+    from lstmc.workbench.bench.timing import duration_text
+    from lstmc.workbench.listings import node_count
 
     output.say()
     rows = [(x.name, f"{node_count(x.module):,}", duration_text(x.seconds) if x.seconds else "") for x in steps]

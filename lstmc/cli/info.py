@@ -15,7 +15,7 @@ from lstmc.errors import Error
 
 if TYPE_CHECKING:
     from lstmc.cli.source import Source
-    from lstmc.runtime.measuring.work import PrunedWeights
+    from lstmc.workbench.bench.work import PrunedWeights
 
 _ROWS_SHOWN = 20
 
@@ -26,8 +26,8 @@ def info(source: Source, as_json: bool) -> None:
     """Show a model's inputs, outputs, weights and operation count, and anything unsupported."""
     from lstmc.ir import TensorType
     from lstmc.passes.pipeline import optimize
-    from lstmc.runtime.checking.listings import history
-    from lstmc.runtime.measuring import work
+    from lstmc.workbench.bench import work
+    from lstmc.workbench.listings import history
 
     try:
         module = source.loaded

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from lstmc.errors import Error
+from lstmc.frontend.weights.array_files import read_arrays
 from lstmc.ir.shapes import dims
-from lstmc.runtime.formats.array_files import read_arrays
 
 # An x separates sizes only beside a digit or between capitals, so that `max_len` stays one name.
 _TIMES = re.compile(

@@ -16,8 +16,8 @@ from lstmc.support.files import refuse_files_read
 
 if TYPE_CHECKING:
     from lstmc.cli.source import Compiling, Source
-    from lstmc.runtime.checking.verification import Checker
-    from lstmc.runtime.fuzzing.faults import Fault
+    from lstmc.workbench.fuzz.faults import Fault
+    from lstmc.workbench.verify.verification import Checker
 
 
 def _checked_destination(_context: click.Context, _option: click.Parameter, path: Path) -> Path:
@@ -52,9 +52,9 @@ def reduce(
 
     It takes the options of verify. With --carry or --stream, the inputs are those of one call.
     """
-    from lstmc.runtime.checking.listings import node_count
-    from lstmc.runtime.formats.reduced_files import inputs_beside
-    from lstmc.runtime.fuzzing.faults import smallest_fault
+    from lstmc.workbench.fuzz.faults import smallest_fault
+    from lstmc.workbench.listings import node_count
+    from lstmc.workbench.reduce.files import inputs_beside
 
     with output.progress("Reducing"):
         module, inputs = source.loaded, source.inputs(input_files) if input_files else None
@@ -80,7 +80,7 @@ def fuzz(
 
     It stops at the first module that fails, and reduces it.
     """
-    from lstmc.runtime.fuzzing.faults import campaign
+    from lstmc.workbench.fuzz.faults import campaign
 
     source.run_plugins()
     with output.progress("Fuzzing"):
@@ -105,7 +105,7 @@ def fuzz(
 
 
 def _checker(source: Compiling, rtol: float | None, atol: float | None) -> Checker:
-    from lstmc.runtime.checking.verification import Checker
+    from lstmc.workbench.verify.verification import Checker
 
     return Checker(source.passes or "", source.options, rtol, atol, seed=source.seed)
 
@@ -113,8 +113,8 @@ def _checker(source: Compiling, rtol: float | None, atol: float | None) -> Check
 def _saved(
     fault: Fault, source: Compiling, destination: Path, rtol: float | None, atol: float | None
 ) -> dict[str, Any]:
-    from lstmc.runtime.checking.listings import node_count
-    from lstmc.runtime.formats.reduced_files import inputs_beside, write_example
+    from lstmc.workbench.listings import node_count
+    from lstmc.workbench.reduce.files import inputs_beside, write_example
 
     module, inputs = fault.example.module, inputs_beside(destination)
     is_named = click.get_current_context().get_parameter_source("destination") != click.core.ParameterSource.DEFAULT

@@ -32,10 +32,10 @@ def run(
     """
     import numpy as np
 
+    from lstmc.frontend.weights.array_files import storable, write_arrays
     from lstmc.ir import TensorType
-    from lstmc.runtime.checking.trial import converts_nothing, run_trial
-    from lstmc.runtime.formats.array_files import storable, write_arrays
-    from lstmc.runtime.measuring.timing import duration_text
+    from lstmc.workbench.bench.timing import duration_text
+    from lstmc.workbench.verify.trial import converts_nothing, run_trial
 
     with output.progress("Compiling and running"):
         inputs, is_one_block = source.as_recording(source.inputs(input_files))

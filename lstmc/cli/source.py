@@ -16,6 +16,7 @@ import lstmc
 from lstmc.cli import output
 from lstmc.cli.literals import parse_constant, parse_shape
 from lstmc.errors import Error
+from lstmc.frontend.weights.array_files import read_arrays
 from lstmc.ir import Module
 from lstmc.ir.shapes import dims
 from lstmc.ir.types import Array
@@ -23,11 +24,10 @@ from lstmc.passes.pipeline import INT8_PRECISION
 from lstmc.passes.placement import split
 from lstmc.passes.streaming import derive_stream
 from lstmc.runtime.carry import checked_carry
-from lstmc.runtime.checking.random_inputs import random_inputs
-from lstmc.runtime.formats.array_files import read_arrays
 from lstmc.runtime.model import Model
 from lstmc.runtime.options import Options
 from lstmc.support.files import WEIGHTS_SUFFIXES, note_reading, read_bytes
+from lstmc.workbench.verify.random_inputs import random_inputs
 
 _LAYER_OPTIONS = ("prefix", "batch_first", "nonlinearity")
 _WORKLOAD_OPTIONS = ("iterations", "hidden", "batch", "shared_weights")
@@ -206,7 +206,7 @@ class Source(Compiling):
         if workload:
             raise Error(f"{_flag(workload)} applies to the built-in workload only; for a file's sizes use --shape")
         if is_weights_file:
-            from lstmc.runtime.formats.checkpoints import module_from_weights
+            from lstmc.frontend.weights.checkpoints import module_from_weights
 
             return module_from_weights(self.path, **layer), {}
         return self.path, {}

@@ -28,7 +28,7 @@ def vectors(
     as_json: bool,
 ) -> int:
     """Write or check a binary test vector for one LSTM step."""
-    from lstmc.runtime.formats.vector_files import check_vector, read_vector, write_vector
+    from lstmc.workbench.vector_files import check_vector, read_vector, write_vector
 
     if destination and hidden and not check and rtol is None and atol is None:
         size = write_vector(destination, hidden, random_state=random_state, seed=seed)

@@ -37,7 +37,7 @@ def verify(
     With --carry, the inputs are a recording for a stream: their leading axis counts calls.
     """
     from lstmc.passes.registry import NamedPass
-    from lstmc.runtime.checking.verification import Checker
+    from lstmc.workbench.verify.verification import Checker
 
     with output.progress("Verifying"):
         passes: list[str | NamedPass] = [source.passes or ""]

@@ -28,12 +28,12 @@ from lstmc.support.files import PathLike, file_digest, files_read
 from lstmc.support.names import calls_symbol
 
 if TYPE_CHECKING:
+    from lstmc.compiler.export import Export
+    from lstmc.compiler.profiling import KernelTime
     from lstmc.ir import Module
     from lstmc.passes.batching.pooling import Pooling
     from lstmc.passes.registry import Pass
-    from lstmc.runtime.export import Export
     from lstmc.runtime.hosted import Hosted
-    from lstmc.runtime.measuring.profiling import KernelTime
     from lstmc.runtime.pool import Pool
 
 STAGES = ("graph", "optimized", "costs", "plan", "llvm", "asm")
@@ -258,7 +258,7 @@ class Model:
         With `pool`, one call steps any number of streams, whose states are rows of the caller's tables.
         """
         with COMPILER_LOCK:
-            from lstmc.runtime.export import export
+            from lstmc.compiler.export import export
 
         model, carry = (self, carry) if along is None else self._for_blocks(along, carry)
         return export(
@@ -277,7 +277,7 @@ class Model:
     def profile(self, inputs: Mapping[str, Any], *, seconds: float = 0.5) -> list[KernelTime]:
         """Where the native code spends its time on these inputs, measured for about `seconds`."""
         with COMPILER_LOCK:
-            from lstmc.runtime.measuring.profiling import profile
+            from lstmc.compiler.profiling import profile
 
         if not isinstance(seconds, Real) or not math.isfinite(seconds):
             raise Error(f"seconds must be a finite number, not {seconds!r}")

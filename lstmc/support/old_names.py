@@ -21,11 +21,16 @@ _MOVED = {
     "ir.text.parser": {"parse": "parse"},
     "passes.gradient": {"gradient": "passes.gradient"},
     "passes.mixed_precision": {"mixed_precision": "passes.mixed_precision"},
+    "runtime.batching": {"vmap": "vmap"},
     "runtime.checkpoints": {"load": "nn.load"},
-    "runtime.comparison": {"Difference": "runtime.checking.comparison.Difference"},
-    "runtime.profiling": {name: f"runtime.measuring.profiling.{name}" for name in ("KernelTime", "Profile")},
+    "runtime.compilation": {"compile": "compile"},
+    "runtime.differentiation": {name: name for name in ("grad", "value_and_grad", "vjp")},
+    "runtime.jit": {name: name for name in ("jit", "trace")},
+    "runtime.loading": {"load": "load"},
+    "runtime.comparison": {"Difference": "workbench.verify.comparison.Difference"},
+    "runtime.profiling": {name: f"compiler.profiling.{name}" for name in ("KernelTime", "Profile")},
     "runtime.state_dicts": {"save": "nn.save"},
-    "runtime.verification": {"Report": "runtime.checking.verification.Report", "verify": "verify"},
+    "runtime.verification": {"Report": "workbench.verify.verification.Report", "verify": "verify"},
 }
 
 

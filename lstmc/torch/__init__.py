@@ -8,11 +8,11 @@ import sys
 import warnings
 from typing import Any, NoReturn
 
+from lstmc.compiler.jit import trace as trace_function
 from lstmc.errors import Error
 from lstmc.frontend.nn import layers
 from lstmc.frontend.nn.architecture import output_size, parameter_shapes
 from lstmc.ir import TensorType
-from lstmc.runtime.jit import trace as trace_function
 
 try:
     import torch

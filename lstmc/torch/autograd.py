@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lstmc.compiler.compilation import compile
 from lstmc.errors import Error
 from lstmc.ir import Module
 from lstmc.ir.types import Array
-from lstmc.runtime.compilation import compile
 from lstmc.runtime.model import Model
 from lstmc.support.concurrency import cached_property
 from lstmc.torch.staged_gradient import StagedGradient

@@ -13,11 +13,13 @@ import pytest
 import lstmc
 from lstmc.backend.plan import planner
 from lstmc.cli import commands
-from lstmc.runtime import export, hosted
-from lstmc.runtime.checking import compress, verification
+from lstmc.compiler import export
+from lstmc.runtime import hosted
 from lstmc.runtime.executor import InterpretingExecutor
-from lstmc.runtime.measuring import benchmarking
 from lstmc.runtime.model import Model
+from lstmc.workbench.bench import benchmarking
+from lstmc.workbench.compress import compress
+from lstmc.workbench.verify import verification
 
 CELL = """<ir_version: 9, opset_import: ["": 18]>
 g (float[T, 2] x, float[2] h) => (float[T, 2] y, float[2] next) <float[2, 2] w = {1, 2, 3, 4}> {

@@ -10,8 +10,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import lstmc
-from lstmc.runtime.formats.array_files import write_arrays
-from lstmc.runtime.formats.reduced_files import write_example
+from lstmc.frontend.weights.array_files import write_arrays
+from lstmc.workbench.reduce.files import write_example
 
 W = np.random.default_rng(0).normal(size=(16, 16)).astype("float32")
 PLUGIN = """

@@ -7,7 +7,7 @@ import lstmc
 from lstmc.backend.llvm.targets import host_target
 from lstmc.backend.plan.dots import fastest_dot
 from lstmc.ir.types import INT8
-from lstmc.runtime.measuring import roofline
+from lstmc.workbench.bench import roofline
 from tests.layers import random_floats
 
 W, X = random_floats(128, 128, seed=1) / 11, random_floats(2, 128)

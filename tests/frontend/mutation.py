@@ -7,7 +7,7 @@ import warnings
 
 import lstmc
 from lstmc.backend.interpreter import interpret
-from lstmc.runtime.checking.random_inputs import random_inputs
+from lstmc.workbench.verify.random_inputs import random_inputs
 
 EFFORT = int(os.environ.get("LSTMC_TEST_EFFORT", "1"))
 ODD_VALUES = [

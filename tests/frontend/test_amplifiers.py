@@ -7,8 +7,8 @@ import pytest
 
 import lstmc
 from lstmc.cli import main
+from tests.compiler.export.toolchain import HOST
 from tests.frontend.mutation import EFFORT, loads, mutated_bytes, mutated_json
-from tests.runtime.export.toolchain import HOST
 
 torch = pytest.importorskip("torch")
 

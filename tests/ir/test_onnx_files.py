@@ -17,8 +17,8 @@ from lstmc.frontend.onnx.reading import ELEMENT_CODES, ELEMENT_TYPES
 from lstmc.ir import Builder, TensorType, ops
 from lstmc.ir.onnx.arithmetic import ARITHMETIC
 from lstmc.ir.onnx.model import RULES
-from lstmc.runtime.fuzzing.graphs import DECODING, random_graph
-from lstmc.runtime.fuzzing.networks import random_loops
+from lstmc.workbench.fuzz.graphs import DECODING, random_graph
+from lstmc.workbench.fuzz.networks import random_loops
 from tests.cases import Case, case_names
 from tests.frontend.onnx.support import model_of, normal
 from tests.rounding import Expected

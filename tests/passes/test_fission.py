@@ -13,8 +13,8 @@ from lstmc.passes.loops import fission as fission_module
 from lstmc.passes.loops.fission import fission
 from lstmc.passes.loops.states import split_states
 from lstmc.passes.pipeline import optimize
-from lstmc.runtime.fuzzing.graphs import random_array, random_graph
-from lstmc.runtime.fuzzing.networks import random_loops
+from lstmc.workbench.fuzz.graphs import random_array, random_graph
+from lstmc.workbench.fuzz.networks import random_loops
 from tests.passes.loop_helpers import applied, build, outline, scans
 from tests.rounding import Expected
 from tests.test_random_graphs import assert_same_meaning, on_random_graphs

@@ -10,7 +10,7 @@ from lstmc.passes.loops.unroll import unroll
 from lstmc.passes.pipeline import optimize
 from lstmc.passes.reroll import reroll
 from lstmc.passes.specialize import specialize
-from lstmc.runtime.fuzzing.graphs import random_calls
+from lstmc.workbench.fuzz.graphs import random_calls
 from lstmc.workloads import unrolled_lstm
 from tests.cases import Case
 from tests.rounding import Expected

@@ -120,7 +120,7 @@ def test_the_key_covers_the_files_that_a_model_names(path, compiles, tmp_path):
 
 
 def test_a_file_that_changes_while_it_is_compiled_is_not_kept(path, folder, monkeypatch):
-    from lstmc.runtime import loading
+    from lstmc.compiler import loading
 
     with monkeypatch.context() as patch:
         patch.setattr(loading, "load", lambda source, load=loading.load, **options: load(save(source, 7), **options))

@@ -15,8 +15,8 @@ from lstmc.ir.shapes import dims
 from lstmc.passes.pipeline import optimize
 from lstmc.runtime import hosted, native
 from lstmc.runtime.cores import cgroup_quotas
-from lstmc.runtime.fuzzing.graphs import random_graph
-from lstmc.runtime.fuzzing.networks import random_loops
+from lstmc.workbench.fuzz.graphs import random_graph
+from lstmc.workbench.fuzz.networks import random_loops
 from tests.layers import assert_close, assert_identical, onnx_runtime, random_floats, recurrent_layer
 from tests.races import races
 

@@ -18,8 +18,8 @@ from lstmc.ir.calling.evaluate import Evaluator
 from lstmc.ir.calling.signature import Signature
 from lstmc.ir.types import BFLOAT16
 from lstmc.passes.pipeline import optimize
-from lstmc.runtime.fuzzing.graphs import DECODING, random_graph
-from lstmc.runtime.fuzzing.networks import random_loops
+from lstmc.workbench.fuzz.graphs import DECODING, random_graph
+from lstmc.workbench.fuzz.networks import random_loops
 from tests.cases import Case, case_names
 from tests.hosts import runnable_targets
 from tests.layers import assert_close, assert_identical, onnx_runtime, random_floats, recurrent_layer

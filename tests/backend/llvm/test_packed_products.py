@@ -20,9 +20,9 @@ from lstmc.ir.types import BFLOAT16
 from lstmc.passes.pipeline import optimize
 from tests.backend.llvm import vnni
 from tests.backend.llvm.test_bounds import run_guarded
+from tests.compiler.export.toolchain import EMULATED, call_from_c, emulated
 from tests.hosts import runnable_targets
 from tests.layers import assert_identical, random_floats
-from tests.runtime.export.toolchain import EMULATED, call_from_c, emulated
 
 WIDE = replace(host_target(), cpu="x86-64" if host_target().is_x86 else "generic", vector_bytes=64, vector_registers=32)
 

@@ -8,7 +8,7 @@ from lstmc.backend.llvm.host.jit import NativeCode
 from lstmc.backend.plan import products
 from lstmc.passes.pipeline import optimize
 from lstmc.runtime import hosted, native
-from lstmc.runtime.fuzzing.graphs import random_graph
+from lstmc.workbench.fuzz.graphs import random_graph
 from tests.layers import assert_identical, random_floats
 from tests.rounding import Expected
 

@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from lstmc.backend.llvm import machine
 from lstmc.ir.types import INT32
-from tests.runtime.export.toolchain import run
+from tests.compiler.export.toolchain import run
 
 
 def in_portable_ir(sums, factors, weights):

@@ -1,0 +1,174 @@
+"""`Model.export`: an object file or a shared library with its C header, or WebAssembly with its ES module."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from lstmc.backend.library_note import Note, with_checksum
+from lstmc.backend.llvm.export import javascript, objects
+from lstmc.backend.llvm.export.functions import exported_object, fixed_workspace_size
+from lstmc.backend.llvm.export.header import c_prefix, header_text, is_generated_header
+from lstmc.backend.llvm.export.interface import Interface
+from lstmc.backend.llvm.host.shortcut import TABLE_VERSION
+from lstmc.backend.llvm.targets import PORTABLE, required_cpu, resolve_variants
+from lstmc.backend.plan.memory import Weights, most_live_bytes
+from lstmc.backend.plan.planner import Plan, make_plan
+from lstmc.backend.routine import Routine, native_modules
+from lstmc.backend.target import BYTE_DOT_FEATURES, Target
+from lstmc.compiler.export.linker import Linker, library_suffixes
+from lstmc.errors import Error
+from lstmc.ir import Module
+from lstmc.ir.calling.outline import Outline
+from lstmc.passes import run
+from lstmc.passes.batching.pooling import Pooling
+from lstmc.passes.bounded import bounded
+from lstmc.passes.pipeline import EXACT_PIPELINE
+from lstmc.runtime.carry import checked_carry
+from lstmc.support.files import PathLike, SideFile, write_atomically
+
+_OBJECT_SUFFIXES = (".o", ".obj")
+_MOST_WASM_PARAMETERS = 1000  # the limit of JavaScript engines
+
+
+@dataclass(frozen=True)
+class Export:
+    """What `Model.export` wrote."""
+
+    path: Path
+    header: Path  # for a .wasm file, its TypeScript types
+    name: str  # the prefix of the C names
+    target: str
+    cpu: str
+    needs: str  # in words, what a CPU must have to run the code
+    flash_bytes: int = 0  # code, constants and weights
+    weight_bytes: int = 0
+    workspace_bytes: int | None = None  # None where it depends on symbolic sizes
+    live_bytes: int | None = None  # the most that temporaries and new states hold at once
+
+    def __str__(self) -> str:
+        wrote = f"{self.header}, with {self.name}_workspace_size and {self.name}_run"
+        if self.path.suffix.lower() == ".wasm":
+            wrote = f"{self.path.with_suffix('.mjs')}, with types in {self.header}"
+        ram = "a workspace that depends on the sizes; fix them with --shape to see it"
+        if self.workspace_bytes is not None:
+            ram = f"{self.workspace_bytes:,} bytes of workspace, where live values need {self.live_bytes:,}"
+        return (
+            f"Wrote {self.path} and {wrote}.\n"
+            f"The code is for {self.target}, and needs {self.needs}.\n"
+            f"Flash: {self.flash_bytes:,} bytes, of which {self.weight_bytes:,} are weights. RAM: {ram}."
+        )
+
+
+def export(
+    module: Module,
+    path: PathLike,
+    *,
+    name: str | None = None,
+    target: str | None = None,
+    cpu: str | None = None,
+    carry: Mapping[str, str] | None = None,
+    along: str | None = None,
+    pool: bool = False,
+    keep_denormals: bool = False,
+) -> Export:
+    """`module` must come from the default pipeline. With `along`, it is that of one block."""
+    if not isinstance(path, str | os.PathLike):
+        raise Error(f"the path to write must be a string or a Path, not {type(path).__name__}")
+    if name is not None and not (isinstance(name, str) and name):
+        raise Error(f"the name must be a prefix for C identifiers, such as 'vad', not {name!r}")
+    path = Path(path)
+    suffix = path.suffix.lower()
+    targets = resolve_variants("wasm32" if target is None and suffix == ".wasm" else target, cpu)
+    machine, linked_suffixes = targets[0], library_suffixes(targets[0])
+    if suffix not in (*_OBJECT_SUFFIXES, *linked_suffixes):
+        kind = "a module" if machine.architecture == "wasm32" else "a shared library"
+        raise Error(
+            f"cannot tell what to write to '{path}'; for {machine.triple}, end the name with .o for an object file"
+            + "".join(f" or with {each} for {kind}" for each in linked_suffixes[:1])
+        )
+    carry = checked_carry(module, {} if carry is None else carry)
+    linker = Linker.find(machine) if suffix in linked_suffixes else None
+    is_library = linker is not None and suffix != ".wasm"
+
+    prefix = c_prefix(name or path.stem.removeprefix("lib") or path.stem)
+    sized, pooling = bounded(module), Pooling.of(module, carry, checks_rows=True) if pool else None
+    if pool and (sized.entry_sizes or sized.shapes):
+        raise Error("the data decides this model's sizes, so its calls cannot be stacked; export it without pool")
+    main, *others = native_modules(run(pooling(module), EXACT_PIPELINE) if pooling else module)
+    variants = _variants(partial(make_plan, main, pooling=pooling, keep_denormals=keep_denormals), targets)
+    finders = [make_plan(finder, variants[0].target, keep_denormals=keep_denormals) for finder in others if is_library]
+    weights = Weights.shared([plan.weights for plan in (*reversed(variants), *finders)])
+    variants, finders = ([replace(plan, weights=weights) for plan in plans] for plans in (variants, finders))
+    interface = Interface(variants, prefix, {} if pool else carry, pooling, None if pool else sized, along)
+
+    needs, note = required_cpu(interface.plan.target), None
+    if is_library:
+        routines = [] if pool else [Routine.nested(module, iter([plan, *finders])) for plan in variants]
+        note = Note(prefix, machine.triple, needs, Outline.of(module), carry, along, pool, routines, TABLE_VERSION)
+    code, workspace = exported_object(interface, note, finders), fixed_workspace_size(interface)
+    _check_self_contained(code, machine)
+    if linker and not is_library:
+        header, files = path.with_suffix(".d.ts"), _web_files(interface, code, path, linker)
+    else:
+        header = path.with_suffix(".h")
+        files = {
+            path: with_checksum(linker.link(code, path.name)) if linker else code,
+            header: SideFile(header_text(interface, workspace).encode(), is_generated_header),
+        }
+    write_atomically(files)
+    cpu, flash = PORTABLE if len(targets) > 1 else machine.cpu, objects.loaded_bytes(code)
+    live = None if workspace is None else _live_bytes(interface)
+    return Export(path, header, prefix, machine.triple, cpu, needs, flash, weights.size, workspace, live)
+
+
+def _variants(plan_for: Callable[[Target], Plan], targets: list[Target]) -> list[Plan]:
+    """A target that only adds instructions for int8 is left out if the model has no use for them."""
+    best = plan_for(targets[-1])
+    if len(targets) == 1:
+        return [best]
+    if best.target.features & BYTE_DOT_FEATURES:
+        return [*map(plan_for, targets[:-1]), best]
+    return [plan_for(x) for x in targets if not x.features & BYTE_DOT_FEATURES]
+
+
+def _live_bytes(interface: Interface) -> int:
+    states = (interface.inputs[name] for name in interface.carry)
+    staged = sum(x.size * x.dtype.itemsize for x in states if isinstance(x.size, int))
+    return staged + max(most_live_bytes(plan.steps) for plan in interface.variants)
+
+
+def _check_self_contained(code: bytes, target: Target) -> None:
+    """For what a small Arm core cannot do, LLVM calls the compiler's helpers, and for the rest the C library."""
+    if target.pointer_bytes == 4 and code.startswith(b"\x7fELF"):
+        needed = [name for name in objects.undefined_symbols(code) if not name.startswith("__aeabi_")]
+        if needed:
+            raise Error(
+                f"code for {target.cpu} would need {', '.join(needed)} from the C library, as that CPU has no "
+                "instruction for it; if the model is in float64, compile it with precision='float32'"
+            )
+
+
+def _web_files(interface: Interface, code: bytes, path: Path, linker: Linker) -> dict[Path, bytes | SideFile]:
+    module, prefix = interface.plan.module, interface.prefix
+    if (count := len(module.symbols) + len(interface.inputs) + len(module.outputs)) >= _MOST_WASM_PARAMETERS:
+        raise Error(
+            f"the model has {count} inputs, outputs and sizes, but WebAssembly takes under {_MOST_WASM_PARAMETERS}; "
+            "make the weights constants"
+        )
+    # New weights may replace the .wasm file alone, but a new interface may not.
+    stamp = f"lstmc_{hashlib.sha256(javascript.module_text(interface, '', '').encode()).hexdigest()[:16]}"
+    script, types = (
+        SideFile(text.encode(), javascript.is_generated_script)
+        for text in (javascript.module_text(interface, path.name, stamp), javascript.types_text(interface))
+    )
+    return {
+        path: linker.link_web(code, [f"{prefix}_run", f"{prefix}_workspace_size"], stamp),
+        path.with_suffix(".mjs"): script,
+        path.with_suffix(".d.ts"): types,
+        path.with_suffix(".d.mts"): types,  # the only name under which TypeScript finds those of a .mjs file
+    }

@@ -1,0 +1,83 @@
+"""`lstmc.load`: any supported source as a module."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from lstmc.errors import Error
+from lstmc.ir import Module
+from lstmc.passes.specialize import specialize
+from lstmc.support.concurrency import COMPILER_LOCK
+from lstmc.support.files import AMPLIFIER_SUFFIXES, KERAS_SUFFIXES, WEIGHTS_SUFFIXES, read_bytes
+from lstmc.support.limits import checked_steps
+
+
+def load(
+    source: Any,
+    *,
+    constants: Mapping[str, Any] | None = None,
+    shapes: Mapping[str, Any] | None = None,
+    trainable: Iterable[str] = (),
+    max_steps: int | None = None,
+) -> Module:
+    """Read an ONNX, Keras, `.nam`, RTNeural, GuitarML, `.lir` or weights file, or an `onnx.ModelProto`.
+
+    constants: values for inputs, which are then inputs no longer.
+    shapes: shapes for inputs, of integers and symbols, as in `("B", 576)`.
+    trainable: ONNX initializers to turn into inputs.
+    max_steps: the bound for ONNX loops that show none. A call that would pass it fails.
+    """
+    max_steps = checked_steps(max_steps)
+    for option, given in (("constants", constants), ("shapes", shapes)):
+        if given is not None and not isinstance(given, Mapping):
+            raise Error(f"{option} must be a dict keyed by input name, not {type(given).__name__}")
+    if not isinstance(trainable, Iterable):
+        raise Error(f"trainable must list the names of initializers, but it is {trainable!r}")
+    trainable = (trainable,) if isinstance(trainable, str) else tuple(trainable)
+    path = Path(source) if isinstance(source, str | os.PathLike) else None
+
+    if type(source).__name__ == "ModelProto" or (path and path.suffix.lower() == ".onnx"):
+        with COMPILER_LOCK:
+            from lstmc.frontend.onnx import import_model
+
+            return import_model(source, constants=constants, shapes=shapes, trainable=trainable, max_steps=max_steps)
+
+    if trainable:
+        raise Error("trainable names ONNX initializers, but this source is not an ONNX model; leave it out")
+    if not path and not isinstance(source, Module):
+        raise Error(
+            f"a model must be a Module, a path or an onnx.ModelProto, not {type(source).__name__}; "
+            "for a Python function use lstmc.jit or lstmc.trace"
+        )
+    with COMPILER_LOCK:
+        module = _read(path, shapes or {}) if path else source
+    return specialize(module, constants=constants, shapes=shapes) if constants or shapes else module
+
+
+def _read(path: Path, shapes: Mapping[str, Any]) -> Module:
+    suffix = path.suffix.lower()
+    if suffix == ".lir":
+        from lstmc.ir import reading
+
+        return reading.load(path)
+    if suffix in KERAS_SUFFIXES:
+        from lstmc.frontend.keras import import_keras
+
+        return import_keras(path, shapes)
+    if suffix in AMPLIFIER_SUFFIXES:
+        from lstmc.frontend.amplifiers import import_amplifier
+
+        return import_amplifier(path)
+    if suffix in WEIGHTS_SUFFIXES:
+        from lstmc.frontend.weights.checkpoints import module_from_weights
+
+        return module_from_weights(path)
+    read_bytes(path, "a model")  # a missing file is the likelier mistake, so it is reported first
+    raise Error(
+        f"cannot tell what '{path}' holds; the name of a model ends in .onnx or .lir, or in one of "
+        f"{', '.join((*KERAS_SUFFIXES, *AMPLIFIER_SUFFIXES))}, "
+        f"and that of a weights file in one of {', '.join(WEIGHTS_SUFFIXES)}"
+    )

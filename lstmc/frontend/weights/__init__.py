@@ -1,0 +1,1 @@
+"""Files of arrays and weights, and the layers that they hold."""

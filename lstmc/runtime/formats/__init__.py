@@ -1,1 +1,0 @@
-"""Files of arrays, weights and test vectors."""

@@ -1,1 +1,0 @@
-"""Random modules, and the reduction of one that shows a fault."""

@@ -1,0 +1,1 @@
+"""What examines a model: verifying, fuzzing, reducing, compressing and timing it."""

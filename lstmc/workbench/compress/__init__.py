@@ -1,0 +1,1 @@
+"""Choosing the narrowest weights that stay within an error budget."""

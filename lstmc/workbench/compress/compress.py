@@ -1,0 +1,200 @@
+"""`lstmc.compress`: the smallest model that stays within an error budget on the user's own data."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from lstmc.compiler.compilation import compile
+from lstmc.compiler.loading import load
+from lstmc.errors import CheckError, Error
+from lstmc.ir import Module
+from lstmc.ir.types import FLOAT64, Array, shape_text
+from lstmc.runtime.carry import checked_carry
+from lstmc.runtime.model import Model
+from lstmc.support.concurrency import COMPILER_LOCK
+from lstmc.workbench.bench.work import weights
+from lstmc.workbench.compress.formats import Formats
+from lstmc.workbench.compress.search import Search, Types
+from lstmc.workbench.recordings import play
+from lstmc.workbench.verify.comparison import absolute_errors
+
+Sample: TypeAlias = Mapping[str, Any]
+_Outputs: TypeAlias = list[dict[str, Array]]
+
+# The shares of `atol` that the search may use. The first leaves room for another CPU's rounding. The rest are for
+# when the finished model, which rounds differently from the one that is searched, turns out to miss the budget.
+_SHARES = (0.95, 0.85, 0.7, 0.5, 0.25)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """`error` is the model's when only these weights change."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    bytes_before: int
+    bytes: int
+    error: float
+
+
+@dataclass(frozen=True)
+class Compression:
+    """`unchanged` is the reason why `module` is the original, or empty."""
+
+    module: Module
+    choices: list[Choice]
+    bytes_before: int
+    bytes: int
+    error: float
+    atol: float
+    unchanged: str = ""
+
+    def __str__(self) -> str:
+        if self.unchanged:
+            return f"The model is unchanged: {self.unchanged}."
+        rows = [("Weights", "Shape", "Type", "Bytes before", "Bytes", "Error alone")] + [
+            (x.name, shape_text(x.shape), x.dtype, f"{x.bytes_before:,}", f"{x.bytes:,}", f"{x.error:.2g}")
+            for x in self.choices
+        ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map("{:{}{}}".format, row, "<<<>>>", widths)) for row in rows]
+        return "\n".join(lines) + (
+            f"\n\nAll weights: {self.bytes:,} bytes, {self.bytes / self.bytes_before:.0%} of {self.bytes_before:,}"
+            f"\nLargest error: {self.error:.3g}, within {self.atol:g}"
+        )
+
+
+def compress(
+    module: Any, samples: Sample | Sequence[Sample], *, atol: float, carry: Mapping[str, str] | None = None
+) -> Module:
+    """Store each product's weights as int8, float16 or float32: as few bytes as `atol` allows. It prints its choices.
+
+    module: a Module, or anything else that `lstmc.load` reads.
+    samples: the inputs of one call by name, or a list of those. Use real data, as nothing else is measured.
+    atol: bounds the largest absolute error of any output that is not carried, against the original model.
+    carry: as for `Model.stream`. Each sample is then a stream's frames, as `run_many` takes them.
+
+    If nothing meets the budget, it says so and returns the module unchanged.
+    """
+    found = compression(load(module), samples, atol=atol, carry=carry)
+    print(found)
+    return found.module
+
+
+def compression(
+    module: Module,
+    samples: Sample | Sequence[Sample],
+    *,
+    atol: float,
+    carry: Mapping[str, str] | None,
+    threads: int | None = None,
+    keep_denormals: bool = False,
+) -> Compression:
+    if isinstance(atol, bool) or not isinstance(atol, Real) or not 0 <= float(atol) < math.inf:
+        raise Error(f"atol must be a finite number of at least 0, such as 0.01, not {atol!r}")
+    atol, before = float(atol), _weight_bytes(module)
+    data = _Data(_listed(samples), {} if carry is None else checked_carry(module, carry))
+    compiled = functools.partial(compile, threads=threads, keep_denormals=keep_denormals)
+    expected = data.reference(compiled(module))
+    with COMPILER_LOCK:
+        formats = Formats(module)
+
+    def unchanged(reason: str) -> Compression:
+        return Compression(module, [], before, before, 0.0, atol, reason)
+
+    if all(len(matrix.sizes) == 1 for matrix in formats.matrices):
+        return unchanged("no product has constant weights that a smaller type suits; bind any that are inputs")
+    switchable = compiled(formats.switchable)
+    baseline = data.outputs(switchable, {formats.switch: formats.setting([x.own_type for x in formats.matrices])})
+
+    @functools.cache
+    def estimate(types: Types) -> float:
+        return data.error(switchable, baseline, {formats.switch: formats.setting(types)})
+
+    search = Search(formats.matrices, estimate)
+    for share in _SHARES:
+        if (types := search.smallest(share * atol)) == search.unchanged:
+            break
+        with COMPILER_LOCK:
+            smaller = formats.module(types)
+        if (after := _weight_bytes(smaller)) >= before:
+            return unchanged("the weights that could be smaller are also used outside products, and would be doubled")
+        if (error := data.error(compiled(smaller), expected)) <= atol:
+            choices = [
+                Choice(x.name, x.shape, str(dtype), x.sizes[x.own_type], x.sizes[dtype], search.error_alone((n, dtype)))
+                for n, (x, dtype) in enumerate(zip(formats.matrices, types, strict=True))
+            ]
+            return Compression(smaller, choices, before, after, error, atol)
+    return unchanged(f"no smaller one stays within atol {atol:g} on these samples; allow a larger error")
+
+
+@dataclass(frozen=True)
+class _Data:
+    samples: Sequence[Sample]
+    carry: Mapping[str, str]
+
+    def reference(self, model: Model) -> _Outputs:
+        """The original's outputs. Its run also checks the samples."""
+        if not model.outputs.keys() - self.carry.values():
+            raise Error("every output is carried, so atol bounds nothing; carry only the state")
+        found = []
+        for number, sample in enumerate(self.samples):
+            which = f"sample {number}" if len(self.samples) > 1 else "the sample"
+            try:
+                found.append(outputs := self._run(model, sample, {}))
+            except Error as error:
+                raise Error(f"the model cannot run on {which}: {error}") from None
+            for name, array in outputs.items():
+                if np.isnan(array.astype(FLOAT64)).any():
+                    raise Error(
+                        f"on {which} the original model's output {name!r} holds NaN, from which no error can be "
+                        "measured; use samples on which it gives numbers"
+                    )
+        if not any(np.isfinite(array.astype(FLOAT64)).any() for outputs in found for array in outputs.values()):
+            raise Error(
+                "the outputs on these samples are empty or infinite, so no error can be measured; use real data"
+            )
+        return found
+
+    def outputs(self, model: Model, extra: Mapping[str, Array]) -> _Outputs:
+        return [self._run(model, sample, extra) for sample in self.samples]
+
+    def error(self, model: Model, expected: _Outputs, extra: Mapping[str, Array] | None = None) -> float:
+        try:
+            found = self.outputs(model, extra or {})
+        except CheckError:  # as when a loop no longer stops in time
+            return math.inf
+        pairs = ((x[name], y[name]) for x, y in zip(found, expected, strict=True) for name in y)
+        return max(float(absolute_errors(x, y).max(initial=0)) if x.shape == y.shape else math.inf for x, y in pairs)
+
+    def _run(self, model: Model, sample: Sample, extra: Mapping[str, Array]) -> dict[str, Array]:
+        if not self.carry:
+            return model.run({**sample, **extra})
+        fed = (array for name, array in sample.items() if name not in self.carry)
+        calls = len(next(fed)) if extra else 0
+        repeated = {name: np.tile(array, (calls, 1)) for name, array in extra.items()}
+        return play(model, {**sample, **repeated}, self.carry)[0]
+
+
+def _listed(samples: Sample | Sequence[Sample]) -> list[Sample]:
+    listed = list(samples) if isinstance(samples, list | tuple) else [samples]
+    if not listed:
+        raise Error("samples is empty; the error is measured on them, so pass at least one")
+    checked: list[Sample] = []
+    for sample in listed:
+        if not isinstance(sample, Mapping):
+            raise Error(f"a sample is a dict from input names to arrays, not {type(sample).__name__}")
+        checked.append(dict(sample))  # an open .npz file would be read again in every trial
+    return checked
+
+
+def _weight_bytes(module: Module) -> int:
+    return sum(array.nbytes for _, array in weights(module))

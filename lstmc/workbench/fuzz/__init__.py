@@ -1,0 +1,1 @@
+"""Random modules, and the search for faults in them."""

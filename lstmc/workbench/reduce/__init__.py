@@ -1,0 +1,1 @@
+"""Making an example of a fault as small as it can be."""

@@ -1,0 +1,359 @@
+"""A change to what a jitted function closes over is seen, or stops the program."""
+
+import collections
+import functools
+import gc
+import itertools
+import logging
+import numbers
+import os
+import random
+import sys
+import threading
+import time
+import types
+
+import numpy as np
+import pytest
+
+import lstmc
+from lstmc import ops
+from lstmc.support.guards import Reachable
+
+X = np.ones(2, "float32")
+LARGE = 20_000
+
+PRELUDE = """
+import argparse, collections, dataclasses, functools, sys, threading, types
+import numpy as np, lstmc
+from lstmc import ops
+w = np.ones(2, "float32")
+class Base:
+    k = 1
+    def __init__(self): self.w, self.d = w, {"a": [1]}
+    def get(self): return self.w
+    @property
+    def twice(self): return 2 * self.w
+    @classmethod
+    def shared(cls): return cls.k
+    def __call__(self, x): return x * self.get() * self.k * self.d["a"][0]
+class Child(Base):
+    def get(self): return super().get() + 1
+class Slotted:
+    __slots__ = ("k",)
+@dataclasses.dataclass
+class Fields:
+    a: object
+o = Base()
+"""
+
+# What defines `f`, and a change that it must see.
+CHANGES = [
+    ("f = lambda x: x * w", "w *= 2"),
+    ("f = lambda x: x * w", "w = w * 2"),
+    ("f = lambda x: x * (w * 2).T", "w[1] = 5"),
+    ("v = w[::-1]; f = lambda x: x * v", "w[0] = 3"),
+    ("v = w[:1]; f = lambda x: x * w", "v += 1"),
+    ("v = np.ones((2, 2))[:, 0]; f = lambda x: x * v", "v.base[1, 0] = 3"),
+    ("v = np.ones(2, 'bfloat16'); f = lambda x: x * v", "v[0] = 3"),
+    ("k = 0.0; f = lambda x: ops.arctan2(k * x, -x)", "k = -0.0"),
+    ("k = 1; g = lambda: k; f = lambda x: x * g()", "k = 2"),
+    ("g = lambda: 1; f = lambda x: x * g()", "g = lambda: 2"),
+    ("f = (lambda k: lambda x: x * k)(1)", "f.__closure__[0].cell_contents = 2"),
+    ("f = lambda x, v=w: x * v", "w += 1"),
+    ("f = lambda x, *, k=1: x * k", "f.__kwdefaults__['k'] = 2"),
+    ("f = lambda x: x * f.k; f.k = 1", "f.k = 2"),
+    ("f = functools.partial(lambda v, x: x * v, w)", "w += 1"),
+    ("m = types.ModuleType('m'); m.k = 1; f = lambda x: x * m.k", "m.k = 2"),
+    ("m = types.ModuleType('m'); m.k = 1; f = lambda x: x * (lambda c: c.k)(m)", "m.k = 2"),
+    ("f = o", "o.w = 2 * w"),
+    ("f = o", "Base.k = 2"),
+    ("f = o", "o.k = 2"),
+    ("f = o.__call__", "o.d['a'][0] = 2"),
+    ("f = o", "Base.get = lambda self: 7"),
+    ("f = Child()", "w += 1"),
+    ("f = lambda x: x * o.twice", "o.w = 2 * w"),
+    ("f = lambda x: x * o.shared()", "Base.k = 2"),
+    ("f = lambda x: Base()(x)", "w += 1"),
+    ("f = lambda x: x * getattr(o, 'K'.lower())", "o.k = 2"),
+    ("f = lambda x: x * getattr(o, 'late', 1)", "o.late = 2"),
+    ("s = Slotted(); s.k = 1; f = lambda x: x * [s][0].k", "s.k = 2"),
+    ("s = threading.local(); s.k = 1; f = lambda x: x * s.k", "s.k = 2"),
+    ("s = argparse.Namespace(k=1); f = lambda x: x * (lambda c: c.k)(s)", "s.k = 2"),
+    ("s = Fields(w); f = lambda x: x * dataclasses.astuple(s)[0]", "s.a = 2 * w"),
+    ("s = [w]; f = lambda x: x * sum(s)", "s.append(w)"),
+    ("s = [1.0] * 99; f = lambda x: x * sum(s)", "s[50] = 2.0"),
+    ("s = {'a': (w,)}; f = lambda x: x * sum(v[0] for v in s.values())", "w += 1"),
+    ("s = {}; f = lambda x: x * s.get('k', 1)", "s['k'] = 2"),
+    ("s = set(); f = lambda x: x * ('k' in s)", "s.add('k')"),
+    ("s = collections.deque([1], 1); f = lambda x: x * s[0]", "s.append(2)"),
+    ("s = {}; f = lambda x: x * s.setdefault('v', w * 1)", "s['v'] += 1"),
+    ("f = lambda x: x * globals()['w']", "w = w * 2"),
+    ("f = lstmc.grad(lambda x: (x * w).sum())", "w += 1"),
+    ("f = lstmc.vmap(lambda x: x * w)", "w += 1"),
+    ("f = lstmc.checkpoint(lambda x: x * w)", "w += 1"),
+    ("g = lstmc.jit(lambda x: x * w); f = lambda x: g(x)", "w += 1"),
+    (
+        "g = lstmc.custom_vjp(lambda x: x); g.defvjp(lambda x: (x, None), lambda _, c: (c * w,))\n"
+        "f = lstmc.grad(lambda x: g(x).sum())",
+        "w += 1",
+    ),
+    ("layer = lstmc.nn.GRU(2, 2); p = layer.init(0); f = lambda x: layer(p, x[None])[0]", "p['bias_ih_l0'] += 1"),
+]
+
+
+def program(source):
+    names = {"__name__": "program"}
+    exec(PRELUDE + source, names)
+    return names
+
+
+@pytest.fixture(autouse=True)
+def interpreted(monkeypatch):
+    """Native code would add only time. The list has each module that was compiled."""
+    modules = []
+
+    def model(module, options):
+        modules.append(module)
+        return lstmc.compile(module, backend="interpreter")
+
+    monkeypatch.setattr("lstmc.compiler.jit.Model", model)
+    return modules
+
+
+@pytest.mark.parametrize(("source", "change"), CHANGES)
+def test_a_change_is_seen(source, change, interpreted):
+    names = program(source)
+    f = names["f"]
+    fast = lstmc.jit(f)
+    old = fast(X), fast(X)
+    exec(change, names)
+    assert not np.allclose(f(X), old[0])
+    expected, compiled = f(X), len(interpreted)
+    for _ in range(2):
+        np.testing.assert_allclose(fast(X), expected, rtol=1e-5)
+    assert len(interpreted) == compiled + 1
+
+
+def test_an_import_within_the_function_is_followed(monkeypatch):
+    monkeypatch.setitem(sys.modules, "settings", settings := types.ModuleType("settings"))
+
+    @lstmc.jit
+    def f(x):
+        from settings import scale
+
+        return x * scale
+
+    for settings.scale in (1, 2):
+        assert f(X)[0] == settings.scale
+
+
+def test_static_arguments_and_the_methods_of_arguments_are_followed():
+    names = program("Fields.scaled = lambda self: self.a * w")
+    static = lstmc.jit(lambda x, o: x * o.k, static_argnames="o")
+    method = lstmc.jit(lambda fields: fields.scaled())
+    for k in (1, 2):
+        names["o"].k = names["w"][0] = k
+        assert static(X, names["o"])[0] == method(names["Fields"](X))[0] == k
+
+
+def test_a_large_array_is_read_only_with_its_base_and_views_until_the_function_goes():
+    base = np.ones((2, LARGE), "float32")
+    w, row, kept = base[0], base[0, 7:9], {"view": base.T}
+    fast = lstmc.jit(lambda x: x * w.sum())
+    fast(X)
+    for array in (base, w, row, kept["view"], base[:1]):
+        with pytest.raises(ValueError, match="read-only"):
+            array += 1
+    del fast
+    gc.collect()
+    assert all(array.flags.writeable for array in (base, w, row, kept["view"]))
+
+
+def test_a_large_array_can_be_replaced_or_made_writable_again():
+    w = first = np.ones(LARGE, "float32")
+    fast = lstmc.jit(lambda x: x * w[5])
+    fast(X)
+    w = w * 2
+    assert fast(X)[0] == 2 and first.flags.writeable
+    w.flags.writeable = True
+    w[5] = 3
+    assert fast(X)[0] == 3
+
+
+@pytest.mark.parametrize("size", [8, LARGE])
+def test_a_tensor_and_an_array_that_shares_its_memory(size):
+    tensor = pytest.importorskip("torch").ones(size)
+    shared = tensor.numpy()
+    for f in (lambda x: x * shared[5], lambda x: x * tensor.numpy()[5]):
+        fast = lstmc.jit(f)
+        for value in (2, 3):
+            tensor[5] = value
+            assert fast(X)[0] == value
+
+
+def test_what_is_not_read_is_neither_frozen_nor_watched():
+    class Trainer:
+        def step(self, x):
+            traces.append(x)
+            return x * self.state["rate"] / len(self.data) * self.data.shape[0]
+
+    trainer, traces = Trainer(), []
+    trainer.data, trainer.losses, trainer.state = np.ones(LARGE), [], {"rate": 2, "step": 0}
+    fast = lstmc.jit(trainer.step)
+    for _ in range(3):
+        trainer.losses.append(fast(X))
+        trainer.data += 1
+        trainer.state["step"] += 1
+        trainer.state["rate"] = int("2")
+    assert len(traces) == 1
+
+
+def test_counting_and_logging_traces_causes_no_more_of_them():
+    count, counts, log, box = 0, collections.Counter(), [], types.SimpleNamespace(n=0)
+
+    def f(x):
+        nonlocal count
+        count += 1
+        counts["f"] += 1
+        box.n += 1
+        log.append(x.shape)
+        logging.getLogger(__name__).info("tracing")
+        return x
+
+    first, second = lstmc.jit(f), lstmc.jit(f)
+    for _ in range(3):
+        first(X), first(X[:1]), second(X), f(X)
+    assert count == counts["f"] == box.n == len(log) == 3 + 3
+
+
+def test_a_change_with_no_effect_on_the_graph_compiles_nothing(interpreted):
+    epoch = 0
+    fast = lstmc.jit(lambda x: x * (2 if epoch > 2 else 1))
+    found = []
+    while epoch < 5:
+        found.append(fast(X)[0])
+        epoch += 1
+    assert found == [1, 1, 1, 2, 2] and len(interpreted) == 2
+
+
+def test_the_guards_do_not_grow_with_the_data():
+    def count(n):
+        w, table = np.ones(n * LARGE), dict.fromkeys(range(n * 100), 1.0)
+        return len(Reachable([lambda x, k: ops.tanh(x * w) * table[k]]).guards())
+
+    assert count(1) == count(10) < 12
+
+
+GENERATOR, LEGACY, PYTHON = np.random.default_rng(0), np.random.RandomState(0), random.Random(0)
+BATCHES = itertools.count()
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda: np.random.normal(size=2),
+        lambda: random.random(),
+        lambda: 1 + (random.random() < 1e-9),
+        lambda: GENERATOR.normal(),
+        lambda: GENERATOR.spawn(1)[0].normal(),
+        lambda: LEGACY.rand(),
+        lambda: PYTHON.gauss(),
+        lambda: np.random.default_rng().normal(),
+        lambda: random.Random().random(),
+        lambda: int.from_bytes(os.urandom(6)) / 2**48,
+        lambda: time.perf_counter_ns() % 10**6,
+        lambda: next(BATCHES),
+    ],
+)
+def test_a_draw_in_python_is_refused(draw):
+    with pytest.raises(lstmc.Error, match="every call would repeat"):
+        lstmc.jit(lambda x: x + draw())(X)
+
+
+@pytest.mark.parametrize(
+    "repeat",
+    [
+        lambda f, x: ops.scan(lambda h, _: (f(h), None), x, length=3)[0],
+        lambda f, x: ops.while_loop(lambda h: h[0] > 99, f, x),
+        lambda f, x: lstmc.vmap(f)(x),
+    ],
+)
+def test_a_draw_for_each_step_or_entry_is_refused_even_with_a_seed(repeat):
+    def f(x):
+        rng = np.random.default_rng(0)
+        return repeat(lambda h: h + rng.normal(), x).sum()
+
+    with pytest.raises(lstmc.Error, match=r"every (step|entry) would repeat"):
+        lstmc.grad(f)(X)
+
+
+def test_a_count_that_reaches_the_result_is_refused():
+    def f(x):
+        state.step += 1
+        return x / state.step
+
+    state = types.SimpleNamespace(step=0)
+    with pytest.raises(lstmc.Error, match="every call would repeat"):
+        lstmc.jit(f)(X)
+
+
+def test_a_count_that_is_printed_stops_growing():
+    def f(x):
+        state.count += 1
+        print("trace", state.count)
+        return x
+
+    state = types.SimpleNamespace(count=0)
+    first, second = lstmc.jit(f), lstmc.jit(f)
+    for _ in range(5):
+        first(X), second(X)
+    assert state.count == 4
+
+
+def test_a_draw_from_a_fixed_seed_is_a_constant():
+    def f(x):
+        np.random.seed(3)
+        return x + np.random.normal(size=2) + np.random.default_rng(1).normal(size=2)
+
+    np.testing.assert_allclose(lstmc.jit(f)(X), f(X))
+
+
+def test_a_draw_by_another_thread_is_not_the_functions():
+    def f(x):
+        asked.set(), drawn.wait()
+        return x
+
+    asked, drawn = threading.Event(), threading.Event()
+    threading.Thread(target=lambda: (asked.wait(), np.random.normal(), drawn.set())).start()
+    assert lstmc.jit(f)(X)[0] == 1
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda n: n in {2, 512},
+        lambda n: {2: 3}.get(n, 1),
+        lambda n: (n,) in {(2,)},
+        lambda n: functools.cache(lambda size: 1)(n),
+        lambda n: len([0.0] * n),
+        lambda n: len(n * (1,)),
+    ],
+)
+def test_a_dynamic_size_is_not_looked_up_or_counted_to(ask):
+    with pytest.raises(lstmc.Error, match="size T is dynamic"):
+        lstmc.jit(lambda x: x * ask(x.shape[0]), dynamic={"x": {0: "T"}})(X)
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda n: isinstance(n, int),
+        lambda n: isinstance(n + 1, numbers.Integral),
+        lambda n: isinstance(n, float),
+        lambda n: np.isscalar(n),
+        lambda n: (n + 1) % -2 + 7 // -n + (1 - n) // 2 + -7 % n,
+    ],
+)
+def test_a_dynamic_size_answers_as_an_integer(ask):
+    assert lstmc.jit(lambda x: x * ask(x.shape[0]), dynamic={"x": {0: "T"}})(X)[0] == ask(2)
