@@ -91,7 +91,8 @@ def _relu(c: Call) -> Tensor:
         y = b.clip(y, 0, c.config.number("max_value"))
     if slope := c.config.number("negative_slope", 0):
         y = b.sub(y, b.mul(b.relu(b.sub(threshold, x)), slope))
-    return Tensor(y, given.mask)
+    # The ReLU of TensorFlow before 2.5 dropped the mask.
+    return Tensor(y, given.mask if c.version >= (2, 5) or c.context.file.is_standalone else None)
 
 
 @builds("PReLU", settings="shared_axes alpha_initializer", weights="alpha")

@@ -43,10 +43,14 @@ class KerasFile:
         return int(found[1]), int(found[2]), int(found[3] or 0)
 
     @property
+    def is_standalone(self) -> bool:
+        """Whether it is from the Keras that had a twin in TensorFlow. The two became one in 2.4."""
+        return self.version < (2, 4) and not self.metadata.get("keras_version", str).endswith("-tf")
+
+    @property
     def has_early_masking(self) -> bool:
-        """Whether it is from Keras before 2.4, and not from the copy in TensorFlow 1.13 or later."""
-        is_tensorflows = self.metadata.get("keras_version", str).endswith("-tf")
-        return self.version < ((2, 2, 4) if is_tensorflows else (2, 4))
+        """Whether its recurrent layers mask as they did before TensorFlow 1.13."""
+        return self.is_standalone or self.version < (2, 2, 4)
 
 
 def read_keras(content: bytes) -> KerasFile:

@@ -175,6 +175,11 @@ def _change_rank(c: Call) -> Value:
     return change(_operand(c), *c.config.integers("axis", least=-MAX_RANK))
 
 
+@builds("BroadcastTo", table=OPERATIONS)
+def _broadcast(c: Call) -> Value:
+    return c.b.broadcast(_operand(c), c.config.integers("shape"))
+
+
 @builds("ZerosLike", "OnesLike", "ConvertToTensor", "Cast", table=OPERATIONS)
 def _like(c: Call) -> Value | Tensor:
     x, names = _operand(c), ("bool", "int32", "int64", "float32", "float64")

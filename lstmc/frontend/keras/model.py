@@ -19,6 +19,7 @@ from lstmc.frontend.settings import Settings, integer, shown, within
 from lstmc.ir import Builder, Module, TensorType, Value
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
+from lstmc.ir.types import is_float
 from lstmc.support.files import read_bytes
 
 _INPUT_TYPES = ("float32", "float64", "float16", "bfloat16", "bool", "int8", "int16", "int32", "int64", "uint8")
@@ -149,18 +150,37 @@ def _nested_model(c: Call) -> list[Tensor]:
     if declared and len(declared) != len(order):
         raise Error(f"it takes {len(declared)} inputs, not {len(order)}")
     inputs, masks = [given[index] for index in order], c.masks_read(given)
-    due = [masks[index] for index in order]
     # Later versions put the tensors of a dict in order, but not their masks.
-    masks = masks if c.version >= _DICTS_BY_ORDER[1] else due
+    masks = masks if c.version >= _DICTS_BY_ORDER[1] else [masks[index] for index in order]
     masked = [replace(x, mask=mask or x.mask) for x, mask in zip(inputs, masks, strict=False)]
     if declared:
         masked = [_conformed(c, x, config) for x, (_, config) in zip(masked, declared, strict=True)]
     outputs = _run(c.context, c.layer, masked)
-    for x, mask, own in zip(inputs, masks, due, strict=False):
-        is_recorded = x.mask and mask is own and (3, 0) <= c.version < _MASKS_UNRECORDED
-        if mask and mask is not x.mask and not is_recorded:
+    for x, mask in zip(inputs, masks, strict=False):
+        if mask and not _is_own_mask(c, x, mask):
             c.context.remasked[x.value] = c.layer
     return outputs
+
+
+def _is_own_mask(c: Call, x: Tensor, mask: Value) -> bool:
+    """Whether a mask is the tensor's own, or the copy of it that Keras computes again with recorded operations."""
+    if x.mask and (3, 0) <= c.version < _MASKS_UNRECORDED:
+        return _sources(mask) == _sources(x.mask)
+    return mask is x.mask
+
+
+def _sources(mask: Value) -> set[Value]:
+    """Find the model's inputs and the float tensors from which a mask is computed."""
+    sources, seen, pending = set[Value](), set[Value](), [mask]
+    while pending:
+        if (value := pending.pop()) in seen or value.rank == 0:
+            continue
+        seen.add(value)
+        if value.producer and not is_float(value.dtype):
+            pending += value.producer.operands
+        else:
+            sources.add(value)
+    return sources
 
 
 def _input_order(c: Call, names: Sequence[str], count: int) -> Sequence[int]:

@@ -75,7 +75,7 @@ def _split_in_keras_3(layer: Layer) -> tuple[list[_Slot], list[_Slot]]:
 
 
 def _by_name(layer: Layer, slots: Sequence[_Slot], listed: Sequence[str]) -> list[_Slot] | None:
-    """Match each listed path to a slot of the innermost layer that it names, or give None if one has no match.
+    """Match each listed path to a slot within the layers that it names, or give None if one has no match.
 
     The description does not record every way to freeze a weight, so names are better evidence than order. Order
     settles what they leave open, and all of it if a layer was renamed after it was built.
@@ -85,14 +85,14 @@ def _by_name(layer: Layer, slots: Sequence[_Slot], listed: Sequence[str]) -> lis
     for holder in (inner for inner in layer.walk() if inner.kind not in (*MODELS, *CELLS)):
         for owner in holder.walk():
             holders[owner].append(holder.name)
-    queues = defaultdict[tuple[str, str], deque[_Slot]](deque)
+    queues = defaultdict[tuple[str, ...], deque[_Slot]](deque)
     for slot in slots:
-        for name in holders[slot.owner]:
-            queues[name, slot.name].append(slot)
-    found = dict[_Slot, None]()
+        names = holders[slot.owner]
+        for start, stop in itertools.combinations(range(len(names) + 1), 2):
+            queues[*names[start:stop], slot.name].append(slot)
+    known, found = {name for names in holders.values() for name in names}, dict[_Slot, None]()
     for path in listed:
-        keys = ((scope, _weight_name(path)) for scope in reversed(path.split("/")[:-1]))
-        queue = next((queues[key] for key in keys if key in queues), deque())
+        queue = queues[*(scope for scope in path.split("/")[:-1] if scope in known), _weight_name(path)]
         while queue and queue[0] in found:
             queue.popleft()
         if not queue:

@@ -54,6 +54,14 @@ def test_whether_a_mask_is_passed_on(step, keeping, dropping, tmp_path):
         assert_close([pooled], [steps.mean(1, where=counted)])
 
 
+@pytest.mark.parametrize(("version", "keeps"), [("2.2.4", True), ("2.4.0", False), ("2.5.0", True)])
+def test_the_mask_at_an_early_relu(version, keeps, tmp_path):
+    model = keras.Sequential([sequence(), L.Masking(), L.ReLU(), L.GlobalAveragePooling1D()])
+    (x,) = sample(model)
+    expected = np.maximum(x, 0).mean(1, where=x.any(-1, keepdims=True) | (not keeps))
+    assert_close(results(loaded(model, tmp_path / "m.h5", version), [x]), [expected])
+
+
 @pytest.mark.parametrize(
     ("layer", "version", "words"),
     [
@@ -86,6 +94,18 @@ def test_a_nested_model_that_is_given_a_mask(tmp_path):
     assert_matches_keras(keras.Model(x, y), tmp_path / "m.keras")
 
 
+def test_a_recorded_mask_is_told_from_another(tmp_path):
+    def model(source):
+        masked, ops = L.Masking()(x), keras.ops
+        y = keras.Sequential([L.GRU(2)])(masked, mask=ops.any(ops.not_equal(source, 0), -1))
+        return keras.Model(x, [y, L.GRU(2)(masked)])
+
+    x = sequence()
+    loaded(model(x), tmp_path / "m.keras", "3.12.0")
+    with pytest.raises(lstmc.Error, match="gives its input another mask"):
+        loaded(model(x[..., :1]), tmp_path / "m.keras", "3.12.0")
+
+
 def test_a_dict_in_other_versions(tmp_path):
     x, y, z, a = map(sequence, "xyza")
     inner = keras.Model([z, a], L.Subtract(name="minus")([z, a]), name="inner")
@@ -116,6 +136,13 @@ def test_freezing_that_the_description_does_not_record(tmp_path):
     assert_matches_keras(model, tmp_path / "m.h5")
 
 
+def test_frozen_halves_of_one_name(tmp_path):
+    pairs = [L.Bidirectional(L.GRU(3, return_sequences=True, name="half"), "sum") for _ in range(2)]
+    model = keras.Sequential([sequence(), keras.Sequential(pairs)])
+    pairs[0].backward_layer.cell.trainable = False
+    assert_matches_keras(model, tmp_path / "m.h5")
+
+
 def test_a_frozen_layer_that_was_renamed(tmp_path):
     layers = [L.Dense(3, trainable=False), L.BatchNormalization(), L.Dense(3)]
     model = keras.Sequential([sequence(), keras.Sequential(layers)])
@@ -124,9 +151,10 @@ def test_a_frozen_layer_that_was_renamed(tmp_path):
 
 
 def test_the_types_of_operations(tmp_path):
-    x, ops = keras.Input((None,), dtype="int32"), keras.ops
+    x, ops = keras.Input((None,), 4, dtype="int32"), keras.ops
     flags = ops.not_equal(x, 0)
     outputs = [flags * 3, ops.sum(flags, axis=1), ops.logical_and(x, x - 1), x * np.float32([0.5]), x / 2]
+    outputs.append(ops.broadcast_to(x[:, 0, None], (4, 2)))
     assert_matches_keras(keras.Model(x, outputs), tmp_path / "m.keras")
 
 
