@@ -83,6 +83,7 @@ PROGRAMS = {
     ],
     "gather": lambda b, x, y: b.gather(x, indices(b, [0, 2], [2, 7]), 1),
     "scatter": lambda b, x, y: [b.scatter(y, indices(b, 1, 9, 1, 0), b.tanh(y), 1, add=add) for add in (False, True)],
+    "rem": lambda b, x, y: b.rem(b.mul(x, 5), b.add(y, 1)),
     "barrier": lambda b, x, y: b.apply("barrier", x),
     "check": lambda b, x, y: b.check(b.lt(x, 5), y),
 }
@@ -92,7 +93,6 @@ def test_every_op_that_maps_floats_to_floats_is_listed():
     others = {name for name, op in ops.OPS.items() if op.kind not in (Kind.SOURCE, Kind.STRUCTURE)} - set(PROGRAMS)
     others.remove("stop_gradient")  # it differs from finite differences on purpose
     assert others - {"rank", "size"} == {
-        "rem",
         "eq",
         "lt",
         "le",

@@ -211,3 +211,15 @@ def test_checkpoints_take_less_memory():
     x = np.zeros((256, 256), "float32")
     plain, less = (lstmc.jit(lstmc.grad(partial(deep, wrap))).inspect(x) for wrap in (lambda f: f, lstmc.checkpoint))
     assert less.workspace_bytes < 0.7 * plain.workspace_bytes
+
+
+def test_a_derivative_beyond_those_that_a_module_has_rules_for_is_refused():
+    @lstmc.custom_vjp
+    def rounded(x):
+        return ops.round(x)
+
+    rounded.defvjp(lambda x: (y := rounded(x), y), lambda y, g: (g * y,))
+    module, x = lstmc.trace(rounded, np.float64(0)), np.float64(2.2)
+    assert lstmc.grad(module)(x) == lstmc.grad(lstmc.grad(rounded))(x) == 2
+    with pytest.raises(lstmc.Error, match="no rule for this derivative"):
+        lstmc.grad(lstmc.grad(module))(x)

@@ -8,8 +8,18 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from llvmlite import ir
 
-from lstmc.backend.llvm.math import error_function, exponential, logarithm, power, rounding, saturating, trigonometric
+from lstmc.backend.llvm.math import (
+    error_function,
+    exponential,
+    logarithm,
+    power,
+    remainder,
+    rounding,
+    saturating,
+    trigonometric,
+)
 from lstmc.backend.llvm.narrow import round_to, rounded_to_odd
+from lstmc.backend.llvm.outlining import called
 from lstmc.backend.llvm.vector import Vector, where
 from lstmc.backend.target import Target
 from lstmc.ir.op import Op
@@ -67,6 +77,8 @@ def _divide(x: Vector, y: Vector) -> Vector:
 
 
 def _remainder(x: Vector, y: Vector) -> Vector:
+    if x.is_float:
+        return x.wrap(called(remainder.fmod, x.dtype, x, y))
     return x.apply("srem" if x.is_signed else "urem", _safe_divisor(y))
 
 

@@ -7,12 +7,10 @@ Widening is inline, as it is in the innermost loop of a product, where a call wo
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import numpy as np
 from llvmlite import ir
 
-from lstmc.backend.llvm.code import Code
+from lstmc.backend.llvm.outlining import called
 from lstmc.backend.llvm.vector import Vector, storage_type, where
 from lstmc.backend.target import Target
 from lstmc.ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, NARROW_FLOATS, DType
@@ -50,7 +48,7 @@ def to_storage(builder: ir.IRBuilder, target: Target, vector: ir.Value, dtype: D
         halves = builder.fptrunc(vector, ir.VectorType(ir.HalfType(), x.lanes))
         return builder.bitcast(halves, ir.VectorType(storage_type(dtype), x.lanes))
     if dtype == FLOAT16:
-        return _called(_narrow_float16, x, _UINT16)
+        return called(_narrow_float16, _UINT16, x)
     return (_round_bfloat16(x).bits >> 16).astype(_UINT16).value
 
 
@@ -61,7 +59,7 @@ def round_to(builder: ir.IRBuilder, target: Target, vector: ir.Value, dtype: DTy
     if dtype == FLOAT16 and target.converts_float16:
         return from_storage(builder, target, to_storage(builder, target, vector, dtype), dtype)
     if dtype == FLOAT16:
-        return _called(_round_float16, Vector(builder, target, vector, FLOAT32), FLOAT32)
+        return called(_round_float16, FLOAT32, Vector(builder, target, vector, FLOAT32))
     return vector
 
 
@@ -110,13 +108,3 @@ def _narrow_float16(x: Vector) -> Vector:
     bits = _rounded_by_addition(x)[0].bits
     magnitude = bits + (bits >> _EXTRA_BITS) - ((_EXTRA_RANGE + _EXTRA_BITS + 1) << 10)
     return (where(x.is_nan(), _HALF_NAN, magnitude) | ((x.bits >> 16) & 0x8000)).astype(_UINT16)
-
-
-def _called(convert: Callable[[Vector], Vector], x: Vector, result: DType) -> ir.Value:
-    """`convert(x)`, as a call to the module's one copy for this many lanes."""
-    module, name = x.builder.module, f"{convert.__name__.lstrip('_')}.v{x.lanes}"
-    if name not in module.globals:
-        code = Code(module, name, x.type_of(result), [x.value.type])
-        code.function.attributes.add("noinline")
-        code.b.ret(convert(Vector(code.b, x.target, code.args[0], x.dtype)).value)
-    return x.builder.call(module.globals[name], [x.value])

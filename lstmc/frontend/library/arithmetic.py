@@ -14,11 +14,9 @@ from collections.abc import Callable
 from typing import Concatenate, ParamSpec
 
 from lstmc.ir import Builder, Value
-from lstmc.ir.types import FLOAT32, FLOAT64, NARROW_FLOATS, is_float
+from lstmc.ir.types import FLOAT32, NARROW_FLOATS, computation_dtype, is_float
 
 P = ParamSpec("P")
-
-_LARGEST_FLOAT32 = (2 - 2.0**-23) * 2.0**127
 
 
 def widened(recipe: Callable[Concatenate[Builder, P], Value]) -> Callable[Concatenate[Builder, P], Value]:
@@ -42,21 +40,12 @@ def trunc(b: Builder, x: Value) -> Value:
 
 
 def floor_divmod(b: Builder, x: Value, y: Value) -> tuple[Value, Value]:
-    """The quotient rounded down, and a remainder with the sign of the divisor.
-
-    On floats they are exact while the quotient is below 2**29, or in float64, 2**24.
-    """
+    """The quotient rounded down, and a remainder with the sign of the divisor."""
     dtype = x.dtype
-    if is_float(dtype):
-        x, y = b.cast(x, FLOAT64), b.cast(y, FLOAT64)
-        quotient = b.floor(b.div(x, y))
-        # With y in two short parts, each product is exact.
-        head = b.cast(b.cast(b.clip(y, -_LARGEST_FLOAT32, _LARGEST_FLOAT32), FLOAT32), FLOAT64)
-        remainder = b.select(
-            b.eq(quotient, 0), x, b.sub(b.sub(x, b.mul(quotient, head)), b.mul(quotient, b.sub(y, head)))
-        )
-    else:
-        quotient, remainder = b.div(x, y), b.rem(x, y)
+    x, y = (b.cast(operand, computation_dtype(dtype)) for operand in (x, y))
+    quotient, remainder = b.div(x, y), b.rem(x, y)
+    if is_float(dtype):  # the plain quotient may have been rounded up to a whole number
+        quotient = b.apply("round", b.select(b.eq(y, 0), quotient, b.div(b.sub(x, remainder), y)))
     overshot = b.or_(b.and_(b.lt(remainder, 0), b.gt(y, 0)), b.and_(b.gt(remainder, 0), b.lt(y, 0)))
     quotient, remainder = b.sub(quotient, b.cast(overshot, x.dtype)), b.select(overshot, b.add(remainder, y), remainder)
     return b.cast(quotient, dtype), b.cast(remainder, dtype)

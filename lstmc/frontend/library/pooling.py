@@ -50,15 +50,15 @@ def _kernel_axes(patches: Value) -> range:
 
 
 def first_largest(b: Builder, x: Value, axes: Sequence[Sliding]) -> tuple[Value, Value]:
-    """Each window's first largest element, or its first NaN, and its place in the flattened spatial axes.
+    """Each window's first largest element, or its last NaN, and its place in the flattened spatial axes.
 
     That element alone gets the gradient, where `pool` shares it among those that tie.
     """
     patches = windows(b, x, axes, ops.FOLDS[ops.REDUCE_MAX][1](x.dtype))
     kernel, spatial = _kernel_axes(patches), x.shape[2:]
     places = windows(b, b.reshape(b.iota(dims.product(spatial)), (1, 1, *spatial)), axes, _LAST_PLACE)
-    hits = b.or_(b.eq(patches, b.reduce_max(patches, kernel, keepdims=True)), b.ne(patches, patches))
-    first = b.reduce_min(b.select(hits, places, _LAST_PLACE), kernel, keepdims=True)
+    ranks = b.select(b.eq(patches, b.reduce_max(patches, kernel, keepdims=True)), places, _LAST_PLACE)
+    first = b.abs(b.reduce_min(b.select(b.ne(patches, patches), b.neg(places), ranks), kernel, keepdims=True))
     chosen = b.select(b.eq(places, first), patches, 0)
     return _reduced(b, ops.REDUCE_SUM, chosen), b.move_axis(b.squeeze(first, *kernel), -1, 1)
 
@@ -78,7 +78,7 @@ def largest(b: Builder, x: Value, axes: Sequence[Sliding]) -> Value:
     elements = taps(x, ops.FOLDS[ops.REDUCE_MAX][1](x.dtype))
     (best, is_data), *rest = zip(elements, taps(b.full((1, 1, *x.shape[2:]), True, BOOL), False), strict=True)
     for element, inside in rest:
-        stays = b.and_(is_data, b.or_(b.ge(best, element), b.ne(best, best)))
+        stays = b.and_(is_data, b.and_(b.not_(b.lt(best, element)), b.eq(element, element)))
         best, is_data = b.select(stays, best, element), b.or_(is_data, inside)
     return b.move_axis(best, -1, 1)
 

@@ -53,6 +53,19 @@ def _traced_apart(compute: Callable[[], Any]) -> tuple[Function, list[Value], Ca
     return function, inner.captured, rebuild
 
 
+@operation
+def _without_gradient(compute: Callable[[], Any]) -> Any:
+    """What `compute` gives, marked so that a derivative that would need its rule is refused."""
+    function, captured, rebuild = _traced_apart(compute)
+    b, body = builder(), builder().detached()
+    results = b.inline(function, captured)
+    outputs, closed = ([x for x in values if is_float(x.dtype)] for values in (results, captured))
+    params = [body.input("", x.type) for x in (*outputs, *closed)]
+    attrs = {"outputs": len(outputs), "inputs": 0, "closed": len(closed), "body": body.function(params[: len(outputs)])}
+    marked = dict(zip(outputs, b.emit(ops.CUSTOM_VJP, [*outputs, *closed], attrs) if outputs else (), strict=True))
+    return rebuild([marked.get(x, x) for x in results])
+
+
 class _Open(threading.local):
     """The functions whose rules this thread is in the middle of tracing."""
 
@@ -92,8 +105,10 @@ class CustomVJP:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # A rule usually calls the function itself. Only a further derivative needs the rule for that call too.
-        if active.frame is None or _open.rules.count(self) >= max(active.derivatives, 1):
+        if active.frame is None:
             return self._f(*args, **kwargs)
+        if _open.rules.count(self) >= max(active.derivatives, 1):
+            return _without_gradient(lambda: self._f(*args, **kwargs))
         check_call(self._f, args, kwargs)
         call = signature_of(self._f).bind(*args, **kwargs)
         call.apply_defaults()

@@ -18,7 +18,7 @@ from lstmc.frontend.tracing.trees import Structure
 from lstmc.frontend.tracing.updates import EagerArray
 from lstmc.ir import Builder, TensorType, Value
 from lstmc.ir.shapes.dims import Dim
-from lstmc.ir.types import BFLOAT16, FLOAT32, Array, DType
+from lstmc.ir.types import BFLOAT16, FLOAT32, INT64, Array, DType
 
 Step: TypeAlias = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -114,7 +114,7 @@ def _stacked(rows: Sequence[Any]) -> Array | None:
 
 
 class _Retrace(Exception):
-    """A Python number in the carry has taken another type, which the step must now be traced with."""
+    """A Python number in the carry has taken another type, or is no counter, so the step must be traced again."""
 
 
 @operation
@@ -124,16 +124,20 @@ def staged_loop(step: Step, init: Any, xs: Any, length: Any, reverse: bool, stop
     sequences = [lift(leaf, "a leaf of xs") for leaf in x_leaves if leaf is not None]
     steps = _step_count(builder(), [x.type for x in sequences], length)
     outer, y_tree = current(), None
+    counters = {place for place, x in enumerate(carries) if x.weak and x.dtype == INT64 and outer.is_count(x.value)}
 
     def body(b: Builder, state: list[Value], inputs: list[Value]) -> tuple[list[Value], list[Value]]:
         nonlocal y_tree
         with entered(Frame(b, outer, repeats=True)):
+            outer.root.counts.update(state[place] for place in counters)
             given = _refilled(leaves, [Tracer(value, weak=c.weak) for value, c in zip(state, carries, strict=True)])
             x = x_structure.unflatten(_refilled(x_leaves, list(map(Tracer, inputs))))
             following, y_tree = _take_step(step, carry_structure, given, x)
             results = [lift(leaf, "a carry") for leaf in following if leaf is not None]
             ys = [lift(leaf, "the y of a scan").value for leaf in trees.flatten(y_tree)[0] if leaf is not None]
-            if any(map(_changes_type, carries, results)):
+            others = {place for place in counters if not (results[place].weak and outer.is_count(results[place].value))}
+            counters.difference_update(others)
+            if others or any(map(_changes_type, carries, results)):
                 raise _Retrace(results)
             return list(map(_matched, carries, results)), ys
 
@@ -143,7 +147,7 @@ def staged_loop(step: Step, init: Any, xs: Any, length: Any, reverse: bool, stop
             last, ys = builder().scan(body, start, rows, length=steps, reverse=reverse, stops=stops)
             break
         except _Retrace as retrace:
-            # Each round moves a carry from bool to integer to float, or from weak to strong, so this ends.
+            # Each round moves a carry from bool to integer to float, from weak to strong, or out of the counters.
             carries = list(map(_widened, carries, retrace.args[0]))
     final = [Tracer(value, weak=carry.weak) for value, carry in zip(last, carries, strict=True)]
     y_leaves, y_structure = trees.flatten(y_tree)

@@ -99,7 +99,9 @@ def _on_python_integers(name: str, build: Callable[..., Value], operands: Sequen
         test, message = _DOMAINS[name]
         values[1] = b.check(test(b, values[1], 0), values[1], "condition", message)
     result, fits = build(b, *values), [] if is_masked else [x.fits for x in wrapped]
-    if name in _GROWING and not _cannot_wrap(name, values):
+    if _is_counting(name, values):  # a check would keep work from leaving the loop
+        current().root.counts.add(result)
+    elif name in _GROWING and not (name == "floor_divide" and (values[1].constant or 0) > 0):
         # A result that wrapped is off by a multiple of 2**64.
         error = b.sub(_GROWING[name](b, *(b.cast(x, FLOAT64) for x in values)), b.cast(result, FLOAT64))
         fits.append(b.lt(b.abs(error), 2.0**62))
@@ -114,12 +116,9 @@ def _keeps_only_low_bits(name: str, operands: Sequence[Tracer]) -> bool:
     return name == "bitwise_and" and any(x is not None and x >= 0 for x in known)
 
 
-def _cannot_wrap(name: str, values: Sequence[Value]) -> bool:
-    """No loop is long enough for a counter to, and a check would keep work from leaving the loop."""
+def _is_counting(name: str, values: Sequence[Value]) -> bool:
     is_small = (x.constant is not None and abs(x.constant.item()) < 2**20 for x in values)
-    if name == "floor_divide":
-        return values[1].constant is not None and values[1].constant.item() > 0
-    return name in ("add", "subtract") and current().parent is not None and any(is_small)
+    return name in ("add", "subtract") and any(is_small) and all(map(current().is_count, values))
 
 
 def _unary(name: str, rule: TypeRule, build: Callable[[Builder, Value], Value], doc: str = "") -> Callable[..., Any]:

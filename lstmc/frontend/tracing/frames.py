@@ -20,10 +20,15 @@ class Frame:
     has_gradient: bool = False  # whether anything in it, or in a frame within it, has been differentiated
     in_op: bool = False  # whether an op is running, so that the ops that it calls keep its origin
     constants: dict[int, Value] = field(default_factory=dict)  # by the id of the array that each was copied from
+    counts: set[Value] = field(default_factory=set)  # Python integers that only small constants have been added to
 
     @property
     def root(self) -> Frame:
         return self.parent.root if self.parent else self
+
+    def is_count(self, value: Value) -> bool:
+        """Whether an integer is so far from the end of 64 bits that no loop is long enough to count there."""
+        return value in self.root.counts or (value.constant is not None and abs(value.constant.item()) < 2**62)
 
     def repeats_within(self, outer: Frame) -> bool:
         return self is not outer and (self.repeats or (self.parent is not None and self.parent.repeats_within(outer)))

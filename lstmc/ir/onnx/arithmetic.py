@@ -91,6 +91,8 @@ def _div(w: Writer, node: Node, x: str, y: str) -> str:
 
 
 def _rem(w: Writer, node: Node, x: str, y: str) -> str:
+    if is_float(node.result.dtype):
+        return w("Mod", x, y, fmod=1)
     remainder = w("Sub", x, w("Mul", _quotient(w, x, y, node.result.dtype), y))
     return w("Where", w("Equal", y, w.constant(0)), y, remainder)
 

@@ -37,6 +37,12 @@ def _custom_type(
 def _custom_derivative(back: Backward, index: int) -> Value | None:
     outputs, passed = back.attrs["outputs"], len(back.results)
     if passed <= index < passed + back.attrs["closed"]:
+        if passed == outputs:
+            raise Error(
+                f"{back.b.origin}: a custom_vjp function has no rule for this derivative, as it was traced for fewer "
+                "or closes over a value that is being differentiated; take all derivatives of the Python function, as "
+                "in grad(grad(f)), and pass such a value as an argument"
+            )
         raise Error(
             f"{back.b.origin}: a custom_vjp function closes over a value that is being differentiated, or takes it in "
             "nondiff_argnums, and its rule gives no gradient for that; pass the value as an ordinary argument, or "

@@ -153,7 +153,16 @@ DIV = _elementwise(
     lambda b, g, r, x, y: b.neg(b.mul(b.div(g, y), r)),
     cost=5,
 )
-REM = _elementwise("rem", 2, INTEGERS, np.fmod, cost=20)  # takes the sign of the dividend
+# It is exact, and takes the sign of the dividend.
+REM = _elementwise(
+    "rem",
+    2,
+    NUMBERS,
+    np.fmod,
+    lambda b, g, *_: g,
+    lambda b, g, r, x, y: b.mul(g, b.apply("round", b.div(b.sub(r, x), y))),
+    cost=20,
+)
 NEG = _elementwise("neg", 1, NUMBERS, np.negative, lambda b, g, *_: b.neg(g))
 ABS = _elementwise("abs", 1, NUMBERS, np.abs, lambda b, g, r, x: b.mul(g, b.sign(x)))
 

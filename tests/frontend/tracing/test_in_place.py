@@ -103,6 +103,33 @@ def test_the_largest_python_integers_fit():
     assert lstmc.jit(lambda k: (k - 1 + 1, -k - 1))(2**63 - 1) == (2**63 - 1, -(2**63))
 
 
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda k: ops.scan(lambda i, _: (i + 1, None), k, length=3)[0],
+        lambda k: ops.scan(lambda i, _: (k, i + 2), 0, length=2)[1][1],
+        lambda k: lstmc.vmap(lambda x: x * (k + 2))(np.ones(1))[0],
+        lambda k: lstmc.grad(lambda x: x * (k + 2))(1.0),
+    ],
+)
+def test_adding_a_little_is_checked_unless_it_only_counts(f):
+    assert lstmc.jit(f)(5) == f(5)
+    with pytest.raises(lstmc.Error, match="does not fit in 64 bits"):
+        lstmc.jit(f)(2**63 - 2)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_the_remainder_of_floats_is_exact_for_every_quotient(dtype):
+    info, size = np.finfo(dtype), np.dtype(dtype).itemsize
+    edges = np.array([0, 1, -3, 0.1, info.max, info.tiny, info.smallest_subnormal * 3, np.inf, np.nan], dtype)
+    x = np.concatenate([edges, np.frombuffer(np.random.default_rng(0).bytes(100 * size), dtype)])[:, None]
+    with np.errstate(all="ignore"):
+        expected = np.divmod(x, x.T)
+    quotient, remainder = lstmc.jit(divmod)(x, x.T)
+    np.testing.assert_array_equal(remainder, expected[1])
+    np.testing.assert_allclose(quotient, expected[0], rtol=2 * info.eps)
+
+
 def test_a_counter_puts_no_check_in_its_loop():
     module = lstmc.trace(lambda x: ops.scan(lambda i, row: (i + 1, row * i), 0, x), X)
     assert not module.main.can_fail

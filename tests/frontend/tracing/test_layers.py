@@ -147,7 +147,7 @@ def test_float16_sums_are_wide():
 
 @pytest.mark.parametrize("window", [(3, 1, 1), (2, 1, 1, 2), (17, 1, 8)])
 def test_max_pooling_of_infinities_nan_and_integers(window):
-    x = np.float32([[*[-np.inf] * 12, 0, np.nan, 0, np.inf, np.inf]])
+    x = np.float32([[*[-np.inf] * 12, 0, np.nan, np.nan, np.nan, 0, np.inf, np.inf]])
     tensor = torch.tensor(x, requires_grad=True)
     expected = TORCH.max_pool1d(tensor, *window)
     expected.sum().backward()
