@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import shlex
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import onnx
 
 from lstmc.errors import Error
-from lstmc.frontend.onnx.statics import Statics
 from lstmc.ir.building.builder import Builder, normal_axis
 from lstmc.ir.calling.signature import name_list
 from lstmc.ir.graph import Value
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.sizes import Sizes, is_found
-from lstmc.ir.types import INT64, Array, is_float, is_integer
+from lstmc.ir.types import INT64, Array, is_float
+from lstmc.passes.cleanup.statics import Statics
+from lstmc.passes.loops.induction import StepValues
 from lstmc.support.limits import MAX_RANK
 
 
@@ -47,22 +48,11 @@ class Ragged:
 
 @dataclass(frozen=True)
 class Growing:
-    """A sequence that a Loop carries, as its body first sees it: unread contents, and rows added at each end."""
+    """A sequence that a Loop carries, as its body first sees it: contents that `read` gives, and rows at each end."""
 
-    formal: onnx.ValueInfoProto
+    read: Callable[[], Tensors | Rows]
     front: tuple[Value, ...] = ()
     back: tuple[Value, ...] = ()
-
-    @property
-    def stacked(self) -> Value:
-        raise SequenceRead(self.formal)
-
-
-class SequenceRead(Exception):
-    """A body does more with a `Growing` than add to it. The Loop that owns it starts again, and carries a tensor."""
-
-    def __init__(self, formal: onnx.ValueInfoProto) -> None:
-        self.formal = formal
 
 
 @dataclass(frozen=True)
@@ -105,10 +95,6 @@ class Graph(Protocol):
 
     def as_branch(self, b: OnnxBuilder) -> list[Item]: ...
 
-    def constant(self, b: OnnxBuilder, name: str) -> Item | None: ...
-
-    def within(self, branch: onnx.GraphProto) -> Graph: ...
-
 
 class Unsettled(Error):
     """Something must be known at import, but depends on the `constants` or on the `shapes` of these inputs."""
@@ -124,32 +110,11 @@ class Listed(Error):
 
 @dataclass
 class LoopState:
-    """A Loop whose body is being built. `xs` grows as the body finds things to scan over.
+    """A Loop whose body is being built. `counters` gives the parameters that count, as expressions in `STEP`."""
 
-    `counters` gives the parameters that count, as expressions in `index`.
-    """
-
+    counters: Mapping[Value, Dim]
     length: Dim
-    xs: list[Value] = field(default_factory=list)
-    counters: dict[Value, Dim] = field(default_factory=dict)
-    iteration: Value | None = None
-
-    @property
-    def index(self) -> Dim:
-        """A symbol for the number of the iteration. It serves proofs, and never enters the module."""
-        return dims.symbol(f"iteration_{id(self)}")
-
-    def at(self, size: Dim, iteration: Dim) -> Dim:
-        return dims.substitute(size, {str(self.index): iteration})
-
-    def stride(self, size: Dim) -> Dim | None:
-        """What each iteration adds to `size`, if that is always the same."""
-        first = self.at(size, 0)
-        stride = self.at(size, 1) - first
-        return stride if size == first + stride * self.index else None
-
-    def varies(self, *sizes: Dim) -> bool:
-        return any(str(self.index) in dims.symbols(size) for size in sizes)
+    is_consulted: bool = False  # whether the body's types depend on either
 
 
 class OnnxBuilder(Builder):
@@ -181,10 +146,6 @@ class OnnxBuilder(Builder):
             yield
         finally:
             self.opset, self.wanted = outer
-
-    def is_outer(self, value: Value) -> bool:
-        """Whether `value` comes from outside this body, so that it is the same in every iteration."""
-        return value not in self._local or value in self.captures
 
     def _localize(self, value: Value) -> Value:
         local = super()._localize(value)
@@ -251,20 +212,13 @@ class OnnxBuilder(Builder):
         is_outer = any(is_found(name) and name not in self.found for name in dims.symbols(self.sizes.simplify(size)))
         return (self.sizes.at_least if self.in_branch or is_outer else self.sizes.assume_at_least)(size, least)
 
-    def by_iteration(self, value: Value) -> list[Dim] | None:
-        """Within a Loop, the elements of an integer operand as expressions in `loop.index`, if they are known."""
-        if not self.loop or not is_integer(value.dtype):
+    def by_step(self, value: Value) -> Dim | None:
+        """Within a Loop, return an integer as an expression in `STEP`, if it follows from the counters."""
+        if not self.loop:
             return None
-        known = Statics(self.sizes, self.captures, self.loop.counters, assume=False).contents(value)
-        return None if known is None else list(known.ravel().tolist())
-
-    def value_of(self, size: Dim) -> Value:
-        """As `dim`, for a size that is linear in `loop.index`, or does not have it."""
-        if not (self.loop and self.loop.iteration and self.loop.varies(size)):
-            return self.dim(size)
-        if (stride := self.loop.stride(size)) is None:
-            raise Error("within a loop, a position that follows a counter must move evenly")
-        return self.add(self.mul(self.loop.iteration, self.dim(stride)), self.dim(self.loop.at(size, 0)))
+        known = StepValues(self.sizes, self.captures, self.loop.counters, self.loop.length).integer(value)
+        self.loop.is_consulted |= known is not None
+        return known
 
     def size(self, value: Value, what: str) -> Dim:
         return _only(self.dims(value, what), what)  # type: ignore[no-any-return]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections import ChainMap
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,15 +17,13 @@ from lstmc.frontend.onnx.reading import ELEMENT_CODES, ModelFile
 from lstmc.frontend.onnx.registry import OPERATORS, Operator, schema_of
 from lstmc.frontend.onnx.survey import node_problems
 from lstmc.ir.graph import Value
-from lstmc.ir.types import FLOAT32, NARROW_FLOATS, is_float, is_integer
+from lstmc.ir.types import FLOAT32, NARROW_FLOATS, is_float
 from lstmc.support.limits import MAX_NESTING
 
 UNSUPPORTED = "lstmc does not support"
 
 Attributes = Mapping[str, onnx.AttributeProto]
 _Option = onnx.defs.OpSchema.FormalParameterOption
-
-_SIZE_ARITHMETIC = ("Constant", "Identity", "Shape", "Gather", "Cast", "Add", "Sub", "Mul")
 
 
 @dataclass(frozen=True)
@@ -190,42 +187,6 @@ class Subgraph:
         if self.proto.input:
             raise Error(f"its graph takes {len(self.proto.input)} inputs, but is given 0")
         return self.frame.run_branch(b, self.proto, {})
-
-    def constant(self, b: OnnxBuilder, name: str) -> Item | None:
-        """The value of a name inside the graph, if it is there before the graph runs, or is a size made of such."""
-
-        @functools.cache
-        def value(name: str) -> Item | None:
-            node = next((node for node in self.proto.node if name in node.output), None)
-            if not node:
-                return self._given(b, name)
-            if protos.domain(node.domain) or node.op_type not in _SIZE_ARITHMETIC:
-                return None
-            inputs = [x for x in map(value, node.input) if isinstance(x, Value)]
-            # Nothing that could fail at run time may leave a body that need not run.
-            is_safe = node.op_type in ("Identity", "Shape") or all(
-                is_integer(x.dtype)
-                and (x.type.size == 1 if node.op_type != "Gather" else b.statics.contents(x) is not None)
-                for x in inputs
-            )
-            return (
-                self.frame._node(b, node, list(inputs), [True])[0]
-                if is_safe and len(inputs) == len(node.input)
-                else None
-            )
-
-        return value(name)
-
-    def _given(self, b: OnnxBuilder, name: str) -> Item | None:
-        if any(value.name == name for value in self.proto.input):
-            return None
-        for tensor in (tensor for tensor in self.proto.initializer if tensor.name == name):
-            return b.constant(self.frame.file.array(tensor))
-        return self.frame.values.get(name)
-
-    def within(self, branch: onnx.GraphProto) -> Subgraph:
-        """A graph of one of its nodes, for the sake of `constant`."""
-        return Subgraph(branch, self.frame)
 
 
 def _located(error: Error, origin: str) -> Error:

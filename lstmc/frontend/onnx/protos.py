@@ -61,6 +61,14 @@ def attribute_value(attribute: onnx.AttributeProto) -> Any:
     return text(value) if isinstance(value, bytes) else value
 
 
+def source(graph: onnx.GraphProto, name: str) -> str:
+    """Return the name that `name` is a copy of, through any of the graph's Identity nodes."""
+    copies = {x.output[0]: x.input[0] for x in graph.node if operator_name(x) == "Identity" and x.input and x.output}
+    while name in copies:
+        name = copies.pop(name)
+    return name
+
+
 def names_read(node: onnx.NodeProto) -> list[str]:
     """Its inputs, and what its subgraphs take from the graphs around them."""
     names = list(filter(None, node.input))

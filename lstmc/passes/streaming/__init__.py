@@ -18,6 +18,7 @@ from lstmc.passes.cleanup.dce import dce
 from lstmc.passes.cleanup.fold import fold
 from lstmc.passes.cleanup.inline import inline
 from lstmc.passes.cleanup.stops import release_stops
+from lstmc.passes.loops.counting import count_loops
 from lstmc.passes.simplify import simplify
 from lstmc.passes.streaming import steps
 from lstmc.passes.streaming.feedback import fed_back
@@ -42,7 +43,7 @@ def derive_stream(module: Module, along: str, carry: Mapping[str, str]) -> tuple
         raise Error(f"cannot stream along {along}: the data decides a size in this model; stream the part before that")
     # An empty sequence needs no case of its own, since it gives no results and leaves every state alone.
     whole = Sizes([*module.constraints, Constraint(dims.symbol(along), ">=", 1)])
-    module = fold(simplify(fold(release_stops(inline(replace(module, constraints=whole.constraints))))))
+    module = fold(simplify(fold(count_loops(release_stops(inline(replace(module, constraints=whole.constraints)))))))
     try:
         return _for_blocks(dce(module), along, carry)
     except Unstreamable as refusal:

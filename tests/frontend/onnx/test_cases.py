@@ -36,9 +36,15 @@ def test_a_condition_on_a_size_asks_for_a_shape():
         lstmc.load(Case("models/silero_half").model)
 
 
-@pytest.mark.parametrize("name", ["keras_gru", "keras_masking", "keras_embed_maskzero_bilstm"])
+@pytest.mark.parametrize(
+    "name",
+    ["exports/keras_gru", "exports/keras_masking", "exports/keras_embed_maskzero_bilstm", "everyday/tf2onnx_loop"],
+)
 def test_a_keras_loop_is_a_plain_scan(name):
-    scans = [node for node in lstmc.load(Case(f"exports/{name}").model).walk() if node.op == "scan"]
+    case = Case(name)
+    module = lstmc.load(case.model)
+    case.assert_matches(lstmc.compile(module, backend="interpreter").run(case.arrays("inputs")))
+    scans = [node for node in module.walk() if node.op == "scan"]
     assert scans
     for scan in scans:
         assert not [node for node in scan.body.walk() if node.op in ("gather", "check", "lt")]

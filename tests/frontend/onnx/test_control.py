@@ -299,3 +299,56 @@ def test_an_optional_input_is_present_unless_it_is_bound_to_none(backend):
 def test_an_empty_optional_is_no_tensor(nodes, message):
     with pytest.raises(lstmc.Error, match=message):
         lstmc.load(model_of(f"(optional(float[2]) h) => (y) {{ {nodes} }}", n=2), constants={"h": None})
+
+
+def test_a_loop_whose_only_bound_compares_floats_is_a_scan_that_streams():
+    model = model_of("""(float[T, 3] x) => (y) <int32 zero = {0}, int32 one = {1}, float[3] start = {0, 0, 0}> {
+        shape = Shape(x) narrow = Cast<to=6>(shape) t = Gather(narrow, zero)
+        from = Cast<to=1>(zero) to = Cast<to=1>(t) begin = Less(from, to)
+        count, last, limit, y = Loop("", begin, zero, start, t) <body = step
+            (int64 i, bool going, int32 k, float[3] h, int32 n)
+            => (bool go, int32 after, float[3] next, int32 n, float[3] out) {
+            after = Add(k, one) row = Gather(x, k) sum = Add(h, row) next = Tanh(sum) out = Identity(next)
+            a = Cast<to=1>(after) b = Cast<to=1>(n) go = Less(a, b)
+        }>
+    }""")
+    compiled, x = assert_matches_runtime(model, "interpreter", *LENGTHS), normal(7, 3)
+    assert body_ops(model) == ["add", "tanh"]
+    stream = compiled.stream(along="T")
+    blocks = [stream.run({"x": block})["y"] for block in np.split(x, [2, 2, 3])]
+    np.testing.assert_allclose(np.concatenate(blocks), compiled.run({"x": x})["y"], rtol=1e-6)
+
+
+def sliding(advance):
+    return model_of(f"""(float[T] x) => (y) <int64[1] first = {{0}}, int64[1] two = {{2}}, int64 three = {{3}},
+        float zero = {{0}}, bool yes = {{1}}> {{
+        end, y = Loop(three, yes, first) <body = step (int64 i, bool go, int64[1] at)
+            => (bool on, int64[1] next, float[1] total) {{
+            on = Identity(go) stop = Add(at, two) part = Slice(x, at, stop) total = ReduceSum(part) {advance}
+        }}>
+    }}""")
+
+
+def test_a_slice_that_follows_a_counter_has_a_fixed_size_and_must_fit(backend):
+    model = sliding("next = Add(at, two)")
+    compiled = assert_matches_runtime(model, backend, {"T": 6}, {"T": 9})
+    assert not lstmc.load(model).found
+    with pytest.raises(lstmc.Error, match="must stay within its axis"):
+        compiled.run({"x": normal(5)})
+
+
+def test_a_slice_at_a_position_that_does_not_count_is_clamped():
+    model = sliding("up = Greater(total, zero) next = Where(up, stop, at)")
+    assert_matches_runtime(model, "interpreter", {"x": [1, 2, 3]}, {"x": [1, -2, 3]})
+
+
+def test_a_tensor_that_is_only_concatenated_to_is_a_scan_output(backend):
+    model = model_of("""(float[T, 2] x, float[2, 1] start) => (y) <int64[1] axis = {1}, int64 zero = {0}> {
+        shape = Shape(x) t = Gather(shape, zero)
+        y = Loop(t, , start) <body = step (int64 i, bool go, float[2, N] old) => (bool go, float[2, M] new) {
+            row = Gather(x, i) column = Unsqueeze(row, axis) front = Neg(column)
+            new = Concat<axis=1>(front, old, column)
+        }>
+    }""")
+    assert_matches_runtime(model, backend, *LENGTHS)
+    assert not lstmc.load(model).found

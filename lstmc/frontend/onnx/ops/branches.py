@@ -21,6 +21,7 @@ from lstmc.frontend.onnx.builder import (
     Unsettled,
 )
 from lstmc.frontend.onnx.ops.control import condition_of, tensors
+from lstmc.frontend.onnx.ops.sequences import contents
 from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Value, ops
 from lstmc.ir.shapes import dims
@@ -89,9 +90,9 @@ class _Branches:
         match first, second:
             case Value(), Value():
                 return self._tensors(first, second)
-            case Growing(), Growing() if first.formal is second.formal:
+            case Growing(), Growing() if first.read == second.read:
                 front, back = self._rows(first.front, second.front), self._rows(first.back, second.back)
-                return lambda results: Growing(first.formal, front(results), back(results))
+                return lambda results: Growing(first.read, front(results), back(results))
             case tuple() | Rows() | Ragged() | Growing(), tuple() | Rows() | Ragged() | Growing():
                 rows = self._rows(*map(_blocks, self.scopes, (first, second)))
                 return lambda results: Rows(*blocks) if (blocks := rows(results)) else ()
@@ -150,4 +151,5 @@ class _Branches:
 
 
 def _blocks(b: OnnxBuilder, sequence: TensorSequence) -> Tensors:
+    sequence = contents(b, sequence)
     return tuple(b.expand_dims(x, 0) for x in sequence) if isinstance(sequence, tuple) else (sequence.stacked,)

@@ -39,8 +39,6 @@ def gather(b: OnnxBuilder, x: Value, indices: Value, *, axis: int = 0) -> Value:
     if indices.type.size != 1 or not is_integer(indices.dtype):
         return b.gather(x, _checked(b, indices, size), axis)
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
-    if scanned := _scanned(b, x, indices, axis):
-        return b.reshape(scanned, shape)
     if b.statics.contents(indices) is not None and b.holds_at_least(size, 1):
         position = b.size(b.reshape(indices, ()), "the index")
         # An index whose sign depends on the sizes, such as T - 2, is left to run time.
@@ -51,21 +49,6 @@ def gather(b: OnnxBuilder, x: Value, indices: Value, *, axis: int = 0) -> Value:
             position += size if negative else 0
             return b.reshape(b.slice(x, axis, position, 1), shape)
     return b.gather(x, _checked(b, indices, size), axis)
-
-
-def _scanned(b: OnnxBuilder, x: Value, index: Value, axis: int) -> Value | None:
-    """Within a Loop, an outer tensor's element at an index that moves evenly, as an input that the loop scans."""
-    if not (b.loop and b.outer and b.is_outer(x) and (known := b.by_iteration(index))):
-        return None
-    step, first, last = b.loop.stride(known[0]), b.loop.at(known[0], 0), b.loop.at(known[0], b.loop.length - 1)
-    if not (isinstance(step, int) and step):
-        return None
-    low, high = (first, last) if step > 0 else (last, first)
-    if not (b.sizes.at_least(low, 0) and b.sizes.at_least(x.shape[axis] - 1, high)):
-        return None
-    rows = b.outer.move_axis(b.outer.slice(x, axis, first, b.loop.length, step), axis, 0)
-    b.loop.xs.append(rows)
-    return b.input(x.name, rows.type.with_shape(rows.shape[1:]))
 
 
 @operator("GatherElements")

@@ -1,35 +1,32 @@
-"""Loop, as a scan over its trip count, or as a `while` if it may stop before that.
+"""Loop, as a plain `while` whose counters and trip count the loop passes then find.
 
-Exporters thread everything through a Loop's carries: weights, sizes, and a counter by which the body gathers
-its input. Here a carry that never changes becomes an outer value, and a counter becomes a scanned range. A
-Gather by a counter then becomes a scanned input (see `indexing`), so the loop is one that the passes can batch.
-What the body adds to either end of a sequence becomes a scan output, unless it reads that sequence too.
+A body's types depend on the form of each carry, and may depend on which carries count. Neither is known before the
+body is read, so it is read under a guess, and again if what it then shows proves the guess wrong.
 """
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
 from lstmc.errors import Error
-from lstmc.frontend.onnx.builder import (
-    GIVE_MAX_STEPS,
-    Absent,
-    Graph,
-    Item,
-    LoopState,
-    OnnxBuilder,
-    SequenceRead,
-)
-from lstmc.frontend.onnx.loop_analysis import (
-    counter_steps,
-    most_steps,
-    runs_to_the_end,
-    steps_from_data,
-)
-from lstmc.frontend.onnx.ops.carries import Carries
+from lstmc.frontend.library.control import padded
+from lstmc.frontend.onnx import protos
+from lstmc.frontend.onnx.builder import GIVE_MAX_STEPS, Graph, Item, LoopState, OnnxBuilder
+from lstmc.frontend.onnx.ops.carries import Carry
 from lstmc.frontend.onnx.ops.control import check_step_results, condition_of, tensors
-from lstmc.frontend.onnx.ops.growth import ReadSequences
 from lstmc.frontend.onnx.registry import operator
-from lstmc.ir import Builder, Value
-from lstmc.ir.types import BOOL, INT64
+from lstmc.ir import Node, TensorType, Value
+from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.bounds import upper_bound
+from lstmc.ir.shapes.dims import Dim
+from lstmc.ir.sizes import found_number
+from lstmc.ir.types import BOOL, INT64, is_integer
+from lstmc.passes.loops.counting import emit_counted
+from lstmc.passes.loops.induction import STEP, Counters
+from lstmc.passes.loops.loop import Loop
+from lstmc.passes.loops.trip_counts import UNBOUNDED, TripCount
 
 _HAS_NO_CONDITION = "the loop has no initial condition, so runtimes disagree on whether it may stop early; give it one"
 
@@ -43,86 +40,140 @@ _HAS_NO_CONDITION = "the loop has no initial condition, so runtimes disagree on 
 def loop(
     b: OnnxBuilder, trips: Value | None = None, condition: Value | None = None, *initial: Item, body: Graph
 ) -> list[Item]:
-    graph, count = body.proto, len(initial)
-    if len(graph.input) != 2 + count or len(graph.output) < 1 + count:
-        raise Error(f"its body's inputs and outputs do not fit its {count} carried values")
-    steps = counter_steps(b, body, initial)
-    if any(isinstance(x, Absent) and index not in steps for index, x in enumerate(initial)):
-        raise Error("a carried value starts as an empty optional; start it as a tensor, such as one of zeros")
-    counters = {
-        index: (x, steps[index]) for index, x in enumerate(initial) if steps.get(index) and isinstance(x, Value)
-    }
-    start = condition_of(b, condition) if condition else b.constant(True)
-    bound = most_steps(b, trips, condition and start, body, counters)
-    length = b.max_steps if bound is None else bound
-    if length is None and (length := steps_from_data(b, body, counters) if condition else None) is None:
-        raise Error(f"it has no bound on its trip count; {GIVE_MAX_STEPS}")
+    reader = _LoopReader(b, body, condition_of(b, condition) if condition else b.constant(True), initial)
+    plain, count, is_bounded = _measured(b, reader, trips, has_condition=condition is not None)
+    length, stops = plain.length, count.may_stop_before(plain.length)
+    finals, ys = emit_counted(plain, b.captures, length, stops=stops)
 
-    # The body is built again whenever it turns out to resize a carry, which then gets a buffer, or to read a sequence.
-    resized: dict[int, int] = {}
-    lists, problems = ReadSequences(b, dict(enumerate(initial))), len(b.problems or ())
-    while True:
-        del (b.problems or [])[problems:]
-        inner = b.nested()
-        inner.loop = state = LoopState(length)
-        # The body's parameters are its carries, and then the scanned inputs.
-        changing = {index: x for index, x in lists.initial.items() if index not in steps}
-        carries = Carries(b, inner, body, changing, resized)
-        # A body only ever sees a true condition, as it would not run otherwise. Either may be declared with one axis.
-        counter_shape, condition_shape = ((1,) * bool(x.type.tensor_type.shape.dim) for x in graph.input[:2])
-        iteration, going = _counter(inner, b.full(counter_shape, 0, INT64), 1), inner.full(condition_shape, True, BOOL)
-        state.iteration = inner.reshape(iteration, ())
-        arguments = dict(enumerate(initial)) | carries.arguments
-        if lists.untyped:  # only the first step is tried, since it must be one that does not read them
-            iteration = b.full(counter_shape, 0, INT64)
-        else:
-            arguments |= {index: _counter(inner, *counter) for index, counter in counters.items()}
-        try:
-            verdict, *results = body(inner, [iteration, going, *lists.as_sequences(arguments)])
-            carries.check_growing(results, but=lists.untyped)
-        except SequenceRead as read:
-            lists.add(carries.index_of(read))
-            continue
-        if lists.learn_types(inner, results):
-            continue
-        results = lists.as_tensors(inner, results)
-        if not (more := carries.resized(results)):
-            break
-        resized |= more
-    pairs, additions = carries.close(results, length)
-    proceed = condition_of(inner, *tensors([verdict]))
-    function = inner.function([proceed, *(after for _, after in pairs), *additions, *tensors(results[count:])])
-    check_step_results(inner, function.results)
-    may_stop = bound is None or not runs_to_the_end(b, state, start, proceed)
-
-    def step(b: Builder, old: list[Value], x: list[Value]) -> tuple[list[Value], list[Value]]:
-        proceed, *new = b.inline(function, [*inner.captured, *old[len(own) :], *x])
-        following = [proceed, b.add(old[1], 1)] if may_stop else []
-        return [*following, *new[: len(pairs)]], new[len(pairs) :]
-
-    own = [start, b.dim(0)] if may_stop else []
-    last, ys = b.scan(step, [*own, *(first for first, _ in pairs)], state.xs, stops=may_stop)
-    done = last[1] if may_stop else b.dim(length)
-    if bound is None:
-        done = b.check(b.not_(last[0]), done, "condition", f"{b.origin}: it has not stopped after max_steps={length}")
-    if may_stop and not condition:
-        done = b.check(b.eq(done, b.dim(length)), done, "condition", f"{b.origin}: {_HAS_NO_CONDITION}")
-    elif may_stop and any(is_read for index, is_read in enumerate(b.wanted) if index >= count or carries.adds(index)):
+    going, done = finals[0], b.reshape(finals[1], ())
+    if not is_bounded:
+        done = b.check(b.not_(going), done, "condition", f"{b.origin}: it has not stopped after max_steps={length}")
+    if stops and not condition:
+        b.check(b.eq(done, b.dim(length)), done, "condition", f"{b.origin}: {_HAS_NO_CONDITION}")
+    elif stops and any(reader.is_collected(i) for i, is_read in enumerate(b.wanted, 1) if is_read):
         ran = b.size_from(done, length)
         ys = [b.slice(y, 0, 0, ran) for y in ys]
+    last, stacked = dict(zip(plain.carries, finals, strict=True)), iter(ys)
+    carried = [reader.carries[i].final(last, stacked) if i in reader.carries else x for i, x in enumerate(initial, 1)]
+    return [*carried, *stacked]
 
-    finals = dict(enumerate(initial)) | carries.finals(last[len(own) :], ys)
-    finals |= {index: b.add(x, b.mul(b.cast(done, x.dtype), stride)) for index, (x, stride) in counters.items()}
-    return [*lists.as_sequences(finals), *ys[len(additions) :]]
+
+def _measured(
+    b: OnnxBuilder, reader: _LoopReader, trips: Value | None, *, has_condition: bool
+) -> tuple[Loop, TripCount, bool]:
+    """Return the loop with its length, its analysis, and whether that length is a bound that the model states."""
+    length = provisional = b.sizes.new_found()
+    facts: object = None
+    bound = None
+    while True:
+        plain, is_first = reader.read(length), facts is None
+        count = TripCount(plain, b.captures)
+        before, facts = facts, (reader.learn_counters(plain), count.bounds())
+        if facts == before:
+            break
+        bound = _bound(b, trips, count.bounds() if has_condition else [])
+        length = _allowance(b, count if has_condition else None) if bound is None else bound
+        # Sizes from data are numbered in order, so a length that the data gives has to precede the body's own.
+        is_earlier = all(found_number(name) < found_number(str(provisional)) for name in dims.symbols(length))
+        if is_first and is_earlier and b.sizes.match(provisional, length) and not reader.has_guessed:
+            break
+    init = [padded(b, x, b.shape(param)) for param, x in plain.carries.items()]
+    return replace(plain, length=length, init=init), count, bound is not None
 
 
-def _counter(inner: OnnxBuilder, start: Value, step: int) -> Value:
-    """A scanned input that counts from `start`."""
-    b, state = inner.outer, inner.loop
-    assert b and state
-    counts = b.reshape(b.cast(b.iota(state.length), start.dtype), (state.length, *start.shape))
-    state.xs.append(b.add(b.mul(counts, step), start))
-    value = inner.input("counter", start.type)
-    if b.statics.contents(start) is not None:
-        state.counters[value] = b.size(b.reshape(start, ()), "a counter") + step * state.index
-    return value
+class _LoopReader:
+    """Reads a body into a `while`. Its values are numbered with the iteration as 0 and the carried ones from 1."""
+
+    def __init__(self, b: OnnxBuilder, body: Graph, start: Value, initial: Sequence[Item]) -> None:
+        graph = body.proto
+        if len(graph.input) != 2 + len(initial) or len(graph.output) < 1 + len(initial):
+            raise Error(f"its body's inputs and outputs do not fit its {len(initial)} carried values")
+        # The iteration and the condition may each be declared with one axis.
+        counter_shape, self._flag_shape = ((1,) * bool(x.type.tensor_type.shape.dim) for x in graph.input[:2])
+        self._b, self._body, self._start, self._initial = b, body, start, [b.full(counter_shape, 0, INT64), *initial]
+        # Exporters thread weights and sizes through the carries. The body needs to see those as they are.
+        names = [value.name for value in (graph.input[0], *graph.input[2:])]
+        changing = [i for i, name in enumerate(names) if not i or protos.source(graph, graph.output[i].name) != name]
+        self.carries = {i: Carry(b, protos.text(names[i]), self._initial[i]) for i in changing}
+        scalars = {i: x for i in changing if isinstance(x := self._initial[i], Value) and is_integer(x.dtype)}
+        starts = {i: b.statics.integer(x) for i, x in scalars.items()}
+        self._counters = {i: first + STEP for i, first in starts.items() if first is not None}
+        self._problems, self.has_guessed = len(b.problems or ()), False
+
+    def read(self, length: Dim) -> Loop:
+        """Read the body until each carry has a form that holds it. At first, every known integer is taken to count."""
+        while True:
+            try:
+                inner, results = self._step(length, {})
+            except Error:
+                # An empty sequence has no type to give to a step that reads it, but the first step cannot read it.
+                if not any(carry.is_read and carry.start == () for carry in self.carries.values()):
+                    raise
+                inner, results = self._step(length, {i: self._initial[i] for i in self._counters})
+            widened = [carry.widen(inner, results[1 + i]) for i, carry in self.carries.items()]
+            if not any(widened):
+                return self._closed(inner, results, length)
+
+    def learn_counters(self, loop: Loop) -> dict[int, Dim]:
+        """Replace the guess by the counters that the last reading has, and return them."""
+        found = Counters(loop, self._b.captures).closed_forms
+        self._counters = {i: found[x] for i in self._counters if (x := self.carries[i].before) in found}
+        return self._counters
+
+    def is_collected(self, index: int) -> bool:
+        """Tell whether a result has rows from each step, so that its size follows the number of steps that ran."""
+        return index >= len(self._initial) or (index in self.carries and bool(self.carries[index].appended))
+
+    def _step(self, length: Dim, fixed: dict[int, Item]) -> tuple[OnnxBuilder, list[Item]]:
+        """Emit the body, and return the next condition, the next of each value, and the scan outputs."""
+        del (self._b.problems or [])[self._problems :]
+        inner = self._b.nested()
+        self._going = inner.input("going", TensorType((), BOOL))
+        own = {i: carry.argument(inner) for i, carry in self.carries.items()}
+        inner.loop = LoopState({self.carries[i].before: x for i, x in self._counters.items()}, length)
+        iteration, *carried = (dict(enumerate(self._initial)) | own | fixed).values()
+        # A body only ever sees a true condition, as it would not run otherwise.
+        verdict, *results = self._body(inner, [iteration, inner.full(self._flag_shape, True, BOOL), *carried])
+        self.has_guessed = inner.loop.is_consulted
+        return inner, [verdict, inner.add(self.carries[0].before, 1), *results]
+
+    def _closed(self, inner: OnnxBuilder, results: Sequence[Item], length: Dim) -> Loop:
+        outputs = tensors(results[1 + len(self._initial) :])
+        pairs = {self._going: (self._start, condition_of(inner, *tensors(results[:1])))}
+        following = {i: carry.following(inner, results[1 + i]) for i, carry in self.carries.items()}
+        so_far = inner.function([*outputs, *(x for x in following.values() if isinstance(x, Value))])
+        unused: set[Node] = set()
+        for i, carry in self.carries.items():
+            pairs |= carry.close(inner, so_far, following[i], length, unused)
+        appended = [y for carry in self.carries.values() for end in carry.appended for y in end.ys]
+        body = inner.function([*(after for _, after in pairs.values()), *appended, *outputs])
+        check_step_results(inner, body.results)
+        params = (*body.params[: len(inner.captured)], *pairs)
+        body = replace(body, params=params, nodes=tuple(node for node in body.nodes if node not in unused))
+        init = [first for first, _ in pairs.values()]
+        return Loop(self._b, body, inner.captured, init, [], length, reverse=False, stops=True)
+
+
+def _bound(b: OnnxBuilder, trips: Value | None, bounds: list[Dim]) -> Dim | None:
+    """Return the trip count, or the least of `bounds` if that is less."""
+    given = trips and b.cast(b.scalar(trips, "the trip count"), INT64)
+    known = b.statics.integer(given) if given else None
+    if known is not None:
+        bounds.append(dims.maximum(known, 0))
+    elif given and b.loop and (outer := b.by_step(given)) is not None:
+        bounds.append(dims.maximum(upper_bound(outer, {str(STEP): b.loop.length - 1}), 0))
+    bounds = [bound for bound in bounds if not b.sizes.at_least(bound, UNBOUNDED)]
+    most = b.sizes.simplify(functools.reduce(dims.minimum, bounds)) if bounds else None
+    if not given or known is not None:
+        return most
+    count = b.maximum(given, 0)
+    return b.open_size(count, "the trip count") if most is None else b.size_from(b.minimum(count, b.dim(most)), most)
+
+
+def _allowance(b: OnnxBuilder, count: TripCount | None) -> Dim:
+    """Return the steps to allow a loop that has no bound at compile time."""
+    if b.max_steps is not None:
+        return b.max_steps
+    if not count or not (bounds := list(count.bounds_from_data())):
+        raise Error(f"it has no bound on its trip count; {GIVE_MAX_STEPS}")
+    return b.open_size(functools.reduce(b.minimum, bounds), "the trip count")

@@ -15,6 +15,7 @@ from lstmc.ir.ops.elementwise import broadcast_shapes
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, Shape
 from lstmc.ir.types import BOOL, shape_text
+from lstmc.passes.loops.induction import stride_of
 from lstmc.support.limits import MAX_SIZE
 
 PadMode = Literal["constant", "reflect", "edge", "wrap"]
@@ -137,10 +138,7 @@ def slice_(
         length = b.shape(x)[axis]
         step = max(-MAX_SIZE, min(step, MAX_SIZE))
         if isinstance(begin, Value) or isinstance(stop, Value):
-            x = _slice_by_data(b, x, axis, begin, stop, step)
-            continue
-        if b.loop and b.loop.varies(begin, stop):
-            x = _moving_slice(b, x, axis, begin, stop, step)
+            x = _moving_slice(b, x, axis, begin, stop, step) or _slice_by_data(b, x, axis, begin, stop, step)
             continue
         first = _position(b, begin, length, 0, length if step > 0 else length - 1)
         last = _position(b, stop, length, *((0, length) if step > 0 else (-1, length - 1)))
@@ -150,22 +148,17 @@ def slice_(
 
 
 def _bounds(b: OnnxBuilder, given: Integers, what: str) -> Sequence[Dim | Value]:
-    """Each as a size if it is known, or moves evenly with the loop's iteration, and else as a scalar."""
+    """Each as a size if it is known, and else as a scalar."""
     if not isinstance(given, Value) or given.rank != 1 or b.statics.contents(given) is not None:
         return b.dims(given, what)
-    items = b.elements(given, what)
-    moving = (b.by_iteration(x) if isinstance(x, Value) else None for x in items)
-    return [
-        sizes[0] if sizes and b.loop and b.loop.stride(sizes[0]) is not None else x
-        for x, sizes in zip(items, moving, strict=True)
-    ]
+    return b.elements(given, what)
 
 
 def _slice_by_data(b: OnnxBuilder, x: Value, axis: int, begin: Dim | Value, stop: Dim | Value, step: int) -> Value:
     length = b.shape(x)[axis]
 
     def clamped(bound: Dim | Value, low: Dim, high: Dim) -> Value:
-        index = bound if isinstance(bound, Value) else b.value_of(bound)
+        index = bound if isinstance(bound, Value) else b.dim(bound)
         index = b.select(b.lt(index, 0), b.add(index, b.dim(length)), index)
         return b.minimum(b.maximum(index, b.dim(low)), b.dim(high))
 
@@ -178,20 +171,20 @@ def _slice_by_data(b: OnnxBuilder, x: Value, axis: int, begin: Dim | Value, stop
     return b.gather(x, b.add(b.mul(b.iota(count), step), first), axis)
 
 
-def _moving_slice(b: OnnxBuilder, x: Value, axis: int, begin: Dim, stop: Dim, step: int) -> Value:
-    """Within a Loop, a slice of fixed size at a position that follows a counter, as in x[i * n : (i + 1) * n]."""
-    assert b.loop
-    size, stride = stop - begin, b.loop.stride(begin)
-    first, last = b.loop.at(begin, 0), b.loop.at(begin, b.loop.length - 1)
-    if step != 1 or stride is None or b.loop.varies(size):
-        return _slice_by_data(b, x, axis, begin, stop, step)
-    low, high = (first, last) if b.sizes.at_least(stride, 0) else (last, first)
-    margins = size, low, high - low + dims.maximum(stride, -stride), x.shape[axis] - high - size
-    with b.at(f"{b.origin}, which must stay within its axis as the loop moves it; pad the input to whole slices"):
-        stays_within = all(b.sizes.assume_at_least(margin, 0) for margin in margins)
-    if not stays_within:
-        raise Error(f"the slice moves outside axis {axis} of {x.type}, so its size would change")
-    return b.gather(x, b.add(b.iota(size), b.value_of(begin)), axis)
+def _moving_slice(
+    b: OnnxBuilder, x: Value, axis: int, begin: Dim | Value, stop: Dim | Value, step: int
+) -> Value | None:
+    """Within a Loop, emit a slice of fixed size at a position that follows a counter, as in x[i * n : (i + 1) * n]."""
+    if step != 1 or not (isinstance(begin, Value) and isinstance(stop, Value)):
+        return None
+    first, last = b.by_step(begin), b.by_step(stop)
+    if first is None or last is None or not stride_of(first) or stride_of(last - first) != 0:
+        return None
+    if not b.sizes.assume_at_least(last, first):
+        return None
+    inside = b.and_(b.ge(begin, 0), b.le(stop, b.dim(x.shape[axis])))
+    message = f"{b.origin}: it must stay within its axis as the loop moves it; pad the input to whole slices"
+    return b.gather(x, b.add(b.iota(last - first), b.check(inside, begin, "index", message)), axis)
 
 
 def _position(b: OnnxBuilder, index: Dim, length: Dim, low: Dim, high: Dim) -> Dim:

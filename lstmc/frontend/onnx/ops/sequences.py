@@ -20,14 +20,23 @@ _sequence_operator = functools.partial(operator, sequences=True, limits="a seque
 _editing_operator = functools.partial(_sequence_operator, limits="the position is known at compile time")
 
 
+def contents(b: OnnxBuilder, sequence: TensorSequence) -> Tensors | Rows | Ragged:
+    """Return a sequence in a form that can be read. A Loop that carries it takes note."""
+    if not isinstance(sequence, Growing):
+        return sequence
+    old = sequence.read()
+    blocks = [*sequence.front, *([old.stacked] if isinstance(old, Rows) else []), *sequence.back]
+    return Rows(b.concat(blocks)) if blocks else ()
+
+
 def _listed(b: OnnxBuilder, sequence: TensorSequence) -> Tensors:
-    if isinstance(sequence, tuple):
+    if isinstance(sequence := contents(b, sequence), tuple):
         return sequence
     count = _limited(b.static(sequence.stacked.shape[0], "the length of the sequence"))
     return tuple(b.index(sequence.stacked, 0, index) for index in range(count))
 
 
-def _stacked(b: OnnxBuilder, sequence: TensorSequence) -> Value:
+def _stacked(b: OnnxBuilder, sequence: Tensors | Rows | Ragged) -> Value:
     return b.stack(sequence) if isinstance(sequence, tuple) else sequence.stacked
 
 
@@ -35,14 +44,14 @@ def extended(b: OnnxBuilder, sequence: TensorSequence, rows: Value, *, at_front:
     """A sequence of tensors of one type, with more of them at one end."""
     if isinstance(sequence, Growing):
         ends = ((rows, *sequence.front), sequence.back) if at_front else (sequence.front, (*sequence.back, rows))
-        return Growing(sequence.formal, *ends)
+        return Growing(sequence.read, *ends)
     old = [_stacked(b, sequence)] if sequence else []
     return Rows(b.concat([rows, *old] if at_front else [*old, rows]))
 
 
 def extended_raggedly(b: OnnxBuilder, sequence: TensorSequence, part: Value, axis: int, *, at_front: bool) -> Ragged:
     """`part` is a concatenation of more tensors along `axis`."""
-    old = [concat_from_sequence(b, sequence, axis=axis)] if sequence else []
+    old = [concat_from_sequence(b, sequence, axis=axis)] if contents(b, sequence) else []
     return Ragged(b.concat([part, *old] if at_front else [*old, part], axis), axis)
 
 
@@ -73,12 +82,13 @@ def sequence_construct(b: OnnxBuilder, *tensors: Value) -> Tensors:
 
 @_sequence_operator("SequenceLength")
 def sequence_length(b: OnnxBuilder, sequence: TensorSequence) -> Value:
+    sequence = contents(b, sequence)
     return b.dim(len(sequence) if isinstance(sequence, tuple) else sequence.stacked.shape[0])
 
 
 @_sequence_operator("SequenceAt")
 def sequence_at(b: OnnxBuilder, sequence: TensorSequence, position: Value) -> Value:
-    if sequence == ():
+    if (sequence := contents(b, sequence)) == ():
         raise Error("it reads an empty sequence, or one that a loop starts empty; start that with a tensor")
     if isinstance(sequence, tuple) and (b.known_numbers(position) is not None or len(set(map(b.shape, sequence))) > 1):
         return sequence[_position(b, sequence, position, len(sequence) - 1)]
@@ -110,6 +120,7 @@ def sequence_erase(b: OnnxBuilder, sequence: TensorSequence, position: Value | N
 
 @_sequence_operator("ConcatFromSequence")
 def concat_from_sequence(b: OnnxBuilder, sequence: TensorSequence, *, axis: int, new_axis: int = 0) -> Value:
+    sequence = contents(b, sequence)
     if isinstance(sequence, Ragged) and not new_axis and normal_axis(axis, sequence.joined.rank) == sequence.axis:
         return sequence.joined
     if isinstance(sequence, tuple):

@@ -1,8 +1,7 @@
-"""What small values hold, as far as that is known at import: ONNX passes shapes and axes as tensors.
+"""What small values, such as shapes, counters and conditions, hold as far as that is known at compile time.
 
-Operators only ever emit IR. When one needs an operand's contents, this evaluates the nodes behind it, on
-demand. An element is then a number, an expression in the sizes, or None where it is unknown. A condition on
-sizes is an expression too, whose value is 0 or 1.
+The nodes behind a value are evaluated on demand. An element is then a number, an expression in the sizes, or None
+where it is unknown. A condition on sizes is an expression too, whose value is 0 or 1.
 """
 
 from __future__ import annotations
@@ -32,7 +31,7 @@ _MOST_EXPRESSIONS = 2**8
 _EXACT_DENOMINATORS = [2**power for power in range(9)]
 
 # Up to here each type holds every integer exactly. No size comes near the limits of the 64-bit types.
-EXACT_UP_TO = {INT32: 2**31 - 1, FLOAT32: 2**24, INT64: None, FLOAT64: None, BOOL: None}
+_EXACT_UP_TO = {INT32: 2**31 - 1, FLOAT32: 2**24, INT64: None, FLOAT64: None, BOOL: None}
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ class Statics:
         assume: bool = True,
     ) -> None:
         self._sizes, self._captures = sizes, captures
-        self._at_least = sizes.assume_at_least if assume else sizes.at_least
+        self._at_least = sizes.assume_at_least if assume else self._proves
         self._known: dict[Value, Array | None] = {
             value: np.full(self._shape(value) or (), seed, object) for value, seed in (seeds or {}).items()
         }
@@ -77,6 +76,12 @@ class Statics:
         if known is not None and known.dtype == object and not all(isinstance(x, Dim) for x in known.flat):
             return None
         return known
+
+    def integer(self, value: Value) -> Dim | None:
+        """Return the one element of `value`, if that is known and is a whole number. A bool is 0 or 1."""
+        known = self.contents(value) if self._sizes.simplify(value.type.size) == 1 else None
+        element = None if known is None else _elements(known).item()
+        return element if isinstance(element, Dim) else None
 
     def causes(self, value: Value) -> tuple[list[Value], list[str]]:
         """The parameters whose contents, and the symbols whose values, keep `value` from being plain numbers."""
@@ -178,14 +183,17 @@ class Statics:
             result = _LOGIC[op](*xs) if dtype == BOOL else None
         else:
             result = _ARITHMETIC[op](*xs) if op in _ARITHMETIC else None
-        if result is None or not self._fits(result.numerator if isinstance(result, _Ratio) else result, dtype):
+        if result is None or not self.fits(result.numerator if isinstance(result, _Ratio) else result, dtype):
             return None
         return result if isinstance(result, _Ratio) else self._sizes.simplify(result)
 
+    def _proves(self, larger: Dim, smaller: Dim) -> bool:
+        return self._sizes.at_least(larger, smaller)
+
     def _less(self, x: Dim, y: Dim) -> Dim:
-        if self._sizes.at_least(y, x + 1):
+        if self._proves(y, x + 1):
             return 1
-        return 0 if self._sizes.at_least(x, y) else dims.minimum(dims.maximum(y - x, 0), 1)
+        return 0 if self._proves(x, y) else dims.minimum(dims.maximum(y - x, 0), 1)
 
     def _equal(self, x: Dim, y: Dim) -> Dim:
         below, above = self._less(x, y), self._less(y, x)
@@ -213,10 +221,11 @@ class Statics:
             return exact
         return dims.maximum(dividend, 0) // divisor - dims.maximum(-dividend, 0) // divisor
 
-    def _fits(self, size: Dim, dtype: DType) -> bool:
-        if dtype not in EXACT_UP_TO:
+    def fits(self, size: Dim, dtype: DType) -> bool:
+        """Tell whether `dtype` holds `size` exactly."""
+        if dtype not in _EXACT_UP_TO:
             return False
-        limit = EXACT_UP_TO[dtype]
+        limit = _EXACT_UP_TO[dtype]
         if limit is None:
             return all(abs(factor) < 2**53 for _, factor in dims.terms(size))
         return self._at_least(limit, size) and self._at_least(size, -limit)
