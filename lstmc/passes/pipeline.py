@@ -25,6 +25,7 @@ def default_pipeline(precision: object = None, accumulate: object = None) -> lis
         "inline",
         "release-stops",
         "keep-bytes",
+        "count-loops",
         "fold",
         "split-states",
         "simplify",

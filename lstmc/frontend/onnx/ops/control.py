@@ -80,17 +80,12 @@ def scan(
 def _scanned(
     b: OnnxBuilder, body: Graph, init: list[Value], xs: list[Value], reverse: bool
 ) -> tuple[list[Value], list[Value]]:
-    inner = b.nested()
-    carries = [inner.input(x.name, x.type) for x in init]
-    results = tensors(body(inner, [*carries, *(inner.input(x.name, x.type.with_shape(x.shape[1:])) for x in xs)]))
-    for formal, before, after in zip(body.proto.input, carries, results, strict=False):
-        check_carry(inner, formal.name, before, after)
-    check_step_results(inner, results)
-    function = inner.function(results)
-
-    def step(b: OnnxBuilder, old: list[Value], x: list[Value]) -> tuple[list[Value], list[Value]]:
-        new = b.inline(function, [*inner.captured, *old, *x])
-        return new[: len(init)], new[len(init) :]
+    def step(inner: OnnxBuilder, carries: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
+        results = tensors(body(inner, [*carries, *rows]))
+        for formal, before, after in zip(body.proto.input, carries, results, strict=False):
+            check_carry(inner, formal.name, before, after)
+        check_step_results(inner, results)
+        return results[: len(init)], results[len(init) :]
 
     return b.scan(step, init, xs, reverse=reverse)
 
