@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -16,6 +15,7 @@ from lstmc.ir.building.rewriting import builder_for
 from lstmc.passes.loops.loop import copy_nodes
 from lstmc.passes.pipeline import conversion
 from lstmc.passes.runner import run
+from lstmc.torch.aliasing import Sharing, refuse_shared_writes
 from lstmc.torch.autograd import Operation, Sources
 from lstmc.torch.calls import Call
 from lstmc.torch.reference import Outcome, Reference, copies, recorded_layout, undisturbed
@@ -33,13 +33,14 @@ class Mismatch(Error):
 
 @dataclass(frozen=True)
 class Checked:
-    """An executable that has agreed with PyTorch at some sizes, and what PyTorch's autograd reached at those."""
+    """An executable that has agreed with PyTorch at some sizes, and what PyTorch's results read and shared there."""
 
     executable: Executable
     sources: Sources
+    sharing: Sharing
 
     def __call__(self, call: Call) -> Any:
-        return self.executable.run(call, self.sources)
+        return self.executable.run(call, self.sources, self.sharing)
 
 
 class Executable:
@@ -50,20 +51,12 @@ class Executable:
         self._exact = Operation(module, threads)
         self._operation = Operation(run(module, conversion(precision, None)), threads) if precision else self._exact
 
-    def run(self, call: Call, sources: Sources) -> Any:
+    def run(self, call: Call, sources: Sources, sharing: Sharing) -> Any:
         if self.translation.written:
-            self._refuse_aliases(call)
+            refuse_shared_writes(call, self.translation.written, self._places)
         seed = [torch.randint(2**62, ())] if self.translation.is_random else []
-        return call.finish(self._run(self._operation, [*call.tensors, *seed], sources), self.translation.layout)
-
-    def _refuse_aliases(self, call: Call) -> None:
-        """The trace has a copy for each name, so a write under one would not show under another."""
-        starts = {i: x.data_ptr() for i, x in enumerate(call.tensors) if x.numel()}
-        counts = Counter(starts[i] for i in {*self._places, *self.translation.written} if i in starts)
-        for place in self.translation.written:
-            if place in starts and counts[starts[place]] > 1:
-                names = [name for i, name in enumerate(call.names()) if starts.get(i) == starts[place]]
-                raise Error(f"forward writes to one tensor that is known as {' and '.join(names)}; clone it for each")
+        results = self._run(self._operation, [*call.tensors, *seed], sources)
+        return call.finish(sharing.restored(results, call.tensors), self.translation.layout)
 
     def fits(self, call: Call) -> bool:
         """Whether the tensors that it reads have its shapes. One that `forward` only stores may have any."""
@@ -98,7 +91,8 @@ class Executable:
             *reference.sources[: len(results)],
             *(reference.sources[len(results) + i] for i in self.translation.written),
         ]
-        return Checked(self, [frozenset(i for i, place in enumerate(self._places) if place in own) for own in sources])
+        sources = [frozenset(i for i, place in enumerate(self._places) if place in own) for own in sources]
+        return Checked(self, sources, reference.sharing)
 
     def _run(self, operation: Operation, tensors: Sequence[Tensor], sources: Sources | None) -> Sequence[Tensor]:
         written = self.translation.written
@@ -107,8 +101,9 @@ class Executable:
             *[tensors[i].clone() if i in written else tensors[i] for i in self._places], sources=sources
         )
         count = len(results) - len(written)
-        for place, contents in zip(written, results[count:], strict=True):
-            tensors[place].copy_(contents if tensors[place].requires_grad else contents.detach())
+        for index, place in enumerate(written, count):
+            has_history = tensors[place].requires_grad or sources is None or sources[index]
+            tensors[place].copy_(results[index] if has_history else results[index].detach())
         return results[:count]
 
 

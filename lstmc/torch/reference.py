@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lstmc.errors import Error
+from lstmc.torch.aliasing import Sharing, WriteLog, copy_with_strides
 from lstmc.torch.calls import Call, Layout
 from lstmc.torch.operators.random import STILL
 from lstmc.torch.origins import current_line
@@ -38,7 +39,7 @@ _NESTED = (
 def copies(tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     """The leaves that take the gradients, and copies of the tensors, which may be written to."""
     leaves = [x.detach().requires_grad_() if x.requires_grad else x for x in tensors]
-    return leaves, [x.clone(memory_format=torch.contiguous_format) for x in leaves]
+    return leaves, list(map(copy_with_strides, leaves))
 
 
 @contextlib.contextmanager
@@ -70,6 +71,28 @@ def recorded_layout(call: Call, tensors: Sequence[Tensor]) -> Layout:
     forgetful = torch.autograd.graph.saved_tensors_hooks(lambda x: None, lambda x: x)
     with undisturbed(), _explained(call), forgetful:
         return call.run(copies(tensors)[1], is_recorded=True)[1]
+
+
+def depends_on_strides(call: Call) -> bool:
+    """Whether the call would go otherwise with contiguous tensors, as when it writes to the result of `reshape`."""
+
+    def writes(tensors: Sequence[Tensor]) -> list[int]:
+        log = WriteLog(given := copies(tensors)[1])
+        with log:
+            log.note([call.run(given)[0], given])
+        return log.counts
+
+    if all(x.is_contiguous() for x in call.tensors):
+        return False
+    has_autograd = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(has_autograd), undisturbed():
+        with _explained(call):
+            own = writes(call.tensors)
+        try:
+            plain = writes([x.contiguous() for x in call.tensors])
+        except RuntimeError:  # `view` takes only some strides
+            return True
+    return any(own + plain) and own != plain
 
 
 @dataclass(frozen=True)
@@ -106,6 +129,8 @@ class Reference:
         self._call, self._is_random = call, is_random
         self.tensors = list(map(_telling, tensors))
         self._expected, self.seeded, self.sources = self._run(self.tensors)
+        count = len(self.seeded)
+        self.sharing = Sharing(self._expected.values[:count], tensors, self._expected.values[count:])
 
     def _run(self, tensors: Sequence[Tensor]) -> tuple[Outcome, Sequence[bool], list[frozenset[int]]]:
         leaves, given = copies(tensors)
@@ -150,7 +175,7 @@ def _telling(x: Tensor) -> Tensor:
     """Noise for zeros, such as those of a warm-up or of a last layer at first, which would hide a wrong result."""
     if not x.is_floating_point() or x.any():
         return x
-    return (torch.rand_like(x) / 8).requires_grad_(x.requires_grad)
+    return copy_with_strides(x.detach()).uniform_(0, 1 / 8).requires_grad_(x.requires_grad)
 
 
 def _nudged(x: Tensor) -> Tensor:

@@ -118,8 +118,8 @@ def trial_sizes(free: Mapping[str, FreeSize]) -> dict[Axis, int]:
 
 
 def resized(tensors: Sequence[Tensor], sizes: Mapping[Axis, int]) -> list[Tensor]:
-    """Copies that are cut short or repeated, so that tokens and masks stay valid."""
-    tensors = list(tensors)
+    """Contiguous copies that are cut short or repeated, so that tokens and masks stay valid."""
+    tensors = [x.contiguous() for x in tensors]
     for (place, axis), size in sizes.items():
         tensors[place] = tensors[place].index_select(axis, torch.arange(size) % tensors[place].shape[axis])
     return copies(tensors)[1]

@@ -21,6 +21,7 @@ from lstmc.torch.calls import Call, example_call
 from lstmc.torch.escapes import refuse_changes
 from lstmc.torch.execution import Executable
 from lstmc.torch.ranges import size_limits
+from lstmc.torch.reference import depends_on_strides
 from lstmc.torch.sizes import FreeSize, Trace
 from lstmc.torch.translation import Translation, constant
 
@@ -43,7 +44,7 @@ def trace(module: torch.nn.Module, example_inputs: Any, *, max_length: int | Non
     for place, x in enumerate(call.tensors[: call.argument_count]):
         if x.is_floating_point() and not x.is_inference():
             call.tensors[place] = x.detach().requires_grad_()
-    free = sizes.free_sizes(call)
+    free = {} if depends_on_strides(call) else sizes.free_sizes(call)
     refuse_changes(call, sizes.trial_sizes(free))
     choices = [free, *({name: size for name, size in free.items() if name != fixed} for fixed in free)]
     with sizes.tracing():

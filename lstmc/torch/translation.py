@@ -54,7 +54,7 @@ def translate(call: Call, tensors: Sequence[Tensor], symbols: Mapping[Axis, str]
         for node in program.graph.find_nodes(op="placeholder"):
             if node.name in places:
                 values[node] = _input(node.meta["val"], places[node.name], symbols)
-            else:
+            elif specs[node.name].target:  # and not the token of an operator with side effects, which has no rule
                 values[node] = Tracer(constant(b, program.constants[specs[node.name].target]))
         _limit_sizes(program, values)
         for node in program.graph.nodes:
@@ -113,7 +113,7 @@ def _applied(node: torch.fx.Node, values: Mapping[torch.fx.Node, Any], context: 
             args, kwargs = _operands(node, rule, values, context.dtype)
             try:
                 return _converted(rule.function(*[context] * rule.context, *args, **kwargs), expected)
-            except TypeError as error:
+            except (TypeError, IndexError) as error:
                 raise Error(f"it is not supported with these arguments ({error})") from error
     except Error as error:
         raise Error(f"{line}: {_name(node)}: {str(error).removeprefix(f'{line}: ')}") from error

@@ -16,6 +16,7 @@ from lstmc.torch.calls import Call
 from lstmc.torch.escapes import refuse_changes, refuse_escapes
 from lstmc.torch.execution import MOST_SHAPES, Checked, Executable, remember
 from lstmc.torch.reads import Reads
+from lstmc.torch.reference import depends_on_strides
 from lstmc.torch.sizes import Trace, free_sizes, general_trace, trial_sizes
 
 # A guess from an example with a batch of one, or with two equal sizes, may be too narrow. Later calls get their own.
@@ -48,11 +49,11 @@ class Variants:
         """Trace, so that what is not supported is refused now."""
         state = self._state(call)
         if not self._guess(call, state):
-            self._exactly(call, state)
+            self._exactly(call, state, _occasion(call, with_strides=depends_on_strides(call)))
         state.guards = Reads(call).guards()
 
     def executable(self, call: Call) -> Checked:
-        state, key = self._state(call), _occasion(call)
+        state, key = self._state(call), _occasion(call, with_strides=True)
         if key not in state.chosen:
             remember(state.chosen, key, self._choose(call, state), MOST_SHAPES)
             state.guards = Reads(call).guards()  # the runs may have filled a cache, or counted themselves
@@ -66,7 +67,10 @@ class Variants:
         return self._states[0]
 
     def _choose(self, call: Call, state: _State) -> Checked:
-        if exact := state.exact.get(_occasion(call)):
+        key = _occasion(call, with_strides=(is_strided := depends_on_strides(call)))
+        if is_strided:  # which no other trace serves, and whose own serves no other call
+            return (state.exact.get(key) or self._exactly(call, state, key)).checked(call, call.tensors)
+        if exact := state.exact.get(key):
             return self._checked(exact, call)
         guesses = [guess for guess in state.guesses if guess and guess.fits(call)]
         # What has changed may have no bearing on the course, so the traces of other states are tried too.
@@ -77,7 +81,7 @@ class Variants:
         if may_guess and (guess := self._guess(call, state)):
             with contextlib.suppress(Error):
                 return self._checked(guess, call)
-        return self._checked(self._exactly(call, state), call)
+        return self._checked(self._exactly(call, state, key), call)
 
     def _checked(self, executable: Executable, call: Call) -> Checked:
         checked = executable.checked(call, call.tensors)
@@ -95,8 +99,8 @@ class Variants:
         state.guesses.append(self._executable(call, trace) if trace else None)
         return state.guesses[-1]
 
-    def _exactly(self, call: Call, state: _State) -> Executable:
-        return remember(state.exact, _occasion(call), self._executable(call, Trace.exact(call)), MOST_KINDS)
+    def _exactly(self, call: Call, state: _State, key: Hashable) -> Executable:
+        return remember(state.exact, key, self._executable(call, Trace.exact(call)), MOST_KINDS)
 
     def _executable(self, call: Call, trace: Trace) -> Executable:
         self._trace_count += 1
@@ -107,9 +111,10 @@ class Variants:
         return Executable(trace, *self._options)
 
 
-def _occasion(call: Call) -> Hashable:
+def _occasion(call: Call, *, with_strides: bool) -> Hashable:
     """A module may take another course without autograd."""
-    return call.shapes, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    strides = tuple(map(torch.Tensor.stride, call.tensors)) if with_strides else ()
+    return call.shapes, strides, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
 
 
 def warn_at(count: int, call: Call, cause: str) -> None:

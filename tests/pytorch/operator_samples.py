@@ -45,17 +45,8 @@ UNINITIALISED = ("*empty*", "resize_*")
 WITHOUT_TIES, WITHOUT_NAN = ("topk",), ("*max_pool*",)
 
 # Whether these multiply an infinity by zero, or subtract two, depends on the algorithm, also within PyTorch.
-FINITE_ONLY = (
-    "*.conv*",
-    "stft",
-    "linspace",
-    "logspace",
-    "*quantile",
-    "cumprod",
-    "*.interpolate",
-    "*margin_loss",
-    "*_backward*",
-)
+FINITE_ONLY = ("*.conv*", "stft", "l*space", "*quantile", "*prod", "*.interpolate", "*margin_loss", "*_backward*")
+FINITE_ONLY += ("byte", "char", "short", "int", "long")  # and C++ leaves these conversions undefined
 
 
 @dataclass
@@ -146,7 +137,11 @@ def differences(samples, fillings):
         inputs = {name: np.zeros(kind.shape, kind.dtype) for name, kind in module.inputs.items()}
         input_places, output_places, checks = itertools.count(), itertools.count(), []
         for sample in samples:
-            tensors = [filled(x, numbers) for x in sample.tensors] if numbers else sample.tensors
+            tensors = sample.tensors
+            if numbers:
+                # What is passed by name, such as the weights of classes, stays finite.
+                count = len(Sample(None, sample.arguments[0]).tensors) if filling in NOT_FINITE else len(tensors)
+                tensors = [filled(x, numbers) for x in tensors[:count]] + tensors[count:]
             if not (expected := in_pytorch(sample, tensors)):
                 tensors, expected = sample.tensors, in_pytorch(sample, sample.tensors)
             precise = in_pytorch(sample, tensors, torch.float64) or expected
@@ -159,9 +154,11 @@ def differences(samples, fillings):
                 place = next(input_places)
                 inputs[f"input{place}"] = x.numpy(force=True)
                 if slope is not None and has_gradient and filling != "NaN":
-                    # Where an elementwise function is not defined, neither is its slope.
-                    if expected[0][0].shape == slope.shape:
-                        slope = slope.masked_fill(expected[0][0].isnan(), torch.nan)
+                    # Where a function is not defined, neither is its slope.
+                    undefined = expected[0][0].isnan()
+                    slope = slope.masked_fill(
+                        undefined if undefined.shape == slope.shape else undefined.any(), torch.nan
+                    )
                     checks.append((sample, f"grad_input{place}", slope, exact))
         found = interpret(module, inputs)
         for sample, name, y, exact in checks:

@@ -204,6 +204,8 @@ OUTSIDE = nn.Linear(4, 4)
     [
         (lambda x: [torch.lgamma(x)], "aten.lgamma.default is not supported"),
         (lambda x: [torch.fft.rfft(x).abs()], "fft"),
+        (lambda x: [torch.linalg.inv(x[..., :3])], "not supported"),
+        (lambda x: [x.sum().gather(0, torch.tensor(0))], "not supported"),
         (lambda x: [x[x > 0]], "torch.where"),
         (lambda x: [x if x.sum() > 0 else -x], "depends on the values"),
         (lambda x: torch.autograd.grad(x.sin().sum(), x), "outside forward"),
