@@ -17,6 +17,7 @@ MODES = [
     {"precision": "bfloat16"},
     {"precision": "bfloat16", "accumulate": "bfloat16"},
     {"precision": "int8"},
+    {"precision": "int16"},
 ]
 X = {"x": np.random.default_rng(0).uniform(-1, 1, (4, 2, 64)).astype("float32")}
 
@@ -84,8 +85,14 @@ def test_a_conversion_that_loses_too_much_hides_no_wrong_pass():
     assert lstmc.verify(module, inputs, precision="float16", passes=["before=fuse", scaled(1.01)]).stage == "mine"
 
 
-def test_fuzzing_blames_no_conversion_for_an_ill_conditioned_module():
-    assert not campaign(Checker("", Options("float16", "float16"), seed=888090), 1).fault
+@pytest.mark.parametrize("seed", [888090, 362])  # the second has a bfloat16 product that overflows float16
+def test_fuzzing_blames_no_conversion_for_an_ill_conditioned_module(seed):
+    assert not campaign(Checker("", Options("float16", "float16"), seed=seed), 1).fault
+
+
+def test_int16_is_held_to_the_error_of_its_own_scales():
+    module, params = lstmc.workloads.unrolled_lstm(3, 64)
+    assert lstmc.verify(lstmc.load(module, constants=params), precision="int16")
 
 
 @pytest.mark.parametrize("first", ["sin", "cos"])

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from lstmc.errors import Error
 from lstmc.ir import Function, Module, ops
-from lstmc.ir.types import FLOAT64, DType, computation_dtype, is_float, is_integer
+from lstmc.ir.types import DType, computation_dtype, is_float, is_integer
 from lstmc.passes.cleanup.dce import prune
 from lstmc.support.concurrency import cached_property
 from lstmc.workbench.verify.comparison import ErrorBound, Tolerance, coarsest, compare, dtypes_in
@@ -80,7 +80,7 @@ class Rewrite:
         if self.before is self.after:
             return first_mismatch(expected, found, strict.tolerance, error_bounds(expected))
         if first_mismatch(expected, found, self.tolerance):
-            bounds = error_bounds(expected, coarsest(self.dtypes), self.quantized_to)
+            bounds = error_bounds(expected, self.dtypes, self.quantized_to)
             if mismatch := first_mismatch(expected, found, self.tolerance, bounds):
                 return mismatch
         return self._mismatch_when_widened(expected)
@@ -89,7 +89,7 @@ class Rewrite:
         """Finds where a pass, even a right one, loses more than its types should on these inputs."""
         if not first_mismatch(expected, found, self.tolerance):
             return None
-        return first_mismatch(expected, found, self.tolerance, error_bounds(expected, FLOAT64, self.quantized_to))
+        return first_mismatch(expected, found, self.tolerance, error_bounds(expected, (), self.quantized_to))
 
     def first_divergent_value(self, reference: Reference, mismatch: Mismatch) -> tuple[str, str]:
         """Returns a description of the value and its op. Both are empty after quantising, which changes every value."""

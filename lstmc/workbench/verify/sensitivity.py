@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 import ml_dtypes
@@ -19,6 +19,7 @@ from lstmc.errors import Error
 from lstmc.ir import Function, Kind, Node, ops
 from lstmc.ir.calling.evaluate import Evaluator
 from lstmc.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, DType, is_float
+from lstmc.passes.precision.scaling import FORMATS
 from lstmc.workbench.verify.comparison import ErrorBound, absolute_errors, root_mean_square
 from lstmc.workbench.verify.reference import Reference
 
@@ -51,9 +52,9 @@ _ARITHMETIC = {*_SUMS, "mul", "div", "rem", "sqrt", "cast", "reduce_prod"}
 
 
 def error_bounds(
-    reference: Reference, narrowest: DType = FLOAT64, quantized_to: DType | None = None
+    reference: Reference, dtypes: Collection[DType] = (), quantized_to: DType | None = None
 ) -> dict[str, ErrorBound]:
-    """Bounds each output's error if any float is rounded to `narrowest`, and products are quantised as given."""
+    """Bounds each output's error if any float is rounded to any of `dtypes`, and products are quantised as given."""
 
     def runs(evaluators: Iterable[Callable[..., Evaluator]]) -> list[dict[str, Array]]:
         outputs = []
@@ -62,16 +63,24 @@ def error_bounds(
                 outputs.append(reference.evaluate(evaluator))
         return outputs
 
-    levels = [np.iinfo(quantized_to).max - trial if quantized_to else 0 for trial in range(_QUANTIZED_TRIALS)]
+    levels = [_fewest_levels(quantized_to) - trial if quantized_to else 0 for trial in range(_QUANTIZED_TRIALS)]
     quantized = runs(functools.partial(_Quantizing, levels=count) for count in levels if count)
     noisy = runs(
-        functools.partial(_Noisy, rng=np.random.default_rng(seed), sign=sign, narrowest=narrowest, levels=levels[seed])
+        functools.partial(_Noisy, rng=np.random.default_rng(seed), sign=sign, dtypes=dtypes, levels=levels[seed])
         for seed, sign in TRIALS
     )
     return {
         name: _bound(array, [x[name] for x in noisy], [x[name] for x in quantized])
         for name, array in reference.outputs.items()
     }
+
+
+def _fewest_levels(dtype: DType) -> int:
+    """The levels that a vector's largest element is sure to get. A format that bounds its length gives it fewer."""
+    format = FORMATS.get(str(dtype))
+    if format and format.row_length and format.slab:
+        return int(format.row_length / format.slab**0.5)
+    return int(np.iinfo(dtype).max)
 
 
 def observed_bound(expected: Array, trials: Sequence[Array], margin: float) -> ErrorBound:
@@ -130,7 +139,7 @@ class _Noisy(_Quantizing):
 
     rng: np.random.Generator = field(default_factory=np.random.default_rng)
     sign: int = 1
-    narrowest: DType = FLOAT64
+    dtypes: Collection[DType] = ()  # those that any value may be rounded to, besides its own
     _seen: set[Function] = field(default_factory=set)
 
     def function(self, function: Function, arguments: Sequence[Array]) -> list[Array]:
@@ -154,7 +163,7 @@ class _Noisy(_Quantizing):
             sizes = Evaluator.node(self, node, terms)
         else:  # a function may be accurate only absolutely, as sigmoid is when it is computed from tanh
             sizes = [np.abs(x) + (0 if name in _ARITHMETIC else 0.25) for x in results]
-        if name in _ARITHMETIC and not self._is_coarse(results[0].dtype):
+        if name in _ARITHMETIC and self._noise(results[0].dtype) <= _NOISE[FLOAT32]:
             # Arithmetic on sizes and counts is exact, and a `floor` may rest on that.
             with np.errstate(all="ignore"):
                 sizes = [np.where((results[0] * 16 % 1 == 0) & (sizes[0] < 2**12), 0, sizes[0])]
@@ -163,20 +172,21 @@ class _Noisy(_Quantizing):
     def _rounded(self, x: Array, axis: int) -> Array:
         return np.asarray(x + 2 * self.sign * (super()._rounded(x, axis) - x))
 
-    def _is_coarse(self, dtype: DType) -> bool:
-        return max(_NOISE[dtype], _NOISE[self.narrowest]) > _NOISE[FLOAT32]
+    def _noise(self, dtype: DType) -> float:
+        return max(_NOISE[x] for x in (dtype, *self.dtypes))
 
     def _stored(self, x: Array) -> Array:
-        """An input or a constant is exact, unless its type is narrowed."""
-        if not is_float(x.dtype) or _NOISE[x.dtype] >= _NOISE[self.narrowest]:
+        """An input or a constant is exact, unless one of the types cannot hold it."""
+        if not is_float(x.dtype) or not self.dtypes:
             return x
         with np.errstate(all="ignore"):
-            return np.where(x.astype(self.narrowest).astype(x.dtype) == x, x, self._noisy(x, np.abs(x)))
+            is_exact = np.all([x.astype(dtype).astype(x.dtype) == x for dtype in self.dtypes], axis=0)
+            return x if is_exact.all() else np.where(is_exact, x, self._noisy(x, np.abs(x)))
 
     def _noisy(self, x: Array, size: Array) -> Array:
         """A value that overflows is made infinite with one sign of the noise, and finite with the other."""
-        noise = max(_NOISE[x.dtype], _NOISE[self.narrowest])
-        limits = [ml_dtypes.finfo(dtype) for dtype in (x.dtype, self.narrowest)]  # type: ignore[no-untyped-call]
+        noise = self._noise(x.dtype)
+        limits = [ml_dtypes.finfo(dtype) for dtype in (x.dtype, *self.dtypes)]  # type: ignore[no-untyped-call]
         largest, least = min(float(x.max) for x in limits), max(float(x.smallest_normal) for x in limits)
         size = size.astype(FLOAT64)
         size = np.where(np.isfinite(size) & (size > 0), size + least, 0)
