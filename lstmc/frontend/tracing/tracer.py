@@ -219,6 +219,9 @@ class Tracer:
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
 
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
+
     def copy(self) -> Tracer:
         return self if self.weak or isinstance(self, Size) else Tracer(self.value)
 
@@ -410,6 +413,11 @@ class Size(Tracer):
     def __repr__(self) -> str:
         return str(self.dim)
 
+    def __format__(self, specification: str = "") -> str:
+        return _Symbol(self.dim)
+
+    __str__ = __format__
+
     def _not_concrete(self, *args: object, **kwargs: object) -> NoReturn:
         raise Error(
             f"the size {self} is dynamic, so Python cannot branch on it, count to it or look it up while tracing; "
@@ -418,6 +426,15 @@ class Size(Tracer):
         )
 
     __array__ = __bool__ = __complex__ = __float__ = __hash__ = __index__ = __int__ = __round__ = _not_concrete
+
+
+class _Symbol(str):
+    """The text of a dynamic size. It can be printed, but is not the digits that Python would compare or look up."""
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise Error(f"the size {self} is dynamic, so its text is not known while tracing; leave it out of `dynamic`")
+
+    __eq__ = __ne__ = __hash__ = _refuse
 
 
 def sized(dim: Dim, frame: Frame) -> int | Size:

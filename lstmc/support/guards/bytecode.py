@@ -91,6 +91,8 @@ def _is_updated(listed: Sequence[dis.Instruction], start: int, place: int) -> bo
             return place == start + 1 and listed[place + 2].argval == listed[start].argval
         case ["COPY", "LOAD_ATTR", constant, "BINARY_OP", "SWAP"] | [_, "COPY", "COPY", _, constant]:
             return constant in _CONSTANTS
+        case [constant, "STORE_SUBSCR", *_]:
+            return constant in _CONSTANTS
     return False
 
 

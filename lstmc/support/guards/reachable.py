@@ -13,10 +13,13 @@ import copy
 import dataclasses
 import importlib.util
 import inspect
+import os
 import sys
+import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from functools import cached_property, partial, partialmethod
+from contextvars import ContextVar
+from functools import cached_property, partial, partialmethod, singledispatchmethod
 from operator import attrgetter, eq, getitem
 from types import BuiltinMethodType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -43,14 +46,14 @@ class Reachable:
 
     def __init__(self, roots: Sequence[Any], opaque: Callable[[Any], bool] = lambda value: False) -> None:
         self._roots, self._opaque = roots, opaque
-        self._guards: dict[Hashable, Guard] = {}  # by the id of the holder, and the part of it
+        self._guards: dict[tuple[int, Hashable], Guard] = {}  # by the id of the holder, and the part of it
         self._seen: dict[Hashable, Any] = {}  # it keeps the values alive, so that no id is used again
         self._pending = list(roots)
         self._names: set[str] = set()
         self._objects: list[tuple[Any, set[str]]] = []  # each with the attributes that no code has named so far
         self._generators: list[tuple[Any, bytes | None]] = []
         self._global_generators = [(x, generator_state(x)) for x in global_generators()]
-        self._is_erratic = False
+        self._is_erratic = self._reads_environment = False
         while self._pending:
             while self._pending:
                 self._escape(self._pending.pop())
@@ -58,8 +61,11 @@ class Reachable:
                 for name in set(unnamed) if self._names & _REFLECTION else unnamed & self._names:
                     unnamed.remove(name)
                     self._follow(holder, [("attribute", name)])
+        for name in self._names if self._reads_environment else ():
+            if name.isidentifier() and (name.isupper() or name in os.environ):
+                self._guards[id(os.environ), name] = equal_to_now(os.environ.get, name)
         if self._names & _REFLECTION:  # `getattr` and `hasattr` may look for an attribute that is not there yet
-            for attributes in (_own_attributes(holder) for holder, _ in self._objects):
+            for attributes in (_own_attributes(x) for x, _ in self._objects if not isinstance(x, ModuleType)):
                 self._guards[id(attributes), "size"] = equal_to_now(len, attributes)
 
     def has_drawn(self) -> bool:
@@ -69,7 +75,7 @@ class Reachable:
     def may_vary(self) -> bool:
         """Whether a function that has run since may give something else next time, though no guard fails."""
         # A container that has only grown is a log or a cache.
-        updated = (not guard.holds() for key, guard in self._guards.items() if key != _holder_size(key))
+        updated = (not guard.holds() for key, guard in self._guards.items() if key[1] != "size")
         return self._is_erratic or any(updated) or any(generator_state(x) != old for x, old in self._global_generators)
 
     def guards(self) -> Guards:
@@ -79,7 +85,6 @@ class Reachable:
         """
         now = Reachable(self._roots, self._opaque)._guards
         changed = {key for key, guard in self._guards.items() if not guard.holds()}
-        changed |= {key for key in now.keys() - self._guards.keys() if _holder_size(key) in changed}
         tallies = {key for key in changed & now.keys() if now[key].by_value or _is_tally(now[key].expected)}
         # A guard that fails at once reads something that is made anew each time.
         return Guards(guard for key, guard in now.items() if key not in tallies and guard.holds())
@@ -136,7 +141,11 @@ class Reachable:
     def _descriptor(self, holder: Any, descriptor: Any) -> None:
         """Follow the function behind a method or a property. What a library's code reads of `holder` is unknown."""
         function = descriptor
-        for kind, field in ((property, "fget"), (cached_property | partialmethod, "func"), (classmethod, "__func__")):
+        for kind, field in (
+            (property, "fget"),
+            (cached_property | partialmethod | singledispatchmethod, "func"),
+            (classmethod, "__func__"),
+        ):
             function = getattr(descriptor, field) if isinstance(descriptor, kind) else function
         if isinstance(function, FunctionType) and not _is_library(function.__globals__.get("__name__")):
             is_unbound = isinstance(holder, type) and not isinstance(descriptor, classmethod)
@@ -151,6 +160,12 @@ class Reachable:
             return
         if (state := generator_state(value)) is not None:
             self._generators.append((value, state))
+        elif value is os.environ or value is os.getenv:
+            self._reads_environment = True
+        elif isinstance(value, ContextVar):
+            self._pending.append(self._read(value, "value", value.get, _MISSING))
+        elif isinstance(value, weakref.ref):
+            self._pending.append(value())
         elif isinstance(value, MethodType) and isinstance(value.__func__, FunctionType):
             self._function(value.__func__, value.__self__)
         elif isinstance(value, FunctionType):
@@ -214,7 +229,8 @@ class Reachable:
         if isinstance(value, np.ndarray):
             self._guard_layout(value)
             self._guards[id(value), "content"] = content_guard(value)
-            self._pending += [owner_of(value).base, *(value.flat if value.dtype == object else ())]
+            self._pending += value.flat if value.dtype == object else ()
+            self._pending += filter(_is_tensor, [owner_of(value).base])
             self._pending += _own_attributes(value).values()  # such as the mask of a masked array
             return
         self._guards[id(value), "address"] = equal_to_now(value.data_ptr)
@@ -226,6 +242,8 @@ class Reachable:
     def _items(self, value: Any) -> None:
         if isinstance(value, tuple | frozenset):
             self._pending += value
+        elif isinstance(value, memoryview):
+            self._guards[id(value), "content"] = equal_to_now(value.tobytes)
         elif isinstance(value, set | bytearray | array.array):
             self._guards[id(value), "size"] = Guard(partial(eq, value, copy.copy(value)), True)
             self._pending += value if isinstance(value, set) else ()
@@ -245,9 +263,11 @@ class Reachable:
         if isinstance(value, ModuleType):
             if not _is_library(value.__name__):
                 self._objects.append((value, {name for name in vars(value) if not name.startswith("__")}))
-            elif value.__name__ in ("numpy", "numpy.random", "random", "time"):
-                self._objects.append((value, {"random", *vars(value)} & {"random", "default_rng", "time"}))
-                self._is_erratic |= is_erratic(value)
+                return
+            # A module that is imported within a function comes without the names that are taken from it.
+            self._is_erratic |= is_erratic(value)
+            self._objects.append((value, {"random", "environ", "getenv", "urandom"}))
+            self._pending += [value.random] if value.__name__ in ("random", "numpy.random") else []
             return
         kind = value if isinstance(value, type) else type(value)
         classes = [base for base in kind.__mro__ if not _is_library(base.__module__)]
@@ -298,10 +318,6 @@ def _own_attributes(value: Any) -> Mapping[str, Any]:
     except AttributeError:
         return {}
     return attributes
-
-
-def _holder_size(key: Any) -> Hashable:
-    return key[0], "size"
 
 
 def _is_tally(value: Any) -> bool:
