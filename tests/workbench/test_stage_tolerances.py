@@ -9,6 +9,7 @@ import lstmc
 from lstmc.passes import registry
 from lstmc.runtime.options import Options
 from lstmc.workbench.fuzz.faults import campaign, smallest_fault
+from lstmc.workbench.verify.random_inputs import random_inputs
 from lstmc.workbench.verify.verification import Checker
 
 MODES = [
@@ -93,6 +94,12 @@ def test_fuzzing_blames_no_conversion_for_an_ill_conditioned_module(seed):
 def test_int16_is_held_to_the_error_of_its_own_scales():
     module, params = lstmc.workloads.unrolled_lstm(3, 64)
     assert lstmc.verify(lstmc.load(module, constants=params), precision="int16")
+
+
+def test_the_drift_is_measured_where_int16_rearranges_the_loops():
+    module = lstmc.passes.gradient(layer())
+    report = lstmc.verify(module, random_inputs(module), precision="int16")
+    assert report.ok and report.drift and all(0 < max(errors) < 0.01 for errors in report.drift.values())
 
 
 @pytest.mark.parametrize("first", ["sin", "cos"])

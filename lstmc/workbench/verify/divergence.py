@@ -148,13 +148,16 @@ class _StepRecorder(Evaluator):
 def drift_over_steps(exact: Module, converted: Module, inputs: Mapping[str, Any]) -> dict[str, list[float]]:
     """For each loop, and each function called repeatedly, the largest error in what it returns at each step.
 
-    The two modules must have the same calls and loops, as a change of precision leaves them.
+    The converted module may run further bodies, as int16 does for long sums. Their result shapes tell them apart.
     """
-    traces = [_evaluate(_StepRecorder, module, inputs).steps for module in (exact, converted)]
+    expected_steps, found_steps = (_evaluate(_StepRecorder, module, inputs).steps for module in (exact, converted))
     errors: dict[Function, list[float]] = defaultdict(list)
-    for (function, expected), (_, found) in zip(*traces, strict=True):
-        pairs = [(a, b) for a, b in zip(found, expected, strict=True) if is_float(b.dtype)]
-        errors[function].append(max((float(absolute_errors(*pair).max(initial=0)) for pair in pairs), default=0.0))
+    remaining = (results for _, results in found_steps)
+    for function, expected in expected_steps:
+        shapes = [x.shape for x in expected]
+        if found := next((results for results in remaining if [x.shape for x in results] == shapes), None):
+            pairs = [(a, b) for a, b in zip(found, expected, strict=True) if is_float(b.dtype)]
+            errors[function].append(max((float(absolute_errors(*x).max(initial=0)) for x in pairs), default=0.0))
     drift: dict[str, list[float]] = {}
     for body, node in {node.body: node for node in exact.walk() if node.body}.items():
         if len(errors[body]) > 1 and node.op is not ops.FUSED:
