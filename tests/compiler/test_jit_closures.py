@@ -24,7 +24,7 @@ X = np.ones(2, "float32")
 LARGE = 20_000
 
 PRELUDE = """
-import argparse, collections, dataclasses, functools, sys, threading, types
+import argparse, collections, contextvars, dataclasses, functools, sys, threading, types, weakref
 import numpy as np, lstmc
 from lstmc import ops
 w = np.ones(2, "float32")
@@ -88,6 +88,10 @@ CHANGES = [
     ("s = set(); f = lambda x: x * ('k' in s)", "s.add('k')"),
     ("s = collections.deque([1], 1); f = lambda x: x * s[0]", "s.append(2)"),
     ("s = {}; f = lambda x: x * s.setdefault('v', w * 1)", "s['v'] += 1"),
+    ("s = collections.defaultdict(int); f = lambda x: x * s['k']", "s['k'] = 2"),
+    ("s = contextvars.ContextVar('s', default=1); f = lambda x: x * s.get()", "s.set(2)"),
+    ("s = weakref.ref(o); f = lambda x: x * s().k", "o.k = 2"),
+    ("s = memoryview(w); f = lambda x: x * s[0]", "w += 1"),
     ("f = lambda x: x * globals()['w']", "w = w * 2"),
     ("f = lstmc.grad(lambda x: (x * w).sum())", "w += 1"),
     ("f = lstmc.vmap(lambda x: x * w)", "w += 1"),
@@ -146,6 +150,13 @@ def test_an_import_within_the_function_is_followed(monkeypatch):
 
     for settings.scale in (1, 2):
         assert f(X)[0] == settings.scale
+
+
+def test_the_environment_is_followed(monkeypatch):
+    fast = lstmc.jit(lambda x: x * int(os.getenv("SCALE_OF_X", "1")))
+    assert fast(X)[0] == 1
+    monkeypatch.setenv("SCALE_OF_X", "2")
+    assert fast(X)[0] == 2
 
 
 def test_static_arguments_and_the_methods_of_arguments_are_followed():
@@ -249,6 +260,12 @@ GENERATOR, LEGACY, PYTHON = np.random.default_rng(0), np.random.RandomState(0), 
 BATCHES = itertools.count()
 
 
+def coin():
+    from random import choice
+
+    return choice([1, 2])
+
+
 @pytest.mark.parametrize(
     "draw",
     [
@@ -264,6 +281,7 @@ BATCHES = itertools.count()
         lambda: int.from_bytes(os.urandom(6)) / 2**48,
         lambda: time.perf_counter_ns() % 10**6,
         lambda: next(BATCHES),
+        coin,
     ],
 )
 def test_a_draw_in_python_is_refused(draw):
@@ -336,6 +354,8 @@ def test_a_draw_by_another_thread_is_not_the_functions():
         lambda n: {2: 3}.get(n, 1),
         lambda n: (n,) in {(2,)},
         lambda n: functools.cache(lambda size: 1)(n),
+        lambda n: str(n) == "2",
+        lambda n: {"2": 3}.get(f"{n}", 1),
         lambda n: len([0.0] * n),
         lambda n: len(n * (1,)),
     ],
@@ -352,6 +372,7 @@ def test_a_dynamic_size_is_not_looked_up_or_counted_to(ask):
         lambda n: isinstance(n + 1, numbers.Integral),
         lambda n: isinstance(n, float),
         lambda n: np.isscalar(n),
+        lambda n: sum(divmod(7, n)),
         lambda n: (n + 1) % -2 + 7 // -n + (1 - n) // 2 + -7 % n,
     ],
 )

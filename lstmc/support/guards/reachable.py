@@ -46,7 +46,7 @@ class Reachable:
 
     def __init__(self, roots: Sequence[Any], opaque: Callable[[Any], bool] = lambda value: False) -> None:
         self._roots, self._opaque = roots, opaque
-        self._guards: dict[tuple[int, Hashable], Guard] = {}  # by the id of the holder, and the part of it
+        self._guards: dict[Hashable, Guard] = {}  # by the id of the holder, and the part of it
         self._seen: dict[Hashable, Any] = {}  # it keeps the values alive, so that no id is used again
         self._pending = list(roots)
         self._names: set[str] = set()
@@ -75,7 +75,7 @@ class Reachable:
     def may_vary(self) -> bool:
         """Whether a function that has run since may give something else next time, though no guard fails."""
         # A container that has only grown is a log or a cache.
-        updated = (not guard.holds() for key, guard in self._guards.items() if key[1] != "size")
+        updated = (not guard.holds() for key, guard in self._guards.items() if not _is_size(key))
         return self._is_erratic or any(updated) or any(generator_state(x) != old for x, old in self._global_generators)
 
     def guards(self) -> Guards:
@@ -318,6 +318,10 @@ def _own_attributes(value: Any) -> Mapping[str, Any]:
     except AttributeError:
         return {}
     return attributes
+
+
+def _is_size(key: Any) -> bool:
+    return bool(key[1] == "size")
 
 
 def _is_tally(value: Any) -> bool:

@@ -193,7 +193,7 @@ def test_every_operator_has_an_entry():
     assert listed ^ (OPERATORS.keys() - quantised) == set()
 
 
-@pytest.mark.parametrize("text", [text for text in ELEMENTWISE if "Mod" not in text])  # which refuses float64
+@pytest.mark.parametrize("text", ELEMENTWISE)
 def test_elementwise_in_float64(text):
     operands = slopes.grid(ELEMENTWISE[text], "float64")
     slopes.assert_slopes_are_pytorchs(text, slopes_of(text, operands), ELEMENTWISE[text], operands)

@@ -139,12 +139,11 @@ def test_integer_powers_are_exact(backend):
     assert found.tolist() == [3**39, -(7**21), 1, 0, -1]
 
 
-def test_a_float_remainder_is_exact_or_refused(backend):
+def test_a_float_remainder_is_exact(backend):
     model = lstmc.compile(model_of("(float[N] x, float[N] d) => (y) { y = Mod<fmod=1>(x, d) }"), backend=backend)
     x, divisor = normal(200) * 1e5, np.abs(normal(200))[::-1] + np.float32(0.1)
     assert np.array_equal(model.run({"x": x, "d": divisor})["y"], np.fmod(x, divisor))
-    with pytest.raises(lstmc.Error, match="too large"):
-        model.run({"x": [1e30], "d": [3.0]})
+    assert model.run({"x": [-1e30], "d": [7.0]})["y"] == np.fmod(np.float32(-1e30), 7)
 
 
 def test_an_empty_sequence_zeroes_the_state_unless_it_is_carried():

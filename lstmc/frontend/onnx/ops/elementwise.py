@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable
 from typing import Literal
 
-from lstmc.errors import Error
 from lstmc.frontend.library import activations, arithmetic, logarithms, trigonometry
 from lstmc.frontend.onnx.builder import OnnxBuilder
 from lstmc.frontend.onnx.reading import element_type
@@ -124,22 +123,10 @@ def div(b: OnnxBuilder, x: Value, y: Value) -> Value:
     return b.div(x, _divisor(b, y))
 
 
-@operator("Mod", limits="float16, bfloat16 and float32 quotients must be below 2^29; no float64")
+@operator("Mod")
 def mod(b: OnnxBuilder, x: Value, y: Value, *, fmod: Literal[0, 1] = 0) -> Value:
-    if not is_float(x.dtype):
-        y = _divisor(b, y)
-        return b.rem(x, y) if fmod else arithmetic.floor_divmod(b, x, y)[1]
-    if FLOAT64 in (x.dtype, y.dtype):
-        raise Error("the remainder of float64 values is not supported; cast them to float32")
-    quotient = b.abs(b.div(b.cast(x, FLOAT64), b.cast(y, FLOAT64)))
-    exact = b.not_(b.and_(b.ge(quotient, 2.0**29), b.lt(quotient, math.inf)))
-    x = b.check(exact, x, "condition", f"{b.origin}: a quotient is too large for an exact remainder")
-    if not fmod:
-        return arithmetic.floor_divmod(b, x, y)[1]
-    # C's remainder has the sign of the dividend.
-    negative = b.lt(x, 0)
-    _, size = arithmetic.floor_divmod(b, arithmetic.negated_where(b, negative, x), b.abs(y))
-    return arithmetic.negated_where(b, negative, size)
+    y = _divisor(b, y)
+    return b.rem(x, y) if fmod else arithmetic.floor_divmod(b, x, y)[1]
 
 
 @operator("Pow", widen=True)
