@@ -10,6 +10,7 @@ import dis
 import functools
 import math
 import operator
+import os
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
@@ -20,7 +21,7 @@ import torch
 
 from lstmc.errors import Error
 from lstmc.support.guards import Guards, Reachable
-from lstmc.support.guards.bytecode import Step
+from lstmc.support.guards.bytecode import Path, Step
 from lstmc.support.guards.checks import Guard, content_guard
 from lstmc.support.guards.randomness import is_erratic
 from lstmc.torch.calls import BOOKKEEPING, Call
@@ -29,6 +30,7 @@ _DRAWS = (
     "it draws from a generator whose numbers would be the same at every compiled call; "
     "draw with PyTorch's default one, as in torch.where(torch.rand(()) < ratio, target, guess)"
 )
+_INSTALLED = {"site-packages", "dist-packages"}
 _TABLES = ("_parameters", "_buffers", "_modules")
 
 
@@ -42,10 +44,12 @@ class Reads(Reachable):
         self._strings = {leaf for leaf in call.leaves if isinstance(leaf, str)}
         self._labels: dict[int, str] = {}  # the name by which each cell and each container was reached
         self._codes: set[CodeType] = set()
+        self._classes = {base for module in call.modules for base in type(module).__mro__[:-1]}
+        self._packages = {kind.__module__.partition(".")[0] for kind in self._classes}
         roots = [*call.modules, *(module.forward for module in call.modules), *call.hooks(), *call.argument_leaves]
         super().__init__(roots, lambda value: id(value) in self._tensors)
         # A class may gain an attribute that hides a base's, and PyTorch's own classes and functions may be patched.
-        for kind in {torch.nn.functional, *(base for module in call.modules for base in type(module).__mro__[:-1])}:
+        for kind in (torch.nn.functional, *self._classes):
             members = vars(kind)
             self._guards[id(kind), "members"] = Guard(functools.partial(_are, members, tuple(members.values())), True)
 
@@ -94,7 +98,7 @@ class Reads(Reachable):
     def _attribute(self, holder: Any, name: str) -> Any:
         if isinstance(holder, ModuleType) and holder.__name__ == "torch":
             return self._read(holder, name, vars(holder).get, name)
-        if id(holder) not in self._unread:
+        if id(holder) not in self._unread or isinstance(holder, ModuleType):
             return super()._attribute(holder, name)
         tables = (vars(holder), *(vars(holder)[table] for table in _TABLES))
         if (table := next((table for table in tables if name in table), None)) is None:
@@ -102,10 +106,19 @@ class Reads(Reachable):
         self._labels[id(table[name])] = name
         return None if name in BOOKKEEPING else table[name]
 
+    def _global(self, namespace: dict[str, Any], path: Path) -> Any:
+        """The globals of an installed package count as constant, unless it defines one of the modules."""
+        is_installed = not _INSTALLED.isdisjoint(str(namespace.get("__file__")).split(os.sep))
+        if is_installed and str(namespace.get("__name__")).partition(".")[0] not in self._packages:
+            return None
+        return super()._global(namespace, path)
+
     def _may_read(self, module: Any, name: str) -> bool:
         """A module often holds much that `forward` leaves alone, such as a trainer with its data."""
         if name in self._names or name in self._strings:
             return True
+        if isinstance(module, ModuleType):
+            return False
         member = getattr(type(module), name, None)
         if isinstance(member, FunctionType | property):
             return any(name.startswith(stem) for stem in self._names if stem.endswith("_") and stem != "_")
@@ -115,6 +128,8 @@ class Reads(Reachable):
 
     def _object(self, value: Any) -> None:
         super()._object(value)
+        if isinstance(value, ModuleType):
+            self._unread.setdefault(id(value), set())
         if id(value) in self._unread:  # code that is reached later may name one of these
             self._objects.append((value, self._unread[id(value)]))
 

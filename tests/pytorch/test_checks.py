@@ -1,0 +1,164 @@
+"""A trace is used only where PyTorch runs the same operators, and gives the gradients that PyTorch does."""
+
+import numpy as np
+import pytest
+
+import lstmc
+from tests.pytorch.test_compile import traces  # noqa: F401
+from tests.pytorch.test_module_habits import Around
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def looping(step):
+    def forward(self, x, keep):
+        h = torch.zeros_like(x[0])
+        for t in range(len(x)):
+            h = (step(t, h, keep) + x[t]).tanh()
+        return h
+
+    return Around(forward)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda t, h, keep: h * keep[t] if t % 20 == 19 else h,
+        lambda t, h, keep: h * keep[min(t, 15)],
+        lambda t, h, keep: h * keep[-15:].mean(),
+    ],
+    ids=["operator", "index", "shape"],
+)
+def test_a_mask_of_ones_hides_no_wrong_guess(step):
+    module, x, keep = looping(step), torch.randn(21), torch.ones(21)
+    fast = lstmc.torch.compile(module, (x, keep))
+    fast(x, keep)
+    torch.testing.assert_close(fast(x, keep := torch.rand(21)), module(x, keep))
+
+
+def test_rounding_fails_no_right_guess(traces):  # noqa: F811
+    def chaotic(self, x):
+        h = x[0]
+        for row in x:
+            h = torch.sin(9 * h + row)
+        return h
+
+    fast = lstmc.torch.compile(Around(chaotic), torch.randn(5, 8))
+    assert fast(torch.randn(60, 8)).shape == (8,)
+    assert [shape[0] for shape in traces] == [11, 12]
+
+
+def with_own_seed(self, x):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return x + torch.randn(())
+
+
+@pytest.mark.parametrize(
+    ("forward", "words"),
+    [
+        (lambda self, x: x * x if torch.compiler.is_compiling() else x, "other operators"),
+        (with_own_seed, "seeds or restores"),
+    ],
+)
+def test_a_course_that_only_the_trace_takes_is_refused(forward, words):
+    x = torch.ones(())
+    with pytest.raises(lstmc.Error, match=words):
+        lstmc.torch.compile(Around(forward), x)(x)
+    with pytest.raises(lstmc.Error, match=words):
+        lstmc.torch.trace(Around(forward), x)
+
+
+def test_an_assertion_that_tracing_skips_is_no_other_course():
+    def forward(self, x):
+        assert torch.compiler.is_compiling() or x.min() > 0
+        return -x
+
+    assert lstmc.torch.compile(Around(forward), x := torch.ones(()))(x) == -1
+
+
+@torch.no_grad()
+def test_the_encoder_s_nested_path_is_refused_even_with_no_padding():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 2, batch_first=True), 1).eval()
+    mask = torch.zeros(1, 2, dtype=torch.bool)
+    module = Around(lambda self: self.encoder(self.x, src_key_padding_mask=self.mask), encoder=encoder, mask=mask)
+    module.x = torch.randn(1, 2, 4)
+    with pytest.raises(lstmc.Error, match="enable_nested_tensor=False"):
+        lstmc.torch.compile(module.eval(), ())()
+
+
+def test_an_exact_trace_with_a_wrong_translation_is_refused(monkeypatch):
+    from lstmc.torch import translation
+
+    constant = translation.constant
+    monkeypatch.setattr(translation, "constant", lambda b, tensor: constant(b, 1.01 * tensor))
+    gain, x = torch.ones(2), torch.ones(())
+    with pytest.raises(lstmc.Error, match="more than rounding"):
+        lstmc.torch.compile(Around(lambda self, x: x * gain), x)(x)
+
+
+@pytest.mark.parametrize(
+    ("step", "max_length", "allowed", "refused", "words"),
+    [
+        (lambda t, h, keep: 0 * h if t % 80 == 79 else h, None, 79, 80, "another course"),
+        (lambda t, h, keep: h, 70, 70, 71, "max_length"),
+        (lambda t, h, keep: h + 1 if len(keep) < 4 else h, 40, 4, 3, "another course"),
+        (lambda t, h, keep: h * keep[t] if t else h, 40, 1, 41, "max_length"),
+    ],
+    ids=["periodic", "unchecked", "short", "first step"],
+)
+def test_a_trace_takes_only_the_lengths_that_it_checked(step, max_length, allowed, refused, words):
+    module = looping(step)
+    traced = lstmc.torch.trace(module, (torch.randn(10), torch.ones(10)), max_length=max_length)
+    model = lstmc.compile(traced, backend="interpreter")
+
+    def run(x):
+        return model.run({"input0": x.numpy(), "input1": x.numpy()})["output"]
+
+    np.testing.assert_allclose(run(x := torch.randn(allowed)), module(x, x), atol=1e-5)
+    with pytest.raises(lstmc.Error, match=words):
+        run(torch.randn(refused))
+
+
+def test_a_trace_is_limited_by_a_size_that_the_module_singles_out():
+    traced = lstmc.torch.trace(Around(lambda self, x: -x if x.shape[0] == 300 else x + 1), torch.ones(5))
+    assert [constraint.right for constraint in traced.constraints] == [299]
+
+
+def test_a_negative_seed_draws_too():
+    traced = lstmc.torch.trace(Around(lambda self: torch.rand(8)), ())
+    assert len(set(lstmc.compile(traced, backend="interpreter").run({"seed": np.int64(-5)})["output"])) == 8
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_an_output_that_the_loss_leaves_out_sends_no_gradient(create_graph):
+    def heads(self, x):
+        return (self.unused * x - x).sqrt(), self.used * x + self.rounded.round()
+
+    weights = {name: nn.Parameter(torch.ones(())) for name in ("unused", "used", "rounded")}
+    module, x = Around(heads, **weights), torch.tensor(2.0, requires_grad=True)
+    found, expected = (
+        torch.autograd.grad(model(x)[1], [x, *weights.values()], allow_unused=True, create_graph=create_graph)
+        for model in (lstmc.torch.compile(module, x), module)
+    )
+    assert found == expected == (1, None, 2, 0)
+
+
+def test_a_hook_on_a_result_that_feeds_another_is_refused():
+    def features_and_head(self, x):
+        return (features := x.tanh()), 2 * features
+
+    fast = lstmc.torch.compile(Around(features_and_head), x := torch.ones((), requires_grad=True))
+    features, head = fast(x)
+    head.register_hook(torch.neg)
+    head.backward(retain_graph=True)
+    features.register_hook(torch.neg)
+    del features
+    with pytest.raises(lstmc.Error, match="hook"):
+        head.backward()

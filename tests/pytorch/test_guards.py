@@ -1,0 +1,142 @@
+"""A compiled module follows each change to what its `forward` reads."""
+
+import functools
+import os
+import types
+
+import numpy as np
+import pytest
+
+import lstmc
+from tests.pytorch.test_compile import traces  # noqa: F401
+from tests.pytorch.test_module_habits import Around
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+
+GAIN, STEPS = 1.0, 0
+
+
+class Table(dict):
+    pass
+
+
+class Config:
+    def __init__(self):
+        self.gain, self.tensor, self.calls = 1.0, torch.ones(()), 0
+
+    @property
+    def doubled(self):
+        return 2 * self.gain
+
+
+def reader():
+    class Reader(nn.Module):
+        scale = 1.0
+
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.Sequential(nn.Tanh(), nn.Softsign())
+            self.head, self.flags, self.table, self.configs = self.layers[0], set(), Table(k=1.0), [{"a": Config()}]
+            self.array, self.act = np.ones(50_000, "float32"), functools.partial(torch.add, other=1.0)
+
+        def helper(self, x):
+            return x * GAIN * float(os.environ.get("READER_GAIN", 1))
+
+        def forward(self, x):
+            config = self.configs[0]["a"]
+            x = self.act(self.helper(self.head(self.layers(x)))) * config.tensor * torch.from_numpy(self.array)[777]
+            return x * self.scale * self.table["k"] * config.doubled + len(self.flags)
+
+    return Reader()
+
+
+@torch.no_grad()
+def test_each_change_is_followed(monkeypatch, request):
+    module, x = reader(), torch.tensor(0.5)
+    config, everywhere = module.configs[0]["a"], nn.modules.module.register_module_forward_hook
+    changes = {
+        "rewired": lambda: setattr(module, "head", module.layers[1]),
+        "repeated": lambda: module.layers.append(module.layers[0]),
+        "set": lambda: module.flags.add("on"),
+        "dict subclass": lambda: module.table.update(k=2.0),
+        "property": lambda: setattr(config, "gain", 2.0),
+        "tensor in an object": lambda: config.tensor.add_(1),
+        "one element of a large array": lambda: module.array.put(777, 2),
+        "partial": lambda: module.act.keywords.update(other=2.0),
+        "class attribute": lambda: setattr(type(module), "scale", 2.0),
+        "global": lambda: monkeypatch.setitem(globals(), "GAIN", 2.0),
+        "environment": lambda: monkeypatch.setenv("READER_GAIN", "2"),
+        "method": lambda: setattr(type(module), "helper", lambda self, x: -x),
+        "PyTorch's function": lambda: monkeypatch.setattr(nn.functional, "softsign", torch.sin),
+        "global hook": lambda: request.addfinalizer(everywhere(lambda layer, inputs, y: 1.5 * y).remove),
+    }
+    fast = lstmc.torch.compile(module, x)
+    for name, change in changes.items():
+        before = fast(x)
+        change()
+        assert before != fast(x) == pytest.approx(module(x), rel=1e-5), name
+
+
+def test_the_order_of_a_dict_matters():
+    fast = lstmc.torch.compile(Around(lambda self, x: torch.sub(*x.values())), (dict(a=(a := torch.ones(())), b=a),))
+    assert [fast({"a": a, "b": 3 * a}), fast({"b": 3 * a, "a": a})] == [-2, 2]
+
+
+def test_a_change_with_no_bearing_needs_no_new_trace(traces):  # noqa: F811
+    config, log = Config(), []
+
+    def forward(self, x):
+        config.calls += 1
+        log.append("ran")
+        return 2 * x if config.gain < 5 else -x
+
+    fast = lstmc.torch.compile(module := Around(forward, unread=Config()), x := torch.ones(()))
+    fast(x)
+    module.unread.gain, runs = 2.0, len(log)
+    assert (fast(x), len(log)) == (2, runs)
+    config.gain = 2.0
+    assert (fast(x), len(traces)) == (2, 1)
+    config.gain = 5.0
+    assert (fast(x), len(traces)) == (-1, 2)
+
+
+def test_recording_that_a_flag_turns_on_is_refused():
+    config, seen = Config(), []
+
+    def forward(self, x):
+        if config.gain > 1:
+            seen.append(x + 1)
+        return -x
+
+    fast = lstmc.torch.compile(Around(forward), x := torch.ones(()))
+    fast(x)
+    config.gain = 2.0
+    with pytest.raises(lstmc.Error, match="keeps a tensor"):
+        fast(x)
+
+
+def counting_in_an_object(self, x):
+    self.config.calls += 1
+    return x if self.config.calls < 100 else -x
+
+
+def counting_in_a_global(self, x):
+    global STEPS  # noqa: PLW0603
+    STEPS += 1
+    return x if STEPS < 100 else -x
+
+
+@pytest.mark.parametrize(
+    ("forward", "words"),
+    [
+        (counting_in_an_object, "reads and changes 'calls'"),
+        (counting_in_a_global, "reads and changes 'STEPS'"),
+        (lambda self, x: x if next(self.more.steps) < 100 else -x, "reads and changes 'steps'"),
+        (lambda self, x: x if self.more.generator.random() < 0.999 else -x, "draws from a generator"),
+    ],
+)
+def test_a_state_that_compiled_calls_would_not_advance_is_refused(forward, words):
+    more = types.SimpleNamespace(steps=iter(range(1000)), generator=np.random.default_rng(0))
+    with pytest.raises(lstmc.Error, match=words):
+        lstmc.torch.compile(Around(forward, config=Config(), more=more), torch.ones(()))
