@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -114,6 +115,27 @@ class _Function(torch.autograd.Function):
             reached = frozenset().union(*itertools.compress(ctx.sources, seeded))
             gradients = [x if place in reached else None for place, x in enumerate(gradients)]
         return None, None, *gradients
+
+
+def refuse_hooks_between(earlier: Tensor, later: Tensor) -> None:
+    """For outputs of one operation, of which PyTorch computes the `later` from the `earlier`.
+
+    The gradient that passes from one to the other stays in native code, where a hook would not see it.
+    """
+    if later.grad_fn is None or earlier.grad_fn is not later.grad_fn:
+        return
+    with earlier.register_hook(id) as handle:  # type: ignore[no-untyped-call]
+        hooks = handle.hooks_dict_ref()  # they outlive the tensor
+    reference, place = weakref.ref(earlier), later.output_nr
+
+    def check(seeds: Sequence[Tensor | None]) -> None:
+        if seeds[place] is not None and (hooks or getattr(reference(), "retains_grad", False)):
+            raise Error(
+                "a result with a hook or retain_grad feeds another result of the same compiled call, so its gradient "
+                "would be incomplete; compile the part before it and the part after it separately"
+            )
+
+    later.grad_fn.register_prehook(check)
 
 
 def _row_by_row(function: Callable[[Sequence[Tensor]], Iterable[Tensor]], seeds: Sequence[Tensor]) -> list[Tensor]:

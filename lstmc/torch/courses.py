@@ -182,6 +182,16 @@ class Pattern:
             return course.lines[int(wrong.argmax())]
         return None if len(kinds) == len(course.kinds) else "forward"
 
+    def is_too_short(self, shapes: Sequence[torch.Size]) -> bool:
+        """Whether a length is less than the steps that stand outside its loop, so that no course is predicted."""
+        return any(self._steps(segments, shapes) < 0 for segments in zip(*self._segments, strict=True))
+
+    def _steps(self, segments: Sequence[_Segment], shapes: Sequence[torch.Size]) -> int:
+        return int(_extrapolated(np.array([segment.steps for segment in segments]), self._excesses(shapes)))
+
+    def _excesses(self, shapes: Sequence[torch.Size]) -> NDArray[Any]:
+        return np.array([shapes[place][axis] - length for (place, axis), length in self.lengths.items()])
+
     @cached_property
     def _segments(self) -> list[list[_Segment]]:
         """For each course. There are none if the courses differ in more than their numbers and their trip counts."""
@@ -196,12 +206,12 @@ class Pattern:
 
     def _predicted(self, shapes: Sequence[torch.Size]) -> list[NDArray[Any]]:
         """The kinds, the numbers, and how far rounding may have moved each number."""
-        excesses = np.array([shapes[place][axis] - length for (place, axis), length in self.lengths.items()])
+        excesses = self._excesses(shapes)
         known = [course.numbers_at(shapes) for course in (self.base, *self.longer)]
         parts = [(self.base.kinds[:0], np.zeros(0), np.zeros(0))]
         for segments in zip(*self._segments, strict=True):
             start, period, _ = segments[0]
-            steps = max(int(_extrapolated(np.array([segment.steps for segment in segments]), excesses)), 0)
+            steps = max(self._steps(segments, shapes), 0)
             rows = [x[at : at + period * n].reshape(n, period) for x, (at, _, n) in zip(known, segments, strict=True)]
             first = _extrapolated(np.array([x[0] for x in rows]), excesses)
             stride = _extrapolated(np.array([(x[-1] - x[0]) / max(len(x) - 1, 1) for x in rows]), excesses)

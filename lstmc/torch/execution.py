@@ -16,7 +16,7 @@ from lstmc.passes.loops.loop import copy_nodes
 from lstmc.passes.pipeline import conversion
 from lstmc.passes.runner import run
 from lstmc.torch.aliasing import Sharing, refuse_shared_writes
-from lstmc.torch.autograd import Operation, Sources
+from lstmc.torch.autograd import Operation, Sources, refuse_hooks_between
 from lstmc.torch.calls import Call
 from lstmc.torch.reference import Outcome, Reference, copies, recorded_layout, undisturbed
 from lstmc.torch.sizes import Trace
@@ -38,9 +38,10 @@ class Checked:
     executable: Executable
     sources: Sources
     sharing: Sharing
+    chained: Sequence[tuple[int, int]]  # pairs of outputs, of which the second is computed from the first
 
     def __call__(self, call: Call) -> Any:
-        return self.executable.run(call, self.sources, self.sharing)
+        return self.executable.run(call, self)
 
 
 class Executable:
@@ -51,12 +52,14 @@ class Executable:
         self._exact = Operation(module, threads)
         self._operation = Operation(run(module, conversion(precision, None)), threads) if precision else self._exact
 
-    def run(self, call: Call, sources: Sources, sharing: Sharing) -> Any:
+    def run(self, call: Call, checked: Checked) -> Any:
         if self.translation.written:
             refuse_shared_writes(call, self.translation.written, self._places)
         seed = [torch.randint(2**62, ())] if self.translation.is_random else []
-        results = self._run(self._operation, [*call.tensors, *seed], sources)
-        return call.finish(sharing.restored(results, call.tensors), self.translation.layout)
+        results = self._run(self._operation, [*call.tensors, *seed], checked.sources)
+        for earlier, later in checked.chained:
+            refuse_hooks_between(results[earlier], results[later])
+        return call.finish(checked.sharing.restored(results, call.tensors), self.translation.layout)
 
     def fits(self, call: Call) -> bool:
         """Whether the tensors that it reads have its shapes. One that `forward` only stores may have any."""
@@ -78,6 +81,10 @@ class Executable:
     def checked(self, call: Call, tensors: Sequence[Tensor]) -> Checked:
         """Raise `Mismatch` unless the course, the results and, where autograd is on, the gradients are PyTorch's."""
         self.check_course(call, tensors)
+        return self.compared(call, tensors)
+
+    def compared(self, call: Call, tensors: Sequence[Tensor]) -> Checked:
+        """The same check, but of the results and the gradients alone."""
         with undisturbed():
             reference = Reference(call, tensors, is_random=self.translation.is_random)
             leaves, given = copies(reference.tensors)
@@ -92,7 +99,7 @@ class Executable:
             *(reference.sources[len(results) + i] for i in self.translation.written),
         ]
         sources = [frozenset(i for i, place in enumerate(self._places) if place in own) for own in sources]
-        return Checked(self, sources, reference.sharing)
+        return Checked(self, sources, reference.sharing, reference.chained)
 
     def _run(self, operation: Operation, tensors: Sequence[Tensor], sources: Sources | None) -> Sequence[Tensor]:
         written = self.translation.written

@@ -6,6 +6,8 @@ import bisect
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
+import torch
+
 from lstmc.errors import Error
 from lstmc.ir.shapes import dims
 from lstmc.ir.sizes import Constraint
@@ -45,12 +47,20 @@ def _takes_course(
 ) -> bool | None:
     """Whether the module takes the traced course at this size, or None if it refuses the size."""
     taken: bool | None = None
-    for is_small in (True, False):  # the other sizes are small if they can be, so that a long run needs little memory
+    # A mask or a table may have to be at least as long as the loop that indexes it.
+    related = (x.symbols for x in executable.translation.module.constraints if name in x.symbols)
+    tied = [axis for other in {name}.union(*related) & free.keys() for axis in free[other].axes]
+    # The other sizes are small if they can be, so that a long run needs little memory.
+    for is_small, axes in ((True, free[name].axes), (False, free[name].axes), (True, tied)):
         trial = {axis: 2 * other.stride if is_small else other.size for other in free.values() for axis in other.axes}
+        tensors = resized(call.tensors, trial | dict.fromkeys(axes, size))
         try:
-            executable.check_course(call, resized(call.tensors, trial | dict.fromkeys(free[name].axes, size)))
+            if executable.pattern.is_too_short([x.shape for x in tensors]):  # the results are all there is to compare
+                executable.compared(call, [x * torch.rand_like(x) if x.is_floating_point() else x for x in tensors])
+            else:
+                executable.check_course(call, tensors)
         except Error as error:
-            taken = False if isinstance(error, Mismatch) else None
+            taken = False if isinstance(error, Mismatch) else taken
         else:
             return True
     return taken

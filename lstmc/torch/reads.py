@@ -63,7 +63,7 @@ class Reads(Reachable):
         run()
         if self.has_drawn():
             raise Error(f"cannot compile {self._module_name}: {_DRAWS}")
-        changed = {self._label(*key) for key, guard in held.items() if not guard.holds()}  # type: ignore[misc]
+        changed = {self._label(*key) for key, guard in held.items() if not guard.holds()}
         loads = Counter(name for code in self._codes for name in _loaded(code))
         # An iterator does not show whether it has moved on.
         iterators = (x for x in self._seen.values() if isinstance(x, Iterator) and is_erratic(x) and loads["next"])

@@ -128,8 +128,11 @@ class Reference:
     def __init__(self, call: Call, tensors: Sequence[Tensor], *, is_random: bool) -> None:
         self._call, self._is_random = call, is_random
         self.tensors = list(map(_telling, tensors))
-        self._expected, self.seeded, self.sources = self._run(self.tensors)
+        self._expected, self.seeded, reached = self._run(self.tensors)
         count = len(self.seeded)
+        self.sources = [frozenset(place - count for place in own if place >= count) for own in reached]
+        # The pairs of outputs of which the second is computed from the first.
+        self.chained = [(i, j) for j, own in enumerate(reached[:count]) for i in own if i < count]
         self.sharing = Sharing(self._expected.values[:count], tensors, self._expected.values[count:])
 
     def _run(self, tensors: Sequence[Tensor]) -> tuple[Outcome, Sequence[bool], list[frozenset[int]]]:
@@ -138,7 +141,8 @@ class Reference:
             with _Watch(holds_still=self._is_random):
                 outputs, layout = self._call.run(given)
             results = [*outputs, *given]
-            return Outcome.of(results, leaves, layout.differentiable), layout.differentiable, _sources(results, leaves)
+            reached = _reached(results, [*outputs, *leaves])
+            return Outcome.of(results, leaves, layout.differentiable), layout.differentiable, reached
 
     def admits(self, found: Outcome) -> bool:
         """Whether only rounding can have made the difference."""
@@ -152,23 +156,21 @@ class Reference:
         return all(map(float.__le__, distances, allowed))
 
 
-def _sources(results: Sequence[Tensor], leaves: Sequence[Tensor]) -> list[frozenset[int]]:
-    """For each result, the places of the leaves that autograd reaches from it."""
-    places = {id(x): place for place, x in enumerate(leaves)}
+def _reached(results: Sequence[Tensor], marked: Sequence[Tensor]) -> list[frozenset[int]]:
+    """For each result, the places of the `marked` tensors that autograd reaches from it."""
+    edges = {(x.grad_fn or id(x), x.output_nr): 1 << place for place, x in enumerate(marked) if x.requires_grad}
     reached: dict[Any, int] = {None: 0}  # from each node of the graph, as a set of bits
     pending: list[Any] = [x.grad_fn for x in results]
     while pending:
         if (node := pending.pop()) in reached:
             continue
-        earlier = [before for before, _ in node.next_functions]
-        if unknown := [before for before in earlier if before not in reached]:
+        if unknown := [before for before, _ in node.next_functions if before not in reached]:
             pending += [node, *unknown]
             continue
-        place = places.get(id(getattr(node, "variable", None)))
-        reached[node] = 0 if place is None else 1 << place
-        for before in earlier:
-            reached[node] |= reached[before]
-    return [frozenset(place for place in places.values() if reached[x.grad_fn] >> place & 1) for x in results]
+        reached[node] = edges.get((id(getattr(node, "variable", None)), 0), 0)
+        for edge in node.next_functions:
+            reached[node] |= reached[edge[0]] | edges.get(edge, 0)
+    return [frozenset(place for place in range(len(marked)) if reached[x.grad_fn] >> place & 1) for x in results]
 
 
 def _telling(x: Tensor) -> Tensor:

@@ -22,7 +22,8 @@ from lstmc.torch.sizes import Trace, free_sizes, general_trace, trial_sizes
 # A guess from an example with a batch of one, or with two equal sizes, may be too narrow. Later calls get their own.
 _MOST_GUESSES = 3
 
-_TRACES_BEFORE_WARNING = 8
+_TRACES_BEFORE_WARNING, _CHANGES_BEFORE_WARNING = 8, 64
+_CHANGING = "a global or an object that it reads keeps changing; hold that value in a tensor of the module"
 MOST_KINDS, _MOST_STATES = 64, 4
 
 
@@ -43,7 +44,7 @@ class Variants:
         self._options = precision, threads
         self._states: deque[_State] = deque(maxlen=_MOST_STATES)  # the newest first, as in `_proven`
         self._proven: deque[Executable] = deque(maxlen=_MOST_STATES)
-        self._trace_count = 0
+        self._trace_count = self._change_count = 0
 
     def prepare(self, call: Call) -> None:
         """Trace, so that what is not supported is refused now."""
@@ -63,6 +64,13 @@ class Variants:
         for state in self._states:
             if state.guards.hold():
                 return state
+        if self._states:  # a flag that leaves the course as it was may have turned on a recording
+            refuse_escapes(call, {})
+            refuse_changes(call, {})
+            self._change_count += 1
+            if self._change_count == _CHANGES_BEFORE_WARNING:
+                message = f"{type(call.module).__name__} is checked against PyTorch again and again, as {_CHANGING}"
+                warnings.warn(message, stacklevel=2)
         self._states.appendleft(_State(Reads(call).guards()))
         return self._states[0]
 
@@ -105,9 +113,7 @@ class Variants:
     def _executable(self, call: Call, trace: Trace) -> Executable:
         self._trace_count += 1
         cause = "its code differs from size to size; pad the inputs to a few sizes"
-        if len(self._states) == _MOST_STATES:
-            cause = "a global or an object that it reads keeps changing; hold that value in a tensor of the module"
-        warn_at(self._trace_count, call, cause)
+        warn_at(self._trace_count, call, _CHANGING if len(self._states) == _MOST_STATES else cause)
         return Executable(trace, *self._options)
 
 

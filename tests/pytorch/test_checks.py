@@ -49,7 +49,7 @@ def test_rounding_fails_no_right_guess(traces):  # noqa: F811
             h = torch.sin(9 * h + row)
         return h
 
-    fast = lstmc.torch.compile(Around(chaotic), torch.randn(5, 8))
+    fast = lstmc.torch.compile(Around(chaotic), torch.randn(20, 8))
     assert fast(torch.randn(60, 8)).shape == (8,)
     assert [shape[0] for shape in traces] == [11, 12]
 
@@ -115,7 +115,7 @@ def test_an_exact_trace_with_a_wrong_translation_is_refused(monkeypatch):
 )
 def test_a_trace_takes_only_the_lengths_that_it_checked(step, max_length, allowed, refused, words):
     module = looping(step)
-    traced = lstmc.torch.trace(module, (torch.randn(10), torch.ones(10)), max_length=max_length)
+    traced = lstmc.torch.trace(module, (torch.randn(20), torch.ones(20)), max_length=max_length)
     model = lstmc.compile(traced, backend="interpreter")
 
     def run(x):
@@ -132,7 +132,7 @@ def test_a_trace_is_limited_by_a_size_that_the_module_singles_out():
 
 
 def test_a_negative_seed_draws_too():
-    traced = lstmc.torch.trace(Around(lambda self: torch.rand(8)), ())
+    traced = lstmc.torch.trace(Around(lambda self: torch.rand_like(self.x), x=torch.ones(8)), ())
     assert len(set(lstmc.compile(traced, backend="interpreter").run({"seed": np.int64(-5)})["output"])) == 8
 
 
@@ -158,7 +158,7 @@ def test_a_hook_on_a_result_that_feeds_another_is_refused():
     features, head = fast(x)
     head.register_hook(torch.neg)
     head.backward(retain_graph=True)
-    features.register_hook(torch.neg)
+    features.register_hook(lambda gradient: None)
     del features
     with pytest.raises(lstmc.Error, match="hook"):
         head.backward()

@@ -52,6 +52,7 @@ def reader():
 
 
 @torch.no_grad()
+@pytest.mark.filterwarnings("ignore:Reader has been compiled")
 def test_each_change_is_followed(monkeypatch, request):
     module, x = reader(), torch.tensor(0.5)
     config, everywhere = module.configs[0]["a"], nn.modules.module.register_module_forward_hook
@@ -75,11 +76,11 @@ def test_each_change_is_followed(monkeypatch, request):
     for name, change in changes.items():
         before = fast(x)
         change()
-        assert before != fast(x) == pytest.approx(module(x), rel=1e-5), name
+        assert before != fast(x).item() == pytest.approx(module(x).item(), rel=1e-5), name
 
 
 def test_the_order_of_a_dict_matters():
-    fast = lstmc.torch.compile(Around(lambda self, x: torch.sub(*x.values())), (dict(a=(a := torch.ones(())), b=a),))
+    fast = lstmc.torch.compile(Around(lambda self, x: torch.sub(*x.values())), ({"a": (a := torch.ones(())), "b": a},))
     assert [fast({"a": a, "b": 3 * a}), fast({"b": 3 * a, "a": a})] == [-2, 2]
 
 
@@ -122,7 +123,7 @@ def counting_in_an_object(self, x):
 
 
 def counting_in_a_global(self, x):
-    global STEPS  # noqa: PLW0603
+    global STEPS
     STEPS += 1
     return x if STEPS < 100 else -x
 
