@@ -34,8 +34,10 @@ def default_pipeline(precision: object = None, accumulate: object = None) -> lis
         "streamline",
         "hoist",
         "merge-products",
+        "mask-products",
         "fission",
         "simplify",
+        "compact-products",
         "fold",
         "fuse",
     ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -68,6 +68,23 @@ class Formula:
             instructions.append(Instruction(node.op, tuple(number[x] for x in node.operands), node.result.dtype, bits))
             number[node.result] = len(number)
         return cls(tuple(x.dtype for x in arguments), tuple(instructions), tuple(number[x] for x in results))
+
+    def where_false(self, condition: int) -> Formula:
+        """What is left to compute where the argument numbered `condition` is false. The arguments stay as they are."""
+        count, source = len(self.arguments), list(range(len(self.dtypes)))
+        for value, step in enumerate(self.instructions, count):
+            if step.op is ops.SELECT and step.operands[0] == condition:
+                source[value] = source[step.operands[2]]
+        needed = {source[result] for result in self.results}
+        for value, step in reversed(list(enumerate(self.instructions, count))):
+            needed.update(source[operand] for operand in step.operands if value in needed)
+        number = {value: new for new, value in enumerate(sorted(needed | set(range(count))))}
+        kept = (step for value, step in enumerate(self.instructions, count) if value in needed)
+        steps = tuple(replace(step, operands=tuple(number[source[x]] for x in step.operands)) for step in kept)
+        return Formula(self.arguments, steps, tuple(number[source[result]] for result in self.results))
+
+    def reads(self, argument: int) -> bool:
+        return argument in self.results or any(argument in step.operands for step in self.instructions)
 
     @property
     def dtypes(self) -> list[DType]:

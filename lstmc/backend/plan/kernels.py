@@ -74,6 +74,7 @@ class Map(Kernel):
     formula: Formula
     lanes: int = 1
     interleaved: tuple[tuple[int, int], ...] = ()  # pairs of writes whose elements alternate, and are stored together
+    row_mask: int | None = None  # the read, constant along each row, that leaves little to compute where it is false
 
     @property
     def work(self) -> Dim:
@@ -158,6 +159,7 @@ class Product(Kernel):
     sweep: Dim = 0  # when odd, panels go last to first, starting with those that the last step left in cache
     prefetch: bool = False  # whether a tile asks for its own weights a few steps of k ahead
     prefetch_strips: bool = False  # whether the tiles of one strip of columns ask for the weights of the next
+    row_mask: int | None = None  # the epilogue's argument, constant along each row, that discards its sums if false
     share_rows: bool = False  # threads divide the rows if there are enough, and otherwise the columns
 
     @property

@@ -56,6 +56,8 @@ def _details(kernel: Kernel) -> Iterator[str]:
         yield f"gives {kernel.size}"
     if isinstance(kernel, Check) and kernel.failure:
         yield f"failure {kernel.failure}"
+    if isinstance(kernel, Map | Product) and kernel.row_mask is not None:
+        yield "skips masked rows"
     if kernel.flushes:
         yield "flushes denormals"
     if kernel.shared:

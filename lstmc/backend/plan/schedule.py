@@ -13,7 +13,7 @@ from lstmc.backend.target import Target
 from lstmc.ir import ops
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
-from lstmc.ir.types import INT8, is_float
+from lstmc.ir.types import BOOL, INT8, is_float
 
 # A formula this costly is a long chain of dependent steps, so several vectors go through it side by side.
 # With 512-bit vectors, one at a time is up to 5% faster.
@@ -83,7 +83,13 @@ def _map(kernel: Map, target: Target) -> Map:
     kernel = kernel.with_views(views)
     places = {view: index for index, view in enumerate(kernel.writes) if view.strides[-1] == 2}
     pairs = ((index, places.get(replace(view, offset=view.offset + 1))) for view, index in places.items())
-    return replace(kernel, lanes=lanes, interleaved=tuple((a, b) for a, b in pairs if b is not None))
+    kernel = replace(kernel, lanes=lanes, interleaved=tuple((a, b) for a, b in pairs if b is not None))
+    savings = {n: kernel.formula.cost - kernel.formula.where_false(n).cost for n in _row_masks(kernel.reads)}
+    return replace(kernel, row_mask=next((n for n, saved in savings.items() if saved >= _LONG_FORMULA), None))
+
+
+def _row_masks(views: Sequence[View]) -> list[int]:
+    return [n for n, view in enumerate(views) if view.dtype == BOOL and view.strides[-1] == 0]
 
 
 def _side_by_side(kernel: Map, vectors: int) -> int:
@@ -132,7 +138,10 @@ def _product(kernel: Product, target: Target, threads: int) -> Product:
         and is_at_most(kernel.weight_bytes, costs.private_weights)
         and not is_at_most(rows, 2 * tiles.TALLEST - 1)
     )
-    known_rows = rows if isinstance(rows, int) and is_one_block and not share_rows else None
+    masks = (1 + n for n in _row_masks(others[: len(kernel.epilogue.arguments) - 1]))
+    row_mask = next((n for n in masks if not kernel.epilogue.where_false(n).reads(0)), None)
+    is_fixed = isinstance(rows, int) and (row_mask is None or rows == 1)
+    known_rows = rows if isinstance(rows, int) and is_fixed and is_one_block and not share_rows else None
     # A loop that sweeps the same weights again finds them in L2, if each thread's share fits there.
     cache = costs.swept_weights * (threads if kernel.shared else 1) if kernel.sweep != 0 else costs.resident_weights
     vectors = -(-columns // kernel.lanes) if isinstance(columns, int) else None
@@ -150,10 +159,11 @@ def _product(kernel: Product, target: Target, threads: int) -> Product:
     return replace(
         kernel.with_views([left, panels, *others]),
         # Blocks and threads' shares of a fixed number of rows are never shorter than the tallest tile.
-        tilings=tilings[-1:] if isinstance(rows, int) else tilings,
+        tilings=tilings[-1:] if is_fixed else tilings,
         block_rows=block_rows,
         prefetch=not target.reads_one_stream_fastest and not is_at_most(kernel.weight_bytes, cache),
         prefetch_strips=target.reads_one_stream_fastest and is_beyond_l2 and not is_pruned,
+        row_mask=row_mask,
         share_rows=share_rows,
     )
 

@@ -20,6 +20,7 @@ from lstmc.passes.autodiff.quantised import quantised_products
 from lstmc.passes.loops.batch import batched
 from lstmc.passes.loops.loop import Loop, copy_nodes, needed_nodes
 from lstmc.passes.loops.merge_products import merged
+from lstmc.passes.loops.ragged import masked
 from lstmc.passes.loops.streamline import streamlined
 from lstmc.support.limits import MAX_SIZE
 
@@ -64,7 +65,9 @@ def _prepared(b: Builder, function: Function) -> Function:
         loop = Loop.of(inner, node, operands)
         if loop.stops:
             return None
-        outcome = streamlined(replace(loop, body=_prepared(b, node.body)), lambda loop: batched(merged(loop)))
+        outcome = streamlined(
+            replace(loop, body=_prepared(b, node.body)), lambda loop: batched(masked(merged(loop), for_gradient=True))
+        )
         return outcome.emit() if isinstance(outcome, Loop) else list(outcome)
 
     return rebuilt(b, function, partial(replay, rule=rule)) if function.depth else function

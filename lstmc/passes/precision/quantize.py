@@ -20,6 +20,7 @@ from lstmc.ir.types import computation_dtype
 from lstmc.passes.loops.fission import fission
 from lstmc.passes.loops.hoist import hoist
 from lstmc.passes.loops.merge_products import merge_products
+from lstmc.passes.loops.ragged import compact_products, mask_products
 from lstmc.passes.precision.integers import Bytes, integer_product
 from lstmc.passes.precision.scaling import FORMATS, IntegerFormat, quantize_along, quantize_columns, quantize_rows
 from lstmc.passes.precision.weights import Weights, rewrite_products, with_plain_weights
@@ -51,7 +52,7 @@ def quantize(module: Module, dtype: str = "int8") -> Module:
     if not format.slab:
         return rewrite_products(module, functools.partial(quantized, format=format))
     # A weight's gradient becomes one long product only while it is in floats.
-    module = with_plain_weights(fission(merge_products(hoist(module))))
+    module = compact_products(with_plain_weights(fission(mask_products(merge_products(hoist(module))))))
     rule, at_run_time = (functools.partial(rule, format=format) for rule in (quantized, _quantized_at_run_time))
     return rewrite_products(module, rule, at_run_time=at_run_time)
 

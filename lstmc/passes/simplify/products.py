@@ -19,12 +19,16 @@ _LONGEST_RESCALING = 12
 
 
 def is_product(node: Node) -> bool:
-    """Whether it is a product, or one of the few steps by which integer sums become floats."""
+    """Whether it is a product, the mask of one, or one of the few steps by which integer sums become floats."""
+    if node.op is ops.SELECT and (masked := node.operands[1].producer):
+        node = masked
     steps = [node]
     for step in itertools.islice(steps, _LONGEST_RESCALING):
         if step.op is ops.MATMUL and (step is node or is_integer(step.result.dtype)):
             return True
-        if step.op in (ops.CAST, ops.MUL) or (step.op in (ops.ADD, ops.SUB) and is_integer(step.result.dtype)):
+        if step.op in (ops.CAST, ops.MUL, ops.SELECT) or (
+            step.op in (ops.ADD, ops.SUB) and is_integer(step.result.dtype)
+        ):
             steps += [x.producer for x in step.operands if x.producer and x.shape == step.result.shape]
     return False
 

@@ -177,6 +177,9 @@ class Frame(Code):
         """As `read`, in the form that arithmetic takes."""
         return from_storage(self.b, self.target, self.read(cursor, lanes, axis, mask), cursor.dtype)
 
+    def is_true(self, cursor: Cursor) -> ir.Value:
+        return self.b.extract_element(self.load(cursor, 1), I32(0))
+
     def save(self, cursor: Cursor, value: ir.Value, axis: int = -1, mask: ir.Value | None = None) -> None:
         self.write(cursor, to_storage(self.b, self.target, value, cursor.dtype), axis, mask)
 

@@ -11,26 +11,36 @@ from lstmc.backend.llvm.elementwise import emit_elementwise
 from lstmc.backend.llvm.kernels.frame import Cursor, Frame
 from lstmc.backend.llvm.narrow import to_storage
 from lstmc.backend.llvm.vector import I32, constant_vector
+from lstmc.backend.plan.formula import Formula
 from lstmc.backend.plan.kernels import Map, Reduce
 from lstmc.ir import ops
 from lstmc.ir.types import DType
 
 
 def emit_map(f: Frame, kernel: Map) -> None:
-    outer, count = f.whole(kernel.shape, range(len(kernel.shape) - 1)), len(kernel.reads)
+    outer = f.whole(kernel.shape, range(len(kernel.shape) - 1))
     if outer:
         outer[0] = f.share(f.dim(kernel.shape[0]))
     with f.nest(f.cursors, outer) as row:
-        for start, lanes in f.vectors(f.dim(kernel.shape[-1]), kernel.lanes, shared=kernel.shared and not outer):
-            here = [cursor.along(-1, start) for cursor in row]
-            # Every load comes before any store, which is what lets a map work in place.
-            if kernel.formula.instructions:
-                results = f.compute(kernel.formula, [f.load(cursor, lanes) for cursor in here[:count]], lanes)
-                stored = [to_storage(f.b, f.target, x, to.dtype) for x, to in zip(results, here[count:], strict=True)]
-            else:
-                loaded = [f.read(cursor, lanes) for cursor in here[:count]]
-                stored = [loaded[source] for source in kernel.formula.results]
-            _store(f, kernel, here[count:], stored)
+        if kernel.row_mask is None:
+            _map_row(f, kernel, kernel.formula, row)
+            return
+        for case in f.cases([f.is_true(row[kernel.row_mask])]):
+            _map_row(f, kernel, kernel.formula.where_false(kernel.row_mask) if case else kernel.formula, row)
+
+
+def _map_row(f: Frame, kernel: Map, formula: Formula, row: Sequence[Cursor]) -> None:
+    count, is_shared = len(kernel.reads), kernel.shared and len(kernel.shape) == 1
+    for start, lanes in f.vectors(f.dim(kernel.shape[-1]), kernel.lanes, shared=is_shared):
+        here = [cursor.along(-1, start) for cursor in row]
+        # Every load comes before any store, which is what lets a map work in place.
+        if formula.instructions:
+            results = f.compute(formula, [f.load(cursor, lanes) for cursor in here[:count]], lanes)
+            stored = [to_storage(f.b, f.target, x, to.dtype) for x, to in zip(results, here[count:], strict=True)]
+        else:
+            loaded = [f.read(cursor, lanes) for cursor in here[:count]]
+            stored = [loaded[source] for source in formula.results]
+        _store(f, kernel, here[count:], stored)
 
 
 def _store(f: Frame, kernel: Map, cursors: Sequence[Cursor], stored: Sequence[ir.Value]) -> None:

@@ -56,21 +56,59 @@ class _ProductEmitter:
         self.by_rows = self.rows >= f.parts * TALLEST if kernel.share_rows else None
 
     def emit(self) -> None:
-        f, tilings = self.f, self.kernel.tilings
+        f = self.f
         first, stop = f.integer(0), self.rows
         if self.by_rows is not None:
             own_first, own_stop = f.share(self.rows)
             first, stop = f.select(self.by_rows, own_first, first), f.select(self.by_rows, own_stop, stop)
         count = stop - first
         with f.b.if_then(count > 0):
-            for case in f.cases([count <= tiling.most_rows for tiling in tilings[:-1] if tiling.most_rows]):
-                if most_rows := tilings[case].most_rows:
-                    self._strips(tilings[case], first, f.integer(most_rows))
-                    continue
-                blocks = count.ceil_divide(f.dim(self.kernel.block_rows))
-                with f.loop(blocks) as block:
-                    start = count * block // blocks
-                    self._strips(tilings[case], first + start, count * (block + 1) // blocks - start)
+            if self.kernel.row_mask is not None:
+                for start, size in self._blocks(first, count):
+                    self._live_rows(start, size)
+                return
+            for tiling in self._tilings(count):
+                blocks = [(first, f.integer(tiling.most_rows))] if tiling.most_rows else self._blocks(first, count)
+                for start, size in blocks:
+                    self._strips(tiling, start, size)
+
+    def _tilings(self, rows: Int) -> Iterator[Tiling]:
+        """The body of a `for` over this is emitted for each tiling, and runs for the first that admits `rows`."""
+        tilings = self.kernel.tilings
+        for case in self.f.cases([rows <= tiling.most_rows for tiling in tilings[:-1] if tiling.most_rows]):
+            yield tilings[case]
+
+    def _blocks(self, first: Int, count: Int) -> Iterator[tuple[Int, Int]]:
+        """A loop over even blocks of rows, which gives the first row and the size of each."""
+        blocks = count.ceil_divide(self.f.dim(self.kernel.block_rows))
+        with self.f.loop(blocks) as block:
+            start = count * block // blocks
+            yield first + start, count * (block + 1) // blocks - start
+
+    def _live_rows(self, first: Int, count: Int) -> None:
+        """Tiles take only the rows whose mask is true. The others get what the epilogue makes without sums."""
+        f, live, columns = self.f, [self.f.integer(0).value], self.kernel.shape[-1]
+        assert self.kernel.row_mask is not None
+        self._start_at(self._indices(first))
+        with f.folding(live, count):
+            (row,) = self._take_rows(1)
+            live[0] = (f.integer(live[0]) + f.integer(is_live := self._is_live(row))).value
+            # Threads that divide the columns leave these rows to the first of them.
+            is_mine = f.part.equals(0) if self.by_rows is None else f.b.or_(self.by_rows, f.part.equals(0))
+            with f.b.if_then(f.b.and_(f.b.not_(is_live), is_mine)):
+                for column, lanes in f.vectors(f.dim(columns), self.lanes):
+                    self._finish(row, column, constant_vector(0, self.dtype, lanes))
+        with f.b.if_then((rows := f.integer(live[0])) > 0):
+            for tiling in self._tilings(rows):
+                self._strips(tiling, first, f.integer(tiling.most_rows) if tiling.most_rows else rows)
+
+    def _is_live(self, row: Sequence[Cursor]) -> ir.Value:
+        assert self.kernel.row_mask is not None
+        return self.f.is_true(row[self.kernel.row_mask])
+
+    def _start_at(self, indices: Sequence[Int]) -> None:
+        for axis, index in enumerate(indices):
+            self.f.store(self.next_row, axis, index)
 
     def _strips(self, tiling: Tiling, first_row: Int, rows: Int) -> None:
         f, width = self.f, tiling.vectors * self.lanes
@@ -88,8 +126,7 @@ class _ProductEmitter:
 
         first_indices = self._indices(first_row)
         with f.loop(stop, start) as strip:
-            for axis, index in enumerate(first_indices):
-                f.store(self.next_row, axis, index)
+            self._start_at(first_indices)
             following = strip + 1
             if self.kernel.sweep != 0:
                 is_forward = (f.dim(self.kernel.sweep) & 1).equals(0)
@@ -99,7 +136,8 @@ class _ProductEmitter:
                     height = shorter + f.integer(tile < taller)
                     ahead = self._share_of(following, tiling, tile)
                     for case in f.cases([height.equals(option) for option in tiling.heights[:-1]]):
-                        self._tile(self._take_rows(tiling.heights[case]), strip, tiling.vectors, kinds[kind], ahead)
+                        rows_here = self._take_live_rows(tiling.heights[case])
+                        self._tile(rows_here, strip, tiling.vectors, kinds[kind], ahead)
 
     def _share_of(self, strip: Int, tiling: Tiling, tile: Int) -> Cursor | None:
         """The part of a later strip that a tile brings into L2, one line for each k. A lone tile has no time to."""
@@ -127,18 +165,23 @@ class _ProductEmitter:
         else:
             sums = self._sums(lefts, [self._at_vector(strip, strip_vectors, n) for n in range(vectors)], ahead)
 
-        extras = len(self.kernel.epilogue.arguments) - 1
         for vector in range(vectors):
             column = (strip * strip_vectors + vector) * lanes
             count = lanes if columns is None else min(lanes, columns - vector * lanes)
             mask = f.first_lanes(self.columns - column, lanes) if columns is None else None
-            for row, (_, *others) in enumerate(rows):
-                here = [cursor.along(-1, column) for cursor in others]
-                total = f.pick(sums[row * vectors + vector], range(count))
-                arguments = [round_to(f.b, f.target, total, self.kernel.epilogue.arguments[0])]
-                arguments += [f.load(cursor, count, mask=mask) for cursor in here[:extras]]
-                for cursor, result in zip(here[reads:], f.compute(self.kernel.epilogue, arguments, count), strict=True):
-                    f.save(cursor, result, mask=mask)
+            for number, row in enumerate(rows):
+                self._finish(row, column, f.pick(sums[number * vectors + vector], range(count)), mask)
+
+    def _finish(self, row: Sequence[Cursor], column: Int, sums: ir.Value, mask: ir.Value | None = None) -> None:
+        """Store the epilogue of one vector of a row's sums."""
+        f, epilogue, lanes = self.f, self.kernel.epilogue, sums.type.count
+        here = [cursor.along(-1, column) for cursor in row[1:]]
+        arguments = [round_to(f.b, f.target, sums, epilogue.arguments[0])]
+        arguments += [f.load(cursor, lanes, mask=mask) for cursor in here[: len(epilogue.arguments) - 1]]
+        for cursor, result in zip(
+            here[len(self.kernel.reads) - 2 :], f.compute(epilogue, arguments, lanes), strict=True
+        ):
+            f.save(cursor, result, mask=mask)
 
     def _sums(self, rows: Sequence[Cursor], columns: Sequence[Cursor], ahead: Cursor | None) -> list[ir.Value]:
         f, depth = self.f, self.dot.depth
@@ -301,8 +344,17 @@ class _ProductEmitter:
                 if axis:
                     wraps = indices[axis].equals(self.row_sizes[axis])
                     indices[axis], carry = f.select(wraps, 0, indices[axis]), f.integer(wraps)
-        for axis, index in enumerate(indices):
-            f.store(self.next_row, axis, index)
+        self._start_at(indices)
+        return rows
+
+    def _take_live_rows(self, count: int) -> list[list[Cursor]]:
+        if self.kernel.row_mask is None:
+            return self._take_rows(count)
+        rows = []
+        for _ in range(count):
+            with self.f.forever() as break_if:
+                rows += self._take_rows(1)
+                break_if(self._is_live(rows[-1]))
         return rows
 
     def _at_vector(self, strip: Int, strip_vectors: int, vector: int) -> Cursor:
