@@ -31,6 +31,7 @@ __all__ = ["GRU", "LSTM", "compile", "trace"]
 _SETTINGS = operator.attrgetter(
     "input_size", "hidden_size", "num_layers", "bias", "batch_first", "dropout", "bidirectional", "proj_size"
 )
+_FEW_ROWS = 6
 _DTYPES = {torch.float32: "float32", torch.float64: "float64"}
 
 
@@ -116,7 +117,9 @@ class _Compiled(torch.nn.RNNBase):
         extras = [] if lengths is None else [lengths]
         if drops := bool(self.training and self.dropout and self.num_layers > 1):
             extras.append(torch.randint(2**62, (), device="cpu"))
-        variant = (_DTYPES[wide], bool(state), lengths is not None, drops, torch.get_num_threads())
+        # A rollout's single step has code of its own, which reads the weights as they lie and does not pack them.
+        sizes = x.shape[:2] if x.shape[0] * x.shape[1] <= _FEW_ROWS and x.shape[self.batch_first] == 1 else None
+        variant = (_DTYPES[wide], sizes, bool(state), lengths is not None, drops, torch.get_num_threads())
         operation = _operation(self.mode, _SETTINGS(self), *variant)
         results = operation(*floats, *extras)
         if self.batch_first:
@@ -145,12 +148,13 @@ def _operation(
     mode: str,
     settings: tuple[Any, ...],
     dtype: str,
+    sizes: tuple[int, ...] | None,
     has_state: bool,
     has_lengths: bool,
     drops: bool,
     threads: int,
 ) -> Operation:
-    """(x, *state, *weights, lengths, seed) -> (y, *state), for every length and batch size."""
+    """(x, *state, *weights, lengths, seed) -> (y, *state), for every length and batch size, or for `sizes`."""
     layer = (layers.LSTM if mode == "LSTM" else layers.GRU)(*settings)
     runs = layer.num_layers * (1 + layer.bidirectional)
     state_sizes = (output_size(layer), layer.hidden_size)[: len(layer.state_names)]
@@ -160,13 +164,15 @@ def _operation(
         # PyTorch stores y with time first whatever its shape, and code that calls `view` depends on that.
         return y.swapaxes(0, int(layer.batch_first)), state
 
-    state = [TensorType((runs, "B", size), dtype) for size in state_sizes]
+    leading = tuple(sizes or ("BT" if layer.batch_first else "TB"))
+    batch = leading[not layer.batch_first]
+    state = [TensorType((runs, batch, size), dtype) for size in state_sizes]
     module = trace_function(
         forward,
-        TensorType((*("BT" if layer.batch_first else "TB"), layer.input_size), dtype),
+        TensorType((*leading, layer.input_size), dtype),
         None if not has_state else state if len(state) > 1 else state[0],
         {name: TensorType(shape, dtype) for name, shape in parameter_shapes(layer).items()},
-        TensorType(("B",), "int64") if has_lengths else None,
+        TensorType((batch,), "int64") if has_lengths else None,
         TensorType((), "int64") if drops else None,
     )
     return Operation(module, threads)

@@ -254,7 +254,7 @@ def test_an_overflow_is_found_where_the_constant_is_not_folded(route, monkeypatc
     ("options", "message"),
     [
         ({"dtype": "int8"}, "run the pass quantize"),
-        ({"dtype": "int16"}, "must be one of float16"),
+        ({"dtype": "int32"}, "must be one of float16"),
         ({"dtype": "flaot16"}, "did you mean 'float16'"),
         ({"accumulate": "bfloat16"}, "use float32 or float16"),
         ({"dtype": "float64", "accumulate": "float32"}, "use float64"),

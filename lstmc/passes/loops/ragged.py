@@ -31,7 +31,8 @@ def mask_products(module: Module) -> Module:
 
     It should follow `merge-products` and precede `fission`. It changes no result.
     """
-    return rewrite_loops(module, masked, stopping=True)
+    has_masks = any(node.op is ops.SELECT for node in module.walk())
+    return rewrite_loops(module, masked, stopping=True) if has_masks else module
 
 
 def masked(loop: Loop, *, for_gradient: bool = False) -> Loop:

@@ -85,7 +85,9 @@ def transposed_product(b: Simplifier, node: Node) -> Value | None:
     left = operand_of(product, ops.MATMUL)
     if not left or not product.producer or product.rank != 2 or product in b.shared:
         return None
-    if not (source := operand_of(left, ops.TRANSPOSE)) or b.sizes.at_least(_FEW_COLUMNS, source.shape[1]):
+    is_outer = left.shape[1] == 1  # whose transpose is only a reshape
+    source = b.transpose(left) if is_outer else operand_of(left, ops.TRANSPOSE)
+    if not source or b.sizes.at_least(_FEW_COLUMNS, source.shape[1]):
         return None
     with b.at(product.producer.origin):
         return b.matmul(b.transpose(product.producer.operands[1]), source, product.dtype)
