@@ -13,7 +13,7 @@ from lstmc.passes.loops.hoist import hoisted
 from lstmc.passes.loops.loop import Loop, needed_nodes, rewrite_loops
 from lstmc.passes.loops.recurrences import Recurrences
 from lstmc.passes.loops.sink import sunk
-from lstmc.passes.loops.sparse_sums import with_sparse_sums
+from lstmc.passes.loops.sparse_sums import sparse_sums
 from lstmc.passes.registry import register
 from lstmc.passes.remarks import is_heard, remark
 
@@ -32,7 +32,7 @@ def fission(module: Module, exact: bool = False) -> Module:
     `exact`. Of several checks that fail, another may be the first.
     """
     divided = rewrite_loops(module, lambda loop: _divided(loop, exact))
-    divided = divided if exact else rewrite_loops(divided, with_sparse_sums, stopping=True)
+    divided = divided if exact else sparse_sums(divided)
     return rewrite_loops(divided, _explained, stopping=True) if is_heard() else divided
 
 

@@ -7,16 +7,21 @@ The gradient of every read by index has the first form.
 
 from __future__ import annotations
 
-from lstmc.ir import Builder, Kind, Node, Value, ops
+from lstmc.ir import Builder, Kind, Module, Node, Value, ops
 from lstmc.ir.building.rewriting import replay
 from lstmc.ir.ops.views import inverse_permutation
 from lstmc.ir.shapes.dims import Dim
 from lstmc.passes.loops.accumulators import is_zero
 from lstmc.passes.loops.hoist import hoisted
-from lstmc.passes.loops.loop import Loop
+from lstmc.passes.loops.loop import Loop, rewrite_loops
 
 # Scattering an element takes about this many times as long as adding it in a vector.
 _SCATTER_COST = 16
+
+
+def sparse_sums(module: Module) -> Module:
+    has_any = any(map(_has_sparse_term, module.walk()))
+    return rewrite_loops(module, with_sparse_sums, stopping=True) if has_any else module
 
 
 def with_sparse_sums(loop: Loop) -> Loop:
