@@ -6,6 +6,7 @@ import functools
 import operator
 import sys
 import warnings
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from lstmc.compiler.jit import trace as trace_function
@@ -164,7 +165,7 @@ def _operation(
         # PyTorch stores y with time first whatever its shape, and code that calls `view` depends on that.
         return y.swapaxes(0, int(layer.batch_first)), state
 
-    leading = tuple(sizes or ("BT" if layer.batch_first else "TB"))
+    leading: Sequence[int | str] = sizes or ("BT" if layer.batch_first else "TB")
     batch = leading[not layer.batch_first]
     state = [TensorType((runs, batch, size), dtype) for size in state_sizes]
     module = trace_function(
