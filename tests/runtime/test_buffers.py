@@ -44,6 +44,7 @@ STEPS = {
     "column": lambda x, out, i: out.at[i, 1].set(ops.tanh(x[i, 0] * out[i - 1, 1] + 1)),
     "repeats": lambda x, out, i: out.at[ops.stack([i, i - 1, i])].set(ops.stack([x[i], new(x, out, i), x[i - 1]])),
     "window": lambda x, out, i: out.at[i].set(x[i] + ops.dynamic_slice(out, [i // 2, 0], [2, H]).mean(0)),
+    "axes apart": lambda x, out, i: out.at[i, :2].set(ops.tanh(x[i, 2:] + out.reshape(-1, 2, 2)[i - 1, :, i % 2])),
     "fixed row": lambda x, out, i: out.at[i].set(ops.tanh(x[i] + out[0])),
     "copied row": lambda x, out, i: out.at[i].add(out[0]).at[i, 0].set(x[i, 1]),
     "twice": twice,

@@ -169,13 +169,21 @@ def _element(b: Builder, x: Value, axis: int, position: Dim) -> Value:
 
 
 def _gathered(b: Builder, x: Value, picks: dict[int, Value], destination: int) -> Value:
-    """Index several axes at once, as one flat axis. The axes of the broadcast indices go to `destination`."""
-    shape = b.shape(x)
-    order = [axis for axis in range(x.rank) if axis not in picks]
-    sizes = [shape[axis] for axis in order]
-    order[destination:destination] = picks
-    sizes.insert(destination, dims.product(shape[axis] for axis in picks))
-    return b.gather(b.reshape(b.transpose(x, order), sizes), _flat(b, shape, picks), destination)
+    """Index several axes at once, as one flat axis. The axes of the broadcast indices go to `destination`.
+
+    The axes between them are picked whole, since a transpose of `x` would cost all of it for each read.
+    """
+    shape, first, stop = b.shape(x), min(picks), max(picks) + 1
+    between = [axis for axis in range(first, stop) if axis not in picks]
+    spread = {axis: b.reshape(i, (*i.shape, *[1] * len(between))) for axis, i in picks.items()}
+    for place, axis in enumerate(between):
+        spread[axis] = b.reshape(b.iota(shape[axis]), splice((1,) * len(between), place, shape[axis]))
+    indices = _flat(b, shape, dict(sorted(spread.items())))
+    y = b.gather(b.reshape(x, (*shape[:first], dims.product(shape[first:stop]), *shape[stop:])), indices, first)
+    picked = range(first, first + indices.rank - len(between))
+    order = [axis for axis in range(y.rank) if axis not in picked]
+    order[destination:destination] = picked
+    return b.transpose(y, order)
 
 
 def _flat(b: Builder, shape: Sequence[Dim], picks: dict[int, Value]) -> Value:
