@@ -182,14 +182,15 @@ def _broadcast(c: Call) -> Value:
 
 @builds("ZerosLike", "OnesLike", "ConvertToTensor", "Cast", table=OPERATIONS)
 def _like(c: Call) -> Value | Tensor:
-    x, names = _operand(c), ("bool", "int32", "int64", "float32", "float64")
+    x, names = _operand(c), ("bool", "int32", "int64", "float16", "bfloat16", "float32", "float64")
     c.config.only(sparse=False, ragged=False)
-    dtype = (c.keywords if "dtype" in c.keywords else c.config).choice("dtype", names, x.dtype.name)
+    name = (c.keywords if "dtype" in c.keywords else c.config).choice("dtype", names, x.dtype.name)
+    dtype = "float32" if name.endswith("float16") else name  # as for a layer's policy
     if "Like" in c.layer.kind:
         return c.b.full(x.shape, c.layer.kind == "OnesLike", dtype)
     # A cast that changes nothing gives back the same tensor, and so its mask.
     (source,) = tensors_in(c.arguments)
-    return source if source.mask and source.keras_dtype == dtype == x.dtype.name else c.b.cast(x, dtype)
+    return source if source.mask and source.keras_dtype == name else Tensor(c.b.cast(x, dtype), None, name)
 
 
 @builds("Concatenate", table=OPERATIONS)

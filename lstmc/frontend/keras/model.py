@@ -200,7 +200,8 @@ def _conformed(c: Call, x: Tensor, config: Settings) -> Tensor:
         value = c.b.squeeze(value, -1)
     elif value.rank == len(shape) - 1 and shape[-1] == 1:
         value = c.b.expand_dims(value, -1)
-    return Tensor(value, x.mask, dtype)
+    # Before Keras 3.5, an input took the type of the layer that read it, so no cast there lost the mask.
+    return Tensor(value, x.mask, dtype if c.version >= (3, 5) else None)
 
 
 def _run(context: Context, model: Layer, inputs: list[Tensor]) -> list[Tensor]:

@@ -231,6 +231,8 @@ def predicted(model, arrays):
     try:
         return list(map(to_numpy, model(arrays, training=False)))
     except Exception:  # Some releases can mask attention only in a batch of one.
+        if model.inputs[0].shape[0]:
+            raise
         rows = [model([x[row : row + 1] for x in arrays], training=False) for row in range(BATCH)]
         return [np.concatenate(list(map(to_numpy, column))) for column in zip(*rows, strict=True)]
 

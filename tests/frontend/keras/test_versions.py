@@ -42,12 +42,13 @@ def named_mask(x):
         (lambda x: L.LSTM(3, return_sequences=True)(L.Masking()(x)), "3.15.1", "3.16.0"),
         (lambda x: L.Concatenate()([L.Masking()(x), L.Masking()(x)]), "3.4.0", "3.3.3"),
         (lambda x: L.Dense(3, dtype="mixed_float16")(L.Masking()(x)), "3.14.0", "3.13.2"),
+        (lambda x: keras.Sequential([sequence(), L.Dense(3, dtype="float64")])(L.Masking()(x)), "3.4.1", "3.5.0"),
         (named_mask, "3.11.0", "3.10.0"),
     ],
 )
 def test_whether_a_mask_is_passed_on(step, keeping, dropping, tmp_path):
     y = step(x := sequence())
-    model = randomised(keras.Model(x, [y, L.GlobalAveragePooling1D()(y)]))
+    model = randomised(keras.Model(x, [y, L.GlobalAveragePooling1D(dtype=y.dtype)(y)]))
     (array,) = sample(model)
     for version, counted in ((keeping, array.any(-1, keepdims=True)), (dropping, True)):
         steps, pooled = results(loaded(model, tmp_path / "m.keras", version), [array])
@@ -156,6 +157,11 @@ def test_the_types_of_operations(tmp_path):
     outputs = [flags * 3, ops.sum(flags, axis=1), ops.logical_and(x, x - 1), x * np.float32([0.5]), x / 2]
     outputs.append(ops.broadcast_to(x[:, 0, None], (4, 2)))
     assert_matches_keras(keras.Model(x, outputs), tmp_path / "m.keras")
+
+
+def test_a_cast_to_a_narrow_float_is_computed_in_float32(tmp_path):
+    model = keras.Model(x := sequence(), keras.ops.cast(x, "float16"))
+    assert_close(results(loaded(model, tmp_path / "m.keras"), arrays := sample(model)), arrays)
 
 
 def test_the_long_check_runs(tmp_path):
