@@ -45,7 +45,8 @@ UNINITIALISED = ("*empty*", "resize_*")
 WITHOUT_TIES, WITHOUT_NAN = ("topk",), ("*max_pool*",)
 
 # Whether these multiply an infinity by zero, or subtract two, depends on the algorithm, also within PyTorch.
-FINITE_ONLY = ("*.conv*", "stft", "l*space", "*quantile", "*prod", "*.interpolate", "*margin_loss", "*_backward*")
+FINITE_ONLY = ("*.conv*", "stft", "l*space", "*quantile", "*prod", "*margin_loss", "*_backward*")
+FINITE_ONLY += ("*.interpolate", "*.upsample_bilinear")
 FINITE_ONLY += ("byte", "char", "short", "int", "long")  # and C++ leaves these conversions undefined
 
 
@@ -217,7 +218,7 @@ def check(info, types, most):
 
     fillings = FILLINGS if matches(info.name, FINITE_ONLY) else FILLINGS | NOT_FINITE
     if matches(info.name, WITHOUT_NAN):
-        del fillings["NaN"]
+        fillings = {name: numbers for name, numbers in fillings.items() if name != "NaN"}
     if matches(info.name, WITHOUT_TIES):
         fillings, types = {}, [name for name in types if name == "float32"]
     for index, name in enumerate(types):
