@@ -10,7 +10,7 @@ import enum
 import json
 import struct
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lstmc.backend.routine import Routine
 from lstmc.ir.calling.outline import Outline
@@ -39,6 +39,7 @@ class Note:
     is_pool: bool
     variants: list[Routine]
     table_version: int  # of the shortcut
+    questions: dict[str, list[str]] = field(default_factory=dict)  # see `passes.carried.carried_as_inputs`
     digest: str = "0" * 64  # of the code and the weights, so that no two libraries have the same note
     checksum: str = _NO_CHECKSUM  # of the linked file. It must stay the last field
 
@@ -66,8 +67,8 @@ def with_checksum(library: bytes) -> bytes:
     """The library with its checksum in its note. Formats other than ELF are left alone, as a linker may sign them."""
     if not library.startswith(_ELF_64):
         return library
-    field = _checksum_span(library)
-    return library[: field.start] + checksum(library).encode() + library[field.stop :]
+    span = _checksum_span(library)
+    return library[: span.start] + checksum(library).encode() + library[span.stop :]
 
 
 def checksum(library: bytes) -> str:

@@ -45,13 +45,13 @@ def compile(
         export = write(
             source.compile("interpreter").optimized,
             destination,
+            source.options,
             name=name,
             target=target,
             cpu=cpu,
             carry=source.carry,
             along=source.along,
             pool=pool,
-            keep_denormals=source.keep_denormals,
         )
     if as_json:
         output.print_json(export)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -52,12 +53,11 @@ def dump(
 
     --after-each follows the passes that lead to the stage; where there are none, the compiler's own.
     """
+    from lstmc.compiler.driver import Compiler
     from lstmc.ir.text import picture
     from lstmc.ir.text.printer import print_with_weights
-    from lstmc.passes.bounded import bounded
     from lstmc.passes.placement import split
     from lstmc.passes.remarks import listening
-    from lstmc.runtime.hosted import listing
     from lstmc.workbench.listings import history, listings_after_each, node_count, remark_records, remarks_text
 
     after_each |= diff
@@ -94,7 +94,7 @@ def dump(
             if remarks:
                 parts.append(remarks_text(heard))
             if stage not in _GRAPH_STAGES:
-                parts.append(listing(bounded(module).module, source.options, stage))
+                parts.append(Compiler(module, replace(source.options, optimizes=False)).dump(stage))
             # No file of weights goes with this text, and in a .lir file it must load again.
             as_text = print_with_weights if not destination and not as_json and output.goes_to(".lir") else str
             content = "\n".join(parts or [as_text(module)]).encode()

@@ -15,6 +15,7 @@ from typing import Any
 import lstmc
 from lstmc.cli import output
 from lstmc.cli.literals import parse_constant, parse_shape
+from lstmc.compiler.options import Options
 from lstmc.errors import Error
 from lstmc.frontend.weights.array_files import read_arrays
 from lstmc.ir import Module
@@ -25,7 +26,6 @@ from lstmc.passes.placement import split
 from lstmc.passes.streaming import derive_stream
 from lstmc.runtime.carry import checked_carry
 from lstmc.runtime.model import Model
-from lstmc.runtime.options import Options
 from lstmc.support.files import WEIGHTS_SUFFIXES, note_reading, read_bytes
 from lstmc.workbench.verify.random_inputs import random_inputs
 

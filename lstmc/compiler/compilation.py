@@ -1,20 +1,31 @@
-"""`lstmc.compile`."""
+"""`lstmc.compile`, and the boundary of start-up: a model that is in the disk cache imports nothing that compiles."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+import pickle
+import weakref
+from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from lstmc.compiler.options import Options
 from lstmc.errors import Error
 from lstmc.ir.calling.signature import to_numpy
-from lstmc.runtime.caching import model_key
+from lstmc.pickles import restore
+from lstmc.runtime import cache
+from lstmc.runtime.executable import Executable, Variant
+from lstmc.runtime.executor import within_memory
 from lstmc.runtime.model import Model
-from lstmc.runtime.options import Options
 from lstmc.support import disk_cache
 from lstmc.support.concurrency import COMPILER_LOCK
 from lstmc.support.files import file_digest
+
+if TYPE_CHECKING:
+    from lstmc.compiler.driver import Compiler
+    from lstmc.ir import Module
+
+T = TypeVar("T")
 
 
 def compile(
@@ -46,38 +57,142 @@ def compile(
     options = Options.checked(
         precision=precision, accumulate=accumulate, threads=threads, backend=backend, keep_denormals=keep_denormals
     )
-
+    settings: dict[str, Any] = {"constants": constants, "shapes": shapes, "max_steps": max_steps}
     if passes is not None:
-        with COMPILER_LOCK:
-            from lstmc.compiler.loading import load
-            from lstmc.passes.placement import split
-            from lstmc.passes.runner import run
-
         # No key can stand for a pass's code. So those that come first always run, and their result is the source.
-        leading, placed = split(passes)
-        options = options.with_passes(placed)
-        source = run(load(source, constants=constants, shapes=shapes, max_steps=max_steps), leading)
-        constants = shapes = max_steps = None
+        compiler = _compiler_class().loaded(source, options, passes, **settings)
+        source, options, settings = compiler.module, compiler.options, {}
+    key, folder, files = _key(source, settings, options)
+    return Model(
+        Compilation(lambda: _compiler_class().loaded(source, options, **settings), options, key, folder, files)
+    )
 
-    def make() -> Model:
-        with COMPILER_LOCK:
-            from lstmc.compiler.loading import load
 
-        return Model(load(source, constants=constants, shapes=shapes, max_steps=max_steps), options)
+def compile_module(module: Module, options: Options) -> Model:
+    """Compiles a module with options that are checked already, and without the disk cache."""
+    return Model(Compilation(lambda: _compiler_class()(module, options), options))
 
+
+def _compiler_class() -> type[Compiler]:
+    """The one import of all that compiles. A child that was forked during it would wait for it for ever."""
+    with COMPILER_LOCK:
+        from lstmc.compiler.driver import Compiler
+
+    return Compiler
+
+
+def _key(source: Any, settings: Mapping[str, Any], options: Options) -> tuple[str | None, Path, dict[Path, str]]:
+    """A source's key in the disk cache, if it can have one, with its folder and the digest of its file."""
+    folder, files = Path(), dict[Path, str]()
     if options.backend != "llvm" or options.passes or disk_cache.folder() is None:
-        return make()
-    folder, files, content = Path(), {}, source
+        return None, folder, files
     if isinstance(source, str | os.PathLike):
         path = Path(source)
         folder, files = path.parent, {path: file_digest(path)}
         # The files that a link's model names may lie beside its target.
-        content = path.name, files[path], os.path.islink(path) and os.path.realpath(path)
+        source = path.name, files[path], os.path.islink(path) and os.path.realpath(path)
     elif type(source).__name__ not in ("Module", "ModelProto"):
-        return make()
-    try:
-        # An array that is read on demand may pickle as no more than its file's name.
-        values = constants if constants is None else [(n, type(x), to_numpy(x, n)) for n, x in constants.items()]
-    except (Error, AttributeError):
-        return make()  # which says what is wrong
-    return Model._cached(model_key((content, values, shapes, max_steps), options), options, make, folder, files)
+        return None, folder, files
+    if (constants := settings.get("constants")) is not None:
+        try:
+            # An array that is read on demand may pickle as no more than its file's name.
+            constants = [(name, type(x), to_numpy(x, name)) for name, x in constants.items()]
+        except (Error, AttributeError):
+            return None, folder, files  # loading says what is wrong
+    description = source, constants, settings.get("shapes"), settings.get("max_steps"), options
+    return cache.key_of(description, options.threads), folder, files
+
+
+class Compilation:
+    """The `Program` of a compiled model. Each of its executables comes from the disk cache, or else from its compiler.
+
+    `read` loads the source. The arguments from `key` on are as for `cache.cached`.
+    """
+
+    _compiler: Compiler | None = None
+
+    def __init__(
+        self,
+        read: Callable[[], Compiler],
+        options: Options,
+        key: str | None = None,
+        folder: Path = Path(),
+        files: Mapping[Path, str] = {},
+    ) -> None:
+        def make() -> cache.Entry:
+            self._compiler = read()
+            return self._compiler.entry()
+
+        self._made: dict[Hashable, Any] = {}
+        self.options, self.identity = options, os.urandom(16)
+        self._entry = self._once(None, lambda: cache.cached(key, options.threads, make, folder, files))
+        self.carry = self._entry.carry
+
+    @property
+    def compiler(self) -> Compiler:
+        if self._compiler is None:
+            with COMPILER_LOCK:
+                module = pickle.loads(cast(bytes, self._entry.module))
+                self._compiler = self._compiler or _compiler_class()(module, self.options, self.carry)
+        return self._compiler
+
+    def executable(self, variant: Variant) -> Executable:
+        if variant.calls == "single" and self._entry.watched.isdisjoint(output for _, output in variant.carry):
+            return self._entry.executable
+
+        def make() -> cache.Entry:
+            return cache.Entry(self.compiler.executable(variant))
+
+        return self._once(
+            variant, lambda: cache.cached(self._key(variant), self.options.threads, make, Path(), {})
+        ).executable
+
+    def for_blocks(self, along: str, carry: Mapping[str, str]) -> Compilation:
+        name = "blocks", along, *carry.items()
+        return self._once(
+            name, lambda: Compilation(lambda: self.compiler.for_blocks(along, carry), self.options, self._key(name))
+        )
+
+    def _once(self, name: Hashable, make: Callable[[], T]) -> T:
+        """All compiling happens here, under the lock."""
+        if name not in self._made:
+            with COMPILER_LOCK, within_memory("compiling holds several copies of the weights"):
+                if name not in self._made:
+                    self._made[name] = make()
+        return cast(T, self._made[name])
+
+    def _key(self, name: Hashable) -> str | None:
+        return self._entry.key and cache.key_of((self._entry.key, repr(name)), self.options.threads)
+
+    def pickled(self, model: Model) -> tuple[Any, ...]:
+        # Native code suits one CPU, so only the source travels. It is nested so that a hit need not read it.
+        _by_identity[self.identity] = model
+        try:
+            return restore, ("model", self.identity, pickle.dumps((self.compiler.module, self.options)))
+        except (pickle.PicklingError, AttributeError) as error:
+            raise Error(f"a placed pass must be a name, or a function at the top of a module: {error}") from None
+
+    def __str__(self) -> str:
+        return f"on {self.options.backend}"
+
+
+# A worker is sent the same model with every task, and drops it in between. Holding the latest few lets it
+# compile each once without keeping every model that it has ever seen.
+_by_identity: weakref.WeakValueDictionary[bytes, Model] = weakref.WeakValueDictionary()
+_MODELS_KEPT = 16
+_latest_unpickled: dict[bytes, Model] = {}  # the least recently used comes first
+
+
+def unpickle(identity: bytes, source: bytes) -> Model:
+    with COMPILER_LOCK:
+        model = _by_identity.get(identity)
+        if model is None:
+            module, options = pickle.loads(source)
+            program = Compilation(lambda: _compiler_class()(module, options), options)
+            program.identity = identity
+            model = _by_identity[identity] = _latest_unpickled[identity] = Model(program)
+        elif identity in _latest_unpickled:  # one that was compiled here lives only as long as its owner keeps it
+            _latest_unpickled[identity] = _latest_unpickled.pop(identity)
+        if len(_latest_unpickled) > _MODELS_KEPT:
+            del _latest_unpickled[next(iter(_latest_unpickled))]
+    return model

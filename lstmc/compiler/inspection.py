@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lstmc.ir import Module
 from lstmc.runtime.model import Model
+from lstmc.runtime.reports import KernelTime
 from lstmc.support.arguments import explained_methods
-
-if TYPE_CHECKING:
-    from lstmc.compiler.profiling import KernelTime
 
 
 @explained_methods(but=("__init__",))

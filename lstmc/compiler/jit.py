@@ -11,7 +11,10 @@ from typing import Any, Protocol, cast
 
 import numpy as np
 
+from lstmc.compiler.compilation import compile_module
 from lstmc.compiler.inspection import Inspection
+from lstmc.compiler.options import Options
+from lstmc.compiler.pipeline import with_passes
 from lstmc.errors import Error
 from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.closures import guarded
@@ -25,7 +28,6 @@ from lstmc.ir import Module, TensorType
 from lstmc.passes.pipeline import INT8_PRECISION
 from lstmc.passes.registry import PassList
 from lstmc.runtime.model import Model
-from lstmc.runtime.options import Options
 from lstmc.support.arguments import check_call, function_name, signature_of
 from lstmc.support.concurrency import COMPILER_LOCK
 from lstmc.support.guards import Guards
@@ -91,7 +93,8 @@ def jit(
     static = StaticNames(static_argnames, parameters)
     options = Options.checked(
         precision=precision, accumulate=None, threads=threads, backend="llvm", keep_denormals=keep_denormals
-    ).with_passes(passes)
+    )
+    options = with_passes(options, passes)
     cache = _Cache(f, parameters, DynamicAxes(dynamic, parameters), options)
 
     @functools.wraps(f, updated=())
@@ -233,7 +236,9 @@ class _Cache:
             if (entry := self._by_type.get(key)) and entry.guards.hold():
                 return entry
             # What changed may have no effect on the graph.
-            model = earlier[1] if earlier and earlier[0] == traced.module else Model(traced.module, self._options)
+            model = (
+                earlier[1] if earlier and earlier[0] == traced.module else compile_module(traced.module, self._options)
+            )
             return _remembered(self._by_type, key, _Entry(traced, guards, model, places, scalars), _MAX_COMPILED)
 
     def _forget_stale(self) -> None:

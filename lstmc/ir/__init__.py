@@ -3,9 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from lstmc.pickles import keep_old_names
 from lstmc.support.arguments import published
 from lstmc.support.compiler_lock import COMPILER_LOCK
-from lstmc.support.old_names import keep_old_names
 
 __all__ = ["Builder", "Function", "Kind", "Module", "Node", "Op", "TensorType", "Value", "rewrite"]
 

@@ -12,6 +12,7 @@ from lstmc.ir.graph import Graph
 from lstmc.ir.pickling import flatten, unflatten
 from lstmc.ir.structure import function_key
 from lstmc.ir.text.printer import print_module
+from lstmc.pickles import restore
 from lstmc.support.concurrency import COMPILER_LOCK
 from lstmc.support.files import PathLike
 
@@ -42,7 +43,7 @@ class Module(Graph):
         return print_module(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return unpickle, (flatten(self),)
+        return restore, ("module", flatten(self))
 
     def __repr__(self) -> str:
         inputs, outputs = len(self.main.params), len(self.output_names)

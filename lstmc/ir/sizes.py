@@ -12,6 +12,7 @@ from lstmc.errors import IRError
 from lstmc.ir.shapes import bounds, dims
 from lstmc.ir.shapes.dims import Atom, Dim
 from lstmc.ir.types import TensorType
+from lstmc.pickles import restore
 
 _LARGEST_SIZE = 2**62
 _FOUND = "found_"
@@ -34,6 +35,9 @@ class Constraint:
     relation: Literal[">=", "<=", "=="]
     right: Dim
     origin: str = field(default="", compare=False)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return restore, ("constraint", self.left, self.relation, self.right, self.origin)
 
     def __str__(self) -> str:
         return f"{self.left} {self.relation} {self.right}"

@@ -13,6 +13,7 @@ import numpy as np
 from lstmc.errors import IRError
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, Shape
+from lstmc.pickles import restore
 from lstmc.support.concurrency import COMPILER_LOCK
 from lstmc.support.limits import MAX_RANK, MAX_TENSOR_BYTES
 
@@ -121,6 +122,9 @@ class TensorType:
     shape: Shape
     dtype: DType
     is_static: bool = field(compare=False)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return restore, ("type", self.shape, self.dtype)
 
     def __init__(self, shape: Iterable[Dim | str], dtype: object = "float32") -> None:
         if isinstance(shape, str) or not isinstance(shape, Iterable):

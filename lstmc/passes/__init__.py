@@ -12,10 +12,8 @@ from lstmc.passes.registry import register
 from lstmc.passes.remarks import remark
 from lstmc.passes.runner import run
 from lstmc.support.arguments import publish
-from lstmc.support.old_names import keep_old_names
 
 __all__ = ["gradient", "mixed_precision", "register", "remark", "run"]
 
 registry.BUILT_IN.update(registry.PASSES)
-keep_old_names(__name__)
 publish(globals())

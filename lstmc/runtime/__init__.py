@@ -1,5 +1,5 @@
-"""Compiled models and everything that calls them."""
+"""What runs an executable: models, streams, pools, the disk cache and loaded libraries."""
 
-from lstmc.support.old_names import keep_old_names
+from lstmc.pickles import keep_old_names
 
 keep_old_names(__name__)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from lstmc.support.limits import MAX_SIZE
 
 
 def with_found_sizes(routine: Routine, make: Callable[[Routine], Executor]) -> Executor:
-    """`make` is called for each routine in the order of `native_modules`."""
+    """`make` is called for each routine in the order of `Routine.walk`."""
     return _Trimming(routine, make) if routine.entry_sizes or routine.shapes else make(routine)
 
 
@@ -41,17 +41,15 @@ class _Trimming:
         self._interface, self._inner, self._constraints = routine, make(routine), routine.outline.entry_constraints
         self._finders = {name: with_found_sizes(finder, make) for name, _, finder in routine.entry_sizes}
 
-    def execute(
-        self, inputs: Mapping[str, Array], sizes: Mapping[str, int], carried: Collection[str] = ()
-    ) -> dict[str, Array]:
+    def execute(self, inputs: Mapping[str, Array], sizes: Mapping[str, int]) -> dict[str, Array]:
         found = {
             name: (int(self._finders[name].execute(inputs, sizes)["size"]), message)
             for name, message, _ in self._interface.entry_sizes
         }
-        return self._trimmed(self._inner.execute(*with_entry_sizes(self._constraints, found, inputs, sizes), carried))
+        return self._trimmed(self._inner.execute(*with_entry_sizes(self._constraints, found, inputs, sizes)))
 
-    def shortcut(self, carried: Collection[str] = ()) -> Shortcut:
-        inner = self._inner.shortcut(carried)
+    def shortcut(self) -> Shortcut:
+        inner = self._inner.shortcut()
         finders = {name: finder.shortcut() for name, finder in self._finders.items()}
 
         def call(inputs: Any) -> dict[str, Array] | None:

@@ -9,6 +9,7 @@ import os
 import struct
 import sys
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,11 +20,16 @@ from lstmc.backend.llvm.host.calling import LoadedCode
 from lstmc.backend.llvm.host.shortcut import TABLE_VERSION
 from lstmc.errors import Error
 from lstmc.ir.types import Array
-from lstmc.runtime.model import ManyCallsRunner, Model
+from lstmc.pickles import restore
+from lstmc.runtime.executable import Executable, Variant
+from lstmc.runtime.executor import Executor, Shortcut
+from lstmc.runtime.model import Model
 from lstmc.runtime.native import native_executor
-from lstmc.runtime.options import Options
 from lstmc.support.concurrency import COMPILER_LOCK
 from lstmc.support.files import PathLike, read_bytes
+from lstmc.support.names import calls_symbol
+
+LibraryModel = partial(restore, "library")  # the name in pickles of release 0.1
 
 _copies = itertools.count(1)
 _loaded: dict[tuple[str, str], list[int]] = {}  # the addresses in each library, by its digest and checksum
@@ -33,11 +39,15 @@ def load_library(path: PathLike) -> Model:
     """A shared library that `Model.export` wrote, as a model that runs and streams. Loading it runs its code."""
     if not isinstance(path, str | os.PathLike):
         raise Error(f"a library is given by its path, not as {type(path).__name__}")
-    return LibraryModel(Path(path).absolute())
+    return Model(Library(Path(path).absolute()))
 
 
-class LibraryModel(Model):
-    """It has native code and no graph. As with any library that ctypes loads, the code stays until the process ends."""
+def unpickle(path: str, digest: str) -> Model:
+    return Model(Library(Path(path), digest))
+
+
+class Library:
+    """A program with native code and no graph. Like any that ctypes loads, its code stays until the process ends."""
 
     def __init__(self, path: Path, digest: str | None = None) -> None:
         content = read_bytes(path, "a library")
@@ -52,55 +62,87 @@ class LibraryModel(Model):
         words = _loaded[note.digest, found]
         if words[Address.VARIANT] < 0:
             raise Error(f"'{path}' needs {note.needs}, which this is not; export it again with cpu='portable'")
-        routine = note.variants[words[Address.VARIANT]]
-        shortcut = words[Address.SHORTCUT] if note.table_version == TABLE_VERSION else 0
-        codes = [
-            LoadedCode(words[at], words[at + 1], words[Address.WEIGHTS], shortcut, len(each.derived_sizes))
-            for at, each in zip(range(len(Address), len(words), 2), routine.walk(), strict=True)
-        ]
-        self._path, self._note, self._options = path, note, Options(threads=1)
-        self._start(note.outline, native_executor(routine, codes, 1))
+        self._path, self._note, self._words = path, note, words
+        self._executables: dict[Variant, Executable] = {}
+        self.carry = note.carry if note.carry or note.along else None
 
     @property
-    def _module(self) -> NoReturn:
+    def compiler(self) -> NoReturn:
         raise Error(
             f"'{self._path}' holds native code but no graph, so it can only run and stream as it was exported; "
             "for anything else, give the source model to lstmc.compile"
         )
 
-    def _with_state(
-        self, user: str, carry: Mapping[str, str] | None, along: str | None
-    ) -> tuple[Model, dict[str, str]]:
-        note = self._note
-        if along is not None and along != note.along:
+    def executable(self, variant: Variant) -> Executable:
+        if variant.calls == "pooled":
+            return self.compiler
+        if variant not in self._executables:
+            outline, carry = self._note.outline, dict(variant.carry)
+            executor = self._executor(set(carry.values()))
+            if variant.calls == "repeated":
+                if any(not set(outline.found).isdisjoint(x.symbols) for x in outline.outputs.values()):
+                    raise Error(
+                        "the data decides this model's sizes, so its calls cannot be stacked; make each with `run`"
+                    )
+                executor = _Repeating(executor, carry, calls_symbol(outline.symbols))
+            self._executables[variant] = Executable(outline, executor)
+        return self._executables[variant]
+
+    def _executor(self, fed_back: set[str]) -> Executor:
+        note, words = self._note, self._words
+        routine, codes = note.variants[words[Address.VARIANT]], []
+        shortcut = words[Address.SHORTCUT] if note.table_version == TABLE_VERSION else 0
+        for at, each in zip(range(len(Address), len(words), 2), routine.walk(), strict=True):
+            flags = [int(not fed_back.isdisjoint(outputs)) for outputs in each.flags]
+            addresses = words[at], words[at + 1], words[Address.WEIGHTS], shortcut
+            codes.append(LoadedCode(*addresses, len(each.derived_sizes), flags))
+        executor = native_executor(routine, codes, 1)
+        answers = {name: np.array(not fed_back.isdisjoint(outputs)) for name, outputs in note.questions.items()}
+        return _WithInputs(executor, answers) if answers else executor
+
+    def for_blocks(self, along: str, carry: Mapping[str, str]) -> Library:
+        if along != self._note.along:
             raise Error(f"'{self._path}' was not exported with along={along!r}; export it again with that")
-        if carry is None and (note.carry or note.along):
-            return self, dict(note.carry)
-        model, checked = super()._with_state(user, carry, None)
-        return model, checked if along is None else note.carry | checked
+        return self
 
-    def _repeating(self, carry: Mapping[str, str]) -> ManyCallsRunner:
-        carried = frozenset(carry.values())
+    def pickled(self, model: Model) -> tuple[Any, ...]:
+        return restore, ("library", str(self._path), self._note.digest)
 
-        def run_calls(arrays: dict[str, Array], sizes: dict[str, int], calls: int) -> dict[str, Array]:
-            shortcut, results = self._executor.shortcut(carried), []
-            state = {name: arrays[name] for name in carry}
-            for call in range(calls):
-                inputs = {name: x[call, ...] for name, x in arrays.items() if name not in carry} | state
-                results.append(shortcut(inputs) or self._executor.execute(inputs, sizes, carried))
-                state = {name: results[-1].pop(source) for name, source in carry.items()}
-            stacked = {name: np.stack([each[name] for each in results]) for name in results[0]}
-            return stacked | {source: state[name] for name, source in carry.items()}
+    def __str__(self) -> str:
+        return f"from {self._path}"
 
-        if any(not set(self._outline.found).isdisjoint(x.symbols) for x in self._outline.outputs.values()):
-            raise Error("the data decides this model's sizes, so its calls cannot be stacked; make each with `run`")
-        return run_calls
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return LibraryModel, (self._path, self._note.digest)
+class _WithInputs(Executor):
+    """Supplies some of another executor's inputs itself."""
 
-    def __repr__(self) -> str:
-        return f"<Model of {len(self.inputs)} inputs and {len(self.outputs)} outputs, from {self._path}>"
+    def __init__(self, inner: Executor, supplied: dict[str, Array]) -> None:
+        self._inner, self._supplied = inner, supplied
+
+    def execute(self, inputs: Mapping[str, Array], sizes: Mapping[str, int]) -> dict[str, Array]:
+        return self._inner.execute({**inputs, **self._supplied}, sizes)
+
+    def shortcut(self) -> Shortcut:
+        inner, supplied = self._inner.shortcut(), self._supplied
+        return lambda inputs: (
+            inner(inputs | supplied) if type(inputs) is dict and supplied.keys().isdisjoint(inputs) else None
+        )
+
+
+class _Repeating(Executor):
+    """Makes successive calls from Python, where there is no graph to put in a loop. The size `calls` counts them."""
+
+    def __init__(self, inner: Executor, carry: Mapping[str, str], calls: str) -> None:
+        self._inner, self._carry, self._calls = inner, carry, calls
+
+    def execute(self, inputs: Mapping[str, Array], sizes: Mapping[str, int]) -> dict[str, Array]:
+        shortcut, carry, results = self._inner.shortcut(), self._carry, []
+        state = {name: inputs[name] for name in carry}
+        for call in range(sizes[self._calls]):
+            arrays = {name: x[call, ...] for name, x in inputs.items() if name not in carry} | state
+            results.append(shortcut(arrays) or self._inner.execute(arrays, sizes))
+            state = {name: results[-1].pop(source) for name, source in carry.items()}
+        stacked = {name: np.stack([each[name] for each in results]) for name in results[0]}
+        return stacked | {source: state[name] for name, source in carry.items()}
 
 
 def _read_note(content: bytes, path: Path) -> tuple[Note, str]:

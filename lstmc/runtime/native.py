@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -34,7 +34,7 @@ def native_executor(routine: Routine, codes: Iterable[LoadedCode], threads: int 
 class _Layout(NamedTuple):
     """All that follows from a call's sizes. Most callers repeat theirs, so the latest is kept."""
 
-    request: tuple[Mapping[str, int], Collection[str]]
+    sizes: Mapping[str, int]
     workspace_size: int
     outputs: list[tuple[str, tuple[int, ...], DType]]
     run: Runner
@@ -54,13 +54,11 @@ class NativeExecutor:
 
             self._team = make_team(thread_count(threads))
 
-    def execute(
-        self, inputs: Mapping[str, Array], sizes: Mapping[str, int], carried: Collection[str] = ()
-    ) -> dict[str, Array]:
+    def execute(self, inputs: Mapping[str, Array], sizes: Mapping[str, int]) -> dict[str, Array]:
         raise_if_interrupted()  # the shortcut may have just given up for that reason
         layout = self._latest
-        if layout is None or layout.request != (sizes, carried):
-            layout = self._latest = self._layout(dict(sizes), carried)
+        if layout is None or layout.sizes != sizes:
+            layout = self._latest = self._layout(dict(sizes))
         try:
             workspace = self._workspace(layout.workspace_size)
             outputs = {name: np.empty(shape, dtype) for name, shape, dtype in layout.outputs}
@@ -74,21 +72,21 @@ class NativeExecutor:
         return outputs
 
     def workspace_bytes(self, sizes: Mapping[str, int]) -> int:
-        return self._layout(sizes, ()).workspace_size - ALIGNMENT
+        return self._layout(sizes).workspace_size - ALIGNMENT
 
-    def _layout(self, sizes: Mapping[str, int], carried: Collection[str]) -> _Layout:
+    def _layout(self, sizes: Mapping[str, int]) -> _Layout:
         module = self._routine.outline
-        parameters = [sizes[symbol] for symbol in module.symbols] + self._flag_values(carried)
+        parameters = [sizes[symbol] for symbol in module.symbols]
         if (workspace_size := self._code.workspace_size(parameters)) is None:
             raise Error(
                 f"at {', '.join(f'{name} = {size}' for name, size in sizes.items())} the model needs a tensor over "
                 f"the limit of {MAX_TENSOR_BYTES >> 30} GiB; pass the inputs in smaller pieces"
             )
         outputs = [(name, shape_at(tensor, sizes), tensor.dtype) for name, tensor in module.outputs.items()]
-        return _Layout((sizes, carried), workspace_size + ALIGNMENT, outputs, self._code.runner(parameters, self._team))
+        return _Layout(sizes, workspace_size + ALIGNMENT, outputs, self._code.runner(parameters, self._team))
 
-    def shortcut(self, carried: Collection[str] = ()) -> Shortcut:
-        return make_shortcut(self._routine, self._code, self._flag_values(carried), self._team)
+    def shortcut(self) -> Shortcut:
+        return make_shortcut(self._routine, self._code, self._code.flags, self._team)
 
     def _workspace(self, size: int) -> Array:
         if not self._counters:
@@ -97,6 +95,3 @@ class NativeExecutor:
         if self._profiled_workspace.size < size:
             self._profiled_workspace = np.empty(size, np.uint8)
         return self._profiled_workspace
-
-    def _flag_values(self, carried: Collection[str]) -> list[int]:
-        return [int(any(name in carried for name in outputs)) for outputs in self._routine.flags]

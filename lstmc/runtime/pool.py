@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from lstmc.errors import Error
-from lstmc.ir.calling.evaluate import Evaluator
-from lstmc.ir.calling.signature import Signature, to_numpy
+from lstmc.ir.calling.signature import Signature, shape_at, to_numpy
 from lstmc.ir.types import INT64, Array, is_integer, shape_text
-from lstmc.passes.batching.pooling import Pooling
+from lstmc.runtime.executable import Executable
 from lstmc.runtime.executor import within_memory
-from lstmc.runtime.model import Model
 from lstmc.runtime.states import States
 from lstmc.support.arguments import explained_methods
 from lstmc.support.concurrency import cached_property
@@ -31,13 +29,20 @@ class Pool:
     """
 
     def __init__(
-        self, model: Model, code: Model, pooling: Pooling, size: int, initial: Mapping[str, Any] | None
+        self,
+        executable: Executable,
+        carry: Mapping[str, str],
+        size: int,
+        initial: Mapping[str, Any] | None,
+        remake: Callable[..., Pool],
     ) -> None:
+        """`executable` comes from `passes.batching.pooling`, and `remake` is the method that made the pool."""
         if isinstance(size, bool) or not isinstance(size, int | np.integer) or not 0 <= size <= MAX_SIZE:
             raise Error(f"a pool's size is its number of streams, from 0 to {MAX_SIZE}, not {size!r}")
-        self._model, self._code, self._size, self._pooling = model, code, int(size), pooling
-        self._carry, self._signature = pooling.carry, Signature(code.inputs)
-        self._fed = Signature({name: code.inputs[name] for name in model.inputs if name not in self._carry})
+        self._executable, self._carry, self._size, self._remake = executable, dict(carry), int(size), remake
+        self._signature = Signature(executable.outline.inputs)
+        (self._rows, _), *others = executable.outline.inputs.items()
+        self._fed = Signature({name: tensor for name, tensor in others if name not in carry})
         self._states = States("pool", self._carry, self._signature)
         given = self._states.arrays({} if initial is None else initial)
         self._initial = {name: array.copy() for name, array in given.items()}
@@ -62,7 +67,7 @@ class Pool:
         chosen, tables = self._checked_rows(rows), self._tables
         if type(inputs) is not dict or inputs.keys() != self._fed.inputs.keys() or len(tables) < len(self._carry):
             inputs, tables = self._prepared(inputs)
-        outputs = self._code.run({self._pooling.rows: chosen, **inputs, **tables})
+        outputs = self._executable.run({self._rows: chosen, **inputs, **tables})
         if len(chosen):
             self._tables = tables
         return outputs
@@ -105,7 +110,7 @@ class Pool:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, here or in another process, goes on from the same states independently."""
-        return partial(self._model.pool, self._size, carry=self._carry, initial=self._initial), (), self._tables
+        return partial(self._remake, self._size, carry=self._carry, initial=self._initial), (), self._tables
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         self.set_state(state)
@@ -138,7 +143,9 @@ class Pool:
         self._states.refuse_among(inputs, "use pool.set_state")
         arrays = self._fed.arrays(inputs)
         tables = self._completed(self._tables, {name: array.shape for name, array in arrays.items()})
-        self._states.require_all(tables, self._model.inputs)
+        self._states.require_all(
+            tables, {name: x.with_shape(x.shape[1:]) for name, x in self._signature.inputs.items()}
+        )
         return arrays, tables
 
     def _check_count(self, name: str, array: Array, count: int) -> None:
@@ -152,12 +159,13 @@ class Pool:
     def _completed(self, tables: dict[str, Array], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Array]:
         """`tables`, with zeros for each absent one whose size follows from theirs and from `shapes`."""
         sizes = self._signature.sizes_given_by({**shapes, **{name: table.shape for name, table in tables.items()}})
-        sizes[self._pooling.size], completed = self._size, dict(tables)
+        sizes |= {str(self._signature.inputs[name].shape[0]): self._size for name in self._carry}
+        completed = dict(tables)
         sized = self._states.sized_by(sizes)
         for name in self._carry.keys() - tables.keys():
             tensor = self._signature.inputs[name]
             if name in sized:
-                completed[name] = np.zeros(Evaluator(sizes).shape(tensor), tensor.dtype)
+                completed[name] = np.zeros(shape_at(tensor, sizes), tensor.dtype)
             elif name in shapes:
                 completed[name] = np.zeros(shapes[name], tensor.dtype)
         return completed

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from lstmc.errors import Error
 from lstmc.ir.calling.signature import Signature, shape_at
 from lstmc.ir.types import Array, shape_text
-from lstmc.runtime.executor import Executor, within_memory
+from lstmc.runtime.executable import Executable
+from lstmc.runtime.executor import within_memory
 from lstmc.runtime.states import States
 from lstmc.support.arguments import explained_methods
-
-if TYPE_CHECKING:
-    from lstmc.runtime.model import Model
+from lstmc.support.names import calls_symbol
 
 
 @explained_methods(but=("__init__", "run"))  # as for `Model`
@@ -27,18 +26,24 @@ class Stream:
     """
 
     def __init__(
-        self, model: Model, executor: Executor, carry: Mapping[str, str], initial: Mapping[str, Any] | None
+        self,
+        executable: Executable,
+        repeated: Callable[[], Executable],
+        carry: Mapping[str, str],
+        initial: Mapping[str, Any] | None,
+        remake: Callable[..., Stream],
     ) -> None:
-        self._model, module = model, model._outline
-        self._carry = dict(carry)
-        self._executor, self._signature, self._outputs = executor, Signature.of(module), module.outputs
+        """`repeated` gives the executable of `run_many`, and `remake` is the method that made the stream."""
+        module, self._repeated, self._remake, self._carry = executable.outline, repeated, remake, dict(carry)
+        self._executor, self._signature, self._outputs = executable.executor, executable.signature, module.outputs
+        self._calls = calls_symbol(module.symbols)
         self._fed = Signature({name: tensor for name, tensor in module.inputs.items() if name not in carry})
         self._states = States("stream", self._carry, self._signature)
         self._carried = frozenset(self._carry.values())
-        self._shortcut = executor.shortcut(self._carried)
+        self._shortcut = self._executor.shortcut()
         inputs = self._signature.inputs
         self._keeps_shape = all(inputs[name] == self._outputs[source] for name, source in carry.items())
-        self._latest_sizes: tuple[object, dict[str, int]] = None, {}  # as in `Model`
+        self._latest_sizes: tuple[object, dict[str, int]] = None, {}  # as in `Executable`
         self._initial = self._checked_state({} if initial is None else initial)
         self.reset()
 
@@ -64,7 +69,7 @@ class Stream:
         with within_memory():
             arrays = self._checked_inputs(inputs)
             state, sizes = self._state_and_sizes({name: array.shape for name, array in arrays.items()})
-            return self._advance(self._executor.execute(arrays | state, sizes, self._carried))
+            return self._advance(self._executor.execute(arrays | state, sizes))
 
     @within_memory()
     def run_many(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
@@ -82,15 +87,15 @@ class Stream:
         if len(set(counts.values())) > 1:
             raise Error(f"the leading axes count the calls and must agree, but they are {counts}")
         state, sizes = self._state_and_sizes({name: array.shape[1:] for name, array in arrays.items()})
-        run_calls = self._model._repeating(self._carry)
+        repeated = self._repeated().executor
         if (calls := max(counts.values())) == 0:
             kept = {name: tensor for name, tensor in self._outputs.items() if name not in self._carried}
             return {name: np.empty((0, *shape_at(t, sizes)), t.dtype) for name, t in kept.items()}
-        return self._advance(run_calls(arrays | state, sizes, calls))
+        return self._advance(repeated.execute(arrays | state, sizes | {self._calls: calls}))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, here or in another process, goes on from the same state independently."""
-        return partial(self._model.stream, carry=self._carry, initial=self._initial), (), self._state
+        return partial(self._remake, carry=self._carry, initial=self._initial), (), self._state
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         self._state = self._checked_state(state)

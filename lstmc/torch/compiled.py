@@ -9,9 +9,9 @@ from typing import Any, NoReturn, Self
 
 import torch
 
+from lstmc.compiler.options import Options
 from lstmc.errors import Error
 from lstmc.passes.pipeline import INT8_PRECISION
-from lstmc.runtime.options import Options
 from lstmc.torch.autograd import is_being_transformed
 from lstmc.torch.calls import GLOBAL_HOOKS, OWN_HOOKS, Call, example_call
 from lstmc.torch.execution import remember

@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from lstmc.compiler.options import Options
 from lstmc.ir import Module
 from lstmc.ir.text.differences import differences, renamed_like
 from lstmc.passes.pipeline import conversion, default_pipeline
 from lstmc.passes.placement import arranged, split
 from lstmc.passes.remarks import Remark
 from lstmc.passes.runner import Stage, stages
-from lstmc.runtime.options import Options
 from lstmc.workbench.bench.timing import duration_text
 
 

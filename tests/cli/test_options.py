@@ -13,9 +13,9 @@ import pytest
 import lstmc
 from lstmc.backend.plan import planner
 from lstmc.cli import commands
-from lstmc.compiler import export
-from lstmc.runtime import hosted
-from lstmc.runtime.executor import InterpretingExecutor
+from lstmc.compiler import export, pipeline
+from lstmc.compiler.driver import Compiler
+from lstmc.compiler.options import Options
 from lstmc.runtime.model import Model
 from lstmc.workbench.bench import benchmarking
 from lstmc.workbench.compress import compress
@@ -51,7 +51,7 @@ COMMANDS = {
     "bench": ("--seconds 0.001", benchmarking, "model_speed"),
     "compile": ("-o out.o", export, "export"),
     "compress": ("-i inputs.npz --atol 0.1 -o out.lir", compress, "compression"),
-    "dump": ("--stage llvm", hosted, "listing"),
+    "dump": ("--stage llvm", Compiler, "dump"),
     "fuzz": ("--count 1", verification.Checker, "check"),
     "reduce": ("", verification.Checker, "check"),
     "verify": ("", verification.Checker, "check"),
@@ -140,7 +140,9 @@ class HandedOver(BaseException):
 
 def described(value):
     if isinstance(value, Model):
-        return described((value.module, value._options))
+        return described(value._program.compiler)
+    if isinstance(value, Compiler):
+        return described((value.module, value.options))
     if isinstance(value, dict):
         return described(list(value.items()))
     if isinstance(value, list | tuple):
@@ -184,13 +186,13 @@ def test_every_option_has_an_effect(name, files, capsys, monkeypatch, tmp_path_f
             seen.add(described((arguments, settings)))
             raise HandedOver
 
-        def interpreted(model):
-            seen.add(described(model))
-            return InterpretingExecutor(model.module, None)
+        def interpreted(compiler, variant, executable=Compiler.executable):
+            seen.add(described(compiler))
+            return executable(Compiler(compiler.module, Options(backend="interpreter")), variant)
 
         with monkeypatch.context() as patch, contextlib.suppress(HandedOver):
             if not to_the_end:
-                patch.setattr(Model, "_make_executor", interpreted)
+                patch.setattr(Compiler, "executable", interpreted)
                 if owner:
                     patch.setattr(owner, function, hand_over)
             assert commands.execute(line.split()) != 2, (line, capsys.readouterr().err)
@@ -225,8 +227,7 @@ def test_denormals_are_kept_in_all_the_code_that_a_command_makes(cli, monkeypatc
         kept.append(settings.get("keep_denormals"))
         return make_plan(*arguments, **settings)
 
-    for owner in (planner, export):
-        monkeypatch.setattr(owner, "make_plan", recording)
+    monkeypatch.setattr(pipeline, "make_plan", recording)
     cli(f"{line} m.lir --keep-denormals")
     assert kept and all(kept)
 

@@ -10,6 +10,7 @@ import pytest
 
 import lstmc
 from lstmc import TensorType, ops
+from lstmc.compiler.compilation import compile_module
 
 X = np.arange(12, dtype="float32").reshape(4, 3)
 
@@ -21,9 +22,9 @@ def compilations(monkeypatch):
 
     def counted(module, options):
         modules.append(module)
-        return lstmc.Model(module, options)
+        return compile_module(module, options)
 
-    monkeypatch.setattr("lstmc.compiler.jit.Model", counted)
+    monkeypatch.setattr("lstmc.compiler.jit.compile_module", counted)
     return modules
 
 

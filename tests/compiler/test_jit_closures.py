@@ -121,7 +121,7 @@ def interpreted(monkeypatch):
         modules.append(module)
         return lstmc.compile(module, backend="interpreter")
 
-    monkeypatch.setattr("lstmc.compiler.jit.Model", model)
+    monkeypatch.setattr("lstmc.compiler.jit.compile_module", model)
     return modules
 
 

@@ -86,8 +86,8 @@ def test_a_place_without_a_pass_is_refused(passes):
 
 
 def test_a_pickled_model_keeps_its_placed_passes():
-    restore, (_, source) = lstmc.compile(TANH, passes=["before=fuse", as_sine]).__reduce__()
-    np.testing.assert_allclose(restore(b"another process", source).run(X)["y"], np.sin(X["x"]), rtol=1e-6)
+    restore, (kind, _, source) = lstmc.compile(TANH, passes=["before=fuse", as_sine]).__reduce__()
+    np.testing.assert_allclose(restore(kind, b"another process", source).run(X)["y"], np.sin(X["x"]), rtol=1e-6)
     with pytest.raises(lstmc.Error, match="top of a module"):
         pickle.dumps(lstmc.compile(TANH, passes=["before=fuse", tanh_as("sin")]))
 

@@ -4,8 +4,6 @@ The file holds a dict from labels to pickles, so that each loads, or fails, alon
 release writes in its other formats.
 """
 
-import contextlib
-import importlib
 import pickle
 import subprocess
 import sys
@@ -13,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import onnx
 import torch
 
 import lstmc
@@ -33,14 +32,15 @@ func @main(%x: float32[T, B], %h: float32[B]) {
 }
 """
 INPUTS = {"x": np.linspace(-1, 1, 10, dtype="float32").reshape(5, 2), "h": np.zeros(2, "float32")}
-FACADES = ["", ".ir", ".nn", ".onnx_backend", ".ops", ".passes", ".testing", ".torch", ".workloads"]
+RNN = """<ir_version: 9, opset_import: ["": 18]>
+g (float[T, 1, 1] x, float[1, 1, 1] h) => (float[T, 1, 1, 1] y, float[1, 1, 1] last) <float[1, 1, 1] w = {1}> {
+    y, last = RNN<hidden_size = 1>(x, w, w, "", "", h)
+}"""
 
 
-def raised(call):
-    try:
-        call()
-    except lstmc.Error as error:
-        return error
+def library(model):
+    with tempfile.TemporaryDirectory() as folder:
+        return model.export(Path(folder, "rnn.so"), cpu="baseline").path.read_bytes()
 
 
 def files():
@@ -56,11 +56,14 @@ def files():
 
 
 def things():
-    builder = lstmc.ir.Builder()
     module = lstmc.parse(TEXT)
     model = lstmc.compile(module)
     stream = model.stream(carry={"h": "last"})
     stream.run({"x": INPUTS["x"]})
+    rnn = lstmc.compile(onnx.parser.parse_model(RNN))
+    blocks, pool = rnn.stream(along="T"), rnn.pool(2, carry={"h": "last"})
+    blocks.run({"x": [[[1.0]]], "h": [[[0.0]]]})
+    pool.run({"x": [[[[1.0]]]]}, [1])
     yield from {
         "module": module,
         "type": module.outputs["all"],
@@ -68,31 +71,17 @@ def things():
         "narrow model": lstmc.compile(module, precision="float16", backend="interpreter"),
         "optimized": model.optimized,
         "stream": stream,
-        "report": lstmc.verify(module, INPUTS),
-        "failed report": lstmc.verify(module, INPUTS, passes=[lambda _: lstmc.parse(TEXT.replace("tanh", "sin"))]),
+        "rnn": rnn,
+        "blocks": blocks,
+        "pool": pool,
+        "library": library(rnn),
         "files": files(),
-        "builder": (builder, builder.input("x", module.inputs["x"])),
-        "op": module.main.nodes[-1].op,
-        "profile": model.profile(INPUTS, seconds=0),
-        "kind": lstmc.ir.Kind.VIEW,
-        "op class": module.main.nodes[0].op.precision,
-        "layers": [lstmc.nn.LSTM(2, 3, proj_size=1), lstmc.nn.GRU(2, 3, 2), lstmc.nn.RNN(2, 3, nonlinearity="relu")],
-        "errors": [
-            raised(lambda: lstmc.passes.run(module, [int])),
-            raised(lambda: lstmc.nn.GRU()),
-            raised(lambda: lstmc.TensorType((-1,))),
-        ],
     }.items()
     for kind in ("LSTM", "GRU"):
         layer, x = getattr(lstmc.torch, kind)(2, 2), torch.ones(3, 1, 2)
         yield f"torch {kind}", (layer, x, layer(x)[0].detach())
-    for facade in (importlib.import_module(f"lstmc{suffix}") for suffix in FACADES):
-        yield from ((f"{facade.__name__}.{name}", getattr(facade, name)) for name in facade.__all__)
 
 
 if __name__ == "__main__":
-    pickles = {}
-    for label, thing in things():
-        with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):  # not everything pickles
-            pickles[label] = pickle.dumps(thing)
+    pickles = {label: pickle.dumps(thing) for label, thing in things()}
     Path(sys.argv[1]).write_bytes(pickle.dumps(pickles))

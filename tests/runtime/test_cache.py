@@ -16,8 +16,8 @@ from click.testing import CliRunner
 
 import lstmc
 from lstmc.cli.commands import group
-from lstmc.runtime import caching
-from lstmc.runtime.hosted import Hosted
+from lstmc.compiler import pipeline
+from lstmc.runtime import cache
 from lstmc.support import disk_cache
 from tests.cases import ROOT
 from tests.layers import assert_identical
@@ -41,8 +41,8 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def compiles(folder, monkeypatch):
-    made, compiled = [], Hosted.compiled
-    monkeypatch.setattr(Hosted, "compiled", lambda *args: made.append(args) or compiled(*args))
+    made, compiled = [], pipeline.native_executable
+    monkeypatch.setattr(pipeline, "native_executable", lambda *args: made.append(args) or compiled(*args))
     return made
 
 
@@ -98,7 +98,7 @@ def test_the_key_covers_content_options_and_the_machine(path, compiles, monkeypa
     os.utime(save(path, 3), ns=(status.st_atime_ns, status.st_mtime_ns))
     assert scale_of(path) == 3
     compiles.clear()
-    monkeypatch.setattr(caching, "host_identity", lambda: "another CPU")
+    monkeypatch.setattr(cache, "host_identity", lambda: "another CPU")
     assert scale_of(path) == 3 and len(compiles) == 1
 
 

@@ -119,7 +119,7 @@ def test_an_output_that_is_an_input_or_a_constant_is_a_fresh_array(backend):
 def test_the_quick_path_takes_clean_inputs_and_keeps_no_references(inputs):
     model = lstmc.compile(LAYER)
     failing = {**inputs, "lengths": np.array([9, 9, 9], "int32")}
-    assert_identical(model._shortcut(inputs), model._run_checked(inputs))
+    assert_identical(model._shortcut(inputs), model._executable.run_checked(inputs))
     watched = [inputs, failing, *inputs.values(), np.dtype("float32")]
     before = list(map(sys.getrefcount, watched))
     for _ in range(100):

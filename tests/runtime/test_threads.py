@@ -11,13 +11,15 @@ from lstmc.backend.plan import carries, costs, parallel
 from lstmc.backend.plan.kernels import Loop
 from lstmc.backend.plan.parallel import rows
 from lstmc.backend.plan.printer import print_plan
+from lstmc.compiler import pipeline
 from lstmc.ir.shapes import dims
 from lstmc.passes.pipeline import optimize
-from lstmc.runtime import hosted, native
+from lstmc.runtime import native
 from lstmc.runtime.cores import cgroup_quotas
 from lstmc.workbench.fuzz.graphs import random_graph
 from lstmc.workbench.fuzz.networks import random_loops
 from tests.layers import assert_close, assert_identical, onnx_runtime, random_floats, recurrent_layer
+from tests.plans import host_plan
 from tests.races import races
 
 EFFORT = int(os.environ.get("LSTMC_TEST_EFFORT", "1"))
@@ -64,7 +66,7 @@ def test_results_have_the_same_bits_at_any_thread_count(many_cores, options):
 
 
 def assert_no_races(module, calls):
-    plan = hosted.host_plan(optimize(module), threads=3)
+    plan = host_plan(optimize(module), threads=3)
     for inputs in calls:
         shapes = [zip(tensor.shape, inputs[name].shape, strict=True) for name, tensor in module.inputs.items()]
         sizes = {str(dim): size for shape in shapes for dim, size in shape if dim in map(dims.symbol, module.symbols)}
@@ -88,7 +90,7 @@ def test_no_thread_touches_what_another_writes(all_work_is_shared, seed):
 @pytest.fixture
 def short_chunks(monkeypatch):
     target = replace(host_target(), l1_bytes=1024, l2_bytes=512 * 1024)
-    monkeypatch.setattr(hosted, "host_target", lambda: target)
+    monkeypatch.setattr(pipeline, "host_target", lambda: target)
 
 
 @pytest.mark.parametrize("seed", range(100, 100 + 6 * EFFORT))
@@ -101,7 +103,7 @@ def test_random_loops_have_no_race_and_the_same_bits(all_work_is_shared, short_c
 
 
 def test_the_random_loops_are_chunked_paired_and_divided(all_work_is_shared, short_chunks):
-    plans = [print_plan(hosted.host_plan(optimize(random_loops(seed).module), 3)) for seed in range(100, 106)]
+    plans = [print_plan(host_plan(optimize(random_loops(seed).module), 3)) for seed in range(100, 106)]
     for index in ("$chunk", "$once", "$first_row"):
         assert any(index in plan for plan in plans), index
 
@@ -148,13 +150,13 @@ def test_the_search_for_races_finds_a_kernel_that_overwrites_its_operand(monkeyp
           }
           return last = %last
         }""")
-    assert not races(hosted.host_plan(optimize(module), 1), {"T": 3})
+    assert not races(host_plan(optimize(module), 1), {"T": 3})
     monkeypatch.setattr(carries, "_can_overwrite", lambda *_: True)
-    assert races(hosted.host_plan(optimize(module), 1), {"T": 3})
+    assert races(host_plan(optimize(module), 1), {"T": 3})
 
 
 def test_the_search_for_races_finds_one():
-    plan = hosted.host_plan(optimize(lstmc.parse(LOOP_THAT_ONLY_OVERWRITES_ITS_CARRY.replace("MIDDLE", "z"))), 1)
+    plan = host_plan(optimize(lstmc.parse(LOOP_THAT_ONLY_OVERWRITES_ITS_CARRY.replace("MIDDLE", "z"))), 1)
     steps_shared = tuple(replace(step, threads=2) if isinstance(step, Loop) else step for step in plan.steps)
     assert not races(plan, {"T": 3})
     assert races(replace(plan, steps=steps_shared), {"T": 3})

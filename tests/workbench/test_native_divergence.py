@@ -5,9 +5,9 @@ import pytest
 
 import lstmc
 from lstmc.backend.llvm import elementwise
-from lstmc.backend.plan import planner
+from lstmc.compiler import pipeline
+from lstmc.compiler.options import Options
 from lstmc.ir import ops, rewrite
-from lstmc.runtime.options import Options
 from lstmc.workbench.verify import native_divergence
 from lstmc.workbench.verify.equivalence import Rewrite
 from lstmc.workbench.verify.reference import references
@@ -53,7 +53,7 @@ def test_verify_names_the_call_of_a_stream_too(wrong_sine):
 
 
 def test_a_fault_that_hides_from_the_probe_is_called_so(monkeypatch):
-    make_plan = planner.make_plan
+    make_plan = pipeline.make_plan
 
     def wrong(module):
         return rewrite(module, lambda b, node, xs: b.sin(*xs) if node.op == "tanh" else None)
@@ -61,7 +61,7 @@ def test_a_fault_that_hides_from_the_probe_is_called_so(monkeypatch):
     def wrong_unless_probed(module, *arguments, **options):
         return make_plan(wrong(module) if len(module.outputs) == 1 else module, *arguments, **options)
 
-    monkeypatch.setattr(planner, "make_plan", wrong_unless_probed)
+    monkeypatch.setattr(pipeline, "make_plan", wrong_unless_probed)
     module = lstmc.parse("func @main(%x: float32[2]) {\n%y = tanh %x\nreturn %y\n}")
     assert "none differs once every value is stored" in lstmc.verify(module).value
 

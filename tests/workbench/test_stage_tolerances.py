@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import lstmc
+from lstmc.compiler.options import Options
 from lstmc.passes import registry
-from lstmc.runtime.options import Options
 from lstmc.workbench.fuzz.faults import campaign, smallest_fault
 from lstmc.workbench.verify.random_inputs import random_inputs
 from lstmc.workbench.verify.verification import Checker

@@ -70,7 +70,7 @@ class Program:
     """Both functions are internal until the caller gives them another linkage.
 
     entry: `i32 (ptr* table, i64* sizes, ptr weights, ptr workspace, ptr team)`. The table holds the inputs and
-        then the outputs, and `sizes` holds `plan.parameters`. Weights and workspace are aligned to 64 bytes.
+        then the outputs, and `sizes` holds the module's symbols. Weights and workspace are aligned to 64 bytes.
         `team` may be null. It returns 0, or the number of one of `plan.failures`, counting from 1.
     measure: see `emit_measure`. The entry may be called only with sizes that it accepts.
     """
@@ -175,7 +175,7 @@ class _Section(Code):
         self.library, self.plan, self.profiled = library, library.plan, profiled
         self.costs = costs_of(self.plan.target)
         self.table, sizes, self.weights, self.workspace, self.team = self.args[:5]
-        self.symbols = {name: self.load_int(sizes, index) for index, name in enumerate(self.plan.parameters)}
+        self.symbols = {name: self.load_int(sizes, index) for index, name in enumerate(self.plan.module.symbols)}
         self.symbols.update((name, self.integer(self.args[at])) for at, name in enumerate(indices, 5))
         self.workspace_offset, _ = library.layout.emit(self)
         self.flushes: bool | None = None  # the floating-point mode at this point, where it is known
@@ -246,7 +246,7 @@ class _Section(Code):
         self.return_if(self.b.icmp_signed("!=", status, I32(0)), status)
 
     def _bound(self) -> dict[str, ir.Value]:
-        return {name: x.value for name, x in self.symbols.items() if name not in self.plan.parameters}
+        return {name: x.value for name, x in self.symbols.items() if name not in self.plan.module.symbols}
 
     def _loop(self, loop: Loop) -> None:
         start, count = self.dim(loop.start), self.dim(loop.count)

@@ -15,12 +15,12 @@ from lstmc.backend.plan.destinations import Destinations, Wish
 from lstmc.backend.plan.formula import Formula, no_native_form
 from lstmc.backend.plan.kernels import Bind, Check, Gather, Map, Rank, Reduce, Scatter, Stop, copy
 from lstmc.backend.plan.products import Ending, ProductPlanner, stored
-from lstmc.backend.plan.views import Buffer, Space, View, is_at_most, local_symbol
+from lstmc.backend.plan.views import Buffer, Space, View, is_at_most
 from lstmc.backend.target import Target
 from lstmc.ir import Function, Kind, Module, Node, Op, Value, ops
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
-from lstmc.ir.types import BOOL, FLOAT64, INT64, Array, computation_dtype, is_float
+from lstmc.ir.types import FLOAT64, INT64, Array, computation_dtype, is_float
 from lstmc.support.limits import MAX_SIZE
 
 # A float32 sum of more terms than this loses digits that users would miss, so it is kept in float64.
@@ -45,7 +45,6 @@ class Lowering:
     target: Target
     module: Module
     failures: list[Failure] = field(default_factory=list)
-    flags: dict[tuple[str, ...], Dim] = field(default_factory=dict)  # the symbol for each `carried` node
 
     def __post_init__(self) -> None:
         self.products = ProductPlanner(self.target)
@@ -92,11 +91,6 @@ class _FunctionLowering:
         for copies in by_source.values():
             for kernel in copies:
                 self.block.add(kernel)
-
-    def _carried(self, node: Node) -> View:
-        flags = self.shared.flags
-        flag = flags.setdefault(node.attrs["outputs"], local_symbol(f"carried{len(flags)}"))
-        return View(Buffer(Space.COUNTER, BOOL), flag, (), ())
 
     def _reshape(self, node: Node, operand: View) -> View:
         shape = node.result.shape
@@ -236,7 +230,6 @@ _Lower: TypeAlias = Callable[..., View | Sequence[View]]  # `(lowering, node, *o
 
 _LOWERINGS: dict[Op, _Lower] = {
     ops.CONSTANT: lambda _, node: stored(node.attrs["value"]),
-    ops.CARRIED: _FunctionLowering._carried,
     ops.DIM: lambda _, node: View(Buffer(Space.COUNTER, INT64), node.attrs["size"], (), ()),
     ops.IOTA: lambda _, node: Buffer(Space.COUNTER, INT64).whole(node.result.shape),
     ops.BROADCAST: lambda _, node, x: x.broadcast(**node.attrs),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from lstmc.backend.plan.aliases import deferred_stores, without_aliased
 from lstmc.backend.plan.block import Block
 from lstmc.backend.plan.denormals import flushing_where_harmless, keeping_denormals
 from lstmc.backend.plan.dots import BFLOAT_DOT, BFLOAT_PAIRS
@@ -15,12 +16,11 @@ from lstmc.backend.plan.parallel import parallelize
 from lstmc.backend.plan.rolling import roll, without_stacked_inputs
 from lstmc.backend.plan.schedule import schedule
 from lstmc.backend.plan.views import Buffer, Space, View
-from lstmc.backend.plan.write_back import without_states, write_back
 from lstmc.backend.target import BFLOAT_DOT_FEATURE, BYTE_DOT_FEATURES, Target
 from lstmc.ir import Module, TensorType
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
-from lstmc.passes.batching.pooling import Pooling
+from lstmc.passes.carried import resolve_carried
 
 # Strides, offsets and amounts of work multiply a module's sizes together, so they are far longer than any of those.
 # This decorates each function that computes them.
@@ -35,12 +35,6 @@ class Plan:
     weights: Weights
     slots: list[Slot]
     failures: list[Failure]  # a call that returns n > 0 has failed with failures[n - 1]
-    flags: dict[tuple[str, ...], Dim]  # for each set of outputs, the symbol that is 1 if any of them is carried
-
-    @property
-    def parameters(self) -> list[str]:
-        """The integers that a call passes: the module's symbols, then the flags."""
-        return [*self.module.symbols, *map(str, self.flags.values())]
 
     @property
     def writes_inputs(self) -> bool:
@@ -57,32 +51,30 @@ class Plan:
 
 @with_long_sizes
 def make_plan(
-    module: Module, target: Target, *, threads: int = 1, pooling: Pooling | None = None, keep_denormals: bool = False
+    module: Module, target: Target, *, threads: int = 1, aliases: Mapping[str, str] = {}, keep_denormals: bool = False
 ) -> Plan:
     """`module` must come from the default pipeline: no calls, and fused groups as `fuse` makes them.
 
-    If `pooling` made it, the plan stores the new states in the rows that it read, and its module lacks those outputs.
+    `aliases` maps inputs to the outputs that overwrite them. The plan's own module lacks those outputs.
     """
 
     def external(space: Space, tensors: Mapping[str, TensorType], first_slot: int) -> dict[str, View]:
         numbered = enumerate(tensors.items(), first_slot)
         return {name: Buffer(space, x.dtype, x.size, slot).whole(x.shape) for slot, (name, x) in numbered}
 
-    whole, lowering, block = module, Lowering(target, module), Block()
-    module = without_states(whole, pooling) if pooling else whole
+    whole = resolve_carried(module)  # unless a stream has answered already, it is for single calls
+    module, lowering, block = without_aliased(whole, aliases), Lowering(target, whole), Block()
     inputs = external(Space.INPUT, module.inputs, 0)
-    outputs = {name: Buffer(Space.WORKSPACE, x.dtype, x.size).whole(x.shape) for name, x in whole.outputs.items()}
-    outputs |= external(Space.OUTPUT, module.outputs, len(inputs))
-    lowering.function(whole.main, list(inputs.values()), list(outputs.values()), block)
-    needed = _without_unread_stores([*block.steps, *(write_back(pooling, inputs, outputs) if pooling else [])])
+    outputs = external(Space.OUTPUT, module.outputs, len(inputs))
+    main, staged, stores = deferred_stores(whole, aliases, inputs)
+    lowering.function(main, list(inputs.values()), [*outputs.values(), *staged], block)
+    needed = _without_unread_stores([*block.steps, *stores])
     needed = keeping_denormals(needed) if keep_denormals else flushing_where_harmless(needed)
     divided = parallelize(needed, target, threads) if threads > 1 else needed
     # Rolling hides which input or output a kernel touches, so it follows all that looks for dependences.
     steps = schedule(roll(without_stacked_inputs(divided)), target, threads)
     target = _with_features_used(target, steps)
-    return Plan(
-        module, target, steps, Weights.of(steps), assign_slots(steps, whole.found), lowering.failures, lowering.flags
-    )
+    return Plan(module, target, steps, Weights.of(steps), assign_slots(steps, whole.found), lowering.failures)
 
 
 def _with_features_used(target: Target, steps: Sequence[Step]) -> Target:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,56 +17,29 @@ from lstmc.backend.llvm.export.interface import Interface
 from lstmc.backend.llvm.host.shortcut import TABLE_VERSION
 from lstmc.backend.llvm.targets import PORTABLE, required_cpu, resolve_variants
 from lstmc.backend.plan.memory import Weights, most_live_bytes
-from lstmc.backend.plan.planner import Plan, make_plan
-from lstmc.backend.routine import Routine, native_modules
+from lstmc.backend.plan.planner import Plan
 from lstmc.backend.target import BYTE_DOT_FEATURES, Target
 from lstmc.compiler.export.linker import Linker, library_suffixes
+from lstmc.compiler.options import Options
+from lstmc.compiler.pipeline import lower, native_modules, plan_for, routine_of
 from lstmc.errors import Error
 from lstmc.ir import Module
 from lstmc.ir.calling.outline import Outline
-from lstmc.passes import run
-from lstmc.passes.batching.pooling import Pooling
 from lstmc.passes.bounded import bounded
-from lstmc.passes.pipeline import EXACT_PIPELINE
+from lstmc.passes.carried import carried_as_inputs
 from lstmc.runtime.carry import checked_carry
+from lstmc.runtime.executable import Variant
+from lstmc.runtime.reports import Export
 from lstmc.support.files import PathLike, SideFile, write_atomically
 
 _OBJECT_SUFFIXES = (".o", ".obj")
 _MOST_WASM_PARAMETERS = 1000  # the limit of JavaScript engines
 
 
-@dataclass(frozen=True)
-class Export:
-    """What `Model.export` wrote."""
-
-    path: Path
-    header: Path  # for a .wasm file, its TypeScript types
-    name: str  # the prefix of the C names
-    target: str
-    cpu: str
-    needs: str  # in words, what a CPU must have to run the code
-    flash_bytes: int = 0  # code, constants and weights
-    weight_bytes: int = 0
-    workspace_bytes: int | None = None  # None where it depends on symbolic sizes
-    live_bytes: int | None = None  # the most that temporaries and new states hold at once
-
-    def __str__(self) -> str:
-        wrote = f"{self.header}, with {self.name}_workspace_size and {self.name}_run"
-        if self.path.suffix.lower() == ".wasm":
-            wrote = f"{self.path.with_suffix('.mjs')}, with types in {self.header}"
-        ram = "a workspace that depends on the sizes; fix them with --shape to see it"
-        if self.workspace_bytes is not None:
-            ram = f"{self.workspace_bytes:,} bytes of workspace, where live values need {self.live_bytes:,}"
-        return (
-            f"Wrote {self.path} and {wrote}.\n"
-            f"The code is for {self.target}, and needs {self.needs}.\n"
-            f"Flash: {self.flash_bytes:,} bytes, of which {self.weight_bytes:,} are weights. RAM: {ram}."
-        )
-
-
 def export(
     module: Module,
     path: PathLike,
+    options: Options,
     *,
     name: str | None = None,
     target: str | None = None,
@@ -74,7 +47,6 @@ def export(
     carry: Mapping[str, str] | None = None,
     along: str | None = None,
     pool: bool = False,
-    keep_denormals: bool = False,
 ) -> Export:
     """`module` must come from the default pipeline. With `along`, it is that of one block."""
     if not isinstance(path, str | os.PathLike):
@@ -96,20 +68,26 @@ def export(
     is_library = linker is not None and suffix != ".wasm"
 
     prefix = c_prefix(name or path.stem.removeprefix("lib") or path.stem)
-    sized, pooling = bounded(module), Pooling.of(module, carry, checks_rows=True) if pool else None
-    if pool and (sized.entry_sizes or sized.shapes):
-        raise Error("the data decides this model's sizes, so its calls cannot be stacked; export it without pool")
-    main, *others = native_modules(run(pooling(module), EXACT_PIPELINE) if pooling else module)
-    variants = _variants(partial(make_plan, main, pooling=pooling, keep_denormals=keep_denormals), targets)
-    finders = [make_plan(finder, variants[0].target, keep_denormals=keep_denormals) for finder in others if is_library]
+    # Python may call a library with another carry than the one that its C function has.
+    asking, questions = carried_as_inputs(module) if is_library and not pool else (module, {})
+    lowered = lower(asking, Variant("pooled" if pool else "single", tuple(carry.items())), checks_rows=True)
+    main, *others = native_modules(lowered)
+    variants = _variants(partial(plan_for, main, options), targets)
+    finders = [plan_for(finder, options, variants[0].target) for finder in others if is_library]
     weights = Weights.shared([plan.weights for plan in (*reversed(variants), *finders)])
     variants, finders = ([replace(plan, weights=weights) for plan in plans] for plans in (variants, finders))
-    interface = Interface(variants, prefix, {} if pool else carry, pooling, None if pool else sized, along)
+    if pool:
+        interface = Interface(variants, prefix, {}, updated=list(carry))
+    else:
+        answers = {name: not set(outputs).isdisjoint(carry.values()) for name, outputs in questions.items()}
+        interface = Interface(variants, prefix, carry, bounded(lowered.module), along, constants=answers)
 
     needs, note = required_cpu(interface.plan.target), None
     if is_library:
-        routines = [] if pool else [Routine.nested(module, iter([plan, *finders])) for plan in variants]
-        note = Note(prefix, machine.triple, needs, Outline.of(module), carry, along, pool, routines, TABLE_VERSION)
+        routines = [] if pool else [routine_of(lowered.module, iter([plan, *finders])) for plan in variants]
+        note = Note(
+            prefix, machine.triple, needs, Outline.of(module), carry, along, pool, routines, TABLE_VERSION, questions
+        )
     code, workspace = exported_object(interface, note, finders), fixed_workspace_size(interface)
     _check_self_contained(code, machine)
     if linker and not is_library:
@@ -126,14 +104,14 @@ def export(
     return Export(path, header, prefix, machine.triple, cpu, needs, flash, weights.size, workspace, live)
 
 
-def _variants(plan_for: Callable[[Target], Plan], targets: list[Target]) -> list[Plan]:
+def _variants(plan: Callable[[Target], Plan], targets: list[Target]) -> list[Plan]:
     """A target that only adds instructions for int8 is left out if the model has no use for them."""
-    best = plan_for(targets[-1])
+    best = plan(targets[-1])
     if len(targets) == 1:
         return [best]
     if best.target.features & BYTE_DOT_FEATURES:
-        return [*map(plan_for, targets[:-1]), best]
-    return [plan_for(x) for x in targets if not x.features & BYTE_DOT_FEATURES]
+        return [*map(plan, targets[:-1]), best]
+    return [plan(x) for x in targets if not x.features & BYTE_DOT_FEATURES]
 
 
 def _live_bytes(interface: Interface) -> int:

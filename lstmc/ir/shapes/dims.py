@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from lstmc.errors import IRError
+from lstmc.pickles import restore
 from lstmc.support.concurrency import cached_property
 from lstmc.support.limits import MAX_SIZE_TEXT
 
@@ -30,6 +31,9 @@ class Application:
     function: Literal["//", "min", "max"]
     left: Dim
     right: Dim
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return restore, ("dim application", self.function, self.left, self.right)
 
     @cached_property
     def text(self) -> str:
@@ -57,6 +61,9 @@ class SymbolicDim:
     """A sum of products of atoms. It compares equal to its own text, so a shape can equal `("T", 3)`."""
 
     terms: tuple[tuple[Monomial, int], ...]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return restore, ("dim", self.terms)
 
     @cached_property
     def text(self) -> str:

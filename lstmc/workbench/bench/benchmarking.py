@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from lstmc.compiler.profiling import KernelTime
 from lstmc.ir import ops
 from lstmc.ir.types import Array
 from lstmc.runtime.model import Model
+from lstmc.runtime.reports import KernelTime
 from lstmc.workbench.bench import roofline
 from lstmc.workbench.bench.timing import best_seconds
 from lstmc.workbench.bench.work import count_work

@@ -15,7 +15,6 @@ from lstmc.passes.runner import PassError
 from lstmc.workbench.fuzz.sampling import samples
 from lstmc.workbench.reduce.example import Example
 from lstmc.workbench.reduce.reduction import reduced
-from lstmc.workbench.verify.isolation import IsolatedModel
 from lstmc.workbench.verify.verification import NATIVE, SOURCE, Checker, Outcome, Report
 
 
@@ -34,7 +33,7 @@ class Campaign(NamedTuple):
 
 
 def smallest_fault(checker: Checker, module: Module, inputs: Mapping[str, Any] | None) -> Fault:
-    checker = replace(checker, model_class=IsolatedModel)
+    checker = replace(checker, isolates=True)
     outcome = checker.check(module, inputs)
     if outcome.report.stage in (None, SOURCE):
         raise Error(f"there is nothing to reduce: {outcome.report}")
@@ -46,7 +45,7 @@ def campaign(checker: Checker, count: int) -> Campaign:
     leading, placed = split(checker.passes)
     own = [step.name for step in resolve([x for x in (*leading, *placed) if not is_place(x)])]
     # That a random module is too ill-conditioned for a precision is no fault of the pass.
-    checker = replace(checker, until=None if own else NATIVE, checks_accuracy=False, model_class=IsolatedModel)
+    checker = replace(checker, until=None if own else NATIVE, checks_accuracy=False, isolates=True)
     changed = refused = 0
     for number, sample in enumerate(samples(count, checker.seed)):
         # Module and inputs follow from one seed, so that it alone gives the fault again.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,14 +11,14 @@ import numpy as np
 from lstmc.backend.plan.kernels import Kernel, Map, kernels_in
 from lstmc.backend.plan.printer import describe
 from lstmc.backend.plan.views import Space
+from lstmc.compiler.compilation import compile_module
+from lstmc.compiler.options import Options
+from lstmc.compiler.pipeline import Lowered, plan_for
 from lstmc.errors import Error
 from lstmc.ir import Builder, Function, Kind, Module, Node, Value, ops
 from lstmc.ir.building.rewriting import builder_for
 from lstmc.ir.emitting.scope import parameters_like
 from lstmc.ir.types import Array
-from lstmc.runtime.hosted import chosen_plan
-from lstmc.runtime.model import Model
-from lstmc.runtime.options import Options
 from lstmc.workbench.verify.comparison import Tolerance, absolute_errors, compare
 from lstmc.workbench.verify.divergence import definition
 from lstmc.workbench.verify.reference import Reference
@@ -37,11 +38,6 @@ class _Probe(NamedTuple):
     path: tuple[tuple[int, Node], ...]
 
 
-class _Unoptimized(Model):
-    def _executed(self) -> Module:
-        return self._module
-
-
 def first_native_divergence(optimized: Module, reference: Reference, tolerance: Tolerance, options: Options) -> str:
     """Describes the earliest value that the native code gets wrong, on the inputs of `reference`."""
     with contextlib.suppress(Error, MemoryError):  # all the steps of all the values may be too much to hold
@@ -51,7 +47,7 @@ def first_native_divergence(optimized: Module, reference: Reference, tolerance: 
         outputs = dict(zip(optimized.output_names, results, strict=True))
         instrumented = b.module({name: probe.stacked for name, probe in named.items()} | outputs)
         expected = reference.rerun(instrumented)
-        found = reference.rerun(instrumented, _Unoptimized(instrumented, options)).outputs
+        found = reference.rerun(instrumented, compile_module(instrumented, replace(options, optimizes=False))).outputs
         differences = compare(found, expected.outputs, tolerance, error_bounds(expected))
         wrong = {
             name: _first_wrong(probe, found[name], expected.outputs[name], tolerance, bool(reference.carry))
@@ -108,7 +104,7 @@ def _first_wrong(
 def _writer(instrumented: Module, options: Options, output: str) -> Kernel | None:
     """The kernel that computes an output, behind any that only copy it there."""
     slot = len(instrumented.inputs) + instrumented.output_names.index(output)
-    kernels = list(kernels_in(chosen_plan(instrumented, options).steps))
+    kernels = list(kernels_in(plan_for(Lowered(instrumented), options).steps))
     writers = (k for k in kernels if any(x.buffer.space is Space.OUTPUT and x.buffer.slot == slot for x in k.writes))
     kernel = next(writers, None)
     while type(kernel) is Map and not kernel.formula.operations and kernel.reads:

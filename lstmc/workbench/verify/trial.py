@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from lstmc.compiler.compilation import compile
+from lstmc.compiler.options import Options
 from lstmc.ir import Module
 from lstmc.ir.types import Array
 from lstmc.passes.pipeline import conversion
 from lstmc.passes.runner import run
 from lstmc.runtime.model import Model
-from lstmc.runtime.options import Options
 from lstmc.workbench.bench.timing import best_seconds, timed
 from lstmc.workbench.recordings import play
 from lstmc.workbench.verify.comparison import Difference, compare

@@ -8,7 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from lstmc.compiler.compilation import compile_module
 from lstmc.compiler.loading import load
+from lstmc.compiler.options import Options
+from lstmc.compiler.pipeline import with_passes
 from lstmc.errors import Error, IRError
 from lstmc.ir import Module
 from lstmc.ir.types import as_dtype, is_float
@@ -19,7 +22,6 @@ from lstmc.passes.precision.weights import with_plain_weights
 from lstmc.passes.registry import NamedPass, PassList, resolve
 from lstmc.passes.runner import PassError, place_of, run, stages
 from lstmc.runtime.model import Model
-from lstmc.runtime.options import Options
 from lstmc.workbench.verify.comparison import Difference, Tolerance, absolute_errors, compare
 from lstmc.workbench.verify.divergence import drift_over_steps
 from lstmc.workbench.verify.equivalence import Mismatch, Rewrite, first_mismatch
@@ -129,6 +131,7 @@ class Checker:
     until: the last stage to check, or None for the last of `passes`.
     explains: whether to look into native code, and to measure drift, for a reader of the report.
     checks_accuracy: whether a right pass fails if it loses too much precision on the first inputs.
+    isolates: whether native code runs in a child process, so that a crash is a finding.
     """
 
     passes: PassList
@@ -140,7 +143,7 @@ class Checker:
     until: str | None = NATIVE
     explains: bool = True
     checks_accuracy: bool = True
-    model_class: type[Model] = Model
+    isolates: bool = False
 
     def check(self, module: Module, inputs: Mapping[str, Any] | None) -> Outcome:
         Tolerance.of((), self.rtol, self.atol)  # refuses a wrong one before any work is done
@@ -193,7 +196,7 @@ class _PipelineCheck:
     def __init__(self, checker: Checker, sources: Sequence[Reference]) -> None:
         self._checker, self.sources = checker, sources
         self._leading, placed = split(checker.passes)
-        self._options = checker.options.with_passes(placed)
+        self._options = with_passes(checker.options, placed)
         self.latest, self._checkpoints = sources[0], list(sources)
         self._since_checkpoint: list[_Stage] = []
         self.errors = compare(self.latest.outputs, self.latest.outputs, Tolerance(0, 0))
@@ -243,7 +246,7 @@ class _PipelineCheck:
 
     def _check_native(self, source: Module) -> Failure | None:
         try:
-            model = self._checker.model_class(source, self._options)
+            model = compile_module(source, self._options)
         except (Error, MemoryError):
             raise
         except Exception as error:
@@ -268,7 +271,9 @@ class _PipelineCheck:
         for index, reference in enumerate(self._checkpoints[1:], 1):
             with contextlib.suppress(Error):  # the search below names the stage that raises
                 if len(pending) > 1:
-                    self._checkpoints[index] = found = reference.rerun(last.rewrite.after, last.native)
+                    self._checkpoints[index] = found = reference.rerun(
+                        last.rewrite.after, last.native, self._checker.isolates
+                    )
                     if not first_mismatch(reference, found, strictest):
                         continue
             for stage in pending:
@@ -292,7 +297,7 @@ class _PipelineCheck:
     def _compare(self, stage: _Stage, before: Reference, index: int) -> Reference | Failure:
         """Runs a stage on the inputs of `before`, which are those of `sources[index]`, and returns the run if right."""
         try:
-            found = before.rerun(stage.rewrite.after, stage.native)
+            found = before.rerun(stage.rewrite.after, stage.native, self._checker.isolates)
         except Error as error:
             refusal = "" if isinstance(error, NativeCrash) else "it refuses inputs that the original takes: "
             failure = Failure(stage.name, before.describe(f"{refusal}{error}"), type(error).__name__)
@@ -319,9 +324,9 @@ class _PipelineCheck:
         """Flushing denormals is the cause if the native code agrees without it."""
         options, tolerance = self._options, rewrite.strict_tolerance
         with contextlib.suppress(Error):
-            careful = self._checker.model_class(native.module, replace(options, keep_denormals=True))
+            careful = compile_module(native.module, replace(options, keep_denormals=True))
             if not options.keep_denormals and not first_mismatch(
-                before, before.rerun(before.module, careful), tolerance
+                before, before.rerun(before.module, careful, self._checker.isolates), tolerance
             ):
                 cause = (
                     "the cause is that native code flushes denormals to zero; pass keep_denormals=True or "

@@ -9,7 +9,7 @@ import pytest
 
 import lstmc
 from lstmc import ops
-from lstmc.backend.llvm.host.jit import NativeCode
+from lstmc.backend.llvm.host.jit import native_code
 from lstmc.backend.llvm.targets import host_target, resolve_target
 from lstmc.backend.plan.planner import make_plan
 from lstmc.backend.plan.printer import print_plan
@@ -54,10 +54,10 @@ def filled(shape, dtype, byte):
 def run_guarded(module, calls, target=None, precision=None):
     """Outputs and workspace start as NaN (all bits set) and then as zero, so stale content would show."""
     plan = make_plan(optimize(module, precision), target or host_target())
-    code, results = NativeCode.compiled(plan), []
+    code, results = native_code(plan), []
     for inputs in calls:
         arrays, sizes = Signature.of(module).bind(inputs)
-        parameters = [sizes[name] for name in plan.module.symbols] + [0] * len(plan.flags)
+        parameters = [sizes[name] for name in plan.module.symbols]
         runs = []
         for at_end, byte in ((True, 0xFF), (False, 0)):
             code.weights = guarded(code.weights, at_end)

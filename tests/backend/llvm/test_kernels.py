@@ -8,7 +8,8 @@ import pytest
 
 import lstmc
 from lstmc.backend.llvm.targets import host_target
-from lstmc.runtime import hosted, native
+from lstmc.compiler import pipeline
+from lstmc.runtime import native
 from tests.layers import assert_close, assert_identical, onnx_runtime, random_floats, recurrent_layer
 
 
@@ -52,7 +53,7 @@ def test_fixed_sizes_with_run_time_weights(rows, columns, dtype):
 @pytest.mark.parametrize("batch", ["B", 1, 17])
 def test_weights_streamed_as_on_zen_5(monkeypatch, batch):
     small_caches = replace(host_target(), l1_bytes=256, l2_bytes=1024, reads_one_stream_fastest=True)
-    monkeypatch.setattr(hosted, "host_target", lambda: small_caches)
+    monkeypatch.setattr(pipeline, "host_target", lambda: small_caches)
     layer = recurrent_layer(hidden=75, batch=batch)
     model = lstmc.compile(layer)
     for rows in (1, 2, 7, 50) if batch == "B" else (batch,):
@@ -97,7 +98,7 @@ def test_one_compiled_layer_serves_every_length_and_batch(op, hidden):
 
 @pytest.mark.parametrize(("steps", "batch"), [(97, 1), (101, 3), (7, 9), (5, 40)])
 def test_fixed_lengths_that_chunks_do_not_divide(monkeypatch, steps, batch):
-    monkeypatch.setattr(hosted, "host_target", lambda: replace(host_target(), l1_bytes=32 * 1024))
+    monkeypatch.setattr(pipeline, "host_target", lambda: replace(host_target(), l1_bytes=32 * 1024))
     layer = recurrent_layer(steps=steps, batch=batch, hidden=48, direction="bidirectional", lengths=True)
     inputs = {"x": random_floats(steps, batch, 5), "lengths": steps - np.arange(batch, dtype="int32") % steps}
     model = lstmc.compile(layer)

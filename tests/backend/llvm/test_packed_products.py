@@ -8,7 +8,7 @@ import pytest
 
 import lstmc
 from lstmc.backend.llvm import machine
-from lstmc.backend.llvm.host import jit
+from lstmc.backend.llvm.host import loading
 from lstmc.backend.llvm.host.jit import jit_module
 from lstmc.backend.llvm.kernels.dots import DOTS
 from lstmc.backend.llvm.targets import host_target, resolve_target
@@ -134,7 +134,7 @@ def test_exact_sums_in_the_layout_and_tiles_of_avx512_vnni(monkeypatch):
 
 @pytest.mark.skipif("avx2" not in runnable_targets(), reason="needs AVX2")
 def test_exact_sums_in_the_machine_code_for_avx_vnni(monkeypatch, tmp_path):
-    jit._shortcut()  # which is made once for the process, and must be made by the real library
+    loading._shortcut()  # which is made once for the process, and must be made by the real library
     monkeypatch.setitem(DOTS, dots.WORD_VNNI, DOTS[dots.WORD_PAIRS])
     monkeypatch.setattr(machine, "Library", vnni.library_in_avx2(tmp_path))
     check_guarded(resolve_target(None, "alderlake"))

@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 
 import lstmc
-from lstmc.backend.llvm.host.jit import NativeCode
+from lstmc.backend.llvm.host.jit import native_code
 from lstmc.backend.plan import products
 from lstmc.passes.pipeline import optimize
-from lstmc.runtime import hosted, native
+from lstmc.runtime import native
 from lstmc.workbench.fuzz.graphs import random_graph
 from tests.layers import assert_identical, random_floats
+from tests.plans import host_plan
 from tests.rounding import Expected
 
 
@@ -41,7 +42,7 @@ def test_fixed_depths(depth, has_slabs):
 
 
 def test_the_workspace_does_not_grow_with_the_depth():
-    code = NativeCode.compiled(hosted.host_plan(optimize(gradient_like("K")), 1))
+    code = native_code(host_plan(optimize(gradient_like("K")), 1))
     assert code.workspace_size([1000]) == code.workspace_size([10**6]) < 200_000
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import lstmc
 from lstmc.backend.llvm.elementwise import EMITTERS
-from lstmc.backend.llvm.host.jit import NativeCode
+from lstmc.backend.llvm.host.jit import native_code
 from lstmc.backend.llvm.targets import host_target, resolve_target
 from lstmc.backend.plan import tiles
 from lstmc.backend.plan.costs import print_costs
@@ -71,7 +71,7 @@ def test_written_out_cells_get_the_kernels_of_a_recurrent_node(name):
 )
 def test_the_workspace_does_not_grow_with_the_length(options):
     plan = plan_of(recurrent_layer(hidden=32, **options), replace(host_target(), l1_bytes=32 * 1024))
-    code = NativeCode.compiled(plan)
+    code = native_code(plan)
     sizes = [code.workspace_size([{"T": steps, "B": 4}[name] for name in plan.module.symbols]) for steps in (10, 10**6)]
     assert sizes[0] == sizes[1] < 100_000
 
@@ -196,7 +196,7 @@ def test_loops_of_large_products_are_paired_only_if_their_work_is_equal(widths, 
 
 
 def test_every_op_has_a_native_form():
-    dissolved = ["call", "checkpoint", "custom_vjp"]  # by the passes
+    dissolved = ["call", "checkpoint", "custom_vjp", "carried"]  # by the passes
     assert [name for name, op in ops.OPS.items() if lowering_of(op) is None] == dissolved
     elementwise = {op for op in ops.OPS.values() if op.kind is ops.Kind.ELEMENTWISE}
     assert elementwise - EMITTERS.keys() == {ops.CAST}

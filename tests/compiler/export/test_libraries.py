@@ -34,7 +34,7 @@ def test_a_library_runs_and_streams_as_its_model(tmp_path):
     inputs, frames = case.arrays("inputs"), case.arrays("stream_inputs")
     assert isinstance(library, lstmc.Model) and (library.inputs, library.outputs) == (model.inputs, model.outputs)
     assert_identical(library._shortcut(inputs), model.run(inputs))
-    assert_identical(pickle.loads(pickle.dumps(library))._run_checked(inputs), model.run(inputs))
+    assert_identical(pickle.loads(pickle.dumps(library))._executable.run_checked(inputs), model.run(inputs))
     for stream in (library.stream(), library.stream(carry=carry)):
         case.assert_matches(stream.run_many(frames), "stream_expected")
     with pytest.raises(lstmc.Error, match="missing input"):

@@ -11,9 +11,9 @@ from onnxruntime.quantization import QuantFormat, QuantType
 
 import lstmc
 from lstmc.frontend.onnx.ops import OPERATORS
-from lstmc.runtime.hosted import host_plan
 from tests.frontend.onnx.support import model_of, normal, runtime_outputs
 from tests.frontend.onnx.test_fused import names
+from tests.plans import host_plan
 
 BYTES = ["int8", "uint8"]
 STEP = np.float32(0.03)

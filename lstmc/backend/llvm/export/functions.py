@@ -141,7 +141,9 @@ def _emit_run(
     params = [I64] * count + [POINTER] * (len(interface.inputs) + len(outputs) + 1)
     code = Code(module, f"{interface.prefix}_run", I32, params, exported=True)
     b, dimensions, (*pointers, unaligned) = code.b, code.args[:count], code.args[count:]
-    pointers[len(interface.inputs) : len(interface.inputs)] = [NULL] * (len(inputs) - len(interface.inputs))
+    supplied = {name: code.constant_words([int(value)], name) for name, value in interface.constants.items()}
+    hidden = [supplied.get(name, NULL) for name in inputs if name not in interface.inputs]
+    pointers[len(interface.inputs) : len(interface.inputs)] = hidden
     needed = b.call(workspace_size, dimensions)
     code.return_if(b.icmp_signed("<", needed, needed.type(0)), I32(STATUSES["size"]))
     code.return_if(b.icmp_unsigned("==", unaligned, NULL), I32(STATUSES["workspace"]))
@@ -205,12 +207,10 @@ def _emit_addresses(
 
 
 def _bind_sizes(code: Code, interface: Interface, dimensions: Sequence[ir.Value]) -> ir.Value:
-    """Name the dimensions in `code`, and give the array of the plan's parameters."""
-    plan, carried = interface.plan, set(interface.carry.values())
-    code.symbols = dict(zip(plan.module.symbols, map(code.integer, dimensions), strict=True))
-    flags = [int(not carried.isdisjoint(outputs)) for outputs in plan.flags]
-    sizes = code.local(I64, len(plan.parameters))
-    for index, value in enumerate([*dimensions, *flags]):
+    """Name the dimensions in `code`, and give them as an array."""
+    code.symbols = dict(zip(interface.plan.module.symbols, map(code.integer, dimensions), strict=True))
+    sizes = code.local(I64, len(dimensions))
+    for index, value in enumerate(dimensions):
         code.store(sizes, index, value)
     return sizes
 

@@ -62,7 +62,7 @@ class _Header:
         self._dimensions = {
             symbol: self._parameter("dim", word) for symbol, word in _words(self._module.symbols).items()
         }
-        self._inputs = self._arrays("in", interface.inputs, interface.pooling.carry if interface.pooling else ())
+        self._inputs = self._arrays("in", interface.inputs, interface.updated)
         self._outputs = self._arrays("out", self._module.outputs, self._module.outputs)
         self._functions_used: set[str] = set()
 
@@ -181,13 +181,14 @@ class _Header:
             "",
         ]
         about += self._sizes_from_data()
-        if (pooling := self._interface.pooling) and pooling.carry:
-            count, size = self._dimensions[pooling.count], self._dimensions[pooling.size]
+        if updated := self._interface.updated:
+            rows = next(iter(self._inputs))
+            count, size = (self._dimensions[str(self._module.inputs[name].shape[0])] for name in (rows, updated[0]))
             about += [
-                f"It steps {count} of a pool's {size} streams. {self._inputs[pooling.rows].parameter} lists them, "
+                f"It steps {count} of a pool's {size} streams. {self._inputs[rows].parameter} lists them, "
                 "each once, and the other arrays have an entry for each in that order, except these, which hold the "
                 "state of every stream. A call updates the listed rows in place, or none if it fails.",
-                *(f"  {self._inputs[name].parameter}" for name in pooling.carry),
+                *(f"  {self._inputs[name].parameter}" for name in updated),
                 "",
             ]
         if carry := self._interface.carry:

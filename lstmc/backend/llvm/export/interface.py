@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lstmc.backend.plan.planner import Plan
 from lstmc.ir import TensorType
 from lstmc.ir.ops.control import ERROR_CODES
 from lstmc.ir.shapes.dims import Dim
-from lstmc.passes.batching.pooling import Pooling
 from lstmc.passes.bounded import Bounded
 
 # Programs are compiled against these numbers, so they never change. A failed `check` gives the one for its code.
@@ -30,9 +29,10 @@ class Interface:
     variants: Sequence[Plan]  # of one module, from the least able CPU. They have the same `weights`
     prefix: str  # a C identifier
     carry: Mapping[str, str]
-    pooling: Pooling | None = None  # its states are not in `carry`, since the plan itself stores them
     bounded: Bounded | None = None
     along: str | None = None
+    updated: Sequence[str] = ()  # the inputs that the plan overwrites: the states of a pool, which are not in `carry`
+    constants: Mapping[str, bool] = field(default_factory=dict)  # inputs that the C function supplies itself
 
     @property
     def plan(self) -> Plan:
@@ -40,7 +40,7 @@ class Interface:
 
     @property
     def streams(self) -> bool:
-        return bool(self.carry or (self.along and not self.pooling))
+        return bool(self.carry or self.along)
 
     @property
     def conditions(self) -> list[str]:
@@ -54,7 +54,9 @@ class Interface:
     def inputs(self) -> dict[str, TensorType]:
         """Those that the caller passes. An entry size comes as a dimension alone."""
         empty = [entry.name for entry in self.bounded.entry_sizes] if self.bounded else []
-        return {name: tensor for name, tensor in self.plan.module.inputs.items() if name not in empty}
+        return {
+            name: tensor for name, tensor in self.plan.module.inputs.items() if name not in (*empty, *self.constants)
+        }
 
     @property
     def carried_sizes(self) -> list[tuple[Dim, Dim]]:

@@ -24,7 +24,7 @@ def is_generated_script(path: Path) -> bool:
 
 def module_text(interface: Interface, file_name: str, stamp: str) -> str:
     """`stamp` names a section that only the right .wasm file has."""
-    module, carry, pooling = interface.plan.module, interface.carry, interface.pooling
+    module, carry = interface.plan.module, interface.carry
     slots = {name: slot for slot, name in enumerate(module.outputs)}
     shapes = interface.bounded.shapes if interface.bounded else {}
     errors = {number: " ".join([MEANINGS[code], *interface.causes(code)]) for code, number in STATUSES.items()}
@@ -44,7 +44,7 @@ def module_text(interface: Interface, file_name: str, stamp: str) -> str:
             for name, x in module.outputs.items()
         ],
         "streams": interface.streams,
-        "updated": [slot for slot, name in enumerate(interface.inputs) if pooling and name in pooling.carry],
+        "updated": [slot for slot, name in enumerate(interface.inputs) if name in interface.updated],
         "errors": errors,
     }
     fields = "".join(f"  {name}: {json.dumps(value)},\n" for name, value in model.items())

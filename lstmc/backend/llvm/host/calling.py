@@ -22,20 +22,26 @@ def keep_for_ever(*things: object) -> None:
 
 
 class LoadedCode:
-    """The addresses of a program's two functions and its weights, and of a copy of `shortcut`'s function, or 0."""
+    """The addresses of a program's two functions and its weights, and of a copy of `shortcut`'s function, or 0.
 
-    def __init__(self, entry: int, measure: int, weights: int, shortcut: int, derived_sizes: int) -> None:
+    `flags` are constant integers that the functions take after the sizes.
+    """
+
+    def __init__(
+        self, entry: int, measure: int, weights: int, shortcut: int, derived_sizes: int, flags: Sequence[int] = ()
+    ) -> None:
+        self.flags = flags
         self.entry, self.measure, self.weights_address, self.shortcut = entry, measure, weights, shortcut
         self._measure, self._entry, self._derived_sizes = _MEASURE(measure), _ENTRY(entry), derived_sizes
 
     def workspace_size(self, sizes: Sequence[int]) -> int | None:
         """None if the sizes are too large."""
-        size: int = self._measure(_words(sizes), (ctypes.c_int64 * self._derived_sizes)())
+        size: int = self._measure(_words([*sizes, *self.flags]), (ctypes.c_int64 * self._derived_sizes)())
         return size if size >= 0 else None
 
     def runner(self, sizes: Sequence[int], team: Array | None = None) -> Runner:
         """What calls the entry. It is valid while this object and `team` live."""
-        entry, parameters, weights = self._entry, _words(sizes), self.weights_address
+        entry, parameters, weights = self._entry, _words([*sizes, *self.flags]), self.weights_address
         workers = None if team is None else _address(team)
 
         def run(arrays: Sequence[Array], workspace: Array) -> int:

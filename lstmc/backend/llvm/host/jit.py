@@ -1,37 +1,26 @@
-"""A plan as code in this process. The emitters are imported only when there is something to compile."""
+"""A plan as code in this process."""
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
-import functools
-import mmap
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
-
-import numpy as np
 from llvmlite import ir
 
 from lstmc.backend.llvm import machine
 from lstmc.backend.llvm.host import interrupts
-from lstmc.backend.llvm.host.calling import LoadedCode, keep_for_ever
-from lstmc.backend.llvm.targets import host_identity, host_target
-from lstmc.backend.target import Target, aligned_bytes
+from lstmc.backend.llvm.host.loading import NativeCode, weights_memory
+from lstmc.backend.llvm.program import WORK_BETWEEN_POLLS, emit_program
+from lstmc.backend.plan.planner import Plan, with_long_sizes
+from lstmc.backend.plan.views import is_at_most
 from lstmc.ir.shapes import dims
-from lstmc.ir.types import Array
-from lstmc.support import disk_cache
 
-if TYPE_CHECKING:
-    from lstmc.backend.plan.planner import Plan
 
-_HUGE_PAGE = 2 << 20
+def native_code(plan: Plan, *, profiled: bool = False) -> NativeCode:
+    library = machine.Library(jit_module(plan, profiled=profiled), plan.target)
+    return NativeCode(
+        library, plan.weights.fill(weights_memory(plan.weights.size, plan.target)), len(plan.derived_sizes)
+    )
 
 
 def jit_module(plan: Plan, *, profiled: bool = False) -> ir.Module:
-    from lstmc.backend.llvm.program import WORK_BETWEEN_POLLS, emit_program
-    from lstmc.backend.plan.planner import with_long_sizes
-    from lstmc.backend.plan.views import is_at_most
-
     module = machine.new_module(plan.target, "model")
     table = ir.GlobalVariable(module, ir.IntType(64), "model.interrupts")
     table.initializer = table.value_type(0)
@@ -42,61 +31,3 @@ def jit_module(plan: Plan, *, profiled: bool = False) -> ir.Module:
     program = emit_program(module, plan, profiled=profiled, poll=poll)
     program.entry.linkage = program.measure.linkage = ""
     return module
-
-
-class NativeCode(LoadedCode):
-    """The code lives as long as this object does."""
-
-    def __init__(self, library: machine.Library, weights: Array, derived_sizes: int) -> None:
-        self.library, self.weights = library, weights
-        ctypes.c_uint64.from_address(library.address("model.interrupts")).value = interrupts.table_address()
-        entry, measure = library.address("model.entry"), library.address("model.measure")
-        super().__init__(entry, measure, weights.ctypes.data, _shortcut(), derived_sizes)
-
-    @classmethod
-    def compiled(cls, plan: Plan, *, profiled: bool = False) -> NativeCode:
-        library = machine.Library(jit_module(plan, profiled=profiled), plan.target)
-        return cls(library, plan.weights.fill(_weights_memory(plan.weights.size, plan.target)), len(plan.derived_sizes))
-
-    @classmethod
-    def restored(cls, code: bytes, weights: bytes, derived_sizes: int) -> NativeCode:
-        block = _weights_memory(len(weights), host_target())
-        block[:] = np.frombuffer(weights, np.uint8)
-        return cls(machine.Library(code, host_target()), block, derived_sizes)
-
-
-def process_code(name: str, emit: Callable[[ir.Module], None], imports: Mapping[str, int]) -> machine.Library:
-    """Code that serves every model, and is kept in the disk cache. It may hold no address but those of `imports`."""
-    key = disk_cache.key_of(name, host_identity())
-    if stored := disk_cache.read(key):
-        library = machine.Library(stored[0], host_target(), imports)
-    else:
-        emit(module := machine.new_module(host_target(), name))
-        library = machine.Library(module, host_target(), imports)
-        disk_cache.write(key, [library.code])
-    keep_for_ever(library)
-    return library
-
-
-@functools.cache
-def _shortcut() -> int:
-    def emit(module: ir.Module) -> None:
-        from lstmc.backend.llvm.host.shortcut_code import emit_shortcut
-
-        emit_shortcut(module, "call").linkage = ""
-
-    return process_code("shortcut", emit, {}).address("call")
-
-
-def _weights_memory(size: int, target: Target) -> Array:
-    """L2 is indexed by physical address, so only on huge pages do weights of about its size fill it evenly."""
-    if size < target.l2_bytes // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return aligned_bytes(size)
-    try:
-        memory = mmap.mmap(-1, size + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    except OSError:
-        return aligned_bytes(size)
-    with contextlib.suppress(OSError):  # a kernel built without them
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    block = np.frombuffer(memory, np.uint8)
-    return block[-block.ctypes.data % _HUGE_PAGE :][:size]

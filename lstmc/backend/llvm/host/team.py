@@ -16,7 +16,7 @@ import numpy as np
 from llvmlite import ir
 
 from lstmc.backend.llvm.host.calling import keep_for_ever
-from lstmc.backend.llvm.host.jit import process_code
+from lstmc.backend.llvm.host.loading import process_code
 from lstmc.backend.target import aligned_bytes
 from lstmc.ir.types import Array
 from lstmc.support.limits import MOST_THREADS

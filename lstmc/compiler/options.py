@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,10 +11,10 @@ import numpy as np
 from lstmc.errors import Error, suggestion
 from lstmc.ir import types
 from lstmc.ir.types import INT8, INT16, DType, as_dtype, is_float
-from lstmc.support.concurrency import COMPILER_LOCK
+from lstmc.pickles import restore
 
 if TYPE_CHECKING:
-    from lstmc.passes.registry import Pass, PassList
+    from lstmc.passes.registry import Pass
 
 BACKENDS = ("llvm", "interpreter")
 
@@ -28,6 +29,7 @@ class Options:
     backend: str = "llvm"
     keep_denormals: bool = False
     passes: tuple[str | Pass, ...] = ()  # a user's, with their places in the pipeline
+    optimizes: bool = True  # false for a module that has been through the pipeline already
 
     @classmethod
     def checked(
@@ -41,11 +43,10 @@ class Options:
         if not isinstance(keep_denormals, bool | np.bool_):
             raise Error(f"keep_denormals must be True or False, not {keep_denormals!r}")
         precision = _type_name("precision", precision, INT8, INT16)
-        if accumulate is not None and precision in (None, str(INT8), str(INT16)):
-            with COMPILER_LOCK:
-                from lstmc.passes.pipeline import conversion
-
-            conversion(precision, accumulate)  # which says why these take no accumulate
+        if accumulate is not None and precision is None:
+            raise Error("accumulate needs a precision; pass both, as in precision='float16', accumulate='float16'")
+        if accumulate is not None and precision in (str(INT8), str(INT16)):
+            raise Error(f"{precision} products always accumulate in int32; leave accumulate out")
         return cls(
             precision,
             _type_name("accumulate", accumulate),
@@ -54,18 +55,8 @@ class Options:
             bool(keep_denormals),
         )
 
-    def with_passes(self, passes: PassList | None) -> Options:
-        """A mistake in the list is found now, and not when something is first compiled."""
-        if passes is None:
-            return self
-        with COMPILER_LOCK:
-            from lstmc.passes.pipeline import default_pipeline
-            from lstmc.passes.placement import arranged
-            from lstmc.passes.registry import listed
-
-        items = tuple(listed(passes))
-        arranged(default_pipeline(self.precision, self.accumulate), items)
-        return replace(self, passes=items)
+    def __reduce__(self) -> tuple[object, ...]:
+        return partial(restore, "options", **vars(self)), ()
 
 
 def _type_name(option: str, value: Any, *besides_floats: DType) -> str | None:

@@ -1,0 +1,121 @@
+"""The compiler of one model. Importing this loads all that compiles, which a cached model does without."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+from lstmc.backend.llvm import machine
+from lstmc.backend.llvm.host.jit import jit_module, native_code
+from lstmc.backend.llvm.targets import host_target
+from lstmc.backend.plan.costs import print_costs
+from lstmc.backend.plan.planner import Plan
+from lstmc.backend.plan.printer import print_plan
+from lstmc.compiler import export, loading, pipeline, profiling
+from lstmc.compiler.interpreting import InterpretingExecutor
+from lstmc.compiler.options import Options
+from lstmc.errors import Error, suggestion
+from lstmc.ir import Module
+from lstmc.ir.calling.outline import Outline
+from lstmc.ir.calling.signature import Signature
+from lstmc.ir.types import Array
+from lstmc.passes import run
+from lstmc.passes.bounded import bounded
+from lstmc.passes.carried import resolve_carried, watched_outputs
+from lstmc.passes.pipeline import conversion
+from lstmc.passes.placement import split
+from lstmc.passes.registry import PassList
+from lstmc.passes.streaming import derive_stream
+from lstmc.runtime.cache import Entry
+from lstmc.runtime.carry import checked_carry
+from lstmc.runtime.executable import Executable, Variant
+from lstmc.runtime.executor import within_memory
+from lstmc.runtime.found_sizes import with_entry_sizes
+from lstmc.runtime.native import NativeExecutor
+from lstmc.runtime.reports import Export, KernelTime
+from lstmc.support.concurrency import COMPILER_LOCK, cached_property
+
+STAGES = ("graph", "optimized", "costs", "plan", "llvm", "asm")
+
+
+class Compiler:
+    """A module with its options. `carry` is all the state of a module that was derived for one block of a stream."""
+
+    def __init__(self, module: Module, options: Options, carry: Mapping[str, str] | None = None) -> None:
+        self.module, self.options, self.carry = module, options, carry
+
+    @classmethod
+    def loaded(cls, source: Any, options: Options, passes: PassList | None = None, **settings: Any) -> Compiler:
+        """Loads a source with the `settings` of `lstmc.load`, and runs those of `passes` that come first."""
+        leading, placed = split(passes)
+        options, module = pipeline.with_passes(options, placed or None), loading.load(source, **settings)
+        return cls(module if passes is None else run(module, leading), options)
+
+    @cached_property
+    def optimized(self) -> Module:
+        with COMPILER_LOCK:
+            return pipeline.optimize(self.module, self.options)
+
+    def entry(self) -> Entry:
+        """The executable for single calls, with all that the cache keeps beside it."""
+        return Entry(self.executable(Variant()), self.module, self.carry, watched_outputs(self.module))
+
+    def executable(self, variant: Variant) -> Executable:
+        options = self.options
+        if options.backend == "llvm":
+            return pipeline.native_executable(pipeline.lower(self.optimized, variant), options)
+        converted = run(self.module, conversion(options.precision, options.accumulate))
+        lowered = pipeline.lower(converted, variant, is_native=False)
+        return Executable(Outline.of(lowered.module), InterpretingExecutor(*lowered))
+
+    def for_blocks(self, along: str, carry: Mapping[str, str]) -> Compiler:
+        module, carry = derive_stream(self.module, along, carry)
+        return Compiler(resolve_carried(module, carry.values()), self.options, carry)
+
+    def export(self, path: Any, **settings: Any) -> Export:
+        """`settings` are those of `Model.export`."""
+        along, carry = (
+            settings["along"],
+            checked_carry(self.module, {} if settings["carry"] is None else settings["carry"]),
+        )
+        if along is not None and not isinstance(along, str):
+            raise Error(f"along must be the name of a size, such as 'T', not {along!r}")
+        compiler = self if along is None else self.for_blocks(along, carry)
+        settings["carry"] = compiler.carry or carry
+        return export.export(compiler.optimized, path, self.options, **settings)
+
+    def dump(self, stage: str) -> str:
+        if stage not in STAGES:
+            raise Error(f"there is no stage {stage!r}{suggestion(stage, STAGES)}; use one of {', '.join(STAGES)}")
+        if stage in ("graph", "optimized"):
+            return str(self.module if stage == "graph" else self.optimized)
+        if stage == "costs":
+            return print_costs(host_target())
+        plan = self._plan()
+        if stage == "plan":
+            return print_plan(plan)
+        return (machine.optimized_text if stage == "llvm" else machine.assembly)(jit_module(plan), plan.target)
+
+    @within_memory()
+    def profile(self, inputs: Mapping[str, Any], seconds: float) -> list[KernelTime]:
+        if not isinstance(seconds, Real) or not math.isfinite(seconds):
+            raise Error(f"seconds must be a finite number, not {seconds!r}")
+        arrays, sizes = self._native_call(inputs)
+        return profiling.profile(self._plan(), self.options.threads, arrays, sizes, seconds)
+
+    def workspace_bytes(self, inputs: Mapping[str, Any]) -> int:
+        sizes, plan = self._native_call(inputs)[1], self._plan()
+        routine = pipeline.routine_of(plan.module, iter([plan]))
+        return NativeExecutor(routine, native_code(plan), self.options.threads).workspace_bytes(sizes)
+
+    def _plan(self) -> Plan:
+        with COMPILER_LOCK:
+            return pipeline.plan_for(pipeline.Lowered(bounded(self.optimized).module), self.options)
+
+    def _native_call(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Array], dict[str, int]]:
+        """The inputs and sizes of the native entry, which has more of both where the data decides sizes."""
+        interface, (arrays, sizes) = bounded(self.optimized), Signature.of(self.module).bind(inputs)
+        found = {entry.name: (int(entry.finder(arrays)), entry.message) for entry in interface.entry_sizes}
+        return with_entry_sizes(interface.module.entry_constraints, found, arrays, sizes)

@@ -1,0 +1,54 @@
+"""Compiled code that is ready to be called: what a model, a stream and a pool each run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from lstmc.backend.llvm.host.calling import LoadedCode
+from lstmc.backend.routine import Routine
+from lstmc.ir.calling.outline import Outline
+from lstmc.ir.calling.signature import Signature
+from lstmc.ir.types import Array
+from lstmc.runtime.executor import Executor, within_memory
+from lstmc.runtime.native import native_executor
+
+
+class Variant(NamedTuple):
+    """Says how an executable calls its model. `carry` pairs each state input with the output that feeds it.
+
+    A "single" one makes one call. A "repeated" one makes successive calls, which a leading axis counts. A "pooled" one
+    steps some rows of tables of states, in place.
+    """
+
+    calls: Literal["single", "repeated", "pooled"] = "single"
+    carry: tuple[tuple[str, str], ...] = ()
+
+
+class Executable:
+    """A signature, and the code and weights behind it. Any number of threads may call one at once."""
+
+    def __init__(self, outline: Outline, executor: Executor) -> None:
+        self.outline, self.signature = outline, Signature.of(outline)
+        self.executor, self.shortcut = executor, executor.shortcut()
+        self._latest_sizes: tuple[object, dict[str, int]] = None, {}  # the shapes of a call, and what they gave
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        outputs = self.shortcut(inputs)
+        return self.run_checked(inputs) if outputs is None else outputs
+
+    @within_memory()
+    def run_checked(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        """Makes a call that the shortcut does not take, converting its inputs and explaining any error."""
+        arrays, (shapes, sizes) = self.signature.arrays(inputs), self._latest_sizes
+        if shapes != (shapes := {name: array.shape for name, array in arrays.items()}):
+            self._latest_sizes = shapes, (sizes := self.signature.bind_shapes(shapes))
+        return self.executor.execute(arrays, sizes)
+
+
+class NativeExecutable(Executable):
+    """An executable of native code, with one of `codes` for each routine of `routine.walk()`."""
+
+    def __init__(self, outline: Outline, routine: Routine, codes: Sequence[LoadedCode], threads: int | None) -> None:
+        super().__init__(outline, native_executor(routine, codes, threads))
+        self.routine, self.codes = routine, codes

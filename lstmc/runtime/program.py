@@ -1,0 +1,50 @@
+"""What a model asks of whatever made it. The compiler and a loaded library each give these answers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Protocol
+
+from lstmc.runtime.executable import Executable, Variant
+
+if TYPE_CHECKING:
+    from lstmc.ir import Module
+    from lstmc.runtime.reports import Export, KernelTime
+
+
+class Program(Protocol):
+    """The source of a model's executables. Its `str` says where they run or lie, as in "on llvm"."""
+
+    @property
+    def carry(self) -> Mapping[str, str] | None:
+        """The state that it was made to carry, if it was made for streams."""
+
+    @property
+    def compiler(self) -> Compiler:
+        """What has the graph. Asking for it loads the compiler, or raises where there is no graph."""
+
+    def executable(self, variant: Variant) -> Executable:
+        """Makes a variant when it is first needed, and from then on shares it."""
+
+    def for_blocks(self, along: str, carry: Mapping[str, str]) -> Program:
+        """The program for one block of the size `along`."""
+
+    def pickled(self, model: Any) -> tuple[Any, ...]:
+        """What `__reduce__` returns for a model of this program."""
+
+
+class Compiler(Protocol):
+    """All that needs a model's graph. `Model` has a member of each name, which describes it."""
+
+    module: Module
+
+    @property
+    def optimized(self) -> Module: ...
+
+    def dump(self, stage: str) -> str: ...
+
+    def export(self, path: Any, **settings: Any) -> Export: ...
+
+    def profile(self, inputs: Mapping[str, Any], seconds: float) -> list[KernelTime]: ...
+
+    def workspace_bytes(self, inputs: Mapping[str, Any]) -> int: ...
