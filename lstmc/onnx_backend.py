@@ -18,7 +18,7 @@ from onnx.backend.base import Backend, BackendRep, namedtupledict
 from lstmc.compiler.compilation import compile
 from lstmc.errors import Error
 from lstmc.frontend.onnx import unsupported
-from lstmc.frontend.onnx.builder import Unsettled
+from lstmc.frontend.onnx.builder import NotStatic
 from lstmc.frontend.onnx.reading import ELEMENT_CODES
 from lstmc.ir.calling.signature import name_list, to_numpy
 from lstmc.ir.types import as_dtype
@@ -47,7 +47,7 @@ class _Prepared(BackendRep):
         self._compiled = functools.lru_cache(_MODELS_KEPT)(self._compile)
         try:
             self._compiled((), (), ())
-        except Unsettled as unsettled:
+        except NotStatic as unsettled:
             self._settle(unsettled)
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -64,7 +64,7 @@ class _Prepared(BackendRep):
             shapes = tuple((name, x.shape) for name, x in arrays.items() if name in self._shapes)
             try:
                 model = self._compiled(constants, shapes, absent)
-            except Unsettled as unsettled:
+            except NotStatic as unsettled:
                 # A larger input is data, and to bind it would be to compile for every call.
                 if any(to_numpy(given[name], f"input {name!r}").ndim > 1 for name in unsettled.constants):
                     raise
@@ -73,7 +73,7 @@ class _Prepared(BackendRep):
                 outputs = model.run({name: x for name, x in given.items() if name not in self._constants})
                 return self._outputs(*(outputs[value.name] for value in self._proto.graph.output))
 
-    def _settle(self, unsettled: Unsettled) -> None:
+    def _settle(self, unsettled: NotStatic) -> None:
         constants = [name for name in unsettled.constants if name not in self._constants]
         shapes = [name for name in unsettled.shapes if name not in self._shapes]
         if not constants and not shapes:

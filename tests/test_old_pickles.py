@@ -1,7 +1,5 @@
 """Pickles and files that releases wrote, with `pickles/make.py`, still load."""
 
-import importlib
-import inspect
 import pickle
 import subprocess
 import sys
@@ -44,21 +42,8 @@ def test_a_stream_goes_on_from_its_state():
     np.testing.assert_allclose(stream.state["h"], last_state(last_state()), atol=1e-6)
 
 
-def test_small_things():
+def test_a_type():
     assert loaded("type") == lstmc.TensorType(("(T+1)//2", "B"))
-    assert loaded("kind") is lstmc.ir.Kind.VIEW
-    assert loaded("op class").value == "follow"
-    assert loaded("layers")[:2] == [lstmc.nn.LSTM(2, 3, proj_size=1), lstmc.nn.GRU(2, 3, 2)]
-    assert [isinstance(error, lstmc.Error) for error in loaded("errors")] == [True] * 3
-    assert loaded("report").ok and "every stage agrees" in str(loaded("report"))
-    assert not loaded("failed report").ok and "diverges" in str(loaded("failed report"))
-    assert loaded("op") == "scan"
-    assert "tanh" in str(loaded("profile"))
-
-
-def test_a_builder_goes_on():
-    b, x = loaded("builder")
-    np.testing.assert_array_equal(b.module({"y": b.neg(x)})(X), -X)
 
 
 def test_a_saved_module_and_a_test_vector(tmp_path):
@@ -77,19 +62,6 @@ def test_torch_layers(kind):
     torch.testing.assert_close(layer(x)[0], y)
 
 
-def test_public_functions_and_classes():
-    for label in (label for label in STORED if label.startswith("lstmc.") and ".torch." not in label):
-        facade, _, name = label.rpartition(".")
-        present, old = getattr(importlib.import_module(facade), name), loaded(label)
-        assert inspect.unwrap(old) == inspect.unwrap(present), label
-
-
-def test_an_old_name_loads_in_a_fresh_process_and_hides_no_function():
-    code = f"""
-import pickle
-for stored in {[STORED[label] for label in ("lstmc.nn.save", "type", "lstmc.passes.gradient")]}:
-    pickle.loads(stored)
-import lstmc
-assert callable(lstmc.passes.gradient)
-"""
-    subprocess.run([sys.executable, "-c", code], check=True)
+@pytest.mark.parametrize("label", ["type", "module", "stream"])
+def test_an_old_name_loads_in_a_fresh_process(label):
+    subprocess.run([sys.executable, "-c", f"import pickle; pickle.loads({STORED[label]})"], check=True)

@@ -16,7 +16,7 @@ from lstmc.ir.emitting.scope import parameters_like
 from lstmc.ir.shapes import bounds, dims
 from lstmc.ir.sizes import Constraint, Sizes
 from lstmc.ir.types import BOOL
-from lstmc.passes.loops.loop import needed_nodes
+from lstmc.passes.subgraphs import needed_nodes
 from lstmc.support.limits import MAX_SIZE
 from lstmc.support.names import unused
 

@@ -12,9 +12,9 @@ from torch import Tensor
 from lstmc.errors import Error
 from lstmc.ir import Module
 from lstmc.ir.building.rewriting import builder_for
-from lstmc.passes.loops.loop import copy_nodes
 from lstmc.passes.pipeline import conversion
 from lstmc.passes.runner import run
+from lstmc.passes.subgraphs import copy_nodes
 from lstmc.torch.aliasing import Sharing, refuse_shared_writes
 from lstmc.torch.autograd import Operation, Sources, refuse_hooks_between
 from lstmc.torch.calls import Call

@@ -11,7 +11,7 @@ from lstmc.ir.emitting.scope import parameters_like
 from lstmc.ir.types import is_float
 from lstmc.passes.autodiff.reverse_mode import linearize
 from lstmc.passes.cleanup.dce import dce
-from lstmc.passes.loops.loop import copy_nodes, needed_nodes
+from lstmc.passes.subgraphs import copy_nodes, needed_nodes
 
 
 class StagedGradient:

@@ -15,7 +15,7 @@ from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.sizes import Constraint
 from lstmc.passes.cleanup.dce import dce
-from lstmc.passes.loops.loop import needed_nodes
+from lstmc.passes.subgraphs import needed_nodes
 from lstmc.torch import sizes
 from lstmc.torch.calls import Call, example_call
 from lstmc.torch.escapes import refuse_changes

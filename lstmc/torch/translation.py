@@ -13,7 +13,7 @@ from torch.export.graph_signature import OutputKind
 from torch.fx.node import map_aggregate
 
 from lstmc.errors import Error
-from lstmc.frontend.tracing.frames import Frame, builder, entered
+from lstmc.frontend.tracing.frames import TraceFrame, builder, entered
 from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.ir import Builder, Module, TensorType, Value
 from lstmc.ir.sizes import Constraint
@@ -50,7 +50,7 @@ def translate(call: Call, tensors: Sequence[Tensor], symbols: Mapping[Axis, str]
     specs = {spec.arg.name: spec for spec in signature.input_specs}
     places = {name: place for place, name in enumerate(signature.user_inputs)}
     values: dict[torch.fx.Node, Any] = {}
-    with entered(Frame(Builder(), in_op=True)) as b:
+    with entered(TraceFrame(Builder(), in_op=True)) as b:
         for node in program.graph.find_nodes(op="placeholder"):
             if node.name in places:
                 values[node] = _input(node.meta["val"], places[node.name], symbols)

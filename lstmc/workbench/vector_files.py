@@ -15,7 +15,7 @@ import numpy as np
 
 from lstmc.backend.interpreter import interpret
 from lstmc.errors import Error
-from lstmc.frontend.library.cells import Weights, lstm_cell
+from lstmc.frontend.library.cells import CellWeights, lstm_cell
 from lstmc.ir import Builder, TensorType
 from lstmc.ir.types import FLOAT32, Array
 from lstmc.support.files import read_bytes, write_atomically
@@ -85,7 +85,7 @@ def check_vector(arrays: Mapping[str, Array], rtol: float | None = None, atol: f
 def _step(arrays: Mapping[str, Array]) -> Array:
     b = Builder()
     x, c, h, *weights = (b.input(name, TensorType.of(array)) for name, array in arrays.items())
-    next_h, _ = lstm_cell(b, Weights(*weights))(b, x, [h, c])
+    next_h, _ = lstm_cell(b, CellWeights(*weights))(b, x, [h, c])
     return interpret(b.module({"output": next_h}), arrays)["output"]
 
 

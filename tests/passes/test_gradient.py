@@ -154,7 +154,7 @@ def layer(kind, *, reverse=False, masked=False):
     gates, parts, make = CELLS[kind]
 
     def program(b, x, h, w, r, w_bias, r_bias, *mask):
-        cell = make(b, cells.Weights(w, r, w_bias, r_bias))
+        cell = make(b, cells.CellWeights(w, r, w_bias, r_bias))
         y, final = cells.run_cell(b, cell, x, [h] * parts, mask=mask[0] if mask else None, reverse=reverse)
         return [y, *final]
 

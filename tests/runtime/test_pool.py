@@ -11,7 +11,7 @@ import pytest
 
 import lstmc
 from lstmc import TensorType, ops
-from lstmc.frontend.onnx_recurrent import recurrent_operator
+from lstmc.frontend.library.onnx_recurrent import recurrent_operator
 from lstmc.ir import Builder
 from tests.cases import Case
 

@@ -78,7 +78,7 @@ def _chunked(group: RowGroup, target: Target, suffix: str) -> Loop | None:
         assert share is not None
         return share
 
-    row_sizes = {buffer: per_row(buffer.size) for buffer in group.own}
+    row_sizes = {buffer: per_row(buffer.size) for buffer in group.private}
     step_bytes = dims.total(bounds.increasing_bound(size) * buffer.dtype.itemsize for buffer, size in row_sizes.items())
     steps = dims.maximum(budget // dims.maximum(step_bytes, 1), 1)
     chunk, start, length = (local_symbol(name + suffix) for name in ("chunk", "start", "length"))

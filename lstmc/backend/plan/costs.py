@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from lstmc.backend.target import Target
+from lstmc.ir.shapes.estimates import STAND_INS
 
 # In cycles. Handing a share to a core that spins costs about a microsecond, and waking one tens of them.
 _HANDOVER, _WAKING = 6_250, 125_000
@@ -49,7 +50,11 @@ def costs_of(target: Target) -> Costs:
 
 
 def print_costs(target: Target) -> str:
-    costs, properties = costs_of(target), ("vector_bytes", "vector_registers", "fma_ports", "l1_bytes", "l2_bytes")
-    given = [f"{name} = {getattr(target, name)}" for name in (*properties, "reads_one_stream_fastest")]
-    derived = [f"{each.name} = {getattr(costs, each.name)}  # {each.metadata['meaning']}" for each in fields(costs)]
-    return "\n".join([f"# The machine: {target.cpu}", *given, "", "# What follows, in work or bytes", *derived, ""])
+    properties = ("vector_bytes", "vector_registers", "fma_ports", "l1_bytes", "l2_bytes", "reads_one_stream_fastest")
+    lines = [f"# The machine: {target.cpu}", *(f"{name} = {getattr(target, name)}" for name in properties)]
+    for title, record in (("What follows, in work or bytes", costs_of(target)), ("Unknown sizes", STAND_INS)):
+        lines += ["", f"# {title}"]
+        lines += [
+            f"{each.name} = {getattr(record, each.name)}  # {each.metadata['meaning']}" for each in fields(record)
+        ]
+    return "\n".join([*lines, ""])

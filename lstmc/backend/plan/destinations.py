@@ -1,8 +1,8 @@
-"""Where results are wanted, traced backwards so that kernels write there and nothing is copied afterwards.
+"""Copy elision: finds where each value must end up, so that the kernel that computes it can write it there.
 
-A function's results are wanted in its outputs, a concatenation's parts in slices of it, and a scatter's table in its
-result. A wish passes back through any view that can be undone. Whoever made it copies in the end, unless a kernel has
-granted it.
+A function's results belong in its outputs, a concatenation's parts in slices of it, and a scatter's table in its
+result. Each of these is a store request, which propagates backwards through every view that can be inverted. The
+lowering emits a copy for each request that no kernel has fulfilled.
 """
 
 from __future__ import annotations
@@ -19,65 +19,67 @@ from lstmc.ir.shapes.dims import Dim
 
 
 @dataclass
-class Wish:
-    """That `value` be stored in `view`."""
+class StoreRequest:
+    """A request that `value` be stored in `view`. It is `fulfilled` once a kernel writes the value there."""
 
     value: Value
     view: View
-    granted: bool = False
+    fulfilled: bool = False
 
 
 class Destinations:
+    """The store requests of one function. `assembled` holds those of each concatenation and scatter."""
+
     def __init__(self, function: Function, outputs: Sequence[View], block: Block) -> None:
         self._block = block
         # A place can depend on a size that the data decides, and nothing can be stored there before that is found.
         self._found_later: dict[Node | None, set[str]] = {None: set(function.found)}
         for before, node in zip([None, *function.nodes], function.nodes if function.found else (), strict=False):
             self._found_later[node] = self._found_later[before] - {node.binds}
-        self._wanted: dict[Value, list[tuple[View, Wish]]] = defaultdict(list)
-        self.results = [self._wish(*pair) for pair in zip(function.results, outputs, strict=True)]
-        self.assembled: dict[Node, tuple[View, list[Wish]]] = {}
+        self._wanted: dict[Value, list[tuple[View, StoreRequest]]] = defaultdict(list)
+        self.results = [self._request(*pair) for pair in zip(function.results, outputs, strict=True)]
+        self.assembled: dict[Node, tuple[View, list[StoreRequest]]] = {}
         for node in reversed(function.nodes):
             if node.op is ops.CONCAT:
                 self._place_parts(node)
             elif node.op is ops.SCATTER:
                 home, table = self.home(node.result), node.operands[0]
-                self.assembled[node] = home, [self._wish(table, home)] if _is_read_once(function, table) else []
+                self.assembled[node] = home, [self._request(table, home)] if _is_read_once(function, table) else []
             elif node.op.kind in (ops.Kind.VIEW, ops.Kind.CHECK):
-                for view, wish in self._wanted.get(node.result, ()):
-                    if undone := _undo(node, view):
-                        self._wanted[node.operands[-1]].append((undone, wish))
+                for view, request in self._wanted.get(node.result, ()):
+                    if inverted := _inverted(node, view):
+                        self._wanted[node.operands[-1]].append((inverted, request))
 
     def claim(self, value: Value, most: int | None = None) -> list[View]:
-        """The places where the caller must now store `value`, up to `most` of them. Maybe none."""
+        """Return up to `most` of the views requested for `value`. The caller must store the value in each."""
         unknown = self._found_later.get(value.producer, ())
         # Scattered stores would slow the kernel, and every later read of the value too.
-        wanted = [(view, wish) for view, wish in self._wanted.pop(value, ()) if view.has_dense_rows]
-        wanted = [(view, wish) for view, wish in wanted if view.symbols.isdisjoint(unknown)][:most]
-        for _, wish in wanted:
-            wish.granted = True
+        wanted = [(view, request) for view, request in self._wanted.pop(value, ()) if view.has_dense_rows]
+        wanted = [(view, request) for view, request in wanted if view.symbols.isdisjoint(unknown)][:most]
+        for _, request in wanted:
+            request.fulfilled = True
         return [view for view, _ in wanted]
 
     def homes(self, value: Value, most: int | None = None) -> list[View]:
-        """As `claim`, with a new temporary if the value is wanted nowhere."""
+        """Claim the views requested for `value`, or allocate a temporary if there are none."""
         return self.claim(value, most) or [self._block.temporary(value.shape, value.dtype)]
 
     def home(self, value: Value) -> View:
         return self.homes(value, 1)[0]
 
-    def _wish(self, value: Value, view: View) -> Wish:
-        wish = Wish(value, view)
-        self._wanted[value].append((view, wish))
-        return wish
+    def _request(self, value: Value, view: View) -> StoreRequest:
+        request = StoreRequest(value, view)
+        self._wanted[value].append((view, request))
+        return request
 
     def _place_parts(self, node: Node) -> None:
         home, axis = self.home(node.result), node.attrs["axis"]
-        wishes: list[Wish] = []
+        requests: list[StoreRequest] = []
         start: Dim = 0
         for part in node.operands:
-            wishes.append(self._wish(part, home.slice(axis, start, part.shape[axis])))
+            requests.append(self._request(part, home.slice(axis, start, part.shape[axis])))
             start += part.shape[axis]
-        self.assembled[node] = home, wishes
+        self.assembled[node] = home, requests
 
 
 def _is_read_once(function: Function, value: Value) -> bool:
@@ -89,8 +91,8 @@ def _is_read_once(function: Function, value: Value) -> bool:
     return False
 
 
-def _undo(node: Node, view: View) -> View | None:
-    """Where the operand must be for the result to be at `view`."""
+def _inverted(node: Node, view: View) -> View | None:
+    """Return the view in which the operand must lie for the result to lie in `view`, if there is one."""
     operand = node.operands[-1]
     if node.op is ops.CHECK:
         return view

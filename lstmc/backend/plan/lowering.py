@@ -11,10 +11,10 @@ import numpy as np
 from lstmc.backend.plan.block import Block
 from lstmc.backend.plan.carries import close_carries
 from lstmc.backend.plan.chunks import run_in_chunks
-from lstmc.backend.plan.destinations import Destinations, Wish
+from lstmc.backend.plan.destinations import Destinations, StoreRequest
 from lstmc.backend.plan.formula import Formula, no_native_form
 from lstmc.backend.plan.kernels import Bind, Check, Gather, Map, Rank, Reduce, Scatter, Stop, copy
-from lstmc.backend.plan.products import Ending, ProductPlanner, stored
+from lstmc.backend.plan.products import Epilogue, ProductPlanner, stored
 from lstmc.backend.plan.views import Buffer, Space, View, is_at_most
 from lstmc.backend.target import Target
 from lstmc.ir import Function, Kind, Module, Node, Op, Value, ops
@@ -72,7 +72,7 @@ class _FunctionLowering:
                     self.block.add(copy(self.views[param], view, origin))
         for node in self.function.nodes:
             self.views.update(zip(node.results, self._node(node, [self.views[x] for x in node.operands]), strict=True))
-        self._grant(self.destinations.results, origin)
+        self._copy_unfulfilled(self.destinations.results, origin)
 
     def _node(self, node: Node, operands: list[View]) -> Sequence[View]:
         if (lower := lowering_of(node.op)) is None:
@@ -80,14 +80,14 @@ class _FunctionLowering:
         views = lower(self, node, *operands)
         return [views] if isinstance(views, View) else views
 
-    def _grant(self, wishes: Sequence[Wish], origin: str) -> None:
+    def _copy_unfulfilled(self, requests: Sequence[StoreRequest], origin: str) -> None:
         """Copy whatever no kernel stored in place. Copies from one buffer go together, so they can be rolled."""
         by_source: dict[Buffer | None, list[Map]] = {}
-        for wish in wishes:
-            if not wish.granted:
-                source = self.views[wish.value]
+        for request in requests:
+            if not request.fulfilled:
+                source = self.views[request.value]
                 key = source.buffer if source.buffer.space is Space.WORKSPACE else None
-                by_source.setdefault(key, []).append(copy(source, wish.view, origin))
+                by_source.setdefault(key, []).append(copy(source, request.view, origin))
         for copies in by_source.values():
             for kernel in copies:
                 self.block.add(kernel)
@@ -103,8 +103,8 @@ class _FunctionLowering:
         return (self.block.dense_copy(x, node.origin) if is_transposed else x).window(**node.attrs)
 
     def _concat(self, node: Node, *_: View) -> View:
-        home, wishes = self.destinations.assembled[node]
-        self._grant(wishes, node.origin)
+        home, requests = self.destinations.assembled[node]
+        self._copy_unfulfilled(requests, node.origin)
         return home
 
     def _check(self, node: Node, condition: View, value: View) -> View:
@@ -157,7 +157,7 @@ class _FunctionLowering:
         reads = tuple(self._aligned(view, writes[0], node.origin).broadcast(writes[0].shape) for view in reads)
         if anchor:
             left, right = (inputs[operand] for operand in anchor.operands)
-            self.shared.products.add(self.block, left, right, Ending(formula, reads, writes), node.origin)
+            self.shared.products.add(self.block, left, right, Epilogue(formula, reads, writes), node.origin)
         else:
             self.block.add(Map(reads=reads, writes=writes, formula=formula, origin=node.origin))
         return [views[0] for views in homes]
@@ -192,12 +192,12 @@ class _FunctionLowering:
         return home
 
     def _scatter(self, node: Node, table: View, indices: View, updates: View) -> View:
-        home, wishes = self.destinations.assembled[node]
+        home, requests = self.destinations.assembled[node]
         indices, moved, extent, stride = indexed(home, indices, node.attrs["axis"])
         if updates.buffer is table.buffer:  # so that the copy is the table's last use, and a loop can leave it out
             updates = self.block.dense_copy(updates, node.origin)
         reads, add = (indices, updates), node.attrs["add"]
-        if not (wishes and wishes[0].granted):
+        if not (requests and requests[0].fulfilled):
             self.block.add(copy(table, home, node.origin))
         self.block.add(Scatter(reads=reads, writes=(moved,), extent=extent, stride=stride, add=add, origin=node.origin))
         return home

@@ -33,21 +33,21 @@ _PORTABLE_BLOCK_BYTES = 32
 
 
 @dataclass(frozen=True)
-class Ending:
-    """What becomes of the sums: `writes = formula(sums, *extras)`."""
+class Epilogue:
+    """The elementwise work that is fused after a product: `writes = formula(sums, *extras)`."""
 
     formula: Formula
     extras: tuple[View, ...]
     writes: tuple[View, ...]
 
-    def index(self, position: Dim) -> Ending:
+    def index(self, position: Dim) -> Epilogue:
         extras, writes = (tuple(view.index(position) for view in views) for views in (self.extras, self.writes))
-        return Ending(self.formula, extras, writes)
+        return Epilogue(self.formula, extras, writes)
 
 
 @dataclass(frozen=True)
 class _Packed:
-    """A right operand, with what its layout decides about the kernel."""
+    """A packed right operand, with the kernel parameters that follow from its layout."""
 
     panels: View
     dot: Dot
@@ -58,30 +58,32 @@ class _Packed:
 
 @dataclass
 class ProductPlanner:
+    """Lowers the matrix products of one module to kernels, and packs each constant operand only once."""
+
     target: Target
     _packed_constants: dict[Hashable, _Packed] = field(default_factory=dict)
 
-    def add(self, block: Block, left: View, right: View, ending: Ending, origin: str) -> None:
-        if 0 in ending.writes[0].shape:
+    def add(self, block: Block, left: View, right: View, epilogue: Epilogue, origin: str) -> None:
+        if 0 in epilogue.writes[0].shape:
             return
         if len(right.shape) > 2:
             batch = Block(block, right.shape[0], {right.buffer})
-            self.add(batch, left.index(batch.index), right.index(batch.index), ending.index(batch.index), origin)
+            self.add(batch, left.index(batch.index), right.index(batch.index), epilogue.index(batch.index), origin)
             block.add(batch.as_loop())
         elif _is_better_unpacked(block, left, right):
-            _add_as_dot_products(block, left, right, ending, origin)
+            _add_as_dot_products(block, left, right, epilogue, origin)
         elif _is_too_deep(block, left, right):
-            self._add_in_slabs(block, left, right, ending, origin)
+            self._add_in_slabs(block, left, right, epilogue, origin)
         else:
-            self._add_kernel(block, left, right, ending, origin)
+            self._add_kernel(block, left, right, epilogue, origin)
 
-    def _add_in_slabs(self, block: Block, left: View, right: View, ending: Ending, origin: str) -> None:
+    def _add_in_slabs(self, block: Block, left: View, right: View, epilogue: Epilogue, origin: str) -> None:
         """Adds up products over parts of K, so that the packed operands stay in cache however long K is.
 
         A weight's gradient is such a product, with every step of every sequence along K.
         """
         dtype = sum_dtype(left.dtype)
-        store, total = Formula.conversion(dtype, dtype), _place_for_sums(block, dtype, ending)
+        store, total = Formula.conversion(dtype, dtype), _accumulator(block, dtype, epilogue)
 
         def operands(start: Dim, depth: Dim) -> tuple[View, View]:
             return left.slice(len(left.shape) - 1, start, depth), right.slice(0, start, depth)
@@ -89,26 +91,26 @@ class ProductPlanner:
         slabs = Block(block, right.shape[0] // _SLAB_DEPTH)
         # The clamp changes nothing, but shows the workspace's layout that the rest does not grow with K.
         rest = dims.maximum(dims.minimum(right.shape[0] % _SLAB_DEPTH, _SLAB_DEPTH), 0)
-        self._add_kernel(block, *operands(0, rest), Ending(store, (), (total,)), origin)
+        self._add_kernel(block, *operands(0, rest), Epilogue(store, (), (total,)), origin)
         slab = operands(rest + slabs.index * _SLAB_DEPTH, _SLAB_DEPTH)
-        self._add_kernel(slabs, *slab, Ending(Formula.addition(dtype), (total,), (total,)), origin)
+        self._add_kernel(slabs, *slab, Epilogue(Formula.addition(dtype), (total,), (total,)), origin)
         block.add(slabs.as_loop())
-        _add_ending(block, total, ending, origin)
+        _add_epilogue(block, total, epilogue, origin)
 
-    def _add_kernel(self, block: Block, left: View, right: View, ending: Ending, origin: str) -> None:
+    def _add_kernel(self, block: Block, left: View, right: View, epilogue: Epilogue, origin: str) -> None:
         rows = dims.product(left.shape[:-1])
         packed = self._pack_constant(block, right, rows)
         dot = packed.dot if packed else self._run_time_dot(block, right, rows)
-        left = self._rows(block, left, right.shape[1], dot, origin)
+        left = self._left_operand(block, left, right.shape[1], dot, origin)
         if not packed:
             panels = self._panels(block, right, self._panel_width(right, rows, dot), rows, dot, origin)
             packed = _Packed(panels, dot, self.target.lanes(right.dtype))
         skips_floats = packed.blocks and is_float(left.dtype)
         counts = [_count_not_finite(block, left, right.shape[1], origin)] if skips_floats else []
         kernel = Product(
-            reads=(left, packed.panels, *ending.extras, *counts),
-            writes=ending.writes,
-            epilogue=ending.formula,
+            reads=(left, packed.panels, *epilogue.extras, *counts),
+            writes=epilogue.writes,
+            epilogue=epilogue.formula,
             lanes=packed.lanes,
             dot=dot,
             blocks=packed.blocks,
@@ -120,7 +122,7 @@ class ProductPlanner:
         block.add(replace(kernel, sweep=block.index) if is_repeated and not fits_l1 else kernel)
 
     def _run_time_dot(self, block: Block, right: View, rows: Dim) -> Dot:
-        """Pairs along K are worth packing for, unless the operand could be read as it lies."""
+        """Choose the instruction for a run-time operand. One that takes pairs along K pays only if it is packed."""
         dot = fastest_dot(self.target, right.dtype, right.shape[0])
         is_packable = dot.depth == 2 and right.dtype.itemsize == 2 and right.shape[0] % 2 == 0
         return dot if is_packable and not _is_read_once(block, right, rows) else plain_dot(self.target, right.dtype)
@@ -134,8 +136,8 @@ class ProductPlanner:
             one_stream=tiles.is_one_stream(self.target, right.size, right.dtype),
         )
 
-    def _rows(self, block: Block, left: View, columns: Dim, dot: Dot, origin: str) -> View:
-        """The left operand is read once for every panel, so it can pay to widen or transpose it beforehand."""
+    def _left_operand(self, block: Block, left: View, columns: Dim, dot: Dot, origin: str) -> View:
+        """Widen or transpose the left operand beforehand where that pays, as it is read once for every panel."""
         dtype = sum_dtype(left.dtype) if dot.left is None else dot.left
         widest = tiles.panel_vectors(tiles.core(self.target, dot), None) * self.target.lanes(dtype)
         is_read_little = is_at_most(columns, widest) or is_at_most(dims.product(left.shape[:-1]), tiles.TALLEST)
@@ -148,7 +150,7 @@ class ProductPlanner:
         return outer.packed[left, dtype]
 
     def _panels(self, block: Block, matrix: View, width: int, rows: Dim, dot: Dot, origin: str) -> View:
-        """`matrix`, which is [K, N], as [panels, K / dot.depth, width * dot.depth]."""
+        """Return `matrix`, which is [K, N], packed as [panels, K / dot.depth, width * dot.depth]."""
         outer, is_read_once = block.outermost_for(matrix), _is_read_once(block, matrix, rows)
         columns = matrix.shape[1]
         # The last tile reads whole vectors, or a whole panel where its width is known only at run time.
@@ -161,7 +163,7 @@ class ProductPlanner:
         return outer.packed[key]
 
     def _pack_constant(self, block: Block, matrix: View, rows: Dim) -> _Packed | None:
-        """Where enclosing loops step through a stack of matrices, the whole stack is packed."""
+        """Pack a constant at compile time. If enclosing loops step through a stack of matrices, pack all of it."""
         if (data := matrix.buffer.data) is None:
             return None
         steps = dict(dims.terms(matrix.offset))
@@ -203,7 +205,7 @@ def stored(array: Array) -> View:
 
 
 def _converted(block: Block, rows: View, dtype: DType, dot: Dot, origin: str) -> View:
-    """`rows`, dense and in another type. Where a map has just made them, as one that quantises does, it stores both."""
+    """Return a dense copy of `rows` in `dtype`. A map that has just computed them is made to store the copy too."""
     if rows.dtype == dtype or rows.dtype != INT8:
         return block.dense_copy(rows, origin, dtype)
     result = block.temporary(rows.shape, dtype)
@@ -226,9 +228,9 @@ def _is_better_unpacked(block: Block, left: View, right: View) -> bool:
     return is_deep and is_at_most(dims.product([*steps, *left.shape[:-1]]), _MOST_UNPACKED_ROWS)
 
 
-def _add_as_dot_products(block: Block, left: View, right: View, ending: Ending, origin: str) -> None:
-    """A reduction with vectors along K. The columns are its outermost loop, so each is read from memory once."""
-    total, depth = _place_for_sums(block, dtype := sum_dtype(left.dtype), ending), right.shape[0]
+def _add_as_dot_products(block: Block, left: View, right: View, epilogue: Epilogue, origin: str) -> None:
+    """Lower the product to a reduction along K. The columns are its outermost loop, so each is read only once."""
+    total, depth = _accumulator(block, dtype := sum_dtype(left.dtype), epilogue), right.shape[0]
     *rows, columns = total.shape
     order, shape = (len(rows), *range(len(rows))), (columns, *rows, depth)
     by_column = replace(right, shape=shape, strides=(right.strides[1], *[0] * len(rows), 1))
@@ -245,19 +247,19 @@ def _add_as_dot_products(block: Block, left: View, right: View, ending: Ending, 
         origin=origin,
     )
     block.add(kernel)
-    _add_ending(block, total, ending, origin)
+    _add_epilogue(block, total, epilogue, origin)
 
 
-def _place_for_sums(block: Block, dtype: DType, ending: Ending) -> View:
-    is_result = ending.formula == Formula.conversion(dtype, dtype)
-    return ending.writes[0] if is_result else block.temporary(ending.writes[0].shape, dtype)
+def _accumulator(block: Block, dtype: DType, epilogue: Epilogue) -> View:
+    is_result = epilogue.formula == Formula.conversion(dtype, dtype)
+    return epilogue.writes[0] if is_result else block.temporary(epilogue.writes[0].shape, dtype)
 
 
-def _add_ending(block: Block, total: View, ending: Ending, origin: str) -> None:
-    if total is not ending.writes[0]:
-        rounded = ending.formula.arguments[0]
+def _add_epilogue(block: Block, total: View, epilogue: Epilogue, origin: str) -> None:
+    if total is not epilogue.writes[0]:
+        rounded = epilogue.formula.arguments[0]
         sums = total if rounded == total.dtype else block.dense_copy(total, origin, rounded)
-        block.add(Map(reads=(sums, *ending.extras), writes=ending.writes, formula=ending.formula, origin=origin))
+        block.add(Map(reads=(sums, *epilogue.extras), writes=epilogue.writes, formula=epilogue.formula, origin=origin))
 
 
 def _count_not_finite(block: Block, rows: View, columns: Dim, origin: str) -> View:
@@ -293,7 +295,7 @@ def _as_panels(matrix: View, count: Dim, width: int) -> View:
 
 
 def _pack_at_run_time(block: Block, matrix: View, width: int, group: int, origin: str) -> View:
-    """Each `group` neighbours along K lie side by side. The last panel's spare columns keep whatever they held."""
+    """Copy `matrix` into panels, interleaving `group` values along K. The last panel's padding is not initialised."""
     steps, columns = matrix.shape[0] // group, matrix.shape[1]
     whole, rest, count = columns // width, columns % width, dims.ceil_divide(columns, width)
     packed = block.temporary((count, steps, width, group), matrix.dtype)

@@ -1,8 +1,8 @@
-"""Finds the steps that can advance together along one axis, each needing only the same rows from the others.
+"""The dependence analysis for loop fusion: finds the steps whose outermost loops can run together, chunk by chunk.
 
-A step is cut into rows along a kernel's first axis, or by a loop's index. It *tiles* a buffer if each of its views
-moves through the whole of that buffer at an even pace. As the view stays in bounds, each row then keeps to its own
-part of the buffer, and steps that all tile a buffer agree on those parts.
+A row is one iteration of a step's outermost loop: a kernel's first axis, or a loop's index. A step *tiles* a buffer if
+each of its views crosses the whole buffer with a constant stride per row. As the view stays in bounds, each row then
+touches only its own part of the buffer, and steps that all tile a buffer agree on those parts.
 """
 
 from __future__ import annotations
@@ -17,21 +17,21 @@ from lstmc.backend.plan.kernels import Loop, Scatter, Step, kernels_in
 from lstmc.backend.plan.views import Buffer, View, is_at_most
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
-
-# What a symbol counts for when buffers are ranked by size.
-_TYPICAL_SIZE = 1000
+from lstmc.ir.shapes.estimates import STAND_INS, estimated
 
 
 @dataclass(eq=False)
 class RowGroup:
+    """Steps that can be fused, because each row of one reads only the same rows of the others."""
+
     steps: list[Step]
     count: Dim | None  # each step has a multiple of this many rows. None for one step that cannot be cut
     footprint: Footprint
     untiled: set[Buffer]
-    # For each of its loops, and for all its steps together: a bit for each loop of the block that it is or follows.
+    # Bit sets of the loops in the block: those that each loop here is or depends on, and the same for all its steps.
     loops: list[tuple[Loop, int]] = field(default_factory=list)
     upstream: int = 0
-    own: set[Buffer] = field(default_factory=set)  # temporaries that it tiles, and that no other step touches
+    private: set[Buffer] = field(default_factory=set)  # temporaries that it tiles, and that no other step touches
 
     @property
     def touched(self) -> set[Buffer]:
@@ -43,7 +43,7 @@ def row_count(step: Step) -> Dim:
 
 
 def row_groups(steps: Sequence[Step], temporaries: Collection[Buffer], least_bytes: int) -> list[RowGroup]:
-    """All the steps, in an order in which they can run. The users of a temporary over `least_bytes` seek one group."""
+    """Partition the steps, in topological order, fusing the users of each temporary over `least_bytes` if legal."""
     groups = _single_steps(steps)
     users: dict[Buffer, set[RowGroup]] = defaultdict(set)
     for group in groups:
@@ -52,18 +52,18 @@ def row_groups(steps: Sequence[Step], temporaries: Collection[Buffer], least_byt
                 users[view.buffer].add(group)
     untiled = {buffer for group in groups for buffer in group.untiled}
     large = (b for b in users if b not in untiled and not is_at_most(b.size * b.dtype.itemsize, least_bytes))
-    # A kernel between a forward and a reverse loop can join only one, so the largest buffers have first call.
-    for buffer in sorted(large, key=_typical_bytes, reverse=True):
+    # A kernel between a forward and a reverse loop can join only one, so the largest buffers go first.
+    for buffer in sorted(large, key=_estimated_bytes, reverse=True):
         if len(users[buffer]) > 1:
-            _join(groups, users, users[buffer])
+            _fuse(groups, users, users[buffer])
     for buffer, (group, *others) in users.items():
         if not others and buffer not in untiled:
-            group.own.add(buffer)
+            group.private.add(buffer)
     return groups
 
 
-def _typical_bytes(buffer: Buffer) -> int:
-    return dims.evaluate(buffer.size, dict.fromkeys(dims.symbols(buffer.size), _TYPICAL_SIZE)) * buffer.dtype.itemsize
+def _estimated_bytes(buffer: Buffer) -> int:
+    return estimated(buffer.size, STAND_INS.buffer_axis) * buffer.dtype.itemsize
 
 
 def _single_steps(steps: Sequence[Step]) -> list[RowGroup]:
@@ -71,11 +71,13 @@ def _single_steps(steps: Sequence[Step]) -> list[RowGroup]:
     written_after: dict[Buffer, int] = defaultdict(int)
     loop_bit = 1
     for step in steps:
-        paces = list(_paces(step))
-        can_cut = any(pace is not None for _, pace in paces) and row_count(step) != 1
+        strides = list(_row_strides(step))
+        can_cut = any(stride is not None for _, stride in strides) and row_count(step) != 1
         can_cut &= not (isinstance(step, Loop) and step.stops)  # chunks would run on after the stop
         count = row_count(step) if can_cut else None
-        untiled = {v.buffer for v, pace in paces if pace is None or count is None or pace * count != v.buffer.size}
+        untiled = {
+            v.buffer for v, stride in strides if stride is None or count is None or stride * count != v.buffer.size
+        }
         if isinstance(step, Scatter) and step.writes[0].buffer in untiled:
             count = None  # its rows may collide, and then their order matters
         group = RowGroup([step], count, Footprint(step), untiled)
@@ -90,8 +92,8 @@ def _single_steps(steps: Sequence[Step]) -> list[RowGroup]:
     return groups
 
 
-def _paces(step: Step) -> Iterator[tuple[View, Dim | None]]:
-    """Each view, with how far it moves from one row to the next, or None if every row may use all of it."""
+def _row_strides(step: Step) -> Iterator[tuple[View, Dim | None]]:
+    """Yield each view with its stride per row, or with None if every row may use all of it."""
     if isinstance(step, Loop):
         following = {str(step.index): step.index + 1}
         for view in (view for kernel in kernels_in(step.body) for view in kernel.views):
@@ -100,20 +102,20 @@ def _paces(step: Step) -> Iterator[tuple[View, Dim | None]]:
         yield from ((view, view.strides[0] if n in step.row_views else None) for n, view in enumerate(step.views))
 
 
-def _join(groups: list[RowGroup], users: dict[Buffer, set[RowGroup]], wanted: Collection[RowGroup]) -> None:
-    """Make one group of `wanted` and of all that lies on a path between them, if they can advance together."""
+def _fuse(groups: list[RowGroup], users: dict[Buffer, set[RowGroup]], wanted: Collection[RowGroup]) -> None:
+    """Fuse the `wanted` groups and all those on a path between them, if that is legal."""
     positions = [groups.index(group) for group in wanted]
     span = slice(min(positions), max(positions) + 1)
-    later, earlier = _reached(groups[span], wanted), _reached(reversed(groups[span]), wanted)
+    later, earlier = _dependents(groups[span], wanted), _dependents(reversed(groups[span]), wanted)
     members = [group for group in later if group in earlier]
-    if joined := _joined(members):
+    if fused := _fused(members):
         before = [group for group in groups[span] if group not in later]
-        groups[span] = [*before, joined, *(group for group in later if group not in earlier)]
-        for buffer in joined.touched & users.keys():
-            users[buffer] = {*users[buffer].difference(members), joined}
+        groups[span] = [*before, fused, *(group for group in later if group not in earlier)]
+        for buffer in fused.touched & users.keys():
+            users[buffer] = {*users[buffer].difference(members), fused}
 
 
-def _reached(groups: Iterable[RowGroup], starts: Collection[RowGroup]) -> dict[RowGroup, None]:
+def _dependents(groups: Iterable[RowGroup], starts: Collection[RowGroup]) -> dict[RowGroup, None]:
     found: dict[RowGroup, None] = {}
     footprint = Footprint()
     for group in groups:
@@ -123,7 +125,8 @@ def _reached(groups: Iterable[RowGroup], starts: Collection[RowGroup]) -> dict[R
     return found
 
 
-def _joined(members: Sequence[RowGroup]) -> RowGroup | None:
+def _fused(members: Sequence[RowGroup]) -> RowGroup | None:
+    """Return the fusion of `members`, or None if a dependence forbids it or it would cost parallelism."""
     whole = RowGroup([], members[0].count, Footprint(), set())
     for part in members:
         shared = whole.footprint.writes & part.touched | part.footprint.writes & whole.touched
@@ -138,12 +141,12 @@ def _joined(members: Sequence[RowGroup]) -> RowGroup | None:
     if whole.count is None or not whole.loops:
         return None if whole.count is None else whole
     # Loops that are independent stay apart, from each other and from what joins them, so that two threads can run them.
-    first, awaited = whole.loops[0]
+    first, previous = whole.loops[0]
     for loop, upstream in whole.loops:
-        if (loop.count, loop.reverse) != (whole.count, first.reverse) or (upstream ^ awaited).bit_count() > 1:
+        if (loop.count, loop.reverse) != (whole.count, first.reverse) or (upstream ^ previous).bit_count() > 1:
             return None
-        awaited = upstream
-    return whole if whole.upstream == awaited else None
+        previous = upstream
+    return whole if whole.upstream == previous else None
 
 
 def _common_factor(a: Dim, b: Dim) -> Dim | None:

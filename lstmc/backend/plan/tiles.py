@@ -11,6 +11,7 @@ from lstmc.backend.plan.kernels import Tiling
 from lstmc.backend.plan.views import is_at_most
 from lstmc.backend.target import Target
 from lstmc.ir.shapes.dims import Dim
+from lstmc.ir.shapes.estimates import STAND_INS
 from lstmc.ir.types import NARROW_FLOATS, DType
 
 # Six row pointers and a few more for the panels fit the integer registers of every target.
@@ -36,9 +37,8 @@ _STRADDLING_PENALTY = 1.03
 # Enough sums to keep up with L2. A wider panel would leave less of a sweep in cache for the next one.
 _WIDEST_STREAM = 8
 
-# Stand-ins for a number of rows that is large or unknown.
-_MANY_ROWS = 100
-_SAMPLE_ROWS = (8, 16, 32, _MANY_ROWS)
+# A tile for an unknown number of rows must do well on each of these.
+_SAMPLE_ROWS = (8, 16, 32, STAND_INS.product_rows)
 
 
 def is_one_stream(target: Target, weights: Dim, dtype: DType) -> bool:
@@ -69,7 +69,9 @@ def panel_vectors(core: Core, columns: int | None, rows: int | None = None, *, o
         return -(-columns // panels)
     if one_stream or rows is None or rows < 4:
         return widths[TALLEST]
-    return widths[min(widths, key=lambda height: _time(core, min(rows, _MANY_ROWS), columns, height, widths[height]))]
+    return widths[
+        min(widths, key=lambda height: _time(core, min(rows, STAND_INS.product_rows), columns, height, widths[height]))
+    ]
 
 
 def tilings(

@@ -6,11 +6,11 @@ from dataclasses import replace
 from functools import partial
 
 from lstmc.errors import Error, suggestion
-from lstmc.frontend.keras.calls import Call, Tensor, builds, call
+from lstmc.frontend.keras.calls import LayerCall, Tensor, builds, call
 from lstmc.frontend.keras.description import described
+from lstmc.frontend.keras.settings import Settings, shown
 from lstmc.frontend.library import activations, logarithms, reductions
 from lstmc.frontend.library.cells import Activation
-from lstmc.frontend.settings import Settings, shown
 from lstmc.ir import Builder, Value
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
@@ -45,7 +45,7 @@ BY_NAME: dict[str, Activation] = {
 _BUILT_IN_FROM = {"gelu": (2, 4), "hard_silu": (3, 0), "hard_swish": (3, 0), "hard_tanh": (3, 0), "celu": (3, 0)}
 
 
-def activation(c: Call, key: str = "activation", default: str = "linear") -> Activation:
+def activation(c: LayerCall, key: str = "activation", default: str = "linear") -> Activation:
     name = c.config.any(key, default if key not in c.layer.config else "linear")
     if isinstance(name, dict) and name.get("class_name") in ("ReLU", "LeakyReLU", "ELU", "Softmax", "Activation"):
         layer = described(name)
@@ -65,25 +65,25 @@ def _either(config: Settings, key: str, older: str) -> float:
 
 
 @builds("Activation", settings="activation")
-def _activation(c: Call) -> Tensor:
+def _activation(c: LayerCall) -> Tensor:
     x = c.input()
     return Tensor(activation(c)(c.b, c.floats(x)), x.mask)
 
 
 @builds("LeakyReLU")
-def _leaky_relu(c: Call) -> Tensor:
+def _leaky_relu(c: LayerCall) -> Tensor:
     x = c.input()
     return Tensor(activations.leaky_relu(c.b, c.floats(x), _either(c.config, "negative_slope", "alpha")), x.mask)
 
 
 @builds("ELU")
-def _elu(c: Call) -> Tensor:
+def _elu(c: LayerCall) -> Tensor:
     x = c.input()
     return Tensor(activations.elu(c.b, c.floats(x), c.config.number("alpha", 1)), x.mask)
 
 
 @builds("ReLU", settings="max_value")
-def _relu(c: Call) -> Tensor:
+def _relu(c: LayerCall) -> Tensor:
     b, given, threshold = c.b, c.input(), c.config.number("threshold", 0)
     x = c.floats(given)
     y = activations.thresholded_relu(b, x, threshold)
@@ -96,14 +96,14 @@ def _relu(c: Call) -> Tensor:
 
 
 @builds("PReLU", settings="shared_axes alpha_initializer", weights="alpha")
-def _prelu(c: Call) -> Tensor:
+def _prelu(c: LayerCall) -> Tensor:
     x, shared = c.input(), c.config.integers("shared_axes", [])
     alpha = c.weight("alpha", *(1 if axis in shared else size for axis, size in enumerate(x.value.shape) if axis))
     return Tensor(activations.leaky_relu(c.b, c.floats(x), alpha), x.mask)
 
 
 @builds("Softmax", settings="axis")
-def _softmax(c: Call) -> Value:
+def _softmax(c: LayerCall) -> Value:
     x = c.input()
     if x.mask or c.mask_read():
         raise Error("versions of Keras disagree on what it does with a mask; use Activation('softmax')")

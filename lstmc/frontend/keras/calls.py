@@ -12,7 +12,7 @@ import numpy as np
 from lstmc.errors import Error, suggestion
 from lstmc.frontend.keras.description import CUSTOM, Layer
 from lstmc.frontend.keras.files import KerasFile, Version
-from lstmc.frontend.settings import Settings, shown, within
+from lstmc.frontend.keras.settings import Settings, shown, within
 from lstmc.ir import Builder, Value
 from lstmc.ir.building.builder import normal_axis
 from lstmc.ir.shapes.dims import Dim
@@ -38,7 +38,7 @@ class Tensor:
 
 
 @dataclass
-class Context:
+class ModelContext:
     """What the calls of one model share."""
 
     b: Builder
@@ -49,8 +49,8 @@ class Context:
     calls: Iterator[int] = field(default_factory=itertools.count)
 
 
-class Call:
-    def __init__(self, context: Context, layer: Layer, arguments: Sequence[Any], keywords: dict[str, Any]) -> None:
+class LayerCall:
+    def __init__(self, context: ModelContext, layer: Layer, arguments: Sequence[Any], keywords: dict[str, Any]) -> None:
         self.context, self.b, self.version, self.layer = context, context.b, context.file.version, layer
         self.arguments, self.keywords, self.config = arguments, Settings(keywords), Settings(layer.config)
         self.config.skip(*_NO_EFFECT, *(key for key in layer.config if key.endswith(_TRAINING_ENDINGS)))
@@ -121,37 +121,37 @@ class Call:
 
 
 Result: TypeAlias = Value | Tensor | list[Tensor]  # a bare value has no mask
-Rule = TypeVar("Rule", bound=Callable[[Call], Result])
+Rule = TypeVar("Rule", bound=Callable[[LayerCall], Result])
 
 
 @dataclass(frozen=True)
-class Kind:
+class LayerClass:
     """A class of Keras's, and the rule that builds a call of it."""
 
-    rule: Callable[[Call], Result]
+    rule: Callable[[LayerCall], Result]
     # The settings that Keras always saves. HDF5 names no module, so only they tell it from a user's class.
     settings: Sequence[str]
     weights: Sequence[str]  # in the order in which Keras saves them
     autocast: bool  # whether Keras casts float inputs before the layer sees them
 
 
-LAYERS: dict[str, Kind] = {}
-OPERATIONS: dict[str, Kind] = {}
+LAYERS: dict[str, LayerClass] = {}
+OPERATIONS: dict[str, LayerClass] = {}
 
 
 def builds(
-    *names: str, settings: str = "", weights: str = "", autocast: bool = True, table: dict[str, Kind] = LAYERS
+    *names: str, settings: str = "", weights: str = "", autocast: bool = True, table: dict[str, LayerClass] = LAYERS
 ) -> Callable[[Rule], Rule]:
     """Register a rule for some classes. `settings` and `weights` are names with spaces between them."""
 
     def register(rule: Rule) -> Rule:
-        table.update(dict.fromkeys(names, Kind(rule, settings.split(), weights.split(), autocast)))
+        table.update(dict.fromkeys(names, LayerClass(rule, settings.split(), weights.split(), autocast)))
         return rule
 
     return register
 
 
-def kind_of(layer: Layer) -> Kind:
+def kind_of(layer: Layer) -> LayerClass:
     table = OPERATIONS if layer.is_operation else LAYERS
     if layer.kind not in table:
         if layer.kind in LAYERS:
@@ -172,12 +172,12 @@ def check_built_in(layer: Layer, version: Version) -> None:
             raise Error(f"{layer} lacks the setting {key!r}, which Keras saves, so it {CUSTOM}")
 
 
-def call(context: Context, layer: Layer, arguments: Sequence[Any], keywords: dict[str, Any]) -> list[Tensor]:
+def call(context: ModelContext, layer: Layer, arguments: Sequence[Any], keywords: dict[str, Any]) -> list[Tensor]:
     rule = kind_of(layer).rule
     if next(context.calls) >= MAX_LAYER_CALLS:
         raise Error(f"the model calls its layers more often than the limit of {MAX_LAYER_CALLS:,}")
     with within(str(layer)), context.b.at(layer.name):
-        made = Call(context, layer, arguments, keywords)
+        made = LayerCall(context, layer, arguments, keywords)
         result = rule(made)
         made.finish()
     results = [Tensor(result)] if isinstance(result, Value) else [result] if isinstance(result, Tensor) else result

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lstmc.errors import Error
-from lstmc.frontend.settings import Settings
+from lstmc.frontend.keras.settings import Settings
 from lstmc.ir.types import Array
 
 MODELS = ("Sequential", "Functional", "Model")

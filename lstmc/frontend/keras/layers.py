@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from lstmc.errors import Error
 from lstmc.frontend.keras.activations import activation
-from lstmc.frontend.keras.calls import Call, Tensor, builds
+from lstmc.frontend.keras.calls import LayerCall, Tensor, builds
+from lstmc.frontend.keras.settings import Settings, numbers
 from lstmc.frontend.library import convolution, movement, normalization, pooling, reductions
 from lstmc.frontend.library.convolution import Sliding
-from lstmc.frontend.settings import Settings, numbers
 from lstmc.ir import Value, ops
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, splice
@@ -23,24 +23,24 @@ _AFFINE = "axis epsilon center scale gamma_initializer"
 @builds("Dropout", "SpatialDropout1D", "SpatialDropout2D", "AlphaDropout", "GaussianDropout", settings="rate")
 @builds("GaussianNoise", settings="stddev")
 @builds("ActivityRegularization", settings="l1 l2")
-def _only_in_training(c: Call) -> Tensor:
+def _only_in_training(c: LayerCall) -> Tensor:
     c.config.skip("rate", "noise_shape", "stddev", "l1", "l2", "data_format")
     return c.input()
 
 
-def _mask_from_keras_3(c: Call, x: Tensor) -> Value | None:
+def _mask_from_keras_3(c: LayerCall, x: Tensor) -> Value | None:
     """Give the mask of a layer that drops it in Keras 2."""
     return x.mask if c.version >= (3, 0) else None
 
 
 @builds("Identity")
-def _identity(c: Call) -> Tensor:
+def _identity(c: LayerCall) -> Tensor:
     x = c.input()
     return Tensor(x.value, _mask_from_keras_3(c, x))
 
 
 @builds("Dense", settings="units activation use_bias kernel_initializer", weights="kernel bias")
-def _dense(c: Call) -> Tensor:
+def _dense(c: LayerCall) -> Tensor:
     x, units = c.input(), c.config.count("units")
     c.config.skip("lora_rank", "lora_alpha")  # the saved kernel has the adapters merged in
     y = c.b.matmul(c.floats(x), c.weight("kernel", x.value.shape[-1], units))
@@ -49,7 +49,7 @@ def _dense(c: Call) -> Tensor:
 
 
 @builds("Embedding", settings="mask_zero embeddings_initializer", weights="embeddings")
-def _embedding(c: Call) -> Tensor:
+def _embedding(c: LayerCall) -> Tensor:
     b, x, rows = c.b, c.input().value, c.config.count("input_dim")
     c.config.skip("input_length", "lora_rank", "lora_alpha")
     c.config.only(sparse=False)
@@ -60,23 +60,23 @@ def _embedding(c: Call) -> Tensor:
 
 
 @builds("Masking", settings="mask_value")
-def _masking(c: Call) -> Tensor:
+def _masking(c: LayerCall) -> Tensor:
     b, x = c.b, c.floats(c.input())
     mask = any_true(c, b.ne(x, c.config.number("mask_value", 0)), [x.rank - 1])
     return Tensor(b.select(b.expand_dims(mask, -1), x, 0), mask)
 
 
-def any_true(c: Call, flags: Value, axes: Sequence[int], *, keepdims: bool = False) -> Value:
+def any_true(c: LayerCall, flags: Value, axes: Sequence[int], *, keepdims: bool = False) -> Value:
     return c.b.ne(c.b.reduce_max(c.b.cast(flags, "int32"), axes, keepdims=keepdims), 0)
 
 
-def fitting(c: Call, mask: Value, shape: tuple[Dim, ...]) -> Value:
+def fitting(c: LayerCall, mask: Value, shape: tuple[Dim, ...]) -> Value:
     if not c.b.sizes.match_shapes(mask.shape, shape):
         raise Error(f"its mask is {mask.type}, but its input needs one of shape {shape_text(shape)}")
     return mask
 
 
-def _along(c: Call, x: Value, axes: Sequence[int], name: str) -> Value | None:
+def _along(c: LayerCall, x: Value, axes: Sequence[int], name: str) -> Value | None:
     """A weight that spans `axes`, shaped to broadcast against `x`."""
     if name not in c.layer.weights:
         return None
@@ -85,7 +85,7 @@ def _along(c: Call, x: Value, axes: Sequence[int], name: str) -> Value | None:
 
 
 @builds("LayerNormalization", settings=_AFFINE, weights="gamma beta", autocast=False)
-def _layer_normalization(c: Call) -> Tensor:
+def _layer_normalization(c: LayerCall) -> Tensor:
     given = c.input()
     x, axes = c.floats(given), c.axes(given.value)
     c.config.skip("center", "scale")
@@ -95,7 +95,7 @@ def _layer_normalization(c: Call) -> Tensor:
 
 
 @builds("BatchNormalization", settings=_AFFINE, weights="gamma beta moving_mean moving_variance")
-def _batch_normalization(c: Call) -> Tensor:
+def _batch_normalization(c: LayerCall) -> Tensor:
     b, given = c.b, c.input()
     x, axes = c.floats(given), c.axes(given.value)
     c.config.skip("center", "scale", "momentum", "synchronized", "fused", "renorm_momentum", "renorm_clipping")
@@ -106,7 +106,7 @@ def _batch_normalization(c: Call) -> Tensor:
     return Tensor(y, given.mask)
 
 
-def _constant(c: Call, key: str, default: float) -> Value:
+def _constant(c: LayerCall, key: str, default: float) -> Value:
     value = c.config.any(key, default)
     if isinstance(value, dict):  # a saved array
         value = Settings(value).section("config").any("value")
@@ -114,7 +114,7 @@ def _constant(c: Call, key: str, default: float) -> Value:
 
 
 @builds("Normalization", settings="axis", weights="mean variance count", autocast=False)
-def _normalization(c: Call) -> Tensor:
+def _normalization(c: LayerCall) -> Tensor:
     b, given = c.b, c.input()
     x, axes = c.floats(given), c.axes(given.value, [])
 
@@ -131,27 +131,27 @@ def _normalization(c: Call) -> Tensor:
 
 
 @builds("Rescaling", settings="scale", autocast=False)
-def _rescaling(c: Call) -> Tensor:
+def _rescaling(c: LayerCall) -> Tensor:
     x = c.input()
     y = normalization.rescaled(c.b, c.floats(x), _constant(c, "scale", 1), _constant(c, "offset", 0))
     return Tensor(y, _mask_from_keras_3(c, x))
 
 
-def _channels_last(c: Call) -> bool:
+def _channels_last(c: LayerCall) -> bool:
     return c.config.choice("data_format", ("channels_last", "channels_first"), "channels_last") == "channels_last"
 
 
-def _channels_first(c: Call) -> Value:
+def _channels_first(c: LayerCall) -> Value:
     """The input of a layer such as Conv2D, in the library's order of axes."""
     x = c.floats(c.input(2 + int(c.layer.kind[-2])))
     return c.b.move_axis(x, -1, 1) if _channels_last(c) else x
 
 
-def _restored(c: Call, y: Value) -> Value:
+def _restored(c: LayerCall, y: Value) -> Value:
     return c.b.move_axis(y, 1, -1) if _channels_last(c) else y
 
 
-def _sliding(c: Call, x: Value, size_key: str, paddings: Sequence[str], dilations: Sequence[int]) -> list[Sliding]:
+def _sliding(c: LayerCall, x: Value, size_key: str, paddings: Sequence[str], dilations: Sequence[int]) -> list[Sliding]:
     if c.context.file.metadata.any("backend", None) == "theano":
         raise Error(
             "it was saved on Theano, which flips kernels and pads in its own way; "
@@ -171,7 +171,7 @@ def _sliding(c: Call, x: Value, size_key: str, paddings: Sequence[str], dilation
 
 
 @builds("Conv1D", "Conv2D", settings="strides dilation_rate activation use_bias", weights="kernel bias")
-def _convolution(c: Call) -> Value:
+def _convolution(c: LayerCall) -> Value:
     b, x, filters, groups = c.b, _channels_first(c), c.config.count("filters"), c.config.count("groups", 1)
     c.config.skip("lora_rank", "lora_alpha")
     dilations = c.config.integers("dilation_rate", 1, length=x.rank - 2)
@@ -183,7 +183,7 @@ def _convolution(c: Call) -> Value:
 
 
 @builds("MaxPooling1D", "MaxPooling2D", "AveragePooling1D", "AveragePooling2D", settings="strides")
-def _pooling(c: Call) -> Value:
+def _pooling(c: LayerCall) -> Value:
     x = _channels_first(c)
     axes = _sliding(c, x, "pool_size", ("valid", "same"), [1] * (x.rank - 2))
     if c.layer.kind.startswith("Max"):
@@ -198,7 +198,7 @@ def _pooling(c: Call) -> Value:
     "GlobalAveragePooling2D",
     settings="data_format",
 )
-def _global_pooling(c: Call) -> Value:
+def _global_pooling(c: LayerCall) -> Value:
     b, x, mask = c.b, _channels_first(c), c.mask_read()
     axes = list(range(2, x.rank))
     if c.layer.kind.startswith("GlobalMax"):
@@ -212,14 +212,14 @@ def _global_pooling(c: Call) -> Value:
 
 
 @builds("Flatten", settings="data_format")
-def _flatten(c: Call) -> Value:
+def _flatten(c: LayerCall) -> Value:
     x = c.input().value
     x = x if _channels_last(c) or x.rank == 1 else c.b.move_axis(x, 1, -1)
     return c.b.reshape(x, (x.shape[0], dims.product(x.shape[1:])))
 
 
 @builds("Reshape")
-def _reshape(c: Call) -> Value:
+def _reshape(c: LayerCall) -> Value:
     x, target = c.input().value, c.config.integers("target_shape", least=-1)
     # The -1 is solved within one row, so that it needs no division by the batch size.
     row = movement.reshape(c.b, c.b.full(x.shape[1:], 0, x.dtype), target)
@@ -227,31 +227,31 @@ def _reshape(c: Call) -> Value:
 
 
 @builds("Permute")
-def _permute(c: Call) -> Value:
+def _permute(c: LayerCall) -> Value:
     return c.b.transpose(c.input().value, (0, *c.config.integers("dims")))
 
 
 @builds("RepeatVector")
-def _repeat_vector(c: Call) -> Value:
+def _repeat_vector(c: LayerCall) -> Value:
     x = c.input(2).value
     return c.b.broadcast(c.b.expand_dims(x, 1), (x.shape[0], c.config.count("n"), x.shape[1]))
 
 
 @builds("UpSampling1D")
-def _up_sampling(c: Call) -> Value:
+def _up_sampling(c: LayerCall) -> Value:
     b, x, size = c.b, c.input(3).value, c.config.count("size")
     repeated = b.broadcast(b.expand_dims(x, 2), (*x.shape[:2], size, x.shape[2]))
     return b.reshape(repeated, splice(x.shape, 1, x.shape[1] * size))
 
 
 @builds("ZeroPadding1D")
-def _zero_padding(c: Call) -> Value:
+def _zero_padding(c: LayerCall) -> Value:
     before, after = c.config.integers("padding", least=0, length=2)
     return c.b.pad(c.input(3).value, 1 if _channels_last(c) else 2, before, after)
 
 
 @builds("Cropping1D")
-def _cropping(c: Call) -> Value:
+def _cropping(c: LayerCall) -> Value:
     x, (before, after) = c.input(3).value, c.config.integers("cropping", least=0, length=2)
     if not c.b.sizes.assume_at_least(x.shape[1], before + after + 1):
         raise Error(f"it would leave nothing of {x.type}; crop less")

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from lstmc.errors import Error
-from lstmc.frontend.keras.calls import OPERATIONS, Call, Tensor, builds, leaves, tensors_in
+from lstmc.frontend.keras.calls import OPERATIONS, LayerCall, Tensor, builds, leaves, tensors_in
 from lstmc.frontend.keras.layers import any_true
-from lstmc.frontend.library import layers, reductions
-from lstmc.frontend.settings import Settings, integer, numbers
+from lstmc.frontend.keras.settings import Settings, integer, numbers
+from lstmc.frontend.library import indexing, products, reductions
 from lstmc.ir import Builder, Value, ops
 from lstmc.ir.building.builder import normal_axis
 from lstmc.ir.types import BOOL, is_float
@@ -37,12 +37,12 @@ _BINARY = {
 }
 
 
-def _drops_masks(c: Call) -> bool:
+def _drops_masks(c: LayerCall) -> bool:
     """Keras 3 at first passed no mask on from a layer that takes a list of inputs."""
     return (3, 0) <= c.version < _MASKS_UNITE
 
 
-def _merged_mask(c: Call, inputs: list[Tensor]) -> Value | None:
+def _merged_mask(c: LayerCall, inputs: list[Tensor]) -> Value | None:
     masks = [x.mask for x in inputs if x.mask]
     if not masks or (_drops_masks(c) and len(inputs) > 1):
         return None
@@ -52,7 +52,7 @@ def _merged_mask(c: Call, inputs: list[Tensor]) -> Value | None:
 
 
 @builds(*_MERGES, *_SKIPPING_MERGES)
-def _merge(c: Call) -> Tensor:
+def _merge(c: LayerCall) -> Tensor:
     b, kind = c.b, c.layer.kind
     inputs = c.tensors(2, 2) if kind == "Subtract" else c.tensors()
     rank, op, mask = max(x.value.rank for x in inputs), (_MERGES | _SKIPPING_MERGES)[kind], _merged_mask(c, inputs)
@@ -70,7 +70,7 @@ def _merge(c: Call) -> Tensor:
 
 
 @builds("Concatenate", settings="axis")
-def _concatenate(c: Call) -> Tensor:
+def _concatenate(c: LayerCall) -> Tensor:
     b, inputs = c.b, c.tensors()
     axis = normal_axis(c.config.count("axis", -1, least=-MAX_RANK), inputs[0].value.rank)
     same = len({x.value.dtype for x in inputs}) == 1
@@ -82,7 +82,7 @@ def _concatenate(c: Call) -> Tensor:
 
 
 @builds("Dot", settings="normalize")
-def _dot(c: Call) -> Value:
+def _dot(c: LayerCall) -> Value:
     b, inputs, sides = c.b, c.tensors(2, 2), []
     for x, axis in zip(map(c.floats, inputs), c.config.integers("axes", least=-MAX_RANK, length=2), strict=True):
         if x.rank not in (2, 3) or normal_axis(axis, x.rank) == 0:
@@ -91,12 +91,12 @@ def _dot(c: Call) -> Value:
         if c.config.get("normalize", bool, False):
             x = b.div(x, b.maximum(b.sqrt(b.reduce_sum(b.mul(x, x), -1, keepdims=True)), 1e-7))
         sides.append(x if x.rank == 3 else b.expand_dims(x, 1))
-    y = layers.matmul(b, sides[0], b.swap_axes(sides[1], 1, 2))
+    y = products.matmul(b, sides[0], b.swap_axes(sides[1], 1, 2))
     return b.squeeze(y, 1) if inputs[0].value.rank == 2 else b.squeeze(y, 2) if inputs[1].value.rank == 2 else y
 
 
 @builds("Attention", "AdditiveAttention", settings="use_scale", weights="scale")
-def _attention(c: Call) -> list[Tensor]:
+def _attention(c: LayerCall) -> list[Tensor]:
     b, inputs = c.b, c.tensors(2, 3)
     if any(x.value.rank != 3 for x in inputs):
         raise Error("its query, value and key must each have 3 axes")
@@ -105,7 +105,7 @@ def _attention(c: Call) -> list[Tensor]:
     c.config.skip("dropout")
     c.config.only(score_mode="dot")
     if c.layer.kind == "Attention":
-        scores, scale = layers.matmul(b, query, b.swap_axes(key, 1, 2)), c.optional_weight("scale", "use_scale")
+        scores, scale = products.matmul(b, query, b.swap_axes(key, 1, 2)), c.optional_weight("scale", "use_scale")
         scores = b.mul(scores, scale) if scale else scores
     else:
         terms = b.tanh(b.add(b.expand_dims(query, 2), b.expand_dims(key, 1)))
@@ -115,7 +115,7 @@ def _attention(c: Call) -> list[Tensor]:
     if c.config.get("causal", bool, False) | c.keywords.get("use_causal_mask", bool, False):
         if (3, 0) <= c.version < (3, 0, 5):
             raise Error("Keras 3.0.0 to 3.0.4 do not apply the causal mask reliably; save it with a later version")
-        past = b.le(layers.positions(b, scores, 2), layers.positions(b, scores, 1))
+        past = b.le(indexing.positions(b, scores, 2), indexing.positions(b, scores, 1))
         valid = b.and_(valid, past) if valid else past
     if not valid:
         weights = reductions.softmax(b, scores)
@@ -123,24 +123,24 @@ def _attention(c: Call) -> list[Tensor]:
         weights = reductions.softmax(b, b.select(valid, scores, b.add(scores, _MASKED_SCORE)))
     else:
         weights = b.select(valid, reductions.softmax(b, b.select(valid, scores, _MASKED_SCORE)), 0)
-    y = layers.matmul(b, weights, value)
+    y = products.matmul(b, weights, value)
     y = b.select(b.expand_dims(query_mask, 2), y, 0) if query_mask else y
     result = Tensor(y, None if _drops_masks(c) else c.masks_passed(inputs)[0])
     return [result, Tensor(weights)] if c.keywords.get("return_attention_scores", bool, False) else [result]
 
 
-def _operands(c: Call, count: int) -> list[Any]:
+def _operands(c: LayerCall, count: int) -> list[Any]:
     if len(c.arguments) != count:
         raise Error(f"it takes {count} operands, not {len(c.arguments)}")
     return list(c.arguments)
 
 
-def _operand(c: Call) -> Value:
+def _operand(c: LayerCall) -> Value:
     return tensors_in(_operands(c, 1))[0].value
 
 
 @builds(*_BINARY, table=OPERATIONS)
-def _binary(c: Call) -> Value:
+def _binary(c: LayerCall) -> Value:
     b, kind, operands = c.b, c.layer.kind, _operands(c, 2)
     values = [x.value if isinstance(x, Tensor) else b.constant(numbers(x, "an operand", "float64")) for x in operands]
     given = [x.value.dtype for x in operands if isinstance(x, Tensor)]
@@ -156,7 +156,7 @@ def _binary(c: Call) -> Value:
 
 
 @builds("Any", "All", "Sum", "Mean", "Max", table=OPERATIONS)
-def _reduction(c: Call) -> Value:
+def _reduction(c: LayerCall) -> Value:
     b, x, kind = c.b, _operand(c), c.layer.kind
     axes, keepdims = c.axes(x, list(range(x.rank))), c.config.get("keepdims", bool, False)
     if kind in ("Any", "All"):
@@ -170,18 +170,18 @@ def _reduction(c: Call) -> Value:
 
 
 @builds("ExpandDims", "Squeeze", table=OPERATIONS)
-def _change_rank(c: Call) -> Value:
+def _change_rank(c: LayerCall) -> Value:
     change = c.b.expand_dims if c.layer.kind == "ExpandDims" else c.b.squeeze
     return change(_operand(c), *c.config.integers("axis", least=-MAX_RANK))
 
 
 @builds("BroadcastTo", table=OPERATIONS)
-def _broadcast(c: Call) -> Value:
+def _broadcast(c: LayerCall) -> Value:
     return c.b.broadcast(_operand(c), c.config.integers("shape"))
 
 
 @builds("ZerosLike", "OnesLike", "ConvertToTensor", "Cast", table=OPERATIONS)
-def _like(c: Call) -> Value | Tensor:
+def _like(c: LayerCall) -> Value | Tensor:
     x, names = _operand(c), ("bool", "int32", "int64", "float16", "bfloat16", "float32", "float64")
     c.config.only(sparse=False, ragged=False)
     name = (c.keywords if "dtype" in c.keywords else c.config).choice("dtype", names, x.dtype.name)
@@ -194,12 +194,12 @@ def _like(c: Call) -> Value | Tensor:
 
 
 @builds("Concatenate", table=OPERATIONS)
-def _joined(c: Call) -> Value:
+def _joined(c: LayerCall) -> Value:
     return c.b.concat([x.value for x in tensors_in(_operands(c, 1))], c.config.count("axis", 0, least=-MAX_RANK))
 
 
 @builds("GetItem", table=OPERATIONS)
-def _item(c: Call) -> Value:
+def _item(c: LayerCall) -> Value:
     """Integers, slices, None and an ellipsis."""
     b, (source, key) = c.b, _operands(c, 2)
     x, keys, axis = tensors_in([source])[0].value, key if isinstance(key, list) else [key], 0

@@ -11,11 +11,11 @@ from typing import Any
 
 from lstmc.errors import Error
 from lstmc.frontend.keras import merging, recurrent  # noqa: F401
-from lstmc.frontend.keras.calls import Call, Context, Tensor, builds, call, check_built_in, tensors_in
+from lstmc.frontend.keras.calls import LayerCall, ModelContext, Tensor, builds, call, check_built_in, tensors_in
 from lstmc.frontend.keras.description import MODELS, Layer, described
 from lstmc.frontend.keras.files import read_keras
+from lstmc.frontend.keras.settings import Settings, integer, shown, within
 from lstmc.frontend.keras.weights import attach_weights
-from lstmc.frontend.settings import Settings, integer, shown, within
 from lstmc.ir import Builder, Module, TensorType, Value
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
@@ -41,7 +41,7 @@ def import_keras(path: Path, shapes: Mapping[str, Any]) -> Module:
             check_built_in(layer, file.version)
         attach_weights(model, file)
 
-        context = Context(b := Builder(), file)
+        context = ModelContext(b := Builder(), file)
         lengths = (f"T{count}" if count > 1 else "T" for count in itertools.count(1))
         inputs = [
             Tensor(b.input(name, _input_type(b, config, shapes.get(name), lengths))) for name, config in _inputs(model)
@@ -136,12 +136,12 @@ def _ends(model: Layer, key: str) -> list[tuple[str, list[Any]]]:
 
 
 @builds("InputLayer")
-def _input_layer(c: Call) -> Tensor:
+def _input_layer(c: LayerCall) -> Tensor:
     raise Error("it takes no inputs")
 
 
 @builds(*MODELS)
-def _nested_model(c: Call) -> list[Tensor]:
+def _nested_model(c: LayerCall) -> list[Tensor]:
     c.config.skip("layers", "input_layers", "output_layers", "build_input_shape")
     given = tensors_in(c.arguments)
     is_sequential = c.layer.kind == "Sequential"
@@ -162,7 +162,7 @@ def _nested_model(c: Call) -> list[Tensor]:
     return outputs
 
 
-def _is_own_mask(c: Call, x: Tensor, mask: Value) -> bool:
+def _is_own_mask(c: LayerCall, x: Tensor, mask: Value) -> bool:
     """Whether a mask is the tensor's own, or the copy of it that Keras computes again with recorded operations."""
     if x.mask and (3, 0) <= c.version < _MASKS_UNRECORDED:
         return _sources(mask) == _sources(x.mask)
@@ -183,7 +183,7 @@ def _sources(mask: Value) -> set[Value]:
     return sources
 
 
-def _input_order(c: Call, names: Sequence[str], count: int) -> Sequence[int]:
+def _input_order(c: LayerCall, names: Sequence[str], count: int) -> Sequence[int]:
     """Give each input's place among a call's `count` tensors. Those of a dict are in the order of its keys."""
     given, (since, until) = c.arguments[0], _DICTS_BY_ORDER
     if not isinstance(given, dict) or since <= c.version < until or len(given) != count:
@@ -192,7 +192,7 @@ def _input_order(c: Call, names: Sequence[str], count: int) -> Sequence[int]:
     return [places[name] for name in names] if names and set(names) <= set(places) else range(count)
 
 
-def _conformed(c: Call, x: Tensor, config: Settings) -> Tensor:
+def _conformed(c: LayerCall, x: Tensor, config: Settings) -> Tensor:
     """Convert a tensor to the type of a nested model's input, and add or drop a last axis of size 1 as Keras does."""
     shape, dtype = config.get(_shape_key(config), list), config.choice("dtype", _INPUT_TYPES, "float32")
     value = c.b.cast(x.value, "float32" if dtype.endswith("float16") else dtype)
@@ -204,23 +204,23 @@ def _conformed(c: Call, x: Tensor, config: Settings) -> Tensor:
     return Tensor(value, x.mask, dtype if c.version >= (3, 5) else None)
 
 
-def _run(context: Context, model: Layer, inputs: list[Tensor]) -> list[Tensor]:
+def _run(context: ModelContext, model: Layer, inputs: list[Tensor]) -> list[Tensor]:
     if model.kind != "Sequential":
-        return _Wiring(context, model).run(inputs)
+        return _FunctionalGraph(context, model).run(inputs)
     for layer in model.inner:
         if layer.kind != "InputLayer":
             inputs = call(context, layer, [inputs], {})
     return inputs
 
 
-class _NotYet(Exception):
+class _OperandNotReady(Exception):
     """A call needs the result of one that has not been made."""
 
 
-class _Wiring:
+class _FunctionalGraph:
     """A Functional model. A shared layer is listed once, so its later calls may need layers listed after it."""
 
-    def __init__(self, context: Context, model: Layer) -> None:
+    def __init__(self, context: ModelContext, model: Layer) -> None:
         self.context, self.model = context, model
         self.layers = {layer.name: layer for layer in model.inner}
         self.results: dict[str, list[list[Tensor]]] = {name: [] for name in self.layers}
@@ -244,7 +244,7 @@ class _Wiring:
                         uses.update({x.value for x in tensors_in(arguments)} - {y.value for y in results})
                     calls[name].popleft()
                     ready += waiting.pop(name, [])
-            except _NotYet as needed:
+            except _OperandNotReady as needed:
                 waiting.setdefault(needed.args[0], []).append(name)
         for layer in (self.context.remasked[x] for x in uses if uses[x] > 1 and x in self.context.remasked):
             raise Error(
@@ -253,9 +253,9 @@ class _Wiring:
             )
         try:
             for name in waiting:
-                raise _NotYet(name)
+                raise _OperandNotReady(name)
             return [self._tensor(reference, is_output=True) for _, reference in _ends(self.model, "output_layers")]
-        except _NotYet as needed:
+        except _OperandNotReady as needed:
             raise Error(f"a result of {needed.args[0]!r} is needed, but is never computed; save it again") from None
 
     def _arguments(self, node: Any) -> tuple[list[Any], dict[str, Any]]:
@@ -299,7 +299,7 @@ class _Wiring:
         elif layer.kind in MODELS:
             index -= is_older or is_output
         if not 0 <= index < len(self.results[name]):
-            raise _NotYet(name)
+            raise _OperandNotReady(name)
         if not 0 <= position < len(self.results[name][index]):
             raise Error(f"{layer} has no result {position}; save the model again")
         return self.results[name][index][position]

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from lstmc.errors import Error
 from lstmc.frontend.keras.activations import activation
-from lstmc.frontend.keras.calls import Call, Tensor, builds, call, tensors_in
+from lstmc.frontend.keras.calls import LayerCall, Tensor, builds, call, tensors_in
 from lstmc.frontend.keras.description import CELLS, RECURRENT
 from lstmc.frontend.keras.layers import any_true, fitting
+from lstmc.frontend.keras.settings import within
 from lstmc.frontend.library import cells
-from lstmc.frontend.library.cells import Cell, Weights
-from lstmc.frontend.settings import within
+from lstmc.frontend.library.cells import Cell, CellWeights
 from lstmc.ir import Builder, TensorType, Value
 from lstmc.ir.shapes.dims import Dim
 
@@ -22,7 +22,7 @@ _CELL_WEIGHTS = "kernel recurrent_kernel bias"
 _GATES = {"LSTM": 4, "GRU": 3, "SimpleRNN": 1}
 
 
-def cell_weights(b: Builder, kind: str, kernel: Value, recurrent_kernel: Value, bias: Value | None) -> Weights:
+def cell_weights(b: Builder, kind: str, kernel: Value, recurrent_kernel: Value, bias: Value | None) -> CellWeights:
     """From Keras's layout, in which a GRU's gates are z, r, h, and its bias may have a row for each product."""
 
     def ordered(x: Value) -> Value:
@@ -32,10 +32,10 @@ def cell_weights(b: Builder, kind: str, kernel: Value, recurrent_kernel: Value, 
         return b.concat([reset, update, candidate])
 
     biases = [] if bias is None else [bias] if bias.rank == 1 else [b.index(bias, 0, 0), b.index(bias, 0, 1)]
-    return Weights(*map(ordered, (b.transpose(kernel), b.transpose(recurrent_kernel), *biases)))
+    return CellWeights(*map(ordered, (b.transpose(kernel), b.transpose(recurrent_kernel), *biases)))
 
 
-def _cell(c: Call, inputs: Dim) -> tuple[Cell, list[int]]:
+def _cell(c: LayerCall, inputs: Dim) -> tuple[Cell, list[int]]:
     """The cell that a layer or a cell describes, and the sizes of its states."""
     b, kind, units = c.b, c.layer.kind.removesuffix("Cell"), c.config.count("units")
     c.config.skip("dropout", "recurrent_dropout", "unit_forget_bias", "implementation", "use_cudnn")
@@ -53,11 +53,11 @@ def _cell(c: Call, inputs: Dim) -> tuple[Cell, list[int]]:
 
 @builds(*CELLS, settings=_CELL_SETTINGS, weights=_CELL_WEIGHTS)
 @builds("StackedRNNCells")
-def _bare_cell(c: Call) -> Tensor:
+def _bare_cell(c: LayerCall) -> Tensor:
     raise Error("a cell that is called by itself is not supported; wrap it in keras.layers.RNN")
 
 
-def _cells(c: Call, inputs: Dim) -> list[tuple[Cell, list[int]]]:
+def _cells(c: LayerCall, inputs: Dim) -> list[tuple[Cell, list[int]]]:
     """One, unless the layer is an RNN around a stack of them."""
     if c.layer.kind in RECURRENT or c.layer.kind in CELLS:
         return [_cell(c, inputs)]
@@ -67,13 +67,13 @@ def _cells(c: Call, inputs: Dim) -> list[tuple[Cell, list[int]]]:
     stack: list[tuple[Cell, list[int]]] = []
     for layer in c.layer.inner:
         with within(str(layer)):
-            inner = Call(c.context, layer, [], {})
+            inner = LayerCall(c.context, layer, [], {})
             stack += _cells(inner, stack[-1][1][0] if stack else inputs)
             inner.finish()
     return stack
 
 
-def _arguments(c: Call) -> tuple[Tensor, list[Tensor], Value | None]:
+def _arguments(c: LayerCall) -> tuple[Tensor, list[Tensor], Value | None]:
     """Give the sequence with the mask that the layer reads, the initial states, and the mask that it passes on."""
     # Keras 2 lists the initial states among the inputs, and Keras 3 names them.
     x, *states = c.tensors()
@@ -86,7 +86,9 @@ def _arguments(c: Call) -> tuple[Tensor, list[Tensor], Value | None]:
     return Tensor(x.value, read), states, passed if c.version < _MASKS_END else None
 
 
-def _initial_state(c: Call, batch: Dim, sizes: Sequence[int], given: Sequence[Tensor]) -> tuple[list[Value], list[str]]:
+def _initial_state(
+    c: LayerCall, batch: Dim, sizes: Sequence[int], given: Sequence[Tensor]
+) -> tuple[list[Value], list[str]]:
     """And the names of the inputs that hold it, if the layer is stateful."""
     b, stateful = c.b, c.config.get("stateful", bool, False)
     types = [TensorType((batch, size), c.dtype) for size in sizes]
@@ -104,7 +106,7 @@ def _initial_state(c: Call, batch: Dim, sizes: Sequence[int], given: Sequence[Te
     return list(map(b.input, names, types)), names
 
 
-def _run(c: Call, x: Tensor, given: Sequence[Tensor], *, in_pair: bool = False) -> tuple[Value, list[Value]]:
+def _run(c: LayerCall, x: Tensor, given: Sequence[Tensor], *, in_pair: bool = False) -> tuple[Value, list[Value]]:
     """The output, with its steps in the order of the input whichever way the layer runs, and the final states."""
     b, backwards = c.b, c.config.get("go_backwards", bool, False)
     sequences = c.config.get("return_sequences", bool, False)
@@ -139,7 +141,7 @@ def _run(c: Call, x: Tensor, given: Sequence[Tensor], *, in_pair: bool = False) 
 
 @builds(*RECURRENT, settings=f"return_sequences {_CELL_SETTINGS}", weights=_CELL_WEIGHTS)
 @builds("RNN", settings="return_sequences")
-def _recurrent(c: Call) -> list[Tensor]:
+def _recurrent(c: LayerCall) -> list[Tensor]:
     x, given, mask = _arguments(c)
     y, states = _run(c, x, given)
     if y.rank == 3 and c.config.get("go_backwards", bool, False):
@@ -149,13 +151,13 @@ def _recurrent(c: Call) -> list[Tensor]:
 
 
 @builds("Bidirectional", settings="merge_mode")
-def _bidirectional(c: Call) -> list[Tensor]:
+def _bidirectional(c: LayerCall) -> list[Tensor]:
     b, (x, given, mask) = c.b, _arguments(c)
     c.config.skip("layer", "backward_layer")
     halves, outputs, states = (given[: len(given) // 2], given[len(given) // 2 :]), [], []
     for index, layer in enumerate(c.layer.inner):
         with within(str(layer)):
-            inner = Call(c.context, layer, [], {})
+            inner = LayerCall(c.context, layer, [], {})
             y, final = _run(inner, x, halves[index], in_pair=True)
             inner.finish()
         # Keras flips the second layer's steps, whichever of the two runs backwards.
@@ -172,7 +174,7 @@ def _bidirectional(c: Call) -> list[Tensor]:
 
 
 @builds("TimeDistributed")
-def _time_distributed(c: Call) -> Tensor:
+def _time_distributed(c: LayerCall) -> Tensor:
     b, x, (layer,) = c.b, c.input(), c.layer.inner
     c.config.skip("layer")
     read = c.mask_read()

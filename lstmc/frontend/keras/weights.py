@@ -12,7 +12,7 @@ from lstmc.errors import Error
 from lstmc.frontend.keras.calls import kind_of
 from lstmc.frontend.keras.description import CELLS, CUSTOM, MODELS, RECURRENT, Layer
 from lstmc.frontend.keras.files import KerasFile
-from lstmc.frontend.settings import Settings, within
+from lstmc.frontend.keras.settings import Settings, within
 from lstmc.ir.types import Array
 
 _STATISTICS = ("moving_mean", "moving_variance", "mean", "variance", "count")  # weights that are never trained

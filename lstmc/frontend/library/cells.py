@@ -22,7 +22,7 @@ Cell: TypeAlias = Callable[[Builder, Value, Sequence[Value]], list[Value]]
 
 
 @dataclass(frozen=True)
-class Weights:
+class CellWeights:
     """One layer in one direction, shaped as in PyTorch, for G gates of H units."""
 
     input: Value  # [G*H, input size]
@@ -35,7 +35,7 @@ class Weights:
 
 def lstm_cell(
     b: Builder,
-    weights: Weights,
+    weights: CellWeights,
     *,
     gate: Activation = Builder.sigmoid,
     candidate: Activation = Builder.tanh,
@@ -69,7 +69,7 @@ def lstm_cell(
 
 def gru_cell(
     b: Builder,
-    weights: Weights,
+    weights: CellWeights,
     *,
     gate: Activation = Builder.sigmoid,
     candidate: Activation = Builder.tanh,
@@ -96,7 +96,7 @@ def gru_cell(
     return step
 
 
-def rnn_cell(b: Builder, weights: Weights, *, activation: Activation = Builder.tanh) -> Cell:
+def rnn_cell(b: Builder, weights: CellWeights, *, activation: Activation = Builder.tanh) -> Cell:
     """Elman's cell, with the state (h,)."""
     from_x, from_h = _linear(b, weights.input), _linear(b, weights.hidden)
     bias = _total(b, weights.input_bias, weights.hidden_bias)

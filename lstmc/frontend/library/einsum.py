@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from lstmc.errors import IRError
-from lstmc.frontend.library import layers
+from lstmc.frontend.library import indexing, products
 from lstmc.frontend.library.arithmetic import widened
 from lstmc.ir import Builder, Value
 from lstmc.ir.ops.elementwise import broadcast_shapes
@@ -67,7 +67,7 @@ def contracted(b: Builder, left: Labelled, right: Labelled, kept: Sequence[objec
         stretched = b.broadcast(arranged(b, x, order), [sizes[label] for label in order])
         return b.reshape(stretched, [dims.product(sizes[label] for label in group) for group in groups])
 
-    product = layers.matmul(b, matrices(left, rows, inner), matrices(right, inner, columns))
+    product = products.matmul(b, matrices(left, rows, inner), matrices(right, inner, columns))
     return Labelled(b.reshape(product, [sizes[label] for label in labels]), labels)
 
 
@@ -100,7 +100,7 @@ def _diagonal(b: Builder, x: Labelled) -> Labelled:
         if (first := labels.index(labels[axis])) < axis:
             if not b.sizes.match(value.shape[first], value.shape[axis]):
                 raise IRError(f"the axes named {labels[axis]!r} of {x.value.type} differ in size")
-            on_diagonal = b.eq(layers.positions(b, value, first), layers.positions(b, value, axis))
+            on_diagonal = b.eq(indexing.positions(b, value, first), indexing.positions(b, value, axis))
             value = b.reduce_sum(b.select(on_diagonal, value, 0), axis)
             del labels[axis]
     return Labelled(value, labels)

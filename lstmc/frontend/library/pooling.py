@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from lstmc.frontend.library.convolution import Sliding, padded, place_of_channels, windows
-from lstmc.frontend.library.layers import arg_extreme, take_along_axis
+from lstmc.frontend.library.indexing import take_along_axis
+from lstmc.frontend.library.ranking import arg_extreme
 from lstmc.ir import Builder, Op, Value, ops
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim

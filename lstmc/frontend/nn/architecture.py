@@ -16,7 +16,7 @@ from lstmc.ir.types import is_float, shape_text
 
 
 @dataclass(frozen=True)
-class Architecture:
+class LayerSpec:
     kind: ClassVar[str]  # "LSTM", "GRU" or "RNN"
     gates: ClassVar[int]
 
@@ -49,18 +49,18 @@ class Architecture:
             raise Error(f"proj_size must be below hidden_size, {self.hidden_size}, but is {self.proj_size}")
 
 
-def suffixes(layer: Architecture) -> list[list[str]]:
+def suffixes(layer: LayerSpec) -> list[list[str]]:
     """What ends the names of each direction's parameters, by layer."""
     directions = ("", "_reverse")[: 1 + layer.bidirectional]
     return [[f"_l{depth}{direction}" for direction in directions] for depth in range(layer.num_layers)]
 
 
-def output_size(layer: Architecture) -> int:
+def output_size(layer: LayerSpec) -> int:
     """The size of h, in one direction."""
     return layer.proj_size or layer.hidden_size
 
 
-def parameter_shapes(layer: Architecture) -> dict[str, tuple[int, ...]]:
+def parameter_shapes(layer: LayerSpec) -> dict[str, tuple[int, ...]]:
     rows, shapes = layer.gates * layer.hidden_size, dict[str, tuple[int, ...]]()
     for depth, directions in enumerate(suffixes(layer)):
         for suffix in directions:
@@ -73,7 +73,7 @@ def parameter_shapes(layer: Architecture) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def parameter_values(layer: Architecture, params: Any) -> dict[str, Value]:
+def parameter_values(layer: LayerSpec, params: Any) -> dict[str, Value]:
     """The parameters, which must be exactly the layer's, as values of the graph being built."""
     shapes = parameter_shapes(layer)
     if not isinstance(params, Mapping):

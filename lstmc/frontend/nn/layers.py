@@ -11,10 +11,10 @@ from numpy.random import default_rng  # now, as NumPy's late import of it would 
 
 from lstmc.errors import Error
 from lstmc.frontend.library import cells, random
-from lstmc.frontend.library.cells import Cell, Weights
+from lstmc.frontend.library.cells import Cell, CellWeights
+from lstmc.frontend.library.onnx_recurrent import recurrent_operator
 from lstmc.frontend.nn import layouts
-from lstmc.frontend.nn.architecture import Architecture, output_size, parameter_shapes, parameter_values, suffixes
-from lstmc.frontend.onnx_recurrent import recurrent_operator
+from lstmc.frontend.nn.architecture import LayerSpec, output_size, parameter_shapes, parameter_values, suffixes
 from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.frames import builder
 from lstmc.frontend.tracing.indexing import index_array
@@ -29,7 +29,7 @@ _WEIGHT_NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
 
 
 @dataclass(frozen=True)
-class Layer(Architecture):
+class RecurrentLayer(LayerSpec):
     state_names: ClassVar[tuple[str, ...]] = ("h",)
 
     def init(self, seed: int = 0, *, dtype: Any = "float32") -> dict[str, Array]:
@@ -76,7 +76,7 @@ class Layer(Architecture):
             inputs, outputs = y, []
             for index, suffix in enumerate(directions):
                 found = [weights.get(name + suffix) for name in _WEIGHT_NAMES]
-                cell = self._cell(b, Weights(*(w and _for_use_in(b, w, dtype) for w in found)))  # type: ignore[arg-type]
+                cell = self._cell(b, CellWeights(*(w and _for_use_in(b, w, dtype) for w in found)))  # type: ignore[arg-type]
                 output, final = cells.run_cell(b, cell, inputs, initial[len(finals)], mask=mask, reverse=index == 1)
                 outputs.append(output)
                 finals.append(final)
@@ -99,7 +99,7 @@ class Layer(Architecture):
         dtype = common_dtype([Tracer(w) for w in weights.values()])
         return layouts.lookup(self, layout).write(b, self, {name: b.cast(w, dtype) for name, w in weights.items()})
 
-    def _cell(self, b: Builder, weights: Weights) -> Cell:
+    def _cell(self, b: Builder, weights: CellWeights) -> Cell:
         raise NotImplementedError
 
     def _initial_state(self, b: Builder, state: Any, batch: Dim | None, dtype: DType) -> list[list[Value]]:
@@ -126,27 +126,27 @@ class Layer(Architecture):
 
 
 @dataclass(frozen=True)
-class LSTM(Layer):
+class LSTM(RecurrentLayer):
     """As `torch.nn.LSTM`: gates i, f, g, o."""
 
     kind, gates, state_names = "LSTM", 4, ("h", "c")
 
-    def _cell(self, b: Builder, weights: Weights) -> Cell:
+    def _cell(self, b: Builder, weights: CellWeights) -> Cell:
         return cells.lstm_cell(b, weights)
 
 
 @dataclass(frozen=True)
-class GRU(Layer):
+class GRU(RecurrentLayer):
     """As `torch.nn.GRU`: gates r, z, n, with the reset applied after the product."""
 
     kind, gates = "GRU", 3
 
-    def _cell(self, b: Builder, weights: Weights) -> Cell:
+    def _cell(self, b: Builder, weights: CellWeights) -> Cell:
         return cells.gru_cell(b, weights)
 
 
 @dataclass(frozen=True)
-class RNN(Layer):
+class RNN(RecurrentLayer):
     """As `torch.nn.RNN`, with a `nonlinearity` of "tanh" or "relu"."""
 
     kind, gates = "RNN", 1
@@ -158,7 +158,7 @@ class RNN(Layer):
         if self.nonlinearity not in ("tanh", "relu"):
             raise Error(f"nonlinearity must be 'tanh' or 'relu', not {self.nonlinearity!r}")
 
-    def _cell(self, b: Builder, weights: Weights) -> Cell:
+    def _cell(self, b: Builder, weights: CellWeights) -> Cell:
         return cells.rnn_cell(b, weights, activation=Builder.tanh if self.nonlinearity == "tanh" else Builder.relu)
 
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from lstmc.errors import Error, suggestion
-from lstmc.frontend.nn.architecture import Architecture, parameter_shapes, suffixes, weight
-from lstmc.frontend.onnx_recurrent import GATE_ORDER
+from lstmc.frontend.library.onnx_recurrent import GATE_ORDER
+from lstmc.frontend.nn.architecture import LayerSpec, parameter_shapes, suffixes, weight
 from lstmc.frontend.tracing.staging import value_of
 from lstmc.ir import Builder, Value
 from lstmc.ir.ops.views import inverse_permutation
@@ -22,12 +22,12 @@ _KERAS_ORDER = {"LSTM": (0, 1, 2, 3), "GRU": (1, 0, 2), "RNN": (0,)}
 
 
 @dataclass(frozen=True)
-class Layout:
-    read: Callable[[Builder, Architecture, Any], Params]
-    write: Callable[[Builder, Architecture, Params], Any]
+class WeightLayout:
+    read: Callable[[Builder, LayerSpec, Any], Params]
+    write: Callable[[Builder, LayerSpec, Params], Any]
 
 
-def lookup(layer: Architecture, name: str) -> Layout:
+def lookup(layer: LayerSpec, name: str) -> WeightLayout:
     if not isinstance(name, str) or name not in _LAYOUTS:
         raise Error(f"there is no layout {name!r}{suggestion(name, _LAYOUTS)}; use one of {', '.join(_LAYOUTS)}")
     if layer.proj_size and name != "cudnn":
@@ -37,12 +37,12 @@ def lookup(layer: Architecture, name: str) -> Layout:
     return _LAYOUTS[name]
 
 
-def _cudnn_shapes(layer: Architecture) -> dict[str, tuple[int, ...]]:
+def _cudnn_shapes(layer: LayerSpec) -> dict[str, tuple[int, ...]]:
     """Every matrix, by layer and direction, and then every bias."""
     return dict(sorted(parameter_shapes(layer).items(), key=lambda item: item[0].startswith("bias")))
 
 
-def _read_cudnn(b: Builder, layer: Architecture, w: Any) -> Params:
+def _read_cudnn(b: Builder, layer: LayerSpec, w: Any) -> Params:
     shapes, flat = _cudnn_shapes(layer), value_of(w, "the cudnn weights")
     sizes = [math.prod(shape) for shape in shapes.values()]
     if not b.sizes.match(flat.type.size, sum(sizes)):
@@ -51,11 +51,11 @@ def _read_cudnn(b: Builder, layer: Architecture, w: Any) -> Params:
     return {name: b.reshape(part, shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
 
 
-def _write_cudnn(b: Builder, layer: Architecture, params: Params) -> Value:
+def _write_cudnn(b: Builder, layer: LayerSpec, params: Params) -> Value:
     return b.concat([b.reshape(params[name], (math.prod(shape),)) for name, shape in _cudnn_shapes(layer).items()])
 
 
-def _read_combined(b: Builder, layer: Architecture, w: Any) -> Params:
+def _read_combined(b: Builder, layer: LayerSpec, w: Any) -> Params:
     order, shapes, runs = _COMBINED_ORDER[layer.kind], parameter_shapes(layer), _runs(layer)
     matrices, biases = _items(w, 2, "the combined layout is a pair (weights, biases)")
     matrices = _items(matrices, len(runs), "the combined weights are one matrix for each layer and direction")
@@ -73,13 +73,13 @@ def _read_combined(b: Builder, layer: Architecture, w: Any) -> Params:
     return params
 
 
-def _write_combined(b: Builder, layer: Architecture, params: Params) -> tuple[list[Value], list[Value]]:
+def _write_combined(b: Builder, layer: LayerSpec, params: Params) -> tuple[list[Value], list[Value]]:
     order, runs = _COMBINED_ORDER[layer.kind], _runs(layer)
     matrices = [b.transpose(_to_theirs(b, b.concat(_pair(params, "weight", suffix), 1), order)) for suffix in runs]
     return matrices, [_to_theirs(b, b.add(*_pair(params, "bias", suffix)), order) for suffix in runs if layer.bias]
 
 
-def _read_keras(b: Builder, layer: Architecture, w: Any) -> Params:
+def _read_keras(b: Builder, layer: LayerSpec, w: Any) -> Params:
     order, shapes, runs = _KERAS_ORDER[layer.kind], parameter_shapes(layer), _runs(layer)
     form = f"kernel, recurrent kernel{', bias' * layer.bias}"
     arrays = enumerate(_items(w, len(runs) * (2 + layer.bias), f"the keras layout lists {form} by layer and direction"))
@@ -102,7 +102,7 @@ def _read_keras(b: Builder, layer: Architecture, w: Any) -> Params:
     return {name: _to_ours(b, value, order) for name, value in params.items()}
 
 
-def _write_keras(b: Builder, layer: Architecture, params: Params) -> list[Value]:
+def _write_keras(b: Builder, layer: LayerSpec, params: Params) -> list[Value]:
     params = {name: _to_theirs(b, value, _KERAS_ORDER[layer.kind]) for name, value in params.items()}
     arrays: list[Value] = []
     for suffix in _runs(layer):
@@ -113,7 +113,7 @@ def _write_keras(b: Builder, layer: Architecture, params: Params) -> list[Value]
     return arrays
 
 
-def _read_onnx(b: Builder, layer: Architecture, w: Any) -> Params:
+def _read_onnx(b: Builder, layer: LayerSpec, w: Any) -> Params:
     shapes, rows = parameter_shapes(layer), layer.gates * layer.hidden_size
     triples = _items(w, layer.num_layers, "the onnx layout is a list of (W, R, B) by layer")
     params = {}
@@ -137,7 +137,7 @@ def _read_onnx(b: Builder, layer: Architecture, w: Any) -> Params:
     return params
 
 
-def _write_onnx(b: Builder, layer: Architecture, params: Params) -> list[tuple[Value, Value, Value | None]]:
+def _write_onnx(b: Builder, layer: LayerSpec, params: Params) -> list[tuple[Value, Value, Value | None]]:
     params = {name: _to_theirs(b, value, GATE_ORDER[layer.kind]) for name, value in params.items()}
     return [
         (
@@ -149,7 +149,7 @@ def _write_onnx(b: Builder, layer: Architecture, params: Params) -> list[tuple[V
     ]
 
 
-def _runs(layer: Architecture) -> list[str]:
+def _runs(layer: LayerSpec) -> list[str]:
     return [suffix for directions in suffixes(layer) for suffix in directions]
 
 
@@ -174,8 +174,8 @@ def _to_theirs(b: Builder, x: Value, order: tuple[int, ...]) -> Value:
 
 
 _LAYOUTS = {
-    "cudnn": Layout(_read_cudnn, _write_cudnn),
-    "combined": Layout(_read_combined, _write_combined),
-    "keras": Layout(_read_keras, _write_keras),
-    "onnx": Layout(_read_onnx, _write_onnx),
+    "cudnn": WeightLayout(_read_cudnn, _write_cudnn),
+    "combined": WeightLayout(_read_combined, _write_combined),
+    "keras": WeightLayout(_read_keras, _write_keras),
+    "onnx": WeightLayout(_read_onnx, _write_onnx),
 }

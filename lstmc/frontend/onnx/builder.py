@@ -25,7 +25,7 @@ from lstmc.support.limits import MAX_RANK
 
 
 @dataclass(frozen=True)
-class Rows:
+class StackedSequence:
     """A sequence of tensors of one type, as the rows of one tensor, so that their number may be symbolic."""
 
     stacked: Value
@@ -50,7 +50,7 @@ class Ragged:
 class Growing:
     """A sequence that a Loop carries, as its body first sees it: contents that `read` gives, and rows at each end."""
 
-    read: Callable[[], Tensors | Rows]
+    read: Callable[[], Tensors | StackedSequence]
     front: tuple[Value, ...] = ()
     back: tuple[Value, ...] = ()
 
@@ -72,7 +72,7 @@ class Absent:
 
 
 Tensors: TypeAlias = tuple[Value, ...]
-TensorSequence: TypeAlias = Tensors | Rows | Ragged | Growing
+TensorSequence: TypeAlias = Tensors | StackedSequence | Ragged | Growing
 Item: TypeAlias = Value | TensorSequence | Absent | Partial
 
 # Many operands began as attributes, and became inputs in a later opset.
@@ -85,7 +85,7 @@ _MOST_SIZES_FROM_DATA = 3  # in one list; a tensor's size is their product, mult
 GIVE_MAX_STEPS = "give one with max_steps=N, or --max-steps N. A call that would pass it then fails"
 
 
-class Graph(Protocol):
+class GraphAttribute(Protocol):
     """A graph attribute. Calling it emits its nodes."""
 
     @property
@@ -96,7 +96,7 @@ class Graph(Protocol):
     def as_branch(self, b: OnnxBuilder) -> list[Item]: ...
 
 
-class Unsettled(Error):
+class NotStatic(Error):
     """Something must be known at import, but depends on the `constants` or on the `shapes` of these inputs."""
 
     def __init__(self, message: str, constants: Sequence[str] = (), shapes: Sequence[str] = ()) -> None:
@@ -104,7 +104,7 @@ class Unsettled(Error):
         self.constants, self.shapes = constants, shapes
 
 
-class Listed(Error):
+class AlreadyReported(Error):
     """What is wrong is in `OnnxBuilder.problems` already."""
 
 
@@ -264,9 +264,9 @@ class OnnxBuilder(Builder):
             return self.size_from(count, self.max_steps, f"{self.origin}: {what} exceeds max_steps={self.max_steps}")
         # Its use may yet make it equal to some other size.
         size = self.size_from(count, message=f"{self.origin}: {what} differs from the axis that it meets")
-        settings = cause.constants if isinstance(cause := self.unsettled(count, what), Unsettled) else ()
+        settings = cause.constants if isinstance(cause := self.unsettled(count, what), NotStatic) else ()
         message = f"{self.origin}: {what} comes from data, and has no bound; {GIVE_MAX_STEPS}"
-        self.open_sizes[size] = Unsettled(message, settings) if settings else Error(message)
+        self.open_sizes[size] = NotStatic(message, settings) if settings else Error(message)
         return size
 
     def refuse_open_sizes(self) -> None:
@@ -286,7 +286,7 @@ class OnnxBuilder(Builder):
         if not all(map(self._is_setting, inputs)):
             return Error(f"{what} must be known at compile time, but depends on the data in {name_list(names)}")
         flags = " ".join(f"--constant {shlex.quote(f'{name}=VALUE')}" for name in names)
-        return Unsettled(
+        return NotStatic(
             f"{what} must be known at compile time, but depends on the value of the input {name_list(names)}; "
             f"fix it with {flags}, or with constants={{{', '.join(f'{name!r}: ...' for name in names)}}}",
             constants=names,
@@ -311,7 +311,7 @@ class OnnxBuilder(Builder):
         if not examples:
             return Error(f"{what} must be known at compile time, but its computation is too large, or runs a loop")
         flags = " ".join(f"--shape {shlex.quote(name + '=' + ','.join(shape))}" for name, shape in examples.items())
-        return Unsettled(
+        return NotStatic(
             f"{what} must be known at compile time, but depends on the shape of the input {name_list(list(examples))}; "
             f"fix it with {flags}, with a number in place of each <size>, or with the option `shapes`",
             shapes=list(examples),

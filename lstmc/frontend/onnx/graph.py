@@ -12,7 +12,7 @@ import onnx
 
 from lstmc.errors import Error
 from lstmc.frontend.onnx import protos
-from lstmc.frontend.onnx.builder import Absent, Growing, Item, Listed, OnnxBuilder, Ragged, Rows
+from lstmc.frontend.onnx.builder import Absent, AlreadyReported, Growing, Item, OnnxBuilder, Ragged, StackedSequence
 from lstmc.frontend.onnx.reading import ELEMENT_CODES, ModelFile
 from lstmc.frontend.onnx.registry import OPERATORS, Operator, schema_of
 from lstmc.frontend.onnx.survey import node_problems
@@ -27,7 +27,7 @@ _Option = onnx.defs.OpSchema.FormalParameterOption
 
 
 @dataclass(frozen=True)
-class Frame:
+class Namespace:
     """The names that a list of nodes can see. `bound` holds the attributes of the function call around them.
 
     With `inherited`, the nodes are ONNX's definition of an operator, and keep the origin of the user's node.
@@ -78,10 +78,10 @@ class Frame:
             except Error as error:
                 if b.problems is None:
                     raise
-                b.problems += [] if isinstance(error, Listed) else [str(error)]
+                b.problems += [] if isinstance(error, AlreadyReported) else [str(error)]
                 failed.update(filter(None, node.output))
         if failed:
-            raise Listed
+            raise AlreadyReported
 
     def _emit(self, b: OnnxBuilder, node: onnx.NodeProto, used: Collection[str]) -> None:
         wanted = [bool(name) and name in used for name in node.output]
@@ -163,7 +163,7 @@ class Frame:
             raise Error("it has inputs or attributes that its function does not declare")
         values: dict[str, Item | None] = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
         opset = protos.default_opset(function.opset_import, self.opset)
-        frame = Frame(self.file, self.functions, opset, ChainMap(values), bound, self.depth + 1, inherited)
+        frame = Namespace(self.file, self.functions, opset, ChainMap(values), bound, self.depth + 1, inherited)
         outputs = [inner if outer else "" for inner, outer in zip(function.output, call.output, strict=False)]
         nodes = protos.schedule(function.node, outputs)
         frame._run(b, nodes, protos.names_used(nodes, outputs))
@@ -175,7 +175,7 @@ class Subgraph:
     """A graph attribute, with the names that it can see. It is the `builder.Graph` that operators are given."""
 
     proto: onnx.GraphProto
-    frame: Frame
+    frame: Namespace
 
     def __call__(self, b: OnnxBuilder, arguments: Sequence[Item]) -> list[Item]:
         names = [value.name for value in self.proto.input]
@@ -217,7 +217,7 @@ def _check_operands(
         if isinstance(given, Absent) and not any(kind.startswith("optional") for kind in formal.types):
             raise Error(f"its input {formal.name} is an optional with no element")
         takes_sequence = operator.sequences and any("seq" in kind for kind in formal.types)
-        if isinstance(given, tuple | Rows | Ragged | Growing) and not takes_sequence:
+        if isinstance(given, tuple | StackedSequence | Ragged | Growing) and not takes_sequence:
             raise Error(f"its input {formal.name} is a sequence, but must be a tensor")
         if isinstance(given, Value) and all("seq" in kind for kind in formal.types):
             raise Error(f"its input {formal.name} is a tensor, but must be a sequence")

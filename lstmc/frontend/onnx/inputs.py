@@ -13,7 +13,7 @@ import onnx
 
 from lstmc.errors import Error, suggestion
 from lstmc.frontend.onnx import protos
-from lstmc.frontend.onnx.builder import Absent, Item, OnnxBuilder, Unsettled
+from lstmc.frontend.onnx.builder import Absent, Item, NotStatic, OnnxBuilder
 from lstmc.frontend.onnx.reading import ModelFile, element_type
 from lstmc.ir.calling.signature import as_array, name_list
 from lstmc.ir.shapes import dims
@@ -140,7 +140,7 @@ def _input_shapes(
                 + ("; a size that the model fixes cannot change" if len(old) == len(shape) else "")
             )
     if shapeless := [name for name in declared if name not in shapes]:
-        raise Unsettled(
+        raise NotStatic(
             f"the model declares no shape for the input {name_list(shapeless)}; give one with --shape, as in "
             f"--shape {shapeless[0]}=T,B,16, or with the option `shapes`",
             shapes=shapeless,

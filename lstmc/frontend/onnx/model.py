@@ -7,13 +7,13 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from lstmc.errors import Error
+from lstmc.frontend.library.onnx_recurrent import name_carried_outputs
 from lstmc.frontend.onnx import protos
 from lstmc.frontend.onnx.builder import Absent, OnnxBuilder
-from lstmc.frontend.onnx.graph import UNSUPPORTED, Frame
+from lstmc.frontend.onnx.graph import UNSUPPORTED, Namespace
 from lstmc.frontend.onnx.inputs import bind_inputs
 from lstmc.frontend.onnx.reading import ModelFile, Source
 from lstmc.frontend.onnx.survey import Survey
-from lstmc.frontend.onnx_recurrent import name_carried_outputs
 from lstmc.ir import Module, Value
 from lstmc.ir.module import as_module
 from lstmc.ir.onnx.metadata import stored_module
@@ -58,7 +58,7 @@ def obstacles(source: Source, max_steps: int | None = None) -> list[str]:
     survey, b.problems = Survey(file.proto), []
     with contextlib.suppress(Error):
         arguments = bind_inputs(b, file, None, None, ())
-        Frame(file, protos.local_functions(file.proto), survey.opset).run_graph(b, file.proto.graph, arguments)
+        Namespace(file, protos.local_functions(file.proto), survey.opset).run_graph(b, file.proto.graph, arguments)
     unbounded = [str(refusal) for size, refusal in b.open_sizes.items() if b.sizes.simplify(size) == size]
     return [*survey.problems, *(x for x in b.problems if UNSUPPORTED not in x), *unbounded]
 
@@ -84,7 +84,7 @@ def _import(
     graph, b = file.proto.graph, OnnxBuilder(max_steps=max_steps)
     arguments = bind_inputs(b, file, constants, shapes, trainable)
     try:
-        results = Frame(file, protos.local_functions(file.proto), opset).run_graph(b, graph, arguments)
+        results = Namespace(file, protos.local_functions(file.proto), opset).run_graph(b, graph, arguments)
     except Error:
         b.refuse_open_sizes()  # the likelier cause, as the node that failed may have needed one of them
         raise

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from lstmc.errors import Error
-from lstmc.frontend.tracing.frames import Frame
+from lstmc.frontend.tracing.frames import TraceFrame
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, Shape
 from lstmc.ir.types import Array
@@ -26,11 +26,11 @@ def stand_in(dim: Dim, size: int) -> int:
 
 
 @dataclass(eq=False)
-class Memory:
+class Storage:
     """That of one array, and of all its views. `updates` holds the place of each value that was written into it."""
 
     shape: Shape
-    frame: Frame
+    frame: TraceFrame
     updates: list[Place] = field(default_factory=list)
 
 
@@ -38,7 +38,7 @@ class Memory:
 class Place:
     """Where a traced value would lie. NumPy is asked what `views` share only after an update."""
 
-    memory: Memory
+    memory: Storage
     views: tuple[Callable[..., Array], ...] = ()
     age: int = 0  # how many of the updates the value has taken in
     is_read: bool = False
@@ -47,7 +47,7 @@ class Place:
         self.is_read = True
         return Place(self.memory, (*self.views, view), self.age)
 
-    def updated(self, frame: Frame) -> Place:
+    def updated(self, frame: TraceFrame) -> Place:
         if self.memory.shape and frame.repeats_within(self.memory.frame):
             raise Error("a step of a loop updates in place an array from outside it; make that array part of the carry")
         self.memory.updates.append(place := Place(self.memory, self.views, len(self.memory.updates) + 1))

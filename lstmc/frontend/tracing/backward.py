@@ -10,7 +10,7 @@ from typing import Any
 
 from lstmc.errors import Error
 from lstmc.frontend.tracing import trees
-from lstmc.frontend.tracing.frames import Frame, active, builder, current, entered
+from lstmc.frontend.tracing.frames import TraceFrame, active, builder, current, entered
 from lstmc.frontend.tracing.parameters import check_callable
 from lstmc.frontend.tracing.promotion import converted
 from lstmc.frontend.tracing.staging import is_static, lift, operation
@@ -40,7 +40,7 @@ def checkpoint(f: Callable[..., Any]) -> Callable[..., Any]:
 def _traced_apart(compute: Callable[[], Any]) -> tuple[Function, list[Value], Callable[[Sequence[Value]], Any]]:
     """A function, its operands, and the way from its results to the nesting that `compute` gave."""
     home = current()
-    with entered(Frame(home.builder.nested(), home)) as inner:
+    with entered(TraceFrame(home.builder.nested(), home)) as inner:
         leaves, structure = trees.flatten(compute())
         traced = {place: leaf for place, leaf in enumerate(leaves) if is_traced_array(leaf)}
         function = inner.function([x.value for x in traced.values()])
@@ -66,13 +66,13 @@ def _without_gradient(compute: Callable[[], Any]) -> Any:
     return rebuild([marked.get(x, x) for x in results])
 
 
-class _Open(threading.local):
+class _RulesInProgress(threading.local):
     """The functions whose rules this thread is in the middle of tracing."""
 
     rules: tuple[CustomVJP, ...] = ()
 
 
-_open = _Open()
+_open = _RulesInProgress()
 
 
 def custom_vjp(f: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> CustomVJP:
@@ -138,7 +138,7 @@ class CustomVJP:
         closed = [x for x in captured if is_float(x.dtype)]
         passed = [x.value for x in (*outputs.values(), *inputs.values())]
 
-        with entered(Frame(b.nested(), current())) as inner:
+        with entered(TraceFrame(b.nested(), current())) as inner:
             params = [inner.input("", x.type) for x in (*passed, *closed)]
             cotangent = structure.unflatten(
                 map(dict(zip(outputs, map(Tracer, params), strict=False)).get, range(len(leaves)))

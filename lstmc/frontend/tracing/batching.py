@@ -11,7 +11,7 @@ import numpy as np
 from lstmc.errors import Error
 from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.closures import drawing_nothing
-from lstmc.frontend.tracing.frames import Frame, builder, current, entered
+from lstmc.frontend.tracing.frames import TraceFrame, builder, current, entered
 from lstmc.frontend.tracing.parameters import check_callable
 from lstmc.frontend.tracing.staging import lift, operation
 from lstmc.frontend.tracing.tracer import Tracer
@@ -48,7 +48,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
             if axis is not None and leaf is not None
         }
         rows = _row_count([names[place] for place in stacks], [x.shape[0] for x in stacks.values()])
-        with entered(Frame(home.builder.nested(), home)) as inner, drawing_nothing("entry", f):
+        with entered(TraceFrame(home.builder.nested(), home)) as inner, drawing_nothing("entry", f):
             for place, x in stacks.items():
                 leaves[place] = Tracer(inner.input("", x.type.with_shape(x.shape[1:])))
             row_args, row_kwargs = structure.unflatten(leaves)

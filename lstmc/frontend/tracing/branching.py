@@ -11,7 +11,7 @@ from lstmc.frontend.library.control import Branch, conditional
 from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.closures import drawing_nothing
 from lstmc.frontend.tracing.control import owned, staged_loop
-from lstmc.frontend.tracing.frames import Frame, active, builder, current, entered
+from lstmc.frontend.tracing.frames import TraceFrame, active, builder, current, entered
 from lstmc.frontend.tracing.promotion import common_dtype, converted
 from lstmc.frontend.tracing.staging import lift, numeric_array, operation
 from lstmc.frontend.tracing.tracer import Tracer
@@ -65,7 +65,7 @@ def cond(predicate: Any, if_true: Callable[..., Any], if_false: Callable[..., An
 @operation
 def _staged(predicate: Tracer, functions: tuple[Callable[..., Any], ...], operands: tuple[Any, ...]) -> Any:
     home = current()
-    frames, leaves, structure = [Frame(home.builder.nested(), home) for _ in functions], [], None
+    frames, leaves, structure = [TraceFrame(home.builder.nested(), home) for _ in functions], [], None
     for frame, function in zip(frames, functions, strict=True):
         with entered(frame):
             result = function(*trees.map_leaves(lambda x: x.copy() if isinstance(x, Tracer) else x, operands))

@@ -10,7 +10,7 @@ import numpy as np
 from lstmc.errors import Error
 from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.closures import drawing_nothing
-from lstmc.frontend.tracing.frames import Frame, active, builder, current, entered
+from lstmc.frontend.tracing.frames import TraceFrame, active, builder, current, entered
 from lstmc.frontend.tracing.promotion import common_dtype, converted
 from lstmc.frontend.tracing.staging import dimension, is_number, lift, numeric_array, operation
 from lstmc.frontend.tracing.tracer import Tracer
@@ -128,7 +128,7 @@ def staged_loop(step: Step, init: Any, xs: Any, length: Any, reverse: bool, stop
 
     def body(b: Builder, state: list[Value], inputs: list[Value]) -> tuple[list[Value], list[Value]]:
         nonlocal y_tree
-        with entered(Frame(b, outer, repeats=True)):
+        with entered(TraceFrame(b, outer, repeats=True)):
             outer.root.counts.update(state[place] for place in counters)
             given = _refilled(leaves, [Tracer(value, weak=c.weak) for value, c in zip(state, carries, strict=True)])
             x = x_structure.unflatten(_refilled(x_leaves, list(map(Tracer, inputs))))

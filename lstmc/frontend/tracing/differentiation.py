@@ -10,7 +10,7 @@ import numpy as np
 
 from lstmc.errors import Error
 from lstmc.frontend.tracing import trees
-from lstmc.frontend.tracing.frames import Frame, active, builder, current, differentiating, entered
+from lstmc.frontend.tracing.frames import TraceFrame, active, builder, current, differentiating, entered
 from lstmc.frontend.tracing.modules import Input, call_module, trace_leaves
 from lstmc.frontend.tracing.parameters import check_callable
 from lstmc.frontend.tracing.promotion import converted
@@ -113,7 +113,7 @@ def _linearized(f: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, Pullba
     """`vjp` within the current frame. Only the float leaves of `args` are traced; `f` gets the others as they are."""
     home, (leaves, structure) = current(), trees.flatten(tuple(args))
     varied = {place: lift(leaf) for place, leaf in enumerate(leaves) if _is_float_leaf(leaf)}
-    with entered(Frame(home.builder.nested(), home)) as inner, differentiating():
+    with entered(TraceFrame(home.builder.nested(), home)) as inner, differentiating():
         for place, x in varied.items():
             leaves[place] = Tracer(inner.input(str(place), x.type), weak=x.weak)
         results, result_structure = trees.flatten(f(*structure.unflatten(leaves)))

@@ -11,11 +11,11 @@ from lstmc.ir import Builder, Value
 
 
 @dataclass(eq=False)
-class Frame:
+class TraceFrame:
     """One function being traced. A loop body or a differentiated function has the frame around it as `parent`."""
 
     builder: Builder
-    parent: Frame | None = None
+    parent: TraceFrame | None = None
     repeats: bool = False  # whether it is the step of a loop
     has_gradient: bool = False  # whether anything in it, or in a frame within it, has been differentiated
     in_op: bool = False  # whether an op is running, so that the ops that it calls keep its origin
@@ -23,30 +23,30 @@ class Frame:
     counts: set[Value] = field(default_factory=set)  # Python integers that only small constants have been added to
 
     @property
-    def root(self) -> Frame:
+    def root(self) -> TraceFrame:
         return self.parent.root if self.parent else self
 
     def is_count(self, value: Value) -> bool:
         """Whether an integer is so far from the end of 64 bits that no loop is long enough to count there."""
         return value in self.root.counts or (value.constant is not None and abs(value.constant.item()) < 2**62)
 
-    def repeats_within(self, outer: Frame) -> bool:
+    def repeats_within(self, outer: TraceFrame) -> bool:
         return self is not outer and (self.repeats or (self.parent is not None and self.parent.repeats_within(outer)))
 
-    def sees(self, other: Frame) -> bool:
+    def sees(self, other: TraceFrame) -> bool:
         """Whether code in this frame may use the values of `other`."""
         return self is other or (self.parent is not None and self.parent.sees(other))
 
 
 class _Active(threading.local):
-    frame: Frame | None = None
+    frame: TraceFrame | None = None
     derivatives = 0  # how many differentiations enclose what is being traced
 
 
 active = _Active()
 
 
-def current() -> Frame:
+def current() -> TraceFrame:
     assert active.frame, "only code inside an operation asks for the frame"
     return active.frame
 
@@ -56,7 +56,7 @@ def builder() -> Builder:
 
 
 @contextlib.contextmanager
-def entered(frame: Frame) -> Iterator[Builder]:
+def entered(frame: TraceFrame) -> Iterator[Builder]:
     outer, active.frame = active.frame, frame
     try:
         yield frame.builder

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from lstmc.errors import Error
-from lstmc.frontend.onnx_recurrent import name_carried_outputs
+from lstmc.frontend.library.onnx_recurrent import name_carried_outputs
 from lstmc.frontend.tracing import trees
-from lstmc.frontend.tracing.frames import Frame, builder, entered
+from lstmc.frontend.tracing.frames import TraceFrame, builder, entered
 from lstmc.frontend.tracing.promotion import converted, narrowed
 from lstmc.frontend.tracing.staging import lift, op
 from lstmc.frontend.tracing.tracer import Tracer
@@ -68,7 +68,7 @@ class Traced:
 
 def trace_leaves(function: Callable[[list[Any]], Any], leaves: Sequence[Any]) -> Traced:
     """Trace `function(leaves)`, with a traced value in the place of each `Input`."""
-    with entered(frame := Frame(Builder())) as b:
+    with entered(frame := TraceFrame(Builder())) as b:
         result = function([Tracer(b.input(x.name, x.type), weak=x.weak) if isinstance(x, Input) else x for x in leaves])
         template, structure = trees.flatten(result)
         prefix = () if isinstance(result, dict) else ("output",)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from lstmc.errors import Error
-from lstmc.frontend.library import layers
+from lstmc.frontend.library import products
 from lstmc.frontend.library.einsum import Labelled, arranged, contracted, einstein_sum
 from lstmc.frontend.tracing.creation import asarray
 from lstmc.frontend.tracing.frames import builder
@@ -26,7 +26,7 @@ def _operands(*arrays: Any) -> tuple[list[Value], Any]:
 def matmul(x1: Any, x2: Any, /) -> Any:
     """As `numpy.matmul`."""
     (left, right), dtype = _operands(x1, x2)
-    return builder().cast(layers.matmul(builder(), left, right), dtype)
+    return builder().cast(products.matmul(builder(), left, right), dtype)
 
 
 @op
@@ -35,7 +35,7 @@ def _numpy_matmul(x1: Any, x2: Any, /) -> Any:
     (left, right), dtype = _operands(x1, x2)
     if dtype == BFLOAT16:
         left, right, dtype = builder().cast(left, FLOAT32), builder().cast(right, FLOAT32), FLOAT32
-    return builder().cast(layers.matmul(builder(), left, right), dtype)
+    return builder().cast(products.matmul(builder(), left, right), dtype)
 
 
 @op

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from lstmc.errors import Error
-from lstmc.frontend.library import layers, random
+from lstmc.frontend.library import random, ranking
 from lstmc.frontend.tracing.frames import builder
 from lstmc.frontend.tracing.promotion import converted
 from lstmc.frontend.tracing.staging import dimension, dimensions, integer, is_number, lift, operation, value_of
@@ -101,6 +101,6 @@ def categorical(key: Any, logits: Any, axis: Any = -1, shape: Any = None) -> Any
     scores = b.select(b.eq(scores, largest), 0, b.sub(scores, largest))
     if shape is not None:
         scores = b.broadcast(scores, (*_shape(shape), scores.shape[-1]))
-    return layers.arg_extreme(
+    return ranking.arg_extreme(
         b, b.add(scores, random.gumbel(b, _key(key), scores.shape, scores.dtype)), scores.rank - 1
     )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lstmc.errors import Error
-from lstmc.frontend.library import arithmetic, layers, logarithms, reductions
+from lstmc.frontend.library import arithmetic, logarithms, ranking, reductions
 from lstmc.frontend.tracing.creation import asarray, astype
 from lstmc.frontend.tracing.frames import builder
 from lstmc.frontend.tracing.promotion import float_dtype, summed_dtype
@@ -144,7 +144,7 @@ def all(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
 
 def _arg_extreme(a: Any, axis: Any, keepdims: bool, *, largest: bool) -> Value:
     b, x = builder(), _counted(value_of(a))
-    index = layers.arg_extreme(b, *along(x, axis), largest=largest, keepdims=keepdims)
+    index = ranking.arg_extreme(b, *along(x, axis), largest=largest, keepdims=keepdims)
     return b.reshape(index, (1,) * x.rank) if keepdims and axis is None else index
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from lstmc.errors import Error, IRError
 from lstmc.frontend.tracing import trees
-from lstmc.frontend.tracing.frames import Frame, active, builder, current, entered
+from lstmc.frontend.tracing.frames import TraceFrame, active, builder, current, entered
 from lstmc.frontend.tracing.tracer import OPERATIONS, Size, Tracer, as_size
 from lstmc.frontend.tracing.updates import EagerArray
 from lstmc.ir import Builder, Value
@@ -70,7 +70,7 @@ def _traced_leaf(leaf: Any) -> Any:
 
 
 def _eagerly(compute: Callable[[], Any]) -> Any:
-    with entered(Frame(Builder())) as b:
+    with entered(TraceFrame(Builder())) as b:
         leaves, structure = trees.flatten(compute())
         function = b.function([leaf.value for leaf in leaves if isinstance(leaf, Tracer)])
     arrays = iter(Evaluator(constraints=b.sizes.constraints).function(function, []))

@@ -11,8 +11,8 @@ import numpy as np
 
 from lstmc.errors import Error, suggestion
 from lstmc.frontend.tracing import trees
-from lstmc.frontend.tracing.aliasing import Memory, Place, stand_in
-from lstmc.frontend.tracing.frames import Frame, active, current
+from lstmc.frontend.tracing.aliasing import Place, Storage, stand_in
+from lstmc.frontend.tracing.frames import TraceFrame, active, current
 from lstmc.frontend.tracing.updates import OPERATIONS as OPERATIONS
 from lstmc.frontend.tracing.updates import At
 from lstmc.ir import Module, TensorType, Value
@@ -148,7 +148,7 @@ class Tracer:
 
     @property
     def place(self) -> Place:
-        self._place = self._place or Place(Memory(self.type.shape, self._frame))
+        self._place = self._place or Place(Storage(self.type.shape, self._frame))
         return self._place
 
     def standing_as(self, value: Value) -> Tracer:
@@ -293,7 +293,7 @@ class Tracer:
     def __repr__(self) -> str:
         return f"<traced {self.type}>"
 
-    def _check_in_scope(self, home: Frame) -> None:
+    def _check_in_scope(self, home: TraceFrame) -> None:
         if not (active.frame and active.frame.sees(home)):
             raise Error(
                 f"{self!r} has leaked out of the jit, grad, trace or scan that made it; return it from that "
@@ -360,7 +360,7 @@ class Size(Tracer):
 
     __slots__ = ("dim",)
 
-    def __init__(self, dim: Dim, frame: Frame, *, weak: bool = True) -> None:
+    def __init__(self, dim: Dim, frame: TraceFrame, *, weak: bool = True) -> None:
         self._frame, self.dim, self.weak, self._place = frame.root, dim, weak, None
 
     @property
@@ -437,7 +437,7 @@ class _Symbol(str):
     __eq__ = __ne__ = __hash__ = _refuse
 
 
-def sized(dim: Dim, frame: Frame) -> int | Size:
+def sized(dim: Dim, frame: TraceFrame) -> int | Size:
     dim = frame.builder.sizes.simplify(dim)
     return dim if isinstance(dim, int) else Size(dim, frame)
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from lstmc.errors import Error, suggestion
 from lstmc.frontend.nn.architecture import parameter_shapes
-from lstmc.frontend.nn.layers import GRU, LSTM, RNN, Layer
+from lstmc.frontend.nn.layers import GRU, LSTM, RNN, RecurrentLayer
 from lstmc.frontend.tracing.frames import builder
 from lstmc.frontend.tracing.modules import Input, trace_leaves
 from lstmc.frontend.tracing.staging import numeric_array, operation, value_of
@@ -35,7 +35,7 @@ _MODEL_TENSOR = re.compile(r"\.(weight|bias|running_)[^.]*$")
 
 def load(
     path: PathLike, *, prefix: str | None = None, batch_first: bool = False, nonlinearity: str | None = None
-) -> tuple[Layer, dict[str, Array]]:
+) -> tuple[RecurrentLayer, dict[str, Array]]:
     """The layer and the parameters in a `.safetensors`, `.npz` or `.pt` state dict.
 
     The cell, sizes, layers and directions come from the weights. `batch_first` and an RNN's `nonlinearity` do not
@@ -120,7 +120,7 @@ def _weight(key: str, tensor: Any) -> Array:
     return np.array(array, order="C")
 
 
-def _infer_layer(params: Mapping[str, Array], batch_first: bool, nonlinearity: str | None) -> Layer:
+def _infer_layer(params: Mapping[str, Array], batch_first: bool, nonlinearity: str | None) -> RecurrentLayer:
     for name in ("weight_ih_l0", "weight_hh_l0", "weight_hr_l0"):
         if params[name].ndim != 2 if name in params else name != "weight_hr_l0":
             raise Error(f"the layer's {name!r} is missing, or is not a matrix; save the whole state dict again")
@@ -146,7 +146,9 @@ def _infer_layer(params: Mapping[str, Array], batch_first: bool, nonlinearity: s
     )
 
 
-def _check_shapes(layer: Layer, shapes: Mapping[str, tuple[int, ...]], params: Mapping[str, Array], home: str) -> None:
+def _check_shapes(
+    layer: RecurrentLayer, shapes: Mapping[str, tuple[int, ...]], params: Mapping[str, Array], home: str
+) -> None:
     if missing := [home + name for name in shapes if name not in params]:
         raise Error(f"the weights are those of {layer}, but {name_list(missing)} cannot be found")
     for name, shape in shapes.items():

@@ -16,7 +16,7 @@ import onnx
 from lstmc.errors import Error
 from lstmc.ir.graph import Graph
 from lstmc.ir.text.reader import build_module, read_items
-from lstmc.ir.text.syntax import Source
+from lstmc.ir.text.syntax import SourceText
 from lstmc.ir.types import Array
 
 _TEXT, _WEIGHTS, _DIGEST = "lstmc.module", "lstmc.weights", "lstmc.digest"
@@ -38,7 +38,7 @@ def stored_module(model: onnx.ModelProto, read: Callable[[onnx.TensorProto], Arr
         arrays = {tensor.name: read(tensor) for tensor in model.graph.initializer}
         if entries[_DIGEST] != _digest(model, entries, {name: x.tobytes() for name, x in arrays.items()}):
             return None
-        source, names = Source(entries[_TEXT], _TEXT), json.loads(entries[_WEIGHTS])
+        source, names = SourceText(entries[_TEXT], _TEXT), json.loads(entries[_WEIGHTS])
         return build_module(source, read_items(source), lambda key: arrays[names[key]])
     except (Error, LookupError, TypeError, ValueError):  # a later lstmc wrote the text, or the file is damaged
         return None

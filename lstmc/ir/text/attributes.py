@@ -18,7 +18,7 @@ from lstmc.ir.graph import Value
 from lstmc.ir.ops import Op, attributes
 from lstmc.ir.shapes.dims import as_dim
 from lstmc.ir.text import literals
-from lstmc.ir.text.syntax import Data, Literal, ParseError, Reference, Source, Statement
+from lstmc.ir.text.syntax import Data, Literal, ParseError, SourceText, Statement, WeightsKey
 from lstmc.ir.types import BOOL, DTYPES, FLOAT32, INT64, Array, DType, TensorType, as_dtype, product_dtype, shape_text
 
 _DTYPES = {str(dtype): dtype for dtype in DTYPES}
@@ -40,7 +40,7 @@ _DEFAULTS: Mapping[Op, Mapping[str, Any]] = {
 
 
 @contextlib.contextmanager
-def blaming(source: Source, token: Token) -> Iterator[None]:
+def blaming(source: SourceText, token: Token) -> Iterator[None]:
     """Make the errors raised within this block point at `token`."""
     try:
         yield
@@ -50,7 +50,7 @@ def blaming(source: Source, token: Token) -> Iterator[None]:
         raise source.error(token, str(error).removeprefix(f"{source.origin(token)}: ")) from None
 
 
-def read_type(source: Source, token: Token) -> TensorType:
+def read_type(source: SourceText, token: Token) -> TensorType:
     try:
         return _tensor_type(token[:])
     except IRError as error:
@@ -58,7 +58,7 @@ def read_type(source: Source, token: Token) -> TensorType:
 
 
 def read_attributes(
-    source: Source, statement: Statement, op: Op, operands: Sequence[Value], weights: Callable[[str], Array]
+    source: SourceText, statement: Statement, op: Op, operands: Sequence[Value], weights: Callable[[str], Array]
 ) -> dict[str, Any]:
     """All that `op` takes except a body, with defaults for those that are left out."""
     known = [name for name in op.attributes if name != "body"]
@@ -72,7 +72,7 @@ def read_attributes(
         with blaming(source, name):
             if op.attributes[name] is not attributes.array:
                 attrs[name[:]] = _attribute(source, literal, op.attributes[name])
-            elif isinstance(literal, Reference):
+            elif isinstance(literal, WeightsKey):
                 attrs[name[:]] = weights(source.unquoted(literal.key))
             else:
                 attrs[name[:]] = _array(source, literal, statement.types[0] if statement.types else None)
@@ -86,7 +86,7 @@ def read_attributes(
     return attrs
 
 
-def read_operand(source: Source, token: Token, op: Op, others: Sequence[Value | None], index: int) -> Array:
+def read_operand(source: SourceText, token: Token, op: Op, others: Sequence[Value | None], index: int) -> Array:
     """A number takes the element type of the value beside it. A condition or an index has its own."""
     apart = {ops.SELECT: 0, ops.CHECK: 0, ops.GATHER: 1, ops.SCATTER: 1}.get(op)
     beside = (x.dtype for position, x in enumerate(others) if x and apart not in (index, position))
@@ -94,7 +94,7 @@ def read_operand(source: Source, token: Token, op: Op, others: Sequence[Value | 
         return literals.element(token[:], next(beside, _plain_dtype([token])))
 
 
-def read_data(source: Source, data: Data) -> Array:
+def read_data(source: SourceText, data: Data) -> Array:
     tensor = read_type(source, data.type)
     try:
         content = base64.b64decode(data.content, validate=True)
@@ -106,7 +106,7 @@ def read_data(source: Source, data: Data) -> Array:
     return array.reshape([size for size in tensor.shape if isinstance(size, int)])
 
 
-def _attribute(source: Source, literal: Literal, kind: object) -> object:
+def _attribute(source: SourceText, literal: Literal, kind: object) -> object:
     if kind in _ITEM_KINDS:
         if not isinstance(literal, list):
             raise IRError("this attribute takes a list in square brackets")
@@ -123,7 +123,7 @@ def _attribute(source: Source, literal: Literal, kind: object) -> object:
         return literals.element(literal[:], BOOL if kind is attributes.flag else INT64).item()
 
 
-def _array(source: Source, literal: Literal, annotation: Token | None) -> Array:
+def _array(source: SourceText, literal: Literal, annotation: Token | None) -> Array:
     shape: list[int] = []
     items: list[Any] = [literal]
     while items and all(isinstance(item, list) and len(item) == len(items[0]) for item in items):

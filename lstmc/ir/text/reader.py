@@ -17,7 +17,7 @@ from lstmc.ir.shapes import dims
 from lstmc.ir.sizes import Constraint, Sizes
 from lstmc.ir.text.attributes import blaming, read_attributes, read_data, read_operand, read_type
 from lstmc.ir.text.printer import FORMAT_VERSION, printed_weights
-from lstmc.ir.text.syntax import Block, Data, Definition, Item, Requirement, Source, Statement
+from lstmc.ir.text.syntax import Data, Definition, Item, Region, Requirement, SourceText, Statement
 from lstmc.ir.types import Array
 from lstmc.support.compiler_lock import COMPILER_LOCK
 from lstmc.support.limits import MAX_NESTING
@@ -29,16 +29,16 @@ _MOST_NAMES_TO_SUGGEST_FROM = 2000
 
 
 def read_text(text: str) -> Graph:
-    source = Source(text, "<text>")
+    source = SourceText(text, "<text>")
     own: dict[str, Array] = getattr(text, "weights", {})
     return build_module(source, read_items(source), lambda key: own[key] if key in own else _printed_weight(key))
 
 
-def stated_version(source: Source) -> re.Match[str] | None:
+def stated_version(source: SourceText) -> re.Match[str] | None:
     return _VERSION_LINE.match(source.text)
 
 
-def read_items(source: Source) -> list[Item]:
+def read_items(source: SourceText) -> list[Item]:
     # Checked first, since a later version may have a syntax that this one cannot read.
     if (version := stated_version(source)) and version[1] not in map(str, range(1, FORMAT_VERSION + 1)):
         problem = f"this is format version {version[1]}, but this lstmc reads up to version {FORMAT_VERSION}"
@@ -46,7 +46,7 @@ def read_items(source: Source) -> list[Item]:
     return source.items()
 
 
-def build_module(source: Source, items: Sequence[Item], weights: Callable[[str], Array]) -> Graph:
+def build_module(source: SourceText, items: Sequence[Item], weights: Callable[[str], Array]) -> Graph:
     """`weights` gives the array for a key."""
     return _ModuleReader(source, items, weights).module()
 
@@ -58,7 +58,7 @@ def _printed_weight(key: str) -> Array:
 
 
 class _ModuleReader:
-    def __init__(self, source: Source, items: Sequence[Item], weights: Callable[[str], Array]) -> None:
+    def __init__(self, source: SourceText, items: Sequence[Item], weights: Callable[[str], Array]) -> None:
         held = {source.unquoted(item.key): read_data(source, item) for item in items if isinstance(item, Data)}
         self._source, self._weights = source, lambda key: held[key] if key in held else weights(key)
         self._sizes = Sizes()
@@ -131,7 +131,7 @@ class _ModuleReader:
                 raise self._source.error(token, f"{token} calls itself; repeat with a scan")
         return list(networkx.topological_sort(graph))[::-1]
 
-    def _function(self, block: Block, name: str, depth: int) -> Function:
+    def _function(self, block: Region, name: str, depth: int) -> Function:
         if depth > MAX_NESTING:
             raise self._source.error(block.keyword, f"loops and calls nest deeper than the limit of {MAX_NESTING}")
         for label, _ in block.returns:
@@ -141,7 +141,7 @@ class _ModuleReader:
         with blaming(self._source, block.keyword):
             return b.function(self._block(b, block, depth), name)
 
-    def _block(self, b: Emitter, block: Block, depth: int) -> list[Value]:
+    def _block(self, b: Emitter, block: Region, depth: int) -> list[Value]:
         values: dict[str, Value] = {}
         for name, annotation in block.params:
             tensor = read_type(self._source, annotation)
@@ -191,7 +191,7 @@ class _ModuleReader:
         return values[name]
 
 
-def _callees(block: Block) -> list[Token]:
+def _callees(block: Region) -> list[Token]:
     statements = list(block.nodes)
     for statement in statements:
         statements += statement.body.nodes if statement.body else []

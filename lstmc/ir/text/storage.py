@@ -16,7 +16,7 @@ from lstmc.errors import Error
 from lstmc.ir.graph import Graph
 from lstmc.ir.text.printer import Printer, weights_key
 from lstmc.ir.text.reader import build_module, read_items, stated_version
-from lstmc.ir.text.syntax import Source, WeightsFile
+from lstmc.ir.text.syntax import SourceText, WeightsFile
 from lstmc.ir.types import BFLOAT16, BOOL, NUMBERS, Array
 from lstmc.support.files import PathLike, SideFile, note_reading, read_bytes, write_atomically
 
@@ -58,7 +58,7 @@ def _is_saved_weights(path: Path) -> bool:
 def read(path: PathLike) -> Graph:
     """Read a `.lir` file, and such weights as it refers to from its own folder."""
     path = _as_path(path)
-    source = Source(_decoded(read_bytes(path, "lstmc's text IR"), path), str(path))
+    source = SourceText(_decoded(read_bytes(path, "lstmc's text IR"), path), str(path))
     if not stated_version(source):
         raise Error(f"'{path}' does not start with the line `lir 1`; add it, if this is lstmc's text IR")
     items = read_items(source)

@@ -33,16 +33,16 @@ _TERMINAL_DESCRIPTIONS = {
 }
 
 
-class Reference(NamedTuple):
+class WeightsKey(NamedTuple):
     """`weights("key")`."""
 
     key: Token
 
 
-Literal: TypeAlias = "Token | Reference | list[Literal]"
+Literal: TypeAlias = "Token | WeightsKey | list[Literal]"
 
 
-class Block(NamedTuple):
+class Region(NamedTuple):
     params: list[tuple[Token, Token]]
     nodes: list[Statement]
     keyword: Token
@@ -56,12 +56,12 @@ class Statement(NamedTuple):
     operands: list[Token] | None
     attributes: list[tuple[Token, Literal]] | None
     types: list[Token] | None
-    body: Block | None
+    body: Region | None
 
 
 class Definition(NamedTuple):
     name: Token
-    block: Block
+    block: Region
 
 
 class Requirement(NamedTuple):
@@ -89,7 +89,7 @@ class ParseError(IRError):
     """An error whose message already shows its place in the text."""
 
 
-class Source:
+class SourceText:
     """A text with the name of its file."""
 
     def __init__(self, text: str, name: str) -> None:
@@ -142,8 +142,8 @@ class _Shapes(lark.Transformer[Token, Any]):
 
     params = returns = nodes = results = operands = types = attributes = sequence = list
     param = returned = attribute = tuple
-    function, block, node, data = Definition._make, Block._make, Statement._make, Data._make
-    constraint, weights_file, reference = Requirement._make, WeightsFile._make, Reference._make
+    function, block, node, data = Definition._make, Region._make, Statement._make, Data._make
+    constraint, weights_file, reference = Requirement._make, WeightsFile._make, WeightsKey._make
 
     def start(self, children: Sequence[Any]) -> Sequence[Item]:
         return children[1:]

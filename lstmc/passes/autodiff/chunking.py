@@ -11,7 +11,8 @@ from dataclasses import replace
 
 from lstmc.ir import Builder, Function, Value, ops
 from lstmc.ir.shapes import dims
-from lstmc.passes.loops.loop import Loop, typical
+from lstmc.ir.shapes.estimates import STAND_INS, estimated
+from lstmc.passes.loops.loop import Loop
 
 # Stacks that outgrow the caches cost about as much to write and read as elementwise work does to repeat.
 _CHEAP_STEP_BYTES = 4 << 20
@@ -21,16 +22,15 @@ _COSTLY_STEP_BYTES = 128 << 20
 _FEWEST_STEPS = 16
 # Sizes have no square root. Chunks of this many steps are within 2 times of the best from 300 to 50,000 steps.
 _STEPS_FOR_ANY_LENGTH = 64
-_TYPICAL_LENGTH = 1024
 
 
 def chunk_steps(loop: Loop, residuals: Sequence[Value]) -> int | None:
     """The steps in a chunk, or None if it is better to stack the `residuals` of all steps."""
 
     def step_bytes(values: Sequence[Value]) -> int:
-        return sum(typical(x.type.size) * x.dtype.itemsize for x in values)
+        return sum(estimated(x.type.size) * x.dtype.itemsize for x in values)
 
-    length = loop.length if isinstance(loop.length, int) else _TYPICAL_LENGTH
+    length = loop.length if isinstance(loop.length, int) else STAND_INS.trip_count
     is_costly = any(node.op is ops.MATMUL and node.operands[1].rank == 2 for node in loop.body.walk())
     saved, staying = step_bytes(residuals), step_bytes([*loop.x_params, *loop.ys])
     is_large = saved * length >= _COSTLY_STEP_BYTES and saved >= staying

@@ -18,10 +18,11 @@ from lstmc.passes.autodiff.chunking import chunk_steps, in_chunks
 from lstmc.passes.autodiff.cotangents import Cotangent
 from lstmc.passes.autodiff.quantised import quantised_products
 from lstmc.passes.loops.batch import batched
-from lstmc.passes.loops.loop import Loop, copy_nodes, needed_nodes
+from lstmc.passes.loops.loop import Loop
 from lstmc.passes.loops.merge_products import merged
 from lstmc.passes.loops.ragged import masked
 from lstmc.passes.loops.streamline import streamlined
+from lstmc.passes.subgraphs import copy_nodes, needed_nodes
 from lstmc.support.limits import MAX_SIZE
 
 # From the cotangents of the results to those of the arguments. None stands for zero.

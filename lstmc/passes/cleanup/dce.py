@@ -47,7 +47,7 @@ def live_values(module: Module) -> set[Value]:
     """The values that `prune` with `keep_call_results` finds a use for, in every function."""
     pending = [_Pruner(keep_call_results=True).liveness(module.main, module.main.results, {})]
     values: set[Value] = set()
-    seen: set[_BodyUse] = set()
+    seen: set[_BodyLiveness] = set()
     while pending:
         live = pending.pop()
         values |= live.values
@@ -64,7 +64,7 @@ class _Liveness:
     function: Function
     values: set[Value]
     nodes: set[Node]
-    bodies: dict[Node, _BodyUse]
+    bodies: dict[Node, _BodyLiveness]
 
     @cached_property
     def is_complete(self) -> bool:
@@ -72,7 +72,7 @@ class _Liveness:
 
 
 @dataclass(frozen=True, eq=False)
-class _BodyUse:
+class _BodyLiveness:
     """What a node needs of its body. The masks line up with the node's operands and results too."""
 
     live: _Liveness
@@ -90,8 +90,8 @@ class _Pruner:
     def __init__(self, keep_call_results: bool) -> None:
         self._keep_call_results = keep_call_results
         self._callees: dict[Hashable, Function] = {}
-        self._uses: dict[tuple[Function, Mask, int, int, bool], _BodyUse] = {}
-        self._pruned: dict[_BodyUse, Function] = {}
+        self._uses: dict[tuple[Function, Mask, int, int, bool], _BodyLiveness] = {}
+        self._pruned: dict[_BodyLiveness, Function] = {}
 
     def liveness(self, function: Function, wanted: Iterable[Value], feedback: dict[Value, Value]) -> _Liveness:
         """`feedback` maps each carry's parameter to the result that feeds it in the next step."""
@@ -121,7 +121,7 @@ class _Pruner:
                 pending += compress(node.operands, live.bodies[node].params)
         return live
 
-    def _use(self, node: Node, wanted: Mask) -> _BodyUse:
+    def _use(self, node: Node, wanted: Mask) -> _BodyLiveness:
         body: Function = node.attrs["body"]
         first, count = node.attrs.get("consts", 0), node.attrs.get("carries", 0)
         wanted = (True, *wanted[1:]) if node.op is ops.WHILE else wanted  # the loop itself reads its first carry
@@ -134,7 +134,7 @@ class _Pruner:
             roots = [*(body.params if is_rule else compress(carries, wanted)), *compress(body.results, wanted)]
             live = self.liveness(body, roots, dict(zip(carries, body.results, strict=False)))
             params = tuple(param in live.values for param in body.params)
-            self._uses[key] = _BodyUse(live, params, params[first : first + count] + wanted[count:])
+            self._uses[key] = _BodyLiveness(live, params, params[first : first + count] + wanted[count:])
         return self._uses[key]
 
     def emit(self, b: Builder, live: _Liveness, values: dict[Value, Value]) -> None:
@@ -153,7 +153,7 @@ class _Pruner:
                 changed = {"body": body, **_scan_counts(node, use.params)}
             values.update(zip(results, b.copy(node, [values[x] for x in operands], **changed), strict=True))
 
-    def _body(self, outer: Builder, use: _BodyUse) -> Function:
+    def _body(self, outer: Builder, use: _BodyLiveness) -> Function:
         if use not in self._pruned:
             b, body = outer.detached(), use.live.function
             values = {param: b.input(param.name, param.type) for param in compress(body.params, use.params)}

@@ -98,7 +98,7 @@ def _lookup(b: Builder, values: dict[Value, Value], originals: Sequence[Value]) 
 
 def _readers_first(groups: Partition, next_values: Mapping[Value, Value]) -> dict[Group, set[Group]]:
     """For each group that can overwrite a carry or a later version of it, the others that read that or its views."""
-    wishes: dict[Group, set[Group]] = {}
+    soft_edges: dict[Group, set[Group]] = {}
     for carry, following in next_values.items():
         chain = [x for x in versions(_viewed(following)) if x.producer in groups.owner and x is _viewed(x)]
         # Each scatter or inner loop overwrites the version before it, and the first of them overwrites the carry.
@@ -108,9 +108,9 @@ def _readers_first(groups: Partition, next_values: Mapping[Value, Value]) -> dic
             writer, aliases = groups.owner[new.producer], [old]
             while aliases:
                 readers = groups.readers[aliases.pop()] - {writer}
-                wishes.setdefault(writer, set()).update(readers)
+                soft_edges.setdefault(writer, set()).update(readers)
                 aliases += [reader.anchor.result for reader in readers if reader.anchor.op.kind is Kind.VIEW]
-    return wishes
+    return soft_edges
 
 
 def _viewed(value: Value) -> Value:

@@ -19,7 +19,7 @@ MAX_PORTS = 24
 MAX_EPILOGUE_COST = 8
 # Work on a smaller shape is repeated for every element of the group's.
 MAX_REPEATED_COST = 4
-# A wish may be impossible to grant, so a group gives way only this often.
+# A preferred order may be impossible, so a group is delayed only this often.
 _MAX_DELAYS = 3
 
 
@@ -98,15 +98,15 @@ class Partition:
     def consumers(self, group: Group) -> set[Group]:
         return {reader for value in group.outputs for reader in self.readers[value]}
 
-    def in_order(self, wishes: Mapping[Group, Collection[Group]] | None = None) -> list[Group]:
-        """A topological order close to the function's own, with each group after its `wishes` if it can be."""
+    def in_order(self, soft_edges: Mapping[Group, Collection[Group]] | None = None) -> list[Group]:
+        """A topological order close to the function's own, with each group after those in `soft_edges` if it can be."""
         waiting = {group: len(self.producers(group)) for group in dict.fromkeys(self.owner.values())}
         ready = [(0, self.position[group.anchor], group) for group, count in waiting.items() if not count]
         heapq.heapify(ready)
         order: dict[Group, None] = {}
         while ready:
             delays, position, group = heapq.heappop(ready)
-            if wishes and delays < _MAX_DELAYS and any(other not in order for other in wishes.get(group, ())):
+            if soft_edges and delays < _MAX_DELAYS and any(other not in order for other in soft_edges.get(group, ())):
                 heapq.heappush(ready, (delays + 1, position, group))
                 continue
             order[group] = None

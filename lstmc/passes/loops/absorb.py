@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from lstmc.ir import Builder, Kind, Value, ops
 from lstmc.ir.shapes.dims import Shape, splice
-from lstmc.passes.loops.loop import Loop, typical
+from lstmc.ir.shapes.estimates import estimated
+from lstmc.passes.loops.loop import Loop
 
 _LEAST_SHRINKAGE = 3
 _LEAST_ELEMENTS = 128  # in one step; fewer would leave vectors part empty that the work outside the loop fills
@@ -29,7 +30,7 @@ class _Rows(NamedTuple):
 
     @property
     def step_size(self) -> int:
-        return 0 if self.axis is None else typical(self.value.type.with_shape(self.step_shape).size)
+        return 0 if self.axis is None else estimated(self.value.type.with_shape(self.step_shape).size)
 
 
 def absorbed(loop: Loop) -> Loop:

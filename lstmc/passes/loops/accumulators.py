@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from lstmc.ir import Builder, Kind, Node, Value, ops
 from lstmc.ir.shapes.dims import Shape
 from lstmc.ir.types import WIDE_FLOATS, DType, computation_dtype, widens_exactly
-from lstmc.passes.loops.loop import Loop, Outside, copy_nodes
+from lstmc.passes.loops.loop import Hoister, Loop
+from lstmc.passes.subgraphs import copy_nodes
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Summand:
     def is_product(self) -> bool:
         return self.node is not None and self.node.op is ops.MATMUL
 
-    def total(self, b: Builder, outside: Outside, dtype: DType) -> Value:
+    def total(self, b: Builder, outside: Hoister, dtype: DType) -> Value:
         """`dtype` is the carry's, as the sum may overflow the type of its terms."""
         stacks = [outside.stacked(part) for part in self.parts]
         if self.node is None:
@@ -61,7 +62,7 @@ class Accumulator:
     def nodes(self) -> list[Node]:
         return [*self.chain, *self.linear, *(summand.node for summand in self.summands if summand.node)]
 
-    def total(self, loop: Loop, outside: Outside) -> Value:
+    def total(self, loop: Loop, outside: Hoister) -> Value:
         b, init = loop.b, loop.carries[self.carry]
         totals = {summand.value: summand.total(b, outside, init.dtype) for summand in self.summands}
         for node in self.linear:

@@ -14,12 +14,12 @@ from lstmc.ir import Builder, Kind, Module, Node, Value, ops
 from lstmc.ir.building.rewriting import replay
 from lstmc.ir.types import WIDE_FLOATS
 from lstmc.passes.loops.hoist import hoisted
-from lstmc.passes.loops.loop import Loop, Outside, rewrite_loops
+from lstmc.passes.loops.loop import Hoister, Loop, rewrite_loops
 from lstmc.passes.registry import register
 from lstmc.passes.remarks import remark
 
 
-class _Varies(enum.Enum):
+class _Variance(enum.Enum):
     NEVER = enum.auto()
     WITH_XS = enum.auto()
     WITH_CARRIES = enum.auto()
@@ -43,7 +43,7 @@ def batched(loop: Loop, *, exact: bool = False) -> Loop:
     products = _products(loop)
     if not products:
         return loop
-    outside = Outside(loop)
+    outside = Hoister(loop)
     nodes = outside.compute(products)
     for product in (node for node in nodes if node.op is ops.MATMUL):
         remark(product, "hoisted before its loop, for all steps at once: it needs no state")
@@ -62,10 +62,10 @@ def _products(loop: Loop) -> set[Value]:
     return found
 
 
-def _variation(loop: Loop, product: Node, value: Value) -> _Varies:
+def _variation(loop: Loop, product: Node, value: Value) -> _Variance:
     if value in loop.invariant:
-        return _Varies.NEVER
-    return _Varies.WITH_XS if value in loop.per_step else _Varies.WITH_CARRIES
+        return _Variance.NEVER
+    return _Variance.WITH_XS if value in loop.per_step else _Variance.WITH_CARRIES
 
 
 def with_joined_operands_split(loop: Loop, kind: Callable[[Node, Value], object]) -> Loop:

@@ -10,12 +10,13 @@ from collections.abc import Sequence
 from lstmc.ir import Kind, Module, Node, Value
 from lstmc.passes.loops.batch import batched, with_joined_operands_split
 from lstmc.passes.loops.hoist import hoisted
-from lstmc.passes.loops.loop import Loop, needed_nodes, rewrite_loops
+from lstmc.passes.loops.loop import Loop, rewrite_loops
 from lstmc.passes.loops.recurrences import Recurrences
 from lstmc.passes.loops.sink import sunk
 from lstmc.passes.loops.sparse_sums import sparse_sums
 from lstmc.passes.registry import register
 from lstmc.passes.remarks import is_heard, remark
+from lstmc.passes.subgraphs import needed_nodes
 
 # Smaller matrices stay in L1, and one loop then does better by overlapping its layers. Three LSTM layers at batch 1
 # lose a tenth by the split with 1,024 weights in each such matrix, and gain a quarter with 2,304.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lstmc.ir import Kind, Module, Node, ops
-from lstmc.passes.loops.loop import Loop, Outside, rewrite_loops
+from lstmc.passes.loops.loop import Hoister, Loop, rewrite_loops
 from lstmc.passes.registry import register
 from lstmc.passes.remarks import tally
 
@@ -26,7 +26,7 @@ def hoisted(loop: Loop) -> Loop:
     if loop.stops and loop.length == 1:
         loop.remark("left alone: it is a conditional, whose work may not be needed")
         return loop
-    outside = Outside(loop)
+    outside = Hoister(loop)
     loop.remark(f"hoisted {tally(outside.compute(moved))}: the same in every step")
     return loop.supplied({value: outside.values[value] for value in moved})
 

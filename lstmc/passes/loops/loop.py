@@ -12,16 +12,15 @@ from lstmc.ir import Builder, Function, Kind, Module, Node, TensorType, Value, o
 from lstmc.ir.building.rewriting import Transform
 from lstmc.ir.emitting.scope import rebuilt
 from lstmc.ir.ops.buffers import versions
-from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
 from lstmc.passes.remarks import remark_at
+from lstmc.passes.subgraphs import copy_nodes, needed_nodes
 from lstmc.support.concurrency import cached_property
 
 # An op up to this cost is quicker to repeat than to store and load again.
 _RECOMPUTED_COST = 2
 
 _FEW_STEPS = 64
-_TYPICAL_SIZE = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -193,11 +192,6 @@ class Loop:
         )
 
 
-def typical(size: Dim) -> int:
-    """A number to weigh a size by. A symbol within a step is usually a batch."""
-    return dims.evaluate(size, dict.fromkeys(dims.symbols(size), _TYPICAL_SIZE))
-
-
 def _gains_from_stacking(node: Node, stacked: Sequence[bool]) -> bool:
     """Every op has a stacked form, but these would only store more than the loop does, and save nothing."""
     if node.op is ops.MATMUL:  # a shared matrix is read once for all the steps
@@ -207,7 +201,7 @@ def _gains_from_stacking(node: Node, stacked: Sequence[bool]) -> bool:
     return node.op not in (ops.SCATTER, ops.SIZE, ops.BARRIER) and node.body is None
 
 
-class Outside:
+class Hoister:
     """Computes a body's values outside its loop: an invariant one once, and any other for all steps at once."""
 
     def __init__(self, loop: Loop, stacks: Mapping[Value, Value] | None = None) -> None:
@@ -249,23 +243,3 @@ def rewrite_loops(module: Module, rule: Callable[[Loop], Loop | Sequence[Value]]
         return outcome.emit() if isinstance(outcome, Loop) else outcome
 
     return rewrite(module, replace_scan) if any(node.op in kinds for node in module.walk()) else module
-
-
-def needed_nodes(
-    function: Function, wanted: Iterable[Value], given: Container[Value] = (), *, must_run: Container[Node] = ()
-) -> list[Node]:
-    """The nodes that compute `wanted` from `given` and the parameters, and those of `must_run` that can fail."""
-    missing = {value for value in wanted if value not in given}
-    nodes = []
-    for node in reversed(function.nodes):
-        is_check = node.can_fail and node in must_run and not any(result in given for result in node.results)
-        if is_check or not missing.isdisjoint(node.results):
-            nodes.append(node)
-            missing.update(operand for operand in node.operands if operand not in given)
-    return nodes[::-1]
-
-
-def copy_nodes(b: Builder, nodes: Iterable[Node], values: dict[Value, Value]) -> None:
-    """`values` maps the operands to values of `b`, and gains the results."""
-    for node in nodes:
-        values.update(zip(node.results, b.copy(node, [values[x] for x in node.operands]), strict=True))

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from lstmc.ir import Node, Value
-from lstmc.passes.loops.loop import Loop, needed_nodes
+from lstmc.passes.loops.loop import Loop
+from lstmc.passes.subgraphs import needed_nodes
 from lstmc.support.concurrency import COMPILER_LOCK, cached_property
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 from lstmc.ir import Kind, Module, Node, Value, ops
 from lstmc.passes.loops.accumulators import Accumulator, Summand, find_accumulator
-from lstmc.passes.loops.loop import Loop, Outside, rewrite_loops
+from lstmc.passes.loops.loop import Hoister, Loop, rewrite_loops
 from lstmc.passes.registry import register
 from lstmc.passes.remarks import remark
 
@@ -50,7 +50,7 @@ def sunk(loop: Loop, *, exact: bool = False) -> Loop | list[Value]:
         elif node.op is ops.MATMUL and any(node in found.nodes for found in accumulators.values()):
             remark(node, "moved after its loop, for all steps at once: the steps only add it up")
     results = loop.returning(carries, stacked).emit()
-    outside = Outside(loop, dict(zip(stacked, results[len(carries) :], strict=True)))
+    outside = Hoister(loop, dict(zip(stacked, results[len(carries) :], strict=True)))
     outside.compute([*loop.ys, *parts])
     final = dict(zip(carries, results, strict=False))
     final |= {carry: found.total(loop, outside) for carry, found in accumulators.items()}

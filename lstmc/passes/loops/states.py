@@ -7,8 +7,9 @@ from dataclasses import replace
 
 from lstmc.ir import Builder, Kind, Module, Node, Value, ops
 from lstmc.ir.ops.views import inverse_permutation
-from lstmc.passes.loops.loop import Loop, copy_nodes, rewrite_loops
+from lstmc.passes.loops.loop import Loop, rewrite_loops
 from lstmc.passes.registry import register
+from lstmc.passes.subgraphs import copy_nodes
 
 
 @register("split-states")

@@ -11,8 +11,9 @@ from lstmc.ir.shapes.dims import Shape
 from lstmc.ir.types import WIDE_FLOATS
 from lstmc.passes.loops.absorb import absorbed
 from lstmc.passes.loops.accumulators import find_accumulator
-from lstmc.passes.loops.loop import Loop, copy_nodes, rewrite_loops
+from lstmc.passes.loops.loop import Loop, rewrite_loops
 from lstmc.passes.registry import register
+from lstmc.passes.subgraphs import copy_nodes
 
 # A row this short is a vector or two, and the work at its ends takes as long as the work along it.
 _SHORT_ROW = 16

@@ -13,7 +13,7 @@ from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.sizes import Constraint, Sizes
 from lstmc.ir.types import INT64, is_float
 from lstmc.passes.loops.induction import Counters
-from lstmc.passes.loops.loop import Loop, Outside
+from lstmc.passes.loops.loop import Hoister, Loop
 
 # A loop with no limit is written with the largest int32 or int64 as one. Nothing near that is meant as a bound.
 UNBOUNDED = 2**30
@@ -45,7 +45,7 @@ class TripCount:
 
     def bounds_from_data(self) -> Iterator[Value]:
         """Emit a bound before the loop for each test whose limit only the data gives."""
-        b, outside = self._loop.b, Outside(self._loop)
+        b, outside = self._loop.b, Hoister(self._loop)
         for start, end, sign, slack, stride in (x for term, x in self._tests.items() if term not in self._counts):
             outside.compute([end])
             distance = b.mul(b.sub(*(b.reshape(b.cast(x, INT64), ()) for x in (outside.values[end], start))), sign)

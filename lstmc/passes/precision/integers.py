@@ -15,14 +15,14 @@ DEEPEST, DEEPEST_CENTRED = 2**17 - 1, 2**15
 
 
 @dataclass(frozen=True)
-class Bytes:
+class QuantisedOperand:
     """An operand that stands for `steps - zero`. `zero` is int32, within the range of `steps`, and the same along K."""
 
     steps: Value
     zero: Value | None = None
 
 
-def integer_product(b: Builder, left: Bytes, right: Bytes, dtype: object = FLOAT32) -> Value:
+def integer_product(b: Builder, left: QuantisedOperand, right: QuantisedOperand, dtype: object = FLOAT32) -> Value:
     """The product as floats. Each sum is exact until it is converted, and a K that could overflow is split."""
     depth = left.steps.shape[-1]
     deepest = DEEPEST if _is_plain(left) and _is_plain(right) else DEEPEST_CENTRED
@@ -34,18 +34,18 @@ def integer_product(b: Builder, left: Bytes, right: Bytes, dtype: object = FLOAT
     return functools.reduce(b.add, terms)
 
 
-def _is_plain(operand: Bytes) -> bool:
+def _is_plain(operand: QuantisedOperand) -> bool:
     return operand.steps.dtype != UINT8 and not operand.zero
 
 
-def _signed(b: Builder, operand: Bytes) -> Bytes:
+def _signed(b: Builder, operand: QuantisedOperand) -> QuantisedOperand:
     """Lowering the steps and their zero by 128 leaves the differences as they were."""
     if operand.steps.dtype != UINT8:
         return operand
-    return Bytes(b.cast(b.xor(operand.steps, 128), INT8), b.sub(operand.zero or b.constant(0, INT32), 128))
+    return QuantisedOperand(b.cast(b.xor(operand.steps, 128), INT8), b.sub(operand.zero or b.constant(0, INT32), 128))
 
 
-def _sums(b: Builder, left: Bytes, right: Bytes) -> Value:
+def _sums(b: Builder, left: QuantisedOperand, right: QuantisedOperand) -> Value:
     """(x - p)(w - q) = x w - p (sum(w) - K q) - q sum(x). Where a term wraps, the total is still right.
 
     With constant weights the second term folds to a bias, and with symmetric ones the third simplifies away.

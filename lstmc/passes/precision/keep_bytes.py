@@ -20,7 +20,7 @@ from lstmc.passes.cleanup.dce import dce
 from lstmc.passes.cleanup.fold import fold
 from lstmc.passes.cleanup.inline import inline
 from lstmc.passes.cleanup.known import compact, is_static
-from lstmc.passes.precision.integers import BYTES, DEEPEST_CENTRED, Bytes, integer_product
+from lstmc.passes.precision.integers import BYTES, DEEPEST_CENTRED, QuantisedOperand, integer_product
 from lstmc.passes.registry import register
 
 _ZERO, _ONE = np.array(0, np.int16), np.array(1, np.float32)
@@ -37,7 +37,7 @@ def keep_bytes(module: Module) -> Module:
     if not any(map(_widens_bytes, module.walk())):
         return module
     folded = fold(inline(module))
-    b, follower = builder_for(folded), _Follower()
+    b, follower = builder_for(folded), _QuantisedTracker()
     results = replay(b, folded.main, parameters_like(b, folded.main), follower.rule)
     return dce(b.module(dict(zip(folded.output_names, results, strict=True)))) if follower.has_replaced else module
 
@@ -73,11 +73,13 @@ class _Quantised:
     def zero_as(self, b: Builder, dtype: DType) -> Value:
         return b.cast(self.zero, dtype) if isinstance(self.zero, Value) else b.constant(self.zero, dtype)
 
-    def as_bytes(self, b: Builder) -> Bytes:
-        return Bytes(self.steps, self.zero_as(b, INT32) if isinstance(self.zero, Value) or self.zero.any() else None)
+    def as_bytes(self, b: Builder) -> QuantisedOperand:
+        return QuantisedOperand(
+            self.steps, self.zero_as(b, INT32) if isinstance(self.zero, Value) or self.zero.any() else None
+        )
 
 
-class _Follower:
+class _QuantisedTracker:
     """Copies a module, and notes which of the new values are quantised. What only the notes need is dead."""
 
     def __init__(self) -> None:

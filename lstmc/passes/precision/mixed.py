@@ -17,11 +17,11 @@ from lstmc.ir.structure import function_key
 from lstmc.ir.types import DType, is_float, widens_exactly
 from lstmc.passes.cleanup.dce import prune
 from lstmc.passes.cleanup.known import Folder, Known, compact, dense_constant
-from lstmc.passes.loops.loop import needed_nodes
 from lstmc.passes.precision.flow import Answers, result_formats
 from lstmc.passes.precision.overflow import guard_overflow
 from lstmc.passes.precision.policy import Format, Overrides, Policy
 from lstmc.passes.registry import register
+from lstmc.passes.subgraphs import needed_nodes
 
 
 @register("mixed-precision")

@@ -21,9 +21,9 @@ from lstmc.passes.loops.fission import fission
 from lstmc.passes.loops.hoist import hoist
 from lstmc.passes.loops.merge_products import merge_products
 from lstmc.passes.loops.ragged import compact_products, mask_products
-from lstmc.passes.precision.integers import Bytes, integer_product
+from lstmc.passes.precision.integers import QuantisedOperand, integer_product
 from lstmc.passes.precision.scaling import FORMATS, IntegerFormat, quantize_along, quantize_columns, quantize_rows
-from lstmc.passes.precision.weights import Weights, rewrite_products, with_plain_weights
+from lstmc.passes.products.weights import WeightMatrix, rewrite_products, with_plain_weights
 from lstmc.passes.registry import register
 from lstmc.passes.remarks import remark
 
@@ -58,7 +58,7 @@ def quantize(module: Module, dtype: str = "int8") -> Module:
 
 
 def quantized(
-    b: Builder, product: Node, rows: Value, weights: Weights, format: IntegerFormat = FORMATS["int8"]
+    b: Builder, product: Node, rows: Value, weights: WeightMatrix, format: IntegerFormat = FORMATS["int8"]
 ) -> Value | None:
     """Rows that were joined, as `concat(x, h)`, get a scale for each part, and the parts can leave a loop apart."""
     if not np.isfinite(weights.array).all():
@@ -76,16 +76,16 @@ def quantized(
 
 
 def scaled_product(
-    b: Builder, rows: Value, right: Bytes, column_scales: Value, format: IntegerFormat = FORMATS["int8"]
+    b: Builder, rows: Value, right: QuantisedOperand, column_scales: Value, format: IntegerFormat = FORMATS["int8"]
 ) -> Value:
     """`rows @ (right * column_scales)`, with the rows quantised. They are padded with zeros to the depth of `right`."""
     left, row_scales = quantize_rows(b, rows, format)
     left = b.pad(left, -1, 0, right.steps.shape[-2] - left.shape[-1])
     # The columns' scales come first, so that nothing overflows unless the result does.
-    return b.mul(b.mul(integer_product(b, Bytes(left), right, rows.dtype), column_scales), row_scales)
+    return b.mul(b.mul(integer_product(b, QuantisedOperand(left), right, rows.dtype), column_scales), row_scales)
 
 
-def _product(b: Builder, rows: Value, weights: Weights, format: IntegerFormat) -> Value:
+def _product(b: Builder, rows: Value, weights: WeightMatrix, format: IntegerFormat) -> Value:
     rows = b.cast(rows, dtype := computation_dtype(rows.dtype))
     array, name = weights.array, weights.name
     if not _is_large(b, *array.shape[-2:]):
@@ -140,7 +140,9 @@ def _sum_over_slabs(
 
     def term(b: Builder, left: Value, *right: Value) -> Value:
         steps, scales = quantised(b, *right)
-        return scaled_product(b, left, Bytes(steps), b.squeeze(scales, 0) if steps.rank == 2 else scales, format)
+        return scaled_product(
+            b, left, QuantisedOperand(steps), b.squeeze(scales, 0) if steps.rank == 2 else scales, format
+        )
 
     def one(start: Dim, size: Dim) -> Value:
         return term(b, _slabs(b, rows, last, start, None, size), *slabs(start, None, size))

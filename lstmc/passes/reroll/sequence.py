@@ -19,7 +19,7 @@ from lstmc.ir.structure import attrs_key
 from lstmc.passes.reroll.ordering import by_demand
 
 
-class Trace(NamedTuple):
+class Provenance(NamedTuple):
     """Where a value comes from. Equal numbers mean equal things."""
 
     root: Value  # what it is a view of, or the value itself
@@ -47,7 +47,7 @@ class WorkSequence:
         self._function = function
         self._order = list(_with_flat_concatenations(function) if order is None else order)
         self.nodes: list[Node] = []
-        self.traces: dict[Value, Trace] = {}
+        self.traces: dict[Value, Provenance] = {}
         self.last_use: dict[Value, int] = {}  # by root; being returned is a use after the last node
         numbers: dict[Hashable, int] = {}
         actions: list[int] = []
@@ -56,19 +56,19 @@ class WorkSequence:
             return numbers.setdefault(key, len(numbers))
 
         for param in function.params:
-            self.traces[param] = Trace(param, -1, 0, number(param))
+            self.traces[param] = Provenance(param, -1, 0, number(param))
         for node in self._order:
             kind = number(action(node))
             if node.op.kind is Kind.SOURCE:
-                self.traces[node.result] = Trace(node.result, -1, 0, kind)
+                self.traces[node.result] = Provenance(node.result, -1, 0, kind)
             elif len(node.results) == 1 and (base := viewed(node.result)):
                 root, position, path, content = self.traces[base]
-                self.traces[node.result] = Trace(root, position, number((kind, path)), number((kind, content)))
+                self.traces[node.result] = Provenance(root, position, number((kind, path)), number((kind, content)))
             else:
                 for operand in node.operands:
                     self.last_use[self.traces[operand].root] = len(self.nodes)
                 for index, result in enumerate(node.results):
-                    self.traces[result] = Trace(result, len(self.nodes), number(index), number(result))
+                    self.traces[result] = Provenance(result, len(self.nodes), number(index), number(result))
                 self.nodes.append(node)
                 actions.append(kind)
         self.last_use.update((self.traces[result].root, len(self.nodes)) for result in function.results)

@@ -24,7 +24,7 @@ from lstmc.passes.streaming import steps
 from lstmc.passes.streaming.feedback import fed_back
 from lstmc.passes.streaming.following import Follower
 from lstmc.passes.streaming.lengths import Lengths
-from lstmc.passes.streaming.signals import Memory, Signal, Timing, Tracked, Unstreamable, data_of, described
+from lstmc.passes.streaming.signals import Signal, StreamState, Timing, Tracked, Unstreamable, data_of, described
 
 
 def derive_stream(module: Module, along: str, carry: Mapping[str, str]) -> tuple[Module, dict[str, str]]:
@@ -54,7 +54,7 @@ def derive_stream(module: Module, along: str, carry: Mapping[str, str]) -> tuple
 def _for_blocks(module: Module, along: str, carry: Mapping[str, str]) -> tuple[Module, dict[str, str]]:
     lengths = Lengths(module, along)
     b = Builder(Sizes(_block_constraints(module, lengths)))
-    memory = Memory(b, lengths, [*module.inputs, *module.outputs])
+    memory = StreamState(b, lengths, [*module.inputs, *module.outputs])
     direct, finals = fed_back(module, carry)
     follower = Follower(b, memory, module.main, finals)
 

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from lstmc.ir import Builder, Function, Kind, Module, Value, ops
 from lstmc.ir.building.rewriting import builder_for
 from lstmc.ir.emitting.scope import parameters_like
-from lstmc.passes.loops.loop import copy_nodes
 from lstmc.passes.simplify import simplify
+from lstmc.passes.subgraphs import copy_nodes
 
 
 def fed_back(module: Module, carry: Mapping[str, str]) -> tuple[set[str], set[Value]]:

@@ -12,10 +12,10 @@ from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import SymbolicDim, splice
 from lstmc.passes.streaming import steps
 from lstmc.passes.streaming.signals import (
-    Blocks,
-    Memory,
+    Aggregate,
     Signal,
-    Summary,
+    SignalBuilder,
+    StreamState,
     Timing,
     Tracked,
     Unstreamable,
@@ -29,10 +29,10 @@ from lstmc.passes.streaming.steps import DEPENDS_ON_LENGTH, line
 _STEPWISE = {ops.TRANSPOSE, ops.BROADCAST, ops.MATMUL, ops.RANK, *ops.FOLDS, *steps.ALONG_TIME}
 
 
-class Follower(Blocks):
+class Follower(SignalBuilder):
     """`fed_back` holds the final carries that the caller's own state already brings back to their scans."""
 
-    def __init__(self, b: Builder, memory: Memory, function: Function, fed_back: Collection[Value] = ()) -> None:
+    def __init__(self, b: Builder, memory: StreamState, function: Function, fed_back: Collection[Value] = ()) -> None:
         super().__init__(b, memory, function)
         self._fed_back = fed_back
 
@@ -96,10 +96,10 @@ class Follower(Blocks):
         if node.op is ops.DIM and self.lengths.grows(size := node.attrs["size"]):
             if not (terms := self.lengths.line(size)) or not self.lengths.is_steady(size):
                 raise Unstreamable(DEPENDS_ON_LENGTH)
-            return [Summary(b.add(b.mul(self.memory.total, b.dim(terms[0])), b.dim(terms[1])), node)]
+            return [Aggregate(b.add(b.mul(self.memory.total, b.dim(terms[0])), b.dim(terms[1])), node)]
         results = self._copy(node, list(map(data_of, operands)))
-        cause = next((x.cause for x in operands if isinstance(x, Summary)), None)
-        return [Summary(result, cause) for result in results] if cause else results
+        cause = next((x.cause for x in operands if isinstance(x, Aggregate)), None)
+        return [Aggregate(result, cause) for result in results] if cause else results
 
     def _new_signal(self, node: Node, operands: list[Value], axis: int) -> Signal:
         """One that starts here: a broadcast, the positions, or a table with a row for each position."""
@@ -146,14 +146,14 @@ class Follower(Blocks):
 
     def _check(self, node: Node, condition: Tracked, value: Tracked) -> Tracked:
         b, holds = self.b, data_of(condition)
-        if isinstance(condition, Summary):
+        if isinstance(condition, Aggregate):
             if node.attrs["code"] == "length":
                 raise Unstreamable(
                     "looks ahead: it takes the length of each whole sequence; export the model without lengths, "
                     "or with its state as inputs, so that `carry` alone streams it with the lengths of each block"
                 )
             holds = b.or_(holds, b.lt(self.memory.total, self.lengths.shortest))
-            value = value if isinstance(value, Summary) else Summary(settled(value), condition.cause)
+            value = value if isinstance(value, Aggregate) else Aggregate(settled(value), condition.cause)
         elif isinstance(condition, Signal) and condition.timing.lead < 0:
             holds = b.or_(holds, b.lt(self.indices_within(condition), 0))
         (checked,) = b.copy(node, [holds, data_of(value)])
@@ -195,7 +195,7 @@ class Follower(Blocks):
             rest = [*consts, *finals, *(b.slice(x, 0, count, timing.lead) for x in xs)]
             finals, more = ops.split_scan_outputs(node, b.copy(node, rest, length=timing.lead))
             ys = list(map(b.concat, zip(ys, more, strict=True)))
-        return [*(Summary(final, node) for final in finals), *(Signal(y, 0, timing) for y in ys)]
+        return [*(Aggregate(final, node) for final in finals), *(Signal(y, 0, timing) for y in ys)]
 
     def _scan_from_zero(
         self, node: Node, consts: list[Value], starts: list[Value], xs: list[Value], indices: Value

@@ -56,7 +56,7 @@ class Signal:
 
 
 @dataclass(frozen=True)
-class Summary:
+class Aggregate:
     """A tensor with no time axis that changes as the sequence grows, such as a final state."""
 
     data: Value
@@ -64,14 +64,14 @@ class Summary:
 
 
 # A plain value is one that the sequence does not affect, or that is settled by its first tick.
-Tracked: TypeAlias = Value | Signal | Summary
+Tracked: TypeAlias = Value | Signal | Aggregate
 
 
 def data_of(x: Tracked) -> Value:
     return x if isinstance(x, Value) else x.data
 
 
-class Memory:
+class StreamState:
     """The derived state: inputs of the main function that start as zeros, each with the output that feeds it."""
 
     def __init__(self, b: Builder, lengths: Lengths, names_in_use: Collection[str]) -> None:
@@ -118,10 +118,10 @@ class Memory:
         return self.keep(state, self.started_as(value, state))
 
 
-class Blocks:
+class SignalBuilder:
     """Cuts, extends and aligns signals within one function."""
 
-    def __init__(self, b: Builder, memory: Memory, function: Function) -> None:
+    def __init__(self, b: Builder, memory: StreamState, function: Function) -> None:
         self.b, self.memory, self.lengths, self.function = b, memory, memory.lengths, function
 
     def size(self, timing: Timing) -> Dim:
@@ -176,7 +176,7 @@ class Blocks:
 
 def settled(x: Tracked) -> Value:
     """A value that every step may read."""
-    if isinstance(x, Summary):
+    if isinstance(x, Aggregate):
         raise Unstreamable(
             f"looks ahead: every step reads what {described(x.cause)} gives for the whole sequence; "
             "use a running value, such as a cumulative sum, in its place"

@@ -13,9 +13,9 @@ from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, splice
 from lstmc.ir.types import Array
 from lstmc.passes.streaming.signals import (
-    Blocks,
+    Aggregate,
     Signal,
-    Summary,
+    SignalBuilder,
     Timing,
     Tracked,
     Unstreamable,
@@ -23,7 +23,7 @@ from lstmc.passes.streaming.signals import (
     unmerged,
 )
 
-Rule: TypeAlias = Callable[[Blocks, Node, Sequence[Tracked]], Tracked]
+Rule: TypeAlias = Callable[[SignalBuilder, Node, Sequence[Tracked]], Tracked]
 
 DEPENDS_ON_LENGTH = "looks ahead: it depends on the length of the whole sequence; give it fixed sizes and positions"
 COMPUTED_PICK = (
@@ -33,7 +33,7 @@ COMPUTED_PICK = (
 )
 
 
-def line(blocks: Blocks, size: Dim) -> tuple[int, int]:
+def line(blocks: SignalBuilder, size: Dim) -> tuple[int, int]:
     """The rate at which a size grows, and its offset."""
     match blocks.lengths.line(size):
         case (int(rate), int(offset)) if rate >= 0:
@@ -41,7 +41,7 @@ def line(blocks: Blocks, size: Dim) -> tuple[int, int]:
     raise Unstreamable(f"has the size {size}, which does not grow in step with the sequence; use fixed amounts")
 
 
-def fixed(blocks: Blocks, size: Dim, unless_empty: Dim = 1) -> int:
+def fixed(blocks: SignalBuilder, size: Dim, unless_empty: Dim = 1) -> int:
     steady = blocks.lengths.steady(size)
     if not isinstance(steady, int) or not blocks.lengths.is_steady(size, unless_empty):
         raise Unstreamable(DEPENDS_ON_LENGTH)
@@ -80,7 +80,9 @@ def _timing(node: Node, source: Timing, rate: int, lead: int, end: int) -> Timin
     return Timing(rate, lead, end, cause=None if is_mended else node if is_new_tail else source.cause or node)
 
 
-def _windows(blocks: Blocks, node: Node, x: Signal, start: int, count: Dim, shape: tuple[int, int, int]) -> Signal:
+def _windows(
+    blocks: SignalBuilder, node: Node, x: Signal, start: int, count: Dim, shape: tuple[int, int, int]
+) -> Signal:
     size, stride, dilation = shape
     (rate, end), reach = line(blocks, count), (size - 1) * dilation + 1
     if rate * stride != x.timing.rate:
@@ -92,7 +94,7 @@ def _windows(blocks: Blocks, node: Node, x: Signal, start: int, count: Dim, shap
     return Signal(blocks.b.apply(ops.WINDOW, data, axis=x.axis, **attrs), x.axis, timing)
 
 
-def _window(blocks: Blocks, node: Node, operands: Sequence[Tracked]) -> Tracked:
+def _window(blocks: SignalBuilder, node: Node, operands: Sequence[Tracked]) -> Tracked:
     attrs = node.attrs
     if blocks.lengths.grows(attrs["size"]):
         raise Unstreamable("looks ahead: its window is the whole sequence; use a window of a fixed size")
@@ -110,7 +112,7 @@ def _windows_read(function: Function, x: Value) -> Dim:
     return dims.as_dim(user.attrs["count"]) if user.op is ops.WINDOW else 1
 
 
-def _slice(blocks: Blocks, node: Node, operands: Sequence[Tracked]) -> Tracked:
+def _slice(blocks: SignalBuilder, node: Node, operands: Sequence[Tracked]) -> Tracked:
     b, x = blocks.b, _signal(operands[0])
     start, size, step = (node.attrs[name] for name in ("start", "size", "step"))
     if blocks.lengths.grows(size):
@@ -136,10 +138,10 @@ def _slice(blocks: Blocks, node: Node, operands: Sequence[Tracked]) -> Tracked:
     if high > timing.lead:
         raise tail_error(timing)
     latest = b.slice(blocks.span(x, low, high), x.axis, rate * blocks.memory.ticks + offset - low, size, step)
-    return Summary(latest, node)
+    return Aggregate(latest, node)
 
 
-def _concat(blocks: Blocks, node: Node, operands: Sequence[Tracked]) -> Tracked:
+def _concat(blocks: SignalBuilder, node: Node, operands: Sequence[Tracked]) -> Tracked:
     b, places = blocks.b, [index for index, x in enumerate(operands) if isinstance(x, Signal)]
     if len(places) > 1:
         raise Unstreamable("looks ahead: it puts one whole sequence after another; join them along another axis")
@@ -156,7 +158,7 @@ def _concat(blocks: Blocks, node: Node, operands: Sequence[Tracked]) -> Tracked:
     return replace(padded, data=b.select(b.lt(blocks.indices_within(padded), width), head, padded.data))
 
 
-def _scatter(blocks: Blocks, node: Node, operands: Sequence[Tracked]) -> Tracked:
+def _scatter(blocks: SignalBuilder, node: Node, operands: Sequence[Tracked]) -> Tracked:
     """Each step goes to its own few places, a fixed distance on from the last step's: a transposed convolution."""
     b, x, ramp = blocks.b, _signal(operands[0]), _ramp(node.operands[1])
     indices, updates = operands[1:]
@@ -197,11 +199,11 @@ def _ramp(indices: Value) -> tuple[int, Array] | None:
     return None
 
 
-def _gather(blocks: Blocks, node: Node, operands: Sequence[Tracked]) -> Tracked:
+def _gather(blocks: SignalBuilder, node: Node, operands: Sequence[Tracked]) -> Tracked:
     raise Unstreamable(COMPUTED_PICK)
 
 
-def reshape(blocks: Blocks, node: Node, x: Signal, axis: int) -> Signal:
+def reshape(blocks: SignalBuilder, node: Node, x: Signal, axis: int) -> Signal:
     """Time may merge with its neighbours, split from them, and trade a fixed factor with the axes after it."""
     steady, source = blocks.lengths.steady, x.timing
     old, new = (tuple(map(steady, value.shape)) for value in (node.operands[0], node.result))

@@ -26,13 +26,13 @@ class Path:
 
 
 @dataclass(frozen=True)
-class Reads:
+class CodeReads:
     paths: frozenset[Path]
     names: frozenset[str]  # the attributes that it loads from any object, and its strings, which `getattr` may take
 
 
 @functools.lru_cache(maxsize=4096)
-def reads(code: CodeType) -> Reads:
+def reads(code: CodeType) -> CodeReads:
     """The reads of `code` and of the functions that are defined in it."""
     listed = [x for x in dis.get_instructions(code) if x.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
     paths = {path for place in range(len(listed)) for path in _paths_at(listed, place)}
@@ -42,7 +42,7 @@ def reads(code: CodeType) -> Reads:
             paths |= reads(constant).paths
             names |= reads(constant).names
         names |= {x for x in (constant if isinstance(constant, tuple) else [constant]) if isinstance(x, str)}
-    return Reads(frozenset(paths), frozenset(names))
+    return CodeReads(frozenset(paths), frozenset(names))
 
 
 def _paths_at(listed: Sequence[dis.Instruction], place: int) -> Iterator[Path]:

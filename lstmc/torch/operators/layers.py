@@ -9,7 +9,7 @@ from typing import Any
 from lstmc import ops
 from lstmc.errors import Error
 from lstmc.frontend.library import cells, normalization, pooling, reductions
-from lstmc.frontend.library.cells import Cell, Weights
+from lstmc.frontend.library.cells import Cell, CellWeights
 from lstmc.frontend.tracing.frames import builder
 from lstmc.frontend.tracing.staging import dimensions
 from lstmc.frontend.tracing.tracer import Tracer
@@ -19,7 +19,7 @@ from lstmc.torch.operators.table import built, rule
 
 _rescaled = built(normalization.rescaled)
 
-_CELLS: dict[str, Callable[[Builder, Weights], Cell]] = {
+_CELLS: dict[str, Callable[[Builder, CellWeights], Cell]] = {
     "lstm": cells.lstm_cell,
     "gru": cells.gru_cell,
     "rnn_tanh": cells.rnn_cell,
@@ -36,7 +36,7 @@ rule("one_hot")(lambda x, count=-1: ops.one_hot(x, count, dtype="int64"))
 
 
 def _cell(mode: str, weights: Sequence[Any]) -> Cell:
-    return _CELLS[mode](builder(), Weights(*(None if w is None else w.value for w in weights)))  # type: ignore[arg-type]
+    return _CELLS[mode](builder(), CellWeights(*(None if w is None else w.value for w in weights)))  # type: ignore[arg-type]
 
 
 @rule("lstmc::cell")

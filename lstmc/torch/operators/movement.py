@@ -10,7 +10,7 @@ from typing import Any
 
 from lstmc import ops
 from lstmc.errors import Error
-from lstmc.frontend.library import layers
+from lstmc.frontend.library import indexing
 from lstmc.frontend.tracing.backward import custom_vjp
 from lstmc.frontend.tracing.frames import builder
 from lstmc.frontend.tracing.indexing import updated
@@ -177,11 +177,11 @@ def checked_positions(indices: Any, size: Any) -> Any:
 
 @rule("gather")
 def _gather(x: Any, dim: int, index: Any, sparse_grad: bool = False) -> Any:
-    return built(layers.take_along_axis)(x, checked_positions(index, x.shape[dim]), dim)
+    return built(indexing.take_along_axis)(x, checked_positions(index, x.shape[dim]), dim)
 
 
 def _scatter(x: Any, dim: int, index: Any, source: Any, *, add: bool = False) -> Any:
-    flat = built(layers.flat_indices)(x, checked_positions(index, x.shape[dim]), dim)
+    flat = built(indexing.flat_indices)(x, checked_positions(index, x.shape[dim]), dim)
     if isinstance(source, Tracer) and source.ndim:
         source = source[tuple(slice(size) for size in index.shape)]
     return ops.reshape(updated(ops.ravel(x), flat, source, add=add), x.shape)

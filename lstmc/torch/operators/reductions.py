@@ -10,7 +10,7 @@ from lstmc import ops
 from lstmc.errors import Error
 from lstmc.frontend.library import reductions
 from lstmc.frontend.library.arithmetic import norm_root
-from lstmc.frontend.library.layers import top_k
+from lstmc.frontend.library.ranking import top_k
 from lstmc.frontend.tracing.staging import dimension
 from lstmc.torch.operators.table import built, rule
 

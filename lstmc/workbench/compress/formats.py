@@ -13,7 +13,7 @@ from lstmc.ir.building.rewriting import builder_for
 from lstmc.ir.types import FLOAT16, FLOAT32, INT8, INT32, Array, DType
 from lstmc.passes.cleanup.cse import cse
 from lstmc.passes.precision.quantize import quantized
-from lstmc.passes.precision.weights import Weights, rewrite_products, with_plain_weights
+from lstmc.passes.products.weights import WeightMatrix, rewrite_products, with_plain_weights
 from lstmc.passes.reroll import reroll
 
 _SMALLER_TYPES = (FLOAT32, FLOAT16, INT8)
@@ -53,16 +53,18 @@ class Formats:
         return np.array([dtype.itemsize for dtype in types], INT32)
 
     def module(self, types: Sequence[DType]) -> Module:
-        def rule(b: Builder, product: Node, rows: Value, weights: Weights) -> Value | None:
+        def rule(b: Builder, product: Node, rows: Value, weights: WeightMatrix) -> Value | None:
             dtype = types[self._numbers[_identity(weights)]]
             return None if dtype == weights.array.dtype else _product(b, product, rows, weights, dtype)
 
         return cse(rewrite_products(self._plain, rule))
 
-    def _number(self, b: Builder, product: Node, rows: Value, weights: Weights) -> None:
+    def _number(self, b: Builder, product: Node, rows: Value, weights: WeightMatrix) -> None:
         self._numbers.setdefault(_identity(weights), len(self._numbers))
 
-    def _in_every_type(self, switch: Value, b: Builder, product: Node, rows: Value, weights: Weights) -> Value | None:
+    def _in_every_type(
+        self, switch: Value, b: Builder, product: Node, rows: Value, weights: WeightMatrix
+    ) -> Value | None:
         number, own = self._numbers[_identity(weights)], weights.array.dtype
         placed: list[int] = []
 
@@ -83,7 +85,7 @@ class Formats:
         return result
 
 
-def _product(b: Builder, product: Node, rows: Value, weights: Weights, dtype: DType) -> Value | None:
+def _product(b: Builder, product: Node, rows: Value, weights: WeightMatrix, dtype: DType) -> Value | None:
     """None where `dtype` does not suit the weights."""
     if dtype == INT8:
         return quantized(b, product, rows, weights)
@@ -97,6 +99,6 @@ def _product(b: Builder, product: Node, rows: Value, weights: Weights, dtype: DT
     return b.cast(b.matmul(b.cast(rows, dtype), matrix, FLOAT32), product.result.dtype)
 
 
-def _identity(weights: Weights) -> Hashable:
+def _identity(weights: WeightMatrix) -> Hashable:
     """Products that share their weights share one choice, or the weights would be stored twice."""
     return weights.array.ctypes.data, weights.array.shape, weights.array.strides

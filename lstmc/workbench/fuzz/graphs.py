@@ -31,16 +31,16 @@ TRAINING = ("marked",)
 
 
 @dataclass(frozen=True)
-class Graph:
+class RandomGraph:
     module: Module
     calls: list[dict[str, Array]] = field(repr=False)  # inputs for one call, or for several at different sizes
 
 
-def random_graph(seed: int, moves: int | None = None, *, extra: Sequence[str] = ()) -> Graph:
+def random_graph(seed: int, moves: int | None = None, *, extra: Sequence[str] = ()) -> RandomGraph:
     """`extra` names further moves, such as those of `DECODING`."""
     rng = random.Random(seed)
     module = _Generator(rng, extra).module(moves or rng.randint(2, 12))
-    return Graph(module, random_calls(module, seed))
+    return RandomGraph(module, random_calls(module, seed))
 
 
 def random_calls(module: Module, seed: int) -> list[dict[str, Array]]:

@@ -17,14 +17,14 @@ from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, Shape
 from lstmc.ir.sizes import Sizes
 from lstmc.ir.types import BOOL, FLOAT32, INT64, DType
-from lstmc.workbench.fuzz.graphs import Graph, random_array, random_calls
+from lstmc.workbench.fuzz.graphs import RandomGraph, random_array, random_calls
 
 SIZES = (1, 2, 3, 4, 6, 7, 12, 13, 16, 21, 36)
 
 
-def random_loops(seed: int) -> Graph:
+def random_loops(seed: int) -> RandomGraph:
     module = _Network(random.Random(seed)).module()
-    return Graph(module, random_calls(module, seed))
+    return RandomGraph(module, random_calls(module, seed))
 
 
 def _width(x: Value) -> int:

@@ -7,13 +7,13 @@ from numbers import Integral
 
 from lstmc.errors import Error
 from lstmc.passes import run
-from lstmc.workbench.fuzz.graphs import DECODING, TRAINING, Graph, random_calls, random_graph
+from lstmc.workbench.fuzz.graphs import DECODING, TRAINING, RandomGraph, random_calls, random_graph
 from lstmc.workbench.fuzz.networks import random_loops
 
 _RARE_MOVES = (*DECODING, *TRAINING, "inert", "integral")
 
 
-def samples(count: int, seed: int) -> Iterator[Graph]:
+def samples(count: int, seed: int) -> Iterator[RandomGraph]:
     """Each module depends only on `seed` plus its index, so that it can be made again without the others."""
     for name, number in (("count", count), ("seed", seed)):
         if isinstance(number, bool) or not isinstance(number, Integral) or number < 0:
@@ -21,11 +21,11 @@ def samples(count: int, seed: int) -> Iterator[Graph]:
     return map(_sample, range(seed, seed + count))
 
 
-def _sample(seed: int) -> Graph:
+def _sample(seed: int) -> RandomGraph:
     if seed % 4 == 1:
         return random_loops(seed)
     graph = random_graph(seed, extra=_RARE_MOVES if seed % 4 == 3 else ())
     if seed % 16 != 14:
         return graph
     fused = run(graph.module, "inline,fuse")
-    return Graph(fused, random_calls(fused, seed))
+    return RandomGraph(fused, random_calls(fused, seed))

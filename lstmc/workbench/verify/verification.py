@@ -18,7 +18,7 @@ from lstmc.ir.types import as_dtype, is_float
 from lstmc.passes.cleanup.dce import prune
 from lstmc.passes.pipeline import conversion, default_pipeline
 from lstmc.passes.placement import arranged, split
-from lstmc.passes.precision.weights import with_plain_weights
+from lstmc.passes.products.weights import with_plain_weights
 from lstmc.passes.registry import NamedPass, PassList, resolve
 from lstmc.passes.runner import PassError, place_of, run, stages
 from lstmc.runtime.model import Model

@@ -9,16 +9,16 @@ from lstmc.errors import Error
 from lstmc.frontend.library.control import Branch, conditional, padded, trimmed, upper_shape
 from lstmc.frontend.onnx.builder import (
     Absent,
-    Graph,
+    GraphAttribute,
     Growing,
     Item,
+    NotStatic,
     OnnxBuilder,
     Partial,
     Ragged,
-    Rows,
+    StackedSequence,
     Tensors,
     TensorSequence,
-    Unsettled,
 )
 from lstmc.frontend.onnx.ops.control import condition_of, tensors
 from lstmc.frontend.onnx.ops.sequences import contents
@@ -37,7 +37,7 @@ _Assembly: TypeAlias = Callable[[Iterator[Value]], Item]
     limits="where the condition is not known at compile time, the branches' results agree in type and rank, "
     "and neither branch restricts the sizes of the inputs",
 )
-def if_(b: OnnxBuilder, condition: Value, *, then_branch: Graph, else_branch: Graph) -> list[Item]:
+def if_(b: OnnxBuilder, condition: Value, *, then_branch: GraphAttribute, else_branch: GraphAttribute) -> list[Item]:
     condition = condition_of(b, condition)
     if (known := b.known_numbers(condition)) is not None:
         return (then_branch if known else else_branch).as_branch(b)
@@ -48,7 +48,7 @@ def if_(b: OnnxBuilder, condition: Value, *, then_branch: Graph, else_branch: Gr
         if row is not None and b.sizes.match_one(row):
             return then_branch.as_branch(b)
         # Where the user can settle the condition, the branch that fails is likely one that they never take.
-        raise (unsettled if isinstance(unsettled, Unsettled) else error) from None
+        raise (unsettled if isinstance(unsettled, NotStatic) else error) from None
 
 
 def _one_row_tested(b: OnnxBuilder, condition: Value) -> Dim | None:
@@ -62,7 +62,7 @@ def _one_row_tested(b: OnnxBuilder, condition: Value) -> Dim | None:
     return size if isinstance(size, SymbolicDim) and other == 1 and b.sizes.at_least(1, size) else None
 
 
-def _either(b: OnnxBuilder, condition: Value, graphs: Sequence[Graph]) -> list[Item]:
+def _either(b: OnnxBuilder, condition: Value, graphs: Sequence[GraphAttribute]) -> list[Item]:
     branches, assumed, first_own = _Branches(b), len(b.sizes.history), b.sizes.new_found()
     given = [graph.as_branch(inner) for inner, graph in zip(branches.scopes, graphs, strict=True)]
     assemblies = [branches.add(*pair) for pair in zip(*given, strict=True)]
@@ -93,9 +93,9 @@ class _Branches:
             case Growing(), Growing() if first.read == second.read:
                 front, back = self._rows(first.front, second.front), self._rows(first.back, second.back)
                 return lambda results: Growing(first.read, front(results), back(results))
-            case tuple() | Rows() | Ragged() | Growing(), tuple() | Rows() | Ragged() | Growing():
+            case tuple() | StackedSequence() | Ragged() | Growing(), tuple() | StackedSequence() | Ragged() | Growing():
                 rows = self._rows(*map(_blocks, self.scopes, (first, second)))
-                return lambda results: Rows(*blocks) if (blocks := rows(results)) else ()
+                return lambda results: StackedSequence(*blocks) if (blocks := rows(results)) else ()
             case Absent(), Absent():
                 return lambda _: first
         raise Error("its branches give different kinds of value, such as a tensor and an empty optional")

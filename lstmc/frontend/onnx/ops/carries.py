@@ -8,7 +8,16 @@ from typing import cast
 from lstmc.errors import Error
 from lstmc.frontend.library.control import trimmed, upper_shape
 from lstmc.frontend.library.growing import Appended, GrowingBuffer, resized_axis
-from lstmc.frontend.onnx.builder import Absent, Growing, Item, OnnxBuilder, Ragged, Rows, Tensors, TensorSequence
+from lstmc.frontend.onnx.builder import (
+    Absent,
+    Growing,
+    Item,
+    OnnxBuilder,
+    Ragged,
+    StackedSequence,
+    Tensors,
+    TensorSequence,
+)
 from lstmc.frontend.onnx.ops.control import check_carry, tensors
 from lstmc.frontend.onnx.ops.sequences import contents, extended, extended_raggedly
 from lstmc.ir import Function, Node, Value
@@ -39,12 +48,12 @@ class Carry:
         if self._axis is not None:
             self._buffer = GrowingBuffer(self._b, inner, self._name, self.start, self._axis)
         self.before = self._buffer.before if self._buffer else inner.input(self._name, self.start.type)
-        return Rows(self.before) if self._is_sequence else self.before
+        return StackedSequence(self.before) if self._is_sequence else self.before
 
-    def _read(self) -> Tensors | Rows:
+    def _read(self) -> Tensors | StackedSequence:
         """Return what the first step would read, which serves until `widen` makes a tensor of it."""
         self.is_read, start = True, contents(self._b, cast(TensorSequence, self.start))
-        return () if start == () else Rows(_rows(self._b, start))
+        return () if start == () else StackedSequence(_rows(self._b, start))
 
     def widen(self, inner: OnnxBuilder, after: Item) -> bool:
         """Change its form if that cannot hold what a step made of it, and tell whether it did."""
@@ -55,7 +64,7 @@ class Carry:
             return self._axis is not None
         if isinstance(after, Growing) and after.read == self._read and not self.is_read:
             return False
-        if isinstance(start := self._read(), Rows):
+        if isinstance(start := self._read(), StackedSequence):
             self.start = start.stacked
         else:
             rows = _rows(inner, after)
@@ -107,7 +116,7 @@ class Carry:
         elif self._buffer and self._buffer.params[0] in last:
             buffer, count = (last[param] for param in self._buffer.params)
             x = trimmed(b, buffer, axis or 0, count)
-        return Rows(x) if self._is_sequence and isinstance(x, Value) else x
+        return StackedSequence(x) if self._is_sequence and isinstance(x, Value) else x
 
 
 def _empty_axis(x: Value) -> int | None:
@@ -117,7 +126,7 @@ def _empty_axis(x: Value) -> int | None:
 
 def _rows(b: OnnxBuilder, sequence: Item) -> Value:
     sequence = contents(b, sequence) if isinstance(sequence, Growing) else sequence
-    if isinstance(sequence, Rows | Ragged):
+    if isinstance(sequence, StackedSequence | Ragged):
         return sequence.stacked
     items = sequence if isinstance(sequence, tuple) else ()
     if items and all(b.sizes.match_shapes(x.shape, items[0].shape) for x in items):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from lstmc.errors import Error
-from lstmc.frontend.onnx.builder import Graph, Item, OnnxBuilder
+from lstmc.frontend.onnx.builder import GraphAttribute, Item, OnnxBuilder
 from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Value
 from lstmc.ir.shapes import dims
@@ -48,7 +48,7 @@ def condition_of(b: OnnxBuilder, value: Value) -> Value:
 def scan(
     b: OnnxBuilder,
     *inputs: Value | None,
-    body: Graph,
+    body: GraphAttribute,
     num_scan_inputs: int,
     directions: Sequence[int] = (),
     scan_input_axes: Sequence[int] = (),
@@ -78,7 +78,7 @@ def scan(
 
 
 def _scanned(
-    b: OnnxBuilder, body: Graph, init: list[Value], xs: list[Value], reverse: bool
+    b: OnnxBuilder, body: GraphAttribute, init: list[Value], xs: list[Value], reverse: bool
 ) -> tuple[list[Value], list[Value]]:
     def step(inner: OnnxBuilder, carries: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
         results = tensors(body(inner, [*carries, *rows]))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Literal
 
 from lstmc.errors import Error
-from lstmc.frontend.library import layers
+from lstmc.frontend.library import indexing, ranking
 from lstmc.frontend.library.control import true_positions
 from lstmc.frontend.onnx.builder import OnnxBuilder
 from lstmc.frontend.onnx.registry import operator
@@ -53,14 +53,14 @@ def gather(b: OnnxBuilder, x: Value, indices: Value, *, axis: int = 0) -> Value:
 
 @operator("GatherElements")
 def gather_elements(b: OnnxBuilder, x: Value, indices: Value, *, axis: int = 0) -> Value:
-    return layers.take_along_axis(b, x, _checked(b, indices, x.shape[normal_axis(axis, x.rank)]), axis)
+    return indexing.take_along_axis(b, x, _checked(b, indices, x.shape[normal_axis(axis, x.rank)]), axis)
 
 
 @operator("ScatterElements", "Scatter")
 def scatter_elements(
     b: OnnxBuilder, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: Reduction = "none"
 ) -> Value:
-    flat = layers.flat_indices(b, x, _checked(b, indices, x.shape[normal_axis(axis, x.rank)]), axis)
+    flat = indexing.flat_indices(b, x, _checked(b, indices, x.shape[normal_axis(axis, x.rank)]), axis)
     return b.reshape(_scatter(b, b.reshape(x, (x.type.size,)), flat, updates, reduction), x.shape)
 
 
@@ -81,7 +81,7 @@ def _rows_and_numbers(b: OnnxBuilder, x: Value, indices: Value, batch_dims: int)
     if not (0 <= batch_dims < indices.rank and batch_dims < depth <= x.rank and batches_agree):
         raise Error(f"the indices, {indices.type}, do not fit the data, {x.type}, with batch_dims={batch_dims}")
     parts = [b.index(indices, -1, axis) for axis in range(depth - batch_dims)]
-    coordinates = [layers.positions(b, parts[0], axis) for axis in range(batch_dims)]
+    coordinates = [indexing.positions(b, parts[0], axis) for axis in range(batch_dims)]
     coordinates += [_checked(b, part, size) for part, size in zip(parts, x.shape[batch_dims:], strict=False)]
     number = coordinates[0]
     for coordinate, size in zip(coordinates[1:], x.shape[1:], strict=False):
@@ -116,7 +116,7 @@ def reverse_sequence(
     times = b.expand_dims(b.iota(steps), batch_axis)
     sources = b.select(b.lt(times, ends), b.sub(b.sub(ends, 1), times), times)
     rows = b.reshape(x, (x.shape[0] * x.shape[1], *x.shape[2:]))
-    return b.gather(rows, layers.flat_indices(b, sources, sources, time_axis))
+    return b.gather(rows, indexing.flat_indices(b, sources, sources, time_axis))
 
 
 def _true_positions(b: OnnxBuilder, mask: Value) -> Value:
@@ -151,5 +151,5 @@ def top_k(
         count = b.size_from(b.scalar(k, "K"), x.shape[normal_axis(axis, x.rank)], f"{b.origin}: K exceeds the axis")
     else:
         count = b.size(k, "K") if isinstance(k, Value) else k
-    indices = layers.top_k(b, x, count, axis, largest=bool(largest))
-    return [layers.take_along_axis(b, x, indices, axis), indices]
+    indices = ranking.top_k(b, x, count, axis, largest=bool(largest))
+    return [indexing.take_along_axis(b, x, indices, axis), indices]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lstmc.errors import Error
-from lstmc.frontend.library import layers
+from lstmc.frontend.library import products
 from lstmc.frontend.library.einsum import einstein_sum
 from lstmc.frontend.onnx.builder import OnnxBuilder
 from lstmc.frontend.onnx.registry import operator
@@ -13,7 +13,7 @@ from lstmc.ir.types import FLOAT64, computation_dtype, is_float
 
 @operator("MatMul")
 def matmul(b: OnnxBuilder, left: Value, right: Value) -> Value:
-    return layers.matmul(b, left, right)
+    return products.matmul(b, left, right)
 
 
 @operator("Gemm")
@@ -32,7 +32,7 @@ def gemm(
         raise Error(f"it takes two matrices, not {left.type} and {right.type}")
     left = b.swap_axes(left, -1, -2) if transA and left.rank > 1 else left
     wide = computation_dtype(left.dtype)
-    y = layers.matmul(b, left, b.transpose(right) if transB else right, wide)
+    y = products.matmul(b, left, b.transpose(right) if transB else right, wide)
     if not (is_float(wide) or (alpha.is_integer() and beta.is_integer())):
         y = b.cast(y, FLOAT64)
     y = y if alpha == 1 else b.mul(y, alpha)

@@ -13,7 +13,7 @@ from dataclasses import replace
 from lstmc.errors import Error
 from lstmc.frontend.library.control import padded
 from lstmc.frontend.onnx import protos
-from lstmc.frontend.onnx.builder import GIVE_MAX_STEPS, Graph, Item, LoopState, OnnxBuilder
+from lstmc.frontend.onnx.builder import GIVE_MAX_STEPS, GraphAttribute, Item, LoopState, OnnxBuilder
 from lstmc.frontend.onnx.ops.carries import Carry
 from lstmc.frontend.onnx.ops.control import check_step_results, condition_of, tensors
 from lstmc.frontend.onnx.registry import operator
@@ -38,7 +38,7 @@ _HAS_NO_CONDITION = "the loop has no initial condition, so runtimes disagree on 
     "tensors of one shape, and a tensor grows along one axis",
 )
 def loop(
-    b: OnnxBuilder, trips: Value | None = None, condition: Value | None = None, *initial: Item, body: Graph
+    b: OnnxBuilder, trips: Value | None = None, condition: Value | None = None, *initial: Item, body: GraphAttribute
 ) -> list[Item]:
     reader = _LoopReader(b, body, condition_of(b, condition) if condition else b.constant(True), initial)
     plain, count, is_bounded = _measured(b, reader, trips, has_condition=condition is not None)
@@ -84,7 +84,7 @@ def _measured(
 class _LoopReader:
     """Reads a body into a `while`. Its values are numbered with the iteration as 0 and the carried ones from 1."""
 
-    def __init__(self, b: OnnxBuilder, body: Graph, start: Value, initial: Sequence[Item]) -> None:
+    def __init__(self, b: OnnxBuilder, body: GraphAttribute, start: Value, initial: Sequence[Item]) -> None:
         graph = body.proto
         if len(graph.input) != 2 + len(initial) or len(graph.output) < 1 + len(initial):
             raise Error(f"its body's inputs and outputs do not fit its {len(initial)} carried values")

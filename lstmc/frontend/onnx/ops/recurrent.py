@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from lstmc.errors import Error
-from lstmc.frontend.library.cells import Activation, Weights
+from lstmc.frontend.library.cells import Activation, CellWeights
+from lstmc.frontend.library.onnx_recurrent import ATTRIBUTES, GATE_ORDER, in_cell_order, recurrent_operator
 from lstmc.frontend.onnx.builder import OnnxBuilder
 from lstmc.frontend.onnx.registry import operator
-from lstmc.frontend.onnx_recurrent import ATTRIBUTES, GATE_ORDER, in_cell_order, recurrent_operator
 from lstmc.ir import Value
 from lstmc.ir.types import FLOAT32, INT32
-from lstmc.passes.precision.integers import BYTES, Bytes
+from lstmc.passes.precision.integers import BYTES, QuantisedOperand
 from lstmc.passes.precision.quantize import scaled_product
 
 
@@ -71,10 +71,10 @@ def dynamic_quantize_lstm(
         scale, zero = (b.index(part, 0, index) for part in (scale, zero))
         scale, zero = (in_cell_order(b, part, GATE_ORDER["LSTM"]) if part.rank else part for part in (scale, zero))
         known = b.known_numbers(zero)
-        right = Bytes(b.transpose(steps), b.cast(zero, INT32) if known is None or known.any() else None)
+        right = QuantisedOperand(b.transpose(steps), b.cast(zero, INT32) if known is None or known.any() else None)
         return lambda inner, rows: scaled_product(inner, rows, right, scale)
 
-    def products(weights: Weights, index: int) -> list[Activation]:
+    def products(weights: CellWeights, index: int) -> list[Activation]:
         return [product(weights.input, w_scale, w_zero, index), product(weights.hidden, r_scale, r_zero, index)]
 
     inputs = [x, b.swap_axes(w, 1, 2), b.swap_axes(r, 1, 2), bias, lengths, initial_h, initial_c, peepholes]

@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable
 
-from lstmc.frontend.library import layers, logarithms, reductions
+from lstmc.frontend.library import indexing, logarithms, ranking, reductions
 from lstmc.frontend.onnx.builder import Integers, OnnxBuilder
 from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Builder, Value
@@ -60,7 +60,7 @@ for _name, _reduce in _REDUCTIONS.items():
 def _arg_extreme(
     largest: bool, b: OnnxBuilder, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> Value:
-    return layers.arg_extreme(b, x, axis, largest=largest, last=bool(select_last_index), keepdims=bool(keepdims))
+    return ranking.arg_extreme(b, x, axis, largest=largest, last=bool(select_last_index), keepdims=bool(keepdims))
 
 
 operator("ArgMax")(functools.partial(_arg_extreme, True))
@@ -101,7 +101,7 @@ def _softmax(b: Builder, x: Value, axis: int) -> Value:
 
 
 def _hardmax(b: Builder, x: Value, axis: int) -> Value:
-    return b.cast(b.eq(layers.positions(b, x, axis), layers.arg_extreme(b, x, axis, keepdims=True)), x.dtype)
+    return b.cast(b.eq(indexing.positions(b, x, axis), ranking.arg_extreme(b, x, axis, keepdims=True)), x.dtype)
 
 
 def _along_axis(function: Callable[..., Value], b: OnnxBuilder, x: Value, *, axis: int | None = None) -> Value:

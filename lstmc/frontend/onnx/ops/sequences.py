@@ -7,7 +7,16 @@ import functools
 import onnx
 
 from lstmc.errors import Error
-from lstmc.frontend.onnx.builder import Absent, Growing, Item, OnnxBuilder, Ragged, Rows, Tensors, TensorSequence
+from lstmc.frontend.onnx.builder import (
+    Absent,
+    Growing,
+    Item,
+    OnnxBuilder,
+    Ragged,
+    StackedSequence,
+    Tensors,
+    TensorSequence,
+)
 from lstmc.frontend.onnx.ops.indexing import gather
 from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Value
@@ -20,13 +29,13 @@ _sequence_operator = functools.partial(operator, sequences=True, limits="a seque
 _editing_operator = functools.partial(_sequence_operator, limits="the position is known at compile time")
 
 
-def contents(b: OnnxBuilder, sequence: TensorSequence) -> Tensors | Rows | Ragged:
+def contents(b: OnnxBuilder, sequence: TensorSequence) -> Tensors | StackedSequence | Ragged:
     """Return a sequence in a form that can be read. A Loop that carries it takes note."""
     if not isinstance(sequence, Growing):
         return sequence
     old = sequence.read()
-    blocks = [*sequence.front, *([old.stacked] if isinstance(old, Rows) else []), *sequence.back]
-    return Rows(b.concat(blocks)) if blocks else ()
+    blocks = [*sequence.front, *([old.stacked] if isinstance(old, StackedSequence) else []), *sequence.back]
+    return StackedSequence(b.concat(blocks)) if blocks else ()
 
 
 def _listed(b: OnnxBuilder, sequence: TensorSequence) -> Tensors:
@@ -36,7 +45,7 @@ def _listed(b: OnnxBuilder, sequence: TensorSequence) -> Tensors:
     return tuple(b.index(sequence.stacked, 0, index) for index in range(count))
 
 
-def _stacked(b: OnnxBuilder, sequence: Tensors | Rows | Ragged) -> Value:
+def _stacked(b: OnnxBuilder, sequence: Tensors | StackedSequence | Ragged) -> Value:
     return b.stack(sequence) if isinstance(sequence, tuple) else sequence.stacked
 
 
@@ -46,7 +55,7 @@ def extended(b: OnnxBuilder, sequence: TensorSequence, rows: Value, *, at_front:
         ends = ((rows, *sequence.front), sequence.back) if at_front else (sequence.front, (*sequence.back, rows))
         return Growing(sequence.read, *ends)
     old = [_stacked(b, sequence)] if sequence else []
-    return Rows(b.concat([rows, *old] if at_front else [*old, rows]))
+    return StackedSequence(b.concat([rows, *old] if at_front else [*old, rows]))
 
 
 def extended_raggedly(b: OnnxBuilder, sequence: TensorSequence, part: Value, axis: int, *, at_front: bool) -> Ragged:
@@ -102,7 +111,7 @@ def sequence_insert(
     if isinstance(sequence, Ragged) and not position:
         return extended_raggedly(b, sequence, tensor, sequence.axis, at_front=False)
     alike = isinstance(sequence, Growing) or (
-        isinstance(sequence, Rows) and b.shape(tensor) == b.shape(sequence.stacked)[1:]
+        isinstance(sequence, StackedSequence) and b.shape(tensor) == b.shape(sequence.stacked)[1:]
     )
     if alike and (not position or b.number(position, "the position") == 0):
         return extended(b, sequence, b.expand_dims(tensor, 0), at_front=bool(position))
@@ -147,7 +156,7 @@ def split_to_sequence(
     exact = dims.exact_quotient(length, part)
     if isinstance(exact, dims.SymbolicDim):
         sizes = (exact,) if drops_axis else (exact, part)
-        return Rows(b.move_axis(b.reshape(x, splice(x.shape, axis, *sizes)), axis, 0))
+        return StackedSequence(b.move_axis(b.reshape(x, splice(x.shape, axis, *sizes)), axis, 0))
     count = _limited(b.static(dims.ceil_divide(length, part) if exact is None else exact, "the number of parts"))
     parts = b.split(x, axis, [*[part] * (count - 1), length - part * (count - 1)]) if count else []
     return tuple((b.squeeze(piece, axis) for piece in parts) if drops_axis else parts)

@@ -12,7 +12,7 @@ from lstmc.ir import Builder, Module, Node, Value, ops
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import splice
 from lstmc.ir.types import FLOAT32
-from lstmc.passes.precision.weights import Weights, rewrite_products
+from lstmc.passes.products.weights import WeightMatrix, rewrite_products
 from lstmc.passes.registry import register
 
 # The kernel's polynomial at 0, 1, -1 and infinity, each scaled as interpolation needs (Lavin and Gray, 2015).
@@ -31,7 +31,7 @@ def winograd(module: Module) -> Module:
     return rewrite_products(module, _tiled) if any(node.op is ops.WINDOW for node in module.walk()) else module
 
 
-def _tiled(b: Builder, product: Node, rows: Value, weights: Weights) -> Value | None:
+def _tiled(b: Builder, product: Node, rows: Value, weights: WeightMatrix) -> Value | None:
     if not (windows := _windows(rows)) or not _pays(rows, windows[0].operands[0], weights):
         return None
     down, across = windows
@@ -67,7 +67,7 @@ def _windows(rows: Value) -> tuple[Node, Node] | None:
     return (down, across) if is_image and is_whole_patch and is_three_wide and is_long else None
 
 
-def _pays(rows: Value, image: Value, weights: Weights) -> bool:
+def _pays(rows: Value, image: Value, weights: WeightMatrix) -> bool:
     """Pruned weights stay as they are, since the transform would fill their zeros."""
     array, positions = weights.array, dims.product(rows.shape[:-1])
     if array.ndim != 2 or not rows.dtype == array.dtype == FLOAT32 or not isinstance(channels := image.shape[-1], int):

@@ -11,7 +11,7 @@ import numpy as np
 
 from lstmc.errors import IRError, suggestion
 from lstmc.frontend.library import activations, cells, logarithms
-from lstmc.frontend.library.cells import Activation, Cell, Weights
+from lstmc.frontend.library.cells import Activation, Cell, CellWeights
 from lstmc.ir import Builder, Kind, Module, Node, Value, ops, rewrite
 from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import is_float, shape_text
@@ -49,7 +49,7 @@ def recurrent_operator(
     attributes: Mapping[str, Any],
     *,
     state_outputs: Sequence[Collection[str]] = ((), ()),
-    products: Callable[[Weights, int], Sequence[Activation]] | None = None,
+    products: Callable[[CellWeights, int], Sequence[Activation]] | None = None,
 ) -> list[Value]:
     """(X, W, R, B, sequence_lens, initial_h, initial_c, P) -> (Y, Y_h, Y_c), the cell parts for an LSTM only.
 
@@ -146,12 +146,12 @@ def in_cell_order(b: Builder, x: Value, order: Sequence[int]) -> Value:
 
 def _weights(
     b: Builder, kind: str, direction: int, w: Value, r: Value, bias: Value | None, peepholes: Value | None
-) -> Weights:
+) -> CellWeights:
     def reordered(x: Value, order: Sequence[int] = GATE_ORDER[kind]) -> Value:
         return in_cell_order(b, x, order)
 
     biases = [reordered(half) for half in b.split(b.index(bias, 0, direction), 0, 2)] if bias else []
-    return Weights(
+    return CellWeights(
         reordered(b.index(w, 0, direction)),
         reordered(b.index(r, 0, direction)),
         *biases,
@@ -162,7 +162,7 @@ def _weights(
 def _cell(
     b: Builder,
     kind: str,
-    weights: Weights,
+    weights: CellWeights,
     functions: list[Activation],
     attributes: Mapping[str, Any],
     products: Sequence[Activation],

@@ -13,9 +13,9 @@ from typing import Any
 from lstmc.errors import Error
 from lstmc.frontend.keras.activations import BY_NAME
 from lstmc.frontend.keras.recurrent import cell_weights
+from lstmc.frontend.keras.settings import Settings, integer, numbers, parse_json, within
 from lstmc.frontend.library import activations, cells, convolution, normalization
-from lstmc.frontend.library.cells import Cell, Weights
-from lstmc.frontend.settings import Settings, integer, numbers, parse_json, within
+from lstmc.frontend.library.cells import Cell, CellWeights
 from lstmc.ir import Builder, Module, TensorType, Value
 from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import FLOAT32, shape_text
@@ -23,7 +23,7 @@ from lstmc.support.files import read_bytes
 from lstmc.support.limits import MAX_LAYER_CALLS
 
 _GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
-_CELLS: dict[str, Callable[[Builder, Weights], Cell]] = {
+_CELLS: dict[str, Callable[[Builder, CellWeights], Cell]] = {
     "LSTM": cells.lstm_cell,
     "GRU": cells.gru_cell,
     "RNN": cells.rnn_cell,
@@ -59,7 +59,7 @@ def _weight(b: Builder, content: Any, what: str, *shape: Dim) -> Value:
     return b.constant(array)
 
 
-def _recurrent(b: Builder, kind: str, weights: Weights, x: Value, state: Sequence[Value] = ()) -> Value:
+def _recurrent(b: Builder, kind: str, weights: CellWeights, x: Value, state: Sequence[Value] = ()) -> Value:
     zeros = [b.full((1, weights.hidden.shape[1]), 0, FLOAT32)] * (2 if kind == "LSTM" else 1)
     return cells.run_cell(b, _CELLS[kind](b, weights), x, state or zeros)[0]
 
@@ -97,7 +97,7 @@ def _neural_amp_modeler(b: Builder, file: Settings) -> Value:
         matrix, bias, *state = (next(parts) for _ in range(4))
         from_x, from_h = b.split(matrix, 1, [width, units])
         with b.at(f"layer {index}"):
-            y = _recurrent(b, "LSTM", Weights(from_x, from_h, bias), y, state)
+            y = _recurrent(b, "LSTM", CellWeights(from_x, from_h, bias), y, state)
     return b.add(b.matmul(y, b.transpose(next(parts))), next(parts))
 
 
@@ -120,7 +120,7 @@ def _guitar_ml(b: Builder, file: Settings) -> Value:
         )
         biases = [weight(f"rec.bias_{side}_l{index}", rows) for side in ("ih", "hh")]
         with b.at(f"layer {index}"):
-            y = _recurrent(b, kind, Weights(from_x, from_h, *biases), y)
+            y = _recurrent(b, kind, CellWeights(from_x, from_h, *biases), y)
     y = b.matmul(y, b.transpose(weight("lin.weight", outputs, units)))
     if config.get("bias_fl", bool, True):
         y = b.add(y, weight("lin.bias", outputs))

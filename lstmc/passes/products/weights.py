@@ -21,7 +21,7 @@ from lstmc.passes.simplify import simplify
 
 
 @dataclass(frozen=True)
-class Weights:
+class WeightMatrix:
     """`array` is `[..., K, N]`. Where loops step through a stack of matrices, it starts with their axes.
 
     `place` turns an array with the same leading axes, such as the weights in another type, into a value.
@@ -33,7 +33,7 @@ class Weights:
 
 
 # `(builder, product, rows, weights)` to what replaces `rows @ weights`, of the product's element type, or None.
-ProductRule: TypeAlias = Callable[[Builder, Node, Value, Weights], Value | None]
+ProductRule: TypeAlias = Callable[[Builder, Node, Value, WeightMatrix], Value | None]
 
 # Likewise from `(builder, product, left, right, repeats)`, where enclosing loops use one `right` that many times.
 RunTimeRule: TypeAlias = Callable[[Builder, Node, Value, Value, Dim], Value | None]
@@ -58,10 +58,12 @@ def rewrite_products(
 
     repeats: dict[Value, Dim] = {}
 
-    def emit(b: Builder, function: Function, arguments: Sequence[Value], given: Mapping[Value, Weights]) -> list[Value]:
-        def weights_of(value: Value) -> Weights | None:
+    def emit(
+        b: Builder, function: Function, arguments: Sequence[Value], given: Mapping[Value, WeightMatrix]
+    ) -> list[Value]:
+        def weights_of(value: Value) -> WeightMatrix | None:
             if value.constant is not None:
-                return Weights(value.constant, value.name, constant)
+                return WeightMatrix(value.constant, value.name, constant)
             if (
                 (cast := value.producer)
                 and cast.op is ops.CAST
@@ -100,10 +102,10 @@ def rewrite_products(
 
         return replay(b, function, arguments, replaced)
 
-    def scan(loop: Loop, operands: Sequence[Weights | None]) -> list[Value]:
+    def scan(loop: Loop, operands: Sequence[WeightMatrix | None]) -> list[Value]:
         inner, xs = loop.b.nested(), list(loop.xs)
 
-        def stepped(stack: Weights) -> Weights:
+        def stepped(stack: WeightMatrix) -> WeightMatrix:
             def place(array: Array, name: str) -> Value:
                 xs.append(x := stack.place(array, name))
                 return inner.input(name, x.type.with_shape(x.shape[1:]))

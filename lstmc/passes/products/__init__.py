@@ -1,0 +1,1 @@
+"""Rewrites of matrix products with constant weights."""
