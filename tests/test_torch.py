@@ -120,6 +120,13 @@ def test_only_what_requires_a_gradient_gets_one():
         torch.testing.assert_close(ours(x), theirs(x))
 
 
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+def test_a_projection_that_the_loss_does_not_reach_gets_no_gradient():
+    for module in twins(proj_size=1):
+        module(torch.ones(1, 2, 3))[1][1].sum().backward()
+        assert [name for name, weight in module.named_parameters() if weight.grad is None] == ["weight_hr_l0"]
+
+
 def test_each_call_keeps_its_own_residuals_even_across_threads():
     ours, theirs = twins()
     xs = torch.randn(8, 4, 2, 3)

@@ -23,7 +23,7 @@ except ImportError:
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from lstmc.torch.autograd import Operation, is_being_transformed
+from lstmc.torch.autograd import Operation, Sources, is_being_transformed
 from lstmc.torch.compiled import compile
 from lstmc.torch.traced import trace
 
@@ -122,10 +122,17 @@ class _Compiled(torch.nn.RNNBase):
         sizes = x.shape[:2] if x.shape[0] * x.shape[1] <= _FEW_ROWS and x.shape[self.batch_first] == 1 else None
         variant = (_DTYPES[wide], sizes, bool(state), lengths is not None, drops, torch.get_num_threads())
         operation = _operation(self.mode, _SETTINGS(self), *variant)
-        results = operation(*floats, *extras)
+        is_one_step = self.proj_size and x.dim() == 3 and x.shape[self.batch_first] == 1
+        results = operation(*floats, *extras, sources=self._one_step_sources(len(floats)) if is_one_step else None)
         if self.batch_first:
             results = results[0].transpose(0, 1), *results[1:]
         return results if wide is dtype else tuple(result.to(dtype) for result in results)
+
+    def _one_step_sources(self, count: int) -> Sources:
+        """After one step, c does not depend on the last layer's projection, which then gets None for a gradient."""
+        names = enumerate(self._flat_weights_names, count - len(self._flat_weights_names))
+        every = frozenset(range(count))
+        return every, every, every - {i for i, name in names if name.startswith(f"weight_hr_l{self.num_layers - 1}")}
 
 
 class LSTM(_Compiled, torch.nn.LSTM):
