@@ -119,11 +119,12 @@ class _Compiled(torch.nn.RNNBase):
         if drops := bool(self.training and self.dropout and self.num_layers > 1):
             extras.append(torch.randint(2**62, (), device="cpu"))
         # A rollout's single step has code of its own, which reads the weights as they lie and does not pack them.
-        sizes = x.shape[:2] if x.shape[0] * x.shape[1] <= _FEW_ROWS and x.shape[self.batch_first] == 1 else None
+        is_one_step = x.dim() == 3 and x.shape[self.batch_first] == 1
+        sizes = x.shape[:2] if is_one_step and x.shape[0] * x.shape[1] <= _FEW_ROWS else None
         variant = (_DTYPES[wide], sizes, bool(state), lengths is not None, drops, torch.get_num_threads())
         operation = _operation(self.mode, _SETTINGS(self), *variant)
-        is_one_step = self.proj_size and x.dim() == 3 and x.shape[self.batch_first] == 1
-        results = operation(*floats, *extras, sources=self._one_step_sources(len(floats)) if is_one_step else None)
+        sources = self._one_step_sources(len(floats)) if is_one_step and self.proj_size else None
+        results = operation(*floats, *extras, sources=sources)
         if self.batch_first:
             results = results[0].transpose(0, 1), *results[1:]
         return results if wide is dtype else tuple(result.to(dtype) for result in results)

@@ -59,7 +59,7 @@ class Reads(Reachable):
 
     def refuse_changes(self, run: Callable[[], object]) -> None:
         """Compiled calls would not repeat a change that `run` makes, which matters if the module also reads it."""
-        held = {key: guard for key, guard in self._guards.items() if guard.holds()}
+        held: dict[Any, Guard] = {key: guard for key, guard in self._guards.items() if guard.holds()}
         run()
         if self.has_drawn():
             raise Error(f"cannot compile {self._module_name}: {_DRAWS}")
