@@ -46,7 +46,7 @@ WITHOUT_TIES, WITHOUT_NAN = ("topk",), ("*max_pool*",)
 
 # Whether these multiply an infinity by zero, or subtract two, depends on the algorithm, also within PyTorch.
 FINITE_ONLY = ("*.conv*", "stft", "l*space", "*quantile", "*prod", "*margin_loss", "*_backward*")
-FINITE_ONLY += ("*.interpolate", "*.upsample_bilinear")
+FINITE_ONLY += ("*.interpolate", "*.upsample_bilinear", "*.prelu")
 FINITE_ONLY += ("byte", "char", "short", "int", "long")  # and C++ leaves these conversions undefined
 
 

@@ -43,6 +43,8 @@ CASES = {
         (torch.gt, tensor([0.1]), SCALAR),
         (torch.eq, tensor([2**24 + 1]), tensor([2.0**24])),
         (lambda x: (x > 300, x == -1), tensor([100, 255]).byte()),
+        (lambda x: torch.linspace(x, 0, 3, dtype=torch.int64), tensor(4.9)),
+        (lambda x: torch.linspace(-2.9, 3.9, 7, dtype=torch.int64), tensor(0)),
         (lambda x: x.byte(), tensor([-1.0, 300])),
         (lambda x, mask: x.index_put((mask,), tensor([9.0]), True), torch.zeros(3), tensor([0, 0, 1]).byte()),
         (lambda x: (x.any(dim=()), x.all(dim=())), tensor([[True, False]])),

@@ -18,7 +18,7 @@ from lstmc.frontend.tracing.staging import dimension, dimensions
 from lstmc.frontend.tracing.tracer import Tracer, as_size
 from lstmc.ir.shapes import dims
 from lstmc.ir.types import is_float
-from lstmc.torch.operators.table import Context, built, rule
+from lstmc.torch.operators.table import Context, built, cast, rule
 
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge"}
 
@@ -238,7 +238,9 @@ rule("new_full", context=True)(lambda context, x, size, value: ops.full(size, va
 rule("full_like fill", context=True)(lambda context, x, value: ops.full(x.shape, value, context.dtype))
 rule("scalar_tensor", context=True)(lambda context, value: ops.full((), value, context.dtype))
 rule("eye")(lambda rows, columns=None: ops.eye(rows, columns))
-rule("linspace")(lambda start, end, steps: ops.linspace(start, end, steps))
+rule("linspace", context=True)(
+    lambda context, start, end, steps: ops.linspace(cast(start, context.dtype), cast(end, context.dtype), steps)
+)
 rule("detach")(ops.stop_gradient)  # within PyTorch's own functions, where nothing is substituted
 rule("alias clone contiguous lift_fresh_copy to _to_copy type_as")(lambda x, *types, copy=False: x)
 rule("copy")(lambda x, source, non_blocking=False: ops.broadcast_to(source, x.shape))
