@@ -1,6 +1,6 @@
 """lstmc: a compiler for LSTMs and other recurrent networks."""
 
-from lstmc.support.compiler_lock import COMPILER_LOCK
+from lstmc.support.lazy import imported, lazy_names
 
 # The command cannot catch Ctrl-C until this file has run, so it does without `typing`, which is slow to import.
 TYPE_CHECKING = False
@@ -85,18 +85,13 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> "Any":
-    if name not in _HOMES and name not in _SUBMODULES:
-        raise AttributeError(f"module 'lstmc' has no attribute {name!r}")
-    with COMPILER_LOCK:
-        import importlib
+def _find(name: str) -> "Any":
+    if name in _SUBMODULES:
+        return imported(name)
+    return imported("support.arguments").published(getattr(imported(_HOMES[name]), name), __name__)
 
-        if name in _SUBMODULES:
-            return importlib.import_module(f"lstmc.{name}")
-        from lstmc.support.arguments import published
 
-        found = getattr(importlib.import_module(f"lstmc.{_HOMES[name]}"), name)
-        return globals().setdefault(name, published(found, __name__))
+__getattr__ = lazy_names(__name__, {*_HOMES, *_SUBMODULES}, _find)
 
 
 def __dir__() -> list[str]:

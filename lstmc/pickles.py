@@ -5,12 +5,11 @@ A pickle names each class and function by its module. These name only `restore`,
 
 from __future__ import annotations
 
-import importlib
 import sys
 from types import ModuleType
 from typing import Any
 
-from lstmc.support.compiler_lock import COMPILER_LOCK
+from lstmc.support.lazy import imported
 
 # What makes each kind of object again. A kind keeps the arguments that it has had in a release.
 _MAKERS = {
@@ -36,9 +35,8 @@ def restore(kind: str, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _found(place: str) -> Any:
-    module, _, name = f"lstmc.{place}".rpartition(".")
-    with COMPILER_LOCK:
-        return getattr(importlib.import_module(module), name)
+    module, _, name = place.rpartition(".")
+    return getattr(imported(module), name)
 
 
 class _MovedModule(ModuleType):

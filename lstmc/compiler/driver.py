@@ -29,7 +29,6 @@ from lstmc.passes.placement import split
 from lstmc.passes.registry import PassList
 from lstmc.passes.streaming import derive_stream
 from lstmc.runtime.cache import Entry
-from lstmc.runtime.carry import checked_carry
 from lstmc.runtime.executable import Executable, Variant
 from lstmc.runtime.executor import within_memory
 from lstmc.runtime.found_sizes import with_entry_sizes
@@ -74,17 +73,11 @@ class Compiler:
         module, carry = derive_stream(self.module, along, carry)
         return Compiler(resolve_carried(module, carry.values()), self.options, carry)
 
-    def export(self, path: Any, **settings: Any) -> Export:
-        """`settings` are those of `Model.export`."""
-        along, carry = (
-            settings["along"],
-            checked_carry(self.module, {} if settings["carry"] is None else settings["carry"]),
-        )
-        if along is not None and not isinstance(along, str):
-            raise Error(f"along must be the name of a size, such as 'T', not {along!r}")
+    def export(self, path: Any, carry: Mapping[str, str], along: str | None, **settings: Any) -> Export:
         compiler = self if along is None else self.for_blocks(along, carry)
-        settings["carry"] = compiler.carry or carry
-        return export.export(compiler.optimized, path, self.options, **settings)
+        return export.export(
+            compiler.optimized, path, self.options, carry=compiler.carry or carry, along=along, **settings
+        )
 
     def dump(self, stage: str) -> str:
         if stage not in STAGES:

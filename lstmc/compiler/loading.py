@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from lstmc.errors import Error
 from lstmc.ir import Module
+from lstmc.ir.shapes import dims
 from lstmc.passes.specialize import specialize
+from lstmc.passes.streaming import derive_stream
 from lstmc.support.concurrency import COMPILER_LOCK
 from lstmc.support.files import AMPLIFIER_SUFFIXES, KERAS_SUFFIXES, WEIGHTS_SUFFIXES, read_bytes
 from lstmc.support.limits import checked_steps
+
+Shapes = Mapping[str, Sequence[dims.Dim]]
 
 
 def load(
@@ -55,6 +59,27 @@ def load(
     with COMPILER_LOCK:
         module = _read(path, shapes or {}) if path else source
     return specialize(module, constants=constants, shapes=shapes) if constants or shapes else module
+
+
+def load_block(
+    load_with: Callable[[Shapes], Module], shapes: Shapes, along: str, carry: Mapping[str, str]
+) -> tuple[Module, dict[str, str]]:
+    """Loads the module for one block of the size `along`, and returns it with all that it carries.
+
+    In `shapes`, a number in the place of that size is the size of a block, and not of the whole sequence.
+    """
+    module = load_with(shapes)
+    if not shapes or along in module.symbols:
+        return derive_stream(module, along, carry)
+    declared = load_with({}).inputs
+    growing = {
+        name: [
+            old if along in dims.symbols(old) else new for old, new in zip(declared[name].shape, shape, strict=False)
+        ]
+        for name, shape in shapes.items()
+    }
+    module, carry = derive_stream(load_with(growing), along, carry)
+    return specialize(module, shapes=shapes), carry
 
 
 def _read(path: Path, shapes: Mapping[str, Any]) -> Module:

@@ -15,6 +15,7 @@ from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, Shape
 from lstmc.pickles import restore
 from lstmc.support.concurrency import COMPILER_LOCK
+from lstmc.support.lazy import lazy_names
 from lstmc.support.limits import MAX_RANK, MAX_TENSOR_BYTES
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
@@ -55,11 +56,8 @@ def _with_bfloat16() -> dict[str, Any]:
 
 
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name not in ("BFLOAT16", "NARROW_FLOATS", "FLOATS", "NUMBERS", "DTYPES"):
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return _with_bfloat16()[name]
+    _LAZY = ("BFLOAT16", "NARROW_FLOATS", "FLOATS", "NUMBERS", "DTYPES")
+    __getattr__ = lazy_names(__name__, _LAZY, lambda name: _with_bfloat16()[name])
 
 
 def as_dtype(value: object) -> DType:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from lstmc.errors import Error
 from lstmc.ir.module import Module
 from lstmc.passes.placement import arranged
 from lstmc.passes.precision.policy import Policy
@@ -50,13 +49,9 @@ def optimize(module: Module, precision: object = None, accumulate: object = None
 def conversion(precision: object, accumulate: object) -> list[str]:
     """The passes that give a model its precision. All later ones change only rounding."""
     if precision in FORMATS:
-        if accumulate is not None:
-            raise Error(f"{precision} products always accumulate in int32; leave accumulate out")
         # It inlines, so the steps are rolled while they are still calls.
         return ["reroll", "quantize" if precision == INT8_PRECISION else f"quantize={precision}"]
     if precision is None:
-        if accumulate is not None:
-            raise Error("accumulate needs a precision; pass both, as in precision='float16', accumulate='float16'")
         return []
     policy = Policy(precision, accumulate)
     return [f"mixed-precision={policy.target}" + ("" if accumulate is None else f":accumulate={policy.accumulate}")]

@@ -39,14 +39,14 @@ def load_library(path: PathLike) -> Model:
     """A shared library that `Model.export` wrote, as a model that runs and streams. Loading it runs its code."""
     if not isinstance(path, str | os.PathLike):
         raise Error(f"a library is given by its path, not as {type(path).__name__}")
-    return Model(Library(Path(path).absolute()))
+    return Model(LoadedLibrary(Path(path).absolute()))
 
 
 def unpickle(path: str, digest: str) -> Model:
-    return Model(Library(Path(path), digest))
+    return Model(LoadedLibrary(Path(path), digest))
 
 
-class Library:
+class LoadedLibrary:
     """A program with native code and no graph. Like any that ctypes loads, its code stays until the process ends."""
 
     def __init__(self, path: Path, digest: str | None = None) -> None:
@@ -100,7 +100,7 @@ class Library:
         answers = {name: np.array(not fed_back.isdisjoint(outputs)) for name, outputs in note.questions.items()}
         return _WithInputs(executor, answers) if answers else executor
 
-    def for_blocks(self, along: str, carry: Mapping[str, str]) -> Library:
+    def for_blocks(self, along: str, carry: Mapping[str, str]) -> LoadedLibrary:
         if along != self._note.along:
             raise Error(f"'{self._path}' was not exported with along={along!r}; export it again with that")
         return self

@@ -88,10 +88,8 @@ class Model:
         self, user: str, carry: Mapping[str, str] | None, along: str | None
     ) -> tuple[Model, dict[str, str]]:
         """The model that a stream or a pool calls, and all that it carries."""
-        given = checked_carry(self._executable.outline, {} if carry is None else carry)
+        given = self._checked(carry, along)
         if along is not None:
-            if not isinstance(along, str):
-                raise Error(f"along must be the name of a size, such as 'T', not {along!r}")
             block = self._program.for_blocks(along, given)
             return Model(block), {**(block.carry or {}), **given}
         if carry is not None:
@@ -99,6 +97,11 @@ class Model:
         if self._program.carry is None:
             raise Error(f"a {user} needs carry={{'state': 'new_state'}}, or along='T' to derive its state, or both")
         return self, dict(self._program.carry)
+
+    def _checked(self, carry: Mapping[str, str] | None, along: str | None) -> dict[str, str]:
+        if along is not None and not isinstance(along, str):
+            raise Error(f"along must be the name of a size, such as 'T', not {along!r}")
+        return checked_carry(self._executable.outline, {} if carry is None else carry)
 
     def dump(self, stage: str = "graph") -> str:
         """The program as text at one stage: graph, optimized, costs, plan, llvm or asm."""
@@ -120,9 +123,8 @@ class Model:
         `carry` and `along` are as for `stream`. `cpu` may be "portable", for code that suits itself to the CPU.
         With `pool`, one call steps any number of streams, whose states are rows of the caller's tables.
         """
-        return self._program.compiler.export(
-            path, name=name, target=target, cpu=cpu, carry=carry, along=along, pool=pool
-        )
+        compiler, carry = self._program.compiler, self._checked(carry, along)
+        return compiler.export(path, carry, along, name=name, target=target, cpu=cpu, pool=pool)
 
     def profile(self, inputs: Mapping[str, Any], *, seconds: float = 0.5) -> list[KernelTime]:
         """Where the native code spends its time on these inputs, measured for about `seconds`."""

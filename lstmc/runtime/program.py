@@ -20,7 +20,7 @@ class Program(Protocol):
         """The state that it was made to carry, if it was made for streams."""
 
     @property
-    def compiler(self) -> Compiler:
+    def compiler(self) -> CompilerInterface:
         """What has the graph. Asking for it loads the compiler, or raises where there is no graph."""
 
     def executable(self, variant: Variant) -> Executable:
@@ -33,7 +33,7 @@ class Program(Protocol):
         """What `__reduce__` returns for a model of this program."""
 
 
-class Compiler(Protocol):
+class CompilerInterface(Protocol):
     """All that needs a model's graph. `Model` has a member of each name, which describes it."""
 
     module: Module
@@ -43,7 +43,7 @@ class Compiler(Protocol):
 
     def dump(self, stage: str) -> str: ...
 
-    def export(self, path: Any, **settings: Any) -> Export: ...
+    def export(self, path: Any, carry: Mapping[str, str], along: str | None, **settings: Any) -> Export: ...
 
     def profile(self, inputs: Mapping[str, Any], seconds: float) -> list[KernelTime]: ...
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lstmc.errors import Error
+from lstmc.ir import Module
 from lstmc.ir.types import Array
 from lstmc.runtime.model import Model
 
@@ -22,3 +23,11 @@ def play(
     initial = {name: array for name, array in inputs.items() if name in carry}
     stream = model.stream(carry=carry, initial=initial or None)
     return stream.run_many({name: array for name, array in inputs.items() if name not in carry}), stream.state
+
+
+def as_recording(module: Module, inputs: dict[str, Array], carry: Mapping[str, str]) -> tuple[dict[str, Array], bool]:
+    """Makes inputs that have no axis to count calls a recording of one call, and tells whether it did."""
+    fed = {name: tensor for name, tensor in module.inputs.items() if name in inputs and name not in carry}
+    if any(inputs[name].ndim != tensor.rank for name, tensor in fed.items()):
+        return inputs, False
+    return {name: x[None] if name in fed else x for name, x in inputs.items()}, True

@@ -8,7 +8,7 @@ import pytest
 import lstmc
 from lstmc.cli import main
 from lstmc.passes import registry
-from lstmc.passes.pipeline import default_pipeline, optimize
+from lstmc.passes.pipeline import optimize
 from tests.cases import ROOT, Case, case_names
 from tests.work import calls_made
 
@@ -40,7 +40,7 @@ def test_real_models_end_with_plain_weights_and_no_transposes(name, precision):
 
 def test_accumulate_needs_a_precision():
     with pytest.raises(lstmc.Error, match="needs a precision"):
-        default_pipeline(None, "float16")
+        lstmc.compile("model.onnx", accumulate="float16")
 
 
 def blocks(page, language):
