@@ -52,8 +52,8 @@ def flags(b, x):
 @pytest.mark.parametrize(
     ("program", "left"),
     [
-        (lambda b, x: b.div(b.mul(1, b.sub(b.add(0, x), 0)), 1), ""),
-        (lambda b, x: b.add(x, b.constant(np.zeros((3, 1, 4)))), "broadcast"),
+        (lambda b, x: b.div(b.mul(1, b.sub(b.add(-0.0, x), 0)), 1), ""),
+        (lambda b, x: b.add(x, b.constant(-np.zeros((3, 1, 4)))), "broadcast"),
         (lambda b, x: b.neg(b.neg(b.minimum(b.maximum(x, -np.inf), np.inf))), ""),
         (lambda b, x: b.add(b.neg(x), b.sub(x, b.neg(x))), "add sub"),
         (lambda b, x: [b.mul(x, 0), b.sub(x, x), b.div(x, x), b.eq(x, x), b.sub(0, x)], "mul sub div eq sub"),
@@ -149,7 +149,7 @@ def pad(b, x, before, after):
         ),
         (lambda b, x: b.gather(x, b.constant(1), 0), "gather"),
         (lambda b, x: b.reduce_max(b.expand_dims(x, 1), 1), ""),
-        (lambda b, x: b.add(pad(b, x, 0, 13), pad(b, b.exp(x), 13, 0)), "exp broadcast concat"),
+        (lambda b, x: b.add(pad(b, x, 0, 13), pad(b, b.exp(x), 13, 0)), "exp broadcast add concat"),
         (lambda b, x: b.add(pad(b, x, 0, 1), pad(b, x, 1, 0)), "broadcast concat concat add"),
     ],
 )
@@ -307,3 +307,28 @@ def test_long_chains_need_no_deep_recursion():
 
     after = run(build(program, x=TensorType((2, 2))), "simplify")
     assert "transpose" not in outline(after)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize(
+    ("program", "additions"),
+    [
+        (lambda b, x: b.div(1, b.add(x, 0.0)), 1),
+        (lambda b, x: b.add(0.0, x), 1),
+        (lambda b, x: b.sub(x, -0.0), 1),
+        (lambda b, x: b.tanh(b.add(b.mul(x, 2), 0.0)), 1),
+        (lambda b, x: b.add(b.concat([x, b.zeros(x.type)]), b.concat([b.zeros(x.type), x])), 1),
+        (lambda b, x: b.div(1, b.add(x, -0.0)), 0),
+        (lambda b, x: b.div(1, b.sub(x, 0.0)), 0),
+        (lambda b, x: b.div(1, b.add(b.abs(x), 0.0)), 0),
+        (lambda b, x: b.add(b.transpose(b.matmul(x, b.transpose(x))), 0.0), 0),
+        (lambda b, x: b.exp(b.mul(b.add(x, 0.0), 2)), 0),
+    ],
+)
+def test_adding_zero_is_dropped_only_where_no_sign_changes(program, additions, dtype):
+    b, x = lstmc.ir.Builder(), np.array([[-0.0], [0.0], [-1.0]], dtype)
+    module = b.module({"y": program(b, b.input("x", TensorType.of(x)))})
+    assert sum(node.op in ("add", "sub") for node in run(module, "simplify").walk()) == additions
+    found, expected = lstmc.compile(module).run({"x": x})["y"], module(x)
+    np.testing.assert_allclose(found, expected, rtol=1e-3)
+    np.testing.assert_array_equal(np.signbit(found), np.signbit(expected))

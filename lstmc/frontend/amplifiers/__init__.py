@@ -6,7 +6,7 @@ Inside, time comes first, as the cells take it.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +15,13 @@ from lstmc.frontend.keras.activations import BY_NAME
 from lstmc.frontend.keras.recurrent import cell_weights
 from lstmc.frontend.keras.settings import Settings, integer, numbers, parse_json, within
 from lstmc.frontend.library import activations, cells, convolution, normalization
-from lstmc.frontend.library.cells import Cell, CellWeights
+from lstmc.frontend.library.cells import CellWeights
 from lstmc.ir import Builder, Module, TensorType, Value
 from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import FLOAT32, shape_text
 from lstmc.support.files import read_bytes
 from lstmc.support.limits import MAX_LAYER_CALLS
 
-_GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
-_CELLS: dict[str, Callable[[Builder, CellWeights], Cell]] = {
-    "LSTM": cells.lstm_cell,
-    "GRU": cells.gru_cell,
-    "RNN": cells.rnn_cell,
-}
 # What describes the recording or the training, for a player to show or to act on, and a sample to test it with.
 _NOTES = ("metadata", "sample_rate", "samplerate", "training_info", "author", "esr", "input_batch", "output_batch")
 
@@ -61,7 +55,7 @@ def _weight(b: Builder, content: Any, what: str, *shape: Dim) -> Value:
 
 def _recurrent(b: Builder, kind: str, weights: CellWeights, x: Value, state: Sequence[Value] = ()) -> Value:
     zeros = [b.full((1, weights.hidden.shape[1]), 0, FLOAT32)] * (2 if kind == "LSTM" else 1)
-    return cells.run_cell(b, _CELLS[kind](b, weights), x, state or zeros)[0]
+    return cells.run_cell(b, cells.CELLS[kind](b, weights), x, state or zeros)[0]
 
 
 def _with_skip(b: Builder, y: Value, x: Value, channels: int) -> Value:
@@ -106,13 +100,17 @@ def _guitar_ml(b: Builder, file: Settings) -> Value:
     config, tensors = file.section("model_data"), file.section("state_dict")
     config.only(model="SimpleRNN")
     config.skip(*_NOTES)
-    kind, units, outputs = config.choice("unit_type", _GATES), config.count("hidden_size"), config.count("output_size")
+    kind, units, outputs = (
+        config.choice("unit_type", cells.GATES),
+        config.count("hidden_size"),
+        config.count("output_size"),
+    )
 
     def weight(key: str, *shape: Dim) -> Value:
         return _weight(b, tensors.any(key), repr(key), *shape)
 
     y = x = _input(b, config.count("input_size"))
-    rows = _GATES[kind] * units
+    rows = cells.GATES[kind] * units
     for index in range(_layer_count(config.count("num_layers", 1))):
         from_x, from_h = (
             weight(f"rec.weight_ih_l{index}", rows, y.shape[2]),
@@ -173,7 +171,7 @@ def _rtneural_layer(b: Builder, layer: Settings, x: Value) -> Value:
     if kind in ("lstm", "gru"):
         # Here the activation names the cell's own, and RTNeural has no other.
         layer.choice("activation", ("", "tanh"), "")
-        width = _GATES[kind.upper()] * units
+        width = cells.GATES[kind.upper()] * units
         kernel, recurrent, bias = weights((inputs, width), (units, width), (2, width) if kind == "gru" else (width,))
         return _recurrent(b, kind.upper(), cell_weights(b, kind.upper(), kernel, recurrent, bias), x)
     if kind.endswith("dense"):

@@ -19,31 +19,24 @@ from lstmc.ir.shapes.dims import Dim
 _MASKS_END = (3, 16)
 _CELL_SETTINGS = "activation use_bias recurrent_initializer"
 _CELL_WEIGHTS = "kernel recurrent_kernel bias"
-_GATES = {"LSTM": 4, "GRU": 3, "SimpleRNN": 1}
 
 
 def cell_weights(b: Builder, kind: str, kernel: Value, recurrent_kernel: Value, bias: Value | None) -> CellWeights:
-    """From Keras's layout, in which a GRU's gates are z, r, h, and its bias may have a row for each product."""
-
-    def ordered(x: Value) -> Value:
-        if kind != "GRU":
-            return x
-        update, reset, candidate = b.split(x, 0, 3)
-        return b.concat([reset, update, candidate])
-
+    """Convert weights from Keras's layout, in which a GRU's bias may have a row for each product."""
     biases = [] if bias is None else [bias] if bias.rank == 1 else [b.index(bias, 0, 0), b.index(bias, 0, 1)]
-    return CellWeights(*map(ordered, (b.transpose(kernel), b.transpose(recurrent_kernel), *biases)))
+    arrays = (b.transpose(kernel), b.transpose(recurrent_kernel), *biases)
+    return CellWeights(*(cells.reordered_gates(b, x, cells.KERAS_GATE_ORDER[kind]) for x in arrays))
 
 
 def _cell(c: LayerCall, inputs: Dim) -> tuple[Cell, list[int]]:
     """The cell that a layer or a cell describes, and the sizes of its states."""
-    b, kind, units = c.b, c.layer.kind.removesuffix("Cell"), c.config.count("units")
+    b, kind, units = c.b, c.layer.kind.removesuffix("Cell").removeprefix("Simple"), c.config.count("units")
     c.config.skip("dropout", "recurrent_dropout", "unit_forget_bias", "implementation", "use_cudnn")
-    width, candidate = _GATES[kind] * units, activation(c, default="tanh")
+    width, candidate = cells.GATES[kind] * units, activation(c, default="tanh")
     reset_after = kind == "GRU" and c.config.get("reset_after", bool, False)
     bias = c.optional_weight("bias", "use_bias", *[2] * reset_after, width)
     weights = cell_weights(b, kind, c.weight("kernel", inputs, width), c.weight("recurrent_kernel", units, width), bias)
-    if kind == "SimpleRNN":
+    if kind == "RNN":
         return cells.rnn_cell(b, weights, activation=candidate), [units]
     gate = activation(c, "recurrent_activation", "sigmoid")
     if kind == "GRU":

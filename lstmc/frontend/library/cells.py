@@ -103,6 +103,32 @@ def rnn_cell(b: Builder, weights: CellWeights, *, activation: Activation = Build
     return lambda b, x, state: [activation(b, b.add(_biased(b, from_x(b, x), bias), from_h(b, state[0])))]
 
 
+CELLS: dict[str, Callable[..., Cell]] = {"LSTM": lstm_cell, "GRU": gru_cell, "RNN": rnn_cell}
+GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
+# Where each of a cell's gates lies in Keras's order, which for a GRU is z, r, h.
+KERAS_GATE_ORDER = {"LSTM": (0, 1, 2, 3), "GRU": (1, 0, 2), "RNN": (0,)}
+
+
+def reordered_gates(b: Builder, x: Value, order: Sequence[int]) -> Value:
+    """Rearrange the gates along the first axis, so that gate i of the result is gate `order[i]` of `x`."""
+    gates = b.split(x, 0, len(order))
+    return x if list(order) == sorted(order) else b.concat([gates[index] for index in order])
+
+
+def run_directions(
+    b: Builder,
+    cells: Sequence[Cell],
+    x: Value,
+    states: Sequence[Sequence[Value]],
+    mask: Value | None,
+    reverses: Sequence[bool] = (False, True),
+) -> tuple[Sequence[Value], ...]:
+    """Run each direction's cell from its state. Gives the outputs, then each part of the last state, by direction."""
+    directions = zip(cells, states, reverses, strict=False)
+    runs = [run_cell(b, cell, x, state, mask=mask, reverse=reverse) for cell, state, reverse in directions]
+    return tuple(zip(*([y, *final] for y, final in runs), strict=True))
+
+
 def run_cell(
     b: Builder, cell: Cell, x: Value, state: Sequence[Value], *, mask: Value | None = None, reverse: bool = False
 ) -> tuple[Value, list[Value]]:

@@ -71,7 +71,7 @@ def recurrent_operator(
     x = b.swap_axes(x, 0, 1) if batch_first else x
     (steps, batch, features), directions = b.shape(x), len(reverses)
     units = _number(attributes, "hidden_size", numbers.Integral, b.shape(r)[2])
-    rows = len(GATE_ORDER[kind]) * units
+    rows = cells.GATES[kind] * units
     state_shape = (batch, directions, units) if batch_first else (directions, batch, units)
     for name, value, shape in (
         ("R", r, (directions, rows, units)),
@@ -90,17 +90,16 @@ def recurrent_operator(
 
     mask = cells.step_mask(b, lengths, x, "sequence_lens") if lengths else None
     initial = [initial_h, initial_c] if kind == "LSTM" else [initial_h]
-    runs = []
+    steppers, states = [], []
     for index, functions in enumerate(_activations(kind, attributes, directions)):
         weights = _weights(b, kind, index, w, r, bias, peepholes)
-        cell = _cell(b, kind, weights, functions, attributes, products(weights, index) if products else ())
-        state = [b.index(s, batch_first, index) if s else b.full((batch, units), 0, x.dtype) for s in initial]
-        runs.append(cells.run_cell(b, cell, x, state, mask=mask, reverse=reverses[index]))
+        steppers.append(_cell(b, kind, weights, functions, attributes, products(weights, index) if products else ()))
+        states.append([b.index(s, batch_first, index) if s else b.full((batch, units), 0, x.dtype) for s in initial])
+    ys, *last = cells.run_directions(b, steppers, x, states, mask, reverses)
 
-    y = b.stack([y for y, _ in runs], 1)
+    y = b.stack(ys, 1)
     results = [b.move_axis(y, 2, 0) if batch_first else y]
-    for part, (given, outputs) in enumerate(zip(initial, state_outputs, strict=False)):
-        finals = [final[part] for _, final in runs]
+    for finals, given, outputs in zip(last, initial, state_outputs, strict=False):
         if given:
             finals = [_zero_if_empty(b, final, steps, lengths, outputs) for final in finals]
         results.append(b.stack(finals, batch_first))
@@ -139,16 +138,11 @@ def _zero_if_empty(b: Builder, state: Value, steps: Dim, lengths: Value | None, 
     return b.select(keep, state, 0)
 
 
-def in_cell_order(b: Builder, x: Value, order: Sequence[int]) -> Value:
-    gates = b.split(x, 0, len(order))
-    return b.concat([gates[index] for index in order])
-
-
 def _weights(
     b: Builder, kind: str, direction: int, w: Value, r: Value, bias: Value | None, peepholes: Value | None
 ) -> CellWeights:
     def reordered(x: Value, order: Sequence[int] = GATE_ORDER[kind]) -> Value:
-        return in_cell_order(b, x, order)
+        return cells.reordered_gates(b, x, order)
 
     biases = [reordered(half) for half in b.split(b.index(bias, 0, direction), 0, 2)] if bias else []
     return CellWeights(

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from lstmc.errors import Error, suggestion
+from lstmc.frontend.library.cells import GATES
 from lstmc.frontend.tracing.frames import builder
 from lstmc.frontend.tracing.staging import value_of
 from lstmc.ir import Value
@@ -18,7 +19,6 @@ from lstmc.ir.types import is_float, shape_text
 @dataclass(frozen=True)
 class LayerSpec:
     kind: ClassVar[str]  # "LSTM", "GRU" or "RNN"
-    gates: ClassVar[int]
 
     input_size: int
     hidden_size: int
@@ -61,7 +61,7 @@ def output_size(layer: LayerSpec) -> int:
 
 
 def parameter_shapes(layer: LayerSpec) -> dict[str, tuple[int, ...]]:
-    rows, shapes = layer.gates * layer.hidden_size, dict[str, tuple[int, ...]]()
+    rows, shapes = GATES[layer.kind] * layer.hidden_size, dict[str, tuple[int, ...]]()
     for depth, directions in enumerate(suffixes(layer)):
         for suffix in directions:
             shapes[f"weight_ih{suffix}"] = (rows, len(directions) * output_size(layer) if depth else layer.input_size)

@@ -69,18 +69,18 @@ class RecurrentLayer(LayerSpec):
         mask = None if lengths is None else cells.step_mask(b, _lengths(b, lengths, batched), y)
         key = random.seeded(b, _seed(seed)) if self.dropout and self.num_layers > 1 and training else None
 
-        finals: list[list[Value]] = []
+        def cell(suffix: str) -> Cell:
+            found = [weights.get(name + suffix) for name in _WEIGHT_NAMES]
+            return self._cell(b, CellWeights(*(w and _for_use_in(b, w, dtype) for w in found)))  # type: ignore[arg-type]
+
+        finals: list[tuple[Value, ...]] = []
         for depth, directions in enumerate(suffixes(self)):
             if key and depth:
                 y = random.dropout(b, random.folded(b, key, b.dim(depth)), y, self.dropout)
-            inputs, outputs = y, []
-            for index, suffix in enumerate(directions):
-                found = [weights.get(name + suffix) for name in _WEIGHT_NAMES]
-                cell = self._cell(b, CellWeights(*(w and _for_use_in(b, w, dtype) for w in found)))  # type: ignore[arg-type]
-                output, final = cells.run_cell(b, cell, inputs, initial[len(finals)], mask=mask, reverse=index == 1)
-                outputs.append(output)
-                finals.append(final)
+            states = initial[depth * len(directions) :]
+            outputs, *final = cells.run_directions(b, list(map(cell, directions)), y, states, mask)
             y = b.concat(outputs, -1)
+            finals += zip(*final, strict=True)
 
         y = b.swap_axes(y, 0, int(self.batch_first)) if batched else b.squeeze(y, 1)
         last = tuple(b.stack(parts) if batched else b.concat(parts) for parts in zip(*finals, strict=True))
@@ -100,7 +100,7 @@ class RecurrentLayer(LayerSpec):
         return layouts.lookup(self, layout).write(b, self, {name: b.cast(w, dtype) for name, w in weights.items()})
 
     def _cell(self, b: Builder, weights: CellWeights) -> Cell:
-        raise NotImplementedError
+        return cells.CELLS[self.kind](b, weights)
 
     def _initial_state(self, b: Builder, state: Any, batch: Dim | None, dtype: DType) -> list[list[Value]]:
         """The [B, size] parts of the state, for each layer and direction."""
@@ -129,27 +129,21 @@ class RecurrentLayer(LayerSpec):
 class LSTM(RecurrentLayer):
     """As `torch.nn.LSTM`: gates i, f, g, o."""
 
-    kind, gates, state_names = "LSTM", 4, ("h", "c")
-
-    def _cell(self, b: Builder, weights: CellWeights) -> Cell:
-        return cells.lstm_cell(b, weights)
+    kind, state_names = "LSTM", ("h", "c")
 
 
 @dataclass(frozen=True)
 class GRU(RecurrentLayer):
     """As `torch.nn.GRU`: gates r, z, n, with the reset applied after the product."""
 
-    kind, gates = "GRU", 3
-
-    def _cell(self, b: Builder, weights: CellWeights) -> Cell:
-        return cells.gru_cell(b, weights)
+    kind = "GRU"
 
 
 @dataclass(frozen=True)
 class RNN(RecurrentLayer):
     """As `torch.nn.RNN`, with a `nonlinearity` of "tanh" or "relu"."""
 
-    kind, gates = "RNN", 1
+    kind = "RNN"
 
     nonlinearity: str = field(default="tanh", kw_only=True)
 

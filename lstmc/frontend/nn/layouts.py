@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from lstmc.errors import Error, suggestion
+from lstmc.frontend.library.cells import GATES, KERAS_GATE_ORDER, reordered_gates
 from lstmc.frontend.library.onnx_recurrent import GATE_ORDER
 from lstmc.frontend.nn.architecture import LayerSpec, parameter_shapes, suffixes, weight
 from lstmc.frontend.tracing.staging import value_of
@@ -18,7 +19,6 @@ Params: TypeAlias = Mapping[str, Value]
 
 # Where each of our gates lies in the other order. Ours are i, f, g, o for an LSTM, and r, z, n for a GRU.
 _COMBINED_ORDER = {"LSTM": (0, 2, 1, 3), "RNN": (0,)}
-_KERAS_ORDER = {"LSTM": (0, 1, 2, 3), "GRU": (1, 0, 2), "RNN": (0,)}
 
 
 @dataclass(frozen=True)
@@ -65,10 +65,10 @@ def _read_combined(b: Builder, layer: LayerSpec, w: Any) -> Params:
     for index, suffix in enumerate(runs):
         (rows, inputs), units = shapes[f"weight_ih{suffix}"], layer.hidden_size
         matrix = weight(matrices[index], (inputs + units, rows), f"weight {index} of the combined layout")
-        parts = b.split(_to_ours(b, b.transpose(matrix), order), 1, [inputs, units])
+        parts = b.split(reordered_gates(b, b.transpose(matrix), order), 1, [inputs, units])
         params[f"weight_ih{suffix}"], params[f"weight_hh{suffix}"] = parts
         if layer.bias:
-            bias = _to_ours(b, weight(biases[index], (rows,), f"bias {index} of the combined layout"), order)
+            bias = reordered_gates(b, weight(biases[index], (rows,), f"bias {index} of the combined layout"), order)
             params[f"bias_ih{suffix}"], params[f"bias_hh{suffix}"] = bias, b.zeros(bias.type)
     return params
 
@@ -80,7 +80,7 @@ def _write_combined(b: Builder, layer: LayerSpec, params: Params) -> tuple[list[
 
 
 def _read_keras(b: Builder, layer: LayerSpec, w: Any) -> Params:
-    order, shapes, runs = _KERAS_ORDER[layer.kind], parameter_shapes(layer), _runs(layer)
+    order, shapes, runs = KERAS_GATE_ORDER[layer.kind], parameter_shapes(layer), _runs(layer)
     form = f"kernel, recurrent kernel{', bias' * layer.bias}"
     arrays = enumerate(_items(w, len(runs) * (2 + layer.bias), f"the keras layout lists {form} by layer and direction"))
 
@@ -92,18 +92,18 @@ def _read_keras(b: Builder, layer: LayerSpec, w: Any) -> Params:
     for suffix in runs:
         for name in (f"weight_ih{suffix}", f"weight_hh{suffix}"):
             params[name] = b.transpose(following(shapes[name][::-1]))
-        rows = layer.gates * layer.hidden_size
+        rows = GATES[layer.kind] * layer.hidden_size
         if layer.bias and layer.kind == "GRU":
             both = following((2, rows))
             params[f"bias_ih{suffix}"], params[f"bias_hh{suffix}"] = b.index(both, 0, 0), b.index(both, 0, 1)
         elif layer.bias:
             bias = following((rows,))
             params[f"bias_ih{suffix}"], params[f"bias_hh{suffix}"] = bias, b.zeros(bias.type)
-    return {name: _to_ours(b, value, order) for name, value in params.items()}
+    return {name: reordered_gates(b, value, order) for name, value in params.items()}
 
 
 def _write_keras(b: Builder, layer: LayerSpec, params: Params) -> list[Value]:
-    params = {name: _to_theirs(b, value, _KERAS_ORDER[layer.kind]) for name, value in params.items()}
+    params = {name: _to_theirs(b, value, KERAS_GATE_ORDER[layer.kind]) for name, value in params.items()}
     arrays: list[Value] = []
     for suffix in _runs(layer):
         arrays += map(b.transpose, _pair(params, "weight", suffix))
@@ -114,7 +114,7 @@ def _write_keras(b: Builder, layer: LayerSpec, params: Params) -> list[Value]:
 
 
 def _read_onnx(b: Builder, layer: LayerSpec, w: Any) -> Params:
-    shapes, rows = parameter_shapes(layer), layer.gates * layer.hidden_size
+    shapes, rows = parameter_shapes(layer), GATES[layer.kind] * layer.hidden_size
     triples = _items(w, layer.num_layers, "the onnx layout is a list of (W, R, B) by layer")
     params = {}
     for depth, (triple, directions) in enumerate(zip(triples, suffixes(layer), strict=True)):
@@ -133,7 +133,7 @@ def _read_onnx(b: Builder, layer: LayerSpec, w: Any) -> Params:
             raise Error(f"layer {depth} of the onnx layout has a B, but the layer has bias=False; pass None")
         for index, suffix in enumerate(directions):
             for name, value in stacked.items():
-                params[name + suffix] = _to_ours(b, b.index(value, 0, index), GATE_ORDER[layer.kind])
+                params[name + suffix] = reordered_gates(b, b.index(value, 0, index), GATE_ORDER[layer.kind])
     return params
 
 
@@ -164,13 +164,8 @@ def _items(given: Any, count: int, form: str) -> Sequence[Any]:
     return given
 
 
-def _to_ours(b: Builder, x: Value, order: tuple[int, ...]) -> Value:
-    gates = b.split(x, 0, len(order))
-    return x if list(order) == sorted(order) else b.concat([gates[index] for index in order])
-
-
 def _to_theirs(b: Builder, x: Value, order: tuple[int, ...]) -> Value:
-    return _to_ours(b, x, inverse_permutation(order))
+    return reordered_gates(b, x, inverse_permutation(order))
 
 
 _LAYOUTS = {

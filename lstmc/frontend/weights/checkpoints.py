@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from lstmc.errors import Error, suggestion
+from lstmc.frontend.library.cells import GATES
 from lstmc.frontend.nn.architecture import parameter_shapes
 from lstmc.frontend.nn.layers import GRU, LSTM, RNN, RecurrentLayer
 from lstmc.frontend.tracing.frames import builder
@@ -126,7 +127,7 @@ def _infer_layer(params: Mapping[str, Array], batch_first: bool, nonlinearity: s
             raise Error(f"the layer's {name!r} is missing, or is not a matrix; save the whole state dict again")
     rows, projection = params["weight_hh_l0"].shape[0], params.get("weight_hr_l0")
     hidden_size = (params["weight_hh_l0"] if projection is None else projection).shape[1]
-    kind = next((kind for kind in (LSTM, GRU, RNN) if kind.gates * hidden_size == rows), None)
+    kind = next((kind for kind in (LSTM, GRU, RNN) if GATES[kind.kind] * hidden_size == rows), None)
     if kind is None:
         raise Error(f"'weight_hh_l0' has {rows} rows for {hidden_size} units, which fits no LSTM, GRU or RNN")
     if kind is RNN and nonlinearity is None:

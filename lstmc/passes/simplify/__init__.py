@@ -11,7 +11,7 @@ from lstmc.ir.emitting.scope import parameters_like
 from lstmc.passes.cleanup.cse import cse
 from lstmc.passes.cleanup.dce import dce
 from lstmc.passes.registry import register
-from lstmc.passes.simplify import arithmetic, axes, loops, products, views
+from lstmc.passes.simplify import arithmetic, axes, loops, products, signed_zeros, views
 from lstmc.passes.simplify.engine import Rules, Simplifier
 from lstmc.passes.simplify.pieces import Pieces
 
@@ -35,7 +35,8 @@ _RULES: Rules = {
     ops.WINDOW: [views.single_window],
     ops.CONCAT: [views.merge_parts, axes.sink_below_concat],
     ops.GATHER: [views.gather_as_slice],
-    ops.ADD: [products.combine_biases, views.add_disjoint_paddings],
+    ops.ADD: [signed_zeros.drop_zero, products.combine_biases, views.add_disjoint_paddings],
+    ops.SUB: [signed_zeros.drop_zero],
     ops.POW: [arithmetic.cheaper_power],
     ops.DIV: [arithmetic.exact_reciprocal],
     ops.CAST: [arithmetic.merge_casts],
@@ -63,9 +64,8 @@ def simplify(module: Module, exact: bool = False) -> Module:
     part is only computed in part. Scans of no step or one step vanish. Repeated and dead nodes go too.
     It does not look into a call's arguments, so inline first.
 
-    NaN and infinities propagate as before, but `x + 0` becomes `x`, so a zero may change its sign. Rounding
-    changes only where the terms of a product and its biases are summed in another order, and in `pow(x, 3)`.
-    If it is `exact`, those stay as they are.
+    NaN, infinities and signed zeros propagate as before. Rounding changes only where the terms of a product and its
+    biases are summed in another order, and in `pow(x, 3)`. If it is `exact`, those stay as they are.
     """
     rules = {key: [rule for rule in listed if not (exact and rule in _ROUNDING)] for key, listed in _RULES.items()}
     module = dce(cse(module))
@@ -82,6 +82,7 @@ def _round(module: Module, rules: Rules) -> Module:
     def replay(b: Simplifier, function: Function, arguments: list[Value]) -> list[Value]:
         values, pieces = dict(zip(function.params, arguments, strict=True)), Pieces(function)
         uses = Counter([*(operand for node in function.nodes for operand in node.operands), *function.results])
+        sensitive = signed_zeros.sign_sensitive(function)
         for node in function.nodes:
             with b.at(node.origin):
                 if pieces.emit(b, node, values):
@@ -89,6 +90,8 @@ def _round(module: Module, rules: Rules) -> Module:
                 operands = [values[operand] for operand in node.operands]
                 if node.op in ops.LOOPS:
                     results = loops.rebuild_scan(b, node, operands, replay)
+                elif sensitive.isdisjoint(node.results) and (found := signed_zeros.added_to_zero(b, node.op, operands)):
+                    results = [b.broadcast(found[0], node.result.shape)]
                 else:
                     results = list(b.copy(node, operands, **({"body": closed(node.body)} if node.body else {})))
             values.update(zip(node.results, results, strict=True))

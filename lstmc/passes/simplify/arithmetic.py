@@ -50,6 +50,8 @@ def identities(b: Simplifier, node: Node) -> Value | None:
         if (element := b.element(y)) is None:
             continue
         number = element.item()
+        if op in (ops.ADD, ops.SUB) and is_float(dtype):
+            continue  # left to `signed_zeros`
         if number == _NEUTRAL.get(op) or (op is ops.AND and dtype == BOOL and number):
             return x
         # A float times zero is not folded, for it may be NaN.

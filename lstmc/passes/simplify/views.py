@@ -14,6 +14,7 @@ from lstmc.ir import Node, Value, ops
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, splice
 from lstmc.passes.simplify.engine import Simplifier, operand_of
+from lstmc.passes.simplify.signed_zeros import may_be_negative_zero
 
 # Flattening a chain of concatenations without bound would take quadratic time.
 _MAX_FLATTENED_PARTS = 16
@@ -214,7 +215,7 @@ def add_disjoint_paddings(b: Simplifier, node: Node) -> Value | None:
         (start, part)
         for side in (left, right)
         for start, part in zip(part_offsets(side.operands, axis), side.operands, strict=False)
-        if not b.is_all(part, 0)
+        if not b.is_all(part, 0) or may_be_negative_zero(b, part)
     ]
     starts = [start for start, _ in placed]
     placed.sort(key=lambda item: sum(b.sizes.at_least(item[0], start) for start in starts))
@@ -223,4 +224,5 @@ def add_disjoint_paddings(b: Simplifier, node: Node) -> Value | None:
     if not all(b.sizes.at_least(gap, 0) for gap in gaps):
         return None
     first, *zeros = (b.full(splice(shape, axis, gap), 0, node.result.dtype) for gap in gaps)
-    return b.concat([first, *(x for (_, part), gap in zip(placed, zeros, strict=True) for x in (part, gap))], axis)
+    parts = [b.add(part, 0) for _, part in placed]  # which turns -0.0 into 0.0, as the padding did
+    return b.concat([first, *(x for pair in zip(parts, zeros, strict=True) for x in pair)], axis)

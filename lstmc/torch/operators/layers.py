@@ -46,16 +46,13 @@ def _step(x: Any, state: Sequence[Any], weights: Sequence[Any], mode: str) -> An
 
 @rule("lstmc::recurrent")
 def _recurrent(x: Any, state: Sequence[Any], weights: Sequence[Any], mode: str, bias: bool, lengths: Any) -> Any:
-    b, directions, runs = builder(), state[0].shape[0], []
-    count = len(weights) // directions
+    b, directions = builder(), range(state[0].shape[0])
+    count = len(weights) // len(directions)
     mask = None if lengths is None else cells.step_mask(b, lengths.value, x.value)
-    for index in range(directions):
-        own = list(weights[index * count : (index + 1) * count])
-        cell = _cell(mode, own if bias else [*own[:2], None, None, *own[2:]])
-        first = [b.index(part.value, 0, index) for part in state]
-        y, final = cells.run_cell(b, cell, x.value, first, mask=mask, reverse=index == 1)
-        runs.append([y, *final])
-    ys, *finals = zip(*runs, strict=True)
+    groups = (weights[index * count : (index + 1) * count] for index in directions)
+    steppers = [_cell(mode, own if bias else [*own[:2], None, None, *own[2:]]) for own in groups]
+    states = [[b.index(part.value, 0, index) for part in state] for index in directions]
+    ys, *finals = cells.run_directions(b, steppers, x.value, states, mask)
     return [Tracer(b.concat(ys, -1)), *(Tracer(b.stack(parts)) for parts in finals)]
 
 

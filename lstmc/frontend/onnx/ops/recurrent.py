@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from lstmc.errors import Error
-from lstmc.frontend.library.cells import Activation, CellWeights
-from lstmc.frontend.library.onnx_recurrent import ATTRIBUTES, GATE_ORDER, in_cell_order, recurrent_operator
+from lstmc.frontend.library.cells import Activation, CellWeights, reordered_gates
+from lstmc.frontend.library.onnx_recurrent import ATTRIBUTES, GATE_ORDER, recurrent_operator
 from lstmc.frontend.onnx.builder import OnnxBuilder
 from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Value
@@ -69,7 +69,7 @@ def dynamic_quantize_lstm(
 
     def product(steps: Value, scale: Value, zero: Value, index: int) -> Activation:
         scale, zero = (b.index(part, 0, index) for part in (scale, zero))
-        scale, zero = (in_cell_order(b, part, GATE_ORDER["LSTM"]) if part.rank else part for part in (scale, zero))
+        scale, zero = (reordered_gates(b, part, GATE_ORDER["LSTM"]) if part.rank else part for part in (scale, zero))
         known = b.known_numbers(zero)
         right = QuantisedOperand(b.transpose(steps), b.cast(zero, INT32) if known is None or known.any() else None)
         return lambda inner, rows: scaled_product(inner, rows, right, scale)
