@@ -184,4 +184,4 @@ def _operation(
         TensorType((batch,), "int64") if has_lengths else None,
         TensorType((), "int64") if drops else None,
     )
-    return Operation(module, threads)
+    return Operation(module, threads=threads)

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -29,11 +29,14 @@ Sources = Sequence[frozenset[int]]
 
 
 class Operation:
-    """Tensors go in and come out by position. Each program is compiled when it is first needed."""
+    """Tensors go in and come out by position. Each program is compiled when it is first needed.
 
-    def __init__(self, module: Module, threads: int) -> None:
-        self._module, self._threads = module, threads
-        self._inference = _Program(module, threads)
+    The options are those of `lstmc.compile`. A `precision` among them applies after differentiation.
+    """
+
+    def __init__(self, module: Module, **options: Any) -> None:
+        self._module, self._options = module, options
+        self._inference = _Program(module, options)
         self._gradients: dict[tuple[bool, ...], _Gradient] = {}
 
     def __call__(self, *tensors: Tensor, sources: Sources | None = None) -> tuple[Tensor, ...]:
@@ -42,17 +45,17 @@ class Operation:
         if True not in active:
             return tuple(map(torch.from_numpy, self._inference(_arrays(tensors))))
         if active not in self._gradients:
-            self._gradients[active] = _Gradient(self._module, active, self._threads)
+            self._gradients[active] = _Gradient(self._module, active, self._options)
         return _Function.apply(self._gradients[active], sources, *tensors)  # type: ignore[no-any-return,no-untyped-call]
 
 
 class _Program:
-    def __init__(self, module: Module, threads: int) -> None:
-        self._module, self._threads, self._names = module, threads, list(module.inputs)
+    def __init__(self, module: Module, options: Mapping[str, Any]) -> None:
+        self._module, self._options, self._names = module, options, list(module.inputs)
 
     @cached_property
     def _model(self) -> Model:
-        return compile(self._module, threads=self._threads)
+        return compile(self._module, **self._options)
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
         return list(self._model.run(dict(zip(self._names, arrays, strict=True))).values())
@@ -61,19 +64,19 @@ class _Program:
 class _Gradient:
     """The programs for one choice of the inputs that need gradients."""
 
-    def __init__(self, module: Module, active: Sequence[bool], threads: int) -> None:
-        self._stages, self._threads = StagedGradient(module, active), threads
+    def __init__(self, module: Module, active: Sequence[bool], options: Mapping[str, Any]) -> None:
+        self._stages, self._options = StagedGradient(module, active), options
         self.active, self.residuals, self.output_count = active, self._stages.residuals, len(module.output_names)
         self.outputs_read = [place for place in self.residuals if place < self.output_count]
-        self.forward = _Program(self._stages.forward, threads)
+        self.forward = _Program(self._stages.forward, options)
         self.backward = functools.cache(self._backward)
         self.joint = functools.cache(self._joint)
 
     def _backward(self, seeded: tuple[bool, ...]) -> _Program:
-        return _Program(self._stages.backward(seeded), self._threads)
+        return _Program(self._stages.backward(seeded), self._options)
 
     def _joint(self, seeded: tuple[bool, ...]) -> Operation:
-        return Operation(self._stages.joint(seeded), self._threads)
+        return Operation(self._stages.joint(seeded), **self._options)
 
 
 class _Function(torch.autograd.Function):

@@ -12,6 +12,7 @@ from torch import Tensor
 from lstmc.errors import Error
 from lstmc.ir import Module
 from lstmc.ir.building.rewriting import builder_for
+from lstmc.ir.types import INT16
 from lstmc.passes.pipeline import conversion
 from lstmc.passes.runner import run
 from lstmc.passes.subgraphs import copy_nodes
@@ -49,8 +50,11 @@ class Executable:
         self.translation, self.pattern = translation, _ = trace
         # Like PyTorch, it gives no gradient to a tensor that it does not read.
         module, self._places = _without_unread_inputs(translation.module)
-        self._exact = Operation(module, threads)
-        self._operation = Operation(run(module, conversion(precision, None)), threads) if precision else self._exact
+        self._exact = self._operation = Operation(module, threads=threads)
+        if precision == str(INT16):  # integers have no gradient, so each direction is quantised by itself
+            self._operation = Operation(module, threads=threads, precision=precision)
+        elif precision:
+            self._operation = Operation(run(module, conversion(precision, None)), threads=threads)
 
     def run(self, call: Call, checked: Checked) -> Any:
         if self.translation.written:

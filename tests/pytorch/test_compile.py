@@ -175,6 +175,14 @@ def test_a_copy_has_parameters_of_its_own_and_a_precision_only_rounds():
             assert 1e-5 < (clone(x) - module(x) - 1).abs().max() < 0.05
 
 
+def test_int16_trains():
+    module, x = nn.LSTM(32, 32), torch.randn(6, 8, 32)
+    fast = lstmc.torch.compile(module, x, precision="int16")
+    found, expected = ((y := m(x)[0], *torch.autograd.grad(y.sum(), module.all_weights[0][:2])) for m in (fast, module))
+    for ours, theirs in zip(found, expected, strict=True):
+        assert 2e-6 < (ours - theirs).abs().max() / theirs.abs().max() < 3e-3
+
+
 def test_a_trace_has_named_inputs_and_symbolic_sizes():
     module = Loop(plain)
     traced = lstmc.torch.trace(module, torch.randn(2, 5, 3))
