@@ -8,6 +8,7 @@ import pytest
 
 import lstmc
 from lstmc import TensorType, ops
+from tests.backend.llvm.test_bounds import TARGETS, run_guarded
 
 rng = np.random.default_rng(0)
 
@@ -63,6 +64,33 @@ def test_an_outlier_reaches_only_the_windows_that_hold_it(name, weight, options,
         marker[..., column] = 1
         is_clear = getattr(ops, name)(marker, np.ones_like(weight), **options) == 0
         np.testing.assert_array_equal(fast(np.where(marker, np.float32(outlier), x))[is_clear], fast(x)[is_clear])
+
+
+@pytest.mark.parametrize(
+    ("shape", "weight", "options"),
+    [
+        ((2, 6, 9, 13), (5, 6, 5, 5), {"padding": (2, 1)}),
+        ((1, 6, 11, 9), (26, 3, 3, 4), {"groups": 2, "dilation": (2, 2)}),
+        (("B", 4, 7, 71), (14, 2, 3, 2), {"groups": 2, "stride": 2, "padding": 1}),
+        ((1, 5, 8, 35), (5, 1, 5, 3), {"groups": 5}),
+        ((1, 9, 133), (7, 9, 15), {"stride": 2, "padding": 7}),
+    ],
+)
+def test_few_output_channels_are_sums_over_windows(shape, weight, options):
+    torch, name = pytest.importorskip("torch"), f"conv{len(shape) - 2}d"
+    arrays = normal(*(3 if size == "B" else size for size in shape)), normal(*weight), normal(weight[0])
+    layer = functools.partial(getattr(ops, name), **options)
+    module = lstmc.trace(lambda x: layer(x, *arrays[1:]), TensorType(shape))
+    assert products(lstmc.compile(module)) == 0
+    tensors = [torch.tensor(array, requires_grad=True) for array in arrays]
+    right = getattr(torch, name)(*tensors, **options)
+    for target in TARGETS[:2]:
+        np.testing.assert_allclose(
+            run_guarded(module, [{"x": arrays[0]}], target)[0]["output"], right.detach(), atol=1e-4
+        )
+    found = lstmc.jit(lstmc.grad(lambda *arrays: ops.sin(layer(*arrays) / 9).sum(), (0, 1, 2)))(*arrays)
+    for ours, theirs in zip(found, torch.autograd.grad((right / 9).sin().sum(), tensors), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
 def test_winograd_leaves_narrow_and_pruned_weights_alone():

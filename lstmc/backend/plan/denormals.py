@@ -152,28 +152,44 @@ def _through_formula(
     formula: Formula, written: Sequence[float], ranges: Sequence[Range], near_product: bool
 ) -> list[float]:
     """The tolerance of each numbered value."""
-    tolerances = [math.inf] * len(ranges)
+    tolerances, dtypes = [math.inf] * len(ranges), formula.dtypes
 
     def limit(value: int, tolerance: float) -> None:
         tolerances[value] = min(tolerances[value], max(tolerance, ranges[value].least * _NEGLIGIBLE))
 
     for result, tolerance in zip(formula.results, written, strict=True):
-        limit(result, tolerance)
+        limit(result, 0 if dtypes[result] == BOOL else tolerance)
     for value, step in reversed(list(enumerate(formula.instructions, len(formula.arguments)))):
         others = [ranges[operand] for operand in reversed(step.operands)]
         for place, (operand, other) in enumerate(zip(step.operands, others, strict=True)):
-            limit(operand, _of_operand(step, place, min(tolerances[value], _NEGLIGIBLE), other, near_product))
+            tolerance = _of_operand(step, place, min(tolerances[value], _NEGLIGIBLE), other, near_product)
+            is_jump = dtypes[operand] == BOOL and not (step.op is ops.SELECT and _is_continuous(step, formula, ranges))
+            limit(operand, 0 if is_jump else tolerance)
     return tolerances
+
+
+def _is_continuous(select: Instruction, formula: Formula, ranges: Sequence[Range]) -> bool:
+    """Whether it tests the sign of a value with which both of its choices vanish, as ReLU and ELU do."""
+    steps = dict(enumerate(formula.instructions, len(formula.arguments)))
+    test = steps.get(select.operands[0])
+    tested = [x for x in test.operands if ranges[x].most] if test and test.op in (ops.LT, ops.LE) else []
+
+    def vanishes(value: int) -> bool:
+        step = steps.get(value)
+        is_kept = step is not None and step.op in (ops.MUL, ops.EXPM1) and any(map(vanishes, step.operands))
+        return value in tested or ranges[value].most == 0 or is_kept
+
+    return len(tested) == 1 and all(map(vanishes, select.operands[1:]))
 
 
 def _of_operand(step: Instruction, place: int, tolerance: float, other: Range, near_product: bool) -> float:
     """What an operand tolerates, given what the result does and the range of a binary op's other operand."""
+    if step.op in (ops.ADD, ops.SUB, ops.LT, ops.LE):
+        return max(tolerance, other.least * _NEGLIGIBLE)
     if step.op in _ABSORBING or step.dtype.kind in "iu":
         return _NEGLIGIBLE
     if len(step.operands) == 2 and step.operands[0] == step.operands[1] and step.op in (ops.MUL, ops.EQ):
         return tolerance
-    if step.op in (ops.ADD, ops.SUB):
-        return max(tolerance, other.least * _NEGLIGIBLE)
     if step.dtype == BOOL:
         return 0 if step.op is ops.CAST else other.least * _NEGLIGIBLE
     if step.op is ops.MUL:

@@ -74,6 +74,7 @@ class Map(Kernel):
     formula: Formula
     lanes: int = 1
     interleaved: tuple[tuple[int, int], ...] = ()  # pairs of writes whose elements alternate, and are stored together
+    in_place: bool = False  # whether it writes a buffer that it reads, and so must compute each element only once
     row_mask: int | None = None  # the read, constant along each row, that leaves little to compute where it is false
 
     @property
@@ -97,6 +98,7 @@ class Reduce(Map):
     kept: int
     accumulator: DType
     vector_axis: int = -1
+    tile: tuple[int, int] | None = None  # a kept axis, and how many of its results share each vector that is loaded
 
     @property
     def flops(self) -> Dim:

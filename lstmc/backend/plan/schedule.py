@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -23,7 +24,7 @@ _LONG_FORMULA = 12
 _FEW_VIEWS, _MANY_VIEWS = 3, 12
 
 # By stride, the loads and shuffles of one vector. At any other, each element is a load of its own.
-_VECTOR_COSTS: dict[Dim, int] = {0: 1, 1: 1, -1: 2, 2: 3}
+_VECTOR_COSTS: dict[Dim, int] = {0: 1, 1: 1, -1: 2, 2: 3, 4: 7}
 
 _LEAST_BLOCK_ROWS = 4 * tiles.TALLEST
 
@@ -82,8 +83,10 @@ def _map(kernel: Map, target: Target) -> Map:
         lanes *= _side_by_side(kernel, length // lanes)
     kernel = kernel.with_views(views)
     places = {view: index for index, view in enumerate(kernel.writes) if view.strides[-1] == 2}
-    pairs = ((index, places.get(replace(view, offset=view.offset + 1))) for view, index in places.items())
-    kernel = replace(kernel, lanes=lanes, interleaved=tuple((a, b) for a, b in pairs if b is not None))
+    following = {view: replace(view, offset=view.offset + 1) for view in places}
+    pairs = tuple((index, places[following[view]]) for view, index in places.items() if following[view] in places)
+    in_place = any(read.buffer is write.buffer for read in kernel.reads for write in kernel.writes)
+    kernel = replace(kernel, lanes=lanes, in_place=in_place, interleaved=pairs)
     savings = {n: kernel.formula.cost - kernel.formula.where_false(n).cost for n in _row_masks(kernel.reads)}
     return replace(kernel, row_mask=next((n for n, saved in savings.items() if saved >= _LONG_FORMULA), None))
 
@@ -116,12 +119,26 @@ def _reduce(kernel: Reduce, target: Target) -> Reduce:
         strides = [view.strides[last] for view in views[:-1] if view.strides[last] != 0]
         if (2 * strides.count(1) > len(strides) or not strides) and not is_at_most(views[0].shape[last], lanes - 1):
             axis = last
-        elif axis == last:
+        elif kept:
+            axis = kept - 1
+        else:
             return replace(kernel.with_views(views), kept=kept, vector_axis=axis, lanes=1)
     # Several vectors at once hide the latency of each fold.
     size = views[0].shape[axis]
-    lanes *= 1 if not isinstance(size, int) or size < 4 * lanes else 4 if kernel.formula.cost < _LONG_FORMULA else 2
-    return replace(kernel.with_views(views), kept=kept, vector_axis=axis, lanes=lanes)
+    is_long = size >= 4 * lanes if isinstance(size, int) else axis < kept
+    lanes *= 1 if not is_long else 4 if kernel.formula.cost < _LONG_FORMULA else 2
+    kernel = replace(kernel.with_views(views), kept=kept, vector_axis=axis, lanes=lanes)
+    return _tiled(kernel, target) if axis < kept and kernel.formula.cost <= 1 else kernel
+
+
+def _tiled(kernel: Reduce, target: Target) -> Reduce:
+    """Results that read the same vectors, as a convolution's output channels do, are found together."""
+    vectors = [view for view in kernel.reads if view.strides[kernel.vector_axis] != 0]
+    for axis, size in enumerate(kernel.shape[: kernel.kept]):
+        if vectors and isinstance(size, int) and all(view.strides[axis] == 0 for view in vectors):
+            lanes = min(kernel.lanes, target.lanes(kernel.accumulator) * target.vector_registers // 8)
+            return replace(kernel, lanes=lanes, tile=(axis, math.ceil(size / math.ceil(size / tiles.TALLEST))))
+    return kernel
 
 
 def _product(kernel: Product, target: Target, threads: int) -> Product:

@@ -1,7 +1,7 @@
 """Convolutions as matrix products over windows. Tensors come and go as [batch, channels, spatial axes...].
 
 Inside, the channels are last, so that a product reads and writes whole rows. The transposes between one layer and the
-next cancel. Outputs too few to fill a vector are sums of shifted slices, in the layout that they are given.
+next cancel. Outputs too few to fill a vector keep their layout, and vectors run along the positions.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from lstmc.ir.types import computation_dtype
 _MOST_SUMMED_TAPS = 10
 _MOST_PARTIAL_SUMS = 70  # that `_product_first` stores for a group at each position
 _MOST_NARROW_OUTPUTS = 12
+_MOST_DIRECT_OUTPUTS = 24
 _FULL_VECTOR = 8
 _SHORT_ROW = 15
 
@@ -74,10 +75,13 @@ def windows(b: Builder, x: Value, axes: Sequence[Sliding], fill: float = 0) -> V
     x = padded(b, b.move_axis(x, 1, -1), axes, 1, fill)
     for index, axis in enumerate(axes):
         place = 1 + 2 * index
-        count = axis.positions(x.shape[place])
-        x = b.apply("window", x, axis=place, count=count, size=axis.size, stride=axis.stride, dilation=axis.dilation)
+        x = _window(b, x, place, axis, axis.positions(x.shape[place]))
     last = x.rank - 1
     return b.transpose(x, (0, *range(1, last, 2), *range(2, last, 2), last))
+
+
+def _window(b: Builder, x: Value, place: int, axis: Sliding, count: Dim) -> Value:
+    return b.apply(ops.WINDOW, x, axis=place, count=count, size=axis.size, stride=axis.stride, dilation=axis.dilation)
 
 
 def conv(b: Builder, x: Value, weight: Value, bias: Value | None, axes: Sequence[Sliding], groups: int = 1) -> Value:
@@ -90,9 +94,14 @@ def conv(b: Builder, x: Value, weight: Value, bias: Value | None, axes: Sequence
     taps = dims.product(kernel)
     if groups > 1 and outputs == groups and per_group == 1:
         is_small = isinstance(taps, int) and 0 < taps <= _MOST_SUMMED_TAPS
+        if not is_small and place_of_channels(b, x) == 1 and _has_long_rows(x, axes):
+            return _direct(b, x, weight, bias, axes, groups)
         return (_depthwise if is_small else _long_depthwise)(b, x, weight, bias, axes)
     if _is_stored(weight) and _is_narrow(b, x, outputs // groups, taps, groups) and all(n.stride == 1 for n in axes):
         return _product_first(b, x, weight, bias, axes, groups)
+    is_few = b.sizes.at_least(_MOST_DIRECT_OUTPUTS, outputs // groups)
+    if is_few and taps != 1 and _is_stored(weight) and _has_long_rows(x, axes):
+        return _direct(b, x, weight, bias, axes, groups)
     # With the groups outermost, as a batch is, the taps of one group along the last axis lie side by side.
     batch, _, *spatial = x.shape
     apart = b.swap_axes(b.reshape(x, (batch, groups, per_group, *spatial)), 0, 1)
@@ -111,6 +120,42 @@ def _is_narrow(b: Builder, x: Value, width: Dim, taps: Dim, groups: int) -> bool
     if groups > 1:
         return width <= _MOST_NARROW_OUTPUTS
     return width < _FULL_VECTOR and taps > 1 and not b.sizes.at_least(_FULL_VECTOR - 1, dims.product(x.shape[2:]))
+
+
+def _has_long_rows(x: Value, axes: Sequence[Sliding]) -> bool:
+    """Whether `_direct` would fill its vectors, and load them cheaply. A stream's blocks may be of any length."""
+    row = dims.product(x.shape[2:]) if _is_one_row(x, axes) else x.shape[-1] // axes[-1].stride
+    return axes[-1].stride <= 2 and isinstance(row, int) and row > 2 * _SHORT_ROW
+
+
+def _is_one_row(x: Value, axes: Sequence[Sliding]) -> bool:
+    return len(axes) == 2 and all(n.stride == 1 for n in axes) and isinstance(dims.product(x.shape[2:]), int)
+
+
+def _direct(b: Builder, x: Value, weight: Value, bias: Value | None, axes: Sequence[Sliding], groups: int) -> Value:
+    """A reduction for each output channel, with vectors along the positions. Nothing is copied but for padding.
+
+    With no stride, an image is one long row. Windows that wrap around its edge are computed too, and dropped.
+    """
+    (outputs, per_group, *kernel), wide, rank = b.shape(weight), computation_dtype(x.dtype), len(axes)
+    whole = padded(b, b.cast(x, wide), axes, 2)
+    batch, _, *spatial = whole.shape
+    counts = [axis.positions(length) for axis, length in zip(axes, spatial, strict=True)]
+    if _is_one_row(whole, axes):
+        (down, across), places, width = axes, [counts[0], spatial[1]], dims.evaluate(spatial[1], {})
+        row = b.reshape(b.pad(whole, 2, 0, 1), (batch, groups, 1, per_group, (spatial[0] + 1) * width))
+        shifted = _window(b, row, 4, Sliding(counts[0] * width + across.span - 1, down.dilation * width), down.size)
+        patches = b.transpose(_window(b, shifted, 5, across, counts[0] * width), (0, 1, 2, 5, 3, 4, 6))
+    else:
+        patches, places = b.reshape(whole, (batch, groups, 1, per_group, *spatial)), counts
+        for index, (axis, count) in enumerate(zip(axes, counts, strict=True)):
+            patches = _window(b, patches, 4 + 2 * index, axis, count)
+        patches = b.transpose(patches, (0, 1, 2, *range(4, patches.rank, 2), *range(3, patches.rank, 2)))
+    between = [1] * (patches.rank - rank - 4)
+    weights = b.reshape(b.cast(weight, wide), (groups, outputs // groups, *between, per_group, *kernel))
+    y = b.reshape(b.reduce_sum(b.mul(patches, weights), range(-rank - 1, 0)), (batch, outputs, *places))
+    y = b.slice(y, y.rank - 1, 0, counts[-1])
+    return b.cast(b.add(y, b.reshape(b.cast(bias, wide), (outputs, *[1] * rank))) if bias else y, x.dtype)
 
 
 def _long_depthwise(b: Builder, x: Value, weight: Value, bias: Value | None, axes: Sequence[Sliding]) -> Value:

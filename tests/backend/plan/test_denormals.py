@@ -76,6 +76,14 @@ def test_recurrent_layers_flush_forward_and_backward(cell):
         assert products and all("flushes denormals" in line for line in products)
 
 
+def test_a_relu_needs_no_denormals_but_its_gradient_does():
+    def network(x):
+        return ops.where((y := x @ EYE[:, :3]) <= 0, 0.1 * y, y).sum()
+
+    assert "flushes denormals" in products_of(lstmc.jit(network).inspect(DENORMAL).dump("plan"))[0]
+    np.testing.assert_array_equal(lstmc.jit(lstmc.grad(network))(DENORMAL), [1, 1, 1, 0])
+
+
 def test_the_callers_mode_is_restored():
     assert not lstmc.jit(lambda x: x @ EYE[:, :3])(DENORMAL).any()
     assert (TINY * TINY).all()

@@ -103,6 +103,19 @@ class Frame(Code):
             with self.loop(stop, whole * lanes, rest_lanes) as start:
                 yield start, rest_lanes
 
+    def overlapping_vectors(self, size: Int, lanes: int) -> Iterator[tuple[Int, int]]:
+        """As `vectors`, for work that may be repeated: the last vector moves back to end with the range."""
+        if size.known is None:
+            widths = [lanes, *([lanes // 4] if lanes > 16 else []), *([1] if lanes > 1 else [])]
+            for case in self.cases([size >= width for width in widths[:-1]]):
+                with self.loop(size, 0, widths[case]) as start:
+                    yield start.at_most(size - widths[case]), widths[case]
+        elif (rest := size.known % lanes) and (last := 1 << (rest - 1).bit_length()) <= size.known:
+            yield from self.vectors(size - rest, lanes)
+            yield size - last, last
+        else:
+            yield from self.vectors(size, lanes)
+
     def splat(self, scalar: ir.Value, lanes: int) -> ir.Value:
         single = self.b.insert_element(ir.VectorType(scalar.type, 1)(ir.Undefined), scalar, I32(0))
         return self.pick(single, [0] * lanes)
@@ -134,10 +147,11 @@ class Frame(Code):
             return b.load(cursor.position, typ=vector, align=align)
         if stride.known == -1:
             return self.pick(b.load(cursor.moved(1 - lanes).position, typ=vector, align=align), range(lanes)[::-1])
-        if stride.known == 2:
-            # The two loads overlap by one element, so that the second ends at the last that is wanted.
-            halves = [b.load(cursor.moved(start).position, typ=vector, align=align) for start in (0, lanes - 1)]
-            places = [index + (index >= lanes) for index in range(0, 2 * lanes, 2)]
+        if (step := stride.known) in (2, 4):
+            # The two loads overlap, so that the second ends at the last element that is wanted.
+            half, overlap = ir.VectorType(element, step * lanes // 2), step - 1
+            halves = [b.load(cursor.moved(at).position, typ=half, align=align) for at in (0, half.count - overlap)]
+            places = [index + overlap * (index >= half.count) for index in range(0, step * lanes, step)]
             return b.shuffle_vector(*halves, ir.VectorType(I32, lanes)(places))
         gathered = vector(ir.Undefined)
         for lane in range(lanes):

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 
 from llvmlite import ir
 
 from lstmc.backend.llvm.elementwise import emit_elementwise
 from lstmc.backend.llvm.kernels.frame import Cursor, Frame
 from lstmc.backend.llvm.narrow import to_storage
-from lstmc.backend.llvm.vector import I32, constant_vector
+from lstmc.backend.llvm.vector import I32, Vector, constant_vector, multiply_add
 from lstmc.backend.plan.formula import Formula
 from lstmc.backend.plan.kernels import Map, Reduce
 from lstmc.ir import ops
-from lstmc.ir.types import DType
+from lstmc.ir.types import WIDE_FLOATS, DType
 
 
 def emit_map(f: Frame, kernel: Map) -> None:
@@ -30,8 +31,9 @@ def emit_map(f: Frame, kernel: Map) -> None:
 
 
 def _map_row(f: Frame, kernel: Map, formula: Formula, row: Sequence[Cursor]) -> None:
-    count, is_shared = len(kernel.reads), kernel.shared and len(kernel.shape) == 1
-    for start, lanes in f.vectors(f.dim(kernel.shape[-1]), kernel.lanes, shared=is_shared):
+    count, size, is_shared = len(kernel.reads), f.dim(kernel.shape[-1]), kernel.shared and len(kernel.shape) == 1
+    once = f.vectors(size, kernel.lanes, shared=is_shared)
+    for start, lanes in once if is_shared or kernel.in_place else f.overlapping_vectors(size, kernel.lanes):
         here = [cursor.along(-1, start) for cursor in row]
         # Every load comes before any store, which is what lets a map work in place.
         if formula.instructions:
@@ -55,13 +57,19 @@ def _store(f: Frame, kernel: Map, cursors: Sequence[Cursor], stored: Sequence[ir
 
 
 def emit_reduce(f: Frame, kernel: Reduce) -> None:
-    reducer, axis = _Reducer(f, kernel), kernel.vector_axis
-    with f.nest(f.cursors, f.whole(kernel.shape, [kept for kept in range(kernel.kept) if kept != axis])) as row:
+    reducer, axis, (tiled, height) = _Reducer(f, kernel), kernel.vector_axis, kernel.tile or (None, 1)
+    outer = [kept for kept in range(kernel.kept) if kept not in (axis, tiled)]
+    with f.nest(f.cursors, f.whole(kernel.shape, outer)) as row:
         if axis >= kernel.kept:
             reducer.along_vectors(row)
             return
-        for start, lanes in f.vectors(f.dim(kernel.shape[axis]), kernel.lanes):
-            reducer.across_vectors([cursor.along(axis, start) for cursor in row], lanes)
+        for start, lanes in f.overlapping_vectors(f.dim(kernel.shape[axis]), kernel.lanes):
+            here = [cursor.along(axis, start) for cursor in row]
+            if tiled is None:
+                reducer.across_vectors([here], lanes)
+                continue
+            for first, count in f.vectors(f.dim(kernel.shape[tiled]), height):
+                reducer.across_vectors([[x.along(tiled, first + n) for x in here] for n in range(count)], lanes)
 
 
 class _Reducer:
@@ -70,13 +78,15 @@ class _Reducer:
         self.dtype = kernel.writes[0].dtype
         self.fold, self.identity = ops.FOLDS[kernel.op]
 
-    def across_vectors(self, cursors: Sequence[Cursor], lanes: int) -> None:
-        """Each lane is a result of its own."""
-        totals = [self._empty(lanes)]
+    def across_vectors(self, rows: Sequence[Sequence[Cursor]], lanes: int) -> None:
+        """Each lane of each row is a result of its own. LLVM merges the loads that rows have in common."""
+        totals, each = [self._empty(lanes)] * len(rows), len(rows[0])
         with ExitStack() as loops:
+            cursors = [cursor for row in rows for cursor in row]
             here = self._enter(loops, cursors, totals, range(self.kernel.kept, len(self.kernel.shape)))
-            totals[0] = self._combined(totals[0], self._terms(here, lanes))
-        self._finish(cursors[-1], totals[0])
+            totals[:] = [self._with_terms(total, here[n * each :][:each], lanes) for n, total in enumerate(totals)]
+        for row, total in zip(rows, totals, strict=True):
+            self._finish(row[-1], total)
 
     def along_vectors(self, cursors: Sequence[Cursor]) -> None:
         """The lanes are parts of one result."""
@@ -89,8 +99,7 @@ class _Reducer:
             for which, start, stop, step in ((0, f.integer(0), whole, lanes), (1, whole, size, rest_lanes)):
                 if start.known is None or start.known != stop.known:
                     with f.folding(totals, stop, start, step) as (index, _):
-                        terms = self._terms([cursor.along(-1, index) for cursor in row], step)
-                        totals[which] = self._combined(totals[which], terms)
+                        totals[which] = self._with_terms(totals[which], [x.along(-1, index) for x in row], step)
         places = ir.VectorType(I32, lanes)([min(lane, rest_lanes) for lane in range(lanes)])
         total = self._combined(totals[0], f.b.shuffle_vector(totals[1], self._empty(rest_lanes), places))
         while lanes > 1:
@@ -107,10 +116,15 @@ class _Reducer:
     def _empty(self, lanes: int) -> ir.Value:
         return constant_vector(self.identity(self.dtype), self.kernel.accumulator, lanes)
 
-    def _terms(self, cursors: Sequence[Cursor], lanes: int) -> ir.Value:
-        loaded = [self.f.load(cursor, lanes, self.axis) for cursor in cursors[:-1]]
-        (terms,) = self.f.compute(self.kernel.formula, loaded, lanes)
-        return self._cast(terms, self.dtype, self.kernel.accumulator)
+    def _with_terms(self, total: ir.Value, cursors: Sequence[Cursor], lanes: int) -> ir.Value:
+        f, formula, dtype = self.f, self.kernel.formula, self.kernel.accumulator
+        loaded = [f.load(cursor, lanes, self.axis) for cursor in cursors[:-1]]
+        last = formula.instructions[-1] if formula.results[0] == len(formula.dtypes) - 1 >= len(loaded) else None
+        if last and last.op is ops.MUL and self.fold is ops.ADD and last.dtype == dtype and dtype in WIDE_FLOATS:
+            factors = f.compute(replace(formula, results=last.operands), loaded, lanes)
+            return multiply_add(*(Vector(f.b, f.target, x, dtype) for x in (*factors, total))).value
+        (terms,) = f.compute(formula, loaded, lanes)
+        return self._combined(total, self._cast(terms, self.dtype, dtype))
 
     def _combined(self, a: ir.Value, b: ir.Value) -> ir.Value:
         dtype = self.kernel.accumulator
