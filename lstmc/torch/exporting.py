@@ -21,7 +21,7 @@ from lstmc.errors import Error
 from lstmc.torch.calls import GLOBAL_HOOKS, Call, Layout
 from lstmc.torch.courses import Axis as Axis
 from lstmc.torch.operators import rule_for
-from lstmc.torch.origins import user_line
+from lstmc.torch.origins import source_line, user_line
 from lstmc.torch.substitutions import Substitutions
 
 BY_VALUES = "Python code or a size depends on the values in a tensor; use torch.where or a mask, or compile a submodule"
@@ -111,6 +111,9 @@ def _simplified(program: ExportedProgram) -> ExportedProgram:
     """With PyTorch's own expansion of each operator that has no rule here. That takes a second trace."""
     if all(rule_for(node.target) for node in program.graph.nodes if node.op == "call_function"):
         return program
+    for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.upsample_bilinear2d.vec):
+        if not node.meta["val"].is_floating_point():
+            raise Error(f"{source_line(node)}: PyTorch interpolates integers in fixed point; convert them to floats")
     # A dropout that drops nothing gives its own operand, where its expansion would give a copy for writes to reach.
     for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.dropout.default):
         if not all(node.args[1:]):
