@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from lstmc.workbench.compress.compress import compress
     from lstmc.workbench.verify.verification import verify
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Error",
@@ -86,9 +86,7 @@ _HOMES = {
 
 
 def _find(name: str) -> "Any":
-    if name in _SUBMODULES:
-        return imported(name)
-    return imported("support.arguments").published(getattr(imported(_HOMES[name]), name), __name__)
+    return imported(name) if name in _SUBMODULES else getattr(imported(_HOMES[name]), name)
 
 
 __getattr__ = lazy_names(__name__, {*_HOMES, *_SUBMODULES}, _find)

@@ -3,10 +3,5 @@
 from lstmc.frontend.nn.layers import GRU, LSTM, RNN, onnx_lstm
 from lstmc.frontend.weights.checkpoints import load
 from lstmc.frontend.weights.state_dicts import save
-from lstmc.support.arguments import explained_methods, publish
 
 __all__ = ["GRU", "LSTM", "RNN", "load", "onnx_lstm", "save"]
-
-publish(globals())
-for _layer in (GRU, LSTM, RNN):
-    explained_methods()(_layer)

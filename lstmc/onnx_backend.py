@@ -109,6 +109,7 @@ def _by_name(names: Sequence[str], inputs: Any) -> Mapping[str, Any]:
 class _Backend(Backend):
     @classmethod
     def supports_device(cls, device: str) -> bool:
+        """Whether `device` names the CPU, the only device that lstmc runs on."""
         return device in ("CPU", "CPU:0")
 
     @classmethod
@@ -118,6 +119,7 @@ class _Backend(Backend):
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> BackendRep:
+        """Return an object whose `run` evaluates the model. The options are those of `lstmc.compile`."""
         if not cls.supports_device(device):
             raise Error(f"lstmc runs on the device 'CPU', not on {device!r}")
         if not isinstance(model, onnx.ModelProto):
@@ -134,6 +136,7 @@ class _Backend(Backend):
 
     @classmethod
     def run_model(cls, model: onnx.ModelProto, inputs: Any, device: str = "CPU", **kwargs: Any) -> tuple[Any, ...]:
+        """Prepare the model, and run it once on `inputs`."""
         return cls.prepare(model, device, **kwargs).run(inputs)
 
     @classmethod

@@ -87,10 +87,6 @@ from lstmc.frontend.tracing.shapes import (
     vstack as vstack,
 )
 from lstmc.frontend.tracing.sorting import argsort as argsort, sort as sort, top_k as top_k
-from lstmc.support import arguments as _arguments
-
-# The other operations explain a bad call as they enter a trace. Eagerly, these are Python and enter none.
-cond, scan, while_loop = (_arguments.published(function, __name__) for function in (cond, scan, while_loop))
 
 # NumPy's other names for the same operations.
 abs, mod, pow, true_divide = absolute, remainder, power, divide

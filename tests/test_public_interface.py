@@ -1,12 +1,13 @@
-"""Whatever is public stays supported, so a change to it must be made on purpose.
+"""What the user docs show is public and stays supported, so a change to it must be made on purpose.
 
-After adding a name or an option, store the new list with `python -m tests.test_public_interface`.
+After documenting a name or an option, store the new list with `python -m tests.test_public_interface`.
 """
 
 import dataclasses
 import functools
 import importlib
 import inspect
+import re
 from pathlib import Path
 
 import pytest
@@ -15,10 +16,14 @@ import lstmc
 from lstmc.cli.commands import group
 from lstmc.workbench.verify.comparison import Difference
 from lstmc.workbench.verify.verification import Report
+from tests.cases import ROOT
+from tools import reference
 
 STORED = Path(__file__).with_name("public_interface.txt")
 BUILT_BY_USERS = ("TensorType", "Builder", "LSTM", "GRU", "RNN")
 MODULES = ["", ".ir", ".nn", ".onnx_backend", ".ops", ".passes", ".testing", ".workloads"]
+PAGES = {ROOT / "README.md", *ROOT.glob("docs/*.md")} - {ROOT / "docs/architecture.md"}
+DOCUMENTED = {"__call__", "__init__", *(word for page in PAGES for word in re.findall(r"\w+", page.read_text("utf-8")))}
 
 
 def signature(function):
@@ -42,20 +47,16 @@ def described(name, thing):
     lines = [f"class {name}"]
     for member, value in sorted(members.items()):
         is_method = inspect.isfunction(value) or isinstance(value, classmethod | staticmethod | functools.partialmethod)
-        if (
-            not member.startswith("_")
-            or member == "__call__"
-            or (member == "__init__" and name.endswith(BUILT_BY_USERS))
-        ):
+        is_private = member.startswith("_") and member != "__call__"
+        if member in DOCUMENTED and (not is_private or (member == "__init__" and name.endswith(BUILT_BY_USERS))):
             lines.append(f"{name}.{member}{signature(getattr(thing, member)) if is_method else ''}")
     return lines
 
 
 def names_in(module_name):
     module = importlib.import_module(module_name)
-    return [
-        line for name in sorted(module.__all__) for line in described(f"{module_name}.{name}", getattr(module, name))
-    ]
+    names = sorted(DOCUMENTED.intersection(module.__all__))
+    return [line for name in names for line in described(f"{module_name}.{name}", getattr(module, name))]
 
 
 def without_torch():
@@ -77,6 +78,22 @@ def test_the_public_names_and_options_are_the_stored_ones():
 def test_the_torch_modules_are_the_stored_ones():
     pytest.importorskip("torch")
     assert names_in("lstmc.torch") == stored(torch=True)
+
+
+def test_the_version_heads_the_changelog():
+    assert re.findall(r"(?m)^## (\S+)", (ROOT / "CHANGELOG.md").read_text("utf-8"))[0] == lstmc.__version__
+
+
+def test_the_reference_is_current():
+    assert reference.PAGE.read_text("utf-8") == reference.page(), "run python -m tools.reference"
+
+
+@pytest.mark.parametrize("suffix", [*MODULES, ".ops.fft", ".ops.random"])
+def test_each_public_name_has_a_docstring(suffix):
+    module = functools.reduce(getattr, suffix.split(".")[1:], lstmc)
+    things = {name: getattr(module, name) for name in module.__all__}
+    # A dataclass with no docstring is given its own signature as one.
+    assert [name for name, thing in things.items() if (thing.__doc__ or f"{name}(").startswith(f"{name}(")] == []
 
 
 if __name__ == "__main__":

@@ -18,6 +18,8 @@ from lstmc.support.arguments import explained
 
 X = np.ones((2, 2), "float32")
 WRONG = [None, object(), "text", b"b", 1.5, True, [object()], [[1], 2], {1: 2}, {"x": object()}, np.ones(3), {1}, 1j]
+# These reach a callback as they are, or in the case of the last, are hints that ONNX lets a backend ignore.
+LEAVES = ("operands", "tree", "rest", "outputs_info")
 
 
 def attempts(function, good):
@@ -28,9 +30,11 @@ def attempts(function, good):
         by_position = [name for name, p in parameters.items() if p.kind < p.KEYWORD_ONLY and name in arguments]
         if not any(p.kind in (p.POSITIONAL_ONLY, p.VAR_POSITIONAL) for p in parameters.values()):
             by_position = []
-        return function(
+        result = function(
             *map(arguments.get, by_position), **{k: x for k, x in arguments.items() if k not in by_position}
         )
+        with result if isinstance(result, contextlib.ContextDecorator) else contextlib.nullcontext():
+            return result
 
     results = [call(good)]
     for name in (name for name, p in parameters.items() if p.kind is not p.VAR_KEYWORD):
@@ -41,6 +45,10 @@ def attempts(function, good):
                 pass
             except Exception as error:
                 pytest.fail(f"{name}={wrong!r} raised {error!r}")
+            else:
+                # The other values are right for some parameters. A bare object is right only as a flag or as a leaf.
+                takes_anything = parameters[name].annotation.startswith("bool") or name in LEAVES
+                assert type(wrong) is not object or takes_anything, f"{name} accepts a bare object"
     return results
 
 
@@ -89,11 +97,8 @@ def test_the_builder(name):
     results = attempts(getattr(b, name), required(getattr(b, name), by_name, x) | special.get(name, {}))
     # What was let through must not fail later, in another place.
     for result in results:
-        with contextlib.suppress(lstmc.Error):
-            with result if name == "at" else contextlib.nullcontext():
-                b.neg(x)
-            if isinstance(result, lstmc.ir.Function):
-                b.call(result, [x])
+        if isinstance(result, lstmc.ir.Function):
+            b.call(result, [x] * len(result.params))
     if name != "input":
         module = b.module({str(index): y for index, y in enumerate([x, *results]) if isinstance(y, Value)})
         assert lstmc.parse(str(module)) == module
@@ -197,11 +202,11 @@ def test_the_other_public_functions(monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda b, x: b.transpose(X.tolist()), "'x' of transpose must be a Value, .*builder.constant.*, not list"),
-        (lambda b, x: b.stack([x, 1]), "'parts' of stack must be a list .*, not a list that holds int"),
+        (lambda b, x: b.transpose(X.tolist()), "'x' of transpose has the wrong type: list is not .* Value"),
+        (lambda b, x: b.stack([x, 1]), "'parts' of stack .*: item 1 of list is not an instance of Value"),
         (lambda b, x: b.add(x), "add cannot be called .* missing a required argument: 'y'"),
-        (lambda b, x: b.scan(lambda c, x: 0, [x], length=1), r"function of 3 arguments, not one that takes \(c, x\)"),
-        (lambda b, x: ops.scan(lambda x: x, 0, X), r"function of 2 arguments, not one that takes \(x\)"),
+        (lambda b, x: b.scan(lambda c, x: 0, [x], length=1), "'step' of scan .* expected 3 but 2 argument"),
+        (lambda b, x: ops.scan(lambda x: x, 0, X), "'step' of scan .* expected 2 but 1 argument"),
         (lambda b, x: lstmc.nn.LSTM(2, 2, layers=2), r"LSTM cannot .* 'layers' \(did you mean 'num_layers'\?\)"),
         (lambda b, x: lstmc.passes.mixed_precision(b.module({"y": b.neg(x)}), policy=lambda: 0), "'policy' of mixed"),
         (lambda b, x: lstmc.nn.GRU(2), "GRU cannot .* missing a required argument: 'hidden_size'"),
@@ -237,7 +242,7 @@ def test_a_type_alias_is_checked_as_what_it_stands_for(monkeypatch):
     item = TypeVar("item")
     items = TypeAliasType("Items", Sequence[item] | None, type_params=(item,))
     monkeypatch.setattr(lstmc.ir.types, "Array", TypeAliasType("Either", items[int] | np.ndarray))
-    with pytest.raises(lstmc.Error, match="is an integer or None or a NumPy array, not a list that holds str"):
+    with pytest.raises(lstmc.Error, match=r"list is none of .*ndarray"):
         TensorType.of(["text"])
 
 

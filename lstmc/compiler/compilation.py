@@ -18,6 +18,7 @@ from lstmc.runtime.executable import Executable, Variant
 from lstmc.runtime.executor import within_memory
 from lstmc.runtime.model import Model
 from lstmc.support import disk_cache
+from lstmc.support.arguments import explained
 from lstmc.support.concurrency import COMPILER_LOCK
 from lstmc.support.files import file_digest
 
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
+@explained
 def compile(
     source: Any,
     *,

@@ -10,6 +10,7 @@ from types import EllipsisType
 from typing import Any, Protocol, cast
 
 import numpy as np
+from cachetools import FIFOCache
 
 from lstmc.compiler.compilation import compile_module
 from lstmc.compiler.inspection import Inspection
@@ -28,11 +29,11 @@ from lstmc.ir import Module, TensorType
 from lstmc.passes.pipeline import INT8_PRECISION
 from lstmc.passes.registry import PassList
 from lstmc.runtime.model import Model
-from lstmc.support.arguments import check_call, function_name, signature_of
+from lstmc.support.arguments import check_call, explained, function_name, signature_of
 from lstmc.support.concurrency import COMPILER_LOCK
 from lstmc.support.guards import Guards
 
-# A full cache is emptied, so that a function called with ever new shapes does not hold ever more memory.
+# The caches are bounded, so that a function called with ever new shapes does not hold ever more memory.
 _MAX_COMPILED = 512
 _MAX_CALL_KEYS = 8192
 
@@ -43,6 +44,7 @@ class Jitted(Protocol):
     def inspect(self, *args: Any, **kwargs: Any) -> Inspection: ...
 
 
+@explained
 def trace(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Module:
     """The module that computes `f`. A leaf of the arguments is an example array, or a `TensorType`.
 
@@ -58,6 +60,7 @@ def trace(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Module:
     return _trace(f, structure, abstract).module
 
 
+@explained
 def jit(
     f: Callable[..., Any] | EllipsisType = ...,
     *,
@@ -186,8 +189,10 @@ class _Cache:
         self, function: Callable[..., Any], parameters: Parameters, dynamic: DynamicAxes, options: Options
     ) -> None:
         self._function, self._parameters, self._dynamic, self._options = function, parameters, dynamic, options
-        self._by_call: dict[Hashable, _Entry] = {}  # by exact shapes, which are quick to read
-        self._by_type: dict[Hashable, _Entry] = {}  # with symbols for the dynamic axes
+        # A slot for each call's exact shapes, which are quick to read. `lru_cache` needs no lock of ours.
+        self._slot = functools.lru_cache(_MAX_CALL_KEYS)(lambda key: list[_Entry]())
+        # With symbols for the dynamic axes. It is used only under the compiler's lock.
+        self._by_type: FIFOCache[Hashable, _Entry] = FIFOCache(_MAX_COMPILED)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # A call with only arrays, by position, has no structure to find, hash and compare.
@@ -196,13 +201,14 @@ class _Cache:
         if kwargs or len(parts) < len(args):
             leaves, structure = trees.flatten((args, kwargs))
             parts = [structure, *[(x.shape, x.dtype) if type(x) is np.ndarray else _call_key(x) for x in leaves]]
-        entry = self._by_call.get(key := tuple(parts))
+        entry = slot[0] if (slot := self._slot(key := tuple(parts))) else None
         if entry is None or not entry.guards.hold():
-            del entry  # a stale one must let go of the arrays that it froze
+            del entry, slot  # a stale one must let go of the arrays that it froze
             packed = self._packed(args, kwargs)
             if trees.flatten(packed)[1] != trees.flatten((args, kwargs))[1]:
                 return self.call(*packed)
-            entry = _remembered(self._by_call, key, self.find(args, kwargs)[0], _MAX_CALL_KEYS)
+            entry = self.find(args, kwargs)[0]
+            self._slot(key)[:] = [entry]
         return entry.traced.result(entry.model.run(entry.inputs(leaves)).values())
 
     def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Entry, list[Any]]:
@@ -220,7 +226,9 @@ class _Cache:
             for x in map(_abstract, names, leaves)
         ]
         key = (structure, *[x.key if isinstance(x, Static) else x for x in abstract])
-        if (entry := self._by_type.get(key)) and entry.guards.hold():
+        with COMPILER_LOCK:
+            entry = self._by_type.get(key)
+        if entry and entry.guards.hold():
             return entry
         earlier = entry and (entry.traced.module, entry.model)
         if entry:
@@ -239,11 +247,14 @@ class _Cache:
             model = (
                 earlier[1] if earlier and earlier[0] == traced.module else compile_module(traced.module, self._options)
             )
-            return _remembered(self._by_type, key, _Entry(traced, guards, model, places, scalars), _MAX_COMPILED)
+            entry = self._by_type[key] = _Entry(traced, guards, model, places, scalars)
+            return entry
 
     def _forget_stale(self) -> None:
-        self._by_call = {}
-        self._by_type = {key: entry for key, entry in self._by_type.copy().items() if entry.guards.hold()}
+        self._slot.cache_clear()
+        with COMPILER_LOCK:
+            for key in [key for key, entry in self._by_type.items() if not entry.guards.hold()]:
+                del self._by_type[key]
 
 
 def _kept_in_python(structure: Structure) -> list[Any]:
@@ -251,13 +262,6 @@ def _kept_in_python(structure: Structure) -> list[Any]:
     top = structure.one_level()
     own = [top.unflatten([None] * top.num_leaves)] if top and top.type not in (tuple, list, dict) else []
     return own + [kept for child in structure.children() for kept in _kept_in_python(child)]
-
-
-def _remembered(table: dict[Hashable, _Entry], key: Hashable, entry: _Entry, limit: int) -> _Entry:
-    if len(table) >= limit:
-        table.clear()
-    table[key] = entry
-    return entry
 
 
 def _call_key(leaf: Any) -> Any:

@@ -12,6 +12,7 @@ from lstmc.ir import Module
 from lstmc.ir.shapes import dims
 from lstmc.passes.specialize import specialize
 from lstmc.passes.streaming import derive_stream
+from lstmc.support.arguments import explained
 from lstmc.support.concurrency import COMPILER_LOCK
 from lstmc.support.files import AMPLIFIER_SUFFIXES, KERAS_SUFFIXES, WEIGHTS_SUFFIXES, read_bytes
 from lstmc.support.limits import checked_steps
@@ -19,6 +20,7 @@ from lstmc.support.limits import checked_steps
 Shapes = Mapping[str, Sequence[dims.Dim]]
 
 
+@explained
 def load(
     source: Any,
     *,

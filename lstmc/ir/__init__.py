@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING
 
 from lstmc.pickles import keep_old_names
-from lstmc.support.arguments import published
 from lstmc.support.lazy import imported, lazy_names
 
 __all__ = ["Builder", "Function", "Kind", "Module", "Node", "Op", "TensorType", "Value", "rewrite"]
@@ -16,7 +15,7 @@ else:
     # A model that is compiled already needs only types and sizes from here, and starts sooner without the rest.
 
     def _find(name: str) -> object:
-        return published(getattr(imported("ir.facade"), name), __name__) if name in __all__ else imported(f"ir.{name}")
+        return getattr(imported("ir.facade"), name) if name in __all__ else imported(f"ir.{name}")
 
     __getattr__ = lazy_names(__name__, {*__all__, "graph", "module", "ops", "types"}, _find)
 

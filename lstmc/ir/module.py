@@ -13,13 +13,15 @@ from lstmc.ir.pickling import flatten, unflatten
 from lstmc.ir.structure import function_key
 from lstmc.ir.text.printer import print_module
 from lstmc.pickles import restore
+from lstmc.support.arguments import explained_methods
 from lstmc.support.concurrency import COMPILER_LOCK
 from lstmc.support.files import PathLike
 
 
+@explained_methods()
 @dataclass(frozen=True, eq=False, repr=False)
 class Module(Graph):
-    """Modules are equal when they have the same interface and the same nodes in the same order."""
+    """An immutable program in the IR. Two are equal if they have the same interface, and the same nodes in order."""
 
     def save(self, path: PathLike) -> None:
         """Write a `.lir` file. Large constants go to a safetensors file beside it. Or write an `.onnx` file."""

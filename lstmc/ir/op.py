@@ -12,6 +12,8 @@ from lstmc.ir.types import TensorType
 
 
 class Kind(enum.Enum):
+    """The family of an op, by which a pass can treat many ops alike."""
+
     SOURCE = "source"  # has no operands
     ELEMENTWISE = "elementwise"  # operands broadcast as in NumPy
     VIEW = "view"  # rearranges one operand in a way that strides can usually express
@@ -33,7 +35,7 @@ class Precision(enum.Enum):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Op:
-    """An op compares equal to its name, so a pass may write `node.op == "tanh"`. Constructing one registers it.
+    """The record of a primitive, registered when it is made. It equals its name, as in `node.op == "tanh"`.
 
     arity: the number of operands, or None for any.
     infer: `(sizes, *operand types, **attrs)` to the result type or types; raises `IRError`.

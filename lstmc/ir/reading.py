@@ -6,9 +6,11 @@ from lstmc.errors import Error
 from lstmc.ir.module import Module, as_module
 from lstmc.ir.text import storage
 from lstmc.ir.text.reader import read_text
+from lstmc.support.arguments import explained
 from lstmc.support.files import PathLike
 
 
+@explained
 def parse(text: str) -> Module:
     """The module that `text` describes: `parse(str(module)) == module`.
 

@@ -14,6 +14,7 @@ from lstmc.errors import IRError
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, Shape
 from lstmc.pickles import restore
+from lstmc.support.arguments import explained_methods
 from lstmc.support.concurrency import COMPILER_LOCK
 from lstmc.support.lazy import lazy_names
 from lstmc.support.limits import MAX_RANK, MAX_TENSOR_BYTES
@@ -113,6 +114,7 @@ def shape_text(shape: Iterable[object]) -> str:
     return f"[{', '.join(map(str, shape))}]"
 
 
+@explained_methods(but=("__init__", "with_shape", "with_dtype"))
 @dataclass(frozen=True, init=False, slots=True, repr=False)
 class TensorType:
     """A shape and an element type, as in `TensorType(("T", "B", 16), "float32")`."""

@@ -12,9 +12,7 @@ from lstmc.passes.products import winograd
 from lstmc.passes.registry import register
 from lstmc.passes.remarks import remark
 from lstmc.passes.runner import run
-from lstmc.support.arguments import publish
 
 __all__ = ["gradient", "mixed_precision", "register", "remark", "run"]
 
 registry.BUILT_IN.update(registry.PASSES)
-publish(globals())

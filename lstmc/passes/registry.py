@@ -11,6 +11,7 @@ from typing import TypeAlias, TypeVar
 
 from lstmc.errors import Error, suggestion
 from lstmc.ir.module import Module
+from lstmc.support.arguments import explained
 
 Pass: TypeAlias = Callable[[Module], Module]
 PassList: TypeAlias = str | Pass | Iterable[str | Pass]
@@ -36,6 +37,7 @@ class NamedPass:
         return self.function(module)
 
 
+@explained
 def register(name: str, *, rtol: float | None = None, atol: float | None = None) -> Callable[[_F], _F]:
     """Decorate a function from module to module, so that pass lists can name it.
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from lstmc.errors import Error
 from lstmc.ir import Node, ops
 from lstmc.ir.types import shape_text
+from lstmc.support.arguments import explained
 
 
 class Remark(NamedTuple):
@@ -24,6 +25,7 @@ _heard: ContextVar[list[Remark] | None] = ContextVar("remarks", default=None)
 _author: ContextVar[str] = ContextVar("author", default="")
 
 
+@explained
 def remark(node: Node, text: str) -> None:
     """Say what a pass does with a node, or why it leaves it alone, for `lstmc dump --remarks`."""
     if not isinstance(node, Node) or not isinstance(text, str):

@@ -13,6 +13,7 @@ from lstmc.ir.building.verifier import verify_module
 from lstmc.ir.module import Module
 from lstmc.passes.registry import PassList, resolve
 from lstmc.passes.remarks import speaking
+from lstmc.support.arguments import explained
 
 
 class PassError(Error):
@@ -29,6 +30,7 @@ class Stage(NamedTuple):
     seconds: float
 
 
+@explained
 def run(module: Module, passes: PassList, *, verify: bool = False) -> Module:
     """Apply passes in order. They are given as `"inline,fold"`, or as a list of names and functions.
 

@@ -25,6 +25,7 @@ from lstmc.runtime.executable import Executable, Variant
 from lstmc.runtime.executor import Executor, Shortcut
 from lstmc.runtime.model import Model
 from lstmc.runtime.native import native_executor
+from lstmc.support.arguments import explained
 from lstmc.support.concurrency import COMPILER_LOCK
 from lstmc.support.files import PathLike, read_bytes
 from lstmc.support.names import calls_symbol
@@ -35,6 +36,7 @@ _copies = itertools.count(1)
 _loaded: dict[tuple[str, str], list[int]] = {}  # the addresses in each library, by its digest and checksum
 
 
+@explained
 def load_library(path: PathLike) -> Model:
     """A shared library that `Model.export` wrote, as a model that runs and streams. Loading it runs its code."""
     if not isinstance(path, str | os.PathLike):

@@ -1,20 +1,19 @@
 """Explaining a call that failed because of its arguments.
 
 Nothing is checked until a call has failed, so a good call pays next to nothing. The arguments are then compared with
-the function's signature and annotations. If they fit, the fault is lstmc's or a callback's, and it goes on unchanged.
-
-Only the public facades ask for this: `publish` for their functions, and `explained_methods` for their classes.
+the function's signature and annotations, by typeguard. If they fit, the fault is lstmc's or a callback's, and it goes
+on unchanged.
 """
 
 from __future__ import annotations
 
 import functools
 import inspect
-import os
-import types
+import re
 import typing
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from numbers import Integral, Real
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from lstmc.errors import ArgumentError, suggestion
@@ -25,20 +24,8 @@ C = TypeVar("C", bound=type)
 # What Python raises on meeting an object of the wrong type.
 SYMPTOMS = (TypeError, AttributeError, ValueError, LookupError)
 
-_WORDS = {
-    "bool": "True or False",
-    "int": "an integer",
-    "float": "a number",
-    "str": "a string",
-    "NoneType": "None",
-    "ndarray": "a NumPy array",
-    "PathLike": "a path",
-    "SymbolicDim": "a named size",
-    "Op": "an op",
-    "Value": "a Value, such as builder.input and builder.constant give",
-    "Function": "a Function, such as builder.function gives",
-    "Module": "a Module, such as lstmc.load gives",
-}
+# lstmc takes more than these names say, such as a NumPy integer for an `int`, and any scalar for a flag.
+_LOOSER_MEANINGS = {"int": Integral, "float": Real, "bool": Hashable, "Iterable": Collection}
 
 
 def explained(function: F) -> F:
@@ -55,22 +42,8 @@ def explained(function: F) -> F:
     return typing.cast(F, call)
 
 
-def published(thing: Any, facade: str) -> Any:
-    """What the module `facade` shows in place of a function. Code inside lstmc goes on calling the bare one."""
-    if not inspect.isfunction(thing):
-        return thing
-    wrapper = explained(thing)
-    wrapper.__module__ = facade  # where pickle looks for it
-    return wrapper
-
-
-def publish(facade: dict[str, Any]) -> None:
-    """Explain the functions in a facade's `__all__`. It passes its `globals()`."""
-    facade.update({name: published(facade[name], facade["__name__"]) for name in facade["__all__"]})
-
-
 def explained_methods(*, but: Collection[str] = ()) -> Callable[[C], C]:
-    """Apply `explained` to a class's constructor and public methods, in place, so that it stays the same class."""
+    """A class decorator that applies `explained` to the constructor and the public methods, except those in `but`."""
 
     def decorate(cls: C) -> C:
         bases = [base for base in reversed(cls.__mro__) if base.__module__.startswith("lstmc.")]
@@ -94,13 +67,37 @@ def check_arguments(function: Callable[..., Any], args: Sequence[Any], kwargs: M
         return  # a user's annotations describe arrays, and the function is given traced values
     for name, given in bound.arguments.items():
         parameter = bound.signature.parameters[name]
-        wanted = _resolved(parameter.annotation, source.__globals__)
         listed = given.values() if parameter.kind is parameter.VAR_KEYWORD else given
         for value in listed if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD) else [given]:
-            if found := _misfit(value, wanted):
+            if cause := _mismatch(value, parameter.annotation, source.__globals__):
                 raise ArgumentError(
-                    f"the argument {name!r} of {function_name(function)} must be {_described(wanted)}, not {found}"
+                    f"the argument {name!r} of {function_name(function)} has the wrong type: {cause}"
                 ) from None
+
+
+def _mismatch(value: Any, annotation: Any, namespace: dict[str, Any]) -> str:
+    """Say why `value` does not fit. The answer is empty if it fits, or if the annotation cannot be evaluated."""
+    import typeguard  # slow to import, and needed only after a failure
+
+    if not isinstance(annotation, str):
+        return ""
+    meanings = _LOOSER_MEANINGS | {"Dim": namespace.get("Dim", int) | Integral | str}
+    try:
+        wanted = typing.get_type_hints(SimpleNamespace(__annotations__={"it": annotation}), namespace, meanings)["it"]
+    except (NameError, TypeError):
+        return ""
+    causes = []
+    for form in (value, value.tolist()) if hasattr(type(value), "tolist") else (value,):
+        try:
+            typeguard.check_type(form, wanted, collection_check_strategy=typeguard.CollectionCheckStrategy.ALL_ITEMS)
+        except typeguard.TypeCheckError as error:
+            causes.append(str(error))
+        else:
+            return ""
+    # After its first line, typeguard's message has one for each member of a union.
+    cause, members = causes[0].partition(":\n")[0], re.findall(r"(?m)^  (\S.*?): ", causes[0])
+    cause = cause.replace("did not match any element in the union", f"is none of {', '.join(members)}")
+    return re.sub(r"\b(lstmc|numbers|collections)(\.[a-z_]+)*\.", "", cause)
 
 
 def check_call(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> inspect.BoundArguments:
@@ -128,82 +125,3 @@ def signature_of(function: Callable[..., Any]) -> inspect.Signature:
 def function_name(function: Any) -> str:
     name: str = getattr(function, "__name__", type(function).__name__)
     return function.__qualname__.split(".")[-2] if name in ("__init__", "__call__") else name
-
-
-def _resolved(annotation: Any, namespace: dict[str, Any]) -> Any:
-    if not isinstance(annotation, str):
-        return Any
-    try:
-        return typing.get_type_hints(types.SimpleNamespace(__annotations__={"it": annotation}), namespace)["it"]
-    except (NameError, TypeError):  # it names what only the type checker sees
-        return Any
-
-
-def _choices(wanted: Any) -> tuple[Any, ...]:
-    """The members of a union, with each alias made by a `type` statement replaced by what it stands for."""
-    origin, parts = typing.get_origin(wanted) or wanted, typing.get_args(wanted)
-    if type(origin).__name__ == "TypeAliasType":  # Python 3.11 has only the one in typing_extensions
-        meaning, given = origin.__value__, dict(zip(origin.__type_params__, parts, strict=False))
-        if isinstance(meaning, TypeVar):
-            return _choices(given.get(meaning, Any))
-        free = getattr(meaning, "__parameters__", ()) if given else ()
-        return _choices(meaning[tuple(given.get(variable, Any) for variable in free)] if free else meaning)
-    if origin in (typing.Union, types.UnionType):
-        return tuple(choice for part in parts for choice in _choices(part))
-    return (wanted,)
-
-
-def _misfit(value: Any, wanted: Any) -> str:
-    """What `value` is, if it cannot serve as `wanted`. In doubt it can, so that a real fault is not hidden."""
-    found = [_misfit_of_one(value, choice) for choice in _choices(wanted)]
-    return max(found, key=len) if all(found) else ""
-
-
-def _misfit_of_one(value: Any, wanted: Any) -> str:
-    kind, parts = typing.get_origin(wanted) or wanted, typing.get_args(wanted)
-    if kind is Any or not isinstance(kind, type):
-        return ""
-    name = "None" if value is None else type(value).__name__
-    if not _is_a(value, kind):
-        return name
-    if parts and isinstance(parts[0], list):  # the parameters of a callable
-        try:
-            signature_of(value).bind(*parts[0])
-        except TypeError:
-            return f"one that takes {signature_of(value)}"
-    elif kind in (Sequence, Iterable) and hasattr(value, "ndim") and parts:
-        return name if len(value) and _misfit(value[0], parts[0]) else ""
-    elif kind in (Mapping, Sequence, Iterable) and parts and isinstance(value, list | tuple | set | dict):
-        items = [(item, parts[0]) for item in value]
-        items += [(item, parts[1]) for item in value.values()] if isinstance(value, dict) and kind is Mapping else []
-        return next((f"a {name} that holds {found}" for pair in items if (found := _misfit(*pair))), "")
-    return ""
-
-
-def _is_a(value: Any, kind: type) -> bool:
-    if kind is bool:
-        return getattr(value, "size", 1) == 1  # anything but an array has a truth value
-    if kind.__name__ == "SymbolicDim":
-        return isinstance(value, kind | str)
-    if kind in (Sequence, Iterable):
-        return isinstance(value, kind) and not isinstance(value, str | bytes) and getattr(value, "ndim", 1) != 0
-    if getattr(kind, "_is_protocol", False) and kind is not os.PathLike:
-        return True
-    return isinstance(value, Integral if kind is int else Real if kind is float else kind)
-
-
-def _described(wanted: Any) -> str:
-    return " or ".join(_described_one(choice) for choice in _choices(wanted) if choice is not types.EllipsisType)
-
-
-def _described_one(wanted: Any) -> str:
-    kind, parts = typing.get_origin(wanted) or wanted, typing.get_args(wanted)
-    if kind is Callable:
-        return "a function" + (f" of {len(parts[0])} arguments" if parts and isinstance(parts[0], list) else "")
-    if kind is Mapping:
-        return f"a dict in which each key is {_described(parts[0])}" + (
-            "" if parts[1] is Any else f" and each value {_described(parts[1])}"
-        )
-    if kind in (Sequence, Iterable):
-        return "a list" if parts[0] is Any else f"a list in which each item is {_described(parts[0])}"
-    return _WORDS.get(kind.__name__, f"a {kind.__name__}")

@@ -8,13 +8,13 @@ from collections.abc import Callable, Hashable
 from typing import Any, NoReturn, Self
 
 import torch
+from cachetools import FIFOCache
 
 from lstmc.compiler.options import Options
 from lstmc.errors import Error
 from lstmc.passes.pipeline import INT8_PRECISION
 from lstmc.torch.autograd import is_being_transformed
 from lstmc.torch.calls import GLOBAL_HOOKS, OWN_HOOKS, Call, example_call
-from lstmc.torch.execution import remember
 from lstmc.torch.variants import MOST_KINDS, Variants, warn_at
 
 # A trace puts stand-ins into the module, where no other thread's call must find them.
@@ -45,11 +45,12 @@ class Compiled(torch.nn.Module):
 
     _original: torch.nn.Module
     _options: tuple[str | None, int | None]
-    _kinds: dict[Hashable, Variants]
+    _kinds: FIFOCache[Hashable, Variants]
 
     def __init__(self, module: torch.nn.Module, precision: str | None, threads: int | None) -> None:
         shared = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
-        vars(self).update(vars(torch.nn.Module()), _original=module, _options=(precision, threads), _kinds={})
+        vars(self).update(vars(torch.nn.Module()), _original=module, _options=(precision, threads))
+        vars(self).update(_kinds=FIFOCache(MOST_KINDS))
         vars(self).update({name: vars(module)[name] for name in shared})
         del vars(self)["training"]
 
@@ -79,7 +80,7 @@ class Compiled(torch.nn.Module):
         key = call.kind, threads or torch.get_num_threads()
         if (variants := self._kinds.get(key)) is None:
             call.require_cpu()
-            variants = remember(self._kinds, key, Variants(precision, key[1]), MOST_KINDS)
+            variants = self._kinds[key] = Variants(precision, key[1])
             warn_at(len(self._kinds), call, "its attributes or its other arguments keep changing; hold them in tensors")
         return variants
 
@@ -110,7 +111,7 @@ class Compiled(torch.nn.Module):
         return f"Compiled({self._original!r})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_kinds": {}}
+        return {**vars(self), "_kinds": FIFOCache(MOST_KINDS)}
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise Error("torch.jit.script cannot compile code that runs outside PyTorch; script the original module")

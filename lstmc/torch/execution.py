@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,8 +21,6 @@ from lstmc.torch.autograd import Operation, Sources, refuse_hooks_between
 from lstmc.torch.calls import Call
 from lstmc.torch.reference import Outcome, Reference, copies, recorded_layout, undisturbed
 from lstmc.torch.sizes import Trace
-
-T = TypeVar("T")
 
 MOST_SHAPES = 4096
 _STILL_SEED = -(2**62)
@@ -116,14 +114,6 @@ class Executable:
             has_history = tensors[place].requires_grad or sources is None or sources[index]
             tensors[place].copy_(results[index] if has_history else results[index].detach())
         return results[:count]
-
-
-def remember(table: dict[Hashable, T], key: Hashable, value: T, most: int) -> T:
-    """Add an entry, in the place of the oldest if there are `most` already."""
-    if len(table) >= most:
-        del table[next(iter(table))]
-    table[key] = value
-    return value
 
 
 def _without_unread_inputs(module: Module) -> tuple[Module, list[int]]:

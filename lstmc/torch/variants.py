@@ -9,12 +9,13 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import torch
+from cachetools import FIFOCache
 
 from lstmc.errors import Error
 from lstmc.support.guards import Guards
 from lstmc.torch.calls import Call
 from lstmc.torch.escapes import refuse_changes, refuse_escapes
-from lstmc.torch.execution import MOST_SHAPES, Checked, Executable, remember
+from lstmc.torch.execution import MOST_SHAPES, Checked, Executable
 from lstmc.torch.reads import Reads
 from lstmc.torch.reference import depends_on_strides
 from lstmc.torch.sizes import Trace, free_sizes, general_trace, trial_sizes
@@ -33,8 +34,8 @@ class _State:
 
     guards: Guards
     guesses: list[Executable | None] = field(default_factory=list)
-    exact: dict[Hashable, Executable] = field(default_factory=dict)
-    chosen: dict[Hashable, Checked] = field(default_factory=dict)
+    exact: FIFOCache[Hashable, Executable] = field(default_factory=lambda: FIFOCache(MOST_KINDS))
+    chosen: FIFOCache[Hashable, Checked] = field(default_factory=lambda: FIFOCache(MOST_SHAPES))
 
 
 class Variants:
@@ -56,7 +57,7 @@ class Variants:
     def executable(self, call: Call) -> Checked:
         state, key = self._state(call), _occasion(call, with_strides=True)
         if key not in state.chosen:
-            remember(state.chosen, key, self._choose(call, state), MOST_SHAPES)
+            state.chosen[key] = self._choose(call, state)
             state.guards = Reads(call).guards()  # the runs may have filled a cache, or counted themselves
         return state.chosen[key]
 
@@ -108,7 +109,8 @@ class Variants:
         return state.guesses[-1]
 
     def _exactly(self, call: Call, state: _State, key: Hashable) -> Executable:
-        return remember(state.exact, key, self._executable(call, Trace.exact(call)), MOST_KINDS)
+        executable = state.exact[key] = self._executable(call, Trace.exact(call))
+        return executable
 
     def _executable(self, call: Call, trace: Trace) -> Executable:
         self._trace_count += 1

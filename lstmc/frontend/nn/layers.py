@@ -24,6 +24,7 @@ from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.ir import Builder, TensorType, Value
 from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import FLOAT32, FLOAT64, Array, DType, as_dtype, is_float, is_integer, shape_text
+from lstmc.support.arguments import explained_methods
 
 _WEIGHT_NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
 
@@ -125,6 +126,7 @@ class RecurrentLayer(LayerSpec):
         return [list(parts) for parts in zip(*columns, strict=True)]
 
 
+@explained_methods()
 @dataclass(frozen=True)
 class LSTM(RecurrentLayer):
     """As `torch.nn.LSTM`: gates i, f, g, o."""
@@ -132,6 +134,7 @@ class LSTM(RecurrentLayer):
     kind, state_names = "LSTM", ("h", "c")
 
 
+@explained_methods()
 @dataclass(frozen=True)
 class GRU(RecurrentLayer):
     """As `torch.nn.GRU`: gates r, z, n, with the reset applied after the product."""
@@ -139,6 +142,7 @@ class GRU(RecurrentLayer):
     kind = "GRU"
 
 
+@explained_methods()
 @dataclass(frozen=True)
 class RNN(RecurrentLayer):
     """As `torch.nn.RNN`, with a `nonlinearity` of "tanh" or "relu"."""

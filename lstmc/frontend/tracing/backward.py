@@ -17,9 +17,10 @@ from lstmc.frontend.tracing.staging import is_static, lift, operation
 from lstmc.frontend.tracing.tracer import Tracer, is_traced_array
 from lstmc.ir import Function, Value, ops
 from lstmc.ir.types import is_float
-from lstmc.support.arguments import check_call, function_name, signature_of
+from lstmc.support.arguments import check_call, explained, function_name, signature_of
 
 
+@explained
 def checkpoint(f: Callable[..., Any]) -> Callable[..., Any]:
     """`f`, whose gradient keeps only its arguments from the forward pass, and computes everything else again."""
     check_callable(f)
@@ -75,6 +76,7 @@ class _RulesInProgress(threading.local):
 _open = _RulesInProgress()
 
 
+@explained
 def custom_vjp(f: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> CustomVJP:
     """`f`, with the gradient that `.defvjp(fwd, bwd)` then gives it.
 

@@ -18,8 +18,10 @@ from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.ir import Value
 from lstmc.ir.ops.rules import batch_function
 from lstmc.ir.shapes.dims import Dim
+from lstmc.support.arguments import explained
 
 
+@explained
 def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
     """A function that applies `f` to each entry along an axis of its arguments, and stacks the results.
 

@@ -19,10 +19,12 @@ from lstmc.frontend.tracing.updates import EagerArray
 from lstmc.ir import Builder, TensorType, Value
 from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import BFLOAT16, FLOAT32, INT64, Array, DType
+from lstmc.support.arguments import explained
 
 Step: TypeAlias = Callable[[Any, Any], tuple[Any, Any]]
 
 
+@explained
 def scan(step: Step, init: Any, xs: Any = None, *, length: Any = None, reverse: bool = False) -> tuple[Any, Any]:
     """Run `carry, y = step(carry, x)` over the leading axis of `xs`. Gives the last carry, and every y stacked.
 

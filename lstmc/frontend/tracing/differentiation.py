@@ -20,11 +20,12 @@ from lstmc.frontend.tracing.trees import Structure
 from lstmc.ir import TensorType, Value
 from lstmc.ir.types import is_float
 from lstmc.passes.autodiff.reverse_mode import linearize
-from lstmc.support.arguments import check_call
+from lstmc.support.arguments import check_call, explained
 
 Pullback: TypeAlias = Callable[[Any], tuple[Any, ...]]
 
 
+@explained
 def value_and_grad(
     f: Callable[..., Any], argnums: int | Sequence[int] = 0, *, has_aux: bool = False
 ) -> Callable[..., tuple[Any, Any]]:
@@ -54,6 +55,7 @@ def value_and_grad(
     return differentiated
 
 
+@explained
 def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, *, has_aux: bool = False) -> Callable[..., Any]:
     """A function that gives the gradient of the scalar `f(...)` for the argument `argnums`, or a tuple for several.
 
@@ -70,6 +72,7 @@ def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, *, has_aux: bo
     return gradient
 
 
+@explained
 def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Pullback]:
     """`f(*args)`, and a function from a cotangent of that result to a tuple of one gradient for each argument.
 

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias, cast
 import optree
 
 from lstmc.errors import Error
+from lstmc.support.arguments import explained
 from lstmc.support.names import unused
 
 Structure: TypeAlias = optree.PyTreeSpec
@@ -79,6 +80,7 @@ def _classify(kind: type[Any]) -> None:
         optree.register_pytree_node(cast(Any, kind), taken_apart, put_together, namespace=_NAMESPACE)
 
 
+@explained
 def tree_map(f: Callable[..., Any], tree: Any, *rest: Any) -> Any:
     """`tree`, with `f(leaf, *others)` for each leaf, where `others` stand at the same place in the `rest`.
 

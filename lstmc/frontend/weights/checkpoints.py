@@ -22,6 +22,7 @@ from lstmc.frontend.weights.state_dicts import read_tensors
 from lstmc.ir import Module, TensorType, Value
 from lstmc.ir.calling.signature import name_list
 from lstmc.ir.types import FLOAT32, FLOAT64, Array, is_float, shape_text
+from lstmc.support.arguments import explained
 from lstmc.support.files import PathLike
 
 _PARAMETER = re.compile(r"(?:weight|bias)_(?:ih|hh|hr)_(l\d+)(?:_reverse)?")
@@ -34,6 +35,7 @@ _TRAINING_RECORD = re.compile(r"optim|sched|scaler|rng|loss|epoch|step|callbacks
 _MODEL_TENSOR = re.compile(r"\.(weight|bias|running_)[^.]*$")
 
 
+@explained
 def load(
     path: PathLike, *, prefix: str | None = None, batch_first: bool = False, nonlinearity: str | None = None
 ) -> tuple[RecurrentLayer, dict[str, Array]]:

@@ -18,6 +18,7 @@ from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.staging import numeric_array
 from lstmc.frontend.weights.array_files import read_arrays, write_arrays
 from lstmc.ir.types import BFLOAT16, Array
+from lstmc.support.arguments import explained
 from lstmc.support.concurrency import COMPILER_LOCK
 from lstmc.support.files import TORCH_SUFFIXES, WEIGHTS_SUFFIXES, PathLike, read_bytes, write_atomically
 from lstmc.support.limits import MAX_NESTING
@@ -55,6 +56,7 @@ def read_tensors(path: PathLike) -> dict[str, Any]:
     return arrays
 
 
+@explained
 def save(path: PathLike, params: Mapping[str, Any]) -> None:
     """Write parameters as `.safetensors`, `.npz` or `.pt`. The keys of nested dicts are joined by dots."""
     path = _weights_path(path)

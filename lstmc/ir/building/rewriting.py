@@ -15,6 +15,7 @@ from lstmc.ir.emitting.scope import parameters_like, rebuilt, with_bodies
 from lstmc.ir.graph import Function, Node, Value, carry_through
 from lstmc.ir.module import Module
 from lstmc.ir.sizes import Sizes
+from lstmc.support.arguments import explained
 
 Rule: TypeAlias = Callable[[Builder, Node, list[Value]], Value | Sequence[Value] | None]
 
@@ -22,6 +23,7 @@ Rule: TypeAlias = Callable[[Builder, Node, list[Value]], Value | Sequence[Value]
 Transform: TypeAlias = Callable[[Builder, Function, list[Value]], Sequence[Value]]
 
 
+@explained
 def rewrite(module: Module, rule: Rule) -> Module:
     """A module in which each node is replaced by what `rule(builder, node, operands)` returns.
 

@@ -22,9 +22,11 @@ from lstmc.passes.precision.overflow import guard_overflow
 from lstmc.passes.precision.policy import Format, Overrides, Policy
 from lstmc.passes.registry import register
 from lstmc.passes.subgraphs import needed_nodes
+from lstmc.support.arguments import explained
 
 
 @register("mixed-precision")
+@explained
 def mixed_precision(
     module: Module,
     dtype: object = "float16",

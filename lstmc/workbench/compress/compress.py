@@ -18,6 +18,7 @@ from lstmc.ir import Module
 from lstmc.ir.types import FLOAT64, Array, shape_text
 from lstmc.runtime.carry import checked_carry
 from lstmc.runtime.model import Model
+from lstmc.support.arguments import explained
 from lstmc.support.concurrency import COMPILER_LOCK
 from lstmc.workbench.bench.work import weights
 from lstmc.workbench.compress.formats import Formats
@@ -72,6 +73,7 @@ class Compression:
         )
 
 
+@explained
 def compress(
     module: Any, samples: Sample | Sequence[Sample], *, atol: float, carry: Mapping[str, str] | None = None
 ) -> Module:

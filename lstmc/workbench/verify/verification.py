@@ -22,6 +22,7 @@ from lstmc.passes.products.weights import with_plain_weights
 from lstmc.passes.registry import NamedPass, PassList, resolve
 from lstmc.passes.runner import PassError, place_of, run, stages
 from lstmc.runtime.model import Model
+from lstmc.support.arguments import explained
 from lstmc.workbench.verify.comparison import Difference, Tolerance, absolute_errors, compare
 from lstmc.workbench.verify.divergence import drift_over_steps
 from lstmc.workbench.verify.equivalence import Mismatch, Rewrite, first_mismatch
@@ -76,6 +77,7 @@ class Report:
         return f"{where} diverges: {self.problem}" + (f"\nfirst divergent value: {self.value}" if self.value else "")
 
 
+@explained
 def verify(
     module: Module,
     inputs: Mapping[str, Any] | None = None,
@@ -102,7 +104,7 @@ def verify(
     options = Options.checked(
         precision=precision, accumulate=accumulate, threads=threads, backend="llvm", keep_denormals=keep_denormals
     )
-    return Checker(passes or (), options, rtol, atol, carry).check(load(module), inputs).report
+    return Checker(() if passes is None else passes, options, rtol, atol, carry).check(load(module), inputs).report
 
 
 class Failure(NamedTuple):
