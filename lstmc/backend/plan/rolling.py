@@ -19,16 +19,18 @@ def without_stacked_inputs(steps: Sequence[Step]) -> tuple[Step, ...]:
     """Where inputs are copied into a stack of which each kernel reads one layer, it reads that input instead."""
     writers: dict[Buffer, list[Kernel]] = defaultdict(list)
     readers: dict[Buffer, list[View]] = defaultdict(list)
+    indexed: set[Buffer] = set()
     for kernel in kernels_in(steps):
         for view in kernel.writes:
             writers[view.buffer].append(kernel)
-        for view in kernel.views if isinstance(kernel, Indexed) else kernel.reads:
-            # An index moves a view anywhere in its buffer.
-            readers[view.buffer].append(view.buffer.whole((view.buffer.size,)) if isinstance(kernel, Indexed) else view)
+        for view in kernel.reads:
+            readers[view.buffer].append(view)
+        if isinstance(kernel, Indexed):  # an index moves a view anywhere in its buffer
+            indexed.update(view.buffer for view in kernel.views)
     replaced: dict[View, View] = {}
     copies: set[int] = set()
     for stack, kernels in writers.items():
-        if (layers := _layers(stack, kernels)) and writers.keys().isdisjoint(layers):
+        if stack not in indexed and (layers := _layers(stack, kernels)) and writers.keys().isdisjoint(layers):
             direct = {view: found for view in readers[stack] if (found := _in_one_layer(view, layers))}
             if direct.keys() >= set(readers[stack]):
                 replaced |= direct
