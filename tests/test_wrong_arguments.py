@@ -122,6 +122,7 @@ def test_the_ops(name):
     by_name |= dict.fromkeys(("if_true", "if_false", "body"), lambda *operands: operands)
     by_name |= dict.fromkeys(("kernel_size", "normalized_shape", "num_classes"), 2)
     by_name |= {"input": np.ones((2, 4)), "n_fft": 4} if name == "stft" else {}
+    by_name |= {"input": np.ones((3, 4, 2)), "n_fft": 4} if name == "istft" else {}
     if name.endswith(("1d", "2d")):
         by_name |= dict.fromkeys(("input", "weight"), np.ones((2,) * (2 + int(name[-2])), "float32"))
     function = getattr(ops.fft if name in ops.fft.__all__ else ops, name)

@@ -8,12 +8,16 @@ from lstmc.errors import IRError
 from lstmc.frontend.library.butterflies import Complex, fft, radices, roots
 from lstmc.ir import Builder, Value
 from lstmc.ir.shapes import dims
+from lstmc.ir.shapes.dims import Dim
 
 MOST_POINTS = 2**20
 
 # A product with the whole matrix takes the place of an FFT up to here, and can where there are no butterflies.
 _FEWEST_FAST_POINTS = 96
 MOST_PRODUCT_POINTS = 4096
+
+# As in PyTorch, an inverse is refused where the squares of the overlapping windows sum to less.
+_LEAST_ENVELOPE = 1e-11
 
 
 def transform(
@@ -115,3 +119,40 @@ def short_time(b: Builder, x: Value, points: int, hop: int, window: Value | None
     if not b.sizes.assume_at_least(x.shape[-2], points):
         raise IRError(f"the signal has {x.shape[-2]} samples, fewer than one frame of {points}; pad it")
     return transform(b, b.window(x, -2, points, hop), -2, points, onesided=onesided, window=window)
+
+
+def inverse_short_time(
+    b: Builder, x: Value, hop: int, window: Value, *, center: bool, onesided: bool, length: Dim | None = None
+) -> Value:
+    """Gives the real signal whose frames are nearest to `x`: [..., frames, bins, 2] -> [..., samples].
+
+    `window` has a whole frame's points. A signal that is shorter than `length` is padded with zeros.
+    """
+    points = dims.evaluate(b.shape(window)[0], {})
+    bins, skipped = points // 2 + 1 if onesided else points, points // 2 if center else 0
+    if not 0 < hop <= points:
+        raise IRError(f"the step from one frame to the next is {hop}, but must be from 1 to a frame's {points} points")
+    if x.rank < 3 or not b.sizes.match_shapes(x.shape[-2:], (bins, 2)) or not b.sizes.assume_at_least(x.shape[-3], 1):
+        raise IRError(f"the spectrum must have one frame or more, each of {bins} complex bins, but is {x.type}")
+    # The two-sided inverse of a real signal's spectrum needs only the first half too.
+    frames = b.mul(b.squeeze(transform(b, x, -2, points, inverse=True), -1), window)
+    covered = (x.shape[-3] - 1) * hop + points - skipped
+    length = covered - skipped if length is None else length
+    if not b.sizes.assume_at_least(length, 0):
+        raise IRError(f"the signal's length cannot be {length}")
+    kept = b.sizes.simplify(dims.minimum(length, covered))
+    squares = b.broadcast(b.mul(window, window), frames.shape[-2:])
+    signal, envelope = (b.slice(_overlap_add(b, y, hop), -1, skipped, kept) for y in (frames, squares))
+    message = "the windows leave a sample with no weight; use a shorter hop, or a window that is not zero there"
+    envelope = b.check(b.not_(b.lt(envelope, _LEAST_ENVELOPE)), envelope, message=message)
+    return b.pad(b.div(signal, envelope), -1, 0, b.sizes.simplify(length - kept))
+
+
+def _overlap_add(b: Builder, frames: Value, hop: int) -> Value:
+    """Sums [..., frames, points] a hop at a time, so the result may end with some zeros."""
+    *batch, count, points = b.shape(frames)
+    hops = dims.ceil_divide(points, hop)
+    pieces = b.reshape(b.pad(frames, -1, 0, hops * hop - points), (*batch, count, hops, hop))
+    places = b.add(b.expand_dims(b.iota(count), 1), b.iota(hops))
+    sums = b.scatter(b.full((*batch, count + hops - 1, hop), 0, frames.dtype), places, pieces, -2, add=True)
+    return b.reshape(sums, (*batch, (count + hops - 1) * hop))

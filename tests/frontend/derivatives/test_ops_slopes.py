@@ -56,7 +56,7 @@ OTHERS = """
     max_pool1d(x, 2); max_pool2d(image, 3, 1, 1); avg_pool1d(x, 3, 2, 1); avg_pool2d(image, 2)
     sort(x + np.arange(4) / 7); top_k(x + np.arange(4) / 7, 2)[0]
     dynamic_slice(m, (argmax(m[0] * 0), 1), (2, 2)); cond(s > 9, sin, lambda v: v * v, v)
-    asarray(m).at[[1, 1], 2].add(s); rfft(x); irfft(w); stft(m, 4, 2, window=v)
+    asarray(m).at[[1, 1], 2].add(s); rfft(x); irfft(w); stft(m, 4, 2, window=v); istft(stft(m, 4, 2), 4, 2)
 """
 OTHERS = [text.strip() for text in re.split("[;\n]", OTHERS) if text.strip()]
 

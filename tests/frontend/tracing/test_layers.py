@@ -24,13 +24,20 @@ def short_time(x, *args, **options):
     return torch.view_as_real(torch.stft(x, *args, **options, return_complex=True))
 
 
+def inverse_short_time(spectrum, *args, **options):
+    return torch.istft(torch.view_as_complex(spectrum.contiguous()), *args, **options)
+
+
 TORCH = types.SimpleNamespace(**vars(torch.nn.functional) | {"pad": padded})
 TORCH.fft = types.SimpleNamespace(
     rfft=lambda x, n=None, axis=-1, norm=None: torch.view_as_real(torch.fft.rfft(x, n, axis, norm)),
     irfft=inverse,
     stft=short_time,
+    istft=inverse_short_time,
 )
-pytestmark = pytest.mark.filterwarnings("ignore:A window was not provided", "ignore:Using padding='same'")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:A window was not provided", "ignore:Using padding='same'", "ignore:The length of signal"
+)
 
 # `ties` and `grid` hold few values, so that most windows have several largest elements.
 SHAPES = {
@@ -76,6 +83,12 @@ EXPRESSIONS = {
         fft.rfft(x, 12); fft.rfft(image, axis=2, norm="ortho"); fft.irfft(spectrum, 21, norm="forward")
         fft.irfft(fft.rfft(x, axis=1), axis=1); fft.stft(x[:, 0], 8); fft.stft(x[0, 0], 9, 3, 6, bias, normalized=True)
         fft.stft(x[:, 1], 6, 2, window=bias, center=False, onesided=False); fft.stft(x[0], 5, pad_mode="circular")
+    """,
+    "inverse": """
+        fft.istft(image[..., :2], 6, 2, window=bias, length=7)
+        fft.istft(image[0, :, :, :2], 4, 3, center=False, length=40)
+        fft.istft(image[:, :2].swapaxes(1, 3).swapaxes(1, 2), 9, 2, 6, bias, normalized=True)
+        fft.istft(fft.stft(x[:, 0], 8) ** 2, 8, length=x.shape[-1]); fft.istft(fft.stft(x[0, 0], 7, 3) ** 2, 7, 3)
     """,
 }
 
@@ -209,6 +222,9 @@ def test_a_dynamic_length_that_is_too_short_is_refused_at_the_call():
         ("fft.irfft(x)", r"must be \[..., bins, 2\]"),
         ("fft.stft(x, 16)", "use pad_mode='constant'"),
         ("fft.stft(x, 16, center=False)", "fewer than one frame"),
+        ("fft.istft(ops.fft.stft(x, 4), 8)", "5 complex bins"),
+        ("fft.istft(ops.fft.stft(x, 4), 4, 5)", "from 1 to a frame's 4"),
+        ("fft.istft(ops.fft.stft(x, 4), 4, 3, 2)", "no weight"),
         ("fft.stft(x, 4, 0)", "must be positive"),
         ("fft.stft(x, 4, window=bias)", "must have win_length elements"),
     ],
