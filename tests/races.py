@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from lstmc.backend.plan.kernels import THREADS, Gather, Loop, Map, Product, Scatter
+from lstmc.backend.plan.kernels import THREADS, Gather, LoopStep, Map, Product, Scatter
 from lstmc.backend.plan.views import Space
 from lstmc.ir.shapes import dims
 
@@ -16,7 +16,7 @@ def races(plan, sizes):
     homes = {buffer: slot for slot in plan.slots for buffer in slot.buffers}
     found = list(_overlaps(plan.steps, homes, sizes | {str(THREADS): 1}))
     for number, loop in enumerate(plan.steps):
-        if not isinstance(loop, Loop) or loop.threads == 1:
+        if not isinstance(loop, LoopStep) or loop.threads == 1:
             continue
         bound = sizes | {str(THREADS): dims.evaluate(loop.threads, sizes)}
         parts = [_Touched(homes).by(loop.body, inner) for inner in _passes(loop, bound)]
@@ -30,7 +30,7 @@ def races(plan, sizes):
 def _overlaps(steps, homes, sizes):
     """A kernel's vectors, tiles and threads go in any order, so it may overwrite only the element that it just read."""
     for step in steps:
-        if isinstance(step, Loop):
+        if isinstance(step, LoopStep):
             for inner in itertools.islice(_passes(step, sizes), 2):
                 yield from _overlaps(step.body, homes, inner)
             continue
@@ -60,7 +60,7 @@ class _Touched:
 
     def by(self, steps, sizes):
         for step in steps:
-            if isinstance(step, Loop):
+            if isinstance(step, LoopStep):
                 for inner in _passes(step, sizes):
                     self.by(step.body, inner)
                 continue

@@ -23,7 +23,10 @@ from lstmc.support.names import unused
 
 @dataclass(frozen=True)
 class EntrySize:
-    """`name` is both a symbol and the empty input that has it. `finder` gives its value from the model's inputs."""
+    """A size that depends on the data, and is computed before the entry is called.
+
+    `name` is both a symbol and the empty input that has it. `finder` gives its value from the model's inputs.
+    """
 
     name: str
     finder: Module
@@ -32,7 +35,10 @@ class EntrySize:
 
 @dataclass(frozen=True)
 class Bounded:
-    """`shapes` maps each output that is now flat and padded to the output that holds its true shape."""
+    """A module whose interface has no size that the data decides.
+
+    `shapes` maps each output that is now flat and padded to the output that holds its true shape.
+    """
 
     module: Module
     entry_sizes: tuple[EntrySize, ...]

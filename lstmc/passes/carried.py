@@ -11,6 +11,7 @@ from collections.abc import Collection
 from lstmc.ir import Builder, Module, Node, Value, ops, rewrite
 from lstmc.ir.building.rewriting import builder_for
 from lstmc.ir.emitting.scope import parameters_like
+from lstmc.passes.subgraphs import copy_nodes
 from lstmc.support.names import unused
 
 
@@ -42,7 +43,7 @@ def carried_as_inputs(module: Module) -> tuple[Module, dict[str, list[str]]]:
             questions[name := unused("carried", [*module.inputs, *questions])] = list(node.attrs["outputs"])
             values[node.result] = b.input(name, node.result.type)
         else:
-            values.update(zip(node.results, b.copy(node, [values[x] for x in node.operands]), strict=True))
+            copy_nodes(b, [node], values)
     return b.module(
         dict(zip(module.output_names, map(values.__getitem__, module.main.results), strict=True))
     ), questions

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable
 
-from lstmc.ir import Builder, Function, Node, Value
+from lstmc.ir import Builder, Function, Kind, Node, Op, Value
 
 
 def needed_nodes(
@@ -19,6 +19,13 @@ def needed_nodes(
             nodes.append(node)
             missing.update(operand for operand in node.operands if operand not in given)
     return nodes[::-1]
+
+
+def source_of(value: Value, *through: Op | Kind) -> Value:
+    """Follow first operands backwards from `value`, for as long as the producer is one of these ops or kinds."""
+    while (node := value.producer) and (node.op in through or node.op.kind in through):
+        value = node.operands[0]
+    return value
 
 
 def copy_nodes(b: Builder, nodes: Iterable[Node], values: dict[Value, Value]) -> None:

@@ -19,14 +19,14 @@ from lstmc.passes.subgraphs import copy_nodes
 from lstmc.torch.aliasing import Sharing, refuse_shared_writes
 from lstmc.torch.autograd import Operation, Sources, refuse_hooks_between
 from lstmc.torch.calls import Call
-from lstmc.torch.reference import Outcome, Reference, copies, recorded_layout, undisturbed
+from lstmc.torch.reference import EagerOutcome, EagerReference, copies, recorded_layout, undisturbed
 from lstmc.torch.sizes import Trace
 
 MOST_SHAPES = 4096
 _STILL_SEED = -(2**62)
 
 
-class Mismatch(Error):
+class TraceMismatch(Error):
     """A trace does not do what PyTorch does."""
 
 
@@ -34,7 +34,7 @@ class Mismatch(Error):
 class Checked:
     """An executable that has agreed with PyTorch at some sizes, and what PyTorch's results read and shared there."""
 
-    executable: Executable
+    executable: CompiledTrace
     sources: Sources
     sharing: Sharing
     chained: Sequence[tuple[int, int]]  # pairs of outputs, of which the second is computed from the first
@@ -43,7 +43,7 @@ class Checked:
         return self.executable.run(call, self)
 
 
-class Executable:
+class CompiledTrace:
     def __init__(self, trace: Trace, precision: str | None, threads: int) -> None:
         self.translation, self.pattern = translation, _ = trace
         # Like PyTorch, it gives no gradient to a tensor that it does not read.
@@ -71,28 +71,28 @@ class Executable:
         return all(size == (dim if isinstance(dim, int) else sizes.setdefault(dim, size)) for dim, size in axes)
 
     def check_course(self, call: Call, tensors: Sequence[Tensor]) -> None:
-        """Raise `Mismatch` unless PyTorch runs the operators on these tensors that the trace stands for."""
+        """Raise `TraceMismatch` unless PyTorch runs the operators on these tensors that the trace stands for."""
         layout, own = recorded_layout(call, tensors), self.translation.layout
         line = self.pattern.departure(layout.course, [x.shape for x in tensors])
         if line or layout != (own if torch.is_grad_enabled() else replace(own, differentiable=layout.differentiable)):
-            raise Mismatch(
+            raise TraceMismatch(
                 f"{line or 'forward'}: {type(call.module).__name__} runs other operators in PyTorch than it did in its "
                 "trace; it must not test for tracing, or depend on a state outside its modules that it changes itself"
             )
 
     def checked(self, call: Call, tensors: Sequence[Tensor]) -> Checked:
-        """Raise `Mismatch` unless the course, the results and, where autograd is on, the gradients are PyTorch's."""
+        """Raise `TraceMismatch` unless the course, the results and, under autograd, the gradients are PyTorch's."""
         self.check_course(call, tensors)
         return self.compared(call, tensors)
 
     def compared(self, call: Call, tensors: Sequence[Tensor]) -> Checked:
         """The same check, but of the results and the gradients alone."""
         with undisturbed():
-            reference = Reference(call, tensors, is_random=self.translation.is_random)
+            reference = EagerReference(call, tensors, is_random=self.translation.is_random)
             leaves, given = copies(reference.tensors)
             results = self._run(self._exact, [*given, torch.tensor(_STILL_SEED)], None)
-            if not reference.admits(Outcome.of([*results, *given], leaves, reference.seeded)):
-                raise Mismatch(
+            if not reference.admits(EagerOutcome.of([*results, *given], leaves, reference.seeded)):
+                raise TraceMismatch(
                     f"the results or gradients of the compiled {type(call.module).__name__} differ from PyTorch's by "
                     "more than rounding; compile its submodules, to find the one that differs"
                 )

@@ -12,7 +12,7 @@ from lstmc.errors import Error
 from lstmc.ir.shapes import dims
 from lstmc.ir.sizes import Constraint
 from lstmc.torch.calls import Call
-from lstmc.torch.execution import Executable, Mismatch
+from lstmc.torch.execution import CompiledTrace, TraceMismatch
 from lstmc.torch.sizes import FreeSize, resized
 
 _DEFAULT_MAX_LENGTH = 4096
@@ -26,7 +26,7 @@ _UNCHECKED = "lstmc.torch.trace, which checks no further without a larger max_le
 
 
 def size_limits(
-    call: Call, executable: Executable, free: Mapping[str, FreeSize], name: str, max_length: int | None
+    call: Call, executable: CompiledTrace, free: Mapping[str, FreeSize], name: str, max_length: int | None
 ) -> list[Constraint]:
     """The bounds of the range around the example's size in which the module has taken only the traced course."""
     (place, axis), stride = free[name].axes[0], free[name].stride
@@ -43,7 +43,7 @@ def size_limits(
 
 
 def _takes_course(
-    call: Call, executable: Executable, free: Mapping[str, FreeSize], name: str, size: int
+    call: Call, executable: CompiledTrace, free: Mapping[str, FreeSize], name: str, size: int
 ) -> bool | None:
     """Whether the module takes the traced course at this size, or None if it refuses the size."""
     taken: bool | None = None
@@ -60,7 +60,7 @@ def _takes_course(
             else:
                 executable.check_course(call, tensors)
         except Error as error:
-            taken = False if isinstance(error, Mismatch) else taken
+            taken = False if isinstance(error, TraceMismatch) else taken
         else:
             return True
     return taken

@@ -96,7 +96,7 @@ def depends_on_strides(call: Call) -> bool:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class EagerOutcome:
     values: Sequence[Tensor]  # the outputs, and the inputs as the run left them
     gradients: Sequence[Tensor]
 
@@ -122,7 +122,7 @@ class Outcome:
         return [_TOLERANCES.get(x.dtype, 0) * s for x, s in zip((*self.values, *self.gradients), scales, strict=True)]
 
 
-class Reference:
+class EagerReference:
     """PyTorch's results for a call on the given tensors, and where autograd is on, its gradients."""
 
     def __init__(self, call: Call, tensors: Sequence[Tensor], *, is_random: bool) -> None:
@@ -135,16 +135,16 @@ class Reference:
         self.chained = [(i, j) for j, own in enumerate(reached[:count]) for i in own if i < count]
         self.sharing = Sharing(self._expected.values[:count], tensors, self._expected.values[count:])
 
-    def _run(self, tensors: Sequence[Tensor]) -> tuple[Outcome, Sequence[bool], list[frozenset[int]]]:
+    def _run(self, tensors: Sequence[Tensor]) -> tuple[EagerOutcome, Sequence[bool], list[frozenset[int]]]:
         leaves, given = copies(tensors)
         with _explained(self._call):
             with _Watch(holds_still=self._is_random):
                 outputs, layout = self._call.run(given)
             results = [*outputs, *given]
             reached = _reached(results, [*outputs, *leaves])
-            return Outcome.of(results, leaves, layout.differentiable), layout.differentiable, reached
+            return EagerOutcome.of(results, leaves, layout.differentiable), layout.differentiable, reached
 
-    def admits(self, found: Outcome) -> bool:
+    def admits(self, found: EagerOutcome) -> bool:
         """Whether only rounding can have made the difference."""
         distances, allowed = found.distances(self._expected), self._expected.tolerances()
         for _ in range(_NUDGED_RUNS):

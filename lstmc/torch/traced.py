@@ -19,7 +19,7 @@ from lstmc.passes.subgraphs import needed_nodes
 from lstmc.torch import sizes
 from lstmc.torch.calls import Call, example_call
 from lstmc.torch.escapes import refuse_changes
-from lstmc.torch.execution import Executable
+from lstmc.torch.execution import CompiledTrace
 from lstmc.torch.ranges import size_limits
 from lstmc.torch.reference import depends_on_strides
 from lstmc.torch.sizes import FreeSize, Trace
@@ -50,16 +50,16 @@ def trace(module: torch.nn.Module, example_inputs: Any, *, max_length: int | Non
     with sizes.tracing():
         for choice in filter(None, choices):
             guess = sizes.general_trace(call, choice)
-            if guess and _is_confirmed(call, executable := Executable(guess, None, 1), choice):
+            if guess and _is_confirmed(call, executable := CompiledTrace(guess, None, 1), choice):
                 limits = [x for name in choice for x in size_limits(call, executable, choice, name, max_length)]
                 return _with_constants(call, guess.translation, limits)
         exact = Trace.exact(call)
         traced = _with_constants(call, exact.translation, [])
-        Executable(exact, None, 1).checked(call, call.tensors)
+        CompiledTrace(exact, None, 1).checked(call, call.tensors)
     return traced
 
 
-def _is_confirmed(call: Call, executable: Executable, free: Mapping[str, FreeSize]) -> bool:
+def _is_confirmed(call: Call, executable: CompiledTrace, free: Mapping[str, FreeSize]) -> bool:
     """Whether a guess agrees with PyTorch at the example, and at sizes near those of its traces."""
     near = {axis: size.size + 3 * size.stride for size in free.values() for axis in size.axes}
     try:

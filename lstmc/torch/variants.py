@@ -15,7 +15,7 @@ from lstmc.errors import Error
 from lstmc.support.guards import Guards
 from lstmc.torch.calls import Call
 from lstmc.torch.escapes import refuse_changes, refuse_escapes
-from lstmc.torch.execution import MOST_SHAPES, Checked, Executable
+from lstmc.torch.execution import MOST_SHAPES, Checked, CompiledTrace
 from lstmc.torch.reads import Reads
 from lstmc.torch.reference import depends_on_strides
 from lstmc.torch.sizes import Trace, free_sizes, general_trace, trial_sizes
@@ -33,8 +33,8 @@ class _State:
     """What has been traced and checked while the state outside the call was as the guards describe it."""
 
     guards: Guards
-    guesses: list[Executable | None] = field(default_factory=list)
-    exact: FIFOCache[Hashable, Executable] = field(default_factory=lambda: FIFOCache(MOST_KINDS))
+    guesses: list[CompiledTrace | None] = field(default_factory=list)
+    exact: FIFOCache[Hashable, CompiledTrace] = field(default_factory=lambda: FIFOCache(MOST_KINDS))
     chosen: FIFOCache[Hashable, Checked] = field(default_factory=lambda: FIFOCache(MOST_SHAPES))
 
 
@@ -44,7 +44,7 @@ class Variants:
     def __init__(self, precision: str | None, threads: int) -> None:
         self._options = precision, threads
         self._states: deque[_State] = deque(maxlen=_MOST_STATES)  # the newest first, as in `_proven`
-        self._proven: deque[Executable] = deque(maxlen=_MOST_STATES)
+        self._proven: deque[CompiledTrace] = deque(maxlen=_MOST_STATES)
         self._trace_count = self._change_count = 0
 
     def prepare(self, call: Call) -> None:
@@ -92,13 +92,13 @@ class Variants:
                 return self._checked(guess, call)
         return self._checked(self._exactly(call, state, key), call)
 
-    def _checked(self, executable: Executable, call: Call) -> Checked:
+    def _checked(self, executable: CompiledTrace, call: Call) -> Checked:
         checked = executable.checked(call, call.tensors)
         if executable not in self._proven:
             self._proven.appendleft(executable)
         return checked
 
-    def _guess(self, call: Call, state: _State) -> Executable | None:
+    def _guess(self, call: Call, state: _State) -> CompiledTrace | None:
         free = free_sizes(call)
         refuse_escapes(call, trial_sizes(free))
         refuse_changes(call, trial_sizes(free))
@@ -108,15 +108,15 @@ class Variants:
         state.guesses.append(self._executable(call, trace) if trace else None)
         return state.guesses[-1]
 
-    def _exactly(self, call: Call, state: _State, key: Hashable) -> Executable:
+    def _exactly(self, call: Call, state: _State, key: Hashable) -> CompiledTrace:
         executable = state.exact[key] = self._executable(call, Trace.exact(call))
         return executable
 
-    def _executable(self, call: Call, trace: Trace) -> Executable:
+    def _executable(self, call: Call, trace: Trace) -> CompiledTrace:
         self._trace_count += 1
         cause = "its code differs from size to size; pad the inputs to a few sizes"
         warn_at(self._trace_count, call, _CHANGING if len(self._states) == _MOST_STATES else cause)
-        return Executable(trace, *self._options)
+        return CompiledTrace(trace, *self._options)
 
 
 def _occasion(call: Call, *, with_strides: bool) -> Hashable:

@@ -6,7 +6,7 @@ import pytest
 import lstmc
 from lstmc import ops
 from lstmc.backend.llvm.targets import host_target
-from lstmc.backend.plan.kernels import Loop
+from lstmc.backend.plan.kernels import LoopStep
 from lstmc.backend.plan.planner import make_plan
 from lstmc.ir.shapes import dims
 from lstmc.passes.pipeline import optimize
@@ -96,7 +96,7 @@ def gradient(f):
 
 def work(step, length, sizes):
     """A `while` counts as `length` passes, and each pass of a loop as its first."""
-    if not isinstance(step, Loop):
+    if not isinstance(step, LoopStep):
         return dims.evaluate(step.work, sizes)
     count = min(dims.evaluate(step.count, sizes), length) if step.stops else dims.evaluate(step.count, sizes)
     sizes = sizes | {str(step.index): 0}

@@ -8,7 +8,7 @@ import pytest
 import lstmc
 from lstmc.backend.llvm.targets import host_target
 from lstmc.backend.plan import carries, costs, parallel
-from lstmc.backend.plan.kernels import Loop
+from lstmc.backend.plan.kernels import LoopStep
 from lstmc.backend.plan.parallel import rows
 from lstmc.backend.plan.printer import print_plan
 from lstmc.compiler import pipeline
@@ -157,7 +157,7 @@ def test_the_search_for_races_finds_a_kernel_that_overwrites_its_operand(monkeyp
 
 def test_the_search_for_races_finds_one():
     plan = host_plan(optimize(lstmc.parse(LOOP_THAT_ONLY_OVERWRITES_ITS_CARRY.replace("MIDDLE", "z"))), 1)
-    steps_shared = tuple(replace(step, threads=2) if isinstance(step, Loop) else step for step in plan.steps)
+    steps_shared = tuple(replace(step, threads=2) if isinstance(step, LoopStep) else step for step in plan.steps)
     assert not races(plan, {"T": 3})
     assert races(replace(plan, steps=steps_shared), {"T": 3})
 

@@ -10,7 +10,7 @@ from llvmlite import ir
 
 from lstmc.backend.llvm.code import I1, POINTER, Code, Int
 from lstmc.backend.llvm.vector import I64, call
-from lstmc.backend.plan.kernels import Loop, Step
+from lstmc.backend.plan.kernels import LoopStep, Step
 from lstmc.backend.plan.memory import Slot
 from lstmc.backend.plan.planner import Plan
 from lstmc.backend.plan.views import Buffer
@@ -101,7 +101,7 @@ def emit_measure(module: ir.Module, plan: Plan, name: str) -> ir.Function:
 def _extents(steps: Sequence[Step]) -> Iterator[Dim]:
     """Trip counts, which a broadcast can make larger than any buffer."""
     for step in steps:
-        if isinstance(step, Loop):
+        if isinstance(step, LoopStep):
             yield step.count
             yield from _extents(step.body)
         else:

@@ -27,7 +27,7 @@ from lstmc.backend.plan.kernels import (
     Check,
     Gather,
     Kernel,
-    Loop,
+    LoopStep,
     Map,
     Product,
     Rank,
@@ -66,7 +66,7 @@ COUNTERS = ("calls", "ticks", "flops", "weight_bytes", "moved_bytes")
 
 
 @dataclass(frozen=True)
-class Program:
+class LLVMProgram:
     """Both functions are internal until the caller gives them another linkage.
 
     entry: `i32 (ptr* table, i64* sizes, ptr weights, ptr workspace, ptr team)`. The table holds the inputs and
@@ -82,7 +82,7 @@ class Program:
 @with_long_sizes
 def emit_program(
     module: ir.Module, plan: Plan, prefix: str = "model", *, profiled: bool = False, poll: ir.Function | None = None
-) -> Program:
+) -> LLVMProgram:
     """Long loops call `poll` now and then; see `host/interrupts.py`. If that is true, the entry returns -1."""
     library = _KernelLibrary(module, plan, prefix, poll)
     steps = _Section(library, f"{prefix}.steps", profiled).emit(plan.steps)
@@ -92,7 +92,7 @@ def emit_program(
     if profiled:
         code.store(_counters(code, plan), library.calls_emitted * len(COUNTERS) + 1, _clock(code, plan))
     code.b.ret(status)
-    return Program(code.function, emit_measure(module, plan, f"{prefix}.measure"))
+    return LLVMProgram(code.function, emit_measure(module, plan, f"{prefix}.measure"))
 
 
 def _clock(code: Code, plan: Plan) -> Int:
@@ -105,7 +105,7 @@ def _counters(code: Code, plan: Plan) -> ir.Value:
 
 
 def _length(steps: Sequence[Step]) -> int:
-    return sum(1 + _length(step.body) if isinstance(step, Loop) else 1 for step in steps)
+    return sum(1 + _length(step.body) if isinstance(step, LoopStep) else 1 for step in steps)
 
 
 def _pieces(steps: Sequence[Step]) -> list[list[Step]]:
@@ -219,7 +219,7 @@ class _Section(Code):
             return
         for step in steps:
             self._enter_float_mode(step)
-            if isinstance(step, Loop):
+            if isinstance(step, LoopStep):
                 before = self.flushes
                 (self._loop if step.threads == 1 else self._shared_loop)(step)
                 self.flushes = before if self.flushes == before else None  # it may have taken no step
@@ -248,7 +248,7 @@ class _Section(Code):
     def _bound(self) -> dict[str, ir.Value]:
         return {name: x.value for name, x in self.symbols.items() if name not in self.plan.module.symbols}
 
-    def _loop(self, loop: Loop) -> None:
+    def _loop(self, loop: LoopStep) -> None:
         start, count = self.dim(loop.start), self.dim(loop.count)
         stopped = self.b.append_basic_block("stopped") if loop.stops else None
         with self.loop(count) as done, self.scope():
@@ -274,7 +274,7 @@ class _Section(Code):
             self.store(self.work_met, 1, 0)
             self.return_if(self.b.call(self.library.poll, [self.workspace, I1(True)]), I32(-1))
 
-    def _shared_loop(self, loop: Loop) -> None:
+    def _shared_loop(self, loop: LoopStep) -> None:
         """It is in the main function and cannot fail, so each thread runs a section of its own."""
         part = local_symbol("thread")
         start, stop = loop.count * part // THREADS, loop.count * (part + 1) // THREADS

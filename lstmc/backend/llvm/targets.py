@@ -171,7 +171,10 @@ def host_identity() -> str:
 
 
 def resolve_target(triple: str | None, cpu: str | None) -> Target:
-    """With neither, this machine. A triple without a CPU means the baseline of its architecture."""
+    """Find the target for a triple and a CPU.
+
+    With neither, this machine. A triple without a CPU means the baseline of its architecture.
+    """
     if triple is None and cpu is None:
         return host_target()
     canonical = host_target().triple if triple is None else _canonical_triple(str(triple))

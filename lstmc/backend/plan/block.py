@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from lstmc.backend.plan.kernels import Kernel, Loop, Step, copy
+from lstmc.backend.plan.kernels import Kernel, LoopStep, Step, copy
 from lstmc.backend.plan.views import Buffer, Space, View, local_symbol
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, Shape
@@ -42,9 +42,9 @@ class Block:
         if not is_empty:
             self.steps.append(step)
 
-    def as_loop(self, *, reverse: bool = False) -> Loop:
+    def as_loop(self, *, reverse: bool = False) -> LoopStep:
         work = self.count * dims.total(step.work for step in self.steps)
-        return Loop(self.index, self.count, tuple(self.steps), reverse, work=work)
+        return LoopStep(self.index, self.count, tuple(self.steps), reverse, work=work)
 
     def temporary(self, shape: Shape, dtype: DType, *, is_carry: bool = False) -> View:
         buffer = Buffer(Space.WORKSPACE, dtype, dims.product(shape), is_carry=is_carry)

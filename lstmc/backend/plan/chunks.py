@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from lstmc.backend.plan.block import Block
 from lstmc.backend.plan.costs import costs_of
-from lstmc.backend.plan.kernels import Kernel, Loop, Map, Product, Reduce, Scatter, Step, kernels_in, map_views
+from lstmc.backend.plan.kernels import Kernel, LoopStep, Map, Product, Reduce, Scatter, Step, kernels_in, map_views
 from lstmc.backend.plan.row_groups import RowGroup, row_count, row_groups
 from lstmc.backend.plan.views import Buffer, Space, View, is_at_most, local_symbol, merge_axes
 from lstmc.backend.target import Target
@@ -23,7 +23,7 @@ from lstmc.ir.shapes.dims import Dim
 
 def run_in_chunks(block: Block, target: Target) -> None:
     """Kernels with no loop among them are chunked too, but not within a loop's step, which is small already."""
-    if block.parent and not any(isinstance(step, Loop) for step in block.steps):
+    if block.parent and not any(isinstance(step, LoopStep) for step in block.steps):
         return
     steps: list[Step] = []
     for group in row_groups(
@@ -50,9 +50,9 @@ def _by_longer_rows(step: Step) -> Step:
     return step.with_views([by_place.get(n, view) for n, view in enumerate(step.views)])
 
 
-def stepwise_kernels(loop: Loop) -> list[Kernel]:
-    """Those that run at every step of a loop, and not just once for each chunk."""
-    return list(kernels_in([step for step in loop.body if isinstance(step, Loop) or not loop.lets]))
+def stepwise_kernels(loop: LoopStep) -> list[Kernel]:
+    """Find the kernels that run at every step of a loop, and not just once for each chunk."""
+    return list(kernels_in([step for step in loop.body if isinstance(step, LoopStep) or not loop.lets]))
 
 
 def _budget(group: RowGroup, target: Target) -> Dim:
@@ -69,7 +69,7 @@ def _evenest(steps: int, count: int) -> int:
     return min(nearby, key=lambda length: (-count % length, abs(length - steps)))
 
 
-def _chunked(group: RowGroup, target: Target, suffix: str) -> Loop | None:
+def _chunked(group: RowGroup, target: Target, suffix: str) -> LoopStep | None:
     count, budget = group.count, _budget(group, target)
     assert count is not None
 
@@ -90,7 +90,7 @@ def _chunked(group: RowGroup, target: Target, suffix: str) -> Loop | None:
         steps = _evenest(steps, count)
         lets = {start: chunk * steps, length: dims.minimum(steps, count - start)}
         # A kernel of fixed size needs code for one count of rows only, so the last chunk repeats a few to fill up.
-        can_repeat = not any(isinstance(step, Loop | Scatter) for step in group.steps[:-1])
+        can_repeat = not any(isinstance(step, LoopStep | Scatter) for step in group.steps[:-1])
         if count % steps == 0 or (can_repeat and not isinstance(group.steps[-1], Scatter)):
             first, rows = local_symbol(f"first{suffix}"), steps
             lets[first] = dims.minimum(start, count - steps)
@@ -108,7 +108,7 @@ def _chunked(group: RowGroup, target: Target, suffix: str) -> Loop | None:
         return replace(view, buffer=buffers[view.buffer], offset=view.offset - first * row_sizes[view.buffer])
 
     def partial(step: Step) -> Step:
-        if isinstance(step, Loop):
+        if isinstance(step, LoopStep):
             return replace(step, start=start, count=length)
         factor, views = per_row(row_count(step)), enumerate(step.views)
         return step.with_views(
@@ -117,4 +117,4 @@ def _chunked(group: RowGroup, target: Target, suffix: str) -> Loop | None:
 
     body, work = map_views(list(map(partial, group.steps)), rebased), dims.total(step.work for step in group.steps)
     reverse = any(loop.reverse for loop, _ in group.loops)
-    return Loop(chunk, dims.ceil_divide(count, steps), body, reverse, lets=tuple(lets.items()), work=work)
+    return LoopStep(chunk, dims.ceil_divide(count, steps), body, reverse, lets=tuple(lets.items()), work=work)

@@ -18,7 +18,10 @@ def _meaning(text: str) -> Any:
 
 @dataclass(frozen=True)
 class Costs:
-    """Work is `Kernel.work`: about one for each multiplication or load. Other sizes are in bytes."""
+    """The planner's thresholds for one machine.
+
+    Work is `Kernel.work`: about one for each multiplication or load. Other sizes are in bytes.
+    """
 
     least_shared_work: int = _meaning("a smaller kernel stays on one thread")
     least_work_to_wake: int = _meaning("a call stays on one thread until it has met this much")

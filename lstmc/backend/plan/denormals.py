@@ -20,7 +20,18 @@ import numpy as np
 
 from lstmc.backend.plan.dots import BFLOAT_DOT, BFLOAT_PAIRS
 from lstmc.backend.plan.formula import Formula, Instruction
-from lstmc.backend.plan.kernels import Kernel, Loop, Map, Product, Rank, Reduce, Scatter, Step, kernels_in, map_kernels
+from lstmc.backend.plan.kernels import (
+    Kernel,
+    LoopStep,
+    Map,
+    Product,
+    Rank,
+    Reduce,
+    Scatter,
+    Step,
+    kernels_in,
+    map_kernels,
+)
 from lstmc.backend.plan.ranges import Range, ranges_of
 from lstmc.backend.plan.views import Space, View
 from lstmc.ir.ops import REDUCE_PROD
@@ -52,12 +63,12 @@ def flushing_where_harmless(steps: Sequence[Step]) -> tuple[Step, ...]:
 
     def marked(step: Step) -> Step:
         nonlocal flushes
-        if isinstance(step, Loop) and any(isinstance(inner, Loop) for inner in step.body):
+        if isinstance(step, LoopStep) and any(isinstance(inner, LoopStep) for inner in step.body):
             return replace(step, body=tuple(map(marked, step.body)))
         # Changing the mode costs as much as a small kernel, so an innermost loop has one mode.
         if any(id(kernel) in sensitive for kernel in kernels_in([step])):
             flushes = False
-        elif isinstance(step, Loop | Product):
+        elif isinstance(step, LoopStep | Product):
             flushes = True
         return map_kernels([step], in_mode)[0]
 
@@ -80,7 +91,7 @@ def _computes(kernel: Kernel) -> bool:
 def _with_context(steps: Sequence[Step], near_product: bool = False) -> Iterator[tuple[Kernel, bool]]:
     """Each kernel, and whether a product is in the same loop."""
     for step in steps:
-        if isinstance(step, Loop):
+        if isinstance(step, LoopStep):
             yield from _with_context(step.body, not step.lets and any(isinstance(x, Product) for x in step.body))
         else:
             yield step, near_product

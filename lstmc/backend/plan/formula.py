@@ -18,7 +18,7 @@ def no_native_form(op: Op) -> Error:
 
 @dataclass(frozen=True)
 class Instruction:
-    """`operands` number the formula's arguments first, and then its instructions."""
+    """One elementwise op of a formula. `operands` number the formula's arguments first, then its instructions."""
 
     op: Op
     operands: tuple[int, ...]
@@ -43,7 +43,7 @@ class Formula:
         return cls((source,), (Instruction(ops.CAST, (0,), destination),), (1,))
 
     def with_converted(self, result: int, dtype: DType, *, raised: bool = False) -> Formula:
-        """With one more result: that one as another type. If `raised`, an int8 becomes a uint8 that is 128 more."""
+        """Add a result that is a conversion of another. If `raised`, an int8 becomes a uint8 that is 128 more."""
         count = len(self.dtypes)
         steps = [Instruction(ops.CAST, (self.results[result],), dtype)]
         if raised:

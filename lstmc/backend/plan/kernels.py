@@ -63,7 +63,7 @@ class Kernel:
         return replace(self, reads=tuple(views[: len(self.reads)]), writes=tuple(views[len(self.reads) :]))
 
     def detached(self) -> Self:
-        """Without its buffers and offsets. Kernels that are equal in this form can share their code."""
+        """Return the kernel without its buffers and offsets. Kernels that are equal in this form share their code."""
         return self.with_views([View(_stand_in(v.buffer), 0, v.shape, v.strides) for v in self.views])
 
 
@@ -272,7 +272,7 @@ class Rank(Kernel):
 
 
 @dataclass(frozen=True)
-class Loop:
+class LoopStep:
     """Runs `body` with `index` at each of `count` values from `start`, and each of `lets` bound to its value.
 
     Where `threads` is not 1, the passes are independent, and that many threads share them if `work` is enough
@@ -294,14 +294,14 @@ class Loop:
         return any(isinstance(step, Stop) for step in self.body[:1])
 
 
-Step: TypeAlias = Kernel | Loop
+Step: TypeAlias = Kernel | LoopStep
 
 THREADS = local_symbol("threads")
 
 
 def kernels_in(steps: Sequence[Step]) -> Iterator[Kernel]:
     for step in steps:
-        if isinstance(step, Loop):
+        if isinstance(step, LoopStep):
             yield from kernels_in(step.body)
         else:
             yield step
@@ -309,13 +309,14 @@ def kernels_in(steps: Sequence[Step]) -> Iterator[Kernel]:
 
 def uses_threads(steps: Sequence[Step]) -> bool:
     return any(
-        step.threads != 1 or uses_threads(step.body) if isinstance(step, Loop) else step.shared for step in steps
+        step.threads != 1 or uses_threads(step.body) if isinstance(step, LoopStep) else step.shared for step in steps
     )
 
 
 def map_kernels(steps: Sequence[Step], change: Callable[[Kernel], Kernel]) -> tuple[Step, ...]:
     return tuple(
-        replace(step, body=map_kernels(step.body, change)) if isinstance(step, Loop) else change(step) for step in steps
+        replace(step, body=map_kernels(step.body, change)) if isinstance(step, LoopStep) else change(step)
+        for step in steps
     )
 
 

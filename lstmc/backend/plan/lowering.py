@@ -31,7 +31,7 @@ _MOST_STORES = 3
 
 
 @dataclass(frozen=True)
-class Failure:
+class CheckFailure:
     """What a failed check reports. `code` is a key of `ops.ERROR_CODES`."""
 
     code: str
@@ -40,11 +40,11 @@ class Failure:
 
 @dataclass
 class Lowering:
-    """What all the functions of one module share."""
+    """The state that the lowerings of all the functions of one module share."""
 
     target: Target
     module: Module
-    failures: list[Failure] = field(default_factory=list)
+    failures: list[CheckFailure] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.products = ProductPlanner(self.target)
@@ -108,12 +108,12 @@ class _FunctionLowering:
         return home
 
     def _check(self, node: Node, condition: View, value: View) -> View:
-        self.shared.failures.append(Failure(node.attrs["code"], node.attrs["message"]))
+        self.shared.failures.append(CheckFailure(node.attrs["code"], node.attrs["message"]))
         self.block.add(Check(reads=(condition,), failure=len(self.shared.failures), origin=node.origin))
         return value
 
     def _size(self, node: Node, count: View) -> View:
-        self.shared.failures.append(Failure("length", node.attrs["message"]))
+        self.shared.failures.append(CheckFailure("length", node.attrs["message"]))
         self.block.found.update(filter(None, [node.binds]))
         known = {name for block in (self.block.root, *self.block.lineage) for name in block.found}
         facts = [fact for fact in self.shared.module.constraints if node.binds in fact.symbols]

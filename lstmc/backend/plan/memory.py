@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from lstmc.backend.plan.kernels import Loop, Step, kernels_in
+from lstmc.backend.plan.kernels import LoopStep, Step, kernels_in
 from lstmc.backend.plan.views import Buffer, Space
 from lstmc.backend.target import ALIGNMENT
 from lstmc.ir.shapes import bounds
@@ -77,7 +77,7 @@ class Slot:
 def assign_slots(steps: Sequence[Step], limits: Mapping[str, Dim]) -> list[Slot]:
     """Slots of fixed size come first, so that their offsets are constants. `limits` bound the sizes from data."""
     intervals = _live_intervals(steps)
-    shared_loops = [step for step in steps if isinstance(step, Loop) and step.threads != 1]
+    shared_loops = [step for step in steps if isinstance(step, LoopStep) and step.threads != 1]
     kept_apart = {view.buffer for kernel in kernels_in(shared_loops) for view in kernel.writes}
     fixed, symbolic = dict[Buffer, int](), dict[Buffer, Dim]()
     for buffer in intervals:
@@ -155,7 +155,7 @@ def _live_intervals(steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:
         for step in steps:
             span = [next(clock)]
             path = [*around, span]
-            if isinstance(step, Loop) and step.threads == 1:
+            if isinstance(step, LoopStep) and step.threads == 1:
                 visit(step.body, path, clock)
             else:
                 for view in (view for kernel in kernels_in([step]) for view in kernel.views):

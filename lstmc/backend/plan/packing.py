@@ -40,7 +40,10 @@ _MOST_COST = 0.85
 
 @dataclass(frozen=True)
 class Pruning:
-    """`counts` gives the steps of each panel, and `occupied`, which is [block rows, block columns], what to keep."""
+    """The blocks of a sparse matrix that are stored.
+
+    `counts` gives the steps of each panel, and `occupied`, which is [block rows, block columns], what to keep.
+    """
 
     blocks: Blocks
     lanes: int

@@ -10,7 +10,7 @@ from lstmc.backend.plan.block import Block
 from lstmc.backend.plan.denormals import flushing_where_harmless, keeping_denormals
 from lstmc.backend.plan.dots import BFLOAT_DOT, BFLOAT_PAIRS
 from lstmc.backend.plan.kernels import Kernel, Map, Product, Step, kernels_in, map_kernels
-from lstmc.backend.plan.lowering import Failure, Lowering
+from lstmc.backend.plan.lowering import CheckFailure, Lowering
 from lstmc.backend.plan.memory import Slot, Weights, assign_slots
 from lstmc.backend.plan.parallel import parallelize
 from lstmc.backend.plan.rolling import roll, without_stacked_inputs
@@ -34,7 +34,7 @@ class Plan:
     steps: tuple[Step, ...]
     weights: Weights
     slots: list[Slot]
-    failures: list[Failure]  # a call that returns n > 0 has failed with failures[n - 1]
+    failures: list[CheckFailure]  # a call that returns n > 0 has failed with failures[n - 1]
 
     @property
     def writes_inputs(self) -> bool:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from lstmc.backend.plan.formula import Formula
-from lstmc.backend.plan.kernels import Bind, Check, Indexed, Kernel, Loop, Map, Product, Reduce, Step
+from lstmc.backend.plan.kernels import Bind, Check, Indexed, Kernel, LoopStep, Map, Product, Reduce, Step
 from lstmc.backend.plan.planner import Plan, with_long_sizes
 from lstmc.backend.plan.views import Buffer, Space, View
 from lstmc.ir.types import is_float, shape_text
@@ -88,7 +88,7 @@ class _Printer:
 
     def _steps(self, steps: Sequence[Step], indent: str) -> Iterator[str]:
         for step in steps:
-            if isinstance(step, Loop):
+            if isinstance(step, LoopStep):
                 threads = f", on {step.threads} threads" if step.threads != 1 else ""
                 order = " reversed" if step.reverse else ""
                 yield f"{indent}for {step.index} in {step.start} .. {step.start + step.count}{order}{threads}:"

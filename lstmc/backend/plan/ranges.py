@@ -19,7 +19,10 @@ _LARGE = 2.0**20
 
 
 class Range(NamedTuple):
-    """`is_explosive` marks a value that can be huge on ordinary data, as an exponential or a quotient can."""
+    """The interval in which a value's elements lie.
+
+    `is_explosive` marks a value that can be huge on ordinary data, as an exponential or a quotient can.
+    """
 
     low: float = -math.inf
     high: float = math.inf

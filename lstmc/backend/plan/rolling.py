@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
-from lstmc.backend.plan.kernels import Indexed, Kernel, Loop, Map, Step, copy, kernels_in, map_views
+from lstmc.backend.plan.kernels import Indexed, Kernel, LoopStep, Map, Step, copy, kernels_in, map_views
 from lstmc.backend.plan.views import Buffer, Space, View, is_at_most, local_symbol
 from lstmc.ir.shapes import dims
 
@@ -70,7 +70,7 @@ def roll(steps: Sequence[Step]) -> tuple[Step, ...]:
     rolled: list[Step] = []
     for _, group in itertools.groupby(steps, _likeness):
         like = list(group)
-        if isinstance(like[0], Loop):
+        if isinstance(like[0], LoopStep):
             rolled.append(replace(like[0], body=roll(like[0].body)))
             continue
         for run in _evenly_spaced([step for step in like if isinstance(step, Kernel)]):
@@ -97,7 +97,7 @@ def _evenly_spaced(kernels: list[Kernel]) -> Iterator[list[Kernel]]:
     yield run
 
 
-def _as_loop(run: list[Kernel]) -> Loop:
+def _as_loop(run: list[Kernel]) -> LoopStep:
     def varying(views: tuple[View, ...]) -> View:
         first, buffers = views[0], tuple(view.buffer for view in views)
         choice = Buffer(Space.CHOICE, first.dtype, choices=buffers, chooser=_INDEX)
@@ -105,4 +105,4 @@ def _as_loop(run: list[Kernel]) -> Loop:
         return replace(first, buffer=choice if len(set(buffers)) > 1 else first.buffer, offset=offset)
 
     views = [varying(column) for column in zip(*(kernel.views for kernel in run), strict=True)]
-    return Loop(_INDEX, len(run), (run[0].with_views(views),))
+    return LoopStep(_INDEX, len(run), (run[0].with_views(views),))

@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from lstmc.backend.plan.footprint import Footprint
-from lstmc.backend.plan.kernels import Loop, Scatter, Step, kernels_in
+from lstmc.backend.plan.kernels import LoopStep, Scatter, Step, kernels_in
 from lstmc.backend.plan.views import Buffer, View, is_at_most
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
@@ -29,7 +29,7 @@ class RowGroup:
     footprint: Footprint
     untiled: set[Buffer]
     # Bit sets of the loops in the block: those that each loop here is or depends on, and the same for all its steps.
-    loops: list[tuple[Loop, int]] = field(default_factory=list)
+    loops: list[tuple[LoopStep, int]] = field(default_factory=list)
     upstream: int = 0
     private: set[Buffer] = field(default_factory=set)  # temporaries that it tiles, and that no other step touches
 
@@ -39,7 +39,7 @@ class RowGroup:
 
 
 def row_count(step: Step) -> Dim:
-    return step.count if isinstance(step, Loop) else step.shape[0]
+    return step.count if isinstance(step, LoopStep) else step.shape[0]
 
 
 def row_groups(steps: Sequence[Step], temporaries: Collection[Buffer], least_bytes: int) -> list[RowGroup]:
@@ -73,7 +73,7 @@ def _single_steps(steps: Sequence[Step]) -> list[RowGroup]:
     for step in steps:
         strides = list(_row_strides(step))
         can_cut = any(stride is not None for _, stride in strides) and row_count(step) != 1
-        can_cut &= not (isinstance(step, Loop) and step.stops)  # chunks would run on after the stop
+        can_cut &= not (isinstance(step, LoopStep) and step.stops)  # chunks would run on after the stop
         count = row_count(step) if can_cut else None
         untiled = {
             v.buffer for v, stride in strides if stride is None or count is None or stride * count != v.buffer.size
@@ -83,7 +83,7 @@ def _single_steps(steps: Sequence[Step]) -> list[RowGroup]:
         group = RowGroup([step], count, Footprint(step), untiled)
         for buffer in group.footprint.reads:
             group.upstream |= written_after[buffer]
-        if isinstance(step, Loop):
+        if isinstance(step, LoopStep):
             group.upstream |= (loop_bit := loop_bit << 1)
             group.loops.append((step, group.upstream))
         for buffer in group.footprint.writes:
@@ -94,7 +94,7 @@ def _single_steps(steps: Sequence[Step]) -> list[RowGroup]:
 
 def _row_strides(step: Step) -> Iterator[tuple[View, Dim | None]]:
     """Yield each view with its stride per row, or with None if every row may use all of it."""
-    if isinstance(step, Loop):
+    if isinstance(step, LoopStep):
         following = {str(step.index): step.index + 1}
         for view in (view for kernel in kernels_in(step.body) for view in kernel.views):
             yield view, dims.substitute(view.offset, following) - view.offset

@@ -99,7 +99,7 @@ class View:
         return View(self.buffer, self.offset + start * stride, splice(self.shape, axis, *sizes), strides)
 
     def reshape(self, shape: Shape) -> View | None:
-        """None where strides cannot express it."""
+        """Return the same elements in another shape, or None if strides cannot express that."""
         if 0 in shape or 0 in self.shape:
             return View(self.buffer, 0, shape, row_major_strides(shape))
         runs = merge_axes([self])[0]

@@ -22,7 +22,7 @@ _DEEPEST = 100  # of JSON's brackets, so that no walk over them can exhaust the 
 
 
 class Settings:
-    """A setting that is null counts as absent."""
+    """A JSON object whose values are checked as they are read. A setting that is null counts as absent."""
 
     def __init__(self, content: object, what: str = "an entry") -> None:
         if not isinstance(content, dict):

@@ -62,7 +62,10 @@ class Complex:
 
 
 def radices(points: int) -> list[int] | None:
-    """None if `points` has a larger prime factor. The 4s come last, as their parts can be transposed by vectors."""
+    """Factor the length of an FFT into radices.
+
+    None if `points` has a larger prime factor. The 4s come last, as their parts can be transposed by vectors.
+    """
     found = []
     for radix in _RADICES:
         while points % radix == 0:

@@ -105,7 +105,7 @@ class NotStatic(Error):
 
 
 class AlreadyReported(Error):
-    """What is wrong is in `OnnxBuilder.problems` already."""
+    """An error whose cause is listed in `OnnxBuilder.problems` already."""
 
 
 @dataclass
@@ -118,7 +118,10 @@ class LoopState:
 
 
 class OnnxBuilder(Builder):
-    """`opset` and `wanted` describe the node in hand. `wanted` says which of its outputs are read."""
+    """The builder that ONNX operators emit into.
+
+    `opset` and `wanted` describe the node in hand. `wanted` says which of its outputs are read.
+    """
 
     def __init__(
         self, sizes: Sizes | None = None, parent: OnnxBuilder | None = None, max_steps: int | None = None

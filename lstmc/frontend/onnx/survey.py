@@ -46,7 +46,7 @@ def unsupported(source: Source) -> list[str]:
 
 
 def summarize(source: Source) -> Summary:
-    """It works for a model that cannot be imported too."""
+    """Describe a model as its file declares it, even if it cannot be imported."""
     model = ModelFile.read(source).proto
     survey, graph = Survey(model), model.graph
     initialized = {tensor.name for tensor in graph.initializer}

@@ -27,7 +27,7 @@ def stand_in(dim: Dim, size: int) -> int:
 
 @dataclass(eq=False)
 class Storage:
-    """That of one array, and of all its views. `updates` holds the place of each value that was written into it."""
+    """The memory that an array shares with its views. `updates` holds the place of each value written into it."""
 
     shape: Shape
     frame: TraceFrame

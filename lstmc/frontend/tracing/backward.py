@@ -90,7 +90,7 @@ def custom_vjp(f: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> Cu
 
 
 class CustomVJP:
-    """Made by `lstmc.custom_vjp`."""
+    """A function with a user's own gradient rule, as `lstmc.custom_vjp` makes it."""
 
     def __init__(self, f: Callable[..., Any], fixed: Sequence[int]) -> None:
         functools.update_wrapper(self, f, updated=())

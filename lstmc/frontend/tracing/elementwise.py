@@ -19,7 +19,7 @@ from lstmc.frontend.library.control import selected
 from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.frames import builder, current
 from lstmc.frontend.tracing.promotion import common_dtype, converted, float_dtype, promoted
-from lstmc.frontend.tracing.staging import integer, is_static, lift, op
+from lstmc.frontend.tracing.staging import integer, is_static, lift, named_op, op
 from lstmc.frontend.tracing.tracer import OPERATIONS, Tracer, Wrapped, of_sizes
 from lstmc.ir import Builder, Value
 from lstmc.ir.types import BOOL, FLOAT64, INT64, DType, is_float, is_integer
@@ -125,7 +125,7 @@ def _unary(name: str, rule: TypeRule, build: Callable[[Builder, Value], Value], 
     def function(x: Any, /) -> Any:
         return _apply(rule, build, x, name=name)
 
-    return _published(function, name, doc)
+    return named_op(function, name, doc or f"As `numpy.{name}`.")
 
 
 def _binary(name: str, rule: TypeRule, build: Callable[[Builder, Value, Value], Value]) -> Callable[..., Any]:
@@ -133,13 +133,7 @@ def _binary(name: str, rule: TypeRule, build: Callable[[Builder, Value, Value], 
         size = of_sizes(name, x1, x2) if name in ("maximum", "minimum") else None
         return _apply(rule, build, x1, x2, name=name) if size is None else size
 
-    return _published(function, name, "")
-
-
-def _published(function: Callable[..., Any], name: str, doc: str) -> Callable[..., Any]:
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = doc or f"As `numpy.{name}`."
-    return op(function)
+    return named_op(function, name, f"As `numpy.{name}`.")
 
 
 def _on_bools(logical: Callable[..., Value], otherwise: Callable[..., Value]) -> Callable[..., Value]:

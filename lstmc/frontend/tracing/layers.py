@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,17 @@ from lstmc.frontend.tracing.creation import asarray
 from lstmc.frontend.tracing.frames import builder
 from lstmc.frontend.tracing.indexing import index_array
 from lstmc.frontend.tracing.promotion import promoted
-from lstmc.frontend.tracing.staging import dimension, dimensions, integer, integers, lift, op, size_of, value_of
+from lstmc.frontend.tracing.staging import (
+    dimension,
+    dimensions,
+    integer,
+    integers,
+    lift,
+    named_op,
+    op,
+    size_of,
+    value_of,
+)
 from lstmc.ir import Value, ops
 from lstmc.ir.types import BOOL, INT64, as_dtype, computation_dtype, is_float, is_integer, shape_text
 
@@ -63,75 +74,54 @@ def _kernel(weight: Value) -> tuple[Any, ...]:
     return lift(weight).shape[2:]
 
 
-def _conv(rank: int, operands: tuple[Any, Any, Any], stride: Any, padding: Any, dilation: Any, groups: Any) -> Value:
-    (x, weight, bias), named = _convolution_operands(rank, *operands), isinstance(padding, str)
-    if named and padding not in ("same", "valid"):
-        raise Error(f"padding is {padding!r}, but must be 'same', 'valid' or a number of elements")
-    axes = _sliding(_kernel(weight), rank, stride, 0 if named else padding, dilation)
-    if named and padding == "same":
-        if any(axis.stride != 1 for axis in axes):
-            raise Error(f"padding='same' needs a stride of 1, not {stride!r}; give the padding as a number")
-        axes = [axis.centred(axis.span - 1) for axis in axes]
-    return _batched_as(x, convolution.conv(builder(), _batched(x, rank), weight, bias, axes, integer(groups, "groups")))
+def _conv(rank: int) -> Callable[..., Any]:
+    def layer(
+        input: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: Any = 1
+    ) -> Any:
+        (x, weight, bias), named = _convolution_operands(rank, input, weight, bias), isinstance(padding, str)
+        if named and padding not in ("same", "valid"):
+            raise Error(f"padding is {padding!r}, but must be 'same', 'valid' or a number of elements")
+        axes = _sliding(_kernel(weight), rank, stride, 0 if named else padding, dilation)
+        if named and padding == "same":
+            if any(axis.stride != 1 for axis in axes):
+                raise Error(f"padding='same' needs a stride of 1, not {stride!r}; give the padding as a number")
+            axes = [axis.centred(axis.span - 1) for axis in axes]
+        y = convolution.conv(builder(), _batched(x, rank), weight, bias, axes, integer(groups, "groups"))
+        return _batched_as(x, y)
+
+    name = f"conv{rank}d"
+    return named_op(layer, name, f"As `torch.nn.functional.{name}`. `weight` is [outputs, channels / groups, *kernel].")
 
 
-@op
-def conv1d(
-    input: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: Any = 1
-) -> Any:
-    """As `torch.nn.functional.conv1d`. `weight` is [outputs, channels / groups, kernel]."""
-    return _conv(1, (input, weight, bias), stride, padding, dilation, groups)
+conv1d, conv2d = _conv(1), _conv(2)
 
 
-@op
-def conv2d(
-    input: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: Any = 1
-) -> Any:
-    """As `torch.nn.functional.conv2d`. `weight` is [outputs, channels / groups, height, width]."""
-    return _conv(2, (input, weight, bias), stride, padding, dilation, groups)
+def _conv_transpose(rank: int) -> Callable[..., Any]:
+    def layer(
+        input: Any,
+        weight: Any,
+        bias: Any = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        output_padding: Any = 0,
+        groups: Any = 1,
+        dilation: Any = 1,
+    ) -> Any:
+        x, weight, bias = _convolution_operands(rank, input, weight, bias)
+        axes = _sliding(_kernel(weight), rank, stride, padding, dilation)
+        extras = _per_axis(output_padding, rank, "output_padding", 0)
+        for index, (axis, more) in enumerate(zip(axes, extras, strict=True)):
+            if more >= max(axis.stride, axis.dilation):
+                raise Error(f"output_padding is {output_padding!r}, but must be less than the stride or the dilation")
+            axes[index] = Sliding(axis.size, axis.stride, axis.dilation, axis.before, axis.after - more)
+        y = convolution.conv_transpose(builder(), _batched(x, rank), weight, bias, axes, integer(groups, "groups"))
+        return _batched_as(x, y)
+
+    name = f"conv_transpose{rank}d"
+    return named_op(layer, name, f"As `torch.nn.functional.{name}`. `weight` is [channels, outputs / groups, *kernel].")
 
 
-def _conv_transpose(
-    rank: int, operands: tuple[Any, Any, Any], stride: Any, padding: Any, extra: Any, groups: Any, dilation: Any
-) -> Value:
-    x, weight, bias = _convolution_operands(rank, *operands)
-    axes = _sliding(_kernel(weight), rank, stride, padding, dilation)
-    for index, (axis, more) in enumerate(zip(axes, _per_axis(extra, rank, "output_padding", 0), strict=True)):
-        if more >= max(axis.stride, axis.dilation):
-            raise Error(f"output_padding is {extra!r}, but must be less than the stride or the dilation")
-        axes[index] = Sliding(axis.size, axis.stride, axis.dilation, axis.before, axis.after - more)
-    y = convolution.conv_transpose(builder(), _batched(x, rank), weight, bias, axes, integer(groups, "groups"))
-    return _batched_as(x, y)
-
-
-@op
-def conv_transpose1d(
-    input: Any,
-    weight: Any,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
-    groups: Any = 1,
-    dilation: Any = 1,
-) -> Any:
-    """As `torch.nn.functional.conv_transpose1d`. `weight` is [channels, outputs / groups, kernel]."""
-    return _conv_transpose(1, (input, weight, bias), stride, padding, output_padding, groups, dilation)
-
-
-@op
-def conv_transpose2d(
-    input: Any,
-    weight: Any,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
-    groups: Any = 1,
-    dilation: Any = 1,
-) -> Any:
-    """As `torch.nn.functional.conv_transpose2d`. `weight` is [channels, outputs / groups, height, width]."""
-    return _conv_transpose(2, (input, weight, bias), stride, padding, output_padding, groups, dilation)
+conv_transpose1d, conv_transpose2d = _conv_transpose(1), _conv_transpose(2)
 
 
 def _pool_axes(x: Value, kernel: Any, stride: Any, padding: Any, dilation: Any) -> list[Sliding]:
@@ -148,41 +138,28 @@ def _pool_axes(x: Value, kernel: Any, stride: Any, padding: Any, dilation: Any) 
     return axes
 
 
-def _max_pool(rank: int, input: Any, settings: tuple[Any, Any, Any, Any], ceil_mode: bool, indices: bool) -> Any:
-    b, given = builder(), value_of(input, "input")
-    x = _batched(b.cast(given, "uint8") if given.dtype == BOOL else given, rank)
-    axes = _pool_axes(x, *settings)
-    axes = pooling.rounded_up(b, x, axes) if ceil_mode else axes
-    largest = _batched_as(given, b.cast(pooling.largest(b, x, axes), given.dtype))
-    return (largest, _batched_as(given, pooling.first_largest(b, x, axes)[1])) if indices else largest
+def _max_pool(rank: int) -> Callable[..., Any]:
+    def layer(
+        input: Any,
+        kernel_size: Any,
+        stride: Any = None,
+        padding: Any = 0,
+        dilation: Any = 1,
+        ceil_mode: bool = False,
+        return_indices: bool = False,
+    ) -> Any:
+        b, given = builder(), value_of(input, "input")
+        x = _batched(b.cast(given, "uint8") if given.dtype == BOOL else given, rank)
+        axes = _pool_axes(x, kernel_size, stride, padding, dilation)
+        axes = pooling.rounded_up(b, x, axes) if ceil_mode else axes
+        largest = _batched_as(given, b.cast(pooling.largest(b, x, axes), given.dtype))
+        return (largest, _batched_as(given, pooling.first_largest(b, x, axes)[1])) if return_indices else largest
+
+    name = f"max_pool{rank}d"
+    return named_op(layer, name, f"As `torch.nn.functional.{name}`. Of elements that tie, the first gets the gradient.")
 
 
-@op
-def max_pool1d(
-    input: Any,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> Any:
-    """As `torch.nn.functional.max_pool1d`. Of elements that tie, the first gets the gradient."""
-    return _max_pool(1, input, (kernel_size, stride, padding, dilation), ceil_mode, return_indices)
-
-
-@op
-def max_pool2d(
-    input: Any,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> Any:
-    """As `torch.nn.functional.max_pool2d`. Of elements that tie, the first gets the gradient."""
-    return _max_pool(2, input, (kernel_size, stride, padding, dilation), ceil_mode, return_indices)
+max_pool1d, max_pool2d = _max_pool(1), _max_pool(2)
 
 
 def _avg_pool(

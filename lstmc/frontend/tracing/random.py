@@ -77,7 +77,7 @@ def uniform(key: Any, shape: Any = (), dtype: Any = "float32", minval: Any = 0, 
 
 @operation
 def normal(key: Any, shape: Any = (), dtype: Any = "float32") -> Any:
-    """With a mean of 0 and a variance of 1."""
+    """Draw from the normal distribution with a mean of 0 and a variance of 1."""
     return random.normal(builder(), _key(key), _shape(shape), _float_type(dtype))
 
 

@@ -58,6 +58,13 @@ def op(function: Callable[P, Any]) -> Callable[P, Any]:
     return call
 
 
+def named_op(function: Callable[..., Any], name: str, doc: str) -> Callable[..., Any]:
+    """Make an `op` of a function that a factory has built, and that has no name or docstring of its own."""
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc
+    return op(function)
+
+
 def _traced(result: Any) -> Any:
     """As they do eagerly, operations give arrays of their own."""
     if isinstance(result, Tracer):

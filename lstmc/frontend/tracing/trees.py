@@ -30,7 +30,7 @@ _leaf_types: set[type] = set()
 
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
-    """None is a leaf like any other."""
+    """Return the leaves of a tree, and its structure. None is a leaf like any other."""
     try:
         leaves, structure = optree.tree_flatten(tree, none_is_leaf=True, namespace=_NAMESPACE)
         if _leaf_types.issuperset(map(type, leaves)):

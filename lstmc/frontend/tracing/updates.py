@@ -22,7 +22,10 @@ class At:
 
 @dataclass(frozen=True)
 class Selection:
-    """Each method gives a new array. Compiled code updates the old one in place where nothing else reads it."""
+    """The elements that `x.at[index]` selects.
+
+    Each method gives a new array. Compiled code updates the old one in place where nothing else reads it.
+    """
 
     _array: Any
     _key: Any

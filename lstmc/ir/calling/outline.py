@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class Outline(NamedTuple):
-    """Each field is the `Graph`'s of the same name."""
+    """The interface of a module without its nodes. Each field is the `Graph`'s of the same name."""
 
     inputs: dict[str, TensorType]
     outputs: dict[str, TensorType]

@@ -151,7 +151,7 @@ class Writer:
     def body(
         self, inputs: Sequence[str], given: Sequence[TensorType], outputs: Sequence[str], made: Sequence[TensorType]
     ) -> onnx.GraphProto:
-        """These nodes as the body of a Loop."""
+        """Return these nodes as the body of an ONNX Loop."""
 
         def declared(name: str, tensor: TensorType) -> onnx.ValueInfoProto:
             shape = [size if isinstance(size, int) else None for size in tensor.shape]

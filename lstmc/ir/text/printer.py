@@ -99,7 +99,10 @@ def _version_needed(module: Graph) -> int:
 
 
 class Printer:
-    """After `lines`, `weights` holds the constants that the text refers to, and `values` each value's name."""
+    """Prints a module as text.
+
+    After `lines`, `weights` holds the constants that the text refers to, and `values` each value's name.
+    """
 
     def __init__(self, module: Graph) -> None:
         self.module = module

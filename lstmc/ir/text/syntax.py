@@ -34,7 +34,7 @@ _TERMINAL_DESCRIPTIONS = {
 
 
 class WeightsKey(NamedTuple):
-    """`weights("key")`."""
+    """A reference to a stored array, written `weights("key")`."""
 
     key: Token
 

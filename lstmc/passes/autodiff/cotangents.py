@@ -11,7 +11,10 @@ from lstmc.ir.shapes.dims import Dim, splice
 
 @dataclass
 class Cotangent:
-    """The cotangents of slices wait to be joined: padding each and summing would cost a whole tensor apiece."""
+    """The sum of the cotangents that reach one value.
+
+    The cotangents of slices wait to be joined: padding each and summing would cost a whole tensor apiece.
+    """
 
     type: TensorType
     _whole: Value | None = None
@@ -25,7 +28,7 @@ class Cotangent:
         spans[span] = b.add(spans[span], term) if span in spans else term
 
     def total(self, b: Builder) -> Value | None:
-        """None stands for zero."""
+        """Emit the sum, or return None if it is zero."""
         while self._slices:
             axis, spans = self._slices.popitem()
             for row in _disjoint_rows(b, list(spans)):

@@ -28,7 +28,10 @@ def dce(module: Module) -> Module:
 
 
 def prune(module: Module, *, keep_call_results: bool = False) -> Module:
-    """With `keep_call_results`, a function does not get a second version for a caller that ignores a result."""
+    """Remove dead code.
+
+    With `keep_call_results`, a function does not get a second version for a caller that ignores a result.
+    """
     pruner = _Pruner(keep_call_results)
     live = pruner.liveness(module.main, module.main.results, {})
     if live.is_complete:

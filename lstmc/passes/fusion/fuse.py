@@ -12,6 +12,7 @@ from lstmc.ir.ops.buffers import versions
 from lstmc.passes.fusion.groups import Group, Partition, is_literal, partition
 from lstmc.passes.registry import register
 from lstmc.passes.remarks import is_heard, remark, tally
+from lstmc.passes.subgraphs import source_of
 from lstmc.support.limits import MAX_NESTING
 
 
@@ -100,7 +101,11 @@ def _readers_first(groups: Partition, next_values: Mapping[Value, Value]) -> dic
     """For each group that can overwrite a carry or a later version of it, the others that read that or its views."""
     soft_edges: dict[Group, set[Group]] = {}
     for carry, following in next_values.items():
-        chain = [x for x in versions(_viewed(following)) if x.producer in groups.owner and x is _viewed(x)]
+        chain = [
+            x
+            for x in versions(source_of(following, Kind.VIEW))
+            if x.producer in groups.owner and x is source_of(x, Kind.VIEW)
+        ]
         # Each scatter or inner loop overwrites the version before it, and the first of them overwrites the carry.
         for new, old in pairwise([*chain, carry]):
             if not new.producer or is_literal(new):
@@ -111,9 +116,3 @@ def _readers_first(groups: Partition, next_values: Mapping[Value, Value]) -> dic
                 soft_edges.setdefault(writer, set()).update(readers)
                 aliases += [reader.anchor.result for reader in readers if reader.anchor.op.kind is Kind.VIEW]
     return soft_edges
-
-
-def _viewed(value: Value) -> Value:
-    while value.producer and value.producer.op.kind is Kind.VIEW:
-        value = value.producer.operands[0]
-    return value

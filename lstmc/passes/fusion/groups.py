@@ -25,7 +25,10 @@ _MAX_DELAYS = 3
 
 @dataclass(eq=False, slots=True)
 class Group:
-    """`anchor` is the product or reduction if there is one, and else a node of the shape that is looped over."""
+    """Nodes that become one kernel.
+
+    `anchor` is the product or reduction if there is one, and else a node of the shape that is looped over.
+    """
 
     anchor: Node
     nodes: list[Node]
@@ -34,7 +37,7 @@ class Group:
 
     @property
     def kind(self) -> Kind | None:
-        """None for a node with several results, which stays alone."""
+        """The kind of the anchor, or None for a node with several results, which is never fused."""
         return self.anchor.op.kind if len(self.anchor.results) == 1 else None
 
     @property

@@ -12,7 +12,7 @@ from lstmc.ir import Builder, Kind, Node, Value, ops
 from lstmc.ir.shapes.dims import Shape
 from lstmc.ir.types import WIDE_FLOATS, DType, computation_dtype, widens_exactly
 from lstmc.passes.loops.loop import Hoister, Loop
-from lstmc.passes.subgraphs import copy_nodes
+from lstmc.passes.subgraphs import copy_nodes, source_of
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,10 @@ class Summand:
 
 @dataclass(frozen=True)
 class Accumulator:
-    """`carry` grows by `terms`, which the `linear` nodes make from the `summands`. Nothing else reads any of it."""
+    """A carry that only sums terms over the steps.
+
+    `carry` grows by `terms`, which the `linear` nodes make from the `summands`. Nothing else reads any of it.
+    """
 
     carry: Value
     chain: list[Node]
@@ -131,6 +134,5 @@ def _untransposed(matrix: Value) -> Value | None:
 
 
 def is_zero(value: Value) -> bool:
-    while value.producer and value.producer.op.kind is Kind.VIEW:
-        value = value.producer.operands[0]
-    return value.constant is not None and not value.constant.any()
+    array = source_of(value, Kind.VIEW).constant
+    return array is not None and not array.any()

@@ -9,6 +9,7 @@ from lstmc.passes.loops.accumulators import Accumulator, Summand, find_accumulat
 from lstmc.passes.loops.loop import Hoister, Loop, rewrite_loops
 from lstmc.passes.registry import register
 from lstmc.passes.remarks import remark
+from lstmc.passes.subgraphs import source_of
 
 # These views lose no element, so stacking the operand in their place costs no more, and copies in order.
 _WHOLE_VIEWS = (ops.RESHAPE, ops.TRANSPOSE, ops.BROADCAST, ops.WINDOW)
@@ -34,7 +35,7 @@ def sunk(loop: Loop, *, exact: bool = False) -> Loop | list[Value]:
         return loop
 
     def sources(values: Sequence[Value]) -> dict[Value, None]:
-        roots = (_viewed(value) for value in values if value.producer not in late)
+        roots = (source_of(value, *_WHOLE_VIEWS) for value in values if value.producer not in late)
         return dict.fromkeys(root for root in roots if root not in loop.invariant and root not in loop.x_params)
 
     parts = [part for found in accumulators.values() for summand in found.summands for part in summand.parts]
@@ -62,12 +63,12 @@ def _accumulators(loop: Loop) -> dict[Value, Accumulator]:
     found = [accumulator for carry in loop.carries if (accumulator := find_accumulator(loop, carry))]
     summands = [summand for accumulator in found for summand in accumulator.summands]
     product_sizes = {part.type.size for summand in summands if summand.is_product for part in summand.parts}
-    stacked = {*loop.x_params, *map(_viewed, loop.ys)}
+    stacked = {*loop.x_params, *(source_of(y, *_WHOLE_VIEWS) for y in loop.ys)}
 
     def pays(summand: Summand) -> bool:
         if summand.node and summand.node.op is not ops.REDUCE_SUM:
             return True
-        part = _viewed(summand.parts[0])
+        part = source_of(summand.parts[0], *_WHOLE_VIEWS)
         return part in stacked or any(loop.b.sizes.at_least(size, part.type.size) for size in product_sizes)
 
     return {accumulator.carry: accumulator for accumulator in found if all(map(pays, accumulator.summands))}
@@ -92,9 +93,3 @@ def _late_nodes(loop: Loop, carries: Sequence[Value], summed: Collection[Node]) 
         if node.op.kind is Kind.CONTRACTION or any(operand.producer in late for operand in node.operands):
             late.add(node)
     return late | independent
-
-
-def _viewed(value: Value) -> Value:
-    while value.producer and value.producer.op in _WHOLE_VIEWS:
-        value = value.producer.operands[0]
-    return value

@@ -30,7 +30,10 @@ _STEPWISE = {ops.TRANSPOSE, ops.BROADCAST, ops.MATMUL, ops.RANK, *ops.FOLDS, *st
 
 
 class Follower(SignalBuilder):
-    """`fed_back` holds the final carries that the caller's own state already brings back to their scans."""
+    """Propagates the time axis through a function, and emits the streaming form of each node.
+
+    `fed_back` holds the final carries that the caller's own state already brings back to their scans.
+    """
 
     def __init__(self, b: Builder, memory: StreamState, function: Function, fed_back: Collection[Value] = ()) -> None:
         super().__init__(b, memory, function)

@@ -17,6 +17,7 @@ from lstmc.ir.sizes import Sizes
 from lstmc.ir.types import BOOL, Array
 from lstmc.passes.cleanup.dce import dce
 from lstmc.passes.cleanup.inline import inline
+from lstmc.passes.subgraphs import copy_nodes
 from lstmc.workbench.reduce.example import Example
 
 T = TypeVar("T")
@@ -140,8 +141,7 @@ def _submodule(
     }
     for name in sorted(symbols - found - {dims.symbol_name(size) for x in read for size in x.shape}):
         new_input(name, TensorType([name], BOOL), np.zeros(sizes[name], BOOL))  # only an axis can give it a value
-    for node in nodes:
-        values.update(zip(node.results, b.copy(node, [values[x] for x in node.operands]), strict=True))
+    copy_nodes(b, nodes, values)
     named = {f"y{index}": values[x] for index, x in enumerate(dict.fromkeys(outputs))}
     return Example(b.module(named), inputs)
 

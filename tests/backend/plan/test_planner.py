@@ -11,7 +11,7 @@ from lstmc.backend.llvm.targets import host_target, resolve_target
 from lstmc.backend.plan import tiles
 from lstmc.backend.plan.costs import print_costs
 from lstmc.backend.plan.dots import plain_dot
-from lstmc.backend.plan.kernels import Loop, Map, Product, kernels_in
+from lstmc.backend.plan.kernels import LoopStep, Map, Product, kernels_in
 from lstmc.backend.plan.lowering import lowering_of
 from lstmc.backend.plan.planner import make_plan
 from lstmc.backend.plan.printer import print_plan
@@ -30,8 +30,8 @@ def plan_of(source, target=AVX2, precision=None, **options):
 
 
 def innermost_loop(steps):
-    loop = next(step for step in steps if isinstance(step, Loop))
-    return innermost_loop(loop.body) if any(isinstance(step, Loop) for step in loop.body) else loop
+    loop = next(step for step in steps if isinstance(step, LoopStep))
+    return innermost_loop(loop.body) if any(isinstance(step, LoopStep) for step in loop.body) else loop
 
 
 def is_copy(kernel):
@@ -158,7 +158,7 @@ def test_rolled_stores_to_outputs_keep_two_loops_in_order():
     parts = [b.exp(b.slice(first, 1, 7 * n, 7)) for n in range(9)]
     outputs = {f"part{n}": part for n, part in enumerate(parts)} | {"second": summed(parts[4])}
     plan = make_plan(lstmc.passes.run(b.module(outputs), "dce"), AVX2, threads=2)
-    assert not any(isinstance(step, Loop) and step.threads != 1 for step in plan.steps)
+    assert not any(isinstance(step, LoopStep) and step.threads != 1 for step in plan.steps)
 
 
 def test_long_sizes_may_be_multiplied_together():
@@ -191,7 +191,7 @@ def test_loops_of_large_products_are_paired_only_if_their_work_is_equal(widths, 
     x = b.input("x", lstmc.TensorType(("K", 64)))
     gradients = {f"g{n}": b.input(f"g{n}", lstmc.TensorType(("K", width))) for n, width in enumerate(widths)}
     module = b.module({f"y{name}": b.matmul(b.transpose(x), g) for name, g in gradients.items()})
-    loops = [step for step in plan_of(module, threads=2).steps if isinstance(step, Loop)]
+    loops = [step for step in plan_of(module, threads=2).steps if isinstance(step, LoopStep)]
     assert [loop.threads for loop in loops] == ([2] if is_paired else [1, 1])
 
 

@@ -17,7 +17,7 @@ from lstmc.backend.llvm.export.interface import CPU_STATUS, STATUSES, Interface
 from lstmc.backend.llvm.export.wide_product import supply_wide_product
 from lstmc.backend.llvm.host.shortcut_code import emit_shortcut
 from lstmc.backend.llvm.measure import WorkspaceLayout, slot_offsets
-from lstmc.backend.llvm.program import Program, emit_program
+from lstmc.backend.llvm.program import LLVMProgram, emit_program
 from lstmc.backend.llvm.vector import I32, I64
 from lstmc.backend.plan.memory import Slot
 from lstmc.backend.plan.planner import Plan
@@ -86,7 +86,7 @@ def fixed_workspace_size(interface: Interface) -> int | None:
     return max(end or 0 for end in ends) + ALIGNMENT - 1
 
 
-def _emit_variant(module: ir.Module, plan: Plan, prefix: str) -> Program:
+def _emit_variant(module: ir.Module, plan: Plan, prefix: str) -> LLVMProgram:
     """Its `measure` stays code for the module's own CPU, as every variant's is called."""
     earlier = len(module.functions)
     program = emit_program(module, plan, prefix)
@@ -104,7 +104,7 @@ def _own_slots(interface: Interface) -> list[Slot]:
     return [Slot([size]) for size in (8 * (len(inputs) + len(module.outputs)), *states)]
 
 
-def _emit_workspace_size(module: ir.Module, interface: Interface, programs: Sequence[Program]) -> ir.Function:
+def _emit_workspace_size(module: ir.Module, interface: Interface, programs: Sequence[LLVMProgram]) -> ir.Function:
     """The most that any variant needs, so that it is the same on every CPU."""
     plan, size_t = interface.plan, ir.IntType(8 * interface.plan.target.pointer_bytes)
     code = Code(module, f"{interface.prefix}_workspace_size", size_t, [I64] * len(plan.module.symbols), exported=True)
@@ -131,7 +131,7 @@ def _emit_workspace_size(module: ir.Module, interface: Interface, programs: Sequ
 def _emit_run(
     module: ir.Module,
     interface: Interface,
-    programs: Sequence[Program],
+    programs: Sequence[LLVMProgram],
     workspace_size: ir.Function,
     weights: ir.Value,
     choice: ir.Function,
@@ -183,8 +183,8 @@ def _emit_addresses(
     module: ir.Module,
     interface: Interface,
     note: Note,
-    programs: Sequence[Program],
-    finders: Sequence[Program],
+    programs: Sequence[LLVMProgram],
+    finders: Sequence[LLVMProgram],
     weights: ir.Value,
     choice: ir.Function,
 ) -> None:

@@ -35,7 +35,7 @@ class LoadedCode:
         self._measure, self._entry, self._derived_sizes = _MEASURE(measure), _ENTRY(entry), derived_sizes
 
     def workspace_size(self, sizes: Sequence[int]) -> int | None:
-        """None if the sizes are too large."""
+        """Return the bytes of workspace that these sizes need, or None if they are too large."""
         size: int = self._measure(_words([*sizes, *self.flags]), (ctypes.c_int64 * self._derived_sizes)())
         return size if size >= 0 else None
 

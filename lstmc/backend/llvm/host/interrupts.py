@@ -24,8 +24,8 @@ FUNCTIONS = (
 )
 
 
-class Word(enum.IntEnum):
-    """Of the process's table, after `FUNCTIONS`."""
+class TableWord(enum.IntEnum):
+    """The index of a word in the process's table, after the `FUNCTIONS`."""
 
     MAIN_THREAD = len(FUNCTIONS)
     STOPPED_WORKSPACE = enum.auto()
@@ -34,13 +34,13 @@ class Word(enum.IntEnum):
     TRACEBACK = enum.auto()
 
 
-_table = (ctypes.c_uint64 * (Word.TRACEBACK + 1))()
+_table = (ctypes.c_uint64 * (TableWord.TRACEBACK + 1))()
 
 
 @functools.cache
 def table_address() -> int:
     def note_main_thread() -> None:
-        _table[Word.MAIN_THREAD] = threading.main_thread().ident or 0
+        _table[TableWord.MAIN_THREAD] = threading.main_thread().ident or 0
 
     for index, name in enumerate(FUNCTIONS):
         _table[index] = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
@@ -51,7 +51,7 @@ def table_address() -> int:
 
 
 def raise_if_interrupted() -> None:
-    if _table[Word.STOPPED_WORKSPACE] and threading.get_ident() == _table[Word.MAIN_THREAD]:
-        _table[Word.STOPPED_WORKSPACE] = 0
+    if _table[TableWord.STOPPED_WORKSPACE] and threading.get_ident() == _table[TableWord.MAIN_THREAD]:
+        _table[TableWord.STOPPED_WORKSPACE] = 0
         restore = ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 3)(("PyErr_Restore", ctypes.pythonapi))
-        restore(*_table[Word.TYPE :])
+        restore(*_table[TableWord.TYPE :])

@@ -23,7 +23,7 @@ _HUGE_PAGE = 2 << 20
 
 
 class NativeCode(LoadedCode):
-    """The code lives as long as this object does."""
+    """Machine code loaded into this process. It lives as long as this object does."""
 
     def __init__(self, library: machine.Library, weights: Array, derived_sizes: int) -> None:
         self.library, self.weights = library, weights

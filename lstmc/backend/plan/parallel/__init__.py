@@ -11,7 +11,7 @@ from typing import TypeGuard
 
 from lstmc.backend.plan.chunks import stepwise_kernels
 from lstmc.backend.plan.costs import Costs, costs_of
-from lstmc.backend.plan.kernels import Loop, Step, kernels_in
+from lstmc.backend.plan.kernels import LoopStep, Step, kernels_in
 from lstmc.backend.plan.parallel.pairs import side_by_side
 from lstmc.backend.plan.parallel.rows import by_rows
 from lstmc.backend.plan.views import is_at_most
@@ -40,7 +40,7 @@ def parallelize(steps: Sequence[Step], target: Target, threads: int) -> list[Ste
     return [by_rows(step, outside, target, threads) if _is_unshared_loop(step, costs) else step for step in ordered]
 
 
-def _is_unshared_loop(step: Step, costs: Costs) -> TypeGuard[Loop]:
-    if not isinstance(step, Loop) or step.threads != 1:
+def _is_unshared_loop(step: Step, costs: Costs) -> TypeGuard[LoopStep]:
+    if not isinstance(step, LoopStep) or step.threads != 1:
         return False
     return not is_at_most(step.work, costs.least_work_to_wake) and bool(stepwise_kernels(step))

@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from lstmc.backend.plan.chunks import stepwise_kernels
 from lstmc.backend.plan.costs import Costs
 from lstmc.backend.plan.footprint import Footprint
-from lstmc.backend.plan.kernels import Kernel, Loop, Product, Step
+from lstmc.backend.plan.kernels import Kernel, LoopStep, Product, Step
 from lstmc.backend.plan.views import is_at_most, local_symbol
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
 
 
-def side_by_side(earlier: Sequence[Step], second: Loop, costs: Costs, threads: int) -> list[Step] | None:
+def side_by_side(earlier: Sequence[Step], second: LoopStep, costs: Costs, threads: int) -> list[Step] | None:
     """`earlier` is a loop and the steps after it. Those that do not depend on it move ahead of both loops."""
     first, *between = earlier
-    assert isinstance(first, Loop)
+    assert isinstance(first, LoopStep)
     # Large kernels can be shared instead, which is better if two loops would leave threads idle.
     ours, theirs = stepwise_kernels(first), stepwise_kernels(second)
     is_small = all(is_at_most(kernel.work, costs.least_shared_work) for kernel in ours + theirs)
@@ -34,8 +34,8 @@ def side_by_side(earlier: Sequence[Step], second: Loop, costs: Costs, threads: i
     if footprint.meets(other) or footprint.can_fail or other.can_fail:
         return None
     part, once = local_symbol("part"), local_symbol("once")
-    branches = Loop(once, 1 - part, tuple(branch)), Loop(once, part, (second,))
-    return [*ahead, Loop(part, 2, branches, threads=2, work=second.work, may_share_kernels=False)]
+    branches = LoopStep(once, 1 - part, tuple(branch)), LoopStep(once, part, (second,))
+    return [*ahead, LoopStep(part, 2, branches, threads=2, work=second.work, may_share_kernels=False)]
 
 
 def _product_flops(kernels: Sequence[Kernel]) -> Dim:

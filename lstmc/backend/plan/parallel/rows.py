@@ -13,7 +13,7 @@ from lstmc.backend.plan.kernels import (
     THREADS,
     Gather,
     Kernel,
-    Loop,
+    LoopStep,
     Map,
     Product,
     Reduce,
@@ -34,7 +34,7 @@ _PART, _FIRST_ROW, _ROWS = (local_symbol(name) for name in ("part", "first_row",
 _LEAST_WORK_A_STEP = 20_000
 
 
-def by_rows(loop: Loop, outside: Collection[Buffer], target: Target, threads: int) -> Loop:
+def by_rows(loop: LoopStep, outside: Collection[Buffer], target: Target, threads: int) -> LoopStep:
     """`outside` holds the buffers that other steps use too."""
     kernels = stepwise_kernels(loop)
     batch = kernels[0].shape[0] if kernels[0].shape else 1
@@ -77,7 +77,7 @@ def by_rows(loop: Loop, outside: Collection[Buffer], target: Target, threads: in
     )
     lets = (_FIRST_ROW, batch * _PART // count), (_ROWS, batch * (_PART + 1) // count - _FIRST_ROW)
     may_have_few_rows = not is_cached and not isinstance(parts, int)
-    return Loop(_PART, count, body, lets=lets, threads=parts, work=loop.work, may_share_kernels=may_have_few_rows)
+    return LoopStep(_PART, count, body, lets=lets, threads=parts, work=loop.work, may_share_kernels=may_have_few_rows)
 
 
 def _spaced(buffer: Buffer) -> Dim:
@@ -104,7 +104,7 @@ def _rows_of(kernel: Kernel, batch: Dim, first: Dim, count: Dim) -> Kernel:
     return kernel.with_views([view if is_product and n == 1 else view.slice(axis, first, count) for n, view in views])
 
 
-def _row_sizes(loop: Loop, batch: Dim) -> dict[Buffer, Dim] | None:
+def _row_sizes(loop: LoopStep, batch: Dim) -> dict[Buffer, Dim] | None:
     """The stride between rows in each buffer that the loop both writes and reads, if no kernel mixes rows."""
     footprint = Footprint(loop)
     sizes: dict[Buffer, Dim] = {}
