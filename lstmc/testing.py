@@ -9,15 +9,17 @@ from typing import Any
 from lstmc.errors import Error
 from lstmc.ir import Module
 from lstmc.ir.building.verifier import verify_module
+from lstmc.passes.rules.rule import Rule
 from lstmc.support.arguments import explained
-from lstmc.workbench.fuzz.sampling import samples
+from lstmc.workbench.fuzz.rule_check import rule_problem
+from lstmc.workbench.fuzz.sampling import expect_naturals, samples
 from lstmc.workbench.reduce.example import Example
 from lstmc.workbench.reduce.reduction import reduced
 from lstmc.workbench.verify.equivalence import Rewrite, first_mismatch
 from lstmc.workbench.verify.random_inputs import random_inputs
 from lstmc.workbench.verify.reference import references, unchecked_outputs
 
-__all__ = ["assert_equivalent", "modules", "reduce"]
+__all__ = ["assert_equivalent", "check_rule", "modules", "reduce"]
 
 
 @explained
@@ -63,6 +65,22 @@ def assert_equivalent(
         raise AssertionError(unchecked)
     for note in filter(None, [unchecked, "the modules are equal, so the pass changed nothing" * (after == before)]):
         warnings.warn(note, stacklevel=3)
+
+
+@explained
+def check_rule(rule: Rule, *, count: int = 300, seed: int = 0, extremes: bool = True) -> None:
+    """Raise `AssertionError`, with a small counter-example, unless a rule from `lstmc.passes.rule` keeps results.
+
+    It tries `count` instances of the rule's own pattern: of each element type, with empty, square, named and broadcast
+    shapes, and with operands that are constants. With `extremes`, a third have NaN, infinities, denormals and values
+    that overflow. The tolerance is that of `lstmc.verify`, or the rule's own. A rule that never applies fails too.
+    """
+    __tracebackhide__ = True
+    if not isinstance(rule, Rule):
+        raise Error(f"check_rule takes what lstmc.passes.rule returns, not {type(rule).__name__}")
+    expect_naturals(count=count, seed=seed)
+    if problem := rule_problem(rule, int(count), int(seed), extremes=bool(extremes)):
+        raise AssertionError(problem)
 
 
 @explained

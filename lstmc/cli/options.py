@@ -17,6 +17,7 @@ Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 PATH = click.Path(path_type=Path, readable=False)  # the readers explain a bad path better than click does
 _FLOATS = click.Choice(["float16", "bfloat16", "float32", "float64"], case_sensitive=False)
 _PRECISIONS = click.Choice(["int8", "int16", *_FLOATS.choices], case_sensitive=False)
+_DAY = 86_400
 
 
 def _together(*decorators: Decorator) -> Decorator:
@@ -54,6 +55,17 @@ tolerances = _together(
     click.option("--rtol", type=float, metavar="R", help="Relative tolerance; the default suits the float type."),
     click.option("--atol", type=float, metavar="A", help="Absolute tolerance; the default suits the float type."),
 )
+
+
+def timeout(default: str) -> Decorator:
+    def checked(_context: click.Context, _option: click.Parameter, seconds: float | None) -> float | None:
+        if seconds is not None and not 0 < seconds <= _DAY:
+            raise click.BadParameter(f"it must be a number of seconds above 0, and at most {_DAY:,}")
+        return seconds
+
+    text = f"Report a pass, or native code, that takes longer as hanging.  [default: {default}]"
+    return click.option("--timeout", type=float, metavar="S", callback=checked, help=text)
+
 
 _compiling_options = _together(
     click.option("--precision", type=_PRECISIONS, help="Compute products in this type."),

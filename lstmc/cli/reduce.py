@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from lstmc.workbench.fuzz.faults import Fault
     from lstmc.workbench.verify.verification import Checker
 
+_SECONDS, _NODES_PER_SECOND = 10, 20
+
 
 def _checked_destination(_context: click.Context, _option: click.Parameter, path: Path) -> Path:
     """Now, and not after minutes of work."""
@@ -44,9 +46,16 @@ _destination = click.option(
 @_destination
 @options.inputs
 @options.tolerances
+@options.timeout("10, and 1 for each 20 nodes")
 @options.source
 def reduce(
-    source: Source, destination: Path, input_files: Sequence[str], rtol: float | None, atol: float | None, as_json: bool
+    source: Source,
+    destination: Path,
+    input_files: Sequence[str],
+    rtol: float | None,
+    atol: float | None,
+    timeout: float | None,
+    as_json: bool,
 ) -> None:
     """Shrink a model on which a pass or the native code fails, to a few lines that fail in the same way.
 
@@ -59,8 +68,9 @@ def reduce(
     with output.progress("Reducing"):
         module, inputs = source.loaded, source.inputs(input_files) if input_files else None
         refuse_files_read(destination, inputs_beside(destination))
-        fault = smallest_fault(_checker(source, rtol, atol), module, inputs)
-    results = _saved(fault, source, destination, rtol, atol) | {"nodes_before": node_count(module)}
+        checker = _checker(source, rtol, atol, timeout or _SECONDS + node_count(module) // _NODES_PER_SECOND)
+        fault = smallest_fault(checker, module, inputs)
+    results = _saved(fault, source, destination, checker) | {"nodes_before": node_count(module)}
     if as_json:
         output.print_json(results)
     else:
@@ -72,9 +82,16 @@ def reduce(
 @click.option("--count", type=click.IntRange(1), default=100, show_default=True, metavar="N", help="How many modules.")
 @_destination
 @options.tolerances
+@options.timeout("10")
 @options.compiling
 def fuzz(
-    source: Compiling, count: int, destination: Path, rtol: float | None, atol: float | None, as_json: bool
+    source: Compiling,
+    count: int,
+    destination: Path,
+    rtol: float | None,
+    atol: float | None,
+    timeout: float | None,
+    as_json: bool,
 ) -> int:
     """Try --passes on random modules, or without any, the compiler's own and the native code.
 
@@ -83,12 +100,13 @@ def fuzz(
     from lstmc.workbench.fuzz.faults import campaign
 
     source.run_plugins()
+    checker = _checker(source, rtol, atol, timeout or _SECONDS)
     with output.progress("Fuzzing"):
-        tried, changed, refused, fault = campaign(_checker(source, rtol, atol), count)
+        tried, changed, refused, fault = campaign(checker, count)
     results = {"ok": not fault, "tried": tried, "changed": changed, "refused": refused}
     seed = source.seed + tried - 1
     try:
-        failure = {"seed": seed, **_saved(fault, source, destination, rtol, atol)} if fault else {}
+        failure = {"seed": seed, **_saved(fault, source, destination, checker)} if fault else {}
     except Error as error:
         raise Error(f"the module of --seed {seed} fails, but {error}") from None
     if as_json:
@@ -104,15 +122,13 @@ def fuzz(
     return int(bool(fault))
 
 
-def _checker(source: Compiling, rtol: float | None, atol: float | None) -> Checker:
+def _checker(source: Compiling, rtol: float | None, atol: float | None, timeout: float) -> Checker:
     from lstmc.workbench.verify.verification import Checker
 
-    return Checker(source.passes or "", source.options, rtol, atol, seed=source.seed)
+    return Checker(source.passes or "", source.options, rtol, atol, seed=source.seed, timeout=timeout)
 
 
-def _saved(
-    fault: Fault, source: Compiling, destination: Path, rtol: float | None, atol: float | None
-) -> dict[str, Any]:
+def _saved(fault: Fault, source: Compiling, destination: Path, checker: Checker) -> dict[str, Any]:
     from lstmc.workbench.listings import node_count
     from lstmc.workbench.reduce.files import inputs_beside, write_example
 
@@ -120,7 +136,9 @@ def _saved(
     is_named = click.get_current_context().get_parameter_source("destination") != click.core.ParameterSource.DEFAULT
     write_example(destination, module, fault.example.inputs, is_named=is_named)
     settings = {name: getattr(source, name) for name in ("passes", "precision", "accumulate", "threads")}
-    flags = [*(("plugin", path) for path in source.plugins), *settings.items(), ("rtol", rtol), ("atol", atol)]
+    # With a timeout, verify too survives a hang or a crash.
+    settings |= {"rtol": checker.rtol, "atol": checker.atol, "timeout": checker.timeout if fault.is_fatal else None}
+    flags = [*(("plugin", path) for path in source.plugins), *settings.items()]
     words = [word for name, value in flags if value is not None for word in (f"--{name}", value)]
     words += ["--keep-denormals"] * source.keep_denormals
     return {

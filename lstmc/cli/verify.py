@@ -20,6 +20,7 @@ _STEPS_SHOWN = 10
 @click.command(short_help="Compare each pass and the native code with the interpreter.")
 @options.inputs
 @options.tolerances
+@options.timeout("none")
 @options.source
 @click.argument("other", metavar="[OTHER]", type=options.PATH, required=False)
 def verify(
@@ -28,6 +29,7 @@ def verify(
     input_files: Sequence[str],
     rtol: float | None,
     atol: float | None,
+    timeout: float | None,
     as_json: bool,
 ) -> int:
     """Compare each pass, and then the native code, with the stage before it.
@@ -45,7 +47,7 @@ def verify(
             edited = dataclasses.replace(source, path=other, plugins=()).loaded
             passes.insert(0, NamedPass(str(other), lambda _: edited))
         inputs, _ = source.as_recording(source.inputs(input_files))
-        checker = Checker(passes, source.options, rtol, atol, source.carry, source.seed)
+        checker = Checker(passes, source.options, rtol, atol, source.carry, source.seed, timeout=timeout)
         report = checker.check(source.loaded, inputs if input_files else None).report
     if as_json:
         stages = [{"name": name, "max": error} for name, error in report.stages]

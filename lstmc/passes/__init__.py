@@ -11,8 +11,9 @@ from lstmc.passes.precision.mixed import mixed_precision
 from lstmc.passes.products import winograd
 from lstmc.passes.registry import register
 from lstmc.passes.remarks import remark
+from lstmc.passes.rules.rule import rule
 from lstmc.passes.runner import run
 
-__all__ = ["gradient", "mixed_precision", "register", "remark", "run"]
+__all__ = ["gradient", "mixed_precision", "register", "remark", "rule", "run"]
 
 registry.BUILT_IN.update(registry.PASSES)

@@ -10,7 +10,10 @@ from dataclasses import replace
 from lstmc.errors import Error, IRError, suggestion
 from lstmc.ir.building.verifier import verify_module
 from lstmc.ir.module import Module
+from lstmc.passes.cleanup.fold import fold
+from lstmc.passes.loops.unstack import unstack_weights
 from lstmc.passes.registry import NamedPass, Pass, PassList, is_place, listed, resolve
+from lstmc.passes.reroll import reroll
 
 _PLACE = re.compile(r"(before|after)\s*=\s*([^:\s]+)\s*(?::\s*([1-9][0-9]{0,3}))?")
 
@@ -36,9 +39,12 @@ def arranged(own: Sequence[str], passes: PassList) -> list[str | NamedPass]:
             if all(map(is_place, items[index + 1 : index + 2])):
                 raise Error(f"no pass follows {item!r}; a place comes first, as in '{item},my-pass'")
         else:
-            inserted[position] += map(_keeping_the_interface, resolve(item))
-    steps = [step for index, name in enumerate(own) for step in (*inserted.get(index, ()), name)]
-    return [*steps[:-1], *_TIDYING, steps[-1]] if any(inserted) else list(steps)
+            steps = resolve(item)
+            inserted[position] += map(
+                _keeping_the_interface, map(_seeing_weights, steps) if "reroll" in own[:position] else steps
+            )
+    merged = [step for index, name in enumerate(own) for step in (*inserted.get(index, ()), name)]
+    return [*merged[:-1], *_TIDYING, merged[-1]] if any(inserted) else list(merged)
 
 
 def _position(place: str, own: Sequence[str]) -> int:
@@ -53,6 +59,20 @@ def _position(place: str, own: Sequence[str]) -> int:
     if (position := runs[run - 1] + (side == "after")) == len(own):
         raise Error(f"{name} makes the kernels, so no pass can follow it; write before={name}")
     return position
+
+
+def _seeing_weights(step: NamedPass) -> NamedPass:
+    """`reroll` stacks the weights of steps that have their own. The pass gets those steps written out again."""
+
+    def on_written_out(before: Module) -> Module:
+        written_out = unstack_weights(before)
+        after = step.function(written_out)
+        if written_out is before or not isinstance(after, Module):
+            return after
+        verify_module(after)
+        return before if after == written_out else fold(reroll(after))
+
+    return replace(step, function=on_written_out)
 
 
 def _keeping_the_interface(step: NamedPass) -> NamedPass:

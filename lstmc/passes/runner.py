@@ -70,8 +70,10 @@ def place_of(error: BaseException) -> str:
     """The innermost line of a user's pass that led to `error`, as a traceback shows it. Empty for lstmc's own."""
     package = Path(__file__).parents[1]
     frames = [(Path(frame.filename), frame) for frame in traceback.extract_tb(error.__traceback__)]
-    callers = [package / "passes" / name for name in ("runner.py", "registry.py", "placement.py")]
-    entry = next((path for path, _ in frames if path not in callers), package)
+    # These call a user's code. The first frame beyond them tells a user's pass from a built-in one.
+    callers = [package / x for x in ("passes/runner.py", "passes/registry.py", "passes/placement.py", "passes/rules")]
+    callers += [package / "ir", package / "support"]
+    entry = next((path for path, _ in frames if not any(map(path.is_relative_to, callers))), package)
     if entry.is_relative_to(package):
         return ""
     # A plugin may use the files beside it. Those further away are libraries.

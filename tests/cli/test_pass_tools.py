@@ -2,8 +2,10 @@
 
 import contextlib
 import doctest
+import os
 import re
 import shlex
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -161,3 +163,43 @@ def test_the_tutorial_runs_as_written(cli):
         else:
             out = cli(step["command"], status=int("FAILED" in step["shown"])).out
             assert doctest.OutputChecker().check_output(step["shown"], out, doctest.ELLIPSIS), out
+
+
+def test_a_pass_that_hangs_is_a_finding(cli):
+    flags = plugin('while node.op == "tanh": pass')
+    Path("a.lir").write_text("lir 1\nfunc @main(%x: float32[]) {\n%0 = tanh %x\n%y = sin %0\nreturn %y\n}")
+    np.save("x.npy", np.float32(0))
+    found = cli(f"reduce a.lir {flags} -i x.npy --timeout 0.5 --json").json
+    assert [node.op for node in lstmc.load(found["file"]).walk()] == ["tanh"]
+    assert "'mine' diverges: it does not end within 0.5 s" in found["problem"]
+    assert run_again(cli, found)["stage"] == "mine"
+    assert "above 0" in cli("fuzz --timeout nan", status=2).err
+
+
+def test_a_pass_that_ends_the_process_is_a_finding(cli):
+    flags = plugin('if node.op == "tanh": __import__("os")._exit(3)')
+    found = cli(f"fuzz {flags} --json", status=1).json
+    assert (found["stage"], found["nodes"]) == ("mine", 1)
+    assert "ends the process with status 3" in run_again(cli, found)["problem"]
+
+
+def test_a_crash_while_native_code_is_made_reduces(cli, monkeypatch):
+    table = next(x for x in vars(elementwise).values() if isinstance(x, dict) and ops.TANH in x)
+    monkeypatch.setitem(table, ops.TANH, lambda x: os.kill(os.getpid(), signal.SIGKILL))
+    found = cli("reduce --iterations 1 --json").json
+    assert (found["stage"], found["nodes"]) == ("native", 1)
+    assert "ends the process with SIGKILL" in found["problem"]
+
+
+def test_a_product_that_is_not_fused_gets_its_one_reason(cli):
+    assert "left alone: the add that reads it is fused with another product" in cli("dump --remarks").out
+    for lines, reason in {
+        "return %p": "its result is returned",
+        "%y = tanh %p\nreturn %y": "the tanh that reads it is too costly",
+        "%y = transpose %p {perm=[1, 0]}\nreturn %y": "the transpose that reads it is not elementwise",
+        "%y = add %p, %z\nreturn %y": "the add that reads it has a larger shape",
+        "%y = neg %p\n%w = tanh %p\nreturn %y, %w": "its result has several readers",
+    }.items():
+        head = "lir 1\nfunc @main(%x: float32[2, 2], %z: float32[3, 2, 2]) {\n%p = matmul %x, %x"
+        Path("a.lir").write_text(f"{head}\n{lines}\n}}")
+        assert f"left alone: {reason}" in cli("dump a.lir --passes fuse --remarks").out

@@ -165,3 +165,23 @@ def test_a_users_pass_makes_remarks():
         return rewrite(module, lambda b, node, xs: lstmc.passes.remark(node, "seen") if node.op == "matmul" else None)
 
     assert remarks_on(module_of(LOOP), [mine]) == ["mine: seen"]
+
+
+@pytest.mark.parametrize("place", ["after=fold", "after=fold:2", "after=fission", "before=fuse"])
+@pytest.mark.parametrize("steps", [5, 12])
+def test_a_placed_pass_sees_the_weights_of_each_step(place, steps):
+    def doubled(module):
+        def rule(builder, node, operands):
+            if node.op != "matmul":
+                return None
+            return builder.matmul(operands[0], builder.constant(operands[1].constant * 2))
+
+        return lstmc.ir.rewrite(module, rule)
+
+    module, params = lstmc.workloads.unrolled_lstm(iterations=steps, hidden=4)
+    module = lstmc.load(module, constants=params)
+    model = lstmc.compile(module, passes=[place, doubled])
+    assert "scan" in [node.op for node in model.optimized.walk()]
+    lstmc.testing.assert_equivalent(doubled(lstmc.passes.run(module, "inline,fold")), model.optimized)
+    idle = lstmc.compile(module, passes=[place, lambda module: module], backend="interpreter")
+    assert idle.optimized == lstmc.compile(module, backend="interpreter").optimized

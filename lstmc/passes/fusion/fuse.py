@@ -47,7 +47,7 @@ class _Fuser:
         values = dict(zip(function.params, parameters_like(b, function), strict=True))
         for group in groups.in_order(_readers_first(groups, next_values)):
             if group.anchor.op is ops.MATMUL and is_heard():
-                _explain(group)
+                _explain(group, groups.obstacles[group.anchor])
             if len(group.nodes) == 1:
                 node = group.anchor
                 body = {"body": self._body(b, node, node.body)} if node.body else {}
@@ -68,11 +68,11 @@ class _Fuser:
         return self._done[body]
 
 
-def _explain(product: Group) -> None:
+def _explain(product: Group, obstacle: str) -> None:
     if others := tally(node for node in product.nodes if node is not product.anchor and node.operands):
         remark(product.anchor, f"fused with {others}: cheap ops of its shape, which alone read it")
     else:
-        remark(product.anchor, "left alone: its result is returned, shared, or read by a view or a costly op")
+        remark(product.anchor, f"left alone: {obstacle}")
 
 
 def _emit_group(b: Builder, values: dict[Value, Value], group: Group, nodes: Sequence[Node]) -> None:

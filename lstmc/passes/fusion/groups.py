@@ -82,6 +82,7 @@ class Partition:
         self.position = {node: index for index, node in enumerate(function.nodes)}
         self.readers: dict[Value, set[Group]] = {value: set() for value in function.users}
         self.owner: dict[Node, Group] = {}
+        self.obstacles: dict[Node, str] = {}  # for each product, what ended its epilogue
         self._users = function.users
         self._returned = set(function.results)
         binder: Node | None = None  # the latest. What may need its size reads its result, to keep them in order
@@ -127,16 +128,34 @@ class Partition:
         while last.result not in self._returned:
             unvisited.update(self._users[last.result])
             if not 0 < len(unvisited) <= MAX_EPILOGUE_COST:
+                obstacle = "too many nodes read its result" if unvisited else "nothing reads its result"
                 break
             last = min(unvisited, key=self.position.__getitem__)
             unvisited.remove(last)
             cost += last.op.cost
-            if not self.owner[last].is_map or cost > MAX_EPILOGUE_COST or last.result.shape != product.result.shape:
+            if obstacle := self._epilogue_obstacle(product, last, cost):
                 break
             taken.append(last)
             if not unvisited:
                 length = len(taken)
+        else:
+            obstacle = "its result is returned"
+        # Nodes that were taken and given back had a value that something outside them reads too.
+        self.obstacles[product] = (
+            "its result has several readers, which do not all fit one kernel" if taken else obstacle
+        )
         self._merge(self.owner[product], [self.owner[node] for node in taken[:length]])
+
+    def _epilogue_obstacle(self, product: Node, reader: Node, cost: int) -> str:
+        if self.owner[reader].anchor is not reader and self.owner[reader].kind is Kind.CONTRACTION:
+            return f"the {reader.op} that reads it is fused with another product"
+        if not self.owner[reader].is_map:
+            return f"the {reader.op} that reads it is not elementwise"
+        if cost > MAX_EPILOGUE_COST:
+            return f"the {reader.op} that reads it is too costly to run while its tile fills the registers"
+        return (
+            "" if reader.result.shape == product.result.shape else f"the {reader.op} that reads it has a larger shape"
+        )
 
     def grow_prologue(self, reduction: Node) -> None:
         """Take the elementwise nodes that only `reduction` needs, and copy those that are free to repeat."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache
 
 from lstmc.errors import IRError
@@ -26,20 +27,25 @@ def unroll(module: Module) -> Module:
         )
     if (count := _unrolled_size(module.main)) > MAX_NODES:
         raise IRError(f"unrolling would give the model about {count:,} nodes; the limit is {MAX_NODES:,}")
-    return rewrite(module, _unrolled)
+    return rewrite(module, unrolled)
 
 
 def _fixed_length(node: Node) -> int | None:
     return length if node.op is ops.SCAN and isinstance(length := node.attrs["length"], int) else None
 
 
-def _unrolled(b: Builder, node: Node, operands: list[Value]) -> list[Value] | None:
+def unrolled(
+    b: Builder, node: Node, operands: list[Value], row: Callable[[Value, int], Value] | None = None
+) -> list[Value] | None:
+    """Writes out a scan of a fixed length. `row(x, step)` may give each step's part of a scanned input."""
     if (length := _fixed_length(node)) is None:
         return None
     consts, carries, xs = ops.split_scan_inputs(node, operands)
     rows: dict[int, list[Value]] = {}
     for step in reversed(range(length)) if node.attrs["reverse"] else range(length):
-        results = b.inline(node.attrs["body"], [*consts, *carries, *(b.index(x, 0, step) for x in xs)])
+        results = b.inline(
+            node.attrs["body"], [*consts, *carries, *(row(x, step) if row else b.index(x, 0, step) for x in xs)]
+        )
         carries, rows[step] = ops.split_scan_outputs(node, results)
     ys = [
         b.stack([rows[step][index] for step in range(length)]) if length else b.zeros(y.type)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from functools import cache
+from functools import cache, partial
 
 from lstmc.ir import Function, Kind, Module, Value, ops
 from lstmc.ir.building.rewriting import builder_for
@@ -11,7 +11,7 @@ from lstmc.ir.emitting.scope import parameters_like
 from lstmc.passes.cleanup.cse import cse
 from lstmc.passes.cleanup.dce import dce
 from lstmc.passes.registry import register
-from lstmc.passes.simplify import arithmetic, axes, loops, products, signed_zeros, views
+from lstmc.passes.simplify import arithmetic, axes, identities, loops, products, signed_zeros, views
 from lstmc.passes.simplify.engine import Rules, Simplifier
 from lstmc.passes.simplify.pieces import Pieces
 
@@ -37,7 +37,6 @@ _RULES: Rules = {
     ops.GATHER: [views.gather_as_slice],
     ops.ADD: [signed_zeros.drop_zero, products.combine_biases, views.add_disjoint_paddings],
     ops.SUB: [signed_zeros.drop_zero],
-    ops.POW: [arithmetic.cheaper_power],
     ops.DIV: [arithmetic.exact_reciprocal],
     ops.CAST: [arithmetic.merge_casts],
     ops.SELECT: [arithmetic.decide_select],
@@ -47,13 +46,12 @@ _RULES: Rules = {
     Kind.VIEW: [views.view_of_uniform],
     Kind.ELEMENTWISE: [
         arithmetic.sink_broadcasts,
-        arithmetic.identities,
+        arithmetic.neutral_operands,
         arithmetic.decide_comparison,
         axes.sink_below_elementwise,
     ],
     Kind.REDUCTION: [axes.sink_below_reduction],
 }
-_ROUNDING = (products.combine_biases, arithmetic.cheaper_power)
 
 
 @register("simplify")
@@ -67,13 +65,20 @@ def simplify(module: Module, exact: bool = False) -> Module:
     NaN, infinities and signed zeros propagate as before. Rounding changes only where the terms of a product and its
     biases are summed in another order, and in `pow(x, 3)`. If it is `exact`, those stay as they are.
     """
-    rules = {key: [rule for rule in listed if not (exact and rule in _ROUNDING)] for key, listed in _RULES.items()}
-    module = dce(cse(module))
+    rules, module = _rules(bool(exact)), dce(cse(module))
     for _ in range(_MAX_ROUNDS):
         before, module = module, dce(_round(module, rules))
         if module == before:
             break
     return module
+
+
+@cache
+def _rules(exact: bool) -> Rules:
+    rules = {key: [x for x in listed if not (exact and x is products.combine_biases)] for key, listed in _RULES.items()}
+    for rule in identities.EXACT if exact else (*identities.EXACT, *identities.POWERS):
+        rules.setdefault(rule.pattern.root.op, []).append(partial(Simplifier.apply_rule, rule=rule))
+    return rules
 
 
 def _round(module: Module, rules: Rules) -> Module:

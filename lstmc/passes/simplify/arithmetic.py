@@ -8,7 +8,7 @@ import numpy as np
 
 from lstmc.ir import Node, Value, ops
 from lstmc.ir.shapes.dims import Dim
-from lstmc.ir.types import BOOL, FLOAT64, INT32, NARROW_FLOATS, DType, is_float, is_integer, widens_exactly
+from lstmc.ir.types import BOOL, FLOAT64, INT32, DType, is_float, is_integer, widens_exactly
 from lstmc.passes.cleanup.known import normal_range
 from lstmc.passes.simplify.engine import Simplifier, operand_of
 
@@ -27,7 +27,6 @@ _NEUTRAL = {
     ops.MINIMUM: math.inf,
 }
 _IDEMPOTENT = (ops.AND, ops.OR, ops.MAXIMUM, ops.MINIMUM)
-_INVOLUTIONS = (ops.NEG, ops.NOT)
 
 
 def sink_broadcasts(b: Simplifier, node: Node) -> Value | None:
@@ -36,17 +35,13 @@ def sink_broadcasts(b: Simplifier, node: Node) -> Value | None:
     return None if operands == node.operands else b.apply(node.op, *operands, **node.attrs)
 
 
-def identities(b: Simplifier, node: Node) -> Value | None:
+def neutral_operands(b: Simplifier, node: Node) -> Value | None:
     op, dtype = node.op, node.result.dtype
-    if op in _INVOLUTIONS:
-        return operand_of(node.operands[0], op)
     if op.arity != 2:
         return None
     if node.operands[0] is node.operands[1] and op in _IDEMPOTENT:
         return node.operands[0]
     for x, y in (node.operands, node.operands[::-1]) if op.commutative else (node.operands,):
-        if op in (ops.ADD, ops.SUB) and (negated := operand_of(y, ops.NEG)):
-            return b.sub(x, negated) if op is ops.ADD else b.add(x, negated)
         if (element := b.element(y)) is None:
             continue
         number = element.item()
@@ -57,24 +52,6 @@ def identities(b: Simplifier, node: Node) -> Value | None:
         # A float times zero is not folded, for it may be NaN.
         if (op in (ops.MUL, ops.AND) and not is_float(dtype) and not number) or (op is ops.OR and dtype == BOOL):
             return y
-    return None
-
-
-def cheaper_power(b: Simplifier, node: Node) -> Value | None:
-    x, exponent = node.operands
-    element = b.element(exponent)
-    match None if element is None else element.item():
-        case 0:
-            return b.constant(1, x.dtype)
-        case -1:
-            return b.div(1, x)
-        case 2:
-            return b.mul(x, x)
-        case 3 if x.dtype not in NARROW_FLOATS:
-            return b.mul(b.mul(x, x), x)
-        case 0.5:
-            # Unlike sqrt, pow gives +inf for -inf and +0 for -0.
-            return b.select(b.eq(x, -math.inf), math.inf, b.abs(b.sqrt(x)))
     return None
 
 
@@ -107,19 +84,8 @@ def _holds(wide: DType, narrow: DType) -> bool:
 
 def decide_select(b: Simplifier, node: Node) -> Value | None:
     condition, chosen, otherwise = node.operands
-    if (element := b.element(condition)) is not None:
-        return chosen if element else otherwise
-    if chosen is otherwise:
-        return chosen
-    if negated := operand_of(condition, ops.NOT):
-        return b.select(negated, otherwise, chosen)
-    if chosen.dtype == BOOL and b.is_all(chosen, True) and b.is_all(otherwise, False):
-        return condition
-    if chosen.producer and operand_of(chosen, ops.SELECT) is condition:
-        return b.select(condition, chosen.producer.operands[1], otherwise)
-    if otherwise.producer and operand_of(otherwise, ops.SELECT) is condition:
-        return b.select(condition, chosen, otherwise.producer.operands[2])
-    return None
+    element = b.element(condition)
+    return None if element is None else chosen if element else otherwise
 
 
 def decide_comparison(b: Simplifier, node: Node) -> Value | None:

@@ -12,10 +12,11 @@ from lstmc.ir.sizes import Sizes
 from lstmc.ir.types import Array
 from lstmc.passes.cleanup.cse import expression_key
 from lstmc.passes.cleanup.known import common_element, is_static
+from lstmc.passes.rules.rule import Rule
 
-# A rule sees a node that is not in the graph yet, and gives what should stand in its place, or None.
-Rule: TypeAlias = Callable[["Simplifier", Node], Value | None]
-Rules: TypeAlias = Mapping[Op | Kind, Sequence[Rule]]
+# A simplification sees a node that is not in the graph yet, and gives what should stand in its place, or None.
+Simplification: TypeAlias = Callable[["Simplifier", Node], Value | None]
+Rules: TypeAlias = Mapping[Op | Kind, Sequence[Simplification]]
 
 # Rules call each other through the builder. Past this depth a node is added as it is, for the next round.
 _MAX_DEPTH = 12
@@ -53,6 +54,9 @@ class Simplifier(Builder):
     def is_all(self, value: Value, number: float) -> bool:
         element = self.element(value)
         return element is not None and bool(element.item() == number)
+
+    def apply_rule(self, node: Node, rule: Rule) -> Value | None:
+        return rule.replace(self, node, self.array, self.shared)
 
     def _localize(self, value: Value) -> Value:
         local = super()._localize(value)

@@ -6,6 +6,7 @@ are exact: those that no arithmetic on floats has touched.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import random
@@ -20,6 +21,8 @@ from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, Shape
 from lstmc.ir.sizes import Sizes
 from lstmc.ir.types import BOOL, FLOAT32, FLOATS, INT64, INTEGERS, Array, DType, is_float, is_integer
+from lstmc.passes.rules.rule import Rule
+from lstmc.workbench.fuzz.instances import Sampler
 
 FIXED_SIZES = (0, *[1, 2, 3, 4, 5] * 5, 7, 8, 9, 16, 17, 33, 70)
 SYMBOL_VALUES = (0, 1, 2, 3, 4, 5, 9, 19)
@@ -36,10 +39,12 @@ class RandomGraph:
     calls: list[dict[str, Array]] = field(repr=False)  # inputs for one call, or for several at different sizes
 
 
-def random_graph(seed: int, moves: int | None = None, *, extra: Sequence[str] = ()) -> RandomGraph:
-    """`extra` names further moves, such as those of `DECODING`."""
+def random_graph(
+    seed: int, moves: int | None = None, *, extra: Sequence[str] = (), rules: Sequence[Rule] = ()
+) -> RandomGraph:
+    """`extra` names further moves, such as those of `DECODING`. The module also holds the patterns of `rules`."""
     rng = random.Random(seed)
-    module = _Generator(rng, extra).module(moves or rng.randint(2, 12))
+    module = _Generator(rng, extra, rules).module(moves or rng.randint(2, 12))
     return RandomGraph(module, random_calls(module, seed))
 
 
@@ -77,8 +82,8 @@ def random_array(rng: np.random.Generator, shape: Sequence[Any], dtype: DType, c
 class _Generator:
     """Holds what all the functions of one module share."""
 
-    def __init__(self, rng: random.Random, extra: Sequence[str] = ()) -> None:
-        self.rng, self.extra = rng, extra
+    def __init__(self, rng: random.Random, extra: Sequence[str] = (), rules: Sequence[Rule] = ()) -> None:
+        self.rng, self.extra, self.rules = rng, extra, rules
         self.finding = {0}  # the depths at which a size may come from data
         self.arrays = np.random.default_rng(rng.getrandbits(32))
         self.main = Builder(Sizes())
@@ -131,7 +136,11 @@ class _Scope:
         if self.depth < DEEPEST_BODY:
             weights |= {self.scan: 4 / (1 + 2 * self.depth), self.repeat: 1.5 / (1 + 4 * self.depth)}
         weights |= {getattr(self, move): 5 / (1 + self.depth) for move in self.g.extra if self.depth < DEEPEST_BODY}
-        for move in self.rng.choices(list(weights), list(weights.values()), k=moves):
+        chosen = self.rng.choices(list(weights), list(weights.values()), k=moves)
+        for rule in self.g.rules:
+            if self.depth == 0 or self.chance(0.5):
+                chosen.insert(self.rng.randint(0, len(chosen)), functools.partial(self.planted, rule))
+        for move in chosen:
             made = move()
             for value in made if isinstance(made, list) else [made]:
                 if value is not None and value.rank <= MOST_AXES and _elements(value.shape) <= MOST_ELEMENTS:
@@ -208,6 +217,13 @@ class _Scope:
         return value if all(map(self.is_exact, sources)) else self.rounded(value)
 
     # Moves
+
+    def planted(self, rule: Rule) -> Value | None:
+        """An instance of a rule's pattern, on values from the pool where their types suit it."""
+        instance = Sampler(rule, self.rng).instance(self.rng.choice(["near one", "round"]), self.any().type)
+        if not instance or not instance.takes_any_sizes:
+            return None
+        return self.rounded(instance.emit(self.b, lambda _, x: self.like(x.shape, x.dtype)))
 
     def unary(self) -> Value:
         b, x = self.b, self.pick_float()

@@ -2,29 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from numbers import Integral
 
 from lstmc.errors import Error
 from lstmc.passes import run
+from lstmc.passes.rules.rule import Rule
 from lstmc.workbench.fuzz.graphs import DECODING, TRAINING, RandomGraph, random_calls, random_graph
 from lstmc.workbench.fuzz.networks import random_loops
 
 _RARE_MOVES = (*DECODING, *TRAINING, "inert", "integral")
 
 
-def samples(count: int, seed: int) -> Iterator[RandomGraph]:
-    """Each module depends only on `seed` plus its index, so that it can be made again without the others."""
-    for name, number in (("count", count), ("seed", seed)):
+def samples(count: int, seed: int, rules: Sequence[Rule] = ()) -> Iterator[RandomGraph]:
+    """Each module depends only on `seed` plus its index, so that it can be made again without the others.
+
+    The patterns of `rules` are planted in them, as chance alone seldom builds a pattern of several ops.
+    """
+    expect_naturals(count=count, seed=seed)
+    return (_sample(number, rules) for number in range(seed, seed + count))
+
+
+def expect_naturals(**numbers: int) -> None:
+    for name, number in numbers.items():
         if isinstance(number, bool) or not isinstance(number, Integral) or number < 0:
             raise Error(f"the {name} must be an integer of at least 0, not {number!r}")
-    return map(_sample, range(seed, seed + count))
 
 
-def _sample(seed: int) -> RandomGraph:
-    if seed % 4 == 1:
+def _sample(seed: int, rules: Sequence[Rule]) -> RandomGraph:
+    if seed % (8 if rules else 4) == 1:
         return random_loops(seed)
-    graph = random_graph(seed, extra=_RARE_MOVES if seed % 4 == 3 else ())
+    graph = random_graph(seed, extra=_RARE_MOVES if seed % 4 == 3 else (), rules=rules)
     if seed % 16 != 14:
         return graph
     fused = run(graph.module, "inline,fuse")

@@ -18,7 +18,7 @@ from lstmc.ir.calling.signature import Signature, name_list, to_numpy
 from lstmc.ir.types import Array
 from lstmc.runtime.model import Model
 from lstmc.workbench.recordings import play
-from lstmc.workbench.verify.isolation import isolated
+from lstmc.workbench.verify.isolation import note, time_limit
 from lstmc.workbench.verify.random_inputs import Distribution, random_inputs, stress_distributions
 
 
@@ -45,15 +45,16 @@ class Reference:
     ) -> Reference:
         return cls(module, inputs, carry or {}, distribution).rerun(module)
 
-    def rerun(self, module: Module, native: Model | None = None, isolates: bool = False) -> Reference:
+    def rerun(self, module: Module, native: Model | None = None) -> Reference:
         """Runs another module on the same inputs, in the interpreter unless its `native` code is given."""
-        if native and isolates:
-            outputs = dict(isolated(lambda: self.rerun(module, native).outputs))
-        elif self.carry:
-            outputs, state = play(native or compile(module, backend="interpreter"), self.inputs, self.carry)
-            outputs |= {self.carry[name]: array for name, array in state.items()}
-        else:
-            outputs = native.run(self.inputs) if native else interpret(module, self.inputs)
+        if native:
+            note(inputs=self.inputs)
+        with time_limit() if native else contextlib.nullcontext():
+            if self.carry:
+                outputs, state = play(native or compile(module, backend="interpreter"), self.inputs, self.carry)
+                outputs |= {self.carry[name]: array for name, array in state.items()}
+            else:
+                outputs = native.run(self.inputs) if native else interpret(module, self.inputs)
         return replace(self, module=module, outputs=outputs)
 
     def evaluate(self, make_evaluator: Callable[..., Evaluator]) -> dict[str, Array]:

@@ -26,7 +26,7 @@ from lstmc.support.arguments import explained
 from lstmc.workbench.verify.comparison import Difference, Tolerance, absolute_errors, compare
 from lstmc.workbench.verify.divergence import drift_over_steps
 from lstmc.workbench.verify.equivalence import Mismatch, Rewrite, first_mismatch
-from lstmc.workbench.verify.isolation import NativeCrash
+from lstmc.workbench.verify.isolation import TIMED_OUT, Died, isolated, note, time_limit
 from lstmc.workbench.verify.native_divergence import first_native_divergence
 from lstmc.workbench.verify.not_finite import first_not_finite
 from lstmc.workbench.verify.random_inputs import Distribution, with_zeros_filled
@@ -133,7 +133,8 @@ class Checker:
     until: the last stage to check, or None for the last of `passes`.
     explains: whether to look into native code, and to measure drift, for a reader of the report.
     checks_accuracy: whether a right pass fails if it loses too much precision on the first inputs.
-    isolates: whether native code runs in a child process, so that a crash is a finding.
+    timeout: the seconds that one pass, or making or running native code, may take. With it, the check runs in a child
+        process, so that a hang or a crash is a finding.
     """
 
     passes: PassList
@@ -145,10 +146,23 @@ class Checker:
     until: str | None = NATIVE
     explains: bool = True
     checks_accuracy: bool = True
-    isolates: bool = False
+    timeout: float | None = None
 
     def check(self, module: Module, inputs: Mapping[str, Any] | None) -> Outcome:
         Tolerance.of((), self.rtol, self.atol)  # refuses a wrong one before any work is done
+        if self.timeout is None:
+            return self._check(module, inputs)
+        outcome = isolated(lambda: self._check(module, inputs), self.timeout)
+        if not isinstance(outcome, Died):
+            return outcome
+        notes, cause = outcome
+        if "stage" not in notes:
+            raise Error(f"the interpreter cannot run the module: {cause}")
+        failure = Failure(notes["stage"], cause, TIMED_OUT if cause.startswith(TIMED_OUT) else cause)
+        reference = Reference(notes["module"], notes["inputs"], self.carry or {})
+        return Outcome(Report(failure.stage, cause, "", {}, [], {}), failure, reference, ())
+
+    def _check(self, module: Module, inputs: Mapping[str, Any] | None) -> Outcome:
         sources = references(module, inputs, self.carry, self.seed)
         last = first = _PipelineCheck(self, sources)
         if not (failure := last.first_failure()) and inputs is None:
@@ -225,7 +239,12 @@ class _PipelineCheck:
             is_end = is_users if until is None else [step.name == until for step in passes]
             del passes[max((index + 1 for index, ends in enumerate(is_end) if ends), default=0) :]
         source, converting = self.latest.module, conversion(options.precision, options.accumulate)[-1:]
-        for index, (name, after, _) in enumerate(stages(source, passes, verify=True)):
+        note(module=source, inputs=self.latest.inputs)
+        results = stages(source, passes, verify=True)
+        for index, step in enumerate(passes):
+            note(stage=step.name)
+            with time_limit():
+                name, after, _ = next(results)
             if index < len(leading):
                 if any(after is earlier for earlier in earlier_results):
                     return  # the pass returns a module that was made beforehand, whatever it is given
@@ -247,8 +266,10 @@ class _PipelineCheck:
         return Rewrite(self.latest.module, after, rtol, atol)
 
     def _check_native(self, source: Module) -> Failure | None:
+        note(stage=NATIVE)
         try:
-            model = compile_module(source, self._options)
+            with time_limit():
+                model = compile_module(source, self._options)
         except (Error, MemoryError):
             raise
         except Exception as error:
@@ -273,9 +294,7 @@ class _PipelineCheck:
         for index, reference in enumerate(self._checkpoints[1:], 1):
             with contextlib.suppress(Error):  # the search below names the stage that raises
                 if len(pending) > 1:
-                    self._checkpoints[index] = found = reference.rerun(
-                        last.rewrite.after, last.native, self._checker.isolates
-                    )
+                    self._checkpoints[index] = found = reference.rerun(last.rewrite.after, last.native)
                     if not first_mismatch(reference, found, strictest):
                         continue
             for stage in pending:
@@ -299,10 +318,10 @@ class _PipelineCheck:
     def _compare(self, stage: _Stage, before: Reference, index: int) -> Reference | Failure:
         """Runs a stage on the inputs of `before`, which are those of `sources[index]`, and returns the run if right."""
         try:
-            found = before.rerun(stage.rewrite.after, stage.native, self._checker.isolates)
+            found = before.rerun(stage.rewrite.after, stage.native)
         except Error as error:
-            refusal = "" if isinstance(error, NativeCrash) else "it refuses inputs that the original takes: "
-            failure = Failure(stage.name, before.describe(f"{refusal}{error}"), type(error).__name__)
+            problem = before.describe(f"it refuses inputs that the original takes: {error}")
+            failure = Failure(stage.name, problem, type(error).__name__)
             del self.stages[stage.number :]
         else:
             if not (mismatch := stage.rewrite.mismatch(before, found)):
@@ -328,7 +347,7 @@ class _PipelineCheck:
         with contextlib.suppress(Error):
             careful = compile_module(native.module, replace(options, keep_denormals=True))
             if not options.keep_denormals and not first_mismatch(
-                before, before.rerun(before.module, careful, self._checker.isolates), tolerance
+                before, before.rerun(before.module, careful), tolerance
             ):
                 cause = (
                     "the cause is that native code flushes denormals to zero; pass keep_denormals=True or "
