@@ -65,7 +65,8 @@ class Compiler:
         options = self.options
         if options.backend == "llvm":
             return pipeline.native_executable(pipeline.lower(self.optimized, variant), options)
-        converted = run(self.module, conversion(options.precision, options.accumulate))
+        stages = conversion(options.precision, options.accumulate)
+        converted = self.optimized if options.passes else run(self.module, stages)  # placed passes need the pipeline
         lowered = pipeline.lower(converted, variant, is_native=False)
         return Executable(Outline.of(lowered.module), InterpretingExecutor(*lowered))
 

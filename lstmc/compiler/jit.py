@@ -105,6 +105,11 @@ def jit(
         if active.frame is not None:
             if options.precision == INT8_PRECISION and active.derivatives:
                 _refuse_gradient(f, args, kwargs)
+            if options.precision == "float64" != active.precision:
+                raise Error(
+                    f"{function_name(f)} has precision='float64', which it would lose within another traced function; "
+                    "give that precision to the outermost jit, as in jit(grad(f), precision='float64')"
+                )
             return _by_value(f, *trees.map_leaves(lambda x: x.copy() if isinstance(x, Tracer) else x, (args, kwargs)))
         return cache.call(*parameters.mapped(static.marked, args, kwargs)) if static.names else cache.call(args, kwargs)
 
@@ -235,7 +240,11 @@ class _Cache:
             del entry
             self._forget_stale()
         roots = [self._function, *_kept_in_python(structure), *(x.value for x in abstract if isinstance(x, Static))]
-        traced, guards = guarded(lambda: _trace(self._function, structure, abstract), roots)
+        outer, active.precision = active.precision, self._options.precision
+        try:
+            traced, guards = guarded(lambda: _trace(self._function, structure, abstract), roots)
+        finally:
+            active.precision = outer
         if traced.has_gradient and self._options.precision == INT8_PRECISION:
             raise _no_gradient(self._function)
         places = [(x.name, place) for place, x in enumerate(abstract) if isinstance(x, Input)]

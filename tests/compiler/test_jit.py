@@ -330,3 +330,11 @@ def test_a_habit_from_another_library_gets_a_remedy(f, words):
         with pytest.raises(lstmc.Error, match=words):
             transform(f, X)
     assert lstmc.jit(lambda x: hasattr(x, "detach"))(X) is False
+
+
+def test_an_inner_jit_cannot_lose_float64():
+    inner, x = lstmc.jit(lambda x: (x + 1e-10 - x).sum(), precision="float64"), np.ones(1, "float32")
+    assert lstmc.jit(inner, precision="float64")(x) == inner(x) > 0
+    for outer in (lstmc.jit(inner), lstmc.grad(inner)):
+        with pytest.raises(lstmc.Error, match="outermost jit"):
+            outer(x)

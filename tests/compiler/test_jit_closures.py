@@ -203,6 +203,14 @@ def test_a_tensor_and_an_array_that_shares_its_memory(size):
             assert fast(X)[0] == value
 
 
+def test_a_write_through_a_tensor_made_from_a_large_array_is_seen():
+    array = np.ones(100_000, "float32")
+    tensor, fast = pytest.importorskip("torch").from_numpy(array), lstmc.jit(lambda x: x * array[5])
+    for value in (2, 3):
+        tensor[5] = value
+        assert fast(X)[0] == value
+
+
 def test_what_is_not_read_is_neither_frozen_nor_watched():
     class Trainer:
         def step(self, x):

@@ -79,3 +79,13 @@ def test_the_work_for_each_unrolled_step_is_small(bound, precision, most):
         return calls_made(lambda: optimize(lstmc.load(module, constants=params if bound else None), precision))
 
     assert (work(120) - work(40)) / 80 < most
+
+
+def test_the_interpreter_backend_runs_a_placed_pass():
+    def negated(module):
+        return lstmc.ir.rewrite(module, lambda b, node, xs: b.neg(*xs) if node.op == "tanh" else None)
+
+    x = np.float32([1, 2])
+    module = lstmc.trace(lambda x: lstmc.ops.tanh(x), x)
+    model = lstmc.compile(module, passes=["after=fission", negated], backend="interpreter")
+    np.testing.assert_array_equal(model.run({"x": x})["output"], -x)

@@ -40,6 +40,7 @@ class TraceFrame:
 
 class _Active(threading.local):
     frame: TraceFrame | None = None
+    precision: str | None = None  # that of the `jit` that is tracing, if any
     derivatives = 0  # how many differentiations enclose what is being traced
 
 

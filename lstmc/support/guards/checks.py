@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lstmc.support.guards.freezing import freeze
+from lstmc.support.guards.freezing import freeze, tensors_over
 
 # Comparing this many bytes takes about a microsecond.
 MAX_COMPARED_BYTES = 32 * 1024
@@ -49,6 +49,7 @@ class Guards:
         frozen = [x.frozen for x in self._guards if x.frozen is not None]
         self._freezes = freeze(frozen)
         self._guards += [Guard(partial(attrgetter("flags.writeable"), array), False) for array in frozen]
+        self._guards += [equal_to_now(getattr, tensor, "_version") for tensor in tensors_over(frozen)]
         self._checks = [(guard.read, guard.expected, guard) for guard in self._guards]
 
     def __len__(self) -> int:

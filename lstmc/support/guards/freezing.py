@@ -7,7 +7,7 @@ import gc
 import inspect
 import sys
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress
 from types import FrameType
 from typing import Any
@@ -56,6 +56,19 @@ def owner_of(array: NDArray[Any]) -> NDArray[Any]:
         owner = base if isinstance(base, np.ndarray) else owner
         base = base.obj if isinstance(base, memoryview) else getattr(base, "base", None)
     return owner
+
+
+def tensors_over(arrays: Sequence[NDArray[Any]]) -> list[Any]:
+    """The PyTorch tensors that start in the memory of `arrays`, as after `from_numpy`. They ignore NumPy's flag."""
+    if not arrays or (torch := sys.modules.get("torch")) is None:
+        return []
+    owners, kinds = list(map(owner_of, arrays)), {torch.Tensor, torch.nn.Parameter}
+    spans, objects, found = [(x.ctypes.data, x.nbytes) for x in owners], gc.get_objects(), []
+    for tensor in compress(objects, map(kinds.__contains__, map(type, objects))):
+        with contextlib.suppress(RuntimeError):  # it has no memory of its own
+            if not tensor.is_inference() and any(0 <= tensor.data_ptr() - start < size for start, size in spans):
+                found.append(tensor)
+    return found
 
 
 def _thaw(frozen: list[weakref.ref[NDArray[Any]]]) -> None:
