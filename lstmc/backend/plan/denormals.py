@@ -6,6 +6,7 @@ A kernel may flush if all its values tolerate the smallest normal number.
 
 A recurrent layer could flush nothing without two suppositions. In a matrix product, and in a loop around one, factors
 that come from the caller are of ordinary size. And a recurrence through tanh does not raise a denormal to significance.
+A plan with no tanh and no loop around a product holds no such layer, and nothing is supposed of its inputs.
 """
 
 from __future__ import annotations
@@ -107,6 +108,7 @@ def _sensitive_kernels(steps: Sequence[Step]) -> set[int]:
     """The identities of the kernels that must keep denormals."""
     kernels = list(_with_context(steps))
     ranges = ranges_of([kernel for kernel, _ in kernels])
+    is_recurrent = any(near_product or _has_tanh(kernel) for kernel, near_product in kernels)
     writers: dict[Hashable, list[int]] = defaultdict(list)
     for position, (kernel, _) in enumerate(kernels):
         for view in kernel.writes:
@@ -121,7 +123,7 @@ def _sensitive_kernels(steps: Sequence[Step]) -> set[int]:
         kernel, near_product = kernels[position]
         visits[position] += 1
         written = [tolerances[_place(view)] * (visits[position] <= _MOST_VISITS) for view in kernel.writes]
-        read, inner = _through_kernel(kernel, written, ranges[position], near_product)
+        read, inner = _through_kernel(kernel, written, ranges[position], near_product, is_recurrent)
         if _computes(kernel) and any(tolerance < _smallest_normal(dtype) for tolerance, dtype in inner):
             sensitive.add(id(kernel))
         for view, tolerance in zip(kernel.reads, read, strict=True):
@@ -133,12 +135,17 @@ def _sensitive_kernels(steps: Sequence[Step]) -> set[int]:
     return sensitive
 
 
+def _has_tanh(kernel: Kernel) -> bool:
+    formula = kernel.epilogue if isinstance(kernel, Product) else kernel.formula if isinstance(kernel, Map) else None
+    return formula is not None and any(step.op is ops.TANH for step in formula.instructions)
+
+
 def _smallest_normal(dtype: DType) -> float:
     return float(np.finfo(computation_dtype(dtype)).smallest_normal) if is_float(dtype) else 0
 
 
 def _through_kernel(
-    kernel: Kernel, written: Sequence[float], ranges: Sequence[Range], near_product: bool
+    kernel: Kernel, written: Sequence[float], ranges: Sequence[Range], near_product: bool, is_recurrent: bool
 ) -> tuple[list[float], list[tuple[float, DType]]]:
     """The tolerances of its reads, and those of all the values that it holds, with their types."""
     operands, values = ranges[: len(kernel.reads)], ranges[len(kernel.reads) :]
@@ -146,7 +153,10 @@ def _through_kernel(
         inner = _through_formula(kernel.epilogue, written, values, near_product)
         depth, extras = kernel.depth if isinstance(kernel.depth, int) else 1, inner[1 : len(kernel.epilogue.arguments)]
         is_constant = [view.buffer.data is not None for view in kernel.reads]
-        gains = (_gain(operands[n], is_ordinary=True) * (depth if is_constant[n] else 1) for n in (1, 0))
+        gains = (
+            _gain(operands[n], is_ordinary=is_recurrent or is_constant[1 - n]) * (depth if is_constant[n] else 1)
+            for n in (1, 0)
+        )
         read = [*(inner[0] / max(gain, 1) for gain in gains), *extras]
         read += [math.inf] * (len(kernel.reads) - len(read))
         dtypes = [*(view.dtype for view in kernel.reads), *kernel.epilogue.dtypes]
@@ -196,7 +206,7 @@ def _is_continuous(select: Instruction, formula: Formula, ranges: Sequence[Range
 def _of_operand(step: Instruction, place: int, tolerance: float, other: Range, near_product: bool) -> float:
     """What an operand tolerates, given what the result does and the range of a binary op's other operand."""
     if step.op in (ops.ADD, ops.SUB, ops.LT, ops.LE):
-        return max(tolerance, other.least * _NEGLIGIBLE)
+        return max(tolerance, max(other.least, other.gap) * _NEGLIGIBLE)
     if step.op in _ABSORBING or step.dtype.kind in "iu":
         return _NEGLIGIBLE
     if len(step.operands) == 2 and step.operands[0] == step.operands[1] and step.op in (ops.MUL, ops.EQ):

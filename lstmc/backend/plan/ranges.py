@@ -22,17 +22,20 @@ class Range(NamedTuple):
     """The interval in which a value's elements lie.
 
     `is_explosive` marks a value that can be huge on ordinary data, as an exponential or a quotient can.
+    `gap` is the least magnitude in a constant, which the bounds of one with both signs do not show.
     """
 
     low: float = -math.inf
     high: float = math.inf
     is_explosive: bool = False
+    gap: float = 0
 
     @classmethod
     def of(cls, array: Array) -> Range:
         values = array.astype(computation_dtype(array.dtype), copy=False)
         low, high = (float(values.min()), float(values.max())) if values.size else (0.0, 0.0)
-        return cls(low, high, max(-low, high) > _LARGE) if low <= high else cls()
+        gap = float(np.abs(values).min()) if values.size else 0
+        return cls(low, high, max(-low, high) > _LARGE, gap) if low <= high else cls()
 
     @property
     def least(self) -> float:

@@ -38,6 +38,8 @@ SENSITIVE = {
     "floor": (lambda x: ops.floor(-(x @ EYE)), DENORMAL),
     "large constants": (lambda x: x @ (EYE * 1e20) @ (EYE * 1e20), DENORMAL),
     "large inputs": (lambda x, y: (x @ EYE) * y, DENORMAL, floats(1e38, np.inf, 1e37, 1)),
+    "large matrix": (lambda x, y: x @ y @ y, DENORMAL, EYE * 1e20),
+    "infinite matrix": (lambda x, y: x @ y, DENORMAL, EYE + np.inf),
     "exponential factor": (lambda x, y: x @ ops.exp(y), DENORMAL, EYE + 87),
     "normaliser state": (normalised, np.full((3, 4), -90, "float32")),
     "growing state": (repeated(lambda h: 2 * h, 130), DENORMAL),
@@ -82,6 +84,22 @@ def test_a_relu_needs_no_denormals_but_its_gradient_does():
 
     assert "flushes denormals" in products_of(lstmc.jit(network).inspect(DENORMAL).dump("plan"))[0]
     np.testing.assert_array_equal(lstmc.jit(lstmc.grad(network))(DENORMAL), [1, 1, 1, 0])
+
+
+HEADS = {
+    "log_softmax": ops.log_softmax,
+    "logsumexp": lambda y: ops.logsumexp(y, -1),
+    "argmax": lambda y: ops.argmax(y + floats(1, -1, 2, -2), -1),
+}
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_a_classifiers_head_leaves_its_recurrent_layer_flushing(head):
+    layer, x = lstmc.nn.LSTM(4, 4), np.zeros((9, 2, 4), "float32")
+    weights = layer.init(seed=0)
+    plan = lstmc.jit(lambda x: HEADS[head](layer(weights, x)[0] @ (EYE + 1))).inspect(x).dump("plan")
+    *recurrent, _ = products_of(plan)
+    assert recurrent and all("flushes denormals" in line for line in recurrent)
 
 
 def test_the_callers_mode_is_restored():
