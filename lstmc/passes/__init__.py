@@ -5,7 +5,19 @@ from lstmc.passes import registry, reroll, simplify
 from lstmc.passes.autodiff.gradient import gradient
 from lstmc.passes.cleanup import cse, dce, fold, inline, stops
 from lstmc.passes.fusion import fuse
-from lstmc.passes.loops import batch, counting, fission, hoist, merge_products, ragged, sink, states, streamline, unroll
+from lstmc.passes.loops import (
+    batch,
+    counting,
+    fission,
+    hoist,
+    long_sums,
+    merge_products,
+    ragged,
+    sink,
+    states,
+    streamline,
+    unroll,
+)
 from lstmc.passes.precision import keep_bytes, quantize
 from lstmc.passes.precision.mixed import mixed_precision
 from lstmc.passes.products import winograd

@@ -35,6 +35,7 @@ def default_pipeline(precision: object = None, accumulate: object = None) -> lis
         "merge-products",
         "mask-products",
         "fission",
+        "widen-sums",
         "simplify",
         "compact-products",
         "fold",

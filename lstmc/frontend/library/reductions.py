@@ -8,7 +8,9 @@ from collections.abc import Callable, Sequence
 from lstmc.frontend.library.arithmetic import norm_root, widened
 from lstmc.ir.building.builder import Axes, Builder, normal_axis
 from lstmc.ir.graph import Value
+from lstmc.ir.ops.reductions import LONGEST_CHAIN
 from lstmc.ir.shapes import dims
+from lstmc.ir.types import FLOAT32, FLOAT64
 
 
 @widened
@@ -61,8 +63,11 @@ def log_sum_exp(b: Builder, x: Value, axes: Axes = None, *, keepdims: bool = Fal
 
 
 def _log_of_total(b: Builder, shifted: Value, axes: Axes) -> Value:
-    """log(sum(exp(shifted))), where the largest term is 1. That is kept out of the sum, or it would absorb the rest."""
-    ones = b.cast(b.eq(shifted, 0), shifted.dtype)
+    """log(sum(exp(shifted))), where the largest term is 1. That is kept out of the sum, or it would absorb the rest.
+
+    It is taken from every term near 1, which is exact. A test for zero would oblige all earlier work to keep denormals.
+    """
+    ones = b.cast(b.gt(shifted, -0.5), shifted.dtype)
     rest = b.reduce_sum(b.sub(b.exp(shifted), ones), axes, keepdims=True)
     return b.log1p(b.add(rest, b.sub(b.reduce_sum(ones, axes, keepdims=True), 1)))
 
@@ -84,10 +89,12 @@ def cumulative(
 ) -> Value:
     """The running totals along an axis. `exclusive` leaves each element out of its own total."""
     rows = b.move_axis(x, axis, 0)
+    is_long_sum = combine is Builder.add and not b.sizes.at_least(LONGEST_CHAIN, rows.shape[0])
+    dtype = FLOAT64 if is_long_sum and x.dtype == FLOAT32 else x.dtype
 
     def step(b: Builder, before: list[Value], row: list[Value]) -> tuple[list[Value], list[Value]]:
-        after = [combine(b, before[0], row[0])]
-        return after, before if exclusive else after
+        after = [combine(b, before[0], b.cast(row[0], dtype))]
+        return after, [b.cast((before if exclusive else after)[0], x.dtype)]
 
-    _, (totals,) = b.scan(step, [b.full(rows.shape[1:], identity, x.dtype)], [rows], reverse=reverse)
+    _, (totals,) = b.scan(step, [b.full(rows.shape[1:], identity, dtype)], [rows], reverse=reverse)
     return b.move_axis(totals, 0, axis)

@@ -30,6 +30,9 @@ from lstmc.ir.types import (
     sum_dtype,
 )
 
+# A float32 sum of up to this many terms may be one chain of additions, whose error grows with its length.
+LONGEST_CHAIN = 2048
+
 # For each reduction, the elementwise op that it folds with and its value over no elements.
 FOLDS: dict[Op, tuple[Op, Callable[[DType], float]]] = {}
 

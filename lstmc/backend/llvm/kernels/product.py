@@ -28,13 +28,14 @@ from lstmc.backend.plan.kernels import Blocks, Product, Tiling
 from lstmc.backend.plan.packing import POSITION
 from lstmc.backend.plan.tiles import TALLEST
 from lstmc.backend.plan.views import is_at_most
+from lstmc.ir.ops.reductions import LONGEST_CHAIN
 from lstmc.ir.types import FLOAT16, FLOAT32, INT32, DType, computation_dtype, is_float, sum_dtype
 
 _LINE_BYTES = 64
 _PREFETCH_DISTANCE = 8  # in steps of k
 
-# A sum of up to this many terms is one chain. A longer one is cut into blocks, which grow once there are many.
-_LONGEST_CHAIN, _SHORTEST_BLOCK, _MOST_BLOCKS = 2048, 512, 4096
+# A sum that is too long for one chain is cut into blocks, which grow once there are many.
+_SHORTEST_BLOCK, _MOST_BLOCKS = 512, 4096
 
 
 def emit_product(f: Frame, kernel: Product) -> None:
@@ -252,11 +253,11 @@ class _ProductEmitter:
     def _summing(self, sums: list[ir.Value], steps: Int) -> Iterator[Int]:
         """The loop over K. A long one adds up blocks, as the rounding error of one chain grows with its length."""
         f = self.f
-        if not is_float(self.dtype) or is_at_most(self.kernel.depth, _LONGEST_CHAIN):
+        if not is_float(self.dtype) or is_at_most(self.kernel.depth, LONGEST_CHAIN):
             with f.folding(sums, steps) as (step, _):
                 yield step
             return
-        size = f.select(steps > _LONGEST_CHAIN, (steps // _MOST_BLOCKS).at_least(_SHORTEST_BLOCK), _LONGEST_CHAIN)
+        size = f.select(steps > LONGEST_CHAIN, (steps // _MOST_BLOCKS).at_least(_SHORTEST_BLOCK), LONGEST_CHAIN)
         zeros = list(sums)
         with f.folding(sums, steps.ceil_divide(size)) as (block, _):
             partial = list(zeros)

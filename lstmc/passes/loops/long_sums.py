@@ -1,0 +1,70 @@
+"""Adds in float64 the long float32 sums that are made one term at a time, whose error would grow with their length.
+
+Products and reductions need none of this, as they add in blocks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lstmc.ir import Builder, Kind, Module, Node, Value, ops, rewrite
+from lstmc.ir.building.rewriting import replay
+from lstmc.ir.ops.reductions import LONGEST_CHAIN
+from lstmc.ir.types import FLOAT32, FLOAT64
+from lstmc.passes.loops.accumulators import find_accumulator
+from lstmc.passes.loops.loop import Loop, rewrite_loops
+from lstmc.passes.registry import register
+
+
+@register("widen-sums")
+def widen_sums(module: Module) -> Module:
+    """Hold in float64 a long loop's running sums, and the table of a scatter that adds more rows than the table has.
+
+    Gradients of small parameters and of embeddings are such sums. It should follow `fission`, which turns most running
+    sums into products and reductions. It changes rounding.
+    """
+    lengths = (node.attrs["length"] for node in module.walk() if node.op in ops.LOOPS)
+    if any(not isinstance(length, int) or length > LONGEST_CHAIN for length in lengths):
+        module = rewrite_loops(module, _with_wide_sums, stopping=True)
+    outermost = set(module.main.nodes)
+
+    def rule(b: Builder, node: Node, operands: list[Value]) -> Value | None:
+        if not _is_scattered_sum(node):
+            return None
+        table, indices, updates = operands
+        count, rows = indices.type.size, table.shape[node.attrs["axis"]]
+        if b.sizes.at_least(LONGEST_CHAIN, count) or b.sizes.at_least(rows, count):
+            return None
+        if node not in outermost and not b.sizes.at_least(count, rows):
+            return None  # each step might convert a large table for the sake of a few rows
+        return b.cast(b.copy(node, [b.cast(table, FLOAT64), indices, b.cast(updates, FLOAT64)])[0], FLOAT32)
+
+    return rewrite(module, rule) if any(map(_is_scattered_sum, module.walk())) else module
+
+
+def _is_scattered_sum(node: Node) -> bool:
+    return node.op is ops.SCATTER and node.attrs["add"] and node.result.dtype == FLOAT32
+
+
+def _with_wide_sums(loop: Loop) -> Loop | Sequence[Value]:
+    if loop.b.sizes.at_least(LONGEST_CHAIN, loop.length) or not (sums := _plain_sums(loop)):
+        return loop
+    is_wide = [carry in sums for carry in loop.carries]
+    init = [loop.b.cast(x, FLOAT64) if wide else x for x, wide in zip(loop.init, is_wide, strict=True)]
+    b = loop.b.detached()
+    params = {x: b.input(x.name, x.type.with_dtype(FLOAT64) if x in sums else x.type) for x in loop.body.params}
+    # From a sum of zero, the old body gives the step's terms alone.
+    results = list(replay(b, loop.body, [b.zeros(x.type) if x in sums else params[x] for x in params], lambda *_: None))
+    for place, carry in enumerate(loop.carries):
+        if carry in sums:
+            results[place] = b.add(params[carry], b.cast(results[place], FLOAT64))
+    ends = Loop(loop.b, b.function(results), loop.consts, init, loop.xs, loop.length, loop.reverse, loop.stops).emit()
+    return [loop.b.cast(x, y.dtype) for x, y in zip(ends, loop.body.results, strict=True)]
+
+
+def _plain_sums(loop: Loop) -> set[Value]:
+    """The float32 carries that only add up terms. A loop over the slabs of a product is a blocked sum already."""
+    floats = [carry for carry in loop.carries if carry.dtype == FLOAT32]
+    sums = {carry for carry in floats if find_accumulator(loop, carry)}
+    has_product = any(node.op.kind is Kind.CONTRACTION for node in loop.body.nodes)
+    return set() if has_product and len(sums) == len(floats) else sums
