@@ -20,6 +20,7 @@ from torch.export import Dim, ExportedProgram
 from lstmc.errors import Error
 from lstmc.torch.calls import GLOBAL_HOOKS, Call, Layout
 from lstmc.torch.courses import Axis as Axis
+from lstmc.torch.functions import tracing_functions
 from lstmc.torch.operators import rule_for
 from lstmc.torch.origins import source_line, user_line
 from lstmc.torch.substitutions import Substitutions
@@ -39,7 +40,7 @@ def export(call: Call, tensors: Sequence[Tensor], dynamic: Collection[Axis]) -> 
     class Flat(torch.nn.Module):
         def forward(self, given: list[Tensor]) -> list[Tensor]:
             before = _generators()
-            with _global_hooks(hooks), Substitutions() as substitutions:
+            with _global_hooks(hooks), tracing_functions(given), Substitutions() as substitutions:
                 outputs, layout = call.run(given, is_recorded=True)
             if _generators() != before:
                 raise NotImplementedError(_FROZEN_DRAWS)

@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from lstmc.errors import Error
 from lstmc.frontend.tracing import trees
-from lstmc.torch.origins import PACKERS, calling_module, current_line, noting, user_line
+from lstmc.torch.origins import PACKERS, calling_module, current_line, noting
 
 _RECURRENT = {getattr(torch, name): name for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
 _CELLS = {getattr(torch, f"{name}_cell"): name for name in _RECURRENT.values()}
@@ -109,7 +109,6 @@ class Substitutions(torch.overrides.TorchFunctionMode):
 
     def confirm(self, outputs: Sequence[Tensor]) -> None:
         """Refuse a trace that would differ from PyTorch's own run."""
-        _refuse_custom_gradients(outputs)
         self._refuse_stale_copies(outputs)
         for copy, (_, _, line) in self._stopped.items():
             if copy._version:
@@ -168,20 +167,3 @@ def _stacked_layers(
         )
         finals.append(final)
     return x.transpose(0, int(batch_first)), *(torch.cat(parts) for parts in zip(*finals, strict=True))
-
-
-def _refuse_custom_gradients(outputs: Sequence[Tensor]) -> None:
-    """The exporter would keep such a function's `forward`, and drop its `backward` without a word."""
-    pending: list[Any] = [output.grad_fn for output in outputs]
-    seen = {None}
-    while pending:
-        if (step := pending.pop()) not in seen:
-            seen.add(step)
-            pending += [earlier for earlier, _ in step.next_functions]
-            if custom := getattr(step, "_forward_cls", None):
-                code = custom.forward.__code__
-                raise Error(
-                    f"{user_line([(code.co_filename, code.co_firstlineno)])}: {custom.__name__} is a "
-                    "torch.autograd.Function, whose backward cannot be traced; write a gradient that differs from "
-                    "the value with detach, as in soft + (hard - soft).detach()"
-                )

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.export.graph_signature import OutputKind
 from torch.fx.node import map_aggregate
 
 from lstmc.errors import Error
+from lstmc.frontend.tracing.backward import custom_vjp
 from lstmc.frontend.tracing.frames import TraceFrame, builder, entered
 from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.ir import Builder, Module, TensorType, Value
@@ -57,9 +59,9 @@ def translate(call: Call, tensors: Sequence[Tensor], symbols: Mapping[Axis, str]
             elif specs[node.name].target:  # and not the token of an operator with side effects, which has no rule
                 values[node] = Tracer(constant(b, program.constants[specs[node.name].target]))
         _limit_sizes(program, values)
-        for node in program.graph.nodes:
-            if node.op == "call_function":
-                values[node] = _applied(node, values, context)
+        _evaluate([node for node in program.graph.nodes if node.op == "call_function"], values, context)
+        if not values.keys() >= set(program.graph.output_node().all_input_nodes):
+            raise Error("the backward of a torch.autograd.Function stores a gradient; it may only return them")
         results = [movement.whole(values[node]).value for node in program.graph.output_node().args[0]]
         if any(result.dtype == BFLOAT16 for result in results):
             raise Error("forward gives a bfloat16 tensor; keep the module in float32, and pass precision='bfloat16'")
@@ -95,6 +97,45 @@ def _limit_sizes(program: ExportedProgram, inputs: Mapping[torch.fx.Node, Tracer
 def constant(b: Builder, tensor: Tensor, name: str = "") -> Value:
     wide = tensor.float() if tensor.dtype is torch.bfloat16 else tensor
     return b.constant(wide.numpy(force=True), our_dtype(tensor.dtype), name=name)
+
+
+def _evaluate(nodes: Sequence[torch.fx.Node], values: MutableMapping[torch.fx.Node, Any], context: Context) -> None:
+    """A node that depends on a cotangent waits for its `custom_vjp`, and becomes part of that one's backward pass."""
+    waiting: list[torch.fx.Node] = []
+    for node in nodes:
+        is_custom = node.target is torch.ops.lstmc.custom_vjp.default
+        operands: Any = chain(*node.args[:2]) if is_custom else node.all_input_nodes  # type: ignore[arg-type]
+        if node.target is torch.ops.lstmc.cotangent.default or not all(x in values for x in operands):
+            waiting.append(node)
+        elif is_custom:
+            values[node], waiting = _with_backward(node, waiting, values, context)
+        else:
+            values[node] = _applied(node, values, context)
+
+
+def _with_backward(
+    node: Any, waiting: Sequence[torch.fx.Node], values: MutableMapping[torch.fx.Node, Any], context: Context
+) -> tuple[Any, list[torch.fx.Node]]:
+    """Gives the results of a `custom_vjp` node, and the nodes that still wait. With no cotangents it has no rule."""
+    outputs, inputs, cotangents, gradients = node.args
+    read = {x: movement.whole(values[x]) for user in (*waiting, node) for x in user.all_input_nodes if x in values}
+    operands, seed = ([read[x] for x in outputs], [read[x] for x in inputs]), context.seed
+
+    def backward(residuals: None, given: Sequence[Tracer]) -> Any:
+        read.update(zip(cotangents, given, strict=True))
+        _evaluate([x for x in waiting if x not in read], read, context)
+        if context.seed is not seed:
+            raise Error(f"{source_line(node)}: random numbers in a backward pass are not supported; draw in forward")
+        return None, [movement.whole(read[x]) for x in gradients]
+
+    function = custom_vjp(lambda outputs, inputs: outputs, () if cotangents else (1,))
+    if cotangents:
+        function.defvjp(lambda outputs, inputs: (outputs, None), backward)
+    else:  # it closes over the inputs, so that a derivative by them is refused
+        function.defvjp(lambda outputs, inputs: (outputs, [-x for x in inputs]), lambda *given: [None])
+    with builder().at(source_line(node)):
+        results = function(*operands)
+    return results, [x for x in waiting if x not in read]
 
 
 def _applied(node: torch.fx.Node, values: Mapping[torch.fx.Node, Any], context: Context) -> Any:

@@ -186,24 +186,13 @@ def test_values_types_and_gradients_are_pytorchs(group):
     torch.testing.assert_close(torch.tensor(found["grad_input0"]), x.grad, rtol=1e-4, atol=1e-4)
 
 
-class Surrogate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return (x > 0).float()
-
-    @staticmethod
-    def backward(ctx, seed):
-        return seed
-
-
 OUTSIDE = nn.Linear(4, 4)
 
 
 @pytest.mark.parametrize(
     ("function", "words"),
     [
-        (lambda x: [torch.lgamma(x)], "aten.lgamma.default is not supported"),
-        (lambda x: [torch.fft.rfft(x).abs()], "fft"),
+        (lambda x: [torch.special.bessel_j0(x)], "bessel_j0.default is not supported"),
         (lambda x: [torch.linalg.inv(x[..., :3])], "not supported"),
         (lambda x: [x.sum().gather(0, torch.tensor(0))], "not supported"),
         (lambda x: [F.interpolate(x[None].byte(), (5, 5), mode="bilinear")], "convert them to floats"),
@@ -225,8 +214,3 @@ def test_a_bfloat16_result_is_refused():
     scale = torch.ones(3, dtype=torch.bfloat16)
     with pytest.raises(lstmc.Error, match="precision='bfloat16'"):
         lstmc.torch.compile(Wrapped(lambda x: [x.bfloat16() * scale]), torch.randn(3))
-
-
-def test_a_custom_backward_is_refused_and_not_dropped():
-    with pytest.raises(lstmc.Error, match=r"test_operators.py:\d+: Surrogate is a torch.autograd.Function"):
-        lstmc.torch.compile(Wrapped(lambda x: [Surrogate.apply(x)]), torch.randn(3, requires_grad=True))

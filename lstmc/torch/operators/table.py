@@ -96,4 +96,5 @@ for _function in ("getitem", "add", "sub", "mul", "floordiv", "truediv", "mod", 
     _RULES[getattr(operator, _function)] = Rule(getattr(operator, _function))
 for _function in ("eq", "ne", "lt", "le", "gt", "ge", "and_", "or_"):
     _RULES[getattr(operator, _function)] = Rule(getattr(operator, _function))
+rule("lstmc::cotangent lstmc::custom_vjp")(_nothing)  # the translation reads these itself
 rule("_assert_scalar _assert_tensor_metadata sym_constrain_range_for_size", rows=True)(_nothing)

@@ -1,0 +1,108 @@
+"""Modules that use torch.autograd.Function."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+import lstmc.torch  # noqa: E402
+from tests.pytorch.agreement import Applied, assert_agrees, built  # noqa: E402
+
+
+class Several(torch.autograd.Function):
+    @staticmethod
+    def forward(x, scale, bias, label="unused"):
+        return (x * scale + bias).round(), x.sign(), label, x.argmax(-1), x.exp()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.scale = inputs[1]
+        ctx.mark_non_differentiable(output[1])
+        ctx.save_for_backward(output[4], None)
+
+    @staticmethod
+    def backward(ctx, first, sign, label, index, last):
+        masked = last.clone()
+        masked[ctx.saved_tensors[0] > 2] = 0
+        return first * ctx.scale + masked + sign, None, 3 * first if ctx.needs_input_grad[2] else None, None
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx, g):
+        return -g
+
+
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * Reversed.apply(ctx.saved_tensors[0]) ** 2
+
+
+class Exponential(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(y := x.exp())
+        return y
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * ctx.saved_tensors[0]
+
+
+def leaf(*shape):
+    return torch.randn(shape, requires_grad=True)
+
+
+def test_a_surrogate_gradient_in_a_loop_becomes_a_scan():
+    module, *calls = built("autograd_function")
+    assert_agrees(module, *calls)
+    traced = lstmc.torch.trace(module, calls[0], max_length=32)
+    assert not isinstance(traced.inputs["xs"].shape[0], int)
+    assert sum(node.op.name == "custom_vjp" for node in traced.walk()) <= 3
+
+
+def test_styles_arguments_and_outputs():
+    reverse = Reversed.apply
+
+    def function(x, bias):
+        first, sign, _, index, last = Several.apply(reverse(x), 2.5, bias)
+        return first, sign, index, last * x
+
+    assert_agrees(Applied(function), (leaf(3, 4), leaf(4)), (leaf(5, 4), leaf(4)))
+    assert "apply" not in vars(torch.autograd.function._SingleLevelFunction)
+
+
+def second_derivative(function, x):
+    (slope,) = torch.autograd.grad(function(x).square().sum(), x, create_graph=True)
+    return torch.autograd.grad(slope.sum(), x)
+
+
+def test_second_derivatives_are_right_or_refused():
+    x = leaf(4)
+    fast = lstmc.torch.compile(Applied(Cube.apply), x)
+    torch.testing.assert_close(second_derivative(fast, x), second_derivative(Cube.apply, x))
+    with pytest.raises(lstmc.Error, match="custom_vjp"):
+        second_derivative(assert_agrees(Applied(Exponential.apply), (x,)), x)
+
+
+def test_a_backward_that_writes_to_a_buffer_is_refused():
+    class Counted(Reversed):
+        @staticmethod
+        def backward(ctx, g):
+            module.count += 1
+            return g
+
+    module = Applied(Counted.apply)
+    module.register_buffer("count", torch.zeros(()))
+    with pytest.raises(lstmc.Error, match=r"Counted\.backward writes"):
+        lstmc.torch.compile(module, leaf(3))
