@@ -47,7 +47,10 @@ def test_the_python_runs(name, tmp_path, monkeypatch):
     if re.search(r"\b(import |from |lstmc\.)torch\b", script):
         pytest.importorskip("torch")
     monkeypatch.chdir(tmp_path)
+    own_ops = dict(lstmc.ir.ops.OPS)
     monkeypatch.setattr(registry, "PASSES", dict(registry.PASSES))
+    for table in ("lstmc.ir.op.OPS", "lstmc.ir.ops.OPS"):
+        monkeypatch.setattr(table, own_ops)
     for file, write in READERS_FILES.items():
         if file in script:
             write(file)

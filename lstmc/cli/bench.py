@@ -12,17 +12,21 @@ from lstmc.cli import options, output
 
 if TYPE_CHECKING:
     from lstmc.cli.source import Source
+    from lstmc.workbench.bench.ablation import Gain
     from lstmc.workbench.bench.benchmarking import KernelSpeed
 
 
 @click.command()
 @options.inputs
 @click.option("--profile", is_flag=True, help="Also time each kernel.")
+@click.option("--per-pass", is_flag=True, help="Also time the model without each pass, to show what that buys.")
 @click.option(
     "--seconds", type=click.FloatRange(0, 3600, min_open=True), default=1.0, metavar="S", help="How long to measure."
 )
 @options.source
-def bench(source: Source, input_files: Sequence[str], profile: bool, seconds: float, as_json: bool) -> None:
+def bench(
+    source: Source, input_files: Sequence[str], profile: bool, per_pass: bool, seconds: float, as_json: bool
+) -> None:
     """Time a model, and with --profile each of its kernels.
 
     The inputs are those of one call. With --carry it times one step of a stream.
@@ -30,6 +34,7 @@ def bench(source: Source, input_files: Sequence[str], profile: bool, seconds: fl
     if math.isnan(seconds):
         raise click.BadParameter("it must be a number", param_hint="--seconds")
     from lstmc.workbench.bench import roofline
+    from lstmc.workbench.bench.ablation import pass_gains
     from lstmc.workbench.bench.benchmarking import kernel_speeds, model_speed, with_state
     from lstmc.workbench.bench.timing import duration_text, timed
 
@@ -39,12 +44,14 @@ def bench(source: Source, input_files: Sequence[str], profile: bool, seconds: fl
         inputs = with_state(model, inputs, source.carry)
         speed = model_speed(model, inputs, source.carry, seconds)
         kernels = kernel_speeds(model, inputs, seconds) if profile else []
+        gains = list(pass_gains(model, source.placed_options, inputs, source.carry, seconds)) if per_pass else []
 
     if as_json:
         results = {"shapes": {name: x.shape for name, x in inputs.items()}, "compile_seconds": compile_seconds}
         records = [
             {"origin": x.origin, "description": x.description, "calls": x.calls} | vars(x.speed) for x in kernels
         ]
+        results |= {"passes": [vars(gain) for gain in gains]} if per_pass else {}
         output.print_json(results | vars(speed) | ({"kernels": records} if profile else {}))
         return
     if not input_files:
@@ -57,6 +64,23 @@ def bench(source: Source, input_files: Sequence[str], profile: bool, seconds: fl
     if profile:
         output.say()
         _print_kernels(kernels)
+    if per_pass:
+        output.say()
+        _print_gains(gains)
+
+
+def _print_gains(gains: Sequence[Gain]) -> None:
+    from lstmc.workbench.bench.timing import duration_text
+
+    rows = [
+        (x.name, duration_text(x.seconds), f"{x.slowdown:.2f}x", duration_text(x.compile_seconds))
+        for x in sorted(gains, key=lambda gain: -(gain.slowdown or 0))
+        if x.seconds and x.compile_seconds
+    ]
+    if rows:
+        output.print_table(["Without", "Time per call", "Slowdown", "Compile time"], rows)
+    for note in dict.fromkeys(filter(None, (gain.note for gain in gains))):
+        output.say(f"Without {', '.join(gain.name for gain in gains if gain.note == note)}: {note}")
 
 
 def _print_kernels(kernels: Sequence[KernelSpeed]) -> None:

@@ -24,16 +24,20 @@ _PICTURE_SUFFIXES = {".dot": "dot", ".gv": "dot", ".svg": "svg", ".png": "png"}
 
 @click.command()
 @click.option(
-    "--stage", type=click.Choice([*_GRAPH_STAGES, "costs", "plan", "llvm", "asm"]), default="graph", show_default=True
+    "--stage",
+    type=click.Choice([*_GRAPH_STAGES, "costs", "plan", "llvm", "asm"]),
+    help="[default: graph; optimized with --skip or --pipeline; asm with --target or --cpu]",
 )
+@click.option("--target", metavar="TRIPLE", help="Show the code for another machine, as in aarch64-linux-gnu.")
+@click.option("--cpu", metavar="CPU", help="Show the code for another CPU, as in avx512 or cortex-a72.")
 @click.option("--after-each", is_flag=True, help="Show the IR, its node count and the time after each pass.")
 @click.option("--diff", is_flag=True, help="As --after-each, but show only what each pass changed.")
 @click.option("--remarks", is_flag=True, help="Say what the passes did with each loop and product, and why.")
 @click.option(
     "--format",
     "form",
-    type=click.Choice(["text", "dot", "svg", "png"], case_sensitive=False),
-    help="By default text, or what the name given to -o implies.",
+    type=click.Choice(["text", "lir", "dot", "svg", "png"], case_sensitive=False),
+    help="By default text, or what the name given to -o implies. lir is text that holds its weights, for a pipe.",
 )
 @click.option(
     "-o", "--output", "destination", type=options.PATH, metavar="FILE", help="A .lir file gets its weights too."
@@ -41,7 +45,9 @@ _PICTURE_SUFFIXES = {".dot": "dot", ".gv": "dot", ".svg": "svg", ".png": "png"}
 @options.source
 def dump(
     source: Source,
-    stage: str,
+    stage: str | None,
+    target: str | None,
+    cpu: str | None,
     after_each: bool,
     diff: bool,
     remarks: bool,
@@ -60,6 +66,16 @@ def dump(
     from lstmc.passes.remarks import listening
     from lstmc.workbench.listings import history, listings_after_each, node_count, remark_records, remarks_text
 
+    is_cross = target is not None or cpu is not None
+    stage = stage or ("asm" if is_cross else "optimized" if source.chooses_passes else "graph")
+    if is_cross and stage in _GRAPH_STAGES:
+        raise click.UsageError(f"the {stage} stage is the same for every target; use --stage costs, plan, llvm or asm")
+    if source.chooses_passes and stage == "graph" and not (after_each or diff or remarks):
+        raise click.UsageError("the graph stage comes before --skip and --pipeline; use --stage optimized")
+    if form == "lir" and (after_each or diff or remarks or stage not in _GRAPH_STAGES):
+        raise click.UsageError("--format lir gives one module, of the stage graph or optimized")
+    holds_weights = form == "lir" or (not destination and not as_json and output.goes_to(".lir"))
+    form = "text" if form == "lir" else form
     after_each |= diff
     suffix = destination.suffix.lower() if destination else ""
     form = form or _PICTURE_SUFFIXES.get(suffix, "text")
@@ -77,10 +93,10 @@ def dump(
 
     with output.progress("Compiling"):
         loaded = source.loaded  # which runs the plugins
-        follows_pipeline = not source.passes or bool(split(source.passes)[1])
+        follows_pipeline = not source.passes or bool(split(source.passes)[1]) or source.chooses_passes
         optimize = stage != "graph" or ((after_each or remarks) and follows_pipeline)
         with listening() if remarks else contextlib.nullcontext(list["Remark"]()) as heard:
-            steps = history(loaded, source.passes, source.precision, source.accumulate, optimize=optimize)
+            steps = history(loaded, source.passes, source.options, optimize=optimize)
         module = steps[-1].module
         if destination and saves:
             module.save(destination)
@@ -94,9 +110,8 @@ def dump(
             if remarks:
                 parts.append(remarks_text(heard))
             if stage not in _GRAPH_STAGES:
-                parts.append(Compiler(module, replace(source.options, optimizes=False)).dump(stage))
-            # No file of weights goes with this text, and in a .lir file it must load again.
-            as_text = print_with_weights if not destination and not as_json and output.goes_to(".lir") else str
+                parts.append(Compiler(module, replace(source.options, optimizes=False)).dump(stage, target, cpu))
+            as_text = print_with_weights if holds_weights else str
             content = "\n".join(parts or [as_text(module)]).encode()
     if destination and content is not None:
         write_atomically({destination: content})

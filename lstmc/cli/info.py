@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -24,8 +25,8 @@ _ROWS_SHOWN = 20
 @options.source
 def info(source: Source, as_json: bool) -> None:
     """Show a model's inputs, outputs, weights and operation count, and anything unsupported."""
+    from lstmc.compiler.pipeline import optimize
     from lstmc.ir import TensorType
-    from lstmc.passes.pipeline import optimize
     from lstmc.workbench.bench import work
     from lstmc.workbench.listings import history
 
@@ -37,7 +38,7 @@ def info(source: Source, as_json: bool) -> None:
             raise
         _describe_file(source.path, source.max_steps, error, as_json)
         return
-    module = history(module, source.passes, source.precision, source.accumulate, optimize=False)[-1].module
+    module = history(module, source.passes, source.options, optimize=False)[-1].module
     weights = sorted(work.weights(module), key=lambda weight: -weight[1].size)
     count, size = sum(array.size for _, array in weights), sum(array.nbytes for _, array in weights)
     flops, nodes = work.product_flops(module), work.node_counts(module)
@@ -45,8 +46,9 @@ def info(source: Source, as_json: bool) -> None:
     for _, array in weights:
         by_type[str(array.dtype)] += array.nbytes
     # Optimizing takes longer than all the rest, and without a zero there is nothing to find.
+    options = replace(source.options, precision=None, accumulate=None)  # the module is converted already
     may_be_pruned = any(array.itemsize == 1 or not array.all() for _, array in weights if array.ndim > 1)
-    pruned = list(work.pruned_weights(optimize(module)).values()) if may_be_pruned else []
+    pruned = list(work.pruned_weights(optimize(module, options)).values()) if may_be_pruned else []
 
     if as_json:
         interface = {

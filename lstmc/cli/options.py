@@ -74,6 +74,8 @@ _compiling_options = _together(
     click.option("--keep-denormals", is_flag=True, help="Do not flush denormal numbers to zero."),
     seed,
     click.option("--passes", metavar="A,B", help="Run these passes first, or from a place such as before=fuse."),
+    click.option("--skip", metavar="A,B", help="Leave these passes out of the pipeline."),
+    click.option("--pipeline", metavar="A,B", help="Run only these passes, and those that native code needs."),
     click.option(
         "--plugin", "plugins", type=PATH, metavar="FILE.py", multiple=True, help="Run a file that adds passes."
     ),
@@ -92,6 +94,11 @@ _source_options = _together(
     click.option("--iterations", type=int, metavar="N", help="Without SOURCE: the steps.  [default: 5]"),
     click.option("--hidden", type=int, metavar="N", help="Without SOURCE: the hidden size.  [default: 3]"),
     click.option("--batch", type=int, metavar="N", help="Without SOURCE: the batch size.  [default: 1]"),
+    click.option(
+        "--weights",
+        type=click.Choice(["constants", "inputs"]),
+        help="Without SOURCE: what the weights are.  [default: constants]",
+    ),
     click.option("--shared-weights", is_flag=True, help="Without SOURCE: use one set of weights for all steps."),
 )
 

@@ -135,7 +135,9 @@ def _saved(fault: Fault, source: Compiling, destination: Path, checker: Checker)
     module, inputs = fault.example.module, inputs_beside(destination)
     is_named = click.get_current_context().get_parameter_source("destination") != click.core.ParameterSource.DEFAULT
     write_example(destination, module, fault.example.inputs, is_named=is_named)
-    settings = {name: getattr(source, name) for name in ("passes", "precision", "accumulate", "threads")}
+    settings = {
+        name: getattr(source, name) for name in ("passes", "skip", "pipeline", "precision", "accumulate", "threads")
+    }
     # With a timeout, verify too survives a hang or a crash.
     settings |= {"rtol": checker.rtol, "atol": checker.atol, "timeout": checker.timeout if fault.is_fatal else None}
     flags = [*(("plugin", path) for path in source.plugins), *settings.items()]

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
+
+import click
 
 import lstmc
 from lstmc.cli import output
@@ -15,9 +18,11 @@ from lstmc.cli.literals import parse_constant, parse_shape
 from lstmc.cli.plugins import run_plugin
 from lstmc.compiler.loading import load_block
 from lstmc.compiler.options import Options
+from lstmc.compiler.pipeline import with_passes
 from lstmc.errors import Error
 from lstmc.frontend.weights.checkpoints import module_from_weights
 from lstmc.ir import Module
+from lstmc.ir.reading import load_piped
 from lstmc.ir.shapes import dims
 from lstmc.ir.types import Array
 from lstmc.passes.pipeline import INT8_PRECISION
@@ -28,8 +33,9 @@ from lstmc.support.files import WEIGHTS_SUFFIXES
 from lstmc.workbench.recordings import as_recording
 from lstmc.workbench.verify.random_inputs import random_inputs
 
+_STANDARD_INPUT = Path("-")
 _LAYER_OPTIONS = ("prefix", "batch_first", "nonlinearity")
-_WORKLOAD_OPTIONS = ("iterations", "hidden", "batch", "shared_weights")
+_WORKLOAD_OPTIONS = ("iterations", "hidden", "batch", "shared_weights", "weights")
 
 
 @dataclass(frozen=True)
@@ -40,18 +46,34 @@ class Compiling:
     keep_denormals: bool
     seed: int
     passes: str | None
+    skip: str | None
+    pipeline: str | None
     plugins: Sequence[Path]
 
     @property
     def options(self) -> Options:
-        given = {name: getattr(self, name) for name in ("precision", "accumulate", "threads", "keep_denormals")}
-        return Options.checked(**given, backend="llvm")
+        return Options.checked(**self._settings, backend="llvm")
+
+    @property
+    def placed_options(self) -> Options:
+        """With such `--passes` as have a place in the pipeline. The plugins must have run."""
+        return with_passes(self.options, split(self.passes)[1])
+
+    @property
+    def chooses_passes(self) -> bool:
+        return self.skip is not None or self.pipeline is not None
+
+    @property
+    def _settings(self) -> dict[str, Any]:
+        names = ("precision", "accumulate", "threads", "keep_denormals", "skip", "pipeline")
+        return {name: getattr(self, name) for name in names}
 
     def run_plugins(self) -> None:
         for plugin in self.plugins:
             run_plugin(plugin)
-        if self.plugins and not self.passes:
+        if self.plugins and not self.passes and not self.pipeline:
             output.warn("a plugin's passes run only if --passes names them")
+        with_passes(self.options, None)  # so that every command refuses a wrong --skip or --pipeline
 
 
 @dataclass(frozen=True)
@@ -71,9 +93,12 @@ class Source(Compiling):
     hidden: int | None
     batch: int | None
     shared_weights: bool
+    weights: str | None
 
     @property
     def title(self) -> str:
+        if self.path == _STANDARD_INPUT:
+            return "standard input"
         return str(self.path) if self.path else "the unrolled LSTM workload"
 
     @property
@@ -123,15 +148,7 @@ class Source(Compiling):
         return lstmc.passes.run(self.loaded, split(self.passes)[0])
 
     def compile(self, backend: str = "llvm") -> Model:
-        return lstmc.compile(
-            self.module,
-            precision=self.precision,
-            accumulate=self.accumulate,
-            threads=self.threads,
-            backend=backend,
-            keep_denormals=self.keep_denormals,
-            passes=split(self.passes)[1] or None,
-        )
+        return lstmc.compile(self.module, **self._settings, backend=backend, passes=split(self.passes)[1] or None)
 
     def inputs(self, files: Sequence[str], *, recording: bool = True) -> dict[str, Array]:
         """What the `-i` options hold, or random inputs. With `--carry`, those are a recording if one is wanted."""
@@ -157,15 +174,27 @@ class Source(Compiling):
         if layer and not is_weights_file:
             raise Error(f"{_flag(layer)} applies to weights files only ({', '.join(WEIGHTS_SUFFIXES)}); leave it out")
         if self.path is None:
-            return lstmc.workloads.unrolled_lstm(**workload, seed=self.seed)
+            binds = workload.pop("weights", "constants") == "constants"
+            module, weights = lstmc.workloads.unrolled_lstm(**workload, seed=self.seed)
+            return module, weights if binds else {}
+        if self.weights:
+            raise Error("--weights applies to the built-in workload only; for an ONNX file's weights use --trainable")
         if workload:
             raise Error(f"{_flag(workload)} applies to the built-in workload only; for a file's sizes use --shape")
         if is_weights_file:
             return module_from_weights(self.path, **layer), {}
-        return self.path, {}
+        return _standard_input() if self.path == _STANDARD_INPUT else self.path, {}
 
     def _given(self, *options: str) -> dict[str, Any]:
         return {name: x for name in options if (x := getattr(self, name)) is not None and x is not False}
+
+
+def _standard_input() -> Module:
+    """Reads it once for each command, which may load its source several times."""
+    modules = click.get_current_context().meta
+    if __name__ not in modules:
+        modules[__name__] = load_piped(sys.stdin.buffer.read() if sys.stdin else b"")
+    return cast(Module, modules[__name__])
 
 
 def _flag(options: Mapping[str, Any]) -> str:

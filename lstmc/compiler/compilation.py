@@ -42,6 +42,8 @@ def compile(
     max_steps: int | None = None,
     keep_denormals: bool = False,
     passes: Any = None,
+    skip: Any = None,
+    pipeline: Any = None,
 ) -> Model:
     """Compile a Module, a path or an `onnx.ModelProto`.
 
@@ -53,11 +55,19 @@ def compile(
     backend: "interpreter" applies the options above and optimises nothing.
     keep_denormals: compute with denormal numbers, as NumPy does, and not with zero in their place. It can be slow.
     passes: as for `lstmc.passes.run`. They run first, or from a place in the list, such as "before=fuse".
+    skip: passes to leave out of the pipeline, such as "fuse,reroll".
+    pipeline: passes to run in place of the compiler's own. It adds only those that native code cannot do without.
 
     Native code is kept in a disk cache, whose folder LSTMC_CACHE names. It may also be "off".
     """
     options = Options.checked(
-        precision=precision, accumulate=accumulate, threads=threads, backend=backend, keep_denormals=keep_denormals
+        precision=precision,
+        accumulate=accumulate,
+        threads=threads,
+        backend=backend,
+        keep_denormals=keep_denormals,
+        skip=skip,
+        pipeline=pipeline,
     )
     settings: dict[str, Any] = {"constants": constants, "shapes": shapes, "max_steps": max_steps}
     if passes is not None:
@@ -87,6 +97,8 @@ def _key(source: Any, settings: Mapping[str, Any], options: Options) -> tuple[st
     """A source's key in the disk cache, if it can have one, with its folder and the digest of its file."""
     folder, files = Path(), dict[Path, str]()
     if options.backend != "llvm" or options.passes or disk_cache.folder() is None:
+        return None, folder, files
+    if options.pipeline and not _compiler_class().has_key(options):
         return None, folder, files
     if isinstance(source, str | os.PathLike):
         path = Path(source)

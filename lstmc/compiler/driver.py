@@ -9,10 +9,11 @@ from typing import Any
 
 from lstmc.backend.llvm import machine
 from lstmc.backend.llvm.host.jit import jit_module, native_code
-from lstmc.backend.llvm.targets import host_target
+from lstmc.backend.llvm.targets import host_target, resolve_variants
 from lstmc.backend.plan.costs import print_costs
 from lstmc.backend.plan.planner import Plan
 from lstmc.backend.plan.printer import print_plan
+from lstmc.backend.target import Target
 from lstmc.compiler import export, loading, pipeline, profiling
 from lstmc.compiler.interpreting import InterpretingExecutor
 from lstmc.compiler.options import Options
@@ -52,6 +53,11 @@ class Compiler:
         options, module = pipeline.with_passes(options, placed or None), loading.load(source, **settings)
         return cls(module if passes is None else run(module, leading), options)
 
+    @staticmethod
+    def has_key(options: Options) -> bool:
+        """Whether the disk cache can hold what these options give. No key can stand for the code of a user's pass."""
+        return pipeline.selection(options).is_built_in
+
     @cached_property
     def optimized(self) -> Module:
         with COMPILER_LOCK:
@@ -64,10 +70,11 @@ class Compiler:
     def executable(self, variant: Variant) -> Executable:
         options = self.options
         if options.backend == "llvm":
-            return pipeline.native_executable(pipeline.lower(self.optimized, variant), options)
+            return pipeline.native_executable(pipeline.lower(self.optimized, variant, options), options)
         stages = conversion(options.precision, options.accumulate)
-        converted = self.optimized if options.passes else run(self.module, stages)  # placed passes need the pipeline
-        lowered = pipeline.lower(converted, variant, is_native=False)
+        # A user's passes, placed or in a pipeline, may change the results, so the interpreter runs them too.
+        converted = self.optimized if options.passes or options.pipeline else run(self.module, stages)
+        lowered = pipeline.lower(converted, variant, options, is_native=False)
         return Executable(Outline.of(lowered.module), InterpretingExecutor(*lowered))
 
     def for_blocks(self, along: str, carry: Mapping[str, str]) -> Compiler:
@@ -80,14 +87,16 @@ class Compiler:
             compiler.optimized, path, self.options, carry=compiler.carry or carry, along=along, **settings
         )
 
-    def dump(self, stage: str) -> str:
+    def dump(self, stage: str, triple: str | None = None, cpu: str | None = None) -> str:
+        """With a triple or a CPU, the later stages are for that target. Portable code shows its ablest variant."""
         if stage not in STAGES:
             raise Error(f"there is no stage {stage!r}{suggestion(stage, STAGES)}; use one of {', '.join(STAGES)}")
         if stage in ("graph", "optimized"):
             return str(self.module if stage == "graph" else self.optimized)
+        target = None if triple is None and cpu is None else resolve_variants(triple, cpu)[-1]
         if stage == "costs":
-            return print_costs(host_target())
-        plan = self._plan()
+            return print_costs(target or host_target())
+        plan = self._plan(target)
         if stage == "plan":
             return print_plan(plan)
         return (machine.optimized_text if stage == "llvm" else machine.assembly)(jit_module(plan), plan.target)
@@ -104,9 +113,9 @@ class Compiler:
         routine = pipeline.routine_of(plan.module, iter([plan]))
         return NativeExecutor(routine, native_code(plan), self.options.threads).workspace_bytes(sizes)
 
-    def _plan(self) -> Plan:
+    def _plan(self, target: Target | None = None) -> Plan:
         with COMPILER_LOCK:
-            return pipeline.plan_for(pipeline.Lowered(bounded(self.optimized).module), self.options)
+            return pipeline.plan_for(pipeline.Lowered(bounded(self.optimized).module), self.options, target)
 
     def _native_call(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Array], dict[str, int]]:
         """The inputs and sizes of the native entry, which has more of both where the data decides sizes."""

@@ -70,6 +70,8 @@ def jit(
     threads: int | None = None,
     keep_denormals: bool = False,
     passes: PassList | None = None,
+    skip: PassList | None = None,
+    pipeline: PassList | None = None,
 ) -> Jitted:
     """`f` as native code, compiled once for each structure, dtype and shape of its arguments.
 
@@ -77,7 +79,7 @@ def jit(
     Python numbers are run-time scalars. Bools, strings, None and the arguments in `static_argnames` stay in
     Python, and each new value compiles again. Arrays that `f` closes over are copied in as constants.
     A change to anything that it closes over compiles again, and a large array is made read-only.
-    `passes` are as for `lstmc.compile`, and must keep the inputs and outputs.
+    `passes`, `skip` and `pipeline` are as for `lstmc.compile`. Passes must keep the inputs and outputs.
 
     Called within another traced function, it becomes part of that one, and takes its options.
     Without `f`, it gives a decorator that has these options. The result has a method `inspect(*args)`.
@@ -91,11 +93,19 @@ def jit(
             threads=threads,
             keep_denormals=keep_denormals,
             passes=passes,
+            skip=skip,
+            pipeline=pipeline,
         )
     parameters = Parameters(f)
     static = StaticNames(static_argnames, parameters)
     options = Options.checked(
-        precision=precision, accumulate=None, threads=threads, backend="llvm", keep_denormals=keep_denormals
+        precision=precision,
+        accumulate=None,
+        threads=threads,
+        backend="llvm",
+        keep_denormals=keep_denormals,
+        skip=skip,
+        pipeline=pipeline,
     )
     options = with_passes(options, passes)
     cache = _Cache(f, parameters, DynamicAxes(dynamic, parameters), options)

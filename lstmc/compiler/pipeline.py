@@ -21,13 +21,13 @@ from lstmc.compiler.options import Options
 from lstmc.errors import Error
 from lstmc.ir import Module
 from lstmc.ir.calling.outline import Outline
-from lstmc.passes import pipeline, run
+from lstmc.passes import run
 from lstmc.passes.batching.pooling import pooled
 from lstmc.passes.batching.repeat import repeated
 from lstmc.passes.bounded import bounded
 from lstmc.passes.carried import resolve_carried
-from lstmc.passes.placement import arranged
 from lstmc.passes.registry import PassList, listed
+from lstmc.passes.selection import Selection
 from lstmc.runtime.executable import NativeExecutable, Variant
 from lstmc.runtime.native import thread_count
 
@@ -39,22 +39,24 @@ class Lowered(NamedTuple):
     aliases: Mapping[str, str] = {}
 
 
+def selection(options: Options) -> Selection:
+    return Selection(options.precision, options.accumulate, options.passes, options.skip, options.pipeline)
+
+
 def with_passes(options: Options, passes: PassList | None) -> Options:
-    """Adds a user's placed passes. A mistake in the list is found now, and not when something is first compiled."""
-    if passes is None:
-        return options
-    items = tuple(listed(passes))
-    arranged(pipeline.default_pipeline(options.precision, options.accumulate), items)
-    return replace(options, passes=items)
+    """Adds a user's placed passes. A mistake in the selection is found now, and not when something is compiled."""
+    options = options if passes is None else replace(options, passes=tuple(listed(passes)))
+    selection(options).steps()
+    return options
 
 
 def optimize(module: Module, options: Options) -> Module:
-    if not options.optimizes:
-        return module
-    return pipeline.optimize(module, options.precision, options.accumulate, options.passes)
+    return run(module, selection(options).steps()) if options.optimizes else module
 
 
-def lower(module: Module, variant: Variant, *, is_native: bool = True, checks_rows: bool = False) -> Lowered:
+def lower(
+    module: Module, variant: Variant, options: Options, *, is_native: bool = True, checks_rows: bool = False
+) -> Lowered:
     """Makes a variant of the module that single calls run, so that each of its calls gives the same bits."""
     carry = dict(variant.carry)
     module = resolve_carried(module, carry.values())
@@ -67,7 +69,7 @@ def lower(module: Module, variant: Variant, *, is_native: bool = True, checks_ro
         )
     is_pool = variant.calls == "pooled"
     module = pooled(module, carry, checks_rows=checks_rows) if is_pool else repeated(module, carry)
-    return Lowered(run(module, pipeline.EXACT_PIPELINE) if is_native else module, carry if is_pool else {})
+    return Lowered(run(module, selection(options).exact_steps()) if is_native else module, carry if is_pool else {})
 
 
 def native_modules(lowered: Lowered) -> Iterator[Lowered]:

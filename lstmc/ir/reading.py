@@ -22,5 +22,9 @@ def parse(text: str) -> Module:
     return as_module(read_text(text))
 
 
+def load_piped(content: bytes) -> Module:
+    return as_module(storage.read_piped(content))
+
+
 def load(path: PathLike) -> Module:
     return as_module(storage.read(path))

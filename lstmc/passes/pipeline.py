@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from lstmc.ir.module import Module
-from lstmc.passes.placement import arranged
 from lstmc.passes.precision.policy import Policy
 from lstmc.passes.precision.scaling import FORMATS
-from lstmc.passes.registry import PassList
 from lstmc.passes.runner import run
 
 INT8_PRECISION = "int8"
@@ -43,8 +41,8 @@ def default_pipeline(precision: object = None, accumulate: object = None) -> lis
     ]
 
 
-def optimize(module: Module, precision: object = None, accumulate: object = None, passes: PassList = ()) -> Module:
-    return run(module, arranged(default_pipeline(precision, accumulate), passes))
+def optimize(module: Module, precision: object = None, accumulate: object = None) -> Module:
+    return run(module, default_pipeline(precision, accumulate))
 
 
 def conversion(precision: object, accumulate: object) -> list[str]:

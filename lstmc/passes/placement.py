@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 from lstmc.errors import Error, IRError, suggestion
 from lstmc.ir.building.verifier import verify_module
@@ -17,8 +18,9 @@ from lstmc.passes.reroll import reroll
 
 _PLACE = re.compile(r"(before|after)\s*=\s*([^:\s]+)\s*(?::\s*([1-9][0-9]{0,3}))?")
 
-# What the planner takes for granted, and a pass that comes late may undo.
-_TIDYING = ("inline", "release-stops", "dce")
+Step: TypeAlias = str | NamedPass
+
+LAST = "fuse"
 
 
 def split(passes: PassList | None) -> tuple[list[str | Pass], tuple[str | Pass, ...]]:
@@ -28,7 +30,17 @@ def split(passes: PassList | None) -> tuple[list[str | Pass], tuple[str | Pass, 
     return items[:first], tuple(items[first:])
 
 
-def arranged(own: Sequence[str], passes: PassList) -> list[str | NamedPass]:
+def name_of(step: Step) -> str:
+    """Returns the name of a pass without its arguments."""
+    return re.split("[=:]", step if isinstance(step, str) else step.name)[0].strip()
+
+
+def users_step(step: NamedPass, earlier: Sequence[Step]) -> NamedPass:
+    """Prepares a user's pass to run within the pipeline, after the steps `earlier`."""
+    return _keeping_the_interface(_seeing_weights(step) if "reroll" in earlier else step)
+
+
+def placed(own: Sequence[Step], passes: PassList) -> list[Step]:
     """The compiler's `own` pipeline with `passes` in their places. Those that have none come first."""
     inserted: dict[int, list[NamedPass]] = defaultdict(list)
     position = 0
@@ -39,26 +51,22 @@ def arranged(own: Sequence[str], passes: PassList) -> list[str | NamedPass]:
             if all(map(is_place, items[index + 1 : index + 2])):
                 raise Error(f"no pass follows {item!r}; a place comes first, as in '{item},my-pass'")
         else:
-            steps = resolve(item)
-            inserted[position] += map(
-                _keeping_the_interface, map(_seeing_weights, steps) if "reroll" in own[:position] else steps
-            )
-    merged = [step for index, name in enumerate(own) for step in (*inserted.get(index, ()), name)]
-    return [*merged[:-1], *_TIDYING, merged[-1]] if any(inserted) else list(merged)
+            inserted[position] += (users_step(step, own[:position]) for step in resolve(item))
+    return [step for index in range(len(own) + 1) for step in (*inserted[index], *own[index : index + 1])]
 
 
-def _position(place: str, own: Sequence[str]) -> int:
+def _position(place: str, own: Sequence[Step]) -> int:
     if not (parts := _PLACE.fullmatch(place)):
         raise Error(f"{place!r} is no place; write before=fuse, after=inline, or after=simplify:2 for its second run")
     side, name, run = parts[1], parts[2], int(parts[3] or 1)
-    names = [step.partition("=")[0] for step in own]
+    names = list(map(name_of, own))
     runs = [index for index, other in enumerate(names) if other == name]
     if run > len(runs):
         hint = "" if runs else suggestion(name, names)
         raise Error(f"the pipeline has no place {place!r}{hint}; it runs {', '.join(names)}")
-    if (position := runs[run - 1] + (side == "after")) == len(own):
+    if (side, name) == ("after", LAST):
         raise Error(f"{name} makes the kernels, so no pass can follow it; write before={name}")
-    return position
+    return runs[run - 1] + (side == "after")
 
 
 def _seeing_weights(step: NamedPass) -> NamedPass:

@@ -11,7 +11,7 @@ from typing import TypeAlias, TypeVar
 
 from lstmc.errors import Error, suggestion
 from lstmc.ir.module import Module
-from lstmc.support.arguments import explained
+from lstmc.support.arguments import comma_separated, explained
 
 Pass: TypeAlias = Callable[[Module], Module]
 PassList: TypeAlias = str | Pass | Iterable[str | Pass]
@@ -64,9 +64,7 @@ def register(name: str, *, rtol: float | None = None, atol: float | None = None)
 
 def listed(passes: PassList) -> list[str | Pass]:
     """One item for each pass."""
-    items = passes if isinstance(passes, Iterable) and not isinstance(passes, str) else [passes]
-    parts = (map(str.strip, item.split(",")) if isinstance(item, str) else [item] for item in items)
-    return [part for group in parts for part in group if not isinstance(part, str) or part]
+    return comma_separated(passes)
 
 
 def is_place(item: object) -> bool:

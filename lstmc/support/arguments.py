@@ -11,7 +11,7 @@ import functools
 import inspect
 import re
 import typing
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -125,3 +125,10 @@ def signature_of(function: Callable[..., Any]) -> inspect.Signature:
 def function_name(function: Any) -> str:
     name: str = getattr(function, "__name__", type(function).__name__)
     return function.__qualname__.split(".")[-2] if name in ("__init__", "__call__") else name
+
+
+def comma_separated(given: Any) -> list[Any]:
+    """Returns one item for each of `"a,b"`, of `["a,b", c]`, or of a lone object."""
+    items = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    parts = (map(str.strip, item.split(",")) if isinstance(item, str) else [item] for item in items)
+    return [part for group in parts for part in group if not isinstance(part, str) or part]

@@ -7,25 +7,23 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from lstmc.compiler.options import Options
+from lstmc.compiler.pipeline import selection, with_passes
 from lstmc.ir import Module
 from lstmc.ir.text.differences import differences, renamed_like
-from lstmc.passes.pipeline import conversion, default_pipeline
-from lstmc.passes.placement import arranged, split
+from lstmc.passes.pipeline import conversion
+from lstmc.passes.placement import split
 from lstmc.passes.remarks import Remark
 from lstmc.passes.runner import Stage, stages
 from lstmc.workbench.bench.timing import duration_text
 
 
-def history(
-    module: Module, passes: str | None, precision: str | None, accumulate: str | None, *, optimize: bool
-) -> list[Stage]:
+def history(module: Module, passes: str | None, options: Options, *, optimize: bool) -> list[Stage]:
     """The source, then the module after each of `passes`, then after the compiler's own or the precision alone."""
-    Options.checked(precision=precision, accumulate=accumulate, threads=None, backend="llvm")
     leading, placed = split(passes)
     if optimize:
-        steps = [*leading, *arranged(default_pipeline(precision, accumulate), placed)]
+        steps = [*leading, *selection(with_passes(options, placed)).steps()]
     else:
-        steps = [*leading, *placed, *conversion(precision, accumulate)]  # in which a place is refused
+        steps = [*leading, *placed, *conversion(options.precision, options.accumulate)]  # in which a place is refused
     return [Stage("source", module, 0.0), *stages(module, steps, verify=bool(passes))]
 
 

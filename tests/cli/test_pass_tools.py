@@ -2,10 +2,13 @@
 
 import contextlib
 import doctest
+import io
 import os
 import re
 import shlex
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -146,22 +149,78 @@ def test_the_commands_take_a_placed_pass(cli, layer):
     assert "does not run here" in cli(f"dump model.onnx {flags}", status=2).err
 
 
-def test_the_tutorial_runs_as_written(cli):
+def test_the_commands_take_skip_and_pipeline(cli, layer):
+    assert "fused" in cli("dump --stage optimized").out
+    assert "fused" not in cli("dump --skip fuse").out
+    assert [x["name"] for x in cli("dump --pipeline fold --json").json["passes"]][:2] == ["source", "fold"]
+    assert "fuse" not in [x["name"] for x in cli("verify --skip fuse --json").json["stages"]]
+    assert "OK" in cli("fuzz --count 1 --pipeline fold").out
+    for name, flags in (("a", ""), ("b", "--skip fuse")):
+        cli(f"compile model.onnx --name net -o {name}.o {flags}")
+    assert Path("a.o").read_bytes() != Path("b.o").read_bytes()
+    for command in ("run", "info", "bench", "verify", "reduce", "fuzz", "dump", "compile -o a.o"):
+        assert "no pass 'nothing' to skip" in cli(f"{command} --skip nothing", status=2).err
+    assert "comes before" in cli("dump --stage graph --skip fuse", status=2).err
+
+
+def test_bench_times_the_model_without_each_pass_that_changes_it(cli):
+    gains = cli("bench --iterations 2 --pipeline inline,hoist,fuse --per-pass --seconds 0.02 --json").json["passes"]
+    assert [(x["name"], x["note"], bool(x["slowdown"])) for x in gains] == [
+        ("hoist", "the same code", False),
+        ("fuse", "", True),
+    ]
+
+
+def test_a_module_comes_through_a_pipe(cli, monkeypatch):
+    def piped(text, command, status=0):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
+        return cli(command, status=status)
+
+    assert piped(cli("dump --hidden 16 --format lir").out, "dump -").out == cli("dump --hidden 16").out
+    assert "--format lir" in piped(cli("dump --hidden 16").out, "run -", 2).err
+    assert "standard input is empty" in piped("", "run -", 2).err
+    assert "<stdin>:3" in piped("lir 1\nfunc @main(%x: float32[]) {\nreturn %y\n}", "dump -", 2).err
+
+
+def test_the_workload_may_keep_its_weights_as_inputs(cli, layer):
+    assert "i2h_0_weight" in lstmc.parse(cli("dump --weights inputs").out).inputs
+    assert "--trainable" in cli("dump model.onnx --weights inputs", status=2).err
+
+
+def test_dump_shows_the_code_for_another_machine(cli):
+    assert "fmla" in cli("dump --target aarch64-linux-gnu").out
+    assert "zmm" in cli("dump --hidden 16 --target x86_64-linux-gnu --cpu avx512").out
+    assert "f32x4" in cli("dump --target wasm32").out
+    assert "same for every target" in cli("dump --stage graph --cpu avx2", status=2).err
+
+
+def test_the_tutorial_runs_as_written(cli, monkeypatch):
     page = (ROOT / "docs" / "tutorial.md").read_text(encoding="utf-8")
     steps = (
         r"(?s)as `(?P<file>[\w.]+)`:\n\n```\w+\n(?P<content>.*?)```"
-        r"|Replace `(?P<old>[^`]+)` by `(?P<new>[^`]+)`"
-        r"|\$ lstmc (?P<command>[^\n]+)\n(?P<shown>.*?)(?=\$ lstmc|```)"
+        r"|In `(?P<edited>[\w.]+)`, replace `(?P<old>[^`]+)` by `(?P<new>[^`]+)`"
+        r"|\$ (?P<command>[^\n]+)\n(?P<shown>.*?)(?=\$ |```)"
     )
     found = list(re.finditer(steps, page))
-    assert len(found) == page.count("$ lstmc") + 3
+    assert len(found) == page.count("\n$ ") + page.count("Save ") + 1
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    programs = {"python": [sys.executable], "filecheck": [Path(sys.executable).with_name("filecheck")]}
     for step in found:
         if step["file"]:
-            (path := Path(step["file"])).write_text(step["content"])
-        elif step["old"]:
-            path.write_text(path.read_text().replace(step["old"], step["new"]))
+            Path(step["file"]).write_text(step["content"])
+        elif step["edited"]:
+            (path := Path(step["edited"])).write_text(path.read_text().replace(step["old"], step["new"]))
         else:
-            out = cli(step["command"], status=int("FAILED" in step["shown"])).out
+            out, status = "", int("FAILED" in step["shown"] or "Error" in step["shown"])
+            for program, *words in map(str.split, step["command"].split("|")):
+                if program == "lstmc":
+                    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(out.encode())))
+                    out = cli("", *words, status=status).out
+                else:
+                    done = subprocess.run([*programs[program], *words], input=out, capture_output=True, text=True)
+                    out = done.stdout + done.stderr
+                    assert done.returncode == status, out
             assert doctest.OutputChecker().check_output(step["shown"], out, doctest.ELLIPSIS), out
 
 

@@ -53,9 +53,8 @@ def own_registry(monkeypatch):
 
 
 def test_the_manual_lists_every_pass():
-    listed = re.findall(r"^\| `([\w-]+)` \|", (ROOT / "docs" / "passes.md").read_text(), re.MULTILINE)
-    built_in = [name for name, function in registry.PASSES.items() if function.__module__.startswith("lstmc.")]
-    assert sorted(listed) == sorted(built_in)
+    section = (ROOT / "docs" / "passes.md").read_text().split("\n## ")[1]
+    assert sorted(re.findall(r"^\| `([\w-]+)` \|", section, re.MULTILINE)) == sorted(registry.BUILT_IN)
 
 
 def test_the_plugin_in_the_manual_works_from_the_command_line(own_registry, tmp_path, monkeypatch, capsys):

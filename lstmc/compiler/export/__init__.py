@@ -48,7 +48,7 @@ def export(
     along: str | None = None,
     pool: bool = False,
 ) -> Export:
-    """`module` must come from the default pipeline. With `along`, it is that of one block."""
+    """`module` must be optimised already. With `along`, it is that of one block."""
     if not isinstance(path, str | os.PathLike):
         raise Error(f"the path to write must be a string or a Path, not {type(path).__name__}")
     if name is not None and not (isinstance(name, str) and name):
@@ -70,7 +70,7 @@ def export(
     prefix = c_prefix(name or path.stem.removeprefix("lib") or path.stem)
     # Python may call a library with another carry than the one that its C function has.
     asking, questions = carried_as_inputs(module) if is_library and not pool else (module, {})
-    lowered = lower(asking, Variant("pooled" if pool else "single", tuple(carry.items())), checks_rows=True)
+    lowered = lower(asking, Variant("pooled" if pool else "single", tuple(carry.items())), options, checks_rows=True)
     main, *others = native_modules(lowered)
     variants = _variants(partial(plan_for, main, options), targets)
     finders = [plan_for(finder, options, variants[0].target) for finder in others if is_library]

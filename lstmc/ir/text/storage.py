@@ -58,9 +58,7 @@ def _is_saved_weights(path: Path) -> bool:
 def read(path: PathLike) -> Graph:
     """Read a `.lir` file, and such weights as it refers to from its own folder."""
     path = _as_path(path)
-    source = SourceText(_decoded(read_bytes(path, "lstmc's text IR"), path), str(path))
-    if not stated_version(source):
-        raise Error(f"'{path}' does not start with the line `lir 1`; add it, if this is lstmc's text IR")
+    source = _source(read_bytes(path, "lstmc's text IR"), path)
     items = read_items(source)
     names = []
     for token in (item.name for item in items if isinstance(item, WeightsFile)):
@@ -68,6 +66,25 @@ def read(path: PathLike) -> Graph:
         if not names[-1] or set(names[-1]) & set("/\\\0"):
             raise source.error(token, "the weights must be in the same folder as this file; give only their file name")
     return build_module(source, items, _Weights(path, names).array)
+
+
+def read_piped(content: bytes) -> Graph:
+    """Read the text from standard input. It has no folder, so it must hold its own weights."""
+
+    def missing(key: str) -> Array:
+        raise Error(f"standard input has only the digest {key!r} of a constant; pipe from `lstmc dump --format lir`")
+
+    if not content.strip():
+        raise Error("standard input is empty, but a SOURCE of - should hold lstmc's text IR")
+    source = _source(content, Path("<stdin>"))
+    return build_module(source, read_items(source), missing)
+
+
+def _source(content: bytes, path: Path) -> SourceText:
+    source = SourceText(_decoded(content, path), str(path))
+    if not stated_version(source):
+        raise Error(f"'{path}' does not start with the line `lir 1`; add it, if this is lstmc's text IR")
+    return source
 
 
 class _Weights:

@@ -53,8 +53,14 @@ def _explained(loop: Loop) -> Loop:
             reason = "the loop may stop early"
         elif node.operands[1] not in loop.invariant:
             reason = "its right operand changes with each step"
+        elif node.operands[0] in loop.invariant:
+            reason = "it is the same in every step, which is for `hoist` to move"
+        elif node.operands[1].rank > 2:
+            reason = "it is a batch of products, so a product over all steps would gain nothing"
+        elif loop.follows_inner_loop(node):
+            reason = "it has a row for each step of an inner loop, and runs in chunks with that"
         elif not loop.can_batch(node):
-            reason = "a product over all steps would be too large, or would gain nothing"
+            reason = "a product over all steps would be too large"
         elif not _is_large_product(loop, node):
             reason = f"dividing the loop pays only from {_LEAST_WEIGHTS:,} weights"
         else:

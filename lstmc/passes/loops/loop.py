@@ -118,10 +118,14 @@ class Loop:
         lengths = (node.attrs["length"] for node in self.body.nodes if node.op is ops.SCAN)
         return {length for length in lengths if not self.b.sizes.at_least(_FEW_STEPS, length)}
 
+    def follows_inner_loop(self, node: Node) -> bool:
+        """Whether it is a product with a row for each step of a loop in this one's body."""
+        return node.op is ops.MATMUL and not self._inner_lengths.isdisjoint(node.result.shape[:-1])
+
     def can_batch(self, node: Node) -> bool:
         """Whether a node that varies has a form over all steps that is within the limits, and worth having."""
         stacked = [operand not in self.invariant for operand in node.operands]
-        if node.op is ops.MATMUL and not self._inner_lengths.isdisjoint(node.result.shape[:-1]):
+        if self.follows_inner_loop(node):
             return False  # it has many rows already, and must stay beside that loop to run in chunks with it
         if not any(stacked) or not _gains_from_stacking(node, stacked):
             return False

@@ -54,7 +54,11 @@ def campaign(checker: Checker, count: int) -> Campaign:
     leading, placed = split(checker.passes)
     steps = resolve([x for x in (*leading, *placed) if not is_place(x)])
     own = [step.name for step in steps]
-    rules = [rule for step in steps if isinstance(rule := PASSES.get(step.name), Rule)]
+    rules = [
+        rule
+        for step in (*steps, *resolve(checker.options.pipeline or ()))
+        if isinstance(rule := PASSES.get(step.name), Rule)
+    ]
     # That a random module is too ill-conditioned for a precision is no fault of the pass.
     checker = replace(checker, until=None if own else NATIVE, checks_accuracy=False)
     changed = refused = 0

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from lstmc.errors import CheckError, IRError
-from lstmc.ir import Module
+from lstmc.ir import Module, TensorType
 from lstmc.ir.calling.signature import shape_at
+from lstmc.ir.types import Array
 from lstmc.passes.remarks import listening
 from lstmc.passes.rules.rule import Rule
 from lstmc.workbench.fuzz.instances import EXTREME, ORDINARY, Sampler
@@ -22,6 +23,9 @@ from lstmc.workbench.verify.reference import Reference
 
 # A `when` may pass few of the instances that are drawn, so this many are drawn for each that is wanted.
 _DRAWS_PER_TEST = 20
+
+# The first instances start from a plain type, which gives the counter-example that is easiest to read.
+_PLAIN, _PLAIN_DRAWS = TensorType((2,), "float32"), 20
 
 
 def rule_problem(rule: Rule, count: int, seed: int, *, extremes: bool) -> str:
@@ -45,9 +49,9 @@ def rule_problem(rule: Rule, count: int, seed: int, *, extremes: bool) -> str:
 def _examples(rule: Rule, rng: random.Random, kinds: tuple[str, ...], draws: int) -> Iterator[tuple[Example, Module]]:
     """Yields instances that the rule changes, each with inputs and with the module that it becomes."""
     sampler, misses = Sampler(rule, rng), 0
-    for _ in range(draws):
+    for draw in range(draws):
         kind = rng.choice(kinds)
-        if not (instance := sampler.instance(kind)):
+        if not (instance := sampler.instance(kind, _PLAIN if draw < _PLAIN_DRAWS else None)):
             if (misses := misses + 1) > _DRAWS_PER_TEST:
                 return
             continue
@@ -87,7 +91,7 @@ class _Judge:
 
     def report(self, example: Example) -> str:
         after = self.rule(example.module)
-        inputs = [f"  {name} = {np.array2string(x, separator=', ')}" for name, x in example.inputs.items()]
+        inputs = [f"  {name} = {_one_line(x)}" for name, x in example.inputs.items()]
         lines = [
             f"the rule {self.rule.name!r} is wrong: {self.problem(example, after)}",
             f"It turns\n{_indented(example.module)}\ninto\n{_indented(after)}",
@@ -96,6 +100,10 @@ class _Judge:
         if self.is_extreme:
             lines.append("Ordinary values showed no fault. If extreme ones do not matter, pass extremes=False.")
         return "\n".join(lines)
+
+
+def _one_line(array: Array) -> str:
+    return " ".join(np.array2string(array, separator=", ", floatmode="unique").split())
 
 
 def _indented(module: Module) -> str:

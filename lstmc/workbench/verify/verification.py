@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 from lstmc.compiler.compilation import compile_module
 from lstmc.compiler.loading import load
 from lstmc.compiler.options import Options
-from lstmc.compiler.pipeline import with_passes
+from lstmc.compiler.pipeline import selection, with_passes
 from lstmc.errors import Error, IRError
 from lstmc.ir import Module
 from lstmc.ir.types import as_dtype, is_float
 from lstmc.passes.cleanup.dce import prune
-from lstmc.passes.pipeline import conversion, default_pipeline
-from lstmc.passes.placement import arranged, split
+from lstmc.passes.pipeline import conversion
+from lstmc.passes.placement import split
 from lstmc.passes.products.weights import with_plain_weights
 from lstmc.passes.registry import NamedPass, PassList, resolve
 from lstmc.passes.runner import PassError, place_of, run, stages
@@ -90,19 +90,27 @@ def verify(
     carry: Mapping[str, str] | None = None,
     threads: int | None = None,
     keep_denormals: bool = False,
+    skip: PassList | None = None,
+    pipeline: PassList | None = None,
 ) -> Report:
     """Interpret the module after each pass, then run its native code, and compare each with the stage before it.
 
-    `passes` are as for `lstmc.compile`. Without `inputs`, seeded random ones are used, of several scales and sizes,
-    and a module with constant tensors of zeros is checked again with other values in them. With `carry`, the
-    inputs are a recording for `Stream.run_many`.
+    `passes`, `skip` and `pipeline` are as for `lstmc.compile`. Without `inputs`, seeded random ones are used, of
+    several scales and sizes, and a module with constant tensors of zeros is checked again with other values in them.
+    With `carry`, the inputs are a recording for `Stream.run_many`.
 
     A pass is held to the tolerance that it was registered with, or else to 1e-4, and to 1e-9 in float64, beyond what
     rounding explains. A conversion to float16 may lose 0.01, one to bfloat16 0.05, and one to integers what rounding
     the operands of products does. `rtol` and `atol` replace all these, and also bound the total error of each stage.
     """
     options = Options.checked(
-        precision=precision, accumulate=accumulate, threads=threads, backend="llvm", keep_denormals=keep_denormals
+        precision=precision,
+        accumulate=accumulate,
+        threads=threads,
+        backend="llvm",
+        keep_denormals=keep_denormals,
+        skip=skip,
+        pipeline=pipeline,
     )
     return Checker(() if passes is None else passes, options, rtol, atol, carry).check(load(module), inputs).report
 
@@ -232,7 +240,7 @@ class _PipelineCheck:
 
     def _failures(self, earlier_results: Sequence[Module]) -> Iterator[Failure | None]:
         options, until, leading = self._options, self._checker.until, resolve(self._leading)
-        pipeline = arranged(default_pipeline(options.precision, options.accumulate), options.passes)
+        pipeline = selection(options).steps()
         is_users = [True] * len(leading) + [isinstance(step, NamedPass) for step in pipeline]
         passes = [*leading, *resolve(pipeline)]
         if until != NATIVE:

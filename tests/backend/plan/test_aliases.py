@@ -32,7 +32,7 @@ def test_an_aliased_output_is_stored_in_its_input_after_every_read(body):
 
 
 def test_the_work_of_a_pool_does_not_grow_with_its_size():
-    lowered = pipeline.lower(tagger("interpreter").optimized, Variant("pooled", tuple(CARRY.items())))
+    lowered = pipeline.lower(tagger("interpreter").optimized, Variant("pooled", tuple(CARRY.items())), Options())
     plan = pipeline.plan_for(lowered, Options(threads=1))
     assert "scatter" in print_plan(plan) and "pool" in plan.module.symbols
     assert not any("pool" in str(step.work) for step in plan.steps)
