@@ -23,12 +23,14 @@ class Range(NamedTuple):
 
     `is_explosive` marks a value that can be huge on ordinary data, as an exponential or a quotient can.
     `gap` is the least magnitude in a constant, which the bounds of one with both signs do not show.
+    `is_whole` marks an integer, cast or not. A quotient by one, as in a mean over a dynamic size, is taken not to grow.
     """
 
     low: float = -math.inf
     high: float = math.inf
     is_explosive: bool = False
     gap: float = 0
+    is_whole: bool = False
 
     @classmethod
     def of(cls, array: Array) -> Range:
@@ -59,7 +61,7 @@ def ranges_of(kernels: Sequence[Kernel]) -> list[list[Range]]:
         for view in kernel.reads:
             if view.buffer not in known:
                 known[view.buffer] = Range() if view.buffer.data is None else Range.of(view.buffer.data)
-        reads = [known[view.buffer] for view in kernel.reads]
+        reads = [known[view.buffer]._replace(is_whole=view.dtype.kind in "iu") for view in kernel.reads]
         values, results = [], [_unbounded(reads)] * len(kernel.writes)
         if isinstance(kernel, Map | Product):
             formula = kernel.formula if isinstance(kernel, Map) else kernel.epilogue
@@ -93,8 +95,12 @@ def _apply(step: Instruction, operands: Sequence[Range]) -> Range:
     low, high = _BOUNDS[step.op](*(map(_magnitude, operands) if is_square else operands))
     if not low <= high:
         low, high = -math.inf, math.inf
-    explodes = step.op is ops.EXP or (step.op is ops.DIV and operands[1].least < 1 / _LARGE)
-    return Range(low, high, max(-low, high) > _LARGE and (explodes or _unbounded(operands).is_explosive))
+    has_tiny_divisor = step.op is ops.DIV and operands[1].least < 1 / _LARGE
+    if has_tiny_divisor and operands[1].is_whole:
+        return Range(-operands[0].most, operands[0].most, operands[0].is_explosive)
+    explodes = step.op is ops.EXP or has_tiny_divisor or _unbounded(operands).is_explosive
+    is_whole = step.op is ops.CAST and operands[0].is_whole
+    return Range(low, high, max(-low, high) > _LARGE and explodes, is_whole=is_whole)
 
 
 def _unbounded(operands: Sequence[Range]) -> Range:

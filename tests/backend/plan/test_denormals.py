@@ -86,6 +86,13 @@ def test_a_relu_needs_no_denormals_but_its_gradient_does():
     np.testing.assert_array_equal(lstmc.jit(lstmc.grad(network))(DENORMAL), [1, 1, 1, 0])
 
 
+def test_the_gradient_of_a_mean_over_dynamic_sizes_flushes():
+    layer, x = lstmc.nn.LSTM(8, 8), np.zeros((9, 2, 8), "float32")
+    gradient = lstmc.grad(lambda weights, x: (layer(weights, x)[0] ** 2).mean())
+    plan = lstmc.jit(gradient, dynamic={"x": {0: "T", 1: "B"}}).inspect(layer.init(seed=0), x).dump("plan")
+    assert products_of(plan) and all("flushes denormals" in line for line in products_of(plan))
+
+
 HEADS = {
     "log_softmax": ops.log_softmax,
     "logsumexp": lambda y: ops.logsumexp(y, -1),
