@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 @click.option("-o", "--output", "destination", type=options.PATH, metavar="FILE.lir", required=True, help="The result.")
 @options.source
 def compress(source: Source, input_files: Sequence[str], atol: float, destination: Path, as_json: bool) -> None:
-    """Store each product's weights as int8, float16 or float32: as few bytes as --atol allows on your own data.
+    """Run each product in int8, int16, float16 or float32: the quickest that --atol allows on your own data.
 
     With --carry, a sample is a recording for a stream, and the error is measured over all of it.
     """

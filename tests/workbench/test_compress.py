@@ -35,7 +35,7 @@ def test_a_pretrained_stream_stays_within_its_budget_in_under_half_its_size(name
     assert small < 0.45 * large
     printed = capsys.readouterr().out
     assert " int8 " in printed
-    assert " float16 " in printed
+    assert " int16 " in printed
 
     model = lstmc.compile(tmp_path / "small.lir")
     assert (model.inputs, model.outputs) == (module.inputs, module.outputs)
@@ -43,25 +43,33 @@ def test_a_pretrained_stream_stays_within_its_budget_in_under_half_its_size(name
     for output, expected in case.arrays("stream_expected").items():
         np.testing.assert_allclose(outputs[output], expected, rtol=0, atol=atol)
     # No kernel widens the weights ahead of their product.
-    assert {str(node.operands[1].dtype) for node in model.optimized.walk() if node.op == "matmul"} == {
-        "int8",
-        "float16",
-    }
+    types = {str(node.operands[1].dtype) for node in model.optimized.walk() if node.op == "matmul"}
+    assert types - {"float16"} == {"int8", "int16"}
 
 
-def test_each_product_gets_the_smallest_type_that_its_error_allows():
+def test_each_product_gets_the_quickest_type_that_its_error_allows():
     module = lstmc.trace(lambda x: (x @ A, 30 * (x @ B), 1000 * (x @ C)), X)
     found = compression(module, {"x": X}, atol=0.1, carry=None)
-    assert types_of(found) == ["int8", "float16", "float32"]
-    assert [choice.bytes for choice in found.choices] == [64 * 64 + 4 * 64, 2 * 64 * 64, 4 * 64 * 64]
+    assert types_of(found) == ["int8", "int16", "float32"]
+    assert [choice.bytes for choice in found.choices] == [64 * 64 + 4 * 64, 2 * 64 * 64 + 4 * 64, 4 * 64 * 64]
     assert (found.bytes_before, found.bytes) == (3 * A.nbytes, sum(choice.bytes for choice in found.choices))
     assert found.error == pytest.approx(error_of(found.module, module, {"x": X}))
     assert found.error == pytest.approx(max(choice.error for choice in found.choices), rel=0.01)
 
 
+def test_a_matrix_too_small_for_integers_gets_float16():
+    assert types_of(compression(lstmc.trace(lambda x: x @ A[:, :8], X), {"x": X}, atol=0.1, carry=None)) == ["float16"]
+
+
+def test_half_of_the_budget_is_kept_for_other_data():
+    error = compression(DENSE, {"x": X}, atol=1, carry=None).error
+    chosen = [types_of(compression(DENSE, {"x": X}, atol=factor * error, carry=None)) for factor in (2.1, 1.9)]
+    assert chosen == [["int8"], ["int16"]]
+
+
 def test_the_worst_of_several_samples_decides():
     assert types_of(compression(DENSE, [{"x": X}], atol=0.1, carry=None)) == ["int8"]
-    assert types_of(compression(DENSE, [{"x": X}, {"x": 30 * X[:1]}], atol=0.1, carry=None)) == ["float16"]
+    assert types_of(compression(DENSE, [{"x": X}, {"x": 30 * X[:1]}], atol=0.1, carry=None)) == ["int16"]
 
 
 def test_errors_build_up_over_a_stream_and_carried_outputs_do_not_count():
@@ -69,14 +77,14 @@ def test_errors_build_up_over_a_stream_and_carried_outputs_do_not_count():
         return {"y": total / 1e3 + x @ A, "next": total + 1e3 * (x @ A)}
 
     module, frames = lstmc.trace(step, X, X), np.tile(X, (30, 1, 1))
-    for count, dtype in ((1, "int8"), (30, "float16")):
+    for count, dtype in ((1, "int8"), (30, "int16")):
         found = compression(module, {"x": frames[:count], "total": X}, atol=0.1, carry={"total": "next"})
         assert types_of(found) == [dtype]
 
 
 def test_a_budget_that_nothing_meets_gives_the_module_back_and_says_so(capsys):
     assert lstmc.compress(DENSE, {"x": X}, atol=1e-7) is DENSE
-    assert "unchanged: no smaller one stays within atol 1e-07" in capsys.readouterr().out
+    assert "unchanged: no quicker one stays within half of atol 1e-07" in capsys.readouterr().out
 
 
 def test_the_finished_model_is_measured_too(monkeypatch):
@@ -89,7 +97,7 @@ def test_the_finished_model_is_measured_too(monkeypatch):
     ("function", "reason"),
     [
         (lambda x: x @ x.T, "no product has constant weights"),
-        (lambda x: x[:, :8] @ (A[:8] * 1e6), "no product has constant weights that a smaller type suits"),
+        (lambda x: x[:, :8] @ (A[:8] * 1e6), "no product has constant weights that a quicker type suits"),
         (lambda x: x @ A + ops.take(A, (x[:, 0] > 0).astype("int32"), 0), "also used outside products"),
     ],
     ids=["no weights", "beyond float16", "tied to a table"],
@@ -125,7 +133,7 @@ def test_the_search_takes_a_few_trials_for_each_of_many_products():
         asked.add(types)
         return float(np.linalg.norm([{4: 0, 2: 0.01, 1: 1}[dtype.itemsize] for dtype in types]))
 
-    types = Search(matrices, error).smallest(5.05)
+    types = Search(matrices, error).quickest(5.05)
     assert [dtype == INT8 for dtype in types] == list(sizes >= np.sort(sizes)[-25])
     assert FLOAT32 not in types
     assert len(asked) < 5 * 2 * count  # five for each smaller type

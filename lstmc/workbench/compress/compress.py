@@ -1,4 +1,4 @@
-"""`lstmc.compress`: the smallest model that stays within an error budget on the user's own data."""
+"""`lstmc.compress`: the quickest model that stays within an error budget on the user's own data."""
 
 from __future__ import annotations
 
@@ -29,9 +29,17 @@ from lstmc.workbench.verify.comparison import absolute_errors
 Sample: TypeAlias = Mapping[str, Any]
 _Outputs: TypeAlias = list[dict[str, Array]]
 
-# The shares of `atol` that the search may use. The first leaves room for another CPU's rounding. The rest are for
-# when the finished model, which rounds differently from the one that is searched, turns out to miss the budget.
-_SHARES = (0.95, 0.85, 0.7, 0.5, 0.25)
+# Other data of the same kind gives errors up to about twice those on the samples, which get only this share of `atol`.
+_MARGIN = 0.5
+
+# The shares of that which the search may use. The later ones are for when the finished model, which rounds differently
+# from the one that is searched, turns out to miss it, or misses `atol` on data that the search has not seen.
+_SHARES = (1, 0.7, 0.5, 0.25, 0.1)
+
+_SHUFFLES = 4
+
+# int16 in the place of float16 adds only its scales.
+_MOST_GROWTH = 1.1
 
 
 @dataclass(frozen=True)
@@ -77,11 +85,12 @@ class Compression:
 def compress(
     module: Any, samples: Sample | Sequence[Sample], *, atol: float, carry: Mapping[str, str] | None = None
 ) -> Module:
-    """Store each product's weights as int8, float16 or float32: as few bytes as `atol` allows. It prints its choices.
+    """Run each product in int8, int16, float16 or float32: the quickest that `atol` allows. It prints its choices.
 
     module: a Module, or anything else that `lstmc.load` reads.
     samples: the inputs of one call by name, or a list of those. Use real data, as nothing else is measured.
     atol: bounds the largest absolute error of any output that is not carried, against the original model.
+        On the samples the error stays within half of it, which leaves a margin for other data.
     carry: as for `Model.stream`. Each sample is then a stream's frames, as `run_many` takes them.
 
     If nothing meets the budget, it says so and returns the module unchanged.
@@ -105,7 +114,8 @@ def compression(
     atol, before = float(atol), _weight_bytes(module)
     data = _Data(_listed(samples), {} if carry is None else checked_carry(module, carry))
     compiled = functools.partial(compile, threads=threads, keep_denormals=keep_denormals)
-    expected = data.reference(compiled(module))
+    expected, unseen = data.reference(original := compiled(module)), data.reordered()
+    expected_unseen = unseen.outputs(original, {})
     with COMPILER_LOCK:
         formats = Formats(module)
 
@@ -113,7 +123,7 @@ def compression(
         return Compression(module, [], before, before, 0.0, atol, reason)
 
     if all(len(matrix.sizes) == 1 for matrix in formats.matrices):
-        return unchanged("no product has constant weights that a smaller type suits; bind any that are inputs")
+        return unchanged("no product has constant weights that a quicker type suits; bind any that are inputs")
     switchable = compiled(formats.switchable)
     baseline = data.outputs(switchable, {formats.switch: formats.setting([x.own_type for x in formats.matrices])})
 
@@ -123,19 +133,20 @@ def compression(
 
     search = Search(formats.matrices, estimate)
     for share in _SHARES:
-        if (types := search.smallest(share * atol)) == search.unchanged:
+        if (types := search.quickest(share * _MARGIN * atol)) == search.unchanged:
             break
         with COMPILER_LOCK:
             smaller = formats.module(types)
-        if (after := _weight_bytes(smaller)) >= before:
+        if (after := _weight_bytes(smaller)) > _MOST_GROWTH * before:
             return unchanged("the weights that could be smaller are also used outside products, and would be doubled")
-        if (error := data.error(compiled(smaller), expected)) <= atol:
+        error = data.error(finished := compiled(smaller), expected)
+        if error <= _MARGIN * atol and unseen.error(finished, expected_unseen) <= atol:
             choices = [
                 Choice(x.name, x.shape, str(dtype), x.sizes[x.own_type], x.sizes[dtype], search.error_alone((n, dtype)))
                 for n, (x, dtype) in enumerate(zip(formats.matrices, types, strict=True))
             ]
             return Compression(smaller, choices, before, after, error, atol)
-    return unchanged(f"no smaller one stays within atol {atol:g} on these samples; allow a larger error")
+    return unchanged(f"no quicker one stays within half of atol {atol:g} on these samples; allow a larger error")
 
 
 @dataclass(frozen=True)
@@ -165,6 +176,18 @@ class _Data:
                 "the outputs on these samples are empty or infinite, so no error can be measured; use real data"
             )
         return found
+
+    def reordered(self) -> _Data:
+        """Data that the search has not seen: each stream's frames in other orders, which lead to other states."""
+        if not self.carry:
+            return self
+
+        def shuffled(sample: Sample, seed: int) -> Sample:
+            frames = {name: np.asarray(x) for name, x in sample.items() if name not in self.carry}
+            order = np.random.default_rng(seed).permutation(len(next(iter(frames.values()))))
+            return {**sample, **{name: x[order] for name, x in frames.items()}}
+
+        return _Data([shuffled(sample, seed) for sample in self.samples for seed in range(_SHUFFLES)], self.carry)
 
     def outputs(self, model: Model, extra: Mapping[str, Array]) -> _Outputs:
         return [self._run(model, sample, extra) for sample in self.samples]

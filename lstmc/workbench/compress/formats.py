@@ -10,18 +10,22 @@ import numpy as np
 
 from lstmc.ir import Builder, Module, Node, TensorType, Value
 from lstmc.ir.building.rewriting import builder_for
-from lstmc.ir.types import FLOAT16, FLOAT32, INT8, INT32, Array, DType
+from lstmc.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, Array, DType
 from lstmc.passes.cleanup.cse import cse
 from lstmc.passes.precision.quantize import quantized
+from lstmc.passes.precision.scaling import FORMATS
 from lstmc.passes.products.weights import WeightMatrix, rewrite_products, with_plain_weights
 from lstmc.passes.reroll import reroll
 
-_SMALLER_TYPES = (FLOAT32, FLOAT16, INT8)
+# The time that a product takes for each weight, roughly, from the slowest type to the quickest. float16 halves what is
+# read, and the integers halve the multiplications too.
+_COSTS = {FLOAT64: 8, FLOAT32: 4, BFLOAT16: 3, FLOAT16: 3, INT16: 2, INT8: 1}
+_CHOICES = (FLOAT32, FLOAT16, INT16, INT8)
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """The weights of one or more products. `sizes` has their bytes in each possible type, from their own downward."""
+    """The weights of one or more products. `sizes` has their bytes in each possible type, from their own to the quickest."""
 
     name: str
     shape: tuple[int, ...]
@@ -30,6 +34,10 @@ class Matrix:
     @property
     def own_type(self) -> DType:
         return next(iter(self.sizes))
+
+    def cost(self, dtype: DType) -> int:
+        """The time of its products in that type, in no particular unit."""
+        return self.sizes[self.own_type] // self.own_type.itemsize * _COSTS[dtype]
 
 
 class Formats:
@@ -50,7 +58,7 @@ class Formats:
 
     def setting(self, types: Sequence[DType]) -> Array:
         """The value of `switch` that gives each of `matrices` its type."""
-        return np.array([dtype.itemsize for dtype in types], INT32)
+        return np.array([_COSTS[dtype] for dtype in types], INT32)
 
     def module(self, types: Sequence[DType]) -> Module:
         def rule(b: Builder, product: Node, rows: Value, weights: WeightMatrix) -> Value | None:
@@ -73,10 +81,10 @@ class Formats:
             return weights.place(array, name)
 
         result, sizes = _product(b, product, rows, weights, own), {own: weights.array.nbytes}
-        for dtype in (dtype for dtype in _SMALLER_TYPES if dtype.itemsize < own.itemsize):
+        for dtype in (dtype for dtype in _CHOICES if _COSTS[dtype] < _COSTS[own]):
             placed.clear()
             if result and (smaller := _product(b, product, rows, replace(weights, place=place), dtype)):
-                result = b.select(b.eq(b.index(switch, 0, number), dtype.itemsize), smaller, result)
+                result = b.select(b.eq(b.index(switch, 0, number), _COSTS[dtype]), smaller, result)
                 sizes[dtype] = sum(placed)
         if number == len(self.matrices):
             self.matrices.append(
@@ -87,8 +95,8 @@ class Formats:
 
 def _product(b: Builder, product: Node, rows: Value, weights: WeightMatrix, dtype: DType) -> Value | None:
     """None where `dtype` does not suit the weights."""
-    if dtype == INT8:
-        return quantized(b, product, rows, weights)
+    if str(dtype) in FORMATS:
+        return quantized(b, product, rows, weights, FORMATS[str(dtype)])
     with np.errstate(all="ignore"):
         array = weights.array.astype(dtype, copy=False)
     if (np.isinf(array) != np.isinf(weights.array)).any():

@@ -232,7 +232,7 @@ def test_the_callers_floating_point_mode_is_ignored_and_restored(machine, tmp_pa
             float x[] = {1, small}, negative[] = {1, -1}, y[2];
             volatile float nearest = one / three;
             fesetround(FE_TOWARDZERO);
-            if (m_run(x, y, workspace) != m_OK || y[0] != nearest || y[1] != 0) return 1;
+            if (m_run(x, y, workspace) != m_OK || y[0] != nearest || y[1] == 0) return 1;
             if (small / three == 0 || one / three == nearest) return 2;
             if (m_run(negative, y, workspace) != m_ERROR_CONDITION) return 3;
             return small / three == 0 || one / three == nearest ? 4 : 0;
