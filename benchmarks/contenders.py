@@ -47,7 +47,8 @@ def onnx_runtime(proto: ModelProto, inputs: Arrays, threads: int) -> Contender:
     return Contender(partial(session.run, [output.name for output in proto.graph.output], inputs))
 
 
-def open_vino(proto: ModelProto, inputs: Arrays, threads: int) -> Contender:
+def open_vino(proto: ModelProto, inputs: Arrays, threads: int, *, as_it_comes: bool = False) -> Contender:
+    """As it comes, it computes in bfloat16 where the CPU can."""
     import openvino
 
     core = openvino.Core()
@@ -56,7 +57,8 @@ def open_vino(proto: ModelProto, inputs: Arrays, threads: int) -> Contender:
         # Fixed sizes are faster, but not every graph takes them.
         with contextlib.suppress(RuntimeError):
             model.reshape({name: openvino.PartialShape(list(array.shape)) for name, array in inputs.items()})
-    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    settings |= {} if as_it_comes else {"INFERENCE_PRECISION_HINT": "f32"}
     request = core.compile_model(model, "CPU", settings).create_infer_request()
     call = partial(request.infer, inputs, share_inputs=True, share_outputs=True)
     return Contender(call, lambda outputs: [outputs[output.name] for output in proto.graph.output])

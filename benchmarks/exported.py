@@ -33,6 +33,8 @@ CONVOLUTIONS = {
     "depthwise": ("Conv2d", (1, 64, 100, 98), (64, 64, (1, 3)), {"groups": 64}),
     "depthwise-3x3": ("Conv2d", (1, 48, 40, 40), (48, 48, 3), {"groups": 48, "padding": 1}),
     "depthwise-long": ("Conv1d", (1, 256, 200), (256, 256, 15), {"groups": 256, "padding": 7}),
+    "few-outputs": ("Conv2d", (1, 24, 40, 64), (24, 4, 5), {"padding": 2}),
+    "depthwise-strided": ("Conv2d", (1, 56, 64, 64), (56, 56, 3, 2, 1), {"groups": 56}),
     "transposed": ("ConvTranspose1d", (1, 128, 100), (128, 64, 8, 4, 2), {}),
     "transposed-2d": ("ConvTranspose2d", (1, 32, 50, 33), (32, 16, (2, 5), (1, 2), (0, 2)), {}),
     "transposed-depthwise": ("ConvTranspose2d", (1, 64, 100, 16), (64, 64, (1, 3), (1, 2)), {"groups": 64}),

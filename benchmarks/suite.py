@@ -5,7 +5,20 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from benchmarks import cells, decoders, exported, fewer_bytes, inference, more_rows, pools, resources, shipping, traced
+from benchmarks import (
+    cells,
+    decoders,
+    exported,
+    fewer_bytes,
+    inference,
+    more_rows,
+    pools,
+    resources,
+    shipping,
+    single_use,
+    sixteen_bits,
+    traced,
+)
 from benchmarks.layers import Layer
 from benchmarks.race import Measurement, Settings
 
@@ -59,6 +72,15 @@ _INT8_TARGETS = {
     "few-rows": 1.2,
     "batch": 1.2,
     "wide-batch": 2,
+}
+# With VNNI, and without.
+_INT16_TARGETS = {
+    "forecast": (1.5, 1.1),
+    "speech": (1.9, 1.6),
+    "large": (1.85, 1.7),
+    "few-rows": (1.75, 1.2),
+    "batch": (1.75, 1),
+    "wide-batch": (1.35, 1),
 }
 _SILERO_BATCH = {"input": 0, "state": 1}
 _GRU = Layer(100, 1, 384, 384, "GRU")
@@ -141,6 +163,51 @@ def groups() -> dict[str, Group]:
             "float16 weights, against the peers in float32",
             speedup,
             _rows(partial(peers, precision="float16"), {"speech": 2, "large": 2}),
+        ),
+        "int16": Group(
+            "One LSTM layer in int16, against lstmc in float32, with the rms error",
+            speedup,
+            _rows(sixteen_bits.against_float32, {name: pair[not has_vnni] for name, pair in _INT16_TARGETS.items()}),
+        ),
+        "int16-models": Group(
+            "Whole models in int16, against lstmc in float32",
+            speedup,
+            [Row(name, "", 1, partial(sixteen_bits.whole_model, name)) for name in exported.WHOLE_MODELS],
+            mean_target=1.35,
+        ),
+        **{
+            f"{precision}-openvino": Group(
+                f"One LSTM layer in {precision}, against OpenVINO as it comes",
+                speedup,
+                _rows(partial(sixteen_bits.against_openvino, precision=precision), dict.fromkeys(_INT16_TARGETS, 1)),
+            )
+            for precision in ("int16", "bfloat16")
+        },
+        "narrow-training": Group(
+            "Forward and backward in int16 against PyTorch, and in bfloat16 against its autocast",
+            speedup,
+            [
+                Row(name, str(layer), target, partial(traced.training, layer, precision=name))
+                for layer in [replace(_SHAPES["batch"][0])]
+                for name, target in {"int16": 1.7, "bfloat16": 1.05}.items()
+            ],
+        ),
+        "weights-as-inputs": Group(
+            "The unrolled workload with its weights as inputs, against a NumPy loop",
+            speedup,
+            [
+                Row(f"h{hidden}", f"{steps} steps", target, partial(single_use.workload, steps, hidden))
+                for steps, hidden, target in [(5, 512, 1), (20, 256, 1), (100, 64, 4)]
+            ],
+        ),
+        "seldom": Group(
+            "Many inputs, single steps and ragged batches",
+            speedup,
+            [
+                Row("many-inputs", "a step's time at 250 steps, over that at 1,000", 0.75, single_use.many_inputs),
+                Row("one-step", "the drop-in against LSTMCell, H=256", 1.3, single_use.one_step),
+                Row("ragged", "bidirectional, 32 rows fill a sixth of T=200", 3.5, single_use.ragged),
+            ],
         ),
         "int8": Group(
             "One LSTM layer in int8, with the rms error",

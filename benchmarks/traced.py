@@ -1,5 +1,6 @@
 """Rows that compile a Python function, against the same computation in PyTorch."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -18,8 +19,11 @@ from lstmc.workbench.bench import roofline
 EPSILON = 1e-5
 
 
-def training(layer: Layer, settings: Settings) -> Measurement:
-    """The loss sum(y**2), and its gradients for every parameter, the input and the initial state."""
+def training(layer: Layer, settings: Settings, *, precision: str | None = None) -> Measurement:
+    """The loss sum(y**2), and its gradients for every parameter, the input and the initial state.
+
+    In bfloat16 the peer is PyTorch's autocast, and otherwise its float32.
+    """
     inputs = layer.inputs()
     lstm = lstmc.nn.LSTM(layer.input_size, layer.hidden)
 
@@ -31,14 +35,17 @@ def training(layer: Layer, settings: Settings) -> Measurement:
         value, (by_params, *by_inputs) = result
         return [value, *(by_params[name] for name in layer.params), *by_inputs]
 
-    step = lstmc.jit(lstmc.value_and_grad(loss, argnums=(0, 1, 2, 3)), threads=1)
+    step = lstmc.jit(lstmc.value_and_grad(loss, argnums=(0, 1, 2, 3)), threads=1, precision=precision)
     ours = Contender(partial(step, layer.params, *inputs.values()), flattened)
     mode = partial(torch_mode, 1, inference=False)
-    peer = Contender(partial(_torch_gradients, torch_module(layer), list(inputs.values())), context=mode)
+    gradients = partial(_torch_gradients, torch_module(layer), list(inputs.values()), precision == "bfloat16")
+    peer = Contender(gradients, context=mode)
     with mode():
         expected = _torch_gradients(
             torch_module(layer).double(), [array.astype(np.float64) for array in inputs.values()]
         )
+    if precision:
+        return race(settings, ours, _if_chosen(settings, lambda: peer), expected, tolerance=0.05, lossy=True)
     measurement = race(settings, ours, _if_chosen(settings, lambda: peer), expected)
     # Each forward product has two backward ones, and only the one for the state must reread its weights.
     recurrent = 4 * layer.rows * layer.hidden
@@ -58,11 +65,12 @@ def drop_in(layer: Layer, settings: Settings) -> Measurement:
     return race(settings, ours, _if_chosen(settings, lambda: peer), expected)
 
 
-def _torch_gradients(module: Any, arrays: Sequence[Array]) -> list[Array]:
+def _torch_gradients(module: Any, arrays: Sequence[Array], autocast: bool = False) -> list[Array]:
     import torch
 
     x, h, c = (torch.from_numpy(array).requires_grad_() for array in arrays)
-    y, _ = module(x, (h, c))
+    with torch.autocast("cpu") if autocast else contextlib.nullcontext():
+        y = module(x, (h, c))[0].to(x.dtype)
     value = (y * y).sum()
     gradients = torch.autograd.grad(value, [*module.parameters(), x, h, c])
     return [value.detach().numpy(), *(gradient.numpy() for gradient in gradients)]
