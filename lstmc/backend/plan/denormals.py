@@ -210,7 +210,7 @@ def _of_operand(step: Instruction, place: int, tolerance: float, other: Range, n
     if step.op in _ABSORBING or step.dtype.kind in "iu":
         return _NEGLIGIBLE
     if len(step.operands) == 2 and step.operands[0] == step.operands[1] and step.op in (ops.MUL, ops.EQ):
-        return tolerance
+        return max(tolerance, _smallest_normal(step.dtype) * 2**24)  # the square of anything near that is zero
     if step.dtype == BOOL:
         return 0 if step.op is ops.CAST else other.least * _NEGLIGIBLE
     if step.op is ops.MUL:

@@ -72,7 +72,8 @@ def ranges_of(kernels: Sequence[Kernel]) -> list[list[Range]]:
         for view, result in zip(kernel.writes, results, strict=True):
             # A loop may take these anywhere, and one pass sees only its first step.
             is_carried = view.buffer.is_carry or any(view.buffer is read.buffer for read in kernel.reads)
-            known[view.buffer] = _unbounded([result]) if is_carried else result.union(known.get(view.buffer, result))
+            result = result._replace(is_explosive=False)  # a stored exponential is as a rule a softmax's, and below 1
+            known[view.buffer] = Range() if is_carried else result.union(known.get(view.buffer, result))
         found.append([*reads, *values])
     return found
 

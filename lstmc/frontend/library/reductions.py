@@ -44,22 +44,27 @@ def norm(b: Builder, x: Value, axes: Axes = None, p: float = 2, *, keepdims: boo
 
 @widened
 def softmax(b: Builder, x: Value, axes: Axes = -1) -> Value:
-    weights = b.exp(b.sub(x, b.reduce_max(x, axes, keepdims=True)))
+    weights = b.exp(b.sub(x, _largest(b, x, axes)))
     return b.div(weights, b.reduce_sum(weights, axes, keepdims=True))
 
 
 @widened
 def log_softmax(b: Builder, x: Value, axes: Axes = -1) -> Value:
-    shifted = b.sub(x, b.reduce_max(x, axes, keepdims=True))
+    shifted = b.sub(x, _largest(b, x, axes))
     return b.sub(shifted, _log_of_total(b, shifted, axes))
 
 
 @widened
 def log_sum_exp(b: Builder, x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
-    largest = b.reduce_max(x, axes, keepdims=True)
+    largest = _largest(b, x, axes)
     shift = b.select(b.lt(b.abs(largest), math.inf), largest, 0)
     result = b.add(_log_of_total(b, b.sub(x, shift), axes), shift)
     return result if keepdims else b.squeeze(result, *_listed(x, axes))
+
+
+def _largest(b: Builder, x: Value, axes: Axes) -> Value:
+    """A shift that cancels, so that its gradient would only add work and rounding."""
+    return b.apply("stop_gradient", b.reduce_max(x, axes, keepdims=True))
 
 
 def _log_of_total(b: Builder, shifted: Value, axes: Axes) -> Value:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 import io
 import pickle
 import random
 import sys
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -42,8 +44,11 @@ def is_erratic(value: Any) -> bool:
         return not isinstance(value, io.IOBase) and not hasattr(value, "write")
     if isinstance(value, random.SystemRandom | np.random.SeedSequence):
         return True
-    owner = getattr(value, "__self__", None)
-    named = owner if isinstance(owner, type) else value
-    name = getattr(named, "__name__", "")
-    module = name if isinstance(value, type(sys)) else getattr(named, "__module__", None) or ""
+    if isinstance(value, ModuleType):
+        name = module = vars(value).get("__name__", "")
+    elif isinstance(value, type) or inspect.isroutine(value):
+        named = owner if isinstance(owner := getattr(value, "__self__", None), type) else value
+        name, module = getattr(named, "__name__", ""), getattr(named, "__module__", None) or ""
+    else:
+        name, module = "", type(value).__module__  # an object's own `__getattr__` may do anything
     return module in _ERRATIC_MODULES or module.startswith("numpy.random") or name in _ERRATIC_FUNCTIONS

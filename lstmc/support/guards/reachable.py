@@ -121,7 +121,7 @@ class Reachable:
         """The attribute's value, or `_MISSING` where there is nothing more for the path to follow."""
         if isinstance(holder, ModuleType):
             if _is_library(holder.__name__):
-                return getattr(holder, name, _MISSING) if name == "random" else vars(holder).get(name, _MISSING)
+                return np.random if holder is np and name == "random" else vars(holder).get(name, _MISSING)
             return self._read(holder, name, vars(holder).get, name, _MISSING)
         if isinstance(holder, np.ndarray) and name in _LAYOUT:
             self._guard_layout(holder)

@@ -25,7 +25,7 @@ _CHOICES = (FLOAT32, FLOAT16, INT16, INT8)
 
 @dataclass(frozen=True)
 class Matrix:
-    """The weights of one or more products. `sizes` has their bytes in each possible type, from their own to the quickest."""
+    """The weights of one or more products. `sizes` has their bytes in each type, from their own to the quickest."""
 
     name: str
     shape: tuple[int, ...]

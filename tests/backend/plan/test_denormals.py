@@ -73,7 +73,8 @@ def test_recurrent_layers_flush_forward_and_backward(cell):
     weights, x = layer.init(seed=0), np.zeros((9, 2, 8), "float32")
     inference = lstmc.jit(lambda x: ops.softmax(layer(weights, x)[0]))
     training = lstmc.jit(lstmc.grad(lambda weights, x: (layer(weights, x)[0][-1] ** 2).sum()))
-    for call in (inference.inspect(x), training.inspect(weights, x)):
+    entropy = lstmc.jit(lstmc.grad(lambda weights, x: -ops.log_softmax(layer(weights, x)[0][-1])[:, 0].mean()))
+    for call in (inference.inspect(x), training.inspect(weights, x), entropy.inspect(weights, x)):
         products = products_of(call.dump("plan"))
         assert products and all("flushes denormals" in line for line in products)
 
