@@ -92,5 +92,6 @@ from lstmc.frontend.tracing.sorting import argsort as argsort, sort as sort, top
 abs, mod, pow, true_divide = absolute, remainder, power, divide
 acos, asin, atan, atan2, acosh, asinh, atanh = arccos, arcsin, arctan, arctan2, arccosh, arcsinh, arctanh
 array, concat = asarray, concatenate
+lgamma = gammaln  # as in C and PyTorch
 
 __all__ = sorted(name for name in globals() if name[0].isalpha())  # pytest adds names such as "@py_builtins"

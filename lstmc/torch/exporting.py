@@ -22,6 +22,7 @@ from lstmc.torch.calls import GLOBAL_HOOKS, Call, Layout
 from lstmc.torch.courses import Axis as Axis
 from lstmc.torch.functions import tracing_functions
 from lstmc.torch.operators import rule_for
+from lstmc.torch.operators.table import is_complex
 from lstmc.torch.origins import source_line, user_line
 from lstmc.torch.substitutions import Substitutions
 
@@ -110,7 +111,8 @@ def _quiet() -> Iterator[None]:
 
 def _simplified(program: ExportedProgram) -> ExportedProgram:
     """With PyTorch's own expansion of each operator that has no rule here. That takes a second trace."""
-    if all(rule_for(node.target) for node in program.graph.nodes if node.op == "call_function"):
+    nodes = [node for node in program.graph.nodes if node.op == "call_function"]
+    if not (missing := {node.target for node in nodes if not rule_for(node.target, is_complex=is_complex(node))}):
         return program
     for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.upsample_bilinear2d.vec):
         if not node.meta["val"].is_floating_point():
@@ -121,8 +123,10 @@ def _simplified(program: ExportedProgram) -> ExportedProgram:
             node.target, node.args = torch.ops.aten.alias.default, node.args[:1]
     program.graph_module.recompile()
     table: Any = torch.export.default_decompositions()
-    for known in [target for target in table.keys() if rule_for(target)]:  # noqa: SIM118
-        table.pop(known)
+    has_complex = any(map(is_complex, nodes))
+    for target in set(table.keys()) - missing:
+        if rule_for(target) or (has_complex and rule_for(target, is_complex=True)):
+            table.pop(target)
     with (
         _kept_whole(torch.ops.aten.multi_margin_loss.default),
         _kept_whole(torch.ops.aten.multilabel_margin_loss_forward.default),

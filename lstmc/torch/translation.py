@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
-from torch.fx.node import map_aggregate
+from torch.fx.node import map_aggregate, map_arg
 
 from lstmc.errors import Error
 from lstmc.frontend.tracing.backward import custom_vjp
@@ -25,7 +26,8 @@ from lstmc.support.limits import MAX_SIZE
 from lstmc.torch.calls import Call, Layout
 from lstmc.torch.exporting import BY_VALUES, Axis, export
 from lstmc.torch.operators import movement, rule_for
-from lstmc.torch.operators.table import Context, Rule, cast, our_dtype
+from lstmc.torch.operators.complex_numbers import ComplexCall, Paired
+from lstmc.torch.operators.table import Context, Rule, cast, is_complex, our_dtype
 from lstmc.torch.origins import source_line
 
 # These choose only the type of the result, which is known, or where and how it is stored.
@@ -43,6 +45,7 @@ class Translation:
     layout: Layout
     written: tuple[int, ...]
     is_random: bool
+    complex_outputs: tuple[int, ...]  # the places of those whose last axis holds the two parts
 
 
 def translate(call: Call, tensors: Sequence[Tensor], symbols: Mapping[Axis, str]) -> Translation:
@@ -71,13 +74,17 @@ def translate(call: Call, tensors: Sequence[Tensor], symbols: Mapping[Axis, str]
         if not written.keys() <= places.keys():
             raise Error("forward writes to a tensor that the module does not hold; make it a buffer")
         module = b.module({f"output{index}": x for index, x in enumerate([*returned, *written.values()])})
-    return Translation(dce(module), layout, tuple(places[name] for name in written), context.seed is not None)
+    kinds = zip(signature.output_specs, program.graph.output_node().args[0], strict=True)
+    ordered = sorted(kinds, key=lambda pair: pair[0].kind is not OutputKind.USER_OUTPUT)
+    paired = tuple(place for place, (_, node) in enumerate(ordered) if node.meta["val"].is_complex())
+    return Translation(dce(module), layout, tuple(places[name] for name in written), context.seed is not None, paired)
 
 
 def _input(example: Tensor, place: int, symbols: Mapping[Axis, str]) -> Tracer:
     sizes: list[Any] = [size.node.expr if isinstance(size, torch.SymInt) else size for size in example.shape]
     is_free = [bool(getattr(size, "free_symbols", ())) for size in sizes]
     shape = [symbols[place, axis] if is_free[axis] else int(size) for axis, size in enumerate(sizes)]
+    shape += [2] * example.is_complex()
     return Tracer(builder().input(f"input{place}", TensorType(shape, our_dtype(example.dtype))))
 
 
@@ -85,7 +92,7 @@ def _limit_sizes(program: ExportedProgram, inputs: Mapping[torch.fx.Node, Tracer
     """Where the module's code compares a size with a number, the trace holds only on one side of that number."""
     sizes, origin = builder().sizes, "the course that forward took"
     for node, x in inputs.items():
-        for theirs, ours in zip(node.meta["val"].shape, x.value.shape, strict=True):
+        for theirs, ours in zip(node.meta["val"].shape, x.value.shape, strict=False):
             if not isinstance(ours, int) and (span := program.range_constraints.get(theirs.node.expr)):
                 # The exporter takes every size to be at least 2.
                 if span.lower > 2:
@@ -94,9 +101,14 @@ def _limit_sizes(program: ExportedProgram, inputs: Mapping[torch.fx.Node, Tracer
                     sizes.require(Constraint(ours, "<=", int(span.upper), origin))
 
 
+def as_pairs(x: Tensor) -> Tensor:
+    """A complex tensor as a translation holds it. Any other stays as it is."""
+    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+
+
 def constant(b: Builder, tensor: Tensor, name: str = "") -> Value:
     wide = tensor.float() if tensor.dtype is torch.bfloat16 else tensor
-    return b.constant(wide.numpy(force=True), our_dtype(tensor.dtype), name=name)
+    return b.constant(as_pairs(wide).numpy(force=True), our_dtype(tensor.dtype), name=name)
 
 
 def _evaluate(nodes: Sequence[torch.fx.Node], values: MutableMapping[torch.fx.Node, Any], context: Context) -> None:
@@ -142,16 +154,19 @@ def _applied(node: torch.fx.Node, values: Mapping[torch.fx.Node, Any], context: 
     line, expected = source_line(node) or "forward", node.meta.get("val")
     if node.meta.get("unbacked_bindings"):
         raise Error(f"{line}: {BY_VALUES}")
-    if not (rule := rule_for(node.target)):
+    if not (rule := rule_for(node.target, is_complex=(has_complex := is_complex(node)))):
         raise Error(
-            f"{line}: the operator {_name(node)} is not supported; "
+            f"{line}: the operator {_name(node)} is not supported{' on complex tensors' * has_complex}; "
             "write it with other operators, or compile only the submodules that do not use it"
         )
     try:
         with builder().at(line):
             first = expected[0] if isinstance(expected, list | tuple) and expected else expected
             context.dtype = our_dtype(first.dtype) if isinstance(first, Tensor) else None
-            args, kwargs = _operands(node, rule, values, context.dtype)
+            if has_complex:
+                args, kwargs = [_complex_call(node, values, context, getattr(first, "dtype", None))], {}
+            else:
+                args, kwargs = _operands(node, rule, values, context.dtype)
             try:
                 return _converted(rule.function(*[context] * rule.context, *args, **kwargs), expected)
             except (TypeError, IndexError) as error:
@@ -176,6 +191,22 @@ def _operands(node: torch.fx.Node, rule: Rule, values: Mapping[torch.fx.Node, An
     return args, {name: map_aggregate(x, operand) for name, x in node.kwargs.items() if name not in _STORAGE}
 
 
+def _complex_call(
+    node: Any, values: Mapping[torch.fx.Node, Any], context: Context, result: torch.dtype | None
+) -> ComplexCall:
+    def operand(x: torch.fx.Node) -> Any:
+        is_paired = isinstance(x.meta["val"], Tensor) and x.meta["val"].is_complex()
+        return Paired(values[x]) if is_paired else movement.whole(values[x])
+
+    examples = [x.meta["val"] for x in node.all_input_nodes if isinstance(x.meta["val"], Tensor)]
+    types = [result] if result and result.is_complex else [x.dtype for x in examples]
+    parts = computation_dtype(our_dtype(functools.reduce(torch.promote_types, types)))
+    real = rule_for(node.target)
+    function = real and functools.partial(real.function, *[context] * real.context)
+    args, kwargs = map_arg((node.args, {name: x for name, x in node.kwargs.items() if name not in _STORAGE}), operand)
+    return ComplexCall(function, node.target._schema, args, kwargs, parts, result)
+
+
 def _example(operand: Any) -> Any:
     """A tensor or a number that PyTorch promotes as it does this operand."""
     x = operand.meta["val"] if isinstance(operand, torch.fx.Node) else operand
@@ -190,7 +221,7 @@ def _converted(x: Any, like: Any) -> Any:
         return x
     x = cast(x, our_dtype(like.dtype))
     sizes = zip(x.value.shape, like.shape, strict=False)
-    if x.ndim != like.ndim or any(type(ours) is type(theirs) is int and ours != theirs for ours, theirs in sizes):
+    if x.ndim != like.ndim + like.is_complex() or any(type(ours) is type(theirs) is int and ours != theirs for ours, theirs in sizes):
         raise Error(f"it is not supported with these arguments, for which it gives the shape {list(like.shape)}")
     return x
 

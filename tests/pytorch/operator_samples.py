@@ -22,7 +22,7 @@ from lstmc.backend.interpreter import interpret
 from lstmc.passes.autodiff.gradient import gradient
 from lstmc.torch.calls import Call
 from lstmc.torch.operators import rule_for
-from lstmc.torch.translation import translate
+from lstmc.torch.translation import as_pairs, translate
 
 CORNERS = [0, 0, 0, 1, 1, -1, 0.5, -0.5, 2, 3, -3, 6, 20, -20, 100, -100]
 FILLINGS = {
@@ -45,7 +45,7 @@ UNINITIALISED = ("*empty*", "resize_*")
 WITHOUT_TIES, WITHOUT_NAN = ("topk",), ("*max_pool*",)
 
 # Whether these multiply an infinity by zero, or subtract two, depends on the algorithm, also within PyTorch.
-FINITE_ONLY = ("*.conv*", "stft", "l*space", "*quantile", "*prod", "*margin_loss", "*_backward*")
+FINITE_ONLY = ("*.conv*", "stft", "fft.*", "polar", "l*space", "*quantile", "*prod", "*margin_loss", "*_backward*")
 FINITE_ONLY += ("*.interpolate", "*.upsample_bilinear", "*.prelu")
 FINITE_ONLY += ("byte", "char", "short", "int", "long")  # and C++ leaves these conversions undefined
 
@@ -83,11 +83,15 @@ class Together(torch.nn.Module):
 
 
 def fresh(x, dtype=None):
-    wanted = dtype if dtype and x.is_floating_point() else x.dtype
+    wanted = dtype if dtype and x.is_floating_point() else dtype.to_complex() if dtype and x.is_complex() else x.dtype
     return x.detach().to(wanted, copy=True, memory_format=torch.contiguous_format).requires_grad_(x.requires_grad)
 
 
 def filled(x, numbers):
+    if x.is_complex():
+        # What becomes of an infinity or a NaN in one part differs within PyTorch too.
+        parts = filled(as_pairs(x.detach()), [n for n in numbers if abs(n) < 50])
+        return torch.view_as_complex(parts).requires_grad_(x.requires_grad)
     if not x.is_floating_point():
         return x
     return torch.tensor(numbers, dtype=x.dtype)[torch.randint(len(numbers), x.shape)].requires_grad_(x.requires_grad)
@@ -101,12 +105,12 @@ def in_pytorch(sample, tensors, dtype=None):
     """The results, and a gradient or None for each tensor. It gives None if PyTorch refuses the tensors."""
     leaves = [fresh(x, dtype) for x in tensors]
     try:
-        results = sample([x.clone() for x in leaves])
+        results = [as_pairs(y) for y in sample([x.clone() for x in leaves])]
         if totals := [(y * seed_for(y)).sum() for y in results if y.requires_grad]:
             sum(totals).backward()
     except Exception:
         return None
-    return [y.detach() for y in results], [x.grad for x in leaves]
+    return [y.detach() for y in results], [None if x.grad is None else as_pairs(x.grad) for x in leaves]
 
 
 def difference(found, expected, precise, *, is_gradient):
@@ -153,7 +157,7 @@ def differences(samples, fillings):
                     inputs[f"seed_output{place}"] = seed_for(y).numpy()
             for x, slope, exact in zip(tensors, expected[1], precise[1], strict=True):
                 place = next(input_places)
-                inputs[f"input{place}"] = x.numpy(force=True)
+                inputs[f"input{place}"] = as_pairs(x).numpy(force=True)
                 if slope is not None and has_gradient and filling != "NaN":
                     # Where a function is not defined, neither is its slope.
                     undefined = expected[0][0].isnan()
@@ -185,7 +189,7 @@ def usable(samples, most):
     """At most so many of those that PyTorch itself takes, from all over the list."""
 
     def is_plain(x):
-        return x.layout is torch.strided and x.numel() <= 5000 and not x.is_complex()
+        return x.layout is torch.strided and x.numel() <= 5000
 
     plain = [x for x in samples if all(map(is_plain, x.tensors))]
     shuffled = (plain[index] for index in np.random.default_rng(0).permutation(len(plain)))
@@ -194,7 +198,7 @@ def usable(samples, most):
 
 def own_samples(info, dtype):
     if dtype in info.supported_dtypes("cpu"):
-        differentiable = info.supports_autograd and dtype in (torch.float32, torch.float64)
+        differentiable = info.supports_autograd and dtype in (torch.float32, torch.float64, torch.complex64)
         for sample in info.sample_inputs_func(info, "cpu", dtype, differentiable):
             yield Sample(info.op, ((sample.input, *sample.args), sample.kwargs))
 
@@ -230,16 +234,19 @@ def check(info, types, most):
         if index == 0 and samples:
             # An operator that is refused would cost a trace for each sample, so two speak for the rest.
             ends = [outcome for sample in (samples[0], samples[-1]) for outcome in outcomes([sample], {})]
-            if all(re.search("the operator|complex|on the values|is random", str(reason)) for *_, reason in ends):
+            if all(re.search("the operator|on the values|is random", str(reason)) for *_, reason in ends):
                 yield from ends
                 return
-        yield from outcomes(samples, fillings if "float" in name else {}) if samples else ()
+        finite = {key: numbers for key, numbers in fillings.items() if key in FILLINGS}
+        own = fillings if "float" in name else finite if "complex" in name else {}
+        yield from outcomes(samples, own) if samples else ()
 
 
 def quicken_exporter():
     """It overrides all composite operators for each trace, though most then expand as they would have anyway."""
     replaced = torch._decomp._core_aten_decompositions_post_autograd()
-    kept = {op for op in torch._export.utils._collect_all_valid_cia_ops() if rule_for(op) or op in replaced}
+    composite = torch._export.utils._collect_all_valid_cia_ops()
+    kept = {op for op in composite if rule_for(op) or rule_for(op, is_complex=True) or op in replaced}
     torch.export.exported_program._collect_all_valid_cia_ops = kept.copy
     torch.export.decomp_utils._collect_all_valid_cia_ops = kept.copy
     torch.export.decomp_utils._collect_all_valid_cia_ops_for_aten_namespace = kept.copy
@@ -251,7 +258,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=["*"], help="patterns of operators, such as 'nn.functional.*'")
     parser.add_argument("--samples", type=int, default=30, help="at most this many for each operator and type")
-    parser.add_argument("--types", default="float32,float16,int64,uint8,bool,mixed", help="with commas between")
+    parser.add_argument("--types", default="float32,float16,complex64,int64,uint8,bool,mixed", help="with commas between")
     parser.add_argument("--skip", type=int, default=0, help="start after this many operators")
     parser.add_argument("--refusals", action="store_true", help="print these too")
     options = parser.parse_args()

@@ -8,8 +8,11 @@ from __future__ import annotations
 import math
 
 import ml_dtypes
+import numpy as np
 
-from lstmc.ir import Builder, Value
+from lstmc.frontend.library.arithmetic import negated_where
+from lstmc.frontend.library.special import digamma
+from lstmc.ir import Builder, Value, ops
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Shape
 from lstmc.ir.types import FLOAT32, FLOAT64, DType, as_dtype
@@ -19,6 +22,9 @@ WORD = as_dtype("uint32")
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = 0x1BD11BDA
 _KEY_INJECTIONS = 5
+
+# Each of a gamma draw's attempts fails less than once in 20 times, so all do less than once in 10**9.
+_GAMMA_ATTEMPTS = 7
 
 
 def words(b: Builder, x: Value) -> list[Value]:
@@ -78,6 +84,42 @@ def normal(b: Builder, key: Value, shape: Shape, dtype: DType) -> Value:
 
 def gumbel(b: Builder, key: Value, shape: Shape, dtype: DType) -> Value:
     return b.cast(b.neg(b.log(b.neg(b.log(_inside_unit(b, b.xor(*_drawn(b, key, shape))))))), dtype)
+
+
+def log_gamma(b: Builder, key: Value, concentration: Value) -> Value:
+    """The logarithm of a gamma draw, in float64, by the method of Marsaglia and Tsang (2000).
+
+    It draws with a concentration that is larger by one, and scales the result down, which serves those below 1 too.
+    """
+    alpha = b.cast(concentration, FLOAT64)
+    d = b.add(alpha, 2 / 3)
+    keys = [folded(b, key, b.constant(number, "int64")) for number in range(2)]
+    normals = normal(b, keys[0], (_GAMMA_ATTEMPTS, *alpha.shape), FLOAT64)
+    tests, scales = (b.log(_inside_unit(b, word)) for word in _drawn(b, keys[1], normals.shape))
+    cubes = b.mul(b.log1p(b.div(normals, b.sqrt(b.mul(d, 9)))), 3)  # the logarithms; a NaN is rejected
+    is_accepted = b.lt(tests, b.add(b.mul(b.mul(normals, normals), 0.5), b.mul(d, b.sub(cubes, b.expm1(cubes)))))
+    chosen = b.zeros(alpha.type)
+    for attempt in range(_GAMMA_ATTEMPTS):
+        chosen = b.select(b.index(is_accepted, 0, attempt), b.index(cubes, 0, attempt), chosen)
+    drawn = b.add(b.add(b.log(d), chosen), b.div(b.index(scales, 0, 0), alpha))
+    return b.select(b.gt(alpha, 0), drawn, math.nan)
+
+
+def gamma_slope(b: Builder, concentration: Value, drawn: Value) -> Value:
+    """How a gamma draw x moves with its concentration at a fixed quantile (Figurnov et al., 2018), in float64.
+
+    That is the integral of (log t - digamma(concentration)) p(t) / p(x) from x to infinity, or equally to zero. It is
+    taken over u = log(t / x), on the side where the density falls, by a double exponential rule.
+    """
+    alpha, x = (b.expand_dims(b.cast(y, FLOAT64), -1) for y in (concentration, drawn))
+    steps = np.arange(-3.25, 4.25, 0.125)
+    nodes = np.exp(steps - np.exp(-steps))
+    width = b.div(1, b.minimum(b.add(b.abs(b.sub(alpha, x)), b.sqrt(x)), b.select(b.lt(x, 1), alpha, math.inf)))
+    width = negated_where(b, b.lt(x, b.maximum(alpha, 1)), width)
+    u = b.mul(width, b.constant(nodes))
+    density = b.exp(b.sub(b.mul(alpha, u), b.mul(x, b.expm1(u))))
+    terms = b.mul(b.mul(b.add(b.sub(b.log(x), digamma(b, alpha)), u), density), b.mul(x, width))
+    return b.reduce(ops.REDUCE_SUM, b.mul(terms, b.constant(0.125 * nodes * (1 + np.exp(-steps)))), [terms.rank - 1])
 
 
 def dropout(b: Builder, key: Value, x: Value, rate: float) -> Value:

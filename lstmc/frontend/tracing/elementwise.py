@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from lstmc.errors import Error
-from lstmc.frontend.library import activations, arithmetic, logarithms, trigonometry
+from lstmc.frontend.library import activations, arithmetic, logarithms, special, trigonometry
 from lstmc.frontend.library.control import selected
 from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.frames import builder, current
@@ -200,6 +200,10 @@ arcsinh = _unary("arcsinh", _floating, trigonometry.asinh)
 arccosh = _unary("arccosh", _floating, trigonometry.acosh)
 arctanh = _unary("arctanh", _floating, trigonometry.atanh)
 erf = _unary("erf", _floating, Builder.erf, "The error function.")
+erfc = _unary("erfc", _floating, special.erfc, "1 - erf(x), without cancellation.")
+erfinv = _unary("erfinv", _floating, special.erfinv, "The inverse of the error function.")
+gammaln = _unary("gammaln", _floating, special.lgamma, "The logarithm of the gamma function's absolute value.")
+digamma = _unary("digamma", _floating, special.digamma, "The derivative of `gammaln`.")
 sigmoid = _unary("sigmoid", _floating, Builder.sigmoid, "1 / (1 + exp(-x)), without overflow.")
 relu = _unary("relu", _counting, Builder.relu, "maximum(x, 0), with a derivative of zero at zero.")
 softplus = _unary("softplus", _floating, logarithms.softplus, "log(1 + exp(x)), without overflow.")

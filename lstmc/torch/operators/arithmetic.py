@@ -17,12 +17,13 @@ from lstmc.torch.operators.table import Context, built, cast, rule, scaled
 _SAME_NAMES = (
     "abs acos acosh asin asinh atan atan2 atanh ceil cos cosh erf exp expm1 floor floor_divide log log10 log1p log2 "
     "logaddexp maximum minimum outer reciprocal remainder sin sinh sqrt square tan trunc "
-    "bitwise_and bitwise_or bitwise_xor"
+    "bitwise_and bitwise_or bitwise_xor digamma erfc erfinv lgamma"
 )
 for _name in _SAME_NAMES.split():
     rule(_name, promotes=True)(getattr(ops, _name))
 for _name in ("isfinite", "isinf", "isnan", "logical_and", "logical_not", "logical_or", "logical_xor", "dot"):
     rule(_name)(getattr(ops, _name))
+
 
 rule("eq", compares=True)(elementwise.equal)
 rule("ne", compares=True)(elementwise.not_equal)

@@ -8,25 +8,36 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from lstmc import ops
 from lstmc.errors import Error
 from lstmc.frontend.library import random
+from lstmc.frontend.tracing.backward import custom_vjp
 from lstmc.frontend.tracing.frames import builder
 from lstmc.frontend.tracing.staging import dimensions
 from lstmc.frontend.tracing.tracer import Tracer
-from lstmc.ir import TensorType
+from lstmc.ir import TensorType, Value
 from lstmc.ir.types import FLOAT32
-from lstmc.torch.operators.table import Context, rule
+from lstmc.torch.operators.table import Context, built, rule
 
 STILL = 0.0625
 
 
-def _draw(context: Context, size: Any, dtype: Any = FLOAT32, *, normal: bool = False) -> Any:
+def _next_key(context: Context) -> Value:
     b = builder()
-    context.seed = seed = b.add(context.seed or b.input("seed", TensorType((), "int64")), 1)
-    distribution = random.normal if normal else random.uniform
-    drawn = Tracer(distribution(b, random.seeded(b, seed), tuple(dimensions(size, "a size")), dtype))
-    return ops.where(Tracer(seed) < 0, STILL, drawn)
+    context.seed = b.add(context.seed or b.input("seed", TensorType((), "int64")), 1)
+    return random.seeded(b, context.seed)
+
+
+def _or_still(context: Context, drawn: Any) -> Any:
+    assert context.seed
+    return ops.where(Tracer(context.seed) < 0, STILL, drawn)
+
+
+def _draw(context: Context, size: Any, dtype: Any = FLOAT32, *, normal: bool = False) -> Any:
+    distribution = built(random.normal if normal else random.uniform)
+    return _or_still(context, distribution(_next_key(context), tuple(dimensions(size, "a size")), dtype))
 
 
 @rule("native_dropout", context=True)
@@ -73,3 +84,34 @@ def _categories(context: Context, weights: Any, count: int, replacement: bool = 
     message = f"{b.origin}: the weights of multinomial must be finite and not negative, with a sum above zero"
     rates = Tracer(b.check(valid.value, weights.value, message=message))[..., None, :]
     return ops.argmax(rates / _waiting_times(context, (*weights.shape[:-1], count, weights.shape[-1])), -1)
+
+
+def _log_gamma(context: Context, concentration: Any) -> Any:
+    return built(random.log_gamma)(_next_key(context), ops.stop_gradient(concentration))
+
+
+@rule("_standard_gamma", context=True)
+def _gamma(context: Context, concentration: Any) -> Any:
+    """As in PyTorch, a draw is never less than the smallest normal number."""
+    drawn = ops.maximum(ops.exp(_log_gamma(context, concentration)), float(np.finfo(concentration.dtype).tiny))
+    slope = _or_still(context, built(random.gamma_slope)(ops.stop_gradient(concentration), drawn))
+    moving = custom_vjp(lambda x, concentration: x)
+    moving.defvjp(lambda x, concentration: (x, None), lambda _, cotangent: (None, cotangent * slope))
+    return moving(_or_still(context, drawn), concentration)
+
+
+@rule("_sample_dirichlet", context=True)
+def _dirichlet(context: Context, concentration: Any) -> Any:
+    limits = np.finfo(concentration.dtype)
+    drawn = ops.softmax(_log_gamma(context, concentration), -1)
+    return _or_still(context, ops.clip(drawn, float(limits.tiny), 1 - float(limits.epsneg)))
+
+
+@rule("_dirichlet_grad", context=True)
+def _dirichlet_slope(context: Context, x: Any, concentration: Any, total: Any) -> Any:
+    """A Dirichlet draw is gamma draws over their sum. That sum is independent of it, so it can be drawn afterwards.
+
+    The gradient then has the mean of PyTorch's, which needs the derivative of the incomplete beta function.
+    """
+    scale = ops.maximum(ops.exp(_log_gamma(context, total)), 1e-200)
+    return _or_still(context, built(random.gamma_slope)(concentration, x * scale) / scale)

@@ -41,29 +41,42 @@ class Context:
 
 
 _RULES: dict[Any, Rule] = {}
+_COMPLEX_RULES: dict[Any, Rule] = {}
 
 
-def rule(names: str, **options: bool) -> Callable[[F], F]:
+def rule(names: str, table: dict[Any, Rule] = _RULES, **options: bool) -> Callable[[F], F]:
     """For the operators with these names, such as "max", or for one overload, such as "max.dim"."""
 
     def register(function: F) -> F:
-        _RULES.update(dict.fromkeys(names.split(), Rule(function, **options)))
+        table.update(dict.fromkeys(names.split(), Rule(function, **options)))
         return function
 
     return register
 
 
-def rule_for(target: Any) -> Rule | None:
+def complex_rule(names: str) -> Callable[[F], F]:
+    """For these operators where an operand or the result is complex. Such a rule takes a `ComplexCall`."""
+    return rule(names, _COMPLEX_RULES)
+
+
+def is_complex(node: torch.fx.Node) -> bool:
+    """Whether a node needs a complex rule. Python's own operators and the exporter's assertions never do."""
+    found = [node.meta.get("val"), *(x.meta.get("val") for x in node.all_input_nodes)]
+    is_operator = isinstance(node.target, torch._ops.OpOverload) and rule_for(node.target) != Rule(_nothing, rows=True)
+    return is_operator and any(isinstance(x, torch.Tensor) and x.is_complex() for x in found)
+
+
+def rule_for(target: Any, *, is_complex: bool = False) -> Rule | None:
+    table = _COMPLEX_RULES if is_complex else _RULES
     if not isinstance(target, torch._ops.OpOverload):
-        return _RULES.get(target)
+        return table.get(target)
     name, _, overload = target._name.removeprefix("aten::").partition(".")
-    return None if target._schema.is_mutable else _RULES.get(f"{name}.{overload or 'default'}") or _RULES.get(name)
+    return None if target._schema.is_mutable else table.get(f"{name}.{overload or 'default'}") or table.get(name)
 
 
 def our_dtype(dtype: torch.dtype) -> DType:
-    if dtype.is_complex:
-        raise Error("complex tensors are not supported; hold the two parts in a last axis of 2")
-    return as_dtype(str(dtype).removeprefix("torch."))
+    """That of the parts, for a complex type."""
+    return as_dtype(str(dtype.to_real()).removeprefix("torch."))
 
 
 def cast(x: Any, dtype: Any) -> Tracer:
@@ -96,5 +109,5 @@ for _function in ("getitem", "add", "sub", "mul", "floordiv", "truediv", "mod", 
     _RULES[getattr(operator, _function)] = Rule(getattr(operator, _function))
 for _function in ("eq", "ne", "lt", "le", "gt", "ge", "and_", "or_"):
     _RULES[getattr(operator, _function)] = Rule(getattr(operator, _function))
-rule("lstmc::cotangent lstmc::custom_vjp")(_nothing)  # the translation reads these itself
+rule("lstmc::cotangent lstmc::custom_vjp", rows=True)(_nothing)  # the translation reads these itself
 rule("_assert_scalar _assert_tensor_metadata sym_constrain_range_for_size", rows=True)(_nothing)

@@ -1,0 +1,14 @@
+"""Modules that use torch.distributions."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+import lstmc.torch  # noqa: E402
+from tests.pytorch.agreement import Applied, assert_agrees, built  # noqa: E402
+
+D = torch.distributions
+
+
+def test_a_likelihood_of_counts():
+    assert_agrees(*built("count_likelihood"))
