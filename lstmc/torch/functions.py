@@ -56,7 +56,7 @@ class _Context(FunctionCtx):
 
 def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
     if _held.get() is None or not torch.is_grad_enabled() or not any((ctx := _Context(args)).needs_input_grad):
-        return super(_SingleLevelFunction, function).apply(*args, **kwargs)  # type: ignore[misc]
+        return super(_SingleLevelFunction, function).apply(*args, **kwargs)
     result = _forward(function, ctx, args, kwargs)
     results = list(result) if isinstance(result, tuple) else [result]
     with torch.no_grad():  # as in PyTorch, an input that is returned becomes a view

@@ -202,7 +202,7 @@ def _complex_call(
     types = [result] if result and result.is_complex else [x.dtype for x in examples]
     parts = computation_dtype(our_dtype(functools.reduce(torch.promote_types, types)))
     real = rule_for(node.target)
-    function = real and functools.partial(real.function, *[context] * real.context)
+    function = functools.partial(real.function, *[context] * real.context) if real else None
     args, kwargs = map_arg((node.args, {name: x for name, x in node.kwargs.items() if name not in _STORAGE}), operand)
     return ComplexCall(function, node.target._schema, args, kwargs, parts, result)
 
@@ -221,7 +221,8 @@ def _converted(x: Any, like: Any) -> Any:
         return x
     x = cast(x, our_dtype(like.dtype))
     sizes = zip(x.value.shape, like.shape, strict=False)
-    if x.ndim != like.ndim + like.is_complex() or any(type(ours) is type(theirs) is int and ours != theirs for ours, theirs in sizes):
+    differs = any(type(ours) is type(theirs) is int and ours != theirs for ours, theirs in sizes)
+    if differs or x.ndim != like.ndim + like.is_complex():
         raise Error(f"it is not supported with these arguments, for which it gives the shape {list(like.shape)}")
     return x
 

@@ -258,7 +258,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=["*"], help="patterns of operators, such as 'nn.functional.*'")
     parser.add_argument("--samples", type=int, default=30, help="at most this many for each operator and type")
-    parser.add_argument("--types", default="float32,float16,complex64,int64,uint8,bool,mixed", help="with commas between")
+    parser.add_argument(
+        "--types", default="float32,float16,complex64,int64,uint8,bool,mixed", help="with commas between"
+    )
     parser.add_argument("--skip", type=int, default=0, help="start after this many operators")
     parser.add_argument("--refusals", action="store_true", help="print these too")
     options = parser.parse_args()

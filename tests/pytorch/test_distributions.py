@@ -4,8 +4,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-import lstmc.torch  # noqa: E402
-from tests.pytorch.agreement import Applied, assert_agrees, built  # noqa: E402
+from tests.pytorch.agreement import assert_agrees, built  # noqa: E402
 
 D = torch.distributions
 

@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from lstmc.frontend.library.arithmetic import negated_where
-from lstmc.frontend.library.special import digamma
+from lstmc.frontend.library.special import digamma, lgamma
 from lstmc.ir import Builder, Value, ops
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Shape
@@ -23,8 +23,11 @@ _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = 0x1BD11BDA
 _KEY_INJECTIONS = 5
 
-# Each of a gamma draw's attempts fails less than once in 20 times, so all do less than once in 10**9.
-_GAMMA_ATTEMPTS = 7
+# Rejection makes a fixed number of attempts, which all fail less than once in 10**9 draws.
+_GAMMA_ATTEMPTS, _POISSON_ATTEMPTS = 7, 16
+
+# Below this rate a Poisson draw searches its distribution function, over so many counts.
+_LEAST_REJECTION_RATE, _SEARCHED_COUNTS = 10, 40
 
 
 def words(b: Builder, x: Value) -> list[Value]:
@@ -86,6 +89,31 @@ def gumbel(b: Builder, key: Value, shape: Shape, dtype: DType) -> Value:
     return b.cast(b.neg(b.log(b.neg(b.log(_inside_unit(b, b.xor(*_drawn(b, key, shape))))))), dtype)
 
 
+def _last_accepted(b: Builder, is_accepted: Value, attempts: Value, chosen: Value) -> Value:
+    """The attempts lie along the first axis. Where all fail, `chosen` stays."""
+    for attempt in range(dims.evaluate(attempts.shape[0], {})):
+        chosen = b.select(b.index(is_accepted, 0, attempt), b.index(attempts, 0, attempt), chosen)
+    return chosen
+
+
+def poisson(b: Builder, key: Value, rate: Value) -> Value:
+    """Counts in float64: by inversion for small rates, and otherwise by Hörmann's transformed rejection (1993)."""
+    rate = b.cast(rate, FLOAT64)
+    u, v = (_inside_unit(b, word) for word in _drawn(b, key, (_POISSON_ATTEMPTS, *rate.shape)))
+    left, mass, count = b.index(u, 0, 0), b.exp(b.neg(rate)), b.zeros(rate.type)
+    for k in range(1, _SEARCHED_COUNTS):
+        left, mass = b.sub(left, mass), b.mul(mass, b.mul(rate, 1 / k))
+        count = b.add(count, b.cast(b.gt(left, 0), FLOAT64))
+    u = b.sub(u, 0.5)
+    margin, spread = b.sub(0.5, b.abs(u)), b.add(b.mul(b.sqrt(rate), 2.53), 0.931)
+    tail = b.div(b.sub(b.mul(spread, 0.02483), 0.059), margin)
+    counts = b.floor(b.add(b.mul(b.add(b.mul(tail, 2), spread), u), b.add(rate, 0.43)))
+    hat = b.div(b.add(b.div(1.1328, b.sub(spread, 3.4)), 1.1239), b.add(b.div(tail, margin), spread))
+    density = b.sub(b.sub(b.mul(counts, b.log(rate)), rate), lgamma(b, b.add(counts, 1)))
+    chosen = _last_accepted(b, b.le(b.log(b.mul(v, hat)), density), counts, b.floor(rate))
+    return b.select(b.lt(rate, _LEAST_REJECTION_RATE), count, chosen)
+
+
 def log_gamma(b: Builder, key: Value, concentration: Value) -> Value:
     """The logarithm of a gamma draw, in float64, by the method of Marsaglia and Tsang (2000).
 
@@ -98,9 +126,7 @@ def log_gamma(b: Builder, key: Value, concentration: Value) -> Value:
     tests, scales = (b.log(_inside_unit(b, word)) for word in _drawn(b, keys[1], normals.shape))
     cubes = b.mul(b.log1p(b.div(normals, b.sqrt(b.mul(d, 9)))), 3)  # the logarithms; a NaN is rejected
     is_accepted = b.lt(tests, b.add(b.mul(b.mul(normals, normals), 0.5), b.mul(d, b.sub(cubes, b.expm1(cubes)))))
-    chosen = b.zeros(alpha.type)
-    for attempt in range(_GAMMA_ATTEMPTS):
-        chosen = b.select(b.index(is_accepted, 0, attempt), b.index(cubes, 0, attempt), chosen)
+    chosen = _last_accepted(b, is_accepted, cubes, b.zeros(alpha.type))
     drawn = b.add(b.add(b.log(d), chosen), b.div(b.index(scales, 0, 0), alpha))
     return b.select(b.gt(alpha, 0), drawn, math.nan)
 

@@ -1,6 +1,6 @@
 """The gamma and error functions that probability distributions need.
 
-They are computed in float64, and their branches keep the rules of `arithmetic.py`, so their derivatives are accurate too.
+They are computed in float64. Their branches keep the rules of `arithmetic.py`, so their derivatives are accurate too.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Operators on complex tensors, which are held as reals with a last axis of 2.
 
-Most have no rule here. A linear operator's real rule is applied to each part, and a product's is expanded over the parts
-of its factors. The rest are functions of the library, and the Fourier transforms.
+Most have no rule here. A linear operator's real rule is applied to each part, and a product's is expanded over the
+parts of its factors. The rest are functions of the library, and the Fourier transforms.
 """
 
 from __future__ import annotations
@@ -95,7 +95,7 @@ def _joined(call: ComplexCall, real: Any, imag: Any) -> Any:
     "add sub rsub neg sum mean cumsum where.self where.ScalarSelf where.ScalarOther where.Scalar masked_fill "
     "cat concat concatenate stack split split_with_sizes unsafe_split chunk unsafe_chunk unbind narrow "
     "squeeze unsqueeze flatten unflatten view.default reshape _unsafe_view view_as reshape_as expand expand_as "
-    "broadcast_to permute t numpy_T mT transpose swapaxes movedim flip roll repeat tril triu unfold "
+    "broadcast_to permute t numpy_T mT transpose swapaxes movedim flip roll repeat tril triu unfold diagonal "
     "pad constant_pad_nd gather index.Tensor _unsafe_index index_select index_put scatter.src scatter.value "
     "scatter_add copy fill full new_full full_like scalar_tensor linspace zeros new_zeros zeros_like "
     "empty new_empty empty_like detach lstmc::stop_gradient "
@@ -103,7 +103,7 @@ def _joined(call: ComplexCall, real: Any, imag: Any) -> Any:
 )
 def _linear(call: ComplexCall) -> Any:
     real, imag = _on_part(call, "real"), _on_part(call, "imag")
-    return [_joined(call, *pair) for pair in zip(real, imag, strict=True)] if isinstance(real, list) else _joined(call, real, imag)
+    return list(map(partial(_joined, call), real, imag)) if isinstance(real, list) else _joined(call, real, imag)
 
 
 def _on_part(call: ComplexCall, name: str) -> Any:
@@ -137,7 +137,7 @@ def _along_one_axis(call: ComplexCall) -> Any:
 @complex_rule("mul matmul mm bmm mv dot outer einsum linear conv1d conv2d conv_transpose1d conv_transpose2d")
 def _product(call: ComplexCall) -> Any:
     factors: list[Any] = []
-    biases: list[Complex] = []
+    biases: list[Any] = []
     for parameter, given in zip(call.schema.arguments, call.args, strict=False):
         for x in [x for x in (given if isinstance(given, list) else [given]) if _is_data(parameter, x)]:
             z = call.number(x)

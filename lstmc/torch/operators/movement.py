@@ -148,6 +148,13 @@ def _expand(x: Any, size: Sequence[Any], implicit: bool = False) -> Any:
     return ops.broadcast_to(x, [x.shape[axis - len(size)] if kept[axis] else size[axis] for axis in range(len(size))])
 
 
+@rule("diagonal")
+def _diagonal(x: Any, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Any:
+    x = ops.moveaxis(x, (dim1, dim2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
+    places = ops.arange(ops.minimum(*x.shape[-2:]))
+    return x[..., places, places]
+
+
 @rule("roll")
 def _roll(x: Any, shifts: Sequence[Any], dims: Sequence[int | None] = ()) -> Any:
     for shift, axis in zip(shifts, dims or [None], strict=True):

@@ -6,6 +6,7 @@ which lets a random module be compared with PyTorch.
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -115,3 +116,15 @@ def _dirichlet_slope(context: Context, x: Any, concentration: Any, total: Any) -
     """
     scale = ops.maximum(ops.exp(_log_gamma(context, total)), 1e-200)
     return _or_still(context, built(random.gamma_slope)(concentration, x * scale) / scale)
+
+
+@rule("poisson", context=True)
+def _poisson(context: Context, rate: Any) -> Any:
+    b = builder()
+    rate = b.check((rate >= 0).value, rate.value, message=f"{b.origin}: a Poisson rate must not be negative or NaN")
+    return _or_still(context, built(random.poisson)(_next_key(context), b.stop_gradient(rate)))
+
+
+@rule("cauchy", context=True)
+def _cauchy(context: Context, x: Any, median: float = 0, sigma: float = 1) -> Any:
+    return _or_still(context, median + sigma * ops.tan(math.pi * (_draw(context, x.shape) - 0.5)))

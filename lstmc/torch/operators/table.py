@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 
 import torch
 
-from lstmc.errors import Error
 from lstmc.frontend.tracing.frames import builder
 from lstmc.frontend.tracing.staging import lift
 from lstmc.frontend.tracing.tracer import Tracer
