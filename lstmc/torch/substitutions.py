@@ -78,7 +78,7 @@ class Substitutions(torch.overrides.TorchFunctionMode):
             args[0].detach().copy_(self._stop(args[0]))
         if func is Tensor.clamp_ and args[0] in self._stopped and calling_module() == "torch.distributions.gamma":
             # `rsample` lifts its own new tensor off zero through a detached view.
-            return self._stopped.pop(args[0])[0].add_((kwargs["min"] - args[0]).relu())
+            self._stopped.pop(args[0])[0].add_((kwargs["min"] - args[0]).relu())
         if not torch.is_grad_enabled():
             args, kwargs = optree.tree_map(self._stop, (args, kwargs))  # type: ignore[arg-type]
         if mode := _CELLS.get(func):

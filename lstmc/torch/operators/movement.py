@@ -151,7 +151,7 @@ def _expand(x: Any, size: Sequence[Any], implicit: bool = False) -> Any:
 @rule("diagonal")
 def _diagonal(x: Any, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Any:
     x = ops.moveaxis(x, (dim1, dim2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
-    places = ops.arange(ops.minimum(*x.shape[-2:]))
+    places = Tracer(builder().iota(dims.minimum(*x.value.shape[-2:])))
     return x[..., places, places]
 
 

@@ -15,6 +15,7 @@ F = torch.nn.functional
 NAMED_AS_IN_PYTORCH = """
     absolute arccos arccosh arcsin arcsinh arctan arctanh ceil cos cosh erf exp expm1 floor log log10 log1p log2
     negative positive reciprocal relu round sigmoid sign sin sinh sqrt square tan tanh trunc
+    erfc erfinv lgamma
 """
 ELEMENTWISE = {
     **{f"{name}(x)": getattr(torch, name) for name in NAMED_AS_IN_PYTORCH.split()},
@@ -33,6 +34,8 @@ ELEMENTWISE = {
     "log_sigmoid(x)": F.logsigmoid,
     "log(sigmoid(x))": F.logsigmoid,
     "log(1 - sigmoid(x))": lambda x: F.logsigmoid(-x),
+    # Near zero, PyTorch's own derivative has only nine digits.
+    "digamma(x)": lambda x: torch.digamma(x + 16) - sum(1 / (x + k) for k in range(16)),
     "silu(x)": F.silu,
     "gelu(x)": F.gelu,
     "gelu(x, 'tanh')": lambda x: F.gelu(x, approximate="tanh"),
