@@ -39,6 +39,8 @@ def compress(source: Source, input_files: Sequence[str], atol: float, destinatio
 
     if source.precision or source.accumulate:
         raise Error("compress chooses each product's type itself; leave out --precision and --accumulate")
+    if source.chooses_passes:
+        raise Error("compress measures errors under the default pipeline; leave out --skip and --pipeline")
     if destination.suffix.lower() not in (".lir", ".onnx"):
         raise Error(f"cannot save a module as '{destination}'; give a file name that ends in .lir or .onnx")
     with output.progress("Measuring"):

@@ -160,6 +160,7 @@ def test_the_commands_take_skip_and_pipeline(cli, layer):
     assert Path("a.o").read_bytes() != Path("b.o").read_bytes()
     for command in ("run", "info", "bench", "verify", "reduce", "fuzz", "dump", "compile -o a.o"):
         assert "no pass 'nothing' to skip" in cli(f"{command} --skip nothing", status=2).err
+    assert "default pipeline" in cli("compress -i x.npy --atol 0 -o a.lir --skip fuse", status=2).err
     assert "comes before" in cli("dump --stage graph --skip fuse", status=2).err
 
 
