@@ -23,11 +23,12 @@ except ImportError:
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
+from lstmc.torch.accelerated import accelerate, explain, restore
 from lstmc.torch.autograd import Operation, Sources, is_being_transformed
 from lstmc.torch.compiled import compile
 from lstmc.torch.traced import trace
 
-__all__ = ["GRU", "LSTM", "compile", "trace"]
+__all__ = ["GRU", "LSTM", "accelerate", "compile", "explain", "restore", "trace"]
 
 _SETTINGS = operator.attrgetter(
     "input_size", "hidden_size", "num_layers", "bias", "batch_first", "dropout", "bidirectional", "proj_size"

@@ -37,7 +37,7 @@ def _overlaps_itself(x: Tensor) -> bool:
 def refuse_shared_writes(call: Call, written: Sequence[int], read: Iterable[int]) -> None:
     """The trace has a copy for each name, so a write under one would not show under another."""
     tensors = call.tensors
-    storages = {place: tensors[place].untyped_storage() for place in {*written, *read} if place < len(tensors)}
+    storages = {place: tensors[place].untyped_storage() for place in {*written, *read} if place < call.held_count}
     spans = [(place, x.data_ptr(), x.data_ptr() + x.nbytes()) for place, x in storages.items()]
     for place in written:
         x, start = tensors[place], storages[place].data_ptr()
@@ -123,6 +123,9 @@ class Sharing:
                     if x.numel() == size and x.is_contiguous() and x.requires_grad == last.requires_grad
                 )
                 self._groups.append(_Group(views, size, owners.get(address, next(whole, None))))
+
+    def __bool__(self) -> bool:
+        return bool(self._groups)
 
     def restored(self, results: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
         """The separate results of a translation, as the views that PyTorch would have given."""

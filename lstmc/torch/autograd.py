@@ -160,10 +160,24 @@ def in_pytorch() -> Iterator[None]:
         _is_in_pytorch.reset(token)
 
 
-def is_being_transformed() -> bool:
-    """Exporters, torch.func and forward-mode differentiation can follow only PyTorch's own operators."""
+def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """torch.compile would trace lstmc itself. Hiding from it loads it, so that is done only while it is at work."""
+    hidden = torch._disable_dynamo(function)  # type: ignore[attr-defined]
+
+    @functools.wraps(function)
+    def wrapper(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            return function(self, *args, **kwargs)
+        return self.original(*args, **kwargs) if torch.compiler.is_exporting() else hidden(self, *args, **kwargs)
+
+    return wrapper
+
+
+def is_being_transformed(args: Sequence[Any] = ()) -> bool:
+    """Exporters, torch.fx, torch.func and forward-mode differentiation can follow only PyTorch's own operators."""
     return bool(
         torch.compiler.is_exporting()
+        or torch.fx.Proxy in map(type, args)
         or (not torch.compiler.is_dynamo_compiling() and _is_in_pytorch.get())
         or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
         or torch._C._are_functorch_transforms_active()

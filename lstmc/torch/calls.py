@@ -1,22 +1,24 @@
 """One call of a PyTorch module, as a pure function from tensors to tensors.
 
 All that the module holds is an input: parameters, buffers and plain attributes. What `forward` assigns is an output,
-and so is an argument whose entries it replaces.
+and so is an argument whose entries it replaces. An integer that may change is the length of an empty tensor, so it is
+symbolic in a trace as any size is.
 """
 
 from __future__ import annotations
 
 import contextlib
+import copy
 import inspect
 import itertools
 import operator
 from argparse import Namespace
-from collections.abc import Callable, Hashable, Iterable, Iterator, MutableSequence, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableSequence, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
 from enum import Enum
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from types import MethodType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import optree
 import torch
@@ -25,8 +27,10 @@ from torch.nn.utils.rnn import PackedSequence
 
 from lstmc.errors import Error
 from lstmc.frontend.tracing import trees
+from lstmc.support.limits import MAX_SIZE
+from lstmc.torch.assumptions import Answers, Assumer
 from lstmc.torch.autograd import in_pytorch
-from lstmc.torch.courses import Course, Recorder
+from lstmc.torch.courses import Axis, Course, Recorder
 
 # What every module has, and the lists that the recurrent layers derive from their parameters.
 BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"} | {
@@ -34,18 +38,100 @@ BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"} | {
     "_flat_weight_refs",
     "_flat_weights_names",
     "_all_weights",
+    "__reduce_ex__",
+    "_compiled_call_impl",
 }
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 GLOBAL_HOOKS = [getattr(torch.nn.modules.module, f"_global{name}") for name in _HOOKS]
 OWN_HOOKS = operator.attrgetter(*_HOOKS)
 _PLAIN = (bool, int, float, str, torch.dtype, torch.device)
+_NUMBERS = (int,)
 _CONTAINERS = "use tensors, numbers and strings, in tuples, lists, dicts and dataclasses"
 _RECORDS = "lstmc.torch"  # optree's namespace for the types that are taken apart here
 
 
+class Replacement:
+    """What stands in a module's attributes in the place of one of its methods. It is no part of the module's state."""
+
+    def __init__(self, module: torch.nn.Module, name: str) -> None:
+        self.module, self.name, self.previous = module, name, vars(module).get(name)
+
+    @property
+    def original(self) -> Any:
+        if self.previous is not None:
+            return self.previous
+        method = next(vars(base)[self.name] for base in type(self.module).__mro__ if self.name in vars(base))
+        return method.__get__(self.module, type(self.module)) if hasattr(method, "__get__") else method
+
+    __wrapped__ = original  # for `inspect.signature`
+
+    def remove(self) -> None:
+        del vars(self.module)[self.name]
+        if self.previous is not None:
+            vars(self.module)[self.name] = self.previous
+
+
+@dataclass
+class Changes:
+    """What has been seen to change from call to call, and need not make a new kind of call."""
+
+    variables: dict[optree.PyTreeSpec, frozenset[int]] = field(default_factory=dict)  # the places of such numbers
+    paths: set[tuple[Any, ...]] = field(default_factory=set)  # of the same numbers
+    unread: dict[int, set[str]] = field(default_factory=dict)  # for each module, attributes that no code names
+
+    def compare(
+        self, before: Mapping[Any, Any] | None, after: Mapping[Any, Any], reader: Callable[[], Callable[..., bool]]
+    ) -> None:
+        """Learn from the snapshots of two calls. `reader()` tells which attributes of which modules may be read."""
+        changed = [path for path in after if before is not None and before.get(path) != after[path]]
+        attributes = {(path[1], path[3]) for path in changed if path[0] == 2 == path[2] and path[3] != "training"}
+        may_read = reader() if attributes else None
+        for index, name in attributes:
+            if may_read and not may_read(index, name):
+                self.unread.setdefault(index, set()).add(name)
+        known = [path for path in changed if before and path in before and before[path][0] is after[path][0]]
+        self.add_variables(path for path in known if after[path][0] in _NUMBERS)
+
+    def add_variables(self, paths: Iterable[tuple[Any, ...]]) -> bool:
+        """Whether any of them is new."""
+        if new := set(paths) - self.paths:
+            self.paths, self.variables = self.paths | new, {}
+        return bool(new)
+
+    def places(self, structure: optree.PyTreeSpec) -> frozenset[int]:
+        if not self.paths:
+            return frozenset()
+        if (found := self.variables.get(structure)) is None:
+            found = frozenset(place for place, path in enumerate(structure.paths()) if path in self.paths)
+            self.variables = {structure: found} | dict(itertools.islice(self.variables.items(), 7))
+        return found
+
+
+@dataclass(frozen=True)
+class _Number:
+    """A number that `forward` has assigned, as a tensor."""
+
+    tensor: Tensor
+
+
+class _Fresh(int):
+    """An integer that is told from an equal one, by which an assignment shows."""
+
+
+class Fold(NamedTuple):
+    """The first axis of these tensors holds steps times rows, and `rows` is another axis of that many."""
+
+    places: tuple[int, ...]
+    rows: Axis
+
+    def ties(self) -> list[tuple[Axis, ...]]:
+        """The axes that are equally long once the tensors are unfolded."""
+        return [tuple((place, 0) for place in self.places), (*((place, 1) for place in self.places), self.rows)]
+
+
 @dataclass(frozen=True)
 class Layout:
-    """How a list of tensors becomes the result of `forward` and the attributes that it assigned."""
+    """How a list of tensors becomes the result of `forward`, the attributes that it assigned, and its guard."""
 
     structure: optree.PyTreeSpec
     template: tuple[Any, ...]  # the leaves, with None in the place of each tensor
@@ -56,6 +142,12 @@ class Layout:
         given = iter([x if keeps else x.detach() for x, keeps in zip(tensors, self.differentiable, strict=True)])
         return self.structure.unflatten([next(given) if leaf is None else leaf for leaf in self.template])
 
+    @cached_property
+    def guard_place(self) -> int | None:
+        """Among the tensors. The true values of the sizes that Python has read follow it."""
+        count = self.structure.child(2).num_leaves
+        return len(self.differentiable) - count if count else None
+
     def result_names(self) -> list[str]:
         """For the tensors that `forward` returns, which come first."""
         paths = [path for path, leaf in zip(self.structure.paths(), self.template, strict=True) if leaf is None]
@@ -64,14 +156,60 @@ class Layout:
 
 
 class Call:
-    def __init__(self, module: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """Its tensors are those of the arguments, those of the modules, its variables, and the sizes that Python reads."""
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        function: Callable[..., Any] | None = None,
+        changes: Changes | None = None,
+    ) -> None:
+        self.function, self.changes = module if function is None else function, changes or Changes()
         self._members = list(module.modules())  # a compiled one among them has hooks of its own
         self.module, self.modules = module, list(map(_original, self._members))
-        self._arguments: Any = tuple(args), kwargs
-        self.leaves, self._structure = _flattened((*self._arguments, self._state()))
+        self.arguments: Any = tuple(args), kwargs
+        self.leaves, self._structure = _flattened((*self.arguments, self._state()))
         self.tensors: list[Tensor] = [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
         self.argument_leaves = self.leaves[: self._structure.num_leaves - self._structure.child(2).num_leaves]
         self.argument_count = sum(map(_is_tensor_argument, self.argument_leaves))
+        self.held_count = len(self.tensors)
+        self._variables = [i for i in sorted(self.changes.places(self._structure)) if _is_size(self.leaves[i])]
+        self.tensors += [_of_length(self.leaves[place]) for place in self._variables]
+        self.variable_places = range(self.held_count, len(self.tensors))
+        self.answers: Answers = ()
+        self.fold: Fold | None = None
+
+    def renewed(self) -> Call:
+        """The same call, with what has since been learnt about changes."""
+        return Call(self.module, self.arguments[0], self.arguments[1], self.function, self.changes)
+
+    def assuming(self, answers: Answers, sizes: Sequence[int] = (), fold: Fold | None = None) -> Self:
+        """The call along one path. Tensors whose first axis is folded get two axes, if it divides."""
+        if not answers and not fold:
+            return self
+        call = copy.copy(self)
+        call.answers, call.tensors = answers, [*self.tensors, *map(_of_length, sizes)]
+        rows = self.tensors[fold.rows[0]].shape[fold.rows[1]] if fold else 0
+        lengths = {len(self.tensors[place]) for place in fold.places} if fold else set()
+        if fold and rows and len(lengths) == 1 and min(lengths) and not min(lengths) % rows:
+            call.fold = fold
+            for place in fold.places:
+                call.tensors[place] = self.tensors[place].unflatten(0, (len(self.tensors[place]) // rows, rows))  # type: ignore[no-untyped-call]
+        return call
+
+    def axes(self) -> dict[Axis, int]:
+        """Those that another call of this kind may have at other lengths."""
+        arguments = enumerate(self.tensors[: self.argument_count])
+        own = {(place, axis): size for place, x in arguments for axis, size in enumerate(x.shape) if size}
+        return own | {(place, 0): len(self.tensors[place]) for place in range(self.held_count, len(self.tensors))}
+
+    def snapshot(self) -> dict[Any, Any]:
+        return dict(zip(self._structure.paths(), map(_kind, self.leaves), strict=True))
+
+    def has_scripts(self) -> bool:
+        return any(isinstance(module, torch.jit.ScriptModule) for module in self.modules)
 
     @property
     def kind(self) -> Hashable:
@@ -79,8 +217,11 @@ class Call:
         wiring = [(type(m), *m._modules.items()) for m in self.modules]
         hooks = [tuple(table) for table in self._hook_tables() if table]
         with optree.dict_insertion_ordered(True, namespace=_RECORDS):  # `forward` may loop over a dict
-            arguments = optree.tree_structure(self._arguments, namespace=_RECORDS)
-        return self._structure, arguments, torch.get_default_dtype(), *map(_kind, self.leaves), *wiring, *hooks
+            arguments = optree.tree_structure(self.arguments, namespace=_RECORDS)
+        leaves = list(map(_kind, self.leaves))
+        for place in self._variables:
+            leaves[place] = (type(self.leaves[place]),)
+        return self._structure, arguments, torch.get_default_dtype(), *leaves, *wiring, *hooks
 
     def hooks(self) -> list[Callable[..., Any]]:
         return [hook for table in self._hook_tables() for hook in table.values()]
@@ -93,7 +234,7 @@ class Call:
         return tuple([x.shape for x in self.tensors])
 
     def require_cpu(self) -> None:
-        for name, x in zip(self.names(), self.tensors, strict=True):
+        for name, x in zip(self.names(), self.tensors, strict=False):
             if torch.nn.parameter.is_lazy(x):
                 raise Error(f"{name!r} has no size yet; call the module once before compiling it")
             if not x.is_cpu or x.is_nested or x.layout is not torch.strided:
@@ -102,17 +243,29 @@ class Call:
             if x.dtype is torch.bfloat16:
                 raise Error(f"{name!r} is bfloat16; keep the module in float32, and pass precision='bfloat16'")
 
-    def places_of(self, layout: Layout) -> list[int]:
-        """Those of the tensors that are replaced by what `forward` assigns."""
+    def successors(self, layout: Layout) -> dict[int, int | None]:
+        """For each tensor that `forward` replaces by assignment, the output that takes its place, if one does."""
         assigned = layout.structure.child(1).entries()
-        paths = [
-            path for path, leaf in zip(self._structure.paths(), self.leaves, strict=True) if isinstance(leaf, Tensor)
-        ]
-        return [place for place, path in enumerate(paths) if path[0] == 2 and path[1:4] in assigned]
+        paths = [path for path, leaf in zip(layout.structure.paths(), layout.template, strict=True) if leaf is None]
+        outputs = {(2, *path[1], *path[2:]): place for place, path in enumerate(paths) if path[0] == 1}
+        paths = [path for path, x in zip(self._structure.paths(), self.leaves, strict=True) if isinstance(x, Tensor)]
+        return {i: outputs.get(path) for i, path in enumerate(paths) if path[0] == 2 and path[1:4] in assigned}
+
+    def following(self, outputs: Sequence[Tensor], layout: Layout) -> Call:
+        """The same call again, after a run that gave these outputs. The modules stay as they are."""
+        saved: Any = [(table, dict(table)) for m in self.modules for table in (m._parameters, m._buffers, vars(m))]
+        try:
+            self._assign({place: x for place, x in layout.filled(outputs)[1].items() if place[0] >= 0})
+            return self.renewed()
+        finally:
+            for table, entries in saved:
+                table.clear()
+                table.update(entries)
 
     def names(self) -> list[str]:
         """For the tensors: the names of `forward`'s arguments, and then those of the state dict."""
-        parameters = inspect.signature(self.module.forward).parameters.values()
+        function = self.module.forward if self.function is self.module else self.function
+        parameters = inspect.signature(function).parameters.values()
         positional = dict(enumerate(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD))
         owners = [name for name, _ in self.module.named_modules()]
 
@@ -126,50 +279,97 @@ class Call:
 
     def run(self, tensors: Sequence[Tensor], *, is_recorded: bool = False) -> tuple[list[Tensor], Layout]:
         """Run PyTorch's own code with these tensors in the places of the call's. The module stays as it was."""
+        recorder, numbers = Recorder(tensors), [x.shape[0] for x in tensors[self.held_count :]]
+        assumer = Assumer(self.answers, numbers[len(self._variables) :]) if self.answers else None
+        recording = recorder if is_recorded else contextlib.nullcontext()
+        for tie in self.fold.ties() if self.fold else ():  # or the exporter could not divide the product again
+            for (place, axis), (other, its_axis) in itertools.pairwise(tie):
+                torch._check(tensors[place].shape[axis] == tensors[other].shape[its_axis])  # type: ignore[no-untyped-call]
+        with recording:
+            given = [
+                x.flatten(0, 1) if self.fold and place in self.fold.places else x for place, x in enumerate(tensors)
+            ]
+        replaced = dict(zip(self._variables, numbers, strict=False))
+        result, assigned, state = self._run(given, replaced, [recording, *filter(None, [assumer])])
+        with recording:
+            # Whether an equal number was assigned cannot be told, so a variable always counts as assigned.
+            for path in [path[1:] for path in self._variable_paths() if path[0] == 2 and len(path) == 4]:
+                if type(value := state[path[0]][path[1]].get(path[2])) in (int, torch.SymInt):
+                    assigned[path] = _Number(torch.scalar_tensor(value, dtype=torch.int64))
+            leaves, structure = _flattened((result, assigned, assumer.outcome() if assumer else []))
+        outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        template = tuple(None if isinstance(leaf, Tensor) else _plain(leaf) for leaf in leaves)
+        differentiable = tuple(output.requires_grad for output in outputs)
+        return outputs, Layout(structure, template, differentiable, recorder.course(outputs if is_recorded else []))
+
+    def assigned_numbers(self, tensors: Sequence[Tensor], mode: Any) -> list[tuple[Any, ...]]:
+        """Run within `mode`. Gives the paths of the integer attributes that were set to a size or to another value."""
+        paths, sizes = self._structure.paths(), self.axes().values()
+        own = {i: _Fresh(x) for i, x in enumerate(self.leaves) if _is_size(x) and paths[i][0] == 2 and not paths[i][4:]}
+        assigned = self._run(tensors, own, [mode])[1]
+        found = [(paths[place], old, assigned.get(paths[place][1:])) for place, old in own.items()]
+        return [path for path, old, new in found if type(new) is int and (new != old or new in sizes)]
+
+    def _variable_paths(self) -> list[tuple[Any, ...]]:
+        paths = self._structure.paths() if self._variables else []
+        return [paths[place] for place in self._variables]
+
+    def _run(self, tensors: Sequence[Tensor], numbers: Mapping[int, Any], modes: Sequence[Any]) -> Any:
+        """The result, what was assigned, and the modules' tables as the run left them."""
         given = iter(tensors)
-        tree: Any = self._structure.unflatten(next(given) if isinstance(x, Tensor) else x for x in self.leaves)
+        leaves = [next(given) if isinstance(x, Tensor) else numbers.get(i, x) for i, x in enumerate(self.leaves)]
+        tree: Any = self._structure.unflatten(leaves)
         args, kwargs, state = tree
         before = {place: _flattened(value) for place, value in _entries(state, args, kwargs)}
         saved = [dict(vars(module)) for module in self.modules]
-        recorder = Recorder(tensors)
         try:
             for module, (parameters, buffers, attributes) in zip(self.modules, state, strict=True):
                 vars(module).update(attributes, _parameters=parameters, _buffers=buffers)
             for module in self.modules:
                 if isinstance(module, torch.nn.RNNBase):
                     module._init_flat_weights()
-            with in_pytorch(), recorder if is_recorded else contextlib.nullcontext():
-                result = self.module(*args, **kwargs)
-            after = _entries(self._state(), args, kwargs)
-            assigned = {place: x for place, x in after if not _is_same(x, before.get(place))}
+            with in_pytorch(), contextlib.ExitStack() as stack:
+                for mode in modes:
+                    stack.enter_context(mode)
+                result = self.function(*args, **kwargs)
+            after = _entries(state := self._state(), args, kwargs)
+            return result, {place: x for place, x in after if not _is_same(x, before.get(place))}, state
         finally:
             for module, attributes in zip(self.modules, saved, strict=True):
                 vars(module).clear()
                 vars(module).update(attributes)
-        tree = result, assigned
-        leaves, structure = _flattened(tree)
-        outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        template = tuple(None if isinstance(leaf, Tensor) else _plain(leaf) for leaf in leaves)
-        differentiable = tuple(output.requires_grad for output in outputs)
-        return outputs, Layout(structure, template, differentiable, recorder.course(outputs if is_recorded else []))
 
     def finish(self, outputs: Sequence[Tensor], layout: Layout) -> Any:
         """Assign what `forward` would have, and give what it would have returned."""
-        result, assigned = layout.filled(outputs)
+        result, assigned, _ = layout.filled(outputs)
+        self._assign(assigned)
+        return result
+
+    def _assign(self, assigned: Mapping[Any, Any]) -> None:
         for (index, table, name), value in assigned.items():
             if index < 0:
-                _refill(self._arguments[table][name], value)
+                _refill(self.arguments[table][name], value)
             else:
                 module = self.modules[index]
                 tables: Any = (module._parameters, module._buffers, vars(module))
-                tables[table][name] = value
-        return result
+                tables[table][name] = value.tensor.item() if isinstance(value, _Number) else value
 
     def _state(self) -> list[Any]:
-        return [
-            (module._parameters, module._buffers, {k: x for k, x in vars(module).items() if k not in BOOKKEEPING})
-            for module in self.modules
-        ]
+        unread = self.changes.unread
+        return [(m._parameters, m._buffers, _attributes(m, unread.get(i))) for i, m in enumerate(self.modules)]
+
+
+def _attributes(module: torch.nn.Module, unread: set[str] | None) -> dict[str, Any]:
+    skipped = BOOKKEEPING | unread if unread else BOOKKEEPING
+    return {name: x for name, x in vars(module).items() if name not in skipped and not isinstance(x, Replacement)}
+
+
+def _is_size(x: Any) -> bool:
+    return type(x) is int and 0 <= x <= MAX_SIZE
+
+
+def _of_length(length: int) -> Tensor:
+    return torch.empty(length, 0, dtype=torch.bool)
 
 
 def example_call(module: torch.nn.Module, inputs: Any) -> Call:

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import sys
-import threading
-from collections.abc import Callable, Hashable
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import Any, NoReturn, Self
 
 import torch
-from cachetools import FIFOCache
 
-from lstmc.compiler.options import Options
 from lstmc.errors import Error
-from lstmc.passes.pipeline import INT8_PRECISION
-from lstmc.torch.autograd import is_being_transformed
-from lstmc.torch.calls import GLOBAL_HOOKS, OWN_HOOKS, Call, example_call
-from lstmc.torch.variants import MOST_KINDS, Variants, warn_at
-
-# A trace puts stand-ins into the module, where no other thread's call must find them.
-_lock = threading.RLock()
+from lstmc.torch.autograd import hidden_from_dynamo, in_pytorch, is_being_transformed
+from lstmc.torch.calls import GLOBAL_HOOKS, OWN_HOOKS, Replacement, example_call
+from lstmc.torch.dispatch import MISSED, Dispatcher
+from lstmc.torch.exclusion import alone, calling
+from lstmc.torch.execution import GuardFailure
 
 
 def compile(
@@ -30,34 +27,55 @@ def compile(
     precision: as for `lstmc.compile`, but not "int8". Inputs, outputs and parameters keep their types.
     threads: at most this many. None means `torch.get_num_threads()`.
     """
-    options = Options.checked(precision=precision, accumulate=None, threads=threads, backend="llvm")
-    if options.precision == INT8_PRECISION:
-        raise Error("int8 needs weights that never change; use lstmc.compile(lstmc.torch.trace(...), precision='int8')")
-    with _lock:
-        call = example_call(module, example_inputs)
-        compiled = Compiled(call.module, precision, threads)
-        compiled._variants(call).prepare(call)
-    return compiled
+    dispatcher = Dispatcher(precision, threads)
+    with alone(math.inf):
+        example = example_call(module, example_inputs)
+        module, (args, kwargs) = example.module, example.arguments
+        dispatcher.prepare(dispatcher.call(module, args, kwargs, module), is_checked=False)
+    return Compiled(module, dispatcher, Dispatcher(precision, threads))
+
+
+class _Native(Replacement):
+    """A module's `forward` as native code, with the module's own hooks or without them."""
+
+    def __init__(self, module: torch.nn.Module, dispatcher: Dispatcher, *, has_hooks: bool) -> None:
+        super().__init__(module, "forward")
+        self.dispatcher, self._has_hooks = dispatcher, has_hooks
+
+    @hidden_from_dynamo
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with calling():
+            function = self.module if self._has_hooks else self.original
+            if is_being_transformed(args):
+                return function(*args, **kwargs)
+            call = self.dispatcher.call(self.module, args, kwargs, function)
+            if (kind := self.dispatcher.kind(call)) and (result := kind.run(call)) is not MISSED:
+                return result
+            with alone() as is_alone:
+                call, checked = self.dispatcher.prepare(call) if is_alone else (call, None)
+            with contextlib.suppress(GuardFailure):  # rounding has decided a tie the other way
+                if checked:
+                    return checked(call)
+            with in_pytorch():
+                return function(*args, **kwargs)
 
 
 class Compiled(torch.nn.Module):
     """It has the original's own tables of parameters, buffers and submodules, so the state dicts are the same."""
 
     _original: torch.nn.Module
-    _options: tuple[str | None, int | None]
-    _kinds: FIFOCache[Hashable, Variants]
+    _dispatchers: tuple[Dispatcher, Dispatcher]  # for calls with the original's hooks, and for its bare `forward`
 
-    def __init__(self, module: torch.nn.Module, precision: str | None, threads: int | None) -> None:
+    def __init__(self, module: torch.nn.Module, *dispatchers: Dispatcher) -> None:
         shared = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
-        vars(self).update(vars(torch.nn.Module()), _original=module, _options=(precision, threads))
-        vars(self).update(_kinds=FIFOCache(MOST_KINDS))
+        vars(self).update(vars(torch.nn.Module()), _original=module, _dispatchers=dispatchers)
         vars(self).update({name: vars(module)[name] for name in shared})
         del vars(self)["training"]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if is_being_transformed() or any(isinstance(x, torch.fx.Proxy) for x in args):
+        if torch.compiler.is_dynamo_compiling() and torch.compiler.is_exporting():
             return self._original(*args, **kwargs)
-        return self._hidden_forward(args, kwargs) if "torch._dynamo" in sys.modules else self._forward(args, kwargs)
+        return _Native(self._original, self._dispatchers[0], has_hooks=True)(*args, **kwargs)
 
     def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
         """A hook for all modules runs on the original, so it must not run on this one too."""
@@ -67,22 +85,22 @@ class Compiled(torch.nn.Module):
             raise Error("a hook for all modules would run twice; move the compiled module's own hooks to the original")
         return super()._call_impl(*args, **kwargs)  # type: ignore[no-untyped-call]
 
-    def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with _lock:
-            call = Call(self._original, args, kwargs)
-            executable = self._variants(call).executable(call)
-        return executable(call)
-
-    _hidden_forward = torch._disable_dynamo(_forward)  # type: ignore[attr-defined]
-
-    def _variants(self, call: Call) -> Variants:
-        precision, threads = self._options
-        key = call.kind, threads or torch.get_num_threads()
-        if (variants := self._kinds.get(key)) is None:
-            call.require_cpu()
-            variants = self._kinds[key] = Variants(precision, key[1])
-            warn_at(len(self._kinds), call, "its attributes or its other arguments keep changing; hold them in tensors")
-        return variants
+    @contextlib.contextmanager
+    def _standing_in(self) -> Iterator[None]:
+        """Within this block, the original's `forward` is native."""
+        module = self._original
+        with calling():
+            has_hooks = any(OWN_HOOKS(module)) or any(GLOBAL_HOOKS)
+            native = _Native(module, self._dispatchers[has_hooks], has_hooks=False)
+            is_first = not isinstance(native.previous, _Native)
+            if is_first:
+                vars(module)["forward"] = native
+        try:
+            yield
+        finally:
+            with calling():
+                if is_first:
+                    native.remove()
 
     def train(self, mode: bool = True) -> Self:
         self._original.train(mode)
@@ -101,7 +119,9 @@ class Compiled(torch.nn.Module):
     def __getattr__(self, name: str) -> Any:
         if name == "_original" or name.startswith("__"):
             raise AttributeError(name)
-        return getattr(self._original, name)
+        value = getattr(self._original, name)
+        is_method = isinstance(value, MethodType) and value.__self__ is self._original
+        return self._standing_in()(value) if is_method else value
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_own = name in vars(self) or name == "_compiled_call_impl"
@@ -109,9 +129,6 @@ class Compiled(torch.nn.Module):
 
     def __repr__(self) -> str:
         return f"Compiled({self._original!r})"
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_kinds": FIFOCache(MOST_KINDS)}
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise Error("torch.jit.script cannot compile code that runs outside PyTorch; script the original module")

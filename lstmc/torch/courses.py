@@ -52,9 +52,29 @@ class Course:
     lines: Sequence[str]
     formulas: Mapping[int, Any]  # by token, for the numbers that an export knows in terms of its symbolic sizes
     symbols: Mapping[Any, Axis]
-    thresholds: frozenset[
-        int
-    ]  # the sizes at and beside the numbers that the exporter saw a symbolic size compared with
+    conditions: Sequence[Any]  # on the symbolic sizes, under which the exporter has seen this course taken
+
+    @property
+    def thresholds(self) -> set[int]:
+        """The sizes at and beside the numbers that a symbolic size was compared with."""
+        compared = {abs(int(x)) for condition in self.conditions for x in condition.atoms() if x.is_Integer}
+        return {n + offset for n in compared for offset in (-1, 0, 1)}
+
+    def holds(self, shapes: Sequence[torch.Size]) -> bool:
+        """Whether these sizes meet the conditions."""
+        try:
+            return all(self._conditions(*[shapes[place][axis] for place, axis in self.symbols.values()]))
+        except (ArithmeticError, NameError):  # a divisor is zero, or a condition is not on the sizes alone
+            return False
+
+    @cached_property
+    def _conditions(self) -> Any:
+        # SymPy is slow to load, and only an export has conditions.
+        from sympy import lambdify  # type: ignore[import-untyped]
+        from torch.utils._sympy.printers import PythonPrinter
+
+        modules = [{"math": math, "torch": torch}]
+        return lambdify(list(self.symbols), list(self.conditions), modules, printer=PythonPrinter())
 
     def numbers_at(self, shapes: Sequence[torch.Size]) -> NDArray[np.float64]:
         sizes = {symbol: shapes[place][axis] for symbol, (place, axis) in self.symbols.items()}
@@ -147,9 +167,8 @@ class Recorder(torch.overrides.TorchFunctionMode):
                 lines.append(events[index].line)
             firsts[index] = counts[events[index].name]
             counts[events[index].name] += events[index].result_count
-        compared = {abs(int(x)) for guard in self._guards for x in guard.expr.atoms() if x.is_Integer}
-        thresholds = frozenset(n + offset for n in compared for offset in (-1, 0, 1))
-        return Course(np.array(kinds, np.int64), np.array(numbers), lines, formulas, self._symbols, thresholds)
+        conditions = list(dict.fromkeys(guard.expr for guard in self._guards))
+        return Course(np.array(kinds, np.int64), np.array(numbers), lines, formulas, self._symbols, conditions)
 
 
 class _Segment(NamedTuple):

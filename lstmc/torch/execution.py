@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from lstmc.errors import Error
-from lstmc.ir import Module
+from lstmc.ir import Builder, Module, Value
 from lstmc.ir.building.rewriting import builder_for
+from lstmc.ir.shapes import dims
 from lstmc.ir.types import INT16
 from lstmc.passes.pipeline import conversion
 from lstmc.passes.runner import run
-from lstmc.passes.subgraphs import copy_nodes
+from lstmc.passes.subgraphs import copy_nodes, needed_nodes
 from lstmc.torch.aliasing import Sharing, refuse_shared_writes
 from lstmc.torch.autograd import Operation, Sources, refuse_hooks_between
 from lstmc.torch.calls import Call
@@ -28,6 +29,10 @@ _STILL_SEED = -(2**62)
 
 class TraceMismatch(Error):
     """A trace does not do what PyTorch does."""
+
+
+class GuardFailure(Exception):
+    """Python would have read other values from the tensors than the trace assumes."""
 
 
 @dataclass(frozen=True)
@@ -53,12 +58,33 @@ class CompiledTrace:
             self._operation = Operation(module, threads=threads, precision=precision)
         elif precision:
             self._operation = Operation(run(module, conversion(precision, None)), threads=threads)
+        self._guard = translation.layout.guard_place
+        self._probes: list[tuple[Operation, list[int]]] = []  # each with the places of its inputs
+        if self._guard is not None:
+            read = module.main.results[self._guard : len(translation.layout.differentiable)]
+            guard, *probes = (_slice(module, result) for result in read)
+            # Trying paths until one holds would skew the draw.
+            if translation.is_random and translation.module.main.params[-1].name in guard.inputs:
+                raise Error("Python reads a value that depends on a random draw; use torch.where or a mask")
+            places = {x.name: place for place, x in enumerate(translation.module.main.params)}
+            self._probes = [(Operation(x, threads=1), [places[name] for name in x.inputs]) for x in probes]
+
+    def read_size(self, slot: int, tensors: Sequence[Tensor]) -> int:
+        """One of the sizes that Python would read. The tensors end with those that it has read before."""
+        probe, places = self._probes[slot]
+        if places and places[-1] >= len(tensors):
+            raise GuardFailure
+        with torch.no_grad():
+            return int(probe(*[tensors[place] for place in places])[0])
+
+    def outputs(self, tensors: Sequence[Tensor], checked: Checked, *, is_guarded: bool = False) -> Sequence[Tensor]:
+        seed = [torch.randint(2**62, ())] if self.translation.is_random else []
+        return self._run(self._operation, [*tensors, *seed], checked.sources, self._guard if is_guarded else None)
 
     def run(self, call: Call, checked: Checked) -> Any:
         if self.translation.written:
             refuse_shared_writes(call, self.translation.written, self._places)
-        seed = [torch.randint(2**62, ())] if self.translation.is_random else []
-        results = self._run(self._operation, [*call.tensors, *seed], checked.sources)
+        results = self.outputs(call.tensors, checked, is_guarded=True)
         for earlier, later in checked.chained:
             refuse_hooks_between(results[earlier], results[later])
         return call.finish(checked.sharing.restored(results, call.tensors), self.translation.layout)
@@ -67,6 +93,8 @@ class CompiledTrace:
         """Whether the tensors that it reads have its shapes. One that `forward` only stores may have any."""
         sizes: dict[Any, int] = {}
         params, shapes = self.translation.module.main.params, call.shapes
+        if any(x.rank != len(shape) for x, shape in zip(params, shapes, strict=False)):
+            return False
         axes = (axis for i in self._places if i < len(shapes) for axis in zip(params[i].shape, shapes[i], strict=True))
         return all(size == (dim if isinstance(dim, int) else sizes.setdefault(dim, size)) for dim, size in axes)
 
@@ -103,17 +131,34 @@ class CompiledTrace:
         sources = [frozenset(i for i, place in enumerate(self._places) if place in own) for own in sources]
         return Checked(self, sources, reference.sharing, reference.chained)
 
-    def _run(self, operation: Operation, tensors: Sequence[Tensor], sources: Sources | None) -> Sequence[Tensor]:
+    def _run(
+        self, operation: Operation, tensors: Sequence[Tensor], sources: Sources | None, guard: int | None = None
+    ) -> Sequence[Tensor]:
         written = self.translation.written
         # The backward pass may read what is about to be overwritten.
         results = operation(
             *[tensors[i].clone() if i in written else tensors[i] for i in self._places], sources=sources
         )
+        if guard is not None and not results[guard]:
+            raise GuardFailure
         count = len(results) - len(written)
         for index, place in enumerate(written, count):
             has_history = tensors[place].requires_grad or sources is None or sources[index]
             tensors[place].copy_(results[index] if has_history else results[index].detach())
         return results[:count]
+
+
+def _slice(module: Module, result: Value) -> Module:
+    """What computes one result, from the inputs that it needs for their values or for their sizes."""
+    nodes, b = needed_nodes(module.main, [result]), Builder()
+    read, symbols = {result, *(x for node in nodes for x in node.operands)}, {x for node in nodes for x in node.symbols}
+    for x in sorted(module.main.params, key=lambda x: x not in read):
+        if x in read or not symbols.isdisjoint(map(dims.symbol_name, x.shape)):
+            read.add(x)
+            symbols.difference_update(map(dims.symbol_name, x.shape))
+    inputs = {x: b.input(x.name, x.type) for x in module.main.params if x in read}
+    copy_nodes(b, nodes, inputs)
+    return b.module({"output": inputs[result]})
 
 
 def _without_unread_inputs(module: Module) -> tuple[Module, list[int]]:

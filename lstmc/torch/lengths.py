@@ -6,6 +6,7 @@ lengths. Nothing here proves the guess, so its user must compare it with the ori
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -57,7 +58,10 @@ class _Guess:
         if first.op is ops.CONSTANT:
             is_same = len({attrs_key(node.attrs) for node in nodes}) == 1
             return b.copy(first, []) if is_same else [self._constant(b, [node.attrs["value"] for node in nodes])]
-        attrs = {name: self._attribute(b, [node.attrs[name] for node in nodes]) for name in first.attrs}
+        found = {name: [node.attrs[name] for node in nodes] for name in first.attrs}
+        if len(set(found.get("message", ()))) > 1:  # the text of a check may name a length
+            found["message"] = [re.sub(r"(?<![:\d])\d+", "N", first.attrs["message"])]
+        attrs = {name: self._attribute(b, values) for name, values in found.items()}
         return b.copy(first, operands, **attrs)
 
     def _attribute(self, b: Builder, found: Sequence[Any]) -> Any:

@@ -28,8 +28,11 @@ def current_line() -> str:
 
 def calling_module() -> str:
     """The name of the Python module whose call of PyTorch one of our modes is handling."""
-    names = (str(frame.f_globals.get("__name__")) for frame in _frames())
-    return next(name for name in names if not name.startswith("lstmc."))
+    return str(calling_frame().f_globals.get("__name__"))
+
+
+def calling_frame() -> FrameType:
+    return next(frame for frame in _frames() if not str(frame.f_globals.get("__name__")).startswith("lstmc."))
 
 
 def _frames() -> Iterator[FrameType]:

@@ -11,7 +11,7 @@ import functools
 import math
 import operator
 import os
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -24,7 +24,7 @@ from lstmc.support.guards import Guards, Reachable
 from lstmc.support.guards.bytecode import Path, Step
 from lstmc.support.guards.checks import Guard, content_guard
 from lstmc.support.guards.randomness import is_erratic
-from lstmc.torch.calls import BOOKKEEPING, Call
+from lstmc.torch.calls import BOOKKEEPING, Call, Replacement
 
 _DRAWS = (
     "it draws from a generator whose numbers would be the same at every compiled call; "
@@ -39,37 +39,52 @@ class Reads(Reachable):
 
     def __init__(self, call: Call) -> None:
         self._module_name = type(call.module).__name__
+        self._modules = call.modules
+        self._left_out = {id(call.modules[i]): names for i, names in call.changes.unread.items() if call.modules[i:]}
         self._tensors = set(map(id, call.tensors))
         self._unread: dict[int, set[str]] = {id(module): set() for module in call.modules}
         self._strings = {leaf for leaf in call.leaves if isinstance(leaf, str)}
         self._labels: dict[int, str] = {}  # the name by which each cell and each container was reached
+        self._logs: list[tuple[Any, int]] = []  # the containers that are only added to, with their lengths
         self._codes: set[CodeType] = set()
         self._classes = {base for module in call.modules for base in type(module).__mro__[:-1]}
         self._packages = {kind.__module__.partition(".")[0] for kind in self._classes}
         roots = [*call.modules, *(module.forward for module in call.modules), *call.hooks(), *call.argument_leaves]
+        roots.append(call.function)
         super().__init__(roots, lambda value: id(value) in self._tensors)
         # A class may gain an attribute that hides a base's, and PyTorch's own classes and functions may be patched.
         for kind in (torch.nn.functional, *self._classes):
             members = vars(kind)
             self._guards[id(kind), "members"] = Guard(functools.partial(_are, members, tuple(members.values())), True)
+        # A guard that fails at once reads something that is made anew each time.
+        self._held: dict[Any, Guard] = {key: guard for key, guard in self._guards.items() if guard.holds()}
 
     def guards(self) -> Guards:
-        # A guard that fails at once reads something that is made anew each time.
-        return Guards(guard for guard in self._guards.values() if guard.holds())
+        return Guards(self._held.values())
+
+    def may_read(self, index: int, name: str) -> bool:
+        """Whether the code may read this attribute of one of the call's modules."""
+        return self._may_read(self._modules[index], name)
+
+    def changed(self) -> list[str]:
+        """The names of what has changed since the search."""
+        return sorted({self._label(*key) or "an object" for key, guard in self._held.items() if not guard.holds()})
+
+    def grown(self) -> list[str]:
+        """The names of the logs that have been added to since the search."""
+        return [self._labels.get(id(log)) or "a list" for log, length in self._logs if len(log) != length]
 
     def refuse_changes(self, run: Callable[[], object]) -> None:
         """Compiled calls would not repeat a change that `run` makes, which matters if the module also reads it."""
-        held: dict[Any, Guard] = {key: guard for key, guard in self._guards.items() if guard.holds()}
         run()
         if self.has_drawn():
             raise Error(f"cannot compile {self._module_name}: {_DRAWS}")
-        changed = {self._label(*key) for key, guard in held.items() if not guard.holds()}
         loads = Counter(name for code in self._codes for name in _loaded(code))
         # An iterator does not show whether it has moved on.
         iterators = (x for x in self._seen.values() if isinstance(x, Iterator) and is_erratic(x) and loads["next"])
         read = [self._labels.get(id(x), "an iterator") for x in iterators]
         # A counter that is loaded only to be raised has no bearing on the results.
-        for name in read + sorted(name for name in changed if name and loads[name] > 1):
+        for name in read + [name for name in self.changed() if loads[name] > 1]:
             raise Error(
                 f"{self._module_name} both reads and changes {name!r}, which compiled calls would leave as it is; "
                 "keep it in a buffer, or as a number or a tensor in an attribute of a module"
@@ -96,12 +111,15 @@ class Reads(Reachable):
             super()._follow(value, steps)
 
     def _attribute(self, holder: Any, name: str) -> Any:
+        if isinstance(holder, list | set | deque):
+            self._logs.append((holder, len(holder)))
         if isinstance(holder, ModuleType) and holder.__name__ == "torch":
             return self._read(holder, name, vars(holder).get, name)
         if id(holder) not in self._unread or isinstance(holder, ModuleType):
             return super()._attribute(holder, name)
         tables = (vars(holder), *(vars(holder)[table] for table in _TABLES))
-        if (table := next((table for table in tables if name in table), None)) is None:
+        table = next((table for table in tables if name in table), None)
+        if table is None or name in self._left_out.get(id(holder), ()):
             return super()._attribute(holder, name)
         self._labels[id(table[name])] = name
         return None if name in BOOKKEEPING else table[name]
@@ -125,6 +143,9 @@ class Reads(Reachable):
         # PyTorch's own layers call what they are given, and `getattr` may be given any name.
         is_called = isinstance(vars(module).get(name), FunctionType) or type(module).__module__.startswith("torch.")
         return is_called or (not name.startswith("_") and not self._names.isdisjoint(("getattr", "vars", "__dict__")))
+
+    def _escape(self, value: Any) -> None:
+        super()._escape(value.original if isinstance(value, Replacement) else value)
 
     def _object(self, value: Any) -> None:
         super()._object(value)

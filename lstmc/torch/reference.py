@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -15,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lstmc.errors import Error
 from lstmc.torch.aliasing import Sharing, WriteLog, copy_with_strides
+from lstmc.torch.assumptions import Observer
 from lstmc.torch.calls import Call, Layout
 from lstmc.torch.operators.random import STILL
 from lstmc.torch.origins import current_line
@@ -71,6 +73,12 @@ def recorded_layout(call: Call, tensors: Sequence[Tensor]) -> Layout:
     forgetful = torch.autograd.graph.saved_tensors_hooks(lambda x: None, lambda x: x)
     with undisturbed(), _explained(call), forgetful:
         return call.run(copies(tensors)[1], is_recorded=True)[1]
+
+
+def observe(call: Call, observer: Observer) -> list[tuple[Any, ...]]:
+    """Show the observer a run. Gives the paths of the numbers that the run has changed."""
+    with undisturbed(), _explained(call), warnings.catch_warnings(action="ignore"):
+        return call.assigned_numbers(copies(call.tensors)[1], observer)
 
 
 def depends_on_strides(call: Call) -> bool:

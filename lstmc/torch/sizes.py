@@ -8,6 +8,7 @@ symbolic is the length of a Python loop, and `lengths.py` makes it symbolic from
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,7 +24,7 @@ from lstmc.passes.cleanup.dce import dce
 from lstmc.passes.reroll import reroll, rerolled
 from lstmc.passes.reroll.benefit import can_roll
 from lstmc.passes.reroll.runs import Run
-from lstmc.torch.calls import Call
+from lstmc.torch.calls import Call, Fold
 from lstmc.torch.courses import Axis, Pattern
 from lstmc.torch.lengths import for_any_length
 from lstmc.torch.reference import copies, undisturbed
@@ -74,13 +75,14 @@ def general_trace(call: Call, free: Mapping[str, FreeSize]) -> Trace | None:
 
     def rolled(longer: str = "") -> Translation:
         sizes = {axis: free[name].size + (name == longer) for axis, name in symbols.items()}
-        with tracing():
+        with tracing(), _symbolic_len(call):
             translation = translate(call, resized(call.tensors, sizes), symbols)
         return replace(translation, module=dce(rerolled(translation.module, _is_loop)))
 
     try:
         base = rolled()
-        fixed = _fixed_symbols(base.module, symbols)
+        # A size that can only change in strides has been traced as it is in the call, and stays so.
+        fixed = [name for name in _fixed_symbols(base.module, symbols) if free[name].stride == 1]
         longer = [rolled(name) for name in fixed]
         if any(replace(other, module=base.module) != base for other in longer):
             return None
@@ -92,25 +94,86 @@ def general_trace(call: Call, free: Mapping[str, FreeSize]) -> Trace | None:
     return Trace(replace(base, module=module), Pattern(base.layout.course, [x.layout.course for x in longer], axes))
 
 
-def free_sizes(call: Call) -> dict[str, FreeSize]:
-    """The smallest groups of equally long axes that the module lets change."""
-    arguments = call.tensors[: call.argument_count]
-    lengths = {(place, axis): size for place, x in enumerate(arguments) for axis, size in enumerate(x.shape) if size}
+@contextlib.contextmanager
+def _symbolic_len(call: Call) -> Iterator[None]:
+    """Python's `len` must give a plain integer, which would fix the size and take one more trace to free it again."""
+    functions = [call.function, *(type(module).forward for module in call.modules)]
+    namespaces = {id(x): x for function in functions if (x := getattr(function, "__globals__", None)) is not None}
+    own = [x for x in namespaces.values() if "len" not in x and not str(x.get("__name__")).startswith("torch.")]
+    changes = [(x, "len", lambda x: x.shape[0] if isinstance(x, Tensor) and x.dim() else len(x)) for x in own]
+    changes.append((vars(torch.nn.modules.rnn), "int", torch.sym_int))  # for the rows of a packed sequence
+    for namespace, name, function in changes:
+        namespace[name] = function
+    try:
+        yield
+    finally:
+        for namespace, name, _ in changes:
+            del namespace[name]
+
+
+def free_sizes(call: Call, *, is_hasty: bool = False) -> dict[str, FreeSize]:
+    """The smallest groups of equally long axes that the module lets change.
+
+    With `is_hasty`, axes in the same position are kept together if they can be. That is right for most modules, also
+    where `zip` would let them differ, and serves where a later call can have a trace of its own.
+    """
+    lengths, ties = call.axes(), call.fold.ties() if call.fold else []
+    units = [*ties, *((axis,) for axis in lengths if not any(axis in tie for tie in ties))]
     found: list[FreeSize] = []
     chosen: dict[Axis, int] = {}
     # The longest first, as all later trials are quicker once it is small.
+    can_run = functools.cache(lambda sizes: runs(call, dict(sizes)))
     for length in sorted(set(lengths.values()), reverse=True):
-        axes = [axis for axis, size in lengths.items() if size == length]
-        groups = (group for count in range(1, len(axes) + 1) for group in itertools.combinations(axes, count))
-        for group in [*itertools.islice(groups, _MOST_TRIALS), *[tuple(axes)] * (2 ** len(axes) > _MOST_TRIALS)]:
-            if chosen.keys().isdisjoint(group):
-                small = _TRIAL_SIZE + _TRIAL_SPACING * len(found)
-                for size, stride in ((small, 1), (max(length, small), 1), (length, length)):
-                    if all(runs(call, chosen | dict.fromkeys(group, n)) for n in (size + stride, size)):
-                        found.append(FreeSize(group, size, stride))
-                        chosen |= dict.fromkeys(group, size)
-                        break
+        own = [unit for unit in units if lengths[unit[0]] == length]
+        numbers = [unit for unit in own if unit[0][0] in call.variable_places]
+        sizes = [unit for unit in own if unit not in numbers]
+        for group in itertools.chain(numbers, _groups(sizes, chosen, is_hasty=is_hasty)):
+            small = _TRIAL_SIZE + _TRIAL_SPACING * len(found)
+            trials = [(small, 1), (max(length, small), 1), (length, length)]
+            if group[0][0] in call.variable_places:  # its value is more likely to choose a branch than to count steps
+                trials = [(max(length, 2), 1), *trials[:2]]
+            for size, stride in dict.fromkeys(trials):
+                if size and all(can_run((*chosen.items(), *((x, n) for x in group))) for n in (size + stride, size)):
+                    found.append(FreeSize(group, size, stride))
+                    chosen |= dict.fromkeys(group, size)
+                    break
     return {f"size{number}": size for number, size in enumerate(found)}
+
+
+def _groups(
+    units: Sequence[tuple[Axis, ...]], chosen: Mapping[Axis, int], *, is_hasty: bool
+) -> Iterator[tuple[Axis, ...]]:
+    """The unions of units to try, without those `chosen` meanwhile. Where there are many, the likely ones go first."""
+
+    def left() -> list[tuple[Axis, ...]]:
+        return [unit for unit in units if unit[0] not in chosen]
+
+    def alike() -> Iterator[tuple[Axis, ...]]:
+        for position in sorted({unit[0][1] for unit in units}):
+            if group := tuple(axis for unit in left() if unit[0][1] == position for axis in unit):
+                yield group
+
+    yield from alike() if is_hasty else ()
+    yield from (unit for unit in units if unit[0] not in chosen)
+    if 2 ** len(left()) > _MOST_TRIALS:
+        yield from alike()
+        yield from filter(None, [sum(left(), ())])
+    rest = left()
+    groups = (sum(group, ()) for count in range(2, len(rest) + 1) for group in itertools.combinations(rest, count))
+    yield from filter(chosen.keys().isdisjoint, itertools.islice(groups, _MOST_TRIALS))
+
+
+def find_fold(call: Call) -> Fold | None:
+    """The arguments whose first axis can only grow by the length of another axis, as steps times rows does."""
+    lengths = {axis: size for axis, size in call.axes().items() if axis[0] < call.argument_count}
+    for length in sorted({size for (_, axis), size in lengths.items() if not axis}, reverse=True):
+        group = [axis for axis, size in lengths.items() if size == length and not axis[1]]
+        others = {size: axis for axis, size in lengths.items() if (axis[0], 0) not in group and 1 < size <= length}
+        divisors = sorted(size for size in others if not length % size)
+        if divisors and not runs(call, dict.fromkeys(group, length + 1)):
+            for rows in (rows for rows in divisors if runs(call, dict.fromkeys(group, length + rows))):
+                return Fold(tuple(place for place, _ in group), others[rows])
+    return None
 
 
 def trial_sizes(free: Mapping[str, FreeSize]) -> dict[Axis, int]:
@@ -121,7 +184,10 @@ def resized(tensors: Sequence[Tensor], sizes: Mapping[Axis, int]) -> list[Tensor
     """Contiguous copies that are cut short or repeated, so that tokens and masks stay valid."""
     tensors = [x.contiguous() for x in tensors]
     for (place, axis), size in sizes.items():
-        tensors[place] = tensors[place].index_select(axis, torch.arange(size) % tensors[place].shape[axis])
+        if (x := tensors[place]).numel():
+            tensors[place] = x.index_select(axis, torch.arange(size) % x.shape[axis])
+        else:
+            tensors[place] = x.new_empty(*x.shape[:axis], size, *x.shape[axis + 1 :])
     return copies(tensors)[1]
 
 

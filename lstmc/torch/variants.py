@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import warnings
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -13,12 +13,13 @@ from cachetools import FIFOCache
 
 from lstmc.errors import Error
 from lstmc.support.guards import Guards
-from lstmc.torch.calls import Call
+from lstmc.torch.assumptions import Answers, ReadSize
+from lstmc.torch.calls import Call, Fold
 from lstmc.torch.escapes import refuse_changes, refuse_escapes
-from lstmc.torch.execution import MOST_SHAPES, Checked, CompiledTrace
+from lstmc.torch.execution import MOST_SHAPES, Checked, CompiledTrace, GuardFailure
 from lstmc.torch.reads import Reads
 from lstmc.torch.reference import depends_on_strides
-from lstmc.torch.sizes import Trace, free_sizes, general_trace, trial_sizes
+from lstmc.torch.sizes import Trace, find_fold, free_sizes, general_trace, trial_sizes
 
 # A guess from an example with a batch of one, or with two equal sizes, may be too narrow. Later calls get their own.
 _MOST_GUESSES = 3
@@ -35,17 +36,52 @@ class _State:
     guards: Guards
     guesses: list[CompiledTrace | None] = field(default_factory=list)
     exact: FIFOCache[Hashable, CompiledTrace] = field(default_factory=lambda: FIFOCache(MOST_KINDS))
+    # Checks that hold for other sizes too: those of the results, and for a trace with no guess, those of the course.
+    compared: dict[Hashable, Checked] = field(default_factory=dict)
+    general: dict[Hashable, list[Checked]] = field(default_factory=dict)
     chosen: FIFOCache[Hashable, Checked] = field(default_factory=lambda: FIFOCache(MOST_SHAPES))
 
 
 class Variants:
-    """The code for calls of one kind. A trace serves a size and a state only once it has agreed with PyTorch there."""
+    """The code for one kind and path. A trace serves a size and a state only once it has agreed with PyTorch there."""
 
-    def __init__(self, precision: str | None, threads: int) -> None:
-        self._options = precision, threads
+    def __init__(self, answers: Answers, precision: str | None, threads: int, *, warns: bool) -> None:
+        self._answers, self._options, self._warns = answers, (precision, threads), warns
+        self._size_count = len({x for _, found in answers for x in found if isinstance(x, ReadSize)})
+        self._fold: Fold | None = None
         self._states: deque[_State] = deque(maxlen=_MOST_STATES)  # the newest first, as in `_proven`
         self._proven: deque[CompiledTrace] = deque(maxlen=_MOST_STATES)
-        self._trace_count = self._change_count = 0
+        self.trace_count = self._change_count = self._search_count = 0
+
+    def assumed(self, call: Call, sizes: Sequence[int], *, may_search: bool = False) -> Call:
+        """The call as the traces take it."""
+        if may_search and not self._fold and self._search_count < _MOST_GUESSES:
+            self._fold, self._search_count = find_fold(call.assuming(self._answers, sizes)), self._search_count + 1
+        return call.assuming(self._answers, sizes, self._fold)
+
+    def known(self, call: Call) -> tuple[Call, Checked] | None:
+        """The call as the traces take it, and its code, if that needs no run in PyTorch."""
+        if not (state := next((state for state in self._states if state.guards.hold()), None)):
+            return None
+        call = self.assumed(call, self._read_sizes(call))
+        if checked := state.chosen.get(_occasion(call, with_strides=True)):
+            return call, checked
+        for checked in state.general.get(_family(call), ()):
+            if checked.executable.fits(call) and checked.executable.pattern.base.holds(call.shapes):
+                return call, checked
+        return None
+
+    def _read_sizes(self, call: Call) -> list[int]:
+        """Any trace may compute them, since the guard of the one that then runs has the last word."""
+        for executable in list(self._proven) if self._size_count else ():
+            sizes: list[int] = []
+            with contextlib.suppress(Error):
+                for slot in range(self._size_count):
+                    sizes.append(max(executable.read_size(slot, self.assumed(call, sizes).tensors), 0))
+                return sizes
+        if self._size_count:
+            raise GuardFailure
+        return []
 
     def prepare(self, call: Call) -> None:
         """Trace, so that what is not supported is refused now."""
@@ -54,9 +90,12 @@ class Variants:
             self._exactly(call, state, _occasion(call, with_strides=depends_on_strides(call)))
         state.guards = Reads(call).guards()
 
-    def executable(self, call: Call) -> Checked:
+    def executable(self, call: Call, *, is_doubted: bool) -> Checked:
+        """With `is_doubted`, the results are compared at these very sizes."""
         state, key = self._state(call), _occasion(call, with_strides=True)
-        if key not in state.chosen:
+        if is_doubted:
+            state.compared.clear()
+        if is_doubted or key not in state.chosen:
             state.chosen[key] = self._choose(call, state)
             state.guards = Reads(call).guards()  # the runs may have filled a cache, or counted themselves
         return state.chosen[key]
@@ -69,7 +108,7 @@ class Variants:
             refuse_escapes(call, {})
             refuse_changes(call, {})
             self._change_count += 1
-            if self._change_count == _CHANGES_BEFORE_WARNING:
+            if self._warns and self._change_count == _CHANGES_BEFORE_WARNING:
                 message = f"{type(call.module).__name__} is checked against PyTorch again and again, as {_CHANGING}"
                 warnings.warn(message, stacklevel=2)
         self._states.appendleft(_State(Reads(call).guards()))
@@ -80,26 +119,36 @@ class Variants:
         if is_strided:  # which no other trace serves, and whose own serves no other call
             return (state.exact.get(key) or self._exactly(call, state, key)).checked(call, call.tensors)
         if exact := state.exact.get(key):
-            return self._checked(exact, call)
+            return self._checked(exact, call, state)
         guesses = [guess for guess in state.guesses if guess and guess.fits(call)]
         # What has changed may have no bearing on the course, so the traces of other states are tried too.
         for known in dict.fromkeys([*guesses, *(other for other in self._proven if other.fits(call))]):
             with contextlib.suppress(Error):
-                return self._checked(known, call)
-        may_guess = not guesses and None not in state.guesses and len(state.guesses) < _MOST_GUESSES
+                return self._checked(known, call, state)
+        is_covered = any(x.pattern.lengths or x.pattern.base.holds(call.shapes) for x in guesses)
+        may_guess = not is_covered and None not in state.guesses and len(state.guesses) < _MOST_GUESSES
         if may_guess and (guess := self._guess(call, state)):
             with contextlib.suppress(Error):
-                return self._checked(guess, call)
-        return self._checked(self._exactly(call, state, key), call)
+                return self._checked(guess, call, state)
+        return self._checked(self._exactly(call, state, key), call, state)
 
-    def _checked(self, executable: CompiledTrace, call: Call) -> Checked:
-        checked = executable.checked(call, call.tensors)
+    def _checked(self, executable: CompiledTrace, call: Call, state: _State) -> Checked:
+        executable.check_course(call, call.tensors)
+        family, pattern = _family(call), executable.pattern
+        # The lengths that the guess was made from say nothing about it, and a shorter loop may leave weights unread.
+        key = executable, family, *(min(call.shapes[i][axis], n + 2) for (i, axis), n in pattern.lengths.items())
+        if not (checked := state.compared.get(key)):
+            checked = executable.compared(call, call.tensors)
+            if (pattern.base.symbols or pattern.lengths) and not checked.sharing and len(state.compared) < MOST_SHAPES:
+                state.compared[key] = checked
+                if not pattern.lengths and pattern.base.holds(call.shapes):
+                    state.general.setdefault(family, []).append(checked)
         if executable not in self._proven:
             self._proven.appendleft(executable)
         return checked
 
     def _guess(self, call: Call, state: _State) -> CompiledTrace | None:
-        free = free_sizes(call)
+        free = free_sizes(call, is_hasty=True)
         refuse_escapes(call, trial_sizes(free))
         refuse_changes(call, trial_sizes(free))
         if not free:
@@ -113,9 +162,10 @@ class Variants:
         return executable
 
     def _executable(self, call: Call, trace: Trace) -> CompiledTrace:
-        self._trace_count += 1
+        self.trace_count += 1
         cause = "its code differs from size to size; pad the inputs to a few sizes"
-        warn_at(self._trace_count, call, _CHANGING if len(self._states) == _MOST_STATES else cause)
+        if self._warns:
+            warn_at(self.trace_count, call, _CHANGING if len(self._states) == _MOST_STATES else cause)
         return CompiledTrace(trace, *self._options)
 
 
@@ -123,6 +173,14 @@ def _occasion(call: Call, *, with_strides: bool) -> Hashable:
     """A module may take another course without autograd."""
     strides = tuple(map(torch.Tensor.stride, call.tensors)) if with_strides else ()
     return call.shapes, strides, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+
+
+def _family(call: Call) -> Hashable:
+    """Calls that the exporter's conditions do not tell apart. It takes every size to be at least 2."""
+    small = tuple([(axis, size) for axis, size in call.axes().items() if size < 2])
+    strides = tuple([() if x.is_contiguous() else (x.shape, x.stride()) for x in call.tensors])
+    empty = tuple([not x.numel() for x in call.tensors[: call.argument_count]])
+    return small, strides, empty, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
 
 
 def warn_at(count: int, call: Call, cause: str) -> None:

@@ -3,6 +3,7 @@
 import pytest
 
 import lstmc
+from tests.pytorch.test_compile import traces  # noqa: F401
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -51,7 +52,7 @@ def test_a_write_reaches_the_operand_of_a_dropout_that_drops_nothing():
     assert_same_as_pytorch(function, lambda module: module(torch.ones(2, 3)), torch.ones(2, 3))
 
 
-def test_one_trace_serves_strides_that_make_no_difference():
+def test_one_trace_serves_strides_that_make_no_difference(traces):  # noqa: F811
     def function(self, x):
         y = x * 2
         y += x
@@ -60,7 +61,7 @@ def test_one_trace_serves_strides_that_make_no_difference():
     module = lstmc.torch.compile(Holding(function), torch.ones(2, 3))
     for x in (torch.randn(4, 5).T, torch.randn(6, 5)[:, :3]):
         torch.testing.assert_close(module(x), (x * 3).relu().ravel())
-    assert not any(state.exact for variants in module._kinds.values() for state in variants._states)
+    assert len(traces) == 1
 
 
 def test_a_write_to_overlapping_tensors_is_refused_and_to_interleaved_ones_is_not():

@@ -77,7 +77,7 @@ def test_a_loop_may_use_its_counter_and_its_length_and_differ_at_first(traces):
     module = Loop(lambda self, t, x, h: plain(self, t, x, h) if t else x)
     fast = lstmc.torch.compile(module, (torch.randn(2, 20, 3), torch.tensor([20, 9])))
     assert_same(fast, module, torch.randn(3, 6, 3), torch.tensor([2, 6, 5]))
-    assert len(traces) == 3  # `len` fixes the batch size, as `range` does the length
+    assert len(traces) == 2
 
 
 def test_a_loop_may_run_backwards_and_write_its_outputs_into_place(traces):
@@ -144,8 +144,15 @@ def test_buffers_attributes_and_modes_behave_as_in_the_original():
         torch.testing.assert_close(fast(x), twin(x))
     torch.testing.assert_close((module.h, module.state_dict()), (twin.h, twin.state_dict()))
     assert not fast.training
-    with pytest.raises(lstmc.Error, match="reads and changes 'h'"):
-        lstmc.torch.trace(twin, x)
+
+
+def test_a_trace_carries_the_state_that_the_module_keeps():
+    module, xs = Stateful().eval(), torch.randn(3, 5, 3)
+    model = lstmc.compile(lstmc.torch.trace(module, xs[0]), backend="interpreter")
+    assert module.h is None
+    stream = model.stream(carry={"h": "next_h"})
+    for x in xs:
+        np.testing.assert_allclose(stream.run({"x": x.numpy()})["output"], module(x).detach(), atol=1e-6)
 
 
 def noisy(self, t, x, h):

@@ -190,10 +190,11 @@ def test_packed_sequences_within_forward():
         assert_same(fast, module, x, torch.tensor(lengths))
 
 
-@torch.no_grad()
-def test_padding_that_pytorch_would_cut_off_is_refused():
+def test_padding_is_cut_off_where_pytorch_cuts_it():
     module = Around(tagger, rnn=nn.LSTM(2, 3), pads=False)
     fast = lstmc.torch.compile(module, inputs := (torch.randn(2, 4, 2), torch.tensor([2, 4])))
-    torch.testing.assert_close(fast(*inputs), module(*inputs))
+    for lengths in ([2, 4], [2, 3], [1, 1]):
+        assert_same(fast, module, inputs[0], torch.tensor(lengths))
+    model = lstmc.compile(lstmc.torch.trace(module, inputs), backend="interpreter")
     with pytest.raises(lstmc.Error, match="total_length"):
-        fast(inputs[0], torch.tensor([2, 3]))
+        model.run({"input0": inputs[0].numpy(), "input1": np.array([2, 3])})

@@ -197,7 +197,7 @@ OUTSIDE = nn.Linear(4, 4)
         (lambda x: [x.sum().gather(0, torch.tensor(0))], "not supported"),
         (lambda x: [F.interpolate(x[None].byte(), (5, 5), mode="bilinear")], "convert them to floats"),
         (lambda x: [x[x > 0]], "torch.where"),
-        (lambda x: [x if x.sum() > 0 else -x], "depends on the values"),
+        (lambda x: [x if float(x.sum()) > 0 else -x], "depends on the values"),
         (lambda x: torch.autograd.grad(x.sin().sum(), x), "outside forward"),
         (lambda x: [x.sin().retain_grad()], "outside forward"),
         (lambda x: [OUTSIDE(x)], "ModuleList"),

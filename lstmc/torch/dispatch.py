@@ -1,0 +1,150 @@
+"""From a call to its code, for `compile` and `accelerate` alike.
+
+Calls are sorted by kind, then by path, which is what Python reads from their tensors, and then by size (`variants.py`).
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from cachetools import FIFOCache
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
+
+from lstmc.compiler.options import Options
+from lstmc.errors import Error
+from lstmc.passes.pipeline import INT8_PRECISION
+from lstmc.torch.assumptions import Answers, Observer
+from lstmc.torch.calls import Call, Changes
+from lstmc.torch.execution import Checked, GuardFailure
+from lstmc.torch.reads import Reads
+from lstmc.torch.reference import observe
+from lstmc.torch.variants import MOST_KINDS, Variants, warn_at
+
+MISSED: Any = object()
+
+_MOST_PATHS = 16
+_SECONDS_BEFORE_PROGRESS = 2.0
+
+
+@dataclass(eq=False)
+class Kind:
+    """The code for calls that differ only in their sizes and their tensors' values."""
+
+    paths: dict[Answers, Variants] = field(default_factory=dict)  # the last that was taken comes first
+    has_failed: bool = False  # whether known code has raised an error since the last check
+
+    def run(self, call: Call) -> Any:
+        """The result from code that has been checked for such a call, or `MISSED`. A wrong path leaves no mark."""
+        for answers, variants in (paths := self.paths).items():
+            try:
+                if not (known := variants.known(call)):
+                    continue
+                result = known[1](known[0])
+            except GuardFailure:
+                continue
+            except Error:  # on a wrong path, an index may well be out of range
+                self.has_failed = True
+                continue
+            if len(paths) > 1:
+                self.paths = {answers: variants} | self.paths
+            return result
+        return MISSED
+
+
+class Dispatcher:
+    """It learns from the calls which numbers change, and makes those run-time values."""
+
+    def __init__(self, precision: str | None, threads: int | None, *, warns: bool = True) -> None:
+        options = Options.checked(precision=precision, accumulate=None, threads=threads, backend="llvm")
+        if options.precision == INT8_PRECISION:
+            raise Error(
+                "int8 needs weights that never change; use lstmc.compile(lstmc.torch.trace(...), precision='int8')"
+            )
+        self._options, self._warns = (options.precision, threads), warns
+        self.kinds: FIFOCache[Hashable, Kind] = FIFOCache(MOST_KINDS)
+        self._changes, self.trace_count = Changes(), 0
+        self._last: dict[Any, Any] | None = None  # a snapshot of the last call of a new kind
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "kinds": FIFOCache(MOST_KINDS), "_changes": Changes(), "_last": None, "trace_count": 0}
+
+    def call(
+        self, module: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any], function: Callable[..., Any]
+    ) -> Call:
+        return Call(module, args, kwargs, function, self._changes)
+
+    def kind(self, call: Call) -> Kind | None:
+        return self.kinds.get(self._key(call))
+
+    def add_kind(self, call: Call) -> tuple[Call, Kind]:
+        """The call comes back with all that is now known to change."""
+        call.require_cpu()
+        self._changes.compare(self._last, snapshot := call.snapshot(), lambda: Reads(call).may_read)
+        self._last, call = snapshot, call.renewed()
+        if (key := self._key(call)) not in self.kinds:
+            self.kinds[key] = Kind()
+            if self._warns:
+                cause = "its attributes or its other arguments keep changing; hold them in tensors"
+                warn_at(len(self.kinds), call, cause)
+        return call, self.kinds[key]
+
+    def prepare(self, call: Call, *, is_checked: bool = True) -> tuple[Call, Checked | None]:
+        """Trace, compile and check as need be. The call comes back as the code takes it. The thread must be alone."""
+        with _progress(type(call.module).__name__):
+            if call.has_scripts():
+                raise Error("a TorchScript module cannot be traced; use the module that it was made from")
+            known = self.kind(call)
+            call, kind = (call, known) if known else self.add_kind(call)
+            if self._changes.add_variables(observe(call, observer := Observer())):
+                call, kind = self.add_kind(call.renewed())
+            variants = self._variants(kind, observer.answers())
+            call = variants.assumed(call, observer.sizes, may_search=True)
+            if not is_checked:
+                variants.prepare(call)
+                return call, None
+            has_failed, kind.has_failed, before = kind.has_failed, False, variants.trace_count
+            try:
+                return call, variants.executable(call, is_doubted=has_failed)
+            finally:
+                self.trace_count += variants.trace_count - before
+
+    def _variants(self, kind: Kind, answers: Answers) -> Variants:
+        if answers not in kind.paths and len(kind.paths) == _MOST_PATHS:
+            line = next((line for line, found in answers if any((line, found) not in x for x in kind.paths)), "forward")
+            raise Error(
+                f"{line}: the values that Python reads here have led along more than {_MOST_PATHS} paths; "
+                "use torch.where or a mask"
+            )
+        precision, threads = self._options
+        new = Variants(answers, precision, threads or torch.get_num_threads(), warns=self._warns)
+        kind.paths = {answers: kind.paths.get(answers, new)} | kind.paths
+        return kind.paths[answers]
+
+    def _key(self, call: Call) -> Hashable:
+        return call.kind, self._options[1] or torch.get_num_threads()
+
+
+@contextlib.contextmanager
+def _progress(name: str) -> Iterator[None]:
+    """A line on a terminal, once the wait is long enough to be taken for a hang."""
+    console = Console(file=sys.stderr)
+    if not console.is_interactive:
+        yield
+        return
+    columns = SpinnerColumn(), f"lstmc is compiling {name}", TimeElapsedColumn()
+    progress = Progress(*columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False)
+    progress.add_task("")
+    (timer := threading.Timer(_SECONDS_BEFORE_PROGRESS, progress.start)).start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
+        progress.stop()

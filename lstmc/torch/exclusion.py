@@ -1,0 +1,47 @@
+"""A trace puts stand-ins into a module, so no other thread may be in a call meanwhile. Calls may overlap freely."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Iterator
+
+_gate = threading.RLock()
+_calling: set[int] = set()  # the threads
+
+
+@contextlib.contextmanager
+def calling() -> Iterator[None]:
+    if (thread := threading.get_ident()) in _calling:
+        yield
+        return
+    with _gate:
+        _calling.add(thread)
+    try:
+        yield
+    finally:
+        _calling.discard(thread)
+
+
+@contextlib.contextmanager
+def alone(patience: float = 2.0) -> Iterator[bool]:
+    """Gives whether all other calls ended within `patience` seconds. One of them may be waiting for this thread."""
+    own = _calling & {threading.get_ident()}
+    _calling.difference_update(own)  # or two threads that both need a trace would wait for each other
+    with _gate:
+        _calling.update(own)
+        deadline = time.monotonic() + patience
+        while _calling - own and time.monotonic() < deadline:
+            time.sleep(0.001)
+        yield not _calling - own
+
+
+def _in_child() -> None:
+    _calling.intersection_update({threading.get_ident()})
+    _gate.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_gate.acquire, after_in_parent=_gate.release, after_in_child=_in_child)

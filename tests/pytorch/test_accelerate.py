@@ -1,0 +1,150 @@
+"""`accelerate` keeps a model as it is, and runs natively the largest parts that can be compiled and gain by it."""
+
+import copy
+import inspect
+import os
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import lstmc
+from tests.pytorch.test_compile import assert_same, traces  # noqa: F401
+from tests.pytorch.test_module_habits import Around
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+
+
+@pytest.fixture(autouse=True)
+def native_calls(monkeypatch):
+    """No clock decides anything here: native code always wins. Gives the class of the module in each native call."""
+    from lstmc.torch import accelerated, budget, execution
+
+    seen, run = [], execution.Checked.__call__
+
+    def counted(self, call):
+        result = run(self, call)
+        seen.append(type(call.module).__name__)
+        return result
+
+    torch.manual_seed(0)
+    monkeypatch.setattr(execution.Checked, "__call__", counted)
+    monkeypatch.setattr(accelerated, "race", lambda *args: budget.Race(2e-9, 1e-9))
+    monkeypatch.setattr(accelerated, "_LEAST_SECONDS", 0)
+    monkeypatch.setattr(budget, "perf_counter", lambda: 0)
+    return seen
+
+
+class Scale(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.shift = nn.Parameter(torch.randn(3)), 1.0
+
+    def forward(self, x):
+        return x * self.weight + self.shift
+
+    def loss(self, x):
+        return super().__call__(x).sum() + self.forward(x).sum()
+
+
+def test_a_model_keeps_its_class_its_state_and_its_methods(native_calls):
+    model, x = Scale(), torch.randn(3)
+    twin = copy.deepcopy(model)
+    assert lstmc.torch.accelerate(model, methods=["loss"]) is model
+    for _ in range(4):
+        assert_same(model, twin, x)
+        torch.testing.assert_close(model.loss(x), twin.loss(x))
+    assert (type(model), list(model.state_dict())) == (Scale, ["weight"])
+    assert inspect.signature(model.forward) == inspect.signature(twin.forward)
+    assert "Scale.loss: native in 2 of 4 calls" in lstmc.torch.explain(model)
+    assert vars(lstmc.torch.restore(model)).keys() == vars(twin).keys()
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_is_accelerated_and_independent(clone, native_calls):
+    model, x = lstmc.torch.accelerate(Scale()), torch.randn(())
+    other = clone(model)
+    other.shift = 3.0
+    for _ in range(3):
+        torch.testing.assert_close(other(x), x * model.weight + 3)
+    assert native_calls == ["Scale"]
+
+
+def test_the_parts_within_a_refused_module_are_compiled(native_calls):
+    model, x = Around(lambda self, x: (y := self.inner(x))[y > 0], inner=Scale()), torch.randn(3)
+    twin = copy.deepcopy(model)
+    lstmc.torch.accelerate(model)
+    for _ in range(4):
+        assert_same(model, twin, x)
+    assert native_calls == ["Scale"] * 2
+    assert "in PyTorch: test_accelerate.py:" in lstmc.torch.explain(model)
+
+
+def test_a_side_effect_happens_once_for_each_call():
+    log = []
+    model = lstmc.torch.accelerate(Around(lambda self, x: log.extend(["ran"]) or -x))
+    assert [model(torch.ones(())) for _ in range(6)] == [-1] * len(log)
+
+
+@torch.no_grad()
+def test_an_error_is_pytorch_s_own(native_calls):
+    model = lstmc.torch.accelerate(nn.Embedding(3, 2))
+    for _ in range(3):
+        model(torch.tensor(1))
+    with pytest.raises(IndexError):
+        model(torch.tensor(3))
+    model(torch.tensor(2))
+    assert len(native_calls) == 2
+
+
+@torch.no_grad()
+def test_a_part_that_does_not_gain_goes_back_to_pytorch(native_calls, monkeypatch):
+    from lstmc.torch import accelerated, budget
+
+    monkeypatch.setattr(accelerated, "race", lambda *args: budget.Race(1e-3, 2e-3))
+    model = lstmc.torch.accelerate(nn.Tanh())
+    for _ in range(5):
+        model(torch.ones(()))
+    assert not native_calls
+    assert "native code took 2 ms, and PyTorch 1 ms" in lstmc.torch.explain(model)
+
+
+@torch.no_grad()
+def test_compiling_stops_when_the_budget_is_spent(traces, monkeypatch):  # noqa: F811
+    from lstmc.torch import budget
+
+    monkeypatch.setattr(budget, "perf_counter", iter(range(0, 10**6, 100)).__next__)
+    model = lstmc.torch.accelerate(Around(lambda self, x, word: x * len(word)))
+    for count in sorted([*range(12)] * 4):
+        assert model(torch.ones(()), "a" * count) == count
+    assert len(traces) == 4
+
+
+@torch.no_grad()
+def test_threads_and_a_fork_see_no_stand_ins(native_calls):
+    model, xs = lstmc.torch.accelerate(Scale()), [torch.randn(size % 5 + 1, 3) for size in range(60)]
+    expected = [x * model.weight + 1 for x in xs]
+    with ThreadPoolExecutor(4) as pool:
+        torch.testing.assert_close(list(pool.map(torch.no_grad()(model), xs)), expected)
+    assert native_calls
+    if hasattr(os, "fork"):
+        if not (child := os.fork()):
+            os._exit(not torch.allclose(model(xs[0]), expected[0]))
+        assert os.waitpid(child, 0)[1] == 0
+
+
+@torch.no_grad()
+def test_a_method_of_a_compiled_module_makes_native_calls(native_calls):
+    module, x = Scale(), torch.randn(())
+    torch.testing.assert_close(lstmc.torch.compile(module, x).loss(x), module.loss(x))
+    assert native_calls == ["Scale"] * 2
+
+
+@pytest.mark.parametrize(
+    ("options", "words"), [({"methods": ["fit"]}, "no method 'fit'"), ({"precision": "int8"}, "trace")]
+)
+def test_misuse_is_refused(options, words):
+    with pytest.raises(lstmc.Error, match=words):
+        lstmc.torch.accelerate(Scale(), **options)
