@@ -104,14 +104,14 @@ class Sharing:
     def __init__(self, results: Sequence[Tensor], inputs: Sequence[Tensor], copies: Sequence[Tensor]) -> None:
         """The run was given `copies` of the `inputs`."""
         owners = {
-            copy.data_ptr(): place
+            (copy.data_ptr(), copy.dtype): place
             for place, (x, copy) in enumerate(zip(inputs, copies, strict=True), len(results))
-            if not _overlaps_itself(x)
+            if not (_overlaps_itself(x) or x.is_conj() or x.is_neg())
         }
-        members: dict[int, dict[int, Tensor]] = defaultdict(dict)
+        members: dict[tuple[int, torch.dtype], dict[int, Tensor]] = defaultdict(dict)
         for place, x in sorted(enumerate(results), key=lambda pair: pair[1].requires_grad):
-            if x.numel() and not _overlaps_itself(x):
-                members[x.untyped_storage().data_ptr()][place] = x
+            if x.numel() and not (_overlaps_itself(x) or x.is_conj() or x.is_neg()):
+                members[x.untyped_storage().data_ptr(), x.dtype][place] = x
         self._groups: list[_Group] = []
         for address, tensors in members.items():
             views, last = {place: _View.of(x) for place, x in tensors.items()}, [*tensors.values()][-1]

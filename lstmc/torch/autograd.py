@@ -125,7 +125,8 @@ def refuse_hooks_between(earlier: Tensor, later: Tensor) -> None:
 
     The gradient that passes from one to the other stays in native code, where a hook would not see it.
     """
-    if later.grad_fn is None or earlier.grad_fn is not later.grad_fn:
+    source, later = (x._base if x.is_complex() and x._base is not None else x for x in (earlier, later))  # their pairs
+    if later.grad_fn is None or source.grad_fn is not later.grad_fn:
         return
     with earlier.register_hook(id) as handle:  # type: ignore[no-untyped-call]
         hooks = handle.hooks_dict_ref()  # they outlive the tensor

@@ -8,10 +8,11 @@ evenly, which is how `Pattern` predicts the course at other lengths.
 
 from __future__ import annotations
 
+import contextlib
 import math
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -94,6 +95,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
         self._has_autograd = torch.is_grad_enabled()
         self._symbols: dict[Any, Axis] = {}
         self._guards: list[Any] = []
+        self.is_paused = False
         for place, x in enumerate(inputs):
             self._known[id(x)] = weakref.ref(x), (f"input {place}", 0)
             for axis, size in enumerate(x.shape):
@@ -102,6 +104,8 @@ class Recorder(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
+        if self.is_paused:
+            return result
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         writes = name in _WRITERS or (name[-1] == "_" != name[0]) or kwargs.get("inplace") or "out" in kwargs
         if not writes:
@@ -120,6 +124,9 @@ class Recorder(torch.overrides.TorchFunctionMode):
                 self._known[id(y)] = weakref.ref(y), ("result", _Result(len(self._events), place))
             self._events.append(_Event(name, tokens, len(made), bool(writes), current_line()))
         return result
+
+    def stand_for(self, new: Tensor, old: Tensor) -> None:
+        self._known[id(new)] = weakref.ref(new), next(self._tokens(old))
 
     def _distinct(self, result: Any) -> Any:
         """Whether a call that changes nothing gives back its own operand depends on the sizes, and on the exporter."""
@@ -169,6 +176,18 @@ class Recorder(torch.overrides.TorchFunctionMode):
             counts[events[index].name] += events[index].result_count
         conditions = list(dict.fromkeys(guard.expr for guard in self._guards))
         return Course(np.array(kinds, np.int64), np.array(numbers), lines, formulas, self._symbols, conditions)
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[Callable[[Tensor, Tensor], None]]:
+    """For operators that only a trace runs. It gives a function by which a new tensor takes an old one's place."""
+    modes = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    recorder = next(mode for mode in modes if isinstance(mode, Recorder))
+    was_paused, recorder.is_paused = recorder.is_paused, True
+    try:
+        yield recorder.stand_for
+    finally:
+        recorder.is_paused = was_paused
 
 
 class _Segment(NamedTuple):

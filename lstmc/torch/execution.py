@@ -22,6 +22,7 @@ from lstmc.torch.autograd import Operation, Sources, refuse_hooks_between
 from lstmc.torch.calls import Call
 from lstmc.torch.reference import EagerOutcome, EagerReference, copies, recorded_layout, undisturbed
 from lstmc.torch.sizes import Trace
+from lstmc.torch.translation import as_pairs
 
 MOST_SHAPES = 4096
 _STILL_SEED = -(2**62)
@@ -75,7 +76,7 @@ class CompiledTrace:
         if places and places[-1] >= len(tensors):
             raise GuardFailure
         with torch.no_grad():
-            return int(probe(*[tensors[place] for place in places])[0])
+            return int(probe(*[as_pairs(tensors[place]) for place in places])[0])
 
     def outputs(self, tensors: Sequence[Tensor], checked: Checked, *, is_guarded: bool = False) -> Sequence[Tensor]:
         seed = [torch.randint(2**62, ())] if self.translation.is_random else []
@@ -92,7 +93,7 @@ class CompiledTrace:
     def fits(self, call: Call) -> bool:
         """Whether the tensors that it reads have its shapes. One that `forward` only stores may have any."""
         sizes: dict[Any, int] = {}
-        params, shapes = self.translation.module.main.params, call.shapes
+        params, shapes = self.translation.module.main.params, [as_pairs(x).shape for x in call.tensors]
         if any(x.rank != len(shape) for x, shape in zip(params, shapes, strict=False)):
             return False
         axes = (axis for i in self._places if i < len(shapes) for axis in zip(params[i].shape, shapes[i], strict=True))
@@ -136,9 +137,10 @@ class CompiledTrace:
     ) -> Sequence[Tensor]:
         written = self.translation.written
         # The backward pass may read what is about to be overwritten.
-        results = operation(
-            *[tensors[i].clone() if i in written else tensors[i] for i in self._places], sources=sources
-        )
+        inputs = [tensors[i].clone() if i in written else tensors[i] for i in self._places]
+        results = list(operation(*map(as_pairs, inputs), sources=sources))
+        for place in self.translation.complex_outputs:
+            results[place] = torch.view_as_complex(results[place])
         if guard is not None and not results[guard]:
             raise GuardFailure
         count = len(results) - len(written)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import weakref
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -17,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx, _is_setup_context_defined, _SingleLevelFunction
 
-from lstmc.torch.courses import Recorder
+from lstmc.torch.courses import unrecorded
 
 _operators: Any = torch.library.Library("lstmc", "FRAGMENT")  # type: ignore[no-untyped-call]
 _operators.define("cotangent(Tensor output, Tensor[] inputs) -> Tensor")  # it needs a gradient if the inputs do
@@ -61,23 +60,11 @@ def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
     results = list(result) if isinstance(result, tuple) else [result]
     with torch.no_grad():  # as in PyTorch, an input that is returned becomes a view
         results = [y.view_as(y) if isinstance(y, Tensor) and _is_among(y, args) else y for y in results]
-    with _unrecorded() as recorders:
+    with unrecorded() as stand_for:
         for place, y in _with_gradient(function, ctx, args, results).items():
-            for recorder in recorders:
-                recorder._known[id(y)] = weakref.ref(y), next(recorder._tokens(results[place]))
+            stand_for(y, results[place])
             results[place] = y
     return tuple(results) if isinstance(result, tuple) else results[0]
-
-
-@contextlib.contextmanager
-def _unrecorded() -> Iterator[list[Recorder]]:
-    """PyTorch's own run does not call `backward` here, so the course must not show it. Gives the paused recorders."""
-    modes: Any = torch.overrides
-    with contextlib.ExitStack() as stack:
-        recorders = []
-        while isinstance(modes._get_current_function_mode(), Recorder):
-            recorders.append(stack.enter_context(modes._pop_mode_temporarily()))
-        yield recorders
 
 
 def _forward(function: Any, ctx: _Context, args: Sequence[Any], kwargs: Any) -> Any:

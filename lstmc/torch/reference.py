@@ -20,6 +20,7 @@ from lstmc.torch.assumptions import Observer
 from lstmc.torch.calls import Call, Layout
 from lstmc.torch.operators.random import STILL
 from lstmc.torch.origins import current_line
+from lstmc.torch.translation import as_pairs
 
 # Relative to a tensor's largest element.
 _TOLERANCES = {torch.float64: 1e-8, torch.float32: 1e-4, torch.float16: 2e-2}
@@ -27,6 +28,12 @@ _TOLERANCES = {torch.float64: 1e-8, torch.float32: 1e-4, torch.float16: 2e-2}
 # A module may amplify rounding, or jump at a tie. To see how much, its inputs are moved by this part of the tolerance,
 # and a translation may then differ from PyTorch by some times as much as PyTorch differs from itself.
 _NUDGE, _NUDGED_RUNS, _NUDGE_MARGIN = 0.05, 3, 4
+
+# Draws, and their slopes, that give `STILL` itself whatever their parameters.
+_ALWAYS_STILL = [
+    f"aten::{name}"
+    for name in ("_standard_gamma", "_standard_gamma_grad", "_sample_dirichlet", "_dirichlet_grad", "poisson")
+]
 
 _RESEEDED = (
     "forward seeds or restores PyTorch's random number generator, which compiled calls would not do; "
@@ -112,7 +119,8 @@ class EagerOutcome:
     def of(cls, results: Sequence[Tensor], leaves: Sequence[Tensor], seeded: Sequence[bool]) -> Self:
         """The gradients are those of a random but fixed sum of the `seeded` results."""
         generator, leaves = torch.Generator().manual_seed(0), [x for x in leaves if x.requires_grad]
-        total = sum((x * torch.randn(x.shape, generator=generator)).sum() for x in itertools.compress(results, seeded))
+        terms = map(as_pairs, itertools.compress(results, seeded))
+        total = sum((x * torch.randn(x.shape, generator=generator)).sum() for x in terms)
         if isinstance(total, Tensor) and total.requires_grad:
             return cls(results, torch.autograd.grad(total, leaves, materialize_grads=True))
         return cls(results, [torch.zeros_like(leaf) for leaf in leaves])
@@ -127,7 +135,8 @@ class EagerOutcome:
         # A gradient that cancels to zero is all rounding, so it is measured against the others.
         floor = max(map(_largest, self.gradients), default=0.0) / 100
         scales = [*map(_largest, self.values), *(max(_largest(x), floor) for x in self.gradients)]
-        return [_TOLERANCES.get(x.dtype, 0) * s for x, s in zip((*self.values, *self.gradients), scales, strict=True)]
+        types = [x.dtype.to_real() for x in (*self.values, *self.gradients)]
+        return [_TOLERANCES.get(dtype, 0) * scale for dtype, scale in zip(types, scales, strict=True)]
 
 
 class EagerReference:
@@ -150,7 +159,8 @@ class EagerReference:
                 outputs, layout = self._call.run(given)
             results = [*outputs, *given]
             reached = _reached(results, [*outputs, *leaves])
-            return EagerOutcome.of(results, leaves, layout.differentiable), layout.differentiable, reached
+            with _Watch(holds_still=True) if self._is_random else contextlib.nullcontext():  # for the draws' slopes
+                return EagerOutcome.of(results, leaves, layout.differentiable), layout.differentiable, reached
 
     def admits(self, found: EagerOutcome) -> bool:
         """Whether only rounding can have made the difference."""
@@ -183,18 +193,19 @@ def _reached(results: Sequence[Tensor], marked: Sequence[Tensor]) -> list[frozen
 
 def _telling(x: Tensor) -> Tensor:
     """Noise for zeros, such as those of a warm-up or of a last layer at first, which would hide a wrong result."""
-    if not x.is_floating_point() or x.any():
+    if not (x.is_floating_point() or x.is_complex()) or x.any():
         return x
     return copy_with_strides(x.detach()).uniform_(0, 1 / 8).requires_grad_(x.requires_grad)
 
 
 def _nudged(x: Tensor) -> Tensor:
-    if not x.is_floating_point():
+    if not (tolerance := _TOLERANCES.get(x.dtype.to_real())):
         return x
-    return (x.detach() * (1 + _NUDGE * _TOLERANCES[x.dtype] * torch.randn_like(x))).requires_grad_(x.requires_grad)
+    return (x.detach() * (1 + _NUDGE * tolerance * torch.randn_like(x))).requires_grad_(x.requires_grad)
 
 
 def _largest(x: Tensor) -> float:
+    x = as_pairs(x)
     return float(x.detach().nan_to_num(0, 0, 0).abs().max()) if x.numel() and x.is_floating_point() else 0.0
 
 
@@ -203,7 +214,7 @@ def _distance(found: Tensor, expected: Tensor) -> float:
         return math.inf
     if torch.equal(found, expected):
         return 0.0
-    found, expected = found.detach().double(), expected.detach().double()
+    found, expected = as_pairs(found.detach()).double(), as_pairs(expected.detach()).double()
     is_same = (found == expected) | (found.isnan() & expected.isnan())
     return float((found - expected).abs().nan_to_num(math.inf, math.inf).masked_fill(is_same, 0).max())
 
@@ -220,12 +231,15 @@ class _Watch(TorchDispatchMode):  # type: ignore[no-untyped-call]
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.name().startswith("aten::_nested_tensor_from_mask"):
             raise Error(f"{current_line()}: {_NESTED}")
+        if self._holds_still and func.name() in _ALWAYS_STILL:
+            return torch.full_like(args[0], STILL)
         if torch.Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **(kwargs or {}))
         self._require_same_state()
         result = func(*args, **(kwargs or {}))
         self._state = torch.get_rng_state()
-        return _still(func, args, result) if self._holds_still else result
+        is_own = (kwargs or {}).get("generator")  # as that of the gradients' seeds
+        return _still(func, args, result) if self._holds_still and not is_own else result
 
     def __exit__(self, kind: Any, *details: Any) -> None:
         super().__exit__(kind, *details)  # type: ignore[no-untyped-call]
@@ -246,6 +260,8 @@ def _still(func: Any, args: Any, result: Tensor) -> Tensor:
         kept = 1 - settings[0] > STILL
         result[0].copy_(args[0] / (1 - settings[0]) if kept else torch.zeros(()))
         result[1].fill_(kept)
+    if name == "cauchy":
+        return result.fill_(STILL)
     if name == "multinomial":
         return result.copy_(args[0].argmax(-1, keepdim=True))
     if name == "exponential":
