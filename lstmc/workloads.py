@@ -9,6 +9,7 @@ import numpy as np
 
 from lstmc.errors import Error
 from lstmc.ir import Builder, Function, Module, TensorType, Value
+from lstmc.ir.emitting.scope import suggest_name
 from lstmc.ir.types import FLOATS, Array, as_dtype, is_float
 from lstmc.support.arguments import explained
 from lstmc.support.limits import MAX_TENSOR_BYTES, MAX_UNROLL
@@ -56,12 +57,14 @@ def unrolled_lstm(
         return [b.input(f"{prefix}_weight", weight), b.input(f"{prefix}_bias", bias)]
 
     cell = _cell(b.detached(), state, weight, bias)
-    states: Sequence[Value] = [b.zeros(state)] * 2
+    with b.at("initial state"):
+        states: Sequence[Value] = [b.zeros(state)] * 2
     for step in range(iterations):
         x = b.input(f"data{step or ''}", state)
         if step < weight_sets:
             weights = [*parameters(f"i2h_{step}"), *parameters(f"h2h_{step}")]
-        states = b.emit("call", [x, *states, *weights], {"body": cell}, name=("h", "c"))
+        with b.at("steps"):
+            states = b.call(cell, [x, *states, *weights])
     return b.module({"output": states[0]}), params
 
 
@@ -69,12 +72,17 @@ def _cell(b: Builder, state: TensorType, weight: TensorType, bias: TensorType) -
     x, h, c = (b.input(name, state) for name in "xhc")
 
     def dense(value: Value, prefix: str) -> Value:
-        product = b.matmul(value, b.transpose(b.input(f"{prefix}_weight", weight)))
-        return b.add(product, b.input(f"{prefix}_bias", bias))
+        with b.at(f"{prefix} layer"):
+            product = b.matmul(value, b.transpose(b.input(f"{prefix}_weight", weight)))
+            return b.add(product, b.input(f"{prefix}_bias", bias))
 
-    i, f, g, o = b.split(b.add(dense(x, "i2h"), dense(h, "h2h")), 1, _GATES)
-    next_c = b.add(b.mul(b.sigmoid(f), c), b.mul(b.sigmoid(i), b.tanh(g)))
-    return b.function([b.mul(b.sigmoid(o), b.tanh(next_c)), next_c], "cell")
+    with b.at("gates"):
+        i, f, g, o = map(suggest_name, b.split(b.add(dense(x, "i2h"), dense(h, "h2h")), 1, _GATES), "ifgo")
+    with b.at("cell state"):
+        next_c = suggest_name(b.add(b.mul(b.sigmoid(f), c), b.mul(b.sigmoid(i), b.tanh(g))), "c")
+    with b.at("hidden state"):
+        next_h = suggest_name(b.mul(b.sigmoid(o), b.tanh(next_c)), "h")
+    return b.function([next_h, next_c], "cell")
 
 
 def _integer(name: str, value: object, least: int) -> int:

@@ -14,7 +14,7 @@ from lstmc.backend.plan.planner import Plan
 from lstmc.backend.plan.printer import describe
 from lstmc.compiler.pipeline import routine_of
 from lstmc.ir.types import Array
-from lstmc.runtime.native import NativeExecutor
+from lstmc.runtime.native import NativeExecutor, thread_count
 from lstmc.runtime.reports import KernelTime
 
 
@@ -52,8 +52,13 @@ def profile(
             kernel.dot.depth if isinstance(kernel, Product) else 1,
             moved_bytes,
             _instructions_per_flop(kernel),
+            plan.name_of(kernel),
+            thread_count(threads) if shared else 1,
+            isinstance(kernel, Map | Product) and kernel.row_mask is not None,
         )
-        for kernel, (calls, spent, flops, weight_bytes, moved_bytes) in zip(kernels, best.tolist(), strict=False)
+        for kernel, (calls, spent, flops, weight_bytes, moved_bytes, shared) in zip(
+            kernels, best.tolist(), strict=False
+        )
     ]
 
 

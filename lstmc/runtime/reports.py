@@ -40,9 +40,10 @@ class KernelTime:
     """One kernel's totals for one call of the model.
 
     `weight_bytes` counts each reading of a right operand, and neither it nor `flops` counts zeros that are skipped.
-    `terms_per_lane` is how many multiply-adds one instruction does in each lane: more than 1 for int8.
+    `terms_per_lane` is how many multiply-adds one instruction does in each lane: more than 1 for narrow types.
     `moved_bytes` counts all that it reads and writes. `instructions_per_flop` is a rough figure for the mix of ops in
-    a map or a reduction, where a tanh counts as one operation.
+    a map or a reduction, where a tanh counts as one operation. `name` is the kernel's in the plan and in the assembly.
+    `threads` is how many may have shared its work. If it `skips_rows` that are masked, the counts still include them.
     """
 
     origin: str
@@ -54,3 +55,6 @@ class KernelTime:
     terms_per_lane: int = 1
     moved_bytes: int = 0
     instructions_per_flop: float = 0
+    name: str = ""
+    threads: int = 1
+    skips_rows: bool = False

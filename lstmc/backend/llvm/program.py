@@ -62,7 +62,7 @@ _WORK_OF_A_STEP = 200  # what the latency of the smallest step is worth
 
 # What a profiled entry adds up for each kernel, in the plan's order, in an array after the outputs in its table.
 # One more row follows the kernels', whose ticks are the clock's reading at the end of the call.
-COUNTERS = ("calls", "ticks", "flops", "weight_bytes", "moved_bytes")
+COUNTERS = ("calls", "ticks", "flops", "weight_bytes", "moved_bytes", "shared_calls")
 
 
 @dataclass(frozen=True)
@@ -136,8 +136,7 @@ class _KernelLibrary:
 
     def function(self, kernel: Kernel) -> ir.Function:
         if (key := kernel.detached()) not in self._functions:
-            name = f"{self.prefix}.{type(kernel).__name__.lower()}{len(self._functions)}"
-            frame = Frame(self.module, name, key, self.plan.target)
+            frame = Frame(self.module, f"{self.prefix}.{self.plan.name_of(kernel)}", key, self.plan.target)
             _EMITTERS[type(kernel)](frame, key)
             frame.b.ret(I1(False))
             frame.function.attributes.add("noinline")
@@ -321,6 +320,8 @@ class _Section(Code):
         work = self.dim(kernel.work)
         self.store(self.work_met, 0, work_met := self.load_int(self.work_met) + work)
         is_worthwhile = b.and_(work >= self.costs.least_shared_work, work_met >= self.costs.least_work_to_wake)
+        if self.profiled:
+            self._count("shared_calls", self.integer(b.zext(is_worthwhile, I64)))
         self._share(is_worthwhile, work // (self.costs.least_shared_work // 2), function, args, args)
 
     def _position(self, view: View) -> ir.Value:
@@ -350,6 +351,9 @@ class _Section(Code):
             "weight_bytes": self.dim(kernel.weight_bytes if isinstance(kernel, Product) else 0),
             "moved_bytes": self.dim(kernel.moved_bytes),
         }
-        counters = _counters(self, self.plan)
-        for index, name in enumerate(COUNTERS, self.library.calls_emitted * len(COUNTERS)):
-            self.b.atomic_rmw("add", self.element(counters, index, I64), amounts[name].value, "monotonic")
+        for name, amount in amounts.items():
+            self._count(name, amount)
+
+    def _count(self, name: str, amount: Int) -> None:
+        index = self.library.calls_emitted * len(COUNTERS) + COUNTERS.index(name)
+        self.b.atomic_rmw("add", self.element(_counters(self, self.plan), index, I64), amount.value, "monotonic")

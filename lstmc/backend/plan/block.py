@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from lstmc.backend.plan.kernels import Kernel, LoopStep, Step, copy
 from lstmc.backend.plan.views import Buffer, Space, View, local_symbol
+from lstmc.ir import Node
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, Shape
 from lstmc.ir.types import DType
@@ -23,6 +24,7 @@ class Block:
     temporaries: set[Buffer] = field(default_factory=set)  # seen by no step outside this block
     found: set[str] = field(default_factory=set)  # the symbols that its own steps bind
     packed: dict[Hashable, View] = field(default_factory=dict)
+    node: Node | None = None  # in the root block, the node that is being lowered, at whatever depth
 
     @property
     def lineage(self) -> list[Block]:
@@ -40,7 +42,11 @@ class Block:
     def add(self, step: Step) -> None:
         is_empty = 0 in step.shape if isinstance(step, Kernel) else step.count == 0 or not step.body
         if not is_empty:
-            self.steps.append(step)
+            self.append(step)
+
+    def append(self, step: Step) -> None:
+        """Adds a step even if it has no elements."""
+        self.steps.append(replace(step, node=self.root.node) if isinstance(step, Kernel) else step)
 
     def as_loop(self, *, reverse: bool = False) -> LoopStep:
         work = self.count * dims.total(step.work for step in self.steps)

@@ -10,7 +10,7 @@ from typing import ClassVar, Self, TypeAlias
 from lstmc.backend.plan.dots import Dot
 from lstmc.backend.plan.formula import Formula
 from lstmc.backend.plan.views import Buffer, Space, View, local_symbol
-from lstmc.ir import Op
+from lstmc.ir import Node, Op
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, Shape
 from lstmc.ir.types import DType
@@ -23,8 +23,13 @@ class Kernel:
     reads: tuple[View, ...]
     writes: tuple[View, ...] = ()
     origin: str = field(default="", compare=False)
+    node: Node | None = field(default=None, compare=False)  # the node of the plan's module that it was made for
     shared: bool = False  # whether threads may divide it, when `work` is large enough
     flushes: bool | None = field(default=None, compare=False)  # denormals to zero; None where it makes no difference
+
+    @property
+    def kind(self) -> str:
+        return type(self).__name__.lower()
 
     @property
     def views(self) -> tuple[View, ...]:
@@ -76,6 +81,10 @@ class Map(Kernel):
     interleaved: tuple[tuple[int, int], ...] = ()  # pairs of writes whose elements alternate, and are stored together
     in_place: bool = False  # whether it writes a buffer that it reads, and so must compute each element only once
     row_mask: int | None = None  # the read, constant along each row, that leaves little to compute where it is false
+
+    @property
+    def kind(self) -> str:
+        return "copy" if type(self) is Map and not self.formula.operations else super().kind
 
     @property
     def work(self) -> Dim:

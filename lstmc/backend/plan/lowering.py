@@ -77,7 +77,10 @@ class _FunctionLowering:
     def _node(self, node: Node, operands: list[View]) -> Sequence[View]:
         if (lower := lowering_of(node.op)) is None:
             raise no_native_form(node.op)
+        root = self.block.root
+        outer, root.node = root.node, node
         views = lower(self, node, *operands)
+        root.node = outer
         return [views] if isinstance(views, View) else views
 
     def _copy_unfulfilled(self, requests: Sequence[StoreRequest], origin: str) -> None:
@@ -182,7 +185,7 @@ class _FunctionLowering:
             origin=node.origin,
         )
         if 0 not in home.shape:
-            self.block.steps.append(kernel)  # even over no elements it has a result to store
+            self.block.append(kernel)  # even over no elements it has a result to store
         return home
 
     def _gather(self, node: Node, table: View, indices: View) -> View:

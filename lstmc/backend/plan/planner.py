@@ -21,6 +21,7 @@ from lstmc.ir import Module, TensorType
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
 from lstmc.passes.carried import resolve_carried
+from lstmc.support.concurrency import cached_property
 
 # Strides, offsets and amounts of work multiply a module's sizes together, so they are far longer than any of those.
 # This decorates each function that computes them.
@@ -35,6 +36,15 @@ class Plan:
     weights: Weights
     slots: list[Slot]
     failures: list[CheckFailure]  # a call that returns n > 0 has failed with failures[n - 1]
+
+    def name_of(self, kernel: Kernel) -> str:
+        """A kernel's name in the printed plan, the profile and the code. Steps that share their code share a name."""
+        return self._names[kernel.detached()]
+
+    @cached_property
+    def _names(self) -> dict[Kernel, str]:
+        distinct = dict.fromkeys(kernel.detached() for kernel in kernels_in(self.steps))
+        return {kernel: f"{kernel.kind}{number}" for number, kernel in enumerate(distinct)}
 
     @property
     def writes_inputs(self) -> bool:

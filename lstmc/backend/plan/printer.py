@@ -14,13 +14,20 @@ from lstmc.ir.types import is_float, shape_text
 
 @with_long_sizes
 def print_plan(plan: Plan) -> str:
-    return "\n".join(_Printer(plan).lines()) + "\n"
+    return "".join(f"{line}\n" for line, _ in plan_lines(plan))
+
+
+@with_long_sizes
+def plan_lines(plan: Plan) -> list[tuple[str, Kernel | None]]:
+    """Each line of the text, with the kernel that it describes."""
+    printer = _Printer(plan)
+    return [*((line, None) for line in printer.header()), *printer.steps(plan.steps, "")]
 
 
 @with_long_sizes
 def describe(kernel: Kernel) -> str:
     """What a kernel does, in one line."""
-    kind, shape = type(kernel).__name__.lower(), shape_text(kernel.shape)
+    kind, shape = kernel.kind, shape_text(kernel.shape)
     if isinstance(kernel, Product):
         words = ["product" if is_float(kernel.reads[1].dtype) else f"{kernel.reads[1].dtype} product"]
         words.append(f"{kernel.rows} x {kernel.depth} x {kernel.shape[-1]}")
@@ -30,7 +37,7 @@ def describe(kernel: Kernel) -> str:
     if isinstance(kernel, Reduce):
         return f"{kernel.op} {shape} {_operations(kernel.formula)}".rstrip()
     if isinstance(kernel, Map):
-        return f"map {shape} {_operations(kernel.formula)}" if kernel.formula.operations else f"copy {shape}"
+        return f"{kind} {shape} {_operations(kernel.formula)}".rstrip()
     return f"{kind} {shape}"
 
 
@@ -72,7 +79,7 @@ class _Printer:
         for number, slot in enumerate(plan.slots):
             self.names.update(dict.fromkeys(slot.buffers, f"tmp{number}"))
 
-    def lines(self) -> Iterator[str]:
+    def header(self) -> Iterator[str]:
         plan, target = self.plan, self.plan.target
         yield f"plan for {target.cpu}: {target.vector_registers} vector registers of {target.vector_bytes} bytes"
         yield f"weights: {plan.weights.size} bytes"
@@ -84,22 +91,21 @@ class _Printer:
         for number, failure in enumerate(plan.failures, 1):
             yield f"failure {number}: {failure.message}"
         yield ""
-        yield from self._steps(plan.steps, "")
 
-    def _steps(self, steps: Sequence[Step], indent: str) -> Iterator[str]:
+    def steps(self, steps: Sequence[Step], indent: str) -> Iterator[tuple[str, Kernel | None]]:
         for step in steps:
             if isinstance(step, LoopStep):
                 threads = f", on {step.threads} threads" if step.threads != 1 else ""
                 order = " reversed" if step.reverse else ""
-                yield f"{indent}for {step.index} in {step.start} .. {step.start + step.count}{order}{threads}:"
-                yield from (f"{indent}  {name} = {value}" for name, value in step.lets)
-                yield from self._steps(step.body, indent + "  ")
+                yield f"{indent}for {step.index} in {step.start} .. {step.start + step.count}{order}{threads}:", None
+                yield from ((f"{indent}  {name} = {value}", None) for name, value in step.lets)
+                yield from self.steps(step.body, indent + "  ")
                 continue
             origin = f"  # {step.origin}" if step.origin else ""
-            yield f"{indent}{', '.join([describe(step), *_details(step)])}{origin}"
+            yield f"{indent}{self.plan.name_of(step)}: {', '.join([describe(step), *_details(step)])}{origin}", step
             for verb, views in (("reads ", step.reads), ("writes", step.writes)):
                 if views:
-                    yield f"{indent}    {verb} {'  '.join(map(self._view, views))}"
+                    yield f"{indent}    {verb} {'  '.join(map(self._view, views))}", step
 
     def _view(self, view: View) -> str:
         offset = f"+{view.offset}".replace("+-", "-") if view.offset != 0 else ""

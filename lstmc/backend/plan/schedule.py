@@ -70,7 +70,9 @@ def _transpose(kernel: Map) -> Transpose | None:
     order = [axis for axis in range(len(shape)) if axis not in dense] + dense + [len(shape)] * paired
     source, destination = (view.transpose(order) for view in views)
     shared = kernel.shared and not is_at_most(shape[dense[0]], 2 * Transpose.BAND)
-    return Transpose(reads=(source,), writes=(destination,), origin=kernel.origin, shared=shared, paired=paired)
+    return Transpose(
+        reads=(source,), writes=(destination,), origin=kernel.origin, node=kernel.node, shared=shared, paired=paired
+    )
 
 
 def _map(kernel: Map, target: Target) -> Map:

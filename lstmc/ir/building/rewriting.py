@@ -11,7 +11,7 @@ from typing import TypeAlias
 from lstmc.errors import IRError
 from lstmc.ir import ops
 from lstmc.ir.building.builder import Builder
-from lstmc.ir.emitting.scope import parameters_like, rebuilt, with_bodies
+from lstmc.ir.emitting.scope import parameters_like, rebuilt, suggest_name, with_bodies
 from lstmc.ir.graph import Function, Node, Value, carry_through
 from lstmc.ir.module import Module
 from lstmc.ir.sizes import Sizes
@@ -100,7 +100,13 @@ def replay(b: Builder, function: Function, arguments: Sequence[Value], rule: Rul
     def step(node: Node, operands: list[Value]) -> Sequence[Value]:
         b.origin = node.origin or outer_origin
         replacement = rule(b, node, list(operands))
-        return b.copy(node, operands) if replacement is None else _checked(b, node, replacement)
+        if replacement is None:
+            return b.copy(node, operands)
+        results = _checked(b, node, replacement)
+        for old, new in zip(node.results, results, strict=True):
+            if new.producer and new.producer.operands:  # the names of inputs and weights are their own
+                suggest_name(new, old.name)
+        return results
 
     results = carry_through(function, arguments, step)
     b.origin = outer_origin

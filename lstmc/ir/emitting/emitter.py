@@ -9,6 +9,7 @@ import numpy as np
 
 from lstmc.errors import IRError
 from lstmc.ir.emitting.arithmetic import Arithmetic, Operand
+from lstmc.ir.emitting.scope import suggest_name
 from lstmc.ir.graph import Function, Node, Value
 from lstmc.ir.op import Op
 from lstmc.ir.shapes import dims
@@ -227,17 +228,16 @@ class Emitter(Arithmetic):
         if any(x.rank == 0 for x in xs) or (length is None and not xs):
             raise IRError("a scan needs a length, or inputs with a leading axis to run over")
         inner = self.nested()
-        returned = step(
-            inner,
-            [inner.input(carry.name, carry.type) for carry in init],
-            [inner.input(x.name, x.type.with_shape(x.shape[1:])) for x in xs],
-        )
+        params = [inner.input(carry.name, carry.type) for carry in init]
+        returned = step(inner, list(params), [inner.input(x.name, x.type.with_shape(x.shape[1:])) for x in xs])
         if not isinstance(returned, Sequence) or [isinstance(part, Sequence) for part in returned] != [True, True]:
             raise IRError(f"a scan's step returns two lists, the next carries and the outputs, not {returned!r}")
         carries, ys = returned
         if len(carries) != len(init):
             raise IRError(f"a scan starts with {len(init)} carries, but its step returns {len(carries)}")
         body = inner.function([*carries, *ys])
+        for param, following in zip(params, body.results, strict=False):
+            suggest_name(param, following.name)
         if body.found and not stops:
 
             def flagged(b: Self, old: list[Value], x: list[Value]) -> tuple[list[Value], list[Value]]:

@@ -216,12 +216,26 @@ class Scope:
             raise IRError(f"a function has more nodes than the limit of {MAX_NODES:,}; use a loop")
         node = Node(op, operands, attrs, (), origin)
         names = [name] * len(types) if isinstance(name, str) else name if len(name) == len(types) else [""] * len(types)
+        if node.body and not any(names):
+            names = _names_from_body(node.body, len(types))
         # A node and its results point at each other, so one link is made after construction.
         object.__setattr__(node, "results", tuple(map(Value, types, [node] * len(types), names)))
         self._nodes.append(node)
         for result in node.results:
             self._local[result] = result
         return node.results
+
+
+def suggest_name(value: Value, name: str) -> Value:
+    """Gives a name to a value of a function under construction, unless it has one. No meaning depends on it."""
+    if not value.name and not name.isdigit():
+        object.__setattr__(value, "name", name)
+    return value
+
+
+def _names_from_body(body: Function, count: int) -> list[str]:
+    """The results of a call, a loop or a group are named after the values that its body computes for them."""
+    return [x.name if x.producer else "" for x in body.results] if len(body.results) == count else [""] * count
 
 
 def parameters_like(b: Scope, function: Function) -> list[Value]:

@@ -1,6 +1,6 @@
 """The differences between two printed modules.
 
-The printer numbers values, so one new node would change every later line. Lines are therefore paired with their names
+The printer numbers values, so one new node would change every later line. Lines are therefore paired with those numbers
 left out, and the second text takes the names of the first.
 """
 
@@ -9,18 +9,24 @@ from __future__ import annotations
 import difflib
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _NAME_OR_STRING = re.compile(rf"(%(?:[\w.]+|{_STRING}))(:?)|{_STRING}")
 
 # Beyond this, the commonest lines are not used as anchors, which keeps the matching from being quadratic.
 _MOST_LINES_MATCHED_IN_FULL = 2000
+_CONTEXT = 2  # lines on each side of a change
 
 
 def differences(old: Sequence[str], new: Sequence[str]) -> list[str]:
     """The hunks of a unified diff. `new` should come from `renamed_like`."""
-    return list(difflib.unified_diff(old, new, n=2, lineterm=""))[2:]
+    return list(difflib.unified_diff(old, new, n=_CONTEXT, lineterm=""))[2:]
+
+
+def hunks(old: Sequence[str], new: Sequence[str]) -> Iterable[Sequence[tuple[str, int, int, int, int]]]:
+    """The same hunks as positions, in the form of difflib's opcodes."""
+    return difflib.SequenceMatcher(None, old, new).get_grouped_opcodes(_CONTEXT)
 
 
 def renamed_like(old: Sequence[str], new: Sequence[str]) -> list[str]:
@@ -55,7 +61,8 @@ def _renamed(old: Sequence[str], new: Sequence[str]) -> list[str]:
 
 
 def _nameless(lines: Sequence[str]) -> list[str]:
-    return [_NAME_OR_STRING.sub(lambda x: f"%{x[2]}" if x[1] else x[0], line) for line in lines]
+    """Without the numbers that the printer gives. A hint stays, so that no value takes the name of another."""
+    return [_NAME_OR_STRING.sub(lambda x: x[1].rstrip("0123456789.") + x[2] if x[1] else x[0], line) for line in lines]
 
 
 def _defined(line: str) -> list[str]:

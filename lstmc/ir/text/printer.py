@@ -22,6 +22,7 @@ _ADDED_IN_2 = {"atan", "barrier", "checkpoint", "custom_vjp", "rank", "size", "w
 _PRODUCTS_ADDED = {INT8: 2, INT16: 3}
 _DATA_VERSION = 2  # the first with `data` lines
 LARGEST_INLINE_CONSTANT = 64
+_LONGEST_SHORT_CONSTANT = 80  # in characters
 
 # Large constants print as a digest of their content. While such an array lives, text that names it parses
 # without a weights file; as the key is the content, it cannot resolve to the wrong numbers.
@@ -40,7 +41,7 @@ class _TextWithWeights(str):
 
 
 def print_module(module: Graph) -> str:
-    printer = Printer(module)
+    printer = Printer(module, short=True)
     text = "\n".join(printer.lines()) + "\n"
     if printer.weights:
         text = _TextWithWeights(text)
@@ -48,13 +49,17 @@ def print_module(module: Graph) -> str:
     return text
 
 
-def print_with_weights(module: Graph) -> str:
-    """A text that needs no other file, as it ends with the bytes of its large constants."""
-    printer = Printer(module)
+def print_with_weights(module: Graph, *, short: bool = False) -> str:
+    """A text that needs no other file, as it ends with the bytes of its large constants.
+
+    If it is `short`, it ends only with those that a saved file would show in full, and so suits only a small module.
+    """
+    printer = Printer(module, short=short)
     lines = list(printer.lines())
-    if printer.weights:
+    weights = {key: x for key, x in printer.weights.items() if not short or x.size <= LARGEST_INLINE_CONSTANT}
+    if weights:
         lines[0] = f"lir {max(_DATA_VERSION, _version_needed(module))}"
-    for key, array in printer.weights.items():
+    for key, array in weights.items():
         lines.append(f'data "{key}" {TensorType.of(array)} {base64.b64encode(array.tobytes()).decode()}')
     return "\n".join(lines) + "\n"
 
@@ -102,10 +107,12 @@ class Printer:
     """Prints a module as text.
 
     After `lines`, `weights` holds the constants that the text refers to, and `values` each value's name.
+    A `short` text gives a digest for every constant that would not fit a line, and not only for the large ones.
     """
 
-    def __init__(self, module: Graph) -> None:
-        self.module = module
+    def __init__(self, module: Graph, *, short: bool = False) -> None:
+        self.module, self._short = module, short
+        self.node: Node | None = None  # the node to which the latest line belongs
         self.weights: dict[str, Array] = {}
         self.values: dict[Value, str] = {}
         self._functions = Names()
@@ -131,8 +138,11 @@ class Printer:
             yield f"{indent}) {{"
         else:
             yield f"{indent}{head}({', '.join(params)}) {{"
+        owner = self.node
         for node in function.nodes:
+            self.node = node
             yield from self._node(node, indent + "  ", names)
+        self.node = owner
         results = [f"%{names[result]}" for result in function.results]
         if is_main:
             results = [f"{quoted(n)} = {r}" for n, r in zip(self.module.output_names, results, strict=True)]
@@ -167,7 +177,9 @@ class Printer:
 
     def _array(self, array: Array) -> str:
         if array.size <= LARGEST_INLINE_CONSTANT:
-            return array_text(array)
+            text = array_text(array)
+            if not self._short or len(text) <= _LONGEST_SHORT_CONSTANT:
+                return text
         key = weights_key(array)
         self.weights[key] = printed_weights[key] = array
         return f'weights("{key}")'
