@@ -35,7 +35,7 @@ def bench(
         raise click.BadParameter("it must be a number", param_hint="--seconds")
     from lstmc.workbench.bench import roofline
     from lstmc.workbench.bench.ablation import pass_gains
-    from lstmc.workbench.bench.benchmarking import kernel_speeds, model_speed, with_state
+    from lstmc.workbench.bench.benchmarking import fixed_seconds, kernel_speeds, model_speed, with_state
     from lstmc.workbench.bench.timing import duration_text, timed
 
     with output.progress("Measuring"):
@@ -43,16 +43,15 @@ def bench(
         model, compile_seconds = timed(source.compile)
         inputs = with_state(model, inputs, source.carry)
         speed = model_speed(model, inputs, source.carry, seconds)
-        kernels = kernel_speeds(model, inputs, seconds) if profile else []
+        kernels = sorted(kernel_speeds(model, inputs, seconds), key=lambda x: -x.seconds) if profile else []
+        fixed = fixed_seconds(model, inputs, source.carry, seconds / 4) if profile else 0.0
         gains = list(pass_gains(model, source.placed_options, inputs, source.carry, seconds)) if per_pass else []
 
     if as_json:
         results = {"shapes": {name: x.shape for name, x in inputs.items()}, "compile_seconds": compile_seconds}
-        records = [
-            {"origin": x.origin, "description": x.description, "calls": x.calls} | vars(x.speed) for x in kernels
-        ]
+        records = [vars(x) | {"gflops": x.gflops} for x in kernels]
         results |= {"passes": [vars(gain) for gain in gains]} if per_pass else {}
-        output.print_json(results | vars(speed) | ({"kernels": records} if profile else {}))
+        output.print_json(results | vars(speed) | ({"kernels": records, "fixed_seconds": fixed} if profile else {}))
         return
     if not input_files:
         output.say(output.random_inputs_note(source.seed, inputs))
@@ -64,6 +63,7 @@ def bench(
     if profile:
         output.say()
         _print_kernels(kernels)
+        output.say(f"Fixed cost of a call, outside its kernels: {duration_text(fixed)}")
     if per_pass:
         output.say()
         _print_gains(gains)
@@ -86,11 +86,13 @@ def _print_gains(gains: Sequence[Gain]) -> None:
 def _print_kernels(kernels: Sequence[KernelSpeed]) -> None:
     from lstmc.workbench.bench.timing import duration_text
 
-    total = sum(kernel.speed.seconds for kernel in kernels) or 1
+    total = sum(kernel.seconds for kernel in kernels) or 1
     rows = []
-    for kernel in kernels:
-        speed = kernel.speed
-        times = f"{kernel.calls:,}", duration_text(speed.seconds), f"{speed.seconds / total:.0%}"
-        rates = f"{speed.gflops:.1f}" if speed.flops else "", f"{speed.share_of_limit:.0%}"
-        rows.append((kernel.origin or "-", kernel.description, *times, *rates))
-    output.print_table(["Source", "Kernel", "Calls", "Time", "Of total", "GFLOP/s", "Of limit"], rows, text_columns=2)
+    for x in kernels:
+        times = f"{x.calls:,}", duration_text(x.seconds), f"{x.seconds / total:.0%}"
+        # The limit is timed too. A kernel that beats it has shown that the limit is its own speed.
+        share = "" if x.share_of_limit is None else f"{min(x.share_of_limit, 1):.0%}"
+        rates = f"{x.gflops:.1f}" if x.flops else "", share
+        rows.append((x.name, x.origin or "-", x.description, *times, *rates))
+    headings = ["Name", "Source", "Kernel", "Calls", "Time", "Of total", "GFLOP/s", "Of limit"]
+    output.print_table(headings, rows, text_columns=3)

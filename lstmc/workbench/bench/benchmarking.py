@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from lstmc.ir import ops
+from lstmc.compiler.compilation import compile
+from lstmc.ir import TensorType, ops
+from lstmc.ir.building.rewriting import builder_for
+from lstmc.ir.emitting.scope import parameters_like
 from lstmc.ir.types import Array
 from lstmc.runtime.model import Model
 from lstmc.runtime.reports import KernelTime
@@ -14,6 +17,8 @@ from lstmc.workbench.bench import roofline
 from lstmc.workbench.bench.timing import best_seconds
 from lstmc.workbench.bench.work import count_work
 from lstmc.workbench.recordings import play
+
+_CLOCK_SECONDS = 20e-9  # a kernel overlaps the readings of the clock around it, so no shorter time can be trusted
 
 
 @dataclass(frozen=True)
@@ -27,16 +32,26 @@ class Speed:
 
     @classmethod
     def of(cls, seconds: float, flops: int, float_equivalent: float, reads: list[tuple[int, int]]) -> Speed:
+        parts = [part for read in reads for part in roofline.through_caches(*read)]
         rate = 1 / seconds if seconds > 0 else 0.0
-        return cls(seconds, flops, flops * rate / 1e9, roofline.least_seconds(float_equivalent, reads) * rate)
+        return cls(seconds, flops, flops * rate / 1e9, roofline.least_seconds(float_equivalent, parts) * rate)
 
 
 @dataclass(frozen=True)
 class KernelSpeed:
+    """For one call of the model. The limit is that of the cores that share the kernel, and unknown if it skips rows."""
+
+    name: str
     origin: str
     description: str
     calls: int
-    speed: Speed
+    seconds: float
+    flops: int
+    share_of_limit: float | None
+
+    @property
+    def gflops(self) -> float:
+        return self.flops / self.seconds / 1e9 if self.seconds > 0 else 0.0
 
 
 def with_state(model: Model, inputs: Mapping[str, Array], carry: Mapping[str, str]) -> dict[str, Array]:
@@ -48,12 +63,7 @@ def with_state(model: Model, inputs: Mapping[str, Array], carry: Mapping[str, st
 
 
 def model_speed(model: Model, inputs: Mapping[str, Array], carry: Mapping[str, str], seconds: float) -> Speed:
-    """With `carry`, it times a stream that is fed the same frame again and again."""
-    call = partial(model.run, inputs)
-    if carry:
-        stream = model.stream(carry=carry, initial={name: inputs[name] for name in carry})
-        call = partial(stream.run, {name: array for name, array in inputs.items() if name not in carry})
-    call()
+    call = _call(model, inputs, carry)
     if any(node.binds or node.op is ops.WHILE for node in model.optimized.walk()):  # only a run tells its work
         products = [kernel for kernel in model.profile(inputs, seconds=0) if kernel.weight_bytes]
         totals = sum(x.flops for x in products), sum(x.flops / x.terms_per_lane for x in products)
@@ -62,18 +72,47 @@ def model_speed(model: Model, inputs: Mapping[str, Array], carry: Mapping[str, s
     return Speed.of(best_seconds(call, seconds), work.product_flops, work.float_equivalent, work.reads)
 
 
+def fixed_seconds(model: Model, inputs: Mapping[str, Array], carry: Mapping[str, str], seconds: float) -> float:
+    """What a call costs outside its kernels: Python, the checks of its inputs, and the allocation of its outputs.
+
+    It is measured on a model with the same interface, whose only kernels fill the outputs with zeros.
+    """
+    b, outputs = builder_for(model.optimized), model.run(inputs)
+    parameters_like(b, model.optimized.main)
+    empty = compile(b.module({name: b.zeros(TensorType.of(x)) for name, x in outputs.items()}), threads=1)
+    filling = sum(kernel.seconds for kernel in empty.profile(inputs, seconds=seconds / 2))
+    return max(0.0, best_seconds(_call(empty, inputs, carry), seconds / 2) - filling)
+
+
 def kernel_speeds(model: Model, inputs: Mapping[str, Array], seconds: float) -> list[KernelSpeed]:
-    """The slowest first."""
-    speeds = []
-    for kernel in sorted(model.profile(inputs, seconds=seconds), key=lambda kernel: -kernel.seconds):
-        if kernel.weight_bytes:
-            limits = kernel.flops / kernel.terms_per_lane, [_reads(kernel)]
-        else:  # any instruction takes the place of a multiply-add, which counts as two operations
-            moved = kernel.moved_bytes, kernel.moved_bytes // max(1, kernel.calls)
-            limits = 2 * kernel.flops * kernel.instructions_per_flop, [moved]
-        speed = Speed.of(kernel.seconds, kernel.flops, *limits)
-        speeds.append(KernelSpeed(kernel.origin, kernel.description, kernel.calls, speed))
-    return speeds
+    """In the plan's order."""
+    return [
+        KernelSpeed(x.name, x.origin, x.description, x.calls, x.seconds, x.flops, _share_of_limit(x))
+        for x in model.profile(inputs, seconds=seconds)
+    ]
+
+
+def _share_of_limit(kernel: KernelTime) -> float | None:
+    if kernel.skips_rows or not kernel.calls:
+        return None
+    if kernel.weight_bytes:
+        flops, (size, held) = kernel.flops / kernel.terms_per_lane, _reads(kernel)
+    else:
+        # The peak counts two operations for each multiply-add, and a core has up to twice as many vector ports.
+        flops = kernel.flops * kernel.instructions_per_flop
+        size, held = kernel.moved_bytes, kernel.moved_bytes // kernel.calls
+    least = roofline.least_seconds(flops, roofline.through_caches(size, held // kernel.threads)) / kernel.threads
+    return least / max(kernel.seconds, kernel.calls * _CLOCK_SECONDS)
+
+
+def _call(model: Model, inputs: Mapping[str, Array], carry: Mapping[str, str]) -> Callable[[], object]:
+    """One call, which has been made once already. With `carry`, it feeds a stream the same frame each time."""
+    call = partial(model.run, inputs)
+    if carry:
+        stream = model.stream(carry=carry, initial={name: inputs[name] for name in carry})
+        call = partial(stream.run, {name: array for name, array in inputs.items() if name not in carry})
+    call()
+    return call
 
 
 def _reads(kernel: KernelTime) -> tuple[int, int]:

@@ -35,6 +35,19 @@ def least_seconds(flops: float, reads: Iterable[tuple[float, int]]) -> float:
     return max(flops / fma_peak(), sum(size / read_bandwidth(held) for size, held in reads if size))
 
 
+def through_caches(size: float, held: int) -> list[tuple[float, int]]:
+    """The reads for `size` bytes of a working set of `held`, if each cache serves as much of it as fits there.
+
+    A kernel comes close to that by sweeping its weights in alternate directions.
+    """
+    target, reads, served = host_target(), [], 0
+    for capacity in (target.l1_bytes, target.l2_bytes):
+        fitting = max(served, min(held, capacity))
+        reads.append((size * (fitting - served) / max(1, held), capacity // 2))  # half of it is measured with no miss
+        served = fitting
+    return [*reads, (size * (held - served) / max(1, held), held)]
+
+
 @functools.cache
 def _bandwidth(working_set: int) -> float:
     call, size = probes.read_probe(working_set)
