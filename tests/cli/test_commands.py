@@ -122,7 +122,6 @@ def test_a_dumped_lir_file_runs_with_its_weights(cli, layer):
     assert_outputs(layer)
 
 
-@pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz is not installed")
 def test_dump_draws(cli):
     assert cli("dump --format dot").out.startswith("digraph")
     assert "<svg" in cli("dump --format svg").out
@@ -290,7 +289,7 @@ def test_constants_as_people_type_them():
             parse_constant("x", text)
 
 
-@pytest.mark.skipif(not shutil.which("dot") or not shutil.which("cc"), reason="it needs Graphviz and a C compiler")
+@pytest.mark.skipif(not shutil.which("cc"), reason="it needs a C compiler")
 def test_the_manuals_commands_run_and_it_names_every_option(cli, layer):
     page = (ROOT / "docs" / "cli.md").read_text(encoding="utf-8")
     lines = re.findall(r"(?m)^lstmc ([^#\n]+)", page)

@@ -3,142 +3,111 @@
 from __future__ import annotations
 
 import html
-import itertools
-import shutil
 import subprocess
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Mapping
 
 from lstmc.errors import Error
 from lstmc.ir import ops
-from lstmc.ir.graph import Function, Graph, Node, Value, carry_through
+from lstmc.ir.graph import Graph
+from lstmc.ir.text.diagram import Diagram, Part
 from lstmc.ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, DType, shape_text
 
 # Graphviz's layout takes minutes beyond this, and nobody could read the result.
 MOST_RENDERED_NODES = 3000
+MOST_DETAILED_NODES = 150
+_LAYOUT_SECONDS = 120
+
+# Graphviz runs in a process of its own, as it cannot be interrupted, and writes its warnings to standard error.
+_LAY_OUT = """
+import sys, pygraphviz
+sys.stdout.buffer.write(pygraphviz.AGraph(string=sys.stdin.buffer.read().decode()).draw(format=sys.argv[1], prog="dot"))
+"""
 
 _COLOURS = {FLOAT32: "#bfdbfe", FLOAT16: "#fed7aa", BFLOAT16: "#fbcfe8", FLOAT64: "#ddd6fe", BOOL: "#e5e7eb"}
 _INTEGER_COLOUR = "#bbf7d0"
 _FONT = 'fontname="Helvetica,Arial,sans-serif", fontsize=11'
-_CLUSTER_STYLES = {
-    "scan": 'style="rounded,filled", fillcolor="#fefce8", color="#ca8a04", penwidth=1.5, labelloc=t',
+_STYLES = {
+    "loop": 'style="rounded,filled", fillcolor="#fefce8", color="#ca8a04", penwidth=1.5, labelloc=t',
+    "fold": 'style="rounded,filled", fillcolor="#f0fdfa", color="#0d9488", penwidth=1.5, labelloc=t',
     "fused": 'style="rounded,filled,dashed", fillcolor="#f8fafc", color="#64748b", penwidth=1, labelloc=b',
-    "call": 'style="rounded", color="#64748b"',
+    "function": 'style="rounded", color="#64748b"',
+    "op": 'style="rounded,filled"',
+    "constant": "shape=note, style=filled",
+    **dict.fromkeys(("input", "output", "port"), "style=filled, penwidth=2"),
 }
+_CARRIED = ' [class=carried, style=dashed, color="#ca8a04", constraint=false]'
 _LONGEST_LABEL = 40
 
 
 def to_dot(module: Graph) -> str:
-    return "\n".join(_Drawing(module).lines) + "\n"
+    return "".join(f"{line}\n" for line in _lines(Diagram(module)))
 
 
 def render(module: Graph, image_format: str) -> bytes:
     """The picture as "svg" or "png"."""
-    program = shutil.which("dot")
-    if program is None:
-        raise Error(f"{image_format} pictures need Graphviz's `dot` program; install Graphviz, or use the dot format")
-    drawing = _Drawing(module)
-    if drawing.boxes > MOST_RENDERED_NODES:
-        raise Error(
-            f"the picture would have {drawing.boxes:,} nodes, and the limit is {MOST_RENDERED_NODES:,}; "
-            "draw the optimized stage, in which repeated steps are one loop, or use the dot format"
-        )
-    source = "\n".join(drawing.lines).encode(errors="replace")
-    done = subprocess.run([program, f"-T{image_format}"], input=source, capture_output=True, check=False)
+    return lay_out(Diagram(module), image_format)
+
+
+def overview(module: Graph) -> Diagram:
+    """A diagram that is compact if the module is too large to be read in full."""
+    whole = Diagram(module)
+    return whole if len(whole.boxes) <= MOST_DETAILED_NODES else Diagram(module, compact=True)
+
+
+def lay_out(diagram: Diagram, image_format: str = "svg") -> bytes:
+    """In an SVG picture, the element for `diagram.parts[n]` has the id `n{n}`."""
+    remedy = "draw the optimized stage, in which repeated steps are one loop, or use the dot format"
+    if (count := len(diagram.boxes)) > MOST_RENDERED_NODES:
+        raise Error(f"the picture would have {count:,} nodes, and the limit is {MOST_RENDERED_NODES:,}; {remedy}")
+    command = [sys.executable, "-P", "-c", _LAY_OUT, image_format]
+    source = "\n".join(_lines(diagram)).encode(errors="replace")
+    try:
+        done = subprocess.run(command, input=source, capture_output=True, check=False, timeout=_LAYOUT_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise Error(f"Graphviz did not lay out the picture within {_LAYOUT_SECONDS} seconds; {remedy}") from None
     if done.returncode:
-        raise Error(f"Graphviz could not draw the picture: {done.stderr.decode(errors='replace').strip()}")
+        cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise Error(f"Graphviz could not draw the picture: {cause}")
     return done.stdout
 
 
-class _Drawing:
-    """Each value is known by its source: the box that makes it, or None for a number written in place."""
-
-    def __init__(self, module: Graph) -> None:
-        self.boxes = 0
-        self.lines = [
-            "digraph module {",
-            f"graph [{_FONT}, nodesep=0.18, ranksep=0.28, labeljust=l, newrank=true, bgcolor=white];",
-            f'node [{_FONT}, shape=box, style="rounded,filled", color="#475569", margin="0.09,0.04", height=0.3];',
-            f'edge [{_FONT}, color="#475569", arrowsize=0.6];',
-        ]
-        # An edge that is written inside a cluster would pull both of its ends in.
-        self._edges: list[str] = []
-        self._clusters = itertools.count()
-        self._dtypes: dict[DType, None] = {}
-        for function in module.functions[:-1]:
-            self._open("call", f"@{function.name}")
-            self._whole(function, ["return"] * len(function.results))
-            self.lines.append("}")
-        self._whole(module.main, module.output_names)
-        keys = "".join(f'<td bgcolor="{_colour(dtype)}"> {dtype} </td>' for dtype in self._dtypes)
-        legend = [f'label=<<table border="0" cellspacing="4"><tr>{keys}</tr></table>>;'] if keys else []
-        self.lines += [*self._edges, *legend, "}"]
-
-    def _whole(self, function: Function, result_names: Sequence[str]) -> None:
-        params: list[str | None] = [self._terminal(param.name or "parameter", param) for param in function.params]
-        sources = carry_through(function, params, self._node)
-        for name, value, source in zip(result_names, function.results, sources, strict=True):
-            self._edge(source, self._terminal(name, value))
-
-    def _node(self, node: Node, operands: Sequence[str | None]) -> Sequence[str | None]:
-        if node.op in ops.LOOPS:
-            return self._scan(node, operands)
-        if node.op is ops.FUSED:
-            self._open("fused", "fused")
-            results = carry_through(node.attrs["body"], operands, self._node)
-            self.lines.append("}")
-            return results
-        if node.op is ops.CONSTANT:
-            if _number(node.result):
-                return [None]
-            return [self._box(node.result.name or "constant", node.results, "shape=note, style=filled")]
-        title = f"call @{node.body.name}" if node.body else node.op.name
-        title = " ".join([title, *filter(None, map(_number, node.operands))])
-        box = self._box(title, node.results, bold=node.op.kind is ops.Kind.CONTRACTION)
-        for source in dict.fromkeys(operands):
-            self._edge(source, box)
-        return [box] * len(node.results)
-
-    def _scan(self, node: Node, operands: Sequence[str | None]) -> Sequence[str | None]:
-        body = node.attrs["body"]
-        consts, initial, xs = ops.split_scan_inputs(node, operands)
-        _, carry_params, x_params = ops.split_scan_inputs(node, body.params)
-        self._open("scan", f"{node.op}, {node.attrs['length']} steps{' in reverse' * node.attrs['reverse']}")
-        carries = [self._terminal(f"carry {param.name}".strip(), param) for param in carry_params]
-        rows = [self._terminal(f"{param.name or 'x'}[t]", param) for param in x_params]
-        results = carry_through(body, [*consts, *carries, *rows], self._node)
-        self.lines.append("}")
-        for source, box in zip([*initial, *xs], [*carries, *rows], strict=True):
-            self._edge(source, box)
-        for source, box in zip(results, carries, strict=False):
-            self._edge(source, box, 'style=dashed, color="#ca8a04", constraint=false')
-        return results
-
-    def _open(self, kind: str, title: str) -> None:
-        self.lines.append(f"subgraph cluster_{next(self._clusters)} {{")
-        self.lines.append(f"graph [label=<<b>{_escaped(title)}</b>>, {_CLUSTER_STYLES[kind]}];")
-
-    def _terminal(self, name: str, value: Value) -> str:
-        return self._box(name, [value], "style=filled, penwidth=2", bold=True)
-
-    def _box(self, title: str, values: Sequence[Value], style: str = "", *, bold: bool = False) -> str:
-        self.boxes += 1
-        self._dtypes.update(dict.fromkeys(value.dtype for value in values))
-        heading = f"<b>{_escaped(title)}</b>" if bold else _escaped(title)
-        shapes = _escaped(" ".join(shape_text(value.shape) for value in values))
-        label = f'label=<{heading}<br/><font point-size="9">{shapes}</font>>'
-        colour = f'fillcolor="{_colour(values[0].dtype) if values else "white"}"'
-        self.lines.append(f"n{self.boxes} [{', '.join(filter(None, [label, colour, style]))}];")
-        return f"n{self.boxes}"
-
-    def _edge(self, source: str | None, target: str, style: str = "") -> None:
-        if source:
-            self._edges.append(f"{source} -> {target}{style and f' [{style}]'};")
+def _lines(diagram: Diagram) -> Iterator[str]:
+    names = {part: f"n{number}" for number, part in enumerate(diagram.parts)}
+    yield "digraph module {"
+    yield f"graph [{_FONT}, nodesep=0.18, ranksep=0.28, labeljust=l, newrank=true, bgcolor=white];"
+    if len(diagram.boxes) > MOST_DETAILED_NODES:
+        yield "graph [nslimit=2, mclimit=0.3];"  # fewer rounds of improvement
+    yield f'node [{_FONT}, shape=box, color="#475569", margin="0.09,0.04", height=0.3];'
+    yield f'edge [{_FONT}, color="#475569", arrowsize=0.6];'
+    yield from _members(diagram.root, names)
+    # An edge that is written inside a cluster would pull both of its ends in.
+    yield from (f"{names[x.source]} -> {names[x.target]}{_CARRIED * x.is_carried};" for x in diagram.arrows)
+    dtypes = dict.fromkeys(value.dtype for box in diagram.boxes for value in box.values)
+    if keys := "".join(f'<td bgcolor="{_colour(dtype)}"> {dtype} </td>' for dtype in dtypes):
+        yield f'label=<<table border="0" cellspacing="4"><tr>{keys}</tr></table>>;'
+    yield "}"
 
 
-def _number(value: Value) -> str:
-    """The text of a constant that has one element."""
-    array = value.constant
-    return "" if array is None or array.size != 1 else f"({float(array.reshape(())):.4g})"
+def _members(cluster: Part, names: Mapping[Part, str]) -> Iterator[str]:
+    for part in cluster.members.values():
+        style = f"id={names[part]}, class={part.kind}, {_STYLES[part.kind]}"
+        if part.is_box:
+            colour = _colour(part.values[0].dtype) if part.values else "white"
+            yield f'{names[part]} [label=<{_label(part)}>, fillcolor="{colour}", {style}];'
+        else:
+            yield f"subgraph cluster_{names[part]} {{"
+            yield f"graph [label=<<b>{_escaped(part.title)}</b>>, {style}];"
+            yield from _members(part, names)
+            yield "}"
+
+
+def _label(box: Part) -> str:
+    is_product = any(node.op is ops.MATMUL for node in box.nodes)
+    is_bold = is_product or box.kind not in ("op", "constant")
+    heading = f"<b>{_escaped(box.title)}</b>" if is_bold else _escaped(box.title)
+    shapes = f"{box.copies:,} of " * (box.copies > 1) + " ".join(shape_text(value.shape) for value in box.values)
+    return f'{heading}<br/><font point-size="9">{_escaped(shapes)}</font>'
 
 
 def _colour(dtype: DType) -> str:
@@ -147,5 +116,6 @@ def _colour(dtype: DType) -> str:
 
 def _escaped(text: str) -> str:
     """Names come from the model, and Graphviz reads both markup and backslashes in a label."""
-    shown = text if len(text) <= _LONGEST_LABEL else f"...{text[3 - _LONGEST_LABEL :]}"
+    half = _LONGEST_LABEL // 2
+    shown = text if len(text) <= _LONGEST_LABEL else f"{text[: half - 1]}…{text[-half:]}"
     return html.escape("".join(c if c.isprintable() else "?" for c in shown)).replace("\\", "\\\\") or " "
