@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from lstmc.passes.runner import Stage
 
 _GRAPH_STAGES = ("graph", "optimized")
-_PICTURE_SUFFIXES = {".dot": "dot", ".gv": "dot", ".svg": "svg", ".png": "png"}
+_FORMATS = {".dot": "dot", ".gv": "dot", ".svg": "svg", ".png": "png", ".html": "html", ".htm": "html"}
 
 
 @click.command()
@@ -36,12 +36,18 @@ _PICTURE_SUFFIXES = {".dot": "dot", ".gv": "dot", ".svg": "svg", ".png": "png"}
 @click.option(
     "--format",
     "form",
-    type=click.Choice(["text", "lir", "dot", "svg", "png"], case_sensitive=False),
+    type=click.Choice(["text", "lir", "dot", "svg", "png", "html"], case_sensitive=False),
     help="By default text, or what the name given to -o implies. lir is text that holds its weights, for a pipe.",
 )
 @click.option(
-    "-o", "--output", "destination", type=options.PATH, metavar="FILE", help="A .lir file gets its weights too."
+    "-o",
+    "--output",
+    "destination",
+    type=options.PATH,
+    metavar="FILE",
+    help="A .lir file gets its weights too; an .html file is a page that shows every stage.",
 )
+@options.inputs
 @options.source
 def dump(
     source: Source,
@@ -53,11 +59,13 @@ def dump(
     remarks: bool,
     form: str | None,
     destination: Path | None,
+    input_files: Sequence[str],
     as_json: bool,
 ) -> None:
-    """Show the program at any stage, as text or as a picture.
+    """Show the program at any stage, as text or as a picture, or all stages on one page.
 
     --after-each follows the passes that lead to the stage; where there are none, the compiler's own.
+    -o page.html links the passes, the graph, the plan and the code, and times each kernel on the inputs.
     """
     from lstmc.compiler.driver import Compiler
     from lstmc.ir.text import picture
@@ -66,8 +74,16 @@ def dump(
     from lstmc.passes.remarks import listening
     from lstmc.workbench.listings import history, listings_after_each, node_count, remark_records, remarks_text
 
-    is_cross = target is not None or cpu is not None
-    stage = stage or ("asm" if is_cross else "optimized" if source.chooses_passes else "graph")
+    suffix = destination.suffix.lower() if destination else ""
+    is_page = (form or _FORMATS.get(suffix)) == "html"
+    if is_page and (stage or after_each or diff or remarks):
+        raise click.UsageError(
+            "a page shows every stage, diff and remark; leave out the options that choose among them"
+        )
+    if input_files and not is_page:
+        raise click.UsageError("only a page runs the model; add -o page.html, or leave out --input")
+    is_cross = not is_page and (target is not None or cpu is not None)
+    stage = stage or ("asm" if is_cross else "optimized" if is_page or source.chooses_passes else "graph")
     if is_cross and stage in _GRAPH_STAGES:
         raise click.UsageError(f"the {stage} stage is the same for every target; use --stage costs, plan, llvm or asm")
     if source.chooses_passes and stage == "graph" and not (after_each or diff or remarks):
@@ -77,8 +93,7 @@ def dump(
     holds_weights = form == "lir" or (not destination and not as_json and output.goes_to(".lir"))
     form = "text" if form == "lir" else form
     after_each |= diff
-    suffix = destination.suffix.lower() if destination else ""
-    form = form or _PICTURE_SUFFIXES.get(suffix, "text")
+    form = form or _FORMATS.get(suffix, "text")
     saves = suffix in (".lir", ".onnx")
     if stage not in _GRAPH_STAGES and (form != "text" or saves):
         raise click.UsageError(f"the {stage} stage is plain text; pictures and .lir files show graph or optimized")
@@ -95,12 +110,20 @@ def dump(
         loaded = source.loaded  # which runs the plugins
         follows_pipeline = not source.passes or bool(split(source.passes)[1]) or source.chooses_passes
         optimize = stage != "graph" or ((after_each or remarks) and follows_pipeline)
-        with listening() if remarks else contextlib.nullcontext(list["Remark"]()) as heard:
+        with listening() if remarks or is_page else contextlib.nullcontext(list["Remark"]()) as heard:
             steps = history(loaded, source.passes, source.options, optimize=optimize)
         module = steps[-1].module
         if destination and saves:
             module.save(destination)
             content = None
+        elif is_page:
+            from lstmc.workbench.page import to_html
+            from lstmc.workbench.page.content import gather
+
+            inputs = source.inputs(input_files, recording=False)
+            content = to_html(
+                gather(Path(source.title).name, steps, source.options, inputs, source.carry, target, cpu)
+            ).encode()
         elif form in ("svg", "png"):
             content = picture.render(module, form)
         elif form == "dot":
@@ -111,8 +134,9 @@ def dump(
                 parts.append(remarks_text(heard))
             if stage not in _GRAPH_STAGES:
                 parts.append(Compiler(module, replace(source.options, optimizes=False)).dump(stage, target, cpu))
-            as_text = print_with_weights if holds_weights else str
-            content = "\n".join(parts or [as_text(module)]).encode()
+            if not parts and (holds_weights or destination or output.is_redirected()):
+                parts = [print_with_weights(module, short=not holds_weights)]
+            content = "\n".join(parts or [str(module)]).encode()
     if destination and content is not None:
         write_atomically({destination: content})
 

@@ -41,14 +41,24 @@ def _is_terminal(stream: TextIO | None) -> bool:
     return stream is not None and stream.isatty()
 
 
+def is_redirected() -> bool:
+    """Whether standard output goes to a pipe or a file, from which another process may read it."""
+    return stat.S_ISFIFO(mode := _output_mode()) or stat.S_ISREG(mode)
+
+
+def _output_mode() -> int:
+    try:
+        return os.fstat(sys.stdout.fileno()).st_mode
+    except (AttributeError, OSError, ValueError):  # it is closed, or has no descriptor
+        return 0
+
+
 def goes_to(suffix: str) -> bool:
     """Whether `>` sends standard output to such a file. Where the system does not tell its name, any file counts."""
-    try:
-        is_file = stat.S_ISREG(os.fstat(descriptor := sys.stdout.fileno()).st_mode)
-    except (AttributeError, OSError, ValueError):  # it is closed, or has no descriptor
+    if not stat.S_ISREG(_output_mode()):
         return False
-    link = f"/proc/self/fd/{descriptor}"
-    return is_file and (not os.path.islink(link) or os.readlink(link).lower().endswith(suffix))
+    link = f"/proc/self/fd/{sys.stdout.fileno()}"
+    return not os.path.islink(link) or os.readlink(link).lower().endswith(suffix)
 
 
 def say(text: str = "", colour: str | None = None) -> None:

@@ -44,10 +44,13 @@ def is_heard() -> bool:
 
 
 @contextlib.contextmanager
-def speaking(author: str) -> Iterator[None]:
-    token = _author.set(author)
+def speaking(author: str) -> Iterator[list[Remark]]:
+    """Gives a list that, once the block ends, holds the remarks that were heard within it."""
+    token, heard, own = _author.set(author), _heard.get(), list[Remark]()
+    start = len(heard or ())
     try:
-        yield
+        yield own
+        own += heard[start:] if heard else []
     finally:
         _author.reset(token)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from lstmc.errors import Error, IRError
 from lstmc.ir.building.verifier import verify_module
 from lstmc.ir.module import Module
 from lstmc.passes.registry import PassList, resolve
-from lstmc.passes.remarks import speaking
+from lstmc.passes.remarks import Remark, speaking
 from lstmc.support.arguments import explained
 
 
@@ -23,11 +23,12 @@ class PassError(Error):
 
 
 class Stage(NamedTuple):
-    """What one pass gave, and how long it took."""
+    """What one pass gave, how long it took, and what it said if anybody listened."""
 
     name: str
     module: Module
     seconds: float
+    remarks: Sequence[Remark] = ()
 
 
 @explained
@@ -48,7 +49,7 @@ def stages(module: Module, passes: PassList, *, verify: bool = False) -> Iterato
     for step in resolve(passes):
         start = time.perf_counter()
         try:
-            with speaking(step.name):
+            with speaking(step.name) as remarks:
                 module = step.function(module)
             seconds = time.perf_counter() - start
             if not isinstance(module, Module):
@@ -58,7 +59,7 @@ def stages(module: Module, passes: PassList, *, verify: bool = False) -> Iterato
         except (Exception, SystemExit) as error:  # a pass that exits would make `verify` seem to succeed
             raise _failure(step.name, earlier, error) from error
         earlier.append(step.name)
-        yield Stage(step.name, module, seconds)
+        yield Stage(step.name, module, seconds, remarks)
 
 
 def expect_module(module: object) -> None:

@@ -252,7 +252,7 @@ class _PipelineCheck:
         for index, step in enumerate(passes):
             note(stage=step.name)
             with time_limit():
-                name, after, _ = next(results)
+                name, after, *_ = next(results)
             if index < len(leading):
                 if any(after is earlier for earlier in earlier_results):
                     return  # the pass returns a module that was made beforehand, whatever it is given
