@@ -13,12 +13,14 @@ import threading
 import time
 import types
 
+import networkx
 import numpy as np
 import pytest
 
 import lstmc
 from lstmc import ops
 from lstmc.support.guards import Reachable
+from tests.work import calls_made
 
 X = np.ones(2, "float32")
 LARGE = 20_000
@@ -386,3 +388,12 @@ def test_a_dynamic_size_is_not_looked_up_or_counted_to(ask):
 )
 def test_a_dynamic_size_answers_as_an_integer(ask):
     assert lstmc.jit(lambda x: x * ask(x.shape[0]), dynamic={"x": {0: "T"}})(X)[0] == ask(2)
+
+
+def test_a_call_into_a_large_package_adds_little_work():
+    def f(x):
+        return x * len(networkx.path_graph(3))
+
+    fast = lstmc.jit(f)
+    assert fast(np.float32(2)) == 6
+    assert calls_made(fast, np.float32(2)) < 2000

@@ -33,6 +33,7 @@ from lstmc.support.guards.randomness import generator_state, global_generators, 
 
 # The globals of these packages are taken to be constant.
 _LIBRARIES = sys.stdlib_module_names | {"lstmc", "matplotlib", "ml_dtypes", "numpy", "pandas", "scipy", "torch"}
+_INSTALLED = {"site-packages", "dist-packages"}
 _REFLECTION = {"getattr", "hasattr", "vars", "attrgetter", "__dict__"}
 _WRITES = {"append", "appendleft", "extend", "add"}
 _LAYOUT = {"shape", "dtype", "ndim", "size", "__len__"}
@@ -156,7 +157,7 @@ class Reachable:
     def _escape(self, value: Any) -> None:
         if value is _MISSING or type(value) in SCALARS or isinstance(value, np.generic) or self._opaque(value):
             return
-        if not self._is_new(id(value), value):
+        if value is sys.modules or not self._is_new(id(value), value):  # that table leads to all the code there is
             return
         if (state := generator_state(value)) is not None:
             self._generators.append((value, state))
@@ -213,14 +214,27 @@ class Reachable:
                 self._follow(instance, path.steps)
 
     def _global(self, namespace: dict[str, Any], path: Path) -> Any:
-        if path.scope == "import":
+        if path.scope == "import" and not self._is_dependency(namespace):
             with contextlib.suppress(ImportError):
                 name = importlib.util.resolve_name(path.name, namespace.get("__package__"))
                 self._pending.append(sys.modules.get(name.partition(".")[0]))
                 return sys.modules.get(name, _MISSING)
-        elif path.name in namespace:
-            return self._read(namespace, ("item", path.name), namespace.get, path.name, _MISSING)
+        elif path.scope != "import" and path.name in namespace:
+            # The search does not go on through a dependency's code, which may lead to thousands of functions.
+            is_code = callable(namespace[path.name]) or isinstance(namespace[path.name], ModuleType)
+            if not is_code or not self._is_dependency(namespace):
+                return self._read(namespace, ("item", path.name), namespace.get, path.name, _MISSING)
         return _MISSING
+
+    def _is_dependency(self, namespace: dict[str, Any]) -> bool:
+        """Whether these are the globals of an installed package other than those of the roots."""
+        is_installed = not _INSTALLED.isdisjoint(str(namespace.get("__file__")).split(os.sep))
+        return is_installed and _package(namespace.get("__name__")) not in self._packages
+
+    @cached_property
+    def _packages(self) -> set[str]:
+        functions = (inspect.unwrap(getattr(root, "func", root)) for root in self._roots if callable(root))
+        return {_package(getattr(function, "__module__", None)) for function in functions}
 
     def _guard_layout(self, value: Any) -> None:
         self._guards[id(value), "layout"] = equal_to_now(attrgetter("shape", "dtype"), value)
