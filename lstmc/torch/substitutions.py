@@ -45,6 +45,21 @@ def _recurrent_shapes(x: Tensor, state: list[Tensor], *settings: Any) -> list[Te
 
 _operators.impl("recurrent", _recurrent_shapes, "Meta")
 
+# PyTorch's own operator takes a plain integer for the length, which would fix the size that it came from.
+_operators.define(
+    "istft(Tensor x, int n_fft, int? hop_length=None, int? win_length=None, Tensor? window=None, bool center=True, "
+    "bool normalized=False, bool? onesided=None, SymInt? length=None, bool return_complex=False) -> Tensor"
+)
+
+
+def _signal_shape(x: Tensor, n_fft: int, hop: Any = None, *settings: Any) -> Tensor:
+    center, length = (settings[place] if place < len(settings) else usual for place, usual in ((2, True), (5, None)))
+    covered = (x.shape[-1] - 1) * (hop or n_fft // 4) + (n_fft % 2 if center else n_fft)
+    return x.new_empty(*x.shape[:-2], covered if length is None else length, dtype=x.dtype.to_real())
+
+
+_operators.impl("istft", _signal_shape, "Meta")
+
 
 class Substitutions(torch.overrides.TorchFunctionMode):
     """Keeps recurrent layers whole, and makes the effect of `detach`, `.data` and `no_grad` an operator."""
@@ -81,6 +96,8 @@ class Substitutions(torch.overrides.TorchFunctionMode):
             self._stopped.pop(args[0])[0].add_((kwargs["min"] - args[0]).relu())
         if not torch.is_grad_enabled():
             args, kwargs = optree.tree_map(self._stop, (args, kwargs))  # type: ignore[arg-type]
+        if func is torch.istft and args:
+            return torch.ops.lstmc.istft(*args, **kwargs)
         if mode := _CELLS.get(func):
             return _cell(mode, *args, **kwargs)
         if func is torch._pack_padded_sequence:

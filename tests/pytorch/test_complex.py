@@ -9,7 +9,8 @@ from lstmc.torch.sizes import Trace  # noqa: E402
 from tests.pytorch.agreement import Applied, assert_agrees, built  # noqa: E402
 
 
-def test_a_complex_mask_between_stft_and_istft():
+def test_a_complex_mask_between_stft_and_istft(monkeypatch):
+    monkeypatch.setattr(Trace, "exact", None)  # one trace must serve both sizes
     assert_agrees(*built("complex_mask"))
 
 

@@ -269,7 +269,7 @@ def _to_reals(x: Any, dim: Sequence[int], normalization: int, points: Any) -> An
     return _transformed(y, dim[-1], points, normalization, inverse=True)[..., 0]
 
 
-@_on_pairs("istft")
+@_on_pairs("istft lstmc::istft")
 def _inverse_spectrogram(x: Any, *args: Any, **kwargs: Any) -> Any:
     return ops.fft.istft(x, *args, **kwargs)
 
