@@ -62,6 +62,16 @@ class Sliding:
         return replace(self, before=before, after=total - before)
 
 
+def same_padded(b: Builder, x: Value, axes: Sequence[Sliding], *, odd_last: bool = True) -> list[Sliding]:
+    """Add the padding with which the kernel takes one position for each stride that an axis of `x` begins."""
+
+    def same(axis: Sliding, length: Dim) -> Sliding:
+        total = (dims.ceil_divide(length, axis.stride) - 1) * axis.stride + axis.span - length
+        return axis.centred(b.sizes.simplify(dims.maximum(total, 0)), odd_last=odd_last)
+
+    return list(map(same, axes, b.shape(x)[2:]))
+
+
 def padded(b: Builder, x: Value, axes: Sequence[Sliding], first: int, fill: float = 0) -> Value:
     for index, axis in enumerate(axes, first):
         x = b.pad(x, index, axis.before, axis.after, fill)

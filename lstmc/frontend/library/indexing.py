@@ -31,3 +31,17 @@ def flat_indices(b: Builder, x: Value, indices: Value, axis: int) -> Value:
 def take_along_axis(b: Builder, x: Value, indices: Value, axis: int) -> Value:
     """The result has the shape of `indices`, which are int64 and within range."""
     return b.gather(b.reshape(x, (x.type.size,)), flat_indices(b, x, indices, axis))
+
+
+def reversed_prefixes(b: Builder, x: Value, lengths: Value, batch_axis: int, time_axis: int, what: str) -> Value:
+    """Reverse as many steps of each sequence as its int64 length counts. The two axes are 0 and 1, in either order."""
+    if x.rank < 2 or batch_axis == time_axis or not b.sizes.match_shapes(lengths.shape, (x.shape[batch_axis],)):
+        raise IRError(f"{what}, {lengths.type}, does not fit the input, {x.type}, and its batch and time axes")
+    steps = x.shape[time_axis]
+    in_range = b.and_(b.ge(lengths, 0), b.le(lengths, b.dim(steps)))
+    message = f"{b.origin}: {what} holds a length below 0 or above the number of steps"
+    ends = b.expand_dims(b.check(in_range, lengths, "length", message), time_axis)
+    times = b.expand_dims(b.iota(steps), batch_axis)
+    sources = b.select(b.lt(times, ends), b.sub(b.sub(ends, 1), times), times)
+    rows = b.reshape(x, (x.shape[0] * x.shape[1], *x.shape[2:]))
+    return b.gather(rows, flat_indices(b, sources, sources, time_axis))

@@ -8,18 +8,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
-import numpy as np
 import onnx
 
 from lstmc.errors import Error
-from lstmc.ir.building.builder import Builder, normal_axis
+from lstmc.frontend.library.static_values import StaticsBuilder
+from lstmc.ir.building.builder import normal_axis
 from lstmc.ir.calling.signature import name_list
 from lstmc.ir.graph import Value
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.sizes import Sizes, is_found
 from lstmc.ir.types import INT64, Array, is_float
-from lstmc.passes.cleanup.statics import Statics
 from lstmc.passes.loops.induction import StepValues
 from lstmc.support.limits import MAX_RANK
 
@@ -117,7 +116,7 @@ class LoopState:
     is_consulted: bool = False  # whether the body's types depend on either
 
 
-class OnnxBuilder(Builder):
+class OnnxBuilder(StaticsBuilder):
     """The builder that ONNX operators emit into.
 
     `opset` and `wanted` describe the node in hand. `wanted` says which of its outputs are read.
@@ -129,8 +128,6 @@ class OnnxBuilder(Builder):
         super().__init__(sizes, parent)
         self.outer = parent
         self.root: OnnxBuilder = parent.root if parent else self
-        self.captures: dict[Value, Value] = parent.captures if parent else {}
-        self.statics: Statics = parent.statics if parent else Statics(self.sizes, self.captures)
         self.open_sizes: dict[Dim, Error] = parent.open_sizes if parent else {}  # each with its refusal
         self.max_steps: int | None = parent.max_steps if parent else max_steps
         # If it is a list, a node that fails is noted there, and those that do not need its results are still tried.
@@ -149,12 +146,6 @@ class OnnxBuilder(Builder):
             yield
         finally:
             self.opset, self.wanted = outer
-
-    def _localize(self, value: Value) -> Value:
-        local = super()._localize(value)
-        if local is not value:
-            self.captures[local] = value
-        return local
 
     def read(self, item: Item) -> Item:
         if not isinstance(item, Partial):
@@ -249,12 +240,6 @@ class OnnxBuilder(Builder):
         if not self.sizes.match(value.type.size, 1):
             raise Error(f"{what} must be a single value, but is {value.type}")
         return self.reshape(value, ())
-
-    def vector(self, sizes: Sequence[Dim]) -> Value:
-        """Sizes as an int64 tensor."""
-        if all(isinstance(size, int) for size in sizes):
-            return self.constant(np.array(sizes, np.int64))
-        return self.stack([self.dim(size) for size in sizes])
 
     def is_given_on_entry(self, value: Value) -> bool:
         return not self.outer and not any(is_float(param.dtype) for param in self.statics.causes(value)[0])

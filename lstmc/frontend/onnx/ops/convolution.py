@@ -36,11 +36,7 @@ def sliding(
 
 
 def auto_padded(b: OnnxBuilder, x: Value, axes: list[Sliding], auto: AutoPad) -> list[Sliding]:
-    def same(axis: Sliding, length: Dim) -> Sliding:
-        total = (dims.ceil_divide(length, axis.stride) - 1) * axis.stride + axis.span - length
-        return axis.centred(b.sizes.simplify(dims.maximum(total, 0)), odd_last=auto == "SAME_UPPER")
-
-    return list(map(same, axes, b.shape(x)[2:])) if auto.startswith("SAME") else axes
+    return convolution.same_padded(b, x, axes, odd_last=auto == "SAME_UPPER") if auto.startswith("SAME") else axes
 
 
 def _kernel(b: OnnxBuilder, weight: Value, declared: Ints) -> Sequence[Dim]:

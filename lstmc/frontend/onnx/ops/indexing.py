@@ -107,16 +107,7 @@ def _scatter(b: OnnxBuilder, rows: Value, indices: Value, updates: Value, reduct
 def reverse_sequence(
     b: OnnxBuilder, x: Value, lengths: Value, *, batch_axis: Literal[0, 1] = 1, time_axis: Literal[0, 1] = 0
 ) -> Value:
-    if x.rank < 2 or batch_axis == time_axis or not b.sizes.match_shapes(lengths.shape, (x.shape[batch_axis],)):
-        raise Error(f"sequence_lens, {lengths.type}, does not fit the input, {x.type}, and its batch and time axes")
-    steps = x.shape[time_axis]
-    in_range = b.and_(b.ge(lengths, 0), b.le(lengths, b.dim(steps)))
-    message = f"{b.origin}: sequence_lens holds a length below 0 or above the number of steps"
-    ends = b.expand_dims(b.check(in_range, lengths, "length", message), time_axis)
-    times = b.expand_dims(b.iota(steps), batch_axis)
-    sources = b.select(b.lt(times, ends), b.sub(b.sub(ends, 1), times), times)
-    rows = b.reshape(x, (x.shape[0] * x.shape[1], *x.shape[2:]))
-    return b.gather(rows, indexing.flat_indices(b, sources, sources, time_axis))
+    return indexing.reversed_prefixes(b, x, lengths, batch_axis, time_axis, "sequence_lens")
 
 
 def _true_positions(b: OnnxBuilder, mask: Value) -> Value:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lstmc.errors import Error
+from lstmc.frontend.library.quantisation import centred, quantise, quantise_by_range, shaped_like
 from lstmc.frontend.onnx.builder import OnnxBuilder
 from lstmc.frontend.onnx.reading import element_type
 from lstmc.frontend.onnx.registry import function_of, operator
@@ -17,34 +18,12 @@ from lstmc.ir import Value
 from lstmc.ir.building.builder import normal_axis
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import splice
-from lstmc.ir.types import FLOAT32, FLOAT64, INT32, UINT8, DType, computation_dtype, is_float, is_integer
+from lstmc.ir.types import FLOAT32, FLOAT64, INT32, UINT8, DType, computation_dtype, is_float
 from lstmc.passes.precision.integers import BYTES
 
 _WIDTHS = "no 2-bit, 4-bit or float8 types"
 
 _microsoft = functools.partial(operator, standard=False)
-
-
-def quantise(b: OnnxBuilder, scaled: Value, zero: Value | None, dtype: DType) -> Value:
-    """Round `scaled`, which is in steps already, and saturate."""
-    if not is_integer(dtype) or dtype.itemsize > 2:
-        raise Error(f"the quantised type is {dtype}, but must be an integer of 8 or 16 bits")
-    steps = b.round(b.cast(scaled, computation_dtype(scaled.dtype)))
-    return b.cast(b.add(steps, b.cast(zero, steps.dtype)) if zero else steps, dtype)
-
-
-def centred(b: OnnxBuilder, x: Value, zero: Value | None, dtype: DType = FLOAT32) -> Value:
-    """`x - zero`, as floats."""
-    if not is_integer(x.dtype) or (zero and zero.dtype != x.dtype):
-        found = f"{x.type} and {zero.type}" if zero else x.type
-        raise Error(f"a quantised tensor and its zero point must be integers of one type, not {found}")
-    return _within(b, b.sub(b.cast(x, dtype), b.cast(zero, dtype)), x) if zero else b.cast(x, dtype)
-
-
-def _within(b: OnnxBuilder, result: Value, x: Value) -> Value:
-    if b.shape(result) != b.shape(x):
-        raise Error(f"a scale or a zero point has more elements along an axis than its tensor, {x.type}")
-    return result
 
 
 def _along(b: OnnxBuilder, parameter: Value, x: Value, axis: int) -> Value:
@@ -142,10 +121,7 @@ def microsoft_dequantize(b: OnnxBuilder, x: Value, scale: Value, zero: Value | N
 def dynamic_quantize_linear(b: OnnxBuilder, x: Value) -> list[Value]:
     if x.dtype != FLOAT32:
         raise Error(f"it takes float32, not {x.type}")
-    low, high = b.minimum(b.reduce_min(x), 0), b.maximum(b.reduce_max(x), 0)
-    scale = b.select(b.eq(low, high), 1, b.div(b.sub(high, low), 255))
-    zero = quantise(b, b.div(b.neg(low), scale), None, UINT8)
-    return [quantise(b, b.div(x, scale), zero, UINT8), scale, zero]
+    return list(quantise_by_range(b, x))
 
 
 def _by_row(b: OnnxBuilder, parameter: Value | None, left: Value) -> Value | None:
@@ -195,7 +171,7 @@ def _conv(
 def _requantised(b: OnnxBuilder, sums: Value, scale: Value, y_scale: Value, y_zero: Value) -> Value:
     """The scales meet first, so that each sum needs one multiplication."""
     y_scale = b.cast(b.scalar(y_scale, "the result's scale"), FLOAT32)
-    scaled = _within(b, b.mul(sums, b.div(scale, y_scale)), sums)
+    scaled = shaped_like(b, b.mul(sums, b.div(scale, y_scale)), sums)
     return quantise(b, scaled, b.scalar(y_zero, "the result's zero point"), y_zero.dtype)
 
 
@@ -271,7 +247,7 @@ def qgemm(
         raise Error(f"it takes two matrices, not {x.type} and {w.type}")
     x, w = b.transpose(x) if transA else x, b.transpose(w) if transB else w
     sums = _matmul(b, x, x_zero, w, w_zero, FLOAT32)
-    sums = _within(b, b.add(sums, centred(b, bias, None)), sums) if bias else sums
+    sums = shaped_like(b, b.add(sums, centred(b, bias, None)), sums) if bias else sums
     scale = _matmul_scale(b, x, b.mul(x_scale, alpha), w, w_scale)
     if y_scale and y_zero:
         return _requantised(b, sums, scale, y_scale, y_zero)
@@ -312,8 +288,8 @@ def matmul_integer_to_float(
         scale = b.reshape(scale, ())
     elif by_column and x.rank == 1 < scale.rank:  # the product has no axis of rows
         scale = b.squeeze(scale, -2)
-    y = _within(b, b.mul(y, scale), y)
-    return b.cast(_within(b, b.add(y, b.cast(bias, FLOAT32)), y) if bias else y, x_scale.dtype)
+    y = shaped_like(b, b.mul(y, scale), y)
+    return b.cast(shaped_like(b, b.add(y, b.cast(bias, FLOAT32)), y) if bias else y, x_scale.dtype)
 
 
 @_microsoft("com.microsoft.DynamicQuantizeMatMul")

@@ -8,9 +8,10 @@ from typing import Any, Literal
 
 from lstmc.errors import Error
 from lstmc.frontend.library import pooling
+from lstmc.frontend.library.quantisation import quantise
 from lstmc.frontend.onnx.builder import OnnxBuilder
 from lstmc.frontend.onnx.ops.convolution import AutoPad, Ints, auto_padded, sliding
-from lstmc.frontend.onnx.ops.quantised import dequantize_linear, quantise
+from lstmc.frontend.onnx.ops.quantised import dequantize_linear
 from lstmc.frontend.onnx.registry import function_of, operator
 from lstmc.ir import Value
 
