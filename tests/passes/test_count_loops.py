@@ -103,3 +103,28 @@ def test_a_traced_while_loop_over_a_sequence_is_a_scan_and_streams():
     stream = model.stream(along="T")
     for start, end in (0, 2), (2, 2), (2, 5):
         np.testing.assert_allclose(stream.run({"x": x[start:end]})["output"], smoothed(x[:end]), atol=1e-6)
+
+
+def filling(first, stride, *, reads=False, add=False):
+    """A `while` of three steps, each of which writes a row of a buffer."""
+
+    def program(b, buffer, x):
+        def step(b, carries, _):
+            _, n, i, rows, h = carries
+            h = b.add(b.tanh(h), b.gather(rows, b.dim(1))) if reads else b.tanh(h)
+            n = b.add(n, 1)
+            return [b.lt(n, 3), n, b.add(i, stride), b.scatter(rows, i, h, add=add), h], []
+
+        return b.scan(step, [b.constant(True), b.dim(0), b.dim(first), buffer, x], length=9, stops=True)[0][3:]
+
+    return build(program, buffer=(5, 2), x=(2,))
+
+
+@pytest.mark.parametrize(("first", "stride"), [(0, 1), (1, 1), (2, 1), (4, -1), (3, -1)])
+def test_a_buffer_that_a_counter_fills_becomes_a_stacked_output(first, stride):
+    assert not any(node.op == "scatter" for node in applied(count_loops, filling(first, stride)).walk())
+
+
+@pytest.mark.parametrize("module", [filling(0, 2), filling(3, 1), filling(0, 1, reads=True), filling(0, 1, add=True)])
+def test_a_buffer_that_is_read_or_written_unevenly_stays_a_carry(module):
+    assert any(node.op == "scatter" for node in applied(count_loops, module).walk())
