@@ -11,6 +11,7 @@ from benchmarks import (
     exported,
     fewer_bytes,
     inference,
+    litert,
     more_rows,
     pools,
     resources,
@@ -137,6 +138,12 @@ def groups() -> dict[str, Group]:
                 Row(name, f"{count} frame{'s' * (count > 1)}", target, partial(inference.pretrained, name))
                 for name, (count, target) in frames.items()
             ],
+        ),
+        "tflite": Group(
+            "TFLite files, against LiteRT",
+            speedup,
+            [Row(name, "", 1.3, partial(litert.against_litert, name)) for name in litert.MODELS],
+            mean_target=2,
         ),
         "whole-models": Group(
             "Whole models", speedup, _exported(exported.whole_model, exported.WHOLE_MODELS, 1.2), mean_target=2.2

@@ -20,6 +20,7 @@ LAYER = Layer(steps=6, batch=2, input_size=4, hidden=5)
 READERS_FILES = {
     "model.onnx": lambda name: onnx.save(LAYER.onnx(symbolic=True), name),
     "model.keras": lambda name: save_keras_model(name),
+    "model.tflite": lambda name: shutil.copyfile(Case("tflite/dtln_int8").folder / name, name),
     "inputs.npz": lambda name: np.savez(name, **LAYER.inputs()),
     "model.safetensors": lambda name: lstmc.nn.save(name, LAYER.params),
     "silero_vad.onnx": lambda name: shutil.copyfile(Case("models/silero").model, name),

@@ -51,7 +51,7 @@ class _Commands(click.Group):
 def group() -> None:
     """A compiler for LSTMs and other recurrent networks.
 
-    SOURCE is a .onnx, .keras, .h5, .nam, .json, .lir or weights file.
+    SOURCE is a .onnx, .keras, .h5, .tflite, .nam, .json, .lir or weights file.
     Without one, a command uses a built-in unrolled LSTM, so
     `lstmc run` is a good first try.
     """

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import click
 
 from lstmc.cli import options, output
-from lstmc.support.files import KERAS_SUFFIXES, WEIGHTS_SUFFIXES, write_atomically
+from lstmc.support.files import KERAS_SUFFIXES, TFLITE_SUFFIXES, WEIGHTS_SUFFIXES, write_atomically
 
 if TYPE_CHECKING:
     from lstmc.cli.source import Source
@@ -101,7 +101,7 @@ def dump(
         raise click.UsageError("--diff and --remarks give plain text, and go with no picture and no saved module")
     if form == "png" and not destination:
         raise click.UsageError("a PNG picture needs a file; add -o FILE.png")
-    if suffix in (*KERAS_SUFFIXES, ".nam", *WEIGHTS_SUFFIXES):
+    if suffix in (*KERAS_SUFFIXES, *TFLITE_SUFFIXES, ".nam", *WEIGHTS_SUFFIXES):
         raise click.UsageError(f"dump writes no {suffix} files; for one that lstmc can load, end the name with .lir")
     if saves and form != "text":
         raise click.UsageError(f"a {suffix} file holds a module; for a picture, end the name with .{form}")

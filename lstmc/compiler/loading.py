@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lstmc.errors import Error
 from lstmc.ir import Module
+from lstmc.ir.module import in_both_forms
 from lstmc.ir.shapes import dims
 from lstmc.passes.specialize import specialize
 from lstmc.passes.streaming import derive_stream
 from lstmc.support.arguments import explained
 from lstmc.support.concurrency import COMPILER_LOCK
-from lstmc.support.files import AMPLIFIER_SUFFIXES, KERAS_SUFFIXES, WEIGHTS_SUFFIXES, read_bytes
+from lstmc.support.files import AMPLIFIER_SUFFIXES, KERAS_SUFFIXES, TFLITE_SUFFIXES, WEIGHTS_SUFFIXES, read_bytes
 from lstmc.support.limits import checked_steps
 
 Shapes = Mapping[str, Sequence[dims.Dim]]
@@ -28,13 +30,15 @@ def load(
     shapes: Mapping[str, Any] | None = None,
     trainable: Iterable[str] = (),
     max_steps: int | None = None,
+    signature: str | None = None,
 ) -> Module:
-    """Read an ONNX, Keras, `.nam`, RTNeural, GuitarML, `.lir` or weights file, or an `onnx.ModelProto`.
+    """Read an ONNX, Keras, TFLite, `.nam`, RTNeural, GuitarML, `.lir` or weights file, or an `onnx.ModelProto`.
 
     constants: values for inputs, which are then inputs no longer.
     shapes: shapes for inputs, of integers and symbols, as in `("B", 576)`.
     trainable: ONNX initializers to turn into inputs.
-    max_steps: the bound for ONNX loops that show none. A call that would pass it fails.
+    max_steps: the bound for ONNX and TFLite loops that show none. A call that would pass it fails.
+    signature: the signature of a TFLite file to read. Inputs and outputs then have its names, and not the tensors'.
     """
     max_steps = checked_steps(max_steps)
     for option, given in (("constants", constants), ("shapes", shapes)):
@@ -44,6 +48,8 @@ def load(
         raise Error(f"trainable must list the names of initializers, but it is {trainable!r}")
     trainable = (trainable,) if isinstance(trainable, str) else tuple(trainable)
     path = Path(source) if isinstance(source, str | os.PathLike) else None
+    if signature is not None and not (isinstance(signature, str) and path and path.suffix.lower() in TFLITE_SUFFIXES):
+        raise Error(f"signature is {signature!r}, but must name a signature of a TFLite file; else leave it out")
 
     if type(source).__name__ == "ModelProto" or (path and path.suffix.lower() == ".onnx"):
         with COMPILER_LOCK:
@@ -59,8 +65,12 @@ def load(
             "for a Python function use lstmc.jit or lstmc.trace"
         )
     with COMPILER_LOCK:
-        module = _read(path, shapes or {}) if path else source
-    return specialize(module, constants=constants, shapes=shapes) if constants or shapes else module
+        module = _read(path, shapes or {}, signature, max_steps) if path else source
+    return (
+        in_both_forms(module, partial(specialize, constants=constants, shapes=shapes))
+        if constants or shapes
+        else module
+    )
 
 
 def load_block(
@@ -84,7 +94,7 @@ def load_block(
     return specialize(module, shapes=shapes), carry
 
 
-def _read(path: Path, shapes: Mapping[str, Any]) -> Module:
+def _read(path: Path, shapes: Mapping[str, Any], signature: str | None, max_steps: int | None) -> Module:
     suffix = path.suffix.lower()
     if suffix == ".lir":
         from lstmc.ir import reading
@@ -94,6 +104,10 @@ def _read(path: Path, shapes: Mapping[str, Any]) -> Module:
         from lstmc.frontend.keras import import_keras
 
         return import_keras(path, shapes)
+    if suffix in TFLITE_SUFFIXES:
+        from lstmc.frontend.tflite import import_tflite
+
+        return import_tflite(path, signature, max_steps)
     if suffix in AMPLIFIER_SUFFIXES:
         from lstmc.frontend.amplifiers import import_amplifier
 
@@ -105,6 +119,6 @@ def _read(path: Path, shapes: Mapping[str, Any]) -> Module:
     read_bytes(path, "a model")  # a missing file is the likelier mistake, so it is reported first
     raise Error(
         f"cannot tell what '{path}' holds; the name of a model ends in .onnx or .lir, or in one of "
-        f"{', '.join((*KERAS_SUFFIXES, *AMPLIFIER_SUFFIXES))}, "
+        f"{', '.join((*KERAS_SUFFIXES, *TFLITE_SUFFIXES, *AMPLIFIER_SUFFIXES))}, "
         f"and that of a weights file in one of {', '.join(WEIGHTS_SUFFIXES)}"
     )

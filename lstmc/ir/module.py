@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lstmc.ir.calling.application import apply_module
 from lstmc.ir.graph import Graph
@@ -18,10 +19,23 @@ from lstmc.support.concurrency import COMPILER_LOCK
 from lstmc.support.files import PathLike
 
 
+class Stateful(NamedTuple):
+    """A module with its variables as further inputs and outputs, and the `carry` that pairs those."""
+
+    module: Module
+    carry: Mapping[str, str]
+
+
 @explained_methods()
 @dataclass(frozen=True, eq=False, repr=False)
 class Module(Graph):
-    """An immutable program in the IR. Two are equal if they have the same interface, and the same nodes in order."""
+    """An immutable program in the IR. Two are equal if they have the same interface, and the same nodes in order.
+
+    A model may have variables, as a TFLite file does. Each call then starts them afresh, and `stateful` is the form in
+    which a stream carries them. A pass or a saved file keeps only what a call computes, and so drops that.
+    """
+
+    stateful: Stateful | None = None
 
     def save(self, path: PathLike) -> None:
         """Write a `.lir` file. Large constants go to a safetensors file beside it. Or write an `.onnx` file."""
@@ -45,7 +59,7 @@ class Module(Graph):
         return print_module(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return restore, ("module", flatten(self))
+        return restore, ("module", flatten(self) | ({"stateful": tuple(self.stateful)} if self.stateful else {}))
 
     def __repr__(self) -> str:
         inputs, outputs = len(self.main.params), len(self.output_names)
@@ -66,4 +80,11 @@ def as_module(graph: Graph) -> Module:
 
 
 def unpickle(flat: dict[str, Any]) -> Module:
-    return as_module(unflatten(flat))
+    return replace(as_module(unflatten(flat)), stateful=Stateful(*flat["stateful"]) if "stateful" in flat else None)
+
+
+def in_both_forms(module: Module, change: Callable[[Module], Module]) -> Module:
+    """Apply a change that keeps the names of the interface to a module, and to its stateful form."""
+    if not module.stateful:
+        return change(module)
+    return replace(change(module), stateful=module.stateful._replace(module=change(module.stateful.module)))

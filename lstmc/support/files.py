@@ -18,6 +18,7 @@ PathLike = str | os.PathLike[str]
 TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".tar")
 WEIGHTS_SUFFIXES = (".safetensors", ".npz", *TORCH_SUFFIXES)
 KERAS_SUFFIXES = (".keras", ".h5", ".hdf5")
+TFLITE_SUFFIXES = (".tflite", ".lite")
 AMPLIFIER_SUFFIXES = (".nam", ".json", ".aidax")
 
 _LFS_POINTER = b"version https://git-lfs"

@@ -1,0 +1,182 @@
+"""Elementwise operators, conversions and reductions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from lstmc.errors import Error
+from lstmc.frontend.library import activations, ranking, reductions
+from lstmc.frontend.library.arithmetic import floor_divmod, norm_root
+from lstmc.frontend.tflite.builder import Operand, TfliteBuilder
+from lstmc.frontend.tflite.file import Damaged
+from lstmc.frontend.tflite.table import operator
+from lstmc.ir import Builder, Value
+from lstmc.ir.types import BOOL, FLOAT32, INT8, DType
+
+_UNARY: dict[str, Callable[[Builder, Value], Value]] = {
+    "ABS": Builder.abs,
+    "CEIL": Builder.ceil,
+    "COS": Builder.cos,
+    "ELU": lambda b, x: activations.elu(b, x, 1),
+    "EXP": Builder.exp,
+    "FLOOR": Builder.floor,
+    "HARD_SWISH": lambda b, x: b.mul(x, activations.hard_sigmoid(b, x, 1 / 6, 0.5)),
+    "LOG": Builder.log,
+    "LOG_SOFTMAX": reductions.log_softmax,
+    "LOGICAL_NOT": Builder.not_,
+    "LOGISTIC": Builder.sigmoid,
+    "NEG": Builder.neg,
+    "RELU": Builder.relu,
+    "RELU6": lambda b, x: b.clip(x, 0, 6),
+    "RELU_0_TO_1": lambda b, x: b.clip(x, 0, 1),
+    "RELU_N1_TO_1": lambda b, x: b.clip(x, -1, 1),
+    "ROUND": Builder.round,
+    "RSQRT": lambda b, x: b.div(1, b.sqrt(x)),
+    "SIGN": Builder.sign,
+    "SIN": Builder.sin,
+    "SQRT": Builder.sqrt,
+    "SQUARE": lambda b, x: b.mul(x, x),
+    "TANH": Builder.tanh,
+    "ZEROS_LIKE": lambda b, x: b.zeros(x.type),
+}
+_BINARY: dict[str, Callable[[Builder, Value, Value], Value]] = {
+    "EQUAL": Builder.eq,
+    "FLOOR_DIV": lambda b, x, y: floor_divmod(b, x, y)[0],
+    "FLOOR_MOD": lambda b, x, y: floor_divmod(b, x, y)[1],
+    "GREATER": Builder.gt,
+    "GREATER_EQUAL": Builder.ge,
+    "LESS": Builder.lt,
+    "LESS_EQUAL": Builder.le,
+    "LOGICAL_AND": Builder.and_,
+    "LOGICAL_OR": Builder.or_,
+    "MAXIMUM": Builder.maximum,
+    "MINIMUM": Builder.minimum,
+    "NOT_EQUAL": Builder.ne,
+    "POW": Builder.pow,
+    "PRELU": activations.leaky_relu,
+    "SQUARED_DIFFERENCE": lambda b, x, y: _UNARY["SQUARE"](b, b.sub(x, y)),
+}
+_REDUCTIONS: dict[str, Callable[..., Value]] = {
+    "MEAN": reductions.mean,
+    "REDUCE_ALL": lambda b, x, axes, keepdims: b.gt(b.reduce_min(b.cast(x, INT8), axes, keepdims=keepdims), 0),
+    "REDUCE_ANY": lambda b, x, axes, keepdims: b.gt(b.reduce_max(b.cast(x, INT8), axes, keepdims=keepdims), 0),
+    "REDUCE_MAX": Builder.reduce_max,
+    "REDUCE_MIN": Builder.reduce_min,
+    "REDUCE_PROD": Builder.reduce_prod,
+    "SUM": Builder.reduce_sum,
+}
+_ACTIVATIONS = (None, "RELU", "RELU_N1_TO_1", "RELU6", "TANH")  # in the schema's order
+TANH = _ACTIVATIONS.index("TANH")
+
+
+def activated(b: Builder, x: Value, code: int) -> Value:
+    if not 0 <= code < len(_ACTIVATIONS):
+        raise Error(f"its fused activation is number {code}, which is not supported; apply it as a layer of its own")
+    return _UNARY[name](b, x) if (name := _ACTIVATIONS[code]) else x
+
+
+def clamped(b: Builder, x: Value, code: int) -> Value:
+    """Apply the activation of an operator that is not recurrent. LiteRT's kernels for those can only clamp."""
+    if code == TANH:
+        raise Error("its fused activation is TANH, which only some of LiteRT's kernels apply; make it a layer")
+    return activated(b, x, code)
+
+
+def result_type(b: TfliteBuilder) -> DType:
+    outputs = b.operator.outputs
+    if not outputs or outputs[0].dtype is None:
+        raise Damaged("the operator has no tensor as its output")
+    return outputs[0].dtype
+
+
+def _unary(function: Callable[[Builder, Value], Value]) -> Callable[..., Value]:
+    return lambda b, x: function(b, x)
+
+
+def _binary(function: Callable[[Builder, Value, Value], Value]) -> Callable[..., Value]:
+    return lambda b, x, y: function(b, x, y)
+
+
+def _fusing(function: Callable[[Builder, Value, Value], Value]) -> Callable[..., Value]:
+    def fused(
+        b: Builder, x: Value, y: Value, *, fused_activation_function: int = 0, pot_scale_int16: bool = True
+    ) -> Value:
+        """`pot_scale_int16` chooses between two kernels for the same sum."""
+        return clamped(b, function(b, x, y), fused_activation_function)
+
+    return fused
+
+
+def _reducing(function: Callable[..., Value]) -> Callable[..., Value]:
+    def reduce(b: TfliteBuilder, x: Value, axes: Value, *, keep_dims: bool = False) -> Value:
+        listed = {axis + x.rank if -x.rank <= axis < 0 else axis for axis in b.ints(axes, "the list of axes")}
+        return function(b, x, sorted(listed) if x.rank else [], keepdims=keep_dims)
+
+    return reduce
+
+
+for _kind, _one in _UNARY.items():
+    operator(_kind)(_unary(_one))
+for _kind, _two in _BINARY.items():
+    operator(_kind)(_binary(_two))
+for _kind, _two in {"ADD": Builder.add, "DIV": Builder.div, "MUL": Builder.mul, "SUB": Builder.sub}.items():
+    operator(_kind)(_fusing(_two))
+for _kind, _any in _REDUCTIONS.items():
+    operator(_kind)(_reducing(_any))
+
+
+@operator("ADD_N")
+def add_n(b: Builder, total: Value, *terms: Value) -> Value:
+    for term in terms:
+        total = b.add(total, term)
+    return total
+
+
+@operator("LEAKY_RELU")
+def leaky_relu(b: Builder, x: Value, *, alpha: float = 0) -> Value:
+    return activations.leaky_relu(b, x, alpha)
+
+
+@operator("GELU")
+def gelu(b: Builder, x: Value, *, approximate: bool = False) -> Value:
+    return activations.gelu(b, x, "tanh" if approximate else "none")
+
+
+@operator("SOFTMAX")
+def softmax(b: Builder, x: Value, *, beta: float = 0) -> Value:
+    return reductions.softmax(b, b.mul(x, beta))
+
+
+@operator("L2_NORMALIZATION")
+def l2_normalization(b: Builder, x: Value) -> Value:
+    return b.div(x, b.maximum(norm_root(b, b.reduce_sum(b.mul(x, x), -1, keepdims=True)), 1e-6))
+
+
+@operator("CUMSUM")
+def cumsum(b: TfliteBuilder, x: Value, axis: Value, *, exclusive: bool = False, reverse: bool = False) -> Value:
+    return reductions.cumulative(b, Builder.add, 0, x, b.axis(axis, x.rank), exclusive=exclusive, reverse=reverse)
+
+
+@operator("ARG_MAX", "ARG_MIN")
+def arg_extreme(b: TfliteBuilder, x: Value, axis: Value, *, output_type: int = 0) -> Value:
+    """Here and in CAST, the options repeat the types of the tensors."""
+    found = ranking.arg_extreme(b, x, b.axis(axis, x.rank), largest=b.operator.kind == "ARG_MAX")
+    return b.cast(found, result_type(b))
+
+
+@operator("CAST", takes="operands")
+def cast(b: TfliteBuilder, x: Operand, *, in_data_type: int = 0, out_data_type: int = 0) -> Value:
+    return b.cast(x.value, result_type(b))
+
+
+@operator("QUANTIZE", "DEQUANTIZE")
+def convert(b: Builder, x: Value) -> Value:
+    """The table converts between steps and floats, which leaves only float16 weights to widen."""
+    return b.cast(x, FLOAT32)
+
+
+@operator("SELECT", "SELECT_V2")
+def select(b: TfliteBuilder, condition: Value, chosen: Value, otherwise: Value) -> Value:
+    if b.operator.kind == "SELECT" and condition.rank == 1 and condition.dtype == BOOL:  # it chooses whole rows
+        condition = b.expand_dims(condition, *range(1, chosen.rank))
+    return b.select(condition, chosen, otherwise)
