@@ -5,15 +5,16 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from lstmc.errors import Error, suggestion
-from lstmc.frontend.keras.calls import LayerCall, Tensor, builds, call
-from lstmc.frontend.keras.description import described
+from lstmc.errors import Error
+from lstmc.frontend.keras.calls import LayerCall, Tensor, builds, call, check_built_in
+from lstmc.frontend.keras.description import described, function_name, supplying
+from lstmc.frontend.keras.functions import tensors_returned, traced
 from lstmc.frontend.keras.settings import Settings, shown
 from lstmc.frontend.library import activations, logarithms, reductions
 from lstmc.frontend.library.cells import Activation
 from lstmc.ir import Builder, Value
 
-_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 _hard_sigmoid = partial(activations.hard_sigmoid, alpha=1 / 6, beta=0.5)
 
 BY_NAME: dict[str, Activation] = {
@@ -30,7 +31,7 @@ BY_NAME: dict[str, Activation] = {
     "leaky_relu": partial(activations.leaky_relu, alpha=0.2),
     "elu": partial(activations.elu, alpha=1),
     "celu": partial(activations.elu, alpha=1),
-    "selu": lambda b, x: b.mul(activations.elu(b, x, _SELU_ALPHA), _SELU_SCALE),
+    "selu": lambda b, x: b.mul(activations.elu(b, x, SELU_ALPHA), SELU_SCALE),
     "gelu": activations.gelu,
     "silu": activations.silu,
     "swish": activations.silu,
@@ -48,15 +49,18 @@ _BUILT_IN_FROM = {"gelu": (2, 4), "hard_silu": (3, 0), "hard_swish": (3, 0), "ha
 def activation(c: LayerCall, key: str = "activation", default: str = "linear") -> Activation:
     name = c.config.any(key, default if key not in c.layer.config else "linear")
     if isinstance(name, dict) and name.get("class_name") in ("ReLU", "LeakyReLU", "ELU", "Softmax", "Activation"):
-        layer = described(name)
+        layer = described(name, {})
+        check_built_in(layer, c.version)
         return lambda b, x: call(replace(c.context, b=b), layer, [Tensor(x)], {})[0].value
+    if function := c.context.functions.get(function_name(name)):
+        return lambda b, x: tensors_returned(traced(b, function, [Tensor(x)], {}))[0].value
     if name == "hard_sigmoid" and c.version < (3, 0):
         return partial(activations.hard_sigmoid, alpha=0.2, beta=0.5)
+    remedy = supplying(function_name(name))
     if not isinstance(name, str) or name not in BY_NAME:
-        name = name.get("config") if isinstance(name, dict) else name
-        raise Error(f"the {key} {shown(name)} is not supported{suggestion(name, BY_NAME)}; use a built-in one")
+        raise Error(f"the {key} {shown(function_name(name))} is not supported; {remedy}")
     if c.version < _BUILT_IN_FROM.get(name, (2, 0)):
-        raise Error(f"the {key} {name!r} is a custom function, as the Keras that saved it had none; use a built-in one")
+        raise Error(f"the {key} {name!r} is a custom function, as the Keras that saved it had none; {remedy}")
     return BY_NAME[name]
 
 

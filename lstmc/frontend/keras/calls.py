@@ -9,19 +9,20 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from lstmc.errors import Error, suggestion
-from lstmc.frontend.keras.description import CUSTOM, Layer
+from lstmc.errors import Error
+from lstmc.frontend.keras.description import SUPPLIED, Functions, Layer, supplying
 from lstmc.frontend.keras.files import KerasFile, Version
 from lstmc.frontend.keras.settings import Settings, shown, within
 from lstmc.ir import Builder, Value
 from lstmc.ir.building.builder import normal_axis
-from lstmc.ir.shapes.dims import Dim
+from lstmc.ir.shapes.dims import Dim, Shape
 from lstmc.ir.types import FLOAT32, FLOAT64, is_float, shape_text
 from lstmc.support.limits import MAX_LAYER_CALLS, MAX_RANK
 
 # What only training reads, or what changes how Keras computes but not the result.
 _NO_EFFECT = ("name", "trainable", "seed", "autocast", "batch_input_shape", "batch_shape", "input_shape")
 _TRAINING_ENDINGS = ("_initializer", "_regularizer", "_constraint")
+CUSTOM = "is a custom class, whose code the file does not hold"
 _POLICIES = ("float32", "float64", "float16", "bfloat16", "mixed_float16", "mixed_bfloat16")
 _SAVED_FROM = {"data_format": (2, 3)}  # settings that some layers gained later
 # From this version, a layer passes on the mask that its call names, as in Keras 2, and not its input's.
@@ -35,6 +36,7 @@ class Tensor:
     value: Value
     mask: Value | None = None  # bool, with the value's leading axes; false at a step of padding
     keras_dtype: str | None = None  # may be narrower than the value's
+    sizes: Shape | None = None  # the elements, if it is computed from a shape
 
 
 @dataclass
@@ -43,18 +45,27 @@ class ModelContext:
 
     b: Builder
     file: KerasFile
+    functions: Functions
+    training: bool | None = None  # as the call of a model or a wrapper around this one sets it
     next_states: dict[str, Value] = field(default_factory=dict)
     # The tensors to which a nested model gave another mask, with that model.
     remasked: dict[Value, Layer] = field(default_factory=dict)
+    # The tensors from which attention removed the mask, with that layer and its result.
+    unmasked: dict[Value, tuple[Layer, Value]] = field(default_factory=dict)
+    keys: list[Value] = field(default_factory=list)  # of random numbers: the seed's, then one for each draw
     calls: Iterator[int] = field(default_factory=itertools.count)
 
 
 class LayerCall:
     def __init__(self, context: ModelContext, layer: Layer, arguments: Sequence[Any], keywords: dict[str, Any]) -> None:
-        self.context, self.b, self.version, self.layer = context, context.b, context.file.version, layer
+        self.b, self.version, self.layer = context.b, context.file.version, layer
         self.arguments, self.keywords, self.config = arguments, Settings(keywords), Settings(layer.config)
         self.config.skip(*_NO_EFFECT, *(key for key in layer.config if key.endswith(_TRAINING_ENDINGS)))
-        self.keywords.only(training=False)
+        # In Keras 2 a call's own `training` overrides that of the model around it, and in Keras 3 it is overridden.
+        choices = [self.keywords.choice("training", (None, False, True), None), context.training]
+        choices = choices if self.version < (3, 0) else choices[::-1]
+        self.training = next((choice for choice in choices if choice is not None), None)
+        self.context = replace(context, training=self.training)
         self.keras_dtype = "float32" if layer.is_operation else _compute_dtype(self.config)
         # Narrow floats are computed as float32. `precision` is the way to ask for less.
         self.dtype = FLOAT64 if self.keras_dtype == "float64" else FLOAT32
@@ -64,9 +75,9 @@ class LayerCall:
         found = tensors_in(self.arguments)
         if not least <= len(found) <= (most or len(found)):
             raise Error(f"it cannot take {len(found)} inputs")
-        return list(map(self._converted, found))
+        return list(map(self.converted, found))
 
-    def _converted(self, x: Tensor) -> Tensor:
+    def converted(self, x: Tensor) -> Tensor:
         if not is_float(x.value.dtype):
             return Tensor(x.value, x.mask)
         is_cast = x.keras_dtype not in (None, self.keras_dtype) and kind_of(self.layer).autocast
@@ -100,6 +111,11 @@ class LayerCall:
         """Give the masks from which the layer makes its outputs' masks."""
         read = self.masks_read(inputs)
         return [x.mask for x in inputs] if (3, 0) <= self.version < _NAMED_MASKS_PASS else read
+
+    def fitting(self, mask: Value, shape: Shape) -> Value:
+        if not self.b.sizes.match_shapes(mask.shape, shape):
+            raise Error(f"its mask is {mask.type}, but its input needs one of shape {shape_text(shape)}")
+        return mask
 
     def axes(self, x: Value, default: Any = -1) -> list[int]:
         return sorted({normal_axis(axis, x.rank) for axis in self.config.integers("axis", default, least=-MAX_RANK)})
@@ -152,24 +168,52 @@ def builds(
 
 
 def kind_of(layer: Layer) -> LayerClass:
-    table = OPERATIONS if layer.is_operation else LAYERS
-    if layer.kind not in table:
-        if layer.kind in LAYERS:
-            raise Error(f"{layer} lacks the setting 'trainable', which Keras saves, so it {CUSTOM}")
-        raise Error(
-            f"{layer} is not supported{suggestion(layer.kind, table)}; "
-            "replace it, or export the model to ONNX with model.export(path, format='onnx')"
-        )
-    return table[layer.kind]
+    if layer.is_operation:
+        return OPERATIONS[layer.operation]
+    return LAYERS[SUPPLIED if layer.function else layer.kind]
 
 
 def check_built_in(layer: Layer, version: Version) -> None:
     """Refuse a class that lstmc lacks, and a user's class that only has the name of one of Keras's."""
+    if not layer.function and (obstacle := _obstacle(layer, version)):
+        raise refusal(layer, version, obstacle)
+    # A function can stand in for a whole recurrent layer, but not for a part of one.
+    for part in layer.walk() if layer.kind in ("RNN", "Bidirectional") else ():
+        if not part.function and (obstacle := _obstacle(part, version)):
+            raise refusal(layer, version, f"holds {part}, which {obstacle}")
+
+
+def _obstacle(layer: Layer, version: Version) -> str | None:
+    if layer.kind == "Lambda":
+        return "holds Python code, which lstmc never runs"
+    if layer.is_custom:
+        return CUSTOM
+    if layer.is_operation and layer.operation != layer.kind:
+        return None if layer.operation in OPERATIONS else f"calls tf.{layer.config['function']}, which is not supported"
+    if layer.is_operation and (version < (3, 0) or layer.kind not in OPERATIONS) and layer.kind in LAYERS:
+        return f"lacks the setting 'trainable', which Keras saves, so it {CUSTOM}"
     if layer.is_operation and version < (3, 0):
-        raise Error(f"{layer} {CUSTOM}")
+        return CUSTOM
+    if layer.kind not in (OPERATIONS if layer.is_operation else LAYERS) or layer.kind == SUPPLIED:
+        return "is not supported"
     for key in kind_of(layer).settings:
         if key not in layer.config and version >= _SAVED_FROM.get(key, (2, 0)):
-            raise Error(f"{layer} lacks the setting {key!r}, which Keras saves, so it {CUSTOM}")
+            return f"lacks the setting {key!r}, which Keras saves, so it {CUSTOM}"
+    return None
+
+
+def refusal(layer: Layer, version: Version, obstacle: str) -> Error:
+    # One function serves every layer of a class, but each Lambda or operation of TensorFlow's has its own code.
+    name = layer.name if "Lambda" in layer.kind or layer.kind == "TensorFlowOpLayer" else layer.kind
+    return Error(f"{layer} {obstacle}; {supplying(name)}. Or {exporting(version)}")
+
+
+def exporting(version: Version) -> str:
+    """Say how to make an ONNX file of a model that this version of Keras saved."""
+    if version < (3, 0):
+        return "load the model in tf.keras 2, and convert it to ONNX with tf2onnx.convert.from_keras"
+    first = "load the model in Keras 3.8 or later, and export it" if version < (3, 8) else "export the model"
+    return f"{first} with model.export(path, format='onnx')"
 
 
 def call(context: ModelContext, layer: Layer, arguments: Sequence[Any], keywords: dict[str, Any]) -> list[Tensor]:

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
-from lstmc.errors import Error
 from lstmc.frontend.keras.settings import Settings
 from lstmc.ir.types import Array
 
 MODELS = ("Sequential", "Functional", "Model")
 RECURRENT = ("LSTM", "GRU", "SimpleRNN")
 CELLS = tuple(f"{kind}Cell" for kind in RECURRENT)
+CONVOLUTIONAL = ("ConvLSTM1D", "ConvLSTM2D", "ConvLSTM3D")
+CUDNN = ("CuDNNLSTM", "CuDNNGRU")
+# Neither is the name of a class: the one holds a part of MultiHeadAttention's weights, and the other a user's function.
+PROJECTION, SUPPLIED = "attention projection", "supplied function"
 
-CUSTOM = "is a custom class, whose code the file does not hold; replace it with built-in layers"
+Functions: TypeAlias = Mapping[str, Callable[..., Any]]
 
+_TENSORFLOW_OPERATIONS = ("TFOpLambda", "SlicingOpLambda")
 _PACKAGES = ("keras", "tf_keras", "tensorflow")
 
 
@@ -28,6 +33,7 @@ class Layer:
     trainable: bool = True
     inner: list[Layer] = field(default_factory=list)
     weights: dict[str, Array] = field(default_factory=dict)
+    function: Callable[..., Any] | None = None  # the user's, which stands in for the layer's code
 
     def __str__(self) -> str:
         return f"layer {self.name!r} ({self.kind})"
@@ -36,7 +42,21 @@ class Layer:
     def is_operation(self) -> bool:
         """Keras 3 records `x + y`, and what computes a mask, among the layers. Some share a layer's class name."""
         is_layer = "trainable" in self.config or self.kind in ("InputLayer", *MODELS) or "Dropout" in self.kind
-        return not is_layer
+        return not self.function and (not is_layer or self.kind in _TENSORFLOW_OPERATIONS)
+
+    @property
+    def operation(self) -> str:
+        """The name of an operation: its class in Keras 3, and in Keras 2 a function of TensorFlow's."""
+        if self.kind not in _TENSORFLOW_OPERATIONS:
+            return self.kind
+        function = Settings(self.config).get("function", str)
+        # The first version of `where` selects whole rows, where the second broadcasts.
+        return re.sub(r"^(compat\.v[12]\.(?!where))?((math|nn|linalg)\.)?", "", function)
+
+    @property
+    def is_custom(self) -> bool:
+        """Whether the file names a module that is not Keras's. HDF5 names none."""
+        return "module" in self.entry and str(self.entry["module"]).partition(".")[0] not in _PACKAGES
 
     def walk(self) -> Iterator[Layer]:
         yield self
@@ -44,24 +64,40 @@ class Layer:
             yield from layer.walk()
 
 
-def described(content: object) -> Layer:
+def supplying(name: str) -> str:
+    """Say how to give lstmc the code of a layer or an activation."""
+    return f"write it as a function over lstmc.ops, and pass layers={{{name!r}: function}}, or LAYERS in a --plugin"
+
+
+def function_name(activation: object) -> str:
+    """Give the name of an activation, which Keras saves as a string or within an object."""
+    if isinstance(activation, dict):
+        activation = activation["config"] if isinstance(activation.get("config"), str) else activation.get("class_name")
+    return str(activation)
+
+
+def described(content: object, functions: Functions) -> Layer:
+    """`functions` stand in for the layers that have their names, or else their classes."""
     entry = Settings(content, "a layer")
     kind, config = entry.get("class_name", str), entry.any("config")
     # Before Keras 2.2.3, a Sequential model was a bare list.
     settings = Settings({"layers": config} if isinstance(config, list) else config, "a layer's config")
     name = entry.get("name", str, settings.get("name", str, kind))
     layer = Layer(kind, name, entry.content, settings.content, settings.get("trainable", bool, True))
-    if kind == "Lambda":
-        raise Error(f"{layer} holds Python code, which lstmc never runs; replace it with built-in layers")
-    if "module" in entry.content and entry.get("module", str, "").partition(".")[0] not in _PACKAGES:
-        raise Error(f"{layer} {CUSTOM}")
-    layer.inner = [described(inner) for inner in _inner_entries(kind, settings)]
+    if kind not in ("InputLayer", PROJECTION, *MODELS):
+        layer.function = functions.get(name) or functions.get(kind)
+    if not layer.function and not layer.is_custom:
+        layer.inner = [described(inner, functions) for inner in _inner_entries(kind, settings)]
     return layer
 
 
 def _inner_entries(kind: str, config: Settings) -> list[Any]:
     if kind in MODELS or kind == "StackedRNNCells":
         return config.get("layers" if kind in MODELS else "cells", list)
+    if kind == "MultiHeadAttention":
+        shared = {key: config.content.get(key) for key in ("trainable", "dtype", "use_bias")}
+        names = ("query", "key", "value", "attention_output")
+        return [{"class_name": PROJECTION, "name": name, "config": shared} for name in names]
     if kind == "Bidirectional":
         forward = config.section("layer")
         if "backward_layer" in config:

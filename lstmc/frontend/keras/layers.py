@@ -3,28 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from lstmc.errors import Error
 from lstmc.frontend.keras.activations import activation
 from lstmc.frontend.keras.calls import LayerCall, Tensor, builds
+from lstmc.frontend.keras.convolutions import channels_last
 from lstmc.frontend.keras.settings import Settings, numbers
-from lstmc.frontend.library import convolution, movement, normalization, pooling, reductions
-from lstmc.frontend.library.convolution import Sliding
-from lstmc.ir import Value, ops
+from lstmc.frontend.library import movement, normalization
+from lstmc.ir import Value
 from lstmc.ir.shapes import dims
-from lstmc.ir.shapes.dims import Dim, splice
-from lstmc.ir.types import is_float, shape_text
+from lstmc.ir.shapes.dims import splice
+from lstmc.ir.types import is_float
 
 _EPSILON = 1e-7  # keras.config.epsilon()
 _AFFINE = "axis epsilon center scale gamma_initializer"
 
 
-@builds("Dropout", "SpatialDropout1D", "SpatialDropout2D", "AlphaDropout", "GaussianDropout", settings="rate")
-@builds("GaussianNoise", settings="stddev")
 @builds("ActivityRegularization", settings="l1 l2")
 def _only_in_training(c: LayerCall) -> Tensor:
-    c.config.skip("rate", "noise_shape", "stddev", "l1", "l2", "data_format")
+    c.config.skip("l1", "l2")
     return c.input()
 
 
@@ -70,12 +67,6 @@ def any_true(c: LayerCall, flags: Value, axes: Sequence[int], *, keepdims: bool 
     return c.b.ne(c.b.reduce_max(c.b.cast(flags, "int32"), axes, keepdims=keepdims), 0)
 
 
-def fitting(c: LayerCall, mask: Value, shape: tuple[Dim, ...]) -> Value:
-    if not c.b.sizes.match_shapes(mask.shape, shape):
-        raise Error(f"its mask is {mask.type}, but its input needs one of shape {shape_text(shape)}")
-    return mask
-
-
 def _along(c: LayerCall, x: Value, axes: Sequence[int], name: str) -> Value | None:
     """A weight that spans `axes`, shaped to broadcast against `x`."""
     if name not in c.layer.weights:
@@ -100,6 +91,8 @@ def _batch_normalization(c: LayerCall) -> Tensor:
     x, axes = c.floats(given), c.axes(given.value)
     c.config.skip("center", "scale", "momentum", "synchronized", "fused", "renorm_momentum", "renorm_clipping")
     c.config.only(renorm=False)
+    if c.training and c.layer.trainable:
+        raise Error("with training=True it would use each batch's statistics; pass that to the dropout layers alone")
     gamma, beta, mean, variance = (_along(c, x, axes, n) for n in ("gamma", "beta", "moving_mean", "moving_variance"))
     assert mean and variance
     y = normalization.normalized(b, x, mean, variance, c.config.number("epsilon", 1e-3), gamma, beta)
@@ -137,84 +130,10 @@ def _rescaling(c: LayerCall) -> Tensor:
     return Tensor(y, _mask_from_keras_3(c, x))
 
 
-def _channels_last(c: LayerCall) -> bool:
-    return c.config.choice("data_format", ("channels_last", "channels_first"), "channels_last") == "channels_last"
-
-
-def _channels_first(c: LayerCall) -> Value:
-    """The input of a layer such as Conv2D, in the library's order of axes."""
-    x = c.floats(c.input(2 + int(c.layer.kind[-2])))
-    return c.b.move_axis(x, -1, 1) if _channels_last(c) else x
-
-
-def _restored(c: LayerCall, y: Value) -> Value:
-    return c.b.move_axis(y, 1, -1) if _channels_last(c) else y
-
-
-def _sliding(c: LayerCall, x: Value, size_key: str, paddings: Sequence[str], dilations: Sequence[int]) -> list[Sliding]:
-    if c.context.file.metadata.any("backend", None) == "theano":
-        raise Error(
-            "it was saved on Theano, which flips kernels and pads in its own way; "
-            "load its weights with Keras 2.3 on TensorFlow, which converts them, and save the model there"
-        )
-    sizes, padding = c.config.integers(size_key, length=x.rank - 2), c.config.choice("padding", paddings)
-    axes = list(map(Sliding, sizes, c.config.integers("strides", sizes, length=x.rank - 2), dilations))
-    if padding == "causal":
-        return [replace(axis, before=axis.span - 1) for axis in axes]
-    if padding == "valid":
-        return axes
-    # Enough for ceil(length / stride) windows.
-    reaches = [
-        (dims.ceil_divide(n, a.stride) - 1) * a.stride + a.span - n for a, n in zip(axes, x.shape[2:], strict=True)
-    ]
-    return [axis.centred(c.b.sizes.simplify(dims.maximum(n, 0))) for axis, n in zip(axes, reaches, strict=True)]
-
-
-@builds("Conv1D", "Conv2D", settings="strides dilation_rate activation use_bias", weights="kernel bias")
-def _convolution(c: LayerCall) -> Value:
-    b, x, filters, groups = c.b, _channels_first(c), c.config.count("filters"), c.config.count("groups", 1)
-    c.config.skip("lora_rank", "lora_alpha")
-    dilations = c.config.integers("dilation_rate", 1, length=x.rank - 2)
-    axes = _sliding(c, x, "kernel_size", ("valid", "same", "causal"), dilations)
-    kernel = c.weight("kernel", *(axis.size for axis in axes), x.shape[1] // groups, filters)
-    kernel = b.transpose(kernel, (x.rank - 1, x.rank - 2, *range(x.rank - 2)))
-    y = convolution.conv(b, x, kernel, c.optional_weight("bias", "use_bias", filters), axes, groups)
-    return activation(c)(b, _restored(c, y))
-
-
-@builds("MaxPooling1D", "MaxPooling2D", "AveragePooling1D", "AveragePooling2D", settings="strides")
-def _pooling(c: LayerCall) -> Value:
-    x = _channels_first(c)
-    axes = _sliding(c, x, "pool_size", ("valid", "same"), [1] * (x.rank - 2))
-    if c.layer.kind.startswith("Max"):
-        return _restored(c, pooling.pool(c.b, ops.REDUCE_MAX, x, axes))
-    return _restored(c, pooling.average(c.b, x, axes, axes, count_padding=False))
-
-
-@builds(
-    "GlobalMaxPooling1D",
-    "GlobalMaxPooling2D",
-    "GlobalAveragePooling1D",
-    "GlobalAveragePooling2D",
-    settings="data_format",
-)
-def _global_pooling(c: LayerCall) -> Value:
-    b, x, mask = c.b, _channels_first(c), c.mask_read()
-    axes = list(range(2, x.rank))
-    if c.layer.kind.startswith("GlobalMax"):
-        y = b.reduce_max(x, axes, keepdims=True)
-    elif mask and x.rank == 3:
-        mask = b.expand_dims(fitting(c, mask, (x.shape[0], x.shape[2])), 1)
-        y = b.div(*(b.reduce_sum(part, 2, keepdims=True) for part in (b.select(mask, x, 0), b.cast(mask, x.dtype))))
-    else:
-        y = reductions.mean(b, x, axes, keepdims=True)
-    return _restored(c, y) if c.config.get("keepdims", bool, False) else b.squeeze(y, *axes)
-
-
 @builds("Flatten", settings="data_format")
 def _flatten(c: LayerCall) -> Value:
     x = c.input().value
-    x = x if _channels_last(c) or x.rank == 1 else c.b.move_axis(x, 1, -1)
+    x = x if channels_last(c) or x.rank == 1 else c.b.move_axis(x, 1, -1)
     return c.b.reshape(x, (x.shape[0], dims.product(x.shape[1:])))
 
 
@@ -247,7 +166,7 @@ def _up_sampling(c: LayerCall) -> Value:
 @builds("ZeroPadding1D")
 def _zero_padding(c: LayerCall) -> Value:
     before, after = c.config.integers("padding", least=0, length=2)
-    return c.b.pad(c.input(3).value, 1 if _channels_last(c) else 2, before, after)
+    return c.b.pad(c.input(3).value, 1 if channels_last(c) else 2, before, after)
 
 
 @builds("Cropping1D")

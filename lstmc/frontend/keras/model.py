@@ -3,16 +3,27 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
-from lstmc.errors import Error
-from lstmc.frontend.keras import merging, recurrent  # noqa: F401
-from lstmc.frontend.keras.calls import LayerCall, ModelContext, Tensor, builds, call, check_built_in, tensors_in
-from lstmc.frontend.keras.description import MODELS, Layer, described
+from lstmc.errors import Error, suggestion
+from lstmc.frontend.keras import attention, operations, recurrent  # noqa: F401
+from lstmc.frontend.keras.calls import (
+    LayerCall,
+    ModelContext,
+    Tensor,
+    builds,
+    call,
+    check_built_in,
+    exporting,
+    leaves,
+    tensors_in,
+)
+from lstmc.frontend.keras.description import MODELS, Functions, Layer, described, function_name
 from lstmc.frontend.keras.files import read_keras
 from lstmc.frontend.keras.settings import Settings, integer, shown, within
 from lstmc.frontend.keras.weights import attach_weights
@@ -27,21 +38,23 @@ _INPUT_TYPES = ("float32", "float64", "float16", "bfloat16", "bool", "int8", "in
 _DICTS_BY_ORDER = ((3, 4), (3, 7))
 # Before this version, Keras 3 recorded each input's own mask in a call, as if the user had named it.
 _MASKS_UNRECORDED = (3, 16)
+_CONSTANT = "_CONSTANT_VALUE"
 
 
-def import_keras(path: Path, shapes: Mapping[str, Any]) -> Module:
+def import_keras(path: Path, shapes: Mapping[str, Any], functions: Functions = MappingProxyType({})) -> Module:
     """An input that `shapes` gives another batch size or length than the file's gets a symbol there."""
     content = read_bytes(path, "a Keras model")
     with within(f"'{path}'"):
         file = read_keras(content)
-        model = described(file.model.content)
-        if model.kind not in MODELS:
-            raise Error(f"{model} is not a Sequential or Functional model; build it as one, or export it to ONNX")
+        model = described(file.model.content, functions)
+        if model.kind not in MODELS or model.is_custom:
+            raise Error(f"{model} is not a Sequential or Functional model; {exporting(file.version)}")
+        _check_used(functions, model)
         for layer in model.walk():
             check_built_in(layer, file.version)
         attach_weights(model, file)
 
-        context = ModelContext(b := Builder(), file)
+        context = ModelContext(b := Builder(), file, functions)
         lengths = (f"T{count}" if count > 1 else "T" for count in itertools.count(1))
         inputs = [
             Tensor(b.input(name, _input_type(b, config, shapes.get(name), lengths))) for name, config in _inputs(model)
@@ -49,6 +62,16 @@ def import_keras(path: Path, shapes: Mapping[str, Any]) -> Module:
         outputs = _run(context, model, inputs)
         names = _distinct([*_output_names(model, len(outputs)), *context.next_states])
         return b.module(dict(zip(names, [*(y.value for y in outputs), *context.next_states.values()], strict=True)))
+
+
+def _check_used(functions: Functions, model: Layer) -> None:
+    layers = [layer for layer in model.walk() if layer.kind not in ("InputLayer", *MODELS)]
+    names = {name for layer in layers for name in (layer.name, layer.kind)}
+    names |= {function_name(x) for layer in layers for key, x in layer.config.items() if key.endswith("activation")}
+    for name in sorted(functions.keys() - names):
+        raise Error(
+            f"`layers` names {name!r}, but no layer, class or activation has that name{suggestion(name, names)}"
+        )
 
 
 def _inputs(model: Layer) -> list[tuple[str, Settings]]:
@@ -116,6 +139,11 @@ def _is_reference(item: Any) -> bool:
     return isinstance(item, list) and list(map(type, item[:3])) == [str, int, int]
 
 
+def _is_input(item: Any) -> bool:
+    """Whether an item of a call in Keras 2 is a reference or a constant."""
+    return _is_reference(item) or (isinstance(item, list) and len(item) > 2 and item[0] == _CONSTANT)
+
+
 def _ends(model: Layer, key: str) -> list[tuple[str, list[Any]]]:
     """A Functional model's inputs or outputs. One in a dict is named by its key, and any other by its layer."""
 
@@ -169,18 +197,20 @@ def _is_own_mask(c: LayerCall, x: Tensor, mask: Value) -> bool:
     return mask is x.mask
 
 
+def _ancestors(start: Value, goes_on: Callable[[Value], bool] = lambda value: True) -> set[Value]:
+    """Find a value and those from which it is computed, as far back as `goes_on` allows."""
+    seen, pending = set[Value](), [start]
+    while pending:
+        if (value := pending.pop()) not in seen:
+            seen.add(value)
+            pending += value.producer.operands if value.producer and goes_on(value) else []
+    return seen
+
+
 def _sources(mask: Value) -> set[Value]:
     """Find the model's inputs and the float tensors from which a mask is computed."""
-    sources, seen, pending = set[Value](), set[Value](), [mask]
-    while pending:
-        if (value := pending.pop()) in seen or value.rank == 0:
-            continue
-        seen.add(value)
-        if value.producer and not is_float(value.dtype):
-            pending += value.producer.operands
-        else:
-            sources.add(value)
-    return sources
+    found = _ancestors(mask, lambda value: value.rank > 0 and not is_float(value.dtype))
+    return {value for value in found if value.rank and (is_float(value.dtype) or not value.producer)}
 
 
 def _input_order(c: LayerCall, names: Sequence[str], count: int) -> Sequence[int]:
@@ -209,7 +239,7 @@ def _run(context: ModelContext, model: Layer, inputs: list[Tensor]) -> list[Tens
         return _FunctionalGraph(context, model).run(inputs)
     for layer in model.inner:
         if layer.kind != "InputLayer":
-            inputs = call(context, layer, [inputs], {})
+            inputs = call(context, layer, [inputs[0] if len(inputs) == 1 else inputs], {})
     return inputs
 
 
@@ -232,25 +262,23 @@ class _FunctionalGraph:
         self.results |= {name: [[x]] for name, x in zip(sources, inputs, strict=True)}
         ready, waiting = deque(self.layers), dict[str, list[str]]()
         calls = {name: deque(Settings(x.entry).get("inbound_nodes", list, [])) for name, x in self.layers.items()}
-        uses = Counter[Value]()
+        readers = defaultdict[Value, list[Value]](list)
         while ready:
             name = ready.popleft()
             try:
                 while calls[name]:
-                    arguments, keywords = self._arguments(calls[name][0])
+                    arguments, keywords = self._arguments(self.layers[name], calls[name][0])
                     self.results[name].append(results := call(self.context, self.layers[name], arguments, keywords))
                     # An operation reads no mask, and a layer such as Dropout only hands its input to the next.
                     if not self.layers[name].is_operation:
-                        uses.update({x.value for x in tensors_in(arguments)} - {y.value for y in results})
+                        operands = {x.value for x in leaves([arguments, keywords]) if isinstance(x, Tensor)}
+                        for x in operands - {y.value for y in results}:
+                            readers[x].append(results[0].value)
                     calls[name].popleft()
                     ready += waiting.pop(name, [])
             except _OperandNotReady as needed:
                 waiting.setdefault(needed.args[0], []).append(name)
-        for layer in (self.context.remasked[x] for x in uses if uses[x] > 1 and x in self.context.remasked):
-            raise Error(
-                f"{layer} gives its input another mask, which Keras may then show to that tensor's other users; "
-                "call it with a list of tensors and no `mask`"
-            )
+        self._check_changed_masks(readers)
         try:
             for name in waiting:
                 raise _OperandNotReady(name)
@@ -258,17 +286,37 @@ class _FunctionalGraph:
         except _OperandNotReady as needed:
             raise Error(f"a result of {needed.args[0]!r} is needed, but is never computed; save it again") from None
 
-    def _arguments(self, node: Any) -> tuple[list[Any], dict[str, Any]]:
+    def _check_changed_masks(self, readers: Mapping[Value, list[Value]]) -> None:
+        """Refuse a mask that depends on the order in which Keras runs layers. `readers` has each reader's result."""
+        for x, results in readers.items():
+            if x in self.context.remasked and len(results) > 1:
+                raise Error(
+                    f"{self.context.remasked[x]} gives its input another mask, which Keras may then show to that "
+                    "tensor's other users; call it with a list of tensors and no `mask`"
+                )
+            if x in self.context.unmasked:
+                layer, attended = self.context.unmasked[x]
+                if not all(attended in _ancestors(y) or y in _ancestors(attended) for y in results):
+                    raise Error(
+                        f"{layer} removes the mask from its input, which a layer beside it reads too, perhaps "
+                        "earlier; give the attention a tensor of its own, such as that of a Rescaling(1.0)"
+                    )
+
+    def _arguments(self, layer: Layer, node: Any) -> tuple[list[Any], dict[str, Any]]:
         if isinstance(node, dict) and self.context.file.version >= (3, 0):
             given = Settings(node)
             return list(map(self._resolved, given.get("args", list))), self._keywords(given.any("kwargs", {}))
         # Keras 2 has the inputs in a list or a dict, and puts the keyword arguments after each.
-        references = [node] if _is_reference(node) else list(node.values()) if isinstance(node, dict) else node
-        if not isinstance(references, list) or not references or not all(map(_is_reference, references)):
+        references = [node] if _is_input(node) else list(node.values()) if isinstance(node, dict) else node
+        if not isinstance(references, list) or not references or not all(map(_is_input, references)):
             raise Error(f"a layer's inputs must refer to layers, but are {shown(node)}")
-        tensors = list(map(self._tensor, references))
-        argument = dict(zip(node, tensors, strict=True)) if isinstance(node, dict) else tensors
-        return [argument], self._keywords([*references[0], {}][3])
+        inputs = [self._resolved(item[2]) if item[0] == _CONSTANT else self._tensor(item) for item in references]
+        keywords = self._keywords([*references[0], {}][3])
+        if isinstance(node, dict):
+            return [dict(zip(node, inputs, strict=True))], keywords
+        # Only an operation's call tells one tensor from a list of one.
+        is_single = _is_input(node) or (len(inputs) == 1 and not layer.kind.endswith("OpLambda"))
+        return [inputs[0] if is_single else inputs], keywords
 
     def _keywords(self, content: Any) -> dict[str, Any]:
         return {key: self._resolved(value) for key, value in Settings(content, "a call's keywords").content.items()}
@@ -302,4 +350,5 @@ class _FunctionalGraph:
             raise _OperandNotReady(name)
         if not 0 <= position < len(self.results[name][index]):
             raise Error(f"{layer} has no result {position}; save the model again")
-        return self.results[name][index][position]
+        x = self.results[name][index][position]
+        return replace(x, mask=None) if x.value in self.context.unmasked else x

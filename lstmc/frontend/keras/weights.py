@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from lstmc.errors import Error
-from lstmc.frontend.keras.calls import kind_of
-from lstmc.frontend.keras.description import CELLS, CUSTOM, MODELS, RECURRENT, Layer
-from lstmc.frontend.keras.files import KerasFile
+from lstmc.frontend.keras.calls import CUSTOM, kind_of, refusal
+from lstmc.frontend.keras.description import CELLS, CONVOLUTIONAL, MODELS, RECURRENT, Layer
+from lstmc.frontend.keras.files import KerasFile, Version
 from lstmc.frontend.keras.settings import Settings, within
 from lstmc.ir.types import Array
 
@@ -36,10 +36,23 @@ def attach_weights(model: Layer, file: KerasFile) -> None:
     for layer in model.inner:
         group = f"model_weights/{layer.name}"
         listed = Settings(file.attributes.get(group, {})).get("weight_names", list, [])
+        listed = _after_supplied(layer, listed, group, file.arrays)
         trained, rest = _split_in_keras_2(layer) if file.version < (3, 0) else _split_in_keras_3(layer)
         slots = _by_name(layer, trained + rest, listed) or trained + rest
         _attach(layer, slots, [file.arrays.get(f"{group}/{path}") for path in listed])
-        _check_names(layer, slots, listed)
+        _check_names(layer, slots, listed, file.version)
+
+
+def _after_supplied(layer: Layer, listed: list[str], group: str, arrays: Mapping[str, Array]) -> list[str]:
+    """Attach the weights of the layers that a user's function stands in for, and give the paths of the rest."""
+    owners = [inner for inner in layer.walk() if inner.function]
+    is_alone = len(owners) == 1 and not _all_slots(layer)
+    taken = set[str]()
+    for owner in owners:
+        paths = [path for path in listed if is_alone or owner.name in path.split("/")[:-1]]
+        _attach(owner, [_Slot(owner, path) for path in paths], [arrays.get(f"{group}/{path}") for path in paths])
+        taken.update(paths)
+    return [path for path in listed if path not in taken]
 
 
 def _own_slots(layer: Layer) -> list[_Slot]:
@@ -48,7 +61,7 @@ def _own_slots(layer: Layer) -> list[_Slot]:
     if "mean" in config:  # a Normalization that was given its statistics
         return []
     names = kind_of(layer).weights
-    return [_Slot(layer, name) for name in names if name not in _SWITCHES or config.get(_SWITCHES[name], bool)]
+    return [_Slot(layer, name) for name in names if name not in _SWITCHES or config.get(_SWITCHES[name], bool, True)]
 
 
 def _all_slots(layer: Layer) -> list[_Slot]:
@@ -106,11 +119,11 @@ def _weight_name(path: str) -> str:
     return re.sub(r"(_\d+)?(:\d+)?$", "", path.rpartition("/")[2], count=1)
 
 
-def _check_names(layer: Layer, slots: Sequence[_Slot], listed: Sequence[str]) -> None:
+def _check_names(layer: Layer, slots: Sequence[_Slot], listed: Sequence[str], version: Version) -> None:
     forward = {inner for pair in layer.walk() if pair.kind == "Bidirectional" for inner in pair.inner[0].walk()}
     for (owner, name), path in zip(slots, listed, strict=True):
-        if _weight_name(path).lower() not in (name, *_NAMELESS):
-            raise Error(f"{owner} has the weight {path!r} where Keras's has {name!r}, so it {CUSTOM}")
+        if _weight_name(path).lower() not in (name, name.removeprefix("depthwise_"), *_NAMELESS):
+            raise refusal(owner, version, f"has the weight {path!r} where Keras's has {name!r}, so it {CUSTOM}")
         if owner in forward and "/backward_" in path and "/forward_" not in path:
             raise Error(
                 f"{layer} lists {path!r} among its forward weights, as when only one direction is frozen; "
@@ -120,20 +133,30 @@ def _check_names(layer: Layer, slots: Sequence[_Slot], listed: Sequence[str]) ->
 
 def _attach_by_path(layer: Layer, path: str, arrays: Mapping[str, Array], layers: str) -> None:
     """A path is made of attribute names, and in a list, of class names with a count."""
-    own = f"{path}cell/" if layer.kind in RECURRENT else path
+    if layer.function:
+        # A layer's own weights come first, and then those of its attributes, by name.
+        keys = [key.removeprefix(path) for key in arrays if key.startswith(path)]
+        keys.sort(key=lambda key: (not key.startswith("vars/"), re.sub(r"\d+", lambda n: n[0].zfill(9), key)))
+        layer.weights = {key: arrays[path + key] for key in keys}
+        return
+    own = f"{path}cell/" if layer.kind in (*RECURRENT, *CONVOLUTIONAL) else path
     saved = itertools.takewhile(arrays.__contains__, (f"{own}vars/{index}" for index in itertools.count()))
     _attach(layer, _own_slots(layer), [arrays[key] for key in saved])
     attributes = {"Bidirectional": ["forward_layer", "backward_layer"], "TimeDistributed": ["layer"], "RNN": ["cell"]}
     seen = Counter[str]()
     for index, inner in enumerate(inner for inner in layer.inner if not inner.is_operation):
+        stem = re.sub(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", inner.kind.rpartition(">")[2]).lower()
         if layer.kind in attributes:
             step = attributes[layer.kind][index]
+        elif layer.kind == "MultiHeadAttention":
+            step = f"{inner.name.removeprefix('attention_')}_dense"
+            step = step if f"{path}{step}/vars/0" in arrays else f"_{step}"  # it was private at first
         else:
-            stem = re.sub(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", inner.kind).lower()
             group = layers if layer.kind in MODELS else "cells"
             step = f"{group}/{stem}" + (f"_{seen[stem]}" if seen[stem] else "")
-            seen[stem] += 2 if group == _OLDER_LIST and _all_slots(inner) else 1
         _attach_by_path(inner, f"{path}{step}/", arrays, layers)
+        is_listed_twice = layers == _OLDER_LIST and layer.kind in MODELS and any(x.weights for x in inner.walk())
+        seen[stem] += 1 + is_listed_twice
 
 
 def _attach(layer: Layer, slots: Sequence[_Slot], arrays: Sequence[Array | None]) -> None:

@@ -51,7 +51,8 @@ class Graph:
         return self.reusable[-1]
 
     def mask(self):
-        return keras.ops.not_equal(self.tensors[0][..., 0], 0)
+        ops = getattr(keras, "ops", None) or importlib.import_module("tensorflow")
+        return ops.not_equal(self.tensors[0][..., 0], 0)
 
 
 def recurrent(g, **settings):
@@ -118,9 +119,82 @@ def attention(g, x):
     return layer([x, *(g.other() for _ in range(g.one(1, 2)))], use_causal_mask=g.chance())
 
 
+def heads(g, x):
+    layer = L.MultiHeadAttention(2, g.one(1, 2), g.one(None, 3), g.one(0.0, 0.5), g.chance(0.8))
+    # From Keras 3.8 it takes the masks off its inputs, so it mostly gets tensors of its own.
+    query, *others = (dense(g)(y) if g.chance(0.9) else y for y in (x, g.other(), g.other()))
+    settings = {"use_causal_mask": g.chance(0.3), "return_attention_scores": g.chance(0.3)}
+    if g.chance(0.2):
+        settings["attention_mask"] = L.Dot(2)([x, x]) > 0
+    y = layer(query, *g.one([query], others[:1], others), **settings)
+    y = y[0] if settings["return_attention_scores"] else y
+    return g.one(lambda: y, lambda: L.Add()([query, y]))()
+
+
+def convolutional(g, x):
+    rank, first = g.one(1, 2), g.chance(0.2) and hasattr(keras, "ops")
+    settings = g.one({}, {"strides": 2}, {"dilation_rate": 2}) | {
+        "data_format": f"channels_{'first' if first else 'last'}"
+    }
+    kind = L.ConvLSTM1D if rank == 1 else L.ConvLSTM2D
+    layer = kind(
+        2, g.one(1, 2), padding=g.one("same", "valid"), return_sequences=True, go_backwards=g.chance(0.2), **settings
+    )
+    frames = L.Reshape((LENGTH, *[3] * (rank + 1)))(L.Dense(3 ** (rank + 1))(x))
+    masked = {"mask": g.mask()} if g.chance() else {}
+    y = (L.Bidirectional(layer) if g.chance(0.3) else layer)(frames, **masked)
+    return dense(g)(L.TimeDistributed(L.Flatten())(y))
+
+
+def depthwise(g):
+    size, settings = g.one(2, 3), {"padding": "same", "dilation_rate": g.one(1, 2), "use_bias": g.chance(0.8)}
+    image = g.one(L.SeparableConv2D(1, size, depth_multiplier=2, **settings), L.DepthwiseConv2D(size, **settings))
+    return g.one(
+        lambda: L.SeparableConv1D(WIDTH, size, depth_multiplier=g.one(1, 2), activation="tanh", **settings),
+        lambda: keras.Sequential([L.DepthwiseConv1D(size, depth_multiplier=2, **settings), dense(g)]),
+        lambda: keras.Sequential([L.Reshape((LENGTH, WIDTH, 1)), image, L.Reshape((LENGTH, WIDTH))]),
+    )()
+
+
 def operation(g, x):
+    return g.one(keras_operation if hasattr(keras, "ops") else tensorflow_operation, python_operator)(g, x)
+
+
+def python_operator(g, x):
+    return g.one(
+        lambda: 1 - x / 2 + x * g.other(),
+        lambda: -(abs(x) ** 2) * np.float32([0.5, 1, 1.5]),
+        lambda: x + g.other()[:, -1][:, None] - x[:, ::-1, 1:2],
+        lambda: x @ np.float32(np.arange(9).reshape(3, 3) / 9),
+    )()
+
+
+def tensorflow_operation(g, x):
+    tf = importlib.import_module("tensorflow")
+    reduce = g.one(tf.reduce_mean, tf.reduce_sum, tf.reduce_max, tf.reduce_min)
+    return g.one(
+        lambda: x - reduce(g.other(), g.one(1, [1, 2]), keepdims=True),
+        lambda: g.one(tf.tanh, tf.sigmoid, tf.nn.relu, tf.nn.softmax, tf.square, tf.sin, tf.cos, tf.identity)(x),
+        lambda: tf.math.log(tf.sqrt(tf.exp(tf.clip_by_value(x, -1, 1)))) + tf.nn.l2_normalize(x, -1),
+        lambda: tf.cast(x, "float32"),
+        lambda: (
+            tf.where(x > 0.1, tf.maximum(x, 0.5), tf.zeros_like(x)) * tf.cast(tf.cast(x * 4, "int32") // 2, "float32")
+        ),
+        lambda: tf.concat(tf.split(x, [1, -1], 2)[::-1], -1) + tf.stack(tf.unstack(x, axis=2)[::-1], 2),
+        lambda: tf.reshape(tf.transpose(x, [0, 2, 1]), (tf.shape(x)[0], -1, WIDTH)),
+        lambda: tf.pad(x, [[0, 0], [1, 0], [0, 0]], g.one("CONSTANT", "REFLECT"))[:, : tf.shape(x)[1]],
+        lambda: tf.tile(tf.expand_dims(tf.squeeze(x[:, :1], 1), 1), [1, LENGTH, 1]) + tf.reverse(x, [1]),
+        lambda: tf.matmul(tf.matmul(x, g.other(), transpose_b=True), tf.ones((tf.shape(x)[0], LENGTH, WIDTH))),
+    )()
+
+
+def keras_operation(g, x):
     ops = keras.ops
     return g.one(
+        lambda: g.one(ops.tanh, ops.sigmoid, ops.relu, ops.softmax, ops.square, ops.sin, ops.softplus, ops.silu)(x),
+        lambda: ops.where(x > 0.1, ops.maximum(x, 0.5), ops.exp(ops.clip(x, -1, 1))),
+        lambda: ops.reshape(ops.transpose(x, [0, 2, 1]), (-1, LENGTH, WIDTH)) + ops.flip(x, 1),
+        lambda: ops.squeeze(ops.stack(ops.split(x, WIDTH, 2)[::-1], 2), 3),
         lambda: x * 2 - g.other(),
         lambda: x[:, ::-1],
         lambda: ops.cast(x, "float32"),
@@ -170,6 +244,7 @@ LAYERS = [
     (1, lambda g: L.Activation(g.one("linear", "tanh", "hard_sigmoid", "swish", "selu", "softsign"))),
     (1, lambda g: L.Conv1D(WIDTH, g.one(2, 3), padding=g.one("same", "causal"), dilation_rate=g.one(1, 2))),
     (1, lambda g: g.one(L.MaxPooling1D, L.AveragePooling1D)(g.one(2, 3), 1, "same")),
+    (1.5, depthwise),
     (0.5, lambda g: L.Reshape((LENGTH, WIDTH))),
     (0.1, lambda g: L.Softmax()),
 ]
@@ -183,7 +258,9 @@ STEPS = [
     (2, attention),
     (1, with_state),
     (1, with_mask),
-    (1, operation),
+    (4, operation),
+    (2, heads),
+    (1.5, convolutional),
     (1, lambda g, x: dense(g)(L.Concatenate()([x, g.other()]))),
     (0.5, lambda g, x: L.Cropping1D((2, LENGTH - 2))(recurrent(g)(L.Concatenate(axis=1)([x, g.other()])))),
     (0.5, lambda g, x: L.RepeatVector(LENGTH)(g.one(recurrent, bidirectional)(g, return_sequences=False)(x))),

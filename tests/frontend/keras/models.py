@@ -110,9 +110,42 @@ def stacked():
     return keras.Sequential([keras.Input((None, 2)), *first, inner, *later])
 
 
+def convolutional():
+    x, h = keras.Input((None, 5, 4, 2)), keras.Input((5, 4, 3))
+    rows, image = x[:, :, 0], x[:, -1]
+    mask = keras.ops.any(keras.ops.not_equal(x, 0), (2, 3, 4))
+    outputs = [
+        L.ConvLSTM2D(3, (2, 3), padding="same", return_state=True)(x, initial_state=[h, h]),
+        L.ConvLSTM2D(2, 2, strides=2, return_sequences=True, go_backwards=True, use_bias=False)(x, mask=mask),
+        L.Bidirectional(L.ConvLSTM1D(2, 2, dilation_rate=2, return_sequences=True))(rows),
+        L.ConvLSTM1D(3, 2, data_format="channels_first")(rows),
+        L.SeparableConv2D(3, 2, strides=2, padding="same", depth_multiplier=2, activation="tanh")(image),
+        L.DepthwiseConv2D(2, depth_multiplier=3, dilation_rate=2)(image),
+        L.ConvLSTM3D(1, 2, padding="same")(x[..., None]),
+        L.MaxPooling3D((1, 2, 2), padding="same")(L.Conv3D(2, 3, padding="same")(x)),
+        L.GlobalMaxPooling3D()(L.AveragePooling3D(2)(x)),
+        L.SeparableConv1D(2, 2, use_bias=False)(rows[:, 0]),
+        L.DepthwiseConv1D(2, data_format="channels_first")(rows[:, 0]),
+    ]
+    return keras.Model([x, h], keras.tree.flatten(outputs))
+
+
+def heads():
+    x, memory = keras.Input((None, 3)), keras.Input((5, 2))
+    masked, allowed = L.Masking()(x), L.Dot(2)([x, L.Dense(3)(memory)]) > -0.5
+    attended = L.MultiHeadAttention(2, 2, dropout=0.5)(masked, masked, use_causal_mask=True)
+    outputs = [
+        *map(L.GlobalAveragePooling1D(), (attended, L.Add()([masked, attended]))),
+        *L.MultiHeadAttention(2, 3, 1, use_bias=False, output_shape=(2, 2))(
+            query=x, value=memory, key=memory[..., :1], attention_mask=allowed, return_attention_scores=True
+        ),
+    ]
+    return keras.Model([x, memory], outputs)
+
+
 def double():
     layers = [L.Embedding(9, 3, dtype="float64"), L.Activation("tanh", dtype="float64")]
     return keras.Sequential([keras.Input((None,), dtype="int64"), *layers])
 
 
-MODELS = [cells, bidirectional, surroundings, frames, merges, nested, stacked, double]
+MODELS = [cells, bidirectional, surroundings, frames, merges, nested, stacked, convolutional, heads, double]

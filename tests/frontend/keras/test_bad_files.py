@@ -48,7 +48,7 @@ def doubled(x):
         (lambda: L.Lambda(lambda x: x, name="own"), r"'own' \(Lambda\) holds Python code"),
         (lambda: Dense(2, name="own"), r"'own' \(Dense\) is a custom class"),
         (lambda: L.Dense(2, activation=doubled), "activation 'doubled' is not supported"),
-        (lambda: L.SeparableConv1D(2, 1, name="own"), r"'own' \(SeparableConv1D\) is not supported"),
+        (lambda: L.Conv1DTranspose(2, 1, name="own"), r"'own' \(Conv1DTranspose\) is not supported; write it"),
     ],
 )
 def test_code_and_unknown_layers_are_refused_by_name(layer, words, tmp_path):

@@ -14,7 +14,7 @@ from tests.frontend.keras.support import L, assert_close, keras, predicted, rand
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 
 
-@pytest.mark.parametrize("name", case_names("files", "keras_versions"))
+@pytest.mark.parametrize("name", case_names("files", "keras_versions", "keras_layers"))
 def test_case(name):
     case = Case(name)
     try:
@@ -23,9 +23,11 @@ def test_case(name):
         if case.settings.get("may_refuse"):
             return
         raise
-    inputs = case.arrays("inputs")
-    for backend in ("llvm", "interpreter") if name.startswith("keras_versions") else ("llvm",):
-        found = results(module, [inputs[key] for key in sorted(inputs)], backend)
+    inputs, draws = case.arrays("inputs"), case.settings.get("mean_of", 1)
+    # Each row of a batch has draws of its own.
+    arrays = [np.concatenate([inputs[key]] * draws) for key in sorted(inputs)] + [np.int64(1)] * (draws > 1)
+    for backend in ("llvm", "interpreter") if name.startswith("keras_") else ("llvm",):
+        found = [np.mean(np.split(y, draws), 0) if draws > 1 else y for y in results(module, arrays, backend)]
         case.assert_matches({f"y{index}": y for index, y in enumerate(found)})
 
 

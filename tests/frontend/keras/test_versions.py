@@ -170,3 +170,11 @@ def test_the_long_check_runs(tmp_path):
     graphs.write(1, folder := tmp_path / "model")
     verdicts = [oracle.verdict(folder / name, folder / "expected.npz", "interpreter") for name in graphs.FORMATS]
     assert verdicts == ["right", "right"]
+
+
+def test_attention_that_takes_the_mask_from_a_layer_beside_it(tmp_path):
+    masked = L.Masking()(x := sequence())
+    model = keras.Model(x, [L.MultiHeadAttention(1, 2)(masked, masked), L.GRU(2)(masked)])
+    loaded(model, tmp_path / "m.keras", "3.7.0")
+    with pytest.raises(lstmc.Error, match="removes the mask from its input"):
+        loaded(model, tmp_path / "m.keras", "3.8.0")
