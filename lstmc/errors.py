@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 
 class Error(Exception):
@@ -19,6 +19,25 @@ class IRError(Error):
 
 class CheckError(Error):
     """A `check` node whose condition was false at run time."""
+
+
+class NotStatic(Error):
+    """A model that can be read only with more options. A call can stand in for each of them.
+
+    constants: the inputs whose values must be known.
+    shapes: the inputs whose sizes must be known, each with a flag for every axis.
+    max_steps: whether a loop, or a size from data, needs a bound.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        constants: Sequence[str] = (),
+        shapes: Mapping[str, Sequence[bool]] | None = None,
+        max_steps: bool = False,
+    ) -> None:
+        super().__init__(message)
+        self.constants, self.shapes, self.max_steps = constants, shapes or {}, max_steps
 
 
 def suggestion(name: object, known: Iterable[str]) -> str:

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeAlias
 
 import onnx
 
-from lstmc.errors import Error
+from lstmc.errors import Error, NotStatic
 from lstmc.frontend.library.static_values import StaticsBuilder
 from lstmc.ir.building.builder import normal_axis
 from lstmc.ir.calling.signature import name_list
@@ -93,14 +93,6 @@ class GraphAttribute(Protocol):
     def __call__(self, b: OnnxBuilder, arguments: Sequence[Item]) -> list[Item]: ...
 
     def as_branch(self, b: OnnxBuilder) -> list[Item]: ...
-
-
-class NotStatic(Error):
-    """Something must be known at import, but depends on the `constants` or on the `shapes` of these inputs."""
-
-    def __init__(self, message: str, constants: Sequence[str] = (), shapes: Sequence[str] = ()) -> None:
-        super().__init__(message)
-        self.constants, self.shapes = constants, shapes
 
 
 class AlreadyReported(Error):
@@ -254,7 +246,7 @@ class OnnxBuilder(StaticsBuilder):
         size = self.size_from(count, message=f"{self.origin}: {what} differs from the axis that it meets")
         settings = cause.constants if isinstance(cause := self.unsettled(count, what), NotStatic) else ()
         message = f"{self.origin}: {what} comes from data, and has no bound; {GIVE_MAX_STEPS}"
-        self.open_sizes[size] = NotStatic(message, settings) if settings else Error(message)
+        self.open_sizes[size] = NotStatic(message, settings, max_steps=True)
         return size
 
     def refuse_open_sizes(self) -> None:
@@ -302,7 +294,7 @@ class OnnxBuilder(StaticsBuilder):
         return NotStatic(
             f"{what} must be known at compile time, but depends on the shape of the input {name_list(list(examples))}; "
             f"fix it with {flags}, with a number in place of each <size>, or with the option `shapes`",
-            shapes=list(examples),
+            shapes={name: [size.startswith("<") for size in shape] for name, shape in examples.items()},
         )
 
 

@@ -13,6 +13,7 @@ import onnx
 from lstmc.errors import Error
 from lstmc.frontend.onnx import protos
 from lstmc.frontend.onnx.builder import Absent, AlreadyReported, Growing, Item, OnnxBuilder, Ragged, StackedSequence
+from lstmc.frontend.onnx.ops.runtime_dialect import RUNTIME_DIALECT
 from lstmc.frontend.onnx.reading import ELEMENT_CODES, ModelFile
 from lstmc.frontend.onnx.registry import OPERATORS, Operator, schema_of
 from lstmc.frontend.onnx.survey import node_problems
@@ -133,8 +134,9 @@ class Namespace:
         narrow = next((x.dtype for x in inputs[:1] if isinstance(x, Value) and x.dtype in NARROW_FLOATS), None)
         if operator.widen:
             inputs = [b.cast(x, FLOAT32) if isinstance(x, Value) and x.dtype in NARROW_FLOATS else x for x in inputs]
+        emit = RUNTIME_DIALECT.get(name, operator.function) if self.file.follows_runtime else operator.function
         with b.handling(self.opset, wanted):
-            returned = operator.function(b, *inputs, **{key: self._attribute(a) for key, a in attributes.items()})
+            returned = emit(b, *inputs, **{key: self._attribute(a) for key, a in attributes.items()})
         results: list[Any] = returned if isinstance(returned, list) else [returned]
         if any(is_read and x is None for is_read, x in zip(wanted, results, strict=False)):
             raise Error("an output that only training needs is in use; export the model for inference")

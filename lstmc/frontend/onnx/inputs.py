@@ -11,9 +11,9 @@ from typing import Any
 
 import onnx
 
-from lstmc.errors import Error, suggestion
+from lstmc.errors import Error, NotStatic, suggestion
 from lstmc.frontend.onnx import protos
-from lstmc.frontend.onnx.builder import Absent, Item, NotStatic, OnnxBuilder
+from lstmc.frontend.onnx.builder import Absent, Item, OnnxBuilder
 from lstmc.frontend.onnx.reading import ModelFile, element_type
 from lstmc.ir.calling.signature import as_array, name_list
 from lstmc.ir.shapes import dims
@@ -21,7 +21,7 @@ from lstmc.ir.shapes.dims import Dim, Shape
 from lstmc.ir.types import TensorType, shape_text
 
 # What exporters write for a size that they know nothing about. Two of these need not be equal.
-_NAMELESS = ("", "?", "*", "-1", "None", "none")
+NAMELESS = ("", "?", "*", "-1", "None", "none")
 
 
 def bind_inputs(
@@ -116,7 +116,7 @@ def _input_shapes(
         name = protos.text(size.dim_param)
         if size.HasField("dim_value") and size.dim_value >= 0:
             return size.dim_value
-        if name in _NAMELESS:
+        if name in NAMELESS:
             return fresh(hint, anonymous=True)
         if dims.is_symbol_name(name):
             b.sizes.declare(name)
@@ -143,6 +143,6 @@ def _input_shapes(
         raise NotStatic(
             f"the model declares no shape for the input {name_list(shapeless)}; give one with --shape, as in "
             f"--shape {shapeless[0]}=T,B,16, or with the option `shapes`",
-            shapes=shapeless,
+            shapes=dict.fromkeys(shapeless, ()),
         )
     return shapes

@@ -24,7 +24,7 @@ from lstmc.passes.specialize import specialize
 
 
 def import_model(
-    source: Source,
+    source: Source | ModelFile,
     *,
     constants: Mapping[str, Any] | None = None,
     shapes: Mapping[str, Iterable[Dim | str]] | None = None,
@@ -35,7 +35,7 @@ def import_model(
 
     An unsupported node is no obstacle if nothing needs it, as in the branch that an If does not take.
     """
-    file = ModelFile.read(source)
+    file = source if isinstance(source, ModelFile) else ModelFile.read(source)
     if not trainable and (stored := stored_module(file.proto, file.array)):
         return specialize(as_module(stored), constants=constants, shapes=shapes)
     survey = Survey(file.proto)

@@ -47,10 +47,14 @@ def element_type(code: int, what: str) -> DType:
 
 @dataclass(frozen=True)
 class ModelFile:
-    """A parsed model. `path` is None for one that came from memory."""
+    """A parsed model. `path` is None for one that came from memory.
+
+    With `follows_runtime`, its operators mean what ONNX Runtime computes, where ONNX defines something else.
+    """
 
     proto: onnx.ModelProto
     path: Path | None
+    follows_runtime: bool = False
 
     @classmethod
     def read(cls, source: Source) -> ModelFile:
@@ -60,19 +64,23 @@ class ModelFile:
             return cls(source, None)
         if not isinstance(source, str | os.PathLike):
             raise Error(f"an ONNX model is a path or an onnx.ModelProto, not {type(source).__name__}")
-        content = read_bytes(source, "an ONNX model")
+        return cls.parse(read_bytes(source, "an ONNX model"), Path(source))
+
+    @classmethod
+    def parse(cls, content: bytes, path: Path | None, *, follows_runtime: bool = False) -> ModelFile:
+        source = f"'{path}'" if path else "the content"
         try:
             proto = onnx.ModelProto.FromString(content)
         except DecodeError:
             proto = onnx.ModelProto()
         if proto.HasField("graph") and (proto.opset_import or proto.ir_version < 3):
-            return cls(proto, Path(source))
+            return cls(proto, path, follows_runtime)
         if content[4:8] == b"ORTM":
-            raise Error(f"'{source}' is in ONNX Runtime's own format, not ONNX; use the model that it was made from")
+            raise Error(f"{source} is in ONNX Runtime's own format, not ONNX; use the model that it was made from")
         for start, kind in _OTHER_FORMATS.items():
             if content.startswith(start):
-                raise Error(f"'{source}' is not an ONNX model: it looks like {kind}; export the model to ONNX")
-        raise Error(f"'{source}' is not an ONNX model, or is truncated or damaged; export or download it again")
+                raise Error(f"{source} is not an ONNX model: it looks like {kind}; export the model to ONNX")
+        raise Error(f"{source} is not an ONNX model, or is truncated or damaged; export or download it again")
 
     def array(self, tensor: onnx.TensorProto) -> Array:
         what = f"the tensor {tensor.name!r}" if tensor.name else "a tensor"

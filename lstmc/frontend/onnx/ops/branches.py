@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
-from lstmc.errors import Error
+from lstmc.errors import Error, NotStatic
 from lstmc.frontend.library.control import Branch, conditional, padded, trimmed, upper_shape
 from lstmc.frontend.onnx.builder import (
     Absent,
     GraphAttribute,
     Growing,
     Item,
-    NotStatic,
     OnnxBuilder,
     Partial,
     Ragged,

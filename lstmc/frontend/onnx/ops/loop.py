@@ -10,7 +10,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from lstmc.errors import Error
+from lstmc.errors import Error, NotStatic
 from lstmc.frontend.library.control import padded
 from lstmc.frontend.onnx import protos
 from lstmc.frontend.onnx.builder import GIVE_MAX_STEPS, GraphAttribute, Item, LoopState, OnnxBuilder
@@ -175,5 +175,5 @@ def _allowance(b: OnnxBuilder, count: TripCount | None) -> Dim:
     if b.max_steps is not None:
         return b.max_steps
     if not count or not (bounds := list(count.bounds_from_data())):
-        raise Error(f"it has no bound on its trip count; {GIVE_MAX_STEPS}")
+        raise NotStatic(f"it has no bound on its trip count; {GIVE_MAX_STEPS}", max_steps=True)
     return b.open_size(functools.reduce(b.minimum, bounds), "the trip count")

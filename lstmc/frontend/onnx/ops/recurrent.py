@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from lstmc.errors import Error
@@ -15,6 +15,9 @@ from lstmc.ir import Value
 from lstmc.ir.types import FLOAT32, INT32
 from lstmc.passes.precision.integers import BYTES, QuantisedOperand
 from lstmc.passes.precision.quantize import scaled_product
+
+# (builder, rows, weights, the scales of their columns) -> the product
+Multiply = Callable[[Any, Value, QuantisedOperand, Value], Value]
 
 
 def _recurrent(kind: str, b: OnnxBuilder, *inputs: Value | None, **attributes: Any) -> list[Value]:
@@ -30,8 +33,8 @@ for _kind in ATTRIBUTES:
     operator(_kind)(functools.partial(_recurrent, _kind))
 
 
-@operator("com.microsoft.DynamicQuantizeLSTM", standard=False)
 def dynamic_quantize_lstm(
+    multipliers: Callable[[OnnxBuilder, Value], tuple[Multiply, Multiply]],
     b: OnnxBuilder,
     x: Value,
     w: Value,
@@ -54,7 +57,7 @@ def dynamic_quantize_lstm(
     hidden_size: int | None = None,
     input_forget: int = 0,
 ) -> list[Value]:
-    """W and R come transposed. Each row of x and of h gets a scale of its own, as in the pass `quantize`."""
+    """W and R come transposed. Given X, `multipliers` says how to quantise the rows of x and those of h."""
     if x.dtype != FLOAT32:
         raise Error(f"X is {x.type}, but must be float32")
     for name, steps, scale, zero in (("W", w, w_scale, w_zero), ("R", r, r_scale, r_zero)):
@@ -67,16 +70,20 @@ def dynamic_quantize_lstm(
                 f"{steps.dtype}, with one value for each direction, or for each direction and column of {steps.type}"
             )
 
-    def product(steps: Value, scale: Value, zero: Value, index: int) -> Activation:
+    def product(multiply: Multiply, steps: Value, scale: Value, zero: Value, index: int) -> Activation:
         scale, zero = (b.index(part, 0, index) for part in (scale, zero))
         scale, zero = (reordered_gates(b, part, GATE_ORDER["LSTM"]) if part.rank else part for part in (scale, zero))
         known = b.known_numbers(zero)
         right = QuantisedOperand(b.transpose(steps), b.cast(zero, INT32) if known is None or known.any() else None)
-        return lambda inner, rows: scaled_product(inner, rows, right, scale)
+        return lambda inner, rows: multiply(inner, rows, right, scale)
 
     def products(weights: CellWeights, index: int) -> list[Activation]:
-        return [product(weights.input, w_scale, w_zero, index), product(weights.hidden, r_scale, r_zero, index)]
+        return [
+            product(of_input, weights.input, w_scale, w_zero, index),
+            product(of_state, weights.hidden, r_scale, r_zero, index),
+        ]
 
+    of_input, of_state = multipliers(b, x)
     inputs = [x, b.swap_axes(w, 1, 2), b.swap_axes(r, 1, 2), bias, lengths, initial_h, initial_c, peepholes]
     attributes = {
         "activation_alpha": activation_alpha,
@@ -88,3 +95,9 @@ def dynamic_quantize_lstm(
         "input_forget": input_forget,
     }
     return recurrent_operator(b, "LSTM", inputs, attributes, state_outputs=_state_outputs(b), products=products)
+
+
+# Each row of x and of h gets a scale of its own, as in the pass `quantize`.
+operator("com.microsoft.DynamicQuantizeLSTM", standard=False)(
+    functools.partial(dynamic_quantize_lstm, lambda b, x: (scaled_product, scaled_product))
+)

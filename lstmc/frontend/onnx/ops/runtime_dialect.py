@@ -1,0 +1,119 @@
+"""Operators as ONNX Runtime computes them, where that differs from ONNX's definition. Each wraps the standard one."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import ml_dtypes
+
+from lstmc.errors import Error
+from lstmc.frontend.library import pooling
+from lstmc.frontend.onnx.builder import Integers, OnnxBuilder
+from lstmc.frontend.onnx.ops.convolution import auto_padded, sliding
+from lstmc.frontend.onnx.ops.quantised import dynamic_quantize_linear, quantise
+from lstmc.frontend.onnx.ops.recurrent import Multiply, dynamic_quantize_lstm
+from lstmc.frontend.onnx.registry import function_of
+from lstmc.ir import Value, ops
+from lstmc.ir.shapes import dims
+from lstmc.ir.types import INT32, UINT8, is_float
+from lstmc.passes.precision.integers import QuantisedOperand, integer_product
+
+_TO_THE_END = (2**31 - 1, 2**63 - 1)
+
+
+def _clip(b: OnnxBuilder, x: Value, min: Any = None, max: Any = None) -> Any:
+    if is_float(x.dtype):
+        largest = float(ml_dtypes.finfo(x.dtype).max)
+        min, max = -largest if min is None else min, largest if max is None else max
+    return function_of("Clip")(b, x, min, max)
+
+
+def _slice(
+    b: OnnxBuilder, x: Value, starts: Integers, ends: Integers, axes: Integers | None = None, steps: Value | None = None
+) -> Any:
+    if steps and isinstance(ends, Value) and b.statics.contents(ends) is not None:
+        pairs = zip(b.dims(ends, "the end"), b.ints(steps, "the step"), strict=True)
+        ends = b.vector([-(2**63) if step < 0 and end in _TO_THE_END else end for end, step in pairs])
+    return function_of("Slice")(b, x, starts, ends, axes, steps)
+
+
+def _pool(name: str, b: OnnxBuilder, x: Value, *, auto_pad: str = "NOTSET", **attributes: Any) -> Any:
+    """`ceil_mode` counts with VALID too."""
+    is_unpadded = auto_pad == "VALID" and not any(attributes.get("pads", ()))
+    return function_of(name)(b, x, auto_pad="NOTSET" if is_unpadded else auto_pad, **attributes)
+
+
+def _max_pool(b: OnnxBuilder, x: Value, **attributes: Any) -> list[Value]:
+    auto, dilations = attributes.get("auto_pad", "NOTSET"), attributes.get("dilations", ())
+    if auto.startswith("SAME") and max(dilations, default=1) > 1:
+        if any(b.wanted[1:]):
+            raise Error(f"its indices are in use with both dilations and auto_pad={auto}; give it explicit pads")
+        axes = sliding(x, attributes["kernel_shape"], attributes.get("strides", ()), dilations, (), auto)
+        plain = auto_padded(b, x, [dataclasses.replace(axis, dilation=1) for axis in axes], auto)
+        axes = [dataclasses.replace(axis, dilation=n) for axis, n in zip(plain, dilations, strict=True)]
+        largest, indices = pooling.pool(b, ops.REDUCE_MAX, x, axes), []
+    else:
+        largest, *indices = _pool("MaxPool", b, x, **attributes)
+    return [b.maximum(largest, float(ml_dtypes.finfo(x.dtype).min)) if is_float(x.dtype) else largest, *indices]
+
+
+def _conv_transpose(b: OnnxBuilder, x: Value, weight: Value, bias: Value | None = None, **attributes: Any) -> Value:
+    """SAME never gives more elements than the kernel reaches."""
+    y: Value = function_of("ConvTranspose")(b, x, weight, bias, **attributes)
+    if attributes.get("auto_pad", "").startswith("SAME") and not attributes.get("output_shape"):
+        strides, dilations, extras = (attributes.get(name, ()) for name in ("strides", "dilations", "output_padding"))
+        for index, axis in enumerate(sliding(x, b.shape(weight)[2:], strides, dilations, (), "NOTSET")):
+            unreached = dims.maximum(axis.stride - axis.span - (extras[index] if extras else 0), 0)
+            y = b.slice(y, 2 + index, 0, b.shape(y)[2 + index] - unreached)
+    return y
+
+
+def _squeeze(b: OnnxBuilder, x: Value, axes: Integers | None = None) -> Any:
+    return function_of("Squeeze")(b, x, None if axes is None else b.axes(axes, x.rank) or None)
+
+
+def _one_hot(b: OnnxBuilder, *inputs: Value, **attributes: Any) -> Any:
+    with b.handling(max(b.opset, 11), b.wanted):
+        return function_of("OneHot")(b, *inputs, **attributes)
+
+
+def _dropout(b: OnnxBuilder, *inputs: Value | None, **attributes: Any) -> list[Value]:
+    y, mask = function_of("Dropout")(b, *inputs, **attributes)
+    return [y, mask if b.opset >= 12 else b.full(mask.shape, 0, mask.dtype)]
+
+
+def _reduce_mean(b: OnnxBuilder, x: Value, *axes: Value, **attributes: Any) -> Value:
+    mean: Value = function_of("ReduceMean")(b, x, *axes, **attributes)
+    is_empty = b.eq(b.dim(x.type.size), 0)
+    return mean if b.sizes.at_least(x.type.size, 1) else b.select(is_empty, 0, mean)
+
+
+def _whole_tensor_products(b: OnnxBuilder, x: Value) -> tuple[Multiply, Multiply]:
+    """The whole of x shares one scale and zero point, and at each step so does the whole of h."""
+
+    def product(
+        given: list[Value] | None, b: OnnxBuilder, rows: Value, right: QuantisedOperand, scales: Value
+    ) -> Value:
+        _, scale, zero = given or dynamic_quantize_linear(b, rows)
+        left = QuantisedOperand(quantise(b, b.div(rows, scale), zero, UINT8), b.cast(zero, INT32))
+        return b.mul(integer_product(b, left, right), b.mul(scale, scales))
+
+    return partial(product, dynamic_quantize_linear(b, x)), partial(product, None)
+
+
+RUNTIME_DIALECT: dict[str, Callable[..., Any]] = {
+    "AveragePool": partial(_pool, "AveragePool"),
+    "Clip": _clip,
+    "ConvTranspose": _conv_transpose,
+    "Dropout": _dropout,
+    "LpPool": partial(_pool, "LpPool"),
+    "MaxPool": _max_pool,
+    "OneHot": _one_hot,
+    "ReduceMean": _reduce_mean,
+    "Slice": _slice,
+    "Squeeze": _squeeze,
+    "com.microsoft.DynamicQuantizeLSTM": partial(dynamic_quantize_lstm, _whole_tensor_products),
+}
