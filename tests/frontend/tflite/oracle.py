@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import lstmc
-from tests.frontend.tflite.files import calls_of, litert_calls, random_feed
+from tests.frontend.tflite.files import calls_of, litert, litert_calls, random_feed
 
 KERNELS = ("BUILTIN_WITHOUT_DEFAULT_DELEGATES", "BUILTIN_REF", "AUTO")
 # Where LiteRT quantises at run time, a float that differs in its last bit can round to the next of 255 steps.
@@ -29,6 +29,10 @@ def convert(python, folder, seeds):
 
 def error_of(path):
     """The distance of each backend from the nearest of LiteRT's sets of kernels. None if LiteRT cannot run the file."""
+    try:
+        litert.Interpreter(str(path)).allocate_tensors()
+    except (RuntimeError, ValueError):
+        return None
     module, rng = lstmc.load(path), np.random.default_rng(0)
     feeds, references = [random_feed(module, rng, size=8) for _ in range(3)], []
     for kernels in KERNELS:

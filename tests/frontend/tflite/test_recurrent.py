@@ -5,7 +5,7 @@ import pytest
 
 import lstmc
 from tests.frontend.tflite import models
-from tests.frontend.tflite.files import assert_as_litert
+from tests.frontend.tflite.files import Graph, assert_as_litert
 
 # The combinations in which LiteRT's own kernels are at fault are left out. docs/tflite.md lists them.
 PARTS = [
@@ -55,6 +55,20 @@ def test_a_plain_rnn(dtype, tmp_path):
 @pytest.mark.parametrize("dtype", ["float32", "int8", "integer"])
 def test_svdf(dtype, tmp_path):
     assert_as_litert(models.svdf(dtype), tmp_path, steps=1)
+
+
+@pytest.mark.parametrize("is_integer", [False, True])
+def test_the_basic_kernel(is_integer, tmp_path):
+    g = Graph()
+    narrow, wide = (("uint8", (2**-7, 128)), ("int16", (2**-11, 0))) if is_integer else ((), ())
+    x, h, c = g.input((2, 5), *narrow), g.input((2, 3), *narrow), g.tensor((2, 3), *wide, is_variable=True)
+    weights, bias = g.weights(12, 8), g.weights(12)
+    if is_integer:
+        weights = g.constant(g.rng.integers(0, 256, (12, 8)).astype("uint8"), (2**-7, 120))
+        bias = g.constant(g.rng.integers(-9000, 9000, 12).astype("int32"), (2**-14, 0))
+    results = [g.tensor((), *types) for types in (narrow, wide) * 2]
+    g.op("LSTM", [x, h, weights, bias, c], results, "LSTM", kernel_type=1, fused_activation_function=models.TANH)
+    assert_as_litert(g.returning(results[:2]), tmp_path, steps=2)
 
 
 def test_open_sizes_become_symbols_and_each_row_gets_a_state(tmp_path):

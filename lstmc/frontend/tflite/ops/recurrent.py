@@ -11,13 +11,15 @@ from lstmc.frontend.library import movement
 from lstmc.frontend.library.cells import Cell, run_cell
 from lstmc.frontend.tflite.builder import Operand, TfliteBuilder
 from lstmc.frontend.tflite.file import Damaged
-from lstmc.frontend.tflite.ops.arithmetic import activated
+from lstmc.frontend.tflite.ops.arithmetic import TANH, activated
 from lstmc.frontend.tflite.ops.layers import joined, linear
 from lstmc.frontend.tflite.ops.lstm_cells import Lstm, LstmOptions, Operands, Step, float_cell, integer_cell
 from lstmc.frontend.tflite.table import operator
 from lstmc.ir import Builder, Value
 from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import is_float
+
+_BASIC = 1
 
 
 def _state(b: TfliteBuilder, x: Operand, batch: Dim, size: Dim) -> Value:
@@ -69,6 +71,19 @@ def _run_lstm(
     return _scanned(b, step, rows, [lstm.h, lstm.c], lstm.sizes(b), time_major=time_major, reverse=reverse)
 
 
+def _basic_lstm(b: TfliteBuilder, x: Operand, h: Operand, weights: Operand, bias: Operand, c: Operand) -> list[Value]:
+    """One step, with the gates i, g, f and o from one matrix. It also gives the product's input and result."""
+    both = _with_rows(x)._replace(value=b.concat([x.value, h.value], -1))
+    gates = linear(b, both, joined(b, [weights]), bias, asymmetric=False)
+    i, g, f, o = b.split(gates, -1, 4)
+    cell = b.add(b.mul(b.sigmoid(f), c.real(b)), b.mul(b.sigmoid(i), b.tanh(g)))
+    results = [b.mul(b.sigmoid(o), b.tanh(cell)), cell]
+    for state, value in zip((h.tensor, c.tensor), results, strict=True):
+        if state.is_variable:
+            b.assign(state, b.stored(value, state) if state.quantisation else value)
+    return [*results, both.value, gates]
+
+
 def _with_rows(x: Operand) -> Operand:
     if x.value.rank not in (2, 3):
         raise Error(f"its input must have 2 or 3 axes, but is {x.value.type}")
@@ -95,8 +110,13 @@ def lstm(
     time_major: bool = False,
     asymmetric_quantize_inputs: bool = False,
     diagonal_recurrent_tensors: bool = False,
-) -> Value:
+    kernel_type: int = 0,
+) -> Value | list[Value]:
     """The weights show by their rank whether they are diagonal."""
+    if kernel_type:
+        if (kernel_type, fused_activation_function, cell_clip, proj_clip) != (_BASIC, TANH, 0, 0):
+            raise Error("its kernel must be the full one, or the basic one with tanh and no clipping")
+        return _basic_lstm(b, x, *_required(inputs, 4))
     if len(inputs) not in (19, 23):
         raise Error(f"it has {len(inputs) + 1} inputs, but must have 20 or 24; convert the model again")
     options = LstmOptions(fused_activation_function, cell_clip, proj_clip, asymmetric_quantize_inputs)
