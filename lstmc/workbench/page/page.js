@@ -258,6 +258,14 @@ const isTimed = total > 0;
 const slowestFirst = kernels.toSorted((a, b) => (b.seconds ?? 0) - (a.seconds ?? 0));
 const originOf = (link) => origins[links[link][1][0]] ?? "";
 
+/** Where there is too little room, the middle of the name goes, as its end tells most. */
+function originCell(link) {
+  const characters = [...originOf(link)];
+  const end = characters.splice(-20).join("");
+  const made = element("span", "origin", element("span", "", characters.join("")), element("span", "end", end));
+  return Object.assign(made, { title: originOf(link) });
+}
+
 const graph = new Graph();
 const [sourceList, kernelList, irList, codeList] = ["sources", "kernels", "ir", "code"].map((id) => new List(id));
 const passList = new List("passes", showPass);
@@ -310,7 +318,7 @@ function passCells(pass) {
 }
 
 function kernelCells(x) {
-  const source = cell(`${originOf(x.link)} `);
+  const source = originCell(x.link);
   source.append(cell(x.description, "faint"));
   const times = [cell(x.calls?.toLocaleString("en") ?? ""), cell(duration(x.seconds))];
   return [cell(x.name), source, ...times, shareCell(isTimed ? x.seconds / total : null), shareCell(x.share_of_limit)];
@@ -429,7 +437,7 @@ $("kernels-note").textContent = count(kernels.length, "step") + (isTimed ? ", th
 const kernelsFrom = Map.groupBy(kernels, (kernel) => originOf(kernel.link));
 const sourceCells = ({ link }) => {
   const own = kernelsFrom.get(originOf(link));
-  return [cell(originOf(link)), shareCell(own && isTimed ? secondsOf(own) / total : null)];
+  return [originCell(link), shareCell(own && isTimed ? secondsOf(own) / total : null)];
 };
 sourceList.show(content.sources.map((link) => ({ link })), sourceCells, "No node of this model has an origin.");
 kernelList.show(slowestFirst, kernelCells, "This model needs no kernel.");
