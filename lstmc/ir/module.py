@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lstmc.errors import Error
 from lstmc.ir.calling.application import apply_module
 from lstmc.ir.graph import Graph
 from lstmc.ir.pickling import flatten, unflatten
@@ -57,6 +58,16 @@ class Module(Graph):
 
     def __str__(self) -> str:
         return print_module(self)
+
+    def _repr_svg_(self) -> str | None:
+        """What a notebook shows. Where no picture can be made, it shows the `repr`."""
+        with COMPILER_LOCK:
+            from lstmc.ir.text import picture
+
+        try:
+            return picture.to_inline_svg(picture.overview(self))
+        except Error:
+            return None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return restore, ("module", flatten(self) | ({"stateful": tuple(self.stateful)} if self.stateful else {}))

@@ -120,3 +120,9 @@ def unfoldable(nodes):
 def test_a_picture_too_large_to_lay_out_is_refused():
     with pytest.raises(lstmc.Error, match="the limit is"):
         picture.render(unfoldable(picture.MOST_RENDERED_NODES), "svg")
+
+
+def test_a_module_draws_itself_in_a_notebook_unless_it_is_too_large():
+    svg = ElementTree.fromstring(lstmc.workloads.unrolled_lstm(100)[0]._repr_svg_())
+    assert "100 like steps" in svg.itertext() and int(svg.get("width").removesuffix("pt")) < 1500
+    assert unfoldable(picture.MOST_RENDERED_NODES)._repr_svg_() is None

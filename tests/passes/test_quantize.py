@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -143,8 +145,8 @@ def test_a_layer_is_close_to_onnx_runtime_and_no_row_depends_on_another_or_on_th
 
 def test_the_input_product_leaves_the_loop_and_each_rescaling_joins_its_product():
     plan = lstmc.compile(recurrent_layer(steps=8, batch=1, features=64, hidden=64), precision="int8").dump("plan")
-    assert "\nint8 product 8 x 64 x 256 (cast, 2 mul, add)" in plan
-    assert "\n  int8 product 1 x 64 x 256 (cast, 2 mul, add)" in plan
+    assert re.search(r"\nproduct\d+: int8 product 8 x 64 x 256 \(cast, 2 mul, add\)", plan)
+    assert re.search(r"\n  product\d+: int8 product 1 x 64 x 256 \(cast, 2 mul, add\)", plan)
 
 
 @pytest.mark.parametrize("shared", [True, False])

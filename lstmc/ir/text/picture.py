@@ -46,7 +46,7 @@ def to_dot(module: Graph) -> str:
 
 def render(module: Graph, image_format: str) -> bytes:
     """The picture as "svg" or "png"."""
-    return lay_out(Diagram(module), image_format)
+    return _lay_out(Diagram(module), image_format)
 
 
 def overview(module: Graph) -> Diagram:
@@ -55,8 +55,13 @@ def overview(module: Graph) -> Diagram:
     return whole if len(whole.boxes) <= MOST_DETAILED_NODES else Diagram(module, compact=True)
 
 
-def lay_out(diagram: Diagram, image_format: str = "svg") -> bytes:
-    """In an SVG picture, the element for `diagram.parts[n]` has the id `n{n}`."""
+def to_inline_svg(diagram: Diagram) -> str:
+    """An `svg` element, in which the one for `diagram.parts[n]` has the id `n{n}`."""
+    document = _lay_out(diagram, "svg").decode()
+    return document[document.index("<svg") :]
+
+
+def _lay_out(diagram: Diagram, image_format: str) -> bytes:
     remedy = "draw the optimized stage, in which repeated steps are one loop, or use the dot format"
     if (count := len(diagram.boxes)) > MOST_RENDERED_NODES:
         raise Error(f"the picture would have {count:,} nodes, and the limit is {MOST_RENDERED_NODES:,}; {remedy}")

@@ -115,11 +115,11 @@ def _graph(module: Module, links: Links, *, is_wanted: bool) -> dict[str, Any]:
     if len(diagram.boxes) > picture.MOST_DETAILED_NODES and not is_wanted:
         return {"problem": "A model of this size has a graph for its source and its last pass only."}
     try:
-        svg = picture.lay_out(diagram).decode()
+        svg = picture.to_inline_svg(diagram)
     except Error as error:
         return {"problem": f"There is no graph: {error}."}
     parts = [[links.to_node(node) for node in part.nodes] for part in diagram.parts]
-    return {"svg": svg[svg.index("<svg") :], "parts": parts, "isCompact": diagram.is_compact}
+    return {"svg": svg, "parts": parts, "isCompact": diagram.is_compact}
 
 
 def _kernels(plan: Plan, measured: Measurements, links: Links) -> Iterator[dict[str, Any]]:
