@@ -17,7 +17,7 @@ from lstmc.ir import Value
 from lstmc.ir.building.builder import normal_axis
 from lstmc.ir.shapes.dims import Dim, splice
 from lstmc.ir.sizes import Sizes
-from lstmc.ir.types import INT64, is_integer
+from lstmc.ir.types import INT8, INT64, UINT8, is_float, is_integer
 from lstmc.support.limits import MAX_RANK
 
 _LONGEST_LIST = 2 * MAX_RANK  # the paddings of a tensor
@@ -79,6 +79,19 @@ class Operand(NamedTuple):
         """Return the steps less the zero point, as floats."""
         zero = self.quantisation.zero
         return centred(b, self.value, b.constant(zero) if zero.any() else None)
+
+    def signed(self, b: TfliteBuilder) -> Value:
+        """Return weights for float inputs, which LiteRT reads as int8 with no zero point. Old files call them uint8."""
+        if self.value.dtype not in (INT8, UINT8):
+            raise Error(f"weights for float inputs must be floats or bytes, not {self.value.type}")
+        return b.cast(self.value, INT8)
+
+    def widened(self, b: TfliteBuilder) -> Value:
+        """Return weights for float inputs as floats."""
+        if is_float(self.value.dtype):
+            return self.value
+        steps = centred(b, self.signed(b), None)
+        return shaped_like(b, b.mul(steps, b.constant(self.quantisation.scale)), steps)
 
     def real(self, b: TfliteBuilder) -> Value:
         """Return what the tensor stands for, which is the value itself unless that is quantised."""

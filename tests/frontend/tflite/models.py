@@ -182,7 +182,7 @@ def convolution(kind, dtype, **options):
         "TRANSPOSE_CONV": ((8, 3, 2, 4), 0, "TransposeConv"),
         "FULLY_CONNECTED": ((8, 4), 0, "FullyConnected"),
     }[kind]
-    w = g.weights(*shape, dtype="int8" if is_integer else dtype, axis=axis)
+    w = g.weights(*shape, dtype="int8" if is_integer else dtype, axis=None if options.pop("one_scale", False) else axis)
     steps = is_integer and (0.02 * np.array(g.table.tensors[w].quantization.scale), 0)
     bias = g.constant(g.rng.integers(-9000, 9000, 8).astype("int32"), steps) if steps else g.weights(8)
     inputs = [g.constant(options.pop("shape")), w, x, bias] if kind == "TRANSPOSE_CONV" else [x, w, bias]

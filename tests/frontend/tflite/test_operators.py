@@ -7,7 +7,7 @@ import lstmc
 from lstmc.frontend.tflite import ops  # noqa: F401
 from lstmc.frontend.tflite.table import OPERATORS
 from tests.frontend.tflite import models
-from tests.frontend.tflite.files import Graph, assert_as_litert
+from tests.frontend.tflite.files import Graph, assert_as_litert, schema
 
 # Inputs are a float input's shape as a tuple, a constant, or a function of the graph. Then come the result's types.
 X, ROW, IMAGE = (2, 3, 4), (4,), (2, 6, 5, 3)
@@ -116,6 +116,7 @@ STRIDES = {"stride_w": 2, "stride_h": 3}
 DILATED = {"stride_w": 1, "stride_h": 1, "dilation_h_factor": 2, "padding": 1, "fused_activation_function": 3}
 PRODUCTS = [
     ("CONV_2D", STRIDES),
+    ("CONV_2D", STRIDES | {"one_scale": True}),
     ("CONV_2D", DILATED | {"groups": 2}),
     ("DEPTHWISE_CONV_2D", STRIDES | {"depth_multiplier": 2}),
     ("DEPTHWISE_CONV_2D", DILATED | {"depth_multiplier": 2}),
@@ -146,6 +147,23 @@ def test_integers_are_requantised_where_scales_differ_and_padded_with_their_zero
     again = y if dtype == "uint8" else g.op("QUANTIZE", [y], result(0.03, 5))
     joined = g.op("CONCATENATION", [x, again], result(0.03, 5), "Concatenation")
     assert_as_litert(g.returning(total, joined), tmp_path, steps=1)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: models.convolution("CONV_2D", "int8", one_scale=True, **STRIDES),
+        lambda: models.convolution("FULLY_CONNECTED", "int8", one_scale=True),
+        lambda: models.lstm("int8", peepholes=True),
+        lambda: models.svdf("int8"),
+        lambda: single("EMBEDDING_LOOKUP", [indices(5), lambda g: g.weights(3, 4, dtype="int8")], ["float32"], {}),
+    ],
+)
+def test_old_files_call_their_signed_weights_uint8(make, tmp_path):
+    graph = make()
+    for tensor in (tensor for tensor in graph.table.tensors if tensor.type == schema.TensorType.INT8):
+        tensor.type = schema.TensorType.UINT8
+    assert_as_litert(graph, tmp_path)
 
 
 def test_an_index_out_of_range_fails_the_call(tmp_path):

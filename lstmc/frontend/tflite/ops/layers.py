@@ -19,9 +19,10 @@ from lstmc.frontend.tflite.file import Quantisation
 from lstmc.frontend.tflite.ops.arithmetic import clamped
 from lstmc.frontend.tflite.table import operator
 from lstmc.ir import Value, ops
-from lstmc.ir.types import FLOAT32, INT8, INT32, UINT8, Array, is_float
+from lstmc.ir.types import FLOAT32, INT32, Array, is_float
 from lstmc.passes.precision.integers import QuantisedOperand, integer_product
 from lstmc.passes.precision.quantize import scaled_product
+from lstmc.passes.precision.scaling import quantize_rows
 
 _SAME, _VALID = 0, 1
 
@@ -48,10 +49,7 @@ def linear(b: TfliteBuilder, x: Operand, weights: Operand, bias: Operand | None,
     """Return `x @ weights.T + bias` as floats, for weights from `joined`."""
     if is_float(weights.value.dtype) or not is_float(x.value.dtype):
         return _affine(b, x, weights, bias, lambda x, w: b.matmul(x, b.transpose(w)))
-    if weights.value.dtype not in (INT8, UINT8):
-        raise Error(f"its input is {x.value.type}, so its weights must be floats or bytes, not {weights.value.type}")
-    # Old converters declared these weights as uint8, but LiteRT reads them as int8, with no zero point.
-    matrix, scales = b.transpose(b.cast(weights.value, INT8)), b.constant(weights.quantisation.scale[:, 0])
+    matrix, scales = b.transpose(weights.signed(b)), b.constant(weights.quantisation.scale[:, 0])
     if not b.sizes.match(x.value.shape[-1], matrix.shape[0]):
         raise Error(f"its input is {x.value.type}, but its weights take {matrix.shape[0]} features")
     if asymmetric:
@@ -71,13 +69,23 @@ def _affine(
         return _biased(b, product(x.value, weights.value), bias and bias.real(b))
     scales = b.constant(weights.quantisation.scale.ravel())
     if is_float(x.value.dtype):
-        steps, scale, zero = quantise_by_range(b, x.value, None if x.value.shape[0] == 1 else range(1, x.value.rank))
-        sums = product(centred(b, steps, zero), weights.centred(b))
+        steps, scale = _quantised_images(b, x.value, weights)
+        sums = product(steps, centred(b, weights.signed(b), None))
         return _biased(b, b.mul(b.mul(sums, scales), scale), bias and bias.real(b))
     if x.quantisation.scale.size > 1 or (bias and is_float(bias.value.dtype)):
         raise Error("its input is in integers, so that needs a single scale, and its bias must be integers")
     sums = _biased(b, product(x.centred(b), weights.centred(b)), bias and b.cast(bias.value, FLOAT32))
     return shaped_like(b, b.mul(sums, b.mul(scales, b.constant(x.quantisation.scale))), sums)
+
+
+def _quantised_images(b: TfliteBuilder, x: Value, weights: Operand) -> tuple[Value, Value]:
+    """Return each image in steps from its zero point, and its scale. One of LiteRT's kernels has no zero point."""
+    is_ungrouped = b.operator.kind == "CONV_2D" and x.shape[-1:] == weights.value.shape[-1:]
+    if is_ungrouped and len(set(weights.quantisation.scale.flat)) == 1:
+        steps, scale = quantize_rows(b, movement.reshape(b, x, (x.shape[0], -1)))
+        return centred(b, b.reshape(steps, x.shape), None), b.expand_dims(scale, 1, 2)
+    steps, scale, zero = quantise_by_range(b, x, None if x.shape[0] == 1 else range(1, x.rank))
+    return centred(b, steps, zero), scale
 
 
 def _biased(b: TfliteBuilder, y: Value, bias: Value | None) -> Value:

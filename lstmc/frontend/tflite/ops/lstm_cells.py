@@ -19,7 +19,7 @@ from lstmc.frontend.tflite.ops.arithmetic import TANH, activated
 from lstmc.frontend.tflite.ops.layers import joined, linear
 from lstmc.ir import Value
 from lstmc.ir.shapes.dims import Dim
-from lstmc.ir.types import FLOAT32, INT8, INT16, INT32, INT64, is_float
+from lstmc.ir.types import FLOAT32, INT8, INT16, INT32, INT64
 from lstmc.passes.precision.integers import QuantisedOperand, integer_product
 
 Operands = Sequence[Operand | None]
@@ -93,11 +93,11 @@ def float_cell(b: TfliteBuilder, lstm: Lstm, x: Operand, auxiliary: Operand | No
         if recurrent:
             totals = lstm.split(b, b.add(row, product(b, lstm.h._replace(value=h), recurrent, None)))
         else:
-            totals = {gate: b.add(x, b.mul(h, _real(b, diagonals[gate]))) for gate, x in lstm.split(b, row).items()}
+            totals = {gate: b.add(x, b.mul(h, diagonals[gate].widened(b))) for gate, x in lstm.split(b, row).items()}
 
         def total(gate: int, c: Value) -> Value:
             y = (
-                b.add(totals[gate], b.mul(_real(b, peephole), c))
+                b.add(totals[gate], b.mul(peephole.widened(b), c))
                 if (peephole := lstm.peepholes[gate])
                 else totals[gate]
             )
@@ -195,13 +195,6 @@ def _normalised(b: TfliteBuilder, x: Value, weights: Operand, bias: Value) -> Va
 
 def _as_int8(b: TfliteBuilder, x: Value, zero: int) -> Value:
     return b.cast(b.minimum(b.maximum(b.add(x, zero), -128), 127), INT8)
-
-
-def _real(b: TfliteBuilder, x: Operand) -> Value:
-    """Return a vector of weights as floats. Its bytes are signed, whatever their declared type."""
-    return (
-        x.value if is_float(x.value.dtype) else b.mul(b.cast(b.cast(x.value, INT8), FLOAT32), float(_scale(x.tensor)))
-    )
 
 
 def _scale(tensor: Tensor) -> np.float32:

@@ -13,7 +13,7 @@ from lstmc.ir import Value
 from lstmc.ir.building.builder import normal_axis
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
-from lstmc.ir.types import INT64
+from lstmc.ir.types import INT64, is_float
 
 
 @operator("SHAPE", takes="operands")
@@ -246,9 +246,9 @@ def gather(b: TfliteBuilder, x: Value, indices: Value, *, axis: int = 0, batch_d
     return b.gather(b.reshape(x, (leading.type.size * rows, *x.shape[axis + 1 :])), b.add(firsts, places))
 
 
-@operator("EMBEDDING_LOOKUP", takes="steps")
-def embedding_lookup(b: TfliteBuilder, indices: Value, table: Value) -> Value:
-    return gather(b, table, indices)
+@operator("EMBEDDING_LOOKUP", takes="operands")
+def embedding_lookup(b: TfliteBuilder, indices: Operand, table: Operand) -> Value:
+    return gather(b, table.widened(b) if is_float(result_type(b)) else table.value, indices.value)
 
 
 @operator("DYNAMIC_UPDATE_SLICE", takes="steps")

@@ -204,7 +204,7 @@ def svdf(
     older = b.slice(b.reshape(_state(b, state, batch, filters * memory), (batch, filters, memory)), -1, 1, memory - 1)
     window = b.concat([older, b.expand_dims(latest, -1)], -1)
     b.assign(state.tensor, b.reshape(window, (batch, filters * memory)))
-    terms = b.mul(state._replace(value=window).real(b), time_weights.real(b))
+    terms = b.mul(state._replace(value=window).real(b), time_weights.real(b) if is_integer else time_weights.widened(b))
     y = b.reduce_sum(b.reshape(terms, (batch, filters // rank, rank * memory)), -1)
     y = b.add(y, bias.real(b)) if bias else y
     # The integer kernel leaves the activation to the range of its result.
