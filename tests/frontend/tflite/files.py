@@ -103,7 +103,7 @@ def random_feed(module, rng, size=3):
     """Integers that are wider than 16 bits are taken for indices."""
 
     def values(shape, dtype):
-        if dtype.kind == "f":
+        if dtype.kind in "fV":  # the second is bfloat16
             return rng.standard_normal(shape)
         is_index = dtype.kind == "b" or dtype.itemsize > 2
         return rng.integers(*((0, 2) if is_index else (np.iinfo(dtype).min, np.iinfo(dtype).max + 1)), shape)
