@@ -137,6 +137,7 @@ NO_EFFECT = {
     "info --pipeline": "only its list of pruned weights follows the pipeline",
     "compress --skip": "it is refused",
     "compress --pipeline": "it is refused",
+    "dump --input": "it is refused, except for a page, where test_page.py checks it",
     "dump --carry": "the code is the same for a stream",
     "reduce --carry": "it examines single calls",
     "compile --threads": "exported code has one thread",

@@ -22,6 +22,7 @@ def page(cli, monkeypatch):
 
 def test_each_kernel_is_linked_to_its_source_its_node_and_its_code(page, layer):
     content = page("model.onnx -i inputs.npz --precision float16")
+    assert "X: float32[6, 2, 4]" in content["inputs"]
     links, planned = content["links"], [x for x in content["passes"] if "listing" in x][-1]
 
     def linked(rows, key):
