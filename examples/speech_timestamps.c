@@ -7,14 +7,10 @@
  *
  * The model is in the silero-vad Python package. The file must be 16-bit mono PCM at 16 kHz.
  */
-#include <stdint.h>
-#include <stdio.h>
-#include <string.h>
-
 #include "vad.h"
+#include "wav.h"
 
 enum {
-    RATE = 16000,
     FRAME = 512,                          /* new samples in each call */
     CONTEXT = vad_IN_input_COUNT - FRAME, /* samples repeated from the call before */
     SHORTEST_SPEECH = RATE / 4,
@@ -24,39 +20,11 @@ enum {
 /* Speech starts at the first probability, and a pause below the second. */
 static const float STARTS = 0.5f, STOPS = 0.35f;
 
-static uint32_t little_endian(const unsigned char *bytes, int count) {
-    uint32_t value = 0;
-    while (count--) value = value << 8 | bytes[count];
-    return value;
-}
-
-/* Moves to the first sample and gives the number of samples, or -1 for any other kind of file. */
-static int64_t read_wav_header(FILE *file) {
-    unsigned char bytes[16];
-    int suitable = 0;
-    if (fread(bytes, 12, 1, file) != 1 || memcmp(bytes, "RIFF", 4) || memcmp(bytes + 8, "WAVE", 4)) return -1;
-    while (fread(bytes, 8, 1, file) == 1) {
-        int64_t size = little_endian(bytes + 4, 4);
-        if (!memcmp(bytes, "data", 4)) return suitable ? size / 2 : -1;
-        if (!memcmp(bytes, "fmt ", 4) && size >= 16 && fread(bytes, 16, 1, file) == 1) {
-            uint32_t encoding = little_endian(bytes, 2), channels = little_endian(bytes + 2, 2);
-            uint32_t rate = little_endian(bytes + 4, 4), bits = little_endian(bytes + 14, 2);
-            suitable = encoding == 1 && channels == 1 && rate == RATE && bits == 16;
-            size -= 16;
-        }
-        if (fseek(file, (long)(size + size % 2), SEEK_CUR)) break;
-    }
-    return -1;
-}
-
 /* Slides the window on by one frame, padding with silence, and gives the number of samples read. */
 static size_t read_frame(FILE *file, int64_t remaining, float *window) {
-    unsigned char bytes[2 * FRAME];
-    size_t count = fread(bytes, 2, remaining < FRAME ? (size_t)remaining : (size_t)FRAME, file);
     memmove(window, window + FRAME, CONTEXT * sizeof *window);
-    for (size_t i = 0; i < FRAME; i++)
-        window[CONTEXT + i] = i < count ? (int16_t)little_endian(bytes + 2 * i, 2) / 32768.0f : 0.0f;
-    return count;
+    memset(window + CONTEXT, 0, FRAME * sizeof *window);
+    return read_samples(file, remaining, window + CONTEXT, FRAME);
 }
 
 static void report(int64_t start, int64_t end) {

@@ -20,6 +20,7 @@ _MAKERS = {
     "model": "compiler.compilation.unpickle",
     "module": "ir.module.unpickle",
     "options": "compiler.options.Options",
+    "pacing": "ir.calling.pacing.Pacing",
     "type": "ir.types.TensorType",
 }
 # Pickles of release 0.1 name these modules, which are gone.

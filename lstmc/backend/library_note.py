@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 
 from lstmc.backend.routine import Routine
 from lstmc.ir.calling.outline import Outline
+from lstmc.ir.calling.pacing import Pacing
 
 START = b"\0lstmc library note 1\0"
 _ELF_64 = b"\x7fELF\x02"
@@ -40,18 +41,20 @@ class Note:
     variants: list[Routine]
     table_version: int  # of the shortcut
     questions: dict[str, list[str]] = field(default_factory=dict)  # see `passes.carried.carried_as_inputs`
+    pacing: Pacing | None = None
     digest: str = "0" * 64  # of the code and the weights, so that no two libraries have the same note
     checksum: str = _NO_CHECKSUM  # of the linked file. It must stay the last field
 
     def to_bytes(self) -> bytes:
         nested = {"outline": self.outline.to_json(), "variants": [routine.to_json() for routine in self.variants]}
-        return START + json.dumps(vars(self) | nested).encode() + b"\0"
+        return START + json.dumps(vars(self) | nested, default=vars).encode() + b"\0"
 
     @classmethod
     def from_bytes(cls, content: bytes) -> Note:
         data = json.loads(content[len(START) : -1])
         variants = list(map(Routine.from_json, data["variants"]))
-        return cls(**data | {"outline": Outline.from_json(data["outline"]), "variants": variants})
+        pacing = Pacing(**data["pacing"]) if data.get("pacing") else None
+        return cls(**data | {"outline": Outline.from_json(data["outline"]), "variants": variants, "pacing": pacing})
 
     def accepts(self, found: str) -> bool:
         """Whether a file with the checksum `found` is intact, as far as this note can tell."""

@@ -29,9 +29,17 @@ if TYPE_CHECKING:
     "--cpu", metavar="CPU", help="As in portable, avx2 or cortex-a72.  [default: this one, or the target's baseline]"
 )
 @click.option("--pool", is_flag=True, help="Step many streams in one call, which takes a row count.")
+@click.option("--cmake", is_flag=True, help="Write NAME.cmake too, which defines the target lstmc::NAME.")
 @options.source
 def compile(
-    source: Source, destination: Path, name: str | None, target: str | None, cpu: str | None, pool: bool, as_json: bool
+    source: Source,
+    destination: Path,
+    name: str | None,
+    target: str | None,
+    cpu: str | None,
+    pool: bool,
+    cmake: bool,
+    as_json: bool,
 ) -> None:
     """Write a model as an object file or a shared library that needs no runtime, with a C header, NAME.h.
 
@@ -40,18 +48,16 @@ def compile(
     with output.progress("Compiling"):
         from lstmc.compiler.export import export as write
 
-        # Exporting makes code for its own target, so none is needed for this process.
-        # With --stream, the source is the module of one block already.
         export = write(
-            source.compile("interpreter").optimized,
+            source.optimized(),
             destination,
             source.options,
             name=name,
             target=target,
             cpu=cpu,
             carry=source.carry,
-            along=source.along,
             pool=pool,
+            cmake=cmake,
         )
     if as_json:
         output.print_json(export)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,10 +12,13 @@ from typing import TYPE_CHECKING
 import click
 
 from lstmc.cli import options, output
+from lstmc.errors import Error
 from lstmc.support.files import refuse_files_read
 
 if TYPE_CHECKING:
     from lstmc.cli.source import Source
+
+_SOUND_SUFFIXES = (".wav", ".flac", ".ogg", ".mp3", ".aiff")
 
 
 @click.command()
@@ -28,8 +33,12 @@ def run(
     """Compile a model and run it.
 
     With --carry, the inputs are a recording for a stream: their leading axis counts calls.
-    With --stream, they may be that or one block.
+    With --stream, they may be that or one block, or a sound file: -i IN.wav -o OUT.wav.
     """
+    if any(Path(file).suffix.lower() in _SOUND_SUFFIXES for file in (*input_files, destination or "")):
+        _run_on_sound(source, input_files, destination, backend, as_json)
+        return
+
     import numpy as np
 
     from lstmc.frontend.weights.array_files import storable, write_arrays
@@ -41,12 +50,21 @@ def run(
         inputs, is_one_block = source.as_recording(source.inputs(input_files))
         refuse_files_read(destination)
         chosen = replace(source.options, backend=backend)
+        # Where calls may give unequal lengths, the outputs are those of the whole sequence.
+        joins = source.block and source.block.pacing.end and (is_one_block or not source.block.whole_strides)
+        played, along = (source.whole, source.along) if joins else (source, None)
         trial = run_trial(
-            source.loaded, source.compile, chosen, inputs, source.carry, compare_with_interpreter=not no_compare
+            played.loaded,
+            played.compile,
+            chosen,
+            inputs,
+            played.carry,
+            compare_with_interpreter=not no_compare,
+            along=along,
         )
     if converts_nothing(source.module, chosen):
         output.warn(f"--precision {source.precision} converted nothing; `lstmc dump --remarks` may say why")
-    if is_one_block:
+    if is_one_block and not joins:
         trial = replace(trial, outputs={name: x[0, ...] for name, x in trial.outputs.items()})
     if destination:
         write_arrays(destination, trial.outputs)
@@ -77,3 +95,27 @@ def run(
         output.say(f"Largest difference from the interpreter: {largest:.3g}{unconverted}")
     if destination:
         output.say(f"Wrote {destination}")
+
+
+def _run_on_sound(source: Source, files: Sequence[str], destination: Path | None, backend: str, as_json: bool) -> None:
+    from lstmc.workbench.sound import play_sound
+
+    paths = [*(Path(file).expanduser() for file in files), destination or Path()]
+    if not (
+        source.along and destination and len(files) == 1 and all(x.suffix.lower() in _SOUND_SUFFIXES for x in paths)
+    ):
+        raise Error("sound goes from one file to another, through a stream; write --stream T -i IN.wav -o OUT.wav")
+    with output.progress("Compiling"):
+        model = source.whole.compile(backend)
+    played = play_sound(model, source.along, source.given_carry, paths[0], destination, _progress_bar)
+    if as_json:
+        output.print_json(vars(played) | {"file": destination})
+    else:
+        output.say(f"Wrote {destination}, from {played.samples / played.rate:.1f} s of sound")
+        output.say(f"Live, the delay would be {played.delay} samples, or {1000 * played.delay / played.rate:.1f} ms")
+
+
+@contextlib.contextmanager
+def _progress_bar(total: int) -> Iterator[Callable[[int], None]]:
+    with click.progressbar(length=total, file=sys.stderr, hidden=not (sys.stderr and sys.stderr.isatty())) as bar:
+        yield bar.update

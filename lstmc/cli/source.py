@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
@@ -16,7 +16,7 @@ from lstmc.cli import output
 from lstmc.cli.input_files import read_inputs, read_samples
 from lstmc.cli.literals import parse_constant, parse_shape
 from lstmc.cli.plugins import run_plugin
-from lstmc.compiler.loading import load_block
+from lstmc.compiler.loading import growing_shapes, load_block
 from lstmc.compiler.options import Options
 from lstmc.compiler.pipeline import with_passes
 from lstmc.errors import Error
@@ -27,6 +27,8 @@ from lstmc.ir.shapes import dims
 from lstmc.ir.types import Array
 from lstmc.passes.pipeline import INT8_PRECISION
 from lstmc.passes.placement import split
+from lstmc.passes.specialize import specialize
+from lstmc.passes.streaming import Block
 from lstmc.runtime.carry import checked_carry
 from lstmc.runtime.model import Model
 from lstmc.support.files import WEIGHTS_SUFFIXES
@@ -107,23 +109,35 @@ class Source(Compiling):
         changes = (self.constants, self.shapes, self.given_carry, self.trainable, self.grad, self.passes, self.plugins)
         return not any(changes) and not self._given("along", *_LAYER_OPTIONS, *_WORKLOAD_OPTIONS)
 
-    @property
+    @cached_property
     def loaded(self) -> Module:
-        """The module before `--passes`. With `--stream`, it is that of one block."""
-        return self._loaded_with_carry[0]
+        """The module before `--passes`. With `--stream`, it is that of one block of a sequence that goes on."""
+        if not self.block:
+            return self._load(self._shapes)
+        block = self.block.whole_strides or self.block
+        return specialize(block.module, constants={block.pacing.end: False} if block.pacing.end else {})
 
     @property
     def carry(self) -> Mapping[str, str]:
         """`--carry`, and the state that `--stream` derives."""
-        return self._loaded_with_carry[1]
+        return (self.block.whole_strides or self.block).carry if self.block else self.given_carry
 
     @cached_property
-    def _loaded_with_carry(self) -> tuple[Module, Mapping[str, str]]:
+    def block(self) -> Block | None:
+        return None if self.along is None else load_block(self._load, self._shapes, self.along, self.given_carry)
+
+    @cached_property
+    def whole(self) -> Source:
+        """The same source for whole sequences, without `--stream`. It does not run the plugins a second time."""
+        shapes = growing_shapes(self._load, self._shapes, self.along or "")
+        texts = {name: ",".join(map(str, shape)) for name, shape in shapes.items()}
+        return replace(self, along=None, plugins=(), shapes=texts)
+
+    @cached_property
+    def _shapes(self) -> dict[str, Sequence[dims.Dim]]:
+        """Every load begins here, so the plugins run here too."""
         self.run_plugins()
-        shapes = {name: parse_shape(name, text) for name, text in self.shapes.items()}
-        if self.along is None:
-            return self._load(shapes), self.given_carry
-        return load_block(self._load, shapes, self.along, self.given_carry)
+        return {name: parse_shape(name, text) for name, text in self.shapes.items()}
 
     def _load(self, shapes: Mapping[str, Sequence[dims.Dim]]) -> Module:
         source, weights = self._origin()
@@ -148,7 +162,17 @@ class Source(Compiling):
         return lstmc.passes.run(self.loaded, split(self.passes)[0])
 
     def compile(self, backend: str = "llvm") -> Model:
-        return lstmc.compile(self.module, **self._settings, backend=backend, passes=split(self.passes)[1] or None)
+        return self._compiled(self.module, backend)
+
+    def optimized(self) -> Module | Block:
+        """What an export takes. That makes code for its own target, so none is made for this process."""
+        if not self.block:
+            return self.compile("interpreter").optimized
+        leading = split(self.passes)[0]
+        return self.block.map(lambda module: self._compiled(lstmc.passes.run(module, leading), "interpreter").optimized)
+
+    def _compiled(self, module: Module, backend: str) -> Model:
+        return lstmc.compile(module, **self._settings, backend=backend, passes=split(self.passes)[1] or None)
 
     def inputs(self, files: Sequence[str], *, recording: bool = True) -> dict[str, Array]:
         """What the `-i` options hold, or random inputs. With `--carry`, those are a recording if one is wanted."""

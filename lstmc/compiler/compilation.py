@@ -140,14 +140,14 @@ class Compilation:
         self._made: dict[Hashable, Any] = {}
         self.options, self.identity = options, os.urandom(16)
         self._entry = self._once(None, lambda: cache.cached(key, options.threads, make, folder, files))
-        self.carry = self._entry.carry
+        self.carry, self.pacing = self._entry.carry, self._entry.pacing
 
     @property
     def compiler(self) -> Compiler:
         if self._compiler is None:
             with COMPILER_LOCK:
                 module = pickle.loads(cast(bytes, self._entry.module))
-                self._compiler = self._compiler or _compiler_class()(module, self.options, self.carry)
+                self._compiler = self._compiler or _compiler_class()(module, self.options, self.carry, self.pacing)
         return self._compiler
 
     def executable(self, variant: Variant) -> Executable:
@@ -182,7 +182,11 @@ class Compilation:
         # Native code suits one CPU, so only the source travels. It is nested so that a hit need not read it.
         _by_identity[self.identity] = model
         try:
-            return restore, ("model", self.identity, pickle.dumps((self.compiler.module, self.options)))
+            return restore, (
+                "model",
+                self.identity,
+                pickle.dumps((self.compiler.module, self.options, self.carry, self.pacing)),
+            )
         except (pickle.PicklingError, AttributeError) as error:
             raise Error(f"a placed pass must be a name, or a function at the top of a module: {error}") from None
 
@@ -201,8 +205,8 @@ def unpickle(identity: bytes, source: bytes) -> Model:
     with COMPILER_LOCK:
         model = _by_identity.get(identity)
         if model is None:
-            module, options = pickle.loads(source)
-            program = Compilation(lambda: _compiler_class()(module, options), options)
+            module, options, *of_a_block = pickle.loads(source)
+            program = Compilation(lambda: _compiler_class()(module, options, *of_a_block), options)
             program.identity = identity
             model = _by_identity[identity] = _latest_unpickled[identity] = Model(program)
         elif identity in _latest_unpickled:  # one that was compiled here lives only as long as its owner keeps it

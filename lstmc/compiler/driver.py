@@ -20,6 +20,7 @@ from lstmc.compiler.options import Options
 from lstmc.errors import Error, suggestion
 from lstmc.ir import Module
 from lstmc.ir.calling.outline import Outline
+from lstmc.ir.calling.pacing import Pacing
 from lstmc.ir.calling.signature import Signature
 from lstmc.ir.types import Array
 from lstmc.passes import run
@@ -28,7 +29,7 @@ from lstmc.passes.carried import resolve_carried, watched_outputs
 from lstmc.passes.pipeline import conversion
 from lstmc.passes.placement import split
 from lstmc.passes.registry import PassList
-from lstmc.passes.streaming import derive_stream
+from lstmc.passes.streaming import Block, derive_stream, with_full_blocks
 from lstmc.runtime.cache import Entry
 from lstmc.runtime.executable import Executable, Variant
 from lstmc.runtime.executor import within_memory
@@ -41,10 +42,12 @@ STAGES = ("graph", "optimized", "costs", "plan", "llvm", "asm")
 
 
 class Compiler:
-    """A module with its options. `carry` is all the state of a module that was derived for one block of a stream."""
+    """A module with its options. One that was derived for a block of a stream has all its `carry`, and its `pacing`."""
 
-    def __init__(self, module: Module, options: Options, carry: Mapping[str, str] | None = None) -> None:
-        self.module, self.options, self.carry = module, options, carry
+    def __init__(
+        self, module: Module, options: Options, carry: Mapping[str, str] | None = None, pacing: Pacing | None = None
+    ) -> None:
+        self.module, self.options, self.carry, self.pacing = module, options, carry, pacing
 
     @classmethod
     def loaded(cls, source: Any, options: Options, passes: PassList | None = None, **settings: Any) -> Compiler:
@@ -65,27 +68,34 @@ class Compiler:
 
     def entry(self) -> Entry:
         """The executable for single calls, with all that the cache keeps beside it."""
-        return Entry(self.executable(Variant()), self.module, self.carry, watched_outputs(self.module))
+        return Entry(self.executable(Variant()), self.module, self.carry, self.pacing, watched_outputs(self.module))
 
     def executable(self, variant: Variant) -> Executable:
         options = self.options
+
+        def prepare(module: Module) -> Module:
+            return with_full_blocks(module) if self.pacing and variant.calls != "single" else module
+
         if options.backend == "llvm":
-            return pipeline.native_executable(pipeline.lower(self.optimized, variant, options), options)
+            return pipeline.native_executable(pipeline.lower(prepare(self.optimized), variant, options), options)
         stages = conversion(options.precision, options.accumulate)
         # A user's passes, placed or in a pipeline, may change the results, so the interpreter runs them too.
         converted = self.optimized if options.passes or options.pipeline else run(self.module, stages)
-        lowered = pipeline.lower(converted, variant, options, is_native=False)
+        lowered = pipeline.lower(prepare(converted), variant, options, is_native=False)
         return Executable(Outline.of(lowered.module), InterpretingExecutor(*lowered))
 
     def for_blocks(self, along: str, carry: Mapping[str, str]) -> Compiler:
-        module, carry = derive_stream(self.module, along, carry)
-        return Compiler(resolve_carried(module, carry.values()), self.options, carry)
+        block = self._block(along, carry)
+        return Compiler(block.module, self.options, block.carry, block.pacing)
 
     def export(self, path: Any, carry: Mapping[str, str], along: str | None, **settings: Any) -> Export:
-        compiler = self if along is None else self.for_blocks(along, carry)
-        return export.export(
-            compiler.optimized, path, self.options, carry=compiler.carry or carry, along=along, **settings
-        )
+        if along is None:
+            return export.export(self.optimized, path, self.options, carry=carry, **settings)
+        block = self._block(along, carry).map(lambda module: Compiler(module, self.options).optimized)
+        return export.export(block, path, self.options, **settings)
+
+    def _block(self, along: str, carry: Mapping[str, str]) -> Block:
+        return derive_stream(self.module, along, carry).map(lambda module: resolve_carried(module, carry.values()))
 
     def dump(self, stage: str, triple: str | None = None, cpu: str | None = None) -> str:
         """With a triple or a CPU, the later stages are for that target. Portable code shows its ablest variant."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -13,7 +14,7 @@ from lstmc.ir import Module
 from lstmc.ir.module import in_both_forms
 from lstmc.ir.shapes import dims
 from lstmc.passes.specialize import specialize
-from lstmc.passes.streaming import derive_stream
+from lstmc.passes.streaming import Block, derive_stream
 from lstmc.support.arguments import explained
 from lstmc.support.concurrency import COMPILER_LOCK
 from lstmc.support.files import AMPLIFIER_SUFFIXES, KERAS_SUFFIXES, TFLITE_SUFFIXES, WEIGHTS_SUFFIXES, read_bytes
@@ -73,25 +74,39 @@ def load(
     )
 
 
-def load_block(
-    load_with: Callable[[Shapes], Module], shapes: Shapes, along: str, carry: Mapping[str, str]
-) -> tuple[Module, dict[str, str]]:
-    """Loads the module for one block of the size `along`, and returns it with all that it carries.
+def load_block(load_with: Callable[[Shapes], Module], shapes: Shapes, along: str, carry: Mapping[str, str]) -> Block:
+    """Loads the module for one block of the size `along`.
 
     In `shapes`, a number in the place of that size is the size of a block, and not of the whole sequence.
     """
-    module = load_with(shapes)
-    if not shapes or along in module.symbols:
-        return derive_stream(module, along, carry)
+    growing = growing_shapes(load_with, shapes, along)
+    block = derive_stream(load_with(growing), along, carry)
+    if growing is shapes:
+        return block
+    if block.whole_strides:
+        with contextlib.suppress(Error):  # the blocks are not whole strides
+            return block.whole_strides.map(partial(specialize, shapes=shapes))
+    fixed, (name, axis) = specialize(block.module, shapes=shapes), next(iter(block.pacing.inputs.items()))
+    least = dims.evaluate(block.module.inputs[name].shape[axis], {along: block.pacing.flush_steps})
+    if isinstance(size := fixed.inputs[name].shape[axis], int) and size < least:
+        raise Error(
+            f"a block of {size} has no room for the last results of this stream; "
+            f"make axis {axis} of {name!r} at least {least}, or leave it as {along}"
+        )
+    return Block(fixed, block.carry, block.pacing)
+
+
+def growing_shapes(load_with: Callable[[Shapes], Module], shapes: Shapes, along: str) -> Shapes:
+    """Gives the size `along` back to the axes for which `shapes` has the size of a block."""
+    if not shapes or along in load_with(shapes).symbols:
+        return shapes
     declared = load_with({}).inputs
-    growing = {
+    return {
         name: [
             old if along in dims.symbols(old) else new for old, new in zip(declared[name].shape, shape, strict=False)
         ]
         for name, shape in shapes.items()
     }
-    module, carry = derive_stream(load_with(growing), along, carry)
-    return specialize(module, shapes=shapes), carry
 
 
 def _read(path: Path, shapes: Mapping[str, Any], signature: str | None, max_steps: int | None) -> Module:

@@ -16,6 +16,7 @@ from lstmc.backend.llvm.host.loading import NativeCode
 from lstmc.backend.llvm.targets import host_identity
 from lstmc.backend.routine import Routine
 from lstmc.ir.calling.outline import Outline
+from lstmc.ir.calling.pacing import Pacing
 from lstmc.runtime.executable import Executable, NativeExecutable
 from lstmc.runtime.native import thread_count
 from lstmc.support import disk_cache
@@ -27,6 +28,7 @@ class Entry(NamedTuple):
 
     module: the source. In an entry that was read it is still pickled, since most processes never need it.
     carry: all the state that the model was made to carry, if it is that of one block.
+    pacing: how such a model takes time.
     watched: the outputs whose feeding back needs another executable; see `passes.carried`.
     key: it also covers the other files that the source named, so that the keys of variants can follow from it.
     """
@@ -34,6 +36,7 @@ class Entry(NamedTuple):
     executable: Executable
     module: object = None
     carry: Mapping[str, str] | None = None
+    pacing: Pacing | None = None
     watched: frozenset[str] = frozenset()
     key: str | None = None
 
@@ -78,7 +81,7 @@ def _write(key: str, entry: Entry, files: Mapping[str, str]) -> None:
     executable = cast(NativeExecutable, entry.executable)
     codes = cast(list[NativeCode], executable.codes)
     if 2 * sum(code.weights.size for code in codes) <= disk_cache.LARGEST_ENTRY:
-        about = files, executable.outline.to_json(), executable.routine.to_json(), entry.carry, entry.watched, entry.key
+        about = files, executable.outline.to_json(), executable.routine.to_json(), *entry[2:]
         parts: list[bytes | memoryview] = [pickle.dumps(about), pickle.dumps(entry.module)]
         for code in codes:
             parts += code.library.code, code.weights.data

@@ -67,6 +67,7 @@ class LoadedLibrary:
         self._path, self._note, self._words = path, note, words
         self._executables: dict[Variant, Executable] = {}
         self.carry = note.carry if note.carry or note.along else None
+        self.pacing = note.pacing
 
     @property
     def compiler(self) -> NoReturn:

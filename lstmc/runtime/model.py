@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from lstmc.errors import Error
+from lstmc.ir.calling.pacing import Pacing
 from lstmc.ir.types import Array, TensorType
 from lstmc.pickles import restore
 from lstmc.runtime.carry import checked_carry
@@ -69,7 +70,9 @@ class Model:
         model, carry = self._with_state("stream", carry, along)
         executable, pairs = model._program.executable, tuple(sorted(carry.items()))
         repeated = partial(executable, Variant("repeated", pairs))
-        return Stream(executable(Variant("single", pairs)), repeated, carry, initial, model.stream)
+        return Stream(
+            executable(Variant("single", pairs)), repeated, carry, initial, model.stream, model._pacing(carry)
+        )
 
     def pool(
         self,
@@ -82,7 +85,11 @@ class Model:
         """`size` independent streams, any of which one call can step. The other arguments are as for `stream`."""
         model, carry = self._with_state("pool", carry, along)
         executable = model._program.executable(Variant("pooled", tuple(sorted(carry.items()))))
-        return Pool(executable, carry, size, initial, model.pool)
+        return Pool(executable, carry, size, initial, model.pool, model._pacing(carry))
+
+    def _pacing(self, carry: Mapping[str, str]) -> Pacing | None:
+        """A block's module that does not carry all its derived state is an ordinary one."""
+        return self._program.pacing if carry.keys() >= (self._program.carry or {}).keys() else None
 
     def _with_state(
         self, user: str, carry: Mapping[str, str] | None, along: str | None
@@ -117,14 +124,16 @@ class Model:
         carry: Mapping[str, str] | None = None,
         along: str | None = None,
         pool: bool = False,
+        cmake: bool = False,
     ) -> Export:
         """Write an object file or a shared library with its C header, or a .wasm file with its ES module.
 
         `carry` and `along` are as for `stream`. `cpu` may be "portable", for code that suits itself to the CPU.
         With `pool`, one call steps any number of streams, whose states are rows of the caller's tables.
+        With `cmake`, a CMake file beside the header defines the target `lstmc::NAME`.
         """
         compiler, carry = self._program.compiler, self._checked(carry, along)
-        return compiler.export(path, carry, along, name=name, target=target, cpu=cpu, pool=pool)
+        return compiler.export(path, carry, along, name=name, target=target, cpu=cpu, pool=pool, cmake=cmake)
 
     def profile(self, inputs: Mapping[str, Any], *, seconds: float = 0.5) -> list[KernelTime]:
         """Where the native code spends its time on these inputs, measured for about `seconds`."""

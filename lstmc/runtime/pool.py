@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from lstmc.errors import Error
+from lstmc.ir.calling.pacing import Pacing
 from lstmc.ir.calling.signature import Signature, shape_at, to_numpy
 from lstmc.ir.types import INT64, Array, is_integer, shape_text
 from lstmc.runtime.executable import Executable
@@ -35,6 +36,7 @@ class Pool:
         size: int,
         initial: Mapping[str, Any] | None,
         remake: Callable[..., Pool],
+        pacing: Pacing | None,
     ) -> None:
         """`executable` comes from `passes.batching.pooling`, and `remake` is the method that made the pool."""
         if isinstance(size, bool) or not isinstance(size, int | np.integer) or not 0 <= size <= MAX_SIZE:
@@ -42,7 +44,9 @@ class Pool:
         self._executable, self._carry, self._size, self._remake = executable, dict(carry), int(size), remake
         self._signature = Signature(executable.outline.inputs)
         (self._rows, _), *others = executable.outline.inputs.items()
-        self._fed = Signature({name: tensor for name, tensor in others if name not in carry})
+        self._pacing, self._end = pacing, pacing and pacing.end
+        self._fed = Signature({name: tensor for name, tensor in others if name not in (*carry, self._end)})
+        self._latest: Mapping[str, Any] = {}  # the inputs of the last call, which give sizes that no state has
         self._states = States("pool", self._carry, self._signature)
         given = self._states.arrays({} if initial is None else initial)
         self._initial = {name: array.copy() for name, array in given.items()}
@@ -54,6 +58,11 @@ class Pool:
         return self._size
 
     @property
+    def delay(self) -> int:
+        """As `Stream.delay`."""
+        return self._pacing.delay if self._pacing else 0
+
+    @property
     def state(self) -> dict[str, Array]:
         """A copy, by input name, with a leading axis of `size`. One of unknown size is absent until a call gives it."""
         return self.get_state()
@@ -63,14 +72,37 @@ class Pool:
         self.set_state(state)
 
     def run(self, inputs: Mapping[str, Any], rows: Rows = None) -> dict[str, Array]:
-        """One call for each of `rows`. Each input and output has a leading axis with an entry for each, in order."""
-        chosen, tables = self._checked_rows(rows), self._tables
+        """One call for each of `rows`. Each input and output has a leading axis with an entry for each, in order.
+
+        Where the rows give different lengths of an output, it is a list with an array for each.
+        """
+        return self._step(inputs, self._checked_rows(rows), has_ended=False)
+
+    def flush(self, rows: Rows = None, inputs: Mapping[str, Any] | None = None) -> dict[str, Array]:
+        """Ends the sequences of `rows`, gives the rest of each output as `run` does, and resets those rows.
+
+        `inputs` has any that have no time axis.
+        """
+        chosen, outputs = self._checked_rows(rows), {}
+        if self._pacing:
+            shapes = {name: np.shape(x) for name, x in {**self._latest, **self._tables}.items()}
+            sizes = self._signature.sizes_given_by(shapes) | self._signature.sizes_given_by({self._rows: chosen.shape})
+            last = self._pacing.last_block(self._fed.inputs, sizes, inputs or {})
+            outputs = self._step(last, chosen, has_ended=True)
+        self.reset(rows)
+        return outputs
+
+    def _step(self, inputs: Mapping[str, Any], chosen: Array, has_ended: bool) -> dict[str, Array]:
+        tables = self._tables
         if type(inputs) is not dict or inputs.keys() != self._fed.inputs.keys() or len(tables) < len(self._carry):
             inputs, tables = self._prepared(inputs)
-        outputs = self._executable.run({self._rows: chosen, **inputs, **tables})
+        arrays = {self._rows: chosen, **inputs, **tables}
+        if self._end:
+            arrays[self._end] = np.full(len(chosen), has_ended)
+        outputs = self._executable.run(arrays)
         if len(chosen):
-            self._tables = tables
-        return outputs
+            self._tables, self._latest = tables, arrays
+        return self._pacing.keep_ready_in_each(outputs) if self._pacing and self._end else outputs
 
     @within_memory("use a smaller pool")
     def reset(self, rows: Rows = None) -> None:
@@ -103,6 +135,7 @@ class Pool:
                     f"a row of state {name!r} has shape {shape_text(arrays[name].shape[1:])}, but the pool's rows have "
                     f"{shape_text(kept[name].shape[1:])}; only a state for the whole pool can change that"
                 )
+        self._latest = {} if rows is None else self._latest
         self._tables = self._completed(kept, {name: (self._size, *array.shape[1:]) for name, array in arrays.items()})
         for name, table in self._tables.items():
             if name in arrays or name in kept:

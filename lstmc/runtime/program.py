@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Protocol
 
+from lstmc.ir.calling.pacing import Pacing
 from lstmc.runtime.executable import Executable, Variant
 
 if TYPE_CHECKING:
@@ -18,6 +19,10 @@ class Program(Protocol):
     @property
     def carry(self) -> Mapping[str, str] | None:
         """The state that it was made to carry, if it was made for streams."""
+
+    @property
+    def pacing(self) -> Pacing | None:
+        """How it takes time, if it was derived for one block of a stream."""
 
     @property
     def compiler(self) -> CompilerInterface:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from lstmc.errors import Error
+from lstmc.ir.calling.pacing import Pacing
 from lstmc.ir.calling.signature import Signature, shape_at
 from lstmc.ir.types import Array, shape_text
 from lstmc.runtime.executable import Executable
@@ -32,12 +33,15 @@ class Stream:
         carry: Mapping[str, str],
         initial: Mapping[str, Any] | None,
         remake: Callable[..., Stream],
+        pacing: Pacing | None,
     ) -> None:
         """`repeated` gives the executable of `run_many`, and `remake` is the method that made the stream."""
         module, self._repeated, self._remake, self._carry = executable.outline, repeated, remake, dict(carry)
         self._executor, self._signature, self._outputs = executable.executor, executable.signature, module.outputs
         self._calls = calls_symbol(module.symbols)
-        self._fed = Signature({name: tensor for name, tensor in module.inputs.items() if name not in carry})
+        self._pacing, self._end = pacing, pacing and pacing.end
+        self._fed = Signature({name: x for name, x in module.inputs.items() if name not in (*carry, self._end)})
+        self._going_on = {self._end: np.array(False)} if self._end else {}
         self._states = States("stream", self._carry, self._signature)
         self._carried = frozenset(self._carry.values())
         self._shortcut = self._executor.shortcut()
@@ -46,6 +50,11 @@ class Stream:
         self._latest_sizes: tuple[object, dict[str, int]] = None, {}  # as in `Executable`
         self._initial = self._checked_state({} if initial is None else initial)
         self.reset()
+
+    @property
+    def delay(self) -> int:
+        """The most steps of input that must follow a step of output before it is given. A causal model has none."""
+        return self._pacing.delay if self._pacing else 0
 
     @property
     def state(self) -> dict[str, Array]:
@@ -59,21 +68,56 @@ class Stream:
     def reset(self) -> None:
         """Go back to the initial state."""
         self._state = self._initial
+        self._latest: Mapping[str, Array] = {}  # the inputs of the last call
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        """One call. It takes the inputs, and gives the outputs, that are not carried."""
+        """One call. It takes the inputs, and gives the outputs, that are not carried.
+
+        With `along`, it takes a block of any length, and gives as much of each output as is ready.
+        """
         if self._keeps_shape and type(inputs) is dict and inputs.keys() == self._fed.inputs.keys():
-            outputs = self._shortcut(inputs | self._state)
+            arrays = inputs | self._state
+            outputs = self._shortcut(arrays | self._going_on if self._end else arrays)
             if outputs is not None:
+                self._latest = arrays
                 return self._advance(outputs)
-        with within_memory():
-            arrays = self._checked_inputs(inputs)
-            state, sizes = self._state_and_sizes({name: array.shape for name, array in arrays.items()})
-            return self._advance(self._executor.execute(arrays | state, sizes))
+        return self._run_checked(inputs, self._going_on)
+
+    def flush(self, inputs: Mapping[str, Any] | None = None) -> dict[str, Array]:
+        """Ends the sequence, gives the rest of each output, and resets the stream.
+
+        Inputs with no time axis are those of the last call, unless `inputs` gives them.
+        """
+        outputs = {}
+        if self._pacing:
+            last = self._last_block(self._pacing, {**self._timeless(), **(inputs or {})})
+            outputs = self._run_checked(last, dict.fromkeys(self._going_on, np.array(True)))
+        self.reset()
+        return outputs
+
+    @within_memory()
+    def _run_checked(self, inputs: Mapping[str, Any], end: dict[str, Array]) -> dict[str, Array]:
+        arrays = self._checked_inputs(inputs)
+        state, sizes = self._state_and_sizes({name: array.shape for name, array in arrays.items()})
+        outputs = self._executor.execute(arrays | state | end, sizes)
+        self._latest = arrays
+        return self._advance(outputs)
+
+    def _timeless(self) -> dict[str, Array]:
+        timed = self._pacing.inputs if self._pacing else self._fed.inputs
+        return {name: x for name, x in self._latest.items() if name in self._fed.inputs and name not in timed}
+
+    def _last_block(self, pacing: Pacing, given: Mapping[str, Any]) -> dict[str, Any]:
+        known = {**self._latest, **self._state}
+        sizes = self._signature.sizes_given_by({name: x.shape for name, x in known.items()})
+        return pacing.last_block(self._fed.inputs, sizes, given)
 
     @within_memory()
     def run_many(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        """As many calls as the leading axis of every input counts. If one fails, none has any effect."""
+        """As many calls as the leading axis of every input counts. If one fails, none has any effect.
+
+        Where the calls give different lengths of an output, it is a list with an array for each call.
+        """
         arrays = self._checked_inputs(inputs)
         if not arrays:
             raise Error("every input is carried, so nothing counts the calls for run_many; use run")
@@ -89,15 +133,22 @@ class Stream:
         state, sizes = self._state_and_sizes({name: array.shape[1:] for name, array in arrays.items()})
         repeated = self._repeated().executor
         if (calls := max(counts.values())) == 0:
-            kept = {name: tensor for name, tensor in self._outputs.items() if name not in self._carried}
+            hidden = {*self._carried, *(self._pacing.counts.values() if self._pacing else ())}
+            kept = {name: tensor for name, tensor in self._outputs.items() if name not in hidden}
             return {name: np.empty((0, *shape_at(t, sizes)), t.dtype) for name, t in kept.items()}
-        return self._advance(repeated.execute(arrays | state, sizes | {self._calls: calls}))
+        going_on = dict.fromkeys(self._going_on, np.zeros(calls, bool))
+        outputs = repeated.execute(arrays | state | going_on, sizes | {self._calls: calls})
+        self._latest = {name: array[-1, ...] for name, array in arrays.items()}
+        return self._advance(outputs, Pacing.keep_ready_in_each)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, here or in another process, goes on from the same state independently."""
-        return partial(self._remake, carry=self._carry, initial=self._initial), (), self._state
+        latest = self._last_block(self._pacing, self._timeless()) if self._pacing and self._latest else {}
+        return partial(self._remake, carry=self._carry, initial=self._initial), (), (self._state, latest)
 
-    def __setstate__(self, state: Mapping[str, Any]) -> None:
+    def __setstate__(self, saved: Mapping[str, Any] | tuple[Mapping[str, Any], dict[str, Array]]) -> None:
+        """The pickles of earlier releases hold only the state."""
+        state, self._latest = saved if isinstance(saved, tuple) else (saved, {})
         self._state = self._checked_state(state)
 
     def _state_and_sizes(self, shapes: dict[str, tuple[int, ...]]) -> tuple[dict[str, Array], dict[str, int]]:
@@ -110,7 +161,7 @@ class Stream:
         return state, self._latest_sizes[1]
 
     def _checked_sizes(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
-        sizes = self._signature.bind_shapes(shapes)
+        sizes = self._signature.bind_shapes({**shapes, **dict.fromkeys(self._going_on, ())})
         results = {name: shape_at(self._outputs[name], sizes) for name in self._carried}
         for name, source in self._carry.items():
             if results[source] != shapes[name]:
@@ -120,9 +171,11 @@ class Stream:
                 )
         return sizes
 
-    def _advance(self, outputs: dict[str, Array]) -> dict[str, Array]:
+    def _advance(
+        self, outputs: dict[str, Array], cut: Callable[..., dict[str, Array]] = Pacing.keep_ready
+    ) -> dict[str, Array]:
         self._state = {name: outputs.pop(source) for name, source in self._carry.items()}
-        return outputs
+        return cut(self._pacing, outputs) if self._end else outputs
 
     def _checked_inputs(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         self._states.refuse_among(inputs, "assign to stream.state")

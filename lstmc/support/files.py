@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import Context, ContextVar
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from lstmc.errors import Error
 
@@ -97,8 +97,11 @@ def refuse_files_read(*paths: Path | None) -> None:
             )
 
 
-def write_atomically(contents: Mapping[Path, bytes | SideFile]) -> None:
-    """Write files that belong together. None appears until all are complete, and each keeps its permissions."""
+def write_atomically(contents: Mapping[Path, bytes | SideFile | Callable[[BinaryIO], None]]) -> None:
+    """Write files that belong together. None appears until all are complete, and each keeps its permissions.
+
+    A function in place of a file's content writes it, in as many pieces as it likes.
+    """
     refuse_files_read(*contents)
     drafts: dict[Path, Path] = {}
     try:
@@ -110,7 +113,8 @@ def write_atomically(contents: Mapping[Path, bytes | SideFile]) -> None:
             content = given.content if isinstance(given, SideFile) else given
             if path.exists() and not path.is_file():
                 # Renaming over a device or a pipe, such as /dev/stdout, would replace it.
-                path.write_bytes(content)
+                with path.open("wb") as file:
+                    content(file) if callable(content) else file.write(content)
                 continue
             target = Path(os.path.realpath(path))
             if target in drafts:
@@ -119,7 +123,7 @@ def write_atomically(contents: Mapping[Path, bytes | SideFile]) -> None:
             with drafts[target].open("xb") as file:
                 with contextlib.suppress(OSError):  # there may be no earlier file, or no permissions on this disk
                     shutil.copymode(target, drafts[target])
-                file.write(content)
+                content(file) if callable(content) else file.write(content)
         try:
             for path, draft in drafts.items():
                 draft.replace(path)

@@ -90,12 +90,12 @@ def test_blocks_of_any_length_join_to_give_the_whole(text):
 STRIDED = "n.up(n.gru(past(n.down, 2, x))[0].transpose(1, 2))[..., :-2].transpose(1, 2)"
 
 
-def test_a_strided_model_takes_whole_strides(backend):
+def test_a_strided_model_takes_blocks_of_any_length(backend):
     proto, network = exported(STRIDED)
     stream = lstmc.compile(proto, backend=backend).stream(along="time")
-    with pytest.raises(lstmc.Error, match="multiple of 2"):
-        stream.run({"x": X[:, :3]})
-    found = joined(in_blocks(stream, X, [0, 2, 6, 0, 16]))
+    calls = in_blocks(stream, X, [0, 2, 5, 0, 1, 16])
+    assert [joined([call]).shape[1] for call in calls] == [0, 2, 4, 0, 2, 16]
+    found = joined(calls)
     np.testing.assert_allclose(found, network(torch.tensor(X)).detach(), atol=2e-5)
 
 
@@ -115,12 +115,21 @@ def test_a_ranking_of_the_steps_is_refused():
         lstmc.compile(module, backend="interpreter").stream(along="T")
 
 
-@pytest.mark.parametrize("shape", [("T", 8), ("B", "T", 8)])
-def test_the_values_of_a_ranking_within_each_step_are_not_said_to_look_ahead(shape):
-    module = lstmc.trace(lambda x: ops.top_k(x, 2)[0], TensorType(shape))
-    with pytest.raises(lstmc.Error, match=r"gather .* computed indices.* top_k") as refusal:
-        lstmc.compile(module, backend="interpreter").stream(along="T")
-    assert "ahead" not in str(refusal.value)
+@pytest.mark.parametrize(
+    "text",
+    [
+        "F.conv1d(x.transpose(1, 2), n.conv.weight, padding=1).transpose(1, 2) + x",
+        "n.gru(n.conv(x.transpose(1, 2)).transpose(1, 2))[0]",
+        "n.up(n.down(F.pad(x.transpose(1, 2), (2, 3), mode='reflect'))).transpose(1, 2)",
+        "F.unfold(x[:, None], (3, 8), padding=(1, 0)).transpose(1, 2)",
+        "x.topk(3).values",
+    ],
+)
+def test_a_bounded_look_ahead_joins_after_a_flush(text):
+    proto, network = exported(text)
+    stream = lstmc.compile(proto, backend="interpreter").stream(along="time")
+    found = joined([*in_blocks(stream, X, [0, 1, 0, 1, 5, 2, 14, 1, 0]), stream.flush()])
+    np.testing.assert_allclose(found, network(torch.tensor(X)).detach(), atol=2e-5)
 
 
 def test_an_output_without_time_is_that_of_the_sequence_so_far():
@@ -138,8 +147,6 @@ def test_an_output_without_time_is_that_of_the_sequence_so_far():
         ("x - x.mean(1, keepdim=True)", "ReduceMean.* looks ahead"),
         ("x.flip(1)", "Slice.* looks ahead"),
         ("x @ x.transpose(1, 2) @ x", "MatMul.* looks ahead"),
-        ("F.conv1d(x.transpose(1, 2), n.conv.weight, padding=1)", "Conv.* looks ahead"),
-        ("n.conv(x.transpose(1, 2))", "conv/Conv.* shorter by 2"),
         ("x * n.gru(x)[1][0, :, None]", "looks ahead"),
         ("x / x.shape[1]", "looks ahead"),
     ],

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from lstmc.backend.library_note import Note, with_checksum
 from lstmc.backend.llvm.export import javascript, objects
-from lstmc.backend.llvm.export.functions import exported_object, fixed_workspace_size
+from lstmc.backend.llvm.export.cmake import cmake_text, is_generated_cmake
+from lstmc.backend.llvm.export.functions import exported_object, fixed_state_size, fixed_workspace_size
 from lstmc.backend.llvm.export.header import c_prefix, header_text, is_generated_header
 from lstmc.backend.llvm.export.interface import Interface
 from lstmc.backend.llvm.host.shortcut import TABLE_VERSION
@@ -27,6 +28,7 @@ from lstmc.ir import Module
 from lstmc.ir.calling.outline import Outline
 from lstmc.passes.bounded import bounded
 from lstmc.passes.carried import carried_as_inputs
+from lstmc.passes.streaming import Block, with_full_blocks
 from lstmc.runtime.carry import checked_carry
 from lstmc.runtime.executable import Variant
 from lstmc.runtime.reports import Export
@@ -37,7 +39,7 @@ _MOST_WASM_PARAMETERS = 1000  # the limit of JavaScript engines
 
 
 def export(
-    module: Module,
+    source: Module | Block,
     path: PathLike,
     options: Options,
     *,
@@ -45,10 +47,10 @@ def export(
     target: str | None = None,
     cpu: str | None = None,
     carry: Mapping[str, str] | None = None,
-    along: str | None = None,
     pool: bool = False,
+    cmake: bool = False,
 ) -> Export:
-    """`module` must be optimised already. With `along`, it is that of one block."""
+    """`source` must be optimised already. A block has its own `carry`."""
     if not isinstance(path, str | os.PathLike):
         raise Error(f"the path to write must be a string or a Path, not {type(path).__name__}")
     if name is not None and not (isinstance(name, str) and name):
@@ -63,6 +65,13 @@ def export(
             f"cannot tell what to write to '{path}'; for {machine.triple}, end the name with .o for an object file"
             + "".join(f" or with {each} for {kind}" for each in linked_suffixes[:1])
         )
+    if cmake and suffix == ".wasm":
+        raise Error("a .wasm file has no header for CMake; write an object for wasm32, or leave cmake out")
+    module, pacing, whole_strides = source, None, None
+    if isinstance(module, Block):
+        block = (module.whole_strides or module.map(with_full_blocks)) if pool else module
+        module, carry, pacing = block.module, block.carry, block.pacing
+        whole_strides = None if suffix == ".wasm" else block.whole_strides
     carry = checked_carry(module, {} if carry is None else carry)
     linker = Linker.find(machine) if suffix in linked_suffixes else None
     is_library = linker is not None and suffix != ".wasm"
@@ -74,21 +83,37 @@ def export(
     main, *others = native_modules(lowered)
     variants = _variants(partial(plan_for, main, options), targets)
     finders = [plan_for(finder, options, variants[0].target) for finder in others if is_library]
-    weights = Weights.shared([plan.weights for plan in (*reversed(variants), *finders)])
-    variants, finders = ([replace(plan, weights=weights) for plan in plans] for plans in (variants, finders))
+    plain = []
+    if whole_strides:
+        single = lower(whole_strides.module, Variant("single", tuple(whole_strides.carry.items())), options)
+        plain = [plan_for(single, options, variant.target) for variant in variants]
+    weights = Weights.shared([plan.weights for plan in (*reversed(variants), *finders, *plain)])
+    variants, finders, plain = ([replace(x, weights=weights) for x in plans] for plans in (variants, finders, plain))
     if pool:
-        interface = Interface(variants, prefix, {}, updated=list(carry))
+        interface = Interface(variants, prefix, {}, pacing=pacing, updated=list(carry))
     else:
         answers = {name: not set(outputs).isdisjoint(carry.values()) for name, outputs in questions.items()}
-        interface = Interface(variants, prefix, carry, bounded(lowered.module), along, constants=answers)
+        for_run = Interface(plain, prefix, whole_strides.carry) if whole_strides else None
+        interface = Interface(variants, prefix, carry, bounded(lowered.module), pacing, (), answers, for_run)
 
     needs, note = required_cpu(interface.plan.target), None
     if is_library:
         routines = [] if pool else [routine_of(lowered.module, iter([plan, *finders])) for plan in variants]
+        along = pacing.along if pacing else None
         note = Note(
-            prefix, machine.triple, needs, Outline.of(module), carry, along, pool, routines, TABLE_VERSION, questions
+            prefix,
+            machine.triple,
+            needs,
+            Outline.of(module),
+            carry,
+            along,
+            pool,
+            routines,
+            TABLE_VERSION,
+            questions,
+            pacing,
         )
-    code, workspace = exported_object(interface, note, finders), fixed_workspace_size(interface)
+    code, workspace = exported_object(interface, note, finders), fixed_workspace_size(interface.for_run)
     _check_self_contained(code, machine)
     if linker and not is_library:
         header, files = path.with_suffix(".d.ts"), _web_files(interface, code, path, linker)
@@ -96,11 +121,15 @@ def export(
         header = path.with_suffix(".h")
         files = {
             path: with_checksum(linker.link(code, path.name)) if linker else code,
-            header: SideFile(header_text(interface, workspace).encode(), is_generated_header),
+            header: SideFile(
+                header_text(interface, workspace, fixed_state_size(interface)).encode(), is_generated_header
+            ),
         }
+        if cmake:
+            files[path.with_suffix(".cmake")] = SideFile(os.fsencode(cmake_text(prefix, path.name)), is_generated_cmake)
     write_atomically(files)
     cpu, flash = PORTABLE if len(targets) > 1 else machine.cpu, objects.loaded_bytes(code)
-    live = None if workspace is None else _live_bytes(interface)
+    live = None if workspace is None else _live_bytes(interface.for_run)
     return Export(path, header, prefix, machine.triple, cpu, needs, flash, weights.size, workspace, live)
 
 
@@ -144,8 +173,9 @@ def _web_files(interface: Interface, code: bytes, path: Path, linker: Linker) ->
         SideFile(text.encode(), javascript.is_generated_script)
         for text in (javascript.module_text(interface, path.name, stamp), javascript.types_text(interface))
     )
+    functions = ["run", "workspace_size", *["state_size", "reset", "step", "flush"] * interface.streams]
     return {
-        path: linker.link_web(code, [f"{prefix}_run", f"{prefix}_workspace_size"], stamp),
+        path: linker.link_web(code, [f"{prefix}_{function}" for function in functions], stamp),
         path.with_suffix(".mjs"): script,
         path.with_suffix(".d.ts"): types,
         path.with_suffix(".d.mts"): types,  # the only name under which TypeScript finds those of a .mjs file

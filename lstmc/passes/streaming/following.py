@@ -2,31 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
 from lstmc.ir import Builder, Function, Kind, Node, Value, ops
-from lstmc.ir.graph import carry_through
 from lstmc.ir.shapes import dims
-from lstmc.ir.shapes.dims import SymbolicDim, splice
-from lstmc.passes.streaming import steps
-from lstmc.passes.streaming.signals import (
-    Aggregate,
-    Signal,
-    SignalBuilder,
-    StreamState,
-    Timing,
-    Tracked,
-    Unstreamable,
-    data_of,
-    settled,
-    unmerged,
-)
+from lstmc.ir.shapes.dims import Dim, SymbolicDim, splice
+from lstmc.passes.streaming import picks, steps
+from lstmc.passes.streaming.signals import Aggregate, Signal, SignalBuilder, Timing, Tracked, data_of, settled, unmerged
+from lstmc.passes.streaming.state import StreamState, Unstreamable
 from lstmc.passes.streaming.steps import DEPENDS_ON_LENGTH, line
 
 # Like the elementwise ops, these treat all steps alike unless they work along the time axis.
-_STEPWISE = {ops.TRANSPOSE, ops.BROADCAST, ops.MATMUL, ops.RANK, *ops.FOLDS, *steps.ALONG_TIME}
+_STEPWISE = {ops.TRANSPOSE, ops.BROADCAST, ops.MATMUL, ops.RANK, ops.GATHER, ops.SCATTER, *ops.FOLDS, *steps.ALONG_TIME}
+
+_CHECKS_UNREAL_STEPS = "checks its inputs at every step, but a delayed stream also runs it on steps that do not exist"
 
 
 class Follower(SignalBuilder):
@@ -40,36 +32,52 @@ class Follower(SignalBuilder):
         self._fed_back = fed_back
 
     def follow(self, arguments: Sequence[Tracked]) -> list[Tracked]:
-        return carry_through(self.function, arguments, self._node)
+        function, ramps = self.function, picks.find_ramps(self.function, self.lengths)
+        skipped, values = picks.only_for_ramps(function, ramps), dict(zip(function.params, arguments, strict=True))
+        for node in (node for node in function.nodes if node not in skipped):
+            try:
+                with self.b.at(node.origin):
+                    axes = [self.time_axis(x) for x in node.results]
+                    if node in ramps:
+                        values[node.result] = picks.pick(self, node, ramps[node], values.__getitem__)
+                    else:
+                        results = self._node(node, [values[x] for x in node.operands], axes)
+                        values.update(zip(node.results, results, strict=True))
+            except Unstreamable as refusal:
+                if pick := self._pick_indexed_by(node):
+                    raise Unstreamable(picks.COMPUTED_PICK, pick) from None
+                refusal.node = refusal.node or node
+                raise
+        return [values[x] for x in function.results]
 
     def time_axis(self, value: Value) -> int | None:
         axes = [axis for axis, size in enumerate(value.shape) if self.lengths.grows(size)]
         if len(axes) > 1:
             raise Unstreamable("looks ahead: it pairs every step with every other, as attention does; use a window")
-        if not all(self.lengths.is_steady(size) for axis, size in enumerate(value.shape) if axis not in axes):
+        # Padding at the end may have any width, and a concatenation checks that of any other.
+        is_steady = self.lengths.is_steady if self._is_padding(value) else self.lengths.assume_steady
+        if not all(is_steady(size) for axis, size in enumerate(value.shape) if axis not in axes):
             raise Unstreamable(DEPENDS_ON_LENGTH)
         return axes[0] if axes else None
 
-    def _node(self, node: Node, operands: list[Tracked]) -> Sequence[Tracked]:
-        try:
-            with self.b.at(node.origin):
-                axes = list(map(self.time_axis, node.results))
-                if node.op is ops.SCAN and self.lengths.grows(node.attrs["length"]):
-                    return self._scan_over_time(node, operands)
-                if node.op is ops.SCAN and self._mentions_time(node.attrs["body"]):
-                    return self._scan_across_time(node, operands)
-                if node.op is ops.CHECK:
-                    return [self._check(node, *operands)]
-                if any(isinstance(x, Signal) for x in operands):
-                    return [self._on_signals(node, operands, axes[0])]
-                if axes and axes[0] is not None:
-                    return [self._new_signal(node, list(map(settled, operands)), axes[0])]
-                return self._timeless(node, operands)
-        except Unstreamable as refusal:
-            if pick := self._pick_indexed_by(node):
-                raise Unstreamable(steps.COMPUTED_PICK, pick) from None
-            refusal.node = refusal.node or node
-            raise
+    def _is_padding(self, value: Value) -> bool:
+        node, users = value.producer, self.function.users
+        if not node or node.op is not ops.BROADCAST or node.operands[0].rank or value in self.function.results:
+            return False
+        return all(user.op is ops.CONCAT and self._works_along_time(user) for user in users.get(value, ()))
+
+    def _node(self, node: Node, operands: list[Tracked], axes: Sequence[int | None]) -> Sequence[Tracked]:
+        if node.op is ops.SCAN and self.lengths.grows(node.attrs["length"]):
+            return self._scan_over_time(node, operands)
+        if node.op is ops.SCAN and self._mentions_time(node.attrs["body"]):
+            return self._scan_across_time(node, operands)
+        if node.op is ops.CHECK:
+            return [self._check(node, *operands)]
+        if any(isinstance(x, Signal) for x in operands):
+            return [self._on_signals(node, operands, axes[0])]
+        if axes and axes[0] is not None:
+            return [self._new_signal(node, list(map(settled, operands)), axes[0])]
+        return self._timeless(node, operands)
 
     def _pick_indexed_by(self, node: Node) -> Node | None:
         """The gather along time whose indices `node` works out. Flat indices use the length, but look at no step."""
@@ -87,7 +95,8 @@ class Follower(SignalBuilder):
                 return tuple(map(steady, attribute))
             if not isinstance(attribute, SymbolicDim):
                 return attribute
-            if self.lengths.grows(attribute) or not self.lengths.is_steady(attribute):
+            is_padding = node.op is ops.BROADCAST and self._is_padding(node.result)
+            if self.lengths.grows(attribute) or not (is_padding or self.lengths.assume_steady(attribute)):
                 raise Unstreamable(DEPENDS_ON_LENGTH)
             return self.lengths.steady(attribute)
 
@@ -95,11 +104,12 @@ class Follower(SignalBuilder):
         return self.b.copy(node, operands, **attrs, **changed)
 
     def _timeless(self, node: Node, operands: list[Tracked]) -> Sequence[Tracked]:
-        b = self.b
+        b, memory = self.b, self.memory
         if node.op is ops.DIM and self.lengths.grows(size := node.attrs["size"]):
             if not (terms := self.lengths.line(size)) or not self.lengths.is_steady(size):
                 raise Unstreamable(DEPENDS_ON_LENGTH)
-            return [Aggregate(b.add(b.mul(self.memory.total, b.dim(terms[0])), b.dim(terms[1])), node)]
+            so_far = b.add(b.mul(memory.total, b.dim(terms[0])), b.dim(terms[1]))
+            return [Aggregate(b.select(memory.end, memory.final(size), so_far) if memory.waits else so_far, node)]
         results = self._copy(node, list(map(data_of, operands)))
         cause = next((x.cause for x in operands if isinstance(x, Aggregate)), None)
         return [Aggregate(result, cause) for result in results] if cause else results
@@ -112,12 +122,12 @@ class Follower(SignalBuilder):
             rate, _ = self.lengths.line(size) or (1, 0)
             inner = 1 if isinstance(rate, int) else rate
             rate, end = line(self, dims.exact_quotient(size, inner) or size)
-            timing = Timing(rate, end, end, inner=inner, cause=node if end else None)
+            timing = Timing(rate, end, end, inner=inner)
             return Signal(
                 b.broadcast(operands[0], self._block_shape(node.result, axis, timing)), axis, timing, operands[0]
             )
         rate, end = line(self, size)
-        timing = Timing(rate, end, end, cause=node if end else None)
+        timing = Timing(rate, end, end)
         indices = self.indices(rate, timing.first, end)
         if node.op is ops.IOTA:
             return Signal(indices, axis, timing)
@@ -130,6 +140,8 @@ class Follower(SignalBuilder):
         x = next(x for x in operands if isinstance(x, Signal))
         if node.op not in _STEPWISE and node.op.kind is not Kind.ELEMENTWISE and node.op is not ops.RESHAPE:
             raise Unstreamable("has no form for a block of steps; keep it out of the model that is streamed")
+        if node.op in (ops.GATHER, ops.SCATTER) and self._works_along_time(node):
+            raise Unstreamable(picks.COMPUTED_PICK)
         if node.op in steps.ALONG_TIME and self._works_along_time(node):
             return steps.ALONG_TIME[node.op](self, node, operands)
         if axis is None or (node.op in (ops.MATMUL, ops.RANK) and self.lengths.grows(node.operands[0].shape[-1])):
@@ -155,10 +167,14 @@ class Follower(SignalBuilder):
                     "looks ahead: it takes the length of each whole sequence; export the model without lengths, "
                     "or with its state as inputs, so that `carry` alone streams it with the lengths of each block"
                 )
-            holds = b.or_(holds, b.lt(self.memory.total, self.lengths.shortest))
+            memory = self.memory
+            is_partial = b.lt(memory.total, self.lengths.shortest)
+            if memory.waits:
+                is_partial = b.select(memory.end, b.eq(memory.seen, 0), b.constant(True) if memory.lag else is_partial)
+            holds = b.or_(holds, is_partial)
             value = value if isinstance(value, Aggregate) else Aggregate(settled(value), condition.cause)
-        elif isinstance(condition, Signal) and condition.timing.lead < 0:
-            holds = b.or_(holds, b.lt(self.indices_within(condition), 0))
+        elif isinstance(condition, Signal):
+            holds = self.excused(condition, node.operands[0].shape[condition.axis])
         (checked,) = b.copy(node, [holds, data_of(value)])
         return checked if isinstance(value, Value) else replace(value, data=checked)
 
@@ -171,13 +187,15 @@ class Follower(SignalBuilder):
         if self._mentions_time(node.attrs["body"]):
             raise Unstreamable(DEPENDS_ON_LENGTH)
         rate, end = line(self, length)
-        xs, timing = self.aligned(signals) if signals else ([], Timing(rate, end, end, cause=node if end else None))
+        xs, timing = self.aligned(signals) if signals else ([], Timing(rate, end, end))
         old_finals, _ = ops.split_scan_outputs(node, node.results)
-        if any(self.function.users[x] or x in self.function.results for x in old_finals):
-            if timing.lead < timing.end:
-                raise steps.tail_error(timing)
+        has_finals = any(self.function.users[x] or x in self.function.results for x in old_finals)
+        if has_finals:
+            memory.lag = max(memory.lag, timing.lag)
             if not self.lengths.is_steady(length, unless_empty=length):
                 raise Unstreamable(DEPENDS_ON_LENGTH)
+        if node.can_fail and (timing.lead < 0 or memory.waits):
+            raise Unstreamable(_CHECKS_UNREAL_STEPS)
 
         states: dict[int, Value] = {}
         for index, (start, final) in enumerate(zip(starts, old_finals, strict=True)):
@@ -186,33 +204,41 @@ class Follower(SignalBuilder):
                 starts[index] = state if steps.is_zero(start) else memory.started_as(start, state)
             elif timing.lead > 0:
                 raise Unstreamable("runs over padding before the sequence, which `carry` would repeat; leave it out")
-        count = rate * memory.ticks
-        if unmerged(timing).lead < 0:
-            results = self._scan_from_zero(node, consts, starts, xs, self.indices(rate, timing.lead, timing.lead))
-        else:
-            results = b.copy(node, [*consts, *starts, *(b.slice(x, 0, 0, count) for x in xs)], length=count)
-        finals, ys = ops.split_scan_outputs(node, results)
+        # The carries pass over steps before the sequence, after the last complete tick, and after the end.
+        first, lead = unmerged(timing).first, timing.lead
+        count, masks = rate * memory.ticks, []
+        limit = memory.limit(length) if has_finals and memory.waits else None
+        if lead < 0:
+            masks.append(b.ge(self.indices(rate, first, first), 0))
+        if memory.is_buffered:
+            masks.append(b.lt(b.iota(count), b.mul(memory.live, rate)))
+        if limit:
+            masks.append(b.lt(self.indices(rate, first, first), limit))
+        finals, ys = self._masked_scan(node, consts, starts, [b.slice(x, 0, 0, count) for x in xs], count, masks)
         for index, state in states.items():
             memory.keep(state, finals[index])
-        if timing.lead > 0:  # the next block begins with these steps, so the state is kept from before them
-            rest = [*consts, *finals, *(b.slice(x, 0, count, timing.lead) for x in xs)]
-            finals, more = ops.split_scan_outputs(node, b.copy(node, rest, length=timing.lead))
+        if lead > 0:  # the next block begins with these steps, so the state is kept from before them
+            masks = [b.lt(b.add(b.iota(lead), b.mul(memory.total, rate)), limit)] if limit else []
+            rest = [self.after_ticks(x, 0, rate, 0, lead) for x in xs]
+            finals, more = self._masked_scan(node, consts, finals, rest, lead, masks)
             ys = list(map(b.concat, zip(ys, more, strict=True)))
+            if memory.is_buffered:
+                places = b.add(b.iota(lead), b.mul(memory.live, rate))
+                ys = [b.scatter(y, places, last) for y, last in zip(ys, more, strict=True)]
         return [*(Aggregate(final, node) for final in finals), *(Signal(y, 0, timing) for y in ys)]
 
-    def _scan_from_zero(
-        self, node: Node, consts: list[Value], starts: list[Value], xs: list[Value], indices: Value
-    ) -> tuple[Value, ...]:
-        """Steps of negative index leave the carries alone."""
-        if node.can_fail:
-            raise Unstreamable("checks its inputs, which begin later than the model's; pad the start of them")
+    def _masked_scan(
+        self, node: Node, consts: list[Value], starts: list[Value], xs: list[Value], length: Dim, masks: list[Value]
+    ) -> tuple[list[Value], list[Value]]:
+        """A step for which any of `masks` is false leaves the carries alone."""
+        if not masks:
+            return ops.split_scan_outputs(node, self.b.copy(node, [*consts, *starts, *xs], length=length))
 
         def step(b: Builder, old: list[Value], row: list[Value]) -> tuple[list[Value], list[Value]]:
             new, ys = ops.split_scan_outputs(node, b.inline(node.attrs["body"], [*consts, *old, *row[1:]]))
             return [b.select(row[0], *pair) for pair in zip(new, old, strict=True)], ys
 
-        finals, ys = self.b.scan(step, starts, [self.b.ge(indices, 0), *xs])
-        return (*finals, *ys)
+        return self.b.scan(step, starts, [functools.reduce(self.b.and_, masks), *xs])
 
     def _scan_across_time(self, node: Node, operands: list[Tracked]) -> list[Tracked]:
         """A loop over another axis, such as frequency, for which the steps are like a batch."""
@@ -232,8 +258,8 @@ class Follower(SignalBuilder):
             values = [inner.retimed(x, timing) if isinstance(x, Signal) else settled(x) for x in results]
             return ops.split_scan_outputs(node, values)
 
-        if timing.lead < 0 and node.can_fail:
-            raise Unstreamable("checks its inputs, which begin later than the model's; pad the start of them")
+        if node.can_fail and (timing.lead < 0 or self.memory.waits):
+            raise Unstreamable(_CHECKS_UNREAL_STEPS)
         finals, ys = self.b.scan(step, starts, xs, length=node.attrs["length"], reverse=node.attrs["reverse"])
         return list(map(tracked, node.results, [*finals, *ys]))
 

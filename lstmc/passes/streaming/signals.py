@@ -1,25 +1,14 @@
-"""What stands for a tensor of the whole sequence while one block runs, and the state that joins the blocks."""
+"""What stands for a tensor of the whole sequence while one block runs."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from lstmc.ir import Builder, Function, Node, TensorType, Value
-from lstmc.ir.shapes import dims
+from lstmc.ir import Builder, Function, Node, Value
 from lstmc.ir.shapes.dims import Dim, splice
-from lstmc.ir.types import INT64
-from lstmc.passes.streaming.lengths import Lengths
-from lstmc.support.concurrency import cached_property
-
-
-class Unstreamable(Exception):
-    """The rest of a sentence about a node, which is the one being followed unless another is given."""
-
-    def __init__(self, complaint: str, node: Node | None = None) -> None:
-        super().__init__(complaint)
-        self.node = node
+from lstmc.passes.streaming.state import StreamState, Unstreamable
 
 
 @dataclass(frozen=True)
@@ -29,6 +18,7 @@ class Timing:
     A block from tick p to tick n holds the elements from `rate*p + first` up to `rate*n + lead`. So padding at the
     start gives a positive lead, and each block then begins with its history. A window takes that lead away again.
     With a negative lead the first blocks hold elements of negative index, which mean nothing.
+    Nor do those past the last complete tick, or past the end of a sequence that has ended.
 
     A reshape can merge time with other axes. The axis then holds `outer` runs, with `inner` entries to an element.
     """
@@ -38,11 +28,15 @@ class Timing:
     end: int = 0
     outer: Dim = 1
     inner: Dim = 1
-    cause: Node | None = field(default=None, compare=False)  # what to blame if `lead` or `end` is left other than 0
 
     @property
     def first(self) -> int:
         return min(self.lead, 0)
+
+    @property
+    def lag(self) -> int:
+        """The ticks until all the elements that there are now can no longer change."""
+        return -((self.lead - self.end) // self.rate)
 
 
 @dataclass(frozen=True)
@@ -71,53 +65,6 @@ def data_of(x: Tracked) -> Value:
     return x if isinstance(x, Value) else x.data
 
 
-class StreamState:
-    """The derived state: inputs of the main function that start as zeros, each with the output that feeds it."""
-
-    def __init__(self, b: Builder, lengths: Lengths, names_in_use: Collection[str]) -> None:
-        self.b, self.lengths = b, lengths
-        self.ticks = dims.symbol(lengths.symbol) // lengths.stride  # in this block
-        self.carry: dict[str, str] = {}
-        self.outputs: dict[str, Value] = {}
-        self.histories: dict[tuple[Value, int], Value] = {}
-        self._prefix = "stream_"
-        while any(name.startswith(self._prefix) for name in names_in_use):
-            self._prefix += "own_"
-
-    def state(self, b: Builder, kind: str, tensor: TensorType) -> Value:
-        if b is not self.b:
-            raise Unstreamable("needs state inside a loop over another axis; write that loop's steps out")
-        count = sum(name.startswith(self._prefix + kind) for name in self.carry)
-        name = self._prefix + kind + ("" if kind == "position" else str(count))
-        self.carry[name] = f"{name}_next"
-        return b.input(name, tensor)
-
-    def keep(self, state: Value, following: Value) -> Value:
-        self.outputs[self.carry[state.name]] = following
-        return following
-
-    @cached_property
-    def position(self) -> Value:
-        """The ticks before this block. The state itself counts steps."""
-        b, stride = self.b, self.lengths.stride
-        steps = self.state(b, "position", TensorType((), INT64))
-        self.keep(steps, b.add(steps, b.dim(self.ticks * stride)))
-        return b.div(steps, stride)
-
-    @cached_property
-    def total(self) -> Value:
-        """The ticks up to the end of this block."""
-        return self.b.add(self.position, self.b.dim(self.ticks))
-
-    def started_as(self, initial: Value, state: Value) -> Value:
-        return self.b.select(self.b.eq(self.position, 0), initial, state)
-
-    def latched(self, b: Builder, value: Value) -> Value:
-        """What `value` was in the first block that was not empty."""
-        state = self.state(b, "start", value.type)
-        return self.keep(state, self.started_as(value, state))
-
-
 class SignalBuilder:
     """Cuts, extends and aligns signals within one function."""
 
@@ -140,6 +87,28 @@ class SignalBuilder:
         indices = self.indices(timing.rate, timing.first, timing.lead)
         return self.b.reshape(indices, splice((1,) * x.data.rank, x.axis, *indices.shape))
 
+    def excused(self, condition: Signal, whole_size: Dim) -> Value:
+        """Makes a condition true for the elements that mean nothing."""
+        b, memory, timing = self.b, self.memory, condition.timing
+        if timing.lead >= 0 and not memory.waits:
+            return condition.data
+        indices = self.indices(timing.rate, timing.first, timing.lead)
+        unreal = b.lt(indices, 0)
+        if memory.waits:
+            is_early = b.or_(b.eq(memory.total, 0), b.ge(indices, b.add(b.mul(memory.total, timing.rate), timing.lead)))
+            is_past = b.ge(b.mul(indices, b.dim(timing.outer * timing.inner)), memory.limit(whole_size))
+            unreal = b.or_(unreal, b.or_(is_early, is_past))
+        merged = b.broadcast(b.expand_dims(unreal, 1), (timing.outer, *indices.shape, timing.inner))
+        shape = splice((1,) * condition.data.rank, condition.axis, self.size(timing))
+        return b.or_(condition.data, b.reshape(merged, shape))
+
+    def after_ticks(self, data: Value, axis: int, rate: int, offset: int, size: int, step: int = 1) -> Value:
+        """A slice of a block that starts `offset` elements after those of its complete ticks."""
+        b, memory = self.b, self.memory
+        if not memory.is_buffered:
+            return b.slice(data, axis, rate * memory.ticks + offset, size, step)
+        return b.gather(data, b.add(b.mul(b.iota(size), step), b.add(b.mul(memory.live, rate), offset)), axis)
+
     def span(self, x: Signal, first: int, last: int) -> Value:
         """The elements from `rate*p + first` up to `rate*n + last`. Earlier ones than `x` holds become state."""
         b, timing = self.b, x.timing
@@ -156,7 +125,7 @@ class SignalBuilder:
         if (x.data, depth) not in memory.histories:
             state = memory.state(b, "history", x.data.type.with_shape(splice(x.data.shape, x.axis, depth)))
             joined = memory.histories[x.data, depth] = b.concat([state, x.data], x.axis)
-            memory.keep(state, b.slice(joined, x.axis, x.timing.rate * memory.ticks, depth))
+            memory.keep(state, self.after_ticks(joined, x.axis, x.timing.rate, 0, depth))
         return memory.histories[x.data, depth]
 
     def retimed(self, x: Signal, timing: Timing) -> Value:

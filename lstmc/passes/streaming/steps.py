@@ -11,26 +11,19 @@ import numpy as np
 from lstmc.ir import Function, Node, Op, Value, ops
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, splice
-from lstmc.ir.types import Array
-from lstmc.passes.streaming.signals import (
-    Aggregate,
-    Signal,
-    SignalBuilder,
-    Timing,
-    Tracked,
-    Unstreamable,
-    settled,
-    unmerged,
-)
+from lstmc.passes.streaming.signals import Aggregate, Signal, SignalBuilder, Timing, Tracked, data_of, settled, unmerged
+from lstmc.passes.streaming.state import Unstreamable
 
 Rule: TypeAlias = Callable[[SignalBuilder, Node, Sequence[Tracked]], Tracked]
 
 DEPENDS_ON_LENGTH = "looks ahead: it depends on the length of the whole sequence; give it fixed sizes and positions"
-COMPUTED_PICK = (
-    "picks by computed indices, which a stream cannot follow even if each stays within its step; for the values of a "
-    "top_k or a sort, stream the indices and pick afterwards; along time, use slices and windows, or repeat each step "
-    "a whole number of times"
-)
+
+
+class TooEarly(Exception):
+    """The first tick needs at least `steps` more steps, since an op picks an element that it does not reach."""
+
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
 
 
 def line(blocks: SignalBuilder, size: Dim) -> tuple[int, int]:
@@ -43,7 +36,7 @@ def line(blocks: SignalBuilder, size: Dim) -> tuple[int, int]:
 
 def fixed(blocks: SignalBuilder, size: Dim, unless_empty: Dim = 1) -> int:
     steady = blocks.lengths.steady(size)
-    if not isinstance(steady, int) or not blocks.lengths.is_steady(size, unless_empty):
+    if not isinstance(steady, int) or not blocks.lengths.assume_steady(size, unless_empty):
         raise Unstreamable(DEPENDS_ON_LENGTH)
     return steady
 
@@ -54,40 +47,23 @@ def is_zero(x: Value) -> bool:
     return element is not None and not any(element.tobytes())
 
 
-def tail_error(timing: Timing) -> Unstreamable:
-    return Unstreamable(
-        "looks ahead: it extends the end of the sequence, and later steps would change the results there; "
-        "pad only the start, as a causal convolution does, or cut the extra results off the end",
-        timing.cause,
-    )
-
-
 def _unspread(x: Value) -> Value:
     return x.producer.operands[0] if x.producer and x.producer.op is ops.BROADCAST else x
 
 
-def _signal(x: Tracked) -> Signal:
+def signal(x: Tracked) -> Signal:
     assert isinstance(x, Signal)
     unmerged(x.timing)
     return x
 
 
-def _timing(node: Node, source: Timing, rate: int, lead: int, end: int) -> Timing:
-    lead = min(lead, end)
-    is_new_tail = lead < end and source.lead == source.end
-    # Padding may seem to mend the length, but the window that it is for is still to come.
-    is_mended = lead == end == 0 and node.op is not ops.CONCAT
-    return Timing(rate, lead, end, cause=None if is_mended else node if is_new_tail else source.cause or node)
-
-
-def _windows(
-    blocks: SignalBuilder, node: Node, x: Signal, start: int, count: Dim, shape: tuple[int, int, int]
-) -> Signal:
+def windows(blocks: SignalBuilder, x: Signal, start: int, count: Dim, shape: tuple[int, int, int]) -> Signal:
+    """`shape` is the windows' size, stride and dilation."""
     size, stride, dilation = shape
     (rate, end), reach = line(blocks, count), (size - 1) * dilation + 1
     if rate * stride != x.timing.rate:
         raise Unstreamable(DEPENDS_ON_LENGTH)
-    timing = _timing(node, x.timing, rate, (x.timing.lead - start - reach) // stride + 1, end)
+    timing = Timing(rate, min((x.timing.lead - start - reach) // stride + 1, end), end)
     first = start + timing.first * stride
     data = blocks.span(x, first, max(start + (timing.lead - 1) * stride + reach, first))
     attrs = {"count": blocks.size(timing), "size": size, "stride": stride, "dilation": dilation}
@@ -99,7 +75,7 @@ def _window(blocks: SignalBuilder, node: Node, operands: Sequence[Tracked]) -> T
     if blocks.lengths.grows(attrs["size"]):
         raise Unstreamable("looks ahead: its window is the whole sequence; use a window of a fixed size")
     shape = fixed(blocks, attrs["size"]), attrs["stride"], attrs["dilation"]
-    return _windows(blocks, node, _signal(operands[0]), 0, attrs["count"], shape)
+    return windows(blocks, signal(operands[0]), 0, attrs["count"], shape)
 
 
 def _windows_read(function: Function, x: Value) -> Dim:
@@ -113,94 +89,66 @@ def _windows_read(function: Function, x: Value) -> Dim:
 
 
 def _slice(blocks: SignalBuilder, node: Node, operands: Sequence[Tracked]) -> Tracked:
-    b, x = blocks.b, _signal(operands[0])
+    b, x = blocks.b, signal(operands[0])
     start, size, step = (node.attrs[name] for name in ("start", "size", "step"))
     if blocks.lengths.grows(size):
         if step < 0:
             raise Unstreamable("looks ahead: it reverses time; a stream can only run forward")
         first = fixed(blocks, start, size * _windows_read(blocks.function, node.result))
-        windows = _windows(blocks, node, x, first, size, (1, step, 1))
-        return replace(windows, data=b.squeeze(windows.data, x.axis + 1))
+        kept = windows(blocks, x, first, size, (1, step, 1))
+        return replace(kept, data=b.squeeze(kept.data, x.axis + 1))
 
     (rate, offset), size, timing = line(blocks, start), fixed(blocks, size), x.timing
     taken = range(offset, offset + size * step, step)
     low, high = min(taken, default=offset), max(taken, default=offset) + 1
     if rate not in (0, timing.rate) or not blocks.lengths.is_steady(start):
         raise Unstreamable(DEPENDS_ON_LENGTH)
+    memory = blocks.memory
     if rate == 0:
-        if high > timing.rate + timing.lead:
-            raise Unstreamable(
-                f"looks ahead: it picks element {high - 1} of the sequence, which the first step does not give; "
-                "pick only the first or the last ones, and pad with a constant or the edge, not a reflection"
-            )
-        indices = b.constant(np.array(taken, np.int64) - timing.first)
-        return blocks.memory.latched(b, b.gather(x.data, indices, x.axis))
-    if high > timing.lead:
-        raise tail_error(timing)
-    latest = b.slice(blocks.span(x, low, high), x.axis, rate * blocks.memory.ticks + offset - low, size, step)
-    return Aggregate(latest, node)
+        blocks.lengths.assume_steady(start)
+        if (missing := high - timing.rate - timing.lead) > 0:
+            raise TooEarly((missing - 1) * blocks.lengths.stride // timing.rate + 1)
+        return memory.latched(b, b.gather(x.data, b.constant(np.array(taken, np.int64) - timing.first), x.axis))
+    # Until the sequence ends, the last elements that can no longer change stand in for its last ones.
+    behind = max(high - timing.lead, 0)
+    if not memory.waits:
+        memory.lag = max(memory.lag, timing.lag if behind else 0)
+        data = blocks.span(x, low - behind, high - behind)
+        return Aggregate(blocks.after_ticks(data, x.axis, rate, offset - low, size, step), node)
+    memory.lag, first = max(memory.lag, timing.lag), min(low - behind, timing.first)
+    latest = b.select(memory.end, memory.final(start), b.add(b.mul(memory.total, rate), offset - behind))
+    indices = b.add(b.mul(b.iota(size), step), b.sub(latest, b.add(b.mul(memory.position, rate), first)))
+    return Aggregate(b.gather(blocks.span(x, first, timing.lead), indices, x.axis), node)
 
 
 def _concat(blocks: SignalBuilder, node: Node, operands: Sequence[Tracked]) -> Tracked:
+    """What comes before the signal fills its first history, and what comes after takes its place once it has ended."""
     b, places = blocks.b, [index for index, x in enumerate(operands) if isinstance(x, Signal)]
     if len(places) > 1:
         raise Unstreamable("looks ahead: it puts one whole sequence after another; join them along another axis")
-    x, heads = _signal(operands[places[0]]), list(map(settled, operands[: places[0]]))
-    width = sum(fixed(blocks, head.shape[x.axis]) for head in heads)
-    _, end = line(blocks, node.result.shape[x.axis])
-    timing = _timing(node, x.timing, x.timing.rate, x.timing.lead + width, end)
-    padded = Signal(blocks.span(x, timing.first - width, x.timing.lead), x.axis, timing)
-    if not heads or (x.timing.lead >= 0 and all(map(is_zero, heads))):
-        return padded
-    head = _unspread(heads[0])
-    if len(heads) > 1 or head.rank:
-        head = b.gather(b.concat(heads, x.axis), blocks.indices(timing.rate, timing.first, timing.lead), x.axis)
-    return replace(padded, data=b.select(b.lt(blocks.indices_within(padded), width), head, padded.data))
+    (place,), axis = places, node.attrs["axis"]
+    x, sizes = signal(operands[place]), [part.shape[axis] for part in node.operands]
+    heads, tails = list(map(settled, operands[:place])), list(map(data_of, operands[place + 1 :]))
+    width = sum(fixed(blocks, size) for size in sizes[:place])
+    timing = Timing(x.timing.rate, x.timing.lead + width, line(blocks, node.result.shape[axis])[1])
+    padded = Signal(blocks.span(x, timing.first - width, x.timing.lead), axis, timing)
 
+    def border(parts: list[Value], start: Value | int) -> Value:
+        if len(parts) == 1 and not _unspread(parts[0]).rank:
+            return _unspread(parts[0])
+        return b.gather(
+            b.concat(parts, axis), b.sub(blocks.indices(timing.rate, timing.first, timing.lead), start), axis
+        )
 
-def _scatter(blocks: SignalBuilder, node: Node, operands: Sequence[Tracked]) -> Tracked:
-    """Each step goes to its own few places, a fixed distance on from the last step's: a transposed convolution."""
-    b, x, ramp = blocks.b, _signal(operands[0]), _ramp(node.operands[1])
-    indices, updates = operands[1:]
-    if not (
-        ramp and isinstance(indices, Signal) and indices.axis == 0 and indices.data.shape[1:] in ((), ramp[1].shape)
-    ):
-        return _gather(blocks, node, operands)
-    (slope, offsets), source = ramp, _signal(updates).timing
-    if slope * source.rate != x.timing.rate:
-        raise Unstreamable(DEPENDS_ON_LENGTH)
-    lead = min(source.lead * slope + int(offsets.min()), x.timing.lead)
-    timing = _timing(node, source, x.timing.rate, lead, x.timing.end)
-    first = min(-((int(offsets.max()) - timing.first) // slope), source.first)
-    steps = b.expand_dims(blocks.indices(source.rate, first, source.lead), *range(1, indices.data.rank))
-    local = b.mul(b.sub(steps, b.mul(blocks.memory.position, source.rate)), slope)
-    targets = b.select(b.ge(steps, 0), b.add(local, b.constant(offsets - timing.first)), -1)
-    spanned = blocks.span(_signal(updates), first, source.lead)
-    return Signal(b.copy(node, [blocks.retimed(x, timing), targets, spanned])[0], x.axis, timing)
-
-
-def _ramp(indices: Value) -> tuple[int, Array] | None:
-    """`(slope, offsets)`, if row i of the indices is `slope*i + offsets`."""
-    node = indices.producer
-    if (array := indices.constant) is not None:
-        return (0, array.ravel()) if array.size == (array.shape or (1,))[-1] else None
-    if node is None or node.op is ops.IOTA:
-        return (1, np.zeros(1, np.int64)) if node and not indices.type.is_static else None
-    if node.op not in (ops.RESHAPE, ops.ADD, ops.SUB, ops.MUL):
-        return None
-    match list(map(_ramp, node.operands)):
-        case [(slope, offsets)] if offsets.size == 1 and dims.product(indices.shape[1:]) == 1:
-            return slope, offsets
-        case [(slope, offsets), (other, shifts)] if node.op is not ops.MUL:
-            sign = 1 if node.op is ops.ADD else -1
-            return slope + sign * other, offsets + sign * shifts
-        case [(slope, offsets), (0, factor)] | [(0, factor), (slope, offsets)] if factor.size == 1:
-            return slope * factor.item(), offsets * factor
-    return None
-
-
-def _gather(blocks: SignalBuilder, node: Node, operands: Sequence[Tracked]) -> Tracked:
-    raise Unstreamable(COMPUTED_PICK)
+    data = padded.data
+    for index, tail in enumerate(tails if blocks.memory.waits else (), place + 1):
+        if _unspread(tail).rank:
+            fixed(blocks, sizes[index])
+        start = blocks.memory.limit(dims.total(sizes[:index]))
+        data = b.select(b.lt(blocks.indices_within(padded), start), data, border([tail], start))
+    if heads and (x.timing.lead < 0 or not all(map(is_zero, heads))):
+        data = b.select(b.lt(blocks.indices_within(padded), width), border(heads, 0), data)
+    return replace(padded, data=data)
 
 
 def reshape(blocks: SignalBuilder, node: Node, x: Signal, axis: int) -> Signal:
@@ -212,10 +160,10 @@ def reshape(blocks: SignalBuilder, node: Node, x: Signal, axis: int) -> Signal:
     match dims.exact_quotient(before, after), dims.exact_quotient(after, before):
         case int(factor), _ if factor > 0:
             data, scaled = x.data, [factor * n for n in (source.rate, source.lead, source.end)]
-            timing = Timing(scaled[0], scaled[1], scaled[2], outer or 0, 1, source.cause)
+            timing = Timing(scaled[0], scaled[1], scaled[2], outer or 0)
         case None, int(factor) if factor > 0:
             scaled = [n // factor for n in (source.rate, source.lead, source.end)]
-            timing = Timing(scaled[0], scaled[1], scaled[2], outer or 0, 1, source.cause)
+            timing = Timing(scaled[0], scaled[1], scaled[2], outer or 0)
             data = blocks.span(x, timing.first * factor, timing.lead * factor)
         case inner, _:
             data, timing = x.data, replace(source, outer=outer or 0, inner=inner or 0)
@@ -229,6 +177,4 @@ ALONG_TIME: dict[Op, Rule] = {
     ops.WINDOW: _window,
     ops.SLICE: _slice,
     ops.CONCAT: _concat,
-    ops.SCATTER: _scatter,
-    ops.GATHER: _gather,
 }

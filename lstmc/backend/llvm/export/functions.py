@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,8 +12,10 @@ from llvmlite import ir
 from lstmc.backend.library_note import Address, Note
 from lstmc.backend.llvm import machine
 from lstmc.backend.llvm.code import I8, NULL, POINTER, VOID, Code, Int
+from lstmc.backend.llvm.export.calls import MOST_NARROW_BYTES, Entries, aligned
 from lstmc.backend.llvm.export.cpu_features import baseline_code, can_ask, emit_choice
 from lstmc.backend.llvm.export.interface import CPU_STATUS, STATUSES, Interface
+from lstmc.backend.llvm.export.streams import Layout, emit_stream
 from lstmc.backend.llvm.export.wide_product import supply_wide_product
 from lstmc.backend.llvm.host.shortcut_code import emit_shortcut
 from lstmc.backend.llvm.measure import WorkspaceLayout, slot_offsets
@@ -28,7 +30,6 @@ from lstmc.support.limits import MAX_EXPORTED_WEIGHT_BYTES
 
 # LLVM is given only room for the weights, starting with this, and they are written over it in the finished object.
 _MARKER = b"lstmc writes the weights here".ljust(ALIGNMENT, b"\xa5")
-_MOST_NARROW_BYTES = 2**31 - 1  # where pointers have 32 bits
 
 
 def exported_object(interface: Interface, note: Note | None = None, finders: Sequence[Plan] = ()) -> bytes:
@@ -41,16 +42,20 @@ def exported_object(interface: Interface, note: Note | None = None, finders: Seq
         )
     if (
         plan.target.pointer_bytes < 8
-        and (fixed_workspace_size(interface) or 0) + plan.weights.size > _MOST_NARROW_BYTES
+        and (fixed_workspace_size(interface.for_run) or 0) + plan.weights.size > MOST_NARROW_BYTES
     ):
         raise Error(f"the model needs over 2 GiB, which is too much for {plan.target.triple}; use smaller sizes")
     module = machine.new_module(plan.target, prefix)
     # The bare prefix will not do for internal names, as LLVM reserves those that start with "llvm.".
-    programs = [_emit_variant(module, x, f"{prefix}_run{f'.{n}' * bool(n)}") for n, x in enumerate(interface.variants)]
+    programs = _emit_variants(module, interface, f"{prefix}_run")
     weights = _room_for_weights(module, interface) if plan.weights.size else NULL
     choice = emit_choice(module, f"{prefix}_run.choose", [variant.target for variant in interface.variants])
-    workspace_size = _emit_workspace_size(module, interface, programs)
-    _emit_run(module, interface, programs, workspace_size, weights, choice)
+    entries = Entries(interface, programs, weights, choice)
+    if interface.streams:
+        emit_stream(module, entries)
+    if plain := interface.whole_strides:
+        entries = Entries(plain, _emit_variants(module, plain, f"{prefix}_run.whole"), weights, choice)
+    _emit_run(module, entries, _emit_workspace_size(module, entries))
     if can_ask(plan.target):
         code = baseline_code(module, plan.target, f"{prefix}_check_cpu", I32, [])
         code.function.linkage = ""
@@ -78,22 +83,35 @@ def exported_object(interface: Interface, note: Note | None = None, finders: Seq
 
 def fixed_workspace_size(interface: Interface) -> int | None:
     """What `workspace_size` returns, for a model without symbolic sizes."""
+    return _fixed_size(
+        interface, lambda code, size: size + slot_offsets(code, _own_slots(interface))[-1] + (ALIGNMENT - 1)
+    )
+
+
+def fixed_state_size(interface: Interface) -> int | None:
+    """What `state_size` returns, for a stream without symbolic sizes."""
+    return (
+        _fixed_size(interface, lambda code, size: Layout.of(code, interface).total(size)) if interface.streams else None
+    )
+
+
+def _fixed_size(interface: Interface, total: Callable[[Code, Int], Int]) -> int | None:
     if interface.plan.module.symbols:
         return None
     code = Code(machine.new_module(interface.plan.target, "unused"), "unused", I64, [])
-    own = slot_offsets(code, _own_slots(interface))[-1]
-    ends = ((own + WorkspaceLayout(plan.slots).emit(code)[1]).known for plan in interface.variants)
-    return max(end or 0 for end in ends) + ALIGNMENT - 1
+    return max(total(code, WorkspaceLayout(plan.slots).emit(code)[1]).known or 0 for plan in interface.variants)
 
 
-def _emit_variant(module: ir.Module, plan: Plan, prefix: str) -> LLVMProgram:
-    """Its `measure` stays code for the module's own CPU, as every variant's is called."""
-    earlier = len(module.functions)
-    program = emit_program(module, plan, prefix)
-    for function in module.functions[earlier:] if earlier else ():
-        if function.blocks and function is not program.measure:
-            machine.set_target(function, plan.target)
-    return program
+def _emit_variants(module: ir.Module, interface: Interface, prefix: str) -> list[LLVMProgram]:
+    """Each `measure` stays code for the module's own CPU, as every variant's is called."""
+    programs: list[LLVMProgram] = []
+    for number, plan in enumerate(interface.variants):
+        earlier = len(module.functions)
+        programs.append(emit_program(module, plan, f"{prefix}.{number}" if number else prefix))
+        for function in module.functions[earlier:] if number else ():
+            if function.blocks and function is not programs[-1].measure:
+                machine.set_target(function, plan.target)
+    return programs
 
 
 def _own_slots(interface: Interface) -> list[Slot]:
@@ -104,79 +122,37 @@ def _own_slots(interface: Interface) -> list[Slot]:
     return [Slot([size]) for size in (8 * (len(inputs) + len(module.outputs)), *states)]
 
 
-def _emit_workspace_size(module: ir.Module, interface: Interface, programs: Sequence[LLVMProgram]) -> ir.Function:
-    """The most that any variant needs, so that it is the same on every CPU."""
-    plan, size_t = interface.plan, ir.IntType(8 * interface.plan.target.pointer_bytes)
-    code = Code(module, f"{interface.prefix}_workspace_size", size_t, [I64] * len(plan.module.symbols), exported=True)
-    sizes, derived, most = (
-        _bind_sizes(code, interface, code.args),
-        code.local(I64, len(plan.derived_sizes)),
-        code.integer(0),
-    )
-    for program in programs:
-        measured = code.integer(code.b.call(program.measure, [sizes, derived]))
-        code.return_if(measured < 0, size_t(-1))
-        most = most.at_least(measured)
-    for old, new in interface.carried_sizes:
-        code.return_if(code.dim(old).differs(code.dim(new)), size_t(-1))
-    total = slot_offsets(code, _own_slots(interface))[-1] + most + (ALIGNMENT - 1)
-    if size_t != I64:
-        code.return_if(total > _MOST_NARROW_BYTES, size_t(-1))
-    code.b.ret(code.b.trunc(total.value, size_t))
+def _emit_workspace_size(module: ir.Module, entries: Entries) -> ir.Function:
+    interface, size_t = entries.interface, entries.size_t
+    params = [I64] * len(interface.plan.module.symbols)
+    code = Code(module, f"{interface.prefix}_workspace_size", size_t, params, exported=True)
+    most = entries.measure(code, code.args, size_t(-1))
+    entries.return_size(code, slot_offsets(code, _own_slots(interface))[-1] + most + (ALIGNMENT - 1))
     # `run` must reach this very function, and not another library's of the same name through the dynamic linker.
     code.function.attributes.add("alwaysinline")
     return code.function
 
 
-def _emit_run(
-    module: ir.Module,
-    interface: Interface,
-    programs: Sequence[LLVMProgram],
-    workspace_size: ir.Function,
-    weights: ir.Value,
-    choice: ir.Function,
-) -> None:
-    plan = interface.plan
-    inputs, outputs, count = plan.module.inputs, plan.module.outputs, len(plan.module.symbols)
-    params = [I64] * count + [POINTER] * (len(interface.inputs) + len(outputs) + 1)
+def _emit_run(module: ir.Module, entries: Entries, workspace_size: ir.Function) -> None:
+    interface, plan = entries.interface, entries.interface.plan
+    tensors, count = plan.module.outputs, len(plan.module.symbols)
+    params = [I64] * count + [POINTER] * (len(interface.inputs) + len(tensors) + 1)
     code = Code(module, f"{interface.prefix}_run", I32, params, exported=True)
-    b, dimensions, (*pointers, unaligned) = code.b, code.args[:count], code.args[count:]
-    supplied = {name: code.constant_words([int(value)], name) for name, value in interface.constants.items()}
-    hidden = [supplied.get(name, NULL) for name in inputs if name not in interface.inputs]
-    pointers[len(interface.inputs) : len(interface.inputs)] = hidden
+    b, dimensions, pointers, unaligned = code.b, code.args[:count], iter(code.args[count:]), code.args[-1]
+    inputs, outputs = ({name: next(pointers) for name in names} for names in (interface.inputs, tensors))
     needed = b.call(workspace_size, dimensions)
     code.return_if(b.icmp_signed("<", needed, needed.type(0)), I32(STATUSES["size"]))
     code.return_if(b.icmp_unsigned("==", unaligned, NULL), I32(STATUSES["workspace"]))
 
-    sizes = _bind_sizes(code, interface, dimensions)
-    start = code.element(unaligned, (0 - code.integer(b.ptrtoint(unaligned, I64))) & (ALIGNMENT - 1), I8)
+    sizes, start = entries.bind_sizes(code, dimensions), aligned(code, unaligned)
     table, *stages, workspace = (code.element(start, at, I8) for at in slot_offsets(code, _own_slots(interface)))
     # A new state goes to the caller's buffer, which may hold the old one, only once the call has succeeded.
-    slots = {name: slot for slot, name in enumerate(outputs, len(inputs))}
-    staged = {slots[source]: stage for source, stage in zip(interface.carry.values(), stages, strict=True)}
-    for slot, pointer in enumerate(pointers):
-        code.store(table, slot, staged.get(slot, pointer))
-
-    chosen = _remembered(code, choice) if len(programs) > 1 else code.integer(0)
-    for number in code.cases([chosen.equals(number) for number in range(len(programs) - 1)]):
-        failure = code.integer(b.call(programs[number].entry, [table, sizes, weights, workspace, NULL]))
-        if failures := interface.variants[number].failures:
-            with b.if_then(failure > 0, likely=False):
-                statuses = code.constant_words([STATUSES[known.code] for known in failures], "statuses")
-                b.ret(b.trunc(code.load_int(statuses, failure - 1).value, I32))
-    for source in interface.carry.values():
-        size = code.dim(outputs[source].size) * outputs[source].dtype.itemsize
-        _copy(code, staged[slots[source]], pointers[slots[source]], size, plan.target.vector_bytes)
+    staged = dict(zip(interface.carry.values(), stages, strict=True))
+    entries.call(code, (inputs, outputs | staged), sizes, table, workspace)
+    for name, stage in staged.items():
+        size = code.dim(tensors[name].size) * tensors[name].dtype.itemsize
+        _copy(code, stage, outputs[name], size, plan.target.vector_bytes)
     b.ret(I32(0))
-
-
-def _remembered(code: Code, choice: ir.Function) -> Int:
-    """`cpuid` traps in a virtual machine, so only the first call asks. Threads that race store the same answer."""
-    b, kept = code.b, ir.GlobalVariable(code.function.module, I64, f"{choice.name}.answer")
-    kept.linkage, kept.initializer, kept.align = "internal", I64(0), 8
-    with b.if_then(code.integer(b.load_atomic(kept, "monotonic", 8)).equals(0), likely=False):
-        b.store_atomic(b.add(b.call(choice, []), I64(1)), kept, "monotonic", 8)
-    return code.integer(b.load_atomic(kept, "monotonic", 8)) - 1
 
 
 def _emit_addresses(
@@ -204,15 +180,6 @@ def _emit_addresses(
         for index, word in (*head.items(), *enumerate(functions, len(Address))):
             code.store(words, int(index), word)
     code.b.ret_void()
-
-
-def _bind_sizes(code: Code, interface: Interface, dimensions: Sequence[ir.Value]) -> ir.Value:
-    """Name the dimensions in `code`, and give them as an array."""
-    code.symbols = dict(zip(interface.plan.module.symbols, map(code.integer, dimensions), strict=True))
-    sizes = code.local(I64, len(dimensions))
-    for index, value in enumerate(dimensions):
-        code.store(sizes, index, value)
-    return sizes
 
 
 def _copy(code: Code, source: ir.Value, destination: ir.Value, size: Int, vector_bytes: int) -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lstmc.backend.llvm.export.cpu_features import can_ask
-from lstmc.backend.llvm.export.interface import CPU_STATUS, MEANINGS, STATUSES, Interface
+from lstmc.backend.llvm.export.interface import CPU_STATUS, MEANINGS, STATUSES, Interface, Parameters
 from lstmc.backend.llvm.targets import required_cpu
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Atom, Dim
@@ -30,8 +30,8 @@ def is_generated_header(path: Path) -> bool:
     return bool(re.match(rb"/\*Themodel\w+,compiledbylstmcfor", re.sub(rb"\n \*|\s", b"", path.read_bytes())))
 
 
-def header_text(interface: Interface, fixed_workspace_size: int | None) -> str:
-    return _Header(interface).text(fixed_workspace_size)
+def header_text(interface: Interface, fixed_workspace_size: int | None, fixed_state_size: int | None) -> str:
+    return _Header(interface).text(fixed_workspace_size, fixed_state_size)
 
 
 def c_prefix(name: str) -> str:
@@ -57,16 +57,19 @@ class _Array:
 
 
 class _Header:
-    def __init__(self, interface: Interface) -> None:
+    def __init__(self, stream: Interface) -> None:
+        self._stream, interface = stream, stream.for_run
         self._interface, self._prefix, self._module = interface, interface.prefix, interface.plan.module
         self._dimensions = {
             symbol: self._parameter("dim", word) for symbol, word in _words(self._module.symbols).items()
         }
         self._inputs = self._arrays("in", interface.inputs, interface.updated)
-        self._outputs = self._arrays("out", self._module.outputs, self._module.outputs)
+        # The room that a step needs is what `run` gives wherever that takes the block.
+        room = {name: stream.plan.module.outputs[name] for name in (stream.pacing.counts if stream.pacing else ())}
+        self._outputs = self._arrays("out", self._module.outputs | room, self._module.outputs)
         self._functions_used: set[str] = set()
 
-    def text(self, fixed_workspace_size: int | None) -> str:
+    def text(self, fixed_workspace_size: int | None, fixed_state_size: int | None) -> str:
         target, guard = self._interface.plan.target, f"LSTMC_{self._prefix}_H"
         shapes = [self._shape_macros(array) for array in (*self._inputs.values(), *self._outputs.values())]
         sections = [
@@ -85,11 +88,14 @@ class _Header:
                 f"that it depends on, in the order in which {self._prefix}_run takes them."
             ),
             *shapes,
-            self._fixed_workspace(fixed_workspace_size),
+            self._fixed_size("workspace", fixed_workspace_size),
+            self._fixed_size("state", fixed_state_size),
+            *self._pacing_macros(),
             '#ifdef __cplusplus\nextern "C" {\n#endif',
             self._check_cpu(),
             self._workspace_size(),
             self._run(),
+            *self._stream_functions(),
             "#ifdef __cplusplus\n}\n#endif",
             "#endif",
         ]
@@ -157,11 +163,58 @@ class _Header:
         name, _ = _SIZE_FUNCTIONS[atom.function]
         return f"{self._prefix}_{name}({self._expression(atom.left)}, {self._expression(atom.right)})"
 
-    def _fixed_workspace(self, size: int | None) -> str:
+    def _fixed_size(self, what: str, size: int | None) -> str:
         if size is None:
             return ""
-        about = _comment(f"What {self._prefix}_workspace_size returns, for a static buffer.")
-        return f"{about}\n#define {self._prefix}_WORKSPACE_SIZE {size}"
+        about = _comment(f"What {self._prefix}_{what}_size returns, for a static buffer.")
+        return f"{about}\n#define {self._prefix}_{what.upper()}_SIZE {size}"
+
+    def _pacing_macros(self) -> Iterator[str]:
+        if pacing := self._stream.pacing:
+            about = "The most steps of input that must follow a step of output before it is given."
+            yield f"{_comment(about)}\n#define {self._prefix}_DELAY {pacing.delay}"
+        if pacing and pacing.end:
+            about = "The shortest block that has room for all the results that are left when a sequence ends."
+            yield f"{_comment(about)}\n#define {self._prefix}_FLUSH_STEPS {pacing.flush_steps}"
+
+    def _stream_functions(self) -> Iterator[str]:
+        stream, name = self._stream, self._prefix
+        if not stream.streams:
+            return
+        about = (
+            "The bytes of a stream's state, which holds its workspace too. Where a dimension may change from step to "
+            "step, give its largest value. The result is SIZE_MAX if the model does not take the dimensions."
+        )
+        yield f"{_comment(about)}\n{self._declaration('size_t', 'state_size', self._sizes())}"
+        about = (
+            f"Starts a sequence, with the dimensions that {name}_state_size was given. The state must be aligned to 8 "
+            "bytes, and is fastest aligned to 64. A copy of it goes on from the same point. None of these functions "
+            "allocates, locks or waits, so an audio thread may call them."
+        )
+        yield f"{_comment(about)}\n{self._declaration('int', 'reset', ['void *state', *self._sizes()])}"
+        step = "Runs the model on the next block. A call that fails changes no state. No two buffers may overlap."
+        flush = "Ends the sequence, and starts another. No results are ever held back."
+        if stream.waits:
+            step += (
+                " An output with a time axis needs the room that its macros give, and has that shape. Its count tells "
+                "how many entries along that axis, from the first, are ready. The others mean nothing."
+            )
+            flush = (
+                "Ends the sequence, gives the rest of the results as a step does, and starts another. The outputs "
+                f"have the shapes for a block of the given length: {name}_FLUSH_STEPS, or more up to the largest block."
+            )
+        yield f"{_comment(step)}\n{self._stream_call('step', stream.step_parameters)}"
+        yield f"{_comment(flush)}\n{self._stream_call('flush', stream.flush_parameters)}"
+
+    def _stream_call(self, function: str, taken: Parameters) -> str:
+        outputs = {name: array.declaration for name, array in self._outputs.items()}
+        for name, count in self._stream.pacing.counts.items() if self._stream.pacing else ():
+            outputs[count] = f"int64_t *{self._parameter('count', self._outputs[name].word)}"
+        arrays = [
+            *(self._inputs[name].declaration for name in taken.inputs),
+            *(outputs[name] for name in taken.outputs),
+        ]
+        return self._declaration("int", function, ["void *state", *self._sizes(taken.dimensions), *arrays])
 
     def _workspace_size(self) -> str:
         about = [f"The bytes of workspace that {self._prefix}_run needs."]
@@ -172,7 +225,7 @@ class _Header:
             )
             if conditions := [f"  {condition}" for condition in self._interface.conditions]:
                 about += ["", "The model also needs:", *conditions]
-        return f"{_comment(*about)}\n{self._declaration('size_t', 'workspace_size', [])}"
+        return f"{_comment(*about)}\n{self._declaration('size_t', 'workspace_size', self._sizes())}"
 
     def _run(self) -> str:
         about = [
@@ -191,6 +244,14 @@ class _Header:
                 *(f"  {self._inputs[name].parameter}" for name in updated),
                 "",
             ]
+        if (pacing := self._interface.pacing) and pacing.end:
+            end, outputs = self._inputs[pacing.end].parameter, self._outputs
+            about += [
+                f"To end a sequence, set {end} for a block of {self._prefix}_FLUSH_STEPS or more, and then zero the "
+                "state. Only a counted number of entries along time are ready.",
+                *(f"  {outputs[n].parameter} counts {outputs[y].parameter}" for y, n in pacing.counts.items()),
+                "",
+            ]
         if carry := self._interface.carry:
             about.append("These may be the same buffer, which a failed call leaves untouched. No others may overlap.")
             about += [
@@ -199,7 +260,7 @@ class _Header:
         else:
             about.append("No two buffers may overlap.")
         arrays = [array.declaration for array in (*self._inputs.values(), *self._outputs.values())]
-        return f"{_comment(*about)}\n{self._declaration('int', 'run', [*arrays, 'void *workspace'])}"
+        return f"{_comment(*about)}\n{self._declaration('int', 'run', [*self._sizes(), *arrays, 'void *workspace'])}"
 
     def _sizes_from_data(self) -> Iterator[str]:
         if not (bounded := self._interface.bounded):
@@ -213,9 +274,11 @@ class _Header:
             flat, sizes = self._outputs[name].parameter, self._outputs[shape].parameter
             yield from (f"The data decides the shape of {flat}, which goes to {sizes}. Its elements come first.", "")
 
-    def _declaration(self, result: str, name: str, pointers: list[str]) -> str:
-        params = [*(f"int64_t {dimension}" for dimension in self._dimensions.values()), *pointers] or ["void"]
-        start = f"{result} {self._prefix}_{name}("
+    def _sizes(self, symbols: Iterable[str] | None = None) -> list[str]:
+        return [f"int64_t {self._dimensions[symbol]}" for symbol in (self._dimensions if symbols is None else symbols)]
+
+    def _declaration(self, result: str, name: str, params: list[str]) -> str:
+        start, params = f"{result} {self._prefix}_{name}(", params or ["void"]
         line = f"{start}{', '.join(params)});"
         return line if len(line) <= _WIDTH else start + ",".join(f"\n    {param}" for param in params) + ");"
 

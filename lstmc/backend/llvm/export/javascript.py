@@ -11,6 +11,7 @@ from typing import Any
 
 from lstmc.backend.llvm.export.interface import MEANINGS, STATUSES, Interface
 from lstmc.ir.calling.outline import dim_to_json
+from lstmc.ir.calling.pacing import Pacing
 from lstmc.ir.shapes import dims
 from lstmc.ir.types import BOOL, FLOAT32, FLOAT64, DType, TensorType
 
@@ -45,6 +46,7 @@ def module_text(interface: Interface, file_name: str, stamp: str) -> str:
         ],
         "streams": interface.streams,
         "updated": [slot for slot, name in enumerate(interface.inputs) if name in interface.updated],
+        "pacing": interface.pacing and vars(interface.pacing) | _as_pairs(interface.pacing),
         "errors": errors,
     }
     fields = "".join(f"  {name}: {json.dumps(value)},\n" for name, value in model.items())
@@ -53,7 +55,7 @@ def module_text(interface: Interface, file_name: str, stamp: str) -> str:
 
 
 def types_text(interface: Interface) -> str:
-    module, carry = interface.plan.module, interface.carry
+    module = interface.plan.module
     sizes = "".join(f"  {json.dumps(name)}?: number;\n" for name in module.symbols)
     sections = [
         _NOTICE + _record("Inputs", interface.inputs),
@@ -61,12 +63,16 @@ def types_text(interface: Interface) -> str:
         f"/** A size may be left out where an input's length gives it. */\nexport interface Sizes {{\n{sizes}}}",
     ]
     if interface.streams:
+        (_, fed, given), counts = interface.step_parameters, interface.pacing.counts if interface.pacing else {}
         sections += [
-            _record("StreamInputs", {name: x for name, x in interface.inputs.items() if name not in carry}),
-            _record("StreamOutputs", {name: x for name, x in module.outputs.items() if name not in carry.values()}),
+            _record("StreamInputs", {name: interface.inputs[name] for name in fed}),
+            _record("StreamOutputs", {name: module.outputs[name] for name in given if name not in counts.values()}),
             "/** Its state starts as zeros. A call that throws leaves the state as it was. */\n"
             "export interface Stream {\n"
-            "  run(inputs: StreamInputs, sizes?: Sizes): StreamOutputs;\n  reset(): void;\n}",
+            "  readonly delay: number;\n"
+            "  run(inputs: StreamInputs, sizes?: Sizes): StreamOutputs;\n"
+            f"  flush(): {'StreamOutputs' if interface.pacing else 'Partial<StreamOutputs>'};\n"
+            "  reset(): void;\n}",
         ]
     stream = "  stream(): Stream;\n" * interface.streams
     sections += [
@@ -76,6 +82,11 @@ def types_text(interface: Interface) -> str:
         ": Promise<Model>;",
     ]
     return "\n\n".join(sections) + "\n"
+
+
+def _as_pairs(pacing: Pacing) -> dict[str, Any]:
+    """Its mappings as lists, since a name such as `__proto__` is no ordinary key in JavaScript."""
+    return {field: list(x.items()) for field, x in vars(pacing).items() if isinstance(x, Mapping)}
 
 
 def _tensor(name: str, tensor: TensorType) -> dict[str, Any]:

@@ -95,18 +95,41 @@ class Model {
 
   stream() {
     if (!MODEL.streams) throw new Error("this model carries no state; export it with --carry or --stream");
-    const fed = MODEL.inputs.filter((tensor) => tensor.source === null);
-    const shown = [...MODEL.outputs.keys()].filter((slot) => !MODEL.inputs.some((tensor) => tensor.source === slot));
-    let state = []; // by input slot. An absent state is zero
+    const { along, end, delay = 0, flush_steps: flushSteps } = MODEL.pacing ?? {};
+    const [timed, axes, counts] = ["inputs", "outputs", "counts"].map((field) => new Map(MODEL.pacing?.[field]));
+    const fed = MODEL.inputs.filter((tensor) => tensor.source === null && tensor.name !== end);
+    const slotOf = (name) => MODEL.outputs.findIndex((tensor) => tensor.name === name);
+    const hidden = [...MODEL.inputs.map(({ source }) => source), ...[...counts.values()].map(slotOf)];
+    const shown = [...MODEL.outputs.keys()].filter((slot) => !hidden.includes(slot));
+    let kept = []; // by input slot: the state, and the latest inputs that have no time axis. An absent one is zero
+    let latest = new Map(MODEL.symbols.map((name) => [name, 1])); // the sizes of the last call
+    const step = (arrays, sizes) => {
+      const outputs = this.#call(arrays, sizes);
+      latest = this.#layout.sizes;
+      kept = MODEL.inputs.map(({ name, source }, slot) => (source !== null ? outputs[source] : timed.has(name) ? undefined : arrays[slot]));
+      for (const [name, count] of counts) {
+        const slot = slotOf(name);
+        const shape = MODEL.outputs[slot].shape.map((size) => evaluate(size, latest));
+        outputs[slot] = firstAlong(outputs[slot], shape, axes.get(name), Number(outputs[slotOf(count)][0]));
+      }
+      return named(outputs, shown);
+    };
+    const reset = () => {
+      kept = [];
+    };
     return {
+      delay,
+      reset,
       run: (inputs, sizes = {}) => {
         checkInputs(inputs, fed);
-        const outputs = this.#call(MODEL.inputs.map((x, slot) => (x.source === null ? inputs[x.name] : state[slot])), sizes);
-        state = MODEL.inputs.map(({ source }) => (source === null ? undefined : outputs[source]));
-        return named(outputs, shown);
+        return step(MODEL.inputs.map((x, slot) => (fed.includes(x) ? inputs[x.name] : kept[slot])), sizes);
       },
-      reset: () => {
-        state = [];
+      flush: () => {
+        const sizes = Object.fromEntries([...latest].map(([name, size]) => [name, name === along ? flushSteps : size]));
+        const arrays = MODEL.inputs.map(({ name }, slot) => (name === end ? Uint8Array.of(1) : kept[slot]));
+        const outputs = end || latest.has(along) ? step(arrays, sizes) : {};
+        reset();
+        return outputs;
       },
     };
   }
@@ -155,6 +178,15 @@ class Model {
     const inputs = views.splice(0, MODEL.inputs.length);
     this.#layout = { key, sizes, inputs, outputs: views, args: [...dimensions, ...places] };
   }
+}
+
+/** The first `count` entries along an axis, moved together in place. */
+function firstAlong(array, shape, axis, count) {
+  const inner = shape.slice(axis + 1).reduce((a, b) => a * b, 1);
+  const runs = shape.slice(0, axis).reduce((a, b) => a * b, 1);
+  const [room, length] = [shape[axis] * inner, count * inner];
+  for (let run = 1; run < runs; run++) array.copyWithin(run * length, run * room, run * room + length);
+  return array.slice(0, runs * length);
 }
 
 function named(outputs, slots) {

@@ -1,0 +1,70 @@
+"""`lstmc run` on streams that wait, and on sound files."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+import soundfile
+
+import lstmc
+from lstmc import TensorType
+from tests.runtime.test_delayed_streams import X, centred, spectral
+
+SOUND = np.random.default_rng(0).uniform(-0.5, 0.5, (20_001, 2)).astype("float32")
+
+
+def save(function, *shape):
+    lstmc.trace(function, TensorType(shape)).save("model.lir")
+
+
+@pytest.mark.parametrize("shape", [("B", "T"), (2, "T")], ids=["each channel", "both"])
+def test_sound_in_and_sound_out(cli, shape):
+    save(spectral, *shape)
+    soundfile.write("in.wav", SOUND, 8000, "FLOAT")
+    assert cli("run model.lir --backend interpreter --stream T -i in.wav -o out.wav --json").json["delay"] == 16
+    found, rate = soundfile.read("out.wav")
+    np.testing.assert_allclose(found, spectral(SOUND.T).T, atol=1e-5)
+    assert rate == 8000
+
+
+def test_the_rate_follows_the_model_and_memory_does_not_follow_the_file(cli):
+    save(lambda x: 4 * x[::2], "T")
+    soundfile.write("in.wav", sound := np.tile(SOUND[:, 0], 100), 8000)
+    cli("run model.lir --stream T -i in.wav -o out.flac")
+    tracemalloc.start()
+    cli("run model.lir --stream T -i in.wav -o out.flac")
+    (_, peak), _ = tracemalloc.get_traced_memory(), tracemalloc.stop()
+    assert peak < sound.nbytes / 4
+    found, rate = soundfile.read("out.flac")
+    np.testing.assert_allclose(found, np.clip(4 * sound[::2], -1, 1), atol=2e-4)
+    assert rate == 4000
+
+
+def test_what_is_not_sound_is_refused_and_nothing_is_written(cli, tmp_path):
+    save(spectral, 2, "T")
+    soundfile.write("mono.wav", SOUND[:, 0], 8000)
+    soundfile.write("short.wav", SOUND[:4], 8000)
+    (tmp_path / "text.wav").write_text("no sound")
+    before = set(tmp_path.iterdir())
+    for arguments, message in [
+        ("--stream T -i mono.wav -o out.wav", "takes 2 channels"),
+        ("--stream T -i short.wav -o out.wav", "needs T >= 9"),
+        ("--stream T -i text.wav -o out.wav", "not recognised"),
+        ("--stream T -i absent.wav -o out.wav", "No such file"),
+        ("--stream T -i short.wav -o short.wav", "would overwrite"),
+        ("--stream T -i mono.wav -o out.npy", "-o OUT.wav"),
+        ("-i mono.wav -o out.wav", "--stream T"),
+    ]:
+        assert message in " ".join(cli(f"run model.lir --backend interpreter {arguments}", status=2).err.split())
+    assert set(tmp_path.iterdir()) == before
+
+
+def test_arrays_through_a_delayed_stream_are_joined(cli):
+    save(centred, 1, 2, "T")
+    for x in (X, np.stack(np.split(X, 8, 2))):
+        np.save("x.npy", x)
+        cli("run model.lir --backend interpreter --stream T -i x.npy -o y.npy")
+        np.testing.assert_allclose(np.load("y.npy"), centred(X), atol=1e-5)
+    cli("verify model.lir --stream T")
+    cli("compile model.lir --stream T --shape x=1,2,8 --cmake -o model.o")
+    assert "at least 2" in cli("compile model.lir --stream T --shape x=1,2,1 -o model.o", status=2).err
