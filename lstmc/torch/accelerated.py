@@ -19,7 +19,7 @@ import torch
 
 from lstmc.errors import Error
 from lstmc.torch.autograd import hidden_from_dynamo, is_being_transformed
-from lstmc.torch.budget import Budget, Race, race
+from lstmc.torch.budget import Budget, NoGain, Race, race
 from lstmc.torch.calls import Call, Replacement
 from lstmc.torch.compiled import Compiled
 from lstmc.torch.dispatch import MISSED, Dispatcher, Kind
@@ -33,11 +33,13 @@ M = TypeVar("M", bound=torch.nn.Module)
 _WARM_UP_CALLS = 2
 # Finding and calling native code takes about this long, so an inner part that is quicker in PyTorch cannot gain.
 _LEAST_SECONDS = 100e-6
+_GUARD_SECONDS = 0.15e-6
 _MOST_SKIPPED, _MOST_REASONS = 64, 4
 _SHORT = "its calls are too short to gain"
 _OVER_BUDGET = "its sizes, paths or attributes keep changing, and compiling has cost more time than it has saved"
 
-_is_outer_part_pending = ContextVar("is_outer_part_pending", default=False)
+# They do not compile while the part around them may yet do so, or has shown that they have nothing to gain.
+_are_inner_parts_held = ContextVar("are_inner_parts_held", default=False)
 
 
 def accelerate(model: M, *, methods: Iterable[str] = (), precision: str | None = None, threads: int | None = None) -> M:
@@ -90,14 +92,22 @@ class _Trial:
 
 
 @dataclass
+class _Streak:
+    """The calls since the last native one."""
+
+    misses: int = 0
+    skipped: int = 0  # how many more go straight to PyTorch
+    holds: bool = False  # whether the inner parts are held meanwhile
+
+
+@dataclass
 class _History:
     budget: Budget = field(default_factory=Budget)
     trials: weakref.WeakKeyDictionary[Kind, _Trial] = field(default_factory=weakref.WeakKeyDictionary)
     reasons: dict[str, None] = field(default_factory=dict)  # for the calls in PyTorch
     calls: int = 0
     native_calls: int = 0
-    misses: int = 0  # since the last native call
-    skipped: int = 0  # how many more calls go straight to PyTorch
+    streaks: tuple[_Streak, _Streak] = field(default_factory=lambda: (_Streak(), _Streak()))  # by autograd
     seconds: float = 0.0  # of the last call in PyTorch
 
 
@@ -120,47 +130,53 @@ class Part(Replacement):
     @hidden_from_dynamo
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with calling():
-            history = self.history
-            if history.skipped:
-                history.skipped, history.calls = history.skipped - 1, history.calls + 1
+            history, is_held = self.history, _are_inner_parts_held.get()
+            streak = history.streaks[torch.is_grad_enabled()]
+            if is_held and streak.misses >= _WARM_UP_CALLS:
                 return self.original(*args, **kwargs)
-            is_pending = _is_outer_part_pending.get()
-            if is_being_transformed(args) or (is_pending and history.misses >= _WARM_UP_CALLS):
+            if streak.skipped:
+                streak.skipped, history.calls = streak.skipped - 1, history.calls + 1
+                return self._in_pytorch(args, kwargs, holds=streak.holds)
+            if is_being_transformed(args):
                 return self.original(*args, **kwargs)
-            history.calls += not is_pending
-            return self._dispatch(args, kwargs, may_compile=not is_pending)
+            history.calls += not is_held
+            return self._dispatch(args, kwargs, streak, may_compile=not is_held)
 
-    def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, may_compile: bool) -> Any:
-        history, start, trial, watched = self.history, time.perf_counter(), None, None
+    def _in_pytorch(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, holds: bool) -> Any:
+        token = _are_inner_parts_held.set(holds)
+        try:
+            return self.original(*args, **kwargs)
+        finally:
+            _are_inner_parts_held.reset(token)
+
+    def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any], streak: _Streak, *, may_compile: bool) -> Any:
+        history, trial, watched, reason = self.history, None, None, ""
+        streak.holds = streak.misses < 2 * _WARM_UP_CALLS
         try:
             call, kind = self._sorted(args, kwargs)
             trial = history.trials.setdefault(kind, _Trial())
             trial.calls += 1
             result = self._native(call, kind, trial, may_compile=may_compile)
             if result is not MISSED:
-                history.native_calls, history.misses = history.native_calls + 1, 0
+                history.native_calls, streak.misses = history.native_calls + 1, 0
                 return result
-            watched = Reads(call) if trial.calls == _WARM_UP_CALLS and history.misses < 4 * _WARM_UP_CALLS else None
-            reason = ""
+            watched = Reads(call) if trial.calls == _WARM_UP_CALLS and streak.misses < 4 * _WARM_UP_CALLS else None
         except Exception as error:  # whatever went wrong, PyTorch gives the result or its own error
-            reason = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
-        history.misses += 1
+            reason, streak.holds = _text(error), isinstance(error, NoGain) and error.covers_inner_parts
+        streak.misses += 1
         # Even finding that there is no code takes time, so a part that keeps missing looks less and less often.
-        history.skipped = min(history.misses // 4, _MOST_SKIPPED) if may_compile else 0
-        is_pending = not may_compile or (not reason and history.misses <= 2 * _WARM_UP_CALLS)
-        token, start = _is_outer_part_pending.set(is_pending), time.perf_counter()
+        streak.skipped = min(streak.misses // 4, _MOST_SKIPPED) if may_compile else 0
+        start = time.perf_counter()
         try:
-            result = self.original(*args, **kwargs)
+            result = self._in_pytorch(args, kwargs, holds=streak.holds or not may_compile)
         except Exception:
             if trial:  # the fault was in this call's arguments
                 trial.refusal = ""
             raise
-        finally:
-            _is_outer_part_pending.reset(token)
         history.seconds = time.perf_counter() - start
-        history.budget.earn(history.seconds * (1 + history.skipped))
-        if trial and watched and (changed := watched.changed() + watched.grown()):
-            reason = trial.refusal = f"each call changes {changed[0]!r} outside the module's own attributes"
+        history.budget.earn(history.seconds * (1 + streak.skipped))
+        if trial and watched:
+            reason = trial.refusal = _objection(watched, history.seconds)
         if reason and len(history.reasons) < _MOST_REASONS:
             history.reasons[reason] = None
         return result
@@ -171,6 +187,11 @@ class Part(Replacement):
         call = self._dispatcher.call(self.module, args, kwargs, self.original)
         kind = self._dispatcher.kind(call)
         return (call, kind) if kind else self._dispatcher.add_kind(call)
+
+    def _look_up(self, call: Call) -> None:
+        """Do all that a call does before its native code runs."""
+        call, kind = self._sorted(*call.arguments)
+        next(iter(kind.paths.values())).known(call)
 
     def _native(self, call: Call, kind: Kind, trial: _Trial, *, may_compile: bool) -> Any:
         """The result, or `MISSED` while it is too early to tell. The reason for staying in PyTorch is raised."""
@@ -186,9 +207,9 @@ class Part(Replacement):
         if not may_compile or trial.calls <= _WARM_UP_CALLS:
             return MISSED
         if history.seconds < _LEAST_SECONDS and not self.settings[2]:
-            raise Error(_SHORT)
+            raise NoGain(_SHORT, covers_inner_parts=True)
         if history.budget.is_spent():
-            raise Error(_OVER_BUDGET)
+            raise NoGain(_OVER_BUDGET, covers_inner_parts=history.native_calls > history.calls / 100)
         with alone() as is_alone:
             if not is_alone:
                 return MISSED
@@ -198,9 +219,9 @@ class Part(Replacement):
                     assert checked
                     trial = history.trials.setdefault(self._dispatcher.kind(call := call.renewed()) or kind, trial)
                     if key not in trial.races:
-                        trial.races[key] = race(call, prepared, checked, lambda: self._sorted(*call.arguments))
+                        trial.races[key] = race(call, prepared, checked, functools.partial(self._look_up, call))
             except Exception as error:
-                trial.refusal = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+                trial.refusal = _text(error)
                 raise
         trial.races[key].require_gain()
         try:
@@ -218,6 +239,19 @@ class Part(Replacement):
         else:
             yield f"{title}: PyTorch" + ("" if history.reasons else ", as no kind of call has come three times yet")
         yield from (f"    in PyTorch: {reason}" for reason in history.reasons)
+
+
+def _text(error: Exception) -> str:
+    return str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+
+
+def _objection(watched: Reads, seconds: float) -> str:
+    """What one call in PyTorch shows against compiling, at no cost in runs or traces."""
+    if changed := watched.changed() + watched.grown():
+        return f"each call changes {changed[0]!r} outside the module's own attributes"
+    if (count := len(watched.guards())) * _GUARD_SECONDS > max(seconds, 1e-3):
+        return f"its code can reach {count:,} values outside it, and checking them would take longer than a call"
+    return ""
 
 
 def _checked(model: M) -> M:

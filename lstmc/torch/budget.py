@@ -17,9 +17,18 @@ from lstmc.torch.execution import Checked
 from lstmc.torch.reference import copies, undisturbed
 
 # The first traces, as for training and for evaluation, are what the user has asked for.
-_FREE_TRACES = 3
+_FREE_TRACES = 6
 _CREDIT_SECONDS, _SHARE = 2.0, 0.03
+_MARGIN, _BRIEF_SECONDS = 1.1, 300e-6  # a race has warm caches, and leaves out a part's own bookkeeping
 _MOST_HEATS, _CLEAR_LEAD = 5, 1.5
+
+
+class NoGain(Error):
+    """Native code would not pay, and perhaps not for the parts within this one either."""
+
+    def __init__(self, message: str, *, covers_inner_parts: bool) -> None:
+        super().__init__(message)
+        self.covers_inner_parts = covers_inner_parts
 
 
 class Budget:
@@ -51,8 +60,9 @@ class Race(NamedTuple):
     native: float
 
     def require_gain(self) -> None:
-        if self.native >= self.eager:
-            raise Error(f"native code took {self.native * 1e3:.3g} ms, and PyTorch {self.eager * 1e3:.3g} ms")
+        if _MARGIN * self.native >= self.eager:
+            message = f"native code took {self.native * 1e3:.3g} ms, and PyTorch {self.eager * 1e3:.3g} ms"
+            raise NoGain(message, covers_inner_parts=self.eager < _BRIEF_SECONDS)
 
 
 def race(call: Call, prepared: Call, checked: Checked, dispatch: Callable[[], object]) -> Race:

@@ -30,6 +30,7 @@ from lstmc.frontend.tracing import trees
 from lstmc.support.limits import MAX_SIZE
 from lstmc.torch.assumptions import Answers, Assumer
 from lstmc.torch.autograd import in_pytorch
+from lstmc.torch.changes import Changes, StoredNumber, WatchedInt
 from lstmc.torch.courses import Axis, Course, Recorder
 
 # What every module has, and the lists that the recurrent layers derive from their parameters.
@@ -45,7 +46,6 @@ _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backw
 GLOBAL_HOOKS = [getattr(torch.nn.modules.module, f"_global{name}") for name in _HOOKS]
 OWN_HOOKS = operator.attrgetter(*_HOOKS)
 _PLAIN = (bool, int, float, str, torch.dtype, torch.device)
-_NUMBERS = (int,)
 _CONTAINERS = "use tensors, numbers and strings, in tuples, lists, dicts and dataclasses"
 _RECORDS = "lstmc.torch"  # optree's namespace for the types that are taken apart here
 
@@ -69,53 +69,6 @@ class Replacement:
         del vars(self.module)[self.name]
         if self.previous is not None:
             vars(self.module)[self.name] = self.previous
-
-
-@dataclass
-class Changes:
-    """What has been seen to change from call to call, and need not make a new kind of call."""
-
-    variables: dict[optree.PyTreeSpec, frozenset[int]] = field(default_factory=dict)  # the places of such numbers
-    paths: set[tuple[Any, ...]] = field(default_factory=set)  # of the same numbers
-    unread: dict[int, set[str]] = field(default_factory=dict)  # for each module, attributes that no code names
-
-    def compare(
-        self, before: Mapping[Any, Any] | None, after: Mapping[Any, Any], reader: Callable[[], Callable[..., bool]]
-    ) -> None:
-        """Learn from the snapshots of two calls. `reader()` tells which attributes of which modules may be read."""
-        changed = [path for path in after if before is not None and before.get(path) != after[path]]
-        attributes = {(path[1], path[3]) for path in changed if path[0] == 2 == path[2] and path[3] != "training"}
-        may_read = reader() if attributes else None
-        for index, name in attributes:
-            if may_read and not may_read(index, name):
-                self.unread.setdefault(index, set()).add(name)
-        known = [path for path in changed if before and path in before and before[path][0] is after[path][0]]
-        self.add_variables(path for path in known if after[path][0] in _NUMBERS)
-
-    def add_variables(self, paths: Iterable[tuple[Any, ...]]) -> bool:
-        """Whether any of them is new."""
-        if new := set(paths) - self.paths:
-            self.paths, self.variables = self.paths | new, {}
-        return bool(new)
-
-    def places(self, structure: optree.PyTreeSpec) -> frozenset[int]:
-        if not self.paths:
-            return frozenset()
-        if (found := self.variables.get(structure)) is None:
-            found = frozenset(place for place, path in enumerate(structure.paths()) if path in self.paths)
-            self.variables = {structure: found} | dict(itertools.islice(self.variables.items(), 7))
-        return found
-
-
-@dataclass(frozen=True)
-class _Number:
-    """A number that `forward` has assigned, as a tensor."""
-
-    tensor: Tensor
-
-
-class _Fresh(int):
-    """An integer that is told from an equal one, by which an assignment shows."""
 
 
 class Fold(NamedTuple):
@@ -282,9 +235,6 @@ class Call:
         recorder, numbers = Recorder(tensors), [x.shape[0] for x in tensors[self.held_count :]]
         assumer = Assumer(self.answers, numbers[len(self._variables) :]) if self.answers else None
         recording = recorder if is_recorded else contextlib.nullcontext()
-        for tie in self.fold.ties() if self.fold else ():  # or the exporter could not divide the product again
-            for (place, axis), (other, its_axis) in itertools.pairwise(tie):
-                torch._check(tensors[place].shape[axis] == tensors[other].shape[its_axis])  # type: ignore[no-untyped-call]
         with recording:
             given = [
                 x.flatten(0, 1) if self.fold and place in self.fold.places else x for place, x in enumerate(tensors)
@@ -295,7 +245,7 @@ class Call:
             # Whether an equal number was assigned cannot be told, so a variable always counts as assigned.
             for path in [path[1:] for path in self._variable_paths() if path[0] == 2 and len(path) == 4]:
                 if type(value := state[path[0]][path[1]].get(path[2])) in (int, torch.SymInt):
-                    assigned[path] = _Number(torch.scalar_tensor(value, dtype=torch.int64))
+                    assigned[path] = StoredNumber(torch.scalar_tensor(value, dtype=torch.int64))
             leaves, structure = _flattened((result, assigned, assumer.outcome() if assumer else []))
         outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         template = tuple(None if isinstance(leaf, Tensor) else _plain(leaf) for leaf in leaves)
@@ -305,10 +255,25 @@ class Call:
     def assigned_numbers(self, tensors: Sequence[Tensor], mode: Any) -> list[tuple[Any, ...]]:
         """Run within `mode`. Gives the paths of the integer attributes that were set to a size or to another value."""
         paths, sizes = self._structure.paths(), self.axes().values()
-        own = {i: _Fresh(x) for i, x in enumerate(self.leaves) if _is_size(x) and paths[i][0] == 2 and not paths[i][4:]}
+        own = {
+            i: WatchedInt(x, set())
+            for i, x in enumerate(self.leaves)
+            if _is_size(x) and paths[i][0] == 2 and not paths[i][4:]
+        }
         assigned = self._run(tensors, own, [mode])[1]
         found = [(paths[place], old, assigned.get(paths[place][1:])) for place, old in own.items()]
-        return [path for path, old, new in found if type(new) is int and (new != old or new in sizes)]
+        return [path for path, old, new in found if type(new) in (int, WatchedInt) and (new != old or new in sizes)]
+
+    def comparisons(self, tensors: Sequence[Tensor]) -> set[Hashable]:
+        """Those that a run on these tensors makes with the call's variables, or with numbers computed from them."""
+        found: set[Hashable] = set()
+        sizes = [len(x) for x in tensors[self.variable_places.stop :]]
+        watched = {place: WatchedInt(self.leaves[place], found) for place in self._variables}
+        self._run(self._flat(tensors), watched, [Assumer(self.answers, sizes)] if self.answers else [])
+        return found
+
+    def _flat(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [x.flatten(0, 1) if self.fold and i in self.fold.places else x for i, x in enumerate(tensors)]
 
     def _variable_paths(self) -> list[tuple[Any, ...]]:
         paths = self._structure.paths() if self._variables else []
@@ -352,7 +317,7 @@ class Call:
             else:
                 module = self.modules[index]
                 tables: Any = (module._parameters, module._buffers, vars(module))
-                tables[table][name] = value.tensor.item() if isinstance(value, _Number) else value
+                tables[table][name] = value.tensor.item() if isinstance(value, StoredNumber) else value
 
     def _state(self) -> list[Any]:
         unread = self.changes.unread

@@ -12,8 +12,8 @@ import contextlib
 import math
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -101,6 +101,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
             for axis, size in enumerate(x.shape):
                 if isinstance(size, torch.SymInt):
                     self._symbols[size.node.expr], self._guards = (place, axis), size.node.shape_env.guards
+        self._first_guard = len(self._guards)  # earlier ones only give equal axes one symbol
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
@@ -174,7 +175,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
                 lines.append(events[index].line)
             firsts[index] = counts[events[index].name]
             counts[events[index].name] += events[index].result_count
-        conditions = list(dict.fromkeys(guard.expr for guard in self._guards))
+        conditions = list(dict.fromkeys(guard.expr for guard in self._guards[self._first_guard :]))
         return Course(np.array(kinds, np.int64), np.array(numbers), lines, formulas, self._symbols, conditions)
 
 
@@ -219,6 +220,13 @@ class Pattern:
         if wrong.any():
             return course.lines[int(wrong.argmax())]
         return None if len(kinds) == len(course.kinds) else "forward"
+
+    def at_any(self, places: Container[int]) -> Course | None:
+        """The base with only its conditions on the sizes of these tensors, if they are the same at every length."""
+        symbols = {symbol for symbol, (place, _) in self.base.symbols.items() if place in places}
+        own = [{x for x in course.conditions if x.free_symbols & symbols} for course in (self.base, *self.longer)]
+        is_fixed = any(place in places for place, _ in self.lengths)
+        return None if is_fixed or any(x != own[0] for x in own) else replace(self.base, conditions=list(own[0]))
 
     def is_too_short(self, shapes: Sequence[torch.Size]) -> bool:
         """Whether a length is less than the steps that stand outside its loop, so that no course is predicted."""

@@ -21,7 +21,8 @@ from lstmc.compiler.options import Options
 from lstmc.errors import Error
 from lstmc.passes.pipeline import INT8_PRECISION
 from lstmc.torch.assumptions import Answers, Observer
-from lstmc.torch.calls import Call, Changes
+from lstmc.torch.calls import Call
+from lstmc.torch.changes import Changes
 from lstmc.torch.execution import Checked, GuardFailure
 from lstmc.torch.reads import Reads
 from lstmc.torch.reference import observe

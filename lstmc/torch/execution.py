@@ -118,26 +118,27 @@ class CompiledTrace:
         """The same check, but of the results and the gradients alone."""
         with undisturbed():
             reference = EagerReference(call, tensors, is_random=self.translation.is_random)
+            count = len(reference.seeded)
+            own = [*reference.sources[:count], *(reference.sources[count + i] for i in self.translation.written)]
+            sources = [frozenset(i for i, place in enumerate(self._places) if place in x) for x in own]
             leaves, given = copies(reference.tensors)
-            results = self._run(self._exact, [*given, torch.tensor(_STILL_SEED)], None)
+            results = self._run(self._exact, [*given, torch.tensor(_STILL_SEED)], sources)
             if not reference.admits(EagerOutcome.of([*results, *given], leaves, reference.seeded)):
                 raise TraceMismatch(
                     f"the results or gradients of the compiled {type(call.module).__name__} differ from PyTorch's by "
                     "more than rounding; compile its submodules, to find the one that differs"
                 )
-        sources = [
-            *reference.sources[: len(results)],
-            *(reference.sources[len(results) + i] for i in self.translation.written),
-        ]
-        sources = [frozenset(i for i, place in enumerate(self._places) if place in own) for own in sources]
         return Checked(self, sources, reference.sharing, reference.chained)
 
     def _run(
-        self, operation: Operation, tensors: Sequence[Tensor], sources: Sources | None, guard: int | None = None
+        self, operation: Operation, tensors: Sequence[Tensor], sources: Sources, guard: int | None = None
     ) -> Sequence[Tensor]:
         written = self.translation.written
         # The backward pass may read what is about to be overwritten.
         inputs = [tensors[i].clone() if i in written else tensors[i] for i in self._places]
+        # Autograd would go on into the history of a tensor that gives only its shape, which may have been freed.
+        reached = frozenset().union(*sources)
+        inputs = [x.detach() if x.requires_grad and i not in reached else x for i, x in enumerate(inputs)]
         results = list(operation(*map(as_pairs, inputs), sources=sources))
         for place in self.translation.complex_outputs:
             results[place] = torch.view_as_complex(results[place])
@@ -145,7 +146,7 @@ class CompiledTrace:
             raise GuardFailure
         count = len(results) - len(written)
         for index, place in enumerate(written, count):
-            has_history = tensors[place].requires_grad or sources is None or sources[index]
+            has_history = tensors[place].requires_grad or sources[index]
             tensors[place].copy_(results[index] if has_history else results[index].detach())
         return results[:count]
 

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import dis
 import functools
+import inspect
 import math
 import operator
 import os
+import sys
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
@@ -30,6 +32,7 @@ _DRAWS = (
     "it draws from a generator whose numbers would be the same at every compiled call; "
     "draw with PyTorch's default one, as in torch.where(torch.rand(()) < ratio, target, guess)"
 )
+_COPYING = {"__getstate__", "__setstate__", "__deepcopy__", "__reduce__", "__reduce_ex__"}
 _INSTALLED = {"site-packages", "dist-packages"}
 _TABLES = ("_parameters", "_buffers", "_modules")
 
@@ -46,12 +49,15 @@ class Reads(Reachable):
         self._strings = {leaf for leaf in call.leaves if isinstance(leaf, str)}
         self._labels: dict[int, str] = {}  # the name by which each cell and each container was reached
         self._logs: list[tuple[Any, int]] = []  # the containers that are only added to, with their lengths
+        self._scanned: Any = self  # the module whose class is being searched, if one is
         self._codes: set[CodeType] = set()
         self._classes = {base for module in call.modules for base in type(module).__mro__[:-1]}
-        self._packages = {kind.__module__.partition(".")[0] for kind in self._classes}
-        roots = [*call.modules, *(module.forward for module in call.modules), *call.hooks(), *call.argument_leaves]
-        roots.append(call.function)
-        super().__init__(roots, lambda value: id(value) in self._tensors)
+        self._packages = {x.partition(".")[0] for m in call.modules for x in _homes(type(m))}
+        modules = call.modules
+        if isinstance(call.function, FunctionType):  # a static method reaches only the modules that it is given
+            modules = [m for x in call.argument_leaves if isinstance(x, torch.nn.Module) for m in x.modules()]
+        roots = [*modules, call.function, *(m.forward for m in modules), *call.hooks(), *call.argument_leaves]
+        super().__init__(roots, lambda value: id(value) in self._tensors or self._is_foreign_class(value))
         # A class may gain an attribute that hides a base's, and PyTorch's own classes and functions may be patched.
         for kind in (torch.nn.functional, *self._classes):
             members = vars(kind)
@@ -82,7 +88,7 @@ class Reads(Reachable):
         loads = Counter(name for code in self._codes for name in _loaded(code))
         # An iterator does not show whether it has moved on.
         iterators = (x for x in self._seen.values() if isinstance(x, Iterator) and is_erratic(x) and loads["next"])
-        read = [self._labels.get(id(x), "an iterator") for x in iterators]
+        read = [self._labels.get(id(x), "an iterator") for x in iterators if not _is_unstarted(x)]
         # A counter that is loaded only to be raised has no bearing on the results.
         for name in read + [name for name in self.changed() if loads[name] > 1]:
             raise Error(
@@ -117,6 +123,9 @@ class Reads(Reachable):
             return self._read(holder, name, vars(holder).get, name)
         if id(holder) not in self._unread or isinstance(holder, ModuleType):
             return super()._attribute(holder, name)
+        for base in type(holder).__mro__:  # `super()` finds the methods that the instance does not show
+            if isinstance(member := vars(base).get(name), FunctionType | property):
+                super()._descriptor(holder, member)
         tables = (vars(holder), *(vars(holder)[table] for table in _TABLES))
         table = next((table for table in tables if name in table), None)
         if table is None or name in self._left_out.get(id(holder), ()):
@@ -126,10 +135,15 @@ class Reads(Reachable):
 
     def _global(self, namespace: dict[str, Any], path: Path) -> Any:
         """The globals of an installed package count as constant, unless it defines one of the modules."""
+        return None if self._is_foreign(namespace) else super()._global(namespace, path)
+
+    def _is_foreign(self, namespace: dict[str, Any]) -> bool:
         is_installed = not _INSTALLED.isdisjoint(str(namespace.get("__file__")).split(os.sep))
-        if is_installed and str(namespace.get("__name__")).partition(".")[0] not in self._packages:
-            return None
-        return super()._global(namespace, path)
+        return is_installed and str(namespace.get("__name__")).partition(".")[0] not in self._packages
+
+    def _is_foreign_class(self, value: Any) -> bool:
+        """So do its classes, or a mere mention of a trainer would lead through all of its package."""
+        return isinstance(value, type) and self._is_foreign(getattr(sys.modules.get(value.__module__), "__dict__", {}))
 
     def _may_read(self, module: Any, name: str) -> bool:
         """A module often holds much that `forward` leaves alone, such as a trainer with its data."""
@@ -137,8 +151,8 @@ class Reads(Reachable):
             return True
         if isinstance(module, ModuleType):
             return False
-        member = getattr(type(module), name, None)
-        if isinstance(member, FunctionType | property):
+        member = inspect.getattr_static(type(module), name, None)
+        if isinstance(member, FunctionType | property | classmethod | staticmethod):
             return any(name.startswith(stem) for stem in self._names if stem.endswith("_") and stem != "_")
         # PyTorch's own layers call what they are given, and `getattr` may be given any name.
         is_called = isinstance(vars(module).get(name), FunctionType) or type(module).__module__.startswith("torch.")
@@ -147,8 +161,16 @@ class Reads(Reachable):
     def _escape(self, value: Any) -> None:
         super()._escape(value.original if isinstance(value, Replacement) else value)
 
+    def _descriptor(self, holder: Any, descriptor: Any) -> None:
+        """A module's overridden methods wait until code names them, and it is not copied or pickled in a call."""
+        name = getattr(getattr(descriptor, "fget", descriptor), "__name__", "")
+        if holder is not self._scanned or (name.startswith("__") and name not in _COPYING):
+            super()._descriptor(holder, descriptor)
+
     def _object(self, value: Any) -> None:
+        self._scanned = value if isinstance(value, torch.nn.Module) and id(value) in self._unread else self
         super()._object(value)
+        self._scanned = self
         if isinstance(value, ModuleType):
             self._unread.setdefault(id(value), set())
         if id(value) in self._unread:  # code that is reached later may name one of these
@@ -164,6 +186,16 @@ class Reads(Reachable):
         super()._array(value)
         if isinstance(value, np.ndarray):  # it stays writable, as it is for the original module
             self._guards[id(value), "content"] = content_guard(value, max_bytes=math.inf)
+
+
+def _homes(kind: type) -> set[str]:
+    """The Python modules that define a class and the `forward` of its bases."""
+    return {kind.__module__, *(base.__module__ for base in kind.__mro__ if "forward" in vars(base))}
+
+
+def _is_unstarted(iterator: Any) -> bool:
+    """Each decorator that `contextlib.contextmanager` makes holds such a generator."""
+    return inspect.isgenerator(iterator) and inspect.getgeneratorstate(iterator) == inspect.GEN_CREATED
 
 
 def _are(members: Any, before: tuple[Any, ...]) -> bool:

@@ -24,7 +24,7 @@ from lstmc.passes.cleanup.dce import dce
 from lstmc.passes.reroll import reroll, rerolled
 from lstmc.passes.reroll.benefit import can_roll
 from lstmc.passes.reroll.runs import Run
-from lstmc.torch.calls import Call, Fold
+from lstmc.torch.calls import Call, Fold, Layout
 from lstmc.torch.courses import Axis, Pattern
 from lstmc.torch.lengths import for_any_length
 from lstmc.torch.reference import copies, undisturbed
@@ -119,15 +119,26 @@ def free_sizes(call: Call, *, is_hasty: bool = False) -> dict[str, FreeSize]:
     """
     lengths, ties = call.axes(), call.fold.ties() if call.fold else []
     units = [*ties, *((axis,) for axis in lengths if not any(axis in tie for tie in ties))]
+    layout = runs(call, {}) if is_hasty else None
+    kept = _kept_axes(call, layout) if layout else {}
     found: list[FreeSize] = []
     chosen: dict[Axis, int] = {}
     # The longest first, as all later trials are quicker once it is small.
-    can_run = functools.cache(lambda sizes: runs(call, dict(sizes)))
+
+    @functools.cache
+    def can_run(sizes: tuple[tuple[Axis, int], ...]) -> bool:
+        """A run that assigns other attributes, as where it finds a new batch size, has taken another course."""
+        trial = runs(call, dict(sizes))
+        return trial is not None and (layout is None or trial.structure.child(1) == layout.structure.child(1))
+
     for length in sorted(set(lengths.values()), reverse=True):
         own = [unit for unit in units if lengths[unit[0]] == length]
         numbers = [unit for unit in own if unit[0][0] in call.variable_places]
         sizes = [unit for unit in own if unit not in numbers]
-        for group in itertools.chain(numbers, _groups(sizes, chosen, is_hasty=is_hasty)):
+        # A module may start its state afresh where that does not fit the batch, which is another course.
+        state = tuple(axis for axis, size in kept.items() if size == length)
+        whole = [(*sum(sizes, ()), *state)] if state and sizes else []
+        for group in itertools.chain(numbers, whole, _groups(sizes, chosen, is_hasty=is_hasty)):
             small = _TRIAL_SIZE + _TRIAL_SPACING * len(found)
             trials = [(small, 1), (max(length, small), 1), (length, length)]
             if group[0][0] in call.variable_places:  # its value is more likely to choose a branch than to count steps
@@ -138,6 +149,11 @@ def free_sizes(call: Call, *, is_hasty: bool = False) -> dict[str, FreeSize]:
                     chosen |= dict.fromkeys(group, size)
                     break
     return {f"size{number}": size for number, size in enumerate(found)}
+
+
+def _kept_axes(call: Call, layout: Layout) -> dict[Axis, int]:
+    """The axes of the state that `forward` replaces by assignment."""
+    return {(i, axis): n for i in call.successors(layout) for axis, n in enumerate(call.tensors[i].shape) if n > 1}
 
 
 def _groups(
@@ -191,15 +207,25 @@ def resized(tensors: Sequence[Tensor], sizes: Mapping[Axis, int]) -> list[Tensor
     return copies(tensors)[1]
 
 
-def runs(call: Call, sizes: Mapping[Axis, int]) -> bool:
+def runs(call: Call, sizes: Mapping[Axis, int]) -> Layout | None:
+    """The layout of a run at these sizes, if it succeeds."""
     try:
         with tracing():
             tensors = resized(call.tensors, sizes)
             with torch.no_grad():
-                call.run(tensors)
+                return call.run(tensors)[1]
     except Exception:  # a module may refuse a size in any way that it likes
-        return False
-    return True
+        return None
+
+
+def compares_alike(call: Call, lengths: Mapping[Axis, int]) -> bool:
+    """Whether the code asks nothing about its variables that it does not ask at the `lengths` of its traces."""
+    shapes = call.shapes
+    sizes = {axis: n for (i, j), n in lengths.items() for axis, size in call.axes().items() if size == shapes[i][j]}
+    sizes = {axis: n for axis, n in sizes.items() if axis[0] not in call.variable_places}
+    with contextlib.suppress(Exception), tracing(), torch.no_grad():
+        return call.comparisons(resized(call.tensors, {})) <= call.comparisons(resized(call.tensors, sizes))
+    return False
 
 
 def _fixed_symbols(module: Module, symbols: Mapping[Axis, str]) -> list[str]:

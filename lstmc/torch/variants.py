@@ -6,7 +6,7 @@ import contextlib
 import warnings
 from collections import deque
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from cachetools import FIFOCache
@@ -15,11 +15,12 @@ from lstmc.errors import Error
 from lstmc.support.guards import Guards
 from lstmc.torch.assumptions import Answers, ReadSize
 from lstmc.torch.calls import Call, Fold
+from lstmc.torch.courses import Course
 from lstmc.torch.escapes import refuse_changes, refuse_escapes
 from lstmc.torch.execution import MOST_SHAPES, Checked, CompiledTrace, GuardFailure
 from lstmc.torch.reads import Reads
 from lstmc.torch.reference import depends_on_strides
-from lstmc.torch.sizes import Trace, find_fold, free_sizes, general_trace, trial_sizes
+from lstmc.torch.sizes import Trace, compares_alike, find_fold, free_sizes, general_trace, trial_sizes
 
 # A guess from an example with a batch of one, or with two equal sizes, may be too narrow. Later calls get their own.
 _MOST_GUESSES = 3
@@ -38,7 +39,7 @@ class _State:
     exact: FIFOCache[Hashable, CompiledTrace] = field(default_factory=lambda: FIFOCache(MOST_KINDS))
     # Checks that hold for other sizes too: those of the results, and for a trace with no guess, those of the course.
     compared: dict[Hashable, Checked] = field(default_factory=dict)
-    general: dict[Hashable, list[Checked]] = field(default_factory=dict)
+    general: dict[Hashable, list[tuple[Checked, Course]]] = field(default_factory=dict)
     chosen: FIFOCache[Hashable, Checked] = field(default_factory=lambda: FIFOCache(MOST_SHAPES))
 
 
@@ -64,10 +65,13 @@ class Variants:
         if not (state := next((state for state in self._states if state.guards.hold()), None)):
             return None
         call = self.assumed(call, self._read_sizes(call))
-        if checked := state.chosen.get(_occasion(call, with_strides=True)):
+        if checked := state.chosen.get(key := _occasion(call, with_strides=True)):
             return call, checked
-        for checked in state.general.get(_family(call), ()):
-            if checked.executable.fits(call) and checked.executable.pattern.base.holds(call.shapes):
+        family = _family(call)
+        for checked, course in (*state.general.get(family, ()), *state.general.get((family, _fixed(call)), ())):
+            if checked.executable.fits(call) and course.holds(call.shapes):
+                if not call.variable_places:  # such a call may never come again
+                    state.chosen[key] = checked
                 return call, checked
         return None
 
@@ -125,11 +129,15 @@ class Variants:
         for known in dict.fromkeys([*guesses, *(other for other in self._proven if other.fits(call))]):
             with contextlib.suppress(Error):
                 return self._checked(known, call, state)
-        is_covered = any(x.pattern.lengths or x.pattern.base.holds(call.shapes) for x in guesses)
-        may_guess = not is_covered and None not in state.guesses and len(state.guesses) < _MOST_GUESSES
-        if may_guess and (guess := self._guess(call, state)):
+        while None not in state.guesses and len(state.guesses) < _MOST_GUESSES:
+            # Where the code compares a size with a number between the trial's and the call's, another guess may serve.
+            if any(x.pattern.lengths or x.pattern.base.holds(call.shapes) for x in guesses):
+                break
+            if not (guess := self._guess(call, state, at_own_sizes=bool(guesses))):
+                break
             with contextlib.suppress(Error):
                 return self._checked(guess, call, state)
+            guesses.append(guess)
         return self._checked(self._exactly(call, state, key), call, state)
 
     def _checked(self, executable: CompiledTrace, call: Call, state: _State) -> Checked:
@@ -142,15 +150,23 @@ class Variants:
             if (pattern.base.symbols or pattern.lengths) and not checked.sharing and len(state.compared) < MOST_SHAPES:
                 state.compared[key] = checked
                 if not pattern.lengths and pattern.base.holds(call.shapes):
-                    state.general.setdefault(family, []).append(checked)
+                    state.general.setdefault(family, []).append((checked, pattern.base))
+        if pattern.lengths and call.variable_places and key in state.compared:
+            # A loop is a guess at other lengths, but at these its course holds for other values of the variables.
+            course = pattern.at_any(call.variable_places)
+            if course and course.holds(call.shapes) and compares_alike(call, pattern.lengths):
+                state.general.setdefault((family, _fixed(call)), []).append((checked, course))
         if executable not in self._proven:
             self._proven.appendleft(executable)
         return checked
 
-    def _guess(self, call: Call, state: _State) -> CompiledTrace | None:
+    def _guess(self, call: Call, state: _State, *, at_own_sizes: bool = False) -> CompiledTrace | None:
         free = free_sizes(call, is_hasty=True)
         refuse_escapes(call, trial_sizes(free))
         refuse_changes(call, trial_sizes(free))
+        if at_own_sizes:
+            own = {name: call.shapes[x.axes[0][0]][x.axes[0][1]] for name, x in free.items()}
+            free = {name: replace(x, size=own[name]) for name, x in free.items() if own[name] > 1}
         if not free:
             return None
         trace = general_trace(call, free)
@@ -177,10 +193,14 @@ def _occasion(call: Call, *, with_strides: bool) -> Hashable:
 
 def _family(call: Call) -> Hashable:
     """Calls that the exporter's conditions do not tell apart. It takes every size to be at least 2."""
-    small = tuple([(axis, size) for axis, size in call.axes().items() if size < 2])
+    small = tuple([tuple([min(size, 2) for size in shape]) for shape in call.shapes])
     strides = tuple([() if x.is_contiguous() else (x.shape, x.stride()) for x in call.tensors])
-    empty = tuple([not x.numel() for x in call.tensors[: call.argument_count]])
-    return small, strides, empty, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    return small, strides, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+
+
+def _fixed(call: Call) -> Hashable:
+    """The shapes of all but the variables."""
+    return (shapes := call.shapes)[: call.held_count], shapes[call.variable_places.stop :]
 
 
 def warn_at(count: int, call: Call, cause: str) -> None:

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import lstmc
+from tests.cases import ABSENT, CASES
 from tests.pytorch.test_compile import assert_same, traces  # noqa: F401
 from tests.pytorch.test_module_habits import Around
 
@@ -119,7 +120,7 @@ def test_compiling_stops_when_the_budget_is_spent(traces, monkeypatch):  # noqa:
     model = lstmc.torch.accelerate(Around(lambda self, x, word: x * len(word)))
     for count in sorted([*range(12)] * 4):
         assert model(torch.ones(()), "a" * count) == count
-    assert len(traces) == 4
+    assert len(traces) == 7
 
 
 @torch.no_grad()
@@ -148,3 +149,33 @@ def test_a_method_of_a_compiled_module_makes_native_calls(native_calls):
 def test_misuse_is_refused(options, words):
     with pytest.raises(lstmc.Error, match=words):
         lstmc.torch.accelerate(Scale(), **options)
+
+
+@pytest.mark.skipif(not CASES.is_dir(), reason=ABSENT)
+@pytest.mark.parametrize(
+    "name", ["constant_tolist", "counter_attribute", "lengths_max_item", "negative_slice", "value_assert"]
+)
+def test_one_trace_serves_a_module_that_reads_values_or_counts(name, traces, native_calls):  # noqa: F811
+    from tests.pytorch.module_cases import check
+
+    assert check(name, "compile") == 0
+    assert (len(traces), len(native_calls)) == (1, 4)
+
+
+@torch.no_grad()
+def test_each_side_of_a_branch_gets_a_trace_and_a_failed_guard_leaves_no_mark(traces):  # noqa: F811
+    module = Around(lambda self, x: self.total.add_(x if x > 0 else -10 * x) + 0, total=torch.zeros(()))
+    fast = lstmc.torch.compile(module, torch.ones(()))
+    assert [fast(torch.tensor(x)) for x in (1.0, -1.0, 2.0, -2.0)] == [1, 11, 13, 33]
+    assert len(traces) == 2
+
+
+def test_a_state_that_gives_only_its_shape_may_have_been_through_backward():
+    def forward(self, x):
+        self.h = (torch.zeros_like(self.h) + x).exp()
+        return self.h + 1
+
+    fast = lstmc.torch.compile(Around(forward, h=torch.zeros(())), x := torch.zeros((), requires_grad=True))
+    for _ in range(3):
+        fast(x).backward()
+    assert x.grad == 3

@@ -131,6 +131,31 @@ def test_a_trace_is_limited_by_a_size_that_the_module_singles_out():
     assert [constraint.right for constraint in traced.constraints] == [299]
 
 
+def test_a_trace_keeps_an_assertion_and_refuses_a_branch():
+    def checked(self, x):
+        assert x.min() > 0
+        return -x
+
+    model = lstmc.compile(lstmc.torch.trace(Around(checked), torch.ones(())), backend="interpreter")
+    assert model.run({"input0": np.float32(2)})["output"] == -2
+    with pytest.raises(lstmc.Error, match=r"test_checks.py:\d+: a value that Python read"):
+        model.run({"input0": np.float32(-2)})
+    with pytest.raises(lstmc.Error, match="depends on the values"):
+        lstmc.torch.trace(Around(lambda self, x: x if x > 0 else -x), torch.ones(()))
+
+
+@torch.no_grad()
+def test_a_counter_that_only_late_steps_consult_is_followed():
+    def forward(self, x):
+        h, self.calls = x[0], self.calls + 1
+        for t in range(len(x)):
+            h = h - x[t] if t > 20 and self.calls > 5 else h + x[t]
+        return h
+
+    fast, twin = lstmc.torch.compile(Around(forward, calls=2), x := torch.ones(23)), Around(forward, calls=2)
+    assert [fast(x) for _ in range(4)] == [twin(x) for _ in range(4)] == [24, 24, 24, 20]
+
+
 def test_a_negative_seed_draws_too():
     traced = lstmc.torch.trace(Around(lambda self: torch.rand_like(self.x), x=torch.ones(8)), ())
     assert len(set(lstmc.compile(traced, backend="interpreter").run({"seed": np.int64(-5)})["output"])) == 8

@@ -17,7 +17,7 @@ def assert_same_outputs_and_gradients(ours, theirs, *args):
         generator = torch.Generator().manual_seed(1)
         parts = [y for y in optree.tree_leaves(outputs[-1]) if y.requires_grad]
         loss = sum((y * torch.randn(y.shape, generator=generator)).sum() for y in parts)
-        gradients.append(torch.autograd.grad(loss, list(module.parameters())))
+        gradients.append([x.to_dense() for x in torch.autograd.grad(loss, list(module.parameters()))])
     torch.testing.assert_close(*outputs, rtol=1e-4, atol=1e-5)
     # A bias before a softmax has a gradient of zero, which is all rounding.
     floor = max(gradient.abs().max() for gradient in gradients[1]) / 100

@@ -98,6 +98,8 @@ class Emitter(Arithmetic):
             if index is None:
                 return default
             index = dims.as_dim(index)
+            if self.sizes.at_least(0, index) and not self.sizes.at_least(index, 0):  # as in `x[-T:]`
+                self.sizes.assume_at_least(-index, 1)
             if self.sizes.at_least(-1, index):
                 return self.sizes.simplify(dims.maximum(index + length, low))
             self.sizes.assume_at_least(index, 0)

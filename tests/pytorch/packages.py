@@ -1,0 +1,283 @@
+"""Models from other people's packages, unmodified, under `lstmc.torch.accelerate`. `.ci/packages` runs this.
+
+Each must give the loss and the gradients of a copy that runs in PyTorch. The times of their training steps are printed.
+"""
+
+import argparse
+import copy
+import statistics
+import sys
+import time
+import warnings
+from unittest import mock
+
+import torch
+from torch import nn
+
+import lstmc.torch
+
+MODELS, RUNS = {}, {}
+
+
+def model(build):
+    """`build()` gives a module, a function from it to a loss, and perhaps the methods to cover."""
+    MODELS[build.__name__] = build
+
+
+def whole_run(train):
+    """`train(prepare)` builds a model, passes it through `prepare`, and trains it."""
+    RUNS[train.__name__] = train
+
+
+def squared(*args, pick=lambda y: y):
+    return lambda module: pick(module(*args)).square().mean()
+
+
+def first(results):
+    return results[0]
+
+
+@model
+def snntorch_leaky():
+    import snntorch
+
+    class Spiking(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fc1, self.fc2 = nn.Linear(32, 64), nn.Linear(64, 10)
+            self.lif1, self.lif2 = snntorch.Leaky(beta=0.9), snntorch.Leaky(beta=0.9)
+
+        def forward(self, xs):
+            mem1, mem2, record = self.lif1.init_leaky(), self.lif2.init_leaky(), []
+            for x in xs:
+                spikes, mem1 = self.lif1(self.fc1(x), mem1)
+                spikes, mem2 = self.lif2(self.fc2(spikes), mem2)
+                record.append(mem2)
+            return torch.stack(record)
+
+    return Spiking(), squared(torch.rand(50, 16, 32))
+
+
+def mamba(**options):
+    from mambapy.mamba import Mamba, MambaConfig
+
+    return Mamba(MambaConfig(d_model=16, n_layers=1, **options)), squared(torch.randn(4, 64, 16))
+
+
+@model
+def mambapy_sequential():
+    return mamba(pscan=False)
+
+
+@model
+def mambapy_parallel():
+    return mamba()
+
+
+@model
+def xlstm_slstm():
+    from xlstm import sLSTMLayer, sLSTMLayerConfig
+
+    layer = sLSTMLayer(sLSTMLayerConfig(embedding_dim=32, num_heads=4, backend="vanilla", dtype="float32"))
+    layer.reset_parameters()
+    return layer, squared(torch.randn(8, 50, 32))
+
+
+@model
+def xlstm_mlstm():
+    from xlstm import mLSTMLayer, mLSTMLayerConfig
+
+    return mLSTMLayer(mLSTMLayerConfig(embedding_dim=32, context_length=50)), squared(torch.randn(8, 50, 32))
+
+
+@model
+def speechbrain_ligru():
+    from speechbrain.nnet.RNN import LiGRU
+
+    x = torch.randn(8, 50, 20)
+    return LiGRU(32, x.shape), squared(x, pick=first)
+
+
+@model
+def speechbrain_lstm():
+    from speechbrain.nnet.RNN import LSTM
+
+    x = torch.randn(8, 50, 20)
+    return LSTM(32, x.shape, bidirectional=True), squared(x, None, torch.linspace(0.3, 1, 8), pick=first)
+
+
+def forecaster(name, **options):
+    import pandas as pd
+    import pytorch_forecasting
+
+    steps = torch.arange(400)
+    frame = pd.DataFrame({"time": steps % 100, "series": (steps // 100).numpy().astype(str), "y": steps.sin()})
+    lengths = {"max_encoder_length": 36, "max_prediction_length": 12}
+    data = pytorch_forecasting.TimeSeriesDataSet(
+        frame, "time", "y", ["series"], time_varying_unknown_reals=["y"], add_relative_time_idx=True, **lengths
+    )
+    x, (y, _) = next(iter(data.to_dataloader(batch_size=16)))
+    network = getattr(pytorch_forecasting, name).from_dataset(data, dropout=0.0, **options)
+    return network, lambda module: module.loss.loss(module(dict(x))["prediction"], y).mean()
+
+
+@model
+def pytorch_forecasting_deepar():
+    return forecaster("DeepAR", hidden_size=32)
+
+
+@model
+def pytorch_forecasting_tft():
+    return forecaster("TemporalFusionTransformer")
+
+
+def neuralforecast(name, **options):
+    # Ray serves only the search for hyperparameters.
+    stubs = ("", ".tune", ".tune.integration.pytorch_lightning", ".tune.search.basic_variant")
+    sys.modules.update({f"ray{name}": mock.MagicMock() for name in stubs})
+    from neuralforecast import models
+
+    return getattr(models, name)(h=12, input_size=48, encoder_hidden_size=32, decoder_hidden_size=32, **options)
+
+
+def windows():
+    batch = {"insample_y": torch.randn(32, 48, 1), "insample_mask": torch.ones(32, 48, 1)}
+    return batch | dict.fromkeys(("futr_exog", "hist_exog", "stat_exog"))
+
+
+@model
+def neuralforecast_lstm():
+    return neuralforecast("LSTM"), squared(windows())
+
+
+@model
+def neuralforecast_dilated():
+    return neuralforecast("DilatedRNN", cell_type="ResLSTM"), squared(windows())
+
+
+def recurrent_ppo():
+    from sb3_contrib import RecurrentPPO
+
+    return RecurrentPPO("MlpLstmPolicy", "CartPole-v1", policy_kwargs={"lstm_hidden_size": 32}, seed=0, device="cpu")
+
+
+@model
+def sb3_recurrent_policy():
+    from sb3_contrib.common.recurrent.type_aliases import RNNStates
+
+    state, starts = (torch.randn(1, 4, 32), torch.randn(1, 4, 32)), (torch.rand(128) < 0.05).float()
+    batch = torch.randn(128, 4), torch.randint(2, (128,)), RNNStates(state, state), starts
+
+    def loss(policy):
+        return sum(x.square().mean() for x in policy.evaluate_actions(*batch))
+
+    return recurrent_ppo().policy, loss, ["_process_sequence"]
+
+
+@model
+def gluonts_deepar():
+    from gluonts.torch.model.deepar import DeepARModel
+
+    module = DeepARModel("h", 24, 12, lags_seq=[1, 2, 24], dropout_rate=0.0)
+    batch = {
+        name: torch.rand_like(x) if x.is_floating_point() else x
+        for name, x in module.describe_inputs(16).zeros().items()
+    }
+    batch |= {"past_observed_values": torch.ones_like(batch["past_target"])}
+    batch |= {"future_target": torch.rand(16, 12), "future_observed_values": torch.ones(16, 12)}
+    return module, lambda module: module.loss(**batch).mean(), ["loss"]
+
+
+@model
+def torchaudio_deepspeech():
+    from torchaudio.models import DeepSpeech
+
+    return DeepSpeech(20, 32), squared(torch.randn(4, 1, 50, 20))
+
+
+@model
+def torchaudio_wavernn():
+    from torchaudio.models import WaveRNN
+
+    module = WaveRNN([2, 2], 16, 4, n_res_block=1, n_rnn=32, n_fc=32, n_freq=8, n_hidden=8, n_output=8)
+    return module, squared(torch.randn(4, 1, 64, 1)[..., 0], torch.randn(4, 1, 8, 20))
+
+
+@model
+def torchaudio_rnnt_predictor():
+    from torchaudio.models.rnnt import _Predictor
+
+    module = _Predictor(30, 32, 32, 1, 32, lstm_layer_norm=True)
+    return module, squared(torch.randint(30, (8, 40)), torch.full((8,), 40), pick=first)
+
+
+@whole_run
+def neuralforecast_under_lightning(prepare):
+    import pandas as pd
+
+    quiet = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary"), False)
+    network = prepare(neuralforecast("GRU", max_steps=600, windows_batch_size=32, **quiet))
+    from neuralforecast import NeuralForecast
+
+    steps = torch.arange(1000)
+    forecast = NeuralForecast([network], freq=1)
+    forecast.fit(pd.DataFrame({"unique_id": steps // 250, "ds": steps % 250, "y": (steps / 5).sin()}))
+    assert forecast.predict()["GRU"].notna().all()
+    return forecast.models[0]
+
+
+@whole_run
+def sb3_recurrent_ppo(prepare):
+    agent = recurrent_ppo()
+    prepare(agent.policy, methods=["_process_sequence"])
+    return agent.learn(4096).policy
+
+
+def step(module, loss):
+    module.zero_grad()
+    start = time.process_time()
+    (value := loss(module)).backward()
+    return time.process_time() - start, value.detach(), [x.grad for x in module.parameters() if x.grad is not None]
+
+
+def check(name):
+    """Gives the speed-up of a step, and the number of steps that win back the compilation."""
+    torch.manual_seed(0)
+    module, loss, *methods = MODELS[name]()
+    twin, times = copy.deepcopy(module), []
+    lstmc.torch.accelerate(module, methods=methods[0] if methods else ())
+    for _ in range(20):
+        (ours, *found), (theirs, *expected) = step(module, loss), step(twin, loss)
+        largest = max(float(x.abs().max()) for x in expected[1])
+        torch.testing.assert_close(found[0], expected[0], rtol=1e-4, atol=1e-6)
+        torch.testing.assert_close(found[1], expected[1], rtol=0, atol=2e-4 * largest)
+        times.append((ours, theirs))
+    ours, theirs = (statistics.median(column[10:]) for column in zip(*times, strict=True))
+    compiling = sum(x for x, _ in times) - len(times) * ours
+    print(f"{name}: {theirs * 1e3:.1f} ms to {ours * 1e3:.1f} ms, {theirs / ours:.2f}x, after {compiling:.1f} s")
+    print(lstmc.torch.explain(module), end="\n\n", flush=True)
+    return theirs / ours, compiling / max(theirs - ours, 1e-9)
+
+
+def time_run(name):
+    seconds = []
+    for prepare in (lambda module, **options: module, lstmc.torch.accelerate):
+        start = time.process_time()
+        trained = RUNS[name](prepare)
+        seconds.append(time.process_time() - start)
+    print(f"{name}: {seconds[0]:.1f} s in PyTorch, and {seconds[1]:.1f} s with compilation")
+    print(lstmc.torch.explain(trained), end="\n\n", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=[*MODELS, *RUNS])
+    names = parser.parse_args().names
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    if figures := [check(name) for name in names if name not in RUNS]:
+        gains, steps = zip(*figures, strict=True)
+        print(f"geometric mean {statistics.geometric_mean(gains):.2f}x, least {min(gains):.2f}x")
+        print(f"median steps to win back the compilation: {statistics.median(steps):.0f}")
+    for name in filter(RUNS.__contains__, names):
+        time_run(name)
