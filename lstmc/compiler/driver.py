@@ -41,6 +41,11 @@ from lstmc.support.concurrency import COMPILER_LOCK, cached_property
 STAGES = ("graph", "optimized", "costs", "plan", "llvm", "asm")
 
 
+def named_target(triple: str | None, cpu: str | None) -> Target | None:
+    """The target that a user names, or None for this process. Of portable code's variants, it is the ablest."""
+    return None if triple is None and cpu is None else resolve_variants(triple, cpu)[-1]
+
+
 class Compiler:
     """A module with its options. One that was derived for a block of a stream has all its `carry`, and its `pacing`."""
 
@@ -98,15 +103,15 @@ class Compiler:
         return derive_stream(self.module, along, carry).map(lambda module: resolve_carried(module, carry.values()))
 
     def dump(self, stage: str, triple: str | None = None, cpu: str | None = None) -> str:
-        """With a triple or a CPU, the later stages are for that target. Portable code shows its ablest variant."""
+        """With a triple or a CPU, the later stages are for that target."""
         if stage not in STAGES:
             raise Error(f"there is no stage {stage!r}{suggestion(stage, STAGES)}; use one of {', '.join(STAGES)}")
         if stage in ("graph", "optimized"):
             return str(self.module if stage == "graph" else self.optimized)
-        target = None if triple is None and cpu is None else resolve_variants(triple, cpu)[-1]
+        target = named_target(triple, cpu)
         if stage == "costs":
             return print_costs(target or host_target())
-        plan = self._plan(target)
+        plan = self.plan(target)
         if stage == "plan":
             return print_plan(plan)
         return (machine.optimized_text if stage == "llvm" else machine.assembly)(jit_module(plan), plan.target)
@@ -116,14 +121,14 @@ class Compiler:
         if not isinstance(seconds, Real) or not math.isfinite(seconds):
             raise Error(f"seconds must be a finite number, not {seconds!r}")
         arrays, sizes = self._native_call(inputs)
-        return profiling.profile(self._plan(), self.options.threads, arrays, sizes, seconds)
+        return profiling.profile(self.plan(), self.options.threads, arrays, sizes, seconds)
 
     def workspace_bytes(self, inputs: Mapping[str, Any]) -> int:
-        sizes, plan = self._native_call(inputs)[1], self._plan()
+        sizes, plan = self._native_call(inputs)[1], self.plan()
         routine = pipeline.routine_of(plan.module, iter([plan]))
         return NativeExecutor(routine, native_code(plan), self.options.threads).workspace_bytes(sizes)
 
-    def _plan(self, target: Target | None = None) -> Plan:
+    def plan(self, target: Target | None = None) -> Plan:
         with COMPILER_LOCK:
             return pipeline.plan_for(pipeline.Lowered(bounded(self.optimized).module), self.options, target)
 

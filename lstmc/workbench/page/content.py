@@ -10,11 +10,10 @@ from typing import Any
 
 from lstmc.backend.llvm import machine
 from lstmc.backend.llvm.host.jit import jit_module
-from lstmc.backend.llvm.targets import resolve_variants
 from lstmc.backend.plan.kernels import kernels_in
 from lstmc.backend.plan.planner import Plan
 from lstmc.backend.plan.printer import describe, plan_lines
-from lstmc.compiler.driver import Compiler
+from lstmc.compiler.driver import Compiler, named_target
 from lstmc.compiler.options import Options
 from lstmc.errors import Error
 from lstmc.ir import Module
@@ -44,8 +43,8 @@ def gather(
 ) -> dict[str, Any]:
     """`stages` lead from the source to the optimised module. Code for a `triple` or a `cpu` is not timed."""
     options = replace(options, optimizes=False)
-    target = None if triple is None and cpu is None else resolve_variants(triple, cpu)[-1]
-    plan = Compiler(stages[-1].module, options)._plan(target)
+    target = named_target(triple, cpu)
+    plan = Compiler(stages[-1].module, options).plan(target)
     measured = measure([stage.module for stage in stages], None if target else options, inputs, carry)
     links = Links(list(kernels_in(plan.steps)))
     sources = [links.to_origin(x) for x in dict.fromkeys(node.origin for node in stages[0].module.walk()) if x]
