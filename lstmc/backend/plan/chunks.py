@@ -9,6 +9,7 @@ y[0:T] = h(q[0:T])                         q[t-s] = g(p[t-s])
 
 from __future__ import annotations
 
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from lstmc.backend.plan.block import Block
@@ -26,15 +27,72 @@ def run_in_chunks(block: Block, target: Target) -> None:
     if block.parent and not any(isinstance(step, LoopStep) for step in block.steps):
         return
     steps: list[Step] = []
-    for group in row_groups(
-        block.steps if block.parent else list(map(_by_longer_rows, block.steps)),
-        block.temporaries,
-        costs_of(target).least_chunked,
-    ):
+    whole = block.steps if block.parent else list(map(_by_longer_rows, block.steps))
+    least = costs_of(target).least_chunked
+    large = {buffer for buffer in block.temporaries if not is_at_most(buffer.size * buffer.dtype.itemsize, least)}
+    for group in row_groups(_row_by_row(whole, block.temporaries, target), block.temporaries, large):
         may_pay = len(group.steps) > 1 and (group.loops or not block.parent)
         chunked = _chunked(group, target, str(len(block.lineage))) if may_pay else None
         steps += [chunked] if chunked else group.steps
     block.steps[:] = steps
+
+
+def _row_by_row(steps: Sequence[Step], temporaries: Collection[Buffer], target: Target) -> list[Step]:
+    """Join loops, and the kernels between them, where even one row of a buffer is too large for a chunk.
+
+    The joined loop's body is treated in the same way. So attention's scores exist for one head of one sequence.
+    """
+
+    def has_large_rows(buffer: Buffer, count: Dim) -> bool:
+        row = dims.exact_quotient(buffer.size, count) or 0
+        if isinstance(row, int):
+            return row * buffer.dtype.itemsize > costs_of(target).kernel_chunk
+        return any(len(monomial) > 1 for monomial, _ in row.terms)
+
+    counts = {step.count for step in steps if isinstance(step, LoopStep)}
+    large = {buffer for buffer in temporaries if any(has_large_rows(buffer, count) for count in counts)}
+    if not large:
+        return list(steps)
+    result: list[Step] = []
+    for group in row_groups(list(map(_by_longer_rows, steps)), temporaries, large):
+        loops = [loop for loop, _ in group.loops]
+        # A product that lost its other rows would read its weights again for each.
+        is_free = not any(isinstance(step, Product) for step in group.steps) and not any(loop.lets for loop in loops)
+        if len(loops) < 2 or not is_free or not any(has_large_rows(x, loops[0].count) for x in group.private):
+            result += group.steps
+            continue
+        buffers = {x: Buffer(Space.WORKSPACE, x.dtype, _per_row(x.size, group)) for x in group.private}
+        # The loops of one block share their index, so their bodies can stand together as they are.
+        parts = _some_rows(group, buffers, loops[0].index, 1)
+        body = [each for x in parts for each in (x.body if isinstance(x, LoopStep) else [x])]
+        work = dims.total(step.work for step in group.steps)
+        result.append(replace(loops[0], body=tuple(_row_by_row(body, buffers.values(), target)), work=work))
+    return result if len(result) < len(steps) else list(steps)
+
+
+def _per_row(total: Dim, group: RowGroup) -> Dim:
+    assert group.count is not None
+    share = dims.exact_quotient(total, group.count)
+    assert share is not None
+    return share
+
+
+def _some_rows(group: RowGroup, buffers: Mapping[Buffer, Buffer], first: Dim, rows: Dim) -> tuple[Step, ...]:
+    """Cut the group's kernels down to `rows` from `first`, which the smaller `buffers` hold. Loops keep their range."""
+    row_sizes = {buffer: _per_row(buffer.size, group) for buffer in buffers}
+
+    def rebased(view: View) -> View:
+        if view.buffer not in buffers:
+            return view
+        return replace(view, buffer=buffers[view.buffer], offset=view.offset - first * row_sizes[view.buffer])
+
+    def partial(kernel: Kernel) -> Kernel:
+        factor, views = _per_row(row_count(kernel), group), enumerate(kernel.views)
+        return kernel.with_views(
+            [v.slice(0, first * factor, rows * factor) if n in kernel.row_views else v for n, v in views]
+        )
+
+    return map_views([step if isinstance(step, LoopStep) else partial(step) for step in group.steps], rebased)
 
 
 def _by_longer_rows(step: Step) -> Step:
@@ -72,13 +130,7 @@ def _evenest(steps: int, count: int) -> int:
 def _chunked(group: RowGroup, target: Target, suffix: str) -> LoopStep | None:
     count, budget = group.count, _budget(group, target)
     assert count is not None
-
-    def per_row(total: Dim) -> Dim:
-        share = dims.exact_quotient(total, count)
-        assert share is not None
-        return share
-
-    row_sizes = {buffer: per_row(buffer.size) for buffer in group.private}
+    row_sizes = {buffer: _per_row(buffer.size, group) for buffer in group.private}
     step_bytes = dims.total(bounds.increasing_bound(size) * buffer.dtype.itemsize for buffer, size in row_sizes.items())
     steps = dims.maximum(budget // dims.maximum(step_bytes, 1), 1)
     chunk, start, length = (local_symbol(name + suffix) for name in ("chunk", "start", "length"))
@@ -101,20 +153,8 @@ def _chunked(group: RowGroup, target: Target, suffix: str) -> LoopStep | None:
         return Buffer(Space.WORKSPACE, buffer.dtype, size if is_modest else dims.minimum(size, buffer.size))
 
     buffers = {buffer: smaller(buffer, row) for buffer, row in row_sizes.items()}
-
-    def rebased(view: View) -> View:
-        if view.buffer not in buffers:
-            return view
-        return replace(view, buffer=buffers[view.buffer], offset=view.offset - first * row_sizes[view.buffer])
-
-    def partial(step: Step) -> Step:
-        if isinstance(step, LoopStep):
-            return replace(step, start=start, count=length)
-        factor, views = per_row(row_count(step)), enumerate(step.views)
-        return step.with_views(
-            [v.slice(0, first * factor, rows * factor) if n in step.row_views else v for n, v in views]
-        )
-
-    body, work = map_views(list(map(partial, group.steps)), rebased), dims.total(step.work for step in group.steps)
+    parts = _some_rows(group, buffers, first, rows)
+    body = tuple(replace(step, start=start, count=length) if isinstance(step, LoopStep) else step for step in parts)
+    work = dims.total(step.work for step in group.steps)
     reverse = any(loop.reverse for loop, _ in group.loops)
     return LoopStep(chunk, dims.ceil_divide(count, steps), body, reverse, lets=tuple(lets.items()), work=work)

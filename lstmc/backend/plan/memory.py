@@ -13,8 +13,9 @@ import numpy as np
 from lstmc.backend.plan.kernels import LoopStep, Step, kernels_in
 from lstmc.backend.plan.views import Buffer, Space
 from lstmc.backend.target import ALIGNMENT
-from lstmc.ir.shapes import bounds
+from lstmc.ir.shapes import bounds, dims
 from lstmc.ir.shapes.dims import Dim
+from lstmc.ir.shapes.estimates import STAND_INS
 from lstmc.ir.types import Array
 
 # Bytes between buffers that different threads write. Any nearer, and one core's prefetcher takes the other's lines.
@@ -113,24 +114,33 @@ def _packed(sizes: Mapping[Buffer, int], intervals: Mapping[Buffer, tuple[int, i
 
 
 def _reused(sizes: Mapping[Buffer, Dim], intervals: Mapping[Buffer, tuple[int, int]]) -> list[Slot]:
-    """Symbolic sizes cannot be compared, so each buffer takes a whole free slot, of its own size if there is one."""
-    events = sorted(
-        (time, is_end, number, buffer)
-        for number, buffer in enumerate(sizes)
-        for is_end, time in enumerate(intervals[buffer])
-    )
-    slots: dict[Buffer, Slot] = {}
-    free: dict[Dim, list[Slot]] = defaultdict(list)
-    for _, is_end, _, buffer in events:
-        if is_end:
-            free[slots[buffer].sizes[0]].append(slots[buffer])
-            continue
-        size = sizes[buffer]
-        slot = slots[buffer] = (free[size] or next(filter(None, free.values()), [Slot([size])])).pop()
-        if size not in slot.sizes:
-            slot.sizes.append(size)
-        slot.buffers.append(buffer)
-    return list(dict.fromkeys(slots.values()))
+    """Symbolic sizes cannot be added up to offsets, so each buffer takes a whole slot that is free for all its life.
+
+    Those that may be largest go first, and so share the fewest slots. A slot that has the size already is preferred.
+    """
+    estimates = {size: _with_one_long_axis(size) for size in set(sizes.values())}
+    ordered = sorted(sizes, key=lambda buffer: -estimates[sizes[buffer]])
+    born, dies = np.array([intervals[buffer] for buffer in ordered]).reshape(-1, 2).T
+    slots: list[Slot] = []
+    homes, holders = np.zeros(len(ordered), int), defaultdict[Dim, list[int]](list)
+    for at, buffer in enumerate(ordered):
+        size, is_free = sizes[buffer], np.ones(len(slots) + 1, bool)
+        is_free[homes[:at][(born[:at] <= dies[at]) & (dies[:at] >= born[at])]] = False
+        alike = np.flatnonzero(is_free[holders[size]])
+        homes[at] = home = holders[size][alike[0]] if alike.size else int(is_free.argmax())
+        if home == len(slots):
+            slots.append(Slot([]))
+        if not alike.size:
+            holders[size].append(home)
+            slots[home].sizes.append(size)
+        slots[home].buffers.append(buffer)
+    return slots
+
+
+def _with_one_long_axis(size: Dim) -> int:
+    """Estimate a size for a call in which one symbol is long. Taking all as long would rank B*T with T*T."""
+    short = dict.fromkeys(dims.symbols(size), STAND_INS.batch)
+    return max(dims.evaluate(size, short | {name: STAND_INS.buffer_axis}) for name in short)
 
 
 def most_live_bytes(steps: Sequence[Step]) -> int:

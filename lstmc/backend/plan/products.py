@@ -66,7 +66,9 @@ class ProductPlanner:
     def add(self, block: Block, left: View, right: View, epilogue: Epilogue, origin: str) -> None:
         if 0 in epilogue.writes[0].shape:
             return
-        if len(right.shape) > 2:
+        if len(right.shape) > 2 and right.shape[0] == 1:  # a loop of one step would hide those within it from fusion
+            self.add(block, left.index(0), right.index(0), epilogue.index(0), origin)
+        elif len(right.shape) > 2:
             batch = Block(block, right.shape[0], {right.buffer})
             self.add(batch, left.index(batch.index), right.index(batch.index), epilogue.index(batch.index), origin)
             block.add(batch.as_loop())

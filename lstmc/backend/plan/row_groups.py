@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 from lstmc.backend.plan.footprint import Footprint
 from lstmc.backend.plan.kernels import LoopStep, Scatter, Step, kernels_in
-from lstmc.backend.plan.views import Buffer, View, is_at_most
+from lstmc.backend.plan.views import Buffer, View
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.shapes.estimates import STAND_INS, estimated
@@ -42,8 +42,8 @@ def row_count(step: Step) -> Dim:
     return step.count if isinstance(step, LoopStep) else step.shape[0]
 
 
-def row_groups(steps: Sequence[Step], temporaries: Collection[Buffer], least_bytes: int) -> list[RowGroup]:
-    """Partition the steps, in topological order, fusing the users of each temporary over `least_bytes` if legal."""
+def row_groups(steps: Sequence[Step], temporaries: Collection[Buffer], large: Collection[Buffer]) -> list[RowGroup]:
+    """Partition the steps, in topological order, fusing the users of each `large` temporary where that is legal."""
     groups = _single_steps(steps)
     users: dict[Buffer, set[RowGroup]] = defaultdict(set)
     for group in groups:
@@ -51,9 +51,8 @@ def row_groups(steps: Sequence[Step], temporaries: Collection[Buffer], least_byt
             if view.buffer in temporaries:
                 users[view.buffer].add(group)
     untiled = {buffer for group in groups for buffer in group.untiled}
-    large = (b for b in users if b not in untiled and not is_at_most(b.size * b.dtype.itemsize, least_bytes))
     # A kernel between a forward and a reverse loop can join only one, so the largest buffers go first.
-    for buffer in sorted(large, key=_estimated_bytes, reverse=True):
+    for buffer in sorted((b for b in users if b in large and b not in untiled), key=_estimated_bytes, reverse=True):
         if len(users[buffer]) > 1:
             _fuse(groups, users, users[buffer])
     for buffer, (group, *others) in users.items():

@@ -76,6 +76,31 @@ def test_the_workspace_does_not_grow_with_the_length(options):
     assert sizes[0] == sizes[1] < 100_000
 
 
+def attention_layers(x, counts=(4, 4, 4, 2)):  # the first three are rolled into a loop
+    o = lstmc.ops
+    for seed, count in enumerate(counts):
+        weight = np.random.default_rng(seed).normal(size=(16, 16)).astype("float32") / 8
+        heads = (x @ weight).reshape(*x.shape[:2], count, 16 // count).transpose(0, 2, 1, 3)
+        x = x + (o.softmax(heads @ heads.transpose(0, 1, 3, 2)) @ heads).transpose(0, 2, 1, 3).reshape(x.shape)
+    return x
+
+
+@pytest.mark.parametrize("shape", [("B", "T"), (1, "T"), (2, 1000)], ids=str)
+def test_attention_holds_the_scores_of_one_head_at_a_time(shape):
+    module = lstmc.trace(attention_layers, lstmc.ir.TensorType((*shape, 16)))
+    plan = make_plan(optimize(module, None), replace(host_target(), l2_bytes=2**20))
+    size = native_code(plan).workspace_size([{"T": 1000, "B": 2}[name] for name in plan.module.symbols])
+    assert size < 2.5 * 4 * 1000**2
+
+
+def test_attention_by_heads_is_right():
+    module = lstmc.trace(lambda x: attention_layers(x, [4]), lstmc.ir.TensorType(("B", "T", 16)))
+    model = lstmc.compile(module, threads=2)
+    for shape in [(3, 300, 16), (1, 1, 16), (0, 5, 16)]:
+        x = np.random.default_rng(1).normal(size=shape).astype("float32") / 4
+        np.testing.assert_allclose(model.run({"x": x})["output"], module(x), atol=1e-4)
+
+
 def test_the_plan_is_the_same_length_for_any_number_of_steps():
     counts = [len(list(kernels_in(plan_of(recurrent_layer(steps=steps, batch=1)).steps))) for steps in (10, 10_000)]
     assert counts[0] == counts[1]
