@@ -123,15 +123,16 @@ def test_a_broadcast_to_nothing(session):
     assert run(session(module), {"x": np.ones((2, 1), "float32")})["y"].shape == (2, 0)
 
 
-def test_int8_products_are_exact(session):
-    b = Builder()
-    x = b.input("x", TensorType(("B", 300), "int8"))
-    module = b.module({"y": b.matmul(x, b.constant(np.tile([-128, 127], (300, 1)), "int8"))})
-    inputs = {"x": np.repeat(np.array([[-128], [127]], "int8"), 300, 1)}
+@pytest.mark.parametrize("dtype", ["int8", "int16"])
+def test_integer_products_are_exact(dtype, session):
+    b, ends = Builder(), np.array([np.iinfo(dtype).min, np.iinfo(dtype).max], dtype)
+    x = b.input("x", TensorType(("B", 300), dtype))
+    module = b.module({"y": b.matmul(x, b.constant(np.tile(ends, (300, 1))))})
+    inputs = {"x": np.repeat(ends[:, None], 300, 1)}
     Expected(module, inputs).check(run(session(module), inputs))
 
 
-@pytest.mark.parametrize("precision", ["quantize", "mixed-precision=float16"])
+@pytest.mark.parametrize("precision", ["quantize", "quantize=int16", "mixed-precision=float16"])
 def test_a_compressed_layer_runs_there_and_loads_here(precision, session, tmp_path):
     layer = lstmc.nn.LSTM(64, 64, bidirectional=True)
     params = layer.init()
@@ -175,6 +176,66 @@ def test_checks_and_constraints_fail_there_too(session):
     for flags, length, message in [([1, 0], 2, "a flag is false"), ([1], 1, "T >= 2"), ([1, 1], 3, "must be T")]:
         with pytest.raises(Exception, match=message):
             run(opened, {"x": np.array(flags, bool), "z": np.ones(length, "float32")})
+
+
+def loops_in(path):
+    return [node.op_type for node in onnx.load(path).graph.node if node.op_type in ("Loop", "LSTM", "GRU", "RNN")]
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "gates", "extra"), [("LSTM", 4, ""), ("GRU", 3, ""), ("GRU", 3, ", linear_before_reset=1"), ("RNN", 1, "")]
+)
+def test_a_layer_is_saved_as_its_own_operator(kind, gates, extra, masked, session, tmp_path):
+    text = f"""(float[T, B, 3] x, int32[B] n, float[2, B, 4] h) => (y, last) {{
+        y, last = {kind}<hidden_size=4, direction="bidirectional"{extra}>(x, w, r, b, {"n" * masked}, h)
+    }}"""
+    rows = 4 * gates
+    module = lstmc.load(model_of(text, w=normal(2, rows, 3), r=normal(2, rows, 4), b=normal(2, 2 * rows)))
+    opened = session(module)
+    assert loops_in(tmp_path / "m.onnx") == [kind] * 2
+    for steps, lengths in [(5, [5, 0, 2]), (2, [0]), (0, [0, 0]), (3, []), (0, [])]:
+        inputs = {"x": normal(steps, len(lengths), 3), "n": np.int32(lengths), "h": normal(2, len(lengths), 4)}
+        found = run(opened, inputs)
+        for name, wanted in interpret(module, inputs).items():
+            np.testing.assert_allclose(found[name], wanted, atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize("change", [None, "output", "forget", "peephole", "bias by row", "mask"])
+def test_a_cell_written_by_hand_is_an_lstm_only_if_it_is_exactly_one(change, session, tmp_path):
+    o, weight, bias = lstmc.ops, normal(16, 7), normal(2, 16) if change == "bias by row" else normal(16)
+
+    def layer(x, h, c, keep, w):
+        def step(state, inputs):
+            c, h = state
+            total = bias + o.concatenate([h, inputs[0]], 1) @ w.T
+            g, out, i, f = (total[:, start : start + 4] for start in range(0, 16, 4))
+            f = f + c if change == "peephole" else f
+            new_c = o.tanh(g) * o.sigmoid(i) + c * (o.tanh(f) if change == "forget" else o.sigmoid(f))
+            new_h = o.tanh(new_c) * o.sigmoid(out)
+            if change == "mask":
+                return (o.where(inputs[1], new_c, c), o.where(inputs[1], new_h, h)), o.where(inputs[1], new_h, 0)
+            return (new_c, new_h), new_c if change == "output" else new_h
+
+        return o.scan(step, (c, h), (x, keep))
+
+    state = TensorType((2, 4))
+    module = lstmc.trace(
+        layer, TensorType(("T", 2, 3)), state, state, TensorType(("T", 2, 1), "bool"), TensorType((16, 7))
+    )
+    opened = session(module)
+    assert loops_in(tmp_path / "m.onnx") == ["Loop" if change else "LSTM"]
+    for steps in (0, 6):
+        inputs = {
+            "x": normal(steps, 2, 3),
+            "h": normal(2, 4),
+            "c": -normal(2, 4),
+            "keep": normal(steps, 2, 1) > 0,
+            "w": weight,
+        }
+        found = run(opened, inputs)
+        for name, wanted in interpret(module, inputs).items():
+            np.testing.assert_allclose(found[name], wanted, atol=1e-5, strict=True)
 
 
 def test_a_name_for_two_values_is_refused(tmp_path):

@@ -19,6 +19,7 @@ Rule: TypeAlias = Callable[..., str]  # (writer, node, *operands)
 
 _UINT64 = np.dtype("uint64")
 _ERF_TERMS = 100
+_DEEPEST_IN_FLOAT64 = 2**23  # products of int16, each up to 2**30
 
 
 def ordered(w: Writer, x: str, dtype: DType) -> str:
@@ -193,7 +194,11 @@ def _matmul(w: Writer, node: Node, x: str, y: str) -> str:
     if is_float(node.result.dtype):
         return w.rounded(w("MatMul", x, y), node.result.dtype)
     if node.operands[0].dtype == INT16:
-        return w.cast(w.cast(w("MatMul", x, y), INT32), INT64)
+        # Runtimes have a fast kernel for float64, which holds these sums exactly, and none for int64.
+        is_exact = isinstance(depth := node.operands[0].shape[-1], int) and depth <= _DEEPEST_IN_FLOAT64
+        sums = w.cast(w("MatMul", w.cast(x, FLOAT64), w.cast(y, FLOAT64)), INT64) if is_exact else w("MatMul", x, y)
+        # Without the mask, ONNX Runtime would merge the casts into one that does not wrap.
+        return w.rounded(w("BitwiseAnd", sums, w.constant(2**32 - 1)), INT32)
     # With a signed operand, ONNX Runtime saturates its sums on some CPUs.
     unsigned, zero = [w.cast(w("Add", v, w.constant(128)), "uint8") for v in (x, y)], w.constant(128, "uint8")
     return w.cast(w("MatMulInteger", *unsigned, zero, zero), INT64)

@@ -12,8 +12,10 @@ from lstmc.errors import Error
 from lstmc.ir import ops
 from lstmc.ir.graph import Function, Graph, Node, carry_through
 from lstmc.ir.onnx.arithmetic import ARITHMETIC
+from lstmc.ir.onnx.layers import find_layer, weights_function
 from lstmc.ir.onnx.metadata import store_module
 from lstmc.ir.onnx.movement import MOVEMENT, after, require_sizes
+from lstmc.ir.onnx.recurrent import write_layer
 from lstmc.ir.onnx.writer import Tables, Writer, element_code, held
 from lstmc.ir.ops.control import split_scan_inputs
 from lstmc.ir.shapes import dims
@@ -88,6 +90,13 @@ def _written(w: Writer, function: Function, arguments: Sequence[str]) -> list[st
         if node.results and not node.can_fail and all(0 in x.shape for x in node.results):
             # ONNX Runtime's optimiser drops an Expand from one element to none.
             return [w.full(x.shape, 0, x.dtype) for x in node.results]
+        if node.body and node.op is ops.SCAN and (layer := find_layer(node, node.body)):
+            weights, names = (
+                weights_function(layer, node, node.body),
+                dict(zip(node.body.params, operands, strict=True)),
+            )
+            names |= zip(weights.results, _written(w, weights, operands[: len(weights.params)]), strict=True)
+            return write_layer(w, layer, node, node.body, names)
         if node.body and node.op in ops.LOOPS:
             return _loop(w, node, node.body, operands)
         if node.body and node.op in (ops.CALL, ops.FUSED, ops.CHECKPOINT):
