@@ -56,6 +56,11 @@ def test_interpolation_of_long_signals(mode):
     assert_same(resizing("T", settings, [0.3, 1.2, 14]), [4, 30, 9000], atol=1e-5)
 
 
+def test_a_long_hop_shrinks_a_symbolic_length():
+    settings = ['mode="linear"', nearest("asymmetric", "floor")]
+    assert_same(resizing("T", settings, [1 / 300, 1 / 512, 3 / 1000]), [512, 599, 600, 1000, 42600], atol=1e-5)
+
+
 def test_a_fifth_takes_every_fifth_element(backend):
     model = lstmc.compile(resizing(30, [nearest("asymmetric", "floor")], [0.2]), backend=backend)
     assert model.run({"x": [list(range(30))]})["y0"].tolist() == [[0, 5, 10, 15, 20, 25]]

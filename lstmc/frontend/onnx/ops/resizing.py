@@ -25,6 +25,7 @@ Coordinates = Literal["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel"
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 
 _TIE = 1e-6  # a position this near to a half counts as one
+_SMALLER_TERM = 256  # a scale is read as p/q only if p or q is at most this
 
 # With a whole scale these only repeat each element, which needs no indices and can be streamed.
 _REPEATING = {("asymmetric", "floor"), ("half_pixel", "round_prefer_floor"), ("half_pixel", "round_prefer_ceil")}
@@ -96,7 +97,8 @@ def resize(
 
 def _scaled(b: OnnxBuilder, length: Dim, factor: float) -> Dim:
     """The floor of the product, after that is rounded to float32."""
-    ratio = Fraction(factor).limit_denominator(256)
+    exact = Fraction(factor)
+    ratio = exact.limit_denominator(_SMALLER_TERM) if exact >= 1 else 1 / (1 / exact).limit_denominator(_SMALLER_TERM)
     if ratio == factor:
         return length * ratio.numerator // ratio.denominator
     # The float32 nearest to p/q acts as p/q if it is not so far below that a whole product is rounded down, and
