@@ -77,7 +77,7 @@ _compiling_options = _together(
     click.option("--skip", metavar="A,B", help="Leave these passes out of the pipeline."),
     click.option("--pipeline", metavar="A,B", help="Run only these passes, and those that native code needs."),
     click.option(
-        "--plugin", "plugins", type=PATH, metavar="FILE.py", multiple=True, help="Run a file that adds passes."
+        "--plugin", "plugins", type=PATH, metavar="FILE.py", multiple=True, help="Run a file that adds passes or layers."
     ),
 )
 _source_options = _together(
