@@ -66,7 +66,7 @@ class Layer:
 
 def supplying(name: str) -> str:
     """Say how to give lstmc the code of a layer or an activation."""
-    return f"write it as a function over lstmc.ops, and pass layers={{{name!r}: function}}, or LAYERS in a --plugin"
+    return f"write it as a function of lstmc.ops; pass layers={{{name!r}: function}} to load, or LAYERS in a --plugin"
 
 
 def function_name(activation: object) -> str:
