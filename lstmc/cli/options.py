@@ -77,7 +77,12 @@ _compiling_options = _together(
     click.option("--skip", metavar="A,B", help="Leave these passes out of the pipeline."),
     click.option("--pipeline", metavar="A,B", help="Run only these passes, and those that native code needs."),
     click.option(
-        "--plugin", "plugins", type=PATH, metavar="FILE.py", multiple=True, help="Run a file that adds passes or layers."
+        "--plugin",
+        "plugins",
+        type=PATH,
+        metavar="FILE.py",
+        multiple=True,
+        help="Run a file that adds passes or layers.",
     ),
 )
 _source_options = _together(
@@ -122,6 +127,7 @@ def _gathering(class_name: str, command: Callable[..., Any]) -> Callable[..., An
         if options["as_json"] and options["plugins"]:
             output.reserve_output_for_json()
         kind = getattr(lstmc.cli.source, class_name)
-        return command(kind(**{x.name: options.pop(x.name) for x in dataclasses.fields(kind)}), **options)
+        names = [x.name for x in dataclasses.fields(kind) if not x.kw_only]
+        return command(kind(**{name: options.pop(name) for name in names}), **options)
 
     return gathered

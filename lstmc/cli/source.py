@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
@@ -31,7 +31,7 @@ from lstmc.passes.specialize import specialize
 from lstmc.passes.streaming import Block
 from lstmc.runtime.carry import checked_carry
 from lstmc.runtime.model import Model
-from lstmc.support.files import WEIGHTS_SUFFIXES
+from lstmc.support.files import KERAS_SUFFIXES, WEIGHTS_SUFFIXES
 from lstmc.workbench.recordings import as_recording
 from lstmc.workbench.verify.random_inputs import random_inputs
 
@@ -51,6 +51,7 @@ class Compiling:
     skip: str | None
     pipeline: str | None
     plugins: Sequence[Path]
+    layers: dict[str, Any] = field(default_factory=dict, kw_only=True)  # the plugins' `LAYERS`, once they have run
 
     @property
     def options(self) -> Options:
@@ -72,8 +73,8 @@ class Compiling:
 
     def run_plugins(self) -> None:
         for plugin in self.plugins:
-            run_plugin(plugin)
-        if self.plugins and not self.passes and not self.pipeline:
+            self.layers.update(run_plugin(plugin))
+        if self.plugins and not self.layers and not self.passes and not self.pipeline:
             output.warn("a plugin's passes run only if --passes names them")
         with_passes(self.options, None)  # so that every command refuses a wrong --skip or --pipeline
 
@@ -147,6 +148,8 @@ class Source(Compiling):
             shapes=shapes,
             trainable=self.trainable,
             max_steps=self.max_steps,
+            # The same plugins may serve a `.lir` file that was made from the Keras file.
+            layers=self.layers if self.path and self.path.suffix.lower() in KERAS_SUFFIXES else None,
         )
         if self.grad and self.precision == INT8_PRECISION:
             raise Error("a quantised product has no gradient; leave out --grad or --precision int8")

@@ -32,6 +32,7 @@ def load(
     trainable: Iterable[str] = (),
     max_steps: int | None = None,
     signature: str | None = None,
+    layers: Mapping[str, Callable[..., Any]] | None = None,
 ) -> Module:
     """Read an ONNX, Keras, TFLite, `.nam`, RTNeural, GuitarML, `.lir` or weights file, or an `onnx.ModelProto`.
 
@@ -40,6 +41,7 @@ def load(
     trainable: ONNX initializers to turn into inputs.
     max_steps: the bound for ONNX and TFLite loops that show none. A call that would pass it fails.
     signature: the signature of a TFLite file to read. Inputs and outputs then have its names, and not the tensors'.
+    layers: functions over `lstmc.ops` for a Keras file's own code, by the name of a layer, a class or an activation.
     """
     max_steps = checked_steps(max_steps)
     for option, given in (("constants", constants), ("shapes", shapes)):
@@ -49,6 +51,12 @@ def load(
         raise Error(f"trainable must list the names of initializers, but it is {trainable!r}")
     trainable = (trainable,) if isinstance(trainable, str) else tuple(trainable)
     path = Path(source) if isinstance(source, str | os.PathLike) else None
+    if layers is not None and not (
+        isinstance(layers, Mapping) and all(isinstance(name, str) and callable(f) for name, f in layers.items())
+    ):
+        raise Error(f"layers must be a dict from names to functions, but it is {layers!r}")
+    if layers and not (path and path.suffix.lower() in KERAS_SUFFIXES):
+        raise Error("layers stands in for the code of a Keras file, but this source is not one; leave it out")
     if signature is not None and not (isinstance(signature, str) and path and path.suffix.lower() in TFLITE_SUFFIXES):
         raise Error(f"signature is {signature!r}, but must name a signature of a TFLite file; else leave it out")
 
@@ -66,7 +74,7 @@ def load(
             "for a Python function use lstmc.jit or lstmc.trace"
         )
     with COMPILER_LOCK:
-        module = _read(path, shapes or {}, signature, max_steps) if path else source
+        module = _read(path, shapes or {}, layers or {}, signature, max_steps) if path else source
     return (
         in_both_forms(module, partial(specialize, constants=constants, shapes=shapes))
         if constants or shapes
@@ -109,7 +117,13 @@ def growing_shapes(load_with: Callable[[Shapes], Module], shapes: Shapes, along:
     }
 
 
-def _read(path: Path, shapes: Mapping[str, Any], signature: str | None, max_steps: int | None) -> Module:
+def _read(
+    path: Path,
+    shapes: Mapping[str, Any],
+    layers: Mapping[str, Callable[..., Any]],
+    signature: str | None,
+    max_steps: int | None,
+) -> Module:
     suffix = path.suffix.lower()
     if suffix == ".lir":
         from lstmc.ir import reading
@@ -118,7 +132,7 @@ def _read(path: Path, shapes: Mapping[str, Any], signature: str | None, max_step
     if suffix in KERAS_SUFFIXES:
         from lstmc.frontend.keras import import_keras
 
-        return import_keras(path, shapes)
+        return import_keras(path, shapes, layers)
     if suffix in TFLITE_SUFFIXES:
         from lstmc.frontend.tflite import import_tflite
 

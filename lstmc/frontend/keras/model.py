@@ -7,7 +7,6 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any
 
 from lstmc.errors import Error, suggestion
@@ -41,7 +40,7 @@ _MASKS_UNRECORDED = (3, 16)
 _CONSTANT = "_CONSTANT_VALUE"
 
 
-def import_keras(path: Path, shapes: Mapping[str, Any], functions: Functions = MappingProxyType({})) -> Module:
+def import_keras(path: Path, shapes: Mapping[str, Any], functions: Functions) -> Module:
     """An input that `shapes` gives another batch size or length than the file's gets a symbol there."""
     content = read_bytes(path, "a Keras model")
     with within(f"'{path}'"):
