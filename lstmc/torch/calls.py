@@ -32,6 +32,7 @@ from lstmc.torch.assumptions import Answers, Assumer
 from lstmc.torch.autograd import in_pytorch
 from lstmc.torch.changes import Changes, StoredNumber, WatchedInt
 from lstmc.torch.courses import Axis, Course, Recorder
+from lstmc.torch.packed import packed_results, padded_arguments, run_packed
 
 # What every module has, and the lists that the recurrent layers derive from their parameters.
 BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"} | {
@@ -123,7 +124,8 @@ class Call:
         self._members = list(module.modules())  # a compiled one among them has hooks of its own
         self.module, self.modules = module, list(map(_original, self._members))
         self.arguments: Any = tuple(args), kwargs
-        self.leaves, self._structure = _flattened((*self.arguments, self._state()))
+        padded, self._packed = padded_arguments(self.arguments)
+        self.leaves, self._structure = _flattened((*padded, self._state()))
         self.tensors: list[Tensor] = [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
         self.argument_leaves = self.leaves[: self._structure.num_leaves - self._structure.child(2).num_leaves]
         self.argument_count = sum(map(_is_tensor_argument, self.argument_leaves))
@@ -296,7 +298,7 @@ class Call:
             with in_pytorch(), contextlib.ExitStack() as stack:
                 for mode in modes:
                     stack.enter_context(mode)
-                result = self.function(*args, **kwargs)
+                result = run_packed(self.function, args, kwargs) if self._packed else self.function(*args, **kwargs)
             after = _entries(state := self._state(), args, kwargs)
             return result, {place: x for place, x in after if not _is_same(x, before.get(place))}, state
         finally:
@@ -308,7 +310,7 @@ class Call:
         """Assign what `forward` would have, and give what it would have returned."""
         result, assigned, _ = layout.filled(outputs)
         self._assign(assigned)
-        return result
+        return packed_results(result, self._packed) if self._packed else result
 
     def _assign(self, assigned: Mapping[Any, Any]) -> None:
         for (index, table, name), value in assigned.items():

@@ -21,8 +21,8 @@ _NOT_HELD = (
     "keep layers in torch.nn.ModuleList, and parameters in attributes"
 )
 _PACKED = (
-    "a packed sequence has a size that the data decides, so it may only go from pack_padded_sequence through recurrent "
-    "layers to pad_packed_sequence, all within forward; pass, return and compute with padded tensors and their lengths"
+    "a packed sequence has a size that the data decides, so it may only go through recurrent layers, and be "
+    "returned only if it came as an argument; compute with padded tensors and their lengths"
 )
 
 # PyTorch finds the shapes of its own recurrent operators by unrolling them, which is slow and fixes the length.

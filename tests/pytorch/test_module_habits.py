@@ -179,7 +179,7 @@ def test_samples_follow_their_distributions():
 
 
 def tagger(self, x, lengths):
-    y, (h, _) = self.rnn(rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False))
+    y, (h, _) = self.rnn(rnn.pack_padded_sequence(x, lengths.tolist(), batch_first=True, enforce_sorted=False))
     return *rnn.pad_packed_sequence(y, True, -1.0, x.shape[1] if self.pads else None), h
 
 
@@ -188,6 +188,16 @@ def test_packed_sequences_within_forward():
     fast = lstmc.torch.compile(module, (torch.randn(3, 5, 2), torch.tensor([5, 2, 3])))
     for lengths in ([1, 6, 3, 3], [2, 1, 4, 3]):
         assert_same(fast, module, x, torch.tensor(lengths))
+
+
+def test_packed_sequences_as_arguments_and_results():
+    def packed(lengths, **options):
+        return rnn.pack_padded_sequence(torch.randn(7, len(lengths), 2), lengths, **options)
+
+    module = nn.GRU(2, 3)
+    fast = lstmc.torch.compile(module, packed([5, 2]))
+    for x in (packed([5, 3, 3]), packed([2, 7, 2, 4], enforce_sorted=False)):
+        assert_same(fast, module, x)
 
 
 def test_padding_is_cut_off_where_pytorch_cuts_it():
