@@ -13,6 +13,7 @@ from lstmc.support.lazy import imported
 
 # What makes each kind of object again. A kind keeps the arguments that it has had in a release.
 _MAKERS = {
+    "accelerated": "torch.accelerated.unpickle",
     "constraint": "ir.sizes.Constraint",
     "dim": "ir.shapes.dims.SymbolicDim",
     "dim application": "ir.shapes.dims.Application",

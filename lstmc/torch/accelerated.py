@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from lstmc import pickles
 from lstmc.errors import Error
 from lstmc.torch.autograd import hidden_from_dynamo, is_being_transformed
 from lstmc.torch.budget import Budget, NoGain, Race, race
@@ -284,7 +285,7 @@ def _reduced(module: torch.nn.Module, protocol: int) -> Any:
         return reduced
     parts = {part.name: part.settings for part in _parts(module) if part.previous is None}
     state = {name: value for name, value in reduced[2].items() if name not in (*parts, "__reduce_ex__")}
-    return unpickle, (type(module), parts), state
+    return pickles.restore, ("accelerated", type(module), parts), state
 
 
 def unpickle(kind: Any, settings: dict[str, Any]) -> torch.nn.Module:

@@ -152,7 +152,7 @@ def neuralforecast_lstm():
 
 @model
 def neuralforecast_dilated():
-    return neuralforecast("DilatedRNN", cell_type="ResLSTM"), squared(windows())
+    return neuralforecast("DilatedRNN"), squared(windows())
 
 
 def recurrent_ppo():
