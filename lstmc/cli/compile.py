@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -48,6 +49,8 @@ def compile(
     with output.progress("Compiling"):
         from lstmc.compiler.export import export as write
 
+        if pool and source.loaded.stateful:
+            source = replace(source, stateful=True, plugins=())
         export = write(
             source.optimized(),
             destination,
@@ -59,6 +62,8 @@ def compile(
             pool=pool,
             cmake=cmake,
         )
+    if source.loaded.stateful:
+        output.warn("each call starts this model's variables afresh; to keep them between calls, add --stateful")
     if as_json:
         output.print_json(export)
     else:

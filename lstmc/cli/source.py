@@ -16,12 +16,13 @@ from lstmc.cli import output
 from lstmc.cli.input_files import read_inputs, read_samples
 from lstmc.cli.literals import parse_constant, parse_shape
 from lstmc.cli.plugins import run_plugin
-from lstmc.compiler.loading import growing_shapes, load_block
+from lstmc.compiler.loading import growing_shapes, load_block, with_variables
 from lstmc.compiler.options import Options
 from lstmc.compiler.pipeline import with_passes
 from lstmc.errors import Error
 from lstmc.frontend.weights.checkpoints import module_from_weights
 from lstmc.ir import Module
+from lstmc.ir.module import Stateful
 from lstmc.ir.reading import load_piped
 from lstmc.ir.shapes import dims
 from lstmc.ir.types import Array
@@ -86,6 +87,8 @@ class Source(Compiling):
     shapes: Mapping[str, str]
     given_carry: Mapping[str, str]
     along: str | None
+    stateful: bool
+    signature: str | None
     max_steps: int | None
     trainable: Sequence[str]
     grad: bool
@@ -108,20 +111,26 @@ class Source(Compiling):
     def is_plain(self) -> bool:
         """Whether no option changes what is loaded."""
         changes = (self.constants, self.shapes, self.given_carry, self.trainable, self.grad, self.passes, self.plugins)
-        return not any(changes) and not self._given("along", *_LAYER_OPTIONS, *_WORKLOAD_OPTIONS)
+        return not any(changes) and not self._given(
+            "along", "stateful", "signature", *_LAYER_OPTIONS, *_WORKLOAD_OPTIONS
+        )
 
     @cached_property
     def loaded(self) -> Module:
         """The module before `--passes`. With `--stream`, it is that of one block of a sequence that goes on."""
         if not self.block:
-            return self._load(self._shapes)
+            return self._unblocked.module
         block = self.block.whole_strides or self.block
         return specialize(block.module, constants={block.pacing.end: False} if block.pacing.end else {})
 
     @property
     def carry(self) -> Mapping[str, str]:
-        """`--carry`, and the state that `--stream` derives."""
-        return (self.block.whole_strides or self.block).carry if self.block else self.given_carry
+        """`--carry`, the variables of `--stateful`, and the state that `--stream` derives."""
+        return (self.block.whole_strides or self.block).carry if self.block else self._unblocked.carry
+
+    @cached_property
+    def _unblocked(self) -> Stateful:
+        return with_variables(self._load(self._shapes), self.given_carry, required=self.stateful)
 
     @cached_property
     def block(self) -> Block | None:
@@ -148,6 +157,7 @@ class Source(Compiling):
             shapes=shapes,
             trainable=self.trainable,
             max_steps=self.max_steps,
+            signature=self.signature,
             # The same plugins may serve a `.lir` file that was made from the Keras file.
             layers=self.layers if self.path and self.path.suffix.lower() in KERAS_SUFFIXES else None,
         )

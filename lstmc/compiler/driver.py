@@ -22,6 +22,7 @@ from lstmc.ir import Module
 from lstmc.ir.calling.outline import Outline
 from lstmc.ir.calling.pacing import Pacing
 from lstmc.ir.calling.signature import Signature
+from lstmc.ir.module import in_both_forms
 from lstmc.ir.types import Array
 from lstmc.passes import run
 from lstmc.passes.bounded import bounded
@@ -59,7 +60,7 @@ class Compiler:
         """Loads a source with the `settings` of `lstmc.load`, and runs those of `passes` that come first."""
         leading, placed = split(passes)
         options, module = pipeline.with_passes(options, placed or None), loading.load(source, **settings)
-        return cls(module if passes is None else run(module, leading), options)
+        return cls(module if passes is None else in_both_forms(module, lambda form: run(form, leading)), options)
 
     @staticmethod
     def has_key(options: Options) -> bool:
@@ -73,7 +74,8 @@ class Compiler:
 
     def entry(self) -> Entry:
         """The executable for single calls, with all that the cache keeps beside it."""
-        return Entry(self.executable(Variant()), self.module, self.carry, self.pacing, watched_outputs(self.module))
+        watched, has_variables = watched_outputs(self.module), bool(self.module.stateful)
+        return Entry(self.executable(Variant()), self.module, self.carry, self.pacing, watched, has_variables)
 
     def executable(self, variant: Variant) -> Executable:
         options = self.options
@@ -93,9 +95,16 @@ class Compiler:
         block = self._block(along, carry)
         return Compiler(block.module, self.options, block.carry, block.pacing)
 
+    def stateful(self) -> Compiler:
+        module, carry = loading.with_variables(self.module, {}, required=True)
+        return Compiler(module, self.options, carry)
+
     def export(self, path: Any, carry: Mapping[str, str], along: str | None, **settings: Any) -> Export:
+        stateful = settings.pop("stateful", False) or (settings["pool"] and self.module.stateful)
         if along is None:
-            return export.export(self.optimized, path, self.options, carry=carry, **settings)
+            module, carry = loading.with_variables(self.module, carry, required=bool(stateful))
+            optimized = (self if module is self.module else Compiler(module, self.options)).optimized
+            return export.export(optimized, path, self.options, carry=carry, **settings)
         block = self._block(along, carry).map(lambda module: Compiler(module, self.options).optimized)
         return export.export(block, path, self.options, **settings)
 

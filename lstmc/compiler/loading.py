@@ -11,7 +11,7 @@ from typing import Any
 
 from lstmc.errors import Error
 from lstmc.ir import Module
-from lstmc.ir.module import in_both_forms
+from lstmc.ir.module import Stateful, in_both_forms
 from lstmc.ir.shapes import dims
 from lstmc.passes.specialize import specialize
 from lstmc.passes.streaming import Block, derive_stream
@@ -80,6 +80,15 @@ def load(
         if constants or shapes
         else module
     )
+
+
+def with_variables(module: Module, carry: Mapping[str, str], *, required: bool) -> Stateful:
+    """Returns a module with all that it carries. That takes in its variables if `required`, or beside other state."""
+    if module.stateful and (required or carry):
+        return Stateful(module.stateful.module, {**module.stateful.carry, **carry})
+    if required:
+        raise Error("stateful carries a TFLite model's variables, but this model has none; use carry, or leave it out")
+    return Stateful(module, carry)
 
 
 def load_block(load_with: Callable[[Shapes], Module], shapes: Shapes, along: str, carry: Mapping[str, str]) -> Block:

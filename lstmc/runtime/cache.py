@@ -30,6 +30,7 @@ class Entry(NamedTuple):
     carry: all the state that the model was made to carry, if it is that of one block.
     pacing: how such a model takes time.
     watched: the outputs whose feeding back needs another executable; see `passes.carried`.
+    has_variables: whether the source has a stateful form.
     key: it also covers the other files that the source named, so that the keys of variants can follow from it.
     """
 
@@ -38,6 +39,7 @@ class Entry(NamedTuple):
     carry: Mapping[str, str] | None = None
     pacing: Pacing | None = None
     watched: frozenset[str] = frozenset()
+    has_variables: bool = False
     key: str | None = None
 
 
