@@ -1,97 +1,42 @@
 """lstmc as an `onnx.backend.base.Backend`, so that ONNX's test suite and other tools can run it.
 
-Keyword arguments go to `lstmc.compile`. Where a shape or a condition depends on an input, compilation waits for
-a run, binds that input as a constant, and is repeated when its value changes.
+Keyword arguments go to `lstmc.compile`.
 """
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import onnx
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
 from lstmc.compiler.compilation import compile
 from lstmc.errors import Error
 from lstmc.frontend.onnx import unsupported
-from lstmc.frontend.onnx.builder import NotStatic
 from lstmc.frontend.onnx.reading import ELEMENT_CODES
 from lstmc.ir.calling.signature import name_list, to_numpy
 from lstmc.ir.types import as_dtype
-from lstmc.runtime.model import Model
 from lstmc.support.arguments import explained_methods
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
-_MODELS_KEPT = 16
-
-_Pairs = tuple[tuple[str, Any], ...]
-
 
 class _Prepared(BackendRep):
     def __init__(self, model: onnx.ModelProto, options: Mapping[str, Any]) -> None:
-        self._proto = onnx.ModelProto()
-        self._proto.CopyFrom(model)
-        self._options = dict(options)
-        weights = {tensor.name for tensor in model.graph.initializer}
-        bound = weights.union(options.get("constants") or ())
+        bound = {tensor.name for tensor in model.graph.initializer}.union(options.get("constants") or ())
         self._names = [value.name for value in model.graph.input if value.name not in bound]
-        self._optional = [x.name for x in model.graph.input if x.type.HasField("optional_type") and x.name not in bound]
-        self._outputs = namedtupledict("Outputs", [value.name for value in model.graph.output])
-        self._constants: list[str] = []
-        self._shapes: list[str] = []
-        self._compiled = functools.lru_cache(_MODELS_KEPT)(self._compile)
-        try:
-            self._compiled((), (), ())
-        except NotStatic as unsettled:
-            self._settle(unsettled)
+        self._output_names = [value.name for value in model.graph.output]
+        self._outputs = namedtupledict("Outputs", self._output_names)
+        self._model = compile(model, **options)
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """`inputs` is a list in the model's order, a dict by name, or one array. Outputs index by name too."""
         if kwargs:
             raise Error(f"run takes no options, but is given {name_list(list(kwargs))}; pass them to prepare")
-        given = _by_name(self._names, inputs)
-        absent = tuple(name for name in self._optional if given[name] is None)
-        given = {name: x for name, x in given.items() if name not in absent}
-        while True:
-            settled = [name for name in (*self._constants, *self._shapes) if name in given]
-            arrays = {name: to_numpy(given[name], f"input {name!r}") for name in settled}
-            constants = tuple((name, _frozen(x)) for name, x in arrays.items() if name in self._constants)
-            shapes = tuple((name, x.shape) for name, x in arrays.items() if name in self._shapes)
-            try:
-                model = self._compiled(constants, shapes, absent)
-            except NotStatic as unsettled:
-                # A larger input is data, and to bind it would be to compile for every call.
-                if any(to_numpy(given[name], f"input {name!r}").ndim > 1 for name in unsettled.constants):
-                    raise
-                self._settle(unsettled)
-            else:
-                outputs = model.run({name: x for name, x in given.items() if name not in self._constants})
-                return self._outputs(*(outputs[value.name] for value in self._proto.graph.output))
-
-    def _settle(self, unsettled: NotStatic) -> None:
-        constants = [name for name in unsettled.constants if name not in self._constants]
-        shapes = [name for name in unsettled.shapes if name not in self._shapes]
-        if not constants and not shapes:
-            raise unsettled
-        self._constants += constants
-        self._shapes += shapes
-
-    def _compile(self, constants: _Pairs, shapes: _Pairs, absent: tuple[str, ...]) -> Model:
-        arrays = {name: np.frombuffer(content, dtype).reshape(shape) for name, (content, dtype, shape) in constants}
-        options = dict(self._options)
-        options["constants"] = {**(options.get("constants") or {}), **arrays, **dict.fromkeys(absent)}
-        options["shapes"] = {**(options.get("shapes") or {}), **dict(shapes)}
-        return compile(self._proto, **options)
-
-
-def _frozen(array: Any) -> tuple[Any, ...]:
-    dtype = as_dtype(array.dtype)
-    return array.astype(dtype).tobytes(), dtype, array.shape
+        outputs = self._model.run(_by_name(self._names, inputs))
+        return self._outputs(*(outputs[name] for name in self._output_names))
 
 
 def _by_name(names: Sequence[str], inputs: Any) -> Mapping[str, Any]:

@@ -6,21 +6,27 @@ import os
 import pickle
 import weakref
 from collections.abc import Callable, Hashable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from lstmc.compiler.onnx_source import OnnxSource
 from lstmc.compiler.options import Options
-from lstmc.errors import Error
+from lstmc.compiler.specializing import Settings, Specializer
+from lstmc.errors import Error, NotStatic
 from lstmc.ir.calling.signature import to_numpy
 from lstmc.pickles import restore
 from lstmc.runtime import cache
 from lstmc.runtime.executable import Executable, Variant
 from lstmc.runtime.executor import within_memory
 from lstmc.runtime.model import Model
+from lstmc.runtime.native import thread_count
+from lstmc.runtime.program import CompilerInterface, Program
 from lstmc.support import disk_cache
 from lstmc.support.arguments import explained
 from lstmc.support.concurrency import COMPILER_LOCK
 from lstmc.support.files import file_digest
+from lstmc.support.limits import checked_steps
 
 if TYPE_CHECKING:
     from lstmc.compiler.driver import Compiler
@@ -47,7 +53,7 @@ def compile(
 ) -> Model:
     """Compile a Module, a path or an `onnx.ModelProto`.
 
-    constants, shapes, max_steps: as for `lstmc.load`.
+    constants, shapes, max_steps: as for `lstmc.load`. Where an ONNX model needs one, each call supplies it.
     precision: "float16", "bfloat16", "float32", "float64", or "int16" or "int8" for the matrix products alone.
         None keeps the model's own.
     accumulate: with a narrow precision, that same type, to make the results of products narrow too.
@@ -74,6 +80,9 @@ def compile(
         # No key can stand for a pass's code. So those that come first always run, and their result is the source.
         compiler = _compiler_class().loaded(source, options, passes, **settings)
         source, options, settings = compiler.module, compiler.options, {}
+    is_path = isinstance(source, str | os.PathLike)
+    if type(source).__name__ == "ModelProto" or (is_path and Path(source).suffix.lower() == ".onnx"):
+        return Model(OnnxProgram(OnnxSource.of(source), Settings(constants, shapes, checked_steps(max_steps)), options))
     key, folder, files = _key(source, settings, options)
     return Model(
         Compilation(lambda: _compiler_class().loaded(source, options, **settings), options, key, folder, files)
@@ -100,12 +109,16 @@ def _key(source: Any, settings: Mapping[str, Any], options: Options) -> tuple[st
         return None, folder, files
     if options.pipeline and not _compiler_class().has_key(options):
         return None, folder, files
-    if isinstance(source, str | os.PathLike):
+    if isinstance(source, OnnxSource):
+        if source.digest is None:
+            return None, folder, files
+        folder, source = source.path.parent if source.path else folder, source.description
+    elif isinstance(source, str | os.PathLike):
         path = Path(source)
         folder, files = path.parent, {path: file_digest(path)}
         # The files that a link's model names may lie beside its target.
         source = path.name, files[path], os.path.islink(path) and os.path.realpath(path)
-    elif type(source).__name__ not in ("Module", "ModelProto"):
+    elif type(source).__name__ != "Module":
         return None, folder, files
     if (constants := settings.get("constants")) is not None:
         try:
@@ -179,19 +192,58 @@ class Compilation:
         return self._entry.key and cache.key_of((self._entry.key, repr(name)), self.options.threads)
 
     def pickled(self, model: Model) -> tuple[Any, ...]:
-        # Native code suits one CPU, so only the source travels. It is nested so that a hit need not read it.
-        _by_identity[self.identity] = model
-        try:
-            return restore, (
-                "model",
-                self.identity,
-                pickle.dumps((self.compiler.module, self.options, self.carry, self.pacing)),
-            )
-        except (pickle.PicklingError, AttributeError) as error:
-            raise Error(f"a placed pass must be a name, or a function at the top of a module: {error}") from None
+        return _pickled(model, self.identity, (self.compiler.module, self.options, self.carry, self.pacing))
 
     def __str__(self) -> str:
         return f"on {self.options.backend}"
+
+
+class OnnxProgram:
+    """The `Program` of an ONNX model. Single calls go to a `Specializer`, and all else to its general program."""
+
+    carry = pacing = None
+
+    def __init__(self, source: OnnxSource, settings: Settings, options: Options) -> None:
+        self.options, self.identity = options, os.urandom(16)
+        self.specializer = Specializer(source, settings, partial(_compiled, options), thread_count(options.threads))
+
+    @property
+    def compiler(self) -> CompilerInterface:
+        return self.specializer.general.compiler
+
+    def executable(self, variant: Variant) -> Executable:
+        return self.specializer if variant == Variant() else self.specializer.general.executable(variant)
+
+    def for_blocks(self, along: str, carry: Mapping[str, str]) -> Program:
+        return self.specializer.general.for_blocks(along, carry)
+
+    def pickled(self, model: Model) -> tuple[Any, ...]:
+        """The ONNX model travels, so that the copy can specialise too, unless it needs files that would stay behind."""
+        if self.specializer.declaration.has_external_data:
+            return self.specializer.general.pickled(model)
+        content = self.specializer.source.content
+        content = content if isinstance(content, bytes) else content.SerializeToString()
+        return _pickled(model, self.identity, (content, self.options, *self.specializer.settings))
+
+    def __str__(self) -> str:
+        return f"on {self.options.backend}"
+
+
+def _compiled(options: Options, source: OnnxSource, settings: Settings) -> Compilation:
+    """The disk cache also keeps what the reader asked for, so that a later process finds its way without it."""
+    key, folder, _ = _key(source, settings._asdict(), options)
+    refusal_key = key and disk_cache.key_of("refusal", key)
+
+    def read() -> Compiler:
+        if parts := disk_cache.read(refusal_key):
+            raise pickle.loads(parts[0])
+        try:
+            return _compiler_class().loaded(source.load(**settings._asdict()), options)
+        except NotStatic as refusal:
+            disk_cache.write(refusal_key, [pickle.dumps(refusal)])
+            raise
+
+    return Compilation(read, options, key, folder)
 
 
 # A worker is sent the same model with every task, and drops it in between. Holding the latest few lets it
@@ -201,12 +253,26 @@ _MODELS_KEPT = 16
 _latest_unpickled: dict[bytes, Model] = {}  # the least recently used comes first
 
 
+def _pickled(model: Model, identity: bytes, source: tuple[Any, ...]) -> tuple[Any, ...]:
+    # Native code suits one CPU, so only the source travels. It is nested so that a hit need not read it.
+    _by_identity[identity] = model
+    try:
+        return restore, ("model", identity, pickle.dumps(source))
+    except (pickle.PicklingError, AttributeError) as error:
+        raise Error(f"a placed pass must be a name, or a function at the top of a module: {error}") from None
+
+
+def _program(source: Module | bytes, options: Options, *rest: Any) -> Compilation | OnnxProgram:
+    if isinstance(source, bytes):
+        return OnnxProgram(OnnxSource.of(source), Settings(*rest), options)
+    return Compilation(lambda: _compiler_class()(source, options, *rest), options)
+
+
 def unpickle(identity: bytes, source: bytes) -> Model:
     with COMPILER_LOCK:
         model = _by_identity.get(identity)
         if model is None:
-            module, options, *of_a_block = pickle.loads(source)
-            program = Compilation(lambda: _compiler_class()(module, options, *of_a_block), options)
+            program = _program(*pickle.loads(source))
             program.identity = identity
             model = _by_identity[identity] = _latest_unpickled[identity] = Model(program)
         elif identity in _latest_unpickled:  # one that was compiled here lives only as long as its owner keeps it

@@ -10,8 +10,8 @@ from lstmc.backend.routine import Routine
 from lstmc.ir.calling.outline import Outline
 from lstmc.ir.calling.signature import Signature
 from lstmc.ir.types import Array
-from lstmc.runtime.executor import Executor, within_memory
-from lstmc.runtime.native import native_executor
+from lstmc.runtime.executor import Executor, Shortcut, within_memory
+from lstmc.runtime.native import native_executor, thread_count
 
 
 class Variant(NamedTuple):
@@ -28,6 +28,8 @@ class Variant(NamedTuple):
 class Executable:
     """A signature, and the code and weights behind it. Any number of threads may call one at once."""
 
+    threads = 1  # the most that it may use
+
     def __init__(self, outline: Outline, executor: Executor) -> None:
         self.outline, self.signature = outline, Signature.of(outline)
         self.executor, self.shortcut = executor, executor.shortcut()
@@ -36,6 +38,10 @@ class Executable:
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         outputs = self.shortcut(inputs)
         return self.run_checked(inputs) if outputs is None else outputs
+
+    def serial_shortcut(self) -> Shortcut:
+        """Returns a shortcut that keeps to its caller's thread, for callers that fill the cores themselves."""
+        return self.shortcut
 
     @within_memory()
     def run_checked(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
@@ -51,4 +57,7 @@ class NativeExecutable(Executable):
 
     def __init__(self, outline: Outline, routine: Routine, codes: Sequence[LoadedCode], threads: int | None) -> None:
         super().__init__(outline, native_executor(routine, codes, threads))
-        self.routine, self.codes = routine, codes
+        self.routine, self.codes, self.threads = routine, codes, thread_count(threads)
+
+    def serial_shortcut(self) -> Shortcut:
+        return native_executor(self.routine, self.codes, 1).shortcut()

@@ -122,10 +122,14 @@ def test_the_key_covers_the_files_that_a_model_names(path, compiles, tmp_path):
 def test_a_file_that_changes_while_it_is_compiled_is_not_kept(path, folder, monkeypatch):
     from lstmc.compiler import loading
 
+    def written(scale, load=loading.load):
+        load(save(path, scale)).save(text := path.with_suffix(".lir"))
+        return text
+
     with monkeypatch.context() as patch:
-        patch.setattr(loading, "load", lambda source, load=loading.load, **options: load(save(source, 7), **options))
-        assert scale_of(path) == 7
-    assert scale_of(save(path, 2)) == 2
+        patch.setattr(loading, "load", lambda source, load=loading.load, **options: load(written(7), **options))
+        assert scale_of(written(2)) == 7
+    assert scale_of(written(2)) == 2
 
 
 SPOILERS = {

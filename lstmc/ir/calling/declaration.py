@@ -31,6 +31,8 @@ class Declared(NamedTuple):
 
 
 class ModelMetadata(NamedTuple):
+    """Who made a model, and the properties that they gave it."""
+
     producer_name: str
     graph_name: str
     graph_description: str

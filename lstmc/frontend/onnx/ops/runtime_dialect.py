@@ -11,9 +11,10 @@ import ml_dtypes
 
 from lstmc.errors import Error
 from lstmc.frontend.library import pooling
+from lstmc.frontend.library.quantisation import quantise
 from lstmc.frontend.onnx.builder import Integers, OnnxBuilder
 from lstmc.frontend.onnx.ops.convolution import auto_padded, sliding
-from lstmc.frontend.onnx.ops.quantised import dynamic_quantize_linear, quantise
+from lstmc.frontend.onnx.ops.quantised import dynamic_quantize_linear
 from lstmc.frontend.onnx.ops.recurrent import Multiply, dynamic_quantize_lstm
 from lstmc.frontend.onnx.registry import function_of
 from lstmc.ir import Value, ops
@@ -24,10 +25,13 @@ from lstmc.passes.precision.integers import QuantisedOperand, integer_product
 _TO_THE_END = (2**31 - 1, 2**63 - 1)
 
 
+def _largest(x: Value) -> float:
+    return float(ml_dtypes.finfo(x.dtype).max)  # type: ignore[no-untyped-call]
+
+
 def _clip(b: OnnxBuilder, x: Value, min: Any = None, max: Any = None) -> Any:
     if is_float(x.dtype):
-        largest = float(ml_dtypes.finfo(x.dtype).max)
-        min, max = -largest if min is None else min, largest if max is None else max
+        min, max = -_largest(x) if min is None else min, _largest(x) if max is None else max
     return function_of("Clip")(b, x, min, max)
 
 
@@ -57,7 +61,7 @@ def _max_pool(b: OnnxBuilder, x: Value, **attributes: Any) -> list[Value]:
         largest, indices = pooling.pool(b, ops.REDUCE_MAX, x, axes), []
     else:
         largest, *indices = _pool("MaxPool", b, x, **attributes)
-    return [b.maximum(largest, float(ml_dtypes.finfo(x.dtype).min)) if is_float(x.dtype) else largest, *indices]
+    return [b.maximum(largest, -_largest(x)) if is_float(x.dtype) else largest, *indices]
 
 
 def _conv_transpose(b: OnnxBuilder, x: Value, weight: Value, bias: Value | None = None, **attributes: Any) -> Value:

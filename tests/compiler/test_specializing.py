@@ -1,0 +1,120 @@
+"""ONNX models that are compiled for the calls that they get."""
+
+import pickle
+
+import numpy as np
+import onnx
+import pytest
+
+import lstmc
+from lstmc.compiler import compilation, specializing
+from tests.frontend.onnx.support import model_of, normal, runtime_outputs
+
+RESHAPE = model_of("(float[N] x, int64[2] s) => (float[A, B] y) { y = Reshape(x, s) }")
+SQUEEZE = model_of("(float[B, T] x) => (y) { y = Squeeze(x) }")
+ENDLESS = model_of(
+    """(int64 n) => (y) <bool yes = {1}> { y = Loop("", yes) <body = step (int64 i, bool go) => (bool on, int64 out) {
+    out = Mul(i, i)  on = Less(out, n) }> }"""
+)
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """Lists the source and the settings of each program that is made."""
+    made, original = [], compilation._compiled
+
+    def counted(options, source, settings):
+        program = original(options, source, settings)
+        made.append((source, settings))
+        return program
+
+    monkeypatch.setattr(compilation, "_compiled", counted)
+    return made
+
+
+def assert_follows_runtime(proto, model, *feeds):
+    for feed in feeds:
+        (expected,) = runtime_outputs(proto, {name: np.asarray(x) for name, x in feed.items()})
+        np.testing.assert_allclose(model.run(feed)["y"], expected, rtol=1e-5, atol=1e-6, strict=True)
+
+
+def test_each_value_of_a_setting_is_compiled_once(backend, compiled):
+    model, shape = lstmc.compile(RESHAPE, backend=backend), np.array([2, -1])
+    assert_follows_runtime(RESHAPE, model, {"x": normal(6), "s": shape}, {"x": normal(8), "s": [2, -1]})
+    shape[0] = 3
+    assert_follows_runtime(RESHAPE, model, {"x": normal(6), "s": shape}, {"x": normal(4), "s": np.array([2, -1])})
+    assert len(compiled) == 2
+
+
+def test_only_a_few_are_kept(compiled, monkeypatch):
+    monkeypatch.setattr(specializing, "KEPT", 2)
+    model = lstmc.compile(RESHAPE, backend="interpreter")
+    assert_follows_runtime(RESHAPE, model, *({"x": normal(6), "s": [n, -1]} for n in (1, 2, 3, 2, 1)))
+    assert [settings.constants["s"][0] for _, settings in compiled] == [1, 2, 3, 1]
+
+
+def test_a_size_of_one_is_fixed_and_the_others_stay_free(backend, compiled):
+    model = lstmc.compile(SQUEEZE, backend=backend)
+    assert_follows_runtime(SQUEEZE, model, *({"x": normal(*s)} for s in [(2, 3), (1, 3), (1, 9), (4, 2), (1, 1)]))
+    assert [source.shapes for source, _ in compiled] == [{}, {"x": (1, "T")}, {"x": (1, 1)}]
+
+
+def test_only_the_sizes_that_must_be_known_are_fixed(compiled):
+    proto = model_of('(float[B, 1, T] x) => (y) <float[3] by = {1, 1, 1.3}> { y = Resize(x, "", by) }')
+    model = lstmc.compile(proto, backend="interpreter")
+    assert_follows_runtime(proto, model, *({"x": normal(*s)} for s in [(2, 1, 7), (3, 1, 7), (2, 1, 9)]))
+    assert [source.shapes["x"] for source, _ in compiled] == [("B", 1, 7), ("B", 1, 9)]
+
+
+def test_a_size_of_one_broadcasts_unless_the_file_names_both_alike():
+    feed, text = {"a": normal(1, 2), "b": normal(3, 2)}, "(float[A, 2] a, float[B, 2] b) => (y) { y = Add(a, b) }"
+    model = lstmc.compile(model_of(text), backend="interpreter")
+    assert_follows_runtime(model_of(text), model, feed)
+    with pytest.raises(lstmc.Error, match=r"input 'b' has shape \[3, 2\]"):
+        model.run(feed | {"a": normal(2, 2)})
+    with pytest.raises(lstmc.Error, match=r"input 'b' has shape \[3, 2\]"):
+        lstmc.compile(model_of(text.replace("[B", "[A")), backend="interpreter").run(feed)
+
+
+def test_a_call_that_the_file_rules_out_compiles_nothing(compiled):
+    model = lstmc.compile(RESHAPE)
+    for feed, cause in ({"x": normal(6)}, "missing input 's'"), ({"x": normal(2, 3), "s": [3, 2]}, "has shape"):
+        with pytest.raises(lstmc.Error, match=cause):
+            model.run(feed)
+    assert not compiled
+
+
+def test_a_loop_with_no_bound_gets_more_room_up_to_a_limit(compiled, monkeypatch):
+    monkeypatch.setattr(specializing, "MOST_STEPS", 2**14)
+    model = lstmc.compile(ENDLESS)
+    assert_follows_runtime(ENDLESS, model, *({"n": np.array(n**2)} for n in (3, 255, 256, 3, 2000)))
+    with pytest.raises(lstmc.Error, match=r"not stopped after max_steps=16384.*pass a larger max_steps"):
+        model.run({"n": 2**40})
+    assert [settings.max_steps for _, settings in compiled] == [256, 2048, 16384]
+    assert [kept.settings.max_steps for kept in model._executable._kept] == [2048]
+
+
+def test_what_needs_one_program_names_the_option(tmp_path):
+    model = lstmc.compile(RESHAPE)
+    assert (str(model.inputs["s"]), str(model.outputs["y"])) == ("int64[2]", "float32[A, B]")
+    for use in model.dump, lambda: model.export(tmp_path / "m.o"), lambda: model.stream(along="N"):
+        with pytest.raises(lstmc.Error, match="--constant s=VALUE"):
+            use()
+    with pytest.raises(lstmc.Error, match="max_steps=N"):
+        lstmc.compile(ENDLESS).module  # noqa: B018
+    assert "wait for a call" in repr(lstmc.compile(model_of("(float[] x) => (y) { y = Abs(x) }")))
+
+
+def test_later_changes_to_the_file_and_the_constants_do_not_reach_it(tmp_path):
+    proto, w = model_of("(float[B, 2] x, float[2] w) => (y) { z = Mul(x, w)  y = Squeeze(z) }"), np.ones(2, "f")
+    onnx.save(proto, tmp_path / "m.onnx")
+    model = lstmc.compile(tmp_path / "m.onnx", constants={"w": w}, backend="interpreter")
+    (tmp_path / "m.onnx").unlink()
+    w[:] = 0
+    assert model.run({"x": [[1, 2]]})["y"].tolist() == [1, 2]
+
+
+def test_a_pickled_copy_specialises_too():
+    copy = pickle.dumps(lstmc.compile(SQUEEZE, backend="interpreter"))
+    compilation._by_identity.clear()
+    assert_follows_runtime(SQUEEZE, pickle.loads(copy), {"x": normal(1, 3)})
