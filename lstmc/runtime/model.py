@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from lstmc.errors import Error
+from lstmc.errors import Error, NotStatic
 from lstmc.ir.calling.pacing import Pacing
 from lstmc.ir.types import Array, TensorType
 from lstmc.pickles import restore
@@ -16,6 +16,7 @@ from lstmc.runtime.pool import Pool
 from lstmc.runtime.program import Program
 from lstmc.runtime.stream import Stream
 from lstmc.support.arguments import explained_methods
+from lstmc.support.concurrency import COMPILER_LOCK
 from lstmc.support.files import PathLike
 
 if TYPE_CHECKING:
@@ -55,6 +56,13 @@ class Model:
         """New arrays, by name, in the model's order of outputs."""
         outputs = self._shortcut(inputs)
         return self._executable.run_checked(inputs) if outputs is None else outputs
+
+    def map(self, feeds: Iterable[Mapping[str, Any]]) -> list[dict[str, Array]]:
+        """What `run` gives for each of `feeds`, in order. They may have any sizes, and are read a few at a time."""
+        with COMPILER_LOCK:
+            from lstmc.runtime.mapping import Mapper  # its thread pool is slow to import
+
+        return Mapper(self._executable, partial(self._program.executable, Variant("pooled"))).map(feeds)
 
     def stream(
         self,
@@ -147,4 +155,7 @@ class Model:
         return self._program.pickled(self)
 
     def __repr__(self) -> str:
-        return f"<Model of {len(self.inputs)} inputs and {len(self.outputs)} outputs, {self._program}>"
+        try:
+            return f"<Model of {len(self.inputs)} inputs and {len(self.outputs)} outputs, {self._program}>"
+        except NotStatic:
+            return f"<Model whose types wait for a call, {self._program}>"
