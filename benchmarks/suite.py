@@ -15,6 +15,7 @@ from benchmarks import (
     more_rows,
     pools,
     resources,
+    sessions,
     shipping,
     single_use,
     sixteen_bits,
@@ -259,6 +260,22 @@ def groups() -> dict[str, Group]:
             [
                 *(Row(f"h{n}", f"30 steps, H={n}", 3, partial(decoders.greedy, n)) for n in (32, 128)),
                 Row("early-stop", "4 of 400 steps, H=64", 10, partial(decoders.early_stop, 64)),
+            ],
+        ),
+        "sessions": Group(
+            "A session of lstmc.onnxruntime, against Model.run",
+            speedup,
+            [
+                Row(name, "one frame", 0.85, partial(sessions.session, f"models/{name}"))
+                for name in ("silero", "dtln_1")
+            ],
+        ),
+        "map": Group(
+            f"Model.map on {sessions.FEEDS} sequences of many lengths, against a loop over run on one thread",
+            speedup,
+            [
+                *(Row(f"h{n}", f"H={n}, one thread", 1, partial(sessions.mapped, n, 1)) for n in (16, 256)),
+                *(Row(f"h{n}-two", f"H={n}, two threads", 1.7, partial(sessions.mapped, n, 2)) for n in (128, 256)),
             ],
         ),
         "scaling": Group(

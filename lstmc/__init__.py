@@ -7,7 +7,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from lstmc import ir, nn, onnx_backend, ops, passes, testing, workloads
+    from lstmc import ir, nn, onnx_backend, onnxruntime, ops, passes, testing, workloads
     from lstmc.compiler.compilation import compile
     from lstmc.compiler.jit import jit, trace
     from lstmc.compiler.loading import load
@@ -45,6 +45,7 @@ __all__ = [
     "load_library",
     "nn",
     "onnx_backend",
+    "onnxruntime",
     "ops",
     "parse",
     "passes",
@@ -59,7 +60,7 @@ __all__ = [
 ]
 
 # Names load on first use, so that `import lstmc` and `lstmc --help` stay quick.
-_SUBMODULES = ("errors", "ir", "nn", "onnx_backend", "ops", "passes", "testing", "torch", "workloads")
+_SUBMODULES = ("errors", "ir", "nn", "onnx_backend", "onnxruntime", "ops", "passes", "testing", "torch", "workloads")
 _HOMES = {
     "Error": "errors",
     "Model": "runtime.model",

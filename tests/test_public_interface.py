@@ -21,7 +21,7 @@ from tools import reference
 
 STORED = Path(__file__).with_name("public_interface.txt")
 BUILT_BY_USERS = ("TensorType", "Builder", "LSTM", "GRU", "RNN")
-MODULES = ["", ".ir", ".nn", ".onnx_backend", ".ops", ".passes", ".testing", ".workloads"]
+MODULES = ["", ".ir", ".nn", ".onnx_backend", ".onnxruntime", ".ops", ".passes", ".testing", ".workloads"]
 PAGES = {ROOT / "README.md", *ROOT.glob("docs/*.md")} - {ROOT / "docs/architecture.md"}
 DOCUMENTED = {"__call__", "__init__", *(word for page in PAGES for word in re.findall(r"\w+", page.read_text("utf-8")))}
 
