@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import lstmc
+from lstmc.compiler.options import Options
 from lstmc.ir import Builder, TensorType
 from lstmc.passes import rule
 from lstmc.passes.registry import PASSES
@@ -11,7 +12,9 @@ from lstmc.passes.remarks import listening
 from lstmc.passes.rules.rule import Rule
 from lstmc.passes.simplify import identities
 from lstmc.testing import assert_equivalent, check_rule
+from lstmc.workbench.fuzz.faults import campaign
 from lstmc.workbench.fuzz.sampling import samples
+from lstmc.workbench.verify.verification import Checker
 
 
 @pytest.fixture(autouse=True)
@@ -202,3 +205,29 @@ def test_check_rule_fails_for_a_rule_that_never_applies():
 def test_random_modules_hold_the_pattern_of_a_rule():
     own = Rule("r", silu, by_exp)
     assert sum(own(sample.module) is not sample.module for sample in samples(24, 0, [own])) >= 20
+
+
+def scale_after_maximum(when):
+    """It is wrong for a negative scale."""
+    return rule(
+        "r",
+        lambda b, x, scale, axes: b.reduce_max(b.mul(x, scale), axes),
+        lambda b, x, scale, axes: b.mul(b.reduce_max(x, axes), scale),
+        when=when,
+    )
+
+
+def test_the_planted_patterns_satisfy_a_narrow_condition():
+    own = scale_after_maximum(lambda x, scale, axes: scale.constant is not None and scale.rank == 0)
+    assert sum(own(sample.module) is not sample.module for sample in samples(24, 0, [own])) >= 16
+    assert campaign(Checker("r", Options()), 10).fault
+
+
+def test_fuzzing_reports_a_condition_that_fails():
+    scale_after_maximum(lambda x, scale, axes: scale.constant.all())
+    assert "AttributeError" in campaign(Checker("r", Options()), 10).fault.report.problem
+
+
+def test_a_replacement_that_returns_nothing_is_pointed_to_when():
+    with pytest.raises(TypeError, match=r"rule 'r' must return.*`when`"):
+        check_rule(Rule("r", silu, lambda b, x: None))

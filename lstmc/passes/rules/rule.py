@@ -96,7 +96,7 @@ class Rule:
         for arguments, inner in self.pattern.matches(node, array_of):
             if self.single_use and any(value in shared for value in inner):
                 obstacle = "other nodes read a value inside the match"
-            elif self._when and not self._when(*[b] * self._when_takes_builder, *arguments):
+            elif not self.accepts(b, arguments):
                 obstacle = "the rule's `when` is false"
             else:
                 try:
@@ -110,6 +110,10 @@ class Rule:
             report(node, f"left alone: {obstacle}")
         return None
 
+    def accepts(self, b: Builder, arguments: list[Any]) -> bool:
+        """Says whether the rule's `when` holds for the arguments of a match."""
+        return not self._when or bool(self._when(*[b] * self._when_takes_builder, *arguments))
+
     def _built(self, b: Builder, old: Value, arguments: list[Any]) -> Value:
         """Tries the replacement in a scope of its own, so that one that does not fit leaves no trace in `b`."""
         trial = Builder(Sizes(b.sizes.constraints), b)
@@ -117,7 +121,11 @@ class Rule:
         if isinstance(new, int | float):
             new = trial.constant(new, old.dtype)
         if not isinstance(new, Value):
-            raise TypeError(f"the replacement must return a value or a number, not {type(new).__name__}")
+            hint = "; to leave a match alone, give the rule a `when`" * (new is None)
+            raise TypeError(
+                f"the replacement of the rule {self.name!r} must return a value or a number, "
+                f"not {type(new).__name__}{hint}"
+            )
         if new.dtype != old.dtype:
             raise IRError(f"it gives {new.type} in place of {old.type}")
         function = trial.function([trial.broadcast(new, old.shape)])

@@ -31,6 +31,7 @@ MOST_AXES = 5
 DEEPEST_BODY = 2
 DECODING = ("stopping", "ranking", "sized")
 TRAINING = ("marked",)
+_PLANTING_DRAWS = 60
 
 
 @dataclass(frozen=True)
@@ -219,11 +220,19 @@ class _Scope:
     # Moves
 
     def planted(self, rule: Rule) -> Value | None:
-        """An instance of a rule's pattern, on values from the pool where their types suit it."""
-        instance = Sampler(rule, self.rng).instance(self.rng.choice(["near one", "round"]), self.any().type)
-        if not instance or not instance.takes_any_sizes:
-            return None
-        return self.rounded(instance.emit(self.b, lambda _, x: self.like(x.shape, x.dtype)))
+        """An instance of a rule's pattern, on values from the pool where their types suit it.
+
+        One that the rule refuses is the last resort, since a `when` may ask about what lies around the match.
+        """
+        sampler, like, chosen = Sampler(rule, self.rng), self.any().type, None
+        for _ in range(_PLANTING_DRAWS):
+            if not (instance := sampler.instance(self.rng.choice(["near one", "round"]), like)):
+                break
+            if instance.takes_any_sizes and (chosen := instance).is_accepted:
+                break
+            # The pool's type may be one that the rule never accepts.
+            like = like if self.chance(0.9) else sampler.base(is_static=True)
+        return self.rounded(chosen.emit(self.b, lambda _, x: self.like(x.shape, x.dtype))) if chosen else None
 
     def unary(self) -> Value:
         b, x = self.b, self.pick_float()

@@ -50,6 +50,17 @@ class Instance:
         self.emit(b, b.input)
         return not b.sizes.constraints
 
+    @property
+    def is_accepted(self) -> bool:
+        """Whether the pattern survives the builder, which drops an op that does nothing, and satisfies `when`."""
+        b = Builder(Sizes())
+        node = self.emit(b, b.input).producer
+        matches = self.rule.pattern.matches(node, lambda value: value.constant) if node else ()
+        try:
+            return any(self.rule.accepts(b, match.arguments) for match in matches)
+        except Exception:  # a `when` that fails is a fault, which the check of the module will report
+            return True
+
     def module(self) -> Module:
         b = Builder(Sizes())
         return b.module({"result": self.emit(b, b.input)})
@@ -71,7 +82,7 @@ class Sampler:
         """The operands have constants of that `kind`, and if the pattern allows it, types that follow from `like`."""
         pattern = self._rule.pattern
         for attempt in range(_ATTEMPTS):
-            base = like if like and attempt < _ATTEMPTS // 10 else self._base(is_static=like is not None)
+            base = like if like and attempt < _ATTEMPTS // 10 else self.base(is_static=like is not None)
             drawn = [
                 self._attribute(pattern.attributes[name], base) if name in pattern.attributes else self._related(base)
                 for name in pattern.names
@@ -103,7 +114,8 @@ class Sampler:
             numbers = [math.nan, 1, -1, 1000, -1000, *sizes, *(-x for x in sizes)]
         return convert(np.array(numbers, FLOAT64), dtype)
 
-    def _base(self, *, is_static: bool) -> TensorType:
+    def base(self, *, is_static: bool) -> TensorType:
+        """Draws a type from which those of an instance's operands can follow."""
         rng = self._rng
         dtype = rng.choice([FLOAT32] * 8 + [*FLOATS, INT32, *DTYPES])
         shape: list[Dim] = [rng.choice(_SIZES) for _ in range(rng.choice([0, 1, 1, 2, 2, 2, 3, 3, 4]))]
