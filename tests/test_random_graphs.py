@@ -129,7 +129,7 @@ def test_a_scatter_through_one_broadcast_index_adds_every_update(backend):
 
 def test_the_graphs_use_every_op():
     used = {node.op.name for module in lstmc.testing.modules(300) for node in module.walk()}
-    assert used == set(OPS)
+    assert used == set(OPS), "add the op to a move in workbench/fuzz/graphs.py, such as `unary`"
 
 
 def test_the_tolerance_is_tight_enough_to_see_a_small_fault():

@@ -61,7 +61,8 @@ def graph_alone(path):
 
 def test_every_op_has_a_rule():
     known = {name for name, op in ops.OPS.items() if op.infer.__module__.startswith("lstmc.")}
-    assert known - {"call", "fused", "scan", "while", "checkpoint", "custom_vjp"} == RULES.keys()
+    known -= {"call", "fused", "scan", "while", "checkpoint", "custom_vjp"}
+    assert known == RULES.keys(), "give the op a rule in ir/onnx; the elementwise ones are in arithmetic.py"
 
 
 @pytest.mark.parametrize("seed", range(0, 60 * int(os.environ.get("LSTMC_TEST_EFFORT", "1")), 10))

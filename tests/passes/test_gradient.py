@@ -102,7 +102,7 @@ def test_every_op_that_maps_floats_to_floats_is_listed():
         "not",
         "shift_left",
         "shift_right",
-    }
+    }, "add the op to PROGRAMS, or to this set if it has no derivative"
 
 
 @pytest.mark.parametrize("op", PROGRAMS)

@@ -54,7 +54,9 @@ def own_registry(monkeypatch):
 
 def test_the_manual_lists_every_pass():
     section = (ROOT / "docs" / "passes.md").read_text().split("\n## ")[1]
-    assert sorted(re.findall(r"^\| `([\w-]+)` \|", section, re.MULTILINE)) == sorted(registry.BUILT_IN)
+    listed = re.findall(r"^\| `([\w-]+)` \|", section, re.MULTILINE)
+    assert set(listed) == set(registry.BUILT_IN), "give each pass a row in a table of docs/passes.md"
+    assert len(listed) == len(set(listed))
 
 
 def test_the_plugin_in_the_manual_works_from_the_command_line(own_registry, tmp_path, monkeypatch, capsys):

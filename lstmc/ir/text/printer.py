@@ -18,7 +18,8 @@ from lstmc.ir.text.literals import array_text
 from lstmc.ir.types import INT8, INT16, Array, TensorType
 
 FORMAT_VERSION = 3
-_ADDED_IN_2 = {"atan", "barrier", "checkpoint", "custom_vjp", "rank", "size", "while"}
+# The first version of the format with each op. A new op takes one that no released reader accepts.
+_OPS_ADDED = dict.fromkeys(("atan", "barrier", "checkpoint", "custom_vjp", "rank", "size", "while"), 2)
 _PRODUCTS_ADDED = {INT8: 2, INT16: 3}
 _DATA_VERSION = 2  # the first with `data` lines
 LARGEST_INLINE_CONSTANT = 64
@@ -100,7 +101,7 @@ class Names:
 def _version_needed(module: Graph) -> int:
     """The earliest, so that an older lstmc reads whatever it can."""
     products = (_PRODUCTS_ADDED.get(x.operands[0].dtype, 1) for x in module.walk() if x.op is ops.MATMUL)
-    return max(1 + any(x.op in _ADDED_IN_2 for x in module.walk()), max(products, default=1))
+    return max([1, *products, *(_OPS_ADDED.get(x.op.name, 1) for x in module.walk())])
 
 
 class Printer:

@@ -54,7 +54,7 @@ def awkward_values(dtype):
 
 
 def test_every_elementwise_op_has_an_emitter():
-    assert set(ELEMENTWISE) == {*EMITTERS, ops.CAST}
+    assert set(ELEMENTWISE) == {*EMITTERS, ops.CAST}, "add the op to EMITTERS in backend/llvm/elementwise.py"
 
 
 @pytest.mark.parametrize(("target", "lanes"), [("host", HOST_LANES), ("host", 3), ("baseline", 4), ("baseline", 1)])

@@ -42,10 +42,14 @@ def test_a_file_of_each_version_still_gives_its_values(version, backend):
             np.testing.assert_allclose(found, arrays[name], rtol=1e-5, atol=1e-6, err_msg=name, strict=True)
 
 
-def test_the_stated_version_is_the_earliest_that_holds_the_module():
+def test_every_op_has_a_version():
     """The stored files of version 1 have every op that its reader knew."""
     known = {node.op.name for name in ("version_1", "stop_gradient") for node in load(STORED / f"{name}.lir").walk()}
-    assert set(OPS) - known == printer._ADDED_IN_2
+    assert set(OPS) - known == printer._OPS_ADDED.keys(), "add the op to _OPS_ADDED in ir/text/printer.py"
+    assert max(printer._OPS_ADDED.values()) <= FORMAT_VERSION
+
+
+def test_the_stated_version_is_the_earliest_that_holds_the_module():
     for name, version in {"version_1": 1, "stop_gradient": 1, "version_2": 2, "backward": 2}.items():
         assert str(load(STORED / f"{name}.lir")).startswith(f"lir {version}\n")
     assert str(with_weights()).startswith("lir 1\n")
@@ -53,7 +57,8 @@ def test_the_stated_version_is_the_earliest_that_holds_the_module():
 
 
 def test_the_stored_files_use_every_op():
-    assert {node.op.name for path in STORED.glob("*.lir") for node in load(path).walk()} == set(OPS)
+    used = {node.op.name for path in STORED.glob("*.lir") for node in load(path).walk()}
+    assert used == set(OPS), "save a module with the op as a new file in tests/ir/text/stored; change no old one"
 
 
 @pytest.mark.parametrize("name", ["model.lir", "MODEL.LIR", 'un modèle "é".lir'])
