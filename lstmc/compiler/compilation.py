@@ -50,10 +50,11 @@ def compile(
     passes: Any = None,
     skip: Any = None,
     pipeline: Any = None,
+    signature: str | None = None,
 ) -> Model:
     """Compile a Module, a path or an `onnx.ModelProto`.
 
-    constants, shapes, max_steps: as for `lstmc.load`. Where an ONNX model needs one, each call supplies it.
+    constants, shapes, max_steps, signature: as for `lstmc.load`. Where an ONNX model needs one, each call supplies it.
     precision: "float16", "bfloat16", "float32", "float64", or "int16" or "int8" for the matrix products alone.
         None keeps the model's own.
     accumulate: with a narrow precision, that same type, to make the results of products narrow too.
@@ -75,13 +76,19 @@ def compile(
         skip=skip,
         pipeline=pipeline,
     )
-    settings: dict[str, Any] = {"constants": constants, "shapes": shapes, "max_steps": max_steps}
+    settings: dict[str, Any] = {
+        "constants": constants,
+        "shapes": shapes,
+        "max_steps": max_steps,
+        "signature": signature,
+    }
     if passes is not None:
         # No key can stand for a pass's code. So those that come first always run, and their result is the source.
         compiler = _compiler_class().loaded(source, options, passes, **settings)
         source, options, settings = compiler.module, compiler.options, {}
     is_path = isinstance(source, str | os.PathLike)
-    if type(source).__name__ == "ModelProto" or (is_path and Path(source).suffix.lower() == ".onnx"):
+    is_onnx = type(source).__name__ == "ModelProto" or (is_path and Path(source).suffix.lower() == ".onnx")
+    if is_onnx and signature is None:  # with one, loading says what is wrong
         return Model(OnnxProgram(OnnxSource.of(source), Settings(constants, shapes, checked_steps(max_steps)), options))
     key, folder, files = _key(source, settings, options)
     return Model(
@@ -126,7 +133,7 @@ def _key(source: Any, settings: Mapping[str, Any], options: Options) -> tuple[st
             constants = [(name, type(x), to_numpy(x, name)) for name, x in constants.items()]
         except (Error, AttributeError):
             return None, folder, files  # loading says what is wrong
-    description = source, constants, settings.get("shapes"), settings.get("max_steps"), options
+    description = source, constants, *map(settings.get, ("shapes", "max_steps", "signature")), options
     return cache.key_of(description, options.threads), folder, files
 
 
@@ -180,6 +187,12 @@ class Compilation:
             name, lambda: Compilation(lambda: self.compiler.for_blocks(along, carry), self.options, self._key(name))
         )
 
+    def stateful(self) -> Compilation | None:
+        if not self._entry.has_variables:
+            return None
+        name = "stateful"
+        return self._once(name, lambda: Compilation(lambda: self.compiler.stateful(), self.options, self._key(name)))
+
     def _once(self, name: Hashable, make: Callable[[], T]) -> T:
         """All compiling happens here, under the lock."""
         if name not in self._made:
@@ -216,6 +229,9 @@ class OnnxProgram:
 
     def for_blocks(self, along: str, carry: Mapping[str, str]) -> Program:
         return self.specializer.general.for_blocks(along, carry)
+
+    def stateful(self) -> None:
+        """An ONNX model has no variables."""
 
     def pickled(self, model: Model) -> tuple[Any, ...]:
         """The ONNX model travels, so that the copy can specialise too, unless it needs files that would stay behind."""

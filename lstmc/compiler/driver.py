@@ -100,7 +100,7 @@ class Compiler:
         return Compiler(module, self.options, carry)
 
     def export(self, path: Any, carry: Mapping[str, str], along: str | None, **settings: Any) -> Export:
-        stateful = settings.pop("stateful", False) or (settings["pool"] and self.module.stateful)
+        stateful = settings.pop("stateful") or (settings["pool"] and self.module.stateful)
         if along is None:
             module, carry = loading.with_variables(self.module, carry, required=bool(stateful))
             optimized = (self if module is self.module else Compiler(module, self.options)).optimized

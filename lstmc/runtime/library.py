@@ -108,6 +108,9 @@ class LoadedLibrary:
             raise Error(f"'{self._path}' was not exported with along={along!r}; export it again with that")
         return self
 
+    def stateful(self) -> None:
+        """Any variables that it was exported with are among its `carry`."""
+
     def pickled(self, model: Model) -> tuple[Any, ...]:
         return restore, ("library", str(self._path), self._note.digest)
 

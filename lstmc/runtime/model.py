@@ -74,6 +74,7 @@ class Model:
         """Successive calls that keep state. `carry` maps each state input to the output that feeds it.
 
         With `along`, the calls take blocks of that named size, and whatever other state that needs is derived.
+        A TFLite model's variables are always carried.
         """
         model, carry = self._with_state("stream", carry, along)
         executable, pairs = model._program.executable, tuple(sorted(carry.items()))
@@ -107,6 +108,8 @@ class Model:
         if along is not None:
             block = self._program.for_blocks(along, given)
             return Model(block), {**(block.carry or {}), **given}
+        if stateful := self._program.stateful():
+            return Model(stateful), {**(stateful.carry or {}), **given}
         if carry is not None:
             return self, given
         if self._program.carry is None:
@@ -133,15 +136,19 @@ class Model:
         along: str | None = None,
         pool: bool = False,
         cmake: bool = False,
+        stateful: bool = False,
     ) -> Export:
         """Write an object file or a shared library with its C header, or a .wasm file with its ES module.
 
         `carry` and `along` are as for `stream`. `cpu` may be "portable", for code that suits itself to the CPU.
         With `pool`, one call steps any number of streams, whose states are rows of the caller's tables.
         With `cmake`, a CMake file beside the header defines the target `lstmc::NAME`.
+        With `stateful`, as with `carry` or `pool`, a TFLite model's variables are carried, and do not start afresh.
         """
         compiler, carry = self._program.compiler, self._checked(carry, along)
-        return compiler.export(path, carry, along, name=name, target=target, cpu=cpu, pool=pool, cmake=cmake)
+        return compiler.export(
+            path, carry, along, name=name, target=target, cpu=cpu, pool=pool, cmake=cmake, stateful=stateful
+        )
 
     def profile(self, inputs: Mapping[str, Any], *, seconds: float = 0.5) -> list[KernelTime]:
         """Where the native code spends its time on these inputs, measured for about `seconds`."""

@@ -34,6 +34,9 @@ class Program(Protocol):
     def for_blocks(self, along: str, carry: Mapping[str, str]) -> Program:
         """The program for one block of the size `along`."""
 
+    def stateful(self) -> Program | None:
+        """The program that takes and gives the model's variables, if it has any."""
+
     def pickled(self, model: Any) -> tuple[Any, ...]:
         """What `__reduce__` returns for a model of this program."""
 

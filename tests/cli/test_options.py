@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import re
 from pathlib import Path
 
@@ -73,6 +74,8 @@ SHARED = {
     "--carry": ("cell.onnx", "--carry h=next"),
     "--stream": ("rnn.npz --nonlinearity tanh", "--stream T"),
     "--max-steps": ("loop.onnx --max-steps 2", "--max-steps 3"),
+    "--stateful": ("total.tflite", "--stateful"),
+    "--signature": ("total.tflite", "--signature add"),
     "--trainable": ("cell.onnx", "--trainable w"),
     "--grad": ("cell.onnx", "--grad"),
     "--prefix": ("two.npz --nonlinearity tanh --prefix a", "--prefix b"),
@@ -94,6 +97,7 @@ OWN = {
     "compile --name": ("cell.onnx", "--name other"),
     "compile --target": ("cell.onnx", "--target aarch64-linux-gnu"),
     "compile --cpu": ("cell.onnx", "--cpu portable"),
+    "compile --cmake": ("cell.onnx", "--cmake"),
     "compile --pool": ("cell.onnx", "--pool"),
     "dump --stage": ("cell.onnx", "--stage asm"),
     "dump --target": ("cell.onnx", "--target aarch64-linux-gnu"),
@@ -162,6 +166,13 @@ def described(value):
     return str(value)
 
 
+def save_running_total(name):
+    from tests.frontend.tflite.models import running_total
+
+    (path := Path(name)).write_bytes(running_total().file.content())
+    return path
+
+
 @pytest.fixture
 def files(cli, monkeypatch):
     monkeypatch.setattr("sys.dont_write_bytecode", True)
@@ -225,6 +236,10 @@ def test_every_option_has_an_effect(name, files, capsys, monkeypatch, tmp_path_f
         context, added = LATE.get(key) or OWN.get(key) or SHARED[option]
         if not any(isinstance(x, click.Argument) for x in commands.group.commands[name].params) and key not in OWN:
             context = context.replace("cell.onnx", "").replace("--iterations 1", "")
+        if "total.tflite" in context:
+            if not importlib.util.find_spec("ai_edge_litert"):  # its schema writes the file
+                continue
+            files.add(save_running_total("total.tflite"))
         without, given = (observe(f"{name} {needed} {context} {x}", to_the_end=key in LATE) for x in ("", added))
         assert without != given, f"{key} changes nothing"
 

@@ -129,12 +129,7 @@ def litert_calls(path, feeds, kernels="BUILTIN_WITHOUT_DEFAULT_DELEGATES"):
 
 def calls_of(model):
     """What keeps the model's variables between calls, as LiteRT does."""
-    stateful = model.module.stateful
-    return (
-        lstmc.compile(stateful.module, backend=model._program.options.backend).stream(carry=stateful.carry)
-        if stateful
-        else model
-    )
+    return model.stream() if model.module.stateful else model
 
 
 def assert_close(found, expected, steps=0):

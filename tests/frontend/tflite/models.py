@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.frontend.tflite.files import Graph
+from tests.frontend.tflite.files import Graph, record
 
 TANH = 4
 FEATURES, UNITS, BATCH, STEPS = 5, 16, 2, 7
@@ -157,6 +157,17 @@ def conditional(first=(1, 2)):
     inputs = [main.input((), "bool", name="adds"), main.input((2,), name="x")]
     branches = {"then_subgraph_index": adding.index, "else_subgraph_index": scaling.index}
     return main.returning(main.op("IF", inputs, [main.tensor((2,), name="y")], "If", **branches))
+
+
+def running_total():
+    """Adds `h` to a variable, and that to `x`. Its signature has another name for the result."""
+    g = Graph()
+    _initialised(g, total=(0, 0))
+    x, h = g.input((3, 2), name="x"), g.input((2,), name="h")
+    y = g.op("ADD", [x, _add_to_total(g, h)], None, "Add")
+    *inputs, output = (record("TensorMap", name=name, tensor_index=i) for name, i in {"x": x, "h": h, "y": y}.items())
+    g.model.signatureDefs = [record("SignatureDef", signature_key="add", inputs=inputs, outputs=[output])]
+    return g.returning(y)
 
 
 def doubling():
