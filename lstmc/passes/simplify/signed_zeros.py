@@ -49,6 +49,8 @@ def may_be_negative_zero(b: Simplifier, value: Value) -> bool:
             return True
         if node.op is ops.ADD:
             return all(map(may, node.operands))
+        if node.op is ops.SCATTER and node.attrs["add"]:
+            return may(node.operands[0])
         is_exact_cast = node.op is ops.CAST and (
             not is_float(node.operands[0].dtype) or widens_exactly(node.operands[0].dtype, x.dtype)
         )
