@@ -21,7 +21,7 @@ from lstmc.ir.calling.signature import Signature, as_array, to_numpy
 from lstmc.ir.shapes import dims
 from lstmc.ir.types import Array, TensorType
 from lstmc.runtime.executable import Executable, Variant
-from lstmc.runtime.executor import Shortcut
+from lstmc.runtime.executor import Shortcut, within_memory
 from lstmc.runtime.program import Program
 from lstmc.support.concurrency import COMPILER_LOCK, cached_property
 
@@ -137,6 +137,7 @@ class Specializer(Executable):
                 return outputs
         return None
 
+    @within_memory()
     def run_checked(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         if self._is_unsettled:
             return self._run(self._choose(arrays := self._arrays(inputs)), arrays)

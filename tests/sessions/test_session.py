@@ -19,7 +19,7 @@ from tests.cases import case_names
 from tests.frontend.onnx.support import model_of, normal, runtime_outputs
 from tests.sessions.packages import GROUPS, check_case
 
-SLOW = "models/", "quantised/d"  # these run in .ci/sessions
+SLOW = "models/", "quantised/d", "everyday/plcmos"  # these run in .ci/sessions
 ADD = model_of("(float[N] x, float[N] z) => (float[N] y, q) { y = Add(x, z)  q = Neg(x) }")
 FEED = {"x": normal(3), "z": normal(3) + 1}
 

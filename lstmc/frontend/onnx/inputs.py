@@ -69,7 +69,7 @@ def bind_inputs(
 
 def _by_name(option: str, given: Any, known: Collection[str], free: list[str]) -> Mapping[str, Any]:
     if not isinstance(given, Mapping | None):
-        raise Error(f"{option} is a dict by input name, not {type(given).__name__}")
+        raise Error(f"{option} must be a dict by input name, not {type(given).__name__}")
     for name in given or ():
         if name not in known:
             raise Error(
