@@ -101,6 +101,11 @@ def compile_module(module: Module, options: Options) -> Model:
     return Model(Compilation(lambda: _compiler_class()(module, options), options))
 
 
+def compile_cached(module: Module, options: Options) -> Model:
+    """Compiles a module with options that are checked already, unless the disk cache has its code."""
+    return Model(Compilation(lambda: _compiler_class()(module, options), options, *_key(module, {}, options)))
+
+
 def _compiler_class() -> type[Compiler]:
     """The one import of all that compiles. A child that was forked during it would wait for it for ever."""
     with COMPILER_LOCK:

@@ -12,7 +12,7 @@ from typing import Any, Protocol, cast
 import numpy as np
 from cachetools import FIFOCache
 
-from lstmc.compiler.compilation import compile_module
+from lstmc.compiler.compilation import compile_cached
 from lstmc.compiler.inspection import Inspection
 from lstmc.compiler.options import Options
 from lstmc.compiler.pipeline import with_passes
@@ -264,7 +264,7 @@ class _Cache:
                 return entry
             # What changed may have no effect on the graph.
             model = (
-                earlier[1] if earlier and earlier[0] == traced.module else compile_module(traced.module, self._options)
+                earlier[1] if earlier and earlier[0] == traced.module else compile_cached(traced.module, self._options)
             )
             entry = self._by_type[key] = _Entry(traced, guards, model, places, scalars)
             return entry

@@ -24,7 +24,7 @@ def compilations(monkeypatch):
         modules.append(module)
         return compile_module(module, options)
 
-    monkeypatch.setattr("lstmc.compiler.jit.compile_module", counted)
+    monkeypatch.setattr("lstmc.compiler.jit.compile_cached", counted)
     return modules
 
 
@@ -338,3 +338,15 @@ def test_an_inner_jit_cannot_lose_float64():
     for outer in (lstmc.jit(inner), lstmc.grad(inner)):
         with pytest.raises(lstmc.Error, match="outermost jit"):
             outer(x)
+
+
+def test_native_code_comes_from_the_disk_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("LSTMC_CACHE", str(tmp_path))
+    x = np.ones(3, "float32")
+
+    def scaled(factor):
+        return lstmc.jit(lambda x: x * factor)(x)[0]
+
+    assert [scaled(2.0), scaled(3.0)] == [2, 3]
+    monkeypatch.setattr("lstmc.compiler.driver.Compiler.executable", None)
+    assert [scaled(2.0), scaled(3.0)] == [2, 3]

@@ -123,7 +123,7 @@ def interpreted(monkeypatch):
         modules.append(module)
         return lstmc.compile(module, backend="interpreter")
 
-    monkeypatch.setattr("lstmc.compiler.jit.compile_module", model)
+    monkeypatch.setattr("lstmc.compiler.jit.compile_cached", model)
     return modules
 
 
