@@ -42,6 +42,6 @@ ensure_installed() {
 # PyTorch comes first and by its exact version, so that no other package chooses a build for it.
 ensure_peers() {
     pip_install torch==2.13.0
-    pip_install matplotlib onnxruntime openvino
+    pip_install ai-edge-litert matplotlib onnxruntime openvino
     "$python" -m pip uninstall --quiet --yes openvino-telemetry 2>/dev/null
 }

@@ -60,7 +60,7 @@ def compile(
     accumulate: with a narrow precision, that same type, to make the results of products narrow too.
     threads: at most this many. None means the usable cores, where they pay.
     backend: "interpreter" applies the options above and optimises nothing.
-    keep_denormals: compute with denormal numbers, as NumPy does, and not with zero in their place. It can be slow.
+    keep_denormals: flush no denormal number to zero, even where that is harmless. It can be slow.
     passes: as for `lstmc.passes.run`. They run first, or from a place in the list, such as "before=fuse".
     skip: passes to leave out of the pipeline, such as "fuse,reroll".
     pipeline: passes to run in place of the compiler's own. It adds only those that native code cannot do without.
