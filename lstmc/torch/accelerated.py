@@ -164,6 +164,8 @@ class Part(Replacement):
             watched = Reads(call) if trial.calls == _WARM_UP_CALLS and streak.misses < 4 * _WARM_UP_CALLS else None
         except Exception as error:  # whatever went wrong, PyTorch gives the result or its own error
             reason, streak.holds = _text(error), isinstance(error, NoGain) and error.covers_inner_parts
+            if isinstance(error, NoGain) and not history.native_calls:  # the next call is unlikely to do better
+                streak.misses += _MOST_SKIPPED
         streak.misses += 1
         # Even finding that there is no code takes time, so a part that keeps missing looks less and less often.
         streak.skipped = min(streak.misses // 4, _MOST_SKIPPED) if may_compile else 0
