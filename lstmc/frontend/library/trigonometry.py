@@ -25,7 +25,7 @@ def atan2(b: Builder, y: Value, x: Value) -> Value:
     lost = b.or_(origin, corner)
     x, y = b.select(lost, x_sign, x), b.select(lost, b.mul(y_sign, b.cast(corner, y.dtype)), y)
     steep = b.gt(b.abs(y), b.abs(x))
-    angle = b.apply("atan", b.div(b.select(steep, x, y), b.select(steep, y, x)))
+    angle = b.atan(b.div(b.select(steep, x, y), b.select(steep, y, x)))
     flat = b.select(b.lt(x, 0), b.add(angle, b.mul(y_sign, math.pi)), angle)
     return b.select(steep, b.sub(b.mul(y_sign, math.pi / 2), angle), flat)
 
@@ -33,14 +33,14 @@ def atan2(b: Builder, y: Value, x: Value) -> Value:
 @widened
 def asin(b: Builder, x: Value) -> Value:
     cosine = b.mul(b.sqrt(b.sub(1, x)), b.sqrt(b.add(1, x)))
-    return b.mul(b.apply("atan", b.div(x, b.add(cosine, 1))), 2)
+    return b.mul(b.atan(b.div(x, b.add(cosine, 1))), 2)
 
 
 @widened
 def acos(b: Builder, x: Value) -> Value:
     negative = b.lt(x, 0)
     size = negated_where(b, negative, x)
-    angle = b.mul(b.apply("atan", b.div(b.sqrt(b.sub(1, size)), b.sqrt(b.add(1, size)))), 2)
+    angle = b.mul(b.atan(b.div(b.sqrt(b.sub(1, size)), b.sqrt(b.add(1, size)))), 2)
     return b.select(negative, b.sub(math.pi, angle), angle)
 
 

@@ -91,6 +91,7 @@ class Arithmetic(Scope):
     log1p = _unary("log1p")
     sin = _unary("sin")
     cos = _unary("cos")
+    atan = _unary("atan")
     erf = _unary("erf")
 
     def stop_gradient(self, x: Value) -> Value:

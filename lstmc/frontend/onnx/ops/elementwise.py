@@ -18,7 +18,7 @@ _DIRECT: dict[str, Callable[..., Value]] = {
     "Abs": Builder.abs,
     "Add": Builder.add,
     "And": Builder.and_,
-    "Atan": lambda b, x: b.apply("atan", x),
+    "Atan": lambda b, x: b.atan(x),
     "BitwiseAnd": Builder.and_,
     "BitwiseNot": Builder.not_,
     "BitwiseOr": Builder.or_,
