@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+import lstmc
 from tests.cases import ROOT
 
 COMMAND = [sys.executable, "-m", "lstmc"]
@@ -157,7 +158,8 @@ def test_an_output_keeps_its_permissions_and_its_links(cli):
     Path("loop.txt").symlink_to("loop.txt")
     cli("dump -o link.txt")
     cli("dump -o loop.txt")
-    assert Path("private.txt").read_text() == Path("loop.txt").read_text() == cli("dump").out
+    assert (text := Path("private.txt").read_text()) == Path("loop.txt").read_text()
+    assert str(lstmc.parse(text)) == cli("dump").out
     assert Path("link.txt").is_symlink() and Path("private.txt").stat().st_mode & 0o777 == 0o600
 
 

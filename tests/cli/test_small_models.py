@@ -25,7 +25,7 @@ def test_compress_prints_its_choices_and_writes_the_model(cli, dense):
     assert lines[1].split()[-4:-1] == ["int8", "65,536", "16,896"]
     np.testing.assert_allclose(lstmc.load("small.lir")(X), X @ W, atol=0.1)
     found = cli("compress dense.lir -i quiet.npz -i loud.npz --atol 0.1 -o small.lir --json").json
-    assert (found["choices"][0]["dtype"], found["bytes"], found["unchanged"]) == ("float16", 32768, "")
+    assert (found["choices"][0]["dtype"], found["bytes"], found["unchanged"]) == ("int16", 33280, "")
     assert "The model is unchanged" in cli("compress dense.lir -i quiet.npz --atol 0 -o same.lir").out
     assert lstmc.load("same.lir") == lstmc.load("dense.lir")
 

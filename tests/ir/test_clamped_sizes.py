@@ -90,7 +90,7 @@ def test_from_pytorch_which_squeezes_under_an_if(backend):
         net, file = type("Net", (torch.nn.Module,), {"forward": lambda _, x: f(x)})(), io.BytesIO()
         axes = {"x": {0: "B", 1: "T"}}
         torch.onnx.export(net, (torch.ones(2, 4, 3),), file, input_names=["x"], dynamic_axes=axes, dynamo=False)
-        return lstmc.compile(onnx.load_from_string(file.getvalue()), backend=backend)
+        return lstmc.compile(lstmc.load(onnx.load_from_string(file.getvalue())), backend=backend)
 
     def f(x):
         return x[:, -1:].squeeze(1), x - x[:, :1]

@@ -33,10 +33,10 @@ _Outputs: TypeAlias = list[dict[str, Array]]
 _MARGIN = 0.5
 
 # The shares of that which the search may use. The later ones are for when the finished model, which rounds differently
-# from the one that is searched, turns out to miss it, or misses `atol` on data that the search has not seen.
-_SHARES = (1, 0.7, 0.5, 0.25, 0.1)
+# from the one that is searched, turns out to miss it.
+_SHARES = (1, 0.85, 0.7, 0.5, 0.25)
 
-_SHUFFLES = 4
+_SHUFFLES, _REORDERED_MARGIN = 4, 0.7
 
 # int16 in the place of float16 adds only its scales.
 _MOST_GROWTH = 1.1
@@ -114,8 +114,7 @@ def compression(
     atol, before = float(atol), _weight_bytes(module)
     data = _Data(_listed(samples), {} if carry is None else checked_carry(module, carry))
     compiled = functools.partial(compile, threads=threads, keep_denormals=keep_denormals)
-    expected, unseen = data.reference(original := compiled(module)), data.reordered()
-    expected_unseen = unseen.outputs(original, {})
+    expected, reordered = data.reference(compiled(module)), data.reordered()
     with COMPILER_LOCK:
         formats = Formats(module)
 
@@ -125,13 +124,20 @@ def compression(
     if all(len(matrix.sizes) == 1 for matrix in formats.matrices):
         return unchanged("no product has constant weights that a quicker type suits; bind any that are inputs")
     switchable = compiled(formats.switchable)
-    baseline = data.outputs(switchable, {formats.switch: formats.setting([x.own_type for x in formats.matrices])})
+    own = {formats.switch: formats.setting([x.own_type for x in formats.matrices])}
+    baseline, reordered_baseline = data.outputs(switchable, own), reordered.outputs(switchable, own)
 
     @functools.cache
     def estimate(types: Types) -> float:
         return data.error(switchable, baseline, {formats.switch: formats.setting(types)})
 
-    search = Search(formats.matrices, estimate)
+    @functools.cache
+    def cautious_estimate(types: Types) -> float:
+        """The reordered samples stand for other data, and so may use more of `atol`."""
+        other = reordered.error(switchable, reordered_baseline, {formats.switch: formats.setting(types)})
+        return max(estimate(types), other * _MARGIN / _REORDERED_MARGIN)
+
+    search, alone = Search(formats.matrices, cautious_estimate), Search(formats.matrices, estimate).error_alone
     for share in _SHARES:
         if (types := search.quickest(share * _MARGIN * atol)) == search.unchanged:
             break
@@ -139,10 +145,9 @@ def compression(
             smaller = formats.module(types)
         if (after := _weight_bytes(smaller)) > _MOST_GROWTH * before:
             return unchanged("the weights that could be smaller are also used outside products, and would be doubled")
-        error = data.error(finished := compiled(smaller), expected)
-        if error <= _MARGIN * atol and unseen.error(finished, expected_unseen) <= atol:
+        if (error := data.error(compiled(smaller), expected)) <= _MARGIN * atol:
             choices = [
-                Choice(x.name, x.shape, str(dtype), x.sizes[x.own_type], x.sizes[dtype], search.error_alone((n, dtype)))
+                Choice(x.name, x.shape, str(dtype), x.sizes[x.own_type], x.sizes[dtype], alone((n, dtype)))
                 for n, (x, dtype) in enumerate(zip(formats.matrices, types, strict=True))
             ]
             return Compression(smaller, choices, before, after, error, atol)
@@ -178,9 +183,9 @@ class _Data:
         return found
 
     def reordered(self) -> _Data:
-        """Data that the search has not seen: each stream's frames in other orders, which lead to other states."""
+        """Each stream's frames in other orders, which lead it through states that the samples do not."""
         if not self.carry:
-            return self
+            return _Data([], {})
 
         def shuffled(sample: Sample, seed: int) -> Sample:
             frames = {name: np.asarray(x) for name, x in sample.items() if name not in self.carry}
@@ -198,7 +203,8 @@ class _Data:
         except CheckError:  # as when a loop no longer stops in time
             return math.inf
         pairs = ((x[name], y[name]) for x, y in zip(found, expected, strict=True) for name in y)
-        return max(float(absolute_errors(x, y).max(initial=0)) if x.shape == y.shape else math.inf for x, y in pairs)
+        errors = (float(absolute_errors(x, y).max(initial=0)) if x.shape == y.shape else math.inf for x, y in pairs)
+        return max(errors, default=0)
 
     def _run(self, model: Model, sample: Sample, extra: Mapping[str, Array]) -> dict[str, Array]:
         if not self.carry:
