@@ -101,6 +101,17 @@ def test_a_sequence_that_the_model_refuses_gives_nothing_or_is_refused():
     np.testing.assert_allclose(joined([first, *pieces(stream, "x", X[..., 2:], 2, [])], 2), mirrored(X), atol=1e-5)
 
 
+@pytest.mark.parametrize("kept", [slice(3, None), slice(-3)])
+def test_a_sequence_shorter_than_a_cut_keeps_all_its_padding(kept):
+    def shifted(x):
+        return ops.cumsum(ops.pad(x[kept], ((3, 0),)) + 1, 0)
+
+    stream = compiled(shifted, ("T",)).stream(along="T")
+    for x in (X[0, 0, :length] for length in range(1, 6)):
+        np.testing.assert_allclose(joined(pieces(stream, "x", x, 0, [1]), 0), shifted(x), atol=1e-5, strict=True)
+    assert stream.delay == 0
+
+
 def test_padding_at_the_start_that_depends_on_the_length_needs_whole_strides():
     def halved(x):
         return ops.conv1d(ops.pad(x, ((0, 0), (0, 0), (3 + x.shape[2] % 2, 0))), KERNEL, stride=2)

@@ -105,7 +105,9 @@ def _stream(module: Module, along: str, carry: Mapping[str, str]) -> Block:
 def _with_phase(module: Module, lengths: Lengths, carry: Mapping[str, str]) -> Block:
     """A stream waits only if it must, since that costs some time and adds to its interface."""
     causal = None if lengths.phase else _for_blocks(module, lengths, carry, waits=False)
-    if causal and lengths.stride == 1:
+    # A slice that is clamped in a short sequence, and then padded, leaves more steps than came in. `flush` gives those.
+    sizes = [size for y in module.outputs.values() for size in y.shape]
+    if causal and lengths.stride == 1 and all(map(lengths.is_steady, sizes)):
         return causal
     try:
         block = _for_blocks(module, lengths, carry, waits=True)
