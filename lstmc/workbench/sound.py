@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -91,10 +92,14 @@ def play_sound(
                 *(model.stream(along=along, carry=carry) for _ in range(sound.channels // fed.channels - 1)),
             ]
 
+            samples = 0  # a file that was cut short may claim more than it has
+
             def results(advance: Callable[[int], None]) -> Iterator[list[dict[str, Array]]]:
+                nonlocal samples
                 while len(block := sound.read(_BLOCK, always_2d=True)):
                     parts = np.split(block, len(streams), 1)
                     yield [stream.run(fed.from_samples(part)) for stream, part in zip(streams, parts, strict=True)]
+                    samples += len(block)
                     advance(len(block))
                 yield [stream.flush() for stream in streams]
 
@@ -112,9 +117,11 @@ def play_sound(
                 ):
                     for outputs in results(advance):
                         out.write(np.concatenate(list(map(given.to_samples, outputs)), 1))
+                if not os.fstat(draft.fileno()).st_size:
+                    raise Error(f"there is no sound to write, and a {kind} file cannot be empty; write a .wav file")
 
             write_atomically({destination: write})
-            return Played(sound.frames, sound.channels, sound.samplerate, first.delay)
+            return Played(samples, sound.channels, sound.samplerate, first.delay)
     except (OSError, soundfile.LibsndfileError) as error:
         reason = error.strerror if isinstance(error, OSError) else error.error_string
         raise Error(f"cannot pass the sound in '{source}' to '{destination}': {reason}") from None

@@ -59,6 +59,18 @@ def test_what_is_not_sound_is_refused_and_nothing_is_written(cli, tmp_path):
     assert set(tmp_path.iterdir()) == before
 
 
+def test_empty_and_truncated_files(cli, tmp_path):
+    save(lambda x: -x, "T")
+    line = "run model.lir --backend interpreter --stream T --json"
+    soundfile.write("empty.wav", SOUND[:0], 8000)
+    assert cli(f"{line} -i empty.wav -o out.wav").json["samples"] == soundfile.info("out.wav").frames == 0
+    cli(f"{line} -i empty.wav -o out.flac", status=2)
+    assert not (tmp_path / "out.flac").exists()
+    soundfile.write(cut := tmp_path / "cut.mp3", SOUND, 8000)
+    cut.write_bytes(cut.read_bytes()[: cut.stat().st_size // 2])
+    assert cli(f"{line} -i cut.mp3 -o out.wav").json["samples"] == soundfile.info("out.wav").frames < len(SOUND)
+
+
 def test_arrays_through_a_delayed_stream_are_joined(cli):
     save(centred, 1, 2, "T")
     for x in (X, np.stack(np.split(X, 8, 2))):
