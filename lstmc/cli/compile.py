@@ -49,7 +49,7 @@ def compile(
     with output.progress("Compiling"):
         from lstmc.compiler.export import export as write
 
-        if pool and source.loaded.stateful:
+        if source.loaded.stateful:
             source = replace(source, stateful=True, plugins=())
         export = write(
             source.optimized(),
@@ -62,8 +62,6 @@ def compile(
             pool=pool,
             cmake=cmake,
         )
-    if source.loaded.stateful:
-        output.warn("each call starts this model's variables afresh; to keep them between calls, add --stateful")
     if as_json:
         output.print_json(export)
     else:

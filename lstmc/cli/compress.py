@@ -44,6 +44,7 @@ def compress(source: Source, input_files: Sequence[str], atol: float, destinatio
     if destination.suffix.lower() not in (".lir", ".onnx"):
         raise Error(f"cannot save a module as '{destination}'; give a file name that ends in .lir or .onnx")
     with output.progress("Measuring"):
+        source.require_one_form()
         samples = source.samples(input_files)
         module = lstmc.passes.run(source.loaded, source.passes or ())
         refuse_files_read(destination)

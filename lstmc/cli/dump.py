@@ -108,6 +108,8 @@ def dump(
 
     with output.progress("Compiling"):
         loaded = source.loaded  # which runs the plugins
+        if saves:
+            source.require_one_form()
         follows_pipeline = not source.passes or bool(split(source.passes)[1]) or source.chooses_passes
         optimize = stage != "graph" or ((after_each or remarks) and follows_pipeline)
         with listening() if remarks or is_page else contextlib.nullcontext(list["Remark"]()) as heard:

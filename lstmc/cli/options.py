@@ -90,7 +90,9 @@ _source_options = _together(
     _pairs("--shape", "shapes", "NAME=B,576", "Narrow an input's shape, with numbers and names."),
     _pairs("--carry", "given_carry", "IN=OUT", "Feed an output back to an input, as a stream's state."),
     click.option("--stream", "along", metavar="T", help="Take blocks of this named size, and derive the state."),
-    click.option("--stateful", is_flag=True, help="TFLite files: carry the variables from call to call."),
+    click.option(
+        "--stateful/--stateless", default=None, help="TFLite files: carry the variables, or start each call afresh."
+    ),
     click.option("--signature", metavar="NAME", help="TFLite files: the signature to read."),
     click.option("--max-steps", type=int, metavar="N", help="The bound for loops that show none."),
     click.option("--trainable", metavar="NAME", multiple=True, help="Turn an ONNX initializer into an input."),

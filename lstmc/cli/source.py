@@ -22,7 +22,7 @@ from lstmc.compiler.pipeline import with_passes
 from lstmc.errors import Error
 from lstmc.frontend.weights.checkpoints import module_from_weights
 from lstmc.ir import Module
-from lstmc.ir.module import Stateful
+from lstmc.ir.module import Stateful, require_one_form
 from lstmc.ir.reading import load_piped
 from lstmc.ir.shapes import dims
 from lstmc.ir.types import Array
@@ -87,7 +87,7 @@ class Source(Compiling):
     shapes: Mapping[str, str]
     given_carry: Mapping[str, str]
     along: str | None
-    stateful: bool
+    stateful: bool | None
     signature: str | None
     max_steps: int | None
     trainable: Sequence[str]
@@ -130,7 +130,7 @@ class Source(Compiling):
 
     @cached_property
     def _unblocked(self) -> Stateful:
-        return with_variables(self._load(self._shapes), self.given_carry, required=self.stateful)
+        return with_variables(self._load(self._shapes), self.given_carry, stateful=self.stateful)
 
     @cached_property
     def block(self) -> Block | None:
@@ -173,6 +173,10 @@ class Source(Compiling):
     def module(self) -> Module:
         """After such `--passes` as come before the compiler's own."""
         return lstmc.passes.run(self.loaded, split(self.passes)[0])
+
+    def require_one_form(self) -> None:
+        """For a command that saves the module."""
+        require_one_form(self.loaded, "add --stateful or --stateless")
 
     def compile(self, backend: str = "llvm") -> Model:
         return self._compiled(self.module, backend)

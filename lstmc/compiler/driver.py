@@ -22,7 +22,7 @@ from lstmc.ir import Module
 from lstmc.ir.calling.outline import Outline
 from lstmc.ir.calling.pacing import Pacing
 from lstmc.ir.calling.signature import Signature
-from lstmc.ir.module import in_both_forms
+from lstmc.ir.module import as_module
 from lstmc.ir.types import Array
 from lstmc.passes import run
 from lstmc.passes.bounded import bounded
@@ -60,7 +60,7 @@ class Compiler:
         """Loads a source with the `settings` of `lstmc.load`, and runs those of `passes` that come first."""
         leading, placed = split(passes)
         options, module = pipeline.with_passes(options, placed or None), loading.load(source, **settings)
-        return cls(module if passes is None else in_both_forms(module, lambda form: run(form, leading)), options)
+        return cls(module if passes is None else run(module, leading), options)
 
     @staticmethod
     def has_key(options: Options) -> bool:
@@ -70,7 +70,7 @@ class Compiler:
     @cached_property
     def optimized(self) -> Module:
         with COMPILER_LOCK:
-            return pipeline.optimize(self.module, self.options)
+            return pipeline.optimize(as_module(self.module), self.options)
 
     def entry(self) -> Entry:
         """The executable for single calls, with all that the cache keeps beside it."""
@@ -87,7 +87,7 @@ class Compiler:
             return pipeline.native_executable(pipeline.lower(prepare(self.optimized), variant, options), options)
         stages = conversion(options.precision, options.accumulate)
         # A user's passes, placed or in a pipeline, may change the results, so the interpreter runs them too.
-        converted = self.optimized if options.passes or options.pipeline else run(self.module, stages)
+        converted = self.optimized if options.passes or options.pipeline else run(as_module(self.module), stages)
         lowered = pipeline.lower(prepare(converted), variant, options, is_native=False)
         return Executable(Outline.of(lowered.module), InterpretingExecutor(*lowered))
 
@@ -96,13 +96,14 @@ class Compiler:
         return Compiler(block.module, self.options, block.carry, block.pacing)
 
     def stateful(self) -> Compiler:
-        module, carry = loading.with_variables(self.module, {}, required=True)
+        module, carry = loading.with_variables(self.module, {}, stateful=True)
         return Compiler(module, self.options, carry)
 
     def export(self, path: Any, carry: Mapping[str, str], along: str | None, **settings: Any) -> Export:
-        stateful = settings.pop("stateful") or (settings["pool"] and self.module.stateful)
+        stateful = settings.pop("stateful")
         if along is None:
-            module, carry = loading.with_variables(self.module, carry, required=bool(stateful))
+            stateful = bool(self.module.stateful) if stateful is None else stateful
+            module, carry = loading.with_variables(self.module, carry, stateful=stateful)
             optimized = (self if module is self.module else Compiler(module, self.options)).optimized
             return export.export(optimized, path, self.options, carry=carry, **settings)
         block = self._block(along, carry).map(lambda module: Compiler(module, self.options).optimized)

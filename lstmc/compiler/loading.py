@@ -11,7 +11,7 @@ from typing import Any
 
 from lstmc.errors import Error
 from lstmc.ir import Module
-from lstmc.ir.module import Stateful, in_both_forms
+from lstmc.ir.module import Stateful, as_module, in_both_forms
 from lstmc.ir.shapes import dims
 from lstmc.passes.specialize import specialize
 from lstmc.passes.streaming import Block, derive_stream
@@ -82,11 +82,13 @@ def load(
     )
 
 
-def with_variables(module: Module, carry: Mapping[str, str], *, required: bool) -> Stateful:
-    """Returns a module with all that it carries. That takes in its variables if `required`, or beside other state."""
-    if module.stateful and (required or carry):
+def with_variables(module: Module, carry: Mapping[str, str], *, stateful: bool | None) -> Stateful:
+    """Returns a module with all that it carries. By default, that takes in its variables only beside other state."""
+    if module.stateful and stateful is False:
+        return Stateful(as_module(module), carry)
+    if module.stateful and (stateful or carry):
         return Stateful(module.stateful.module, {**module.stateful.carry, **carry})
-    if required:
+    if stateful:
         raise Error("stateful carries a TFLite model's variables, but this model has none; use carry, or leave it out")
     return Stateful(module, carry)
 

@@ -33,13 +33,14 @@ class Module(Graph):
     """An immutable program in the IR. Two are equal if they have the same interface, and the same nodes in order.
 
     A model may have variables, as a TFLite file does. Each call then starts them afresh, and `stateful` is the form in
-    which a stream carries them. A pass or a saved file keeps only what a call computes, and so drops that.
+    which a stream carries them. A file holds one form, so `save` needs to be given one.
     """
 
     stateful: Stateful | None = None
 
     def save(self, path: PathLike) -> None:
         """Write a `.lir` file. Large constants go to a safetensors file beside it. Or write an `.onnx` file."""
+        require_one_form(self, "save module.stateful.module, or dataclasses.replace(module, stateful=None)")
         # Each format's libraries are slow to import.
         if isinstance(path, str | os.PathLike) and os.fsdecode(path).lower().endswith(".onnx"):
             with COMPILER_LOCK:
@@ -90,6 +91,15 @@ def as_module(graph: Graph) -> Module:
     return Module(graph.main, graph.output_names, graph.constraints)
 
 
+def require_one_form(module: Module, remedy: str) -> None:
+    """Refuse to write a model with variables to a file, in which it would forget them between calls."""
+    if module.stateful:
+        raise Error(
+            "this model has variables, and a file must either take and give them as state, "
+            f"or start them afresh in each call; {remedy}"
+        )
+
+
 def unpickle(flat: dict[str, Any]) -> Module:
     return replace(as_module(unflatten(flat)), stateful=Stateful(*flat["stateful"]) if "stateful" in flat else None)
 
@@ -98,4 +108,4 @@ def in_both_forms(module: Module, change: Callable[[Module], Module]) -> Module:
     """Apply a change that keeps the names of the interface to a module, and to its stateful form."""
     if not module.stateful:
         return change(module)
-    return replace(change(module), stateful=module.stateful._replace(module=change(module.stateful.module)))
+    return replace(change(as_module(module)), stateful=module.stateful._replace(module=change(module.stateful.module)))

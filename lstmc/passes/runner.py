@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from lstmc.errors import Error, IRError
 from lstmc.ir.building.verifier import verify_module
-from lstmc.ir.module import Module
+from lstmc.ir.module import Module, in_both_forms
 from lstmc.passes.registry import PassList, resolve
 from lstmc.passes.remarks import Remark, speaking
 from lstmc.support.arguments import explained
@@ -35,11 +35,16 @@ class Stage(NamedTuple):
 def run(module: Module, passes: PassList, *, verify: bool = False) -> Module:
     """Apply passes in order. They are given as `"inline,fold"`, or as a list of names and functions.
 
-    With `verify`, every node's types are checked afresh after each pass.
+    With `verify`, every node's types are checked afresh after each pass. A model keeps its variables.
     """
-    for stage in stages(module, passes, verify=verify):
-        module = stage.module
-    return module
+
+    def changed(form: Module) -> Module:
+        for stage in stages(form, passes, verify=verify):
+            form = stage.module
+        return form
+
+    expect_module(module)
+    return in_both_forms(module, changed)
 
 
 def stages(module: Module, passes: PassList, *, verify: bool = False) -> Iterator[Stage]:

@@ -136,14 +136,14 @@ class Model:
         along: str | None = None,
         pool: bool = False,
         cmake: bool = False,
-        stateful: bool = False,
+        stateful: bool | None = None,
     ) -> Export:
         """Write an object file or a shared library with its C header, or a .wasm file with its ES module.
 
         `carry` and `along` are as for `stream`. `cpu` may be "portable", for code that suits itself to the CPU.
         With `pool`, one call steps any number of streams, whose states are rows of the caller's tables.
         With `cmake`, a CMake file beside the header defines the target `lstmc::NAME`.
-        With `stateful`, as with `carry` or `pool`, a TFLite model's variables are carried, and do not start afresh.
+        A TFLite model's variables are carried too. With `stateful=False`, each call starts them afresh.
         """
         compiler, carry = self._program.compiler, self._checked(carry, along)
         return compiler.export(

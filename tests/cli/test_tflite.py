@@ -11,10 +11,14 @@ def test_a_command_takes_a_tflite_file(line, cli, tmp_path):
     assert not cli(line, models.rnn("RNN").save(tmp_path)).err
 
 
-def test_variables_are_carried_with_stateful_and_an_export_without_it_says_so(cli, tmp_path):
+def test_variables_are_carried_by_an_export_and_never_dropped_unasked(cli, tmp_path):
     path, feed = models.conditional().save(tmp_path), {"adds": np.array(True), "x": np.float32([10, 20])}
-    assert "add --stateful" in cli("compile -o fresh.o", path).err
-    assert not cli("compile --stateful -o kept.so", path).err
+    for command in ("dump", "compress --atol 1 -i x.npz"):
+        assert "--stateless" in cli(f"{command} -o a.lir", path, status=2).err
+    cli("dump --stateless -o a.lir", path)
+    cli("compile --stateless -o fresh.so", path)
+    assert lstmc.load_library("fresh.so").inputs.keys() == lstmc.load("a.lir").inputs.keys() == feed.keys()
+    assert not cli("compile -o kept.so", path).err
     stream = lstmc.load_library("kept.so").stream()
     assert [stream.run(feed)["y"].tolist() for _ in range(2)] == [[11, 22], [21, 42]]
 

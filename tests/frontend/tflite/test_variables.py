@@ -40,6 +40,16 @@ def test_options_and_pickles_keep_the_variables(path):
     assert model.stream().run_many({"x": np.stack([FEED["x"]] * 3)})["y"].tolist() == TOTALS
 
 
+def test_passes_keep_the_variables_and_a_file_does_not_drop_them(path, tmp_path):
+    module = lstmc.passes.run(lstmc.load(path), "inline,simplify,fold")
+    assert totals(lstmc.compile(module, backend="interpreter").stream()) == TOTALS
+    for saved in (tmp_path / "a.lir", tmp_path / "a.onnx"):
+        with pytest.raises(lstmc.Error, match="has variables"):
+            module.save(saved)
+        module.stateful.module.save(saved)
+        assert totals(lstmc.compile(saved, backend="interpreter").stream(carry=module.stateful.carry)) == TOTALS
+
+
 def test_each_row_of_a_pool_has_its_own_variables(path):
     pool = lstmc.compile(path, backend="interpreter").pool(2)
     pool.run({name: x[None] for name, x in FEED.items()}, [1])
@@ -52,10 +62,10 @@ def test_variables_are_carried_beside_other_state(path):
     assert stream.state["x"].tolist() == [4, 8]
 
 
-def test_exported_code_keeps_them_if_asked(path, tmp_path):
+def test_exported_code_keeps_them_unless_told_not_to(path, tmp_path):
     model = lstmc.compile(path, backend="interpreter")
-    model.export(tmp_path / "fresh.so")
-    model.export(tmp_path / "kept.so", stateful=True)
+    model.export(tmp_path / "fresh.so", stateful=False)
+    model.export(tmp_path / "kept.so")
     assert totals(lstmc.load_library(tmp_path / "fresh.so")) == TOTALS[:1] * 3
     assert totals(lstmc.load_library(tmp_path / "kept.so").stream()) == TOTALS
 
