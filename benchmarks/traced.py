@@ -109,7 +109,7 @@ def layer_norm_cell(layer: Layer, settings: Settings) -> Measurement:
         import torch
         from torch.nn.functional import layer_norm
 
-        tw, tr, *norms = map(torch.from_numpy, (w, r, gate_gain, bias, cell_gain, cell_bias))
+        tw, tr, *norms = map(torch.tensor, (w, r, gate_gain, bias, cell_gain, cell_bias))
 
         def loop() -> list[Array]:
             xs, h, c = map(torch.from_numpy, arguments)
