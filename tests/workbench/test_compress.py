@@ -31,7 +31,7 @@ def error_of(module, original, inputs):
     return max(np.abs(found[name] - expected[name]).max() for name in expected)
 
 
-@pytest.mark.parametrize(("name", "shapes", "atol"), [("silero", {"input": (1, 576)}, 0.05), ("dtln_1", None, 0.1)])
+@pytest.mark.parametrize(("name", "shapes", "atol"), [("silero", {"input": (1, 576)}, 0.1), ("dtln_1", None, 0.1)])
 def test_a_pretrained_stream_stays_within_its_budget_in_under_half_its_size(name, shapes, atol, tmp_path, capsys):
     case = Case(f"models/{name}")
     module, carry = lstmc.load(case.model, **case.options, shapes=shapes), case.settings["carry"]

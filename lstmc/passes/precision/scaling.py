@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lstmc.ir import Builder, Value
-from lstmc.ir.types import FLOAT64, INT8, INT16, Array, DType, computation_dtype
+from lstmc.ir.types import FLOAT32, FLOAT64, INT8, INT16, Array, DType, computation_dtype
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,15 @@ def quantize_along(b: Builder, x: Value, axis: int, format: IntegerFormat, lengt
         scale = b.mul(size, b.div(b.sqrt(b.reduce_sum(b.mul(unit, unit), axis, keepdims=True)), length))
     else:
         wide = b.cast(b.minimum(b.abs(x), most), FLOAT64)  # which holds the square of any float32
-        scale = b.cast(b.mul(b.sqrt(b.reduce_sum(b.mul(wide, wide), axis, keepdims=True)), 1 / length), x.dtype)
+        scale = _scaled_root(b, b.reduce_sum(b.mul(wide, wide), axis, keepdims=True), 1 / length)
     floor = b.mul(largest(), 1 / format.largest) if length > format.largest else float(limits.smallest_normal)
     scale = b.maximum(scale, floor)
     return b.cast(b.round(b.mul(clamped(), b.div(1, scale))), format.dtype), scale
+
+
+def _scaled_root(b: Builder, squares: Value, factor: float) -> Value:
+    """`sqrt(squares) * factor` as float32, by way of that type's range: a microcontroller has no other root."""
+    is_huge, is_tiny = b.gt(squares, 2.0**100), b.lt(squares, 2.0**-100)
+    moved = b.select(is_huge, b.mul(squares, 2.0**-160), b.select(is_tiny, b.mul(squares, 2.0**160), squares))
+    root = b.mul(b.sqrt(b.cast(moved, FLOAT32)), factor)
+    return b.select(is_huge, b.mul(root, 2.0**80), b.select(is_tiny, b.mul(root, 2.0**-80), root))

@@ -90,3 +90,14 @@ def test_without_a_linker_it_says_how_to_get_one(tmp_path, monkeypatch):
     model = lstmc.compile(onnx.parser.parse_model(PICK), backend="interpreter")
     with pytest.raises(lstmc.Error, match="pip install ziglang"):
         model.export(tmp_path / "a.wasm")
+
+
+@pytest.mark.parametrize(
+    "machine", [x for x in ("wasm32", "portable-Nehalem", "cortex-a7", "cortex-m4") if x in SHIPPED]
+)
+def test_int16_layers(machine, tmp_path):
+    layer, x = lstmc.nn.GRU(64, 64), {"x": np.random.default_rng(0).standard_normal((5, 2, 64), "float32")}
+    weights = layer.init(0)
+    model = lstmc.compile(lstmc.trace(lambda x: layer(weights, x)[0], x["x"]), precision="int16", backend="interpreter")
+    found = call_from_c(model, tmp_path, x, machine=SHIPPED[machine])["output"]
+    assert 1e-6 < np.abs(found - layer(weights, x["x"])[0]).max() < 5e-4
