@@ -240,7 +240,7 @@ class OnnxProgram:
 
     def pickled(self, model: Model) -> tuple[Any, ...]:
         """The ONNX model travels, so that the copy can specialise too, unless it needs files that would stay behind."""
-        if self.specializer.declaration.has_external_data:
+        if self.specializer.declaration.external_files:
             return self.specializer.general.pickled(model)
         content = self.specializer.source.content
         content = content if isinstance(content, bytes) else content.SerializeToString()

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from lstmc.compiler.onnx_source import OnnxSource
+from lstmc.compiler.onnx_source import DataChanged, OnnxSource
 from lstmc.errors import CheckError, Error, NotStatic
 from lstmc.ir.calling.declaration import Declaration, Declared
 from lstmc.ir.calling.outline import Outline
@@ -151,6 +151,8 @@ class Specializer(Executable):
                 raise
             try:
                 chosen = self._choose(arrays := self._arrays(inputs))
+            except DataChanged:
+                raise
             except Error:
                 raise error from None
         return self._run(chosen, arrays)
@@ -177,7 +179,11 @@ class Specializer(Executable):
         if chosen := self._accepting(arrays):
             return chosen
         with COMPILER_LOCK:
-            return self._accepting(arrays) or self._keep(self._specialize(arrays))
+            if chosen := self._accepting(arrays):
+                return chosen
+            with self.source.with_its_own_data():
+                chosen = self._specialize(arrays)
+            return self._keep(chosen)
 
     def _run(self, chosen: _Specialization, arrays: dict[str, Any]) -> dict[str, Array]:
         first = chosen
@@ -208,7 +214,8 @@ class Specializer(Executable):
         if steps >= MOST_STEPS:
             raise CheckError(f"{error}, the most that is allowed unasked; if it does end, pass a larger max_steps")
         settings = old.settings._replace(max_steps=steps * GROWTH)
-        return old._replace(executable=self._compile(old.source, settings).executable(Variant()), settings=settings)
+        with self.source.with_its_own_data():
+            return old._replace(executable=self._compile(old.source, settings).executable(Variant()), settings=settings)
 
     def _specialize(self, arrays: dict[str, Any]) -> _Specialization:
         """The most general specialisation that accepts a call. If none does, it raises the first one's error."""

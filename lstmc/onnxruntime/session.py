@@ -8,12 +8,12 @@ import threading
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from lstmc.compiler.compilation import OnnxProgram
-from lstmc.compiler.onnx_source import OnnxSource
+from lstmc.compiler.onnx_source import DataChanged, OnnxSource
 from lstmc.compiler.options import Options
 from lstmc.compiler.specializing import Settings
 from lstmc.errors import ArgumentError, CheckError, Error, suggestion
@@ -74,7 +74,18 @@ class InferenceSession:
         if options.enable_profiling:
             warnings.warn("a session writes no profile; use lstmc.compile(path).profile(inputs)", stacklevel=2)
         if options.optimized_model_filepath:
-            _save(source, Path(options.optimized_model_filepath), declaration.has_external_data)
+            _save(source, Path(options.optimized_model_filepath), bool(declaration.external_files))
+
+    def __getstate__(self) -> NoReturn:
+        """As in ONNX Runtime, a session has neither a pickle nor a deep copy."""
+        raise ArgumentError(
+            "cannot pickle an InferenceSession; make one in each process, or pickle lstmc.compile(path)"
+        )
+
+    def __copy__(self) -> InferenceSession:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
 
     def run(
         self, output_names: Names, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
@@ -97,9 +108,10 @@ class InferenceSession:
         try:
             if isinstance(feed, Mapping):
                 absent = {name: None for name, x in self._inputs.items() if x.is_optional}
-                feed = absent | {name: self._converted(name, value) for name, value in feed.items()}
+                kept = {name for name in self._declaration.overridable if feed.get(name) is None}
+                feed = absent | {name: self._converted(name, x) for name, x in feed.items() if name not in kept}
             return self._executable.run(feed)
-        except CheckError:
+        except (CheckError, DataChanged):
             raise
         except Error as error:
             raise InvalidArgument(str(error)) from None

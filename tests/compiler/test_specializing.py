@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 import lstmc
+import lstmc.onnxruntime
 from lstmc.compiler import compilation, specializing
 from tests.frontend.onnx.support import model_of, normal, runtime_outputs
 
@@ -118,3 +119,22 @@ def test_a_pickled_copy_specialises_too():
     copy = pickle.dumps(lstmc.compile(SQUEEZE, backend="interpreter"))
     compilation._by_identity.clear()
     assert_follows_runtime(SQUEEZE, pickle.loads(copy), {"x": normal(1, 3)})
+
+
+@pytest.mark.parametrize("load", [lstmc.compile, lstmc.onnxruntime.InferenceSession])
+def test_external_data_that_has_changed_is_refused_until_it_is_back(load, tmp_path):
+    proto = model_of("(float[B, 2] x) => (y) { z = Mul(x, w)  y = Squeeze(z) }", w=np.array([3, 4], "f"))
+    onnx.save(proto, tmp_path / "m.onnx", save_as_external_data=True, location="w", size_threshold=0)
+    model, data = load(tmp_path / "m.onnx"), (tmp_path / "w").read_bytes()
+
+    def run(rows):
+        feed = {"x": np.ones((rows, 2), "f")}
+        return (model.run(feed)["y"] if load is lstmc.compile else model.run(None, feed)[0]).tolist()
+
+    for change in lambda path: path.write_bytes(bytes(8)), lambda path: path.unlink():
+        change(tmp_path / "w")
+        assert run(2) == [[3, 4], [3, 4]]
+        with pytest.raises(lstmc.Error, match="has changed or gone since it was loaded"):
+            run(1)
+    (tmp_path / "w").write_bytes(data)
+    assert run(1) == [3, 4]

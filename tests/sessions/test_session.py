@@ -1,7 +1,9 @@
 """`lstmc.onnxruntime`, with ONNX Runtime as its oracle."""
 
+import copy
 import json
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -219,3 +221,18 @@ def test_it_stands_in_for_the_package_forks_and_starts_from_the_disk_cache(tmp_p
     environment = os.environ | {"LSTMC_CACHE": str(tmp_path / "cache")}
     reports = [json.loads(subprocess.check_output(command, env=environment)) for _ in range(2)]
     assert reports == [[0, True, True], [0, False, False]]
+
+
+def test_none_leaves_an_initializer_as_it_is():
+    model = model_of("(float[3] x, float[3] z) => (y) { y = Add(x, z) }", z=FEED["z"])
+    feed = FEED | {"z": None}
+    assert_same(session_of(model).run(None, feed), session_of(model, runtime=onnxruntime).run(None, feed))
+
+
+@pytest.mark.parametrize("runtime", [ort, onnxruntime])
+def test_a_session_has_a_shallow_copy_and_no_pickle(runtime):
+    session = session_of(ADD, runtime=runtime)
+    assert_same(copy.copy(session).run(None, FEED), runtime_outputs(ADD, FEED))
+    for duplicate in pickle.dumps, copy.deepcopy:
+        with pytest.raises(TypeError, match="cannot pickle"):
+            duplicate(session)

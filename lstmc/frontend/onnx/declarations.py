@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Collection, Mapping, Sequence
 
 import onnx
-from onnx.external_data_helper import _get_all_tensors
+from onnx.external_data_helper import _get_all_tensors, uses_external_data
 
 from lstmc.frontend.onnx import protos
 from lstmc.frontend.onnx.inputs import NAMELESS
@@ -29,8 +29,12 @@ def declaration(model: onnx.ModelProto) -> Declaration:
         {x.name: _declared(x.type) for x in graph.input if x.name in weights and model.ir_version >= 4},
         [(protos.text(x.name), _declared(x.type)) for x in outputs],
         ModelMetadata(producer, name, graph_description, domain, description, model.model_version, properties),
-        any(map(onnx.external_data_helper.uses_external_data, _get_all_tensors(model))),
+        tuple(dict.fromkeys(map(_location, filter(uses_external_data, _get_all_tensors(model))))),
     )
+
+
+def _location(tensor: onnx.TensorProto) -> str:
+    return protos.text({entry.key: entry.value for entry in tensor.external_data}.get("location", ""))
 
 
 def _declared(type: onnx.TypeProto) -> Declared:

@@ -49,4 +49,4 @@ class Declaration(NamedTuple):
     overridable: dict[str, Declared]
     outputs: list[tuple[str, Declared]]
     metadata: ModelMetadata
-    has_external_data: bool
+    external_files: tuple[str, ...]
