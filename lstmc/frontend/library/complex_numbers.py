@@ -85,6 +85,14 @@ def sign(z: Complex) -> Complex:
     return z.each(lambda x: z.b.select(_is_zero(z), 0, z.b.div(x, size)))
 
 
+def sinc(z: Complex) -> Complex:
+    """The quotient is never taken at zero, where its gradient would be NaN."""
+    b, is_zero = z.b, _is_zero(z)
+    angle = z.each(lambda x: b.mul(b.select(is_zero, 1, x), math.pi))
+    ratio = divide(sin(angle), angle)
+    return Complex(b, b.select(is_zero, 1, ratio.real), b.select(is_zero, 0, ratio.imag))
+
+
 def polar(b: Builder, size: Value, phase: Value) -> Complex:
     return Complex(b, b.mul(size, b.cos(phase)), b.mul(size, b.sin(phase)))
 

@@ -170,11 +170,17 @@ def _are_equal(z: Complex, w: Complex) -> Value:
     return z.b.and_(z.b.eq(z.real, w.real), z.b.eq(z.imag, w.imag))
 
 
+def _polar(size: Complex, phase: Complex) -> Complex:
+    """PyTorch takes the slope along the result's own direction, so it has the sign of the size."""
+    x, fixed = Tracer(size.real), ops.stop_gradient(Tracer(size.real))
+    return library.polar(size.b, ops.where(x > 0, x, ops.where(x < 0, 2 * fixed - x, fixed)).value, phase.real)
+
+
 def _either_part(test: Callable[[Any], Any]) -> Callable[[Complex], Value]:
     return lambda z: z.b.or_(test(Tracer(z.real)).value, test(Tracer(z.imag)).value)
 
 
-for _name in "angle cos cosh exp log reciprocal sigmoid sin sinh sqrt tan tanh".split():  # noqa: SIM905
+for _name in "angle cos cosh exp log reciprocal sigmoid sin sinc sinh sqrt tan tanh".split():  # noqa: SIM905
     _elementwise(_name, getattr(library, _name))
 _elementwise("abs", library.absolute)
 _elementwise("sgn", library.sign)
@@ -185,7 +191,7 @@ _elementwise("real", lambda z: z.real)
 _elementwise("imag", lambda z: z.imag)
 _elementwise("view_as_real", lambda z: z)
 _elementwise("complex", lambda x, y: Complex(x.b, x.real, y.real))
-_elementwise("polar", lambda size, phase: library.polar(size.b, size.real, phase.real))
+_elementwise("polar", _polar)
 _elementwise("eq", _are_equal)
 _elementwise("ne", lambda z, w: z.b.not_(_are_equal(z, w)))
 _elementwise("isnan", _either_part(ops.isnan))
