@@ -127,7 +127,8 @@ def heads(g, x):
     if g.chance(0.2):
         settings["attention_mask"] = L.Dot(2)([x, x]) > 0
     y = layer(query, *g.one([query], others[:1], others), **settings)
-    y = y[0] if settings["return_attention_scores"] else y
+    # Keras 3.0 leaves the scores out of a symbolic call, and indexing its one tensor would pick a sample.
+    y = y[0] if isinstance(y, list | tuple) else y
     return g.one(lambda: y, lambda: L.Add()([query, y]))()
 
 
