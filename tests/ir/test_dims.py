@@ -74,6 +74,11 @@ def test_bounds_hold(expression):
             assert values[i] <= bound[i] <= bound[j]
 
 
+@pytest.mark.parametrize("text", ["-((-T)//500)", "B*max((T-B)//500, 0)", "max(B - (B-T)//500, 0)"])
+def test_an_increasing_bound_keeps_a_divisor(text):
+    assert dims.evaluate(bounds.increasing_bound(as_dim(text)), {"T": 50_000, "B": 1}) <= 102
+
+
 @seeded
 @given(expressions, expressions)
 def test_a_product_divides_exactly(a, b):

@@ -172,7 +172,9 @@ def _magnitude(dim: Dim) -> Dim:
         if isinstance(largest := max(map(abs, _atom_interval(atom, unlimited))), int):
             return largest
         left = _magnitude(atom.left)
-        return left if atom.function == "//" else dims.maximum(left, _magnitude(atom.right))
+        if atom.function != "//":
+            return dims.maximum(left, _magnitude(atom.right))
+        return dims.ceil_divide(left, atom.right) if isinstance(atom.right, int) else left
 
     return dims.total(abs(factor) * dims.product(map(of_atom, monomial)) for monomial, factor in dims.terms(dim))
 
