@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -69,6 +70,12 @@ class Compiler:
 
     @cached_property
     def optimized(self) -> Module:
+        """The optimised module, with its stateful form if it has one."""
+        stateful = self.module.stateful and self.module.stateful._replace(module=self.stateful().optimized)
+        return replace(self._optimized_call, stateful=stateful) if stateful else self._optimized_call
+
+    @cached_property
+    def _optimized_call(self) -> Module:
         with COMPILER_LOCK:
             return pipeline.optimize(as_module(self.module), self.options)
 
@@ -84,10 +91,10 @@ class Compiler:
             return with_full_blocks(module) if self.pacing and variant.calls != "single" else module
 
         if options.backend == "llvm":
-            return pipeline.native_executable(pipeline.lower(prepare(self.optimized), variant, options), options)
+            return pipeline.native_executable(pipeline.lower(prepare(self._optimized_call), variant, options), options)
         stages = conversion(options.precision, options.accumulate)
         # A user's passes, placed or in a pipeline, may change the results, so the interpreter runs them too.
-        converted = self.optimized if options.passes or options.pipeline else run(as_module(self.module), stages)
+        converted = self._optimized_call if options.passes or options.pipeline else run(as_module(self.module), stages)
         lowered = pipeline.lower(prepare(converted), variant, options, is_native=False)
         return Executable(Outline.of(lowered.module), InterpretingExecutor(*lowered))
 
@@ -117,7 +124,7 @@ class Compiler:
         if stage not in STAGES:
             raise Error(f"there is no stage {stage!r}{suggestion(stage, STAGES)}; use one of {', '.join(STAGES)}")
         if stage in ("graph", "optimized"):
-            return str(self.module if stage == "graph" else self.optimized)
+            return str(self.module if stage == "graph" else self._optimized_call)
         target = named_target(triple, cpu)
         if stage == "costs":
             return print_costs(target or host_target())
@@ -140,10 +147,10 @@ class Compiler:
 
     def plan(self, target: Target | None = None) -> Plan:
         with COMPILER_LOCK:
-            return pipeline.plan_for(pipeline.Lowered(bounded(self.optimized).module), self.options, target)
+            return pipeline.plan_for(pipeline.Lowered(bounded(self._optimized_call).module), self.options, target)
 
     def _native_call(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Array], dict[str, int]]:
         """The inputs and sizes of the native entry, which has more of both where the data decides sizes."""
-        interface, (arrays, sizes) = bounded(self.optimized), Signature.of(self.module).bind(inputs)
+        interface, (arrays, sizes) = bounded(self._optimized_call), Signature.of(self.module).bind(inputs)
         found = {entry.name: (int(entry.finder(arrays)), entry.message) for entry in interface.entry_sizes}
         return with_entry_sizes(interface.module.entry_constraints, found, arrays, sizes)

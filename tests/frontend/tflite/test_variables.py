@@ -75,3 +75,8 @@ def test_a_model_with_no_variables_cannot_be_stateful(tmp_path):
     model = lstmc.compile(g.returning(g.op("NEG", [g.input((2,))])).save(tmp_path), backend="interpreter")
     with pytest.raises(lstmc.Error, match="this model has none"):
         model.export(tmp_path / "a.o", stateful=True)
+
+
+def test_the_optimised_module_keeps_the_variables(path):
+    model = lstmc.compile(lstmc.compile(path, backend="interpreter").optimized, backend="interpreter")
+    assert (totals(model), totals(model.stream())) == (TOTALS[:1] * 3, TOTALS)
