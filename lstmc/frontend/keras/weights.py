@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections import Counter, defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from lstmc.errors import Error
@@ -18,6 +18,7 @@ from lstmc.ir.types import Array
 _STATISTICS = ("moving_mean", "moving_variance", "mean", "variance", "count")  # weights that are never trained
 _SWITCHES = {"bias": "use_bias", "gamma": "scale", "beta": "center", "scale": "use_scale"}  # of optional weights
 _OLDER_LIST = "_layer_checkpoint_dependencies"  # of a model in Keras 2.12 and 2.13; it has a layer with weights twice
+_ATTRIBUTES = {"Bidirectional": ["forward_layer", "backward_layer"], "TimeDistributed": ["layer"], "RNN": ["cell"]}
 _NAMELESS = ("param", "variable")
 
 
@@ -31,16 +32,39 @@ def attach_weights(model: Layer, file: KerasFile) -> None:
         # Keras 2 on Windows joined a path with backslashes.
         arrays = {key.replace("\\", "/"): array for key, array in file.arrays.items()}
         is_older = any(key.startswith(_OLDER_LIST) for key in arrays)
-        _attach_by_path(model, "", arrays, _OLDER_LIST if is_older else "layers")
+        _Archive(arrays, _OLDER_LIST if is_older else "layers").attach(model, file.version)
         return
     for layer in model.inner:
         group = f"model_weights/{layer.name}"
         listed = Settings(file.attributes.get(group, {})).get("weight_names", list, [])
         listed = _after_supplied(layer, listed, group, file.arrays)
         trained, rest = _split_in_keras_2(layer) if file.version < (3, 0) else _split_in_keras_3(layer)
-        slots = _by_name(layer, trained + rest, listed) or trained + rest
+        slots = _without_shared(layer, trained + rest) if len(trained + rest) > len(listed) else trained + rest
+        slots = _by_name(layer, slots, listed) or slots
         _attach(layer, slots, [file.arrays.get(f"{group}/{path}") for path in listed])
         _check_names(layer, slots, listed, file.version)
+
+
+def _identity(layer: Layer) -> tuple[str, ...]:
+    """Give what all descriptions of a layer have in common. Each model that shares it describes it again."""
+    return tuple(text for part in layer.walk() for text in (part.kind, part.name))
+
+
+def _share(layer: Layer, original: Layer) -> None:
+    for part, same in zip(layer.walk(), original.walk(), strict=True):
+        part.weights = same.weights
+
+
+def _without_shared(outer: Layer, slots: Sequence[_Slot]) -> list[_Slot]:
+    """Keep one slot for each weight of a layer that several of the models within `outer` hold."""
+    originals: dict[tuple[str, ...], Layer] = {}
+    for layer in (layer for x in outer.walk() if x.kind in (*MODELS, "TimeDistributed") for layer in x.inner):
+        if (original := originals.setdefault(_identity(layer), layer)) is not layer:
+            _share(layer, original)
+    distinct: dict[tuple[int, str], _Slot] = {}
+    for slot in slots:
+        distinct.setdefault((id(slot.owner.weights), slot.name), slot)
+    return list(distinct.values())
 
 
 def _after_supplied(layer: Layer, listed: list[str], group: str, arrays: Mapping[str, Array]) -> list[str]:
@@ -131,32 +155,63 @@ def _check_names(layer: Layer, slots: Sequence[_Slot], listed: Sequence[str], ve
             )
 
 
-def _attach_by_path(layer: Layer, path: str, arrays: Mapping[str, Array], layers: str) -> None:
-    """A path is made of attribute names, and in a list, of class names with a count."""
-    if layer.function:
-        # A layer's own weights come first, and then those of its attributes, by name.
-        keys = [key.removeprefix(path) for key in arrays if key.startswith(path)]
-        keys.sort(key=lambda key: (not key.startswith("vars/"), re.sub(r"\d+", lambda n: n[0].zfill(9), key)))
-        layer.weights = {key: arrays[path + key] for key in keys}
-        return
-    own = f"{path}cell/" if layer.kind in (*RECURRENT, *CONVOLUTIONAL) else path
-    saved = itertools.takewhile(arrays.__contains__, (f"{own}vars/{index}" for index in itertools.count()))
-    _attach(layer, _own_slots(layer), [arrays[key] for key in saved])
-    attributes = {"Bidirectional": ["forward_layer", "backward_layer"], "TimeDistributed": ["layer"], "RNN": ["cell"]}
-    seen = Counter[str]()
-    for index, inner in enumerate(inner for inner in layer.inner if not inner.is_operation):
-        stem = re.sub(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", inner.kind.rpartition(">")[2]).lower()
-        if layer.kind in attributes:
-            step = attributes[layer.kind][index]
-        elif layer.kind == "MultiHeadAttention":
-            step = f"{inner.name.removeprefix('attention_')}_dense"
-            step = step if f"{path}{step}/vars/0" in arrays else f"_{step}"  # it was private at first
-        else:
-            group = layers if layer.kind in MODELS else "cells"
-            step = f"{group}/{stem}" + (f"_{seen[stem]}" if seen[stem] else "")
-        _attach_by_path(inner, f"{path}{step}/", arrays, layers)
-        is_listed_twice = layers == _OLDER_LIST and layer.kind in MODELS and any(x.weights for x in inner.walk())
-        seen[stem] += 1 + is_listed_twice
+class _Archive:
+    """The weights in a `.keras` file. A path is made of attribute names, and in a list, of class names with a count."""
+
+    def __init__(self, arrays: Mapping[str, Array], layers: str) -> None:
+        self.arrays, self.layers = arrays, layers
+        self.folders = {key[: slash.end()] for key in arrays for slash in re.finditer("^|/", key)}
+
+    def attach(self, model: Layer, version: Version) -> None:
+        """Give each layer its weights. Those of a shared layer are stored only where Keras first met it.
+
+        Keras 2 then leaves that layer out of the count too, so neither it nor lstmc can tell whose weights follow.
+        """
+        paths, stored = dict(self._paths(model, "")), defaultdict[tuple[str, ...], list[Layer]](list)
+        for layer in (layer for layer, path in paths.items() if path in self.folders and version >= (3, 0)):
+            stored[_identity(layer)].append(layer)
+        shared = set[Layer]()
+        for layer, path in paths.items():
+            if layer in shared:
+                continue
+            if path not in self.folders and len(originals := stored[_identity(layer)]) == 1:
+                _share(layer, originals[0])
+                shared.update(layer.walk())
+            else:
+                self._attach_own(layer, path)
+
+    def _attach_own(self, layer: Layer, path: str) -> None:
+        if layer.function:
+            # A layer's own weights come first, and then those of its attributes, by name.
+            keys = [key.removeprefix(path) for key in self.arrays if key.startswith(path)]
+            keys.sort(key=lambda key: (not key.startswith("vars/"), re.sub(r"\d+", lambda n: n[0].zfill(9), key)))
+            layer.weights.update({key: self.arrays[path + key] for key in keys})
+            return
+        own = f"{path}cell/" if layer.kind in (*RECURRENT, *CONVOLUTIONAL) else path
+        saved = itertools.takewhile(self.arrays.__contains__, (f"{own}vars/{index}" for index in itertools.count()))
+        _attach(layer, _own_slots(layer), [self.arrays[key] for key in saved])
+
+    def _paths(self, layer: Layer, path: str) -> Iterator[tuple[Layer, str]]:
+        yield layer, path
+        seen = Counter[str]()
+        for index, inner in enumerate(inner for inner in layer.inner if not inner.is_operation):
+            stem = re.sub(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", inner.kind.rpartition(">")[2]).lower()
+            if layer.kind in _ATTRIBUTES:
+                step = _ATTRIBUTES[layer.kind][index]
+            elif layer.kind == "MultiHeadAttention":
+                step = f"{inner.name.removeprefix('attention_')}_dense"
+                step = step if f"{path}{step}/" in self.folders else f"_{step}"  # it was private at first
+            else:
+                group = self.layers if layer.kind in MODELS else "cells"
+                step = f"{group}/{stem}" + (f"_{seen[stem]}" if seen[stem] else "")
+            yield from self._paths(inner, f"{path}{step}/")
+            has_weights = bool(_all_slots(inner)) or f"{path}{step}/" in self.folders
+            seen[stem] += 2 if self.layers == _OLDER_LIST and layer.kind in MODELS and has_weights else 1
+        if layer.kind == "Sequential" and any(f"{path}layers/{stem}_{n}/" in self.folders for stem, n in seen.items()):
+            raise Error(
+                f"{layer} counts more layers among its weights than it describes, as when it lists one layer twice, "
+                "which Keras cannot load either; call that layer twice in a Functional model"
+            )
 
 
 def _attach(layer: Layer, slots: Sequence[_Slot], arrays: Sequence[Array | None]) -> None:
@@ -165,7 +220,8 @@ def _attach(layer: Layer, slots: Sequence[_Slot], arrays: Sequence[Array | None]
         if not len(slots) == len(found) == len(arrays):
             raise Error(
                 f"it takes {len(slots)} weights, but the file has {len(found)} for it; "
-                "save the model once it is built, with no quantisation and no layer shared between nested models"
+                "save the model once it is built and with no quantisation, and if nested models share a layer, "
+                "with Keras 3 and a name of its own for each layer"
             )
     for (owner, name), array in zip(slots, found, strict=True):
         owner.weights[name] = array

@@ -178,3 +178,28 @@ def test_attention_that_takes_the_mask_from_a_layer_beside_it(tmp_path):
     loaded(model, tmp_path / "m.keras", "3.7.0")
     with pytest.raises(lstmc.Error, match="removes the mask from its input"):
         loaded(model, tmp_path / "m.keras", "3.8.0")
+
+
+@pytest.mark.parametrize("name", ["m.keras", "m.h5"])
+def test_layers_that_nested_models_share(name, tmp_path):
+    cell, dense = L.RNN(L.LSTMCell(3), return_sequences=True), L.Dense(3)
+    inner = keras.Model(x := sequence(), L.RNN(L.LSTMCell(3), return_sequences=True)(dense(cell(x))))
+    middle = keras.Model(x := sequence(), L.Dense(3)(dense(inner(cell(x)))))
+    assert_matches_keras(keras.Model(x := sequence(), L.Dense(3)(middle(dense(x)))), tmp_path / name)
+
+
+def test_a_shared_layer_is_not_taken_for_another_of_its_name(tmp_path):
+    shared = L.Dense(3, name="dense")
+    parts = [keras.Sequential([sequence(), layer]) for layer in (L.Dense(3, name="dense"), shared, shared)]
+    with pytest.raises(lstmc.Error, match="a name of its own for each layer"):
+        loaded(keras.Sequential([sequence(), *parts]), tmp_path / "m.keras")
+
+
+def test_a_layer_that_a_sequential_model_lists_twice(tmp_path):
+    """Keras describes it once. Only a later layer of its class, by its number among the weights, shows the repeat."""
+    twice = L.Dense(3)
+    with pytest.raises(lstmc.Error, match="lists one layer twice"):
+        loaded(keras.Sequential([sequence(), twice, twice, L.Dense(3)]), tmp_path / "m.keras")
+    module = loaded(model := keras.Sequential([sequence(), twice, twice]), tmp_path / "m.keras")
+    arrays = sample(model)
+    assert_close(results(module, arrays), predicted(keras.models.load_model(tmp_path / "m.keras"), arrays))
