@@ -52,6 +52,7 @@ def rtneural():
         return {"type": kind, "shape": [None, None, units], "weights": [w.tolist() for w in weights], **more}
 
     layers = [
+        {"type": "unknown", "activation": "", "shape": [[None, None, 2]], "weights": []},  # Keras's input layer
         layer("conv1d", 4, conv.weight.permute(2, 1, 0), conv.bias, kernel_size=[3], dilation=[2], groups=2),
         layer("activation", 4, activation="tanh"),
         layer("prelu", 4, slopes),
@@ -142,8 +143,9 @@ def test_as_windows_saves_it(encoding, tmp_path):
         (nam, lambda c: c["config"].update(dropout=0.5), "dropout=0.5"),
         (nam, lambda c: c.pop("architecture"), "not a Neural Amp Modeler"),
         (guitar_ml, lambda c: c["model_data"].update(num_layers=1), "rec.weight_ih_l1"),
-        (rtneural, lambda c: c["layers"][4].update(activation="relu"), "layer 4: activation='relu'"),
-        (rtneural, lambda c: c["layers"][0].update(type="conv2d"), "layer 0: type='conv2d'"),
+        (rtneural, lambda c: c["layers"][5].update(activation="relu"), "layer 5: activation='relu'"),
+        (rtneural, lambda c: c["layers"][1].update(type="conv2d"), "layer 1: type='conv2d'"),
+        (rtneural, lambda c: c["layers"][1].update(type="unknown"), "layer 1: type='unknown'"),
     ],
 )
 def test_refusals(make, change, words, tmp_path):

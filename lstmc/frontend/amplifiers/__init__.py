@@ -159,6 +159,10 @@ def _channels(settings: Settings, key: str) -> int:
 
 def _rtneural_layer(b: Builder, layer: Settings, x: Value) -> Value:
     kinds = ("dense", "time-distributed-dense", "lstm", "gru", "conv1d", "prelu", "batchnorm", "activation")
+    if layer.content.get("type") == "unknown" and not layer.content.get("weights"):
+        # The exporter writes Keras's input and dropout layers so, and RTNeural passes over them.
+        layer.skip(*layer.content)
+        return x
     kind, inputs, units = layer.choice("type", kinds), x.shape[2], _channels(layer, "shape")
     stored = layer.get("weights", list, [])
     layer.skip("name")
