@@ -60,7 +60,13 @@ class Span:
         return b.positions(b.add(b.iota(count), first), self.x.shape[self.axis])
 
 
-Item: TypeAlias = Value | Resource | Span
+class UnwrittenList(NamedTuple):
+    """A tensor list before its first write, which shows the type of its rows. After that it is a tensor of them."""
+
+    length: Dim
+
+
+Item: TypeAlias = Value | Resource | Span | UnwrittenList
 
 
 class Operand(NamedTuple):
@@ -135,6 +141,8 @@ class TfliteBuilder(StaticsBuilder):
     def tensor_of(self, item: Item) -> Value:
         if isinstance(item, Resource):
             raise Error(f"it takes a tensor, but is given the handle of the variable {item.name!r}")
+        if isinstance(item, UnwrittenList):
+            raise Error("it reads a tensor list that nothing has written, so the type of its rows is not known")
         return item.emit(self) if isinstance(item, Span) else item
 
     def stored(self, real: Value, tensor: Tensor) -> Value:

@@ -33,7 +33,7 @@ class Quantisation(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """`shape` has -1 for a size that may change. A resource variable's handle has no `dtype`."""
+    """`shape` has -1 for a size that may change. A resource variable's handle and a tensor list have no `dtype`."""
 
     name: str
     dtype: DType | None
@@ -41,6 +41,7 @@ class Tensor:
     data: Array | None = None
     quantisation: Quantisation | None = None
     is_variable: bool = False
+    is_list: bool = False
     obstacle: str = ""  # why it cannot be used, which is no fault until it is
 
 
@@ -204,14 +205,15 @@ class _Decoder:
         if len(shape) > MAX_RANK or min(shape, default=0) < 0 or (sizes and len(sizes) != len(shape)):
             raise Damaged(f"the tensor {name!r} has an impossible shape, or more than {MAX_RANK} axes")
         kind, steps = enum_names(schema.TensorType).get(table.Type(), f"number {table.Type()}"), table.Quantization()
+        is_opaque = kind in ("RESOURCE", "VARIANT")
         obstacles = {
-            f"has the type {kind}, which is not supported": not re.fullmatch(f"{_ELEMENT_TYPES}|RESOURCE", kind),
+            f"has the type {kind}, which is not supported": not re.fullmatch(_ELEMENT_TYPES, kind) and not is_opaque,
             "is stored sparsely; convert the model without EXPERIMENTAL_SPARSITY": table.Sparsity(),
             "is quantised in blocks or in a custom way; quantise it by channel": steps and steps.DetailsType(),
             _TOO_NEW: self._newer_fields(table),
         }
-        if (obstacle := next((text for text, found in obstacles.items() if found), "")) or kind == "RESOURCE":
-            return Tensor(name, None, (), obstacle=obstacle)
+        if (obstacle := next((text for text, found in obstacles.items() if found), "")) or is_opaque:
+            return Tensor(name, None, (), is_list=kind == "VARIANT", obstacle=obstacle)
         dtype, data = as_dtype(kind.lower()), None
         if table.Buffer() and (stored := item(self._buffers, table.Buffer(), "buffer")).size:
             if stored.size < (size := math.prod(shape) * dtype.itemsize):

@@ -71,8 +71,7 @@ def _refuse_unknown_operators(file: TfliteFile, main: Subgraph) -> None:
                 seen.add(subgraph)
     if unknown := sorted({op.kind for subgraph in reached for op in subgraph.operators} - OPERATORS.keys()):
         remedy = (
-            "a Flex operator needs TensorFlow itself, so convert the model without SELECT_TF_OPS, "
-            "which for a recurrent layer takes a fixed batch size"
+            "a Flex operator needs TensorFlow itself, so convert the model without SELECT_TF_OPS"
             if any(kind.endswith("(Flex)") for kind in unknown)
             else "convert the part of the model that does without them"
         )
@@ -85,7 +84,7 @@ def _emitted(reading: Reading, entry: EntryPoint) -> tuple[TfliteBuilder, dict[s
     inputs = {}
     for name, tensor in entry.inputs:
         if checked(tensor).dtype is None:
-            raise Error(f"the input {name!r} is the handle of a variable, which a caller cannot give")
+            raise Error(f"the input {name!r} is a tensor list or the handle of a variable, which a caller cannot give")
         shape = [next(lengths if axis else batches) if size == -1 else size for axis, size in enumerate(tensor.shape)]
         inputs[tensor] = b.input(name, TensorType(shape, tensor.dtype))
     if inputs.keys() != set(subgraph.inputs) or not {x for _, x in entry.outputs} <= set(subgraph.outputs):

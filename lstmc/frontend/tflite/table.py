@@ -126,7 +126,7 @@ def _is_moved(op: Operator) -> bool:
 
 
 def _as_declared(given: Item, tensor: Tensor) -> Item:
-    if isinstance(given, Value) and (tensor.dtype is None or given.dtype != tensor.dtype):
+    if isinstance(given, Value) and not tensor.is_list and (tensor.dtype is None or given.dtype != tensor.dtype):
         raise Error(f"the tensor {tensor.name!r} is declared as {tensor.dtype or 'a handle'}, but is {given.type}")
     return given
 

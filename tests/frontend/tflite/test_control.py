@@ -62,3 +62,30 @@ def test_a_signature_chooses_the_subgraph_and_the_names(tmp_path):
         lstmc.load(signed("ABS", "EXP").save(tmp_path))
     with pytest.raises(lstmc.Error, match="signature of a TFLite file"):
         lstmc.load(chosen, signature="ABS")
+
+
+def test_a_loop_over_flex_tensor_lists(tmp_path):
+    """The converter writes this for an open batch size. LiteRT needs TensorFlow for it, so NumPy is the reference."""
+    main = Graph()
+    cond, body = main.file.graph(), main.file.graph()
+
+    def flex(g, name, inputs, dtype):
+        return g.op("CUSTOM", inputs, [g.tensor(dtype=dtype)], custom=f"FlexTensorList{name}")
+
+    kinds = ["int32", "variant", "variant", "float32"]
+    count, *_ = [cond.input(dtype=kind) for kind in kinds]
+    cond.returning(cond.op("LESS", [count, cond.constant(5)], [cond.tensor(dtype="bool")]))
+    count, rows, totals, total = (body.input(dtype=kind) for kind in kinds)
+    total = body.op("ADD", [total, flex(body, "GetItem", [rows, count, body.constant([-1])], "float32")])
+    following = body.op("ADD", [count, body.constant(1)], [body.tensor(dtype="int32")])
+    body.returning(following, rows, flex(body, "SetItem", [totals, count, total], "variant"), total)
+
+    x, first, shape = main.input((5, -1), name="x"), main.input((-1,), name="first"), main.constant([-1])
+    lists = flex(main, "FromTensor", [x, shape], "variant"), flex(main, "Reserve", [shape, main.constant(5)], "variant")
+    graphs = {"cond_subgraph_index": cond.index, "body_subgraph_index": body.index}
+    last = main.op("WHILE", [main.constant(0), *lists, first], [main.tensor(dtype=k) for k in kinds], "While", **graphs)
+    model = lstmc.compile(main.returning(flex(main, "Stack", [last[2], shape], "float32")).save(tmp_path))
+
+    feed = {"x": np.arange(15, dtype="float32").reshape(5, 3), "first": np.float32([1, 2, 3])}
+    np.testing.assert_array_equal(*model.run(feed).values(), feed["x"].cumsum(0) + feed["first"])
+    assert not {"while", "gather", "scatter"} & {node.op.name for node in model.optimized.walk()}

@@ -24,10 +24,10 @@ def refusal(graph, folder):
 
 def test_all_unknown_operators_are_named_at_once(tmp_path):
     g = models.conditional()
-    for kind, custom in (("CUSTOM", "FlexTensorListReserve"), ("CUSTOM", "ethos-u"), ("HASHTABLE", None)):
+    for kind, custom in (("CUSTOM", "FlexErf"), ("CUSTOM", "ethos-u"), ("HASHTABLE", None)):
         g.op(kind, [], custom=custom)
     message = refusal(g, tmp_path)
-    assert "'FlexTensorListReserve' (Flex), 'ethos-u' (custom), HASHTABLE" in message and "SELECT_TF_OPS" in message
+    assert "'FlexErf' (Flex), 'ethos-u' (custom), HASHTABLE" in message and "SELECT_TF_OPS" in message
 
 
 def test_an_operator_may_have_only_the_new_field_for_its_code(tmp_path):

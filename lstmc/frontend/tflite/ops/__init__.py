@@ -1,5 +1,5 @@
 """TFLite's operators. Importing this fills the table."""
 
-from lstmc.frontend.tflite.ops import arithmetic, control, layers, movement, recurrent
+from lstmc.frontend.tflite.ops import arithmetic, control, layers, lists, movement, recurrent
 
-__all__ = ["arithmetic", "control", "layers", "movement", "recurrent"]
+__all__ = ["arithmetic", "control", "layers", "lists", "movement", "recurrent"]

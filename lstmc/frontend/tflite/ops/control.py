@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from lstmc.errors import Error
 from lstmc.frontend.library.control import Branch, conditional
-from lstmc.frontend.tflite.builder import Item, Resource, TfliteBuilder
+from lstmc.frontend.tflite.builder import Item, Resource, TfliteBuilder, UnwrittenList
 from lstmc.frontend.tflite.file import Damaged, item
 from lstmc.frontend.tflite.table import call, operator
 from lstmc.ir import TensorType, Value
@@ -40,7 +40,8 @@ def while_(b: TfliteBuilder, *initial: Item, cond_subgraph_index: int = 0, body_
         raise Damaged(f"the body of a loop does not take and give its {len(initial)} values")
     # The converter threads weights and sizes through the loop. The body needs to see those as they are.
     changing = [x is not y for x, y in zip(graph.inputs, graph.outputs, strict=True)]
-    starts = {i: b.tensor_of(x) for i, x in enumerate(initial) if changing[i]}
+    typed = _with_typed_lists(b, body_subgraph_index, initial)
+    starts = {i: b.tensor_of(x) for i, x in enumerate(typed) if changing[i]}
     first = [_truth(b, call(b, cond_subgraph_index, initial)), *starts.values(), *b.variables.values()]
 
     inner = b.nested()
@@ -61,6 +62,14 @@ def while_(b: TfliteBuilder, *initial: Item, cond_subgraph_index: int = 0, body_
     b.variables = dict(zip(b.variables, finals[len(starts) :], strict=True))
     last = dict(zip(starts, finals, strict=False))
     return [last.get(i, x) for i, x in enumerate(initial)]
+
+
+def _with_typed_lists(b: TfliteBuilder, body: int, initial: Sequence[Item]) -> Sequence[Item]:
+    """Fill each unwritten list with zeros. A trial step, which is then thrown away, shows the type of its rows."""
+    if not any(isinstance(x, UnwrittenList) for x in initial):
+        return initial
+    pairs = zip(initial, call(b.nested(), body, initial), strict=True)
+    return [b.zeros(y.type) if isinstance(x, UnwrittenList) and isinstance(y, Value) else x for x, y in pairs]
 
 
 def _length(b: TfliteBuilder, count: TripCount) -> tuple[Dim, bool]:
