@@ -267,9 +267,15 @@ class Bind(Check):
 
 @dataclass(frozen=True, kw_only=True)
 class Rank(Kernel):
-    """writes[0] = the indices of the first elements of each row of reads[0], in sorted order."""
+    """writes[0] = the indices of the first elements of each row of reads[0], in sorted order.
+
+    If it `sorts`, it orders the whole row, and the rows of writes[0] are dense and padded to a multiple of `LANES`.
+    """
+
+    LANES: ClassVar[int] = 8
 
     largest: bool
+    sorts: bool = False
 
     @property
     def work(self) -> Dim:

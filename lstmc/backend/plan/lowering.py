@@ -29,6 +29,9 @@ _LONGEST_FLOAT32_SUM = 4096
 # A kernel stores a result in this many of the places where it is wanted. Copies fill the rest.
 _MOST_STORES = 3
 
+# Sorting a whole row is quicker than a heap, unless the row has more than this many elements for each that is kept.
+_MOST_DISCARDED = 50
+
 
 @dataclass(frozen=True)
 class CheckFailure:
@@ -97,7 +100,14 @@ class _FunctionLowering:
 
     def _reshape(self, node: Node, operand: View) -> View:
         shape = node.result.shape
-        return operand.reshape(shape) or self.block.dense_copy(operand, node.origin).buffer.whole(shape)
+        if view := operand.reshape(shape):
+            return view
+        home = self.destinations.home(node.result)
+        if place := home.reshape(operand.shape):
+            self.block.add(copy(operand, place, node.origin))
+        else:
+            self.block.add(copy(self.block.dense_copy(operand, node.origin).buffer.whole(shape), home, node.origin))
+        return home
 
     def _window(self, node: Node, x: View) -> View:
         """A transposed operand is made dense first, or that would be done once for each window that overlaps."""
@@ -130,8 +140,15 @@ class _FunctionLowering:
         return count
 
     def _rank(self, node: Node, x: View) -> View:
+        *rows, size = x.shape
+        count, kernel = node.result.shape[-1], Rank(reads=(x,), largest=node.attrs["largest"], origin=node.origin)
+        is_most = count == size or (isinstance(count, int) and count > 1 and is_at_most(size, count * _MOST_DISCARDED))
+        if is_most and x.dtype.itemsize <= 4:
+            order = self.block.temporary((*rows, dims.ceil_divide(size, Rank.LANES) * Rank.LANES), INT64)
+            self.block.add(replace(kernel, writes=(order,), sorts=True))
+            return order.slice(len(rows), 0, count)
         home = self.destinations.home(node.result)
-        self.block.add(Rank(reads=(x,), writes=(home,), largest=node.attrs["largest"], origin=node.origin))
+        self.block.add(replace(kernel, writes=(home,)))
         return home
 
     def _fused(self, node: Node, *operands: View) -> list[View]:

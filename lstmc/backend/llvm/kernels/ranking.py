@@ -10,6 +10,7 @@ from llvmlite import ir
 from lstmc.backend.llvm.code import Int
 from lstmc.backend.llvm.elementwise import emit_elementwise
 from lstmc.backend.llvm.kernels.frame import Cursor, Frame
+from lstmc.backend.llvm.kernels.sorting import emit_sort
 from lstmc.backend.llvm.vector import I32
 from lstmc.backend.plan.kernels import Rank
 from lstmc.ir import Op, ops
@@ -17,6 +18,9 @@ from lstmc.ir.types import BOOL
 
 
 def emit_rank(f: Frame, kernel: Rank) -> None:
+    if kernel.sorts:
+        emit_sort(f, kernel)
+        return
     size, count = f.dim(kernel.reads[0].shape[-1]), f.dim(kernel.shape[-1])
     with f.b.if_then(count > 0), f.nest(f.cursors, f.whole(kernel.shape, range(len(kernel.shape) - 1))) as rows:
         heap = _Heap(f, kernel.largest, *rows)
