@@ -212,6 +212,10 @@ class Vector:
     def fuses(self) -> bool:
         return self.target.has_float64_fma if self.dtype == FLOAT64 else self.target.has_fma
 
+    def any(self) -> ir.Value:
+        """Whether any lane of a bool vector is true, as a condition to branch on."""
+        return call(self.builder, f"llvm.vector.reduce.or.{mangled(self.value.type)}", ir.IntType(1), [self.value])
+
     def is_nan(self) -> Vector:
         return ~self.equals(self)
 

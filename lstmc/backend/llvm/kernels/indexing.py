@@ -9,9 +9,10 @@ from llvmlite import ir
 from lstmc.backend.llvm.code import I1
 from lstmc.backend.llvm.elementwise import emit_elementwise
 from lstmc.backend.llvm.kernels.frame import Cursor, Frame
-from lstmc.backend.llvm.vector import I32, storage_type
+from lstmc.backend.llvm.vector import I32, Vector, storage_type
 from lstmc.backend.plan.kernels import Check, Gather, Indexed, Kernel, Scatter
 from lstmc.ir import ops
+from lstmc.ir.types import BOOL
 
 
 def emit_gather(f: Frame, kernel: Gather) -> None:
@@ -36,8 +37,9 @@ def emit_scatter(f: Frame, kernel: Scatter) -> None:
 
 
 def emit_check(f: Frame, kernel: Check) -> None:
-    for (condition,), _ in _elements(f, kernel, 1):
-        f.return_if(f.b.not_(f.b.extract_element(f.load(condition, 1), I32(0))), I1(True))
+    is_dense = kernel.reads[0].strides[-1] == 1
+    for (condition,), lanes in _elements(f, kernel, f.target.vector_bytes if is_dense else 1):
+        f.return_if(Vector(f.b, f.target, f.b.not_(f.load(condition, lanes)), BOOL).any(), I1(True))
 
 
 def _elements(f: Frame, kernel: Kernel, lanes: int) -> Iterator[tuple[list[Cursor], int]]:
