@@ -19,7 +19,7 @@ from lstmc.backend.target import Target
 from lstmc.ir import ops
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
-from lstmc.ir.types import BFLOAT16, BOOL, INT8, INT32, Array, DType, is_float, sum_dtype
+from lstmc.ir.types import BFLOAT16, BOOL, FLOAT64, INT8, INT32, Array, DType, is_float, sum_dtype
 
 # Each slab loads and stores the whole result, which costs about 1% at this depth and pays from about eight slabs.
 _SLAB_DEPTH = 256
@@ -42,6 +42,13 @@ class Epilogue:
 
     def index(self, position: Dim) -> Epilogue:
         extras, writes = (tuple(view.index(position) for view in views) for views in (self.extras, self.writes))
+        return Epilogue(self.formula, extras, writes)
+
+    def columns(self, start: Dim, size: Dim) -> Epilogue:
+        extras, writes = (
+            tuple(view.slice(len(view.shape) - 1, start, size) for view in views)
+            for views in (self.extras, self.writes)
+        )
         return Epilogue(self.formula, extras, writes)
 
 
@@ -74,10 +81,21 @@ class ProductPlanner:
             block.add(batch.as_loop())
         elif _is_better_unpacked(block, left, right):
             _add_as_dot_products(block, left, right, epilogue, origin)
+        elif cut := self._whole_vectors(block, left, right):
+            for start, size in ((0, cut), (cut, right.shape[1] - cut)):
+                self._add_kernel(block, left, right.slice(1, start, size), epilogue.columns(start, size), origin)
         elif _is_too_deep(block, left, right):
             self._add_in_slabs(block, left, right, epilogue, origin)
         else:
             self._add_kernel(block, left, right, epilogue, origin)
+
+    def _whole_vectors(self, block: Block, left: View, right: View) -> int:
+        """The columns of a wide operand that can be read as they lie, once those that fill no vector are cut off."""
+        columns, lanes = right.shape[1], self.target.lanes(right.dtype)
+        is_plain = right.buffer.data is None and right.strides[1] == 1 and is_float(right.dtype)
+        if not (is_plain and isinstance(columns, int) and _is_read_once(block, right, dims.product(left.shape[:-1]))):
+            return 0
+        return columns - columns % lanes if columns % lanes and columns > 4 * lanes else 0
 
     def _add_in_slabs(self, block: Block, left: View, right: View, epilogue: Epilogue, origin: str) -> None:
         """Adds up products over parts of K, so that the packed operands stay in cache however long K is.
@@ -222,9 +240,14 @@ def _converted(block: Block, rows: View, dtype: DType, dot: Dot, origin: str) ->
 
 
 def _is_better_unpacked(block: Block, left: View, right: View) -> bool:
-    """Whether the right operand lies along K, as a transposed one does, and meets too few rows to pay for packing."""
+    """Whether the right operand lies along K, as a transposed one does, and meets too few rows to pay for packing.
+
+    One column never pays, as it would fill one lane of each vector.
+    """
     if right.buffer.data is not None or not is_float(right.dtype) or right.strides[0] != 1 or left.strides[-1] != 1:
         return False
+    if right.shape[1] == 1 and left.buffer.data is None:
+        return not is_at_most(right.shape[0], _SHALLOWEST_UNPACKED - 1)
     steps = [loop.count for loop in block.lineage[len(block.outermost_for(right).lineage) :]]
     is_deep = isinstance(right.shape[0], int) and _SHALLOWEST_UNPACKED <= right.shape[0] <= _DEEPEST_UNPACKED
     return is_deep and is_at_most(dims.product([*steps, *left.shape[:-1]]), _MOST_UNPACKED_ROWS)
@@ -245,7 +268,7 @@ def _add_as_dot_products(block: Block, left: View, right: View, epilogue: Epilog
         formula=formula,
         op=ops.REDUCE_SUM,
         kept=len(order),
-        accumulator=dtype,
+        accumulator=dtype if is_at_most(depth, _DEEPEST_UNPACKED) else FLOAT64,
         origin=origin,
     )
     block.add(kernel)
