@@ -31,11 +31,13 @@ def _gather_type(sizes: Sizes, x: TensorType, indices: TensorType, axis: int) ->
     return x.with_shape(splice(x.shape, axis, *indices.shape))
 
 
-def _with_spare_row(x: Array, indices: Array, axis: int) -> tuple[Array, Array]:
-    """`x` with a row of zeros appended, and `indices` with those out of range sent to it."""
-    size = x.shape[axis]
-    spare = np.zeros((*x.shape[:axis], 1, *x.shape[axis + 1 :]), x.dtype)
-    return np.concatenate([x, spare], axis), np.where((indices >= 0) & (indices < size), indices, size)
+def _gather(x: Array, indices: Array, axis: int) -> Array:
+    if not x.shape[axis]:
+        return np.zeros((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
+    is_inside = (indices >= 0) & (indices < x.shape[axis])
+    found = np.asarray(np.take(x, indices, axis, mode="clip"))
+    found[(*[slice(None)] * axis, ~is_inside)] = 0
+    return found
 
 
 def _gather_derivative(back: Backward, _: int) -> Value:
@@ -70,7 +72,7 @@ GATHER = Op(
     Kind.INDEXING,
     arity=2,
     infer=_gather_type,
-    evaluate=lambda x, indices, axis: np.take(*_with_spare_row(x, indices, axis), axis),
+    evaluate=_gather,
     attributes={"axis": attributes.integer},
     derivative=_gather_derivative,
     batch=_batch_gather,
@@ -87,13 +89,17 @@ def _scatter_type(
 
 
 def _scatter(x: Array, indices: Array, updates: Array, axis: int, add: bool) -> Array:
-    result, indices = _with_spare_row(x, indices, axis)
-    before = (slice(None),) * axis
-    for position in np.ndindex(indices.shape):
-        row: Any = (*before, indices[position])
-        update = updates[before + position]
-        result[row] = result[row] + update if add else update
-    return result[(*before, slice(-1))]
+    before: Any = (slice(None),) * axis
+    result = np.array(x)
+    is_inside = (indices >= 0) & (indices < x.shape[axis])
+    rows, updates = np.asarray(indices)[is_inside], np.asarray(updates)[(*before, is_inside)]
+    if add:
+        np.add.at(result, (*before, rows), updates)
+    else:
+        # NumPy does not say which of two assignments to one place wins.
+        rows, from_end = np.unique(rows[::-1], return_index=True)
+        result[(*before, rows)] = np.flip(updates, axis).take(from_end, axis)
+    return result
 
 
 def _scatter_derivative(back: Backward, index: int) -> Value:
