@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from lstmc.errors import IRError
-from lstmc.frontend.library import indexing, products
+from lstmc.frontend.library import products
 from lstmc.frontend.library.arithmetic import widened
 from lstmc.ir import Builder, Value
 from lstmc.ir.ops.elementwise import broadcast_shapes
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
+from lstmc.ir.shapes.estimates import STAND_INS, estimated
 from lstmc.ir.types import is_float
 
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?")
@@ -27,7 +29,7 @@ class Labelled(NamedTuple):
 
 @widened
 def einstein_sum(b: Builder, equation: str, *operands: Value) -> Value:
-    """Contracts from left to right. A repeated label takes the diagonal, and an axis of size 1 stretches."""
+    """Contracts a pair at a time. A repeated label takes the diagonal, and an axis of size 1 stretches."""
     inputs, arrow, output = equation.replace(" ", "").partition("->")
     terms = inputs.split(",")
     if len(terms) != len(operands) or not all(map(_TERM.fullmatch, [*terms, output])):
@@ -40,10 +42,24 @@ def einstein_sum(b: Builder, equation: str, *operands: Value) -> Value:
     wanted = [*before, *sorted(label for label in labels if ellipsis and isinstance(label, int)), *after]
     if len(set(wanted)) < len(wanted) or not labels.issuperset(wanted):
         raise IRError(f"the equation {equation!r} does not fit: its output repeats a label, or has one of its own")
-    total = factors[0]
-    for index, factor in enumerate(factors[1:], 2):
-        total = contracted(b, total, factor, [*wanted, *(label for later in factors[index:] for label in later.labels)])
-    return arranged(b, _summed(b, total, wanted), wanted)
+    while len(factors) > 1:
+        pairs = itertools.combinations(range(len(factors)), 2)
+        first, second = min(pairs, key=lambda pair: _cost(factors, pair, wanted))
+        kept = _kept(factors, (first, second), wanted)
+        factors[first] = contracted(b, factors[first], factors.pop(second), kept)
+    return arranged(b, _summed(b, factors[0], wanted), wanted)
+
+
+def _kept(factors: Sequence[Labelled], pair: Collection[int], wanted: Sequence[object]) -> list[object]:
+    """The labels that must outlive the contraction of a pair of factors."""
+    return [*wanted, *(label for place, x in enumerate(factors) if place not in pair for label in x.labels)]
+
+
+def _cost(factors: Sequence[Labelled], pair: Collection[int], wanted: Sequence[object]) -> tuple[bool, int]:
+    """Pairs that sum over a label go first, and of those, the one that takes the fewest multiplications."""
+    sizes = {label: size for n in pair for label, size in zip(factors[n].labels, factors[n].value.shape, strict=True)}
+    is_outer = sizes.keys() <= set(_kept(factors, pair, wanted))
+    return is_outer, estimated(dims.product(sizes.values()), STAND_INS.product_rows)
 
 
 def contracted(b: Builder, left: Labelled, right: Labelled, kept: Sequence[object]) -> Labelled:
@@ -100,8 +116,11 @@ def _diagonal(b: Builder, x: Labelled) -> Labelled:
         if (first := labels.index(labels[axis])) < axis:
             if not b.sizes.match(value.shape[first], value.shape[axis]):
                 raise IRError(f"the axes named {labels[axis]!r} of {x.value.type} differ in size")
-            on_diagonal = b.eq(indexing.positions(b, value, first), indexing.positions(b, value, axis))
-            value = b.reduce_sum(b.select(on_diagonal, value, 0), axis)
+            # Merged into one, the two axes hold their diagonal at every `size + 1` elements.
+            size, others = b.shape(value)[axis], [other for other in range(value.rank) if other not in (first, axis)]
+            square = b.transpose(value, [*others, first, axis])
+            line = b.reshape(square, (*square.shape[:-2], size * size))
+            value = b.move_axis(b.gather(line, b.mul(b.iota(size), b.dim(size + 1)), len(others)), -1, first)
             del labels[axis]
     return Labelled(value, labels)
 

@@ -101,5 +101,13 @@ def cumulative(
         after = [combine(b, before[0], b.cast(row[0], dtype))]
         return after, [b.cast((before if exclusive else after)[0], x.dtype)]
 
-    _, (totals,) = b.scan(step, [b.full(rows.shape[1:], identity, dtype)], [rows], reverse=reverse)
-    return b.move_axis(totals, 0, axis)
+    count = rows.shape[0]
+    if not (is_long_sum and isinstance(count, int) and rows.type.size == count):
+        _, (totals,) = b.scan(step, [b.full(rows.shape[1:], identity, dtype)], [rows], reverse=reverse)
+        return b.move_axis(totals, 0, axis)
+    # One long sum would be one chain of additions, so its blocks run side by side, each from the sum of those before.
+    length = math.isqrt(count) | 1  # an even stride would map many blocks to one set of the cache
+    blocks = b.reshape(b.pad(b.reshape(x, [count]), 0, 0, -count % length), (dims.ceil_divide(count, length), length))
+    starts = cumulative(b, combine, 0, b.reduce_sum(b.cast(blocks, dtype), 1), 0, exclusive=True, reverse=reverse)
+    _, (totals,) = b.scan(step, [starts], [b.transpose(blocks)], reverse=reverse)
+    return b.reshape(b.slice(b.reshape(b.transpose(totals), [blocks.type.size]), 0, 0, count), x.shape)

@@ -74,7 +74,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
 
 @op
 def einsum(subscripts: str, /, *operands: Any) -> Any:
-    """As `numpy.einsum`, from left to right."""
+    """As `numpy.einsum`. It chooses the order of the contractions."""
     if not operands:
         raise Error(f"einsum is given {subscripts!r} and no operand; pass one for each term")
     values, dtype = _operands(*operands)

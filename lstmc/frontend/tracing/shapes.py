@@ -184,6 +184,10 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Any:
     length = size_of(x.shape[position])
     if lift(shift).ndim or lift(shift).dtype.kind not in "iu":
         raise Error(f"roll takes one integer as its shift, not {shift!r}")
+    if isinstance(length, int) and isinstance(steps := as_size(shift), int):
+        b, cut = builder(), -steps % max(length, 1)
+        parts = b.slice(x, position, cut, length - cut), b.slice(x, position, 0, cut)
+        return reshape(b.concat(parts, position), lift(a).shape)
     sources = (arange(length) - asarray(shift, "int64")) % length
     return reshape(builder().gather(x, sources.value, position), lift(a).shape)
 

@@ -1,0 +1,66 @@
+"""Operations that take another route when their operands are large."""
+
+import numpy as np
+import pytest
+
+import lstmc
+from lstmc import ops
+from lstmc.frontend.library import reductions
+from lstmc.ir import Builder, TensorType
+from lstmc.workbench.bench.work import product_flops
+
+rng = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return rng.normal(size=shape).astype("float32")
+
+
+@pytest.mark.parametrize("position", [0, 63, 64, 130, 199])
+def test_a_bad_index_is_found_in_any_lane(position):
+    take, indices = lstmc.jit(lambda x, i: x[i]), np.zeros(200, "int64")
+    assert take(normal(3), indices).shape == (200,)
+    indices[position] = 3
+    with pytest.raises(lstmc.Error, match="out of range"):
+        take(normal(3), indices)
+
+
+@pytest.mark.parametrize("exclusive", [False, True])
+@pytest.mark.parametrize("reverse", [False, True])
+def test_one_long_running_sum_takes_few_steps(exclusive, reverse):
+    x, b = rng.integers(-9, 9, (1, 10_007)).astype("float32"), Builder()
+    y = reductions.cumulative(
+        b, Builder.add, 0, b.input("x", TensorType.of(x)), 1, exclusive=exclusive, reverse=reverse
+    )
+    module, order = b.module({"y": y}), slice(None, None, -1 if reverse else 1)
+    expected = x[:, order].cumsum(1)[:, order] - x * exclusive
+    np.testing.assert_array_equal(lstmc.compile(module).run({"x": x})["y"], expected)
+    assert sum(node.attrs["length"] for node in module.walk() if node.op == "scan") < 300
+
+
+@pytest.mark.parametrize("shapes", [[(50, 70), (70,)], [(70,), (70, 100)], [(3, 70), (70, 133)], [(50_000,)] * 2])
+def test_a_product_with_a_vector_packs_next_to_nothing(shapes):
+    left, right = (normal(*shape) for shape in shapes)
+    product = lstmc.jit(lambda left, right: ops.relu(left @ right + 1))
+    np.testing.assert_allclose(product(left, right), np.maximum(left.astype(float) @ right + 1, 0), 1e-4, 1e-4)
+    assert product.inspect(left, right).workspace_bytes < max(left.nbytes, right.nbytes) / 4
+
+
+def test_einsum_contracts_the_cheapest_pair_first():
+    operands = normal(40, 40), normal(40, 40), normal(40)
+    assert product_flops(lstmc.trace(lambda *x: ops.einsum("ij,jk,k->i", *x), *operands)) <= 4 * 40**2
+    np.testing.assert_allclose(ops.einsum("ij,jk,k->i", *operands), operands[0] @ operands[1] @ operands[2], 1e-3)
+
+
+@pytest.mark.parametrize("equation", ["ii->i", "iji->ij", "jii->ij", "iii", "ijij->ji"])
+def test_diagonals(equation):
+    x = normal(*[4] * len(equation.partition("-")[0]))
+    np.testing.assert_allclose(lstmc.jit(lambda x: ops.einsum(equation, x))(x), np.einsum(equation, x), 1e-5)
+
+
+def test_a_sine_does_not_depend_on_whether_its_neighbours_are_huge():
+    x, sine = rng.uniform(-1e6, 1e6, 512), lstmc.jit(ops.sin)
+    mixed = np.where(np.arange(512) % 2, x, 1e300)
+    np.testing.assert_array_equal(sine(mixed)[1::2], sine(x)[1::2])
+    near_roots = np.pi * rng.integers(1, 300_000, 512) + 2.0 ** rng.integers(-45, -10, 512)
+    np.testing.assert_allclose(sine(near_roots), np.sin(near_roots), 6e-16)
