@@ -145,7 +145,8 @@ def _key(source: Any, settings: Mapping[str, Any], options: Options) -> tuple[st
 class Compilation:
     """The `Program` of a compiled model. Each of its executables comes from the disk cache, or else from its compiler.
 
-    `read` loads the source. The arguments from `key` on are as for `cache.cached`.
+    `read` loads the source. If it `can_reread` the same one later, the cache need not keep the module's weights.
+    `key`, `folder` and `files` are as for `cache.cached`.
     """
 
     _compiler: Compiler | None = None
@@ -157,12 +158,15 @@ class Compilation:
         key: str | None = None,
         folder: Path = Path(),
         files: Mapping[Path, str] = {},
+        can_reread: bool = False,
     ) -> None:
         def make() -> cache.Entry:
             self._compiler = read()
-            return self._compiler.entry()
+            entry = self._compiler.entry()
+            return entry._replace(module=None) if can_reread else entry
 
         self._made: dict[Hashable, Any] = {}
+        self._reread = read if can_reread else None
         self.options, self.identity = options, os.urandom(16)
         self._entry = self._once(None, lambda: cache.cached(key, options.threads, make, folder, files))
         self.carry, self.pacing = self._entry.carry, self._entry.pacing
@@ -171,9 +175,12 @@ class Compilation:
     def compiler(self) -> Compiler:
         if self._compiler is None:
             with COMPILER_LOCK:
-                module = pickle.loads(cast(bytes, self._entry.module))
-                self._compiler = self._compiler or _compiler_class()(module, self.options, self.carry, self.pacing)
+                self._compiler = self._compiler or (self._reread or self._unpickled)()
         return self._compiler
+
+    def _unpickled(self) -> Compiler:
+        module = pickle.loads(cast(bytes, self._entry.module))
+        return _compiler_class()(module, self.options, self.carry, self.pacing)
 
     def executable(self, variant: Variant) -> Executable:
         if variant.calls == "single" and self._entry.watched.isdisjoint(output for _, output in variant.carry):
@@ -242,8 +249,7 @@ class OnnxProgram:
         """The ONNX model travels, so that the copy can specialise too, unless it needs files that would stay behind."""
         if self.specializer.declaration.external_files:
             return self.specializer.general.pickled(model)
-        content = self.specializer.source.content
-        content = content if isinstance(content, bytes) else content.SerializeToString()
+        content = self.specializer.source.serialized()
         return _pickled(model, self.identity, (content, self.options, *self.specializer.settings))
 
     def __str__(self) -> str:
@@ -264,7 +270,7 @@ def _compiled(options: Options, source: OnnxSource, settings: Settings) -> Compi
             disk_cache.write(refusal_key, [pickle.dumps(refusal)])
             raise
 
-    return Compilation(read, options, key, folder)
+    return Compilation(read, options, key, folder, can_reread=not source.data_digests)
 
 
 # A worker is sent the same model with every task, and drops it in between. Holding the latest few lets it

@@ -1,12 +1,15 @@
-"""An ONNX model held in memory, so that it can be compiled again whatever has since become of its file."""
+"""An ONNX model that is kept, so that it can be compiled again after its file has been removed or replaced."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
+import gc
 import hashlib
+import mmap
 import os
 import pickle
+import weakref
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
@@ -23,9 +26,33 @@ if TYPE_CHECKING:
     from lstmc.frontend.onnx.reading import ModelFile
     from lstmc.ir import Module
 
+MOST_HELD_BYTES = 1 << 26
+
 
 class DataChanged(Error):
-    """A file of external data that is no longer what it was when its model was loaded."""
+    """A file that is no longer what it was when its model was loaded."""
+
+    @classmethod
+    def of(cls, what: str, file: Path) -> DataChanged:
+        return cls(
+            f"this call needs the model compiled again, but its {what} '{file}' has changed "
+            "or gone since it was loaded; put the file back, or load the model again"
+        )
+
+
+class _OpenFile:
+    """A model too large to hold in memory. An open file outlasts its name, so only writing into it can lose it."""
+
+    def __init__(self, path: Path, digest: str) -> None:
+        self._path, self._digest, self._descriptor = path, digest, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def __bytes__(self) -> bytes:
+        # Forked processes share the file's position, which a mapping does not use. An empty file cannot be mapped.
+        with contextlib.suppress(ValueError), mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ) as mapped:
+            if hashlib.sha256(content := mapped[:]).hexdigest() == self._digest:
+                return content
+        raise DataChanged.of("file", self._path)
 
 
 class OnnxSource(NamedTuple):
@@ -38,7 +65,7 @@ class OnnxSource(NamedTuple):
     data_digests: of each file of external data, which may be too large to hold.
     """
 
-    content: bytes | onnx.ModelProto
+    content: bytes | _OpenFile | onnx.ModelProto
     digest: str | None
     path: Path | None = None
     follows_runtime: bool = False
@@ -49,12 +76,13 @@ class OnnxSource(NamedTuple):
     @classmethod
     def of(cls, source: PathLike | bytes | onnx.ModelProto, *, follows_runtime: bool = False) -> OnnxSource:
         if isinstance(source, str | os.PathLike):
-            content = read_bytes(source, "an ONNX model")
-            made = cls(content, hashlib.sha256(content).hexdigest(), path := Path(source).absolute(), follows_runtime)
+            content, path = read_bytes(source, "an ONNX model"), Path(source).absolute()
+            made = cls(content, digest := hashlib.sha256(content).hexdigest(), path, follows_runtime)
             # Each external tensor has an entry of this name, so most models need not be parsed.
             names = map(Path, made.declaration().external_files if b"location" in content else ())
             files = [path.parent / name for name in names if not name.is_absolute() and ".." not in name.parts]
-            return made._replace(data_digests={file: file_digest(file) for file in files})
+            kept = _OpenFile(path, digest) if len(content) > MOST_HELD_BYTES and path.is_file() else content
+            return made._replace(content=kept, data_digests={file: file_digest(file) for file in files})
         return cls(copy.deepcopy(source), disk_cache.key_of(source), None, follows_runtime)
 
     @property
@@ -71,10 +99,10 @@ class OnnxSource(NamedTuple):
         finally:
             for file, digest in self.data_digests.items():
                 if file_digest(file) != digest:
-                    raise DataChanged(
-                        f"this call needs the model compiled again, but its external data file '{file}' has changed "
-                        "or gone since it was loaded; put the file back, or load the model again"
-                    )
+                    raise DataChanged.of("external data file", file)
+
+    def serialized(self) -> bytes:
+        return bytes(self.content) if isinstance(self.content, bytes | _OpenFile) else self.content.SerializeToString()
 
     def declaration(self) -> Declaration:
         key = self.digest and disk_cache.key_of("declaration", self.digest)
@@ -101,6 +129,8 @@ class OnnxSource(NamedTuple):
         """The model, in a message of its own."""
         from lstmc.frontend.onnx.reading import ModelFile
 
-        if isinstance(self.content, bytes):
-            return ModelFile.parse(self.content, self.path, follows_runtime=self.follows_runtime)
+        if isinstance(self.content, _OpenFile):
+            gc.collect()  # a graph has cycles, so an earlier reading that was refused still holds its weights
+        if isinstance(self.content, bytes | _OpenFile):
+            return ModelFile.parse(self.serialized(), self.path, follows_runtime=self.follows_runtime)
         return ModelFile.read(copy.deepcopy(self.content))

@@ -84,8 +84,8 @@ class Specializer(Executable):
         self._general: Program | NotStatic
         try:
             self._general = compile(source, settings)
-        except NotStatic as refusal:
-            self._general, self.shortcut = refusal.with_traceback(None), self._specialized_shortcut
+        except NotStatic as refusal:  # a copy has no traceback, which would hold the weights
+            self._general, self.shortcut = copy.copy(refusal), self._specialized_shortcut
         else:
             self.shortcut = self._general.executable(Variant()).shortcut
         # The caller is free to change its arrays before a specialisation reads them.

@@ -218,9 +218,9 @@ def _source(path_or_bytes: object) -> OnnxSource:
 
 def _save(source: OnnxSource, path: Path, has_external_data: bool) -> None:
     """Programs open the optimised model's file later. lstmc's own form is in the disk cache, so this is a copy."""
-    if has_external_data or path.suffix == ".ort" or not isinstance(source.content, bytes):
+    if has_external_data or path.suffix == ".ort":
         raise Error("lstmc saves neither an .ort file nor external data; leave optimized_model_filepath empty")
-    write_atomically({path: source.content})
+    write_atomically({path: source.serialized()})
 
 
 def _node_args(declared: Iterable[tuple[str, Declared]]) -> list[NodeArg]:

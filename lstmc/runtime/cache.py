@@ -12,8 +12,8 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from lstmc.backend.llvm.host.loading import NativeCode
-from lstmc.backend.llvm.targets import host_identity
+from lstmc.backend.llvm.host.loading import NativeCode, weights_memory
+from lstmc.backend.llvm.targets import host_identity, host_target
 from lstmc.backend.routine import Routine
 from lstmc.ir.calling.outline import Outline
 from lstmc.ir.calling.pacing import Pacing
@@ -68,7 +68,7 @@ def cached(
 
 
 def _read(key: str, threads: int | None, folder: Path) -> Entry | None:
-    if not (parts := disk_cache.read(key)):
+    if not (parts := disk_cache.read(key, lambda size: weights_memory(size, host_target()))):
         return None
     files, outline, routine, *rest = pickle.loads(parts[0])
     if any(file_digest(folder / name) != digest for name, digest in files.items()):
@@ -82,7 +82,8 @@ def _read(key: str, threads: int | None, folder: Path) -> Entry | None:
 def _write(key: str, entry: Entry, files: Mapping[str, str]) -> None:
     executable = cast(NativeExecutable, entry.executable)
     codes = cast(list[NativeCode], executable.codes)
-    if 2 * sum(code.weights.size for code in codes) <= disk_cache.LARGEST_ENTRY:
+    copies = 1 if entry.module is None else 2
+    if copies * sum(code.weights.size for code in codes) <= disk_cache.LARGEST_ENTRY:
         about = files, executable.outline.to_json(), executable.routine.to_json(), *entry[2:]
         parts: list[bytes | memoryview] = [pickle.dumps(about), pickle.dumps(entry.module)]
         for code in codes:

@@ -14,15 +14,16 @@ import pickle
 import re
 import stat
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 
 from lstmc.errors import Error
 
 MOST_BYTES = 1 << 30
-LARGEST_ENTRY = MOST_BYTES // 4
+LARGEST_ENTRY = MOST_BYTES // 2
 
 _OWN_FILE = re.compile(r"[0-9a-f]{64}\.lstmc(\.[0-9a-f]+)?")  # an entry, or the draft of one
 _DIGEST_BYTES = 32
@@ -54,7 +55,8 @@ def key_of(*parts: object) -> str | None:
     return digest.hexdigest()
 
 
-def read(key: str | None) -> list[bytes] | None:
+def read(key: str | None, allocate: Callable[[int], Any] = bytearray) -> list[Any] | None:
+    """The parts of an entry, each in the memory that `allocate` gives for its number of bytes."""
     if key is None or (home := folder()) is None:
         return None
     path = home / f"{key}.lstmc"
@@ -63,7 +65,10 @@ def read(key: str | None) -> list[bytes] | None:
             if not _is_trusted(status := os.fstat(file.fileno())) or status.st_size > MOST_BYTES:
                 return None
             digest, lengths = file.read(_DIGEST_BYTES), file.readline()
-            parts = [file.read(int(length)) for length in lengths.split()]
+            if sum(sizes := [abs(int(length)) for length in lengths.split()]) > status.st_size:
+                return None
+            for part in (parts := list(map(allocate, sizes))):
+                file.readinto(part)
     except (OSError, ValueError, OverflowError, MemoryError):
         return None
     if digest != _checksum(key, [lengths, *parts]):

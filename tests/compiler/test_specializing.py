@@ -8,7 +8,7 @@ import pytest
 
 import lstmc
 import lstmc.onnxruntime
-from lstmc.compiler import compilation, specializing
+from lstmc.compiler import compilation, onnx_source, specializing
 from tests.frontend.onnx.support import model_of, normal, runtime_outputs
 
 RESHAPE = model_of("(float[N] x, int64[2] s) => (float[A, B] y) { y = Reshape(x, s) }")
@@ -138,3 +138,25 @@ def test_external_data_that_has_changed_is_refused_until_it_is_back(load, tmp_pa
             run(1)
     (tmp_path / "w").write_bytes(data)
     assert run(1) == [3, 4]
+
+
+def test_a_large_file_is_kept_open_and_not_in_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(onnx_source, "MOST_HELD_BYTES", 0)
+    onnx.save(RESHAPE, path := tmp_path / "model.onnx")
+    model = lstmc.compile(path)
+    assert not isinstance(model._executable.source.content, bytes)
+    path.rename(moved := tmp_path / "moved.onnx")
+    for twin in model, compilation.unpickle(b"another process", model.__reduce__()[1][2]):
+        assert_follows_runtime(RESHAPE, twin, {"x": normal(6), "s": [2, 3]})
+    for content in SQUEEZE.SerializeToString(), b"":
+        moved.write_bytes(content)
+        with pytest.raises(lstmc.Error, match=r"its file .*model\.onnx' has changed"):
+            model.run({"x": normal(6), "s": [3, 2]})
+
+
+def test_the_disk_cache_holds_the_weights_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("LSTMC_CACHE", str(tmp_path))
+    proto = model_of("(float[1, 256] x) => (y) { y = MatMul(x, w) }", w=(w := normal(256, 256)))
+    first, second = lstmc.compile(proto), lstmc.compile(proto)
+    assert w.nbytes < max(path.stat().st_size for path in tmp_path.iterdir()) < 1.2 * w.nbytes
+    assert second.module == first.module

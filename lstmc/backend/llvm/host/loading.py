@@ -32,17 +32,16 @@ class NativeCode(LoadedCode):
         super().__init__(entry, measure, weights.ctypes.data, _shortcut(), derived_sizes)
 
     @classmethod
-    def restored(cls, code: bytes, weights: bytes, derived_sizes: int) -> NativeCode:
-        block = weights_memory(len(weights), host_target())
-        block[:] = np.frombuffer(weights, np.uint8)
-        return cls(machine.Library(code, host_target()), block, derived_sizes)
+    def restored(cls, code: Array, weights: Array, derived_sizes: int) -> NativeCode:
+        """`weights` must lie in `weights_memory`."""
+        return cls(machine.Library(code.tobytes(), host_target()), weights, derived_sizes)
 
 
 def process_code(name: str, emit: Callable[[ir.Module], None], imports: Mapping[str, int]) -> machine.Library:
     """Code that serves every model, and is kept in the disk cache. It may hold no address but those of `imports`."""
     key = disk_cache.key_of(name, host_identity())
     if stored := disk_cache.read(key):
-        library = machine.Library(stored[0], host_target(), imports)
+        library = machine.Library(bytes(stored[0]), host_target(), imports)
     else:
         emit(module := machine.new_module(host_target(), name))
         library = machine.Library(module, host_target(), imports)
