@@ -29,7 +29,7 @@ def pretend(options, patch):
         patch.setattr(binding, "get_host_cpu_name", lambda: target.cpu)
         patch.setattr(binding, "get_host_cpu_features", lambda: dict.fromkeys(target.features, True))
     if options.host_caches:
-        patch.setattr(targets, "_cache_bytes", lambda level: 1024 * options.host_caches[level - 1])
+        patch.setattr(targets, "cache_bytes", lambda level: 1024 * options.host_caches[level - 1])
     if options.host_cores:
         patch.setattr(native, "usable_cores", lambda: options.host_cores)
     targets.host_target.cache_clear()

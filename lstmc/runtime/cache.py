@@ -1,6 +1,6 @@
 """Executables in the disk cache.
 
-A stored entry holds a description, the source module, and then the object code and the weights of each routine.
+A stored entry holds a description, the source module, and then the weights of each routine.
 """
 
 from __future__ import annotations
@@ -12,8 +12,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from lstmc.backend.llvm.host.loading import NativeCode, weights_memory
-from lstmc.backend.llvm.targets import host_identity, host_target
+from lstmc.backend.llvm.host.loading import NativeCode, host_identity, weights_memory
 from lstmc.backend.routine import Routine
 from lstmc.ir.calling.outline import Outline
 from lstmc.ir.calling.pacing import Pacing
@@ -68,14 +67,14 @@ def cached(
 
 
 def _read(key: str, threads: int | None, folder: Path) -> Entry | None:
-    if not (parts := disk_cache.read(key, lambda size: weights_memory(size, host_target()))):
+    if not (parts := disk_cache.read(key, weights_memory)):
         return None
-    files, outline, routine, *rest = pickle.loads(parts[0])
+    files, outline, routine, images, *rest = pickle.loads(parts[0])
     if any(file_digest(folder / name) != digest for name, digest in files.items()):
         return None
     routine = Routine.from_json(routine)
-    stored = zip(parts[2::2], parts[3::2], routine.walk(), strict=True)
-    codes = [NativeCode.restored(code, weights, len(each.derived_sizes)) for code, weights, each in stored]
+    stored = zip(images, parts[2:], routine.walk(), strict=True)
+    codes = [NativeCode(image, weights, len(each.derived_sizes)) for image, weights, each in stored]
     return Entry(NativeExecutable(Outline.from_json(outline), routine, codes, threads), parts[1], *rest)
 
 
@@ -84,8 +83,6 @@ def _write(key: str, entry: Entry, files: Mapping[str, str]) -> None:
     codes = cast(list[NativeCode], executable.codes)
     copies = 1 if entry.module is None else 2
     if copies * sum(code.weights.size for code in codes) <= disk_cache.LARGEST_ENTRY:
-        about = files, executable.outline.to_json(), executable.routine.to_json(), *entry[2:]
-        parts: list[bytes | memoryview] = [pickle.dumps(about), pickle.dumps(entry.module)]
-        for code in codes:
-            parts += code.library.code, code.weights.data
-        disk_cache.write(key, parts)
+        images = [code.image for code in codes]
+        about = files, executable.outline.to_json(), executable.routine.to_json(), images, *entry[2:]
+        disk_cache.write(key, [pickle.dumps(about), pickle.dumps(entry.module), *(code.weights.data for code in codes)])

@@ -48,11 +48,7 @@ class NativeExecutor:
         self._counters = [] if counters is None else [counters]
         self._inputs, self._profiled_workspace = list(routine.outline.inputs), np.empty(0, np.uint8)
         self._latest: _Layout | None = None
-        self._team = None
-        if routine.uses_threads:
-            from lstmc.backend.llvm.host.team import make_team
-
-            self._team = make_team(thread_count(threads))
+        self._team = code.team(thread_count(threads)) if routine.uses_threads else None
 
     def execute(self, inputs: Mapping[str, Array], sizes: Mapping[str, int]) -> dict[str, Array]:
         raise_if_interrupted()  # the shortcut may have just given up for that reason

@@ -78,7 +78,7 @@ def test_processes_may_race_and_a_hit_imports_no_compiler(path, folder):
     script = (
         "import sys, numpy, lstmc\n"
         "assert lstmc.compile(sys.argv[1]).stream(carry={}).run({'x': numpy.ones((1, 4))})['y'].sum() == 8\n"
-        "print(*{'onnx', 'ml_dtypes', 'lstmc.passes'} & sys.modules.keys())"
+        "print(*{'onnx', 'ml_dtypes', 'llvmlite.binding', 'llvmlite.ir', 'lstmc.passes'} & sys.modules.keys())"
     )
     command = [sys.executable, "-c", script, path]
     racers = [subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL) for _ in range(2)]

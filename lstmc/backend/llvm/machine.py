@@ -1,14 +1,11 @@
-"""LLVM IR to object code, and object code to memory that can be run."""
+"""LLVM IR to object code."""
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import re
-import sys
-import weakref
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from llvmlite import binding, ir
 from llvmlite.binding.newpassmanagers import NewPassManager
@@ -17,7 +14,6 @@ from lstmc.backend.llvm.targets import ARCHITECTURES, is_bare_metal
 from lstmc.backend.target import Target
 from lstmc.support.concurrency import COMPILER_LOCK
 
-_HAS_JIT_LINK = sys.platform != "win32"
 _DEFINITION = re.compile(r"^define .*\)", re.MULTILINE)
 _STORE_OF_THREE_BYTES = re.compile(r"\n *store(?= <3 x i8>)")
 
@@ -63,100 +59,32 @@ def assembly(module: ir.Module | str, target: Target) -> str:
         return str(machine.emit_assembly(parsed))
 
 
-def object_code(module: ir.Module | str, target: Target, code_model: str = "small") -> bytes:
+def object_code(module: ir.Module | str, target: Target) -> bytes:
     """A position-independent object file in the target's format."""
-    with _optimized(module, target, code_model) as (parsed, machine):
+    with _optimized(module, target) as (parsed, machine):
         return bytes(machine.emit_object(parsed))
 
 
-class Library:
-    """A module as code in this process. Its addresses are valid for as long as it is referenced.
-
-    Code of the small model reaches its constants by 32-bit offsets, so the two must be close. JITLink maps them as
-    one block. RuntimeDyld maps them apart, and aborts if a large array lies in between. llvmlite offers only that
-    on Windows, so x86-64 code there has the large model, whose addresses are whole.
-    """
-
-    def __init__(
-        self, module: ir.Module | str | bytes, target: Target, imports: Mapping[str, int] | None = None
-    ) -> None:
-        """Bytes are the `code` of an earlier library."""
-        code_model = "large" if target.is_x86 and not _HAS_JIT_LINK else "small"
-        self.code = code = module if isinstance(module, bytes) else object_code(module, target, code_model)
-        self._resources = ExitStack()
-        # At exit a daemon thread may still be running the code, so it is left in place.
-        weakref.finalize(self, _discard, self._resources).atexit = False
-        with _using_llvm():
-            jit = binding.create_lljit_compiler(use_jit_link=_HAS_JIT_LINK, suppress_errors=True)
-            self._jit = self._resources.enter_context(jit)
-            linker = binding.JITLibraryBuilder().add_object_img(code)
-            for name, address in (imports or {}).items():
-                linker.import_symbol(name, address)
-            if "windows" in target.triple:
-                linker.import_symbol("_fltused", 1)  # a marker that COFF objects name and never read
-                if sys.platform == "win32":
-                    linker.import_symbol(
-                        "__chkstk", ctypes.cast(ctypes.WinDLL("ntdll")["__chkstk"], ctypes.c_void_p).value
-                    )
-            self._resources.enter_context(linker.link(self._jit, "code"))
-
-    def address(self, symbol: str) -> int:
-        with _using_llvm():
-            return int(self._resources.enter_context(self._jit.lookup("code", symbol))[symbol])
-
-
-_discarded: list[ExitStack] = []
-_in_use = False
-
-
-def _discard(resources: ExitStack) -> None:
-    """The collector calls this from any thread at any point, so it neither waits for LLVM nor re-enters it."""
-    _discarded.append(resources)
-    if COMPILER_LOCK.acquire(blocking=False):
-        try:
-            with _using_llvm():
-                pass
-        finally:
-            COMPILER_LOCK.release()
-
-
-@contextmanager
-def _using_llvm() -> Iterator[None]:
-    """The outermost use also frees the libraries that were dropped in the meantime."""
-    global _in_use
-    with COMPILER_LOCK:
-        nested = _in_use
-        try:
-            _in_use = True
-            _initialize()
-            yield
-            while _discarded and not nested:
-                _discarded.pop().close()
-        finally:
-            _in_use = nested
-
-
 @functools.cache
-def _initialize(*, all_targets: bool = False) -> None:
-    """Loading stored code needs only this machine's."""
-    (binding.initialize_all_targets if all_targets else binding.initialize_native_target)()
-    (binding.initialize_all_asmprinters if all_targets else binding.initialize_native_asmprinter)()
+def _initialize() -> None:
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
 
 
-def _target_machine(target: Target, code_model: str = "small") -> binding.TargetMachine:
-    _initialize(all_targets=True)
+def _target_machine(target: Target) -> binding.TargetMachine:
+    _initialize()
     return binding.Target.from_triple(target.triple).create_target_machine(
         cpu=ARCHITECTURES[target.architecture].llvm_cpu,
         features=_features(target),
         opt=2,
         reloc="static" if is_bare_metal(target) or target.architecture == "wasm32" else "pic",
-        codemodel=code_model,
+        codemodel="small",
     )
 
 
 @functools.cache
 def _data_layout(target: Target) -> str:
-    with _using_llvm(), _target_machine(target) as machine, machine.target_data as layout:
+    with COMPILER_LOCK, _target_machine(target) as machine, machine.target_data as layout:
         return str(layout)
 
 
@@ -181,20 +109,20 @@ def _tuning(target: Target) -> str:
 
 
 @contextmanager
-def _optimized(
-    module: ir.Module | str, target: Target, code_model: str = "small"
-) -> Iterator[tuple[binding.ModuleRef, binding.TargetMachine]]:
+def _optimized(module: ir.Module | str, target: Target) -> Iterator[tuple[binding.ModuleRef, binding.TargetMachine]]:
     """A context keeps every constant that it has seen, so each compilation has its own."""
     text = _with_attributes(str(module), target)
     if target.architecture == "aarch64":
         # LLVM 22 aborts in a special case for storing three truncated bytes, which it skips for volatile stores.
         text = _STORE_OF_THREE_BYTES.sub(r"\g<0> volatile", text)
     with (
-        _using_llvm(),
+        COMPILER_LOCK,
         binding.create_context() as context,
-        _target_machine(target, code_model) as machine,
+        _target_machine(target) as machine,
         binding.parse_assembly(text, context) as parsed,
     ):
+        # The target may name another object format than the module does, which changes how symbols are spelled.
+        parsed.triple, parsed.data_layout = target.triple, _data_layout(target)
         parsed.verify()
         _run_passes(parsed, machine)
         yield parsed, machine

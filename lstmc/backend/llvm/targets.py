@@ -6,18 +6,14 @@ A CPU's name at most tunes the code. The instructions used are exactly those in 
 
 from __future__ import annotations
 
-import ctypes
 import dataclasses
 import functools
-import itertools
-import sys
 from collections.abc import Mapping
-from pathlib import Path
 from typing import NamedTuple
 
-import llvmlite
 from llvmlite import binding
 
+from lstmc.backend.host_cpu import cache_bytes
 from lstmc.backend.target import Target
 from lstmc.errors import Error, suggestion
 from lstmc.support.concurrency import COMPILER_LOCK
@@ -160,14 +156,8 @@ def host_target() -> Target:
             (_AVX512_BF16 if present >= _AVX512 else _AVX2_VNNI if present >= _AVX2 else _AVX2) & present
         )
     target = _target(_canonical_triple(triple) or triple, cpu, features)
-    l1_bytes, l2_bytes = _cache_bytes(1), _cache_bytes(2)
+    l1_bytes, l2_bytes = cache_bytes(1), cache_bytes(2)
     return dataclasses.replace(target, l1_bytes=l1_bytes or target.l1_bytes, l2_bytes=l2_bytes or target.l2_bytes)
-
-
-def host_identity() -> str:
-    """All that decides what code this process makes of a plan."""
-    target = host_target()
-    return repr((llvmlite.__version__, vars(target) | {"features": sorted(target.features)}))
 
 
 def resolve_target(triple: str | None, cpu: str | None) -> Target:
@@ -273,19 +263,3 @@ def _target(triple: str, cpu: str, features: frozenset[str]) -> Target:
         has_nan_extrema=has("fp-armv8"),
         converts_float16=has("f16c", "fp-armv8", "vfp4", "vfp4d16sp"),
     )
-
-
-def _cache_bytes(level: int) -> int:
-    """The size of the first core's data cache at a level, or zero where the system does not tell."""
-    if sys.platform == "darwin":
-        size, length = ctypes.c_uint64(0), ctypes.c_size_t(8)
-        name = b"hw.l1dcachesize" if level == 1 else b"hw.l2cachesize"
-        ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(size), ctypes.byref(length), None, ctypes.c_size_t(0))
-        return size.value
-    try:
-        for cache in (Path(f"/sys/devices/system/cpu/cpu0/cache/index{index}") for index in itertools.count()):
-            if int((cache / "level").read_text()) == level and "Instruction" not in (cache / "type").read_text():
-                return 1024 * int((cache / "size").read_text().strip().removesuffix("K"))
-    except (OSError, ValueError):  # which also ends the list
-        pass
-    return 0

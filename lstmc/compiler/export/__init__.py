@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from lstmc.backend.library_note import Note, with_checksum
+from lstmc.backend.llvm import elf
 from lstmc.backend.llvm.export import javascript, objects
 from lstmc.backend.llvm.export.cmake import cmake_text, is_generated_cmake
 from lstmc.backend.llvm.export.functions import exported_object, fixed_state_size, fixed_workspace_size
@@ -151,8 +152,8 @@ def _live_bytes(interface: Interface) -> int:
 
 def _check_self_contained(code: bytes, target: Target) -> None:
     """For what a small Arm core cannot do, LLVM calls the compiler's helpers, and for the rest the C library."""
-    if target.pointer_bytes == 4 and code.startswith(b"\x7fELF"):
-        needed = [name for name in objects.undefined_symbols(code) if not name.startswith("__aeabi_")]
+    if target.pointer_bytes == 4 and code.startswith(elf.MAGIC):
+        needed = [x.name for x in elf.Object(code).symbols if x.is_undefined and not x.name.startswith("__aeabi_")]
         if needed:
             raise Error(
                 f"code for {target.cpu} would need {', '.join(needed)} from the C library, as that CPU has no "

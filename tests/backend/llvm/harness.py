@@ -8,6 +8,8 @@ from llvmlite import ir
 from lstmc.backend.llvm import machine
 from lstmc.backend.llvm.elementwise import emit_elementwise
 from lstmc.backend.llvm.float_mode import restoring_float_mode, set_float_mode
+from lstmc.backend.llvm.host.images import MappedImage
+from lstmc.backend.llvm.host.linker import link
 from lstmc.backend.llvm.narrow import from_storage, to_storage
 from lstmc.backend.llvm.targets import host_target
 from lstmc.backend.llvm.vector import storage_type
@@ -54,12 +56,16 @@ def define_map(module, target, name, op, dtypes, result_dtype, lanes, flush=Fals
     b.ret_void()
 
 
+def mapped(module, target):
+    return MappedImage(link(module, target))
+
+
 def compile_maps(target, signatures, lanes, flush=False):
     """One function on flat arrays for each `(op, operand dtypes, result dtype)`."""
     module = machine.new_module(target, "maps")
     for number, signature in enumerate(signatures):
         define_map(module, target, f"map{number}", *signature, lanes, flush)
-    library = machine.Library(module, target)
+    library = mapped(module, target)
 
     def wrap(number, result_dtype):
         def run(*operands):

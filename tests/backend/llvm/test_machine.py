@@ -1,16 +1,23 @@
 import ctypes
 import gc
-import struct
 import subprocess
 import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import lstmc
 from lstmc.backend.llvm import machine
+from lstmc.backend.llvm.host.jit import jit_module
+from lstmc.backend.llvm.host.linker import link
 from lstmc.backend.llvm.targets import host_target, resolve_target
+from lstmc.compiler.driver import Compiler
+from lstmc.compiler.options import Options
+from tests.backend.llvm.harness import mapped
+from tests.compiler.export.toolchain import emulated, run
 
 FILL = """
 define void @fill(ptr %out, i64 %count) {
@@ -33,7 +40,7 @@ done:
 
 
 def library_returning(number):
-    return machine.Library(f"define i64 @number() {{ ret i64 {number} }}", host_target())
+    return mapped(f"define i64 @number() {{ ret i64 {number} }}", host_target())
 
 
 def number_in(library):
@@ -56,8 +63,8 @@ def test_llvm_adds_no_calls(triple):
 
 def test_a_missing_symbol_is_an_exception():
     text = "declare i64 @absent()\ndefine i64 @number() {\n%n = call i64 @absent()\nret i64 %n\n}"
-    with pytest.raises(RuntimeError):
-        number_in(machine.Library(text, host_target()))
+    with pytest.raises(AttributeError, match="absent"):
+        number_in(mapped(text, host_target()))
 
 
 def test_threads_compile_while_the_collector_frees_libraries():
@@ -78,6 +85,7 @@ def test_dropping_a_library_unmaps_its_code():
             span, permissions, *_ = line.split()
             start, end = (int(bound, 16) for bound in span.split("-"))
             if start <= address < end:
+                assert not {"w", "x"} <= set(permissions)
                 return "x" in permissions
         return False
 
@@ -109,42 +117,50 @@ def test_fork_and_exit_during_another_threads_compilation():
     subprocess.run([sys.executable, "-c", textwrap.dedent(script)], cwd=root, check=True, timeout=120)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="relies on how Linux places mappings")
-@pytest.mark.parametrize("has_jit_link", [True, False] if host_target().is_x86 else [True])
-def test_compiling_beside_an_array_of_over_2_gib(has_jit_link):
-    """The only free page above the array is one of the two that code and constants need."""
-    script = f"""
-        import mmap
-        import numpy as np
-        import lstmc
-        from lstmc.backend.llvm import machine
+# It maps the image at standard input, and points each import at a function that does nothing, as `__chkstk` may.
+LOADER = """
+#define _DEFAULT_SOURCE
+#include <stdint.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+__asm__("nothing: ret");
+extern char nothing[];
+int main(void) {
+    static _Alignas(64) char weights[WEIGHTS + 1], workspace[1 << 20];
+    static float x[COUNT], y[COUNT];
+    char *image = mmap(0, SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), *address = nothing;
+    void *arrays[] = {x, y};
+    int64_t sizes[] = {COUNT / 8};
+    if (!fread(image, SIZE, 1, stdin) || !fread(x, sizeof x, 1, stdin) || !fread(weights, WEIGHTS, 1, stdin)) return 1;
+    for (int *at = (int[]){IMPORTS 0}; *at; at++) memcpy(image + *at, &address, 8);
+    mprotect(image, SIZE, PROT_READ | PROT_EXEC);
+    __builtin___clear_cache(image, image + SIZE);
+    ((void (CONVENTION *)(void *, int64_t))(image + FILL))(workspace, 2);
+    int status = ((int (CONVENTION *)(void *, void *, void *, void *, void *))(image + ENTRY))(
+        arrays, sizes, weights, workspace, 0);
+    fwrite(y, sizeof y, 1, stdout);
+    return status;
+}
+"""
 
-        machine._HAS_JIT_LINK = {has_jit_link}
-        x = np.linspace(-2, 2, 64, dtype="float32")
-        module = lstmc.trace(lstmc.ops.tanh, x)
-        warm = lstmc.compile(module)
 
-        def page():
-            return np.frombuffer(mmap.mmap(-1, mmap.PAGESIZE), np.uint8)
+@pytest.mark.parametrize("system", ["linux", "macos", "windows"])
+@pytest.mark.parametrize("architecture", ["x86_64", "aarch64"])
+def test_the_image_for_each_system_runs_wherever_it_is_mapped(architecture, system, tmp_path):
+    x, w = np.linspace(-9, 9, 24, dtype="float32").reshape(3, 8), np.eye(8, k=1, dtype="float32") + 0.25
+    module = lstmc.trace(lambda x: lstmc.ops.sin(x @ w), lstmc.TensorType(("T", 8), "float32"))
+    plan = Compiler(module, Options()).plan(resolve_target(f"{architecture}-{system}", None))
+    image = link(f"{jit_module(plan)}\n{FILL}", plan.target)
+    assert list(image.imports) == ["__chkstk"] * (system == "windows")
 
-        first, array, pages = page(), np.zeros(3 << 30, np.uint8), [page()]
-        while pages[-1].ctypes.data > array.ctypes.data:
-            pages.append(page())
-        del first
-        (y,) = lstmc.compile(module).run(dict.fromkeys(module.inputs, x)).values()
-        np.testing.assert_allclose(y, np.tanh(x), atol=1e-6)
-    """
-    subprocess.run([sys.executable, "-c", textwrap.dedent(script)], cwd=Path(__file__).parents[3], check=True)
-
-
-def test_windows_code_of_the_large_model_needs_no_section_to_be_near_another():
-    text = "define float @f(float %x) {\n%a = alloca [99 x i8]\nstore volatile i8 0, ptr %a\n"
-    text += "%y = fadd float %x, 1.5\nret float %y\n}"
-
-    def relocation_types(code_model):
-        code = machine.object_code(text, resolve_target("x86_64-windows", None), code_model)
-        sections = [struct.unpack_from("<24xI4xH", code, 20 + 40 * n) for n in range(code[2])]
-        return {struct.unpack_from("<8xH", code, start + 10 * n)[0] for start, count in sections for n in range(count)}
-
-    addr64, rel32 = 1, 4  # IMAGE_REL_AMD64_*, in Microsoft's PE format specification
-    assert (relocation_types("small"), relocation_types("large")) == ({rel32}, {addr64})
+    weights = plan.weights.fill(np.zeros(plan.weights.size, np.uint8)).tobytes()
+    macros = {"SIZE": len(image.content), "WEIGHTS": len(weights), "COUNT": x.size}
+    macros |= {"ENTRY": image.exports["model.entry"], "FILL": image.exports["fill"]}
+    macros["IMPORTS"] = "".join(f"{offset}," for offset in image.imports.values())
+    macros["CONVENTION"] = "__attribute__((ms_abi))" * ((architecture, system) == ("x86_64", "windows"))
+    other = emulated(architecture, None, "max")
+    options = [f"-D{name}={value}" for name, value in macros.items()]
+    run(other.compiler, *options, "-x", "c", "-", "-o", tmp_path / "main", input=LOADER.encode())
+    y = run(*other.emulator, tmp_path / "main", input=image.content + x.tobytes() + weights)
+    np.testing.assert_allclose(np.frombuffer(y, "float32").reshape(3, 8), np.sin(x @ w), atol=1e-5)

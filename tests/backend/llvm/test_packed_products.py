@@ -134,9 +134,9 @@ def test_exact_sums_in_the_layout_and_tiles_of_avx512_vnni(monkeypatch):
 
 @pytest.mark.skipif("avx2" not in runnable_targets(), reason="needs AVX2")
 def test_exact_sums_in_the_machine_code_for_avx_vnni(monkeypatch, tmp_path):
-    loading._shortcut()  # which is made once for the process, and must be made by the real library
+    loading.process_function("shortcut")  # which is made once for the process, and has no such instruction
     monkeypatch.setitem(DOTS, dots.WORD_VNNI, DOTS[dots.WORD_PAIRS])
-    monkeypatch.setattr(machine, "Library", vnni.library_in_avx2(tmp_path))
+    vnni.load_in_avx2(monkeypatch, tmp_path)
     check_guarded(resolve_target(None, "alderlake"))
 
 

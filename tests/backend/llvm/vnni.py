@@ -36,19 +36,26 @@ def _in_avx2(match):
     return "\n".join(lines + [f"vmovdqu saved+{32 * n}(%rip), {name}" for n, name in enumerate((a, b, total))])
 
 
-def library_in_avx2(folder):
-    """In place of `machine.Library`: LLVM's own code for AVX-VNNI, with only that one instruction replaced."""
+def load_in_avx2(monkeypatch, folder):
+    """Makes the JIT run LLVM's own code for AVX-VNNI, with only that one instruction replaced."""
 
-    class Library:
-        def __init__(self, module, target):
-            pattern = r"\{vex\}\s+vpdpbusd\s+(.*), (%ymm\d+), (%ymm\d+)"
-            text, count = re.subn(pattern, _in_avx2, machine.assembly(module, target))
-            assert count
-            path = folder / f"{len(list(folder.iterdir()))}.so"
-            run("gcc", "-shared", "-x", "assembler", "-", "-o", path, input=f"{text}\n.lcomm saved, 96\n".encode())
+    def link(module, target):
+        pattern = r"\{vex\}\s+vpdpbusd\s+(.*), (%ymm\d+), (%ymm\d+)"
+        text, count = re.subn(pattern, _in_avx2, machine.assembly(module, target))
+        assert count
+        path = folder / f"{len(list(folder.iterdir()))}.so"
+        source = f"{text}\n.lcomm saved, 96\n".encode()
+        run("gcc", "-shared", "-Wl,-Bsymbolic", "-x", "assembler", "-", "-o", path, input=source)
+        return path
+
+    class SharedLibrary:
+        def __init__(self, path, values):
             self._library = ctypes.CDLL(path)
+            for name, value in values.items():
+                ctypes.c_uint64.in_dll(self._library, name).value = value
 
         def address(self, symbol):
             return ctypes.cast(self._library[symbol], ctypes.c_void_p).value
 
-    return Library
+    monkeypatch.setattr("lstmc.backend.llvm.host.jit.link", link)
+    monkeypatch.setattr("lstmc.backend.llvm.host.loading.MappedImage", SharedLibrary)

@@ -39,6 +39,10 @@ class LoadedCode:
         size: int = self._measure(_words([*sizes, *self.flags]), (ctypes.c_int64 * self._derived_sizes)())
         return size if size >= 0 else None
 
+    def team(self, threads: int) -> Array | None:
+        """What the entry needs to share its work among threads. Exported code never does."""
+        return None
+
     def runner(self, sizes: Sequence[int], team: Array | None = None) -> Runner:
         """What calls the entry. It is valid while this object and `team` live."""
         entry, parameters, weights = self._entry, _words([*sizes, *self.flags]), self.weights_address

@@ -1,68 +1,62 @@
-"""Object code and its weights, loaded into this process."""
+"""Code and its weights, loaded into this process. Only code that the disk cache lacks needs LLVM."""
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 import mmap
-from collections.abc import Callable, Mapping
+import pickle
 
+import llvmlite
 import numpy as np
-from llvmlite import ir
 
-from lstmc.backend.llvm import machine
+from lstmc.backend.host_cpu import cache_bytes, cpu_identity
 from lstmc.backend.llvm.host import interrupts
 from lstmc.backend.llvm.host.calling import LoadedCode, keep_for_ever
-from lstmc.backend.llvm.targets import host_identity, host_target
+from lstmc.backend.llvm.host.images import Image, MappedImage
+from lstmc.backend.llvm.host.team import make_team
 from lstmc.backend.target import Target, aligned_bytes
 from lstmc.ir.types import Array
 from lstmc.support import disk_cache
+from lstmc.support.lazy import imported
 
 _HUGE_PAGE = 2 << 20
 
 
+def host_identity() -> str:
+    """All that decides what code this process makes of a plan."""
+    return f"{llvmlite.__version__} {cpu_identity()}"
+
+
 class NativeCode(LoadedCode):
-    """Machine code loaded into this process. It lives as long as this object does."""
+    """Code that stays in this process for as long as this object lives. Its weights must lie in `weights_memory`."""
 
-    def __init__(self, library: machine.Library, weights: Array, derived_sizes: int) -> None:
-        self.library, self.weights = library, weights
-        ctypes.c_uint64.from_address(library.address("model.interrupts")).value = interrupts.table_address()
-        entry, measure = library.address("model.entry"), library.address("model.measure")
-        super().__init__(entry, measure, weights.ctypes.data, _shortcut(), derived_sizes)
+    def __init__(self, image: Image, weights: Array, derived_sizes: int) -> None:
+        self.image, self.weights = image, weights
+        self._mapped = MappedImage(image, {"model.interrupts": interrupts.table_address()})
+        entry, measure = self._mapped.address("model.entry"), self._mapped.address("model.measure")
+        super().__init__(entry, measure, weights.ctypes.data, process_function("shortcut"), derived_sizes)
 
-    @classmethod
-    def restored(cls, code: Array, weights: Array, derived_sizes: int) -> NativeCode:
-        """`weights` must lie in `weights_memory`."""
-        return cls(machine.Library(code.tobytes(), host_target()), weights, derived_sizes)
-
-
-def process_code(name: str, emit: Callable[[ir.Module], None], imports: Mapping[str, int]) -> machine.Library:
-    """Code that serves every model, and is kept in the disk cache. It may hold no address but those of `imports`."""
-    key = disk_cache.key_of(name, host_identity())
-    if stored := disk_cache.read(key):
-        library = machine.Library(bytes(stored[0]), host_target(), imports)
-    else:
-        emit(module := machine.new_module(host_target(), name))
-        library = machine.Library(module, host_target(), imports)
-        disk_cache.write(key, [library.code])
-    keep_for_ever(library)
-    return library
+    def team(self, threads: int) -> Array:
+        return make_team(process_function("dispatch"), threads)
 
 
 @functools.cache
-def _shortcut() -> int:
-    def emit(module: ir.Module) -> None:
-        from lstmc.backend.llvm.host.shortcut_code import emit_shortcut
+def process_function(name: str) -> int:
+    """The address of one of `jit.PROCESS_FUNCTIONS`, which serve every model and are kept in the disk cache."""
+    key = disk_cache.key_of(name, host_identity())
+    if stored := disk_cache.read(key):
+        image = pickle.loads(stored[0])
+    else:
+        image = imported("backend.llvm.host.jit").process_image(name)
+        disk_cache.write(key, [pickle.dumps(image)])
+    keep_for_ever(mapped := MappedImage(image))
+    return mapped.address(name)
 
-        emit_shortcut(module, "call").linkage = ""
 
-    return process_code("shortcut", emit, {}).address("call")
-
-
-def weights_memory(size: int, target: Target) -> Array:
+def weights_memory(size: int) -> Array:
     """L2 is indexed by physical address, so only on huge pages do weights of about its size fill it evenly."""
-    if size < target.l2_bytes // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
+    if size < (cache_bytes(2) or Target.l2_bytes) // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
         return aligned_bytes(size)
     try:
         memory = mmap.mmap(-1, size + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)

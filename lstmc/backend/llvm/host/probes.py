@@ -9,6 +9,8 @@ from collections.abc import Callable
 import numpy as np
 
 from lstmc.backend.llvm import machine
+from lstmc.backend.llvm.host.images import MappedImage
+from lstmc.backend.llvm.host.linker import link
 from lstmc.backend.llvm.targets import host_target
 from lstmc.backend.target import Target
 from lstmc.ir.types import FLOAT32, Array
@@ -50,10 +52,10 @@ def _accumulators(target: Target) -> int:
 
 
 @functools.cache
-def _library() -> machine.Library:
+def _library() -> MappedImage:
     target = host_target()
     text = "\n".join([str(machine.new_module(target, "probes")), *_multiply_add(target), *_read(target)])
-    return machine.Library(text, target)
+    return MappedImage(link(text, target))
 
 
 def _multiply_add(target: Target) -> list[str]:

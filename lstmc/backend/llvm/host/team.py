@@ -13,10 +13,8 @@ import functools
 import os
 
 import numpy as np
-from llvmlite import ir
 
 from lstmc.backend.llvm.host.calling import keep_for_ever
-from lstmc.backend.llvm.host.loading import process_code
 from lstmc.backend.target import aligned_bytes
 from lstmc.ir.types import Array
 from lstmc.support.limits import MOST_THREADS
@@ -24,24 +22,13 @@ from lstmc.support.limits import MOST_THREADS
 LOCK, MAILBOX_WORDS = 6, 16
 
 
-def make_team(threads: int) -> Array:
-    return np.array([*_pool(), min(threads, MOST_THREADS)], np.uint64)
+def make_team(dispatch: int, threads: int) -> Array:
+    return np.array([dispatch, _pool(), min(threads, MOST_THREADS)], np.uint64)
 
 
 @functools.cache
-def _pool() -> tuple[int, int]:
-    """The addresses of the dispatch function and of the mailboxes."""
-
-    def emit(module: ir.Module) -> None:
-        from lstmc.backend.llvm.host.team_code import emit_team
-
-        emit_team(module)
-
-    functions = {name: ctypes.pythonapi[name] for name in ("PyThread_acquire_lock", "PyThread_release_lock")}
-    functions |= {name: ctypes.CDLL(None)[name] for name in ("pthread_create", "sched_yield")}
-    library = process_code(
-        "team", emit, {name: ctypes.cast(x, ctypes.c_void_p).value or 0 for name, x in functions.items()}
-    )
+def _pool() -> int:
+    """The address of the mailboxes."""
     mailboxes = aligned_bytes(8 * MAILBOX_WORDS * MOST_THREADS, 128).view(np.uint64).reshape(MOST_THREADS, -1)
     keep_for_ever(mailboxes)
     allocate_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
@@ -56,4 +43,4 @@ def _pool() -> tuple[int, int]:
 
     empty_pool()
     os.register_at_fork(after_in_child=empty_pool)  # a child inherits no threads
-    return library.address("dispatch"), mailboxes.ctypes.data
+    return mailboxes.ctypes.data

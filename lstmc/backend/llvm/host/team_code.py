@@ -21,10 +21,6 @@ _SPINS_PER_YIELD = 256
 _SPINS_BEFORE_SLEEP = 24 * _SPINS_PER_YIELD
 
 
-def emit_team(module: ir.Module) -> None:
-    _emit_dispatch(module, _emit_worker(module))
-
-
 class _ThreadCode(Code):
     def system(self, name: str, *args: Number | ir.Value) -> None:
         call(self.b, name, VOID, [self.integer(x).value if isinstance(x, Int | int) else x for x in args])
@@ -70,8 +66,9 @@ def _emit_worker(module: ir.Module) -> ir.Function:
     return code.function
 
 
-def _emit_dispatch(module: ir.Module, worker: ir.Function) -> None:
-    code = _ThreadCode(module, "dispatch", VOID, [POINTER, POINTER, POINTER, I64], exported=True)
+def emit_dispatch(module: ir.Module, name: str) -> ir.Function:
+    worker = _emit_worker(module)
+    code = _ThreadCode(module, name, VOID, [POINTER, POINTER, POINTER, I64])
     (team, task, arguments, most_parts), b, spins = code.args, code.b, code.local()
     pool = code.load_pointer(team, _POOL)
     with b.if_then(b.not_(code.change_state(pool, _FREE, _TAKEN))):
@@ -101,3 +98,4 @@ def _emit_dispatch(module: ir.Module, worker: ir.Function) -> None:
             code.wait_a_little(spins)
     code.set_state(pool, _FREE)
     b.ret_void()
+    return code.function
