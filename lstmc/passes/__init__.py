@@ -20,7 +20,7 @@ from lstmc.passes.loops import (
 )
 from lstmc.passes.precision import keep_bytes, quantize
 from lstmc.passes.precision.mixed import mixed_precision
-from lstmc.passes.products import winograd
+from lstmc.passes.products import symmetry, winograd
 from lstmc.passes.registry import register
 from lstmc.passes.remarks import remark
 from lstmc.passes.rules.rule import rule

@@ -28,6 +28,7 @@ def default_pipeline(precision: object = None, accumulate: object = None) -> lis
         "simplify",
         "fold",
         "winograd",
+        "halve-symmetric",
         "streamline",
         "hoist",
         "merge-products",
