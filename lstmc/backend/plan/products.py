@@ -244,7 +244,8 @@ def _is_better_unpacked(block: Block, left: View, right: View) -> bool:
 
     One column never pays, as it would fill one lane of each vector.
     """
-    if right.buffer.data is not None or not is_float(right.dtype) or right.strides[0] != 1 or left.strides[-1] != 1:
+    lies_along_k = right.strides[0] == 1 and left.strides[-1] in (0, 1)
+    if right.buffer.data is not None or not is_float(right.dtype) or not lies_along_k:
         return False
     if right.shape[1] == 1 and left.buffer.data is None:
         return not is_at_most(right.shape[0], _SHALLOWEST_UNPACKED - 1)

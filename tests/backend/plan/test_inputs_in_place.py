@@ -36,6 +36,13 @@ def test_a_transposed_matrix_is_packed_only_for_many_rows(dtype):
         assert_close(model.run({"x": x, "w": w, "bias": bias}), {"output": module(x, w, bias)}, rtol=1e-2, atol=1e-4)
 
 
+def test_a_zero_state_does_not_pack_the_matrix_that_it_meets():
+    module, inputs = workload(2, 512)
+    model = lstmc.compile(module)
+    assert model.workspace_bytes(inputs) < inputs["h2h_0_weight"].nbytes / 2
+    assert_close(model.run(inputs), {"output": module(**inputs)})
+
+
 def test_a_stack_that_is_read_across_its_layers_is_still_made():
     arrays = [random_floats(5, seed=n) for n in range(9)]
 
