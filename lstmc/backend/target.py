@@ -31,6 +31,8 @@ class Target:
     reads_one_stream_fastest: bool = False
     # A float16 conversion is slower if it also loads.
     widens_faster_from_registers: bool = False
+    # A fused multiply-add takes denormals at full speed, though a plain multiplication does not.
+    has_quick_denormal_fma: bool = False
     architecture: str = "x86_64"
     pointer_bytes: int = 8
     has_float64_fma: bool = False

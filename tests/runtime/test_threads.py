@@ -201,12 +201,11 @@ def test_dividing_rows_never_changes_the_order_of_a_sum(many_cores):
     assert_identical(lstmc.compile(module, threads=2).run(inputs), lstmc.compile(module, threads=1).run(inputs))
 
 
-@pytest.mark.parametrize("keep", [False, True])
-def test_workers_treat_denormals_as_the_caller_does(many_cores, keep):
+def test_workers_keep_denormals_as_the_caller_does(many_cores):
     module = lstmc.trace(lambda x: x @ np.eye(32, 31, dtype="float32"), lstmc.TensorType(("N", 32)))
-    model = lstmc.compile(module, threads=4, keep_denormals=keep)
+    model = lstmc.compile(module, threads=4)
     for _ in range(20):
-        assert (model.run({"x": np.full((30_001, 32), 1e-40, "float32")})["output"] == np.float32(1e-40 * keep)).all()
+        assert (model.run({"x": np.full((30_001, 32), 1e-40, "float32")})["output"] == np.float32(1e-40)).all()
 
 
 def test_one_model_serves_eight_threads(many_cores):

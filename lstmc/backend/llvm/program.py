@@ -229,7 +229,7 @@ class _Section(Code):
 
     def _enter_float_mode(self, step: Step) -> None:
         """A loop whose kernels agree on the mode sets it once, before it starts."""
-        modes = {kernel.flushes for kernel in kernels_in([step]) if kernel.flushes is not None}
+        modes = {kernel.flushes for kernel in kernels_in([step])}
         if len(modes) > 1:
             self.flushes = None
         elif modes and modes != {self.flushes}:

@@ -253,9 +253,10 @@ def _target(triple: str, cpu: str, features: frozenset[str]) -> Target:
         vector_registers=32 if has("avx512f") else architecture.vector_registers,
         has_fma=has("fma", "fp-armv8", "vfp4", "vfp4d16sp"),
         fma_ports=architecture.fma_ports,
-        # No feature or cache size tells these two, so they are listed for the cores on which they were measured.
+        # No feature or cache size tells these, so they are listed for the cores on which they were measured.
         reads_one_stream_fastest=cpu == "znver5",  # by 10 to 20%
         widens_faster_from_registers=cpu == "znver2" and has("f16c"),  # 1.1 cycles with its FMA, against 1.6
+        has_quick_denormal_fma=cpu == "znver5" and has("fma"),
         architecture=name,
         pointer_bytes=architecture.pointer_bytes,
         has_float64_fma=has("fma", "fp-armv8", "vfp4"),

@@ -148,6 +148,9 @@ class Vector:
         return self.apply("fsub" if self.is_float else "sub", other)
 
     def __mul__(self, other: Operand) -> Vector:
+        if self.is_float and self.target.has_quick_denormal_fma:
+            # Adding -0 changes no bit. The fence keeps LLVM from dropping it for that reason.
+            return self.intrinsic("fma", other, self.like(-0.0).intrinsic("arithmetic.fence"))
         return self.apply("fmul" if self.is_float else "mul", other)
 
     def __truediv__(self, other: Operand) -> Vector:

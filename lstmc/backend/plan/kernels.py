@@ -25,7 +25,7 @@ class Kernel:
     origin: str = field(default="", compare=False)
     node: Node | None = field(default=None, compare=False)  # the node of the plan's module that it was made for
     shared: bool = False  # whether threads may divide it, when `work` is large enough
-    flushes: bool | None = field(default=None, compare=False)  # denormals to zero; None where it makes no difference
+    flushes: bool = field(default=False, compare=False)  # denormals to zero
 
     @property
     def kind(self) -> str:

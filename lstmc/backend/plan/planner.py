@@ -79,7 +79,10 @@ def make_plan(
     main, staged, stores = deferred_stores(whole, aliases, inputs)
     lowering.function(main, list(inputs.values()), [*outputs.values(), *staged], block)
     needed = _without_unread_stores([*block.steps, *stores])
-    needed = keeping_denormals(needed) if keep_denormals else flushing_where_harmless(needed)
+    if keep_denormals:
+        needed = keeping_denormals(needed)
+    elif not target.has_quick_denormal_fma:
+        needed = flushing_where_harmless(needed)
     divided = parallelize(needed, target, threads) if threads > 1 else needed
     # Rolling hides which input or output a kernel touches, so it follows all that looks for dependences.
     steps = schedule(roll(without_stacked_inputs(divided)), target, threads)

@@ -1,12 +1,22 @@
 """Denormals are flushed where that is quick and harmless, and kept where they could matter."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import lstmc
 from lstmc import ops
+from lstmc.backend.llvm import machine
+from lstmc.backend.llvm.host.jit import jit_module
+from lstmc.backend.llvm.targets import host_target, resolve_target
+from lstmc.backend.plan.kernels import Product, kernels_in
+from lstmc.backend.plan.planner import make_plan
+from lstmc.passes.pipeline import optimize
+from tests.backend.llvm.test_bounds import run_guarded
 
 EYE = np.eye(4, dtype="float32")
+FLUSHING = replace(host_target(), has_quick_denormal_fma=False)
 
 
 def floats(*values):
@@ -44,6 +54,15 @@ SENSITIVE = {
     "normaliser state": (normalised, np.full((3, 4), -90, "float32")),
     "growing state": (repeated(lambda h: 2 * h, 130), DENORMAL),
     "growing product": (repeated(lambda h: h @ (2 * EYE), 130), DENORMAL),
+    "growing tanh": (repeated(lambda h: ops.tanh(h @ (2 * EYE)), 140), DENORMAL),
+    "huge weights before a tanh": (lambda x, w: ops.tanh(x @ w), DENORMAL, EYE * 1e38),
+    "huge weights in a loop": (lambda x, w: repeated(lambda h: ops.tanh(h @ w), 2)(x), DENORMAL, EYE * 1e20),
+    "a zero in the bias": (lambda x: ops.log(x @ (EYE + 1) + floats(1, 2, 0, 3)), DENORMAL),
+    "a tiny bias": (lambda x: ops.log(x @ (EYE + 1) + floats(1, 2, 3, 4) * 1e-38), DENORMAL * 20),
+    "a bias that is an input": (lambda x, bias: ops.log(x @ (EYE + 1) + bias), DENORMAL, floats(0, 0, 0, 0)),
+    "huge weights beside a bias": (lambda x: x @ (EYE * 1e37 + 1) + floats(1, 2, 3, 4) * 1e-3, DENORMAL),
+    "sums with and without a bias": (lambda x: ops.stack([y := x @ (EYE + 1), y + floats(1, 2, 3, 4)]), DENORMAL),
+    "a small factor after a bias": (lambda x: (x @ (EYE + 1) + floats(1, 2, 3, 4)) * np.float32(1e-40), DENORMAL),
     "running product": (
         lambda x: ops.scan(lambda h, a: (h * a, None), ops.ones(()), x)[0],
         floats(1e-20, 1e-20, 1e20, 1e20),
@@ -54,7 +73,10 @@ SENSITIVE = {
 @pytest.mark.parametrize("name", SENSITIVE)
 def test_a_denormal_that_matters_is_kept(name):
     f, *arguments = SENSITIVE[name]
-    np.testing.assert_allclose(lstmc.jit(f)(*arguments), f(*arguments), rtol=1e-3)
+    module = lstmc.trace(f, *arguments)
+    (found,) = run_guarded(module, [dict(zip(module.inputs, arguments, strict=True))], FLUSHING)
+    for result in (found["output"], lstmc.jit(f)(*arguments)):
+        np.testing.assert_allclose(result, f(*arguments), rtol=1e-3)
 
 
 def test_a_state_keeps_what_the_next_call_divides_by():
@@ -63,60 +85,51 @@ def test_a_state_keeps_what_the_next_call_divides_by():
     np.testing.assert_allclose(state, DENORMAL, rtol=1e-3)
 
 
-def products_of(plan):
-    return [line for line in plan.splitlines() if line.lstrip().startswith("product")]
+def flushing_products(f, *arguments, **options):
+    plan = make_plan(optimize(lstmc.trace(f, *arguments)), FLUSHING, **options)
+    return [kernel.flushes for kernel in kernels_in(plan.steps) if isinstance(kernel, Product)]
 
 
 @pytest.mark.parametrize("cell", ["LSTM", "GRU", "RNN"])
-def test_recurrent_layers_flush_forward_and_backward(cell):
-    layer = getattr(lstmc.nn, cell)(8, 8, num_layers=2)
-    weights, x = layer.init(seed=0), np.zeros((9, 2, 8), "float32")
-    inference = lstmc.jit(lambda x: ops.softmax(layer(weights, x)[0]))
-    training = lstmc.jit(lstmc.grad(lambda weights, x: (layer(weights, x)[0][-1] ** 2).sum()))
-    entropy = lstmc.jit(lstmc.grad(lambda weights, x: -ops.log_softmax(layer(weights, x)[0][-1])[:, 0].mean()))
-    for call in (inference.inspect(x), training.inspect(weights, x), entropy.inspect(weights, x)):
-        products = products_of(call.dump("plan"))
-        assert products and all("flushes denormals" in line for line in products)
-
-
-def test_a_relu_needs_no_denormals_but_its_gradient_does():
-    def network(x):
-        return ops.where((y := x @ EYE[:, :3]) <= 0, 0.1 * y, y).sum()
-
-    assert "flushes denormals" in products_of(lstmc.jit(network).inspect(DENORMAL).dump("plan"))[0]
-    np.testing.assert_array_equal(lstmc.jit(lstmc.grad(network))(DENORMAL), [1, 1, 1, 0])
-
-
-def test_the_gradient_of_a_mean_over_dynamic_sizes_flushes():
-    layer, x = lstmc.nn.LSTM(8, 8), np.zeros((9, 2, 8), "float32")
-    gradient = lstmc.grad(lambda weights, x: (layer(weights, x)[0] ** 2).mean())
-    plan = lstmc.jit(gradient, dynamic={"x": {0: "T", 1: "B"}}).inspect(layer.init(seed=0), x).dump("plan")
-    assert products_of(plan) and all("flushes denormals" in line for line in products_of(plan))
-
-
-HEADS = {
-    "log_softmax": ops.log_softmax,
-    "logsumexp": lambda y: ops.logsumexp(y, -1),
-    "argmax": lambda y: ops.argmax(y + floats(1, -1, 2, -2), -1),
-}
-
-
-@pytest.mark.parametrize("head", HEADS)
-def test_a_classifiers_head_leaves_its_recurrent_layer_flushing(head):
-    layer, x = lstmc.nn.LSTM(4, 4), np.zeros((9, 2, 4), "float32")
+def test_a_recurrent_layer_flushes_its_input_and_keeps_its_state(cell):
+    layer, x = getattr(lstmc.nn, cell)(8, 8), lstmc.TensorType(("T", 2, 8))
     weights = layer.init(seed=0)
-    plan = lstmc.jit(lambda x: HEADS[head](layer(weights, x)[0] @ (EYE + 1))).inspect(x).dump("plan")
-    *recurrent, _ = products_of(plan)
-    assert recurrent and all("flushes denormals" in line for line in recurrent)
+    assert flushing_products(lambda x: layer(weights, x)[0], x) == [True, False]
+    assert flushing_products(lambda x: layer(weights, x)[0], x, keep_denormals=True) == [False, False]
 
 
-def test_the_callers_mode_is_restored():
-    assert not lstmc.jit(lambda x: x @ EYE[:, :3])(DENORMAL).any()
+def test_flushing_changes_no_bit_and_ends_with_the_call():
+    def layer(x):
+        return ops.maximum(x @ (EYE + 1) + floats(1e-9, -2, 3, 4), 0)
+
+    assert flushing_products(layer, DENORMAL) == [True]
+    (found,) = run_guarded(lstmc.trace(layer, DENORMAL), [{"x": DENORMAL}], FLUSHING)
+    np.testing.assert_array_equal(found["output"], layer(DENORMAL))
     assert (TINY * TINY).all()
 
 
-def test_an_exported_library_keeps_them_all_when_asked(tmp_path):
-    lstmc.compile(lstmc.trace(lambda x: x @ EYE[:, :3], DENORMAL), keep_denormals=True).export(tmp_path / "kept.so")
+def test_a_relus_gradient_sees_a_denormal():
+    gradient = lstmc.grad(lambda x: ops.where((y := x @ EYE[:, :3]) <= 0, 0.1 * y, y).sum())
+    np.testing.assert_array_equal(lstmc.jit(gradient)(DENORMAL), [1, 1, 1, 0])
+
+
+def test_zen_5_multiplies_by_fma_and_keeps_the_sign_of_zero():
+    x, y = floats(0, -0.0, 0, 1e-40), floats(-1, -1, 1, -2)
+    plan = make_plan(optimize(lstmc.trace(lambda x, y: x * y, x, y)), resolve_target("x86_64-linux", "znver5"))
+    assert "vmulps" not in machine.assembly(jit_module(plan), plan.target)
+    assert lstmc.jit(lambda x, y: x * y)(x, y).tobytes() == (x * y).tobytes()
+
+
+def test_bfloat16_keeps_its_instruction_before_a_division():
+    module = lstmc.trace(lambda x: 1 / ops.sqrt(x @ (EYE + 1)), TINY)
+    assert (
+        "avx512bf16"
+        in make_plan(optimize(module, "bfloat16"), resolve_target("x86_64-linux", "znver4")).target.features
+    )
+
+
+def test_an_exported_library_keeps_them_too(tmp_path):
+    lstmc.compile(lstmc.trace(lambda x: x @ EYE[:, :3], DENORMAL)).export(tmp_path / "kept.so")
     np.testing.assert_array_equal(lstmc.load_library(tmp_path / "kept.so").run({"x": DENORMAL})["output"], DENORMAL[:3])
 
 

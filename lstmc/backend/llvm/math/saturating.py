@@ -25,8 +25,9 @@ def tanh(x: Vector) -> Vector:
         return (grown / (grown + 2)).with_sign_of(x)
     square = (x * x).at_most(coefficients.TANH_LIMIT**2)
     fourth = square * square
-    numerator = x * paired(square, fourth, coefficients.TANH_NUMERATOR)
-    return (numerator / paired(square, fourth, coefficients.TANH_DENOMINATOR)).clamp(-1, 1)
+    # x stays out of the division, which is slow on a denormal.
+    ratio = paired(square, fourth, coefficients.TANH_NUMERATOR) / paired(square, fourth, coefficients.TANH_DENOMINATOR)
+    return (x * ratio).clamp(-1, 1)
 
 
 def sigmoid(x: Vector) -> Vector:
