@@ -24,11 +24,11 @@ def products(model):
 @pytest.mark.parametrize(
     ("width", "kernel", "options", "count"),
     [
-        (16, (3, 3), {"padding": 1}, 4),
-        (13, (2, 3), {"stride": (2, 1), "dilation": (2, 1)}, 4),
+        (16, (3, 3), {"padding": 1}, 5),
+        (13, (2, 3), {"stride": (2, 1), "dilation": (2, 1)}, 5),
         (16, (3, 3), {"stride": (1, 2)}, 1),
         (16, (3, 4), {}, 1),
-        (6, (3, 3), {}, 1),
+        (5, (3, 3), {}, 1),
     ],
 )
 def test_winograd_takes_rows_of_three_taps_at_any_height(width, kernel, options, count):
@@ -40,6 +40,36 @@ def test_winograd_takes_rows_of_three_taps_at_any_height(width, kernel, options,
     for x in (normal(2, 17, height, width) for height in (3, 20)):
         right = torch.conv2d(*(torch.tensor(a, dtype=torch.float64) for a in (x, weight, bias)), **options)
         np.testing.assert_allclose(model.run({"x": x})["output"], right, atol=2e-5)
+
+
+@pytest.mark.parametrize("height", [9, "T"])
+def test_winograd_gives_what_pytorch_does_for_infinities_and_huge_numbers(height):
+    torch = pytest.importorskip("torch")
+    weight, x = normal(33, 17, 3, 3) / 12, normal(2, 17, 9, 13)
+    weight[::2, :, 1, 1] = 0
+    module = lstmc.trace(lambda x: ops.conv2d(x, weight, padding=1), TensorType((2, 17, height, 13)))
+    model = lstmc.compile(module)
+    assert products(model) == (17 if height == 9 else 5)
+    plain = model.run({"x": x})["output"]
+    x[0, 3, 1, 2], x[0, 4, 2, 3], x[0, 5, 8, 12], x[0, 6, 5:7, 6:8] = np.inf, -np.inf, np.nan, 3e38
+    patches = torch.nn.functional.unfold(torch.tensor(x, dtype=torch.float64), 3, padding=1)
+    right = (torch.tensor(weight).reshape(33, -1, 1) * patches[:, None]).sum(2).reshape(2, 33, 9, 13).float()
+    found = model.run({"x": x})["output"]
+    is_huge = (right.abs() > 1e30).numpy() & right.isfinite().numpy()
+    np.testing.assert_allclose(found[is_huge], right[is_huge], atol=1e33)
+    np.testing.assert_allclose(found[~is_huge], right[~is_huge], atol=2e-5)
+    np.testing.assert_array_equal(found[1], plain[1])
+
+
+def test_winograd_serves_stacked_calls_and_pools():
+    weight, x = normal(32, 16, 3, 3) / 12, normal(3, 1, 16, 8, 8)
+    x[1, 0, 2, 3, 4] = np.inf
+    module = lstmc.trace(lambda x, n: {"y": ops.conv2d(x, weight, padding=1), "m": n + 1}, x[0], normal(1))
+    model, carry = lstmc.compile(module), {"n": "m"}
+    alone = [model.run({"x": each, "n": normal(1)})["y"] for each in x]
+    np.testing.assert_array_equal(model.stream(carry=carry).run_many({"x": x})["y"], alone)
+    np.testing.assert_array_equal(model.pool(3, carry=carry).run({"x": x})["y"], alone)
+    assert np.isinf(alone[1]).sum() == 32 * 9
 
 
 @pytest.mark.parametrize("outlier", [-1e9, np.inf, np.nan])
