@@ -1,8 +1,8 @@
 """Decides which kernels flush denormals to zero, on which many CPUs are a hundred times slower.
 
 A recurrence, a quotient or a comparison can make anything of a denormal, so as a rule they are kept. The exception is a
-layer with constant weights and a constant bias: what it would lose is far below the bias's last bit, whatever its input.
-That is also where a fading signal stops being tiny, so the kernels after it meet no denormals.
+layer with constant weights and a constant bias: what it would lose is far below the bias's last bit, whatever its
+input. That is also where a fading signal stops being tiny, so the kernels after it meet no denormals.
 """
 
 from __future__ import annotations
