@@ -30,6 +30,7 @@ from lstmc.passes.registry import PassList, listed
 from lstmc.passes.selection import Selection
 from lstmc.runtime.executable import NativeExecutable, Variant
 from lstmc.runtime.native import thread_count
+from lstmc.support.concurrency import compiling
 
 
 class Lowered(NamedTuple):
@@ -50,10 +51,12 @@ def with_passes(options: Options, passes: PassList | None) -> Options:
     return options
 
 
+@compiling()
 def optimize(module: Module, options: Options) -> Module:
     return run(module, selection(options).steps()) if options.optimizes else module
 
 
+@compiling()
 def lower(
     module: Module, variant: Variant, options: Options, *, is_native: bool = True, checks_rows: bool = False
 ) -> Lowered:
@@ -104,6 +107,7 @@ def routine_of(module: Module, plans: Iterator[Plan]) -> Routine:
     )
 
 
+@compiling()
 def native_executable(lowered: Lowered, options: Options) -> NativeExecutable:
     # The plans are not kept, as they hold a second copy of the packed weights.
     plans = [plan_for(each, options) for each in native_modules(lowered)]

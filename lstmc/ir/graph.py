@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from lstmc.ir.op import Op
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, Shape
-from lstmc.ir.sizes import Constraint
+from lstmc.ir.sizes import Constraint, Version
 from lstmc.ir.types import Array, DType, TensorType
 from lstmc.support.concurrency import cached_property
 
@@ -54,6 +54,7 @@ class Node:
     attrs: Mapping[str, Any]
     results: tuple[Value, ...]
     origin: str = ""
+    checked_with: Version | None = field(init=False, default=None)  # the state of the sizes that gave its types
     body: Function | None = field(init=False)  # what a call, a loop or a fused group runs
 
     def __post_init__(self) -> None:
@@ -80,7 +81,7 @@ class Node:
         """Those that must have values when it runs."""
         sizes = [size for x in self.results for size in x.shape]
         sizes += [size for x in self.attrs.values() for size in (x if isinstance(x, tuple) else (x,))]
-        names = {name for size in sizes if isinstance(size, dims.SymbolicDim) for name in dims.symbols(size)}
+        names = {name for size in sizes if isinstance(size, dims.SymbolicDim) for name in size.symbols}
         return (names | self.body.symbols if self.body else names) - {self.binds}
 
     def __repr__(self) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import math
+import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -56,6 +57,17 @@ class Constraint:
         return all(dims.evaluate(margin, sizes) >= 0 for margin in self.margins)
 
 
+@dataclass(eq=False)
+class Version:
+    """One state of a `Sizes`, with the answers that it has given. Those that share it give the same answers."""
+
+    simplified: dict[Dim, Dim] = field(default_factory=dict)
+    proved: dict[Dim, bool] = field(default_factory=dict)
+
+
+_initial_versions = weakref.WeakValueDictionary[tuple[Constraint, ...], Version]()
+
+
 class Sizes:
     """A growing set of constraints, shared by all the builders of one module.
 
@@ -70,7 +82,6 @@ class Sizes:
     def __init__(self, constraints: Iterable[Constraint] = (), *, unify: bool = False) -> None:
         self.unify = unify
         self.origin = ""  # recorded in new constraints, to explain a refusal
-        self.version = 0  # advances whenever `simplify` may give a new answer
         self.history: list[Constraint] = []  # what was assumed and was not known before, in order
         self._age: dict[str, int] = {}
         self._found_count = 0
@@ -78,9 +89,11 @@ class Sizes:
         self._quotients: dict[Dim, Dim] = {}
         self._ranges: bounds.Ranges = {}
         self._kept: dict[tuple[Dim, str], Constraint] = {}
-        self._simplified: dict[Dim, Dim] = {}
-        for constraint in constraints:
+        self.version = Version()  # a new one whenever `simplify` may give a new answer
+        for constraint in (constraints := tuple(constraints)):
             self.require(constraint)
+        # Each pass starts from the same constraints, and so can use what those before it have worked out.
+        self.version = _initial_versions.setdefault(constraints, self.version)
 
     @property
     def constraints(self) -> tuple[Constraint, ...]:
@@ -98,9 +111,9 @@ class Sizes:
     def simplify(self, dim: Dim) -> Dim:
         if isinstance(dim, int):
             return dim
-        if dim not in self._simplified:
-            self._simplified[dim] = dims.map_atoms(dim, self._simplify_atom)
-        return self._simplified[dim]
+        if (simpler := self.version.simplified.get(dim)) is None:
+            simpler = self.version.simplified[dim] = dims.map_atoms(dim, self._simplify_atom)
+        return simpler
 
     def simplify_type(self, tensor: TensorType) -> TensorType:
         if tensor.is_static:
@@ -110,7 +123,11 @@ class Sizes:
 
     def at_least(self, a: Dim, b: Dim) -> bool:
         """Whether `a >= b` is proved. False means unknown, not less."""
-        return self._is_non_negative(self.simplify(a - b))
+        if isinstance(margin := a - b, int):
+            return margin >= 0
+        if (is_proved := self.version.proved.get(margin)) is None:
+            is_proved = self.version.proved[margin] = self._is_non_negative(self.simplify(margin))
+        return is_proved
 
     def equal(self, a: Dim, b: Dim) -> bool:
         """Whether `a == b` is proved."""
@@ -187,11 +204,7 @@ class Sizes:
 
     def _keep(self, key: tuple[Dim, str], constraint: Constraint) -> None:
         self._kept[key] = constraint
-        self._changed()
-
-    def _changed(self) -> None:
-        self._simplified.clear()
-        self.version += 1
+        self.version = Version()
 
     def _narrow(self, name: str, narrowed: bounds.Interval, origin: str) -> None:
         (low, high), before, size = narrowed, self._ranges.get(name, bounds.ANY_SIZE), dims.symbol(name)
@@ -226,7 +239,7 @@ class Sizes:
         self._kept.clear()
         self._quotients.clear()
         self._ranges.clear()
-        self._changed()
+        self.version = Version()
         known = len(self.history)
         for constraint in earlier:
             self.require(constraint)

@@ -158,7 +158,9 @@ class TensorType:
         return {name for size in self.shape for name in dims.symbols(size)}
 
     def with_shape(self, shape: Iterable[Dim]) -> TensorType:
-        return TensorType(shape, self.dtype)
+        sizes = tuple(shape)
+        is_checked = _SIZE_TYPES.issuperset(map(type, sizes))  # as keys, 1.0 and True would pass for 1
+        return (_shared_type if is_checked else TensorType)(sizes, self.dtype)
 
     def with_dtype(self, dtype: object) -> TensorType:
         return _shared_type(self.shape, as_dtype(dtype))
@@ -172,4 +174,5 @@ class TensorType:
 
 
 # A model's thousands of values have few types. One object for each is checked once, and compares by identity.
-_shared_type = lru_cache(maxsize=1024)(TensorType)
+_shared_type = lru_cache(maxsize=4096)(TensorType)
+_SIZE_TYPES = {int, dims.SymbolicDim}

@@ -2,14 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
 from lstmc.support.compiler_lock import COMPILER_LOCK
 
-__all__ = ["COMPILER_LOCK", "cached_property"]
+__all__ = ["COMPILER_LOCK", "cached_property", "compiling"]
 
 T = TypeVar("T")
+
+# Python's default is 700, at which the collector walks each graph, and all that PyTorch has loaded, again and again.
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """Hold the compiler's lock, and collect garbage seldom. It is for work that builds large graphs."""
+    with COMPILER_LOCK:
+        youngest, *older = gc.get_threshold()
+        try:
+            gc.set_threshold(youngest and max(youngest, _OBJECTS_BETWEEN_COLLECTIONS))
+            yield
+        finally:
+            gc.set_threshold(youngest, *older)
 
 
 class cached_property(Generic[T]):

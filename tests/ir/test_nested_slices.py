@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import lstmc
-from lstmc.ir import Builder, TensorType
+from lstmc.ir import Builder, TensorType, sizes
 from lstmc.ir.shapes import bounds, dims
 from lstmc.passes.pipeline import optimize
 from tests.work import calls_made
@@ -56,7 +56,9 @@ def test_ever_shorter_tails_keep_a_short_size():
 
 def test_work_follows_the_number_of_slices():
     def work(count):
-        bounds._proof.cache_clear()
+        for remembering in (bounds._proof, dims._sum, dims._product, dims._canonical):
+            remembering.cache_clear()
+        sizes._initial_versions.clear()
         return calls_made(lambda: optimize(sliced([(1, -1, 2)] * count)))
 
     assert work(24) < 3 * work(12)

@@ -134,7 +134,7 @@ class Scope:
         """Add a node like `node`, with its origin and name, over other operands."""
         try:
             name = [result.name for result in node.results]
-            is_twin = not changed_attrs and _is_static_twin(node, operands)
+            is_twin = not changed_attrs and self._is_twin(node, operands)
         except SYMPTOMS:
             check_arguments(Scope.copy, (self, node, operands), {})
             raise
@@ -160,6 +160,12 @@ class Scope:
         if function.depth > MAX_NESTING:
             raise IRError(f"loops and calls nest deeper than the limit of {MAX_NESTING}")
         return function
+
+    def _is_twin(self, node: Node, operands: Sequence[Value]) -> bool:
+        """Whether the type rule would be given all that it was given for `node`. A `size` must declare its symbol."""
+        if node.checked_with is not self.sizes.version or node.op.can_fail:
+            return False
+        return [x.type for x in operands] == [x.type for x in node.operands]
 
     def _localize(self, value: Value) -> Value:
         if not isinstance(value, Value):
@@ -220,6 +226,7 @@ class Scope:
             names = _names_from_body(node.body, len(types))
         # A node and its results point at each other, so one link is made after construction.
         object.__setattr__(node, "results", tuple(map(Value, types, [node] * len(types), names)))
+        object.__setattr__(node, "checked_with", self.sizes.version)
         self._nodes.append(node)
         for result in node.results:
             self._local[result] = result
@@ -278,18 +285,6 @@ def closed(b: Scope, outputs: Mapping[str, Value]) -> Graph:
         graph = replace(graph, constraints=tuple(fact for fact in graph.constraints if stale.isdisjoint(fact.symbols)))
     check_interface(graph)
     return graph
-
-
-def _is_static_twin(node: Node, operands: Sequence[Value]) -> bool:
-    return (
-        len(operands) == len(node.operands)
-        and all(
-            isinstance(new, Value) and old.type.is_static and (new.type is old.type or new.type == old.type)
-            for old, new in zip(node.operands, operands, strict=True)
-        )
-        and all(result.type.is_static for result in node.results)
-        and not any(isinstance(attribute, SymbolicDim) for attribute in node.attrs.values())
-    )
 
 
 def check_interface(module: Graph) -> None:

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal, TypeAlias
 
 from lstmc.errors import IRError
@@ -22,6 +23,9 @@ from lstmc.support.concurrency import cached_property
 from lstmc.support.limits import MAX_SIZE_TEXT
 
 _longest_text = ContextVar("longest_text", default=MAX_SIZE_TEXT)
+
+# A model has few distinct sizes, and every pass does the same arithmetic on them.
+_remembered = lru_cache(maxsize=2**14)
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,11 @@ class SymbolicDim:
         text = "".join(_term_text(monomial, factor) for monomial, factor in self.terms)
         return text.removeprefix("+")
 
+    @cached_property
+    def symbols(self) -> tuple[str, ...]:
+        atoms = (atom for monomial, _ in self.terms for atom in monomial)
+        return tuple(dict.fromkeys(name for x in atoms for name in ([x] if isinstance(x, str) else x.symbols)))
+
     def __repr__(self) -> str:
         return self.text
 
@@ -82,12 +91,12 @@ class SymbolicDim:
     def __add__(self, other: Dim) -> Dim:
         if not isinstance(other, int | SymbolicDim):
             return NotImplemented
-        return from_terms([*self.terms, *terms(other)])
+        return _limited(_sum(self, other)) if other else self
 
     def __mul__(self, other: Dim) -> Dim:
         if not isinstance(other, int | SymbolicDim):
             return NotImplemented
-        return from_terms((a + b, x * y) for a, x in self.terms for b, y in terms(other))
+        return _limited(_product(self, other))
 
     def __radd__(self, other: int) -> Dim:
         return self.__add__(other)
@@ -139,11 +148,7 @@ def symbol_name(dim: Dim) -> str | None:
 
 def symbols(dim: Dim) -> list[str]:
     """The names in `dim`, each once, in order of appearance."""
-    names: list[str] = []
-    for monomial, _ in terms(dim):
-        for atom in monomial:
-            names += [atom] if isinstance(atom, str) else atom.symbols
-    return list(dict.fromkeys(names))
+    return list(dim.symbols) if isinstance(dim, SymbolicDim) else []
 
 
 def terms(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
@@ -153,6 +158,21 @@ def terms(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
 
 
 def from_terms(parts: Iterable[tuple[Monomial, int]]) -> Dim:
+    return _limited(_canonical(tuple(parts)))
+
+
+@_remembered
+def _sum(a: SymbolicDim, b: Dim) -> Dim:
+    return _canonical((*a.terms, *terms(b)))
+
+
+@_remembered
+def _product(a: SymbolicDim, b: Dim) -> Dim:
+    return _canonical(tuple((m + n, x * y) for m, x in a.terms for n, y in terms(b)))
+
+
+@_remembered
+def _canonical(parts: tuple[tuple[Monomial, int], ...]) -> Dim:
     factors: dict[Monomial, int] = {}
     for monomial, factor in parts:
         key = tuple(sorted(monomial, key=str)) if len(monomial) > 1 else monomial
@@ -161,8 +181,11 @@ def from_terms(parts: Iterable[tuple[Monomial, int]]) -> Dim:
     if not any(monomial for monomial, _ in kept):
         return factors.get((), 0)
     kept.sort(key=lambda term: (term[1] < 0, -len(term[0]), [str(atom) for atom in term[0]]))
-    dim = SymbolicDim(tuple(kept))
-    if len(dim.text) > _longest_text.get():
+    return SymbolicDim(tuple(kept))
+
+
+def _limited(dim: Dim) -> Dim:
+    if isinstance(dim, SymbolicDim) and len(dim.text) > _longest_text.get():
         raise IRError(f"a symbolic size has grown too complex ({dim.text[:60]}...); fix the input shapes")
     return dim
 
@@ -178,10 +201,7 @@ def longer_sizes(factor: int) -> Iterator[None]:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    total: Dim = 1
-    for dim in dims:
-        total = total * dim
-    return total
+    return math.prod(dims)  # type: ignore[type-var, return-value]
 
 
 def total(dims: Iterable[Dim]) -> Dim:
@@ -274,7 +294,7 @@ def substitute(dim: Dim, values: Mapping[str, Dim]) -> Dim:
             return values[atom] if atom in values else from_atom(atom)
         return apply(atom.function, substitute(atom.left, values), substitute(atom.right, values))
 
-    return map_atoms(dim, replace)
+    return dim if values.keys().isdisjoint(symbols(dim)) else map_atoms(dim, replace)
 
 
 def map_within(attribute: Any, change: Callable[[Dim], Dim]) -> Any:

@@ -17,10 +17,12 @@ from lstmc.passes.cleanup.inline import CALLS, dissolved
 from lstmc.passes.registry import register
 from lstmc.passes.reroll import reroll
 from lstmc.support.arguments import explained
+from lstmc.support.concurrency import compiling
 
 
 @register("gradient")
 @explained
+@compiling()
 def gradient(module: Module, wrt: str | Iterable[str] | None = None) -> Module:
     """Add the backward pass: an input `seed_<output>` for each float output, and an output `grad_<input>`.
 
