@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import lru_cache
 from typing import TypeAlias
 
 from llvmlite import ir
@@ -20,30 +20,51 @@ NULL = ir.Constant(POINTER, None)
 
 Number: TypeAlias = "Int | int"
 
+_constant = lru_cache(maxsize=4096)(I64)  # a constant remembers its text
 
-@dataclass(frozen=True, eq=False)
+
+class Builder(ir.IRBuilder):  # type: ignore[misc]
+    """It can emit an expression once in a block. LLVM would merge the copies too, but only after a slow round trip."""
+
+    def __init__(self, block: ir.Block) -> None:
+        super().__init__(block)
+        self._emitted: dict[Hashable, ir.Value] = {}
+
+    def once(self, key: Hashable, emit: Callable[[], ir.Value]) -> ir.Value:
+        if (value := self._emitted.get(key := (self.block, key))) is None:
+            value = self._emitted[key] = emit()
+        return value
+
+
 class Int:
     """A 64-bit integer. Arithmetic on known ones is done here, so that static shapes emit less."""
 
-    builder: ir.IRBuilder
-    value: ir.Value
+    __slots__ = ("builder", "known", "source")
+
+    def __init__(self, builder: Builder, source: ir.Value | int) -> None:
+        self.builder, self.source = builder, int(source.constant) if isinstance(source, ir.Constant) else source
+        self.known = self.source if isinstance(self.source, int) else None
 
     @property
-    def known(self) -> int | None:
-        return int(self.value.constant) if isinstance(self.value, ir.Constant) else None
+    def value(self) -> ir.Value:
+        return self.source if self.known is None else _constant(self.known)
 
     def like(self, other: Number) -> Int:
-        return other if isinstance(other, Int) else Int(self.builder, I64(other))
+        return other if isinstance(other, Int) else Int(self.builder, int(other))
 
     def _apply(self, instruction: str, fold: Callable[[int, int], int], other: Number, neutral: int | None) -> Int:
-        other = self.like(other)
-        if self.known is not None and other.known is not None:
-            return self.like((fold(self.known, other.known) + 2**63) % 2**64 - 2**63)
-        if neutral is not None and other.known == neutral:
+        b, right = self.builder, self.like(other)
+        if self.known is not None and right.known is not None:
+            return self.like((fold(self.known, right.known) + 2**63) % 2**64 - 2**63)
+        if neutral is not None and right.known == neutral:
             return self
-        if instruction.startswith("llvm."):
-            return Int(self.builder, intrinsic(self.builder, instruction, I64, [self.value, other.value]))
-        return Int(self.builder, getattr(self.builder, instruction)(self.value, other.value))
+
+        def emit() -> ir.Value:
+            if instruction.startswith("llvm."):
+                return intrinsic(b, instruction, I64, [self.value, right.value])
+            return getattr(b, instruction)(self.value, right.value)
+
+        return Int(b, b.once((instruction, self.source, right.source), emit))
 
     def __add__(self, other: Number) -> Int:
         return self.like(other) if self.known == 0 else self._apply("add", operator.add, other, 0)
@@ -111,7 +132,7 @@ class Code:
     ) -> None:
         self.function = ir.Function(module, ir.FunctionType(result, params), name)
         self.function.linkage = "" if exported else "internal"
-        self.b = ir.IRBuilder(self.function.append_basic_block("entry"))
+        self.b = Builder(self.function.append_basic_block("entry"))
         self.symbols: dict[str, Int] = {}
         self._evaluated: dict[tuple[ir.Block, Hashable], Int] = {}
 
@@ -123,7 +144,7 @@ class Code:
         if isinstance(value, Int):
             return value
         if isinstance(value, int):
-            return Int(self.b, I64(int(value)))
+            return Int(self.b, int(value))
         return Int(self.b, value if value.type == I64 else self.b.zext(value, I64))
 
     def select(self, condition: ir.Value, chosen: Number, other: Number) -> Int:
@@ -179,8 +200,9 @@ class Code:
 
     def element(self, pointer: ir.Value, index: Number, type: ir.Type) -> ir.Value:
         """The address of `pointer[index]`."""
-        index = self.integer(index)
-        return pointer if index.known == 0 else self.b.gep(pointer, [index.value], source_etype=type)
+        if (at := self.integer(index)).known == 0:
+            return pointer
+        return self.b.once((pointer, at.source, str(type)), lambda: self.b.gep(pointer, [at.value], source_etype=type))
 
     def load_int(self, array: ir.Value, index: Number = 0) -> Int:
         return self.integer(self.b.load(self.element(array, index, I64), typ=I64))
@@ -223,11 +245,12 @@ class Code:
     ) -> Iterator[tuple[Int, list[ir.Value]]]:
         """A loop that carries `values`. The body updates that list in place, and afterwards it holds the results."""
         b, start, stop = self.b, self.integer(start), self.integer(stop)
-        if start.known is not None and stop.known is not None and len(range(start.known, stop.known, step)) == 1:
+        count = None if start.known is None or stop.known is None else len(range(start.known, stop.known, step))
+        if count == 1:
             yield start, values
             return
         before, body, after = b.block, b.append_basic_block("loop"), b.append_basic_block("done")
-        b.cbranch(start < stop, body, after)
+        b.branch(body) if count else b.cbranch(start < stop, body, after)
         b.position_at_end(body)
         initial = [start.value, *values]
         phis = [b.phi(value.type) for value in initial]
@@ -237,12 +260,13 @@ class Code:
         b.cbranch(following < stop, body, after)
         last, final = b.block, [following.value, *values]
         b.position_at_end(after)
-        values[:] = [b.phi(value.type) for value in values]
-        for group in (phis, [None, *values]):
-            for phi, first, latest in zip(group, initial, final, strict=True):
-                if phi is not None:
-                    phi.add_incoming(first, before)
-                    phi.add_incoming(latest, last)
+        joins = list(zip(phis, initial, final, strict=True))
+        if not count:  # the loop may take no step
+            values[:] = [b.phi(value.type) for value in values]
+            joins += zip(values, initial[1:], final[1:], strict=True)
+        for phi, first, latest in joins:
+            phi.add_incoming(first, before)
+            phi.add_incoming(latest, last)
 
     @contextmanager
     def forever(self) -> Iterator[Callable[[ir.Value], None]]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from lstmc.backend.plan import tiles
 from lstmc.backend.plan.costs import costs_of
-from lstmc.backend.plan.kernels import Indexed, Kernel, Map, Product, Rank, Reduce, Step, Transpose
+from lstmc.backend.plan.kernels import Indexed, Kernel, Map, Product, Rank, Reduce, Step, Tiling, Transpose
 from lstmc.backend.plan.views import View, is_at_most, merge_axes
 from lstmc.backend.target import Target
 from lstmc.ir import ops
@@ -143,6 +143,23 @@ def _tiled(kernel: Reduce, target: Target) -> Reduce:
     return kernel
 
 
+def _needed(tilings: Sequence[Tiling], rows: Dim, block_rows: Dim, share_rows: bool) -> tuple[Tiling, ...]:
+    """Each tile takes long to compile, so those go that no multiple of the rows' constant factor would use."""
+    *exact, general = tilings
+    if not exact:
+        return (general,)
+    factor = math.gcd(*(factor for _, factor in dims.terms(rows)))
+    half_block = (block_rows if isinstance(block_rows, int) else _LEAST_BLOCK_ROWS) // 2
+    fewest = min(factor, tiles.TALLEST if share_rows else half_block)
+    exact = [tiling for tiling in exact if tiling.most_rows and tiling.most_rows % factor == 0]
+    # Where the general code has the same tile, an exact tiling saves two divisions, which only a batch's step feels.
+    while exact and exact[-1].vectors == general.vectors and exact[-1].most_rows in general.heights:
+        if dims.symbol_name(rows):
+            break
+        exact.pop()
+    return *exact, tiles.for_at_least(general, fewest)
+
+
 def _product(kernel: Product, target: Target, threads: int) -> Product:
     (left, panels, *others), costs = kernel.views, costs_of(target)
     left, *others = merge_axes([left, *others], 0, len(left.shape) - 1)
@@ -177,8 +194,7 @@ def _product(kernel: Product, target: Target, threads: int) -> Product:
     is_beyond_l2 = not is_at_most(kernel.weight_bytes, costs.far_weights)
     return replace(
         kernel.with_views([left, panels, *others]),
-        # Blocks and threads' shares of a fixed number of rows are never shorter than the tallest tile.
-        tilings=tilings[-1:] if is_fixed else tilings,
+        tilings=tilings if row_mask is not None else _needed(tilings, rows, block_rows, share_rows),
         block_rows=block_rows,
         prefetch=not target.reads_one_stream_fastest and not is_at_most(kernel.weight_bytes, cache),
         prefetch_strips=target.reads_one_stream_fastest and is_beyond_l2 and not is_pruned,

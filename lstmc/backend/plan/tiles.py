@@ -122,6 +122,13 @@ def tilings(
     return *map(exactly, range(1, 6 if tallest == 4 else 5)), Tiling(tuple(range(3, tallest + 1)), width)
 
 
+def for_at_least(tiling: Tiling, rows: int) -> Tiling:
+    """A tiling for any number of rows, without the short tiles that only fewer than `rows` would need."""
+    tallest = max(tiling.heights)
+    shortest = min(min(_heights(count, tallest)) for count in range(rows, rows + tallest))
+    return Tiling(tuple(height for height in tiling.heights if height >= shortest), tiling.vectors)
+
+
 def _heights(rows: int, tallest: int) -> list[int]:
     count = -(-rows // tallest)
     return [rows // count + (tile < rows % count) for tile in range(count)]

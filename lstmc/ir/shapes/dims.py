@@ -201,7 +201,7 @@ def longer_sizes(factor: int) -> Iterator[None]:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    return math.prod(dims)  # type: ignore[type-var, return-value]
+    return math.prod(dims)
 
 
 def total(dims: Iterable[Dim]) -> Dim:

@@ -44,6 +44,18 @@ def test_packed_weights_with_any_number_of_rows(columns):
         assert_product(model, product_inputs(rows, 19, columns))
 
 
+@pytest.mark.parametrize("columns", [64, 96])
+@pytest.mark.parametrize("factor", [1, 2, 3, 7, 20])
+def test_rows_that_are_a_multiple_need_fewer_tiles(factor, columns):
+    b, w = lstmc.ir.Builder(), random_floats(3, columns)
+    model = lstmc.compile(
+        b.module({"y": b.matmul(b.input("x", lstmc.TensorType(("A", "B", factor, 3))), b.constant(w))})
+    )
+    for count in [*range(14), 701]:
+        x = random_floats(count, 1, factor, 3)
+        np.testing.assert_allclose(model.run({"x": x})["y"], x @ w, rtol=1e-4, atol=1e-5)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize(("rows", "columns"), [(1, 200), (2, 104), (3, 45), (4, 72), (5, 9), (7, 33), (32, 40)])
 def test_fixed_sizes_with_run_time_weights(rows, columns, dtype):

@@ -38,8 +38,10 @@ class Cursor:
 
     def moved(self, elements: Number) -> Cursor:
         if self.position.type == I64:
-            return replace(self, position=(self.code.integer(self.position) + elements).value)
-        return replace(self, position=self.code.element(self.position, elements, storage_type(self.dtype)))
+            position = (self.code.integer(self.position) + elements).value
+        else:
+            position = self.code.element(self.position, elements, storage_type(self.dtype))
+        return Cursor(self.code, position, self.dtype, self.strides)
 
     def along(self, axis: int, steps: Number) -> Cursor:
         return self.moved(self.strides[axis] * steps)
