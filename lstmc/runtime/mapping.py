@@ -11,11 +11,11 @@ import math
 import operator
 import sys
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -24,24 +24,17 @@ from lstmc.ir.calling.signature import to_numpy
 from lstmc.ir.types import Array
 from lstmc.runtime.executable import Executable
 from lstmc.runtime.executor import Shortcut
-from lstmc.support.concurrency import cached_property
 
 WINDOW_CALLS, WINDOW_BYTES = 1024, 2**26
 QUICK_SECONDS = 12e-6  # a call shorter than this loses more to Python's lock than a second thread gains
-TASK_SECONDS = 2e-3  # the work that pays for handing a task to a thread
+SHARED_SECONDS = 1e-3  # the work that pays for waking a thread
 STACKING_SECONDS = 10.0  # the work that pays for compiling the executable that takes stacks
 FEWEST_STACKED, MOST_STACKED, STACK_BYTES = 4, 32, 2**20
 QUIET_SECONDS, TICK_SECONDS = 1.0, 0.1  # before progress shows, and between its reports
 
+T = TypeVar("T")
 Outputs = dict[str, Array]
 _Stacker = Callable[[list[Any]], list[Outputs] | None]
-
-
-class _Task(NamedTuple):
-    """The places in the window of the feeds that one thread takes at a time."""
-
-    places: Sequence[int]
-    stacked: _Stacker | None = None
 
 
 class Mapper:
@@ -51,6 +44,7 @@ class Mapper:
         self._executable, self._stacking = executable, stacking
         self._results: list[Outputs] = []
         self._seconds = 0.0  # of one call, lately
+        self._serial: list[Shortcut] = []  # one for each thread, since each keeps a workspace
         self._stacked: _Stacker | None = None
         self._has_tried_stacking = False
 
@@ -69,18 +63,14 @@ class Mapper:
                     self._loop(itertools.islice(source, count))
                 else:
                     # A generator may fill one array again for each feed.
-                    following = itertools.islice(source, WINDOW_CALLS if done > 1 else 4 * threads)
-                    window = list(_window(following, copies=not isinstance(feeds, list | tuple)))
+                    following = itertools.islice(source, WINDOW_CALLS if done > 1 else threads)
+                    window = list(following if isinstance(feeds, list | tuple) else _copies(following))
                     if tries_stacking:
                         self._try_stacking(window)
                     self._share(window, pool, show)
                 if len(self._results) == done:
                     return self._results
                 show(len(self._results))
-
-    @cached_property
-    def _serial(self) -> Shortcut:
-        return self._executable.serial_shortcut()
 
     def _loop(self, feeds: Iterator[Mapping[str, Any]]) -> None:
         results, shortcut = self._results, self._executable.shortcut
@@ -97,53 +87,54 @@ class Mapper:
             raise
 
     def _share(self, window: list[Any], pool: ThreadPoolExecutor, show: Callable[[int], None]) -> None:
-        tasks, results, done = self._tasks(window), dict[int, Outputs | Error](), len(self._results)
-        is_shared = len(tasks) > 1 and self._executable.threads > 1
-        shortcut = self._serial if is_shared else self._executable.shortcut
+        """Each thread takes the next stack, or else the next feed, until none is left. The caller's is one of them."""
+        stacks, done = deque(_equal_shapes(window) if self._stacked else ()), len(self._results)
+        places = deque(sorted(set(range(len(window))).difference(*stacks)))
+        results: dict[int, Outputs | Error] = {}
 
-        def run(task: _Task) -> float:
-            start = time.thread_time()
-            if task.stacked and (outputs := task.stacked([window[place] for place in task.places])):
-                results.update(zip(task.places, outputs, strict=True))
-            else:
-                for place in task.places:
-                    try:
-                        results[place] = shortcut(window[place]) or self._checked(window[place], done + place)
-                    except Error as error:
-                        results[place] = error
-            return time.thread_time() - start
+        def work(shortcut: Shortcut, report: Callable[[int], object]) -> None:
+            for stack in _taken(stacks):
+                if self._stacked and (outputs := self._stacked([window[place] for place in stack])):
+                    results.update(zip(stack, outputs, strict=True))
+                else:
+                    places.extend(stack)
+                report(done + len(results))
+            for place in _taken(places):
+                try:
+                    results[place] = shortcut(window[place]) or self._checked(window[place], done + place)
+                except Error as error:
+                    results[place] = error
+                report(done + len(results))
 
-        seconds = 0.0
-        for taken in pool.map(run, tasks) if is_shared else map(run, tasks):
-            seconds += taken
-            show(done + len(results))
-        if not self._stacked:
-            self._seconds = (seconds + 1e-9) / max(len(window), 1)
+        count = min(self._executable.threads, len(stacks) + len(places))
+        count = min(count, math.ceil(len(window) * self._seconds / SHARED_SECONDS))
+        while count > 1 and len(self._serial) < count:
+            self._serial.append(self._executable.serial_shortcut())
+        own, *others = self._serial[:count] if count > 1 else [self._executable.shortcut]
+        start, helpers = time.perf_counter(), [pool.submit(work, each, lambda _: None) for each in others]
+        try:
+            work(own, show)
+        except BaseException:  # such as Ctrl-C, after which the others must stop too
+            stacks.clear()
+            places.clear()
+            raise
+        for helper in helpers:
+            helper.result()
+        if window and not self._stacked:
+            self._seconds = (time.perf_counter() - start + 1e-9) * count / len(window)
         for place in range(len(window)):
             if isinstance(result := results[place], Error):
                 raise result
             self._results.append(result)
-
-    def _tasks(self, window: list[Any]) -> list[_Task]:
-        """The stacks come first, and then the single calls, in pieces that shrink so that the threads end together."""
-        stacks = list(_equal_shapes(window)) if self._stacked else []
-        taken = {place for stack in stacks for place in stack}
-        rest = [place for place in range(len(window)) if place not in taken]
-        tasks, fewest = [_Task(stack, self._stacked) for stack in stacks], math.ceil(TASK_SECONDS / self._seconds)
-        while rest:
-            count = max(fewest, min(len(rest) // (4 * self._executable.threads), 50 * fewest))
-            tasks.append(_Task(rest[:count]))
-            del rest[:count]
-        return tasks
 
     def _try_stacking(self, window: list[Any]) -> None:
         """Keeps an executable for stacks if most feeds can go in one, the model can have one, and it is faster."""
         self._has_tried_stacking, stacks = True, list(_equal_shapes(window))
         if 2 * sum(map(len, stacks)) > len(window):
             with contextlib.suppress(Error):
-                run = _stacker(self._stacking())
+                run, single = _stacker(self._stacking()), self._executable.serial_shortcut()
                 feeds = [window[place] for place in sorted(stacks, key=len)[len(stacks) // 2]]
-                if run(feeds) and _timed(run, feeds) < 0.8 * sum(_timed(self._serial, feed) for feed in feeds):
+                if run(feeds) and _timed(run, feeds) < 0.8 * sum(_timed(single, feed) for feed in feeds):
                     self._stacked = run
 
 
@@ -158,10 +149,17 @@ def _run_stacked(shortcut: Shortcut, rows: str, feeds: list[Any]) -> list[Output
     return [{name: x[row, ...] for name, x in outputs.items()} for row in range(len(feeds))] if outputs else None
 
 
-def _window(source: Iterator[Any], *, copies: bool) -> Iterator[Any]:
+def _taken(queue: deque[T]) -> Iterator[T]:
+    """Empties a queue, which other threads may be emptying too."""
+    with contextlib.suppress(IndexError):
+        while True:
+            yield queue.popleft()
+
+
+def _copies(source: Iterator[Any]) -> Iterator[Any]:
     size = 0
     for feed in source:
-        if copies and isinstance(feed, Mapping):
+        if isinstance(feed, Mapping):
             feed = {name: _copied(x, name) for name, x in feed.items()}
             size += sum(getattr(x, "nbytes", 0) for x in feed.values())
         yield feed

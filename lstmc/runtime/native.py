@@ -22,7 +22,8 @@ from lstmc.support.limits import MAX_TENSOR_BYTES, MOST_THREADS
 
 
 def thread_count(threads: int | None) -> int:
-    return min(usable_cores(), threads or MOST_THREADS, MOST_THREADS)
+    """Counting the cores reads several files, which one thread has no need of."""
+    return 1 if threads == 1 else min(usable_cores(), threads or MOST_THREADS, MOST_THREADS)
 
 
 def native_executor(routine: Routine, codes: Iterable[LoadedCode], threads: int | None) -> Executor:

@@ -29,7 +29,7 @@ def route(request, model, monkeypatch):
     monkeypatch.setattr(model._executable, "threads", 2)
     monkeypatch.setattr(mapping, "QUICK_SECONDS", np.inf if request.param == "loop" else 1e-12)
     monkeypatch.setattr(mapping, "STACKING_SECONDS", 1e-12 if request.param == "stacks" else np.inf)
-    monkeypatch.setattr(mapping, "TASK_SECONDS", 1e-12)
+    monkeypatch.setattr(mapping, "SHARED_SECONDS", 1e-12)
     monkeypatch.setattr(mapping, "WINDOW_CALLS", 40)
     monkeypatch.setattr(mapping, "_timed", lambda function, argument: 1)
     return request.param
@@ -53,13 +53,13 @@ def test_each_route_gives_the_bits_of_run_in_order(model, route, monkeypatch):
     stacks, original = [], mapping._run_stacked
 
     def recorded(*arguments):
-        stacks.append((threading.current_thread().name, outputs := original(*arguments)))
+        stacks.append(outputs := original(*arguments))
         return outputs
 
     monkeypatch.setattr(mapping, "_run_stacked", recorded)
     given = [*feeds(100), {"x": [[[1, 2, 3, 4]]]}, *[{"x": np.ones((2, 1, 4))}] * 5]
     assert_as_run(model, model.map(given), given)
-    assert any(outputs and name.startswith("lstmc-map") for name, outputs in stacks) == (route == "stacks")
+    assert (sum(map(bool, stacks)) > 2) == (route == "stacks")
     assert model.map([]) == []
 
 
@@ -84,7 +84,7 @@ def test_the_first_bad_feed_is_named_and_little_more_is_read(model, route):
 
 def test_a_window_of_large_feeds_is_short(monkeypatch):
     monkeypatch.setattr(mapping, "WINDOW_BYTES", 100)
-    assert len(list(mapping._window(itertools.repeat({"x": normal(10)}), copies=True))) == 3
+    assert len(list(mapping._copies(itertools.repeat({"x": normal(10)})))) == 3
 
 
 @pytest.mark.parametrize("text", ["y = NonZero(x)", "y = Reshape(x, s)"])
