@@ -93,16 +93,20 @@ class InferenceSession:
         """The outputs that are named, or else all of them in the model's order."""
         if run_options is not None and run_options.terminate:
             raise Error("the run is not made, since its RunOptions has terminate set")
-        outputs = self._shortcut(input_feed) or self._run_checked(input_feed)
-        if not output_names and len(outputs) == len(self._names):
-            return [*outputs.values()]
+        outputs = self._shortcut(input_feed)
+        if outputs is None:
+            outputs = self._run_checked(input_feed)
+        # A comprehension is a call of its own before Python 3.12, which a model of 300 ns would notice.
+        chosen = []
         try:
-            return [outputs[name] for name in output_names or self._names]
+            for name in output_names or self._names:
+                chosen.append(outputs[name])
         except KeyError as missing:
             hint = suggestion(missing.args[0], outputs)
             raise InvalidArgument(
                 f"there is no output {missing}{hint}; the model gives {name_list(self._names)}"
             ) from None
+        return chosen
 
     def _run_checked(self, feed: Mapping[str, Any]) -> dict[str, Array]:
         try:
