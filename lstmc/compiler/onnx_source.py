@@ -11,6 +11,7 @@ import os
 import pickle
 import weakref
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
@@ -62,6 +63,7 @@ class OnnxSource(NamedTuple):
     follows_runtime: whether ONNX Runtime's behaviour counts, where it differs from ONNX's definition.
     shapes: what to declare for these inputs, in place of what the file does.
     overridden: the inputs whose initializers are set aside.
+    wrong_guesses: the messages of the reader's guesses that it must make the other way.
     data_digests: of each file of external data, which may be too large to hold.
     """
 
@@ -71,6 +73,7 @@ class OnnxSource(NamedTuple):
     follows_runtime: bool = False
     shapes: Mapping[str, tuple[int | str | None, ...]] = {}
     overridden: tuple[str, ...] = ()
+    wrong_guesses: tuple[str, ...] = ()
     data_digests: Mapping[Path, str] = {}
 
     @classmethod
@@ -89,7 +92,8 @@ class OnnxSource(NamedTuple):
     def description(self) -> object:
         """All that the disk cache's key must cover. The files that a link's model names may lie beside its target."""
         place = self.path and (self.path.name, os.path.islink(self.path) and os.path.realpath(self.path))
-        return self.digest, place, repr((self.follows_runtime, sorted(self.shapes.items()), self.overridden))
+        reading = self.follows_runtime, sorted(self.shapes.items()), self.overridden, self.wrong_guesses
+        return self.digest, place, repr(reading)
 
     @contextlib.contextmanager
     def with_its_own_data(self) -> Iterator[None]:
@@ -121,7 +125,7 @@ class OnnxSource(NamedTuple):
             from lstmc.frontend.onnx import import_model
             from lstmc.frontend.onnx.declarations import redeclare
 
-            file = self._file()
+            file = replace(self._file(), follows_runtime=self.follows_runtime, wrong_guesses=self.wrong_guesses)
             redeclare(file.proto.graph, self.shapes, self.overridden)
             return import_model(file, **settings)
 
@@ -132,5 +136,5 @@ class OnnxSource(NamedTuple):
         if isinstance(self.content, _OpenFile):
             gc.collect()  # a graph has cycles, so an earlier reading that was refused still holds its weights
         if isinstance(self.content, bytes | _OpenFile):
-            return ModelFile.parse(self.serialized(), self.path, follows_runtime=self.follows_runtime)
+            return ModelFile.parse(self.serialized(), self.path)
         return ModelFile.read(copy.deepcopy(self.content))

@@ -2,20 +2,22 @@
 
 The general program is compiled from the options that the user gave. Where there is none, or it cannot take a call
 that the file allows, that call supplies what is missing, and the result is a specialisation. A few are kept. Each
-checks its own inputs, so a call goes to the first that accepts it.
+checks its own inputs, so a call goes to the first that accepts it. What only running can show, such as that a loop
+needs more steps, fails a check, and the call starts again in a program that is corrected.
 """
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from lstmc.compiler.onnx_source import DataChanged, OnnxSource
 from lstmc.errors import CheckError, Error, NotStatic
-from lstmc.ir.calling.declaration import Declaration, Declared
+from lstmc.ir.calling.declaration import WRONG_GUESS, Declaration, Declared
 from lstmc.ir.calling.outline import Outline
 from lstmc.ir.calling.signature import Signature, as_array, to_numpy
 from lstmc.ir.shapes import dims
@@ -55,6 +57,11 @@ class _Specialization(NamedTuple):
                 return None
         return rest
 
+    def covers(self, other: _Specialization) -> bool:
+        """Whether it is the same program, with room for at least as many steps."""
+        steps, fewer = self.settings.max_steps or 0, other.settings.max_steps or 0
+        return (self.bound, self.source) == (other.bound, other.source) and steps >= fewer
+
 
 def _refusal(executable: Executable, inputs: Any) -> Error | None:
     try:
@@ -82,10 +89,11 @@ class Specializer(Executable):
         self.source, self._compile, self.threads = source, compile, threads
         self._kept: tuple[_Specialization, ...] = ()
         self._general: Program | NotStatic
+        self.shortcut = self._specialized = self._shortcut_over(lambda executable: executable.shortcut)
         try:
             self._general = compile(source, settings)
-        except NotStatic as refusal:  # a copy has no traceback, which would hold the weights
-            self._general, self.shortcut = copy.copy(refusal), self._specialized_shortcut
+        except NotStatic as refusal:
+            self._general = copy.copy(refusal)  # without the traceback, which would hold the weights
         else:
             self.shortcut = self._general.executable(Variant()).shortcut
         # The caller is free to change its arrays before a specialisation reads them.
@@ -128,26 +136,34 @@ class Specializer(Executable):
         }
 
     def serial_shortcut(self) -> Shortcut:
-        return self.shortcut if self._is_unsettled else self.general.executable(Variant()).serial_shortcut()
+        if not self._is_unsettled:
+            return self.general.executable(Variant()).serial_shortcut()
+        return self._shortcut_over(functools.lru_cache(KEPT)(lambda executable: executable.serial_shortcut()))
 
-    def _specialized_shortcut(self, inputs: Any) -> dict[str, Array] | None:
-        for each in self._kept if type(inputs) is dict else ():
-            feed = each.feed(inputs) if each.bound else inputs
-            if feed is not None and (outputs := each.executable.shortcut(feed)) is not None:
-                return outputs
-        return None
+    def _shortcut_over(self, shortcut_of: Callable[[Executable], Shortcut]) -> Shortcut:
+        def call(inputs: Any) -> dict[str, Array] | None:
+            for each in self._kept if type(inputs) is dict else ():
+                feed = each.feed(inputs) if each.bound else inputs
+                if feed is not None and (outputs := shortcut_of(each.executable)(feed)) is not None:
+                    return outputs
+            return None
+
+        return call
 
     @within_memory()
     def run_checked(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         if self._is_unsettled:
             return self._run(self._choose(arrays := self._arrays(inputs)), arrays)
-        if (outputs := self._specialized_shortcut(inputs)) is not None:
+        if (outputs := self._specialized(inputs)) is not None:
             return outputs
         general = self.general.executable(Variant())
         try:
             return general.run_checked(inputs)
+        except CheckError as error:
+            chosen = self._corrected(_Specialization(general, (), self.source, self.settings), error)
+            arrays = self._arrays(inputs)
         except Error as error:
-            if isinstance(error, CheckError) or not _refusal(general, inputs):
+            if not _refusal(general, inputs):
                 raise
             try:
                 chosen = self._choose(arrays := self._arrays(inputs))
@@ -186,36 +202,50 @@ class Specializer(Executable):
             return self._keep(chosen)
 
     def _run(self, chosen: _Specialization, arrays: dict[str, Any]) -> dict[str, Array]:
-        first = chosen
+        failed: list[_Specialization] = []
         while True:
             try:
                 outputs = chosen.executable.run(chosen.feed(arrays) or {})
             except CheckError as error:
-                chosen = self._grown(chosen, error)
+                failed.append(chosen)
+                chosen = self._corrected(chosen, error)
+                if any(each.covers(chosen) for each in failed):  # as where the steps of a loop need different guesses
+                    raise
             else:
-                if chosen is not first:  # only now, so that a loop that never ends leaves no large workspace behind
-                    self._keep(chosen, replaced=first)
+                if not any(each is chosen for each in self._kept):
+                    self._keep(chosen)  # only now, so that a loop that never ends leaves no large workspace
                 return outputs
 
     def _accepting(self, arrays: dict[str, Any]) -> _Specialization | None:
         feeds = ((each, each.feed(arrays)) for each in self._kept)
         return next((each for each, feed in feeds if feed is not None and not _refusal(each.executable, feed)), None)
 
-    def _keep(self, new: _Specialization, replaced: _Specialization | None = None) -> _Specialization:
+    def _keep(self, new: _Specialization) -> _Specialization:
         with COMPILER_LOCK:
-            self._kept = (new, *(each for each in self._kept if each is not replaced))[:KEPT]
+            self._kept = (new, *(each for each in self._kept if not new.covers(each)))[:KEPT]
         return new
 
-    def _grown(self, old: _Specialization, error: CheckError) -> _Specialization:
-        """The same with room for more steps, if it was a bound of our own choosing that failed the call."""
-        steps = old.settings.max_steps
-        if steps is None or self.settings.max_steps is not None or f"max_steps={steps}" not in str(error):
+    def _corrected(self, old: _Specialization, error: CheckError) -> _Specialization:
+        """A program that may pass the check that failed, if that was of a guess or of a bound of our own choosing."""
+        message, steps = str(error), old.settings.max_steps
+        if WRONG_GUESS in message:
+            guesses = tuple(sorted({message}.symmetric_difference(old.source.wrong_guesses)))
+            new = old._replace(source=old.source._replace(wrong_guesses=guesses))
+        elif self.settings.max_steps is not None or f"max_steps={steps or 'N'}" not in message:
             raise error
-        if steps >= MOST_STEPS:
+        elif steps and steps >= MOST_STEPS:
             raise CheckError(f"{error}, the most that is allowed unasked; if it does end, pass a larger max_steps")
-        settings = old.settings._replace(max_steps=steps * GROWTH)
+        else:
+            new = old._replace(settings=old.settings._replace(max_steps=steps * GROWTH if steps else FIRST_STEPS))
+        if kept := next((each for each in self._kept if each.covers(new)), None):
+            return kept
         with self.source.with_its_own_data():
-            return old._replace(executable=self._compile(old.source, settings).executable(Variant()), settings=settings)
+            return new._replace(executable=self._executable(new.source, new.settings))
+
+    def _executable(self, source: OnnxSource, settings: Settings) -> Executable:
+        is_as_given = (settings.constants or {}).keys() == (self.settings.constants or {}).keys()
+        is_general = is_as_given and (source, settings.max_steps) == (self.source, self.settings.max_steps)
+        return (self.general if is_general else self._compile(source, settings)).executable(Variant())
 
     def _specialize(self, arrays: dict[str, Any]) -> _Specialization:
         """The most general specialisation that accepts a call. If none does, it raises the first one's error."""
@@ -223,6 +253,8 @@ class Specializer(Executable):
         for shapes in self._narrowings(arrays):
             try:
                 made = self._settled(arrays, shapes)
+            except DataChanged:
+                raise
             except Error as error:
                 errors.append(error)
             else:
@@ -231,7 +263,7 @@ class Specializer(Executable):
                 errors.append(refusal)
         raise next(iter(errors), Error("the model cannot take these inputs"))
 
-    def _narrowings(self, arrays: dict[str, Any]) -> Iterator[_Shapes]:
+    def _narrowings(self, arrays: dict[str, Any]) -> list[_Shapes]:
         """Shapes to declare, each narrower than the last: the file's, with the call's sizes of 1, and the call's."""
         declared = self._inputs | self.declaration.overridable
         given = {name: x.shape for name, x in arrays.items() if x is not None}
@@ -242,12 +274,8 @@ class Specializer(Executable):
         torn = {name for name, size in named if size != dict(named)[name]}
         loose = {name: tuple(None if size in torn else size for size in shape) for name, shape in loose.items()}
         ones = {name: _pinned(loose[name], shape, [size == 1 for size in shape]) for name, shape in given.items()}
-        is_plain = own == loose and arrays.keys() == self._inputs.keys() and all(x is not None for x in arrays.values())
-        tried = [loose] if is_plain and not self._is_unsettled else []  # that is the general program
-        for shapes in loose, ones, given:
-            if shapes not in tried:
-                tried.append(shapes)
-                yield shapes
+        candidates = [loose, ones, given]
+        return [shapes for index, shapes in enumerate(candidates) if shapes not in candidates[:index]]
 
     def _settled(self, arrays: dict[str, Any], shapes: _Shapes) -> _Specialization:
         """Compiles the model, and answers from the call each time that the reader asks for something."""
@@ -258,7 +286,7 @@ class Specializer(Executable):
             source = self.source._replace(shapes={**self.source.shapes, **changed}, overridden=overridden)
             settings = Settings({**(self.settings.constants or {}), **bound}, self.settings.shapes, steps)
             try:
-                executable = self._compile(source, settings).executable(Variant())
+                executable = self._executable(source, settings)
             except NotStatic as need:
                 before = bound, shapes, steps
                 bound = bound | {name: arrays[name].copy() for name in need.constants}

@@ -160,3 +160,33 @@ def test_the_disk_cache_holds_the_weights_once(tmp_path, monkeypatch):
     first, second = lstmc.compile(proto), lstmc.compile(proto)
     assert w.nbytes < max(path.stat().st_size for path in tmp_path.iterdir()) < 1.2 * w.nbytes
     assert second.module == first.module
+
+
+@pytest.mark.parametrize("use", ["y = Squeeze(n)", "s = Squeeze(n)  y = Shape(s)", "s = Squeeze(n)  y = Gather(x, s)"])
+def test_a_squeeze_follows_a_size_from_data(use, backend, compiled):
+    proto = model_of(f"(float[N] x) => (y) {{ n = NonZero(x)  {use} }}")
+    hits = [1, 0, 2], [0, 0, 3], [0, 0, 0], [4], [], [1, 1, 1], [0, 5]
+    assert_follows_runtime(proto, lstmc.compile(proto, backend=backend), *({"x": np.float32(x)} for x in hits))
+    assert len(compiled) == 2
+
+
+def test_a_squeeze_whose_rank_changes_from_step_to_step_is_refused():
+    proto = model_of(
+        """(float[T, 2] x) => (y) { y = Scan<num_scan_inputs=1, body = step (row) => (out) {
+        n = NonZero(row)  s = Squeeze(n)  out = ReduceSum<keepdims=0>(s) }>(x) }"""
+    )
+    with pytest.raises(lstmc.Error, match="whether axis 1 has one element; give it axes"):
+        lstmc.compile(proto, backend="interpreter").run({"x": np.float32([[1, 1], [0, 1]])})
+
+
+UNTIL = """(int64 n, int64 given) => (y) <bool yes = {1}, int64 vast = {1000000000}> {
+    y = Loop(%s, yes) <body = step (int64 i, bool go) => (bool on, int64 out) { out = Mul(i, i)  on = Less(out, n) }>
+}"""
+
+
+@pytest.mark.parametrize("trips", ["given", "vast"])
+def test_a_vast_trip_count_is_no_bound(trips, backend, compiled):
+    proto = model_of(UNTIL % trips)
+    model, calls = lstmc.compile(proto, backend=backend), [(50, 5), (50, 2**63 - 1), (10**5, 2**31 - 1), (10**5, 300)]
+    assert_follows_runtime(proto, model, *({"n": np.array(n), "given": np.array(given)} for n, given in calls))
+    assert [settings.max_steps for _, settings in compiled][-2:] == [256, 2048]

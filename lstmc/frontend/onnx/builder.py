@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
@@ -125,6 +125,7 @@ class OnnxBuilder(StaticsBuilder):
         # If it is a list, a node that fails is noted there, and those that do not need its results are still tried.
         self.problems: list[str] | None = parent.problems if parent else None
         self.in_branch: bool = parent.in_branch if parent else False
+        self.wrong_guesses: Collection[str] = ()  # of the root; see `WRONG_GUESS`
         self.loop: LoopState | None = None
         self.opset = 0
         self.wanted: Sequence[bool] = ()

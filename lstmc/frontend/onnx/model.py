@@ -82,6 +82,7 @@ def _import(
     max_steps: int | None,
 ) -> Module:
     graph, b = file.proto.graph, OnnxBuilder(max_steps=max_steps)
+    b.wrong_guesses = file.wrong_guesses
     arguments = bind_inputs(b, file, constants, shapes, trainable)
     try:
         results = Namespace(file, protos.local_functions(file.proto), opset).run_graph(b, graph, arguments)

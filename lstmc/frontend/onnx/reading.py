@@ -50,11 +50,13 @@ class ModelFile:
     """A parsed model. `path` is None for one that came from memory.
 
     With `follows_runtime`, its operators mean what ONNX Runtime computes, where ONNX defines something else.
+    `wrong_guesses` holds the messages of the checks that a call has failed; see `WRONG_GUESS`.
     """
 
     proto: onnx.ModelProto
     path: Path | None
     follows_runtime: bool = False
+    wrong_guesses: tuple[str, ...] = ()
 
     @classmethod
     def read(cls, source: Source) -> ModelFile:
@@ -67,14 +69,14 @@ class ModelFile:
         return cls.parse(read_bytes(source, "an ONNX model"), Path(source))
 
     @classmethod
-    def parse(cls, content: bytes, path: Path | None, *, follows_runtime: bool = False) -> ModelFile:
+    def parse(cls, content: bytes, path: Path | None) -> ModelFile:
         source = f"'{path}'" if path else "the content"
         try:
             proto = onnx.ModelProto.FromString(content)
         except DecodeError:
             proto = onnx.ModelProto()
         if proto.HasField("graph") and (proto.opset_import or proto.ir_version < 3):
-            return cls(proto, path, follows_runtime)
+            return cls(proto, path)
         if content[4:8] == b"ORTM":
             raise Error(f"{source} is in ONNX Runtime's own format, not ONNX; use the model that it was made from")
         for start, kind in _OTHER_FORMATS.items():

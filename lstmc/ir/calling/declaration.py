@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 from lstmc.ir.types import DType
 
+# In the message of a check that guards a guess of the reader's. Told that message, the reader guesses the other way.
+WRONG_GUESS = "the rank of its result depends on whether"
+
 
 class Declared(NamedTuple):
     """An input or an output. A size is a number, a name or None, and a `shape` of None leaves the rank open.

@@ -28,6 +28,9 @@ from lstmc.passes.loops.induction import STEP, Counters
 from lstmc.passes.loops.loop import Loop
 from lstmc.passes.loops.trip_counts import UNBOUNDED, TripCount
 
+# A loop that collects rows has room for all its steps. If it may stop early, a longer trip count only means "no limit".
+_MOST_COLLECTED = 2**20
+
 _HAS_NO_CONDITION = "the loop has no initial condition, so runtimes disagree on whether it may stop early; give it one"
 
 
@@ -41,16 +44,17 @@ def loop(
     b: OnnxBuilder, trips: Value | None = None, condition: Value | None = None, *initial: Item, body: GraphAttribute
 ) -> list[Item]:
     reader = _LoopReader(b, body, condition_of(b, condition) if condition else b.constant(True), initial)
-    plain, count, is_bounded = _measured(b, reader, trips, has_condition=condition is not None)
+    plain, count, is_allowance = _measured(b, reader, trips, has_condition=condition is not None)
     length, stops = plain.length, count.may_stop_before(plain.length)
     finals, ys = emit_counted(plain, b.captures, length, stops=stops)
 
     going, done = finals[0], b.reshape(finals[1], ())
-    if not is_bounded:
-        done = b.check(b.not_(going), done, "condition", f"{b.origin}: it has not stopped after max_steps={length}")
+    if is_allowance:
+        message = f"{b.origin}: it has not stopped after max_steps={b.max_steps}"
+        done = b.check(b.not_(b.and_(going, is_allowance)), done, "condition", message)
     if stops and not condition:
         b.check(b.eq(done, b.dim(length)), done, "condition", f"{b.origin}: {_HAS_NO_CONDITION}")
-    elif stops and any(reader.is_collected(i) for i, is_read in enumerate(b.wanted, 1) if is_read):
+    elif stops and reader.collects():
         ran = b.size_from(done, length)
         ys = [b.slice(y, 0, 0, ran) for y in ys]
     last, stacked = dict(zip(plain.carries, finals, strict=True)), iter(ys)
@@ -60,25 +64,26 @@ def loop(
 
 def _measured(
     b: OnnxBuilder, reader: _LoopReader, trips: Value | None, *, has_condition: bool
-) -> tuple[Loop, TripCount, bool]:
-    """Return the loop with its length, its analysis, and whether that length is a bound that the model states."""
+) -> tuple[Loop, TripCount, Value | None]:
+    """Return the loop with its length, its analysis, and a flag for when that length is only `max_steps`."""
     length = provisional = b.sizes.new_found()
     facts: object = None
-    bound = None
+    is_allowance = None
     while True:
         plain, is_first = reader.read(length), facts is None
         count = TripCount(plain, b.captures)
         before, facts = facts, (reader.learn_counters(plain), count.bounds())
         if facts == before:
             break
-        bound = _bound(b, trips, count.bounds() if has_condition else [])
-        length = _allowance(b, count if has_condition else None) if bound is None else bound
+        is_open_ended = has_condition and reader.collects() and count.may_stop_before(_MOST_COLLECTED)
+        longest = max(_MOST_COLLECTED if is_open_ended else UNBOUNDED - 1, b.max_steps or 0)
+        length, is_allowance = _length(b, trips, count if has_condition else None, longest)
         # Sizes from data are numbered in order, so a length that the data gives has to precede the body's own.
         is_earlier = all(found_number(name) < found_number(str(provisional)) for name in dims.symbols(length))
         if is_first and is_earlier and b.sizes.match(provisional, length) and not reader.has_guessed:
             break
     init = [padded(b, x, b.shape(param)) for param, x in plain.carries.items()]
-    return replace(plain, length=length, init=init), count, bound is not None
+    return replace(plain, length=length, init=init), count, is_allowance
 
 
 class _LoopReader:
@@ -120,9 +125,10 @@ class _LoopReader:
         self._counters = {i: found[x] for i in self._counters if (x := self.carries[i].before) in found}
         return self._counters
 
-    def is_collected(self, index: int) -> bool:
-        """Tell whether a result has rows from each step, so that its size follows the number of steps that ran."""
-        return index >= len(self._initial) or (index in self.carries and bool(self.carries[index].appended))
+    def collects(self) -> bool:
+        """Tell whether a result in use has rows from each step, so that its size follows the number of steps."""
+        used = (index for index, is_read in enumerate(self._b.wanted, 1) if is_read)
+        return any(i >= len(self._initial) or (i in self.carries and self.carries[i].appended) for i in used)
 
     def _step(self, length: Dim, fixed: dict[int, Item]) -> tuple[OnnxBuilder, list[Item]]:
         """Emit the body, and return the next condition, the next of each value, and the scan outputs."""
@@ -154,26 +160,36 @@ class _LoopReader:
         return Loop(self._b, body, inner.captured, init, [], length, reverse=False, stops=True)
 
 
-def _bound(b: OnnxBuilder, trips: Value | None, bounds: list[Dim]) -> Dim | None:
-    """Return the trip count, or the least of `bounds` if that is less."""
+def _length(b: OnnxBuilder, trips: Value | None, count: TripCount | None, longest: int) -> tuple[Dim, Value | None]:
+    """Return the steps to allow, and a flag for when they are only `max_steps`. No bound over `longest` counts."""
+    bounds = count.bounds() if count else []
     given = trips and b.cast(b.scalar(trips, "the trip count"), INT64)
     known = b.statics.integer(given) if given else None
     if known is not None:
         bounds.append(dims.maximum(known, 0))
     elif given and b.loop and (outer := b.by_step(given)) is not None:
         bounds.append(dims.maximum(upper_bound(outer, {str(STEP): b.loop.length - 1}), 0))
-    bounds = [bound for bound in bounds if not b.sizes.at_least(bound, UNBOUNDED)]
+    bounds = [bound for bound in bounds if not b.sizes.at_least(bound, longest + 1)]
     most = b.sizes.simplify(functools.reduce(dims.minimum, bounds)) if bounds else None
-    if not given or known is not None:
-        return most
-    count = b.maximum(given, 0)
-    return b.open_size(count, "the trip count") if most is None else b.size_from(b.minimum(count, b.dim(most)), most)
-
-
-def _allowance(b: OnnxBuilder, count: TripCount | None) -> Dim:
-    """Return the steps to allow a loop that has no bound at compile time."""
+    if given and known is None:
+        given = b.maximum(given, 0)
+        if most is None:
+            return _length_from_data(b, given, longest)
+        return b.size_from(b.minimum(given, b.dim(most)), most), None
+    if most is not None:
+        return most, None
     if b.max_steps is not None:
-        return b.max_steps
-    if not count or not (bounds := list(count.bounds_from_data())):
+        return b.max_steps, b.constant(True)
+    if not count or not (limits := list(count.bounds_from_data())):
         raise NotStatic(f"it has no bound on its trip count; {GIVE_MAX_STEPS}", max_steps=True)
-    return b.open_size(functools.reduce(b.minimum, bounds), "the trip count")
+    return _length_from_data(b, functools.reduce(b.minimum, limits), longest)
+
+
+def _length_from_data(b: OnnxBuilder, trips: Value, longest: int) -> tuple[Dim, Value | None]:
+    is_vast = b.gt(trips, longest)
+    if b.max_steps is not None:
+        return b.open_size(b.select(is_vast, b.max_steps, trips), "the trip count"), is_vast
+    if not b.is_given_on_entry(trips):
+        return b.open_size(trips, "the trip count"), None
+    message = f"{b.origin}: the trip count does not fit the other sizes of the model, or is over {longest:,}"
+    return b.size_from(b.select(is_vast, -1, trips), message=f"{message} and so no bound; {GIVE_MAX_STEPS}"), None

@@ -11,10 +11,12 @@ from lstmc.frontend.onnx.builder import Integers, Item, OnnxBuilder
 from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Value
 from lstmc.ir.building.builder import normal_axis
+from lstmc.ir.calling.declaration import WRONG_GUESS
 from lstmc.ir.ops.elementwise import broadcast_shapes
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, Shape
-from lstmc.ir.types import BOOL, shape_text
+from lstmc.ir.sizes import is_found
+from lstmc.ir.types import BOOL, INT64, shape_text
 from lstmc.passes.loops.induction import stride_of
 from lstmc.support.limits import MAX_SIZE
 
@@ -76,9 +78,22 @@ def squeeze(b: OnnxBuilder, x: Value, axes: Integers | None = None) -> Value:
         return b.squeeze(x, *b.axes(axes, x.rank))
     # The rank cannot follow the sizes at run time, so a symbolic size is held to those that keep its axis.
     remedy = "give it axes, as in squeeze(-1), or fix that size with --shape or `shapes`"
-    with b.at(f"{b.origin}, whose result would lose an axis at size 1; {remedy}"):
-        dropped = [axis for axis, size in enumerate(b.shape(x)) if size != 0 and not b.sizes.assume_at_least(size, 2)]
-    return b.squeeze(x, *dropped)
+    for axis, size in reversed(list(enumerate(b.shape(x)))):
+        if any(map(is_found, dims.symbols(size))) and not b.sizes.at_least(size, 2):
+            x = _squeezed_by_guess(b, x, axis)
+            continue
+        with b.at(f"{b.origin}, whose result would lose an axis at size 1; {remedy}"):
+            is_kept = size == 0 or b.sizes.assume_at_least(size, 2)
+        x = x if is_kept else b.squeeze(x, axis)
+    return x
+
+
+def _squeezed_by_guess(b: OnnxBuilder, x: Value, axis: int) -> Value:
+    """Keep an axis whose size the data decides, or drop it if that guess has failed a call. Either way is checked."""
+    message = f"{b.origin}: {WRONG_GUESS} axis {axis} has one element; give it axes, as in squeeze(-1)"
+    drops = message in b.root.wrong_guesses
+    x = b.check((b.eq if drops else b.ne)(b.dim(x.shape[axis]), 1), x, "length", message)
+    return b.gather(x, b.constant(0, INT64), axis) if drops else x
 
 
 @operator("Unsqueeze")
