@@ -3,7 +3,6 @@
 import io
 import itertools
 import sys
-import threading
 
 import numpy as np
 import pytest
