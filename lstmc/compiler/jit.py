@@ -78,7 +78,7 @@ def jit(
     `dynamic`, such as `{"x": {0: "T", 1: "B"}}`, names axes whose sizes may change without a new compilation.
     Python numbers are run-time scalars. Bools, strings, None and the arguments in `static_argnames` stay in
     Python, and each new value compiles again. Arrays that `f` closes over are copied in as constants.
-    A change to anything that it closes over compiles again, and a large array is made read-only.
+    A change to anything that it closes over, or to a file that it read, compiles again.
     `passes`, `skip` and `pipeline` are as for `lstmc.compile`. Passes must keep the inputs and outputs.
 
     Called within another traced function, it becomes part of that one, and takes its options.
@@ -218,7 +218,6 @@ class _Cache:
             parts = [structure, *[(x.shape, x.dtype) if type(x) is np.ndarray else _call_key(x) for x in leaves]]
         entry = slot[0] if (slot := self._slot(key := tuple(parts))) else None
         if entry is None or not entry.guards.hold():
-            del entry, slot  # a stale one must let go of the arrays that it froze
             packed = self._packed(args, kwargs)
             if trees.flatten(packed)[1] != trees.flatten((args, kwargs))[1]:
                 return self.call(*packed)
@@ -247,7 +246,6 @@ class _Cache:
             return entry
         earlier = entry and (entry.traced.module, entry.model)
         if entry:
-            del entry
             self._forget_stale()
         roots = [self._function, *_kept_in_python(structure), *(x.value for x in abstract if isinstance(x, Static))]
         outer, active.precision = active.precision, self._options.precision

@@ -14,6 +14,7 @@ MAX_RANK = 16
 MOST_THREADS = 64 if os.name == "posix" else 1
 MAX_SIZE_TEXT = 2_000  # characters in one symbolic size, which repeated products would grow without bound
 MAX_EXPORTED_WEIGHT_BYTES = 2**31 - 2**28  # code reaches its constants by signed 32-bit offsets
+MAX_COMPARED_BYTES = 2**30  # of a closed-over array that must be copied, and compared before each call
 MAX_JSON_BYTES = 2**27
 MAX_LAYER_CALLS = 20_000  # a few nested models, each called many times, would make millions
 MAX_TFLITE_OPERATORS = 200_000  # that are emitted; a few subgraphs, each run many times, would make billions

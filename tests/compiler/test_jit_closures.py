@@ -2,7 +2,7 @@
 
 import collections
 import functools
-import gc
+import hashlib
 import itertools
 import logging
 import numbers
@@ -16,10 +16,13 @@ import types
 import networkx
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import lstmc
 from lstmc import ops
 from lstmc.support.guards import Reachable
+from lstmc.support.guards.pages import Pages
+from lstmc.support.limits import MAX_COMPARED_BYTES
 from tests.work import calls_made
 
 X = np.ones(2, "float32")
@@ -90,6 +93,9 @@ CHANGES = [
     ("s = set(); f = lambda x: x * ('k' in s)", "s.add('k')"),
     ("s = collections.deque([1], 1); f = lambda x: x * s[0]", "s.append(2)"),
     ("s = {}; f = lambda x: x * s.setdefault('v', w * 1)", "s['v'] += 1"),
+    ("s = {}; f = lambda x: x * s.setdefault('v', 1) * s.get('k', 1)", "s['k'] = 2"),
+    ("s = [None]\ndef f(x): s[0] = s[0] or 1; return x * s[0]", "s[0] = 2"),
+    ("def f(x): w[1] = 0; return x * w", "w += 1"),
     ("s = collections.defaultdict(int); f = lambda x: x * s['k']", "s['k'] = 2"),
     ("s = contextvars.ContextVar('s', default=1); f = lambda x: x * s.get()", "s.set(2)"),
     ("s = weakref.ref(o); f = lambda x: x * s().k", "o.k = 2"),
@@ -170,28 +176,165 @@ def test_static_arguments_and_the_methods_of_arguments_are_followed():
         assert static(X, names["o"])[0] == method(names["Fields"](X))[0] == k
 
 
-def test_a_large_array_is_read_only_with_its_base_and_views_until_the_function_goes():
-    base = np.ones((2, LARGE), "float32")
-    w, row, kept = base[0], base[0, 7:9], {"view": base.T}
-    fast = lstmc.jit(lambda x: x * w.sum())
-    fast(X)
-    for array in (base, w, row, kept["view"], base[:1]):
-        with pytest.raises(ValueError, match="read-only"):
-            array += 1
-    del fast
-    gc.collect()
-    assert all(array.flags.writeable for array in (base, w, row, kept["view"]))
+# Ways to write the element `at` of a large array `w`. NumPy's read-only flag would stop only the first two.
+WRITES = [
+    "w[at] += 1",
+    "view[at] += 1",
+    "np.add.at(w, at, 1)",
+    "memory[at] += 1",
+    "(ctypes.c_float * w.size).from_address(w.ctypes.data)[at] += 1",
+    "os.write(pipe[1], (w[at] + 1).tobytes()); os.readv(pipe[0], [w[at:][:1]])",
+    "thread = threading.Thread(target=np.add.at, args=(w, at, 1)); thread.start(); thread.join()",
+]
 
 
-def test_a_large_array_can_be_replaced_or_made_writable_again():
-    w = first = np.ones(LARGE, "float32")
-    fast = lstmc.jit(lambda x: x * w[5])
+@pytest.fixture(params=["reported", "compared"])
+def either_system(request, monkeypatch):
+    if request.param == "compared":
+        monkeypatch.setattr(Pages, "watching", lambda memory: None)
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_any_write_to_any_part_of_a_large_array_is_seen(write, either_system):
+    names = program("import ctypes, os; w = np.ones(20_000, 'float32'); view, memory, pipe = w[:], w.data, os.pipe()")
+    w = names["w"]
+    whole, part = lstmc.jit(lambda x: x * w.sum()), lstmc.jit(lambda x, v=w[3000:]: x * v.sum())
+    for names["at"] in (0, 7777, 7777, LARGE - 1):
+        whole(X), part(X)
+        exec(write, names)
+        assert (whole(X)[0], part(X)[0]) == (w.sum(), w[3000:].sum())
+
+
+@pytest.mark.parametrize("make", ["ones((300, 300))[::-2, 5:]", "zeros(1 << 22)", "ones(50_000, 'bfloat16')"])
+def test_large_arrays_of_other_layouts(make, either_system):
+    w = program(f"w = np.{make}")["w"]
+    middle = tuple(size // 2 for size in w.shape)
+    fast = lstmc.jit(lambda x: x * float(w[middle]))
+    for w[middle] in (2, 3):
+        assert fast(X)[0] == fast(X)[0] == w[middle]
+
+
+def test_a_mapped_file_that_is_written_through_another_mapping(tmp_path):
+    np.save(tmp_path / "w.npy", np.ones(LARGE))
+    w, other = (np.load(tmp_path / "w.npy", mmap_mode=mode) for mode in ("r", "r+"))
+    fast = lstmc.jit(lambda x: x * w[9000])
+    for other[9000] in (2, 3, 4):
+        assert fast(X)[0] == other[9000]
+
+
+def test_an_array_that_cannot_be_watched_or_compared_is_refused(monkeypatch):
+    monkeypatch.setattr(Pages, "watching", lambda memory: None)
+    w = np.zeros(MAX_COMPARED_BYTES + 1, np.uint8)
+    with pytest.raises(lstmc.Error, match="too large to compare"):
+        lstmc.jit(lambda x: x * w[0])(X)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
+def test_a_forked_child_sees_its_own_writes():
+    w = np.ones(LARGE)
+    fast = lstmc.jit(lambda x: x * w[9000])
+    fast(X), fast(X)
+    if (child := os.fork()) == 0:
+        try:
+            os._exit(sum(int(fast(X)[0]) for w[9000] in (2, 3, 4)))
+        finally:
+            os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 9
+    for w[9000] in (1, 5):
+        assert fast(X)[0] == w[9000]
+
+
+def test_a_large_array_is_read_again_only_after_a_write_and_traced_again_only_after_a_change(monkeypatch):
+    w, traces, digests, sha256 = np.ones(LARGE), [], [], hashlib.sha256
+    fast = lstmc.jit(lambda x: traces.append(x) or x * w[9000])
     fast(X)
-    w = w * 2
-    assert fast(X)[0] == 2 and first.flags.writeable
-    w.flags.writeable = True
-    w[5] = 3
-    assert fast(X)[0] == 3
+    monkeypatch.setattr(hashlib, "sha256", lambda memory: digests.append(memory) or sha256(memory))
+    for _ in range(3):
+        np.ones(1 << 23), fast(X)  # the first makes page faults
+    assert not digests
+    w[9000] = 1
+    fast(X), fast(X)
+    assert len(traces) == 1 and len(digests) <= 1
+
+
+READS = [
+    "float(open(path).read())",
+    "float(pathlib.Path(path).read_text())",
+    "np.loadtxt(path)",
+    "np.fromfile(path, sep=' ')",
+    "(file.seek(0), float(file.read()))[1]",
+    "os.path.getsize(path)",
+    "len(os.listdir(folder))",
+    "len(glob.glob(f'{folder}/*'))",
+    "os.path.exists(f'{folder}/second')",
+]
+
+
+@pytest.mark.parametrize("read", READS)
+def test_a_change_to_a_file_is_seen(read, tmp_path):
+    (path := tmp_path / "first").write_text("2")
+    source = f"import glob, os, pathlib; folder, path = {str(tmp_path)!r}, {str(path)!r}; file = open(path, 'rb', 0)"
+    f = program(f"{source}; f = lambda x: x * {read}")["f"]
+    old = (fast := lstmc.jit(f))(X)[0]
+    path.write_text("30")
+    (tmp_path / "second").touch()
+    assert fast(X)[0] == f(X)[0] != old
+
+
+def test_a_file_that_a_library_opens_from_c(tmp_path):
+    fast = lstmc.jit(lambda x: x * load_file(tmp_path / "w.safetensors")["w"])
+    for value in (2, 3):
+        save_file({"w": X * value}, tmp_path / "w.safetensors")
+        assert fast(X)[0] == value
+
+
+def test_a_function_that_reads_no_file_checks_none(monkeypatch):
+    fast = lstmc.jit(lambda x: logging.getLogger(__name__).warning("tracing") or ops.tanh(x))
+    fast(X)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "stat", (asked := []).append)
+        fast(X)
+    assert not asked
+
+
+def test_a_file_that_is_only_written_causes_no_more_traces(tmp_path):
+    def f(x):
+        with open(tmp_path / "log", "a") as log:
+            log.write(".")
+        return x
+
+    first, second = lstmc.jit(f), lstmc.jit(f)
+    for _ in range(3):
+        first(X), second(X)
+    assert (tmp_path / "log").read_text() == ".."
+
+
+@pytest.fixture
+def package():
+    """It looks installed, and `outer` reaches its state only through two more functions."""
+    module = types.ModuleType("installed")
+    module.__file__ = os.path.join("site-packages", "installed.py")
+    source = "import random; scale = 1; outer = lambda: middle(); middle = lambda: inner(); inner = lambda: scale"
+    exec(source, vars(module))
+    return module
+
+
+@pytest.mark.parametrize("hooks", [(), ("trace",), ("profile",), ("trace", "profile")])
+def test_a_change_deep_in_an_installed_package_is_seen_even_under_a_debugger(package, hooks):
+    fast, earlier = lstmc.jit(lambda x: x * package.outer()), (sys.gettrace(), sys.getprofile())
+    for hook in hooks:
+        getattr(sys, f"set{hook}")(lambda *event: None)
+    try:
+        found = [fast(X)[0] for package.scale in (2, 3)]
+    finally:
+        sys.settrace(earlier[0]), sys.setprofile(earlier[1])
+    assert found == [2, 3]
+
+
+def test_a_draw_deep_in_an_installed_package_is_refused(package):
+    exec("generator = random.Random(0); inner = lambda: generator.random()", vars(package))
+    with pytest.raises(lstmc.Error, match="every call would repeat"):
+        lstmc.jit(lambda x: x * package.outer())(X)
 
 
 @pytest.mark.parametrize("size", [8, LARGE])
@@ -207,13 +350,13 @@ def test_a_tensor_and_an_array_that_shares_its_memory(size):
 
 def test_a_write_through_a_tensor_made_from_a_large_array_is_seen():
     array = np.ones(100_000, "float32")
-    tensor, fast = pytest.importorskip("torch").from_numpy(array), lstmc.jit(lambda x: x * array[5])
+    tensor, fast = pytest.importorskip("torch").from_numpy(array), lstmc.jit(lambda x: x * array[9000])
     for value in (2, 3):
-        tensor[5] = value
+        tensor.data[9000] = value  # which does not count as a new version
         assert fast(X)[0] == value
 
 
-def test_what_is_not_read_is_neither_frozen_nor_watched():
+def test_what_is_not_read_is_not_watched():
     class Trainer:
         def step(self, x):
             traces.append(x)

@@ -6,11 +6,13 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from lstmc.errors import Error
 from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.ir import Module
 from lstmc.support.arguments import function_name
-from lstmc.support.guards import Guards, Reachable
+from lstmc.support.guards import Guards, Reachable, Recording
 
 if TYPE_CHECKING:
     from lstmc.frontend.tracing.modules import Traced
@@ -18,20 +20,23 @@ if TYPE_CHECKING:
 
 def guarded(trace: Callable[[], Traced], roots: Sequence[Any]) -> tuple[Traced, Guards]:
     """The result of `trace`, and guards on what it read. `roots` are the function and its static arguments."""
-    before = Reachable(roots, _is_immutable)
-    traced = trace()
-    if before.has_drawn() or before.may_vary():
-        # A function that sets its own seed, or only logs the time or a count, does the same again.
-        between, again = Reachable(roots, _is_immutable), trace()
-        if between.has_drawn() or again.module != traced.module:
+    before, recording = Reachable(roots, _is_immutable), Recording()
+    with recording.active():
+        traced = trace()
+    after = Reachable(roots, _is_immutable, recording)
+    # A function that sets its own seed, fills a cache, or only logs the time or a count, does the same again.
+    if before.has_drawn() or before.may_vary() or after.goes_beyond(before):
+        with recording.active():
+            again = trace()
+        if after.has_drawn() or again.module != traced.module:
             raise _repeats(roots[0], "call")
-    return traced, before.guards()
+    return traced, after.guards()
 
 
 @contextlib.contextmanager
 def drawing_nothing(unit: str, *functions: Callable[..., Any]) -> Iterator[None]:
     """Refuse functions that draw random numbers in Python, as they are traced once for every `unit`."""
-    before = Reachable(functions, _is_immutable)
+    before = Reachable(functions, lambda value: _is_immutable(value) or isinstance(value, np.ndarray))
     yield
     if before.has_drawn():
         raise _repeats(functions[0], unit)

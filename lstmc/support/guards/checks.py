@@ -1,21 +1,28 @@
-"""One guard, the guards for an array, and the quick check of many."""
+"""One guard, the guards for an array and for a file, and the quick check of many."""
 
 from __future__ import annotations
 
+import mmap
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
-from lstmc.support.guards.freezing import freeze, tensors_over
+from lstmc.errors import Error
+from lstmc.support.guards.pages import Pages, page_faults
+from lstmc.support.limits import MAX_COMPARED_BYTES
 
-# Comparing this many bytes takes about a microsecond.
-MAX_COMPARED_BYTES = 32 * 1024
-_SAMPLES = 16
+# To compare 32 KiB takes about as long as to ask the kernel whether they were written.
+_LEAST_WATCHED_BYTES = max(32 * 1024, 4 * mmap.PAGESIZE)
+
+_CHANGED_BY_WRITING = attrgetter("st_dev", "st_ino", "st_size", "st_mtime_ns", "st_ctime_ns")
 
 SCALARS = (int, float, complex, str, bytes, np.generic, type(None))
 
@@ -27,7 +34,7 @@ class Guard:
     read: Callable[[], Any]
     expected: Any
     by_value: bool = False
-    frozen: NDArray[Any] | None = None  # an array that must be read-only, as `read` sees only a part of it
+    needs_fault: bool = False  # whether it is sure to go on holding until the next page fault
 
     def holds(self) -> bool:
         try:
@@ -42,18 +49,16 @@ class Guard:
 
 
 class Guards:
-    """Many guards. While this object lives, the large arrays among them are read-only."""
+    """Many guards."""
 
     def __init__(self, guards: Iterable[Guard]) -> None:
-        self._guards = list(guards)
-        frozen = [x.frozen for x in self._guards if x.frozen is not None]
-        self._freezes = freeze(frozen)
-        self._guards += [Guard(partial(attrgetter("flags.writeable"), array), False) for array in frozen]
-        self._guards += [equal_to_now(getattr, tensor, "_version") for tensor in tensors_over(frozen)]
-        self._checks = [(guard.read, guard.expected, guard) for guard in self._guards]
+        listed = list(guards)
+        self._checks = [(guard.read, guard.expected, guard) for guard in listed if not guard.needs_fault]
+        self._after_faults = [guard for guard in listed if guard.needs_fault]
+        self._faults: object = None  # the count at which those last held
 
     def __len__(self) -> int:
-        return len(self._guards)
+        return len(self._checks) + len(self._after_faults)
 
     def hold(self) -> bool:
         """Whether nothing has changed. The usual case calls only built-in functions."""
@@ -63,6 +68,10 @@ class Guards:
                     return False
         except Exception:  # as in `Guard.holds`
             return False
+        if self._after_faults and (faults := page_faults()) != self._faults:
+            if not all(guard.holds() for guard in self._after_faults):
+                return False
+            self._faults = faults
         return True
 
 
@@ -70,18 +79,44 @@ def equal_to_now(read: Callable[..., Any], *args: Any) -> Guard:
     return Guard(partial(read, *args), read(*args), by_value=True)
 
 
-def content_guard(array: NDArray[Any], *, may_freeze: bool = True, max_bytes: float = MAX_COMPARED_BYTES) -> Guard:
-    """A small array is compared with a copy. A large one is frozen, which stops NumPy from writing to it.
-
-    Another library that shares its memory ignores the flag, so a few elements are compared as well.
-    """
-    plain = np.asarray(array)
-    if plain.nbytes > max_bytes:
-        sample = plain.ravel("K") if plain.flags.forc else plain
-        # An odd step meets different columns of a matrix whose width is a power of two.
-        sample = sample[tuple(slice(None, None, n // _SAMPLES | 1) for n in sample.shape)]
-        return Guard(sample.tobytes, sample.tobytes(), by_value=True, frozen=array if may_freeze else None)
-    if plain.flags.forc and plain.size and not plain.dtype.hasobject:
-        memory = plain.ravel("K").view(np.uint8).data
+def content_guard(array: NDArray[Any], *, max_bytes: float = 0) -> Guard:
+    """Compares the whole of an array with a copy."""
+    if array.flags.forc and array.size and not array.dtype.hasobject:
+        memory = array.ravel("K").view(np.uint8).data
         return Guard(partial(bytes(memory).startswith, memory), True)  # a memcmp with no copy
-    return equal_to_now(plain.tobytes)
+    return equal_to_now(array.tobytes)
+
+
+def content_guards(array: NDArray[Any]) -> list[Guard]:
+    """Of a large array, only the ends are compared, since they share their pages with other objects."""
+    if array.nbytes > _LEAST_WATCHED_BYTES and (memory := _memory_of(array)).size > _LEAST_WATCHED_BYTES:
+        first, last = -memory.ctypes.data % mmap.PAGESIZE, (memory.ctypes.data + memory.size) % mmap.PAGESIZE
+        head, middle, tail = np.split(memory, [first, memory.size - last])
+        if pages := Pages.watching(middle):
+            watch = Guard(pages.digest, pages.digest(), by_value=True, needs_fault=True)
+            return [content_guard(head), watch, content_guard(tail)]
+    if array.nbytes > MAX_COMPARED_BYTES:
+        raise Error(
+            f"the function closes over an array of shape {array.shape}, which is too large to compare before each "
+            "call, and the system cannot report writes to it; pass it as an argument, or close over a copy of the "
+            "part that is needed"
+        )
+    return [content_guard(array)]
+
+
+def _memory_of(array: NDArray[Any]) -> NDArray[np.uint8]:
+    """The bytes from the array's lowest address to its highest."""
+    low, high = byte_bounds(array)
+    interface = {"version": 3, "typestr": "|u1", "shape": (high - low,), "data": (low, True)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+
+
+def file_guard(path: str | bytes | int) -> Guard:
+    return equal_to_now(_file_status, path)
+
+
+def _file_status(path: str | bytes | int) -> object:
+    try:
+        return _CHANGED_BY_WRITING(os.stat(path))
+    except (OSError, ValueError):
+        return None

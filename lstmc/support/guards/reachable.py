@@ -13,6 +13,7 @@ import copy
 import dataclasses
 import importlib.util
 import inspect
+import io
 import os
 import sys
 import weakref
@@ -21,15 +22,23 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import cached_property, partial, partialmethod, singledispatchmethod
 from operator import attrgetter, eq, getitem
-from types import BuiltinMethodType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    BuiltinMethodType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lstmc.support.guards.bytecode import Path, Step, reads
-from lstmc.support.guards.checks import SCALARS, Guard, Guards, content_guard, equal_to_now
-from lstmc.support.guards.freezing import owner_of
+from lstmc.support.guards.checks import SCALARS, Guard, Guards, content_guards, equal_to_now, file_guard
 from lstmc.support.guards.randomness import generator_state, global_generators, is_erratic
+from lstmc.support.guards.recording import Recording
 
 # The globals of these packages are taken to be constant.
 _LIBRARIES = sys.stdlib_module_names | {"lstmc", "matplotlib", "ml_dtypes", "numpy", "pandas", "scipy", "torch"}
@@ -43,10 +52,18 @@ _MISSING: Any = object()
 
 
 class Reachable:
-    """The state that can be read from `roots`, as it is now. The search stops at values that are `opaque`."""
+    """The state that can be read from `roots`, as it is now. The search stops at values that are `opaque`.
 
-    def __init__(self, roots: Sequence[Any], opaque: Callable[[Any], bool] = lambda value: False) -> None:
-        self._roots, self._opaque = roots, opaque
+    In another installed package, it goes on from one function to the next only through code that `recording` saw run.
+    """
+
+    def __init__(
+        self,
+        roots: Sequence[Any],
+        opaque: Callable[[Any], bool] = lambda value: False,
+        recording: Recording | None = None,
+    ) -> None:
+        self._roots, self._opaque, self._recording = roots, opaque, recording or Recording()
         self._guards: dict[Hashable, Guard] = {}  # by the id of the holder, and the part of it
         self._seen: dict[Hashable, Any] = {}  # it keeps the values alive, so that no id is used again
         self._pending = list(roots)
@@ -75,20 +92,25 @@ class Reachable:
 
     def may_vary(self) -> bool:
         """Whether a function that has run since may give something else next time, though no guard fails."""
-        # A container that has only grown is a log or a cache.
-        updated = (not guard.holds() for key, guard in self._guards.items() if not _is_size(key))
+        updated = (not guard.holds() for guard in self._guards.values())
         return self._is_erratic or any(updated) or any(generator_state(x) != old for x, old in self._global_generators)
 
+    def goes_beyond(self, other: Reachable) -> bool:
+        """Whether this search found state or sources of change that the other did not."""
+        has_more_sources = self._is_erratic > other._is_erratic or len(self._generators) > len(other._generators)
+        return has_more_sources or len(self._guards) > len(other._guards)
+
     def guards(self) -> Guards:
-        """Guards for the state as it is now, after the trace.
+        """Guards for the state as it is now, after a trace that began with this search.
 
         The counts and logs that the trace itself changed are left out, or each trace would undo the one before.
         """
-        now = Reachable(self._roots, self._opaque)._guards
+        now = Reachable(self._roots, self._opaque, self._recording)._guards
         changed = {key for key, guard in self._guards.items() if not guard.holds()}
         tallies = {key for key in changed & now.keys() if now[key].by_value or _is_tally(now[key].expected)}
         # A guard that fails at once reads something that is made anew each time.
-        return Guards(guard for key, guard in now.items() if key not in tallies and guard.holds())
+        kept = [guard for key, guard in now.items() if key not in tallies and guard.holds()]
+        return Guards([*kept, *self._recording.files.values()])
 
     def _is_new(self, key: Hashable, value: Any) -> bool:
         is_new = key not in self._seen
@@ -165,6 +187,10 @@ class Reachable:
             self._reads_environment = True
         elif isinstance(value, ContextVar):
             self._pending.append(self._read(value, "value", value.get, _MISSING))
+        elif isinstance(value, io.FileIO | io.BufferedReader | io.TextIOWrapper):
+            with contextlib.suppress(OSError, ValueError):  # it is closed, or has no file
+                if not value.writable():
+                    self._guards[id(value), "content"] = file_guard(value.fileno())
         elif isinstance(value, weakref.ref):
             self._pending.append(value())
         elif isinstance(value, MethodType) and isinstance(value.__func__, FunctionType):
@@ -205,25 +231,29 @@ class Reachable:
         if not code.co_argcount or "__class__" in cells:  # `*args` and `super()` take the instance without its name
             self._pending.append(instance)
         by_text = found.names if Path("global", "globals") in found.paths else ()
+        look_up = self._variable if self._recording.may_have_run(code) else self._global
         for path in (*found.paths, *(Path("global", name) for name in by_text)):
             if path.scope != "local":
-                self._follow(self._global(function.__globals__, path), path.steps)
+                self._follow(look_up(function.__globals__, path), path.steps)
             elif cell := cells.get(path.name):  # type: ignore[assignment]
                 self._follow(self._read(cell, "contents", getattr, cell, "cell_contents"), path.steps)
             elif code.co_argcount and path.name == code.co_varnames[0]:
                 self._follow(instance, path.steps)
 
     def _global(self, namespace: dict[str, Any], path: Path) -> Any:
-        if path.scope == "import" and not self._is_dependency(namespace):
+        """A dependency's code may lead to thousands of functions, most of which never run, so only its data counts."""
+        value = namespace.get(path.name)
+        is_code = path.scope == "import" or callable(value) or isinstance(value, ModuleType)
+        return _MISSING if is_code and self._is_dependency(namespace) else self._variable(namespace, path)
+
+    def _variable(self, namespace: dict[str, Any], path: Path) -> Any:
+        if path.scope == "import":
             with contextlib.suppress(ImportError):
                 name = importlib.util.resolve_name(path.name, namespace.get("__package__"))
                 self._pending.append(sys.modules.get(name.partition(".")[0]))
                 return sys.modules.get(name, _MISSING)
-        elif path.scope != "import" and path.name in namespace:
-            # The search does not go on through a dependency's code, which may lead to thousands of functions.
-            is_code = callable(namespace[path.name]) or isinstance(namespace[path.name], ModuleType)
-            if not is_code or not self._is_dependency(namespace):
-                return self._read(namespace, ("item", path.name), namespace.get, path.name, _MISSING)
+        elif path.name in namespace:
+            return self._read(namespace, ("item", path.name), namespace.get, path.name, _MISSING)
         return _MISSING
 
     def _is_dependency(self, namespace: dict[str, Any]) -> bool:
@@ -239,19 +269,21 @@ class Reachable:
     def _guard_layout(self, value: Any) -> None:
         self._guards[id(value), "layout"] = equal_to_now(attrgetter("shape", "dtype"), value)
 
+    def _guard_content(self, holder: Any, array: NDArray[Any]) -> None:
+        self._guards |= {(id(holder), ("content", n)): guard for n, guard in enumerate(content_guards(array))}
+
     def _array(self, value: Any) -> None:
         if isinstance(value, np.ndarray):
             self._guard_layout(value)
-            self._guards[id(value), "content"] = content_guard(value)
+            self._guard_content(value, np.asarray(value))
             self._pending += value.flat if value.dtype == object else ()
-            self._pending += filter(_is_tensor, [owner_of(value).base])
             self._pending += _own_attributes(value).values()  # such as the mask of a masked array
             return
         self._guards[id(value), "address"] = equal_to_now(value.data_ptr)
         with contextlib.suppress(RuntimeError):  # a tensor from inference mode counts no versions
             self._guards[id(value), "version"] = equal_to_now(getattr, value, "_version")
         with contextlib.suppress(RuntimeError, TypeError):  # NumPy lacks its type or its device
-            self._guards[id(value), "content"] = content_guard(value.detach().numpy(), may_freeze=False)
+            self._guard_content(value, value.detach().numpy())
 
     def _items(self, value: Any) -> None:
         if isinstance(value, tuple | frozenset):
@@ -332,10 +364,6 @@ def _own_attributes(value: Any) -> Mapping[str, Any]:
     except AttributeError:
         return {}
     return attributes
-
-
-def _is_size(key: Any) -> bool:
-    return bool(key[1] == "size")
 
 
 def _is_tally(value: Any) -> bool:

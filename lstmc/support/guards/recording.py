@@ -1,0 +1,91 @@
+"""What a trace did that no search of its code can foresee: which functions ran, and which files they read."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Iterator
+from contextvars import ContextVar
+from pathlib import PurePath
+from types import CodeType, FrameType
+from typing import Any
+
+from lstmc.support.guards.checks import Guard, file_guard
+
+_READS_OF_FILES = {"open", "os.listdir", "os.scandir", "sqlite3.connect"}  # audit events that start with a path
+_TESTS_OF_FILES = {"exists", "isfile", "isdir", "is_file", "is_dir"}
+_WRITE_FLAGS = os.O_WRONLY | os.O_TRUNC | os.O_APPEND
+
+
+class Recording:
+    def __init__(self) -> None:
+        self._codes: set[CodeType] = set()
+        self._is_partial = False  # whether a debugger or a profiler kept calls from being seen
+        self.files: dict[Any, Guard] = {}
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Records what this thread does meanwhile, through whichever of Python's two hooks for calls is free."""
+        _listen_for_files()
+        get, install = (sys.gettrace, sys.settrace) if sys.gettrace() is None else (sys.getprofile, sys.setprofile)
+        hook, token = self._note_call, _current.set(self)
+        if get() is None:
+            install(hook)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+            if get() is hook:
+                install(None)
+            else:
+                self._is_partial = True
+
+    def may_have_run(self, code: CodeType) -> bool:
+        return self._is_partial or code in self._codes
+
+    def _note_call(self, frame: FrameType, event: str, _: object) -> None:
+        """A library may open a file from C, with no audit event, so a file's name as an argument counts as a read."""
+        if event != "call" or str(frame.f_globals.get("__name__")).startswith("lstmc."):
+            return
+        self._codes.add(code := frame.f_code)
+        if frame.f_back and frame.f_back.f_globals is not frame.f_globals:
+            for value in map(frame.f_locals.get, code.co_varnames[: code.co_argcount]):
+                if _names_file(value, may_be_absent=code.co_name in _TESTS_OF_FILES):
+                    self.note_read(value, frame)
+
+    def note_read(self, path: Any, frame: FrameType | None) -> None:
+        """What is read to import a module, or to quote source in a warning, is left out."""
+        while frame and frame.f_globals.get("__name__") not in ("importlib._bootstrap", "linecache"):
+            frame = frame.f_back
+        if frame is None:
+            self.files[os.fspath(path)] = file_guard(os.fspath(path))
+
+
+_current: ContextVar[Recording | None] = ContextVar("recording", default=None)
+
+
+def _names_file(value: Any, *, may_be_absent: bool) -> bool:
+    """The names of source files are passed about to say where something happened."""
+    with contextlib.suppress(AttributeError):  # a path that is not yet initialised
+        is_name = issubclass(type(value), str | PurePath) and not str(value).endswith(".py")
+        return is_name and (may_be_absent or os.path.isfile(value))
+    return False
+
+
+@functools.cache
+def _listen_for_files() -> None:
+    """An audit hook can never be removed, so there is one, which does next to nothing outside a recording."""
+
+    def hook(event: str, args: tuple[Any, ...]) -> None:
+        if event in _READS_OF_FILES and (recording := _current.get()):
+            path = "." if args[0] is None else args[0]
+            if not isinstance(path, str | bytes | os.PathLike):
+                return
+            if event == "open" and args[2] & _WRITE_FLAGS:
+                recording.files.pop(os.fspath(path), None)
+            else:
+                recording.note_read(path, sys._getframe())
+
+    sys.addaudithook(hook)
