@@ -176,5 +176,5 @@ def test_an_index_out_of_range_fails_the_call(tmp_path):
 
 def test_each_operator_is_compared_here_or_with_its_own_kind():
     elsewhere = {kind for kind in OPERATORS if any(word in kind for word in ("LSTM", "RNN", "SVDF", "VAR", "CALL"))}
-    elsewhere |= {"IF", "WHILE", "QUANTIZE", "STABLEHLO_COMPOSITE"}
+    elsewhere |= {"IF", "WHILE", "QUANTIZE", "STABLEHLO_COMPOSITE", *(x for x in OPERATORS if "TensorList" in x)}
     assert {*(x.id for x in CASES), *(kind for kind, _ in PRODUCTS), *elsewhere} == OPERATORS.keys()
