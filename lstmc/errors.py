@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 
 class Error(Exception):
@@ -38,6 +39,15 @@ class NotStatic(Error):
     ) -> None:
         super().__init__(message)
         self.constants, self.shapes, self.max_steps = constants, shapes or {}, max_steps
+
+
+@contextlib.contextmanager
+def within(place: str) -> Iterator[None]:
+    """Start the message of an error with where it arose."""
+    try:
+        yield
+    except Error as error:
+        raise Error(str(error) if str(error).startswith(place) else f"{place}: {error}") from None
 
 
 def suggestion(name: object, known: Iterable[str]) -> str:

@@ -10,10 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lstmc.errors import Error
-from lstmc.frontend.keras.activations import BY_NAME
-from lstmc.frontend.keras.recurrent import cell_weights
-from lstmc.frontend.keras.settings import Settings, integer, numbers, parse_json, within
+from lstmc.errors import Error, within
+from lstmc.frontend.keras.settings import Settings, integer, numbers, parse_json
 from lstmc.frontend.library import activations, cells, convolution, normalization
 from lstmc.frontend.library.cells import CellWeights
 from lstmc.ir import Builder, Module, TensorType, Value
@@ -100,11 +98,8 @@ def _guitar_ml(b: Builder, file: Settings) -> Value:
     config, tensors = file.section("model_data"), file.section("state_dict")
     config.only(model="SimpleRNN")
     config.skip(*_NOTES)
-    kind, units, outputs = (
-        config.choice("unit_type", cells.GATES),
-        config.count("hidden_size"),
-        config.count("output_size"),
-    )
+    kind = config.choice("unit_type", cells.GATES)
+    units, outputs = config.count("hidden_size"), config.count("output_size")
 
     def weight(key: str, *shape: Dim) -> Value:
         return _weight(b, tensors.any(key), repr(key), *shape)
@@ -112,10 +107,8 @@ def _guitar_ml(b: Builder, file: Settings) -> Value:
     y = x = _input(b, config.count("input_size"))
     rows = cells.GATES[kind] * units
     for index in range(_layer_count(config.count("num_layers", 1))):
-        from_x, from_h = (
-            weight(f"rec.weight_ih_l{index}", rows, y.shape[2]),
-            weight(f"rec.weight_hh_l{index}", rows, units),
-        )
+        from_x = weight(f"rec.weight_ih_l{index}", rows, y.shape[2])
+        from_h = weight(f"rec.weight_hh_l{index}", rows, units)
         biases = [weight(f"rec.bias_{side}_l{index}", rows) for side in ("ih", "hh")]
         with b.at(f"layer {index}"):
             y = _recurrent(b, kind, CellWeights(from_x, from_h, *biases), y)
@@ -177,7 +170,7 @@ def _rtneural_layer(b: Builder, layer: Settings, x: Value) -> Value:
         layer.choice("activation", ("", "tanh"), "")
         width = cells.GATES[kind.upper()] * units
         kernel, recurrent, bias = weights((inputs, width), (units, width), (2, width) if kind == "gru" else (width,))
-        return _recurrent(b, kind.upper(), cell_weights(b, kind.upper(), kernel, recurrent, bias), x)
+        return _recurrent(b, kind.upper(), cells.keras_weights(b, kind.upper(), kernel, recurrent, bias), x)
     if kind.endswith("dense"):
         kernel, *biases = weights((inputs, units), *[(units,)] * (len(stored) > 1))
         y = normalization.rescaled(b, b.matmul(x, kernel), None, *biases)
@@ -202,7 +195,7 @@ def _rtneural_layer(b: Builder, layer: Settings, x: Value) -> Value:
     else:
         y, _ = x, weights()
     name = layer.choice("activation", ("", "linear", "tanh", "relu", "sigmoid", "softmax", "elu"), "")
-    return BY_NAME[name or "linear"](b, y)
+    return activations.BY_NAME[name or "linear"](b, y)
 
 
 _READERS = {"architecture": _neural_amp_modeler, "model_data": _guitar_ml, "in_shape": _rtneural}

@@ -10,38 +10,11 @@ from lstmc.frontend.keras.calls import LayerCall, Tensor, builds, call, check_bu
 from lstmc.frontend.keras.description import described, function_name, supplying
 from lstmc.frontend.keras.functions import tensors_returned, traced
 from lstmc.frontend.keras.settings import Settings, shown
-from lstmc.frontend.library import activations, logarithms, reductions
+from lstmc.frontend.library import activations, reductions
+from lstmc.frontend.library.activations import BY_NAME
 from lstmc.frontend.library.cells import Activation
-from lstmc.ir import Builder, Value
+from lstmc.ir import Value
 
-SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
-_hard_sigmoid = partial(activations.hard_sigmoid, alpha=1 / 6, beta=0.5)
-
-BY_NAME: dict[str, Activation] = {
-    "linear": lambda b, x: x,
-    "tanh": Builder.tanh,
-    "sigmoid": Builder.sigmoid,
-    "relu": Builder.relu,
-    "exponential": Builder.exp,
-    "relu6": lambda b, x: b.clip(x, 0, 6),
-    "hard_tanh": lambda b, x: b.clip(x, -1, 1),
-    "hard_sigmoid": _hard_sigmoid,
-    "hard_silu": lambda b, x: b.mul(x, _hard_sigmoid(b, x)),
-    "hard_swish": lambda b, x: b.mul(x, _hard_sigmoid(b, x)),
-    "leaky_relu": partial(activations.leaky_relu, alpha=0.2),
-    "elu": partial(activations.elu, alpha=1),
-    "celu": partial(activations.elu, alpha=1),
-    "selu": lambda b, x: b.mul(activations.elu(b, x, SELU_ALPHA), SELU_SCALE),
-    "gelu": activations.gelu,
-    "silu": activations.silu,
-    "swish": activations.silu,
-    "mish": activations.mish,
-    "softsign": activations.softsign,
-    "softplus": logarithms.softplus,
-    "log_sigmoid": logarithms.log_sigmoid,
-    "softmax": reductions.softmax,
-    "log_softmax": reductions.log_softmax,
-}
 # Before these versions, such a name is a user's function, and users define these in several ways.
 _BUILT_IN_FROM = {"gelu": (2, 4), "hard_silu": (3, 0), "hard_swish": (3, 0), "hard_tanh": (3, 0), "celu": (3, 0)}
 

@@ -11,7 +11,6 @@ from lstmc.frontend.keras.calls import LayerCall, builds
 from lstmc.frontend.library import convolution, pooling, reductions
 from lstmc.frontend.library.convolution import Sliding
 from lstmc.ir import Value, ops
-from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, Shape
 
 _SETTINGS = "strides dilation_rate activation use_bias"
@@ -44,11 +43,7 @@ def _sliding(
     axes = list(map(Sliding, sizes, c.config.integers("strides", sizes, length=len(lengths)), dilations))
     if padding == "causal":
         return [replace(axis, before=axis.span - 1) for axis in axes]
-    if padding == "valid":
-        return axes
-    # Enough for ceil(length / stride) windows.
-    reaches = [(dims.ceil_divide(n, a.stride) - 1) * a.stride + a.span - n for a, n in zip(axes, lengths, strict=True)]
-    return [axis.centred(c.b.sizes.simplify(dims.maximum(n, 0))) for axis, n in zip(axes, reaches, strict=True)]
+    return axes if padding == "valid" else convolution.same_padded(c.b, c.b.full((1, 1, *lengths), 0, c.dtype), axes)
 
 
 def kernel_axes(c: LayerCall, lengths: Shape) -> list[Sliding]:

@@ -9,10 +9,9 @@ from lstmc.frontend.keras.activations import activation
 from lstmc.frontend.keras.calls import LayerCall, Tensor, builds
 from lstmc.frontend.keras.convolutions import channels_last
 from lstmc.frontend.keras.settings import Settings, numbers
-from lstmc.frontend.library import movement, normalization
+from lstmc.frontend.library import movement, normalization, reductions
 from lstmc.ir import Value
 from lstmc.ir.shapes import dims
-from lstmc.ir.shapes.dims import splice
 from lstmc.ir.types import is_float
 
 _EPSILON = 1e-7  # keras.config.epsilon()
@@ -59,12 +58,8 @@ def _embedding(c: LayerCall) -> Tensor:
 @builds("Masking", settings="mask_value")
 def _masking(c: LayerCall) -> Tensor:
     b, x = c.b, c.floats(c.input())
-    mask = any_true(c, b.ne(x, c.config.number("mask_value", 0)), [x.rank - 1])
+    mask = reductions.any_true(b, b.ne(x, c.config.number("mask_value", 0)), [x.rank - 1])
     return Tensor(b.select(b.expand_dims(mask, -1), x, 0), mask)
-
-
-def any_true(c: LayerCall, flags: Value, axes: Sequence[int], *, keepdims: bool = False) -> Value:
-    return c.b.ne(c.b.reduce_max(c.b.cast(flags, "int32"), axes, keepdims=keepdims), 0)
 
 
 def _along(c: LayerCall, x: Value, axes: Sequence[int], name: str) -> Value | None:
@@ -158,9 +153,7 @@ def _repeat_vector(c: LayerCall) -> Value:
 
 @builds("UpSampling1D")
 def _up_sampling(c: LayerCall) -> Value:
-    b, x, size = c.b, c.input(3).value, c.config.count("size")
-    repeated = b.broadcast(b.expand_dims(x, 2), (*x.shape[:2], size, x.shape[2]))
-    return b.reshape(repeated, splice(x.shape, 1, x.shape[1] * size))
+    return movement.repeat(c.b, c.input(3).value, 1, c.config.count("size"))
 
 
 @builds("ZeroPadding1D")

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lstmc.errors import Error, suggestion
-from lstmc.frontend.keras import attention, operations, recurrent  # noqa: F401
+from lstmc.errors import Error, suggestion, within
 from lstmc.frontend.keras.calls import (
     LayerCall,
     ModelContext,
@@ -24,13 +22,14 @@ from lstmc.frontend.keras.calls import (
 )
 from lstmc.frontend.keras.description import MODELS, Functions, Layer, described, function_name
 from lstmc.frontend.keras.files import read_keras
-from lstmc.frontend.keras.settings import Settings, integer, shown, within
+from lstmc.frontend.keras.settings import Settings, integer, shown
 from lstmc.frontend.keras.weights import attach_weights
 from lstmc.ir import Builder, Module, TensorType, Value
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import is_float
 from lstmc.support.files import read_bytes
+from lstmc.support.names import distinct, numbered
 
 _INPUT_TYPES = ("float32", "float64", "float16", "bfloat16", "bool", "int8", "int16", "int32", "int64", "uint8")
 # These versions take a dict's tensors in the order of its keys, and the others match them to the inputs by name.
@@ -54,12 +53,12 @@ def import_keras(path: Path, shapes: Mapping[str, Any], functions: Functions) ->
         attach_weights(model, file)
 
         context = ModelContext(b := Builder(), file, functions)
-        lengths = (f"T{count}" if count > 1 else "T" for count in itertools.count(1))
+        lengths = numbered("T")
         inputs = [
             Tensor(b.input(name, _input_type(b, config, shapes.get(name), lengths))) for name, config in _inputs(model)
         ]
         outputs = _run(context, model, inputs)
-        names = _distinct([*_output_names(model, len(outputs)), *context.next_states])
+        names = distinct([*_output_names(model, len(outputs)), *context.next_states])
         return b.module(dict(zip(names, [*(y.value for y in outputs), *context.next_states.values()], strict=True)))
 
 
@@ -119,18 +118,6 @@ def _output_names(model: Layer, count: int) -> list[str]:
     if model.kind == "Sequential":
         return [model.inner[-1].name] * count
     return [name for name, _ in _ends(model, "output_layers")]
-
-
-def _distinct(names: Sequence[str]) -> list[str]:
-    """The outputs of one layer share its name, so the later ones get a number."""
-    taken, found = set(names), dict[str, None]()
-    numbers = {name: itertools.count(1) for name in taken}
-    for name in names:
-        if name in found:
-            name = next(new for number in numbers[name] if (new := f"{name}_{number}") not in taken)
-        taken.add(name)
-        found[name] = None
-    return list(found)
 
 
 def _is_reference(item: Any) -> bool:

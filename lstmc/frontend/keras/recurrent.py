@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from lstmc.errors import Error
+from lstmc.errors import Error, within
 from lstmc.frontend.keras.activations import activation
 from lstmc.frontend.keras.calls import LayerCall, Tensor, builds, call, tensors_in
 from lstmc.frontend.keras.convolutions import channels_last, kernel, kernel_axes
 from lstmc.frontend.keras.description import CELLS, CONVOLUTIONAL, CUDNN, RECURRENT
-from lstmc.frontend.keras.layers import any_true
 from lstmc.frontend.keras.noise import rate_of
-from lstmc.frontend.keras.settings import within
-from lstmc.frontend.library import cells, convolution
+from lstmc.frontend.library import cells, convolution, reductions
 from lstmc.frontend.library.cells import Activation, Cell, CellWeights
 from lstmc.frontend.library.convolution import Sliding
 from lstmc.ir import Builder, TensorType, Value
@@ -23,13 +21,6 @@ from lstmc.ir.shapes.dims import Dim, Shape
 _MASKS_END = (3, 16)
 _CELL_SETTINGS = "activation use_bias recurrent_initializer"
 _CELL_WEIGHTS = "kernel recurrent_kernel bias"
-
-
-def cell_weights(b: Builder, kind: str, kernel: Value, recurrent_kernel: Value, bias: Value | None) -> CellWeights:
-    """Convert weights from Keras's layout, in which a GRU's bias may have a row for each product."""
-    biases = [] if bias is None else [bias] if bias.rank == 1 else [b.index(bias, 0, 0), b.index(bias, 0, 1)]
-    arrays = (b.transpose(kernel), b.transpose(recurrent_kernel), *biases)
-    return CellWeights(*(cells.reordered_gates(b, x, cells.KERAS_GATE_ORDER[kind]) for x in arrays))
 
 
 def _cell(c: LayerCall, step: Shape) -> tuple[Cell, list[Shape]]:
@@ -51,7 +42,7 @@ def _cell(c: LayerCall, step: Shape) -> tuple[Cell, list[Shape]]:
         bias: Value | None = b.reshape(c.weight("bias", 2 * width), (2, width))
     else:
         bias = c.optional_weight("bias", "use_bias", *[2] * reset_after, width)
-    weights = cell_weights(b, kind, kernels[0], kernels[1], bias)
+    weights = cells.keras_weights(b, kind, kernels[0], kernels[1], bias)
     if kind == "RNN":
         return cells.rnn_cell(b, weights, activation=candidate), [(units,)]
     gate = activation(c, "recurrent_activation", "sigmoid")
@@ -259,5 +250,5 @@ def _time_distributed(c: LayerCall) -> Tensor:
         raise Error("a layer of several outputs within it is not supported")
     mask = unfolded(y.mask) if folds and y.mask and c.version < (3, 0) else x.mask
     if c.version < (3, 0) and mask and mask is x.mask and mask.rank > 2:
-        mask = any_true(c, mask, range(2, mask.rank))
+        mask = reductions.any_true(b, mask, range(2, mask.rank))
     return Tensor(unfolded(y.value) if folds else y.value, mask if c.version < _MASKS_END else None)

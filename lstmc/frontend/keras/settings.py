@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import reprlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any, TypeVar
 
 import numpy as np
@@ -128,15 +128,6 @@ def numbers(value: object, what: str, dtype: Any = FLOAT32) -> Array:
         if set(map(type, items.flat)) <= {int, float} and np.isfinite(array := items.astype(dtype)).all():
             return array
     raise Error(f"{what} must hold finite numbers, in rows of equal length, but is {shown(value)}")
-
-
-@contextlib.contextmanager
-def within(place: str) -> Iterator[None]:
-    """Start the message of an error with where it arose."""
-    try:
-        yield
-    except Error as error:
-        raise Error(str(error) if str(error).startswith(place) else f"{place}: {error}") from None
 
 
 def shown(value: object) -> str:

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 from lstmc.frontend.library.arithmetic import widened
-from lstmc.frontend.library.logarithms import softplus
+from lstmc.frontend.library.cells import Activation
+from lstmc.frontend.library.logarithms import log_sigmoid, softplus
+from lstmc.frontend.library.reductions import log_softmax, softmax
 from lstmc.ir.building.builder import Builder
 from lstmc.ir.emitting.arithmetic import Operand
 from lstmc.ir.graph import Value
+
+SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
 def affine(b: Builder, x: Value, alpha: float, beta: float) -> Value:
@@ -60,3 +65,35 @@ def gelu(b: Builder, x: Value, approximate: str = "none") -> Value:
     cubic = b.mul(near, affine(b, b.mul(near, near), 0.044715, 1))
     # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative u.
     return b.mul(x, b.sigmoid(b.mul(cubic, math.sqrt(8 / math.pi))))
+
+
+def hard_swish(b: Builder, x: Value) -> Value:
+    return b.mul(x, hard_sigmoid(b, x, 1 / 6, 0.5))
+
+
+# Those that take no settings, by their names in Keras 3. Other formats that come from TensorFlow use them too.
+BY_NAME: dict[str, Activation] = {
+    "linear": lambda b, x: x,
+    "tanh": Builder.tanh,
+    "sigmoid": Builder.sigmoid,
+    "relu": Builder.relu,
+    "exponential": Builder.exp,
+    "relu6": lambda b, x: b.clip(x, 0, 6),
+    "hard_tanh": lambda b, x: b.clip(x, -1, 1),
+    "hard_sigmoid": partial(hard_sigmoid, alpha=1 / 6, beta=0.5),
+    "hard_silu": hard_swish,
+    "hard_swish": hard_swish,
+    "leaky_relu": partial(leaky_relu, alpha=0.2),
+    "elu": partial(elu, alpha=1),
+    "celu": partial(elu, alpha=1),
+    "selu": lambda b, x: b.mul(elu(b, x, SELU_ALPHA), SELU_SCALE),
+    "gelu": gelu,
+    "silu": silu,
+    "swish": silu,
+    "mish": mish,
+    "softsign": softsign,
+    "softplus": softplus,
+    "log_sigmoid": log_sigmoid,
+    "softmax": softmax,
+    "log_softmax": log_softmax,
+}

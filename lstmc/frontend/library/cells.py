@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from lstmc.errors import IRError
+from lstmc.frontend.library.indexing import checked_lengths
 from lstmc.ir.building.builder import Builder
 from lstmc.ir.graph import Value
-from lstmc.ir.types import INT64, computation_dtype, is_integer
+from lstmc.ir.types import computation_dtype, is_integer
 
 Activation: TypeAlias = Callable[[Builder, Value], Value]
 
@@ -115,6 +116,13 @@ def reordered_gates(b: Builder, x: Value, order: Sequence[int]) -> Value:
     return x if list(order) == sorted(order) else b.concat([gates[index] for index in order])
 
 
+def keras_weights(b: Builder, kind: str, kernel: Value, recurrent: Value, bias: Value | None = None) -> CellWeights:
+    """Convert weights from Keras's layout, in which a GRU's bias may have a row for each product."""
+    biases = [] if bias is None else [bias] if bias.rank == 1 else [b.index(bias, 0, 0), b.index(bias, 0, 1)]
+    arrays = (b.transpose(kernel), b.transpose(recurrent), *biases)
+    return CellWeights(*(reordered_gates(b, x, KERAS_GATE_ORDER[kind]) for x in arrays))
+
+
 def run_directions(
     b: Builder,
     cells: Sequence[Cell],
@@ -157,9 +165,7 @@ def step_mask(b: Builder, lengths: Value, x: Value, what: str = "lengths") -> Va
     steps, batch = b.shape(x)[:2]
     if not is_integer(lengths.dtype) or not b.sizes.match_shapes(b.shape(lengths), (batch,)):
         raise IRError(f"{what} must be integers of shape [{batch}], one for each sequence, not {lengths.type}")
-    wide = b.cast(lengths, INT64)
-    in_range = b.and_(b.ge(wide, 0), b.le(wide, b.dim(steps)))
-    wide = b.check(in_range, wide, "length", f"{what} holds a length below 0 or above the number of steps")
+    wide = checked_lengths(b, lengths, steps, what)
     return b.lt(b.expand_dims(b.iota(steps), 1, 2), b.expand_dims(wide, 1))
 
 

@@ -6,7 +6,8 @@ from lstmc.errors import IRError
 from lstmc.ir.building.builder import Builder, normal_axis
 from lstmc.ir.graph import Value
 from lstmc.ir.shapes import dims
-from lstmc.ir.shapes.dims import splice
+from lstmc.ir.shapes.dims import Dim, splice
+from lstmc.ir.types import INT64
 
 
 def positions(b: Builder, x: Value, axis: int) -> Value:
@@ -33,14 +34,18 @@ def take_along_axis(b: Builder, x: Value, indices: Value, axis: int) -> Value:
     return b.gather(b.reshape(x, (x.type.size,)), flat_indices(b, x, indices, axis))
 
 
+def checked_lengths(b: Builder, lengths: Value, steps: Dim, what: str) -> Value:
+    """Return the lengths of sequences as int64. One outside `[0, steps]` fails the run."""
+    wide, message = b.cast(lengths, INT64), f"{what} holds a length below 0 or above the number of steps"
+    return b.check(b.and_(b.ge(wide, 0), b.le(wide, b.dim(steps))), wide, "length", message)
+
+
 def reversed_prefixes(b: Builder, x: Value, lengths: Value, batch_axis: int, time_axis: int, what: str) -> Value:
-    """Reverse as many steps of each sequence as its int64 length counts. The two axes are 0 and 1, in either order."""
+    """Reverse as many steps of each sequence as its length counts. The two axes are 0 and 1, in either order."""
     if x.rank < 2 or batch_axis == time_axis or not b.sizes.match_shapes(lengths.shape, (x.shape[batch_axis],)):
         raise IRError(f"{what}, {lengths.type}, does not fit the input, {x.type}, and its batch and time axes")
     steps = x.shape[time_axis]
-    in_range = b.and_(b.ge(lengths, 0), b.le(lengths, b.dim(steps)))
-    message = f"{b.origin}: {what} holds a length below 0 or above the number of steps"
-    ends = b.expand_dims(b.check(in_range, lengths, "length", message), time_axis)
+    ends = b.expand_dims(checked_lengths(b, lengths, steps, f"{b.origin}: {what}"), time_axis)
     times = b.expand_dims(b.iota(steps), batch_axis)
     sources = b.select(b.lt(times, ends), b.sub(b.sub(ends, 1), times), times)
     rows = b.reshape(x, (x.shape[0] * x.shape[1], *x.shape[2:]))

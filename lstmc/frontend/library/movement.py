@@ -42,6 +42,12 @@ def tile(b: Builder, x: Value, counts: Sequence[Dim]) -> Value:
     return x
 
 
+def repeat(b: Builder, x: Value, axis: int, count: Dim) -> Value:
+    """Each element `count` times in a row, along an axis that counts from the front."""
+    copies = b.broadcast(b.expand_dims(x, axis + 1), splice(x.shape, axis, x.shape[axis], count))
+    return b.reshape(copies, splice(x.shape, axis, x.shape[axis] * count))
+
+
 def pad(b: Builder, x: Value, axis: int, before: Dim, after: Dim, mode: str, fill: Operand = 0) -> Value:
     """NumPy's pad along one axis, in one of `PAD_MODES`."""
     if mode == "constant" or before == after == 0:

@@ -92,7 +92,7 @@ def recurrent_operator(
     initial = [initial_h, initial_c] if kind == "LSTM" else [initial_h]
     steppers, states = [], []
     for index, functions in enumerate(_activations(kind, attributes, directions)):
-        weights = _weights(b, kind, index, w, r, bias, peepholes)
+        weights = direction_weights(b, kind, index, w, r, bias, peepholes)
         steppers.append(_cell(b, kind, weights, functions, attributes, products(weights, index) if products else ()))
         states.append([b.index(s, batch_first, index) if s else b.full((batch, units), 0, x.dtype) for s in initial])
     ys, *last = cells.run_directions(b, steppers, x, states, mask, reverses)
@@ -138,9 +138,11 @@ def _zero_if_empty(b: Builder, state: Value, steps: Dim, lengths: Value | None, 
     return b.select(keep, state, 0)
 
 
-def _weights(
-    b: Builder, kind: str, direction: int, w: Value, r: Value, bias: Value | None, peepholes: Value | None
+def direction_weights(
+    b: Builder, kind: str, direction: int, w: Value, r: Value, bias: Value | None, peepholes: Value | None = None
 ) -> CellWeights:
+    """Take one direction's weights out of ONNX's layout."""
+
     def reordered(x: Value, order: Sequence[int] = GATE_ORDER[kind]) -> Value:
         return cells.reordered_gates(b, x, order)
 

@@ -19,6 +19,10 @@ def mean(b: Builder, x: Value, axes: Axes = None, *, keepdims: bool = False) -> 
     return b.div(b.reduce_sum(x, listed, keepdims=keepdims), _count(b, x, listed))
 
 
+def any_true(b: Builder, flags: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
+    return b.gt(b.reduce_max(b.cast(flags, "int32"), axes, keepdims=keepdims), 0)
+
+
 def _count(b: Builder, x: Value, axes: Sequence[int]) -> Value:
     return b.cast(b.dim(dims.product(x.shape[normal_axis(axis, x.rank)] for axis in axes)), x.dtype)
 

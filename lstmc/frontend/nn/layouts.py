@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from lstmc.errors import Error, suggestion
-from lstmc.frontend.library.cells import GATES, KERAS_GATE_ORDER, reordered_gates
-from lstmc.frontend.library.onnx_recurrent import GATE_ORDER
+from lstmc.frontend.library.cells import GATES, KERAS_GATE_ORDER, CellWeights, keras_weights, reordered_gates
+from lstmc.frontend.library.onnx_recurrent import GATE_ORDER, direction_weights
 from lstmc.frontend.nn.architecture import LayerSpec, parameter_shapes, suffixes, weight
 from lstmc.frontend.tracing.staging import value_of
 from lstmc.ir import Builder, Value
@@ -56,21 +56,19 @@ def _write_cudnn(b: Builder, layer: LayerSpec, params: Params) -> Value:
 
 
 def _read_combined(b: Builder, layer: LayerSpec, w: Any) -> Params:
-    order, shapes, runs = _COMBINED_ORDER[layer.kind], parameter_shapes(layer), _runs(layer)
+    order, rows, widths = _COMBINED_ORDER[layer.kind], _rows(layer), _input_sizes(layer)
     matrices, biases = _items(w, 2, "the combined layout is a pair (weights, biases)")
-    matrices = _items(matrices, len(runs), "the combined weights are one matrix for each layer and direction")
+    matrices = _items(matrices, len(widths), "the combined weights are one matrix for each layer and direction")
     biases = [] if biases is None else biases
-    biases = _items(biases, len(runs) * layer.bias, f"with bias={layer.bias}, the combined biases are a list")
-    params = {}
-    for index, suffix in enumerate(runs):
-        (rows, inputs), units = shapes[f"weight_ih{suffix}"], layer.hidden_size
-        matrix = weight(matrices[index], (inputs + units, rows), f"weight {index} of the combined layout")
-        parts = b.split(reordered_gates(b, b.transpose(matrix), order), 1, [inputs, units])
-        params[f"weight_ih{suffix}"], params[f"weight_hh{suffix}"] = parts
-        if layer.bias:
-            bias = reordered_gates(b, weight(biases[index], (rows,), f"bias {index} of the combined layout"), order)
-            params[f"bias_ih{suffix}"], params[f"bias_hh{suffix}"] = bias, b.zeros(bias.type)
-    return params
+    biases = _items(biases, len(widths) * layer.bias, f"with bias={layer.bias}, the combined biases are a list")
+
+    def run(index: int, inputs: int) -> CellWeights:
+        matrix = weight(matrices[index], (inputs + layer.hidden_size, rows), f"weight {index} of the combined layout")
+        from_x, from_h = b.split(reordered_gates(b, b.transpose(matrix), order), 1, [inputs, layer.hidden_size])
+        bias = weight(biases[index], (rows,), f"bias {index} of the combined layout") if biases else None
+        return CellWeights(from_x, from_h, bias and reordered_gates(b, bias, order))
+
+    return _named(b, layer, [run(index, inputs) for index, inputs in enumerate(widths)])
 
 
 def _write_combined(b: Builder, layer: LayerSpec, params: Params) -> tuple[list[Value], list[Value]]:
@@ -80,26 +78,14 @@ def _write_combined(b: Builder, layer: LayerSpec, params: Params) -> tuple[list[
 
 
 def _read_keras(b: Builder, layer: LayerSpec, w: Any) -> Params:
-    order, shapes, runs = KERAS_GATE_ORDER[layer.kind], parameter_shapes(layer), _runs(layer)
-    form = f"kernel, recurrent kernel{', bias' * layer.bias}"
-    arrays = enumerate(_items(w, len(runs) * (2 + layer.bias), f"the keras layout lists {form} by layer and direction"))
-
-    def following(shape: tuple[int, ...]) -> Value:
-        index, array = next(arrays)
-        return weight(array, shape, f"array {index} of the keras layout")
-
-    params = {}
-    for suffix in runs:
-        for name in (f"weight_ih{suffix}", f"weight_hh{suffix}"):
-            params[name] = b.transpose(following(shapes[name][::-1]))
-        rows = GATES[layer.kind] * layer.hidden_size
-        if layer.bias and layer.kind == "GRU":
-            both = following((2, rows))
-            params[f"bias_ih{suffix}"], params[f"bias_hh{suffix}"] = b.index(both, 0, 0), b.index(both, 0, 1)
-        elif layer.bias:
-            bias = following((rows,))
-            params[f"bias_ih{suffix}"], params[f"bias_hh{suffix}"] = bias, b.zeros(bias.type)
-    return {name: reordered_gates(b, value, order) for name, value in params.items()}
+    rows, count = _rows(layer), 2 + layer.bias
+    bias = (2, rows) if layer.kind == "GRU" else (rows,)
+    shapes = [x for inputs in _input_sizes(layer) for x in [(inputs, rows), (layer.hidden_size, rows), bias][:count]]
+    form = f"the keras layout lists kernel, recurrent kernel{', bias' * layer.bias} by layer and direction"
+    given = enumerate(_items(w, len(shapes), form))
+    arrays = [weight(array, shapes[index], f"array {index} of the keras layout") for index, array in given]
+    runs = [keras_weights(b, layer.kind, *arrays[first : first + count]) for first in range(0, len(arrays), count)]
+    return _named(b, layer, runs)
 
 
 def _write_keras(b: Builder, layer: LayerSpec, params: Params) -> list[Value]:
@@ -114,27 +100,20 @@ def _write_keras(b: Builder, layer: LayerSpec, params: Params) -> list[Value]:
 
 
 def _read_onnx(b: Builder, layer: LayerSpec, w: Any) -> Params:
-    shapes, rows = parameter_shapes(layer), GATES[layer.kind] * layer.hidden_size
-    triples = _items(w, layer.num_layers, "the onnx layout is a list of (W, R, B) by layer")
-    params = {}
-    for depth, (triple, directions) in enumerate(zip(triples, suffixes(layer), strict=True)):
+    rows, sides, runs = _rows(layer), 1 + layer.bidirectional, list[CellWeights]()
+    for depth, triple in enumerate(_items(w, layer.num_layers, "the onnx layout is a list of (W, R, B) by layer")):
         triple = [*triple, None] if isinstance(triple, tuple | list) and len(triple) == 2 else triple
-        *matrices, bias = _items(triple, 3, f"layer {depth} of the onnx layout is (W, R, B)")
-        stacked = {
-            name: weight(matrix, (len(directions), *shapes[name + directions[0]]), f"{letter} of layer {depth}")
-            for name, letter, matrix in zip(("weight_ih", "weight_hh"), "WR", matrices, strict=True)
-        }
+        from_x, from_h, bias = _items(triple, 3, f"layer {depth} of the onnx layout is (W, R, B)")
+        from_x = weight(from_x, (sides, rows, _input_sizes(layer)[depth * sides]), f"W of layer {depth}")
+        from_h = weight(from_h, (sides, rows, layer.hidden_size), f"R of layer {depth}")
         if layer.bias:
-            shape = (len(directions), 2 * rows)
+            shape = (sides, 2 * rows)
             # ONNX reads a missing B as zeros.
-            both = b.full(shape, 0, stacked["weight_ih"].dtype) if bias is None else bias
-            stacked["bias_ih"], stacked["bias_hh"] = b.split(weight(both, shape, f"B of layer {depth}"), 1, 2)
+            bias = b.full(shape, 0, from_x.dtype) if bias is None else weight(bias, shape, f"B of layer {depth}")
         elif bias is not None:
             raise Error(f"layer {depth} of the onnx layout has a B, but the layer has bias=False; pass None")
-        for index, suffix in enumerate(directions):
-            for name, value in stacked.items():
-                params[name + suffix] = reordered_gates(b, b.index(value, 0, index), GATE_ORDER[layer.kind])
-    return params
+        runs += [direction_weights(b, layer.kind, side, from_x, from_h, bias) for side in range(sides)]
+    return _named(b, layer, runs)
 
 
 def _write_onnx(b: Builder, layer: LayerSpec, params: Params) -> list[tuple[Value, Value, Value | None]]:
@@ -151,6 +130,24 @@ def _write_onnx(b: Builder, layer: LayerSpec, params: Params) -> list[tuple[Valu
 
 def _runs(layer: LayerSpec) -> list[str]:
     return [suffix for directions in suffixes(layer) for suffix in directions]
+
+
+def _rows(layer: LayerSpec) -> int:
+    return GATES[layer.kind] * layer.hidden_size
+
+
+def _input_sizes(layer: LayerSpec) -> list[int]:
+    return [shape[1] for name, shape in parameter_shapes(layer).items() if name.startswith("weight_ih")]
+
+
+def _named(b: Builder, layer: LayerSpec, runs: Sequence[CellWeights]) -> Params:
+    """Name the weights of each layer and direction. Where a layout has one bias, the second is zero."""
+    params = {}
+    for suffix, w in zip(_runs(layer), runs, strict=True):
+        params[f"weight_ih{suffix}"], params[f"weight_hh{suffix}"] = w.input, w.hidden
+        if bias := w.input_bias:
+            params[f"bias_ih{suffix}"], params[f"bias_hh{suffix}"] = bias, w.hidden_bias or b.zeros(bias.type)
+    return params
 
 
 def _pair(params: Params, kind: str, suffix: str) -> tuple[Value, Value]:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from lstmc.errors import Error, suggestion
+from lstmc.errors import Error, suggestion, within
 from lstmc.frontend.tflite import ops  # noqa: F401
 from lstmc.frontend.tflite.builder import Reading, TfliteBuilder
 from lstmc.frontend.tflite.file import Damaged, EntryPoint, Subgraph, Tensor, TfliteFile, decode, item
@@ -15,10 +14,9 @@ from lstmc.frontend.tflite.table import OPERATORS, checked, run
 from lstmc.ir import Module, TensorType, Value
 from lstmc.ir.calling.signature import name_list
 from lstmc.ir.module import Stateful
-from lstmc.ir.shapes import dims
 from lstmc.ir.types import BOOL
 from lstmc.support.files import read_bytes
-from lstmc.support.names import unused
+from lstmc.support.names import distinct, numbered, unused
 
 _DEFAULT_SIGNATURE = "serving_default"
 
@@ -26,7 +24,7 @@ _DEFAULT_SIGNATURE = "serving_default"
 def import_tflite(path: Path, signature: str | None = None, max_steps: int | None = None) -> Module:
     """Each call of the module starts from the file's initial state. Its `stateful` form takes and gives that state."""
     content = read_bytes(path, "a TFLite model")
-    try:
+    with within(f"'{path}'"):
         file = decode(content)
         entry = _entry_point(file, signature)
         _refuse_unknown_operators(file, entry.subgraph)
@@ -36,8 +34,6 @@ def import_tflite(path: Path, signature: str | None = None, max_steps: int | Non
         if written:
             b, outputs = _emitted(Reading(file, max_steps, states.start), entry)
         return replace(module, stateful=states.stateful(b, outputs)) if states.carry else module
-    except Error as error:
-        raise Error(f"'{path}': {error}") from None
 
 
 def _entry_point(file: TfliteFile, signature: str | None) -> EntryPoint:
@@ -54,11 +50,8 @@ def _entry_point(file: TfliteFile, signature: str | None) -> EntryPoint:
 
 def _named(tensors: Sequence[Tensor], role: str) -> list[tuple[str, Tensor]]:
     """Name each tensor. Tools that shrink a file strip the names, and one tensor may be an output twice."""
-    named: dict[str, Tensor] = {}
-    for place, tensor in enumerate(tensors):
-        name = tensor.name if tensor.name and tensor.name not in named else f"{tensor.name or role}_{place}"
-        named[unused(name, named)] = tensor
-    return list(named.items())
+    names = distinct([tensor.name or f"{role}_{place}" for place, tensor in enumerate(tensors)])
+    return list(zip(names, tensors, strict=True))
 
 
 def _refuse_unknown_operators(file: TfliteFile, main: Subgraph) -> None:
@@ -80,7 +73,7 @@ def _refuse_unknown_operators(file: TfliteFile, main: Subgraph) -> None:
 
 def _emitted(reading: Reading, entry: EntryPoint) -> tuple[TfliteBuilder, dict[str, Value]]:
     b, subgraph = TfliteBuilder(), entry.subgraph
-    b.reading, batches, lengths = reading, _symbols("B"), _symbols("T")
+    b.reading, batches, lengths = reading, numbered("B"), numbered("T")
     inputs = {}
     for name, tensor in entry.inputs:
         if checked(tensor).dtype is None:
@@ -91,10 +84,6 @@ def _emitted(reading: Reading, entry: EntryPoint) -> tuple[TfliteBuilder, dict[s
         raise Damaged("a signature does not match its subgraph")
     results = dict(zip(subgraph.outputs, run(b, subgraph, [inputs[x] for x in subgraph.inputs]), strict=True))
     return b, {name: b.tensor_of(results[tensor]) for name, tensor in entry.outputs}
-
-
-def _symbols(letter: str) -> Iterator[dims.Dim]:
-    return (dims.symbol(f"{letter}{count}" if count > 1 else letter) for count in itertools.count(1))
 
 
 class _StateInputs:

@@ -11,7 +11,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from lstmc.errors import Error
+from lstmc.errors import Error, within
 from lstmc.frontend.tflite.builder import Item, Operand, TfliteBuilder
 from lstmc.frontend.tflite.file import Damaged, Operator, Subgraph, Tensor, item
 from lstmc.ir import Value
@@ -69,11 +69,8 @@ def run(b: TfliteBuilder, subgraph: Subgraph, arguments: Sequence[Item]) -> list
             raise Error(f"it runs more operators than the limit of {MAX_TFLITE_OPERATORS:,}; use a loop")
         # The converter joins the names of all that it fused.
         name = op.outputs[0].name.partition(";")[0] if op.outputs else ""
-        with b.at(origin := f"{op.kind} {name!r}" if name else op.kind):
-            try:
-                items.update(zip(op.outputs, _emit(b, op, [read(x) if x else None for x in op.inputs]), strict=True))
-            except Error as error:
-                raise Error(str(error) if str(error).startswith(origin) else f"{origin}: {error}") from None
+        with b.at(origin := f"{op.kind} {name!r}" if name else op.kind), within(origin):
+            items.update(zip(op.outputs, _emit(b, op, [read(x) if x else None for x in op.inputs]), strict=True))
     running.pop()
     return list(map(read, subgraph.outputs))
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from lstmc.errors import Error, suggestion
+from lstmc.errors import Error, suggestion, within
 from lstmc.frontend.library.cells import GATES
 from lstmc.frontend.nn.architecture import parameter_shapes
 from lstmc.frontend.nn.layers import GRU, LSTM, RNN, RecurrentLayer
@@ -53,7 +53,7 @@ def load(
         used_by[key] = name
         return _weight(key, tensors[key])
 
-    try:
+    with within(f"'{path}'"):
         layers = parameters_in(tensors)
         home = _home(tensors, list(layers), prefix)
         params = {name: folded(home, stem, tensors, partial(take, name)) for name, stem in layers[home].items()}
@@ -62,8 +62,6 @@ def load(
         _check_shapes(layer, shapes, params, home)
         unused = [key for key in tensors if used_by.get(key) not in shapes]
         _check_unused(unused, home, prefix, [key for key in unused if getattr(tensors[key], "ndim", None) == 0])
-    except Error as error:
-        raise Error(f"'{path}': {error}") from None
     return layer, {name: params[name] for name in shapes}
 
 

@@ -70,7 +70,7 @@ _COMPOSITE: dict[str, Callable[..., Value]] = {
     "Softplus": logarithms.softplus,
     "Softsign": activations.softsign,
     "Mish": activations.mish,
-    "HardSwish": lambda b, x: b.mul(x, activations.hard_sigmoid(b, x, 1 / 6, 0.5)),
+    "HardSwish": activations.hard_swish,
     "LeakyRelu": lambda b, x, *, alpha=0.01: activations.leaky_relu(b, x, alpha),
     "ThresholdedRelu": lambda b, x, *, alpha=1.0: activations.thresholded_relu(b, x, alpha),
     "HardSigmoid": lambda b, x, *, alpha=0.2, beta=0.5: activations.hard_sigmoid(b, x, alpha, beta),

@@ -14,11 +14,12 @@ import numpy as np
 
 from lstmc.errors import Error
 from lstmc.frontend.library.activations import affine
+from lstmc.frontend.library.movement import repeat
 from lstmc.frontend.onnx.builder import OnnxBuilder
 from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Value
 from lstmc.ir.shapes import dims
-from lstmc.ir.shapes.dims import Dim, splice
+from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import FLOAT32, FLOAT64, INT64, is_float
 
 Coordinates = Literal["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"]
@@ -81,8 +82,7 @@ def resize(
             and isinstance(repeats, int)
             and factor in (None, repeats)
         ):
-            copies = b.broadcast(b.expand_dims(x, axis + 1), splice(x.shape, axis, old, repeats))
-            x = b.reshape(copies, splice(x.shape, axis, new))
+            x = repeat(b, x, axis, repeats)
             continue
         index, before, after = (b.cast(value, exactness) for value in (b.iota(new), b.dim(old), b.dim(new)))
         scale = b.div(after, before) if factor is None else b.constant(factor, exactness)

@@ -2,64 +2,67 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 from lstmc.errors import Error
 from lstmc.frontend.library import activations, ranking, reductions
-from lstmc.frontend.library.arithmetic import floor_divmod, norm_root
+from lstmc.frontend.library.arithmetic import fixed_power, floor_divmod, norm_root
 from lstmc.frontend.tflite.builder import Operand, TfliteBuilder
 from lstmc.frontend.tflite.file import Damaged
 from lstmc.frontend.tflite.table import operator
 from lstmc.ir import Builder, Value
-from lstmc.ir.types import BOOL, FLOAT32, INT8, DType
+from lstmc.ir.types import BOOL, FLOAT32, DType
 
-_UNARY: dict[str, Callable[[Builder, Value], Value]] = {
+_PLAIN: dict[str, Callable[..., Value]] = {
     "ABS": Builder.abs,
+    "ADD_N": lambda b, first, *others: functools.reduce(b.add, others, first),
     "CEIL": Builder.ceil,
     "COS": Builder.cos,
     "ELU": lambda b, x: activations.elu(b, x, 1),
+    "EQUAL": Builder.eq,
     "EXP": Builder.exp,
     "FLOOR": Builder.floor,
-    "HARD_SWISH": lambda b, x: b.mul(x, activations.hard_sigmoid(b, x, 1 / 6, 0.5)),
+    "FLOOR_DIV": lambda b, x, y: floor_divmod(b, x, y)[0],
+    "FLOOR_MOD": lambda b, x, y: floor_divmod(b, x, y)[1],
+    "GELU": lambda b, x, *, approximate=False: activations.gelu(b, x, "tanh" if approximate else "none"),
+    "GREATER": Builder.gt,
+    "GREATER_EQUAL": Builder.ge,
+    "HARD_SWISH": activations.hard_swish,
+    "LEAKY_RELU": lambda b, x, *, alpha=0: activations.leaky_relu(b, x, alpha),
+    "LESS": Builder.lt,
+    "LESS_EQUAL": Builder.le,
     "LOG": Builder.log,
-    "LOG_SOFTMAX": reductions.log_softmax,
+    "LOG_SOFTMAX": lambda b, x: reductions.log_softmax(b, x),
+    "LOGICAL_AND": Builder.and_,
     "LOGICAL_NOT": Builder.not_,
+    "LOGICAL_OR": Builder.or_,
     "LOGISTIC": Builder.sigmoid,
+    "MAXIMUM": Builder.maximum,
+    "MINIMUM": Builder.minimum,
     "NEG": Builder.neg,
+    "NOT_EQUAL": Builder.ne,
+    "POW": Builder.pow,
+    "PRELU": activations.leaky_relu,
     "RELU": Builder.relu,
-    "RELU6": lambda b, x: b.clip(x, 0, 6),
+    "RELU6": activations.BY_NAME["relu6"],
     "RELU_0_TO_1": lambda b, x: b.clip(x, 0, 1),
-    "RELU_N1_TO_1": lambda b, x: b.clip(x, -1, 1),
+    "RELU_N1_TO_1": activations.BY_NAME["hard_tanh"],
     "ROUND": Builder.round,
     "RSQRT": lambda b, x: b.div(1, b.sqrt(x)),
     "SIGN": Builder.sign,
     "SIN": Builder.sin,
+    "SOFTMAX": lambda b, x, *, beta=0: reductions.softmax(b, b.mul(x, beta)),
     "SQRT": Builder.sqrt,
     "SQUARE": lambda b, x: b.mul(x, x),
+    "SQUARED_DIFFERENCE": lambda b, x, y: fixed_power(b, b.sub(x, y), 2),
     "TANH": Builder.tanh,
     "ZEROS_LIKE": lambda b, x: b.zeros(x.type),
 }
-_BINARY: dict[str, Callable[[Builder, Value, Value], Value]] = {
-    "EQUAL": Builder.eq,
-    "FLOOR_DIV": lambda b, x, y: floor_divmod(b, x, y)[0],
-    "FLOOR_MOD": lambda b, x, y: floor_divmod(b, x, y)[1],
-    "GREATER": Builder.gt,
-    "GREATER_EQUAL": Builder.ge,
-    "LESS": Builder.lt,
-    "LESS_EQUAL": Builder.le,
-    "LOGICAL_AND": Builder.and_,
-    "LOGICAL_OR": Builder.or_,
-    "MAXIMUM": Builder.maximum,
-    "MINIMUM": Builder.minimum,
-    "NOT_EQUAL": Builder.ne,
-    "POW": Builder.pow,
-    "PRELU": activations.leaky_relu,
-    "SQUARED_DIFFERENCE": lambda b, x, y: _UNARY["SQUARE"](b, b.sub(x, y)),
-}
 _REDUCTIONS: dict[str, Callable[..., Value]] = {
     "MEAN": reductions.mean,
-    "REDUCE_ALL": lambda b, x, axes, keepdims: b.gt(b.reduce_min(b.cast(x, INT8), axes, keepdims=keepdims), 0),
-    "REDUCE_ANY": lambda b, x, axes, keepdims: b.gt(b.reduce_max(b.cast(x, INT8), axes, keepdims=keepdims), 0),
+    "REDUCE_ALL": lambda b, x, axes, **keep: b.not_(reductions.any_true(b, b.not_(x), axes, **keep)),
+    "REDUCE_ANY": reductions.any_true,
     "REDUCE_MAX": Builder.reduce_max,
     "REDUCE_MIN": Builder.reduce_min,
     "REDUCE_PROD": Builder.reduce_prod,
@@ -72,7 +75,7 @@ TANH = _ACTIVATIONS.index("TANH")
 def activated(b: Builder, x: Value, code: int) -> Value:
     if not 0 <= code < len(_ACTIVATIONS):
         raise Error(f"its fused activation is number {code}, which is not supported; apply it as a layer of its own")
-    return _UNARY[name](b, x) if (name := _ACTIVATIONS[code]) else x
+    return _PLAIN[name](b, x) if (name := _ACTIVATIONS[code]) else x
 
 
 def clamped(b: Builder, x: Value, code: int) -> Value:
@@ -89,62 +92,30 @@ def result_type(b: TfliteBuilder) -> DType:
     return outputs[0].dtype
 
 
-def _unary(function: Callable[[Builder, Value], Value]) -> Callable[..., Value]:
-    return lambda b, x: function(b, x)
+def _fused(
+    function: Callable[..., Value],
+    b: Builder,
+    x: Value,
+    y: Value,
+    *,
+    fused_activation_function: int = 0,
+    pot_scale_int16: bool = True,
+) -> Value:
+    """`pot_scale_int16` chooses between two kernels for the same sum."""
+    return clamped(b, function(b, x, y), fused_activation_function)
 
 
-def _binary(function: Callable[[Builder, Value, Value], Value]) -> Callable[..., Value]:
-    return lambda b, x, y: function(b, x, y)
+def _reduced(fold: Callable[..., Value], b: TfliteBuilder, x: Value, axes: Value, *, keep_dims: bool = False) -> Value:
+    listed = {axis + x.rank if -x.rank <= axis < 0 else axis for axis in b.ints(axes, "the list of axes")}
+    return fold(b, x, sorted(listed) if x.rank else [], keepdims=keep_dims)
 
 
-def _fusing(function: Callable[[Builder, Value, Value], Value]) -> Callable[..., Value]:
-    def fused(
-        b: Builder, x: Value, y: Value, *, fused_activation_function: int = 0, pot_scale_int16: bool = True
-    ) -> Value:
-        """`pot_scale_int16` chooses between two kernels for the same sum."""
-        return clamped(b, function(b, x, y), fused_activation_function)
-
-    return fused
-
-
-def _reducing(function: Callable[..., Value]) -> Callable[..., Value]:
-    def reduce(b: TfliteBuilder, x: Value, axes: Value, *, keep_dims: bool = False) -> Value:
-        listed = {axis + x.rank if -x.rank <= axis < 0 else axis for axis in b.ints(axes, "the list of axes")}
-        return function(b, x, sorted(listed) if x.rank else [], keepdims=keep_dims)
-
-    return reduce
-
-
-for _kind, _one in _UNARY.items():
-    operator(_kind)(_unary(_one))
-for _kind, _two in _BINARY.items():
-    operator(_kind)(_binary(_two))
-for _kind, _two in {"ADD": Builder.add, "DIV": Builder.div, "MUL": Builder.mul, "SUB": Builder.sub}.items():
-    operator(_kind)(_fusing(_two))
-for _kind, _any in _REDUCTIONS.items():
-    operator(_kind)(_reducing(_any))
-
-
-@operator("ADD_N")
-def add_n(b: Builder, total: Value, *terms: Value) -> Value:
-    for term in terms:
-        total = b.add(total, term)
-    return total
-
-
-@operator("LEAKY_RELU")
-def leaky_relu(b: Builder, x: Value, *, alpha: float = 0) -> Value:
-    return activations.leaky_relu(b, x, alpha)
-
-
-@operator("GELU")
-def gelu(b: Builder, x: Value, *, approximate: bool = False) -> Value:
-    return activations.gelu(b, x, "tanh" if approximate else "none")
-
-
-@operator("SOFTMAX")
-def softmax(b: Builder, x: Value, *, beta: float = 0) -> Value:
-    return reductions.softmax(b, b.mul(x, beta))
+for _kind, _function in _PLAIN.items():
+    operator(_kind)(_function)
+for _kind, _function in {"ADD": Builder.add, "DIV": Builder.div, "MUL": Builder.mul, "SUB": Builder.sub}.items():
+    operator(_kind)(functools.partial(_fused, _function))
+for _kind, _function in _REDUCTIONS.items():
+    operator(_kind)(functools.partial(_reduced, _function))
 
 
 @operator("L2_NORMALIZATION")

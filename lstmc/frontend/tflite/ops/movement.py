@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 from lstmc.errors import Error
 from lstmc.frontend.library import indexing, movement
@@ -15,15 +16,22 @@ from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import INT64, is_float
 
+_PLAIN: dict[str, Callable[..., Value]] = {
+    "BROADCAST_TO": lambda b, x, sizes: b.broadcast(x, b.dims(sizes, "the shape")),
+    "EXPAND_DIMS": lambda b, x, axis: b.expand_dims(x, b.axis(axis, x.rank + 1)),
+    "FILL": lambda b, sizes, value: b.broadcast(b.reshape(value, ()), b.dims(sizes, "the shape")),
+    "PACK": lambda b, first, *others, values_count=0, axis=0: b.stack([first, *others], axis),
+    "REVERSE_V2": lambda b, x, axes: functools.reduce(b.flip, b.ints(axes, "the list of axes"), x),
+    "TILE": lambda b, x, counts: movement.tile(b, x, b.dims(counts, "the list of multiples", x.rank)),
+    "TRANSPOSE": lambda b, x, order: b.transpose(x, b.ints(order, "the permutation", x.rank)),
+}
+for _kind, _function in _PLAIN.items():
+    operator(_kind, takes="steps")(_function)
+
 
 @operator("SHAPE", takes="operands")
 def shape(b: TfliteBuilder, x: Operand, *, out_type: int = 0) -> Value:
     return b.cast(b.vector(b.shape(x.value)), result_type(b))
-
-
-@operator("FILL", takes="steps")
-def fill(b: TfliteBuilder, sizes: Value, value: Value) -> Value:
-    return b.broadcast(b.reshape(value, ()), b.dims(sizes, "the shape"))
 
 
 @operator("RANGE")
@@ -49,37 +57,10 @@ def squeeze(b: TfliteBuilder, x: Value, *, squeeze_dims: Sequence[int] = ()) -> 
     return b.squeeze(x, *(squeeze_dims or [axis for axis, size in enumerate(x.shape) if size == 1]))
 
 
-@operator("EXPAND_DIMS", takes="steps")
-def expand_dims(b: TfliteBuilder, x: Value, axis: Value) -> Value:
-    return b.expand_dims(x, b.axis(axis, x.rank + 1))
-
-
-@operator("TRANSPOSE", takes="steps")
-def transpose(b: TfliteBuilder, x: Value, order: Value) -> Value:
-    return b.transpose(x, b.ints(order, "the permutation", x.rank))
-
-
-@operator("BROADCAST_TO", takes="steps")
-def broadcast_to(b: TfliteBuilder, x: Value, sizes: Value) -> Value:
-    return b.broadcast(x, b.dims(sizes, "the shape"))
-
-
-@operator("TILE", takes="steps")
-def tile(b: TfliteBuilder, x: Value, counts: Value) -> Value:
-    return movement.tile(b, x, b.dims(counts, "the list of multiples", x.rank))
-
-
-@operator("REVERSE_V2", takes="steps")
-def reverse(b: TfliteBuilder, x: Value, axes: Value) -> Value:
-    for axis in b.ints(axes, "the list of axes"):
-        x = b.flip(x, axis)
-    return x
-
-
 @operator("REVERSE_SEQUENCE", takes="steps")
 def reverse_sequence(b: TfliteBuilder, x: Value, lengths: Value, *, seq_dim: int = 0, batch_dim: int = 0) -> Value:
     order = [batch_dim, seq_dim, *(axis for axis in range(x.rank) if axis not in (batch_dim, seq_dim))]
-    y = indexing.reversed_prefixes(b, b.transpose(x, order), b.cast(lengths, INT64), 0, 1, "seq_lengths")
+    y = indexing.reversed_prefixes(b, b.transpose(x, order), lengths, 0, 1, "seq_lengths")
     return b.transpose(y, map(order.index, range(x.rank)))
 
 
@@ -140,11 +121,6 @@ def concatenation(b: TfliteBuilder, first: Item, *others: Item, axis: int = 0) -
                 return b.scatter(x, places, rows, axis)
     parts = [Operand(b.tensor_of(x), tensor) for x, tensor in zip((first, *others), tensors, strict=True)]
     return b.concat([part.value if is_alike else part.real(b) for part in parts], axis)
-
-
-@operator("PACK", takes="steps")
-def pack(b: TfliteBuilder, first: Value, *others: Value, values_count: int = 0, axis: int = 0) -> Value:
-    return b.stack([first, *others], axis)
 
 
 @operator("UNPACK", takes="steps")
