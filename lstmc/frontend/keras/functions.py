@@ -12,8 +12,9 @@ from lstmc.frontend.keras.description import SUPPLIED
 from lstmc.frontend.keras.settings import Settings, integer
 from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.frames import TraceFrame, entered
+from lstmc.frontend.tracing.sizes import Size
 from lstmc.frontend.tracing.staging import dimensions, size_of, value_of
-from lstmc.frontend.tracing.tracer import Size, Tracer
+from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.ir import Builder
 from lstmc.ir.types import shape_text
 from lstmc.support.limits import MAX_SIZE

@@ -11,11 +11,12 @@ from typing import Any
 from lstmc.errors import Error
 from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.frames import TraceFrame, active, builder, current, entered
+from lstmc.frontend.tracing.modules import traced_apart
 from lstmc.frontend.tracing.parameters import check_callable
 from lstmc.frontend.tracing.promotion import converted
 from lstmc.frontend.tracing.staging import is_static, lift, operation
-from lstmc.frontend.tracing.tracer import Tracer, is_traced_array
-from lstmc.ir import Function, Value, ops
+from lstmc.frontend.tracing.tracer import Tracer
+from lstmc.ir import Value, ops
 from lstmc.ir.types import is_float
 from lstmc.support.arguments import check_call, explained, function_name, signature_of
 
@@ -28,7 +29,7 @@ def checkpoint(f: Callable[..., Any]) -> Callable[..., Any]:
     @operation
     @functools.wraps(f, updated=())
     def staged(*args: Any, **kwargs: Any) -> Any:
-        body, captured, rebuild = _traced_apart(lambda: f(*args, **kwargs))
+        body, captured, rebuild = traced_apart(lambda: f(*args, **kwargs))
         return rebuild(builder().emit(ops.CHECKPOINT, captured, {"body": body}))
 
     @functools.wraps(f, updated=())
@@ -38,26 +39,10 @@ def checkpoint(f: Callable[..., Any]) -> Callable[..., Any]:
     return checkpointed
 
 
-def _traced_apart(compute: Callable[[], Any]) -> tuple[Function, list[Value], Callable[[Sequence[Value]], Any]]:
-    """A function, its operands, and the way from its results to the nesting that `compute` gave."""
-    home = current()
-    with entered(TraceFrame(home.builder.nested(), home)) as inner:
-        leaves, structure = trees.flatten(compute())
-        traced = {place: leaf for place, leaf in enumerate(leaves) if is_traced_array(leaf)}
-        function = inner.function([x.value for x in traced.values()])
-
-    def rebuild(values: Sequence[Value]) -> Any:
-        for (place, x), value in zip(traced.items(), values, strict=True):
-            leaves[place] = Tracer(value, weak=x.weak)
-        return structure.unflatten(leaves)
-
-    return function, inner.captured, rebuild
-
-
 @operation
 def _without_gradient(compute: Callable[[], Any]) -> Any:
     """What `compute` gives, marked so that a derivative that would need its rule is refused."""
-    function, captured, rebuild = _traced_apart(compute)
+    function, captured, rebuild = traced_apart(compute)
     b, body = builder(), builder().detached()
     results = b.inline(function, captured)
     outputs, closed = ([x for x in values if is_float(x.dtype)] for values in (results, captured))
@@ -133,7 +118,7 @@ class CustomVJP:
         fixed = [args[position] for position in self._fixed]
         free = tuple(x for position, x in enumerate(args) if position not in self._fixed)
         inputs = _floats(trees.flatten(free)[0])
-        forward, captured, rebuild = _traced_apart(lambda: self._forward(fwd, self._as_parameters(args)))
+        forward, captured, rebuild = traced_apart(lambda: self._forward(fwd, self._as_parameters(args)))
         result, residuals = rebuild(b.inline(forward, [*captured, *(x.value for x in inputs.values())]))
         leaves, structure = trees.flatten(result)
         outputs = _floats(leaves)

@@ -10,12 +10,13 @@ import numpy as np
 
 from lstmc.errors import Error
 from lstmc.frontend.tracing import trees
-from lstmc.frontend.tracing.frames import TraceFrame, active, builder, current, differentiating, entered
-from lstmc.frontend.tracing.modules import Input, call_module, trace_leaves
+from lstmc.frontend.tracing.frames import active, builder, current, differentiating
+from lstmc.frontend.tracing.modules import Input, call_module, trace_leaves, traced_apart
 from lstmc.frontend.tracing.parameters import check_callable
 from lstmc.frontend.tracing.promotion import converted
+from lstmc.frontend.tracing.sizes import is_traced_array
 from lstmc.frontend.tracing.staging import is_number, is_static, lift, numeric_array, operation
-from lstmc.frontend.tracing.tracer import Tracer, is_traced_array
+from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.frontend.tracing.trees import Structure
 from lstmc.ir import TensorType, Value
 from lstmc.ir.types import is_float
@@ -116,17 +117,18 @@ def _linearized(f: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, Pullba
     """`vjp` within the current frame. Only the float leaves of `args` are traced; `f` gets the others as they are."""
     home, (leaves, structure) = current(), trees.flatten(tuple(args))
     varied = {place: lift(leaf) for place, leaf in enumerate(leaves) if _is_float_leaf(leaf)}
-    with entered(TraceFrame(home.builder.nested(), home)) as inner, differentiating():
+
+    def on_parameters() -> Any:
         for place, x in varied.items():
-            leaves[place] = Tracer(inner.input(str(place), x.type), weak=x.weak)
-        results, result_structure = trees.flatten(f(*structure.unflatten(leaves)))
-        outputs = {place: leaf for place, leaf in enumerate(results) if is_traced_array(leaf)}
-        function = inner.function([x.value for x in outputs.values()])
-    arguments = [*inner.captured, *(x.value for x in varied.values())]
-    fixed = len(inner.captured)
+            leaves[place] = Tracer(builder().input(str(place), x.type), weak=x.weak)
+        with differentiating():
+            return f(*structure.unflatten(leaves))
+
+    function, captured, rebuild = traced_apart(on_parameters)
+    arguments, fixed = [*captured, *(x.value for x in varied.values())], len(captured)
     values, backward = linearize(home.builder, function, arguments, [False] * fixed + [True] * len(varied))
-    for (place, x), value in zip(outputs.items(), values, strict=True):
-        results[place] = Tracer(value, weak=x.weak)
+    results, result_structure = trees.flatten(rebuild(values))
+    outputs = [place for place, leaf in enumerate(results) if is_traced_array(leaf)]
 
     @operation
     def pullback(cotangent: Any) -> tuple[Any, ...]:

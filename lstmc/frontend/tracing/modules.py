@@ -1,4 +1,4 @@
-"""Modules called on traced values, and Python functions traced into modules."""
+"""Modules called on traced values, and Python functions traced into modules or into functions within them."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ from typing import Any
 from lstmc.errors import Error
 from lstmc.frontend.library.onnx_recurrent import name_carried_outputs
 from lstmc.frontend.tracing import trees
-from lstmc.frontend.tracing.frames import TraceFrame, builder, entered
+from lstmc.frontend.tracing.frames import TraceFrame, builder, current, entered
 from lstmc.frontend.tracing.promotion import converted, narrowed
+from lstmc.frontend.tracing.sizes import is_traced_array
 from lstmc.frontend.tracing.staging import lift, op
 from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.frontend.tracing.trees import Structure
-from lstmc.ir import Builder, Module, TensorType, Value
+from lstmc.ir import Builder, Function, Module, TensorType, Value
 from lstmc.ir.building.inlining import inline_module
 from lstmc.ir.calling.signature import as_array
 from lstmc.ir.types import Array, DType, is_float, is_integer
@@ -82,3 +83,19 @@ def trace_leaves(function: Callable[[list[Any]], Any], leaves: Sequence[Any]) ->
     template = [None if place in outputs else leaf for place, leaf in enumerate(template)]
     numbers = [place for place, x in outputs.items() if x.weak]
     return Traced(module, structure, template, list(outputs), numbers, frame.has_gradient)
+
+
+def traced_apart(compute: Callable[[], Any]) -> tuple[Function, list[Value], Callable[[Sequence[Value]], Any]]:
+    """Gives a nested function, what it captures, and the way from its results to the nesting that `compute` gave."""
+    home = current()
+    with entered(TraceFrame(home.builder.nested(), home)) as inner:
+        leaves, structure = trees.flatten(compute())
+        traced = {place: leaf for place, leaf in enumerate(leaves) if is_traced_array(leaf)}
+        function = inner.function([x.value for x in traced.values()])
+
+    def rebuild(values: Sequence[Value]) -> Any:
+        for (place, x), value in zip(traced.items(), values, strict=True):
+            leaves[place] = Tracer(value, weak=x.weak)
+        return structure.unflatten(leaves)
+
+    return function, inner.captured, rebuild

@@ -14,7 +14,8 @@ import numpy as np
 from lstmc.errors import Error, IRError
 from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.frames import TraceFrame, active, builder, current, entered
-from lstmc.frontend.tracing.tracer import OPERATIONS, Size, Tracer, as_size
+from lstmc.frontend.tracing.sizes import Size
+from lstmc.frontend.tracing.tracer import OPERATIONS, Tracer, as_size
 from lstmc.frontend.tracing.updates import EagerArray
 from lstmc.ir import Builder, Value
 from lstmc.ir.calling.evaluate import Evaluator

@@ -1,9 +1,8 @@
-"""What a traced function sees in place of arrays and of run-time sizes."""
+"""What a traced function sees in place of an array."""
 
 from __future__ import annotations
 
 import operator
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -16,7 +15,6 @@ from lstmc.frontend.tracing.frames import TraceFrame, active, current
 from lstmc.frontend.tracing.updates import OPERATIONS as OPERATIONS
 from lstmc.frontend.tracing.updates import At
 from lstmc.ir import Module, TensorType, Value
-from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import INT64, Array, DType, is_float, is_integer
 
@@ -41,18 +39,6 @@ _REMEDIES = {
     "view": "use .reshape or .astype",
 }
 
-# What gives a size, and so can be part of a shape, when it is applied to sizes.
-_SIZE_FUNCTIONS: dict[str, Callable[[Any, Any], Dim]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "floor_divide": dims.floor_divide,
-    "remainder": operator.mod,
-    "minimum": dims.minimum,
-    "maximum": dims.maximum,
-}
-
-
 # The functions of NumPy that give views.
 _VIEWING = {"expand_dims", "ravel", "reshape", "squeeze"} | {"flip", "moveaxis", "swapaxes", "transpose"}
 _VIEWING |= {"broadcast_to", "split", "unstack"}
@@ -70,7 +56,7 @@ def _operators(name: str) -> tuple[Callable[..., Any], Callable[..., Any], Calla
     """An operator, its reflection, and its form in place."""
 
     def in_place(self: Tracer, other: Any) -> Any:
-        if self.weak or isinstance(self, Size) or current().in_op:
+        if self.is_number or current().in_op:
             return NotImplemented
         result = OPERATIONS[name](self, other)
         if self.ndim and any(kind(self.dtype) and kind(result.dtype) for kind in (is_float, is_integer)):
@@ -93,7 +79,7 @@ def _operator(name: str, *, reflected: bool = False) -> Callable[..., Any]:
 def _view(name: str, in_numpy: Callable[..., Any], x: Tracer, /, *args: Any, **kwargs: Any) -> Any:
     """The operation's result, marked as the views that `in_numpy` would give. Taking one reads no elements."""
     is_copy = any(isinstance(leaf, Tracer) and leaf.ndim for leaf in trees.flatten(args)[0])
-    if is_copy or x.weak or isinstance(x, Size):
+    if is_copy or x.is_number:
         return OPERATIONS[name](x, *args, **kwargs)
     x._check_in_scope(x._frame)
     result = OPERATIONS[name](Tracer(x._value), *args, **kwargs)
@@ -116,8 +102,8 @@ def _view(name: str, in_numpy: Callable[..., Any], x: Tracer, /, *args: Any, **k
 
 def _with_sizes(argument: Any, size: int) -> Any:
     """With `size` for each symbol."""
-    if isinstance(argument, Size):
-        return stand_in(argument.dim, size)
+    if isinstance(argument, Tracer) and (dim := argument.as_size()) is not None:
+        return stand_in(dim, size)
     if isinstance(argument, slice):
         return slice(*_with_sizes((argument.start, argument.stop, argument.step), size))
     return type(argument)(_with_sizes(x, size) for x in argument) if type(argument) in (tuple, list) else argument
@@ -158,6 +144,18 @@ class Tracer:
         return alias
 
     @property
+    def is_number(self) -> bool:
+        """Whether it stands for a Python number or a size, which nothing can view or update in place."""
+        return self.weak
+
+    def strong(self) -> Tracer:
+        """The same value, with a type that it keeps beside an array."""
+        return Tracer(self.value) if self.weak else self
+
+    def as_size(self) -> Dim | None:
+        return None
+
+    @property
     def type(self) -> TensorType:
         return self._frame.builder.sizes.simplify_type(self._value.type)
 
@@ -167,7 +165,7 @@ class Tracer:
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        return tuple(sized(dim, self._frame) for dim in self.type.shape)
+        return tuple(OPERATIONS["_sized"](dim, self._frame) for dim in self.type.shape)
 
     @property
     def ndim(self) -> int:
@@ -175,7 +173,7 @@ class Tracer:
 
     @property
     def size(self) -> Any:
-        return sized(self.type.size, self._frame)
+        return OPERATIONS["_sized"](self.type.size, self._frame)
 
     __add__, __radd__, __iadd__ = _operators("add")
     __sub__, __rsub__, __isub__ = _operators("subtract")
@@ -223,7 +221,7 @@ class Tracer:
         return other // self, other % self
 
     def copy(self) -> Tracer:
-        return self if self.weak or isinstance(self, Size) else Tracer(self.value)
+        return self if self.is_number else Tracer(self.value)
 
     def __deepcopy__(self, memo: object) -> Tracer:
         return self.copy()
@@ -301,159 +299,12 @@ class Tracer:
             )
 
 
-class Wrapped(Tracer):
-    """A Python integer that is right in its low 64 bits. Unless only those are used, a check of `fits` comes first."""
-
-    __slots__ = ("fits",)
-
-    def __init__(self, value: Value, fits: Value) -> None:
-        super().__init__(value, weak=True)
-        self.fits = fits
-
-    @property
-    def low_bits(self) -> Value:
-        return super().value
-
-    @property
-    def value(self) -> Value:
-        message = "a result of Python integers does not fit in 64 bits; pass a float, or a static argument"
-        return current().builder.check(self.fits, self.low_bits, "condition", message)
-
-
-def of_sizes(name: str, left: Any, right: Any) -> Any:
-    """The operation's result as a size, if both operands are sizes and one is dynamic. Otherwise None."""
-    dynamic = next((x for x in (left, right) if isinstance(x, Size)), None)
-    if dynamic is None or name not in _SIZE_FUNCTIONS or None in (pair := (as_size(left), as_size(right))):
-        return None
-    result = sized(_SIZE_FUNCTIONS[name](*pair), dynamic._frame)
-    is_weak = all(x.weak if isinstance(x, Size) else not hasattr(x, "dtype") for x in (left, right))
-    return result if is_weak else _strong(result)
-
-
-def _size_operator(name: str, *, reflected: bool = False) -> Callable[..., Any]:
-    def method(self: Size, other: Any) -> Any:
-        operands = (other, self) if reflected else (self, other)
-        size = of_sizes(name, *operands)
-        return _operator(name, reflected=reflected)(self, other) if size is None else size
-
-    return method
-
-
-def _size_comparison(name: str, margin: Callable[[Dim], Dim]) -> Callable[..., Any]:
-    """A comparison that holds where `margin(self - other)` is not negative."""
-
-    def method(self: Size, other: Any) -> Any:
-        if (dim := as_size(other)) is not None:
-            sizes, excess = self._frame.builder.sizes, margin(self.dim - dim)
-            if (holds := sizes.at_least(excess, 0)) or sizes.at_least(-1, excess):
-                return holds
-        return OPERATIONS[name](self, other)
-
-    return method
-
-
-class Size(Tracer):
-    """A size that is known only at run time. It acts as a Python integer would, and can also be part of a shape.
-
-    Comparing it gives a bool where the answer is the same for all sizes, and otherwise a traced value.
-    """
-
-    __slots__ = ("dim",)
-
-    def __init__(self, dim: Dim, frame: TraceFrame, *, weak: bool = True) -> None:
-        self._frame, self.dim, self.weak, self._place = frame.root, dim, weak, None
-
-    @property
-    def value(self) -> Value:
-        self._check_in_scope(self._frame)
-        return current().builder.dim(self.dim)
-
-    @property
-    def type(self) -> TensorType:
-        return TensorType((), INT64)
-
-    __add__ = __radd__ = _size_operator("add")
-    __mul__ = __rmul__ = _size_operator("multiply")
-    __sub__ = _size_operator("subtract")
-    __rsub__ = _size_operator("subtract", reflected=True)
-    __floordiv__ = _size_operator("floor_divide")
-    __rfloordiv__ = _size_operator("floor_divide", reflected=True)
-    __mod__ = _size_operator("remainder")
-    __ge__ = _size_comparison("greater_equal", lambda excess: excess)
-    __gt__ = _size_comparison("greater", lambda excess: excess - 1)
-    __le__ = _size_comparison("less_equal", lambda excess: -excess)
-    __lt__ = _size_comparison("less", lambda excess: -excess - 1)
-
-    def __neg__(self) -> Any:
-        return self * -1
-
-    def __eq__(self, other: object) -> Any:
-        if other is None or isinstance(other, str):
-            return repr(self) == other
-        return (self >= other) & (self <= other) if self._is_comparable(other) else super().__eq__(other)
-
-    def __ne__(self, other: object) -> Any:
-        equal = self == other
-        return not equal if isinstance(equal, bool) else OPERATIONS["logical_not"](equal)
-
-    def _is_comparable(self, other: object) -> bool:
-        if (dim := as_size(other)) is None:
-            return False
-        sizes = self._frame.builder.sizes
-        return sizes.equal(self.dim, dim) or sizes.at_least(self.dim, dim + 1) or sizes.at_least(dim, self.dim + 1)
-
-    if not TYPE_CHECKING:
-
-        @property
-        def __class__(self) -> type:
-            """To the user's `isinstance` it is the integer that it stands for."""
-            is_ours = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] == "lstmc"
-            return Size if is_ours else int if self.weak else np.int64
-
-    def __repr__(self) -> str:
-        return str(self.dim)
-
-    def __format__(self, specification: str = "") -> str:
-        return _Symbol(self.dim)
-
-    __str__ = __format__
-
-    def _not_concrete(self, *args: object, **kwargs: object) -> NoReturn:
-        raise Error(
-            f"the size {self} is dynamic, so Python cannot branch on it, count to it or look it up while tracing; "
-            "use lstmc.ops (zeros, arange, scan, where) in place of NumPy, range and `if`, or leave the axis out of "
-            "`dynamic`"
-        )
-
-    __array__ = __bool__ = __complex__ = __float__ = __hash__ = __index__ = __int__ = __round__ = _not_concrete
-
-
-class _Symbol(str):
-    """The text of a dynamic size. It can be printed, but is not the digits that Python would compare or look up."""
-
-    def _refuse(self, *_: object) -> NoReturn:
-        raise Error(f"the size {self} is dynamic, so its text is not known while tracing; leave it out of `dynamic`")
-
-    __eq__ = __ne__ = __hash__ = _refuse
-
-
-def sized(dim: Dim, frame: TraceFrame) -> int | Size:
-    dim = frame.builder.sizes.simplify(dim)
-    return dim if isinstance(dim, int) else Size(dim, frame)
-
-
-def is_traced_array(leaf: object) -> bool:
-    """A size holds in every frame, and could not be part of a shape once it had been a function's result."""
-    return isinstance(leaf, Tracer) and not isinstance(leaf, Size)
-
-
 def as_size(value: object) -> Dim | None:
     """The dimension that `value` stands for, if it is an integer that is known while tracing, or a `Size`."""
-    if isinstance(value, Size):
-        value._check_in_scope(value._frame)
-        return value.dim
+    if isinstance(value, Tracer):
+        return value.as_size()
     try:
-        return None if isinstance(value, Tracer | bool) else operator.index(value)  # type: ignore[arg-type]
+        return None if isinstance(value, bool) else operator.index(value)  # type: ignore[arg-type]
     except TypeError:
         return None
 
@@ -464,14 +315,11 @@ def _call_for_numpy(name: str, args: Any, kwargs: Any) -> Any:
         raise Error(f"numpy.{name} cannot be traced; write it with lstmc.ops{suggestion(name, OPERATIONS)}")
     if name in _VIEWING and args and isinstance(args[0], Tracer):
         function = _viewing(name)
-    size = of_sizes(name, *args) if len(args) == 2 and not kwargs else None
-    return _strong(function(*args, **kwargs) if size is None else size)
+    return strong(function(*args, **kwargs))
 
 
-def _strong(result: Any) -> Any:
+def strong(result: Any) -> Any:
     """Even from Python's numbers NumPy makes a scalar of its own, which keeps its type beside an array."""
-    if isinstance(result, Size):
-        return Size(result.dim, result._frame, weak=False)
     if isinstance(result, Tracer):
-        return Tracer(result.value) if result.weak else result
+        return result.strong()
     return INT64.type(result) if type(result) is int else result
