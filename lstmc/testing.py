@@ -6,18 +6,18 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from lstmc.compiler.options import Options
 from lstmc.errors import Error
 from lstmc.ir import Module
-from lstmc.ir.building.verifier import verify_module
+from lstmc.passes.registry import NamedPass
 from lstmc.passes.rules.rule import Rule
 from lstmc.support.arguments import explained
 from lstmc.workbench.fuzz.rule_check import rule_problem
 from lstmc.workbench.fuzz.sampling import expect_naturals, samples
 from lstmc.workbench.reduce.example import Example
 from lstmc.workbench.reduce.reduction import reduced
-from lstmc.workbench.verify.equivalence import Rewrite, first_mismatch
 from lstmc.workbench.verify.random_inputs import random_inputs
-from lstmc.workbench.verify.reference import references, unchecked_outputs
+from lstmc.workbench.verify.verification import Checker
 
 __all__ = ["assert_equivalent", "check_rule", "modules", "reduce"]
 
@@ -40,30 +40,12 @@ def assert_equivalent(
     for module in (before, after):
         if not isinstance(module, Module):
             raise Error(f"assert_equivalent compares two Modules, but was given {type(module).__name__}")
-    rewrite = Rewrite(before, after, rtol, atol)
-    tolerance, is_given = rewrite.tolerance, rtol is not None or atol is not None
-    checked = references(before, inputs)
     if after.output_names != before.output_names:
         raise AssertionError(f"the outputs were {list(before.outputs)}, and are now {list(after.outputs)}")
-    for reference in checked:
-        try:
-            if not reference.distribution:
-                verify_module(after)
-            found = reference.rerun(after)
-        except Error as error:
-            problem = f"the second module fails where the first does not: {error}"
-            raise AssertionError(reference.describe(problem)) from None
-        mismatch = rewrite.mismatch(reference, found)
-        if not mismatch and not reference.distribution:
-            mismatch = first_mismatch(reference, found, tolerance) if is_given else rewrite.inaccuracy(reference, found)
-        if mismatch:
-            value = rewrite.first_divergent_value(reference, mismatch)[0]
-            problem = reference.describe(str(mismatch))
-            raise AssertionError(problem + (f"\nfirst divergent value: {value}" if value else ""))
-    unchecked, is_vacuous = unchecked_outputs(checked)
-    if is_vacuous:
-        raise AssertionError(unchecked)
-    for note in filter(None, [unchecked, "the modules are equal, so the pass changed nothing" * (after == before)]):
+    checker = Checker([NamedPass("under test", lambda _: after)], Options(), rtol, atol, until=None, explains=False)
+    if not (report := checker.check(before, inputs).report):
+        raise AssertionError(str(report))
+    for note in report.notes:
         warnings.warn(note, stacklevel=3)
 
 

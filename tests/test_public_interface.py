@@ -15,7 +15,7 @@ import pytest
 import lstmc
 from lstmc.cli.commands import group
 from lstmc.workbench.verify.comparison import Difference
-from lstmc.workbench.verify.verification import Report
+from lstmc.workbench.verify.report import Report
 from tests.cases import ROOT
 from tools import reference
 

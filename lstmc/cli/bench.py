@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING
 import click
 
 from lstmc.cli import options, output
+from lstmc.workbench.bench.timing import duration_text, timed
 
 if TYPE_CHECKING:
-    from lstmc.cli.source import Source
     from lstmc.workbench.bench.ablation import Gain
     from lstmc.workbench.bench.benchmarking import KernelSpeed
+    from lstmc.workbench.source import Source
 
 
 @click.command()
@@ -33,13 +34,13 @@ def bench(
     """
     if math.isnan(seconds):
         raise click.BadParameter("it must be a number", param_hint="--seconds")
+    from lstmc.cli.input_files import read_inputs
     from lstmc.workbench.bench import roofline
     from lstmc.workbench.bench.ablation import pass_gains
     from lstmc.workbench.bench.benchmarking import fixed_seconds, kernel_speeds, model_speed, with_state
-    from lstmc.workbench.bench.timing import duration_text, timed
 
     with output.progress("Measuring"):
-        inputs = source.inputs(input_files, recording=False)
+        inputs = read_inputs(source, input_files, recording=False)
         model, compile_seconds = timed(source.compile)
         inputs = with_state(model, inputs, source.carry)
         speed = model_speed(model, inputs, source.carry, seconds)
@@ -70,8 +71,6 @@ def bench(
 
 
 def _print_gains(gains: Sequence[Gain]) -> None:
-    from lstmc.workbench.bench.timing import duration_text
-
     rows = [
         (x.name, duration_text(x.seconds), f"{x.slowdown:.2f}x", duration_text(x.compile_seconds))
         for x in sorted(gains, key=lambda gain: -(gain.slowdown or 0))
@@ -84,8 +83,6 @@ def _print_gains(gains: Sequence[Gain]) -> None:
 
 
 def _print_kernels(kernels: Sequence[KernelSpeed]) -> None:
-    from lstmc.workbench.bench.timing import duration_text
-
     total = sum(kernel.seconds for kernel in kernels) or 1
     rows = []
     for x in kernels:

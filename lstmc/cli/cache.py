@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import click
 
-from lstmc.cli import output
+from lstmc.cli import options, output
 
 
 @click.command(short_help="Show or empty the cache of compiled models.")
 @click.option("--clear", is_flag=True, help="Remove every entry.")
-@click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
+@options.as_json
 def cache(clear: bool, as_json: bool) -> None:
     """Show the cache of compiled models. LSTMC_CACHE names its folder, or is `off`."""
     from lstmc.support import disk_cache

@@ -11,19 +11,11 @@ import click
 from lstmc.cli import options, output
 
 if TYPE_CHECKING:
-    from lstmc.cli.source import Source
+    from lstmc.workbench.source import Source
 
 
 @click.command(short_help="Write a model as native code, with a C header.")
-@click.option(
-    "-o",
-    "--output",
-    "destination",
-    type=options.PATH,
-    metavar="NAME.so|NAME.o|NAME.wasm",
-    required=True,
-    help="The file to write.",
-)
+@options.destination("NAME.so|NAME.o|NAME.wasm", "The file to write.", required=True)
 @click.option("--name", metavar="PREFIX", help="The prefix of the C names.  [default: NAME, less a leading lib]")
 @click.option("--target", metavar="TRIPLE", help="As in aarch64-linux-gnu or wasm32.  [default: this machine]")
 @click.option(
@@ -50,7 +42,7 @@ def compile(
         from lstmc.compiler.export import export as write
 
         if source.loaded.stateful:
-            source = replace(source, stateful=True, plugins=())
+            source = replace(source, stateful=True)
         export = write(
             source.optimized(),
             destination,

@@ -12,11 +12,12 @@ import click
 
 from lstmc.cli import options, output
 from lstmc.support.files import KERAS_SUFFIXES, TFLITE_SUFFIXES, WEIGHTS_SUFFIXES, write_atomically
+from lstmc.workbench.bench.timing import duration_text
 
 if TYPE_CHECKING:
-    from lstmc.cli.source import Source
     from lstmc.passes.remarks import Remark
     from lstmc.passes.runner import Stage
+    from lstmc.workbench.source import Source
 
 _GRAPH_STAGES = ("graph", "optimized")
 _FORMATS = {".dot": "dot", ".gv": "dot", ".svg": "svg", ".png": "png", ".html": "html", ".htm": "html"}
@@ -39,14 +40,7 @@ _FORMATS = {".dot": "dot", ".gv": "dot", ".svg": "svg", ".png": "png", ".html": 
     type=click.Choice(["text", "lir", "dot", "svg", "png", "html"], case_sensitive=False),
     help="By default text, or what the name given to -o implies. lir is text that holds its weights, for a pipe.",
 )
-@click.option(
-    "-o",
-    "--output",
-    "destination",
-    type=options.PATH,
-    metavar="FILE",
-    help="A .lir file gets its weights too; an .html file is a page that shows every stage.",
-)
+@options.destination("FILE", "A .lir file gets its weights too; an .html file is a page that shows every stage.")
 @options.inputs
 @options.source
 def dump(
@@ -67,7 +61,9 @@ def dump(
     --after-each follows the passes that lead to the stage; where there are none, the compiler's own.
     -o page.html links the passes, the graph, the plan and the code, and times each kernel on the inputs.
     """
+    from lstmc.cli.input_files import read_inputs
     from lstmc.compiler.driver import Compiler
+    from lstmc.ir.module import require_one_form
     from lstmc.ir.text import picture
     from lstmc.ir.text.printer import print_with_weights
     from lstmc.passes.placement import split
@@ -83,10 +79,10 @@ def dump(
     if input_files and not is_page:
         raise click.UsageError("only a page runs the model; add -o page.html, or leave out --input")
     is_cross = not is_page and (target is not None or cpu is not None)
-    stage = stage or ("asm" if is_cross else "optimized" if is_page or source.chooses_passes else "graph")
+    stage = stage or ("asm" if is_cross else "optimized" if is_page or options.chooses_passes() else "graph")
     if is_cross and stage in _GRAPH_STAGES:
         raise click.UsageError(f"the {stage} stage is the same for every target; use --stage costs, plan, llvm or asm")
-    if source.chooses_passes and stage == "graph" and not (after_each or diff or remarks):
+    if options.chooses_passes() and stage == "graph" and not (after_each or diff or remarks):
         raise click.UsageError("the graph stage comes before --skip and --pipeline; use --stage optimized")
     if form == "lir" and (after_each or diff or remarks or stage not in _GRAPH_STAGES):
         raise click.UsageError("--format lir gives one module, of the stage graph or optimized")
@@ -107,10 +103,10 @@ def dump(
         raise click.UsageError(f"a {suffix} file holds a module; for a picture, end the name with .{form}")
 
     with output.progress("Compiling"):
-        loaded = source.loaded  # which runs the plugins
+        loaded = source.loaded
         if saves:
-            source.require_one_form()
-        follows_pipeline = not source.passes or bool(split(source.passes)[1]) or source.chooses_passes
+            require_one_form(loaded, "add --stateful or --stateless")
+        follows_pipeline = not source.passes or bool(split(source.passes)[1]) or options.chooses_passes()
         optimize = stage != "graph" or ((after_each or remarks) and follows_pipeline)
         with listening() if remarks or is_page else contextlib.nullcontext(list["Remark"]()) as heard:
             steps = history(loaded, source.passes, source.options, optimize=optimize)
@@ -122,7 +118,7 @@ def dump(
             from lstmc.workbench.page import to_html
             from lstmc.workbench.page.content import gather
 
-            inputs = source.inputs(input_files, recording=False)
+            inputs = read_inputs(source, input_files, recording=False)
             content = to_html(
                 gather(Path(source.title).name, steps, source.options, inputs, source.carry, target, cpu)
             ).encode()
@@ -149,13 +145,12 @@ def dump(
         output.print_json(results | ({"remarks": remark_records(heard)} if remarks else {}))
         return
     if text is not None:
-        output.print_program(text) if form == "text" else click.echo(text, nl=False)
+        output.print_program(text, "graph" if after_each else stage) if form == "text" else click.echo(text, nl=False)
     if after_each and (destination or form == "text"):
         _print_summary(steps)
 
 
 def _print_summary(steps: Sequence[Stage]) -> None:
-    from lstmc.workbench.bench.timing import duration_text
     from lstmc.workbench.listings import node_count
 
     output.say()

@@ -15,10 +15,13 @@ from lstmc.cli import options, output
 from lstmc.errors import Error
 
 if TYPE_CHECKING:
-    from lstmc.cli.source import Source
     from lstmc.workbench.bench.work import PrunedWeights
+    from lstmc.workbench.source import Source
 
 _ROWS_SHOWN = 20
+
+# These cannot be the reason why a file does not load.
+_HARMLESS_OPTIONS = {"path", "seed", "layers", "max_steps", *options.COMPILER_OPTIONS}
 
 
 @click.command(short_help="Describe a model, and list anything unsupported in it.")
@@ -34,9 +37,10 @@ def info(source: Source, as_json: bool) -> None:
         module = source.loaded
     except Error as error:
         # Where an option could be at fault, the error is the user's to mend, and not a fact about the file.
-        if not source.path or source.path.suffix.lower() != ".onnx" or not source.is_plain:
+        given = options.given()
+        if Path(source.title).suffix.lower() != ".onnx" or given.keys() - _HARMLESS_OPTIONS:
             raise
-        _describe_file(source.path, source.max_steps, error, as_json)
+        _describe_file(given["path"], given.get("max_steps"), error, as_json)
         return
     module = history(module, source.passes, source.options, optimize=False)[-1].module
     weights = sorted(work.weights(module), key=lambda weight: -weight[1].size)
@@ -46,9 +50,9 @@ def info(source: Source, as_json: bool) -> None:
     for _, array in weights:
         by_type[str(array.dtype)] += array.nbytes
     # Optimizing takes longer than all the rest, and without a zero there is nothing to find.
-    options = replace(source.options, precision=None, accumulate=None)  # the module is converted already
+    plain = replace(source.options, precision=None, accumulate=None)  # the module is converted already
     may_be_pruned = any(array.itemsize == 1 or not array.all() for _, array in weights if array.ndim > 1)
-    pruned = list(work.pruned_weights(optimize(module, options)).values()) if may_be_pruned else []
+    pruned = list(work.pruned_weights(optimize(module, plain)).values()) if may_be_pruned else []
 
     if as_json:
         interface = {

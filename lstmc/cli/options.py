@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import click
+from click.core import ParameterSource
 
 from lstmc.cli import output
 
 Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 PATH = click.Path(path_type=Path, readable=False)  # the readers explain a bad path better than click does
+COMPILER_OPTIONS = ("precision", "accumulate", "threads", "keep_denormals", "skip", "pipeline")
 _FLOATS = click.Choice(["float16", "bfloat16", "float32", "float64"], case_sensitive=False)
 _PRECISIONS = click.Choice(["int8", "int16", *_FLOATS.choices], case_sensitive=False)
 _DAY = 86_400
@@ -57,6 +59,10 @@ tolerances = _together(
 )
 
 
+def destination(metavar: str, help_text: str, **settings: Any) -> Decorator:
+    return click.option("-o", "--output", "destination", type=PATH, metavar=metavar, help=help_text, **settings)
+
+
 def timeout(default: str) -> Decorator:
     def checked(_context: click.Context, _option: click.Parameter, seconds: float | None) -> float | None:
         if seconds is not None and not 0 < seconds <= _DAY:
@@ -76,19 +82,12 @@ _compiling_options = _together(
     click.option("--passes", metavar="A,B", help="Run these passes first, or from a place such as before=fuse."),
     click.option("--skip", metavar="A,B", help="Leave these passes out of the pipeline."),
     click.option("--pipeline", metavar="A,B", help="Run only these passes, and those that native code needs."),
-    click.option(
-        "--plugin",
-        "plugins",
-        type=PATH,
-        metavar="FILE.py",
-        multiple=True,
-        help="Run a file that adds passes or layers.",
-    ),
+    click.option("--plugin", type=PATH, metavar="FILE.py", multiple=True, help="Run a file of passes or layers."),
 )
 _source_options = _together(
     _pairs("--constant", "constants", "NAME=VALUE", "Bind an input to a number, a list, None or a .npy file."),
     _pairs("--shape", "shapes", "NAME=B,576", "Narrow an input's shape, with numbers and names."),
-    _pairs("--carry", "given_carry", "IN=OUT", "Feed an output back to an input, as a stream's state."),
+    _pairs("--carry", "carry", "IN=OUT", "Feed an output back to an input, as a stream's state."),
     click.option("--stream", "along", metavar="T", help="Take blocks of this named size, and derive the state."),
     click.option(
         "--stateful/--stateless", default=None, help="TFLite files: carry the variables, or start each call afresh."
@@ -113,25 +112,41 @@ _source_options = _together(
 
 
 def compiling(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Adds the options that say how to compile. The command receives them as one `Compiling`."""
-    return _together(_compiling_options, as_json)(_gathering("Compiling", command))
+    """Adds the options that say how to compile. The command receives them as a `Source`, that of the workload."""
+    return _together(_compiling_options, as_json)(_with_source(command))
 
 
 def source(command: Callable[..., Any]) -> Callable[..., Any]:
     """Adds those, with SOURCE and the options that describe it. The command receives them as one `Source`."""
     path = click.argument("path", metavar="[SOURCE]", type=PATH, required=False)
-    return _together(path, _compiling_options, _source_options, as_json)(_gathering("Source", command))
+    return _together(path, _compiling_options, _source_options, as_json)(_with_source(command))
 
 
-def _gathering(class_name: str, command: Callable[..., Any]) -> Callable[..., Any]:
+def given() -> dict[str, Any]:
+    """The options of the running command that went into its source, without those that the user left out."""
+    return dict(click.get_current_context().meta[__name__])
+
+
+def chooses_passes() -> bool:
+    return not given().keys().isdisjoint(["skip", "pipeline"])
+
+
+def _with_source(command: Callable[..., Any]) -> Callable[..., Any]:
+    own = inspect.signature(command).parameters
+
     @functools.wraps(command)
     def gathered(**options: Any) -> Any:
-        import lstmc.cli.source
+        from lstmc.cli.plugins import run_plugin
+        from lstmc.cli.source import source_from
 
-        if options["as_json"] and options["plugins"]:
+        if options["as_json"] and options["plugin"]:
             output.reserve_output_for_json()
-        kind = getattr(lstmc.cli.source, class_name)
-        names = [x.name for x in dataclasses.fields(kind) if not x.kw_only]
-        return command(kind(**{name: options.pop(name) for name in names}), **options)
+        layers = {name: layer for plugin in options["plugin"] for name, layer in run_plugin(plugin).items()}
+        if options["plugin"] and not (layers or options["passes"] or options["pipeline"]):
+            output.warn("a plugin's passes run only if --passes names them")
+        context = click.get_current_context()
+        named = [name for name in options if context.get_parameter_source(name) is ParameterSource.COMMANDLINE]
+        context.meta[__name__] = {x: options[x] for x in ("seed", *named) if x not in own} | {"layers": layers}
+        return command(source_from(given()), **{name: x for name, x in options.items() if name in own})
 
     return gathered

@@ -19,22 +19,6 @@ _DIVERSION = "lstmc.diversion"
 # Highlighting takes about a second for each megabyte.
 _LONGEST_HIGHLIGHTED = 1_000_000
 
-# Later patterns win, so a comment or a string is one colour throughout.
-_PROGRAM_STYLES = {
-    r"(?<![\w%@.])-?\d[\d.]*(e[+-]?\d+)?\b": "cyan",
-    r"(?<= = )[a-z_]\w*(?= )|(?<=^\t)[a-z][\w.]*": "bold",
-    r"^ *(lir|require|func|return|define|declare|ret|br)\b|\bbody(?=\()": "bold magenta",
-    r"\b(float32|float)\b": "blue",
-    r"\b(float16|bfloat16|half)\b": "yellow",
-    r"\b(float64|double)\b": "magenta",
-    r"\b(u?int\d+|i\d+|bool|ptr)\b": "green",
-    r"@[\w.]+": "bold yellow",
-    r'"[^"\n]*"': "green",
-    r"(^|(?<=\s))[#;] .*": "dim",
-    r"^-.*": "red",
-    r"^\+.*": "green",
-}
-
 
 def _is_terminal(stream: TextIO | None) -> bool:
     """Python has None for a stream that was closed before it started."""
@@ -128,18 +112,12 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, te
     click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
-def print_program(text: str) -> None:
-    """Any stage's text. The IR, the plan, LLVM and assembly have enough in common to share one highlighter."""
+def print_program(text: str, stage: str = "graph") -> None:
     if _is_terminal(sys.stdout) and len(text) <= _LONGEST_HIGHLIGHTED:
-        from rich.console import Console
-        from rich.text import Text
+        from lstmc.workbench.highlighting import for_terminal
 
-        styled, console = Text(text, end=""), Console(soft_wrap=True)
-        for pattern, style in _PROGRAM_STYLES.items():
-            styled.highlight_regex(f"(?m){pattern}", style)
-        with console.capture() as captured:
-            console.print(styled, end="")
-        text = captured.get()
+        click.echo(for_terminal(text.removesuffix("\n"), stage))
+        return
     click.echo(text, nl=not text.endswith("\n"))
 
 

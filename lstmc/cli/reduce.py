@@ -15,8 +15,8 @@ from lstmc.errors import Error
 from lstmc.support.files import refuse_files_read
 
 if TYPE_CHECKING:
-    from lstmc.cli.source import Compiling, Source
     from lstmc.workbench.fuzz.faults import Fault
+    from lstmc.workbench.source import Source
     from lstmc.workbench.verify.verification import Checker
 
 _SECONDS, _NODES_PER_SECOND = 10, 20
@@ -29,16 +29,12 @@ def _checked_destination(_context: click.Context, _option: click.Parameter, path
     return path
 
 
-_destination = click.option(
-    "-o",
-    "--output",
-    "destination",
-    type=options.PATH,
+_destination = options.destination(
+    "FILE.lir",
+    "The small module. Its inputs go beside it.",
     default="reduced.lir",
     show_default=True,
-    metavar="FILE.lir",
     callback=_checked_destination,
-    help="The small module. Its inputs go beside it.",
 )
 
 
@@ -61,16 +57,17 @@ def reduce(
 
     It takes the options of verify. With --carry or --stream, the inputs are those of one call.
     """
+    from lstmc.cli.input_files import read_inputs
     from lstmc.workbench.fuzz.faults import smallest_fault
     from lstmc.workbench.listings import node_count
     from lstmc.workbench.reduce.files import inputs_beside
 
     with output.progress("Reducing"):
-        module, inputs = source.loaded, source.inputs(input_files) if input_files else None
+        module, inputs = source.loaded, read_inputs(source, input_files) if input_files else None
         refuse_files_read(destination, inputs_beside(destination))
         checker = _checker(source, rtol, atol, timeout or _SECONDS + node_count(module) // _NODES_PER_SECOND)
         fault = smallest_fault(checker, module, inputs)
-    results = _saved(fault, source, destination, checker) | {"nodes_before": node_count(module)}
+    results = _saved(fault, destination, checker) | {"nodes_before": node_count(module)}
     if as_json:
         output.print_json(results)
     else:
@@ -85,7 +82,7 @@ def reduce(
 @options.timeout("10")
 @options.compiling
 def fuzz(
-    source: Compiling,
+    source: Source,
     count: int,
     destination: Path,
     rtol: float | None,
@@ -99,14 +96,13 @@ def fuzz(
     """
     from lstmc.workbench.fuzz.faults import campaign
 
-    source.run_plugins()
     checker = _checker(source, rtol, atol, timeout or _SECONDS)
     with output.progress("Fuzzing"):
         tried, changed, refused, fault = campaign(checker, count)
     results = {"ok": not fault, "tried": tried, "changed": changed, "refused": refused}
     seed = source.seed + tried - 1
     try:
-        failure = {"seed": seed, **_saved(fault, source, destination, checker)} if fault else {}
+        failure = {"seed": seed, **_saved(fault, destination, checker)} if fault else {}
     except Error as error:
         raise Error(f"the module of --seed {seed} fails, but {error}") from None
     if as_json:
@@ -122,27 +118,26 @@ def fuzz(
     return int(bool(fault))
 
 
-def _checker(source: Compiling, rtol: float | None, atol: float | None, timeout: float) -> Checker:
+def _checker(source: Source, rtol: float | None, atol: float | None, timeout: float) -> Checker:
     from lstmc.workbench.verify.verification import Checker
 
     return Checker(source.passes or "", source.options, rtol, atol, seed=source.seed, timeout=timeout)
 
 
-def _saved(fault: Fault, source: Compiling, destination: Path, checker: Checker) -> dict[str, Any]:
+def _saved(fault: Fault, destination: Path, checker: Checker) -> dict[str, Any]:
     from lstmc.workbench.listings import node_count
     from lstmc.workbench.reduce.files import inputs_beside, write_example
 
     module, inputs = fault.example.module, inputs_beside(destination)
     is_named = click.get_current_context().get_parameter_source("destination") != click.core.ParameterSource.DEFAULT
     write_example(destination, module, fault.example.inputs, is_named=is_named)
-    settings = {
-        name: getattr(source, name) for name in ("passes", "skip", "pipeline", "precision", "accumulate", "threads")
-    }
+    given = options.given()
+    settings = {name: given.get(name) for name in ("passes", *options.COMPILER_OPTIONS) if name != "keep_denormals"}
     # With a timeout, verify too survives a hang or a crash.
     settings |= {"rtol": checker.rtol, "atol": checker.atol, "timeout": checker.timeout if fault.is_fatal else None}
-    flags = [*(("plugin", path) for path in source.plugins), *settings.items()]
+    flags = [*(("plugin", path) for path in given.get("plugin", ())), *settings.items()]
     words = [word for name, value in flags if value is not None for word in (f"--{name}", value)]
-    words += ["--keep-denormals"] * source.keep_denormals
+    words += ["--keep-denormals"] * checker.options.keep_denormals
     return {
         "file": destination,
         "inputs": inputs,

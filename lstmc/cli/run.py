@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,16 +13,17 @@ import click
 from lstmc.cli import options, output
 from lstmc.errors import Error
 from lstmc.support.files import refuse_files_read
+from lstmc.workbench.bench.timing import duration_text
 
 if TYPE_CHECKING:
-    from lstmc.cli.source import Source
+    from lstmc.workbench.source import Source
 
 _SOUND_SUFFIXES = (".wav", ".flac", ".ogg", ".mp3", ".aiff")
 
 
 @click.command()
 @options.inputs
-@click.option("-o", "--output", "destination", type=options.PATH, metavar="FILE.npz", help="Write the outputs here.")
+@options.destination("FILE.npz", "Write the outputs here.")
 @click.option("--backend", type=click.Choice(["llvm", "interpreter"]), default="llvm", show_default=True)
 @click.option("--no-compare", is_flag=True, help="Do not run the interpreter as well, which is slow on long inputs.")
 @options.source
@@ -41,31 +41,17 @@ def run(
 
     import numpy as np
 
+    from lstmc.cli.input_files import read_inputs
     from lstmc.frontend.weights.array_files import storable, write_arrays
     from lstmc.ir import TensorType
-    from lstmc.workbench.bench.timing import duration_text
     from lstmc.workbench.verify.trial import converts_nothing, run_trial
 
     with output.progress("Compiling and running"):
-        inputs, is_one_block = source.as_recording(source.inputs(input_files))
+        inputs = read_inputs(source, input_files)
         refuse_files_read(destination)
-        chosen = replace(source.options, backend=backend)
-        # Where calls may give unequal lengths, the outputs are those of the whole sequence.
-        joins = source.block and source.block.pacing.end and (is_one_block or not source.block.whole_strides)
-        played, along = (source.whole, source.along) if joins else (source, None)
-        trial = run_trial(
-            played.loaded,
-            played.compile,
-            chosen,
-            inputs,
-            played.carry,
-            compare_with_interpreter=not no_compare,
-            along=along,
-        )
-    if converts_nothing(source.module, chosen):
-        output.warn(f"--precision {source.precision} converted nothing; `lstmc dump --remarks` may say why")
-    if is_one_block and not joins:
-        trial = replace(trial, outputs={name: x[0, ...] for name, x in trial.outputs.items()})
+        trial = run_trial(source, inputs, backend, compare_with_interpreter=not no_compare)
+    if converts_nothing(source.module, source.options):
+        output.warn(f"--precision {source.options.precision} converted nothing; `lstmc dump --remarks` may say why")
     if destination:
         write_arrays(destination, trial.outputs)
     for name, difference in trial.differences.items():
@@ -89,7 +75,7 @@ def run(
     output.say(f"{'Native code' if backend == 'llvm' else 'Interpreter'}: {duration_text(trial.seconds)}")
     if trial.interpreter_seconds is not None:
         largest = max((difference.max for difference in trial.differences.values()), default=0)
-        unconverted = " (it ran the unconverted model)" * bool(source.precision)
+        unconverted = " (it ran the unconverted model)" * bool(source.options.precision)
         if backend == "llvm":
             output.say(f"Interpreter: {duration_text(trial.interpreter_seconds)}")
         output.say(f"Largest difference from the interpreter: {largest:.3g}{unconverted}")

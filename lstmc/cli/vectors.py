@@ -13,7 +13,7 @@ from lstmc.cli import options, output
 @click.option("--hidden", type=click.IntRange(1), metavar="H", help="The input and hidden size.")
 @click.option("--random-state", is_flag=True, help="Start from a random state, which exercises every weight and gate.")
 @options.seed
-@click.option("-o", "--output", "destination", type=options.PATH, metavar="FILE", help="Write a test vector here.")
+@options.destination("FILE", "Write a test vector here.")
 @click.option("--check", type=options.PATH, metavar="FILE", help="Compare this file's output with the interpreter's.")
 @options.tolerances
 @options.as_json

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,7 +11,7 @@ import click
 from lstmc.cli import options, output
 
 if TYPE_CHECKING:
-    from lstmc.cli.source import Source
+    from lstmc.workbench.source import Source
 
 _STEPS_SHOWN = 10
 
@@ -38,15 +37,17 @@ def verify(
     With --precision it shows the error against the unconverted model, and how that grows over time steps.
     With --carry, the inputs are a recording for a stream: their leading axis counts calls.
     """
+    from lstmc.cli.input_files import read_inputs
+    from lstmc.cli.source import source_from
     from lstmc.passes.registry import NamedPass
     from lstmc.workbench.verify.verification import Checker
 
     with output.progress("Verifying"):
         passes: list[str | NamedPass] = [source.passes or ""]
         if other:
-            edited = dataclasses.replace(source, path=other, plugins=()).loaded
+            edited = source_from(options.given() | {"path": other}).loaded
             passes.insert(0, NamedPass(str(other), lambda _: edited))
-        inputs, _ = source.as_recording(source.inputs(input_files))
+        inputs = source.as_recording(read_inputs(source, input_files))
         checker = Checker(passes, source.options, rtol, atol, source.carry, source.seed, timeout=timeout)
         report = checker.check(source.loaded, inputs if input_files else None).report
     if as_json:

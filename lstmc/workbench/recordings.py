@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from lstmc.errors import Error
-from lstmc.ir import Module
 from lstmc.ir.shapes import dims
 from lstmc.ir.types import Array
 from lstmc.runtime.model import Model
@@ -37,11 +36,3 @@ def play_to_end(model: Model, inputs: Mapping[str, Array], carry: Mapping[str, s
         for axis in (axis for axis, size in enumerate(model.outputs[name].shape) if along in dims.symbols(size)):
             outputs[name] = np.concatenate([*calls[name], last], axis)
     return outputs
-
-
-def as_recording(module: Module, inputs: dict[str, Array], carry: Mapping[str, str]) -> tuple[dict[str, Array], bool]:
-    """Makes inputs that have no axis to count calls a recording of one call, and tells whether it did."""
-    fed = {name: tensor for name, tensor in module.inputs.items() if name in inputs and name not in carry}
-    if any(inputs[name].ndim != tensor.rank for name, tensor in fed.items()):
-        return inputs, False
-    return {name: x[None] if name in fed else x for name, x in inputs.items()}, True

@@ -10,7 +10,6 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import lstmc
-from lstmc.frontend.weights.array_files import write_arrays
 from lstmc.workbench.reduce.files import write_example
 
 W = np.random.default_rng(0).normal(size=(16, 16)).astype("float32")
@@ -139,14 +138,8 @@ def test_reduce_and_fuzz_spare_the_users_files(cli):
     assert_refused(cli, f"reduce m.lir {WRONG} -o reduced.lir", "'reduced.inputs.npz', which is not")
 
 
-@pytest.mark.parametrize("is_marked", [False, True], ids=["from an earlier release", "marked"])
-def test_an_earlier_example_is_replaced_unless_it_was_edited(is_marked):
-    path = Path("reduced.lir")
-    if is_marked:
-        write_example(path, product(), {"x": W[:1]}, is_named=False)
-    else:
-        product().save(path)
-        write_arrays(Path("reduced.inputs.npz"), {"x": W[:1]})
+def test_an_earlier_example_is_replaced_unless_it_was_edited():
+    write_example(path := Path("reduced.lir"), product(), {"x": W[:1]}, is_named=False)
     text = path.read_text()
     path.write_text(text.replace("func", "# My notes.\nfunc"))
     with pytest.raises(lstmc.Error, match="not a file that lstmc wrote"):

@@ -11,8 +11,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from lstmc.compiler.compilation import compile
+from lstmc.compiler.compilation import compile_cached
 from lstmc.compiler.loading import load
+from lstmc.compiler.options import Options
 from lstmc.errors import CheckError, Error
 from lstmc.ir import Module
 from lstmc.ir.types import FLOAT64, Array, shape_text
@@ -40,6 +41,8 @@ _SHUFFLES, _REORDERED_MARGIN = 4, 0.7
 
 # int16 in the place of float16 adds only its scales.
 _MOST_GROWTH = 1.1
+
+_DEFAULT_OPTIONS = Options()
 
 
 @dataclass(frozen=True)
@@ -106,14 +109,13 @@ def compression(
     *,
     atol: float,
     carry: Mapping[str, str] | None,
-    threads: int | None = None,
-    keep_denormals: bool = False,
+    options: Options = _DEFAULT_OPTIONS,
 ) -> Compression:
     if isinstance(atol, bool) or not isinstance(atol, Real) or not 0 <= float(atol) < math.inf:
         raise Error(f"atol must be a finite number of at least 0, such as 0.01, not {atol!r}")
     atol, before = float(atol), _weight_bytes(module)
     data = _Data(_listed(samples), {} if carry is None else checked_carry(module, carry))
-    compiled = functools.partial(compile, threads=threads, keep_denormals=keep_denormals)
+    compiled = functools.partial(compile_cached, options=options)
     expected, reordered = data.reference(compiled(module)), data.reordered()
     with COMPILER_LOCK:
         formats = Formats(module)

@@ -17,7 +17,8 @@ from lstmc.workbench.fuzz.sampling import samples
 from lstmc.workbench.reduce.example import Example
 from lstmc.workbench.reduce.reduction import reduced
 from lstmc.workbench.verify.isolation import CRASHED, TIMED_OUT
-from lstmc.workbench.verify.verification import NATIVE, SOURCE, Checker, Outcome, Report
+from lstmc.workbench.verify.report import NATIVE, SOURCE, Report
+from lstmc.workbench.verify.verification import Checker, Outcome
 
 # Every step of reducing a hang waits for the timeout, so the steps get this share of it, but at least a second.
 _SHARE_OF_TIMEOUT = 0.1

@@ -7,37 +7,31 @@ that a length, a batch and a width are often equal by chance.
 
 from __future__ import annotations
 
-import itertools
 import random
-
-import numpy as np
 
 from lstmc.ir import Builder, Module, TensorType, Value
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, Shape
-from lstmc.ir.sizes import Sizes
-from lstmc.ir.types import BOOL, FLOAT32, INT64, DType
-from lstmc.workbench.fuzz.graphs import RandomGraph, random_array, random_calls
+from lstmc.ir.types import BOOL, FLOAT32, INT64
+from lstmc.workbench.fuzz.graphs import RandomGraph
+from lstmc.workbench.fuzz.operands import Draws, random_array
 
 SIZES = (1, 2, 3, 4, 6, 7, 12, 13, 16, 21, 36)
 
 
 def random_loops(seed: int) -> RandomGraph:
-    module = _Network(random.Random(seed)).module()
-    return RandomGraph(module, random_calls(module, seed))
+    return RandomGraph(_Network(random.Random(seed)).module(), seed)
 
 
 def _width(x: Value) -> int:
     return dims.evaluate(x.shape[-1], {})
 
 
-class _Network:
+class _Network(Draws):
     """A value is [batch, width], or [steps, batch, width] if it is a sequence. A pool lists those in scope."""
 
     def __init__(self, rng: random.Random) -> None:
-        self.rng, self.main = rng, Builder(Sizes())
-        self.arrays = np.random.default_rng(rng.getrandbits(32))
-        self.names = (f"x{number}" for number in itertools.count())
+        super().__init__(rng)
         self.widths = rng.sample(SIZES, 3)
         self.steps = dims.symbol("T") if self.chance(0.5) else max(rng.choice([*self.widths, 19]), 2)
         self.batch = dims.symbol("B") if self.chance(0.4) else rng.choice([*self.widths, 6])
@@ -59,17 +53,11 @@ class _Network:
 
     # Choosing operands
 
-    def chance(self, probability: float) -> bool:
-        return self.rng.random() < probability
-
     def one_of(self, words: str) -> str:
         return self.rng.choice(words.split())
 
     def width(self) -> int:
         return self.rng.choice(self.widths)
-
-    def input(self, shape: Shape, dtype: DType = FLOAT32) -> Value:
-        return self.main.input(next(self.names), TensorType(shape, dtype))
 
     def sequence(self, steps: Dim) -> Value:
         if self.chance(0.25):

@@ -8,7 +8,7 @@ from numbers import Integral
 from lstmc.errors import Error
 from lstmc.passes import run
 from lstmc.passes.rules.rule import Rule
-from lstmc.workbench.fuzz.graphs import DECODING, TRAINING, RandomGraph, random_calls, random_graph
+from lstmc.workbench.fuzz.graphs import DECODING, TRAINING, RandomGraph, random_graph
 from lstmc.workbench.fuzz.networks import random_loops
 
 _RARE_MOVES = (*DECODING, *TRAINING, "inert", "integral")
@@ -33,7 +33,4 @@ def _sample(seed: int, rules: Sequence[Rule]) -> RandomGraph:
     if seed % (8 if rules else 4) == 1:
         return random_loops(seed)
     graph = random_graph(seed, extra=_RARE_MOVES if seed % 4 == 3 else (), rules=rules)
-    if seed % 16 != 14:
-        return graph
-    fused = run(graph.module, "inline,fuse")
-    return RandomGraph(fused, random_calls(fused, seed))
+    return RandomGraph(run(graph.module, "inline,fuse"), seed) if seed % 16 == 14 else graph

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from lstmc.backend.plan.kernels import Kernel
 from lstmc.ir import Node, ops
-from lstmc.workbench.page.highlighting import colours
+from lstmc.workbench.highlighting import colours
 
 Row: TypeAlias = tuple[int, int | None]  # a line of text and its link, each by its number
 

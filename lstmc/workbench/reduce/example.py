@@ -10,9 +10,9 @@ import numpy as np
 
 from lstmc.ir import Function, Module, Node, Value
 from lstmc.ir.calling.evaluate import Evaluator
-from lstmc.ir.calling.signature import Signature
 from lstmc.ir.types import FLOAT64, Array
 from lstmc.support.concurrency import cached_property
+from lstmc.workbench.verify.divergence import evaluated
 
 DECIMALS = (0, 1, 2, 4)
 
@@ -44,10 +44,7 @@ class Example:
     @cached_property
     def recording(self) -> Recording:
         """Raises `Error` if the module refuses the inputs."""
-        arrays, sizes = Signature.of(self.module).bind(self.inputs)
-        recording = Recording(sizes, constraints=self.module.constraints)
-        recording.function(self.module.main, list(arrays.values()))
-        return recording
+        return evaluated(Recording, self.module, self.inputs)
 
     @cached_property
     def cost(self) -> tuple[int, ...]:

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from pathlib import Path
 
-from lstmc.frontend.weights.array_files import npz_content, read_arrays
+from lstmc.frontend.weights.array_files import npz_content
 from lstmc.ir import Module
-from lstmc.ir.calling.signature import Signature
 from lstmc.ir.reading import load
 from lstmc.ir.text.storage import serialized
 from lstmc.ir.types import Array
@@ -28,25 +27,11 @@ def write_example(path: Path, module: Module, inputs: Mapping[str, Array], *, is
         {
             **weights,
             path: text + _MARK if is_named else SideFile(text + _MARK, _is_our_module),
-            inputs_beside(path): SideFile(
-                npz_content(inputs, _MARK), lambda there: there.read_bytes().endswith(_MARK) or _is_unmarked_pair(path)
-            ),
+            inputs_beside(path): SideFile(npz_content(inputs, _MARK), lambda there: there.read_bytes().endswith(_MARK)),
         }
     )
 
 
 def _is_our_module(path: Path) -> bool:
-    return _is_as_printed(path, load(path), _MARK) or _is_unmarked_pair(path)
-
-
-def _is_unmarked_pair(path: Path) -> bool:
-    """Whether this is an example from a release that wrote no mark: an unedited module, with inputs that fit it."""
-    module, arrays = load(path), read_arrays(inputs_beside(path))
-    if not isinstance(arrays, dict) or not _is_as_printed(path, module, b""):
-        return False
-    return npz_content(Signature.of(module).bind(arrays)[0]) == inputs_beside(path).read_bytes()
-
-
-def _is_as_printed(path: Path, module: Module, ending: bytes) -> bool:
     """Whether nobody has edited the text. Releases differ in the version that they state, on the first line."""
-    return path.read_bytes().splitlines()[1:] == (serialized(module, path)[0] + ending).splitlines()[1:]
+    return path.read_bytes().splitlines()[1:] == (serialized(load(path), path)[0] + _MARK).splitlines()[1:]

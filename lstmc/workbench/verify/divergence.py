@@ -1,10 +1,10 @@
-"""Finds the first value at which two runs diverge, and measures how far they drift apart over time."""
+"""Finds the first value at which two runs diverge."""
 
 from __future__ import annotations
 
 import bisect
 import itertools
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -15,8 +15,7 @@ from lstmc.ir import Function, Module, Node, Value, ops
 from lstmc.ir.calling.evaluate import Evaluator
 from lstmc.ir.calling.signature import Signature
 from lstmc.ir.text.printer import Printer
-from lstmc.ir.types import FLOAT64, Array, is_float
-from lstmc.workbench.verify.comparison import absolute_errors
+from lstmc.ir.types import FLOAT64, Array
 
 _E = TypeVar("_E", bound=Evaluator)
 
@@ -100,9 +99,9 @@ def first_divergent_value(
     A pass renames and restructures freely, so values are matched by their content.
     """
     seen = {_Fingerprint.of(x) for x in Signature.of(before).bind(inputs)[0].values()}
-    _evaluate(Evaluator, before, inputs, observe=lambda _, results: seen.update(map(_Fingerprint.of, results)))
+    evaluated(Evaluator, before, inputs, observe=lambda _, results: seen.update(map(_Fingerprint.of, results)))
     known = sorted(seen)
-    tracker = _evaluate(Tracker, after, inputs, is_suspect=lambda x: not _Fingerprint.of(x).is_among(known, rtol))
+    tracker = evaluated(Tracker, after, inputs, is_suspect=lambda x: not _Fingerprint.of(x).is_among(known, rtol))
     cause = tracker.causes.get(after.main.results[after.output_names.index(output)])
     return described(after, tracker, cause), cause.value.producer.op.name if cause and cause.value.producer else ""
 
@@ -135,40 +134,9 @@ def _own_nodes(function: Function) -> Iterator[Node]:
             pending += node.body.nodes
 
 
-@dataclass(frozen=True)
-class _StepRecorder(Evaluator):
-    steps: list[tuple[Function, list[Array]]] = field(default_factory=list)
-
-    def function(self, function: Function, arguments: Sequence[Array]) -> list[Array]:
-        results = super().function(function, arguments)
-        self.steps.append((function, results))
-        return results
-
-
-def drift_over_steps(exact: Module, converted: Module, inputs: Mapping[str, Any]) -> dict[str, list[float]]:
-    """For each loop, and each function called repeatedly, the largest error in what it returns at each step.
-
-    The converted module may run further bodies, as int16 does for long sums. Their result shapes tell them apart.
-    """
-    expected_steps, found_steps = (_evaluate(_StepRecorder, module, inputs).steps for module in (exact, converted))
-    errors: dict[Function, list[float]] = defaultdict(list)
-    remaining = (results for _, results in found_steps)
-    for function, expected in expected_steps:
-        shapes = [x.shape for x in expected]
-        if found := next((results for results in remaining if [x.shape for x in results] == shapes), None):
-            pairs = [(a, b) for a, b in zip(found, expected, strict=True) if is_float(b.dtype)]
-            errors[function].append(max((float(absolute_errors(*x).max(initial=0)) for x in pairs), default=0.0))
-    drift: dict[str, list[float]] = {}
-    for body, node in {node.body: node for node in exact.walk() if node.body}.items():
-        if len(errors[body]) > 1 and node.op is not ops.FUSED:
-            label = f"calls to @{body.name}" if node.op is ops.CALL else node.origin or "loop"
-            label += " (reverse)" * node.attrs.get("reverse", False)
-            drift[f"{label} #{len(drift) + 1}" if label in drift else label] = errors[body]
-    return drift
-
-
-def _evaluate(kind: type[_E], module: Module, inputs: Mapping[str, Any], **options: Any) -> _E:
+def evaluated(kind: type[_E], module: Module, inputs: Mapping[str, Any], **options: Any) -> _E:
+    """An evaluator of that kind, after it has run the module."""
     arrays, sizes = Signature.of(module).bind(inputs)
-    evaluator = kind(sizes, **options)
+    evaluator = kind(sizes, constraints=module.constraints, **options)
     evaluator.function(module.main, list(arrays.values()))
     return evaluator

@@ -1,13 +1,15 @@
-"""The colours of a line of IR, of a plan, of LLVM or of assembly."""
+"""The colours of IR, of a plan, of LLVM or of assembly, for a terminal or for the page."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 
+from pygments import format as formatted
+from pygments.formatters import TerminalFormatter
 from pygments.lexer import Lexer, RegexLexer
 from pygments.lexers.asm import GasLexer, LlvmLexer
-from pygments.token import Comment, Keyword, Name, Number, String, Text, _TokenType
+from pygments.token import Comment, Generic, Keyword, Name, Number, String, Text, _TokenType
 
 _LONGEST_HIGHLIGHTED = 500
 
@@ -30,6 +32,8 @@ class _ProgramLexer(RegexLexer):  # type: ignore[misc]
 
     tokens = {  # noqa: RUF012
         "root": [
+            (r"^-.*", Generic.Deleted),
+            (r"^\+.*", Generic.Inserted),
             (r"#.*", Comment),
             (r'[%@$]([\w.]+|"(\\.|[^"\\])*")|\b(tmp|w)\d+\b', Name.Variable),
             (r'"(\\.|[^"\\])*"', String),
@@ -37,13 +41,19 @@ class _ProgramLexer(RegexLexer):  # type: ignore[misc]
             (r"\b[a-z]+\d+(?=: )", Name.Label),
             (r"(?<= = )[a-z_]+(?= )|\b(func|return|body|require|for)\b", Keyword),
             (r"-?\d[\d.e]*", Number),
-            (r"\w+|\s+|.", Text),
+            (r"\w+| +|\n|.", Text),
         ]
     }
 
 
 _PROGRAM = _ProgramLexer()
 _LEXERS: dict[str, Lexer] = {"ir": _PROGRAM, "plan": _PROGRAM, "llvm": LlvmLexer(), "asm": GasLexer()}
+
+
+def for_terminal(text: str, language: str) -> str:
+    """The text with a terminal's escape codes. Any stage without a language of its own is coloured as IR."""
+    tokens = _LEXERS.get(language, _PROGRAM).get_tokens_unprocessed(text)
+    return str(formatted((token[1:] for token in tokens), TerminalFormatter()))
 
 
 def colours(line: str, language: str) -> str:
