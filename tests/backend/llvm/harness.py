@@ -50,7 +50,7 @@ def define_map(module, target, name, op, dtypes, result_dtype, lanes, flush=Fals
         b.store(to_storage(b, target, value, result_dtype), result, align=1)
         following = b.add(index, I64(lanes))
         index.add_incoming(I64(0), entry)
-        index.add_incoming(following, loop)
+        index.add_incoming(following, b.block)
         b.cbranch(b.icmp_signed("<", following, count), loop, done)
         b.position_at_end(done)
     b.ret_void()

@@ -15,6 +15,11 @@ _WINDOW = ir.IntType(192)
 _PIECE_BITS = 48  # few enough to convert to float64 exactly
 _TABLE = "lstmc.turns_per_radian"
 
+# These sum to pi / 2. The first two have 33 bits, so their products with a count below 2**20 are exact.
+_QUARTER_TURN = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21)
+_LARGEST_QUICK, _LEAST_QUICK_REST = 2.0**20, 2.0**-30
+_ROUNDING_SHIFT = 1.5 * 2.0**52  # adding it leaves the nearest integer in the low bits
+
 
 def sin(x: Vector) -> Vector:
     magnitude = _sine(abs(x), quarter_turns=0)
@@ -48,7 +53,30 @@ def _sine(x: Vector, quarter_turns: int) -> Vector:
 
 
 def _reduce(x: Vector) -> tuple[Vector, Vector]:
-    """The nearest count of quarter turns in x >= 0.5, modulo 4, and the radians left over (Payne and Hanek).
+    """The nearest count of quarter turns in x >= 0.5, modulo 4, and the radians left over (Cody and Waite).
+
+    The slow reduction runs only if a lane is too large for this one, or lies too near a multiple of a quarter turn.
+    """
+    shifted = multiply_add(x, 2 / math.pi, _ROUNDING_SHIFT)
+    count, left = shifted - _ROUNDING_SHIFT, x
+    for part in _QUARTER_TURN:
+        left = multiply_add(count, -part, left)
+    is_accurate = (x < _LARGEST_QUICK) & (abs(left) > _LEAST_QUICK_REST)
+
+    b, quick = x.builder, (shifted.bits, left)
+    before = b.block
+    with b.if_then((~is_accurate).any(), likely=False):
+        mended = [where(is_accurate, *pair) for pair in zip(quick, _reduce_exactly(x), strict=True)]
+        within = b.block
+    quadrant, left = (vector.wrap(b.phi(vector.value.type)) for vector in quick)
+    for joined, first, second in zip((quadrant, left), quick, mended, strict=True):
+        joined.value.add_incoming(first.value, before)
+        joined.value.add_incoming(second.value, within)
+    return quadrant, left
+
+
+def _reduce_exactly(x: Vector) -> tuple[Vector, Vector]:
+    """As `_reduce`, for any x (Payne and Hanek).
 
     x is an integer times a power of 256. That power picks the bytes of 1 / 2 pi that matter, as earlier ones give
     only whole turns, and the wrapping product of the two is the fraction of a turn in fixed point.
