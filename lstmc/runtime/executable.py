@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -47,6 +48,9 @@ class Executable:
     def run_checked(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """Makes a call that the shortcut does not take, converting its inputs and explaining any error."""
         arrays, (shapes, sizes) = self.signature.arrays(inputs), self._latest_sizes
+        is_converted = not all(map(operator.is_, arrays.values(), map(inputs.get, arrays)))
+        if is_converted and (outputs := self.shortcut(arrays)) is not None:
+            return outputs
         if shapes != (shapes := {name: array.shape for name, array in arrays.items()}):
             self._latest_sizes = shapes, (sizes := self.signature.bind_shapes(shapes))
         return self.executor.execute(arrays, sizes)

@@ -136,7 +136,8 @@ class Pool:
                     f"{shape_text(kept[name].shape[1:])}; only a state for the whole pool can change that"
                 )
         self._latest = {} if rows is None else self._latest
-        self._tables = self._completed(kept, {name: (self._size, *array.shape[1:]) for name, array in arrays.items()})
+        if len(kept) < len(self._carry):
+            self._tables = self._completed(kept, {name: (self._size, *x.shape[1:]) for name, x in arrays.items()})
         for name, table in self._tables.items():
             if name in arrays or name in kept:
                 table[chosen] = arrays.get(name, 0)

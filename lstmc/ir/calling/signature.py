@@ -154,9 +154,9 @@ def _converted(array: Array, dtype: DType, what: str, *, untyped: bool) -> Array
     if is_float(dtype) and (found_float or (untyped and is_integer(array.dtype))):
         with np.errstate(all="ignore"):
             converted = array.astype(dtype, order="C")
-            overflowed = np.isinf(converted) & np.isfinite(array)
-        if overflowed.any():
-            raise Error(f"{what} holds {array[overflowed][0]}, which is too large for the model's {dtype}")
+            infinite = np.isinf(converted)
+            if np.count_nonzero(infinite) and (overflowed := infinite & np.isfinite(array)).any():
+                raise Error(f"{what} holds {array[overflowed][0]}, which is too large for the model's {dtype}")
         return converted
     if is_integer(dtype) and is_integer(array.dtype):
         limits = np.iinfo(dtype)
