@@ -7,6 +7,7 @@ Vectors run along `left` while that is long enough. One transpose then lets them
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from lstmc.ir.types import Array
 
 _RADICES = (5, 3, 4, 2)
 _SHORTEST_VECTOR = 8
+_CHIRP_GRAIN = 64  # a length that it divides fills the vectors of every stage
 
 
 @dataclass(frozen=True)
@@ -81,9 +83,11 @@ def roots(exponents: Array, points: int) -> Array:
 
 
 def fft(z: Complex, gains: Complex | None = None) -> Complex:
-    """Along the last axis, whose length must have `radices`. The first stage scales each part by its own `gains`."""
+    """Along the last axis, of any fixed length. The first stage scales each part by its own `gains`."""
     b, (*rows, points) = z.b, z.real.shape
     assert isinstance(points, int)
+    if radices(points) is None:
+        return _bluestein(Complex(b, b.mul(z.real, gains.real), b.mul(z.imag, gains.imag)) if gains else z, points)
     done, left, is_turned = 1, points, False
     for radix in radices(points) or ():
         if not is_turned and (left // radix < _SHORTEST_VECTOR or done >= max(left, _SHORTEST_VECTOR)):
@@ -101,6 +105,15 @@ def fft(z: Complex, gains: Complex | None = None) -> Complex:
         z = Complex(b, b.stack([x.real for x in outputs], axis), b.stack([x.imag for x in outputs], axis))
         done *= radix
     return z.each(lambda x: b.reshape(x, (*rows, points)))
+
+
+def _bluestein(z: Complex, points: int) -> Complex:
+    """A transform of any length is a convolution with a chirp, which two transforms of a convenient length compute."""
+    b, chirp = z.b, roots(np.arange(points) ** 2, 2 * points)
+    length = next(n for n in itertools.count(2 * points + -2 * points % _CHIRP_GRAIN, _CHIRP_GRAIN) if radices(n))
+    response = np.fft.fft(np.concatenate([chirp, np.zeros(length - 2 * points + 1), chirp[:0:-1]]).conj()) / length
+    spectrum = fft(z.times(chirp).each(lambda x: b.pad(x, -1, 0, length - points))).times(response)
+    return fft(spectrum.swapped).swapped.each(lambda x: b.slice(x, -1, 0, points)).times(chirp)
 
 
 def _butterfly(parts: Sequence[Complex]) -> list[Complex]:

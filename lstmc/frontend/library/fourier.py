@@ -12,9 +12,8 @@ from lstmc.ir.shapes.dims import Dim
 
 MOST_POINTS = 2**20
 
-# A product with the whole matrix takes the place of an FFT up to here, and can where there are no butterflies.
-_FEWEST_FAST_POINTS = 96
-MOST_PRODUCT_POINTS = 4096
+# Up to these lengths a product with the whole matrix is quicker than butterflies, and than Bluestein's algorithm.
+_MOST_PRODUCT_POINTS, _MOST_AWKWARD_PRODUCT_POINTS = 96, 1000
 
 # As in PyTorch, an inverse is refused where the squares of the overlapping windows sum to less.
 _LEAST_ENVELOPE = 1e-11
@@ -37,18 +36,16 @@ def transform(
     parts = b.shape(x)[-1]
     if not isinstance(parts, int) or parts not in (1, 2):
         raise IRError(f"the last axis of {x.type} must be 1 for real numbers, or 2 for complex ones")
-    is_fast = _FEWEST_FAST_POINTS < points <= MOST_POINTS and points % 2 == 0 and radices(points) is not None
-    if not (is_fast or 1 <= points <= MOST_PRODUCT_POINTS):
-        raise IRError(
-            f"a Fourier transform takes 1 to {MOST_PRODUCT_POINTS} points, or an even number up to {MOST_POINTS} "
-            f"with no prime factor over 5, not {points}; pad the signal, or cut it in frames"
-        )
+    if not 1 <= points <= MOST_POINTS:
+        raise IRError(f"a Fourier transform takes 1 to {MOST_POINTS} points, not {points}; cut the signal in frames")
+    is_even = points % 2 == 0
+    is_fast = points > (_MOST_PRODUCT_POINTS if is_even and radices(points) else _MOST_AWKWARD_PRODUCT_POINTS)
     x, to_real = b.move_axis(x, axis, -2), inverse and onesided
     length, samples = b.shape(x)[-2], points // 2 + 1 if to_real else points
     samples = min(length, samples) if isinstance(length, int) and not is_fast else samples
     present = b.sizes.simplify(dims.minimum(length, samples))
     x = b.pad(b.slice(x, -2, 0, present), -2, 0, samples - present)
-    if is_fast and onesided and not inverse and parts == 1:
+    if is_fast and is_even and onesided and not inverse and parts == 1:
         y = _from_reals(b, b.squeeze(x, -1), window)
     else:
         x = b.mul(x, b.reshape(window, (points, 1))) if window else x
@@ -74,7 +71,7 @@ def _by_butterflies(b: Builder, x: Value, points: int, inverse: bool, onesided: 
     real = b.index(x, -1, 0)
     z = Complex(b, real, b.index(x, -1, 1) if b.shape(x)[-1] == 2 else b.zeros(real.type))
     if inverse and onesided:
-        return _to_reals(z, points)
+        return _to_reals(z, points) if points % 2 == 0 else _to_odd_reals(z, points)
     y = _paired(fft(z.swapped).swapped.scaled(1 / points) if inverse else fft(z))
     return b.slice(y, -2, 0, points // 2 + 1) if onesided else y
 
@@ -99,6 +96,13 @@ def _to_reals(z: Complex, points: int) -> Value:
     packed = even.scaled(1 / points) + odd.times(1j / points * roots(-np.arange(half + 1), points))
     y = _paired(fft(packed.each(lambda x: b.slice(x, -1, 0, half)).swapped).swapped)
     return b.reshape(y, (*y.shape[:-2], points, 1))
+
+
+def _to_odd_reals(z: Complex, points: int) -> Value:
+    """Each bin but the first stands for its mirror image too, which doubles its part in the real result."""
+    b, bins = z.b, np.arange(points // 2 + 1)
+    z = Complex(b, z.real, b.select(b.constant(bins > 0), z.imag, 0)).times(np.where(bins > 0, 2, 1) / points)
+    return b.expand_dims(fft(z.each(lambda x: b.pad(x, -1, 0, points // 2)).swapped).imag, -1)
 
 
 def _mirrored(z: Complex) -> tuple[Complex, Complex]:

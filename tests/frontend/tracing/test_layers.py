@@ -217,7 +217,7 @@ def test_a_dynamic_length_that_is_too_short_is_refused_at_the_call():
         ("layer_norm(x, 8, bias)", r"weight is float32\[6\], but must have normalized_shape, \[8\]"),
         ("one_hot(x, 3)", "must be integers"),
         ("one_hot([1], -1)", "must be positive"),
-        ("fft.rfft(x, 5001)", "1 to 4096 points"),
+        ("fft.rfft(x, 2**20 + 1)", "1 to 1048576 points"),
         ("fft.rfft(x, norm='unit')", "must be 'backward'"),
         ("fft.irfft(x)", r"must be \[..., bins, 2\]"),
         ("fft.stft(x, 16)", "use pad_mode='constant'"),

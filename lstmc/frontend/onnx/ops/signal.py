@@ -9,7 +9,7 @@ from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Value
 from lstmc.ir.building.builder import normal_axis
 
-_LIMITS = f"a length known at compile time; over {fourier.MOST_PRODUCT_POINTS}, even and with no prime factor over 5"
+_LIMITS = f"a length known at compile time, of at most {fourier.MOST_POINTS}"
 
 
 @operator("DFT", widen=True, limits=_LIMITS)
