@@ -64,3 +64,25 @@ def test_a_sine_does_not_depend_on_whether_its_neighbours_are_huge():
     np.testing.assert_array_equal(sine(mixed)[1::2], sine(x)[1::2])
     near_roots = np.pi * rng.integers(1, 300_000, 512) + 2.0 ** rng.integers(-45, -10, 512)
     np.testing.assert_allclose(sine(near_roots), np.sin(near_roots), 6e-16)
+
+
+@pytest.mark.parametrize("points", [1009, 1022, 1125, 5001])
+def test_a_transform_of_an_awkward_length(points):
+    def both_ways(x):
+        return (spectrum := ops.fft.rfft(x)), ops.fft.irfft(spectrum + 1, points)
+
+    x = normal(2, points)
+    (spectrum, signal), expected = both_ways(x), np.fft.rfft(x.astype(float))
+    np.testing.assert_allclose(spectrum @ [1, 1j], expected, atol=1e-6 * points**0.5 * 4)
+    np.testing.assert_allclose(signal, np.fft.irfft(expected + 1 + 1j, points), atol=1e-5)
+    assert product_flops(lstmc.trace(both_ways, x)) == 0
+
+
+def test_runs_of_indices_among_others_and_at_the_ends_of_the_table():
+    b, x = Builder(), normal(2, 50)
+    indices = np.concatenate([np.arange(-16, 48), np.arange(34, 50), np.arange(35, 51), [3] * 16, np.arange(5)])
+    table, places = b.input("x", TensorType.of(x)), b.input("i", TensorType.of(indices))
+    picked = b.gather(table, places, 1)
+    changed = {str(add): b.scatter(table, places, b.add(picked, 1), 1, add=add) for add in (False, True)}
+    module, inputs = b.module({"picked": picked} | changed), {"x": x, "i": indices}
+    np.testing.assert_equal(lstmc.compile(module).run(inputs), module(inputs))

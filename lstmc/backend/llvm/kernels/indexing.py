@@ -2,38 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from llvmlite import ir
 
-from lstmc.backend.llvm.code import I1
+from lstmc.backend.llvm.code import I1, Int
 from lstmc.backend.llvm.elementwise import emit_elementwise
 from lstmc.backend.llvm.kernels.frame import Cursor, Frame
 from lstmc.backend.llvm.vector import I32, Vector, storage_type
 from lstmc.backend.plan.kernels import Check, Gather, Indexed, Kernel, Scatter
 from lstmc.ir import ops
-from lstmc.ir.types import BOOL
+from lstmc.ir.types import BOOL, INT64
+
+_RUN = 16
 
 
 def emit_gather(f: Frame, kernel: Gather) -> None:
-    for (indices, table, output), lanes in _elements(f, kernel, kernel.lanes):
-        is_inside, moved = _indexed(f, kernel, indices, table)
+    for is_inside, table, output, lanes in _indexed(f, kernel, table=1):
         with f.b.if_else(is_inside, likely=True) as (inside, outside):
             with inside:
-                f.write(output, f.read(moved, lanes))
+                f.write(output, f.read(table, lanes))
             with outside:
                 f.write(output, ir.VectorType(storage_type(output.dtype), lanes)(None))
 
 
 def emit_scatter(f: Frame, kernel: Scatter) -> None:
-    for (indices, updates, table), lanes in _elements(f, kernel, kernel.lanes):
-        is_inside, moved = _indexed(f, kernel, indices, table)
+    for is_inside, table, updates, lanes in _indexed(f, kernel, table=2):
         with f.b.if_then(is_inside, likely=True):
             if kernel.add:
-                terms, dtype = [f.load(moved, lanes), f.load(updates, lanes)], table.dtype
-                f.save(moved, emit_elementwise(f.b, f.target, ops.ADD, terms, [dtype, dtype], dtype))
+                terms, dtype = [f.load(table, lanes), f.load(updates, lanes)], table.dtype
+                f.save(table, emit_elementwise(f.b, f.target, ops.ADD, terms, [dtype, dtype], dtype))
             else:
-                f.write(moved, f.read(updates, lanes))
+                f.write(table, f.read(updates, lanes))
 
 
 def emit_check(f: Frame, kernel: Check) -> None:
@@ -48,7 +48,35 @@ def _elements(f: Frame, kernel: Kernel, lanes: int) -> Iterator[tuple[list[Curso
             yield [cursor.along(-1, start) for cursor in row], count
 
 
-def _indexed(f: Frame, kernel: Indexed, indices: Cursor, table: Cursor) -> tuple[ir.Value, Cursor]:
-    index = f.integer(f.b.extract_element(f.load(indices, 1), I32(0)))
-    is_inside = f.b.icmp_unsigned("<", index.value, f.dim(kernel.extent).value)
-    return is_inside, table.moved(index * f.dim(kernel.stride))
+def _indexed(f: Frame, kernel: Indexed, table: int) -> Iterator[tuple[ir.Value, Cursor, Cursor, int]]:
+    """Yields whether an index is in range, its place in the view `table`, the place in the other view, and the lanes.
+
+    Where each element has an index of its own, a run of consecutive indices, as a slice gives, moves as one vector.
+    """
+    extent, stride, other = f.dim(kernel.extent), f.dim(kernel.stride), 3 - table
+
+    def located(cursors: Sequence[Cursor]) -> tuple[ir.Value, Cursor, Cursor]:
+        index = f.integer(f.b.extract_element(f.load(cursors[0], 1), I32(0)))
+        is_inside = f.b.icmp_unsigned("<", index.value, extent.value)
+        return is_inside, cursors[table].moved(index * stride), cursors[other]
+
+    may_run = kernel.stride == 1 and [kernel.views[n].strides[-1] for n in (0, table, other)] == [1, 0, 1]
+    for cursors, lanes in _elements(f, kernel, _RUN if may_run else kernel.lanes):
+        if not may_run or lanes == 1:
+            yield *located(cursors), lanes
+            continue
+        for case in f.cases([_is_run(f, cursors[0], lanes, extent)]):
+            if case == 0:
+                _, first, partner = located(cursors)
+                yield I1(True), first.dense, partner, lanes
+                continue
+            with f.loop(lanes) as lane:
+                yield *located([cursor.along(-1, lane) for cursor in cursors]), 1
+
+
+def _is_run(f: Frame, indices: Cursor, lanes: int, extent: Int) -> ir.Value:
+    """Whether the next indices are consecutive and in range."""
+    found = Vector(f.b, f.target, f.load(indices, lanes), INT64)
+    first = f.integer(f.b.extract_element(found.value, I32(0)))
+    is_broken = (~found.equals(found.wrap(f.read(Cursor(f, first.value, INT64, (f.integer(1),)), lanes)))).any()
+    return f.b.and_(f.b.not_(is_broken), f.b.and_(first >= 0, first <= extent - lanes))
