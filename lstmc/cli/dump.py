@@ -119,9 +119,8 @@ def dump(
             from lstmc.workbench.page.content import gather
 
             inputs = read_inputs(source, input_files, recording=False)
-            content = to_html(
-                gather(Path(source.title).name, steps, source.options, inputs, source.carry, target, cpu)
-            ).encode()
+            title = Path(source.title).name + ("" if input_files else ", on random inputs")
+            content = to_html(gather(title, steps, source.options, inputs, source.carry, target, cpu)).encode()
         elif form in ("svg", "png"):
             content = picture.render(module, form)
         elif form == "dot":

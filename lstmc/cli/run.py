@@ -84,7 +84,7 @@ def run(
 
 
 def _run_on_sound(source: Source, files: Sequence[str], destination: Path | None, backend: str, as_json: bool) -> None:
-    from lstmc.workbench.sound import play_sound
+    from lstmc.workbench.sound import Player, trained_rate
 
     paths = [*(Path(file).expanduser() for file in files), destination or Path()]
     if not (
@@ -93,7 +93,8 @@ def _run_on_sound(source: Source, files: Sequence[str], destination: Path | None
         raise Error("sound goes from one file to another, through a stream; write --stream T -i IN.wav -o OUT.wav")
     with output.progress("Compiling"):
         model = source.whole.compile(backend)
-    played = play_sound(model, source.along, source.given_carry, paths[0], destination, _progress_bar)
+    player = Player(model, source.along, source.given_carry, trained_rate(Path(source.title)), _progress_bar)
+    played = player.play(paths[0], destination)
     if as_json:
         output.print_json(vars(played) | {"file": destination})
     else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -20,9 +21,10 @@ from lstmc.ir.calling.signature import name_list
 from lstmc.ir.shapes import dims
 from lstmc.ir.types import Array, is_float
 from lstmc.runtime.model import Model
-from lstmc.support.files import note_reading, write_atomically
+from lstmc.support.files import AMPLIFIER_SUFFIXES, note_reading, write_atomically
 
 _BLOCK = 2**14
+_FULL_SCALE = 1 + 2**-20  # with room for the rounding of a model that passes a sample through
 _LONG = 2**62  # samples, among which a model's padding and its last stride are as nothing
 
 # It takes the number of samples, and gives a function to tell of each block that is done.
@@ -72,26 +74,59 @@ class _Port:
         return np.moveaxis(outputs[self.name], self.axis, 0).reshape(-1, self.channels).astype(np.float64)
 
 
-def play_sound(
-    model: Model, along: str, carry: Mapping[str, str], source: Path, destination: Path, progress: Progress
-) -> Played:
-    """Writes the sound that a model makes of a file. A model for one channel takes each of the file's by itself."""
-    first = model.stream(along=along, carry=carry)
-    fed = _Port.among("input", {name: x for name, x in model.inputs.items() if name not in carry}, along)
-    given = _Port.among("output", {name: x for name, x in model.outputs.items() if along in x.symbols}, along)
-    note_reading(source)
-    try:
+class _Clips(Exception):
+    """A sample lies beyond the range of the integers in which the file is being written."""
+
+
+def trained_rate(model: Path) -> float | None:
+    """The sample rate that the file of a model states, as those of amplifiers may."""
+    notes = json.loads(model.read_bytes()) if model.suffix.lower() in AMPLIFIER_SUFFIXES else {}
+    rate = notes.get("sample_rate", notes.get("samplerate"))
+    return rate if isinstance(rate, int | float) and rate > 0 else None
+
+
+@dataclass(frozen=True)
+class Player:
+    """A model from sound to sound, and the sample `rate` that it needs if that is known."""
+
+    model: Model
+    along: str
+    carry: Mapping[str, str]
+    rate: float | None
+    progress: Progress
+
+    def play(self, source: Path, destination: Path) -> Played:
+        """Keeps the encoding of `source`, unless that would clip the result. Then it starts again, with floats."""
+        note_reading(source)
+        try:
+            try:
+                return self._play(source, destination, None)
+            except _Clips:
+                if not soundfile.check_format(kind := destination.suffix[1:].upper(), "FLOAT"):
+                    raise Error(f"the sound is too loud for a {kind} file, which would clip it; write a .wav") from None
+                return self._play(source, destination, "FLOAT")
+        except (OSError, soundfile.LibsndfileError) as error:
+            reason = error.strerror if isinstance(error, OSError) else error.error_string
+            raise Error(f"cannot pass the sound in '{source}' to '{destination}': {reason}") from None
+
+    def _play(self, source: Path, destination: Path, encoding: str | None) -> Played:
+        """A model for one channel takes each of the file's by itself."""
+        model, along, kind = self.model, self.along, destination.suffix[1:].upper()
+        delay = model.stream(along=along, carry=self.carry).delay
+        fed = _Port.among("input", {name: x for name, x in model.inputs.items() if name not in self.carry}, along)
+        given = _Port.among("output", {name: x for name, x in model.outputs.items() if along in x.symbols}, along)
         with source.open("rb") as file, soundfile.SoundFile(file.fileno(), closefd=False) as sound:
             if fed.channels not in (1, sound.channels):
                 raise Error(f"the model takes {fed.channels} channels, but '{source}' has {sound.channels}")
+            if self.rate not in (None, sound.samplerate):
+                raise Error(f"the model is for {self.rate:g} Hz, but '{source}' has {sound.samplerate}; resample it")
             rate = sound.samplerate * Fraction(given.steps, fed.steps).limit_denominator(2**20)
             if rate.denominator != 1 or rate < 1:
                 raise Error(f"the output {given.name!r} has {float(rate):g} steps a second, so it is not sound")
-            streams = [
-                first,
-                *(model.stream(along=along, carry=carry) for _ in range(sound.channels // fed.channels - 1)),
-            ]
-
+            if sound.subtype.startswith(("PCM", "FLOAT", "DOUBLE")) and soundfile.check_format(kind, sound.subtype):
+                encoding = encoding or sound.subtype
+            streams = [model.stream(along=along, carry=self.carry) for _ in range(sound.channels // fed.channels)]
+            layout = int(rate), len(streams) * given.channels, encoding
             samples = 0  # a file that was cut short may claim more than it has
 
             def results(advance: Callable[[int], None]) -> Iterator[list[dict[str, Array]]]:
@@ -104,24 +139,17 @@ def play_sound(
                 yield [stream.flush() for stream in streams]
 
             def write(draft: BinaryIO) -> None:
-                kind, channels = destination.suffix[1:].upper(), len(streams) * given.channels
-                is_kept = sound.subtype.startswith(("PCM", "FLOAT", "DOUBLE")) and soundfile.check_format(
-                    kind, sound.subtype
-                )
-                encoding = sound.subtype if is_kept else None
                 with (
-                    soundfile.SoundFile(
-                        draft.fileno(), "w", int(rate), channels, encoding, format=kind, closefd=False
-                    ) as out,
-                    progress(sound.frames) as advance,
+                    soundfile.SoundFile(draft.fileno(), "w", *layout, format=kind, closefd=False) as out,
+                    self.progress(sound.frames) as advance,
                 ):
                     for outputs in results(advance):
-                        out.write(np.concatenate(list(map(given.to_samples, outputs)), 1))
+                        block = np.concatenate(list(map(given.to_samples, outputs)), 1)
+                        if out.subtype.startswith("PCM") and not (abs(block) <= _FULL_SCALE).all():
+                            raise _Clips
+                        out.write(block)
                 if not os.fstat(draft.fileno()).st_size:
                     raise Error(f"there is no sound to write, and a {kind} file cannot be empty; write a .wav file")
 
             write_atomically({destination: write})
-            return Played(samples, sound.channels, sound.samplerate, first.delay)
-    except (OSError, soundfile.LibsndfileError) as error:
-        reason = error.strerror if isinstance(error, OSError) else error.error_string
-        raise Error(f"cannot pass the sound in '{source}' to '{destination}': {reason}") from None
+            return Played(samples, sound.channels, sound.samplerate, delay)

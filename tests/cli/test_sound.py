@@ -1,5 +1,6 @@
 """`lstmc run` on streams that wait, and on sound files."""
 
+import json
 import tracemalloc
 
 import numpy as np
@@ -28,15 +29,15 @@ def test_sound_in_and_sound_out(cli, shape):
 
 
 def test_the_rate_follows_the_model_and_memory_does_not_follow_the_file(cli):
-    save(lambda x: 4 * x[::2], "T")
-    soundfile.write("in.wav", sound := np.tile(SOUND[:, 0], 100), 8000)
+    save(lambda x: 2 * x[::2], "T")
+    soundfile.write("in.wav", sound := np.tile(SOUND[:, 0], 200), 8000)
     cli("run model.lir --stream T -i in.wav -o out.flac")
     tracemalloc.start()
     cli("run model.lir --stream T -i in.wav -o out.flac")
     (_, peak), _ = tracemalloc.get_traced_memory(), tracemalloc.stop()
     assert peak < sound.nbytes / 4
     found, rate = soundfile.read("out.flac")
-    np.testing.assert_allclose(found, np.clip(4 * sound[::2], -1, 1), atol=2e-4)
+    np.testing.assert_allclose(found, 2 * sound[::2], atol=2e-4)
     assert rate == 4000
 
 
@@ -80,3 +81,21 @@ def test_arrays_through_a_delayed_stream_are_joined(cli):
     cli("verify model.lir --stream T")
     cli("compile model.lir --stream T --shape x=1,2,8 --cmake -o model.o")
     assert "at least 2" in cli("compile model.lir --stream T --shape x=1,2,1 -o model.o", status=2).err
+
+
+def test_loud_sound_is_never_clipped(cli, tmp_path):
+    save(lambda x: 4 * x, "T")
+    soundfile.write("in.wav", sound := np.concatenate([SOUND / 8, SOUND]), 8000)
+    line = "run model.lir --backend interpreter --stream T -i in.wav -o"
+    cli(f"{line} out.wav")
+    np.testing.assert_allclose(soundfile.read("out.wav")[0], 4 * sound, atol=2e-4)
+    assert "would clip" in cli(f"{line} out.flac", status=2).err and not (tmp_path / "out.flac").exists()
+
+
+def test_sound_must_have_the_rate_that_the_model_states(cli, tmp_path):
+    layer = {"type": "dense", "activation": "", "shape": [None, None, 1], "weights": [[[0.5]], [0]]}
+    (tmp_path / "m.json").write_text(json.dumps({"in_shape": [None, None, 1], "layers": [layer], "samplerate": 8000}))
+    for rate, status in ((8000, 0), (16000, 2)):
+        soundfile.write("in.wav", SOUND, rate)
+        outcome = cli("run m.json --backend interpreter --stream T -i in.wav -o out.wav", status=status)
+    assert "is for 8000 Hz" in outcome.err
