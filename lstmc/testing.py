@@ -16,6 +16,7 @@ from lstmc.workbench.fuzz.rule_check import rule_problem
 from lstmc.workbench.fuzz.sampling import expect_naturals, samples
 from lstmc.workbench.reduce.example import Example
 from lstmc.workbench.reduce.reduction import reduced
+from lstmc.workbench.verify.isolation import LONGEST_TIMEOUT, Died, isolated, time_limit
 from lstmc.workbench.verify.random_inputs import random_inputs
 from lstmc.workbench.verify.verification import Checker
 
@@ -75,15 +76,31 @@ def modules(count: int = 100, seed: int = 0) -> Iterator[Module]:
 
 
 @explained
-def reduce(module: Module, fails: Callable[[Module], object]) -> Module:
+def reduce(module: Module, fails: Callable[[Module], object], *, timeout: float | None = None) -> Module:
     """As small a module as can be found for which `fails(module)` is still true, as it must be for this one.
 
     Nodes, steps, sizes and constants shrink, and the inputs and outputs change, so `fails` should make its own inputs,
     as `lstmc.verify` does. Where it raises `lstmc.Error` for a smaller module, that one counts as not failing.
+
+    With a `timeout` in seconds, each call of `fails` runs in a forked process. If for this module it hangs or crashes,
+    that is the fault to keep. Otherwise a smaller module on which it does so counts as not failing.
     """
     if not isinstance(module, Module):
         raise Error(f"reduce takes a Module, not {type(module).__name__}; lstmc.load reads one from a file")
-    if not fails(module):
+    if timeout is not None and not 0 < timeout <= LONGEST_TIMEOUT:
+        raise Error(f"timeout must be a number of seconds above 0, and at most {LONGEST_TIMEOUT:,}, not {timeout!r}")
+
+    def outcome(candidate: Module) -> bool | str:
+        """Whether it fails, or how its process ended."""
+
+        def call() -> bool:
+            with time_limit():
+                return bool(fails(candidate))
+
+        result = call() if timeout is None else isolated(call, timeout)
+        return result.cause if isinstance(result, Died) else result
+
+    if not (original := outcome(module)):
         raise Error("`fails` is false for the module as it is given, so there is nothing to reduce")
     asked = {module}
 
@@ -91,6 +108,6 @@ def reduce(module: Module, fails: Callable[[Module], object]) -> Module:
         """An edit of the inputs alone is no progress, as `fails` never sees them."""
         is_new = example.module not in asked
         asked.add(example.module)
-        return is_new and fails(example.module)
+        return is_new and outcome(example.module) == original
 
     return reduced(Example(module, random_inputs(module)), is_progress).module

@@ -19,7 +19,6 @@ PATH = click.Path(path_type=Path, readable=False)  # the readers explain a bad p
 COMPILER_OPTIONS = ("precision", "accumulate", "threads", "keep_denormals", "skip", "pipeline")
 _FLOATS = click.Choice(["float16", "bfloat16", "float32", "float64"], case_sensitive=False)
 _PRECISIONS = click.Choice(["int8", "int16", *_FLOATS.choices], case_sensitive=False)
-_DAY = 86_400
 
 
 def _together(*decorators: Decorator) -> Decorator:
@@ -65,8 +64,10 @@ def destination(metavar: str, help_text: str, **settings: Any) -> Decorator:
 
 def timeout(default: str) -> Decorator:
     def checked(_context: click.Context, _option: click.Parameter, seconds: float | None) -> float | None:
-        if seconds is not None and not 0 < seconds <= _DAY:
-            raise click.BadParameter(f"it must be a number of seconds above 0, and at most {_DAY:,}")
+        from lstmc.workbench.verify.isolation import LONGEST_TIMEOUT
+
+        if seconds is not None and not 0 < seconds <= LONGEST_TIMEOUT:
+            raise click.BadParameter(f"it must be a number of seconds above 0, and at most {LONGEST_TIMEOUT:,}")
         return seconds
 
     text = f"Report a pass, or native code, that takes longer as hanging.  [default: {default}]"

@@ -1,3 +1,4 @@
+import os
 import time
 
 import numpy as np
@@ -107,3 +108,12 @@ def test_modules_are_seeded_one_by_one():
     for arguments in ({"count": -1}, {"seed": 0.5}):
         with pytest.raises(lstmc.Error, match="must be an integer"):
             modules(**arguments)
+
+
+@pytest.mark.parametrize("fault", [lambda: time.sleep(60), lambda: os._exit(3)], ids=["hang", "crash"])
+def test_with_a_timeout_a_hang_or_a_crash_reduces(fault):
+    def fails(module):
+        return "sin" in op_names(module) and fault()
+
+    module = lstmc.trace(lambda x: np.sin(np.tanh(x)), np.float32(0))
+    assert op_names(reduce(module, fails, timeout=0.5)) == ["sin"]

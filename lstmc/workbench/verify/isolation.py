@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 T = TypeVar("T")
 
 TIMED_OUT, CRASHED = "it does not end", "it ends the process"
+LONGEST_TIMEOUT = 86_400
 
 
 class Died(NamedTuple):
@@ -70,11 +71,11 @@ def time_limit() -> Iterator[None]:
         yield
         return
     # The signal's default action ends the process, even in native code and when its parent has gone.
-    signal.setitimer(signal.ITIMER_REAL, watch[1])
+    outer, _ = signal.setitimer(signal.ITIMER_REAL, watch[1])
     try:
         yield
     finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.setitimer(signal.ITIMER_REAL, outer)
 
 
 def _cause(status: int, seconds: float) -> str:
