@@ -44,9 +44,10 @@ def assert_equivalent(
     if after.output_names != before.output_names:
         raise AssertionError(f"the outputs were {list(before.outputs)}, and are now {list(after.outputs)}")
     checker = Checker([NamedPass("under test", lambda _: after)], Options(), rtol, atol, until=None, explains=False)
-    if not (report := checker.check(before, inputs).report):
+    report, _, _, idle = checker.check(before, inputs)
+    if not report:
         raise AssertionError(str(report))
-    for note in report.notes:
+    for note in (*report.notes[len(idle) :], *["the modules are equal, so the pass changed nothing"] * len(idle)):
         warnings.warn(note, stacklevel=3)
 
 

@@ -179,4 +179,4 @@ def test_what_went_unchecked_is_said():
     assert "'cse' changed nothing" in notes[0] and "nothing finite was compared in 'never'" in notes[1]
     with pytest.warns(UserWarning) as caught:
         lstmc.testing.assert_equivalent(module, module)
-    assert "changed nothing" in str(caught[0].message) and "nothing finite" in str(caught[1].message)
+    assert "nothing finite" in str(caught[0].message) and "changed nothing" in str(caught[1].message)
