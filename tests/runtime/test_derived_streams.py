@@ -220,3 +220,19 @@ def test_the_command_line(tmp_path, monkeypatch):
     assert main(["compile", "model.onnx", "--stream", "time", "--shape", "x=1,4,8", "--pool", "-o", "net.o"]) == 0
     assert "#define net_IN_x_DIM2 4" in (tmp_path / "net.h").read_text()
     assert main(["run", "model.onnx", "--stream", "T"]) == 2
+
+
+@pytest.mark.parametrize("batch", [2, "B"])
+def test_seeded_dropout_drops_the_same_elements_in_blocks(batch):
+    layer, x = lstmc.nn.GRU(4, 8, 2, dropout=0.5), np.random.default_rng(0).random((9, 2, 4), "float32")
+    params = layer.init(0)
+    module = lstmc.trace(lambda x: layer(params, x, training=True, seed=3)[0], TensorType(("T", batch, 4)))
+    stream = lstmc.compile(module, backend="interpreter").stream(along="T")
+    parts = [stream.run({"x": block})["output"] for block in np.split(x, [2, 2, 5])]
+    np.testing.assert_allclose(np.concatenate(parts), module(x), atol=1e-6)
+
+
+def test_a_draw_in_which_time_is_not_the_first_axis_is_refused_with_the_remedy():
+    module = lstmc.trace(lambda x: x * ops.random.uniform(ops.random.key(1), x.shape), TensorType((2, "T")))
+    with pytest.raises(lstmc.Error, match="draw with time as the first axis"):
+        lstmc.compile(module, backend="interpreter").stream(along="T")

@@ -117,19 +117,19 @@ class Follower(SignalBuilder):
     def _new_signal(self, node: Node, operands: list[Value], axis: int) -> Signal:
         """One that starts here: a broadcast, the positions, or a table with a row for each position."""
         b, size = self.b, node.result.shape[axis]
+        # A broadcast may hold a symbolic batch on either side of time. The signal that it meets decides.
+        inner = 1 if node.op not in (ops.BROADCAST, ops.IOTA) else self.lengths.symbolic_factor(size)
+        rate, end = line(self, dims.exact_quotient(size, inner) or size)
+        timing = Timing(rate, end, end, inner=inner)
         if node.op is ops.BROADCAST:
-            # A multiple of a symbolic batch may hold it on either side of time. The signal that it meets decides.
-            rate, _ = self.lengths.line(size) or (1, 0)
-            inner = 1 if isinstance(rate, int) else rate
-            rate, end = line(self, dims.exact_quotient(size, inner) or size)
-            timing = Timing(rate, end, end, inner=inner)
             return Signal(
                 b.broadcast(operands[0], self._block_shape(node.result, axis, timing)), axis, timing, operands[0]
             )
-        rate, end = line(self, size)
-        timing = Timing(rate, end, end)
         indices = self.indices(rate, timing.first, end)
         if node.op is ops.IOTA:
+            if inner != 1:
+                numbers = b.add(b.expand_dims(b.mul(indices, b.dim(inner)), 1), b.iota(inner))
+                indices = b.reshape(numbers, (self.size(timing),))
             return Signal(indices, axis, timing)
         if node.op is not ops.SLICE or not isinstance(operands[0].shape[axis], int):
             raise Unstreamable(DEPENDS_ON_LENGTH)

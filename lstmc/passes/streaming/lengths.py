@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import math
 from collections.abc import Iterator
 
 from lstmc.errors import Error
@@ -99,6 +100,11 @@ class Lengths:
         offset = dims.substitute(steady, {self.symbol: 0})
         rate = dims.exact_quotient(steady - offset, dims.symbol(self.symbol))
         return None if rate is None or self.symbol in dims.symbols(rate) else (rate, offset)
+
+    def symbolic_factor(self, size: Dim) -> Dim:
+        """The symbolic part of the rate at which a size grows, such as `B` for `8*B*(T-2)`, or else 1."""
+        rate, _ = self.line(size) or (1, 0)
+        return 1 if isinstance(rate, int) else dims.exact_quotient(rate, math.gcd(*dict(rate.terms).values())) or rate
 
     def is_steady(self, size: Dim, unless_empty: Dim = 1) -> bool:
         """Whether short sequences give the steady size too, or else make another size zero."""

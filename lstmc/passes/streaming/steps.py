@@ -169,6 +169,11 @@ def reshape(blocks: SignalBuilder, node: Node, x: Signal, axis: int) -> Signal:
             data, timing = x.data, replace(source, outer=outer or 0, inner=inner or 0)
     elements = timing.rate * dims.symbol(blocks.lengths.symbol) + timing.end
     if timing.outer * elements * timing.inner != new[axis]:
+        if (source_node := node.operands[0].producer) and source_node.op is ops.IOTA:
+            raise Unstreamable(
+                "numbers the elements row by row, as a random draw or dropout does, so each number depends on the "
+                "length of the whole sequence; draw with time as the first axis and transpose, or leave dropout out"
+            )
         raise Unstreamable("moves elements between steps by the length of the sequence; transpose before reshaping")
     return Signal(blocks.b.reshape(data, splice(new, axis, blocks.size(timing))), axis, timing)
 
