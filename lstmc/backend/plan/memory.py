@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import itertools
 from collections import defaultdict
@@ -132,9 +133,16 @@ def _reused(sizes: Mapping[Buffer, Dim], intervals: Mapping[Buffer, tuple[int, i
             slots.append(Slot([]))
         if not alike.size:
             holders[size].append(home)
-            slots[home].sizes.append(size)
+            # Native code works out the largest of a slot's sizes, so one that cannot be the largest is left out.
+            if not any(_covers(other, size) for other in slots[home].sizes):
+                slots[home].sizes = [*(other for other in slots[home].sizes if not _covers(size, other)), size]
         slots[home].buffers.append(buffer)
     return slots
+
+
+@functools.lru_cache(maxsize=4096)
+def _covers(larger: Dim, smaller: Dim) -> bool:
+    return bounds.is_non_negative(larger - smaller, {})
 
 
 def _with_one_long_axis(size: Dim) -> int:

@@ -19,6 +19,9 @@ from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.shapes.estimates import STAND_INS, estimated
 
+# Users of a buffer with more groups between them stay apart, so that a long gradient does not take quadratic time.
+_FARTHEST = 256
+
 
 @dataclass(eq=False)
 class RowGroup:
@@ -105,6 +108,8 @@ def _fuse(groups: list[RowGroup], users: dict[Buffer, set[RowGroup]], wanted: Co
     """Fuse the `wanted` groups and all those on a path between them, if that is legal."""
     positions = [groups.index(group) for group in wanted]
     span = slice(min(positions), max(positions) + 1)
+    if span.stop - span.start > _FARTHEST:
+        return
     later, earlier = _dependents(groups[span], wanted), _dependents(reversed(groups[span]), wanted)
     members = [group for group in later if group in earlier]
     if fused := _fused(members):

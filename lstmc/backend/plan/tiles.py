@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -74,6 +75,7 @@ def panel_vectors(core: Core, columns: int | None, rows: int | None = None, *, o
     ]
 
 
+@functools.cache
 def tilings(
     core: Core,
     rows: int | None,
