@@ -134,7 +134,7 @@ class Namespace:
         narrow = next((x.dtype for x in inputs[:1] if isinstance(x, Value) and x.dtype in NARROW_FLOATS), None)
         if operator.widen:
             inputs = [b.cast(x, FLOAT32) if isinstance(x, Value) and x.dtype in NARROW_FLOATS else x for x in inputs]
-        emit = RUNTIME_DIALECT.get(name, operator.function) if self.file.follows_runtime else operator.function
+        emit = RUNTIME_DIALECT.get(name, operator) if self.file.follows_runtime else operator
         with b.handling(self.opset, wanted):
             returned = emit(b, *inputs, **{key: self._attribute(a) for key, a in attributes.items()})
         results: list[Any] = returned if isinstance(returned, list) else [returned]

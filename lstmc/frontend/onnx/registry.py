@@ -2,7 +2,8 @@
 
 An operator is a function `(builder, inputs..., *, attributes...)`. Its signature is its whole declaration:
 an attribute that it does not name is unsupported, and so is a value outside a `Literal`. The importer, the
-list of what a model lacks and the table in the docs all read it from there.
+list of what a model lacks and the table in the docs all read it from there. Parameters that several operators
+share are declared once, as a `Group`.
 
 An operator outside ONNX's own domain is named with its domain, as in "com.microsoft.Gelu". Where ONNX has no schema
 for an operator, the signature gives one.
@@ -15,11 +16,12 @@ import inspect
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from inspect import Parameter
 from typing import Any, Literal, TypeVar
 
 from onnx.defs import OpSchema, SchemaError, get_schema
 
-from lstmc.ir import Value
+from lstmc.ir import Builder, Value
 from lstmc.support.concurrency import cached_property
 
 OLDEST_OPSET = 7
@@ -42,6 +44,10 @@ _ATTRIBUTE_TYPES = {
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+class Group:
+    """A dataclass of this kind stands for its fields: for that many inputs, or as a keyword, for those attributes."""
+
+
 @dataclass(frozen=True)
 class Operator:
     """function: None for an operator that is replaced by the function body in ONNX's definition of it.
@@ -49,7 +55,6 @@ class Operator:
     widen: narrow floats go in as float32 and are rounded once on the way out, as the operator has many steps.
     sequences: it takes sequences of tensors as well as tensors.
     standard: ONNX defines it.
-    extends: an operator whose attributes it takes too, as `**attributes`.
     """
 
     function: Callable[..., Any] | None
@@ -57,15 +62,32 @@ class Operator:
     widen: bool = False
     sequences: bool = False
     standard: bool = True
-    extends: str = ""
 
     @cached_property
-    def parameters(self) -> Mapping[str, inspect.Parameter]:
-        own = inspect.signature(self.function, eval_str=True).parameters if self.function else {}
-        if not self.extends:
-            return own
-        inherited = {name: p for name, p in OPERATORS[self.extends].parameters.items() if p.kind is p.KEYWORD_ONLY}
-        return {name: p for name, p in own.items() if p.kind is not p.VAR_KEYWORD} | inherited
+    def _fields(self) -> list[tuple[Parameter, list[Parameter]]]:
+        """Each parameter after the builder, with its fields if it is a group."""
+        own = _parameters(self.function)[1:] if self.function else []
+        return [(p, _parameters(p.annotation) if p.annotation in Group.__subclasses__() else []) for p in own]
+
+    @cached_property
+    def parameters(self) -> Mapping[str, Parameter]:
+        """The inputs and attributes by name, with each group spelled out."""
+        return {
+            f"{p.name}_{field.name}" if fields and p.kind is not p.KEYWORD_ONLY else field.name: field
+            for p, fields in self._fields
+            for field in fields or [p]
+        }
+
+    def __call__(self, b: Builder, *inputs: Any, **attributes: Any) -> Any:
+        assert self.function
+        arguments = list(inputs)
+        for place, (p, fields) in enumerate(self._fields):
+            if fields and p.kind is p.KEYWORD_ONLY:
+                given = {field.name: attributes.pop(field.name) for field in fields if field.name in attributes}
+                attributes[p.name] = p.annotation(**given)
+            elif fields:
+                arguments[place : place + len(fields)] = [p.annotation(*arguments[place : place + len(fields)])]
+        return self.function(b, *arguments, **attributes)
 
     def takes(self, attribute: str) -> bool:
         takes_all = not self.function or any(p.kind is p.VAR_KEYWORD for p in self.parameters.values())
@@ -80,30 +102,18 @@ class Operator:
 OPERATORS: dict[str, Operator] = {}
 
 
-def operator(
-    *names: str,
-    limits: str = "",
-    widen: bool = False,
-    sequences: bool = False,
-    standard: bool = True,
-    extends: str = "",
-) -> Callable[[F], F]:
+def operator(*names: str, **properties: Any) -> Callable[[F], F]:
+    """Register a function under these names. The `properties` are the other fields of `Operator`."""
+
     def register(function: F) -> F:
-        OPERATORS.update(dict.fromkeys(names, Operator(function, limits, widen, sequences, standard, extends)))
+        OPERATORS.update(dict.fromkeys(names, Operator(function, **properties)))
         return function
 
     return register
 
 
-def expanded(*names: str, limits: str = "") -> None:
-    OPERATORS.update(dict.fromkeys(names, Operator(None, limits)))
-
-
-def function_of(name: str) -> Callable[..., Any]:
-    """For an operator that is built from others."""
-    function = OPERATORS[name].function
-    assert function
-    return function
+def _parameters(function: Callable[..., Any]) -> list[Parameter]:
+    return list(inspect.signature(function, eval_str=True).parameters.values())
 
 
 @functools.lru_cache(maxsize=4096)
@@ -117,29 +127,24 @@ def schema_of(name: str, opset: int) -> OpSchema | None:
 
 
 def _schema_from_signature(name: str) -> OpSchema:
-    _, *parameters = OPERATORS[name].parameters.values()
-    inputs = [
-        OpSchema.FormalParameter(p.name, "T", param_option=_option(p))
-        for p in parameters
-        if p.kind is not p.KEYWORD_ONLY
-    ]
-    attributes = [
-        OpSchema.Attribute(p.name, _attribute_type(_annotation(p)), required=p.default is p.empty)
-        for p in parameters
-        if p.kind is p.KEYWORD_ONLY
-    ]
+    inputs, attributes = [], []
+    for key, p in OPERATORS[name].parameters.items():
+        if p.kind is p.KEYWORD_ONLY:
+            attributes.append(OpSchema.Attribute(key, _attribute_type(_annotation(p)), required=p.default is p.empty))
+        else:
+            inputs.append(OpSchema.FormalParameter(key, "T", param_option=_option(p)))
     any_tensor = [("T", ["tensor(float)"], "")]  # the importer asks only whether it is a tensor
     return OpSchema(name, "", 1, inputs=inputs, type_constraints=any_tensor, attributes=attributes)
 
 
-def _option(parameter: inspect.Parameter) -> OpSchema.FormalParameterOption:
+def _option(parameter: Parameter) -> OpSchema.FormalParameterOption:
     option = OpSchema.FormalParameterOption
     if parameter.kind is parameter.VAR_POSITIONAL:
         return option.Variadic
     return option.Single if parameter.annotation is Value else option.Optional
 
 
-def _annotation(parameter: inspect.Parameter) -> Any:
+def _annotation(parameter: Parameter) -> Any:
     """A lambda has no annotations, but its defaults show the types."""
     return type(parameter.default) if parameter.annotation is parameter.empty else parameter.annotation
 

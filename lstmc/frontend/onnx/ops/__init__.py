@@ -20,11 +20,11 @@ from lstmc.frontend.onnx.ops import (  # noqa: F401
     signal,
     sources,
 )
-from lstmc.frontend.onnx.registry import OPERATORS, expanded
+from lstmc.frontend.onnx.registry import OPERATORS, Operator
 
 __all__ = ["OPERATORS"]
 
-expanded(
+_DEFINED_AS_FUNCTIONS = (
     "AffineGrid",
     "Attention",
     "BlackmanWindow",
@@ -41,3 +41,4 @@ expanded(
     "SoftmaxCrossEntropyLoss",
     "SwiGLU",
 )
+OPERATORS.update(dict.fromkeys(_DEFINED_AS_FUNCTIONS, Operator(None)))

@@ -7,8 +7,12 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from lstmc.errors import Error
+from lstmc.frontend.library import activations, products
 from lstmc.frontend.onnx.builder import OnnxBuilder
-from lstmc.frontend.onnx.registry import function_of, operator
+from lstmc.frontend.onnx.ops.convolution import Windows, conv
+from lstmc.frontend.onnx.ops.linear import Product, gemm
+from lstmc.frontend.onnx.ops.normalization import layer_normalization, rms_normalization
+from lstmc.frontend.onnx.registry import OPERATORS, operator
 from lstmc.ir import Value
 
 _fused = functools.partial(operator, standard=False, widen=True)
@@ -28,25 +32,26 @@ def _total(b: OnnxBuilder, *terms: Value | None) -> Value:
     return functools.reduce(b.add, filter(None, terms))
 
 
-@_fused("com.microsoft.FusedGemm", extends="Gemm")
+@_fused("com.microsoft.FusedGemm")
 def fused_gemm(
     b: OnnxBuilder,
     left: Value,
     right: Value,
     bias: Value | None = None,
     *,
+    product: Product,
+    beta: float = 1.0,
     activation: _GemmActivation,
     activation_alpha: float | None = None,
     activation_beta: float | None = None,
     activation_gamma: float | None = None,
-    **attributes: Any,
 ) -> Any:
     parameters = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
-    y = function_of("Gemm")(b, left, right, bias, **attributes)
-    return function_of(activation)(b, y, **{name: x for name, x in parameters.items() if x is not None})
+    y = gemm(b, left, right, bias, product=product, beta=beta)
+    return OPERATORS[activation](b, y, **{name: x for name, x in parameters.items() if x is not None})
 
 
-@_fused("com.microsoft.FusedConv", extends="Conv")
+@_fused("com.microsoft.FusedConv")
 def fused_conv(
     b: OnnxBuilder,
     x: Value,
@@ -54,58 +59,49 @@ def fused_conv(
     bias: Value | None = None,
     residual: Value | None = None,
     *,
+    windows: Windows,
+    group: int = 1,
     activation: _ConvActivation = "",  # type: ignore[assignment]
     activation_params: Sequence[float] = (),
-    **attributes: Any,
 ) -> Any:
-    y = _total(b, function_of("Conv")(b, x, weight, bias, **attributes), residual)
+    y = _total(b, conv(b, x, weight, bias, windows=windows, group=group), residual)
     names = _CONV_PARAMETERS.get(activation, ())
     if len(activation_params) != len(names):
         raise Error(f"activation_params has {len(activation_params)} values, but its activation takes {len(names)}")
-    function = function_of({"": "Identity", "Silu": "Swish"}.get(activation, activation))
+    function = OPERATORS[{"": "Identity", "Silu": "Swish"}.get(activation, activation)]
     return function(b, y, **dict(zip(names, activation_params, strict=True)))
 
 
 @_fused("com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul")
 def fused_matmul(
-    b: OnnxBuilder,
-    left: Value,
-    right: Value,
-    *,
-    alpha: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
-    transBatchA: int = 0,
-    transBatchB: int = 0,
-) -> Any:
+    b: OnnxBuilder, left: Value, right: Value, *, product: Product, transBatchA: int = 0, transBatchB: int = 0
+) -> Value:
     def arranged(x: Value, transposed: int, rows_first: int) -> Value:
         x = b.move_axis(x, 0, -2) if rows_first else x
         return b.swap_axes(x, -1, -2) if transposed and x.rank > 1 else x
 
-    if transA and left.rank > right.rank == 1:
+    if product.transA and left.rank > right.rank == 1:
         raise Error("ONNX Runtime gets a transposed matrix times a vector wrong; use the model that it optimised")
-    y = function_of("MatMul")(b, arranged(left, transA, transBatchA), arranged(right, transB, transBatchB))
-    return y if alpha == 1 else b.mul(y, alpha)
+    y = products.matmul(b, arranged(left, product.transA, transBatchA), arranged(right, product.transB, transBatchB))
+    return y if product.alpha == 1 else b.mul(y, product.alpha)
 
 
 @_fused("com.microsoft.Gelu", "com.microsoft.BiasGelu")
-def bias_gelu(b: OnnxBuilder, x: Value, bias: Value | None = None) -> Any:
-    return function_of("Gelu")(b, _total(b, x, bias))
+def bias_gelu(b: OnnxBuilder, x: Value, bias: Value | None = None) -> Value:
+    return activations.gelu(b, _total(b, x, bias))
 
 
 @_fused("com.microsoft.FastGelu")
-def fast_gelu(b: OnnxBuilder, x: Value, bias: Value | None = None) -> Any:
-    return function_of("Gelu")(b, _total(b, x, bias), approximate="tanh")
+def fast_gelu(b: OnnxBuilder, x: Value, bias: Value | None = None) -> Value:
+    return activations.gelu(b, _total(b, x, bias), "tanh")
 
 
 @_fused("com.microsoft.QuickGelu")
-def quick_gelu(b: OnnxBuilder, x: Value, *, alpha: float = 1.7020000219345093) -> Any:
-    return function_of("Swish")(b, x, alpha=alpha)
+def quick_gelu(b: OnnxBuilder, x: Value, *, alpha: float = 1.7020000219345093) -> Value:
+    return activations.silu(b, x, alpha)
 
 
-@operator("SimplifiedLayerNormalization", standard=False, extends="RMSNormalization", limits="no saved statistics")
-def simplified_layer_normalization(b: OnnxBuilder, x: Value, scale: Value, **attributes: Any) -> Any:
-    return function_of("RMSNormalization")(b, x, scale, **attributes)
+operator("SimplifiedLayerNormalization", standard=False, limits="no saved statistics")(rms_normalization)
 
 
 @_fused("com.microsoft.SkipLayerNormalization", limits="no saved statistics")
@@ -120,7 +116,7 @@ def skip_layer_normalization(
     epsilon: float = _SKIP_EPSILON,
 ) -> list[Value | None]:
     total = _total(b, x, skip, bias)
-    y, *_ = function_of("LayerNormalization")(b, total, gamma, beta, epsilon=epsilon)
+    y, *_ = layer_normalization(b, total, gamma, beta, epsilon=epsilon)
     return [y, None, None, total]
 
 
@@ -129,4 +125,4 @@ def skip_simplified_layer_normalization(
     b: OnnxBuilder, x: Value, skip: Value, gamma: Value, bias: Value | None = None, *, epsilon: float = _SKIP_EPSILON
 ) -> list[Value | None]:
     total = _total(b, x, skip, bias)
-    return [function_of("RMSNormalization")(b, total, gamma, epsilon=epsilon), None, None, total]
+    return [rms_normalization(b, total, gamma, epsilon=epsilon), None, None, total]

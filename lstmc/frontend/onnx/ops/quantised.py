@@ -7,13 +7,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
 
 from lstmc.errors import Error
+from lstmc.frontend.library import products
 from lstmc.frontend.library.quantisation import centred, quantise, quantise_by_range, shaped_like
 from lstmc.frontend.onnx.builder import OnnxBuilder
+from lstmc.frontend.onnx.ops.convolution import Windows, conv
+from lstmc.frontend.onnx.ops.linear import Product
 from lstmc.frontend.onnx.reading import element_type
-from lstmc.frontend.onnx.registry import function_of, operator
+from lstmc.frontend.onnx.registry import Group, operator
 from lstmc.ir import Value
 from lstmc.ir.building.builder import normal_axis
 from lstmc.ir.shapes import dims
@@ -24,6 +27,15 @@ from lstmc.passes.precision.integers import BYTES
 _WIDTHS = "no 2-bit, 4-bit or float8 types"
 
 _microsoft = functools.partial(operator, standard=False)
+
+
+@dataclass(frozen=True)
+class Quantised(Group):
+    """Three inputs that stand for `(steps - zero) * scale`."""
+
+    steps: Value
+    scale: Value
+    zero: Value | None = None
 
 
 def _along(b: OnnxBuilder, parameter: Value, x: Value, axis: int) -> Value:
@@ -59,6 +71,7 @@ def _converted(
     return b.slice(b.reshape(y, splice(x.shape, axis, count * block)), axis, 0, length)
 
 
+@_microsoft("com.microsoft.QuantizeLinear", limits=_WIDTHS)
 @operator("QuantizeLinear", limits=_WIDTHS)
 def quantize_linear(
     b: OnnxBuilder,
@@ -85,36 +98,20 @@ def quantize_linear(
     return _converted(b, convert, x, [scale, zero], axis, block_size)
 
 
+@_microsoft("com.microsoft.DequantizeLinear", limits=_WIDTHS)
 @operator("DequantizeLinear", limits=_WIDTHS)
 def dequantize_linear(
-    b: OnnxBuilder,
-    x: Value,
-    scale: Value,
-    zero: Value | None = None,
-    *,
-    axis: int = 1,
-    block_size: int = 0,
-    output_dtype: int = 0,
+    b: OnnxBuilder, x: Quantised, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Value:
-    dtype = element_type(output_dtype, "the result") if output_dtype else scale.dtype
-    if not (is_float(dtype) and is_float(scale.dtype)):
-        raise Error(f"the scale and the result must be floats, but are {scale.dtype} and {dtype}")
+    dtype = element_type(output_dtype, "the result") if output_dtype else x.scale.dtype
+    if not (is_float(dtype) and is_float(x.scale.dtype)):
+        raise Error(f"the scale and the result must be floats, but are {x.scale.dtype} and {dtype}")
     wide = computation_dtype(dtype)
 
     def convert(x: Value, scale: Value, zero: Value | None) -> Value:
         return b.cast(b.mul(centred(b, x, zero, wide), b.cast(scale, wide)), dtype)
 
-    return _converted(b, convert, x, [scale, zero], axis, block_size)
-
-
-@_microsoft("com.microsoft.QuantizeLinear", limits=_WIDTHS)
-def microsoft_quantize(b: OnnxBuilder, x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1) -> Value:
-    return quantize_linear(b, x, scale, zero, axis=axis)
-
-
-@_microsoft("com.microsoft.DequantizeLinear", limits=_WIDTHS)
-def microsoft_dequantize(b: OnnxBuilder, x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1) -> Value:
-    return dequantize_linear(b, x, scale, zero, axis=axis)
+    return _converted(b, convert, x.steps, [x.scale, x.zero], axis, block_size)
 
 
 @operator("DynamicQuantizeLinear")
@@ -122,14 +119,6 @@ def dynamic_quantize_linear(b: OnnxBuilder, x: Value) -> list[Value]:
     if x.dtype != FLOAT32:
         raise Error(f"it takes float32, not {x.type}")
     return list(quantise_by_range(b, x))
-
-
-def _by_row(b: OnnxBuilder, parameter: Value | None, left: Value) -> Value | None:
-    return parameter and _for_operand(b, parameter, left, -2, -1)
-
-
-def _by_column(b: OnnxBuilder, parameter: Value | None, right: Value) -> Value | None:
-    return parameter and _for_operand(b, parameter, right, -1, -2)
 
 
 def _for_operand(b: OnnxBuilder, parameter: Value, x: Value, kept: int, summed: int) -> Value:
@@ -147,25 +136,25 @@ def _bytes(b: OnnxBuilder, x: Value, zero: Value | None, dtype: DType) -> Value:
     return centred(b, x, zero, dtype)
 
 
-def _matmul(b: OnnxBuilder, x: Value, x_zero: Value | None, w: Value, w_zero: Value | None, dtype: DType) -> Any:
-    left, right = _bytes(b, x, _by_row(b, x_zero, x), dtype), _bytes(b, w, _by_column(b, w_zero, w), dtype)
-    return function_of("MatMul")(b, left, right)
+def _matmul(b: OnnxBuilder, x: Value, x_zero: Value | None, w: Value, w_zero: Value | None, dtype: DType) -> Value:
+    left = _bytes(b, x, x_zero and _for_operand(b, x_zero, x, -2, -1), dtype)
+    return products.matmul(b, left, _bytes(b, w, w_zero and _for_operand(b, w_zero, w, -1, -2), dtype))
 
 
 def _matmul_scale(b: OnnxBuilder, x: Value, x_scale: Value, w: Value, w_scale: Value) -> Value:
     rows, columns = _for_operand(b, x_scale, x, -2, -1), _for_operand(b, w_scale, w, -1, -2)
     both = b.mul(b.cast(rows, FLOAT32), b.cast(columns, FLOAT32))
     # A product drops the axis that a vector lacks.
-    return (
-        b.squeeze(both, -1) if w.rank == 1 and both.rank else b.squeeze(both, -2) if x.rank < 2 <= both.rank else both
-    )
+    if w.rank == 1 and both.rank:
+        return b.squeeze(both, -1)
+    return b.squeeze(both, -2) if x.rank < 2 <= both.rank else both
 
 
-def _conv(
-    b: OnnxBuilder, x: Value, x_zero: Value | None, w: Value, w_zero: Value | None, dtype: DType, **attributes: Any
-) -> Any:
+def _conv_operands(
+    b: OnnxBuilder, x: Value, x_zero: Value | None, w: Value, w_zero: Value | None, dtype: DType
+) -> tuple[Value, Value]:
     x = _bytes(b, x, x_zero and b.scalar(x_zero, "the input's zero point"), dtype)
-    return function_of("Conv")(b, x, _bytes(b, w, w_zero and _along(b, w_zero, w, 0), dtype), **attributes)
+    return x, _bytes(b, w, w_zero and _along(b, w_zero, w, 0), dtype)
 
 
 def _requantised(b: OnnxBuilder, sums: Value, scale: Value, y_scale: Value, y_zero: Value) -> Value:
@@ -183,72 +172,63 @@ def matmul_integer(
     return b.cast(_matmul(b, x, x_zero, w, w_zero, FLOAT64), INT32)
 
 
-@operator("ConvInteger", extends="Conv")
+@operator("ConvInteger")
 def conv_integer(
-    b: OnnxBuilder, x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, **attributes: Any
+    b: OnnxBuilder,
+    x: Value,
+    w: Value,
+    x_zero: Value | None = None,
+    w_zero: Value | None = None,
+    *,
+    windows: Windows,
+    group: int = 1,
 ) -> Value:
-    return b.cast(_conv(b, x, x_zero, w, w_zero, FLOAT64, **attributes), INT32)
+    return b.cast(conv(b, *_conv_operands(b, x, x_zero, w, w_zero, FLOAT64), windows=windows, group=group), INT32)
 
 
 @operator("QLinearMatMul", limits="no float8 types")
-def qlinear_matmul(
-    b: OnnxBuilder,
-    x: Value,
-    x_scale: Value,
-    x_zero: Value,
-    w: Value,
-    w_scale: Value,
-    w_zero: Value,
-    y_scale: Value,
-    y_zero: Value,
-) -> Value:
-    sums = _matmul(b, x, x_zero, w, w_zero, FLOAT32)
-    return _requantised(b, sums, _matmul_scale(b, x, x_scale, w, w_scale), y_scale, y_zero)
+def qlinear_matmul(b: OnnxBuilder, x: Quantised, w: Quantised, y_scale: Value, y_zero: Value) -> Value:
+    sums = _matmul(b, x.steps, x.zero, w.steps, w.zero, FLOAT32)
+    return _requantised(b, sums, _matmul_scale(b, x.steps, x.scale, w.steps, w.scale), y_scale, y_zero)
 
 
-@operator("QLinearConv", extends="Conv")
+@operator("QLinearConv")
 def qlinear_conv(
     b: OnnxBuilder,
-    x: Value,
-    x_scale: Value,
-    x_zero: Value,
-    w: Value,
-    w_scale: Value,
-    w_zero: Value,
+    x: Quantised,
+    w: Quantised,
     y_scale: Value,
     y_zero: Value,
     bias: Value | None = None,
-    **attributes: Any,
+    *,
+    windows: Windows,
+    group: int = 1,
 ) -> Value:
-    sums = _conv(b, x, x_zero, w, w_zero, FLOAT32, bias=bias and centred(b, bias, None), **attributes)
-    scale = b.mul(b.scalar(x_scale, "the input's scale"), _along(b, w_scale, sums, 1))
+    bias = bias and centred(b, bias, None)
+    sums = conv(b, *_conv_operands(b, x.steps, x.zero, w.steps, w.zero, FLOAT32), bias, windows=windows, group=group)
+    scale = b.mul(b.scalar(x.scale, "the input's scale"), _along(b, w.scale, sums, 1))
     return _requantised(b, sums, scale, y_scale, y_zero)
 
 
 @_microsoft("com.microsoft.QGemm")
 def qgemm(
     b: OnnxBuilder,
-    x: Value,
-    x_scale: Value,
-    x_zero: Value,
-    w: Value,
-    w_scale: Value,
-    w_zero: Value,
+    x: Quantised,
+    w: Quantised,
     bias: Value | None = None,
     y_scale: Value | None = None,
     y_zero: Value | None = None,
     *,
-    alpha: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
+    product: Product,
 ) -> Value:
     """The bias is in the steps of the sums, so `alpha` scales it too."""
-    if x.rank != 2 or w.rank != 2:
-        raise Error(f"it takes two matrices, not {x.type} and {w.type}")
-    x, w = b.transpose(x) if transA else x, b.transpose(w) if transB else w
-    sums = _matmul(b, x, x_zero, w, w_zero, FLOAT32)
+    if x.steps.rank != 2 or w.steps.rank != 2:
+        raise Error(f"it takes two matrices, not {x.steps.type} and {w.steps.type}")
+    left = b.transpose(x.steps) if product.transA else x.steps
+    right = b.transpose(w.steps) if product.transB else w.steps
+    sums = _matmul(b, left, x.zero, right, w.zero, FLOAT32)
     sums = shaped_like(b, b.add(sums, centred(b, bias, None)), sums) if bias else sums
-    scale = _matmul_scale(b, x, b.mul(x_scale, alpha), w, w_scale)
+    scale = _matmul_scale(b, left, b.mul(x.scale, product.alpha), right, w.scale)
     if y_scale and y_zero:
         return _requantised(b, sums, scale, y_scale, y_zero)
     if y_scale or y_zero:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from lstmc.errors import Error
 from lstmc.frontend.library.cells import Activation, CellWeights, reordered_gates
 from lstmc.frontend.library.onnx_recurrent import ATTRIBUTES, GATE_ORDER, recurrent_operator
 from lstmc.frontend.onnx.builder import OnnxBuilder
-from lstmc.frontend.onnx.registry import operator
+from lstmc.frontend.onnx.registry import Group, operator
 from lstmc.ir import Value
 from lstmc.ir.types import FLOAT32, INT32
 from lstmc.passes.precision.integers import BYTES, QuantisedOperand
@@ -33,6 +34,17 @@ for _kind in ATTRIBUTES:
     operator(_kind)(functools.partial(_recurrent, _kind))
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Settings(Group):
+    activation_alpha: Sequence[float] = ()
+    activation_beta: Sequence[float] = ()
+    activations: Sequence[str] = ()
+    clip: float | None = None
+    direction: str = "forward"
+    hidden_size: int | None = None
+    input_forget: int = 0
+
+
 def dynamic_quantize_lstm(
     multipliers: Callable[[OnnxBuilder, Value], tuple[Multiply, Multiply]],
     b: OnnxBuilder,
@@ -49,13 +61,7 @@ def dynamic_quantize_lstm(
     r_scale: Value,
     r_zero: Value,
     *,
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    activations: Sequence[str] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int | None = None,
-    input_forget: int = 0,
+    settings: _Settings,
 ) -> list[Value]:
     """W and R come transposed. Given X, `multipliers` says how to quantise the rows of x and those of h."""
     if x.dtype != FLOAT32:
@@ -85,16 +91,7 @@ def dynamic_quantize_lstm(
 
     of_input, of_state = multipliers(b, x)
     inputs = [x, b.swap_axes(w, 1, 2), b.swap_axes(r, 1, 2), bias, lengths, initial_h, initial_c, peepholes]
-    attributes = {
-        "activation_alpha": activation_alpha,
-        "activation_beta": activation_beta,
-        "activations": activations,
-        "clip": clip,
-        "direction": direction,
-        "hidden_size": hidden_size,
-        "input_forget": input_forget,
-    }
-    return recurrent_operator(b, "LSTM", inputs, attributes, state_outputs=_state_outputs(b), products=products)
+    return recurrent_operator(b, "LSTM", inputs, vars(settings), state_outputs=_state_outputs(b), products=products)
 
 
 # Each row of x and of h gets a scale of its own, as in the pass `quantize`.

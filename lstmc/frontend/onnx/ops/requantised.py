@@ -3,137 +3,97 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Literal
 
 from lstmc.errors import Error
-from lstmc.frontend.library import pooling
+from lstmc.frontend.library import activations, pooling
 from lstmc.frontend.library.quantisation import quantise
 from lstmc.frontend.onnx.builder import OnnxBuilder
-from lstmc.frontend.onnx.ops.convolution import AutoPad, Ints, auto_padded, sliding
-from lstmc.frontend.onnx.ops.quantised import dequantize_linear
-from lstmc.frontend.onnx.registry import function_of, operator
+from lstmc.frontend.onnx.ops import convolution, movement
+from lstmc.frontend.onnx.ops.quantised import Quantised, dequantize_linear
+from lstmc.frontend.onnx.registry import OPERATORS, operator
 from lstmc.ir import Value
 
 _microsoft = functools.partial(operator, standard=False)
 
 
-def _between(
-    function: Callable[..., Value], b: OnnxBuilder, *inputs: Any, plain: Sequence[Value] = (), **attributes: Any
-) -> Value:
-    """`inputs` has a tensor, a scale and a zero point for each operand, and then the result's scale and zero point."""
-    *operands, scale, zero = inputs
-    if len(operands) % 3:
-        raise Error("each of its operands needs three inputs: the tensor, its scale and its zero point")
-    triples = zip(operands[::3], operands[1::3], operands[2::3], strict=True)
-    floats = [dequantize_linear(b, x, b.scalar(s, "a scale"), z and b.scalar(z, "a zero point")) for x, s, z in triples]
-    y = function(b, *plain, *floats, **attributes)
+def _floats(b: OnnxBuilder, x: Quantised) -> Value:
+    scale, zero = b.scalar(x.scale, "a scale"), x.zero and b.scalar(x.zero, "a zero point")
+    return dequantize_linear(b, Quantised(x.steps, scale, zero))
+
+
+def _steps(b: OnnxBuilder, y: Value, scale: Value, zero: Value | None, like: Value) -> Value:
     scaled = b.div(y, b.scalar(scale, "the result's scale"))
-    return quantise(b, scaled, zero and b.scalar(zero, "the result's zero point"), (zero or operands[0]).dtype)
+    return quantise(b, scaled, zero and b.scalar(zero, "the result's zero point"), (zero or like).dtype)
 
 
-def _unary(
-    function: Callable[..., Value],
-    b: OnnxBuilder,
-    x: Value,
-    x_scale: Value,
-    x_zero: Value | None,
-    y_scale: Value,
-    y_zero: Value | None = None,
-    **attributes: Any,
+def _operands(b: OnnxBuilder, inputs: Sequence[Value]) -> list[Value]:
+    if len(inputs) % 3:
+        raise Error("each of its operands needs three inputs: the tensor, its scale and its zero point")
+    return [_floats(b, Quantised(*inputs[first : first + 3])) for first in range(0, len(inputs), 3)]
+
+
+@_microsoft("com.microsoft.QLinearAdd")
+def add(b: OnnxBuilder, x: Quantised, y: Quantised, scale: Value, zero: Value | None = None) -> Value:
+    return _steps(b, b.add(_floats(b, x), _floats(b, y)), scale, zero, x.steps)
+
+
+@_microsoft("com.microsoft.QLinearMul")
+def mul(b: OnnxBuilder, x: Quantised, y: Quantised, scale: Value, zero: Value | None = None) -> Value:
+    return _steps(b, b.mul(_floats(b, x), _floats(b, y)), scale, zero, x.steps)
+
+
+@_microsoft("com.microsoft.QLinearSigmoid")
+def sigmoid(b: OnnxBuilder, x: Quantised, scale: Value, zero: Value | None = None) -> Value:
+    return _steps(b, b.sigmoid(_floats(b, x)), scale, zero, x.steps)
+
+
+@_microsoft("com.microsoft.QLinearLeakyRelu")
+def leaky_relu(b: OnnxBuilder, x: Quantised, scale: Value, zero: Value | None = None, *, alpha: float = 0.01) -> Value:
+    return _steps(b, activations.leaky_relu(b, _floats(b, x), alpha), scale, zero, x.steps)
+
+
+@_microsoft("com.microsoft.QLinearGlobalAveragePool")
+def global_average_pool(
+    b: OnnxBuilder, x: Quantised, scale: Value, zero: Value | None = None, *, channels_last: Literal[0] = 0
 ) -> Value:
-    return _between(function, b, x, x_scale, x_zero, y_scale, y_zero, **attributes)
+    return _steps(b, convolution.global_average_pool(b, _floats(b, x)), scale, zero, x.steps)
 
 
-def _binary(
-    function: Callable[..., Value],
+@_microsoft("com.microsoft.QLinearAveragePool", limits="no `dilations`")
+def average_pool(
     b: OnnxBuilder,
-    x: Value,
-    x_scale: Value,
-    x_zero: Value | None,
-    y: Value,
-    y_scale: Value,
-    y_zero: Value | None,
-    z_scale: Value,
-    z_zero: Value | None = None,
-) -> Value:
-    return _between(function, b, x, x_scale, x_zero, y, y_scale, y_zero, z_scale, z_zero)
-
-
-def _pool(
-    function: Callable[..., Value],
-    b: OnnxBuilder,
-    x: Value,
-    x_scale: Value,
-    x_zero: Value | None,
-    y_scale: Value,
-    y_zero: Value | None = None,
+    x: Quantised,
+    scale: Value,
+    zero: Value | None = None,
     *,
-    channels_last: Literal[0] = 0,
-    **attributes: Any,
-) -> Value:
-    return _between(function, b, x, x_scale, x_zero, y_scale, y_zero, **attributes)
-
-
-_FORMS: dict[str, Callable[..., Value]] = {
-    "Add": _binary,
-    "GlobalAveragePool": _pool,
-    "LeakyRelu": _unary,
-    "Mul": _binary,
-    "Sigmoid": _unary,
-}
-for _name, _form in _FORMS.items():
-    _microsoft(f"com.microsoft.QLinear{_name}", extends=_name)(functools.partial(_form, function_of(_name)))
-
-
-def _average_pool(
-    b: OnnxBuilder,
-    x: Value,
-    *,
-    kernel_shape: Ints,
-    auto_pad: AutoPad = "NOTSET",
+    windows: convolution.Windows,
     ceil_mode: int = 0,
+    channels_last: Literal[0] = 0,
     count_include_pad: int = 0,
-    dilations: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
 ) -> Value:
     """Unlike AveragePool, this keeps a last partial window under VALID too, and counts what overhangs as padding."""
-    if max(dilations, default=1) > 1:
+    if windows.is_dilated:
         raise Error("ONNX Runtime does not dilate this operator; use AveragePool")
-    axes = auto_padded(b, x, sliding(x, kernel_shape, strides, dilations, pads, auto_pad), auto_pad)
-    axes = pooling.rounded_up(b, x, axes) if ceil_mode else axes
-    return pooling.average(b, x, axes, axes, count_padding=bool(count_include_pad))
-
-
-_microsoft("com.microsoft.QLinearAveragePool", extends="AveragePool", limits="no `dilations`")(
-    functools.partial(_pool, _average_pool)
-)
+    axes = windows.padded(b, y := _floats(b, x))
+    axes = pooling.rounded_up(b, y, axes) if ceil_mode else axes
+    return _steps(b, pooling.average(b, y, axes, axes, count_padding=bool(count_include_pad)), scale, zero, x.steps)
 
 
 @_microsoft("com.microsoft.QLinearSoftmax")
-def softmax(
-    b: OnnxBuilder,
-    x: Value,
-    x_scale: Value,
-    x_zero: Value | None,
-    y_scale: Value,
-    y_zero: Value,
-    *,
-    opset: int,
-    axis: int = -1,
-) -> Value:
+def softmax(b: OnnxBuilder, x: Quantised, scale: Value, zero: Value, *, opset: int, axis: int = -1) -> Value:
     """ONNX Runtime gives a probability of one a whole number of steps."""
-    y_scale = b.div(1, b.floor(b.div(1, y_scale)))
+    scale = b.div(1, b.floor(b.div(1, scale)))
     with b.handling(opset, b.wanted):
-        return _between(function_of("Softmax"), b, x, x_scale, x_zero, y_scale, y_zero, axis=axis)
+        return _steps(b, OPERATORS["Softmax"](b, _floats(b, x), axis=axis), scale, zero, x.steps)
 
 
 @_microsoft("com.microsoft.QLinearConcat")
-def concat(b: OnnxBuilder, y_scale: Value, y_zero: Value, *operands: Value, axis: int) -> Value:
-    return _between(function_of("Concat"), b, *operands, y_scale, y_zero, axis=axis)
+def concat(b: OnnxBuilder, scale: Value, zero: Value, *inputs: Value, axis: int) -> Value:
+    return _steps(b, movement.concat(b, *_operands(b, inputs), axis=axis), scale, zero, zero)
 
 
 @_microsoft("com.microsoft.QLinearWhere")
-def where(b: OnnxBuilder, condition: Value, *inputs: Value) -> Value:
-    return _between(function_of("Where"), b, *inputs, plain=[condition])
+def where(b: OnnxBuilder, condition: Value, x: Quantised, y: Quantised, scale: Value, zero: Value) -> Value:
+    return _steps(b, b.select(condition, _floats(b, x), _floats(b, y)), scale, zero, zero)

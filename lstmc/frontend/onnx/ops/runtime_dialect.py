@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,10 +13,11 @@ from lstmc.errors import Error
 from lstmc.frontend.library import pooling
 from lstmc.frontend.library.quantisation import quantise
 from lstmc.frontend.onnx.builder import Integers, OnnxBuilder
-from lstmc.frontend.onnx.ops.convolution import auto_padded, sliding
+from lstmc.frontend.onnx.ops import convolution, elementwise, movement, sources
+from lstmc.frontend.onnx.ops.convolution import Windows
 from lstmc.frontend.onnx.ops.quantised import dynamic_quantize_linear
 from lstmc.frontend.onnx.ops.recurrent import Multiply, dynamic_quantize_lstm
-from lstmc.frontend.onnx.registry import function_of
+from lstmc.frontend.onnx.registry import OPERATORS, Operator
 from lstmc.ir import Value, ops
 from lstmc.ir.shapes import dims
 from lstmc.ir.types import INT32, UINT8, is_float
@@ -32,7 +33,7 @@ def _largest(x: Value) -> float:
 def _clip(b: OnnxBuilder, x: Value, min: Any = None, max: Any = None) -> Any:
     if is_float(x.dtype):
         min, max = -_largest(x) if min is None else min, _largest(x) if max is None else max
-    return function_of("Clip")(b, x, min, max)
+    return elementwise.clip(b, x, min, max)
 
 
 def _slice(
@@ -41,56 +42,56 @@ def _slice(
     if steps and isinstance(ends, Value) and b.statics.contents(ends) is not None:
         pairs = zip(b.dims(ends, "the end"), b.ints(steps, "the step"), strict=True)
         ends = b.vector([-(2**63) if step < 0 and end in _TO_THE_END else end for end, step in pairs])
-    return function_of("Slice")(b, x, starts, ends, axes, steps)
+    return movement.slice_(b, x, starts, ends, axes, steps)
 
 
-def _pool(name: str, b: OnnxBuilder, x: Value, *, auto_pad: str = "NOTSET", **attributes: Any) -> Any:
+def _pool(pool: Callable[..., Any], b: OnnxBuilder, x: Value, *, windows: Windows, **attributes: Any) -> Any:
     """`ceil_mode` counts with VALID too."""
-    is_unpadded = auto_pad == "VALID" and not any(attributes.get("pads", ()))
-    return function_of(name)(b, x, auto_pad="NOTSET" if is_unpadded else auto_pad, **attributes)
+    is_unpadded = windows.auto_pad == "VALID" and not any(windows.pads)
+    return pool(b, x, windows=replace(windows, auto_pad="NOTSET") if is_unpadded else windows, **attributes)
 
 
-def _max_pool(b: OnnxBuilder, x: Value, **attributes: Any) -> list[Value]:
-    auto, dilations = attributes.get("auto_pad", "NOTSET"), attributes.get("dilations", ())
-    if auto.startswith("SAME") and max(dilations, default=1) > 1:
+def _max_pool(b: OnnxBuilder, x: Value, *, windows: Windows, **attributes: Any) -> list[Value]:
+    if windows.is_same and windows.is_dilated:
         if any(b.wanted[1:]):
-            raise Error(f"its indices are in use with both dilations and auto_pad={auto}; give it explicit pads")
-        axes = sliding(x, attributes["kernel_shape"], attributes.get("strides", ()), dilations, (), auto)
-        plain = auto_padded(b, x, [dataclasses.replace(axis, dilation=1) for axis in axes], auto)
-        axes = [dataclasses.replace(axis, dilation=n) for axis, n in zip(plain, dilations, strict=True)]
+            raise Error(f"its indices are in use with both dilations and auto_pad={windows.auto_pad}; give it pads")
+        pairs = zip(replace(windows, dilations=()).padded(b, x), windows.explicit(b, x), strict=True)
+        axes = [replace(plain, dilation=dilated.dilation) for plain, dilated in pairs]
         largest, indices = pooling.pool(b, ops.REDUCE_MAX, x, axes), []
     else:
-        largest, *indices = _pool("MaxPool", b, x, **attributes)
+        largest, *indices = _pool(convolution.max_pool, b, x, windows=windows, **attributes)
     return [b.maximum(largest, -_largest(x)) if is_float(x.dtype) else largest, *indices]
 
 
-def _conv_transpose(b: OnnxBuilder, x: Value, weight: Value, bias: Value | None = None, **attributes: Any) -> Value:
+def _conv_transpose(
+    b: OnnxBuilder, x: Value, weight: Value, *bias: Value, windows: Windows, **attributes: Any
+) -> Value:
     """SAME never gives more elements than the kernel reaches."""
-    y: Value = function_of("ConvTranspose")(b, x, weight, bias, **attributes)
-    if attributes.get("auto_pad", "").startswith("SAME") and not attributes.get("output_shape"):
-        strides, dilations, extras = (attributes.get(name, ()) for name in ("strides", "dilations", "output_padding"))
-        for index, axis in enumerate(sliding(x, b.shape(weight)[2:], strides, dilations, (), "NOTSET")):
+    y = convolution.conv_transpose(b, x, weight, *bias, windows=windows, **attributes)
+    if windows.is_same and not attributes.get("output_shape"):
+        extras = attributes.get("output_padding")
+        for index, axis in enumerate(windows.explicit(b, x, weight)):
             unreached = dims.maximum(axis.stride - axis.span - (extras[index] if extras else 0), 0)
             y = b.slice(y, 2 + index, 0, b.shape(y)[2 + index] - unreached)
     return y
 
 
 def _squeeze(b: OnnxBuilder, x: Value, axes: Integers | None = None) -> Any:
-    return function_of("Squeeze")(b, x, None if axes is None else b.axes(axes, x.rank) or None)
+    return movement.squeeze(b, x, None if axes is None else b.axes(axes, x.rank) or None)
 
 
 def _one_hot(b: OnnxBuilder, *inputs: Value, **attributes: Any) -> Any:
     with b.handling(max(b.opset, 11), b.wanted):
-        return function_of("OneHot")(b, *inputs, **attributes)
+        return sources.one_hot(b, *inputs, **attributes)
 
 
-def _dropout(b: OnnxBuilder, *inputs: Value | None, **attributes: Any) -> list[Value]:
-    y, mask = function_of("Dropout")(b, *inputs, **attributes)
+def _dropout(b: OnnxBuilder, *inputs: Any, **attributes: Any) -> list[Value]:
+    y, mask = movement.dropout(b, *inputs, **attributes)
     return [y, mask if b.opset >= 12 else b.full(mask.shape, 0, mask.dtype)]
 
 
 def _reduce_mean(b: OnnxBuilder, x: Value, *axes: Value, **attributes: Any) -> Value:
-    mean: Value = function_of("ReduceMean")(b, x, *axes, **attributes)
+    mean: Value = OPERATORS["ReduceMean"](b, x, *axes, **attributes)
     is_empty = b.eq(b.dim(x.type.size), 0)
     return mean if b.sizes.at_least(x.type.size, 1) else b.select(is_empty, 0, mean)
 
@@ -108,12 +109,12 @@ def _whole_tensor_products(b: OnnxBuilder, x: Value) -> tuple[Multiply, Multiply
     return partial(product, dynamic_quantize_linear(b, x)), partial(product, None)
 
 
-RUNTIME_DIALECT: dict[str, Callable[..., Any]] = {
-    "AveragePool": partial(_pool, "AveragePool"),
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "AveragePool": partial(_pool, convolution.average_pool),
     "Clip": _clip,
     "ConvTranspose": _conv_transpose,
     "Dropout": _dropout,
-    "LpPool": partial(_pool, "LpPool"),
+    "LpPool": partial(_pool, convolution.lp_pool),
     "MaxPool": _max_pool,
     "OneHot": _one_hot,
     "ReduceMean": _reduce_mean,
@@ -121,3 +122,4 @@ RUNTIME_DIALECT: dict[str, Callable[..., Any]] = {
     "Squeeze": _squeeze,
     "com.microsoft.DynamicQuantizeLSTM": partial(dynamic_quantize_lstm, _whole_tensor_products),
 }
+RUNTIME_DIALECT = {name: Operator(function) for name, function in _FUNCTIONS.items()}
