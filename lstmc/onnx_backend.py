@@ -5,7 +5,6 @@ Keyword arguments go to `lstmc.compile`.
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -25,11 +24,11 @@ __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device
 
 class _Prepared(BackendRep):
     def __init__(self, model: onnx.ModelProto, options: Mapping[str, Any]) -> None:
+        self._model = compile(model, **options)
         bound = {tensor.name for tensor in model.graph.initializer}.union(options.get("constants") or ())
         self._names = [value.name for value in model.graph.input if value.name not in bound]
         self._output_names = [value.name for value in model.graph.output]
         self._outputs = namedtupledict("Outputs", self._output_names)
-        self._model = compile(model, **options)
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """`inputs` is a list in the model's order, a dict by name, or one array. Outputs index by name too."""
@@ -70,14 +69,7 @@ class _Backend(Backend):
         if not isinstance(model, onnx.ModelProto):
             raise Error(f"the model must be an onnx.ModelProto, not {type(model).__name__}; read it with onnx.load")
         # ONNX's test runner passes its own tolerances along with the backend's options.
-        options = {name: value for name, value in kwargs.items() if name not in ("rtol", "atol")}
-        _, *known = inspect.signature(compile).parameters
-        if unknown := [name for name in options if name not in known]:
-            raise Error(f"there is no option {name_list(unknown)}; the options are those of lstmc.compile")
-        for name in ("constants", "shapes"):
-            if not isinstance(options.get(name), Mapping | None):
-                raise Error(f"{name} must be a dict by input name, not {type(options[name]).__name__}")
-        return _Prepared(model, options)
+        return _Prepared(model, {name: value for name, value in kwargs.items() if name not in ("rtol", "atol")})
 
     @classmethod
     def run_model(cls, model: onnx.ModelProto, inputs: Any, device: str = "CPU", **kwargs: Any) -> tuple[Any, ...]:

@@ -58,7 +58,7 @@ def test_what_the_backend_refuses():
     assert not backend.supports_device("CUDA")
     with pytest.raises(lstmc.Error, match="not on 'CUDA'"):
         backend.prepare(model, "CUDA")
-    with pytest.raises(lstmc.Error, match="no option 'fast'"):
+    with pytest.raises(lstmc.Error, match="unexpected keyword argument 'fast'"):
         backend.prepare(model, fast=True)
     with pytest.raises(lstmc.Error, match="2 inputs are given"):
         backend.run_model(model, [normal(2), normal(2)])

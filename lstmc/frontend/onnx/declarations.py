@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 
 import onnx
 from onnx.external_data_helper import _get_all_tensors, uses_external_data
 
 from lstmc.frontend.onnx import protos
-from lstmc.frontend.onnx.inputs import NAMELESS
 from lstmc.frontend.onnx.reading import ELEMENT_TYPES, element_type_name
 from lstmc.ir.calling.declaration import Declaration, Declared, ModelMetadata
 
@@ -40,22 +39,11 @@ def _location(tensor: onnx.TensorProto) -> str:
 def _declared(type: onnx.TypeProto) -> Declared:
     tensor = protos.tensor_type(type) or type.tensor_type
     text = f"tensor({element_type_name(tensor.elem_type)})"
-    return Declared(
-        f"optional({text})" if type.HasField("optional_type") else text,
-        ELEMENT_TYPES.get(tensor.elem_type),
-        tuple(map(_size, tensor.shape.dim)) if tensor.HasField("shape") else None,
-    )
+    text = f"optional({text})" if type.HasField("optional_type") else text
+    return Declared(text, ELEMENT_TYPES.get(tensor.elem_type), protos.declared_shape(tensor))
 
 
-def _size(size: onnx.TensorShapeProto.Dimension) -> int | str | None:
-    if size.HasField("dim_value"):
-        return size.dim_value if size.dim_value >= 0 else None
-    return None if (name := protos.text(size.dim_param)) in NAMELESS else name
-
-
-def redeclare(
-    graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int | str | None]], overridden: Collection[str]
-) -> None:
+def redeclare(graph: onnx.GraphProto, shapes: Mapping[str, protos.Sizes], overridden: Collection[str]) -> None:
     """Gives inputs new shapes, and takes the initializers from those that are `overridden`. It changes `graph`."""
     for value in graph.input:
         if value.name in shapes and (tensor := protos.tensor_type(value.type)):

@@ -12,7 +12,8 @@ import onnx
 
 from lstmc.errors import Error
 from lstmc.frontend.onnx import protos
-from lstmc.frontend.onnx.builder import Absent, AlreadyReported, Growing, Item, OnnxBuilder, Ragged, StackedSequence
+from lstmc.frontend.onnx.builder import AlreadyReported, OnnxBuilder
+from lstmc.frontend.onnx.items import Absent, Item, Partial
 from lstmc.frontend.onnx.ops.runtime_dialect import RUNTIME_DIALECT
 from lstmc.frontend.onnx.reading import ELEMENT_CODES, ModelFile
 from lstmc.frontend.onnx.registry import OPERATORS, Operator, schema_of
@@ -174,7 +175,7 @@ class Namespace:
 
 @dataclass(frozen=True)
 class Subgraph:
-    """A graph attribute, with the names that it can see. It is the `builder.Graph` that operators are given."""
+    """A graph attribute, with the names that it can see. It is the `GraphAttribute` that operators are given."""
 
     proto: onnx.GraphProto
     frame: Namespace
@@ -219,7 +220,7 @@ def _check_operands(
         if isinstance(given, Absent) and not any(kind.startswith("optional") for kind in formal.types):
             raise Error(f"its input {formal.name} is an optional with no element")
         takes_sequence = operator.sequences and any("seq" in kind for kind in formal.types)
-        if isinstance(given, tuple | StackedSequence | Ragged | Growing) and not takes_sequence:
+        if not isinstance(given, Value | Absent | Partial | None) and not takes_sequence:
             raise Error(f"its input {formal.name} is a sequence, but must be a tensor")
         if isinstance(given, Value) and all("seq" in kind for kind in formal.types):
             raise Error(f"its input {formal.name} is a tensor, but must be a sequence")

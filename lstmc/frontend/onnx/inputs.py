@@ -6,22 +6,18 @@ Only these declared shapes are trusted. Exporters leave an example's sizes in th
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
-
-import onnx
 
 from lstmc.errors import Error, NotStatic, suggestion
 from lstmc.frontend.onnx import protos
-from lstmc.frontend.onnx.builder import Absent, Item, OnnxBuilder
+from lstmc.frontend.onnx.builder import OnnxBuilder
+from lstmc.frontend.onnx.items import Absent, Item
 from lstmc.frontend.onnx.reading import ModelFile, element_type
 from lstmc.ir.calling.signature import as_array, name_list
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, Shape
 from lstmc.ir.types import TensorType, shape_text
-
-# What exporters write for a size that they know nothing about. Two of these need not be equal.
-NAMELESS = ("", "?", "*", "-1", "None", "none")
 
 
 def bind_inputs(
@@ -48,18 +44,18 @@ def bind_inputs(
     shapes = {name: shape for name, shape in shapes.items() if name not in absent}
     dtypes = {name: element_type(declared[name].elem_type, f"the input {name!r}") for name in (*free, *constants)}
     arrays = {name: as_array(x, dtypes[name], f"the constant {name!r}") for name, x in constants.items()}
+    own = {name: protos.declared_shape(declared[name]) for name in dtypes}
     for name, array in arrays.items():
-        sizes = declared[name].shape.dim
-        if array.size == 1 and declared[name].HasField("shape") and all(size.dim_value == 1 for size in sizes):
-            arrays[name] = array.reshape([1] * len(sizes))
+        if array.size == 1 and (shape := own[name]) is not None and set(shape) <= {1}:
+            arrays[name] = array.reshape([1] * len(shape))
     given = [(name, TensorType(shape).shape) for name, shape in shapes.items()]
     given += [(name, array.shape) for name, array in arrays.items()]
-    found = _input_shapes(b, {name: declared[name] for name in dtypes}, given)
+    found = _input_shapes(b, own, given)
 
     values: dict[str, Item] = dict.fromkeys(absent, Absent())
     values |= {name: b.constant(array, name=name) for name, array in arrays.items()}
     values |= {name: b.input(name, TensorType(found[name], dtypes[name])) for name in free if name not in arrays}
-    for name in _trainable(trainable, weights):
+    for name in dict.fromkeys(_initializers(trainable, weights)):
         if name in values:
             raise Error(f"{name!r} cannot be both trainable and a constant")
         dtype = element_type(weights[name].data_type, f"the initializer {name!r}")
@@ -79,28 +75,25 @@ def _by_name(option: str, given: Any, known: Collection[str], free: list[str]) -
     return given or {}
 
 
-def _trainable(names: Iterable[str], weights: Collection[str]) -> list[str]:
-    if not isinstance(names, Iterable):
-        raise Error(f"trainable is a list of initializer names, not {type(names).__name__}")
-    listed = [names] if isinstance(names, str) else list(names)
-    for name in listed:
+def _initializers(names: Iterable[str], weights: Collection[str]) -> Iterator[str]:
+    for name in names:
         if not isinstance(name, str) or name not in weights:
             known = [protos.text(weight) for weight in weights]
             raise Error(
                 f"trainable names {name!r}, which is not an initializer{suggestion(name, known)}; "
                 f"the model has {name_list(known) if known else 'none'}"
             )
-    return list(dict.fromkeys(listed))
+        yield name
 
 
 def _input_shapes(
-    b: OnnxBuilder, declared: Mapping[str, onnx.TypeProto.Tensor], given: list[tuple[str, Shape]]
+    b: OnnxBuilder, declared: Mapping[str, protos.Sizes | None], given: list[tuple[str, Shape]]
 ) -> dict[str, Shape]:
     """The caller's symbols are declared first, so that they outlive the file's names for the same sizes."""
     chosen = list(dict.fromkeys(name for _, shape in given for size in shape for name in dims.symbols(size)))
     for symbol in chosen:
         b.sizes.declare(symbol)
-    own = {protos.text(size.dim_param) for tensor in declared.values() for size in tensor.shape.dim}
+    own = {size for shape in declared.values() for size in shape or () if isinstance(size, str)}
     taken, renamed = {*chosen, *own}, dict[str, Dim]()
 
     def fresh(hint: str, *, anonymous: bool) -> Dim:
@@ -112,23 +105,20 @@ def _input_shapes(
         b.sizes.declare(name, anonymous=anonymous)
         return dims.symbol(name)
 
-    def size_of(size: onnx.TensorShapeProto.Dimension, hint: str) -> Dim:
-        name = protos.text(size.dim_param)
-        if size.HasField("dim_value") and size.dim_value >= 0:
-            return size.dim_value
-        if name in NAMELESS:
-            return fresh(hint, anonymous=True)
-        if dims.is_symbol_name(name):
-            b.sizes.declare(name)
-            return dims.symbol(name)
-        if name not in renamed:
-            renamed[name] = fresh(name, anonymous=False)
-        return renamed[name]
+    def size_of(size: int | str | None, hint: str) -> Dim:
+        if not isinstance(size, str):
+            return fresh(hint, anonymous=True) if size is None else size
+        if dims.is_symbol_name(size):
+            b.sizes.declare(size)
+            return dims.symbol(size)
+        if size not in renamed:
+            renamed[size] = fresh(size, anonymous=False)
+        return renamed[size]
 
     shapes = {
-        name: tuple(size_of(size, f"{name}_{axis}") for axis, size in enumerate(tensor.shape.dim))
-        for name, tensor in declared.items()
-        if tensor.HasField("shape")
+        name: tuple(size_of(size, f"{name}_{axis}") for axis, size in enumerate(sizes))
+        for name, sizes in declared.items()
+        if sizes is not None
     }
     for name, shape in given:
         old = shapes.setdefault(name, shape)

@@ -9,9 +9,10 @@ from typing import Any
 from lstmc.errors import Error
 from lstmc.frontend.library.onnx_recurrent import name_carried_outputs
 from lstmc.frontend.onnx import protos
-from lstmc.frontend.onnx.builder import Absent, OnnxBuilder
+from lstmc.frontend.onnx.builder import OnnxBuilder
 from lstmc.frontend.onnx.graph import UNSUPPORTED, Namespace
 from lstmc.frontend.onnx.inputs import bind_inputs
+from lstmc.frontend.onnx.items import Absent
 from lstmc.frontend.onnx.reading import ModelFile, Source
 from lstmc.frontend.onnx.survey import Survey
 from lstmc.ir import Module, Value

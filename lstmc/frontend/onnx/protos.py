@@ -11,6 +11,10 @@ import onnx
 from lstmc.errors import Error
 
 FunctionKey: TypeAlias = tuple[str, str, str]
+Sizes: TypeAlias = tuple[int | str | None, ...]
+
+# What exporters write for a size that they know nothing about. Two of these need not be equal.
+_NAMELESS = ("", "?", "*", "-1", "None", "none")
 
 
 def text(value: str | bytes) -> str:
@@ -48,6 +52,17 @@ def tensor_type(type: onnx.TypeProto) -> onnx.TypeProto.Tensor | None:
     """That of a tensor, or of an optional one."""
     element = type.optional_type.elem_type if type.HasField("optional_type") else type
     return element.tensor_type if element.HasField("tensor_type") else None
+
+
+def declared_shape(tensor: onnx.TypeProto.Tensor) -> Sizes | None:
+    """Each size as a number, a name or None. There is no shape if the rank is open."""
+
+    def size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
+        if dim.HasField("dim_value"):
+            return dim.dim_value if dim.dim_value >= 0 else None
+        return None if (name := text(dim.dim_param)) in _NAMELESS else name
+
+    return tuple(map(size, tensor.shape.dim)) if tensor.HasField("shape") else None
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:

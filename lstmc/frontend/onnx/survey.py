@@ -170,5 +170,7 @@ def _declared(type: onnx.TypeProto) -> str:
     if not type.HasField("tensor_type"):
         return str(type.WhichOneof("value") or "unknown").removesuffix("_type")
     tensor = type.tensor_type
-    sizes = [size.dim_value if size.HasField("dim_value") else size.dim_param or "?" for size in tensor.shape.dim]
-    return _type_name(tensor.elem_type) + shape_text(sizes if tensor.HasField("shape") else ["..."])
+    shape = protos.declared_shape(tensor)
+    return _type_name(tensor.elem_type) + shape_text(
+        ["..."] if shape is None else ["?" if n is None else n for n in shape]
+    )

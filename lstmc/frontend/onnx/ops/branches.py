@@ -7,18 +7,8 @@ from typing import TypeAlias
 
 from lstmc.errors import Error, NotStatic
 from lstmc.frontend.library.control import Branch, conditional, padded, trimmed, upper_shape
-from lstmc.frontend.onnx.builder import (
-    Absent,
-    GraphAttribute,
-    Growing,
-    Item,
-    OnnxBuilder,
-    Partial,
-    Ragged,
-    StackedSequence,
-    Tensors,
-    TensorSequence,
-)
+from lstmc.frontend.onnx.builder import GraphAttribute, OnnxBuilder
+from lstmc.frontend.onnx.items import Absent, Growing, Item, Partial, Ragged, StackedSequence, Tensors, TensorSequence
 from lstmc.frontend.onnx.ops.control import condition_of, tensors
 from lstmc.frontend.onnx.ops.sequences import contents
 from lstmc.frontend.onnx.registry import operator

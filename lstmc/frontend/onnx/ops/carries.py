@@ -8,16 +8,8 @@ from typing import cast
 from lstmc.errors import Error
 from lstmc.frontend.library.control import trimmed, upper_shape
 from lstmc.frontend.library.growing import Appended, GrowingBuffer, resized_axis
-from lstmc.frontend.onnx.builder import (
-    Absent,
-    Growing,
-    Item,
-    OnnxBuilder,
-    Ragged,
-    StackedSequence,
-    Tensors,
-    TensorSequence,
-)
+from lstmc.frontend.onnx.builder import OnnxBuilder
+from lstmc.frontend.onnx.items import Absent, Growing, Item, Ragged, StackedSequence, Tensors, TensorSequence
 from lstmc.frontend.onnx.ops.control import check_carry, tensors
 from lstmc.frontend.onnx.ops.sequences import contents, extended, extended_raggedly
 from lstmc.ir import Function, Node, Value

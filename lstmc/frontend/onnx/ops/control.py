@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from lstmc.errors import Error
-from lstmc.frontend.onnx.builder import GraphAttribute, Item, OnnxBuilder
+from lstmc.frontend.onnx.builder import GraphAttribute, OnnxBuilder
+from lstmc.frontend.onnx.items import Item
 from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Value
 from lstmc.ir.shapes import dims

@@ -13,7 +13,8 @@ from dataclasses import replace
 from lstmc.errors import Error, NotStatic
 from lstmc.frontend.library.control import padded
 from lstmc.frontend.onnx import protos
-from lstmc.frontend.onnx.builder import GIVE_MAX_STEPS, GraphAttribute, Item, LoopState, OnnxBuilder
+from lstmc.frontend.onnx.builder import GIVE_MAX_STEPS, GraphAttribute, LoopState, OnnxBuilder
+from lstmc.frontend.onnx.items import Item
 from lstmc.frontend.onnx.ops.carries import Carry
 from lstmc.frontend.onnx.ops.control import check_step_results, condition_of, tensors
 from lstmc.frontend.onnx.registry import operator

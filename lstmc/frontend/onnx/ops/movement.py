@@ -7,7 +7,8 @@ from typing import Literal
 
 from lstmc.errors import Error
 from lstmc.frontend.library import movement
-from lstmc.frontend.onnx.builder import Integers, Item, OnnxBuilder
+from lstmc.frontend.onnx.builder import Integers, OnnxBuilder
+from lstmc.frontend.onnx.items import Item
 from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Value
 from lstmc.ir.building.builder import normal_axis

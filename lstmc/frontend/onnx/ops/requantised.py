@@ -35,38 +35,40 @@ def _operands(b: OnnxBuilder, inputs: Sequence[Value]) -> list[Value]:
 
 
 @_microsoft("com.microsoft.QLinearAdd")
-def add(b: OnnxBuilder, x: Quantised, y: Quantised, scale: Value, zero: Value | None = None) -> Value:
-    return _steps(b, b.add(_floats(b, x), _floats(b, y)), scale, zero, x.steps)
+def add(b: OnnxBuilder, x: Quantised, other: Quantised, y_scale: Value, y_zero: Value | None = None) -> Value:
+    return _steps(b, b.add(_floats(b, x), _floats(b, other)), y_scale, y_zero, x.steps)
 
 
 @_microsoft("com.microsoft.QLinearMul")
-def mul(b: OnnxBuilder, x: Quantised, y: Quantised, scale: Value, zero: Value | None = None) -> Value:
-    return _steps(b, b.mul(_floats(b, x), _floats(b, y)), scale, zero, x.steps)
+def mul(b: OnnxBuilder, x: Quantised, other: Quantised, y_scale: Value, y_zero: Value | None = None) -> Value:
+    return _steps(b, b.mul(_floats(b, x), _floats(b, other)), y_scale, y_zero, x.steps)
 
 
 @_microsoft("com.microsoft.QLinearSigmoid")
-def sigmoid(b: OnnxBuilder, x: Quantised, scale: Value, zero: Value | None = None) -> Value:
-    return _steps(b, b.sigmoid(_floats(b, x)), scale, zero, x.steps)
+def sigmoid(b: OnnxBuilder, x: Quantised, y_scale: Value, y_zero: Value | None = None) -> Value:
+    return _steps(b, b.sigmoid(_floats(b, x)), y_scale, y_zero, x.steps)
 
 
 @_microsoft("com.microsoft.QLinearLeakyRelu")
-def leaky_relu(b: OnnxBuilder, x: Quantised, scale: Value, zero: Value | None = None, *, alpha: float = 0.01) -> Value:
-    return _steps(b, activations.leaky_relu(b, _floats(b, x), alpha), scale, zero, x.steps)
+def leaky_relu(
+    b: OnnxBuilder, x: Quantised, y_scale: Value, y_zero: Value | None = None, *, alpha: float = 0.01
+) -> Value:
+    return _steps(b, activations.leaky_relu(b, _floats(b, x), alpha), y_scale, y_zero, x.steps)
 
 
 @_microsoft("com.microsoft.QLinearGlobalAveragePool")
 def global_average_pool(
-    b: OnnxBuilder, x: Quantised, scale: Value, zero: Value | None = None, *, channels_last: Literal[0] = 0
+    b: OnnxBuilder, x: Quantised, y_scale: Value, y_zero: Value | None = None, *, channels_last: Literal[0] = 0
 ) -> Value:
-    return _steps(b, convolution.global_average_pool(b, _floats(b, x)), scale, zero, x.steps)
+    return _steps(b, convolution.global_average_pool(b, _floats(b, x)), y_scale, y_zero, x.steps)
 
 
 @_microsoft("com.microsoft.QLinearAveragePool", limits="no `dilations`")
 def average_pool(
     b: OnnxBuilder,
     x: Quantised,
-    scale: Value,
-    zero: Value | None = None,
+    y_scale: Value,
+    y_zero: Value | None = None,
     *,
     windows: convolution.Windows,
     ceil_mode: int = 0,
@@ -78,22 +80,22 @@ def average_pool(
         raise Error("ONNX Runtime does not dilate this operator; use AveragePool")
     axes = windows.padded(b, y := _floats(b, x))
     axes = pooling.rounded_up(b, y, axes) if ceil_mode else axes
-    return _steps(b, pooling.average(b, y, axes, axes, count_padding=bool(count_include_pad)), scale, zero, x.steps)
+    return _steps(b, pooling.average(b, y, axes, axes, count_padding=bool(count_include_pad)), y_scale, y_zero, x.steps)
 
 
 @_microsoft("com.microsoft.QLinearSoftmax")
-def softmax(b: OnnxBuilder, x: Quantised, scale: Value, zero: Value, *, opset: int, axis: int = -1) -> Value:
+def softmax(b: OnnxBuilder, x: Quantised, y_scale: Value, y_zero: Value, *, opset: int, axis: int = -1) -> Value:
     """ONNX Runtime gives a probability of one a whole number of steps."""
-    scale = b.div(1, b.floor(b.div(1, scale)))
+    y_scale = b.div(1, b.floor(b.div(1, y_scale)))
     with b.handling(opset, b.wanted):
-        return _steps(b, OPERATORS["Softmax"](b, _floats(b, x), axis=axis), scale, zero, x.steps)
+        return _steps(b, OPERATORS["Softmax"](b, _floats(b, x), axis=axis), y_scale, y_zero, x.steps)
 
 
 @_microsoft("com.microsoft.QLinearConcat")
-def concat(b: OnnxBuilder, scale: Value, zero: Value, *inputs: Value, axis: int) -> Value:
-    return _steps(b, movement.concat(b, *_operands(b, inputs), axis=axis), scale, zero, zero)
+def concat(b: OnnxBuilder, y_scale: Value, y_zero: Value, *inputs: Value, axis: int) -> Value:
+    return _steps(b, movement.concat(b, *_operands(b, inputs), axis=axis), y_scale, y_zero, y_zero)
 
 
 @_microsoft("com.microsoft.QLinearWhere")
-def where(b: OnnxBuilder, condition: Value, x: Quantised, y: Quantised, scale: Value, zero: Value) -> Value:
-    return _steps(b, b.select(condition, _floats(b, x), _floats(b, y)), scale, zero, zero)
+def where(b: OnnxBuilder, condition: Value, x: Quantised, other: Quantised, y_scale: Value, y_zero: Value) -> Value:
+    return _steps(b, b.select(condition, _floats(b, x), _floats(b, other)), y_scale, y_zero, y_zero)

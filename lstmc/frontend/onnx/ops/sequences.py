@@ -7,16 +7,8 @@ import functools
 import onnx
 
 from lstmc.errors import Error
-from lstmc.frontend.onnx.builder import (
-    Absent,
-    Growing,
-    Item,
-    OnnxBuilder,
-    Ragged,
-    StackedSequence,
-    Tensors,
-    TensorSequence,
-)
+from lstmc.frontend.onnx.builder import OnnxBuilder
+from lstmc.frontend.onnx.items import Absent, Growing, Item, Ragged, StackedSequence, Tensors, TensorSequence
 from lstmc.frontend.onnx.ops.indexing import gather
 from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Value
