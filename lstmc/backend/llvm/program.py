@@ -38,6 +38,7 @@ from lstmc.backend.plan.kernels import (
     kernels_in,
 )
 from lstmc.backend.plan.planner import Plan, with_long_sizes
+from lstmc.backend.plan.schedule import is_one_function
 from lstmc.backend.plan.views import Space, View, local_symbol
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
@@ -131,15 +132,15 @@ class _KernelLibrary:
         self.module, self.plan, self.prefix, self.poll = module, plan, prefix, poll
         self.layout = WorkspaceLayout(plan.slots)
         self.calls_emitted = 0
-        self._functions: dict[Kernel, ir.Function] = {}
+        self._functions: dict[tuple[Kernel, bool], ir.Function] = {}
         self._tasks: dict[tuple[ir.Function, bool | None], ir.Function] = {}
 
-    def function(self, kernel: Kernel) -> ir.Function:
-        if (key := kernel.detached()) not in self._functions:
-            frame = Frame(self.module, f"{self.prefix}.{self.plan.name_of(kernel)}", key, self.plan.target)
-            _EMITTERS[type(kernel)](frame, key)
+    def function(self, kernel: Kernel, *, inlined: bool) -> ir.Function:
+        if (key := (detached := kernel.detached(), inlined)) not in self._functions:
+            name = f"{self.prefix}.{self.plan.name_of(kernel)}" + ".inlined" * inlined
+            frame = Frame(self.module, name, detached, self.plan.target, inlined=inlined)
+            _EMITTERS[type(kernel)](frame, detached)
             frame.b.ret(I1(False))
-            frame.function.attributes.add("noinline")
             self._functions[key] = frame.function
         return self._functions[key]
 
@@ -178,6 +179,7 @@ class _Section(Code):
         self.symbols.update((name, self.integer(self.args[at])) for at, name in enumerate(indices, 5))
         self.workspace_offset, _ = library.layout.emit(self)
         self.flushes: bool | None = None  # the floating-point mode at this point, where it is known
+        self.inlines = False
         self.work_met = self.args[-1] if inner else self.local(count=2)
         for word in () if inner else (0, 1):
             self.store(self.work_met, word, 0)
@@ -218,6 +220,10 @@ class _Section(Code):
             return
         for step in steps:
             self._enter_float_mode(step)
+            if isinstance(step, LoopStep) and not self.inlines and is_one_function(step):
+                names = "_".join(map(self.plan.name_of, kernels_in([step])))
+                self._continue_in_section([step], f"{names}.loop", inlines=True)
+                continue
             if isinstance(step, LoopStep):
                 before = self.flushes
                 (self._loop if step.threads == 1 else self._shared_loop)(step)
@@ -236,10 +242,10 @@ class _Section(Code):
             self.flushes = modes.pop()
             set_float_mode(self.b, self.plan.target, flushes=self.flushes)
 
-    def _continue_in_section(self, steps: Sequence[Step]) -> None:
+    def _continue_in_section(self, steps: Sequence[Step], name: str = "steps", *, inlines: bool = False) -> None:
         bound = self._bound()
-        section = _Section(self.library, f"{self.library.prefix}.steps", self.profiled, list(bound), inner=True)
-        section.flushes = self.flushes
+        section = _Section(self.library, f"{self.library.prefix}.{name}", self.profiled, list(bound), inner=True)
+        section.flushes, section.inlines = self.flushes, inlines
         status = self.b.call(section.emit(steps), [*self.args[:5], *bound.values(), self.work_met])
         self.flushes = section.flushes
         self.return_if(self.b.icmp_signed("!=", status, I32(0)), status)
@@ -310,7 +316,7 @@ class _Section(Code):
                 b.call(function, [*args_alone, I64(0), I64(1)])
 
     def _call(self, kernel: Kernel) -> None:
-        b, function = self.b, self.library.function(kernel)
+        b, function = self.b, self.library.function(kernel, inlined=self.inlines)
         args = [*map(self._position, kernel.views), *(self.symbols[name].value for name in symbols_of(kernel))]
         if not kernel.shared:
             failed = b.call(function, args)

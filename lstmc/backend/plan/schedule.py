@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from lstmc.backend.plan import tiles
 from lstmc.backend.plan.costs import costs_of
-from lstmc.backend.plan.kernels import Indexed, Kernel, Map, Product, Rank, Reduce, Step, Tiling, Transpose
+from lstmc.backend.plan.kernels import Indexed, Kernel, LoopStep, Map, Product, Rank, Reduce, Step, Tiling, Transpose
 from lstmc.backend.plan.views import View, is_at_most, merge_axes
 from lstmc.backend.target import Target
 from lstmc.ir import ops
@@ -28,6 +28,9 @@ _VECTOR_COSTS: dict[Dim, int] = {0: 1, 1: 1, -1: 2, 2: 3, 4: 7}
 
 _LEAST_BLOCK_ROWS = 4 * tiles.TALLEST
 
+# Inlining saves about ten cycles a kernel, which a longer step does not feel, and it takes time to compile.
+_MOST_INLINED_KERNELS, _MOST_INLINED_WORK, _FEWEST_INLINED_STEPS = 12, 40_000, 16
+
 
 def schedule(steps: Sequence[Step], target: Target, threads: int) -> tuple[Step, ...]:
     def scheduled(step: Step) -> Step:
@@ -36,6 +39,19 @@ def schedule(steps: Sequence[Step], target: Target, threads: int) -> tuple[Step,
         return replace(step, body=schedule(step.body, target, threads if step.may_share_kernels else 1))
 
     return tuple(map(scheduled, steps))
+
+
+def is_one_function(loop: LoopStep) -> bool:
+    """Whether a loop's kernels are better inlined into it, so that each takes its operands from the last in registers.
+
+    That pays for small products of one row, whose steps take as long as their chain of dependent instructions.
+    """
+    kernels = [step for step in loop.body if isinstance(step, Kernel) and not step.shared]
+    is_small = len(kernels) == len(loop.body) <= _MOST_INLINED_KERNELS
+    if not is_small or loop.threads != 1 or is_at_most(loop.count, _FEWEST_INLINED_STEPS - 1):
+        return False
+    rows = {kernel.rows for kernel in kernels if isinstance(kernel, Product)}
+    return rows == {1} and is_at_most(dims.total(kernel.work for kernel in kernels), _MOST_INLINED_WORK)
 
 
 def _kernel(kernel: Kernel, target: Target, threads: int) -> Kernel:

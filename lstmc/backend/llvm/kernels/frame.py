@@ -20,6 +20,8 @@ from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import BOOL, DType
 
+_MOST_UNROLLED = 3
+
 
 def symbols_of(kernel: Kernel) -> list[str]:
     """The integers that a kernel's function takes after its views."""
@@ -53,13 +55,17 @@ class Cursor:
 
 
 class Frame(Code):
-    """A kernel's function: `(views..., symbols..., [part, parts]) -> failed`."""
+    """A kernel's function: `(views..., symbols..., [part, parts]) -> failed`.
 
-    def __init__(self, module: ir.Module, name: str, kernel: Kernel, target: Target) -> None:
+    One that is `inlined` has no loops of few vectors, as LLVM forwards a store to a load only within a block.
+    """
+
+    def __init__(self, module: ir.Module, name: str, kernel: Kernel, target: Target, *, inlined: bool) -> None:
         symbols = symbols_of(kernel)
         params = [I64 if view.buffer.space is Space.COUNTER else POINTER for view in kernel.views]
         super().__init__(module, name, I1, params + [I64] * (len(symbols) + 2 * kernel.shared))
-        self.target = target
+        self.function.attributes.add("alwaysinline" if inlined else "noinline")
+        self.target, self.inlined = target, inlined
         integers = [self.integer(arg) for arg in self.args[len(params) :]]
         self.symbols = dict(zip(symbols, integers, strict=False))
         self.part, self.parts = integers[-2:] if kernel.shared else (self.integer(0), self.integer(1))
@@ -96,7 +102,9 @@ class Frame(Code):
         """Covers `range(size)`: the body of a `for` over this is emitted for whole vectors, then for the rest."""
         whole = size // lanes
         first, last = self.share(whole) if shared else (self.integer(0), whole)
-        if whole.known != 0:
+        if self.inlined and whole.known is not None and whole.known <= _MOST_UNROLLED:
+            yield from ((self.integer(number * lanes), lanes) for number in range(whole.known))
+        elif whole.known != 0:
             with self.loop(last * lanes, first * lanes, lanes) as start:
                 yield start, lanes
         rest_lanes = 1 if size.known is None else size.known % lanes
