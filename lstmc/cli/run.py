@@ -95,6 +95,11 @@ def _run_on_sound(source: Source, files: Sequence[str], destination: Path | None
         model = source.whole.compile(backend)
     player = Player(model, source.along, source.given_carry, trained_rate(Path(source.title)), _progress_bar)
     played = player.play(paths[0], destination)
+    if played.is_truncated:
+        output.warn(
+            f"'{paths[0]}' is truncated, so the output has only its first {played.samples / played.rate:.1f} s; "
+            "copy or record it again"
+        )
     if as_json:
         output.print_json(vars(played) | {"file": destination})
     else:

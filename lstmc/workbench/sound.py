@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ from lstmc.support.files import AMPLIFIER_SUFFIXES, note_reading, write_atomical
 
 _BLOCK = 2**14
 _FULL_SCALE = 1 + 2**-20  # with room for the rounding of a model that passes a sample through
+_UNKNOWN_LENGTH = 0x7F000000  # a program that writes to a pipe states about this many bytes, or more
 _LONG = 2**62  # samples, among which a model's padding and its last stride are as nothing
 
 # It takes the number of samples, and gives a function to tell of each block that is done.
@@ -39,6 +41,7 @@ class Played:
     channels: int
     rate: int
     delay: int
+    is_truncated: bool
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,15 @@ class _Port:
 
 class _Clips(Exception):
     """A sample lies beyond the range of the integers in which the file is being written."""
+
+
+def _is_truncated(sound: soundfile.SoundFile, samples: int) -> bool:
+    """libsndfile quietly cuts a header's length down to what the file holds, and says so only in its log."""
+    lengths = re.findall(r"(?im)^ *(?:data|SSND|riff size|data size) *: (\d+) \(should be (\d+)\)", sound.extra_info)
+    lacks_bytes = any(int(held) + 1 < int(stated) < _UNKNOWN_LENGTH for stated, held in lengths)
+    lacks_last_page = re.search("lacks an end-of-stream|Junk after the last page", sound.extra_info) is not None  # Ogg
+    # Without a header that counts its frames, the length of an MP3 is only an estimate.
+    return lacks_bytes or lacks_last_page or samples < 0.95 * sound.frames
 
 
 def trained_rate(model: Path) -> float | None:
@@ -152,4 +164,4 @@ class Player:
                     raise Error(f"there is no sound to write, and a {kind} file cannot be empty; write a .wav file")
 
             write_atomically({destination: write})
-            return Played(samples, sound.channels, sound.samplerate, delay)
+            return Played(samples, sound.channels, sound.samplerate, delay, _is_truncated(sound, samples))

@@ -72,6 +72,25 @@ def test_empty_and_truncated_files(cli, tmp_path):
     assert cli(f"{line} -i cut.mp3 -o out.wav").json["samples"] == soundfile.info("out.wav").frames < len(SOUND)
 
 
+@pytest.mark.parametrize("suffix", ["wav", "aiff", "ogg", "mp3"])
+def test_a_truncated_file_is_reported(suffix, cli, tmp_path):
+    save(lambda x: -x, "T")
+    soundfile.write(path := tmp_path / f"in.{suffix}", np.random.default_rng(0).normal(size=40_000) / 9, 8000)
+    line = f"run model.lir --backend interpreter --stream T --json -i {path.name} -o out.wav"
+    assert not cli(line).json["is_truncated"]
+    path.write_bytes(path.read_bytes()[:-3000])
+    result = cli(line)
+    assert result.json["is_truncated"] and f"'{path.name}' is truncated" in result.err
+
+
+def test_a_wav_file_from_a_pipe_states_no_length_and_is_whole(cli, tmp_path):
+    save(lambda x: -x, "T")
+    soundfile.write(path := tmp_path / "in.wav", SOUND, 8000)
+    start, name, rest = path.read_bytes().partition(b"data")
+    path.write_bytes(start + name + b"\xff" * 4 + rest[4:])
+    assert not cli("run model.lir --backend interpreter --stream T --json -i in.wav -o out.wav").json["is_truncated"]
+
+
 def test_arrays_through_a_delayed_stream_are_joined(cli):
     save(centred, 1, 2, "T")
     for x in (X, np.stack(np.split(X, 8, 2))):
