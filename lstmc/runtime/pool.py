@@ -144,10 +144,14 @@ class Pool:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, here or in another process, goes on from the same states independently."""
-        return partial(self._remake, self._size, carry=self._carry, initial=self._initial), (), self._tables
+        latest = {name: x for name, x in self._latest.items() if name in self._fed.inputs and self._pacing}
+        return partial(self._remake, self._size, carry=self._carry, initial=self._initial), (), (self._tables, latest)
 
-    def __setstate__(self, state: Mapping[str, Any]) -> None:
+    def __setstate__(self, saved: Mapping[str, Any] | tuple[Mapping[str, Any], Mapping[str, Any]]) -> None:
+        """The pickles of earlier releases hold only the states."""
+        state, latest = saved if isinstance(saved, tuple) else (saved, {})
         self.set_state(state)
+        self._latest = latest
 
     def __repr__(self) -> str:
         return f"<Pool of {self._size} streams>"

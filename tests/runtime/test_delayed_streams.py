@@ -176,3 +176,9 @@ def test_a_loaded_library(tmp_path):
     stream = lstmc.load_library(path).stream()
     np.testing.assert_allclose(joined(pieces(stream, "x", X, 2, random_cuts(40)), 2), spectral(X), atol=1e-5)
     assert stream.delay == 16
+
+
+def test_a_copy_of_a_pool_flushes_at_the_batch_that_no_state_shows():
+    pool = compiled(ops.tanh, ("T", "B")).pool(1, along="T")
+    pool.run({"x": np.ones((1, 4, 3), "float32")})
+    assert pickle.loads(pickle.dumps(pool)).flush()["output"].shape == pool.flush()["output"].shape == (1, 0, 3)
