@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -10,39 +10,74 @@ from llvmlite import ir
 
 from lstmc.backend.llvm.elementwise import emit_elementwise
 from lstmc.backend.llvm.kernels.frame import Cursor, Frame
-from lstmc.backend.llvm.narrow import to_storage
+from lstmc.backend.llvm.narrow import from_storage, to_storage
 from lstmc.backend.llvm.vector import I32, Vector, constant_vector, multiply_add
 from lstmc.backend.plan.formula import Formula
 from lstmc.backend.plan.kernels import Map, Reduce
+from lstmc.backend.plan.views import is_at_most
 from lstmc.ir import ops
 from lstmc.ir.types import WIDE_FLOATS, DType
 
+# Going down columns pays if it saves this many loads, and only among as many elements as stay in L1.
+_FEWEST_SHARED_READS, _LARGEST_BLOCK = 4, 4096
+
 
 def emit_map(f: Frame, kernel: Map) -> None:
-    outer = f.whole(kernel.shape, range(len(kernel.shape) - 1))
+    by_columns = _is_better_by_columns(kernel)
+    outer = f.whole(kernel.shape, range(len(kernel.shape) - 1 - by_columns))
     if outer:
         outer[0] = f.share(f.dim(kernel.shape[0]))
     with f.nest(f.cursors, outer) as row:
-        if kernel.row_mask is None:
+        if by_columns:
+            _map_columns(f, kernel, row)
+        elif kernel.row_mask is None:
             _map_row(f, kernel, kernel.formula, row)
-            return
-        for case in f.cases([f.is_true(row[kernel.row_mask])]):
-            _map_row(f, kernel, kernel.formula.where_false(kernel.row_mask) if case else kernel.formula, row)
+        else:
+            for case in f.cases([f.is_true(row[kernel.row_mask])]):
+                _map_row(f, kernel, kernel.formula.where_false(kernel.row_mask) if case else kernel.formula, row)
+
+
+def _is_better_by_columns(kernel: Map) -> bool:
+    """Whether to take one vector through all the rows, so that what they share, such as weights, stays in registers."""
+    if len(kernel.shape) < 2 + kernel.shared or kernel.in_place or kernel.row_mask is not None:
+        return False
+    shared = sum(view.strides[-2] == 0 and view.strides[-1] != 0 for view in kernel.reads)
+    return shared >= _FEWEST_SHARED_READS and is_at_most(kernel.shape[-2] * kernel.shape[-1], _LARGEST_BLOCK)
 
 
 def _map_row(f: Frame, kernel: Map, formula: Formula, row: Sequence[Cursor]) -> None:
-    count, size, is_shared = len(kernel.reads), f.dim(kernel.shape[-1]), kernel.shared and len(kernel.shape) == 1
-    once = f.vectors(size, kernel.lanes, shared=is_shared)
+    size, is_shared = f.dim(kernel.shape[-1]), kernel.shared and len(kernel.shape) == 1
+    once, scalars = f.vectors(size, kernel.lanes, shared=is_shared), _invariant(f, kernel, row, -1, 1)
     for start, lanes in once if is_shared or kernel.in_place else f.overlapping_vectors(size, kernel.lanes):
-        here = [cursor.along(-1, start) for cursor in row]
-        # Every load comes before any store, which is what lets a map work in place.
-        if formula.instructions:
-            results = f.compute(formula, [f.load(cursor, lanes) for cursor in here[:count]], lanes)
-            stored = [to_storage(f.b, f.target, x, to.dtype) for x, to in zip(results, here[count:], strict=True)]
-        else:
-            loaded = [f.read(cursor, lanes) for cursor in here[:count]]
-            stored = [loaded[source] for source in formula.results]
-        _store(f, kernel, here[count:], stored)
+        loaded = {index: f.pick(scalar, [0] * lanes) for index, scalar in scalars.items()}
+        _map_vector(f, kernel, formula, [cursor.along(-1, start) for cursor in row], lanes, loaded)
+
+
+def _map_columns(f: Frame, kernel: Map, corner: Sequence[Cursor]) -> None:
+    for start, lanes in f.overlapping_vectors(f.dim(kernel.shape[-1]), kernel.lanes):
+        top = [cursor.along(-1, start) for cursor in corner]
+        loaded = _invariant(f, kernel, top, -2, lanes)
+        with f.nest(top, f.whole(kernel.shape, [-2])) as here:
+            _map_vector(f, kernel, kernel.formula, here, lanes, loaded)
+
+
+def _invariant(f: Frame, kernel: Map, cursors: Sequence[Cursor], axis: int, lanes: int) -> dict[int, ir.Value]:
+    """Read what a loop along `axis` leaves the same. LLVM cannot hoist that, as it may alias a store."""
+    return {n: f.read(cursors[n], lanes) for n, view in enumerate(kernel.reads) if view.strides[axis] == 0}
+
+
+def _map_vector(
+    f: Frame, kernel: Map, formula: Formula, here: Sequence[Cursor], lanes: int, loaded: Mapping[int, ir.Value]
+) -> None:
+    """Every load comes before any store, which is what lets a map work in place."""
+    reads, writes = here[: len(kernel.reads)], here[len(kernel.reads) :]
+    values = [loaded[n] if n in loaded else f.read(cursor, lanes) for n, cursor in enumerate(reads)]
+    if formula.instructions:
+        arguments = [from_storage(f.b, f.target, x, cursor.dtype) for x, cursor in zip(values, reads, strict=True)]
+        results = zip(f.compute(formula, arguments, lanes), writes, strict=True)
+        _store(f, kernel, writes, [to_storage(f.b, f.target, x, cursor.dtype) for x, cursor in results])
+    else:
+        _store(f, kernel, writes, [values[source] for source in formula.results])
 
 
 def _store(f: Frame, kernel: Map, cursors: Sequence[Cursor], stored: Sequence[ir.Value]) -> None:
