@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from lstmc.ir import Builder, Kind, Module, Node, Value, ops, rewrite
 from lstmc.ir.building.rewriting import replay
 from lstmc.ir.ops.reductions import LONGEST_CHAIN
@@ -34,6 +36,8 @@ def widen_sums(module: Module) -> Module:
         table, indices, updates = operands
         count, rows = indices.type.size, table.shape[node.attrs["axis"]]
         if b.sizes.at_least(LONGEST_CHAIN, count) or b.sizes.at_least(rows, count):
+            return None
+        if indices.constant is not None and np.unique(indices.constant, return_counts=True)[1].max() <= LONGEST_CHAIN:
             return None
         if node not in outermost and not b.sizes.at_least(count, rows):
             return None  # each step might convert a large table for the sake of a few rows
