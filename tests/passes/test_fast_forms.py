@@ -123,6 +123,25 @@ def test_few_output_channels_are_sums_over_windows(shape, weight, options):
         np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("name", "shape", "weight", "options"),
+    [
+        ("conv2d", (2, 6, 21, 13), (54, 3, 3, 2), {"groups": 2, "stride": 2, "padding": 1}),
+        ("conv2d", (1, 6, 21, 13), (6, 2, 2, 3), {"groups": 3, "stride": (2, 1)}),
+        ("conv2d", (1, 9, 7, 9), (3, 9, 1, 1), {}),
+        ("conv3d", (1, 2, 5, 6, 7), (7, 2, 2, 3, 2), {"padding": 1}),
+        ("conv_transpose2d", (1, 6, 9, 7), (6, 3, 2, 3), {"groups": 2, "stride": (2, 1), "padding": (0, 1)}),
+        ("conv_transpose1d", (2, 5, 37), (5, 2, 6), {"stride": 6, "padding": 2}),
+    ],
+)
+def test_constant_weights_with_few_outputs_keep_the_channels_first(name, shape, weight, options):
+    torch, x, weight = pytest.importorskip("torch"), normal(*shape), normal(*weight)
+    module = lstmc.trace(lambda x: getattr(ops, name)(x, weight, **options), x)
+    assert not {"matmul", "scatter"} & {node.op.name for node in module.walk()}
+    right = getattr(torch, name)(torch.tensor(x), torch.tensor(weight), **options)
+    np.testing.assert_allclose(run_guarded(module, [{"x": x}])[0]["output"], right, atol=1e-5)
+
+
 def test_winograd_leaves_narrow_and_pruned_weights_alone():
     def compiled(weight, **options):
         return lstmc.compile(lstmc.trace(lambda x: ops.conv2d(x, weight), TensorType((1, 32, 20, 20))), **options)

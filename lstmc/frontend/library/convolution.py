@@ -23,9 +23,10 @@ from lstmc.ir.types import computation_dtype
 _MOST_SUMMED_TAPS = 10
 _MOST_PARTIAL_SUMS = 70  # that `_product_first` stores for a group at each position
 _MOST_NARROW_OUTPUTS = 12
-_MOST_DIRECT_OUTPUTS = 24
+_MOST_DIRECT_OUTPUTS, _MOST_GROUPED_OUTPUTS = 24, 63  # wider products can be quantised
+_MOST_UNCOPIED_OUTPUTS = 4
 _FULL_VECTOR = 8
-_SHORT_ROW = 15
+_SHORT_ROW, _LONG_ROW = 15, 48
 
 # A transposed convolution goes by phases up to these. Each phase is code of its own, and gathers its inputs again.
 _MOST_PHASES, _MOST_INPUTS_FOR_AN_OUTPUT = 4, 8
@@ -107,19 +108,23 @@ def conv(b: Builder, x: Value, weight: Value, bias: Value | None, axes: Sequence
         if not is_small and place_of_channels(b, x) == 1 and _has_long_rows(x, axes):
             return _direct(b, x, weight, bias, axes, groups)
         return (_depthwise if is_small else _long_depthwise)(b, x, weight, bias, axes)
-    if _is_stored(weight) and _is_narrow(b, x, outputs // groups, taps, groups) and all(n.stride == 1 for n in axes):
+    is_constant, width = _source(weight).constant is not None, outputs // groups
+    is_narrow = _is_narrow(b, x, width, taps, groups) and all(n.stride == 1 for n in axes)
+    # Its gradients are slower than a product's, so this form is for constant weights.
+    if is_constant and not (is_narrow and groups == 1) and _suits_planes(b, x, width, axes, groups):
+        return _direct(b, x, weight, bias, axes, groups)
+    if _is_stored(weight) and is_narrow:
         return _product_first(b, x, weight, bias, axes, groups)
-    is_few = b.sizes.at_least(_MOST_DIRECT_OUTPUTS, outputs // groups)
-    if is_few and taps != 1 and _is_stored(weight) and _has_long_rows(x, axes):
+    if b.sizes.at_least(_MOST_DIRECT_OUTPUTS, width) and taps != 1 and _is_stored(weight) and _has_long_rows(x, axes):
         return _direct(b, x, weight, bias, axes, groups)
     # With the groups outermost, as a batch is, the taps of one group along the last axis lie side by side.
     batch, _, *spatial = x.shape
     apart = b.swap_axes(b.reshape(x, (batch, groups, per_group, *spatial)), 0, 1)
     patches = windows(b, x if groups == 1 else b.reshape(apart, (groups * batch, per_group, *spatial)), axes)
     places, depth = (batch, *patches.shape[1 : 1 + len(axes)]), taps * per_group
-    matrices = b.transpose(b.reshape(weight, (groups, outputs // groups, per_group, taps)), (0, 3, 2, 1))
+    matrices = b.transpose(b.reshape(weight, (groups, width, per_group, taps)), (0, 3, 2, 1))
     rows = b.move_axis(b.reshape(patches, (groups, *places, depth)), 0, -2)
-    y = _grouped_product(b, rows, b.reshape(matrices, (groups, depth, outputs // groups)))
+    y = _grouped_product(b, rows, b.reshape(matrices, (groups, depth, width)))
     return _finished(b, y, bias, x)
 
 
@@ -130,6 +135,14 @@ def _is_narrow(b: Builder, x: Value, width: Dim, taps: Dim, groups: int) -> bool
     if groups > 1:
         return width <= _MOST_NARROW_OUTPUTS
     return width < _FULL_VECTOR and taps > 1 and not b.sizes.at_least(_FULL_VECTOR - 1, dims.product(x.shape[2:]))
+
+
+def _suits_planes(b: Builder, x: Value, width: Dim, axes: Sequence[Sliding], groups: int) -> bool:
+    """Whether to keep the channels first, as a product of `width` columns would lose to idle lanes and transposes."""
+    positions = dims.product(length // axis.stride for length, axis in zip(x.shape[2:], axes, strict=True))
+    has_many = isinstance(positions, int) and positions > 2 * _SHORT_ROW and axes[-1].stride <= 2
+    is_few = b.sizes.at_least(_SHORT_ROW if groups == 1 else _MOST_GROUPED_OUTPUTS, width)
+    return has_many and is_few and not _has_channels_last(x)
 
 
 def _has_long_rows(x: Value, axes: Sequence[Sliding]) -> bool:
@@ -143,9 +156,10 @@ def _is_one_row(x: Value, axes: Sequence[Sliding]) -> bool:
 
 
 def _direct(b: Builder, x: Value, weight: Value, bias: Value | None, axes: Sequence[Sliding], groups: int) -> Value:
-    """A reduction for each output channel, with vectors along the positions. Nothing is copied but for padding.
+    """A reduction for each output channel, with vectors along the positions.
 
-    With no stride, an image is one long row. Windows that wrap around its edge are computed too, and dropped.
+    With no stride, an image is one long row. Windows that wrap around its edge are computed too, and dropped. With a
+    stride, short rows would leave lanes idle, so what each tap meets is copied into one row if several outputs read it.
     """
     (outputs, per_group, *kernel), wide, rank = b.shape(weight), computation_dtype(x.dtype), len(axes)
     whole = padded(b, b.cast(x, wide), axes, 2)
@@ -161,6 +175,10 @@ def _direct(b: Builder, x: Value, weight: Value, bias: Value | None, axes: Seque
         for index, (axis, count) in enumerate(zip(axes, counts, strict=True)):
             patches = _window(b, patches, 4 + 2 * index, axis, count)
         patches = b.transpose(patches, (0, 1, 2, *range(4, patches.rank, 2), *range(3, patches.rank, 2)))
+        is_reused = not b.sizes.at_least(_MOST_UNCOPIED_OUTPUTS, outputs // groups)
+        if is_reused and isinstance(count := dims.product(counts), int) and rank > 1 and counts[-1] <= _LONG_ROW:
+            by_tap = b.transpose(patches, (0, 1, 2, *range(3 + rank, patches.rank), *range(3, 3 + rank)))
+            patches = b.move_axis(b.reshape(by_tap, (batch, groups, 1, per_group, *kernel, count)), -1, 3)
     between = [1] * (patches.rank - rank - 4)
     weights = b.reshape(b.cast(weight, wide), (groups, outputs // groups, *between, per_group, *kernel))
     y = b.reshape(b.reduce_sum(b.mul(patches, weights), range(-rank - 1, 0)), (batch, outputs, *places))
@@ -208,9 +226,14 @@ def _product_first(
 
 def _is_stored(weight: Value) -> bool:
     """Weights that are computed may be dequantised bytes, which only a product's right operand keeps."""
-    while (node := weight.producer) and node.op.kind is Kind.VIEW:
-        weight = node.operands[0]
+    node = _source(weight).producer
     return node is None or not node.operands
+
+
+def _source(view: Value) -> Value:
+    while (node := view.producer) and node.op.kind is Kind.VIEW:
+        view = node.operands[0]
+    return view
 
 
 def _taps(b: Builder, x: Value, axes: Sequence[Sliding], first: int) -> list[Value]:
@@ -258,18 +281,18 @@ def conv_transpose(
     is_shallow = b.sizes.at_least(_MOST_INPUTS_FOR_AN_OUTPUT * per_group, depth)
     if is_shallow and _is_stored(weight) and (y := _by_phases(b, x, weight, bias, axes, groups)):
         return y
-    rows = b.move_axis(x, 1, -1)
-    places = rows.shape[:-1]
-    matrices = b.swap_axes(b.reshape(weight, (groups, depth, per_group, taps)), 2, 3)
-    y = _grouped_product(
-        b, b.reshape(rows, (*places, groups, depth)), b.reshape(matrices, (groups, depth, taps * per_group))
-    )
+    pointwise = b.transpose(b.reshape(weight, (groups, depth, per_group, taps)), (0, 3, 2, 1))
+    pointwise = b.reshape(pointwise, (groups * taps * per_group, depth, *[1] * len(axes)))
+    wide = computation_dtype(x.dtype)
+    y = b.move_axis(conv(b, b.cast(x, wide), b.cast(pointwise, wide), None, [Sliding(1)] * len(axes), groups), 1, -1)
+    places = y.shape[:-1]
     y = b.swap_axes(b.reshape(y, (*places, groups, taps, per_group)), -3, -2)
     y = b.reshape(y, (*places, *kernel, groups * per_group))
     for index, axis in enumerate(axes, 1):
         y, count = b.move_axis(y, len(places), index + 1), places[index]
-        if axis == Sliding(1):
-            y = b.squeeze(y, index + 1)
+        if axis.span == axis.size == axis.stride and b.sizes.at_least(dims.minimum(axis.before, axis.after), 0):
+            y = b.reshape(y, splice(splice(y.shape, index + 1), index, count * axis.size))
+            y = b.slice(y, index, axis.before, axis.spread(count))
             continue
         starts = b.sub(b.mul(b.iota(count), axis.stride), b.dim(axis.before))
         targets = b.add(b.expand_dims(starts, 1), b.mul(b.iota(axis.size), axis.dilation))
@@ -289,7 +312,7 @@ def _by_phases(
     stride, size, before, length = axis.stride, axis.size, axis.before, axis.spread(count)
     if not (isinstance(length, int) and isinstance(size, int) and isinstance(before, int)):
         return None
-    if axis.dilation > 1 or min(size, length) <= stride:
+    if axis.dilation > 1 or size < stride or length <= stride:
         return None
     each, phases = -(-length // stride), []
     for skipped, first in (divmod(before + phase, stride) for phase in range(stride)):
