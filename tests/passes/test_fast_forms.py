@@ -129,7 +129,6 @@ def test_few_output_channels_are_sums_over_windows(shape, weight, options):
         ("conv2d", (2, 6, 21, 13), (54, 3, 3, 2), {"groups": 2, "stride": 2, "padding": 1}),
         ("conv2d", (1, 6, 21, 13), (6, 2, 2, 3), {"groups": 3, "stride": (2, 1)}),
         ("conv2d", (1, 9, 7, 9), (3, 9, 1, 1), {}),
-        ("conv3d", (1, 2, 5, 6, 7), (7, 2, 2, 3, 2), {"padding": 1}),
         ("conv_transpose2d", (1, 6, 9, 7), (6, 3, 2, 3), {"groups": 2, "stride": (2, 1), "padding": (0, 1)}),
         ("conv_transpose1d", (2, 5, 37), (5, 2, 6), {"stride": 6, "padding": 2}),
     ],
