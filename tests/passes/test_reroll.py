@@ -365,3 +365,13 @@ def test_steps_are_found_whatever_the_order_of_their_nodes(form, collects, ragge
     assert found[0] == found[1]
     assert len(list(found[0].walk())) == len(list(found[2].walk())) < len(short.main.nodes)
     assert min(lengths(found[2])) >= 15 - form.get("layers", 1) - ragged
+
+
+@pytest.mark.parametrize(("size", "is_rolled"), [(4, True), (1000, False)])
+def test_an_optimiser_does_not_stack_large_parameters(size, is_rolled):
+    def update(weights, gradients):
+        return [w - 0.1 * g / (abs(g) + 1e-8) for w, g in zip(weights, gradients, strict=True)]
+
+    arrays = [lstmc.TensorType((size,))] * 20
+    rolled = lstmc.passes.run(lstmc.trace(update, arrays, arrays), "reroll")
+    assert any(node.op == "scan" for node in rolled.walk()) == is_rolled

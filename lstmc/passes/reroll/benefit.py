@@ -18,6 +18,9 @@ _MANY_STEPS = 16
 # Without a product, a short chain fuses into one kernel, which no loop would beat.
 _FEWEST_LIGHT_NODES = 24
 
+# From this size, as in an optimiser's update of each parameter, every step is better as a fused kernel of its own.
+_LARGE_OPERAND_BYTES = 1024
+
 # A stack holds a copy for each step, even of a value that several steps shared.
 _MOST_REPEATED_BYTES = 1024 * 1024
 
@@ -43,6 +46,9 @@ def objection(run: Run, *, in_loop: bool) -> str:
     if run.steps < _MANY_STEPS and (not carried or (varying and any(node.op in ops.LOOPS for node in inner_nodes))):
         return f"independent steps, and layers that are loops, are rolled only from {_MANY_STEPS}"
 
+    if is_light and any(_is_costly_to_stack(run, column) for column, _ in varying):
+        return "copying these arrays into a stack would take longer than the elementwise work on them"
+
     state_bytes = max(map(_bytes, carried), default=0)
     weights = [
         column[0]
@@ -55,6 +61,12 @@ def objection(run: Run, *, in_loop: bool) -> str:
     if sum((run.steps - count) * _bytes(column[0]) for column, count in varying) > _MOST_REPEATED_BYTES:
         return "a loop would need many copies of values that the steps share"
     return "" if can_roll(run) else "the values of all steps together would be too large"
+
+
+def _is_costly_to_stack(run: Run, column: tuple[Value, ...]) -> bool:
+    """Constants are stacked while compiling, and the slices of one array lie in a stack already."""
+    roots = {run.sequence.traces[value].root for value in column}
+    return len(roots) > 1 and _bytes(column[0]) >= _LARGE_OPERAND_BYTES and any(x.constant is None for x in roots)
 
 
 def can_roll(run: Run) -> bool:
