@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from lstmc.errors import Error, within
-from lstmc.frontend.keras.settings import Settings, integer, numbers, parse_json
 from lstmc.frontend.library import activations, cells, convolution, normalization
 from lstmc.frontend.library.cells import CellWeights
+from lstmc.frontend.library.settings import Settings, integer, numbers, parse_json
 from lstmc.ir import Builder, Module, TensorType, Value
 from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import FLOAT32, shape_text

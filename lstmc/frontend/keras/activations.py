@@ -9,10 +9,10 @@ from lstmc.errors import Error
 from lstmc.frontend.keras.calls import LayerCall, Tensor, builds, call, check_built_in
 from lstmc.frontend.keras.description import described, function_name, supplying
 from lstmc.frontend.keras.functions import tensors_returned, traced
-from lstmc.frontend.keras.settings import Settings, shown
 from lstmc.frontend.library import activations, reductions
 from lstmc.frontend.library.activations import BY_NAME
 from lstmc.frontend.library.cells import Activation
+from lstmc.frontend.library.settings import Settings, shown
 from lstmc.ir import Value
 
 # Before these versions, such a name is a user's function, and users define these in several ways.

@@ -12,7 +12,7 @@ import numpy as np
 from lstmc.errors import Error, within
 from lstmc.frontend.keras.description import SUPPLIED, Functions, Layer, supplying
 from lstmc.frontend.keras.files import KerasFile, Version
-from lstmc.frontend.keras.settings import Settings, shown
+from lstmc.frontend.library.settings import Settings, shown
 from lstmc.ir import Builder, Value
 from lstmc.ir.building.builder import normal_axis
 from lstmc.ir.shapes.dims import Dim, Shape

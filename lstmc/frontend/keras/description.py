@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from lstmc.frontend.keras.settings import Settings
+from lstmc.frontend.library.settings import Settings
 from lstmc.ir.types import Array
 
 MODELS = ("Sequential", "Functional", "Model")

@@ -19,7 +19,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from lstmc.errors import Error
-from lstmc.frontend.keras.settings import Settings, parse_json
+from lstmc.frontend.library.settings import Settings, parse_json
 from lstmc.ir.types import Array
 from lstmc.support import limits
 

@@ -9,7 +9,7 @@ from typing import Any
 from lstmc.errors import Error
 from lstmc.frontend.keras.calls import LayerCall, Tensor, builds, leaves
 from lstmc.frontend.keras.description import SUPPLIED
-from lstmc.frontend.keras.settings import Settings, integer
+from lstmc.frontend.library.settings import Settings, integer
 from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.frames import TraceFrame, entered
 from lstmc.frontend.tracing.sizes import Size

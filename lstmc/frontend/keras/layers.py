@@ -8,8 +8,8 @@ from lstmc.errors import Error
 from lstmc.frontend.keras.activations import activation
 from lstmc.frontend.keras.calls import LayerCall, Tensor, builds
 from lstmc.frontend.keras.convolutions import channels_last
-from lstmc.frontend.keras.settings import Settings, numbers
 from lstmc.frontend.library import movement, normalization, reductions
+from lstmc.frontend.library.settings import Settings, numbers
 from lstmc.ir import Value
 from lstmc.ir.shapes import dims
 from lstmc.ir.types import is_float

@@ -22,8 +22,8 @@ from lstmc.frontend.keras.calls import (
 )
 from lstmc.frontend.keras.description import MODELS, Functions, Layer, described, function_name
 from lstmc.frontend.keras.files import read_keras
-from lstmc.frontend.keras.settings import Settings, integer, shown
 from lstmc.frontend.keras.weights import attach_weights
+from lstmc.frontend.library.settings import Settings, integer, shown
 from lstmc.ir import Builder, Module, TensorType, Value
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim

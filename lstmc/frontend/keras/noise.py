@@ -7,9 +7,9 @@ import math
 from lstmc.errors import Error
 from lstmc.frontend.keras.calls import LayerCall, Tensor, builds
 from lstmc.frontend.keras.convolutions import channels_last
-from lstmc.frontend.keras.settings import integer
 from lstmc.frontend.library import activations, random
 from lstmc.frontend.library.activations import SELU_ALPHA, SELU_SCALE
+from lstmc.frontend.library.settings import integer
 from lstmc.ir import TensorType, Value
 from lstmc.ir.shapes.dims import Shape
 from lstmc.ir.types import FLOAT32, INT64, shape_text

@@ -15,8 +15,8 @@ import numpy as np
 from lstmc.errors import Error
 from lstmc.frontend.keras.calls import OPERATIONS, LayerCall, Tensor, builds, leaves, tensors_in
 from lstmc.frontend.keras.functions import are_sizes, tensors_returned, traced
-from lstmc.frontend.keras.settings import Settings
 from lstmc.frontend.library.activations import BY_NAME
+from lstmc.frontend.library.settings import Settings
 from lstmc.frontend.tracing import creation, elementwise, products, reductions, shapes
 from lstmc.frontend.tracing.frames import builder
 from lstmc.frontend.tracing.staging import lift, value_of

@@ -12,7 +12,7 @@ from lstmc.errors import Error, within
 from lstmc.frontend.keras.calls import CUSTOM, kind_of, refusal
 from lstmc.frontend.keras.description import CELLS, CONVOLUTIONAL, MODELS, RECURRENT, Layer
 from lstmc.frontend.keras.files import KerasFile, Version
-from lstmc.frontend.keras.settings import Settings
+from lstmc.frontend.library.settings import Settings
 from lstmc.ir.types import Array
 
 _STATISTICS = ("moving_mean", "moving_variance", "mean", "variance", "count")  # weights that are never trained
