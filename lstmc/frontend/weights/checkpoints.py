@@ -173,7 +173,7 @@ def _check_unused(keys: list[str], home: str, prefix: str | None, scalars: list[
     top = home.partition(".")[0]
     beside = [key for key in keys if _WRAPPER.fullmatch(top) and not key.startswith(f"{top}.")]
     records = dict.fromkeys(filter(_is_training_record, beside)) | figures
-    remedy = f"pass the prefix {_unwrapped(home)!r} to load only the recurrent layer"
+    remedy = f"for only the recurrent layer, give the prefix {_unwrapped(home)!r} to lstmc.nn.load, or with --prefix"
     if others := [key for key in keys if key not in records]:
         raise Error(f"{name_list(others)} would be left unused; {remedy}")
     if records:
