@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -39,7 +40,11 @@ class Value:
     @property
     def constant(self) -> Array | None:
         """The array, if this is the result of a `constant` node."""
-        return self.producer.attrs.get("value") if self.producer else None
+        return self.producer.attrs["value"] if self.producer and self.producer.op.name == "constant" else None
+
+    def made_by(self, op: Op) -> Node | None:
+        """The producer, if it applies `op`."""
+        return self.producer if self.producer and self.producer.op is op else None
 
     def __repr__(self) -> str:
         return f"<{self.name or (self.producer.op if self.producer else 'parameter')}: {self.type}>"
@@ -126,6 +131,11 @@ class Function:
             users.update((result, []) for result in node.results)
         return users
 
+    @cached_property
+    def use_counts(self) -> Counter[Value]:
+        """How often each value is read or returned."""
+        return Counter([*(operand for node in self.nodes for operand in node.operands), *self.results])
+
     def walk(self) -> Iterator[Node]:
         """Every node, each followed by those of its body. A function with many callers is visited once."""
         seen: set[Function] = set()
@@ -158,7 +168,7 @@ class Graph:
 
     @property
     def outputs(self) -> dict[str, TensorType]:
-        return {name: value.type for name, value in zip(self.output_names, self.main.results, strict=True)}
+        return self.named(value.type for value in self.main.results)
 
     @cached_property
     def symbols(self) -> tuple[str, ...]:
@@ -169,8 +179,12 @@ class Graph:
     @cached_property
     def found(self) -> dict[str, Dim]:
         """The sizes that the data decides, in any function, each with its upper bound."""
-        bodies = (self.main, *(node.body for node in self.walk() if node.body))
-        return {name: most for body in bodies for name, most in body.found.items()}
+        return {name: most for body in self.bodies for name, most in body.found.items()}
+
+    @cached_property
+    def bodies(self) -> tuple[Function, ...]:
+        """`main`, and then each function that a call, a loop or a group runs, once."""
+        return self.main, *dict.fromkeys(node.body for node in self.walk() if node.body)
 
     @property
     def entry_constraints(self) -> list[Constraint]:
@@ -185,6 +199,21 @@ class Graph:
     def walk(self) -> Iterator[Node]:
         """Every node, including those inside calls, scans and fused groups."""
         return self.main.walk()
+
+    def named(self, results: Iterable[T]) -> dict[str, T]:
+        """One thing for each output, by the output's name."""
+        return dict(zip(self.output_names, results, strict=True))
+
+
+def reachable(starts: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> dict[T, None]:
+    """`starts` and all that `neighbours` leads to from them, depth first."""
+    found: dict[T, None] = {}
+    pending = list(starts)
+    while pending:
+        if (item := pending.pop()) not in found:
+            found[item] = None
+            pending += neighbours(item)
+    return found
 
 
 def carry_through(function: Function, arguments: Sequence[T], step: Callable[[Node, list[T]], Sequence[T]]) -> list[T]:

@@ -10,8 +10,7 @@ from lstmc.ir.sizes import Sizes
 
 
 def flatten(module: Graph) -> dict[str, Any]:
-    bodies = dict.fromkeys(node.body for node in module.walk() if node.body)
-    functions = [*sorted(bodies, key=lambda function: function.depth), module.main]
+    functions = sorted(module.bodies, key=lambda function: function.depth)  # so each follows those that it runs
     position = {function: index for index, function in enumerate(functions)}
 
     def flat(function: Function) -> tuple[Any, ...]:

@@ -6,7 +6,7 @@ import bisect
 import math
 import weakref
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from lstmc.errors import IRError
@@ -52,6 +52,9 @@ class Constraint:
     @property
     def symbols(self) -> list[str]:
         return dims.symbols(self.left - self.right)
+
+    def substituted(self, values: Mapping[str, Dim]) -> Constraint:
+        return replace(self, left=dims.substitute(self.left, values), right=dims.substitute(self.right, values))
 
     def holds(self, sizes: Mapping[str, int]) -> bool:
         return all(dims.evaluate(margin, sizes) >= 0 for margin in self.margins)

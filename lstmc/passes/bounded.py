@@ -14,7 +14,7 @@ from lstmc.ir import Builder, Module, Node, TensorType
 from lstmc.ir.building.inlining import inline_resized
 from lstmc.ir.emitting.scope import parameters_like
 from lstmc.ir.shapes import bounds, dims
-from lstmc.ir.sizes import Constraint, Sizes
+from lstmc.ir.sizes import Sizes
 from lstmc.ir.types import BOOL
 from lstmc.passes.subgraphs import needed_nodes
 from lstmc.support.limits import MAX_SIZE
@@ -56,12 +56,11 @@ def bounded(module: Module) -> Bounded:
     sizes = {found: dims.symbol(entry.name) for found, entry in entries.items()}
     limits = {name: dims.substitute(most, sizes) for name, most in module.found.items()}
 
-    facts = (Constraint(*dims.substitute_within((x.left, x.relation, x.right), sizes)) for x in module.constraints)
-    b = Builder(Sizes(facts))
+    b = Builder(Sizes(fact.substituted(sizes) for fact in module.constraints))
     arguments = parameters_like(b, module.main)
     for entry in entries.values():
         b.input(entry.name, TensorType((entry.name, 0), BOOL))
-    outputs = dict(zip(module.output_names, inline_resized(b, module.main, arguments, sizes, {}), strict=True))
+    outputs = module.named(inline_resized(b, module.main, arguments, sizes, {}))
     shapes = {}
     for name, y in list(outputs.items()):
         if not limits.keys().isdisjoint(y.type.symbols):

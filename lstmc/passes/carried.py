@@ -8,10 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from lstmc.ir import Builder, Module, Node, Value, ops, rewrite
-from lstmc.ir.building.rewriting import builder_for
+from lstmc.ir import Builder, Module, Node, Value, ops
+from lstmc.ir.building.rewriting import builder_for, replay, rewrite_where
 from lstmc.ir.emitting.scope import parameters_like
-from lstmc.passes.subgraphs import copy_nodes
 from lstmc.support.names import unused
 
 
@@ -23,10 +22,10 @@ def watched_outputs(module: Module) -> frozenset[str]:
 def resolve_carried(module: Module, fed_back: Collection[str] = ()) -> Module:
     """Replaces each `carried` node with its answer."""
 
-    def rule(b: Builder, node: Node, _: list[Value]) -> Value | None:
-        return b.constant(any(name in fed_back for name in node.attrs["outputs"])) if node.op is ops.CARRIED else None
+    def answer(b: Builder, node: Node, _: list[Value]) -> Value:
+        return b.constant(any(name in fed_back for name in node.attrs["outputs"]))
 
-    return rewrite(module, rule) if any(node.op is ops.CARRIED for node in module.walk()) else module
+    return rewrite_where(module, lambda node: node.op is ops.CARRIED, answer)
 
 
 def carried_as_inputs(module: Module) -> tuple[Module, dict[str, list[str]]]:
@@ -37,13 +36,11 @@ def carried_as_inputs(module: Module) -> tuple[Module, dict[str, list[str]]]:
     if not watched_outputs(module):
         return module, {}
     b, questions = builder_for(module), dict[str, list[str]]()
-    values = dict(zip(module.main.params, parameters_like(b, module.main), strict=True))
-    for node in module.main.nodes:
-        if node.op is ops.CARRIED:
-            questions[name := unused("carried", [*module.inputs, *questions])] = list(node.attrs["outputs"])
-            values[node.result] = b.input(name, node.result.type)
-        else:
-            copy_nodes(b, [node], values)
-    return b.module(
-        dict(zip(module.output_names, map(values.__getitem__, module.main.results), strict=True))
-    ), questions
+
+    def rule(b: Builder, node: Node, _: list[Value]) -> Value | None:
+        if node.op is not ops.CARRIED:
+            return None
+        questions[name := unused("carried", [*module.inputs, *questions])] = list(node.attrs["outputs"])
+        return b.input(name, node.result.type)
+
+    return b.module(module.named(replay(b, module.main, parameters_like(b, module.main), rule))), questions

@@ -11,7 +11,7 @@ from lstmc.ir.building.inlining import inline_resized, resized
 from lstmc.ir.calling.signature import as_array, name_list
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, Shape
-from lstmc.ir.sizes import Constraint, Sizes
+from lstmc.ir.sizes import Sizes
 from lstmc.ir.types import shape_text
 
 
@@ -41,7 +41,7 @@ def specialize(
     ]
     main = module.main
     results = inline_resized(b, main, arguments, bindings, {}) if bindings else b.inline(main, arguments)
-    return b.module(dict(zip(module.output_names, results, strict=True)))
+    return b.module(module.named(results))
 
 
 def _by_input(module: Module, option: str, given: Mapping[str, Any] | None) -> Mapping[str, Any]:
@@ -90,8 +90,7 @@ def _bind_sizes(module: Module, given: Sequence[tuple[str, Shape]]) -> tuple[dic
             if not sizes.match(dims.substitute(old, bindings), new):
                 raise mismatch(name, shape, f", with {where(old)}")
     for fact in module.constraints:
-        left, right = dims.substitute(fact.left, bindings), dims.substitute(fact.right, bindings)
-        if not sizes.assume(Constraint(left, fact.relation, right, fact.origin)):
+        if not sizes.assume(fact.substituted(bindings)):
             needed_by = f" (for {fact.origin})" if fact.origin else ""
             raise IRError(f"the model needs {fact}{needed_by}, but is given {where(fact.left, fact.right)}")
     return bindings, sizes

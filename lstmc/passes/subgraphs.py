@@ -21,6 +21,11 @@ def needed_nodes(
     return nodes[::-1]
 
 
+def operand_of(value: Value, op: Op) -> Value | None:
+    """The first operand of the node that gives `value`, if that node applies `op`."""
+    return node.operands[0] if (node := value.made_by(op)) else None
+
+
 def source_of(value: Value, *through: Op | Kind) -> Value:
     """Follow first operands backwards from `value`, for as long as the producer is one of these ops or kinds."""
     while (node := value.producer) and (node.op in through or node.op.kind in through):

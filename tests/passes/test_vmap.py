@@ -9,10 +9,11 @@ import pytest
 import lstmc
 from lstmc.backend.interpreter import interpret
 from lstmc.ir import Builder, Kind, TensorType
+from lstmc.ir.building.rewriting import builder_for
 from lstmc.ir.building.verifier import verify_module
 from lstmc.ir.ops import OPS
 from lstmc.ir.shapes import dims
-from lstmc.passes.batching.vmap import vmap
+from lstmc.passes.batching import pooling
 from lstmc.passes.pipeline import optimize
 from lstmc.workbench.fuzz.graphs import random_array, random_graph
 from lstmc.workbench.fuzz.networks import random_loops
@@ -20,6 +21,12 @@ from tests.rounding import Expected
 from tests.test_random_graphs import on_random_graphs
 
 ROWS = dims.symbol("rows")
+
+
+def vmap(module, rows, shared=()):
+    b, inputs = builder_for(module), module.inputs.items()
+    arguments = [b.input(name, x if name in shared else x.with_shape((rows, *x.shape))) for name, x in inputs]
+    return b.module(module.named(pooling.mapped(b, module.main, arguments, rows)))
 
 
 def assert_maps(module, inputs, shared, count, *, symbolic=True, run=interpret):

@@ -14,7 +14,7 @@ from lstmc.ir.module import Module
 from lstmc.ir.op import Op
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
-from lstmc.ir.sizes import Constraint, is_found
+from lstmc.ir.sizes import is_found
 from lstmc.ir.types import TensorType, shape_text
 
 
@@ -69,7 +69,6 @@ def _bind_sizes(b: Builder, module: Module, arguments: Sequence[Value]) -> dict[
                 f"but the module takes {shape_text(param.shape)}"
             )
     for needed in module.constraints:
-        left, right = dims.substitute(needed.left, sizes), dims.substitute(needed.right, sizes)
-        if not b.sizes.assume(Constraint(left, needed.relation, right, needed.origin)):
-            raise IRError(f"the module needs {needed}, but for these inputs that is {left} {needed.relation} {right}")
+        if not b.sizes.assume(here := needed.substituted(sizes)):
+            raise IRError(f"the module needs {needed}, but for these inputs that is {here}")
     return sizes

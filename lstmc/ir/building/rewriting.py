@@ -6,12 +6,12 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from lstmc.errors import IRError
 from lstmc.ir import ops
 from lstmc.ir.building.builder import Builder
-from lstmc.ir.emitting.scope import parameters_like, rebuilt, suggest_name, with_bodies
+from lstmc.ir.emitting.scope import parameters_like, rebuilt, suggest_name
 from lstmc.ir.graph import Function, Node, Value, carry_through
 from lstmc.ir.module import Module
 from lstmc.ir.sizes import Sizes
@@ -19,8 +19,9 @@ from lstmc.support.arguments import explained
 
 Rule: TypeAlias = Callable[[Builder, Node, list[Value]], Value | Sequence[Value] | None]
 
-# `(builder, function, arguments)`: emits what the function should become, and gives its results.
-Transform: TypeAlias = Callable[[Builder, Function, list[Value]], Sequence[Value]]
+NewBody: TypeAlias = Callable[[Function], Function]
+
+B = TypeVar("B", bound=Builder)
 
 
 @explained
@@ -65,25 +66,28 @@ def rewrite(module: Module, rule: Rule) -> Module:
 
     results = replay(b, module.main, parameters_like(b, module.main), entering)
     is_same = not has_replaced and b.sizes.constraints == module.constraints
-    return module if is_same else b.module(dict(zip(module.output_names, results, strict=True)))
+    return module if is_same else b.module(module.named(results))
 
 
-def transform(module: Module, rebuild: Transform) -> Module:
-    """Rebuild each function with its signature kept, innermost first, for passes that need a whole function.
+def rewrite_where(module: Module, is_wanted: Callable[[Node], object], rule: Rule) -> Module:
+    """`rewrite` with a rule for some nodes only. A module without any is not rebuilt."""
+    if not any(map(is_wanted, module.walk())):
+        return module
+    return rewrite(module, lambda b, node, operands: rule(b, node, operands) if is_wanted(node) else None)
 
-    The function that `rebuild` sees is a copy that already runs rebuilt bodies.
+
+def rebuild(module: Module, fill: Callable[[B, Function, list[Value], NewBody], Sequence[Value]], b: B) -> Module:
+    """Make a module again in the empty builder `b`, for passes that need a whole function at a time.
+
+    `fill(builder, function, parameters, new_body)` emits what a function should become, and gives its results.
+    `new_body` makes a body again in the same way, once for all its callers.
     """
-    b = builder_for(module)
-
-    def with_rebuilt_bodies(function: Function) -> Function:
-        return with_bodies(b, function, new_body) if function.depth else function
 
     @functools.cache
     def new_body(body: Function) -> Function:
-        return rebuilt(b, with_rebuilt_bodies(body), rebuild)
+        return rebuilt(b, body, lambda inner, _, params: fill(inner, body, params, new_body))
 
-    results = rebuild(b, with_rebuilt_bodies(module.main), parameters_like(b, module.main))
-    return b.module(dict(zip(module.output_names, results, strict=True)))
+    return b.module(module.named(fill(b, module.main, parameters_like(b, module.main), new_body)))
 
 
 def builder_for(module: Module) -> Builder:

@@ -15,7 +15,7 @@ def verify_module(module: Module) -> None:
     b = builder_for(module)
     if not len(set(module.output_names)) == len(module.output_names) == len(module.main.results):
         raise IRError("a module needs one distinct name for each of its outputs")
-    for function in dict.fromkeys([module.main, *(node.body for node in module.walk() if node.body)]):
+    for function in module.bodies:
         _verify_function(b.detached(), function)
     check_interface(module)
 

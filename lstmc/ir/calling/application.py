@@ -23,7 +23,7 @@ def apply_module(module: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) 
         arrays, sizes = signature.bind(inputs)
         evaluator = Evaluator(sizes, constraints=module.constraints)
         results = [np.array(x, order="C") for x in evaluator.function(module.main, list(arrays.values()))]
-    return results[0] if len(results) == 1 else dict(zip(module.output_names, results, strict=True))
+    return results[0] if len(results) == 1 else module.named(results)
 
 
 def _handler(argument: Any) -> Callable[[Graph, Mapping[str, Any]], Sequence[Any]] | None:

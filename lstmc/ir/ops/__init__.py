@@ -1,7 +1,16 @@
 """The primitive ops, one record each."""
 
 from lstmc.ir.op import BUILT_IN, OPS, Kind, Op, Precision, lookup
-from lstmc.ir.ops.control import CALL, CHECK, ERROR_CODES, FUSED, SCAN, split_scan_inputs, split_scan_outputs
+from lstmc.ir.ops.control import (
+    CALL,
+    CHECK,
+    ERROR_CODES,
+    FUSED,
+    SCAN,
+    rebuild_loop,
+    split_scan_inputs,
+    split_scan_outputs,
+)
 from lstmc.ir.ops.differentiation import CHECKPOINT, CUSTOM_VJP
 from lstmc.ir.ops.elementwise import (
     ABS,
@@ -120,6 +129,7 @@ __all__ = [
     "Op",
     "Precision",
     "lookup",
+    "rebuild_loop",
     "split_scan_inputs",
     "split_scan_outputs",
 ]

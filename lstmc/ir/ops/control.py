@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any, TypeVar
 
 from lstmc.errors import CheckError
-from lstmc.ir.graph import Function, Node, Value
+from lstmc.ir.emitting.emitter import Emitter
+from lstmc.ir.graph import Function, Node, Value, reachable
 from lstmc.ir.op import Kind, Op
 from lstmc.ir.ops import attributes
 from lstmc.ir.ops.rules import Batch, expect
@@ -17,6 +18,7 @@ from lstmc.ir.sizes import Sizes
 from lstmc.ir.types import BOOL, Array, TensorType
 
 T = TypeVar("T")
+E = TypeVar("E", bound=Emitter)
 
 # Exported C code returns these numbers, so they never change. Sizes are checked on entry, not by a node.
 ERROR_CODES = {"size": 1, "length": 2, "index": 3, "condition": 4}
@@ -74,28 +76,30 @@ def loop_type(
     return [*operands[consts:fixed], *(y.with_shape((length, *y.shape)) for y in results[carries:])]
 
 
-def stacked_in_loop(body: Function, stacked: Sequence[bool], feeds: Iterable[tuple[Value, Value]]) -> list[bool]:
-    """Which parameters the `stacked` ones reach, if each result in `feeds` is its parameter in the next step."""
-    fed = defaultdict(list)
-    for result, param in feeds:
-        fed[result].append(param)
-    found, pending = set(), list(compress(body.params, stacked))
-    while pending:
-        if (value := pending.pop()) not in found:
-            found.add(value)
-            pending += [*fed[value], *(result for user in body.users[value] for result in user.results)]
+def stacked_in_loop(loop: Node, stacked: Sequence[bool]) -> list[bool]:
+    """Which parameters of a loop's body the `stacked` ones reach, in this step or a later one."""
+    body, fed = loop.attrs["body"], defaultdict(list)
+    for result, carry in zip(body.results, split_scan_inputs(loop, body.params)[1], strict=False):
+        fed[result].append(carry)
+    found = reachable(
+        compress(body.params, stacked), lambda x: [*fed[x], *(y for user in body.users[x] for y in user.results)]
+    )
     return [param in found for param in body.params]
+
+
+def loop_operands(batch: Batch, stacked: Sequence[bool]) -> tuple[list[Value], list[Value], list[Value]]:
+    """The consts, carries and xs of a loop whose `stacked` parameters have the rows inside the steps."""
+    triples = zip(batch.operands, batch.node.operands, stacked, strict=True)
+    consts, init, xs = split_scan_inputs(batch.node, [batch.spread(new, old) if s else new for new, old, s in triples])
+    stacked_xs = split_scan_inputs(batch.node, stacked)[2]
+    return consts, init, [batch.b.swap_axes(x, 0, 1) if s else x for x, s in zip(xs, stacked_xs, strict=True)]
 
 
 def batch_loop(batch: Batch) -> list[Value]:
     """The rows go inside the steps. A carry is stacked only if a stacked value reaches it, so a counter stays one."""
     b, node, body = batch.b, batch.node, batch.node.attrs["body"]
-    carries = split_scan_inputs(node, body.params)[1]
-    stacked = stacked_in_loop(body, batch.stacked, zip(body.results, carries, strict=False))
-    triples = list(zip(batch.operands, node.operands, stacked, strict=True))
-    consts, init, xs = split_scan_inputs(node, [batch.spread(new, old) if s else new for new, old, s in triples])
-    _, stacked_carries, stacked_xs = split_scan_inputs(node, stacked)
-    xs = [b.swap_axes(x, 0, 1) if is_stacked else x for x, is_stacked in zip(xs, stacked_xs, strict=True)]
+    stacked = stacked_in_loop(node, batch.stacked)
+    (consts, init, xs), stacked_carries = loop_operands(batch, stacked), split_scan_inputs(node, stacked)[1]
     results = b.copy(node, [*consts, *init, *xs], body=batch.body(body, stacked, stacked_carries))
     last, ys = split_scan_outputs(node, list(zip(results, node.results, strict=True)))
     return [*(new for new, _ in last), *(b.swap_axes(new, 0, 1) if new.rank > old.rank else new for new, old in ys)]
@@ -128,6 +132,19 @@ def split_scan_inputs(scan: Node, items: Sequence[T]) -> tuple[list[T], list[T],
 def split_scan_outputs(scan: Node, items: Sequence[T]) -> tuple[list[T], list[T]]:
     """Anything that lines up with a scan's results, or its body's, as (carries, ys)."""
     return list(items[: scan.attrs["carries"]]), list(items[scan.attrs["carries"] :])
+
+
+def rebuild_loop(
+    b: E, loop: Node, operands: Sequence[Value], fill: Callable[[E, Function, list[Value]], Sequence[Value]]
+) -> list[Value]:
+    """Emit a loop like `loop`, whose step is `fill(builder, body, arguments)`. The consts reach it as they are."""
+    consts, init, xs = split_scan_inputs(loop, operands)
+
+    def step(inner: E, carries: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
+        return split_scan_outputs(loop, fill(inner, loop.attrs["body"], [*consts, *carries, *rows]))
+
+    finals, ys = b.scan_like(loop, step, init, xs)
+    return [*finals, *ys]
 
 
 def _check_type(sizes: Sizes, condition: TensorType, value: TensorType, code: str, message: str) -> TensorType:

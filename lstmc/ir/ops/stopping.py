@@ -13,7 +13,16 @@ from lstmc.ir.graph import Function, Node, Value, carry_through
 from lstmc.ir.op import Kind, Op
 from lstmc.ir.ops import attributes
 from lstmc.ir.ops.buffers import indexed_reads, versions
-from lstmc.ir.ops.control import CHECK, SCAN, batch_loop, loop_type, split_scan_inputs, stacked_in_loop
+from lstmc.ir.ops.control import (
+    CHECK,
+    SCAN,
+    batch_loop,
+    loop_operands,
+    loop_type,
+    rebuild_loop,
+    split_scan_inputs,
+    stacked_in_loop,
+)
 from lstmc.ir.ops.differentiation import CHECKPOINT, CUSTOM_VJP
 from lstmc.ir.ops.elementwise import STOP_GRADIENT
 from lstmc.ir.ops.indexing import SCATTER
@@ -36,17 +45,13 @@ def _while_type(sizes: Sizes, *operands: TensorType, **attrs: Any) -> list[Tenso
 def _batch_while(batch: Batch) -> Sequence[Value]:
     """Where the rows may stop at different steps, the loop goes on until the last of them has stopped."""
     b, node, body = batch.b, batch.node, batch.node.attrs["body"]
-    carries = split_scan_inputs(node, body.params)[1]
-    stacked = stacked_in_loop(body, batch.stacked, zip(body.results, carries, strict=False))
-    first = node.attrs["consts"]
+    stacked, first, count = stacked_in_loop(node, batch.stacked), node.attrs["consts"], node.attrs["carries"]
     if not stacked[first]:
         return batch_loop(batch)
-    stacked[first : first + len(carries)] = [True] * len(carries)
+    stacked[first : first + count] = [True] * count
     masked = masked_body(b, node, set(compress(body.params, stacked)))
     step = batch.body(masked, stacked, [True] * len(masked.results))
-    triples = zip(batch.operands, node.operands, stacked, strict=True)
-    consts, init, xs = split_scan_inputs(node, [batch.spread(new, old) if s else new for new, old, s in triples])
-    xs = [b.swap_axes(x, 0, 1) if s else x for x, s in zip(xs, stacked[first + len(init) :], strict=True)]
+    consts, init, xs = loop_operands(batch, stacked)
 
     def any_of(b: Emitter, flags: Value) -> Value:
         return b.gt(b.reduce_sum(b.cast(flags, INT64)), 0)
@@ -128,14 +133,7 @@ def _inline_where(b: Emitter, mask: _Mask, function: Function, arguments: Sequen
         elif node.body and node.op is not SCAN:
             return _inline_where(b, mask, node.body, operands)
         elif (body := node.body) and (body.can_fail or body.depth or any(map(mask.changes, body.nodes))):
-            consts, init, xs = split_scan_inputs(node, operands)
-
-            def step(b: Emitter, carries: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
-                results = _inline_where(b, mask, body, [*consts, *carries, *rows])
-                return results[: len(init)], results[len(init) :]
-
-            finals, ys = b.scan_like(node, step, init, xs)
-            return [*finals, *ys]
+            return rebuild_loop(b, node, operands, lambda inner, _, xs: _inline_where(inner, mask, body, xs))
         return b.copy(node, operands)
 
     return carry_through(function, arguments, copy)

@@ -37,7 +37,7 @@ def gradient(module: Module, wrt: str | Iterable[str] | None = None) -> Module:
     arguments = parameters_like(b, main)
     results, pullback = linearize(b, main, arguments, [param.name in names for param in main.params])
 
-    outputs = dict(zip(module.output_names, results, strict=True))
+    outputs = module.named(results)
     inputs = dict(zip(module.inputs, arguments, strict=True))
     seeds = {}
     for name, result in outputs.items():

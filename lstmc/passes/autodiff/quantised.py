@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from lstmc.ir import Function, Kind, Node, Value, ops
+from lstmc.ir.graph import reachable
 from lstmc.ir.types import BOOL, INT8, INT16, UINT8
 
 
@@ -26,11 +27,8 @@ def quantised_products(function: Function, varied: Iterable[Value]) -> dict[Valu
         """Maps each value that is reached to the first start that reaches it."""
         found: dict[Value, Value] = {}
         for start in starts:
-            pending = [start]
-            while pending:
-                if (value := pending.pop()) not in found:
-                    found[value] = start
-                    pending += followers[value]
+            reached = reachable([start], lambda value: () if value in found else followers[value])
+            found.update({value: start for value in reached if value not in found})
         return found
 
     rounded = spread(narrow.intersection(spread(varied)))

@@ -12,6 +12,7 @@ from lstmc.errors import Error, IRError
 from lstmc.ir import Builder, Function, Node, Value, ops
 from lstmc.ir.building.rewriting import replay
 from lstmc.ir.emitting.scope import parameters_like, rebuilt
+from lstmc.ir.graph import reachable
 from lstmc.ir.ops.stopping import masked_body
 from lstmc.ir.types import computation_dtype, is_float
 from lstmc.passes.autodiff.chunking import chunk_steps, in_chunks
@@ -267,11 +268,4 @@ def _pulled_back_to(value: Value) -> Sequence[Value]:
 
 def _reached(start: Iterable[Value], neighbours: Callable[[Value], Iterable[Value]]) -> set[Value]:
     """The floats that paths of floats lead to, which are the only paths that a derivative follows."""
-    found: set[Value] = set()
-    pending = list(start)
-    while pending:
-        value = pending.pop()
-        if value not in found and is_float(value.dtype):
-            found.add(value)
-            pending += neighbours(value)
-    return found
+    return {x for x in reachable(start, lambda x: neighbours(x) if is_float(x.dtype) else ()) if is_float(x.dtype)}

@@ -12,11 +12,11 @@ from collections.abc import Callable, Mapping
 from lstmc.errors import IRError
 from lstmc.ir import Builder, Function, Module, TensorType, Value
 from lstmc.ir.building.rewriting import builder_for
+from lstmc.ir.ops.rules import batch_function
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.sizes import Constraint
 from lstmc.ir.types import INT64
-from lstmc.passes.batching.vmap import mapped
 from lstmc.support.limits import MAX_SIZE
 from lstmc.support.names import unused
 
@@ -52,9 +52,15 @@ def _pooled(module: Module, carry: Mapping[str, str], checks_rows: bool, over_ro
     with b.at("the pool"):
         rows = _checked(b, rows, size) if checks_rows and carry else rows
         arguments = [b.gather(x, rows) if name in carry else x for name, x in inputs.items()]
-    outputs = dict(zip(module.output_names, over_rows(b, module.main, arguments, count), strict=True))
+    outputs = module.named(over_rows(b, module.main, arguments, count))
     with b.at("the pool"):
         return b.module(outputs | {new: b.scatter(inputs[old], rows, outputs[new]) for old, new in carry.items()})
+
+
+def mapped(b: Builder, function: Function, arguments: list[Value], rows: Dim) -> list[Value]:
+    """Emit `function` for all the rows. An argument has a leading axis of `rows` or is shared; each result has one."""
+    results = zip(batch_function(b, function, arguments, rows), function.results, strict=True)
+    return [new if new.rank > old.rank else b.broadcast(new, (rows, *new.shape)) for new, old in results]
 
 
 def _in_turn(b: Builder, function: Function, arguments: list[Value], rows: Dim) -> list[Value]:

@@ -22,7 +22,7 @@ def repeated(module: Module, carry: Mapping[str, str]) -> Module:
 
     def step(b: Builder, states: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
         arguments = dict(zip([*carry, *fed], [*states, *rows], strict=True))
-        results = dict(zip(module.output_names, b.inline(module.main, [arguments[x] for x in inputs]), strict=True))
+        results = module.named(b.inline(module.main, [arguments[x] for x in inputs]))
         return [results[name] for name in carry.values()], [results[name] for name in given]
 
     states, ys = b.scan(step, [inputs[name] for name in carry], [inputs[name] for name in fed], length=calls)

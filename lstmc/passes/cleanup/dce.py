@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from lstmc.ir import Builder, Function, Module, Node, Value, ops
 from lstmc.ir.building.rewriting import builder_for
 from lstmc.ir.emitting.scope import parameters_like
+from lstmc.ir.graph import reachable
 from lstmc.ir.structure import function_key
 from lstmc.passes.registry import register
 from lstmc.support.concurrency import cached_property
@@ -43,21 +44,14 @@ def prune(module: Module, *, keep_call_results: bool = False) -> Module:
     b = builder_for(module)
     values = dict(zip(module.main.params, parameters_like(b, module.main), strict=True))
     pruner.emit(b, live, values)
-    return b.module({name: values[x] for name, x in zip(module.output_names, module.main.results, strict=True)})
+    return b.module(module.named(values[x] for x in module.main.results))
 
 
 def live_values(module: Module) -> set[Value]:
     """The values that `prune` with `keep_call_results` finds a use for, in every function."""
-    pending = [_Pruner(keep_call_results=True).liveness(module.main, module.main.results, {})]
-    values: set[Value] = set()
-    seen: set[_BodyLiveness] = set()
-    while pending:
-        live = pending.pop()
-        values |= live.values
-        uses = set(live.bodies.values()) - seen
-        seen |= uses
-        pending += [use.live for use in uses]
-    return values
+    live = _Pruner(keep_call_results=True).liveness(module.main, module.main.results, {})
+    uses = reachable(live.bodies.values(), lambda use: use.live.bodies.values())
+    return live.values.union(*(use.live.values for use in uses))
 
 
 @dataclass(frozen=True)

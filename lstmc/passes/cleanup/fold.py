@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import cache, partial
+from collections.abc import Sequence
+from functools import partial
 from typing import TypeAlias
 
 from lstmc.ir import Builder, Function, Kind, Module, Node, Value, ops
-from lstmc.ir.building.rewriting import builder_for
-from lstmc.ir.emitting.scope import parameters_like
+from lstmc.ir.building.rewriting import NewBody, builder_for, rebuild
 from lstmc.ir.graph import carry_through
 from lstmc.passes.cleanup.known import SMALL_RESULT, Folder, Known, common_element, compact, dense_constant
 from lstmc.passes.registry import register
@@ -27,24 +26,19 @@ def fold(module: Module) -> Module:
     These are left for run time: the widening of a matrix of bytes, a result much larger than its operands, work out
     of proportion to the module's constants, and a check that fails.
     """
-    folder, outermost = Folder(), builder_for(module)
+    folder = Folder()
 
-    def closed(b: Builder, function: Function) -> list[Value]:
-        folding = _Folding(b, folder, folded_body)
-        return folding.values(b, folding.replay(b, function, parameters_like(b, function)))
+    def fill(b: Builder, function: Function, params: list[Value], new_body: NewBody) -> list[Value]:
+        folding = _Folding(b, folder, new_body)
+        return folding.values(b, folding.replay(b, function, params))
 
-    @cache
-    def folded_body(function: Function) -> Function:
-        b = outermost.detached()
-        return b.function(closed(b, function), function.name)
-
-    return outermost.module(dict(zip(module.output_names, closed(outermost, module.main), strict=True)))
+    return rebuild(module, fill, builder_for(module))
 
 
 class _Folding:
     """Folds one function with its scans. A known tensor becomes a node only when run-time work reads it."""
 
-    def __init__(self, root: Builder, folder: Folder, folded_body: Callable[[Function], Function]) -> None:
+    def __init__(self, root: Builder, folder: Folder, folded_body: NewBody) -> None:
         self._root, self._folder, self._folded_body = root, folder, folded_body
         self._spread: dict[tuple[Builder, Known], Value] = {}
         self._smallest: dict[tuple[Builder, Known], Value] = {}

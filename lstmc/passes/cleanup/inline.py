@@ -6,7 +6,8 @@ from collections.abc import Container
 from functools import cache
 
 from lstmc.errors import IRError
-from lstmc.ir import Builder, Function, Module, Node, Op, Value, ops, rewrite
+from lstmc.ir import Function, Module, Node, Op, ops
+from lstmc.ir.building.rewriting import rewrite_where
 from lstmc.passes.registry import register
 from lstmc.support.limits import MAX_NODES
 
@@ -23,15 +24,12 @@ def inline(module: Module) -> Module:
 
 
 def dissolved(module: Module, kinds: Container[Op]) -> Module:
-    if not any(node.body and node.op in kinds for node in module.walk()):
-        return module
-    if (count := _inlined_size(module.main, kinds)) > MAX_NODES:
+    def is_dissolved(node: Node) -> bool:
+        return node.body is not None and node.op in kinds
+
+    if any(map(is_dissolved, module.walk())) and (count := _inlined_size(module.main, kinds)) > MAX_NODES:
         raise IRError(f"inlining its calls would give the model {count:,} nodes; the limit is {MAX_NODES:,}")
-
-    def rule(b: Builder, node: Node, operands: list[Value]) -> list[Value] | None:
-        return b.inline(node.body, operands) if node.body and node.op in kinds else None
-
-    return rewrite(module, rule)
+    return rewrite_where(module, is_dissolved, lambda b, node, operands: b.inline(node.attrs["body"], operands))
 
 
 def _inlined_size(main: Function, kinds: Container[Op]) -> int:

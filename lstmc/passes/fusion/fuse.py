@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 from lstmc.ir import Builder, Function, Kind, Module, Node, Value, ops
-from lstmc.ir.building.rewriting import builder_for
-from lstmc.ir.emitting.scope import parameters_like
+from lstmc.ir.building.rewriting import NewBody, builder_for, rebuild
 from lstmc.ir.ops.buffers import versions
 from lstmc.passes.fusion.groups import Group, Partition, is_literal, partition
 from lstmc.passes.registry import register
@@ -30,42 +29,25 @@ def fuse(module: Module) -> Module:
     before the node that gives its next value, where that is possible, so that the two can share a buffer.
     It should run last, on a module without dead nodes. It does not change rounding.
     """
-    b = builder_for(module)
     if module.main.depth >= MAX_NESTING:
         return module
-    results = _Fuser().emit(b, module.main, {})
-    return b.module(dict(zip(module.output_names, results, strict=True)))
+    loops = {node.attrs["body"]: node for node in module.walk() if node.op in ops.LOOPS}
 
-
-class _Fuser:
-    def __init__(self) -> None:
-        self._done: dict[Function, Function] = {}
-
-    def emit(self, b: Builder, function: Function, next_values: Mapping[Value, Value]) -> list[Value]:
-        """`next_values` maps each carry to its value in the next step, if `function` is a loop body."""
-        groups = partition(function)
-        values = dict(zip(function.params, parameters_like(b, function), strict=True))
-        for group in groups.in_order(_readers_first(groups, next_values)):
+    def fill(b: Builder, function: Function, params: list[Value], new_body: NewBody) -> list[Value]:
+        groups, values = partition(function), dict(zip(function.params, params, strict=True))
+        carries = ops.split_scan_inputs(loops[function], function.params)[1] if function in loops else []
+        for group in groups.in_order(_readers_first(groups, dict(zip(carries, function.results, strict=False)))):
             if group.anchor.op is ops.MATMUL and is_heard():
                 _explain(group, groups.obstacles[group.anchor])
             if len(group.nodes) == 1:
                 node = group.anchor
-                body = {"body": self._body(b, node, node.body)} if node.body else {}
-                results = b.copy(node, _lookup(b, values, node.operands), **body)
-                values.update(zip(node.results, results, strict=True))
+                body = {"body": new_body(node.body)} if node.body and node.op is not ops.FUSED else {}
+                values.update(zip(node.results, b.copy(node, _lookup(b, values, node.operands), **body), strict=True))
             elif group.outputs:
                 _emit_group(b, values, group, sorted(set(group.nodes), key=groups.position.__getitem__))
         return _lookup(b, values, function.results)
 
-    def _body(self, b: Builder, node: Node, body: Function) -> Function:
-        if node.op is ops.FUSED:
-            return body
-        if body not in self._done:
-            inner = b.detached()
-            carries = ops.split_scan_inputs(node, body.params)[1] if node.op in ops.LOOPS else []
-            results = self.emit(inner, body, dict(zip(carries, body.results, strict=False)))
-            self._done[body] = inner.function(results, body.name)
-        return self._done[body]
+    return rebuild(module, fill, builder_for(module))
 
 
 def _explain(product: Group, obstacle: str) -> None:
@@ -98,7 +80,10 @@ def _lookup(b: Builder, values: dict[Value, Value], originals: Sequence[Value]) 
 
 
 def _readers_first(groups: Partition, next_values: Mapping[Value, Value]) -> dict[Group, set[Group]]:
-    """For each group that can overwrite a carry or a later version of it, the others that read that or its views."""
+    """For each group that can overwrite a carry or a later version of it, the others that read that or its views.
+
+    `next_values` maps each carry to its value in the next step.
+    """
     soft_edges: dict[Group, set[Group]] = {}
     for carry, following in next_values.items():
         chain = [

@@ -10,7 +10,7 @@ import heapq
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from lstmc.ir import Function, Kind, Node, Value, ops
+from lstmc.ir import Function, Kind, Node, Value
 
 # LLVM's time grows faster than a kernel's size, and each operand or result holds a pointer in a register.
 MAX_OPS = 100
@@ -56,7 +56,7 @@ class Group:
 
 def is_literal(value: Value) -> bool:
     """Scalar constants belong to no group: each group that reads one has its own copy."""
-    return value.producer is not None and value.producer.op is ops.CONSTANT and value.rank == 0
+    return value.rank == 0 and value.constant is not None
 
 
 def partition(function: Function) -> Partition:

@@ -12,7 +12,7 @@ from lstmc.ir import Builder, Kind, Node, Value, ops
 from lstmc.ir.shapes.dims import Shape
 from lstmc.ir.types import WIDE_FLOATS, DType, computation_dtype, widens_exactly
 from lstmc.passes.loops.loop import Hoister, Loop
-from lstmc.passes.subgraphs import copy_nodes, source_of
+from lstmc.passes.subgraphs import copy_nodes, operand_of, source_of
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Accumulator:
 def find_accumulator(loop: Loop, carry: Value) -> Accumulator | None:
     """A narrow carry is none, since the rounding of each partial sum shapes its result."""
     last = loop.following[carry]
-    if carry.dtype not in WIDE_FLOATS or last is carry or loop.body.users[last] or loop.times_returned[last] > 1:
+    if carry.dtype not in WIDE_FLOATS or last is carry or loop.body.use_counts[last] > 1:
         return None
     chain, terms, running = [], [], carry
     while running is not last:
@@ -127,10 +127,8 @@ def _summand(value: Value, node: Node | None) -> Summand:
 
 def _untransposed(matrix: Value) -> Value | None:
     """`a`, if `matrix` is `transpose(a)` or a cast of that."""
-    node = matrix.producer
-    if node and node.op is ops.CAST:
-        node = node.operands[0].producer
-    return node.operands[0] if node and node.op is ops.TRANSPOSE and node.attrs["perm"] == (1, 0) else None
+    node = (operand_of(matrix, ops.CAST) or matrix).made_by(ops.TRANSPOSE)
+    return node.operands[0] if node and node.attrs["perm"] == (1, 0) else None
 
 
 def is_zero(value: Value) -> bool:

@@ -11,7 +11,6 @@ import itertools
 from collections.abc import Callable
 
 from lstmc.ir import Builder, Kind, Module, Node, Value, ops
-from lstmc.ir.building.rewriting import replay
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import WIDE_FLOATS
@@ -19,6 +18,7 @@ from lstmc.passes.loops.hoist import hoisted
 from lstmc.passes.loops.loop import Hoister, Loop, rewrite_loops
 from lstmc.passes.registry import register
 from lstmc.passes.remarks import remark
+from lstmc.passes.subgraphs import operand_of
 
 # The longest sum, and the most multiplications, that fit in the latency of a step's gates.
 _DEEPEST_HIDDEN, _MOST_HIDDEN = 24, 2048
@@ -111,7 +111,7 @@ def with_joined_operands_split(loop: Loop, kind: Callable[[Node, Value], object]
         rights = b.split(operands[1], 0, [left.shape[-1] for left in lefts])
         return functools.reduce(b.add, (b.matmul(*pair, node.result.dtype) for pair in zip(lefts, rights, strict=True)))
 
-    return loop.rewritten(lambda b, body, arguments: replay(b, body, arguments, rule))
+    return loop.rewritten(rule)
 
 
 def _mixed_join(loop: Loop, product: Node, kind: Callable[[Node, Value], object]) -> Node | None:
@@ -119,8 +119,8 @@ def _mixed_join(loop: Loop, product: Node, kind: Callable[[Node, Value], object]
     if product.op is not ops.MATMUL or product.result.dtype not in WIDE_FLOATS:
         return None
     left, right = product.operands
-    join = left.producer.operands[0].producer if left.producer and left.producer.op is ops.CAST else left.producer
-    if not join or join.op is not ops.CONCAT or join.attrs["axis"] != left.rank - 1:
+    join = (operand_of(left, ops.CAST) or left).made_by(ops.CONCAT)
+    if not join or join.attrs["axis"] != left.rank - 1:
         return None
     has_shared_matrix = right in loop.invariant and right.rank == 2
     return join if has_shared_matrix and len({kind(product, part) for part in join.operands}) > 1 else None
@@ -151,4 +151,4 @@ def _with_sums_regrouped(loop: Loop) -> Loop:
         taken = {*early, *biases}
         return functools.reduce(b.add, [*early, *(new for _, new in terms if new not in taken)])
 
-    return loop.rewritten(lambda b, body, arguments: replay(b, body, arguments, rule))
+    return loop.rewritten(rule)

@@ -128,10 +128,10 @@ def _gathered_rows(counters: Counters, known: StepValues, node: Node, length: Di
 def _filling(counters: Counters, known: StepValues, carry: Value, length: Dim) -> _Sweep | None:
     """Match a carry of which each step replaces the next row, and which no step reads."""
     body, after = counters.loop.body, counters.loop.following[carry]
-    node = after.producer
-    if not node or node.op is not ops.SCATTER or node.attrs["add"] or node.operands[0] is not carry:
+    node = after.made_by(ops.SCATTER)
+    if not node or node.attrs["add"] or node.operands[0] is not carry:
         return None
-    if body.users[carry] != [node] or body.users[after] or sum(x in (carry, after) for x in body.results) > 1:
+    if body.use_counts[carry] > 1 or body.use_counts[after] > 1:
         return None
     sweep = _sweep(counters, known, node, length)
     return sweep if sweep and abs(sweep.stride) == 1 else None

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from lstmc.errors import IRError
-from lstmc.ir import Builder, Function, Kind, Module, Node, TensorType, Value, ops, rewrite
-from lstmc.ir.building.rewriting import Transform
+from lstmc.ir import Builder, Function, Kind, Module, Node, TensorType, Value, ops
+from lstmc.ir.building.rewriting import Rule, replay, rewrite_where
 from lstmc.ir.emitting.scope import rebuilt
 from lstmc.ir.ops.buffers import versions
 from lstmc.ir.shapes.dims import Dim
@@ -87,12 +86,8 @@ class Loop:
     def buffers(self) -> set[Value]:
         """The versions of each carry that a step updates by index. To stack one would take the square of its size."""
         chains = (versions(self.following[carry]) for carry in self.carries)
-        updated = (x for x in chains if any(y.producer and y.producer.op is ops.SCATTER for y in x))
+        updated = (x for x in chains if any(y.made_by(ops.SCATTER) for y in x))
         return {version for chain in updated if chain[-1] in self.carries for version in chain}
-
-    @cached_property
-    def times_returned(self) -> Counter[Value]:
-        return Counter(self.body.results)
 
     def remark(self, text: str) -> None:
         remark_at(self.b.origin, f"loop of {self.length} steps", text)
@@ -100,7 +95,7 @@ class Loop:
     def sole_user(self, value: Value) -> Node | None:
         """The node that reads `value`, if it is read just once and is not returned."""
         users = self.body.users[value]
-        return users[0] if len(users) == 1 and not self.times_returned[value] else None
+        return users[0] if len(users) == self.body.use_counts[value] == 1 else None
 
     def stacked_type(self, value: Value) -> TensorType:
         return value.type.with_shape((self.length, *value.shape))
@@ -151,9 +146,15 @@ class Loop:
             available.update(missing)
         return chosen
 
-    def rewritten(self, rebuild: Transform) -> Loop:
-        """This loop with another body of the same signature, less its dead nodes."""
-        return replace(self, body=rebuilt(self.b, self.body, rebuild)).supplied({})
+    def rewritten(self, rule: Rule, values: dict[Value, Value] | None = None) -> Loop:
+        """This loop with `rule` applied to its body, less its dead nodes. `values` gains the new parameters."""
+
+        def fill(b: Builder, body: Function, params: list[Value]) -> list[Value]:
+            if values is not None:
+                values.update(zip(body.params, params, strict=True))
+            return replay(b, body, params, rule)
+
+        return replace(self, body=rebuilt(self.b, self.body, fill)).supplied({})
 
     def supplied(self, values: Mapping[Value, Value]) -> Loop:
         """This loop with some values passed in and not computed: as consts if invariant, and else as xs."""
@@ -238,12 +239,10 @@ def rewrite_loops(module: Module, rule: Callable[[Loop], Loop | Sequence[Value]]
     kinds = ops.LOOPS if stopping else (ops.SCAN,)
 
     def replace_scan(b: Builder, node: Node, operands: list[Value]) -> Sequence[Value] | None:
-        if node.op not in kinds:
-            return None
         loop = Loop.of(b, node, operands)
         outcome = rule(loop)
         if outcome is loop:
             return None
         return outcome.emit() if isinstance(outcome, Loop) else outcome
 
-    return rewrite(module, replace_scan) if any(node.op in kinds for node in module.walk()) else module
+    return rewrite_where(module, lambda node: node.op in kinds, replace_scan)

@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from lstmc.ir import Builder, Function, Module, Node, Value, ops
-from lstmc.ir.building.rewriting import replay, transform
+from lstmc.ir import Builder, Function, Module, Node, Value, ops, rewrite
+from lstmc.ir.building.rewriting import Rule
 from lstmc.passes.loops.hoist import hoisted
 from lstmc.passes.loops.loop import Loop, rewrite_loops
 from lstmc.passes.registry import register
@@ -26,10 +26,8 @@ def merge_products(module: Module) -> Module:
     should precede `batch`. It changes no rounding.
     """
     module = rewrite_loops(module, merged)
-    bodies = {module.main, *(node.body for node in module.walk() if node.body)}
-    if not any(_families(body, _has_constant_weights) for body in bodies):
-        return module
-    return transform(module, lambda b, f, arguments: _merge(b, f, arguments, _families(f, _has_constant_weights)))
+    families = {x: family for body in module.bodies for x, family in _families(body, _has_constant_weights).items()}
+    return rewrite(module, _merging(families, {})) if families else module
 
 
 def merged(loop: Loop) -> Loop:
@@ -37,7 +35,8 @@ def merged(loop: Loop) -> Loop:
     families = _families(loop.body, lambda product: product.operands[1] in loop.const_params)
     if not families:
         return loop
-    return hoisted(loop.rewritten(lambda b, body, arguments: _merge(b, body, arguments, families)))
+    params: dict[Value, Value] = {}
+    return hoisted(loop.rewritten(_merging(families, params), params))
 
 
 def _has_constant_weights(product: Node) -> bool:
@@ -63,14 +62,12 @@ def _families(function: Function, is_candidate: Callable[[Node], bool]) -> dict[
     return families
 
 
-def _merge(
-    b: Builder, function: Function, arguments: Sequence[Value], families: Mapping[Node, list[Node]]
-) -> list[Value]:
-    params = dict(zip(function.params, arguments, strict=True))
+def _merging(families: Mapping[Node, list[Node]], params: Mapping[Value, Value]) -> Rule:
+    """A right operand is a constant, or one of the `params`, which map the old parameters to the new."""
     joined: dict[tuple[Value, ...], Value] = {}
     parts: dict[Node, Value] = {}
 
-    def join(rights: Sequence[Value]) -> Value:
+    def join(b: Builder, rights: Sequence[Value]) -> Value:
         arrays = [right.constant for right in rights if right.constant is not None]
         return b.constant(np.concatenate(arrays, 1)) if arrays else b.concat([params[right] for right in rights], 1)
 
@@ -78,10 +75,10 @@ def _merge(
         if node in families and node not in parts:
             rights = tuple(member.operands[1] for member in families[node])
             if rights not in joined:
-                joined[rights] = join(rights)
+                joined[rights] = join(b, rights)
             remark(node, f"merged with {len(rights) - 1} more into one product: they share their left operand")
             wide = b.matmul(operands[0], joined[rights], node.result.dtype)
             parts.update(zip(families[node], b.split(wide, -1, [right.shape[1] for right in rights]), strict=True))
         return parts.get(node)
 
-    return replay(b, function, arguments, rule)
+    return rule

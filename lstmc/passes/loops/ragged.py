@@ -10,13 +10,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from lstmc.ir import Builder, Function, Kind, Module, Node, Value, ops, rewrite
-from lstmc.ir.building.rewriting import replay
+from lstmc.ir import Builder, Function, Kind, Module, Node, Value, ops
+from lstmc.ir.building.rewriting import rewrite_where
 from lstmc.ir.shapes import dims
 from lstmc.ir.types import INT64, WIDE_FLOATS
 from lstmc.passes.loops.loop import Loop, rewrite_loops
 from lstmc.passes.registry import register
 from lstmc.passes.remarks import remark
+from lstmc.passes.subgraphs import source_of
 
 # A smaller matrix takes no longer to multiply than its rows take to find.
 _FEWEST_WEIGHTS = 2048
@@ -42,24 +43,20 @@ def masked(loop: Loop, *, for_gradient: bool = False) -> Loop:
     masks = {node: mask for node, mask in _product_masks(loop.body).items() if _is_large(loop.b, node.operands[1])}
     if not masks:
         return loop
+    values: dict[Value, Value] = {}
 
-    def rebuild(b: Builder, body: Function, arguments: Sequence[Value]) -> list[Value]:
-        values = dict(zip(body.params, arguments, strict=True))
+    def rule(b: Builder, node: Node, operands: list[Value]) -> Sequence[Value]:
+        if node not in masks:
+            values.update(zip(node.results, results := b.copy(node, operands), strict=True))
+            return results
+        remark(node, "skips the rows that a mask leaves out: nothing reads them")
+        left, right = operands
+        mask = b.reshape(values[masks[node]], (left.shape[0], *[1] * (left.rank - 1)))
+        if for_gradient and not left.made_by(ops.CONCAT):  # which `batch` may yet split
+            left = b.select(mask, left, 0)
+        return [b.select(mask, b.copy(node, [left, right])[0], 0)]
 
-        def rule(b: Builder, node: Node, operands: list[Value]) -> Sequence[Value]:
-            if node not in masks:
-                values.update(zip(node.results, results := b.copy(node, operands), strict=True))
-                return results
-            remark(node, "skips the rows that a mask leaves out: nothing reads them")
-            left, right = operands
-            mask = b.reshape(values[masks[node]], (left.shape[0], *[1] * (left.rank - 1)))
-            is_joined = left.producer is not None and left.producer.op is ops.CONCAT  # which `batch` may yet split
-            left = b.select(mask, left, 0) if for_gradient and not is_joined else left
-            return [b.select(mask, b.copy(node, [left, right])[0], 0)]
-
-        return replay(b, body, arguments, rule)
-
-    return loop.rewritten(rebuild)
+    return loop.rewritten(rule, values)
 
 
 def _is_large(b: Builder, matrix: Value) -> bool:
@@ -107,18 +104,10 @@ def _keeps_rows(node: Node, place: int) -> bool:
 
 def _row_mask(select: Node, axes: int) -> Value | None:
     """What the condition is a view of, if that has one element for each index of the result's first `axes`."""
-    mask, shape = select.operands[0], select.result.shape
-    while (node := mask.producer) and node.op is ops.BROADCAST:
-        mask = node.operands[0]
+    mask, shape = source_of(select.operands[0], ops.BROADCAST), select.result.shape
     if (1,) * (len(shape) - mask.rank) + mask.shape != (*shape[:axes], *[1] * (len(shape) - axes)):
         return None
-    return _unreshaped(mask)
-
-
-def _unreshaped(value: Value) -> Value:
-    while (node := value.producer) and node.op is ops.RESHAPE:
-        value = node.operands[0]
-    return value
+    return source_of(mask, ops.RESHAPE)
 
 
 def _zeroed_by(rows: Value) -> Value | None:
@@ -133,7 +122,7 @@ def _zeroed_by(rows: Value) -> Value | None:
         body, (_, _, xs) = node.attrs["body"], ops.split_scan_inputs(node, node.operands)
         stacks = dict(zip(body.params[len(body.params) - len(xs) :], xs, strict=True))
         stack = (mask := _zeroed_by(body.results[place])) and stacks.get(mask)
-        return stack and _unreshaped(stack)
+        return stack and source_of(stack, ops.RESHAPE)
     return None
 
 
@@ -143,27 +132,25 @@ def compact_products(module: Module) -> Module:
 
     A weight's gradient over a ragged batch has that form after `fission`. It regroups the sums.
     """
-    if not any(map(_depth_mask, module.walk())):
-        return module
     orders: dict[Value, tuple[Value, Value]] = {}
 
     def rule(b: Builder, node: Node, operands: list[Value]) -> Value | None:
-        if not _depth_mask(node) or not (mask := _zeroed_by(operands[1])):
+        if not (mask := _zeroed_by(operands[1])):
             return None
         remark(node, "runs over the rows that a mask leaves in: the others are zero in both operands")
         if mask not in orders:
             orders[mask] = _live_rows(b, b.reshape(mask, (mask.type.size,)))
         return _over_rows(b, node, b.transpose(operands[0]), operands[1], *orders[mask])
 
-    return rewrite(module, rule)
+    return rewrite_where(module, _depth_mask, rule)
 
 
 def _depth_mask(node: Node) -> Value | None:
     """The mask by which a product's terms along K are zero in both operands."""
     if node.op is not ops.MATMUL or node.result.rank != 2 or node.result.dtype not in WIDE_FLOATS:
         return None
-    (left, right), turn = node.operands, node.operands[0].producer
-    if not turn or turn.op is not ops.TRANSPOSE or not (mask := _zeroed_by(right)):
+    (left, right), turn = node.operands, node.operands[0].made_by(ops.TRANSPOSE)
+    if not turn or not (mask := _zeroed_by(right)):
         return None
     is_long = not isinstance(depth := left.shape[1], int) or depth > _SLAB
     return mask if is_long and mask is _zeroed_by(turn.operands[0]) else None

@@ -8,7 +8,6 @@ The gradient of every read by index has the first form.
 from __future__ import annotations
 
 from lstmc.ir import Builder, Kind, Module, Node, Value, ops
-from lstmc.ir.building.rewriting import replay
 from lstmc.ir.ops.views import inverse_permutation
 from lstmc.ir.shapes.dims import Dim
 from lstmc.passes.loops.accumulators import is_zero
@@ -36,7 +35,7 @@ def with_sparse_sums(loop: Loop) -> Loop:
         total, term = operands if _is_sparse(operands[1]) else operands[::-1]
         return _added(b, total, term) if _is_sparse(term) else None
 
-    return hoisted(loop.rewritten(lambda b, body, arguments: replay(b, body, arguments, rule)))
+    return hoisted(loop.rewritten(rule))
 
 
 def _has_sparse_term(node: Node) -> bool:

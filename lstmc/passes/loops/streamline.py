@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from lstmc.ir import Builder, Kind, Module, Node, Value, ops
-from lstmc.ir.building.rewriting import replay
 from lstmc.ir.shapes.dims import Shape
 from lstmc.ir.types import WIDE_FLOATS
 from lstmc.passes.loops.absorb import absorbed
@@ -68,7 +67,7 @@ def _without_thin_products(loop: Loop) -> Loop:
             return b.reduce_sum(b.mul(_swapped(b, left), right), -2, keepdims=True)
         return b.reduce_sum(b.mul(left, _swapped(b, right)), -1, keepdims=True)
 
-    return loop.rewritten(lambda b, body, arguments: replay(b, body, arguments, rule)) if thin else loop
+    return loop.rewritten(rule) if thin else loop
 
 
 def _swapped(b: Builder, x: Value) -> Value:

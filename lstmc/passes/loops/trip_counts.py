@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from lstmc.ir import Builder, Node, Value, ops
 from lstmc.ir.building.rewriting import replay
+from lstmc.ir.graph import reachable
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.sizes import Constraint, Sizes
@@ -35,7 +36,7 @@ class TripCount:
     def __init__(self, loop: Loop, captures: Mapping[Value, Value]) -> None:
         self._loop = loop = _flattened(loop)
         self._counters = Counters(loop, captures)
-        self._terms = list(self._conjuncts(loop.body.results[0]))
+        self._terms = [x for x in reachable(loop.body.results[:1], self._conjuncts) if not self._conjuncts(x)]
         self._tests = {term: test for term in self._terms if (test := self._exit_test(term))}
         self._counts = {term: n for term, test in self._tests.items() if (n := self._count(test)) is not None}
 
@@ -61,19 +62,13 @@ class TripCount:
         goes_on = sizes.at_least(1, length) or all(map(holds, self._terms))
         return not (goes_on and self._starts(True, Constraint(length, ">=", 1)))
 
-    def _conjuncts(self, condition: Value) -> Iterator[Value]:
-        pending, seen = [condition], set()
-        while pending:
-            if (value := pending.pop()) in seen:
-                continue
-            seen.add(value)
-            node = value.producer
-            if node and node.op in (ops.AND, ops.RESHAPE):
-                pending += node.operands
-            elif node and node.op is ops.SELECT and self._counters.fixed(node.operands[2]) == 0:
-                pending += node.operands[:2]
-            else:
-                yield value
+    def _conjuncts(self, value: Value) -> Sequence[Value]:
+        """Return the conditions that `value` joins, if it is true just where they all are."""
+        if (node := value.producer) and node.op in (ops.AND, ops.RESHAPE):
+            return node.operands
+        return (
+            node.operands[:2] if node and node.op is ops.SELECT and self._counters.fixed(node.operands[2]) == 0 else ()
+        )
 
     def _exit_test(self, term: Value) -> _ExitTest | None:
         """Match a counter that moves toward a limit which no step changes."""

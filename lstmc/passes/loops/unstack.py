@@ -9,6 +9,7 @@ from lstmc.ir.calling.evaluate import Evaluator
 from lstmc.ir.types import Array
 from lstmc.passes.cleanup.dce import dce
 from lstmc.passes.loops.unroll import unrolled
+from lstmc.passes.subgraphs import source_of
 
 
 def unstack_weights(module: Module) -> Module:
@@ -24,7 +25,7 @@ def unstack_weights(module: Module) -> Module:
 
         if node.op is not ops.SCAN or not node.body:
             return None
-        matrices = {_source(inner.operands[1]) for inner in node.body.nodes if inner.op is ops.MATMUL}
+        matrices = {source_of(x.operands[1], Kind.VIEW, ops.CAST) for x in node.body.nodes if x.op is ops.MATMUL}
         xs = ops.split_scan_inputs(node, list(zip(node.body.params, operands, strict=True)))[2]
         has_weights = any(param in matrices and elements(x) is not None for param, x in xs)
         return unrolled(b, node, operands, row) if has_weights else None
@@ -33,22 +34,12 @@ def unstack_weights(module: Module) -> Module:
     return module if rewritten is module else dce(rewritten)
 
 
-def _is_passed_through(node: Node) -> bool:
-    return node.op.kind is Kind.VIEW or node.op is ops.CAST
-
-
-def _source(value: Value) -> Value:
-    while value.producer and _is_passed_through(value.producer):
-        value = value.producer.operands[0]
-    return value
-
-
 def _elements(value: Value) -> Array | None:
     """Returns the array of a constant, or of views and casts of one, as the stack is before `fold`."""
     views = []
-    while value.producer and _is_passed_through(value.producer) and not value.producer.symbols:
-        views.append(value.producer)
-        value = value.producer.operands[0]
+    while (node := value.producer) and (node.op.kind is Kind.VIEW or node.op is ops.CAST) and not node.symbols:
+        views.append(node)
+        value = node.operands[0]
     if (array := value.constant) is None:
         return None
     return functools.reduce(lambda x, view: Evaluator().node(view, [x])[0], reversed(views), array)

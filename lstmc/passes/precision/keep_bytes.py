@@ -88,7 +88,7 @@ class _QuantisedTracker:
 
     def rule(self, b: Builder, node: Node, operands: list[Value]) -> Sequence[Value]:
         if node.op in ops.LOOPS:
-            return self._scan(b, node, operands)
+            return ops.rebuild_loop(b, node, operands, lambda inner, body, xs: replay(inner, body, xs, self.rule))
         found = [self._found.get(x) for x in operands]
         if any(found) and (replacement := _replaced(b, node, operands, found)):
             self.has_replaced = True
@@ -100,17 +100,6 @@ class _QuantisedTracker:
         elif any(found) and (followed := _followed(b, node, operands, found)):
             self._found[results[0]] = followed
         return results
-
-    def _scan(self, b: Builder, node: Node, operands: list[Value]) -> list[Value]:
-        consts, init, xs = ops.split_scan_inputs(node, operands)
-
-        def step(inner: Builder, carries: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
-            return ops.split_scan_outputs(
-                node, replay(inner, node.attrs["body"], [*consts, *carries, *rows], self.rule)
-            )
-
-        finals, ys = b.scan_like(node, step, init, xs)
-        return [*finals, *ys]
 
 
 def _widens_bytes(node: Node) -> bool:

@@ -40,7 +40,7 @@ def rerolled(module: Module, is_wanted: Callable[..., bool]) -> Module:
         return module
     b = builder_for(module)
     results = _Reroller(module, is_wanted).emit(b, module.main)
-    return module if results is None else b.module(dict(zip(module.output_names, results, strict=True)))
+    return module if results is None else b.module(module.named(results))
 
 
 class _Reroller:

@@ -7,7 +7,6 @@ A cast counts as a view here, because a first step's state is mostly a constant 
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -82,13 +81,12 @@ class WorkSequence:
 
 def _with_flat_concatenations(function: Function) -> Iterator[Node]:
     """`ys = concat(ys, y)` has another type in every step, so such a chain is taken as one node at its end."""
-    concats = [node for node in function.nodes if node.op is ops.CONCAT]
-    uses = Counter([*(x for node in function.nodes for x in node.operands), *function.results] if concats else ())
     partial = {
-        part: part.producer
-        for node in concats
+        part: inner
+        for node in function.nodes
+        if node.op is ops.CONCAT
         for part in node.operands
-        if part.producer and part.producer.op is ops.CONCAT and part.producer.attrs == node.attrs and uses[part] == 1
+        if (inner := part.made_by(ops.CONCAT)) and inner.attrs == node.attrs and function.use_counts[part] == 1
     }
     for node in function.nodes:
         if node.op is not ops.CONCAT:

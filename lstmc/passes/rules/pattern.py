@@ -19,7 +19,7 @@ from lstmc.ir.structure import attrs_key
 from lstmc.ir.types import Array
 from lstmc.passes.cleanup.known import common_element
 from lstmc.passes.rules.sketch import PLACEHOLDER, Sketcher, parameter_names
-from lstmc.passes.subgraphs import needed_nodes
+from lstmc.passes.subgraphs import needed_nodes, operand_of
 
 # Gives the elements of a value that is a constant, and None for any other.
 ArrayOf: TypeAlias = Callable[[Value], Array | None]
@@ -118,9 +118,8 @@ class _Matcher:
 
     def _compact(self, value: Value) -> Array | None:
         """Returns a constant's elements, or the scalar of which the value is a broadcast."""
-        if value.producer and value.producer.op is ops.BROADCAST:
-            source = self.array_of(value.producer.operands[0])
-            return None if source is None else common_element(source)
+        if source := operand_of(value, ops.BROADCAST):
+            return None if (array := self.array_of(source)) is None else common_element(array)
         return self.array_of(value)
 
     def _are_equal_constants(self, first: object, second: Value) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-from collections import Counter
 from collections.abc import Callable, Container
 from typing import Any
 
@@ -71,10 +70,10 @@ class Rule:
     def __call__(self, module: Module) -> Module:
         # A fused group would hide part of a match, and cannot hold every replacement.
         opened, shared = dissolved(module, (ops.FUSED,)), set[Value]()
-        uses = _use_counts(opened) if self.single_use else Counter()
+        uses = {x: count for body in opened.bodies if self.single_use for x, count in body.use_counts.items()}
 
         def visit(b: Builder, node: Node, operands: list[Value]) -> Value | None:
-            shared.update(new for old, new in zip(node.operands, operands, strict=True) if uses[old] > 1)
+            shared.update(new for old, new in zip(node.operands, operands, strict=True) if uses.get(old, 0) > 1)
             if node.op is not self.pattern.root.op:
                 return None
             current = Node(node.op, tuple(operands), node.attrs, node.results, node.origin)
@@ -141,9 +140,3 @@ class Rule:
 
     def __repr__(self) -> str:
         return f"<rule {self.name}>"
-
-
-def _use_counts(module: Module) -> Counter[Value]:
-    functions = {module.main, *(node.body for node in module.walk() if node.body)}
-    results = Counter(result for function in functions for result in function.results)
-    return results + Counter(operand for node in module.walk() for operand in node.operands)

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from functools import cache, partial
 
 from lstmc.ir import Function, Kind, Module, Value, ops
-from lstmc.ir.building.rewriting import builder_for
-from lstmc.ir.emitting.scope import parameters_like
+from lstmc.ir.building.rewriting import NewBody, builder_for, rebuild
 from lstmc.passes.cleanup.cse import cse
 from lstmc.passes.cleanup.dce import dce
 from lstmc.passes.registry import register
@@ -67,8 +65,8 @@ def simplify(module: Module, exact: bool = False) -> Module:
     """
     rules, module = _rules(bool(exact)), dce(cse(module))
     for _ in range(_MAX_ROUNDS):
-        before, module = module, dce(_round(module, rules))
-        if module == before:
+        before, module = module, dce(rebuild(module, _round, Simplifier(builder_for(module).sizes, rules=rules)))
+        if len(module.main.nodes) == len(before.main.nodes) and module == before:
             break
     return module
 
@@ -81,33 +79,20 @@ def _rules(exact: bool) -> Rules:
     return rules
 
 
-def _round(module: Module, rules: Rules) -> Module:
-    sizes = builder_for(module).sizes
-
-    def replay(b: Simplifier, function: Function, arguments: list[Value]) -> list[Value]:
-        values, pieces = dict(zip(function.params, arguments, strict=True)), Pieces(function)
-        uses = Counter([*(operand for node in function.nodes for operand in node.operands), *function.results])
-        sensitive = signed_zeros.sign_sensitive(function)
-        for node in function.nodes:
-            with b.at(node.origin):
-                if pieces.emit(b, node, values):
-                    continue
-                operands = [values[operand] for operand in node.operands]
-                if node.op in ops.LOOPS:
-                    results = loops.rebuild_scan(b, node, operands, replay)
-                elif sensitive.isdisjoint(node.results) and (found := signed_zeros.added_to_zero(b, node.op, operands)):
-                    results = [b.broadcast(found[0], node.result.shape)]
-                else:
-                    results = list(b.copy(node, operands, **({"body": closed(node.body)} if node.body else {})))
-            values.update(zip(node.results, results, strict=True))
-            b.shared.update(values[result] for result in node.results if uses[result] > 1)
-        return [values[result] for result in function.results]
-
-    @cache
-    def closed(function: Function) -> Function:
-        b = Simplifier(sizes, rules=rules)
-        return b.function(replay(b, function, parameters_like(b, function)), function.name)
-
-    b = Simplifier(sizes, rules=rules)
-    results = replay(b, module.main, parameters_like(b, module.main))
-    return b.module(dict(zip(module.output_names, results, strict=True)))
+def _round(b: Simplifier, function: Function, arguments: list[Value], new_body: NewBody) -> list[Value]:
+    values, pieces = dict(zip(function.params, arguments, strict=True)), Pieces(function)
+    sensitive = signed_zeros.sign_sensitive(function)
+    for node in function.nodes:
+        with b.at(node.origin):
+            if pieces.emit(b, node, values):
+                continue
+            operands = [values[operand] for operand in node.operands]
+            if node.op in ops.LOOPS:
+                results = loops.rebuild_scan(b, node, operands, partial(_round, new_body=new_body))
+            elif sensitive.isdisjoint(node.results) and (found := signed_zeros.added_to_zero(b, node.op, operands)):
+                results = [b.broadcast(found[0], node.result.shape)]
+            else:
+                results = list(b.copy(node, operands, **({"body": new_body(node.body)} if node.body else {})))
+        values.update(zip(node.results, results, strict=True))
+        b.shared.update(values[result] for result in node.results if function.use_counts[result] > 1)
+    return [values[result] for result in function.results]

@@ -10,7 +10,8 @@ from lstmc.ir import Node, Value, ops
 from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import BOOL, FLOAT64, INT32, INT64, DType, is_float, is_integer, widens_exactly
 from lstmc.passes.cleanup.known import normal_range
-from lstmc.passes.simplify.engine import Simplifier, operand_of
+from lstmc.passes.simplify.engine import Simplifier
+from lstmc.passes.subgraphs import operand_of
 from lstmc.support.limits import MAX_SIZE
 
 # `op(x, neutral)` is x. For AND that holds on bools only.
@@ -110,13 +111,13 @@ def _range(b: Simplifier, value: Value, *, is_term: bool = False) -> tuple[Dim, 
     value = operand_of(value, ops.RESHAPE) or value
     if (array := b.array(value)) is not None and array.size:
         return int(array.min()), int(array.max())
-    if value.producer and value.producer.op is ops.DIM:
-        return value.producer.attrs["size"], value.producer.attrs["size"]
-    if value.producer and value.producer.op is ops.IOTA:
+    if dim := value.made_by(ops.DIM):
+        return dim.attrs["size"], dim.attrs["size"]
+    if value.made_by(ops.IOTA):
         return 0, value.shape[0] - 1
-    if value.producer and value.producer.op is ops.ADD and value.dtype == INT64 and not is_term:
+    if (total := value.made_by(ops.ADD)) and value.dtype == INT64 and not is_term:
         # These are the places of an unfolding. Small constants beside a size cannot overflow.
-        left, right = (_range(b, term, is_term=True) for term in value.producer.operands)
+        left, right = (_range(b, term, is_term=True) for term in total.operands)
         if left and right and all(abs(end) <= MAX_SIZE for end in (*left, *right) if isinstance(end, int)):
             return left[0] + right[0], left[1] + right[1]
     return None

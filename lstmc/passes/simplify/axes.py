@@ -11,7 +11,8 @@ from typing import NamedTuple, TypeAlias
 
 from lstmc.ir import Kind, Node, Value, ops
 from lstmc.ir.shapes.dims import Shape
-from lstmc.passes.simplify.engine import Simplifier, operand_of
+from lstmc.passes.simplify.engine import Simplifier
+from lstmc.passes.subgraphs import operand_of
 
 # For each axis of a value, the axis of another value that it runs along, or None for an axis of size one.
 Axes: TypeAlias = Sequence[int | None]
@@ -45,8 +46,8 @@ def merge_arrangements(b: Simplifier, node: Node) -> Value | None:
 
 def transpose_of_concat(b: Simplifier, node: Node) -> Value | None:
     """If no part then needs a transpose, as with a stack or with padding, they are joined in the new order."""
-    concat, perm = node.operands[0].producer, node.attrs["perm"]
-    if not concat or concat.op is not ops.CONCAT or concat.result in b.shared:
+    concat, perm = node.operands[0].made_by(ops.CONCAT), node.attrs["perm"]
+    if not concat or concat.result in b.shared:
         return None
     # The two parts of a complex number are best stored together, and moved together.
     is_pair = concat.attrs["axis"] == perm[-1] == len(perm) - 1 and node.result.shape[-1] == 2
@@ -70,12 +71,11 @@ def sink_below_elementwise(b: Simplifier, node: Node) -> Value | None:
 
 def sink_below_product(b: Simplifier, node: Node) -> Value | None:
     """A product of a scan's ys keeps their order of steps, so that it can run in chunks with the scan."""
-    (left, right), turn = node.operands, node.operands[0].producer
-    if not turn or turn.op is not ops.TRANSPOSE or right.rank > 2 or turn.attrs["perm"][-1] != left.rank - 1:
+    (left, right), turn = node.operands, node.operands[0].made_by(ops.TRANSPOSE)
+    if not turn or right.rank > 2 or turn.attrs["perm"][-1] != left.rank - 1:
         return None
     (ys,) = turn.operands
-    is_stacked = ys.producer is not None and ys.producer.op is ops.SCAN
-    return b.transpose(b.apply(node.op, ys, right, **node.attrs), turn.attrs["perm"]) if is_stacked else None
+    return b.transpose(b.apply(node.op, ys, right, **node.attrs), turn.attrs["perm"]) if ys.made_by(ops.SCAN) else None
 
 
 def sink_below_concat(b: Simplifier, node: Node) -> Value | None:

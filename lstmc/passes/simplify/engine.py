@@ -13,6 +13,7 @@ from lstmc.ir.types import Array
 from lstmc.passes.cleanup.cse import expression_key
 from lstmc.passes.cleanup.known import common_element, is_static
 from lstmc.passes.rules.rule import Rule
+from lstmc.passes.subgraphs import operand_of
 
 # A simplification sees a node that is not in the graph yet, and gives what should stand in its place, or None.
 Simplification: TypeAlias = Callable[["Simplifier", Node], Value | None]
@@ -92,11 +93,6 @@ class Simplifier(Builder):
             if simpler := rule(self, node):
                 return self.broadcast(simpler, node.result.shape) if node.op.kind is Kind.ELEMENTWISE else simpler
         return None
-
-
-def operand_of(value: Value, op: Op) -> Value | None:
-    """The first operand of the node that gives `value`, if that node applies `op`."""
-    return value.producer.operands[0] if value.producer and value.producer.op is op else None
 
 
 def _empty(b: Simplifier, node: Node) -> Value | None:

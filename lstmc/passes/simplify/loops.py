@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from lstmc.ir import Function, Node, Value, ops
-from lstmc.passes.simplify.engine import Simplifier, operand_of
+from lstmc.passes.simplify.engine import Simplifier
 from lstmc.passes.simplify.views import Span
+from lstmc.passes.subgraphs import operand_of
 
 Replay: TypeAlias = Callable[[Simplifier, Function, list[Value]], list[Value]]
 
@@ -19,14 +20,13 @@ def rebuild_scan(b: Simplifier, node: Node, operands: list[Value], replay: Repla
     """
     consts, init, xs = ops.split_scan_inputs(node, operands)
     body, length, reverse = node.attrs["body"], node.attrs["length"], node.attrs["reverse"]
-    if length == 0:
+    going = init[0].constant if node.op is ops.WHILE else True
+    if length == 0 or (going is not None and not going):
         return [*init, *(b.zeros(y.type) for y in node.results[len(init) :])]
     if node.op is ops.WHILE:
-        if (going := init[0].constant) is not None and not going:
-            return [*init, *(b.zeros(y.type) for y in node.results[len(init) :])]
         goes_on = length == 1 or body.results[0] is body.params[len(consts)] or body.results[0].constant
         if going is None or not goes_on or body.found:
-            return _rebuilt_while(b, node, operands, replay)
+            return ops.rebuild_loop(b, node, operands, lambda c, _, xs: replay(c, body, [_within(c, x) for x in xs]))
     if length == 1:
         finals, rows = ops.split_scan_outputs(node, replay(b, body, [*consts, *init, *(b.squeeze(x, 0) for x in xs)]))
         return [*finals, *(b.expand_dims(row, 0) for row in rows)]
@@ -75,22 +75,11 @@ def rebuild_scan(b: Simplifier, node: Node, operands: list[Value], replay: Repla
     ]
 
 
-def _rebuilt_while(b: Simplifier, node: Node, operands: list[Value], replay: Replay) -> list[Value]:
-    consts, init, xs = ops.split_scan_inputs(node, operands)
-
-    def step(inner: Simplifier, state: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
-        arguments = [*(_within(inner, x) for x in consts), *state, *rows]
-        return ops.split_scan_outputs(node, replay(inner, node.attrs["body"], arguments))
-
-    finals, ys = b.scan_like(node, step, init, xs)
-    return [*finals, *ys]
-
-
 def last_step(b: Simplifier, node: Node) -> Value | None:
     """The last row of a y that is also a carry is that carry, and then nothing may need the other rows."""
     (y,), span = node.operands, Span.of(node)
-    scan = y.producer
-    if not scan or scan.op is not ops.SCAN or span != Span(0, 0 if scan.attrs["reverse"] else y.shape[0] - 1, 1):
+    scan = y.made_by(ops.SCAN)
+    if not scan or span != Span(0, 0 if scan.attrs["reverse"] else y.shape[0] - 1, 1):
         return None
     finals, ys = ops.split_scan_outputs(scan, scan.results)
     updates, rows = ops.split_scan_outputs(scan, scan.attrs["body"].results)

@@ -10,7 +10,8 @@ import numpy as np
 from lstmc.ir import Node, Value, ops
 from lstmc.ir.shapes import dims
 from lstmc.ir.types import NARROW_FLOATS, Array, computation_dtype, is_integer
-from lstmc.passes.simplify.engine import Simplifier, operand_of
+from lstmc.passes.simplify.engine import Simplifier
+from lstmc.passes.subgraphs import operand_of
 
 # A product with no more columns than this leaves most of its vector lanes idle.
 _FEW_COLUMNS = 15
@@ -59,8 +60,8 @@ def _are_rows(*arrays: Array) -> bool:
 
 
 def _product_and_bias(b: Simplifier, value: Value) -> tuple[Value, Value] | None:
-    if value.producer and value.producer.op is ops.ADD and value not in b.shared:
-        for product, bias in itertools.permutations(value.producer.operands):
+    if (total := value.made_by(ops.ADD)) and value not in b.shared:
+        for product, bias in itertools.permutations(total.operands):
             if product.producer and is_product(product.producer) and b.array(bias) is not None:
                 return product, bias
     return None
@@ -68,29 +69,28 @@ def _product_and_bias(b: Simplifier, value: Value) -> tuple[Value, Value] | None
 
 def unflatten_rows(b: Simplifier, node: Node) -> Value | None:
     """A product takes any number of leading axes, so they need not be merged before it and split after."""
-    (product,) = node.operands
-    left = operand_of(product, ops.MATMUL)
-    if not left or not product.producer or product in b.shared or not (rows := operand_of(left, ops.RESHAPE)):
+    if not (product := node.operands[0].made_by(ops.MATMUL)) or product.result in b.shared:
         return None
-    right = product.producer.operands[1]
+    left, right = product.operands
+    if not (rows := operand_of(left, ops.RESHAPE)):
+        return None
     if right.rank != 2 or rows.shape[-1:] != left.shape[-1:] or node.result.shape != (*rows.shape[:-1], right.shape[1]):
         return None
-    with b.at(product.producer.origin):
-        return b.matmul(rows, right, product.dtype)
+    with b.at(product.origin):
+        return b.matmul(rows, right, node.result.dtype)
 
 
 def transposed_product(b: Simplifier, node: Node) -> Value | None:
     """`(a' g)'` is `g' a`, which needs no transposing copy. The gradient of a transposed weight has this form."""
-    (product,) = node.operands
-    left = operand_of(product, ops.MATMUL)
-    if not left or not product.producer or product.rank != 2 or product in b.shared:
+    if not (product := node.operands[0].made_by(ops.MATMUL)) or node.result.rank != 2 or product.result in b.shared:
         return None
+    left, right = product.operands
     is_outer = left.shape[1] == 1  # whose transpose is only a reshape
     source = b.transpose(left) if is_outer else operand_of(left, ops.TRANSPOSE)
     if not source or b.sizes.at_least(_FEW_COLUMNS, source.shape[1]):
         return None
-    with b.at(product.producer.origin):
-        return b.matmul(b.transpose(product.producer.operands[1]), source, product.dtype)
+    with b.at(product.origin):
+        return b.matmul(b.transpose(right), source, node.result.dtype)
 
 
 def skip_zeros(b: Simplifier, node: Node) -> Value | None:
@@ -100,8 +100,8 @@ def skip_zeros(b: Simplifier, node: Node) -> Value | None:
         return b.zeros(node.result.type)
     if b.is_all(left, 0):
         return b.zeros(node.result.type) if _is_finite(b, right) else None
-    concat = (operand_of(left, ops.RESHAPE) or left).producer
-    if not concat or concat.op is not ops.CONCAT or right.rank != 2:
+    concat = (operand_of(left, ops.RESHAPE) or left).made_by(ops.CONCAT)
+    if not concat or right.rank != 2:
         return None
     axis, parts = concat.attrs["axis"], concat.operands
     if dims.product(concat.result.shape[axis:]) != left.shape[-1] or not right.type.is_static:

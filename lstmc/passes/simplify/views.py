@@ -13,8 +13,9 @@ import numpy as np
 from lstmc.ir import Node, Value, ops
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, splice
-from lstmc.passes.simplify.engine import Simplifier, operand_of
+from lstmc.passes.simplify.engine import Simplifier
 from lstmc.passes.simplify.signed_zeros import may_be_negative_zero
+from lstmc.passes.subgraphs import operand_of
 
 # Flattening a chain of concatenations without bound would take quadratic time.
 _MAX_FLATTENED_PARTS = 16
@@ -71,9 +72,9 @@ def merge_slices(b: Simplifier, node: Node) -> Value | None:
         return x
     if size == 1 and step != 1:
         return b.slice(x, axis, start, 1)
-    if not x.producer or not (source := operand_of(x, ops.SLICE)):
+    if not (earlier := x.made_by(ops.SLICE)):
         return None
-    first = Span.of(x.producer)
+    (source,), first = earlier.operands, Span.of(earlier)
     if first.axis == axis:
         # The start of a chain sums those of its slices. Each use of it would take longer, up to the limit on sizes.
         if len(f"{first.start}{start}") > _LONGEST_MERGED_START:
@@ -123,8 +124,8 @@ def slice_of_reshape(b: Simplifier, node: Node) -> Value | None:
 
 def slice_of_window(b: Simplifier, node: Node) -> Value | None:
     """Some of the windows are all the windows of a slice."""
-    window, (axis, start, count, step) = node.operands[0].producer, Span.of(node)
-    if not window or window.op is not ops.WINDOW or window.attrs["axis"] != axis or step < 0:
+    window, (axis, start, count, step) = node.operands[0].made_by(ops.WINDOW), Span.of(node)
+    if not window or window.attrs["axis"] != axis or step < 0:
         return None
     size, stride, dilation = (window.attrs[key] for key in ("size", "stride", "dilation"))
     covered = (count - 1) * stride * step + (size - 1) * dilation + 1
@@ -157,8 +158,8 @@ def single_window(b: Simplifier, node: Node) -> Value | None:
 def gather_as_slice(b: Simplifier, node: Node) -> Value | None:
     """Indices that are one size, or constants at even intervals."""
     (x, indices), axis = node.operands, node.attrs["axis"]
-    if indices.producer and indices.producer.op is ops.DIM:
-        span = Span(axis, indices.producer.attrs["size"], 1)
+    if dim := indices.made_by(ops.DIM):
+        span = Span(axis, dim.attrs["size"], 1)
     elif (array := b.array(indices)) is not None and array.min() >= 0:
         steps = np.unique(np.diff(array.ravel())).tolist() or [1]
         if len(steps) > 1 or steps == [0]:
@@ -185,9 +186,8 @@ def merge_parts(b: Simplifier, node: Node) -> Value | None:
 
 
 def _parts(value: Value, axis: int) -> Sequence[Value]:
-    concat = value.producer
-    is_open = concat and concat.op is ops.CONCAT and concat.attrs["axis"] == axis
-    return concat.operands if concat and is_open and len(concat.operands) <= _MAX_FLATTENED_PARTS else [value]
+    parts = concat.operands if (concat := value.made_by(ops.CONCAT)) and concat.attrs["axis"] == axis else [value]
+    return parts if len(parts) <= _MAX_FLATTENED_PARTS else [value]
 
 
 def _joined(b: Simplifier, left: Value, right: Value, axis: int) -> Value | None:
@@ -205,8 +205,8 @@ def _joined(b: Simplifier, left: Value, right: Value, axis: int) -> Value | None
 
 def add_disjoint_paddings(b: Simplifier, node: Node) -> Value | None:
     """`concat(x, 0) + concat(0, y)` is `concat(x, y)`. The derivative of a split is a sum of this kind."""
-    left, right = (operand.producer for operand in node.operands)
-    if not (left and right and left.op is right.op is ops.CONCAT and left.attrs == right.attrs):
+    left, right = (operand.made_by(ops.CONCAT) for operand in node.operands)
+    if not (left and right and left.attrs == right.attrs):
         return None
     if left.result.shape != right.result.shape or max(len(left.operands), len(right.operands)) > _MAX_FLATTENED_PARTS:
         return None

@@ -90,7 +90,7 @@ def with_full_blocks(module: Module) -> Module:
 
     b = Builder(Sizes(fact for fact in module.constraints if rooms.keys().isdisjoint(fact.symbols)))
     results = inline_resized(b, rewrite(module, rule).main, parameters_like(b, module.main), rooms, {})
-    return dce(b.module(dict(zip(module.output_names, results, strict=True))))
+    return dce(b.module(module.named(results)))
 
 
 def _stream(module: Module, along: str, carry: Mapping[str, str]) -> Block:
@@ -133,7 +133,7 @@ def _for_blocks(module: Module, lengths: Lengths, carry: Mapping[str, str], *, w
         name: memory.latched(b, x) if name in carry and name not in direct else ends.argument(follower, x)
         for name, x in inputs.items()
     }
-    results = dict(zip(module.output_names, follower.follow(list(arguments.values())), strict=True))
+    results = module.named(follower.follow(list(arguments.values())))
     outputs = {name: data_of(result) for name, result in results.items()}
     fed, signals = ({name: x for name, x in each.items() if isinstance(x, Signal)} for each in (arguments, results))
     for name, source in carry.items():
@@ -172,7 +172,7 @@ def _for_blocks(module: Module, lengths: Lengths, carry: Mapping[str, str], *, w
 
 def _block_constraints(module: Module, lengths: Lengths, waits: bool) -> list[Constraint]:
     """What the model asks of the whole sequence, it does not ask of a block."""
-    kept = [x for x in module.constraints if lengths.symbol not in dims.symbols(x.left - x.right)]
+    kept = [x for x in module.constraints if lengths.symbol not in x.symbols]
     if waits or not lengths.strided_by:
         return kept
     count, stride = dims.symbol(lengths.symbol), lengths.stride

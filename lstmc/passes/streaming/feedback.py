@@ -24,7 +24,7 @@ def fed_back(module: Module, carry: Mapping[str, str]) -> tuple[set[str], set[Va
     b = builder_for(module)
     params = parameters_like(b, main)
     first = _copied(b, main, params)
-    outputs = {name: first[x] for name, x in zip(module.output_names, main.results, strict=True)}
+    outputs = module.named(first[x] for x in main.results)
     second = _copied(b, main, [outputs[carry[x.name]] if x.name in carry else x for x in params])
     probes = [x for start, final in pairs for x in (second[start], first[final])]
     results = simplify(b.module({str(index): x for index, x in enumerate(probes)})).main.results

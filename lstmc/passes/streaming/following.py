@@ -189,7 +189,7 @@ class Follower(SignalBuilder):
         rate, end = line(self, length)
         xs, timing = self.aligned(signals) if signals else ([], Timing(rate, end, end))
         old_finals, _ = ops.split_scan_outputs(node, node.results)
-        has_finals = any(self.function.users[x] or x in self.function.results for x in old_finals)
+        has_finals = any(self.function.use_counts[x] for x in old_finals)
         if has_finals:
             memory.lag = max(memory.lag, timing.lag)
             if not self.lengths.is_steady(length, unless_empty=length):
@@ -267,7 +267,4 @@ class Follower(SignalBuilder):
         return splice(tuple(map(self.lengths.steady, whole.shape)), axis, self.size(timing))
 
     def _mentions_time(self, body: Function) -> bool:
-        nodes = list(body.walk())
-        sizes = [size for x in (*body.params, *(x for node in nodes for x in node.results)) for size in x.shape]
-        sizes += [x for node in nodes for x in node.attrs.values() if isinstance(x, SymbolicDim)]
-        return any(self.lengths.symbol in dims.symbols(size) for size in sizes)
+        return self.lengths.symbol in body.symbols.union(*(param.type.symbols for param in body.params))

@@ -90,8 +90,8 @@ def _slope(node: Node, slopes: Mapping[Value, Dim], lengths: Lengths) -> Dim | N
 
 
 def _scalar(x: Value) -> Dim | None:
-    if x.producer and x.producer.op is ops.DIM:
-        return dims.as_dim(x.producer.attrs["size"])
+    if dim := x.made_by(ops.DIM):
+        return dims.as_dim(dim.attrs["size"])
     return x.constant.item() if x.constant is not None and x.constant.size == 1 else None
 
 

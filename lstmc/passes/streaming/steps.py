@@ -13,6 +13,7 @@ from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, splice
 from lstmc.passes.streaming.signals import Aggregate, Signal, SignalBuilder, Timing, Tracked, data_of, settled, unmerged
 from lstmc.passes.streaming.state import Unstreamable
+from lstmc.passes.subgraphs import source_of
 
 Rule: TypeAlias = Callable[[SignalBuilder, Node, Sequence[Tracked]], Tracked]
 
@@ -43,12 +44,8 @@ def fixed(blocks: SignalBuilder, size: Dim, unless_empty: Dim = 1) -> int:
 
 def is_zero(x: Value) -> bool:
     """Whether a state that starts as zeros can stand for `x`."""
-    element = _unspread(x).constant
+    element = source_of(x, ops.BROADCAST).constant
     return element is not None and not any(element.tobytes())
-
-
-def _unspread(x: Value) -> Value:
-    return x.producer.operands[0] if x.producer and x.producer.op is ops.BROADCAST else x
 
 
 def signal(x: Tracked) -> Signal:
@@ -134,15 +131,15 @@ def _concat(blocks: SignalBuilder, node: Node, operands: Sequence[Tracked]) -> T
     padded = Signal(blocks.span(x, timing.first - width, x.timing.lead), axis, timing)
 
     def border(parts: list[Value], start: Value | int) -> Value:
-        if len(parts) == 1 and not _unspread(parts[0]).rank:
-            return _unspread(parts[0])
+        if len(parts) == 1 and not (scalar := source_of(parts[0], ops.BROADCAST)).rank:
+            return scalar
         return b.gather(
             b.concat(parts, axis), b.sub(blocks.indices(timing.rate, timing.first, timing.lead), start), axis
         )
 
     data = padded.data
     for index, tail in enumerate(tails if blocks.memory.waits else (), place + 1):
-        if _unspread(tail).rank:
+        if source_of(tail, ops.BROADCAST).rank:
             fixed(blocks, sizes[index])
         start = blocks.memory.limit(dims.total(sizes[:index]))
         data = b.select(b.lt(blocks.indices_within(padded), start), data, border([tail], start))
