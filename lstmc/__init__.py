@@ -87,7 +87,7 @@ _HOMES = {
 
 
 def _find(name: str) -> "Any":
-    return imported(name) if name in _SUBMODULES else getattr(imported(_HOMES[name]), name)
+    return imported(f"lstmc.{name}") if name in _SUBMODULES else getattr(imported(f"lstmc.{_HOMES[name]}"), name)
 
 
 __getattr__ = lazy_names(__name__, {*_HOMES, *_SUBMODULES}, _find)

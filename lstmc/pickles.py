@@ -38,7 +38,7 @@ def restore(kind: str, /, *args: Any, **kwargs: Any) -> Any:
 
 def _found(place: str) -> Any:
     module, _, name = place.rpartition(".")
-    return getattr(imported(module), name)
+    return getattr(imported(f"lstmc.{module}"), name)
 
 
 class _MovedModule(ModuleType):

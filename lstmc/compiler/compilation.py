@@ -6,7 +6,7 @@ import os
 import pickle
 import weakref
 from collections.abc import Callable, Hashable, Mapping
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -24,8 +24,9 @@ from lstmc.runtime.native import thread_count
 from lstmc.runtime.program import CompilerInterface, Program
 from lstmc.support import disk_cache
 from lstmc.support.arguments import explained
-from lstmc.support.concurrency import COMPILER_LOCK
+from lstmc.support.concurrency import compiling
 from lstmc.support.files import file_digest
+from lstmc.support.lazy import imported
 from lstmc.support.limits import checked_steps
 
 if TYPE_CHECKING:
@@ -107,11 +108,8 @@ def compile_cached(module: Module, options: Options) -> Model:
 
 
 def _compiler_class() -> type[Compiler]:
-    """The one import of all that compiles. A child that was forked during it would wait for it for ever."""
-    with COMPILER_LOCK:
-        from lstmc.compiler.driver import Compiler
-
-    return Compiler
+    """The one import of all that compiles."""
+    return cast("type[Compiler]", imported("lstmc.compiler.driver").Compiler)
 
 
 def _key(source: Any, settings: Mapping[str, Any], options: Options) -> tuple[str | None, Path, dict[Path, str]]:
@@ -149,8 +147,6 @@ class Compilation:
     `key`, `folder` and `files` are as for `cache.cached`.
     """
 
-    _compiler: Compiler | None = None
-
     def __init__(
         self,
         read: Callable[[], Compiler],
@@ -161,8 +157,7 @@ class Compilation:
         can_reread: bool = False,
     ) -> None:
         def make() -> cache.Entry:
-            self._compiler = read()
-            entry = self._compiler.entry()
+            entry = self._once("compiler", read).entry()
             return entry._replace(module=None) if can_reread else entry
 
         self._made: dict[Hashable, Any] = {}
@@ -173,10 +168,7 @@ class Compilation:
 
     @property
     def compiler(self) -> Compiler:
-        if self._compiler is None:
-            with COMPILER_LOCK:
-                self._compiler = self._compiler or (self._reread or self._unpickled)()
-        return self._compiler
+        return self._once("compiler", self._reread or self._unpickled)
 
     def _unpickled(self) -> Compiler:
         module = pickle.loads(cast(bytes, self._entry.module))
@@ -208,7 +200,7 @@ class Compilation:
     def _once(self, name: Hashable, make: Callable[[], T]) -> T:
         """All compiling happens here, under the lock."""
         if name not in self._made:
-            with COMPILER_LOCK, within_memory("compiling holds several copies of the weights"):
+            with compiling(), within_memory("compiling holds several copies of the weights"):
                 if name not in self._made:
                     self._made[name] = make()
         return cast(T, self._made[name])
@@ -276,8 +268,8 @@ def _compiled(options: Options, source: OnnxSource, settings: Settings) -> Compi
 # A worker is sent the same model with every task, and drops it in between. Holding the latest few lets it
 # compile each once without keeping every model that it has ever seen.
 _by_identity: weakref.WeakValueDictionary[bytes, Model] = weakref.WeakValueDictionary()
-_MODELS_KEPT = 16
-_latest_unpickled: dict[bytes, Model] = {}  # the least recently used comes first
+_keep = lru_cache(maxsize=16)(lambda model: None)
+_unpickled: weakref.WeakSet[Model] = weakref.WeakSet()
 
 
 def _pickled(model: Model, identity: bytes, source: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -295,15 +287,12 @@ def _program(source: Module | bytes, options: Options, *rest: Any) -> Compilatio
     return Compilation(lambda: _compiler_class()(source, options, *rest), options)
 
 
+@compiling()
 def unpickle(identity: bytes, source: bytes) -> Model:
-    with COMPILER_LOCK:
-        model = _by_identity.get(identity)
-        if model is None:
-            program = _program(*pickle.loads(source))
-            program.identity = identity
-            model = _by_identity[identity] = _latest_unpickled[identity] = Model(program)
-        elif identity in _latest_unpickled:  # one that was compiled here lives only as long as its owner keeps it
-            _latest_unpickled[identity] = _latest_unpickled.pop(identity)
-        if len(_latest_unpickled) > _MODELS_KEPT:
-            del _latest_unpickled[next(iter(_latest_unpickled))]
+    if (model := _by_identity.get(identity)) is None:
+        program = _program(*pickle.loads(source))
+        program.identity = identity
+        _unpickled.add(model := _by_identity.setdefault(identity, Model(program)))
+    if model in _unpickled:  # one that was compiled here lives only as long as its owner keeps it
+        _keep(model)
     return model

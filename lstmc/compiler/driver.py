@@ -38,7 +38,7 @@ from lstmc.runtime.executor import within_memory
 from lstmc.runtime.found_sizes import with_entry_sizes
 from lstmc.runtime.native import NativeExecutor
 from lstmc.runtime.reports import Export, KernelTime
-from lstmc.support.concurrency import COMPILER_LOCK, cached_property
+from lstmc.support.concurrency import cached_property, compiling
 
 STAGES = ("graph", "optimized", "costs", "plan", "llvm", "asm")
 
@@ -76,8 +76,7 @@ class Compiler:
 
     @cached_property
     def _optimized_call(self) -> Module:
-        with COMPILER_LOCK:
-            return pipeline.optimize(as_module(self.module), self.options)
+        return pipeline.optimize(as_module(self.module), self.options)
 
     def entry(self) -> Entry:
         """The executable for single calls, with all that the cache keeps beside it."""
@@ -145,9 +144,9 @@ class Compiler:
         routine = pipeline.routine_of(plan.module, iter([plan]))
         return NativeExecutor(routine, native_code(plan), self.options.threads).workspace_bytes(sizes)
 
+    @compiling()
     def plan(self, target: Target | None = None) -> Plan:
-        with COMPILER_LOCK:
-            return pipeline.plan_for(pipeline.Lowered(bounded(self._optimized_call).module), self.options, target)
+        return pipeline.plan_for(pipeline.Lowered(bounded(self._optimized_call).module), self.options, target)
 
     def _native_call(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Array], dict[str, int]]:
         """The inputs and sizes of the native entry, which has more of both where the data decides sizes."""

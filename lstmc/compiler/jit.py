@@ -241,12 +241,10 @@ class _Cache:
         ]
         key = (structure, *[x.key if isinstance(x, Static) else x for x in abstract])
         with COMPILER_LOCK:
-            entry = self._by_type.get(key)
-        if entry and entry.guards.hold():
-            return entry
-        earlier = entry and (entry.traced.module, entry.model)
-        if entry:
-            self._forget_stale()
+            if (earlier := self._by_type.get(key)) and earlier.guards.hold():
+                return earlier
+            if earlier:
+                self._forget_stale()
         roots = [self._function, *_kept_in_python(structure), *(x.value for x in abstract if isinstance(x, Static))]
         outer, active.precision = active.precision, self._options.precision
         try:
@@ -261,17 +259,17 @@ class _Cache:
             if (entry := self._by_type.get(key)) and entry.guards.hold():
                 return entry
             # What changed may have no effect on the graph.
-            model = (
-                earlier[1] if earlier and earlier[0] == traced.module else compile_cached(traced.module, self._options)
-            )
+            if earlier and earlier.traced.module == traced.module:
+                model = earlier.model
+            else:
+                model = compile_cached(traced.module, self._options)
             entry = self._by_type[key] = _Entry(traced, guards, model, places, scalars)
             return entry
 
     def _forget_stale(self) -> None:
         self._slot.cache_clear()
-        with COMPILER_LOCK:
-            for key in [key for key, entry in self._by_type.items() if not entry.guards.hold()]:
-                del self._by_type[key]
+        for key in [key for key, entry in self._by_type.items() if not entry.guards.hold()]:
+            del self._by_type[key]
 
 
 def _kept_in_python(structure: Structure) -> list[Any]:

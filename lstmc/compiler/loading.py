@@ -16,7 +16,7 @@ from lstmc.ir.shapes import dims
 from lstmc.passes.specialize import specialize
 from lstmc.passes.streaming import Block, derive_stream
 from lstmc.support.arguments import explained
-from lstmc.support.concurrency import COMPILER_LOCK
+from lstmc.support.concurrency import compiling
 from lstmc.support.files import AMPLIFIER_SUFFIXES, KERAS_SUFFIXES, TFLITE_SUFFIXES, WEIGHTS_SUFFIXES, read_bytes
 from lstmc.support.limits import checked_steps
 
@@ -24,6 +24,7 @@ Shapes = Mapping[str, Sequence[dims.Dim]]
 
 
 @explained
+@compiling()
 def load(
     source: Any,
     *,
@@ -61,10 +62,9 @@ def load(
         raise Error(f"signature is {signature!r}, but must name a signature of a TFLite file; else leave it out")
 
     if type(source).__name__ == "ModelProto" or (path and path.suffix.lower() == ".onnx"):
-        with COMPILER_LOCK:
-            from lstmc.frontend.onnx import import_model
+        from lstmc.frontend.onnx import import_model
 
-            return import_model(source, constants=constants, shapes=shapes, trainable=trainable, max_steps=max_steps)
+        return import_model(source, constants=constants, shapes=shapes, trainable=trainable, max_steps=max_steps)
 
     if trainable:
         raise Error("trainable names ONNX initializers, but this source is not an ONNX model; leave it out")
@@ -73,8 +73,7 @@ def load(
             f"a model must be a Module, a path or an onnx.ModelProto, not {type(source).__name__}; "
             "for a Python function use lstmc.jit or lstmc.trace"
         )
-    with COMPILER_LOCK:
-        module = _read(path, shapes or {}, layers or {}, signature, max_steps) if path else source
+    module = _read(path, shapes or {}, layers or {}, signature, max_steps) if path else source
     return (
         in_both_forms(module, partial(specialize, constants=constants, shapes=shapes))
         if constants or shapes

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 from lstmc.errors import Error
 from lstmc.ir.calling.declaration import Declaration
 from lstmc.support import disk_cache
-from lstmc.support.concurrency import COMPILER_LOCK
+from lstmc.support.concurrency import compiling
 from lstmc.support.files import PathLike, file_digest, read_bytes
 
 if TYPE_CHECKING:
@@ -108,26 +108,26 @@ class OnnxSource(NamedTuple):
     def serialized(self) -> bytes:
         return bytes(self.content) if isinstance(self.content, bytes | _OpenFile) else self.content.SerializeToString()
 
+    @compiling()
     def declaration(self) -> Declaration:
         key = self.digest and disk_cache.key_of("declaration", self.digest)
         if parts := disk_cache.read(key):
             return cast(Declaration, pickle.loads(parts[0]))
-        with COMPILER_LOCK:
-            from lstmc.frontend.onnx.declarations import declaration
+        from lstmc.frontend.onnx.declarations import declaration
 
-            found = declaration(self._file().proto)
+        found = declaration(self._file().proto)
         disk_cache.write(key, [pickle.dumps(found)])
         return found
 
+    @compiling()
     def load(self, **settings: Any) -> Module:
         """The `settings` are those of `lstmc.load`."""
-        with COMPILER_LOCK:
-            from lstmc.frontend.onnx import import_model
-            from lstmc.frontend.onnx.declarations import redeclare
+        from lstmc.frontend.onnx import import_model
+        from lstmc.frontend.onnx.declarations import redeclare
 
-            file = replace(self._file(), follows_runtime=self.follows_runtime, wrong_guesses=self.wrong_guesses)
-            redeclare(file.proto.graph, self.shapes, self.overridden)
-            return import_model(file, **settings)
+        file = replace(self._file(), follows_runtime=self.follows_runtime, wrong_guesses=self.wrong_guesses)
+        redeclare(file.proto.graph, self.shapes, self.overridden)
+        return import_model(file, **settings)
 
     def _file(self) -> ModelFile:
         """The model, in a message of its own."""

@@ -15,7 +15,7 @@ else:
     # A model that is compiled already needs only types and sizes from here, and starts sooner without the rest.
 
     def _find(name: str) -> object:
-        return getattr(imported("ir.facade"), name) if name in __all__ else imported(f"ir.{name}")
+        return getattr(imported("lstmc.ir.facade"), name) if name in __all__ else imported(f"lstmc.ir.{name}")
 
     __getattr__ = lazy_names(__name__, {*__all__, "graph", "module", "ops", "types"}, _find)
 

@@ -16,8 +16,8 @@ from lstmc.ir.structure import function_key
 from lstmc.ir.text.printer import print_module
 from lstmc.pickles import restore
 from lstmc.support.arguments import explained_methods
-from lstmc.support.concurrency import COMPILER_LOCK
 from lstmc.support.files import PathLike
+from lstmc.support.lazy import imported
 
 
 class Stateful(NamedTuple):
@@ -43,15 +43,9 @@ class Module(Graph):
         require_one_form(self, "save module.stateful.module, or dataclasses.replace(module, stateful=None)")
         # Each format's libraries are slow to import.
         if isinstance(path, str | os.PathLike) and os.fsdecode(path).lower().endswith(".onnx"):
-            with COMPILER_LOCK:
-                from lstmc.ir import onnx
-
-            onnx.save(self, Path(os.fsdecode(path)))
+            imported("lstmc.ir.onnx").save(self, Path(os.fsdecode(path)))
         else:
-            with COMPILER_LOCK:
-                from lstmc.ir.text import storage
-
-            storage.save(self, path)
+            imported("lstmc.ir.text.storage").save(self, path)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Apply the module to arrays or traced values. One output comes back bare, several as a dict."""
@@ -62,11 +56,9 @@ class Module(Graph):
 
     def _repr_svg_(self) -> str | None:
         """What a notebook shows. Where no picture can be made, it shows the `repr`."""
-        with COMPILER_LOCK:
-            from lstmc.ir.text import picture
-
+        picture = imported("lstmc.ir.text.picture")
         try:
-            return picture.to_inline_svg(picture.overview(self))
+            return str(picture.to_inline_svg(picture.overview(self)))
         except Error:
             return None
 

@@ -15,8 +15,7 @@ from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, Shape
 from lstmc.pickles import restore
 from lstmc.support.arguments import explained_methods
-from lstmc.support.concurrency import COMPILER_LOCK
-from lstmc.support.lazy import lazy_names
+from lstmc.support.lazy import imported, lazy_names
 from lstmc.support.limits import MAX_RANK, MAX_TENSOR_BYTES
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
@@ -47,9 +46,7 @@ DTYPES: tuple[DType, ...]
 
 @cache
 def _with_bfloat16() -> dict[str, Any]:
-    with COMPILER_LOCK:
-        import ml_dtypes
-
+    ml_dtypes = imported("ml_dtypes")
     bfloat16 = _CANONICAL.setdefault(np.dtype(ml_dtypes.bfloat16), np.dtype(ml_dtypes.bfloat16))
     floats = (FLOAT16, bfloat16, *WIDE_FLOATS)
     groups = {"NARROW_FLOATS": floats[:2], "FLOATS": floats, "NUMBERS": (*floats, *INTEGERS)}

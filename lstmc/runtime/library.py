@@ -26,7 +26,6 @@ from lstmc.runtime.executor import Executor, Shortcut
 from lstmc.runtime.model import Model
 from lstmc.runtime.native import native_executor
 from lstmc.support.arguments import explained
-from lstmc.support.concurrency import COMPILER_LOCK
 from lstmc.support.files import PathLike, read_bytes
 from lstmc.support.names import calls_symbol
 
@@ -58,10 +57,8 @@ class LoadedLibrary:
             raise Error(f"'{path}' is no longer the library that was pickled; load it again with lstmc.load_library")
         if note.is_pool:
             raise Error(f"'{path}' was exported with pool, which only C can call; export it again without")
-        with COMPILER_LOCK:
-            if (note.digest, found) not in _loaded:
-                _loaded[note.digest, found] = _addresses(content, path, note)
-        words = _loaded[note.digest, found]
+        key = note.digest, found  # threads that race may each load a copy, and then all use the first
+        words = _loaded.get(key) or _loaded.setdefault(key, _addresses(content, path, note))
         if words[Address.VARIANT] < 0:
             raise Error(f"'{path}' needs {note.needs}, which this is not; export it again with cpu='portable'")
         self._path, self._note, self._words = path, note, words

@@ -16,11 +16,12 @@ from lstmc.runtime.pool import Pool
 from lstmc.runtime.program import Program
 from lstmc.runtime.stream import Stream
 from lstmc.support.arguments import explained_methods
-from lstmc.support.concurrency import COMPILER_LOCK
 from lstmc.support.files import PathLike
+from lstmc.support.lazy import imported
 
 if TYPE_CHECKING:
     from lstmc.ir import Module
+    from lstmc.runtime.mapping import Mapper
     from lstmc.runtime.reports import Export, KernelTime
 
 _restore = partial(restore, "model")  # the name in pickles of release 0.1
@@ -59,10 +60,8 @@ class Model:
 
     def map(self, feeds: Iterable[Mapping[str, Any]]) -> list[dict[str, Array]]:
         """What `run` gives for each of `feeds`, in order. They may have any sizes, and are read a few at a time."""
-        with COMPILER_LOCK:
-            from lstmc.runtime.mapping import Mapper  # its thread pool is slow to import
-
-        return Mapper(self._executable, partial(self._program.executable, Variant("pooled"))).map(feeds)
+        mapper: type[Mapper] = imported("lstmc.runtime.mapping").Mapper  # its thread pool is slow to import
+        return mapper(self._executable, partial(self._program.executable, Variant("pooled"))).map(feeds)
 
     def stream(
         self,

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
-from lstmc.support.compiler_lock import COMPILER_LOCK
+from lstmc.support.lazy import COMPILER_LOCK
 
 __all__ = ["COMPILER_LOCK", "cached_property", "compiling"]
 

@@ -32,13 +32,7 @@ def test_help_loads_nothing_heavy():
 def test_little_is_imported_before_ctrl_c_can_be_caught():
     script = "import os, sys; old = set(sys.modules); import lstmc.cli; print(*sorted(set(sys.modules) - old))"
     done = subprocess.run([sys.executable, "-S", "-c", script], cwd=ROOT, capture_output=True, text=True, check=True)
-    assert done.stdout.split() == [
-        "lstmc",
-        "lstmc.cli",
-        "lstmc.support",
-        "lstmc.support.compiler_lock",
-        "lstmc.support.lazy",
-    ]
+    assert done.stdout.split() == ["lstmc", "lstmc.cli", "lstmc.support", "lstmc.support.lazy"]
 
 
 def test_ctrl_c_during_the_first_import(cli, monkeypatch):

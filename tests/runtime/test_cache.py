@@ -234,7 +234,7 @@ USE = """
 import pickle, sys, numpy as np, lstmc
 model, x = eval(sys.argv[1]), {"x": np.ones((1, 4), "float32")}
 unlocked = []
-is_locked = lstmc.support.compiler_lock.COMPILER_LOCK._is_owned
+is_locked = lstmc.support.lazy.COMPILER_LOCK._is_owned
 sys.addaudithook(lambda event, args: event == "import" and not is_locked() and unlocked.append(args[0]))
 for use in sys.argv[2:]:
     eval(use)

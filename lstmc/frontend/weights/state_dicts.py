@@ -19,7 +19,7 @@ from lstmc.frontend.tracing.staging import numeric_array
 from lstmc.frontend.weights.array_files import read_arrays, write_arrays
 from lstmc.ir.types import BFLOAT16, Array
 from lstmc.support.arguments import explained
-from lstmc.support.concurrency import COMPILER_LOCK
+from lstmc.support.concurrency import compiling
 from lstmc.support.files import TORCH_SUFFIXES, WEIGHTS_SUFFIXES, PathLike, read_bytes, write_atomically
 from lstmc.support.limits import MAX_NESTING
 
@@ -41,22 +41,23 @@ _NUMPY_SCALARS = [
 ]
 
 
+@compiling()
 def read_tensors(path: PathLike) -> dict[str, Any]:
     """Every array or tensor in the file, by its dotted path. One that cannot be read is the error that says why."""
     path = _weights_path(path)
-    with COMPILER_LOCK:  # each format imports something on first use
-        if path.suffix.lower() == ".safetensors":
-            from lstmc.ir.text.storage import read_safetensors_or_errors
+    if path.suffix.lower() == ".safetensors":
+        from lstmc.ir.text.storage import read_safetensors_or_errors
 
-            # The library gives them in a new order each time, which would show in messages.
-            return dict(sorted(read_safetensors_or_errors(path).items()))
-        arrays = _read_torch(path) if path.suffix.lower() in TORCH_SUFFIXES else read_arrays(path, keeps_errors=True)
+        # The library gives them in a new order each time, which would show in messages.
+        return dict(sorted(read_safetensors_or_errors(path).items()))
+    arrays = _read_torch(path) if path.suffix.lower() in TORCH_SUFFIXES else read_arrays(path, keeps_errors=True)
     if not isinstance(arrays, dict):
         raise Error(f"'{path}' holds one unnamed array, not a state dict; write it with numpy.savez")
     return arrays
 
 
 @explained
+@compiling()
 def save(path: PathLike, params: Mapping[str, Any]) -> None:
     """Write parameters as `.safetensors`, `.npz` or `.pt`. The keys of nested dicts are joined by dots."""
     path = _weights_path(path)
@@ -70,15 +71,14 @@ def save(path: PathLike, params: Mapping[str, Any]) -> None:
         name: np.array(numeric_array(leaf, f"the parameter {name!r}"), order="C")
         for name, leaf in zip(names, leaves, strict=True)
     }
-    with COMPILER_LOCK:
-        if path.suffix.lower() == ".npz":
-            write_arrays(path, arrays)
-        elif path.suffix.lower() in TORCH_SUFFIXES:
-            write_atomically({path: _torch_content(path, arrays)})
-        else:
-            import safetensors.numpy
+    if path.suffix.lower() == ".npz":
+        write_arrays(path, arrays)
+    elif path.suffix.lower() in TORCH_SUFFIXES:
+        write_atomically({path: _torch_content(path, arrays)})
+    else:
+        import safetensors.numpy
 
-            write_atomically({path: safetensors.numpy.save(arrays)})
+        write_atomically({path: safetensors.numpy.save(arrays)})
 
 
 def _weights_path(path: PathLike) -> Path:

@@ -19,7 +19,7 @@ from lstmc.ir.text.attributes import blaming, read_attributes, read_data, read_o
 from lstmc.ir.text.printer import FORMAT_VERSION, printed_weights
 from lstmc.ir.text.syntax import Data, Definition, Item, Region, Requirement, SourceText, Statement
 from lstmc.ir.types import Array
-from lstmc.support.compiler_lock import COMPILER_LOCK
+from lstmc.support.lazy import imported
 from lstmc.support.limits import MAX_NESTING
 
 _VERSION_LINE = re.compile(r"(?:\s|#[^\n]*+)*+lir[^\S\n]+([\w.]+)")
@@ -120,9 +120,7 @@ class _ModuleReader:
         names = [name for name in self._definitions if name != "main"]
         if not calls:
             return names
-        with COMPILER_LOCK:
-            import networkx  # slow to import
-
+        networkx = imported("networkx")
         graph = networkx.DiGraph(list(calls))
         graph.add_nodes_from(names)
         for component in networkx.strongly_connected_components(graph):

@@ -7,7 +7,8 @@ from collections.abc import Collection, Sequence
 from lstmc.ir import Node, Value
 from lstmc.passes.loops.loop import Loop
 from lstmc.passes.subgraphs import needed_nodes
-from lstmc.support.concurrency import COMPILER_LOCK, cached_property
+from lstmc.support.concurrency import cached_property
+from lstmc.support.lazy import imported
 
 
 class Recurrences:
@@ -44,10 +45,7 @@ class Recurrences:
     @cached_property
     def _components(self) -> dict[Value, int]:
         """Each value with the number of its component. No value comes before a component that it depends on."""
-        with COMPILER_LOCK:
-            import networkx as nx
-
-        body = self._loop.body
+        nx, body = imported("networkx"), self._loop.body
         values = [*body.params, *(result for node in body.nodes for result in node.results)]
         graph = nx.condensation(nx.DiGraph({value: self._sources(value) for value in values}))
         order = reversed(list(nx.topological_sort(graph)))

@@ -20,7 +20,6 @@ from lstmc.ir.types import FLOAT64, Array, shape_text
 from lstmc.runtime.carry import checked_carry
 from lstmc.runtime.model import Model
 from lstmc.support.arguments import explained
-from lstmc.support.concurrency import COMPILER_LOCK
 from lstmc.workbench.bench.work import weights
 from lstmc.workbench.compress.formats import Formats
 from lstmc.workbench.compress.search import Search, Types
@@ -117,8 +116,7 @@ def compression(
     data = _Data(_listed(samples), {} if carry is None else checked_carry(module, carry))
     compiled = functools.partial(compile_cached, options=options)
     expected, reordered = data.reference(compiled(module)), data.reordered()
-    with COMPILER_LOCK:
-        formats = Formats(module)
+    formats = Formats(module)
 
     def unchanged(reason: str) -> Compression:
         return Compression(module, [], before, before, 0.0, atol, reason)
@@ -143,8 +141,7 @@ def compression(
     for share in _SHARES:
         if (types := search.quickest(share * _MARGIN * atol)) == search.unchanged:
             break
-        with COMPILER_LOCK:
-            smaller = formats.module(types)
+        smaller = formats.module(types)
         if (after := _weight_bytes(smaller)) > _MOST_GROWTH * before:
             return unchanged("the weights that could be smaller are also used outside products, and would be doubled")
         if (error := data.error(compiled(smaller), expected)) <= _MARGIN * atol:

@@ -16,6 +16,7 @@ from lstmc.passes.precision.quantize import quantized
 from lstmc.passes.precision.scaling import FORMATS
 from lstmc.passes.products.weights import WeightMatrix, rewrite_products, with_plain_weights
 from lstmc.passes.reroll import reroll
+from lstmc.support.concurrency import compiling
 
 # The time that a product takes for each weight, roughly, from the slowest type to the quickest. float16 halves what is
 # read, and the integers halve the multiplications too.
@@ -46,6 +47,7 @@ class Formats:
     So a search compiles once, and a trial costs only a run.
     """
 
+    @compiling()
     def __init__(self, module: Module) -> None:
         self._plain = with_plain_weights(reroll(module))
         self.switch = "switch" + "_" * max(map(len, module.inputs), default=0)  # longer than any name that is taken
@@ -60,6 +62,7 @@ class Formats:
         """The value of `switch` that gives each of `matrices` its type."""
         return np.array([_COSTS[dtype] for dtype in types], INT32)
 
+    @compiling()
     def module(self, types: Sequence[DType]) -> Module:
         def rule(b: Builder, product: Node, rows: Value, weights: WeightMatrix) -> Value | None:
             dtype = types[self._numbers[_identity(weights)]]

@@ -22,7 +22,6 @@ from lstmc.ir.text.differences import hunks, renamed_like
 from lstmc.ir.text.printer import Printer
 from lstmc.ir.types import Array, TensorType
 from lstmc.passes.runner import Stage
-from lstmc.support.concurrency import COMPILER_LOCK
 from lstmc.workbench.listings import node_count, remark_records
 from lstmc.workbench.page.links import Links, Row
 from lstmc.workbench.page.measurements import Measurements, measure
@@ -133,9 +132,8 @@ def _code(plan: Plan, links: Links) -> dict[str, list[Row]]:
         numbers[id(kernel)] = links.to_kernels(number)
         by_name[plan.name_of(kernel)].append(number)
     functions = {name: links.to_kernels(*steps) for name, steps in by_name.items()}
-    with COMPILER_LOCK:
-        module = jit_module(plan)
-        texts = {"llvm": machine.optimized_text(module, plan.target), "asm": machine.assembly(module, plan.target)}
+    module = jit_module(plan)
+    texts = {"llvm": machine.optimized_text(module, plan.target), "asm": machine.assembly(module, plan.target)}
     steps = [links.row(line, "plan", numbers.get(id(kernel))) for line, kernel in plan_lines(plan)]
     return {"plan": steps} | {name: list(_functions(text, name, functions, links)) for name, text in texts.items()}
 

@@ -48,7 +48,7 @@ def process_function(name: str) -> int:
     if stored := disk_cache.read(key):
         image = pickle.loads(stored[0])
     else:
-        image = imported("backend.llvm.host.jit").process_image(name)
+        image = imported("lstmc.backend.llvm.host.jit").process_image(name)
         disk_cache.write(key, [pickle.dumps(image)])
     keep_for_ever(mapped := MappedImage(image))
     return mapped.address(name)
