@@ -17,7 +17,7 @@ from lstmc.frontend.onnx import unsupported
 from lstmc.frontend.onnx.reading import ELEMENT_CODES
 from lstmc.ir.calling.signature import name_list, to_numpy
 from lstmc.ir.types import as_dtype
-from lstmc.support.arguments import explained_methods
+from lstmc.support.arguments import explained
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -49,19 +49,21 @@ def _by_name(names: Sequence[str], inputs: Any) -> Mapping[str, Any]:
     return inputs
 
 
-@explained_methods()
 class _Backend(Backend):
     @classmethod
+    @explained
     def supports_device(cls, device: str) -> bool:
         """Whether `device` names the CPU, the only device that lstmc runs on."""
         return device in ("CPU", "CPU:0")
 
     @classmethod
+    @explained
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
         """Whether lstmc knows every operator and attribute in the model."""
         return cls.supports_device(device) and not unsupported(model)
 
     @classmethod
+    @explained
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> BackendRep:
         """Return an object whose `run` evaluates the model. The options are those of `lstmc.compile`."""
         if not cls.supports_device(device):
@@ -72,11 +74,13 @@ class _Backend(Backend):
         return _Prepared(model, {name: value for name, value in kwargs.items() if name not in ("rtol", "atol")})
 
     @classmethod
+    @explained
     def run_model(cls, model: onnx.ModelProto, inputs: Any, device: str = "CPU", **kwargs: Any) -> tuple[Any, ...]:
         """Prepare the model, and run it once on `inputs`."""
         return cls.prepare(model, device, **kwargs).run(inputs)
 
     @classmethod
+    @explained
     def run_node(
         cls, node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **kwargs: Any
     ) -> tuple[Any, ...]:

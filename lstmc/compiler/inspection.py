@@ -8,10 +8,9 @@ from typing import Any
 from lstmc.ir import Module
 from lstmc.runtime.model import Model
 from lstmc.runtime.reports import KernelTime
-from lstmc.support.arguments import explained_methods
+from lstmc.support.arguments import explained
 
 
-@explained_methods(but=("__init__",))
 class Inspection:
     """Made by `jit(f).inspect(*args)`. `model` is what such a call runs, and `inputs` are the arguments by name."""
 
@@ -26,8 +25,10 @@ class Inspection:
     def workspace_bytes(self) -> int:
         return self.model.workspace_bytes(self.inputs)
 
+    @explained
     def dump(self, stage: str = "graph") -> str:
         return self.model.dump(stage)
 
+    @explained
     def profile(self, *, seconds: float = 0.5) -> list[KernelTime]:
         return self.model.profile(self.inputs, seconds=seconds)

@@ -15,7 +15,7 @@ from lstmc.ir.pickling import flatten, unflatten
 from lstmc.ir.structure import function_key
 from lstmc.ir.text.printer import print_module
 from lstmc.pickles import restore
-from lstmc.support.arguments import explained_methods
+from lstmc.support.arguments import explained
 from lstmc.support.files import PathLike
 from lstmc.support.lazy import imported
 
@@ -27,7 +27,6 @@ class Stateful(NamedTuple):
     carry: Mapping[str, str]
 
 
-@explained_methods()
 @dataclass(frozen=True, eq=False, repr=False)
 class Module(Graph):
     """An immutable program in the IR. Two are equal if they have the same interface, and the same nodes in order.
@@ -38,6 +37,7 @@ class Module(Graph):
 
     stateful: Stateful | None = None
 
+    @explained
     def save(self, path: PathLike) -> None:
         """Write a `.lir` file. Large constants go to a safetensors file beside it. Or write an `.onnx` file."""
         require_one_form(self, "save module.stateful.module, or dataclasses.replace(module, stateful=None)")

@@ -14,7 +14,7 @@ from lstmc.errors import IRError
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, Shape
 from lstmc.pickles import restore
-from lstmc.support.arguments import explained_methods
+from lstmc.support.arguments import explained
 from lstmc.support.lazy import imported, lazy_names
 from lstmc.support.limits import MAX_RANK, MAX_TENSOR_BYTES
 
@@ -111,7 +111,6 @@ def shape_text(shape: Iterable[object]) -> str:
     return f"[{', '.join(map(str, shape))}]"
 
 
-@explained_methods(but=("__init__", "with_shape", "with_dtype"))
 @dataclass(frozen=True, init=False, slots=True, repr=False)
 class TensorType:
     """A shape and an element type, as in `TensorType(("T", "B", 16), "float32")`."""
@@ -139,6 +138,7 @@ class TensorType:
             raise IRError(f"a tensor of type {self} is over the limit of {MAX_TENSOR_BYTES >> 30} GiB")
 
     @staticmethod
+    @explained
     def of(array: Array) -> TensorType:
         return _shared_type(array.shape, array.dtype)
 

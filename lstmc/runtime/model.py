@@ -15,7 +15,7 @@ from lstmc.runtime.executable import Variant
 from lstmc.runtime.pool import Pool
 from lstmc.runtime.program import Program
 from lstmc.runtime.stream import Stream
-from lstmc.support.arguments import explained_methods
+from lstmc.support.arguments import explained
 from lstmc.support.files import PathLike
 from lstmc.support.lazy import imported
 
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 _restore = partial(restore, "model")  # the name in pickles of release 0.1
 
 
-@explained_methods(but=("__init__", "run"))  # a wrapper would be a good part of the time of a short `run`
 class Model:
     """Made by `lstmc.compile` and `lstmc.load_library`. Any number of threads may call one model at once."""
 
@@ -55,14 +54,16 @@ class Model:
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """New arrays, by name, in the model's order of outputs."""
-        outputs = self._shortcut(inputs)
+        outputs = self._shortcut(inputs)  # `@explained` would be a good part of the time of a short call
         return self._executable.run_checked(inputs) if outputs is None else outputs
 
+    @explained
     def map(self, feeds: Iterable[Mapping[str, Any]]) -> list[dict[str, Array]]:
         """What `run` gives for each of `feeds`, in order. They may have any sizes, and are read a few at a time."""
         mapper: type[Mapper] = imported("lstmc.runtime.mapping").Mapper  # its thread pool is slow to import
         return mapper(self._executable, partial(self._program.executable, Variant("pooled"))).map(feeds)
 
+    @explained
     def stream(
         self,
         *,
@@ -82,6 +83,7 @@ class Model:
             executable(Variant("single", pairs)), repeated, carry, initial, model.stream, model._pacing(carry)
         )
 
+    @explained
     def pool(
         self,
         size: int,
@@ -120,10 +122,12 @@ class Model:
             raise Error(f"along must be the name of a size, such as 'T', not {along!r}")
         return checked_carry(self._executable.outline, {} if carry is None else carry)
 
+    @explained
     def dump(self, stage: str = "graph") -> str:
         """The program as text at one stage: graph, optimized, costs, plan, llvm or asm."""
         return self._program.compiler.dump(stage)
 
+    @explained
     def export(
         self,
         path: PathLike,
@@ -149,10 +153,12 @@ class Model:
             path, carry, along, name=name, target=target, cpu=cpu, pool=pool, cmake=cmake, stateful=stateful
         )
 
+    @explained
     def profile(self, inputs: Mapping[str, Any], *, seconds: float = 0.5) -> list[KernelTime]:
         """Where the native code spends its time on these inputs, measured for about `seconds`."""
         return self._program.compiler.profile(inputs, seconds)
 
+    @explained
     def workspace_bytes(self, inputs: Mapping[str, Any]) -> int:
         """The memory that the native code needs for these inputs, beside them, the outputs and the weights."""
         return self._program.compiler.workspace_bytes(inputs)

@@ -15,14 +15,13 @@ from lstmc.ir.types import INT64, Array, is_integer, shape_text
 from lstmc.runtime.executable import Executable
 from lstmc.runtime.executor import within_memory
 from lstmc.runtime.states import States
-from lstmc.support.arguments import explained_methods
+from lstmc.support.arguments import explained
 from lstmc.support.concurrency import cached_property
 from lstmc.support.limits import MAX_SIZE
 
 Rows: TypeAlias = Sequence[int] | Array | int | None
 
 
-@explained_methods(but=("__init__",))
 class Pool:
     """Made by `Model.pool`. Pools share their model's code and weights; each belongs to one thread at a time.
 
@@ -71,6 +70,7 @@ class Pool:
     def state(self, state: Mapping[str, Any]) -> None:
         self.set_state(state)
 
+    @explained
     def run(self, inputs: Mapping[str, Any], rows: Rows = None) -> dict[str, Array]:
         """One call for each of `rows`. Each input and output has a leading axis with an entry for each, in order.
 
@@ -78,6 +78,7 @@ class Pool:
         """
         return self._step(inputs, self._checked_rows(rows), has_ended=False)
 
+    @explained
     def flush(self, rows: Rows = None, inputs: Mapping[str, Any] | None = None) -> dict[str, Array]:
         """Ends the sequences of `rows`, gives the rest of each output as `run` does, and resets those rows.
 
@@ -104,6 +105,7 @@ class Pool:
             self._tables, self._latest = tables, arrays
         return self._pacing.keep_ready_in_each(outputs) if self._pacing and self._end else outputs
 
+    @explained
     @within_memory("use a smaller pool")
     def reset(self, rows: Rows = None) -> None:
         """Put `rows` back in the initial state."""
@@ -116,12 +118,14 @@ class Pool:
             initial[name] = np.broadcast_to(array, (len(chosen), *array.shape)) if is_shared else array[chosen]
         self.set_state(initial, rows if rows is None else chosen)
 
+    @explained
     @within_memory("read fewer rows")
     def get_state(self, rows: Rows = None) -> dict[str, Array]:
         """As `state`, with one entry for each of `rows`."""
         chosen = self._checked_rows(rows)
         return {name: self._tables[name][chosen] for name in self._carry if name in self._tables}
 
+    @explained
     @within_memory("use a smaller pool")
     def set_state(self, state: Mapping[str, Any], rows: Rows = None) -> None:
         """Restore what `get_state` gave, here or in another pool. A part that is left out becomes zero."""

@@ -15,11 +15,10 @@ from lstmc.ir.types import Array, shape_text
 from lstmc.runtime.executable import Executable
 from lstmc.runtime.executor import within_memory
 from lstmc.runtime.states import States
-from lstmc.support.arguments import explained_methods
+from lstmc.support.arguments import explained
 from lstmc.support.names import calls_symbol
 
 
-@explained_methods(but=("__init__", "run"))  # as for `Model`
 class Stream:
     """Made by `Model.stream`. Streams share their model's code and weights; each belongs to one thread at a time.
 
@@ -83,6 +82,7 @@ class Stream:
                 return self._advance(outputs)
         return self._run_checked(inputs, self._going_on)
 
+    @explained
     def flush(self, inputs: Mapping[str, Any] | None = None) -> dict[str, Array]:
         """Ends the sequence, gives the rest of each output, and resets the stream.
 
@@ -112,6 +112,7 @@ class Stream:
         sizes = self._signature.sizes_given_by({name: x.shape for name, x in known.items()})
         return pacing.last_block(self._fed.inputs, sizes, given)
 
+    @explained
     @within_memory()
     def run_many(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """As many calls as the leading axis of every input counts. If one fails, none has any effect.

@@ -19,7 +19,6 @@ from typing import Any, TypeVar
 from lstmc.errors import ArgumentError, suggestion
 
 F = TypeVar("F", bound=Callable[..., Any])
-C = TypeVar("C", bound=type)
 
 # What Python raises on meeting an object of the wrong type.
 SYMPTOMS = (TypeError, AttributeError, ValueError, LookupError)
@@ -29,7 +28,13 @@ _LOOSER_MEANINGS = {"int": Integral, "float": Real, "bool": Hashable, "Iterable"
 
 
 def explained(function: F) -> F:
-    """Make `function` raise `ArgumentError` where it fails on arguments that its signature rules out."""
+    """Make `function` raise `ArgumentError` where it fails on arguments that its signature rules out.
+
+    On a dataclass, whose constructor is generated, it stands for that constructor.
+    """
+    if isinstance(function, type):
+        function.__init__ = explained(function.__init__)  # type: ignore[misc]
+        return function
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -40,23 +45,6 @@ def explained(function: F) -> F:
             raise
 
     return typing.cast(F, call)
-
-
-def explained_methods(*, but: Collection[str] = ()) -> Callable[[C], C]:
-    """A class decorator that applies `explained` to the constructor and the public methods, except those in `but`."""
-
-    def decorate(cls: C) -> C:
-        bases = [base for base in reversed(cls.__mro__) if base.__module__.startswith("lstmc.")]
-        for name, member in {name: member for base in bases for name, member in vars(base).items()}.items():
-            if name not in but and (name == "__init__" or not name.startswith("_")):
-                if isinstance(member, classmethod | staticmethod):
-                    setattr(cls, name, type(member)(explained(member.__func__)))
-                elif inspect.isfunction(member):
-                    member.__name__ = name  # one that a factory made has none of its own
-                    setattr(cls, name, explained(member))
-        return cls
-
-    return decorate
 
 
 def check_arguments(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:

@@ -24,7 +24,7 @@ from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.ir import Builder, TensorType, Value
 from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import FLOAT32, FLOAT64, Array, DType, as_dtype, is_float, is_integer, shape_text
-from lstmc.support.arguments import explained_methods
+from lstmc.support.arguments import explained
 
 _WEIGHT_NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
 
@@ -33,6 +33,7 @@ _WEIGHT_NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
 class RecurrentLayer(LayerSpec):
     state_names: ClassVar[tuple[str, ...]] = ("h",)
 
+    @explained
     def init(self, seed: int = 0, *, dtype: Any = "float32") -> dict[str, Array]:
         """New parameters, uniform within 1 / sqrt(hidden_size) as in PyTorch."""
         if not isinstance(seed, int | np.integer) or seed < 0 or not is_float(as_dtype(dtype)):
@@ -87,12 +88,14 @@ class RecurrentLayer(LayerSpec):
         last = tuple(b.stack(parts) if batched else b.concat(parts) for parts in zip(*finals, strict=True))
         return y, last if len(last) > 1 else last[0]
 
+    @explained
     @operation
     def import_weights(self, w: Any, layout: str = "cudnn") -> Any:
         """Parameters from the layout "cudnn", "combined", "keras" or "onnx". Gradients flow back to `w`."""
         params = layouts.lookup(self, layout).read(builder(), self, w)
         return {name: params[name] for name in parameter_shapes(self)}
 
+    @explained
     @operation
     def export_weights(self, params: Mapping[str, Any], layout: str = "cudnn") -> Any:
         """The parameters in one of the layouts of `import_weights`."""
@@ -126,7 +129,7 @@ class RecurrentLayer(LayerSpec):
         return [list(parts) for parts in zip(*columns, strict=True)]
 
 
-@explained_methods()
+@explained
 @dataclass(frozen=True)
 class LSTM(RecurrentLayer):
     """As `torch.nn.LSTM`: gates i, f, g, o."""
@@ -134,7 +137,7 @@ class LSTM(RecurrentLayer):
     kind, state_names = "LSTM", ("h", "c")
 
 
-@explained_methods()
+@explained
 @dataclass(frozen=True)
 class GRU(RecurrentLayer):
     """As `torch.nn.GRU`: gates r, z, n, with the reset applied after the product."""
@@ -142,7 +145,7 @@ class GRU(RecurrentLayer):
     kind = "GRU"
 
 
-@explained_methods()
+@explained
 @dataclass(frozen=True)
 class RNN(RecurrentLayer):
     """As `torch.nn.RNN`, with a `nonlinearity` of "tanh" or "relu"."""

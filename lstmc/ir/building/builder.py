@@ -10,13 +10,11 @@ from lstmc.ir.emitting.emitter import Axes, Emitter, normal_axis
 from lstmc.ir.emitting.scope import closed
 from lstmc.ir.graph import Value
 from lstmc.ir.module import Module, as_module
-from lstmc.support.arguments import explained_methods
+from lstmc.support.arguments import explained
 
 __all__ = ["Axes", "Builder", "Operand", "normal_axis"]
 
 
-# Every node goes through the methods that are left out, so they explain their own failures and need no wrapper.
-@explained_methods(but=("emit", "apply", "copy", "at"))
 class Builder(Emitter):
     """Builds one function, checking each node's types as it is added.
 
@@ -25,6 +23,7 @@ class Builder(Emitter):
     >>> module = b.module({"y": b.tanh(b.mul(x, 2))})
     """
 
+    @explained
     def module(self, outputs: Mapping[str, Value]) -> Module:
         """Close this scope as the main function of a module."""
         if not isinstance(outputs, Mapping) or not all(isinstance(name, str) for name in outputs):

@@ -15,6 +15,7 @@ from lstmc.ir.op import Op
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, Shape, splice
 from lstmc.ir.types import INT64, TensorType, is_integer, product_dtype
+from lstmc.support.arguments import explained
 from lstmc.support.limits import MAX_SIZE
 
 Axes = int | Iterable[int] | None
@@ -37,16 +38,20 @@ def _as_tuple(shape: Iterable[Dim]) -> Shape:
 
 
 class Emitter(Arithmetic):
+    @explained
     def full(self, shape: Iterable[Dim], value: float, dtype: object) -> Value:
         return self.broadcast(self.constant(value, dtype), shape)
 
+    @explained
     def zeros(self, type: TensorType) -> Value:
         return self.full(type.shape, 0, type.dtype)
 
+    @explained
     def reshape(self, x: Value, shape: Iterable[Dim]) -> Value:
         shape = _as_tuple(shape)
         return x if shape == x.shape else self.apply("reshape", x, shape=shape)
 
+    @explained
     def expand_dims(self, x: Value, *axes: int) -> Value:
         """Insert axes of size one, at these positions of the result."""
         shape = list(x.shape)
@@ -54,6 +59,7 @@ class Emitter(Arithmetic):
             shape.insert(axis, 1)
         return self.reshape(x, shape)
 
+    @explained
     def squeeze(self, x: Value, *axes: int) -> Value:
         dropped = {normal_axis(axis, x.rank) for axis in axes}
         for axis in dropped:
@@ -61,24 +67,29 @@ class Emitter(Arithmetic):
                 raise IRError(f"axis {axis} of {x.type} cannot be squeezed, as its size is not 1")
         return self.reshape(x, (size for axis, size in enumerate(x.shape) if axis not in dropped))
 
+    @explained
     def transpose(self, x: Value, perm: Iterable[int] | None = None) -> Value:
         order = tuple(reversed(range(x.rank)) if perm is None else (normal_axis(a, x.rank) for a in perm))
         return x if order == tuple(range(x.rank)) else self.apply("transpose", x, perm=order)
 
+    @explained
     def swap_axes(self, x: Value, first: int, second: int) -> Value:
         perm, first, second = list(range(x.rank)), normal_axis(first, x.rank), normal_axis(second, x.rank)
         perm[first], perm[second] = second, first
         return self.transpose(x, perm)
 
+    @explained
     def move_axis(self, x: Value, source: int, destination: int) -> Value:
         perm = list(range(x.rank))
         perm.insert(normal_axis(destination, x.rank), perm.pop(normal_axis(source, x.rank)))
         return self.transpose(x, perm)
 
+    @explained
     def broadcast(self, x: Value, shape: Iterable[Dim]) -> Value:
         shape = _as_tuple(shape)
         return x if shape == x.shape else self.apply("broadcast", x, shape=shape)
 
+    @explained
     def slice(self, x: Value, axis: int, start: Dim, size: Dim, step: int = 1) -> Value:
         """`size` elements from `start`. That they exist becomes a size constraint if it is not proved."""
         axis = normal_axis(axis, x.rank)
@@ -86,6 +97,7 @@ class Emitter(Arithmetic):
             return x
         return self.apply("slice", x, axis=axis, start=start, size=size, step=step)
 
+    @explained
     def slice_range(self, x: Value, axis: int, start: Dim | None, stop: Dim | None, step: int = 1) -> Value:
         """`x[start:stop:step]` along an axis, with Python's clamping and negative positions."""
         if step == 0:
@@ -109,16 +121,19 @@ class Emitter(Arithmetic):
         distance = dims.maximum(end - begin if step > 0 else begin - end, 0)
         return self.slice(x, axis, begin, self.sizes.simplify(dims.ceil_divide(distance, abs(step))), step)
 
+    @explained
     def index(self, x: Value, axis: int, position: Dim) -> Value:
         """One element along an axis, which is dropped. A negative integer counts from the end."""
         if isinstance(position, int) and position < 0:
             position = x.shape[normal_axis(axis, x.rank)] + position
         return self.squeeze(self.slice(x, axis, position, 1), axis)
 
+    @explained
     def flip(self, x: Value, axis: int) -> Value:
         length = x.shape[normal_axis(axis, x.rank)]
         return self.slice(x, axis, length - 1, length, -1)
 
+    @explained
     def split(self, x: Value, axis: int, parts: int | Sequence[Dim]) -> list[Value]:
         """Into a number of equal parts, or into parts of the given sizes."""
         length = x.shape[normal_axis(axis, x.rank)]
@@ -132,6 +147,7 @@ class Emitter(Arithmetic):
             start += size
         return pieces
 
+    @explained
     def window(self, x: Value, axis: int, size: Dim, stride: int = 1, dilation: int = 1) -> Value:
         """Replace an axis by (windows, size), with as many windows as fit, which must be one or more."""
         axis = normal_axis(axis, x.rank)
@@ -143,13 +159,16 @@ class Emitter(Arithmetic):
         count = (x.shape[axis] - span) // stride + 1
         return self.apply("window", x, axis=axis, count=count, size=size, stride=stride, dilation=dilation)
 
+    @explained
     def concat(self, parts: Sequence[Value], axis: int = 0) -> Value:
         axis = normal_axis(axis, parts[0].rank) if parts else 0
         return parts[0] if len(parts) == 1 else self.apply("concat", *parts, axis=axis)
 
+    @explained
     def stack(self, parts: Sequence[Value], axis: int = 0) -> Value:
         return self.concat([self.expand_dims(part, axis) for part in parts], axis)
 
+    @explained
     def pad(self, x: Value, axis: int, before: Dim, after: Dim, value: Operand = 0) -> Value:
         axis = normal_axis(axis, x.rank)
 
@@ -160,46 +179,57 @@ class Emitter(Arithmetic):
 
         return self.concat([*border(before), x, *border(after)], axis)
 
+    @explained
     def reduce(self, op: Op | str, x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
         listed = range(x.rank) if axes is None else axes if isinstance(axes, Iterable) else [axes]
         ordered = sorted(normal_axis(axis, x.rank) for axis in listed)
         reduced = self.apply(op, x, axes=ordered) if ordered else x
         return self.expand_dims(reduced, *ordered) if keepdims else reduced
 
+    @explained
     def reduce_sum(self, x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
         return self.reduce("reduce_sum", x, axes, keepdims=keepdims)
 
+    @explained
     def reduce_prod(self, x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
         return self.reduce("reduce_prod", x, axes, keepdims=keepdims)
 
+    @explained
     def reduce_max(self, x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
         return self.reduce("reduce_max", x, axes, keepdims=keepdims)
 
+    @explained
     def reduce_min(self, x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
         return self.reduce("reduce_min", x, axes, keepdims=keepdims)
 
+    @explained
     def sum_to(self, x: Value, shape: Sequence[Dim]) -> Value:
         """Sum over the axes along which `shape` was broadcast to give `x`."""
         aligned = (*[1] * (x.rank - len(shape)), *shape)
         axes = [axis for axis, size in enumerate(aligned) if size == 1 and x.shape[axis] != 1]
         return self.reshape(self.reduce_sum(x, axes), shape)
 
+    @explained
     def matmul(self, left: Value, right: Value, dtype: object = None) -> Value:
         """`[..., K] x [K, N]`, or `[..., M, K] x [..., K, N]` with equal leading axes."""
         return self.apply("matmul", left, right, dtype=product_dtype(left.dtype) if dtype is None else dtype)
 
+    @explained
     def gather(self, x: Value, indices: Value, axis: int = 0) -> Value:
         """NumPy's `take`, except that an index outside `[0, size)` reads zero."""
         return self.apply("gather", x, indices, axis=normal_axis(axis, x.rank))
 
+    @explained
     def scatter(self, x: Value, indices: Value, updates: Value, axis: int = 0, *, add: bool = False) -> Value:
         """`x` with the elements that `gather` would read replaced by `updates`, or increased by them."""
         return self.apply("scatter", x, indices, updates, axis=normal_axis(axis, x.rank), add=add)
 
+    @explained
     def check(self, condition: Value, value: Value, code: str = "condition", message: str = "") -> Value:
         """`value`, or a run-time error unless all of `condition` is true."""
         return self.apply("check", condition, value, code=code, message=message or "a check failed")
 
+    @explained
     def checked_indices(self, indices: Value, size: Dim, message: str) -> Value:
         """Indices in `[-size, size)` as int64 in `[0, size)`. Any other is a run-time error."""
         if not is_integer(indices.dtype):
@@ -209,9 +239,11 @@ class Emitter(Arithmetic):
             wide = self.select(self.lt(wide, 0), self.add(wide, limit), wide)
         return self.check(self.and_(self.ge(wide, 0), self.lt(wide, limit)), wide, "index", message)
 
+    @explained
     def call(self, function: Function, operands: Sequence[Value]) -> tuple[Value, ...]:
         return self.emit("call", operands, {"body": function})
 
+    @explained
     def scan(
         self,
         step: Callable[[Self, list[Value], list[Value]], tuple[Sequence[Value], Sequence[Value]]],
@@ -260,6 +292,7 @@ class Emitter(Arithmetic):
         results = self.emit("while" if stops else "scan", [*inner.captured, *init, *xs], attrs)
         return list(results[: len(init)]), list(results[len(init) :])
 
+    @explained
     def scan_like(
         self,
         loop: Node,
@@ -271,6 +304,7 @@ class Emitter(Arithmetic):
         length, reverse = loop.attrs["length"], loop.attrs["reverse"]
         return self.scan(step, init, xs, length=length, reverse=reverse, stops=loop.op == "while")
 
+    @explained
     def size_from(self, count: Value, most: Dim = MAX_SIZE, message: str = "") -> Dim:
         """A size with the value of `count`, for the rest of this function. Outside `[0, most]` that is an error."""
         size, most = self.sizes.new_found(), dims.as_dim(most)

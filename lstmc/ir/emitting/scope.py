@@ -16,7 +16,7 @@ from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, Shape, SymbolicDim
 from lstmc.ir.sizes import Sizes, is_found
 from lstmc.ir.types import TensorType
-from lstmc.support.arguments import SYMPTOMS, check_arguments
+from lstmc.support.arguments import SYMPTOMS, check_arguments, explained
 from lstmc.support.limits import MAX_NESTING, MAX_NODES
 
 _OPERANDS_SHOWN = 8
@@ -32,6 +32,7 @@ class Scope:
     `captured` lists what to pass for them, so every finished function is closed.
     """
 
+    @explained
     def __init__(self, sizes: Sizes | None = None, parent: Scope | None = None) -> None:
         self.sizes = Sizes(unify=True) if sizes is None else sizes
         self.origin: str = parent.origin if parent else ""
@@ -76,10 +77,12 @@ class Scope:
         simplify = self.sizes.simplify
         return {str(size): simplify(x.attrs["most"]) for x in binders if simplify(size := x.attrs["size"]) == size}
 
+    @explained
     def shape(self, value: Value) -> Shape:
         """The shape of `value` in the light of the constraints found since it was made."""
         return self.sizes.simplify_type(value.type).shape
 
+    @explained
     def input(self, name: str, type: TensorType) -> Value:
         """Add a parameter."""
         if not isinstance(name, str) or not isinstance(type, TensorType):
@@ -92,6 +95,7 @@ class Scope:
         self._local[param] = param
         return param
 
+    # Every node goes through `emit`, `apply`, `copy` and `at`, so they explain their own failures with no wrapper.
     def emit(
         self,
         op: Op | str,
@@ -145,12 +149,14 @@ class Scope:
         with self.at(node.origin):
             return self.emit(node.op, operands, {**node.attrs, **changed_attrs}, name=name)
 
+    @explained
     def inline(self, function: Function, operands: Sequence[Value]) -> list[Value]:
         """Add a copy of the nodes of `function`, and give its results."""
         if len(operands) != len(function.params):
             raise IRError(f"the function {function.name} takes {len(function.params)} operands, not {len(operands)}")
         return carry_through(function, operands, self.copy)
 
+    @explained
     def function(self, results: Sequence[Value], name: str = "body") -> Function:
         """Close this scope. The parameters are the captured values, then the inputs."""
         if not isinstance(name, str):
