@@ -244,11 +244,13 @@ def _is_better_unpacked(block: Block, left: View, right: View) -> bool:
 
     One column never pays, as it would fill one lane of each vector.
     """
-    lies_along_k = right.strides[0] == 1 and left.strides[-1] in (0, 1)
-    if right.buffer.data is not None or not is_float(right.dtype) or not lies_along_k:
+    is_constant = right.buffer.data is not None
+    if not is_float(right.dtype) or right.strides[0] != 1 or not (is_constant or left.strides[-1] in (0, 1)):
         return False
     if right.shape[1] == 1 and left.buffer.data is None:
         return not is_at_most(right.shape[0], _SHALLOWEST_UNPACKED - 1)
+    if is_constant:
+        return False
     steps = [loop.count for loop in block.lineage[len(block.outermost_for(right).lineage) :]]
     is_deep = isinstance(right.shape[0], int) and _SHALLOWEST_UNPACKED <= right.shape[0] <= _DEEPEST_UNPACKED
     return is_deep and is_at_most(dims.product([*steps, *left.shape[:-1]]), _MOST_UNPACKED_ROWS)
@@ -256,6 +258,7 @@ def _is_better_unpacked(block: Block, left: View, right: View) -> bool:
 
 def _add_as_dot_products(block: Block, left: View, right: View, epilogue: Epilogue, origin: str) -> None:
     """Lower the product to a reduction along K. The columns are its outermost loop, so each is read only once."""
+    left = left if left.strides[-1] in (0, 1) else block.dense_copy(left, origin)  # its layout orders the terms
     total, depth = _accumulator(block, dtype := sum_dtype(left.dtype), epilogue), right.shape[0]
     *rows, columns = total.shape
     order, shape = (len(rows), *range(len(rows))), (columns, *rows, depth)

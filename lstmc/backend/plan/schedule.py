@@ -14,7 +14,7 @@ from lstmc.backend.target import Target
 from lstmc.ir import ops
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
-from lstmc.ir.types import BOOL, INT8, is_float
+from lstmc.ir.types import BOOL, INT8, computation_dtype, is_float
 
 # A formula this costly is a long chain of dependent steps, so several vectors go through it side by side.
 # With 512-bit vectors, one at a time is up to 5% faster.
@@ -25,6 +25,9 @@ _FEW_VIEWS, _MANY_VIEWS = 3, 12
 
 # By stride, the loads and shuffles of one vector. At any other, each element is a load of its own.
 _VECTOR_COSTS: dict[Dim, int] = {0: 1, 1: 1, -1: 2, 2: 3, 4: 7}
+
+# Where each lane of a sum takes no more terms than this, it is a blocked sum and needs no wider type.
+_SHORT_CHAIN = 512
 
 _LEAST_BLOCK_ROWS = 4 * tiles.TALLEST
 
@@ -61,7 +64,7 @@ def _kernel(kernel: Kernel, target: Target, threads: int) -> Kernel:
     if isinstance(kernel, Rank):
         return kernel
     if isinstance(kernel, Reduce):
-        return _reduce(kernel, target)
+        return _reduce(kernel, target, shared=shared)
     if isinstance(kernel, Map):
         kernel = replace(kernel, shared=shared)
         return _transpose(kernel) or _map(kernel, target)
@@ -122,7 +125,7 @@ def _side_by_side(kernel: Map, vectors: int) -> int:
     return 4 if len(kernel.views) <= _FEW_VIEWS and vectors >= 8 else 2
 
 
-def _reduce(kernel: Reduce, target: Target) -> Reduce:
+def _reduce(kernel: Reduce, target: Target, *, shared: bool) -> Reduce:
     inner_merged = merge_axes(kernel.views, kernel.kept)
     reduced = len(inner_merged[0].shape) - kernel.kept
     views = merge_axes(inner_merged, 0, kernel.kept)
@@ -145,7 +148,9 @@ def _reduce(kernel: Reduce, target: Target) -> Reduce:
     size = views[0].shape[axis]
     is_long = size >= 4 * lanes if isinstance(size, int) else axis < kept
     lanes *= 1 if not is_long else 4 if kernel.formula.cost < _LONG_FORMULA else 2
-    kernel = replace(kernel.with_views(views), kept=kept, vector_axis=axis, lanes=lanes)
+    kernel = replace(kernel.with_views(views), kept=kept, vector_axis=axis, lanes=lanes, shared=shared and kept > 0)
+    if axis == last == kept and is_float(kernel.accumulator) and is_at_most(size, _SHORT_CHAIN * lanes):
+        kernel = replace(kernel, accumulator=computation_dtype(kernel.writes[0].dtype))
     return _tiled(kernel, target) if axis < kept and kernel.formula.cost <= 1 else kernel
 
 

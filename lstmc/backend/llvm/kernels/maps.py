@@ -93,12 +93,16 @@ def _store(f: Frame, kernel: Map, cursors: Sequence[Cursor], stored: Sequence[ir
 
 def emit_reduce(f: Frame, kernel: Reduce) -> None:
     reducer, axis, (tiled, height) = _Reducer(f, kernel), kernel.vector_axis, kernel.tile or (None, 1)
-    outer = [kept for kept in range(kernel.kept) if kept not in (axis, tiled)]
-    with f.nest(f.cursors, f.whole(kernel.shape, outer)) as row:
+    outer = f.whole(kernel.shape, [kept for kept in range(kernel.kept) if kept not in (axis, tiled)])
+    if outer:
+        outer[min(outer)] = f.share(f.dim(kernel.shape[min(outer)]))
+    with f.nest(f.cursors, outer) as row:
         if axis >= kernel.kept:
             reducer.along_vectors(row)
             return
-        for start, lanes in f.overlapping_vectors(f.dim(kernel.shape[axis]), kernel.lanes):
+        size, is_shared = f.dim(kernel.shape[axis]), kernel.shared and not outer
+        once = f.vectors(size, kernel.lanes, shared=is_shared)
+        for start, lanes in once if is_shared else f.overlapping_vectors(size, kernel.lanes):
             here = [cursor.along(axis, start) for cursor in row]
             if tiled is None:
                 reducer.across_vectors([here], lanes)
