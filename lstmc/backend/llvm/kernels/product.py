@@ -27,8 +27,8 @@ from lstmc.backend.llvm.vector import I32, Vector, constant_vector, storage_type
 from lstmc.backend.plan.kernels import Blocks, Product, Tiling
 from lstmc.backend.plan.packing import POSITION
 from lstmc.backend.plan.tiles import TALLEST
-from lstmc.backend.plan.views import is_at_most
 from lstmc.ir.ops.reductions import LONGEST_CHAIN
+from lstmc.ir.shapes import bounds
 from lstmc.ir.types import FLOAT16, FLOAT32, INT32, DType, computation_dtype, is_float, sum_dtype
 
 _LINE_BYTES = 64
@@ -253,7 +253,7 @@ class _ProductEmitter:
     def _summing(self, sums: list[ir.Value], steps: Int) -> Iterator[Int]:
         """The loop over K. A long one adds up blocks, as the rounding error of one chain grows with its length."""
         f = self.f
-        if not is_float(self.dtype) or is_at_most(self.kernel.depth, LONGEST_CHAIN):
+        if not is_float(self.dtype) or bounds.interval(self.kernel.depth, {})[1] <= LONGEST_CHAIN:
             with f.folding(sums, steps) as (step, _):
                 yield step
             return
