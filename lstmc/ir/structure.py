@@ -64,7 +64,7 @@ def function_key(function: Function) -> Hashable:
     if function not in _function_keys:
         number = {value: index for index, value in enumerate(function.users)}
         nodes = tuple(
-            (node.op.name, tuple(number[operand] for operand in node.operands), attrs_key(node.attrs))
+            (node.op, tuple(number[operand] for operand in node.operands), attrs_key(node.attrs))
             for node in function.nodes
         )
         params = tuple(param.type for param in function.params)

@@ -21,7 +21,7 @@ def cse(module: Module) -> Module:
 
 
 def expression_key(op: Op, operands: Sequence[Value], attrs: Mapping[str, Any]) -> Hashable:
-    return op.name, frozenset(operands) if op.commutative else tuple(operands), attrs_key(attrs) if attrs else ()
+    return op, frozenset(operands) if op.commutative else tuple(operands), attrs_key(attrs) if attrs else ()
 
 
 def _has_repeat(function: Function) -> bool:
