@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import ctypes
 import gc
 import hashlib
 import mmap
 import os
 import pickle
+import sys
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -105,6 +107,14 @@ class OnnxSource(NamedTuple):
                 if file_digest(file) != digest:
                     raise DataChanged.of("external data file", file)
 
+    def release_memory(self) -> None:
+        """Gives back the copies of a large model's weights that compiling has left, since a graph has cycles."""
+        if isinstance(self.content, _OpenFile):
+            gc.collect()
+            # glibc keeps freed memory that lies below any still in use. Other C libraries lack this function.
+            if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+                libc.malloc_trim(0)
+
     def serialized(self) -> bytes:
         return bytes(self.content) if isinstance(self.content, bytes | _OpenFile) else self.content.SerializeToString()
 
@@ -133,8 +143,7 @@ class OnnxSource(NamedTuple):
         """The model, in a message of its own."""
         from lstmc.frontend.onnx.reading import ModelFile
 
-        if isinstance(self.content, _OpenFile):
-            gc.collect()  # a graph has cycles, so an earlier reading that was refused still holds its weights
+        self.release_memory()
         if isinstance(self.content, bytes | _OpenFile):
             return ModelFile.parse(self.serialized(), self.path)
         return ModelFile.read(copy.deepcopy(self.content))

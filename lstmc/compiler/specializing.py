@@ -96,6 +96,7 @@ class Specializer(Executable):
             self._general = copy.copy(refusal)  # without the traceback, which would hold the weights
         else:
             self.shortcut = self._general.executable(Variant()).shortcut
+        source.release_memory()
         # The caller is free to change its arrays before a specialisation reads them.
         constants = {name: _private(x, name) for name, x in (settings.constants or {}).items()}
         self.settings = Settings(constants, copy.deepcopy(dict(settings.shapes or {})), settings.max_steps)
@@ -245,7 +246,9 @@ class Specializer(Executable):
     def _executable(self, source: OnnxSource, settings: Settings) -> Executable:
         is_as_given = (settings.constants or {}).keys() == (self.settings.constants or {}).keys()
         is_general = is_as_given and (source, settings.max_steps) == (self.source, self.settings.max_steps)
-        return (self.general if is_general else self._compile(source, settings)).executable(Variant())
+        executable = (self.general if is_general else self._compile(source, settings)).executable(Variant())
+        source.release_memory()
+        return executable
 
     def _specialize(self, arrays: dict[str, Any]) -> _Specialization:
         """The most general specialisation that accepts a call. If none does, it raises the first one's error."""
