@@ -15,7 +15,7 @@ from lstmc.ir import Builder, Kind, Module, Node, Value, ops
 from lstmc.ir.building.rewriting import builder_for, replay
 from lstmc.ir.emitting.scope import parameters_like
 from lstmc.ir.shapes.dims import splice
-from lstmc.ir.types import INT32, Array, DType, computation_dtype, is_float
+from lstmc.ir.types import INT8, INT32, Array, DType, computation_dtype, is_float
 from lstmc.passes.cleanup.dce import dce
 from lstmc.passes.cleanup.fold import fold
 from lstmc.passes.cleanup.inline import inline
@@ -162,7 +162,7 @@ def _replaced(b: Builder, node: Node, operands: list[Value], found: list[_Quanti
         return _gathered(b, found[0], operands[1], node.attrs["axis"])
     if node.op is not ops.MATMUL:
         return None
-    left, right = found
+    left, right = found[0], found[1] or _whole_numbers(b, operands[1])
     if left and right and (product := _product(b, left, right, computation_dtype(node.result.dtype))):
         return product
     # Weights that stay in a float product are at least put in order at compile time, as bytes.
@@ -171,6 +171,16 @@ def _replaced(b: Builder, node: Node, operands: list[Value], found: list[_Quanti
         for part, x in zip(found, operands, strict=True)
     ]
     return None if ordered == operands else b.copy(node, ordered)[0]
+
+
+def _whole_numbers(b: Builder, x: Value) -> _Quantised | None:
+    """A column of weights as the bytes that it was. Folding widens it, being unable to tell it from zero points."""
+    if (array := x.constant) is None or x.shape[1:] != (1,) or not is_float(x.dtype):
+        return None
+    zero = 0 if np.abs(array).max(initial=0) < 128 else -128 - float(array.min(initial=0))
+    if zero > 127 or not np.isin(steps := array.astype(float) + zero, np.arange(-128, 128)).all() or zero % 1:
+        return None
+    return _Quantised(b.constant(steps, INT8), x.dtype, True, np.array(zero, _ZERO.dtype), _ONE)
 
 
 def _product(b: Builder, left: _Quantised, right: _Quantised, dtype: DType) -> Value | None:

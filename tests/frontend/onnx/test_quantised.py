@@ -402,3 +402,12 @@ def test_a_quantised_softmax_has_a_whole_number_of_steps():
     text = "(uint8[20, 3] x) => (y) { y = com.microsoft.QLinearSoftmax<opset=13>(x, s, z, t, z) }"
     model, x = quantised_model(text, s=STEP, t=np.float32(1 / 99.9), z=np.uint8(0)), steps("uint8", 20, 3)
     np.testing.assert_array_equal(outputs(model, "interpreter", x=x), runtime_outputs(model, {"x": x}))
+
+
+@pytest.mark.parametrize(("dtype", "zero"), [("int8", 0), ("int8", -100), ("uint8", 0), ("uint8", 255)])
+def test_a_product_with_one_column_is_on_integers_too(dtype, zero, backend):
+    x, w = steps("uint8", 5, 67), steps(dtype, 67, 1)
+    model = model_of("(uint8[M, 67] x) => (y) { y = MatMulInteger(x, w, , q) }", w=w, q=np.array(zero, dtype))
+    compiled = lstmc.compile(model, backend=backend)
+    np.testing.assert_array_equal(compiled.run({"x": x})["y"], x.astype(int) @ (w.astype(int) - zero))
+    assert {node.operands[0].dtype.name for node in compiled.module.walk() if node.op.name == "matmul"} == {"int8"}
