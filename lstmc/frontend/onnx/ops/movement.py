@@ -73,7 +73,7 @@ def flatten(b: OnnxBuilder, x: Value, *, axis: int = 1) -> Value:
     return b.reshape(x, (dims.product(x.shape[:axis]), dims.product(x.shape[axis:])))
 
 
-@operator("Squeeze", limits="without `axes`, a symbolic size must be 2 or more")
+@operator("Squeeze", limits="without `axes`, a symbolic size of 1 needs a program of its own")
 def squeeze(b: OnnxBuilder, x: Value, axes: Integers | None = None) -> Value:
     if axes is not None:
         return b.squeeze(x, *b.axes(axes, x.rank))
