@@ -12,7 +12,7 @@ from lstmc.frontend.keras.functions import tensors_returned, traced
 from lstmc.frontend.library import activations, reductions
 from lstmc.frontend.library.activations import BY_NAME
 from lstmc.frontend.library.cells import Activation
-from lstmc.frontend.library.settings import Settings, shown
+from lstmc.frontend.library.settings import shown
 from lstmc.ir import Value
 
 # Before these versions, such a name is a user's function, and users define these in several ways.
@@ -37,10 +37,6 @@ def activation(c: LayerCall, key: str = "activation", default: str = "linear") -
     return BY_NAME[name]
 
 
-def _either(config: Settings, key: str, older: str) -> float:
-    return config.number(older if older in config else key)
-
-
 @builds("Activation", settings="activation")
 def _activation(c: LayerCall) -> Tensor:
     x = c.input()
@@ -49,8 +45,8 @@ def _activation(c: LayerCall) -> Tensor:
 
 @builds("LeakyReLU")
 def _leaky_relu(c: LayerCall) -> Tensor:
-    x = c.input()
-    return Tensor(activations.leaky_relu(c.b, c.floats(x), _either(c.config, "negative_slope", "alpha")), x.mask)
+    x, slope = c.input(), c.config.number("alpha" if "alpha" in c.config else "negative_slope")
+    return Tensor(activations.leaky_relu(c.b, c.floats(x), slope), x.mask)
 
 
 @builds("ELU")

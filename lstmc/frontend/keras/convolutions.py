@@ -74,10 +74,8 @@ def _depthwise_convolution(c: LayerCall) -> Value:
     c.config.skip("groups")  # Keras 2 saves it, but these layers do not read it
     axes, channels = kernel_axes(c, x.shape[2:]), x.shape[1]
     weight = b.swap_axes(kernel(c, "depthwise_kernel", axes, channels, multiplier), 0, 1)
-    weight, groups = (
-        b.reshape(weight, (channels * multiplier, 1, *weight.shape[2:])),
-        c.layer.weights["depthwise_kernel"].shape[-2],
-    )
+    weight = b.reshape(weight, (channels * multiplier, 1, *weight.shape[2:]))
+    groups = c.layer.weights["depthwise_kernel"].shape[-2]
     if c.layer.kind.startswith("Separable"):
         x, axes, groups = convolution.conv(b, x, weight, None, axes, groups), [Sliding(1)] * len(axes), 1
         weight = kernel(c, "pointwise_kernel", axes, x.shape[1], c.config.count("filters"))

@@ -76,6 +76,11 @@ def function_name(activation: object) -> str:
     return str(activation)
 
 
+def contents(saved: dict[str, Any]) -> Any:
+    """Give the items of a tuple or an array, which Keras saves within an object."""
+    return saved["items"] if "items" in saved else Settings(saved).section("config").any("value")
+
+
 def described(content: object, functions: Functions) -> Layer:
     """`functions` stand in for the layers that have their names, or else their classes."""
     entry = Settings(content, "a layer")

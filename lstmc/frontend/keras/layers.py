@@ -8,8 +8,9 @@ from lstmc.errors import Error
 from lstmc.frontend.keras.activations import activation
 from lstmc.frontend.keras.calls import LayerCall, Tensor, builds
 from lstmc.frontend.keras.convolutions import channels_last
+from lstmc.frontend.keras.description import contents
 from lstmc.frontend.library import movement, normalization, reductions
-from lstmc.frontend.library.settings import Settings, numbers
+from lstmc.frontend.library.settings import numbers
 from lstmc.ir import Value
 from lstmc.ir.shapes import dims
 from lstmc.ir.types import is_float
@@ -62,12 +63,11 @@ def _masking(c: LayerCall) -> Tensor:
     return Tensor(b.select(b.expand_dims(mask, -1), x, 0), mask)
 
 
-def _along(c: LayerCall, x: Value, axes: Sequence[int], name: str) -> Value | None:
-    """A weight that spans `axes`, shaped to broadcast against `x`."""
-    if name not in c.layer.weights:
-        return None
-    weight = c.weight(name, *(x.shape[axis] for axis in axes))
-    return c.b.expand_dims(weight, *(axis for axis in range(x.rank) if axis not in axes))
+def _along(c: LayerCall, x: Value, axes: Sequence[int], name: str, stated: Value | None = None) -> Value | None:
+    """A weight that spans `axes`, or else the value that is `stated` for it, shaped to broadcast against `x`."""
+    shape = [x.shape[axis] for axis in axes]
+    weight = c.weight(name, *shape) if name in c.layer.weights else stated and c.b.broadcast(stated, shape)
+    return weight and c.b.expand_dims(weight, *(axis for axis in range(x.rank) if axis not in axes))
 
 
 @builds("LayerNormalization", settings=_AFFINE, weights="gamma beta", autocast=False)
@@ -96,23 +96,16 @@ def _batch_normalization(c: LayerCall) -> Tensor:
 
 def _constant(c: LayerCall, key: str, default: float) -> Value:
     value = c.config.any(key, default)
-    if isinstance(value, dict):  # a saved array
-        value = Settings(value).section("config").any("value")
-    return c.b.constant(numbers(value, repr(key), c.dtype))
+    return c.b.constant(numbers(contents(value) if isinstance(value, dict) else value, repr(key), c.dtype))
 
 
 @builds("Normalization", settings="axis", weights="mean variance count", autocast=False)
 def _normalization(c: LayerCall) -> Tensor:
     b, given = c.b, c.input()
     x, axes = c.floats(given), c.axes(given.value, [])
-
-    def statistic(name: str) -> Value:
-        if adapted := _along(c, x, axes, name):
-            return adapted
-        stated = b.broadcast(_constant(c, name, 1), [x.shape[axis] for axis in axes])
-        return b.expand_dims(stated, *(axis for axis in range(x.rank) if axis not in axes))
-
-    mean, deviation = statistic("mean"), b.maximum(b.sqrt(statistic("variance")), _EPSILON)
+    mean, variance = (_along(c, x, axes, name, _constant(c, name, 1)) for name in ("mean", "variance"))
+    assert mean and variance
+    deviation = b.maximum(b.sqrt(variance), _EPSILON)
     inverts = c.config.get("invert", bool, False)
     y = b.add(b.mul(x, deviation), mean) if inverts else b.div(b.sub(x, mean), deviation)
     return Tensor(y, _mask_from_keras_3(c, given))

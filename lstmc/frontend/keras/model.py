@@ -1,42 +1,23 @@
-"""Sequential and Functional models: how their layers are wired, and the module's inputs and outputs."""
+"""From a file to a module, with the inputs and outputs of its model."""
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from lstmc.errors import Error, suggestion, within
-from lstmc.frontend.keras.calls import (
-    LayerCall,
-    ModelContext,
-    Tensor,
-    builds,
-    call,
-    check_built_in,
-    exporting,
-    leaves,
-    tensors_in,
-)
+from lstmc.frontend.keras.calls import ModelContext, Tensor, check_built_in, exporting
 from lstmc.frontend.keras.description import MODELS, Functions, Layer, described, function_name
 from lstmc.frontend.keras.files import read_keras
 from lstmc.frontend.keras.weights import attach_weights
-from lstmc.frontend.library.settings import Settings, integer, shown
-from lstmc.ir import Builder, Module, TensorType, Value
+from lstmc.frontend.keras.wiring import ends_of, inputs_of, run_model, shape_and_dtype
+from lstmc.frontend.library.settings import Settings, integer
+from lstmc.ir import Builder, Module, TensorType
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
-from lstmc.ir.types import is_float
 from lstmc.support.files import read_bytes
 from lstmc.support.names import distinct, numbered
-
-_INPUT_TYPES = ("float32", "float64", "float16", "bfloat16", "bool", "int8", "int16", "int32", "int64", "uint8")
-# These versions take a dict's tensors in the order of its keys, and the others match them to the inputs by name.
-_DICTS_BY_ORDER = ((3, 4), (3, 7))
-# Before this version, Keras 3 recorded each input's own mask in a call, as if the user had named it.
-_MASKS_UNRECORDED = (3, 16)
-_CONSTANT = "_CONSTANT_VALUE"
 
 
 def import_keras(path: Path, shapes: Mapping[str, Any], functions: Functions) -> Module:
@@ -54,10 +35,9 @@ def import_keras(path: Path, shapes: Mapping[str, Any], functions: Functions) ->
 
         context = ModelContext(b := Builder(), file, functions)
         lengths = numbered("T")
-        inputs = [
-            Tensor(b.input(name, _input_type(b, config, shapes.get(name), lengths))) for name, config in _inputs(model)
-        ]
-        outputs = _run(context, model, inputs)
+        types = [(name, _input_type(b, config, shapes.get(name), lengths)) for name, config in inputs_of(model)]
+        inputs = [Tensor(b.input(*typed)) for typed in types]
+        outputs = run_model(context, model, inputs)
         names = distinct([*_output_names(model, len(outputs)), *context.next_states])
         return b.module(dict(zip(names, [*(y.value for y in outputs), *context.next_states.values()], strict=True)))
 
@@ -72,34 +52,8 @@ def _check_used(functions: Functions, model: Layer) -> None:
         )
 
 
-def _inputs(model: Layer) -> list[tuple[str, Settings]]:
-    if model.kind != "Sequential":
-        layers = {layer.name: layer for layer in model.inner if layer.kind == "InputLayer"}
-        ends = _ends(model, "input_layers")
-        if unknown := [source for _, (source, _, _) in ends if source not in layers]:
-            raise Error(f"the input {unknown[0]!r} is not among the model's input layers")
-        return [(name, Settings(layers[source].config)) for name, (source, _, _) in ends]
-    if not model.inner:
-        raise Error("the model has no layers")
-    first = model.inner[0]
-    if first.kind == "InputLayer":
-        return [(first.name, Settings(first.config))]
-    # Keras 2 may keep the shape with the first layer, or with the model.
-    shape = first.config.get("batch_input_shape") or model.config.get("build_input_shape")
-    dtype = "int32" if first.config.get("dtype") == "int32" else "float32"
-    return [(f"{first.name}_input", Settings({"batch_shape": shape, "dtype": dtype}))]
-
-
-def _shape_key(config: Settings) -> str:
-    key = "batch_input_shape" if "batch_input_shape" in config else "batch_shape"
-    if key not in config:
-        raise Error("the file does not give the shape of the input; start the model with keras.Input")
-    return key
-
-
 def _input_type(b: Builder, config: Settings, wanted: Any, lengths: Iterator[str]) -> TensorType:
-    key = _shape_key(config)
-    declared, dtype = config.get(key, list), config.choice("dtype", _INPUT_TYPES, "float32")
+    declared, dtype = shape_and_dtype(config)
     config.skip("name", "trainable")
     config.only(sparse=False, ragged=False, optional=False)
     config.finish()
@@ -110,231 +64,11 @@ def _input_type(b: Builder, config: Settings, wanted: Any, lengths: Iterator[str
             b.sizes.declare(name := next(lengths) if axis else "B")
             shape.append(dims.symbol(name))
         else:
-            shape.append(integer(size, key, 1))
+            shape.append(integer(size, "batch_shape", 1))
     return TensorType(tuple(shape), dtype)
 
 
 def _output_names(model: Layer, count: int) -> list[str]:
     if model.kind == "Sequential":
         return [model.inner[-1].name] * count
-    return [name for name, _ in _ends(model, "output_layers")]
-
-
-def _is_reference(item: Any) -> bool:
-    """A layer's name, which of its calls, and which of that call's results."""
-    return isinstance(item, list) and list(map(type, item[:3])) == [str, int, int]
-
-
-def _is_input(item: Any) -> bool:
-    """Whether an item of a call in Keras 2 is a reference or a constant."""
-    return _is_reference(item) or (isinstance(item, list) and len(item) > 2 and item[0] == _CONSTANT)
-
-
-def _ends(model: Layer, key: str) -> list[tuple[str, list[Any]]]:
-    """A Functional model's inputs or outputs. One in a dict is named by its key, and any other by its layer."""
-
-    def flattened(nest: Any, name: str | None) -> list[tuple[str, list[Any]]]:
-        if isinstance(nest, dict) and nest.get("class_name") == "__tuple__":
-            return flattened(
-                Settings(nest).section("config").any("value") if "config" in nest else nest.get("items"), name
-            )
-        if _is_reference(nest):
-            return [(name or nest[0], nest[:3])]
-        if isinstance(nest, dict):
-            return [end for inner in sorted(nest) for end in flattened(nest[inner], inner)]
-        if not isinstance(nest, list) or not nest:
-            raise Error(f"{key!r} must refer to layers, but holds {shown(nest)}")
-        return [end for item in nest for end in flattened(item, None)]
-
-    return flattened(model.config.get(key), None)
-
-
-@builds("InputLayer")
-def _input_layer(c: LayerCall) -> Tensor:
-    raise Error("it takes no inputs")
-
-
-@builds(*MODELS)
-def _nested_model(c: LayerCall) -> list[Tensor]:
-    c.config.skip("layers", "input_layers", "output_layers", "build_input_shape")
-    given = tensors_in(c.arguments)
-    is_sequential = c.layer.kind == "Sequential"
-    declared = [] if is_sequential and c.layer.inner[:1] and c.layer.inner[0].kind != "InputLayer" else _inputs(c.layer)
-    order = _input_order(c, [name for name, _ in declared], len(given))
-    if declared and len(declared) != len(order):
-        raise Error(f"it takes {len(declared)} inputs, not {len(order)}")
-    inputs, masks = [given[index] for index in order], c.masks_read(given)
-    # Later versions put the tensors of a dict in order, but not their masks.
-    masks = masks if c.version >= _DICTS_BY_ORDER[1] else [masks[index] for index in order]
-    masked = [replace(x, mask=mask or x.mask) for x, mask in zip(inputs, masks, strict=False)]
-    if declared:
-        masked = [_conformed(c, x, config) for x, (_, config) in zip(masked, declared, strict=True)]
-    outputs = _run(c.context, c.layer, masked)
-    for x, mask in zip(inputs, masks, strict=False):
-        if mask and not _is_own_mask(c, x, mask):
-            c.context.remasked[x.value] = c.layer
-    return outputs
-
-
-def _is_own_mask(c: LayerCall, x: Tensor, mask: Value) -> bool:
-    """Whether a mask is the tensor's own, or the copy of it that Keras computes again with recorded operations."""
-    if x.mask and (3, 0) <= c.version < _MASKS_UNRECORDED:
-        return _sources(mask) == _sources(x.mask)
-    return mask is x.mask
-
-
-def _ancestors(start: Value, goes_on: Callable[[Value], bool] = lambda value: True) -> set[Value]:
-    """Find a value and those from which it is computed, as far back as `goes_on` allows."""
-    seen, pending = set[Value](), [start]
-    while pending:
-        if (value := pending.pop()) not in seen:
-            seen.add(value)
-            pending += value.producer.operands if value.producer and goes_on(value) else []
-    return seen
-
-
-def _sources(mask: Value) -> set[Value]:
-    """Find the model's inputs and the float tensors from which a mask is computed."""
-    found = _ancestors(mask, lambda value: value.rank > 0 and not is_float(value.dtype))
-    return {value for value in found if value.rank and (is_float(value.dtype) or not value.producer)}
-
-
-def _input_order(c: LayerCall, names: Sequence[str], count: int) -> Sequence[int]:
-    """Give each input's place among a call's `count` tensors. Those of a dict are in the order of its keys."""
-    given, (since, until) = c.arguments[0], _DICTS_BY_ORDER
-    if not isinstance(given, dict) or since <= c.version < until or len(given) != count:
-        return range(count)
-    places = {key: place for place, key in enumerate(sorted(given))}
-    return [places[name] for name in names] if names and set(names) <= set(places) else range(count)
-
-
-def _conformed(c: LayerCall, x: Tensor, config: Settings) -> Tensor:
-    """Convert a tensor to the type of a nested model's input, and add or drop a last axis of size 1 as Keras does."""
-    shape, dtype = config.get(_shape_key(config), list), config.choice("dtype", _INPUT_TYPES, "float32")
-    value = c.b.cast(x.value, "float32" if dtype.endswith("float16") else dtype)
-    if value.rank == len(shape) + 1 and value.shape[-1] == 1:
-        value = c.b.squeeze(value, -1)
-    elif value.rank == len(shape) - 1 and shape[-1] == 1:
-        value = c.b.expand_dims(value, -1)
-    # Before Keras 3.5, an input took the type of the layer that read it, so no cast there lost the mask.
-    return Tensor(value, x.mask, dtype if c.version >= (3, 5) else None)
-
-
-def _run(context: ModelContext, model: Layer, inputs: list[Tensor]) -> list[Tensor]:
-    if model.kind != "Sequential":
-        return _FunctionalGraph(context, model).run(inputs)
-    for layer in model.inner:
-        if layer.kind != "InputLayer":
-            inputs = call(context, layer, [inputs[0] if len(inputs) == 1 else inputs], {})
-    return inputs
-
-
-class _OperandNotReady(Exception):
-    """A call needs the result of one that has not been made."""
-
-
-class _FunctionalGraph:
-    """A Functional model. A shared layer is listed once, so its later calls may need layers listed after it."""
-
-    def __init__(self, context: ModelContext, model: Layer) -> None:
-        self.context, self.model = context, model
-        self.layers = {layer.name: layer for layer in model.inner}
-        self.results: dict[str, list[list[Tensor]]] = {name: [] for name in self.layers}
-        if len(self.layers) < len(model.inner):
-            raise Error("two layers have the same name; rename one")
-
-    def run(self, inputs: list[Tensor]) -> list[Tensor]:
-        sources = [reference[0] for _, reference in _ends(self.model, "input_layers")]
-        self.results |= {name: [[x]] for name, x in zip(sources, inputs, strict=True)}
-        ready, waiting = deque(self.layers), dict[str, list[str]]()
-        calls = {name: deque(Settings(x.entry).get("inbound_nodes", list, [])) for name, x in self.layers.items()}
-        readers = defaultdict[Value, list[Value]](list)
-        while ready:
-            name = ready.popleft()
-            try:
-                while calls[name]:
-                    arguments, keywords = self._arguments(self.layers[name], calls[name][0])
-                    self.results[name].append(results := call(self.context, self.layers[name], arguments, keywords))
-                    # An operation reads no mask, and a layer such as Dropout only hands its input to the next.
-                    if not self.layers[name].is_operation:
-                        operands = {x.value for x in leaves([arguments, keywords]) if isinstance(x, Tensor)}
-                        for x in operands - {y.value for y in results}:
-                            readers[x].append(results[0].value)
-                    calls[name].popleft()
-                    ready += waiting.pop(name, [])
-            except _OperandNotReady as needed:
-                waiting.setdefault(needed.args[0], []).append(name)
-        self._check_changed_masks(readers)
-        try:
-            for name in waiting:
-                raise _OperandNotReady(name)
-            return [self._tensor(reference, is_output=True) for _, reference in _ends(self.model, "output_layers")]
-        except _OperandNotReady as needed:
-            raise Error(f"a result of {needed.args[0]!r} is needed, but is never computed; save it again") from None
-
-    def _check_changed_masks(self, readers: Mapping[Value, list[Value]]) -> None:
-        """Refuse a mask that depends on the order in which Keras runs layers. `readers` has each reader's result."""
-        for x, results in readers.items():
-            if x in self.context.remasked and len(results) > 1:
-                raise Error(
-                    f"{self.context.remasked[x]} gives its input another mask, which Keras may then show to that "
-                    "tensor's other users; call it with a list of tensors and no `mask`"
-                )
-            if x in self.context.unmasked:
-                layer, attended = self.context.unmasked[x]
-                if not all(attended in _ancestors(y) or y in _ancestors(attended) for y in results):
-                    raise Error(
-                        f"{layer} removes the mask from its input, which a layer beside it reads too, perhaps "
-                        "earlier; give the attention a tensor of its own, such as that of a Rescaling(1.0)"
-                    )
-
-    def _arguments(self, layer: Layer, node: Any) -> tuple[list[Any], dict[str, Any]]:
-        if isinstance(node, dict) and self.context.file.version >= (3, 0):
-            given = Settings(node)
-            return list(map(self._resolved, given.get("args", list))), self._keywords(given.any("kwargs", {}))
-        # Keras 2 has the inputs in a list or a dict, and puts the keyword arguments after each.
-        references = [node] if _is_input(node) else list(node.values()) if isinstance(node, dict) else node
-        if not isinstance(references, list) or not references or not all(map(_is_input, references)):
-            raise Error(f"a layer's inputs must refer to layers, but are {shown(node)}")
-        inputs = [self._resolved(item[2]) if item[0] == _CONSTANT else self._tensor(item) for item in references]
-        keywords = self._keywords([*references[0], {}][3])
-        if isinstance(node, dict):
-            return [dict(zip(node, inputs, strict=True))], keywords
-        # Only an operation's call tells one tensor from a list of one.
-        is_single = _is_input(node) or (len(inputs) == 1 and not layer.kind.endswith("OpLambda"))
-        return [inputs[0] if is_single else inputs], keywords
-
-    def _keywords(self, content: Any) -> dict[str, Any]:
-        return {key: self._resolved(value) for key, value in Settings(content, "a call's keywords").content.items()}
-
-    def _resolved(self, item: Any) -> Any:
-        if _is_reference(item):
-            return self._tensor(item)
-        if isinstance(item, list):
-            return list(map(self._resolved, item))
-        if not isinstance(item, dict):
-            return item
-        if item.get("class_name") == "__keras_tensor__":
-            return self._tensor(Settings(item).section("config").any("keras_history"))
-        if item.get("class_name") in ("__tuple__", "__tensor__", "__numpy__"):
-            return self._resolved(item["items"] if "items" in item else Settings(item).section("config").any("value"))
-        return self._keywords(item)
-
-    def _tensor(self, reference: Any, *, is_output: bool = False) -> Tensor:
-        if not _is_reference(reference) or reference[0] not in self.layers:
-            raise Error(f"{shown(reference)} refers to no layer of the model; save it again")
-        name, index, position = str(reference[0]), int(reference[1]), int(reference[2])
-        # Making a model counts as its first call. Keras 3 keeps that count for outputs alone.
-        layer, is_older = self.layers[name], self.context.file.version < (3, 0)
-        if layer.kind == "Sequential":
-            index -= is_older and any(
-                x.kind == "InputLayer" or "batch_input_shape" in x.config for x in layer.inner[:1]
-            )
-        elif layer.kind in MODELS:
-            index -= is_older or is_output
-        if not 0 <= index < len(self.results[name]):
-            raise _OperandNotReady(name)
-        if not 0 <= position < len(self.results[name][index]):
-            raise Error(f"{layer} has no result {position}; save the model again")
-        x = self.results[name][index][position]
-        return replace(x, mask=None) if x.value in self.context.unmasked else x
+    return [name for name, _ in ends_of(model, "output_layers")]

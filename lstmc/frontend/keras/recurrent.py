@@ -243,9 +243,8 @@ def _time_distributed(c: LayerCall) -> Tensor:
     folds = layer.kind not in ("Dense", "Activation", "Dropout") or isinstance(layer.config.get("activation"), dict)
     folds |= bool(layer.function) or bool(c.training and layer.config.get("noise_shape"))
     row = Tensor(folded(x.value), folded(read) if read else None) if folds else x
-    y, *others = call(
-        c.context if c.version < (3, 0) else replace(c.context, training=bool(c.training)), layer, [row], {}
-    )
+    context = c.context if c.version < (3, 0) else replace(c.context, training=bool(c.training))
+    y, *others = call(context, layer, [row], {})
     if others:
         raise Error("a layer of several outputs within it is not supported")
     mask = unfolded(y.mask) if folds and y.mask and c.version < (3, 0) else x.mask

@@ -103,9 +103,7 @@ class _StateInputs:
             return initial
         state = self._input(b, f"state{len(self._keys)}", self._written[key].type)
         self._keys[self.carry[state.name]] = key
-        if initial.dtype != state.dtype or not b.sizes.match_shapes(
-            b.broadcast(initial, state.shape).shape, state.shape
-        ):
+        if not b.sizes.match_types(b.broadcast(initial, state.shape).type, state.type):
             raise Error(f"a variable changes from {initial.type} to {state.type}, but a state must keep its type")
         source = initial.producer.operands[0] if initial.producer and initial.producer.op == "broadcast" else initial
         if (known := b.statics.contents(source)) is not None and not known.any():

@@ -96,11 +96,8 @@ def float_cell(b: TfliteBuilder, lstm: Lstm, x: Operand, auxiliary: Operand | No
             totals = {gate: b.add(x, b.mul(h, diagonals[gate].widened(b))) for gate, x in lstm.split(b, row).items()}
 
         def total(gate: int, c: Value) -> Value:
-            y = (
-                b.add(totals[gate], b.mul(peephole.widened(b), c))
-                if (peephole := lstm.peepholes[gate])
-                else totals[gate]
-            )
+            peephole = lstm.peepholes[gate]
+            y = b.add(totals[gate], b.mul(peephole.widened(b), c)) if peephole else totals[gate]
             if not norms:
                 return y
             y = normalization.standardized(b, y, [-1], 1e-8)[0]
@@ -149,12 +146,9 @@ def integer_cell(b: TfliteBuilder, lstm: Lstm, x: Operand) -> tuple[Value, Step]
         cell = b.cast(state[1], INT32)
         kept = fixed_point.sigmoid(b, total(_FORGET, cell))
         admitted = fixed_point.sigmoid(b, total(_INPUT, cell)) if _INPUT in lstm.gates else b.sub(fixed_point.ONE, kept)
-        added = fixed_point.shifted(
-            b, b.mul(admitted, fixed_point.tanh(b, total(_CANDIDATE, cell), 3)), 15 + whole_bits
-        )
-        cell = _clipped(
-            b, fixed_point.saturated(b, b.add(fixed_point.shifted(b, b.mul(kept, cell), 15), added)), cell_clip
-        )
+        added = b.mul(admitted, fixed_point.tanh(b, total(_CANDIDATE, cell), 3))
+        cell = b.add(fixed_point.shifted(b, b.mul(kept, cell), 15), fixed_point.shifted(b, added, 15 + whole_bits))
+        cell = _clipped(b, fixed_point.saturated(b, cell), cell_clip)
         y = b.mul(fixed_point.sigmoid(b, total(_OUTPUT, cell)), fixed_point.tanh(b, cell, whole_bits))
         y = fixed_point.rescaled(b, y, float(np.float32(2**-30 / float(_scale(hidden)))))
         if not lstm.projection:

@@ -154,9 +154,8 @@ def slice_(b: TfliteBuilder, x: Value, begin: Value, size: Value) -> Value | Spa
             x = b.gather(x, b.positions(b.add(b.iota(count), start), x.shape[axis]), axis)
         else:
             first = start if isinstance(start, Value) else None if start == 0 else b.dim(start)
-            open_ended.append(
-                (axis, first, (b.add(first, count) if first else count) if isinstance(count, Value) else None)
-            )
+            stop = (b.add(first, count) if first else count) if isinstance(count, Value) else None
+            open_ended.append((axis, first, stop))
     for ends in open_ended[1:]:
         x = Span(x, *ends).emit(b)
     if not open_ended:
