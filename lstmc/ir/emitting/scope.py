@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from types import MappingProxyType
 from typing import Any, Self, TypeVar
 
@@ -16,7 +16,7 @@ from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, Shape, SymbolicDim
 from lstmc.ir.sizes import Sizes, is_found
 from lstmc.ir.types import TensorType
-from lstmc.support.arguments import SYMPTOMS, check_arguments, explained
+from lstmc.support.arguments import check_arguments, explained
 from lstmc.support.limits import MAX_NESTING, MAX_NODES
 
 _OPERANDS_SHOWN = 8
@@ -95,7 +95,7 @@ class Scope:
         self._local[param] = param
         return param
 
-    # Every node goes through `emit`, `apply`, `copy` and `at`, so they explain their own failures with no wrapper.
+    @explained
     def emit(
         self,
         op: Op | str,
@@ -105,12 +105,7 @@ class Scope:
         name: str | Sequence[str] = "",
     ) -> tuple[Value, ...]:
         """Add exactly one node, or raise `IRError` if it breaks the op's type rule. `name` may list one per result."""
-        try:
-            op = lookup(op)
-            local = tuple(map(self._localize, operands))
-        except SYMPTOMS:
-            check_arguments(Scope.emit, (self, op, operands), {})
-            raise
+        op, local = lookup(op), tuple(map(self._localize, operands))
         if type(name) is not str and not (type(name) is list and all(type(part) is str for part in name)):
             check_arguments(Scope.emit, (self, op, local), {"name": name})
         try:
@@ -122,9 +117,6 @@ class Scope:
             shown = [str(x.type) for x in local[:_OPERANDS_SHOWN]] + ["..."] * (len(local) > _OPERANDS_SHOWN)
             where = f"{self.origin}: " if self.origin else ""
             raise IRError(f"{where}{op}({', '.join(shown)}): {error}") from None
-        except SYMPTOMS:
-            check_arguments(Scope.emit, (self, op, local, attrs), {})
-            raise
         return self._append(op, local, MappingProxyType(checked), types, name, self.origin)
 
     def apply(self, op: Op | str, *operands: Value, **attrs: Any) -> Value:
@@ -134,15 +126,11 @@ class Scope:
             raise IRError(f"this {op} has {len(results)} results, but apply gives exactly one; use emit")
         return results[0]
 
+    @explained
     def copy(self, node: Node, operands: Sequence[Value], **changed_attrs: Any) -> tuple[Value, ...]:
         """Add a node like `node`, with its origin and name, over other operands."""
-        try:
-            name = [result.name for result in node.results]
-            is_twin = not changed_attrs and self._is_twin(node, operands)
-        except SYMPTOMS:
-            check_arguments(Scope.copy, (self, node, operands), {})
-            raise
-        if is_twin:
+        name = [result.name for result in node.results]
+        if not changed_attrs and self._is_twin(node, operands):
             # Passes mostly copy nodes unchanged, and the type rule could only repeat itself.
             local, types = tuple(map(self._localize, operands)), [result.type for result in node.results]
             return self._append(node.op, local, node.attrs, types, name, node.origin or self.origin)
@@ -261,26 +249,16 @@ def rebuilt(b: S, function: Function, fill: Callable[[S, Function, list[Value]],
     return inner.function(fill(inner, function, parameters_like(inner, function)), function.name)
 
 
-def with_bodies(b: Scope, function: Function, new_body: Callable[[Function], Function]) -> Function:
-    """A copy of `function` in which each node runs `new_body(node.body)`."""
-
-    def fill(inner: Scope, function: Function, params: list[Value]) -> list[Value]:
-        return carry_through(
-            function,
-            params,
-            lambda node, xs: inner.copy(node, xs, body=new_body(node.body)) if node.body else inner.copy(node, xs),
-        )
-
-    return rebuilt(b, function, fill)
-
-
 def closed(b: Scope, outputs: Mapping[str, Value]) -> Graph:
     """The graph whose main function `b` has built, with each size simplified by the constraints found since."""
     main, version = b.function(list(outputs.values()), "main"), b._sizes_version
 
-    @functools.cache
+    def copy(inner: Scope, node: Node, operands: list[Value]) -> Sequence[Value]:
+        return inner.copy(node, operands, **({"body": refreshed(node.body)} if node.body else {}))
+
+    @cache
     def refreshed(function: Function) -> Function:
-        return with_bodies(b, function, refreshed)
+        return rebuilt(b, function, lambda inner, _, params: carry_through(function, params, partial(copy, inner)))
 
     while version != b.sizes.version:
         version = b.sizes.version

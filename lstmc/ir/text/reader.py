@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import graphlib
+import itertools
 import re
 from collections.abc import Callable, Sequence
 
@@ -19,7 +21,6 @@ from lstmc.ir.text.attributes import blaming, read_attributes, read_data, read_o
 from lstmc.ir.text.printer import FORMAT_VERSION, printed_weights
 from lstmc.ir.text.syntax import Data, Definition, Item, Region, Requirement, SourceText, Statement
 from lstmc.ir.types import Array
-from lstmc.support.lazy import imported
 from lstmc.support.limits import MAX_NESTING
 
 _VERSION_LINE = re.compile(r"(?:\s|#[^\n]*+)*+lir[^\S\n]+([\w.]+)")
@@ -117,17 +118,15 @@ class _ModuleReader:
                     raise self._source.error(token, "@main cannot be called")
                 if caller != "main":
                     calls.setdefault((caller, name), token)
-        names = [name for name in self._definitions if name != "main"]
-        if not calls:
-            return names
-        networkx = imported("networkx")
-        graph = networkx.DiGraph(list(calls))
-        graph.add_nodes_from(names)
-        for component in networkx.strongly_connected_components(graph):
-            if (within := graph.subgraph(component)).number_of_edges():
-                token = min((calls[edge] for edge in within.edges), key=lambda token: token.start_pos or 0)
-                raise self._source.error(token, f"{token} calls itself; repeat with a scan")
-        return list(networkx.topological_sort(graph))[::-1]
+        order = graphlib.TopologicalSorter[str]({name: () for name in self._definitions if name != "main"})
+        for caller, callee in calls:
+            order.add(caller, callee)
+        try:
+            return list(order.static_order())
+        except graphlib.CycleError as error:
+            cycle = itertools.pairwise(reversed(error.args[1]))
+            token = min((calls[edge] for edge in cycle), key=lambda token: token.start_pos or 0)
+            raise self._source.error(token, f"{token} calls itself; repeat with a scan") from None
 
     def _function(self, block: Region, name: str, depth: int) -> Function:
         if depth > MAX_NESTING:
