@@ -170,6 +170,17 @@ def test_a_squeeze_follows_a_size_from_data(use, backend, compiled):
     assert len(compiled) == 2
 
 
+def test_a_squeeze_is_read_with_the_only_rank_that_fits():
+    proto = model_of(
+        """(float[N] x) => (y) <int64[1] first = {0}> {
+        n = NonZero(x)  s = Squeeze(n)  u = Unsqueeze(s, first)  y = Concat<axis=0>(u, first) }"""
+    )
+    model = lstmc.compile(proto, backend="interpreter")
+    assert_follows_runtime(proto, model, {"x": np.float32([0, 0, 3])})
+    with pytest.raises(lstmc.Error, match="whether axis 1 has one element"):
+        model.run({"x": np.float32([1, 0, 3])})
+
+
 def test_a_squeeze_whose_rank_changes_from_step_to_step_is_refused():
     proto = model_of(
         """(float[T, 2] x) => (y) { y = Scan<num_scan_inputs=1, body = step (row) => (out) {

@@ -74,7 +74,9 @@ class OnnxBuilder(StaticsBuilder):
         # If it is a list, a node that fails is noted there, and those that do not need its results are still tried.
         self.problems: list[str] | None = parent.problems if parent else None
         self.in_branch: bool = parent.in_branch if parent else False
-        self.wrong_guesses: Collection[str] = ()  # of the root; see `WRONG_GUESS`
+        # The messages of the guesses that have been made, and of those to make the other way; see `WRONG_GUESS`.
+        self.guesses: set[str] = parent.guesses if parent else set()
+        self.wrong_guesses: Collection[str] = parent.wrong_guesses if parent else ()
         self.loop: LoopState | None = None
         self.opset = 0
         self.wanted: Sequence[bool] = ()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from lstmc.errors import Error
@@ -88,6 +89,11 @@ def _import(
     try:
         results = Namespace(file, protos.local_functions(file.proto), opset).run_graph(b, graph, arguments)
     except Error:
+        if b.guesses and not file.wrong_guesses:  # the rest of the model may fit only the other ranks
+            with contextlib.suppress(Error):
+                return _import(
+                    replace(file, wrong_guesses=tuple(b.guesses)), opset, constants, shapes, trainable, max_steps
+                )
         b.refuse_open_sizes()  # the likelier cause, as the node that failed may have needed one of them
         raise
     b.refuse_open_sizes()

@@ -92,7 +92,8 @@ def squeeze(b: OnnxBuilder, x: Value, axes: Integers | None = None) -> Value:
 def _squeezed_by_guess(b: OnnxBuilder, x: Value, axis: int) -> Value:
     """Keep an axis whose size the data decides, or drop it if that guess has failed a call. Either way is checked."""
     message = f"{b.origin}: {WRONG_GUESS} axis {axis} has one element; give it axes, as in squeeze(-1)"
-    drops = message in b.root.wrong_guesses
+    b.guesses.add(message)
+    drops = message in b.wrong_guesses
     x = b.check((b.eq if drops else b.ne)(b.dim(x.shape[axis]), 1), x, "length", message)
     return b.gather(x, b.constant(0, INT64), axis) if drops else x
 
