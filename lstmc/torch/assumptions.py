@@ -20,7 +20,7 @@ from torch._subclasses import FakeTensor
 
 from lstmc.errors import Error
 from lstmc.support.limits import MAX_SIZE
-from lstmc.torch.origins import PACKERS, calling_frame, current_line
+from lstmc.torch.origins import PACKERS, calling_frame, calling_module, current_line
 
 _MOST_SIZES = 4
 _TESTS = {"equal": "eq", "allclose": "isclose"}
@@ -218,10 +218,8 @@ def _is_discrete(x: Tensor) -> bool:
 
 
 def _is_traced() -> bool:
-    """A trace skips the reads in `torch.distributions`, those of packed sequences, and what tests for tracing."""
-    frame = calling_frame()
-    is_skipped = str(frame.f_globals.get("__name__")).startswith(("torch.distributions", *PACKERS))
-    return not is_skipped and {"is_compiling", "is_exporting"}.isdisjoint(frame.f_code.co_names)
+    """A trace skips the reads in `torch.distributions` and those of packed sequences."""
+    return not calling_module().startswith(("torch.distributions", *PACKERS))
 
 
 def _period(answers: list[Hashable]) -> tuple[Hashable, ...]:

@@ -26,7 +26,7 @@ from lstmc.torch.origins import PACKERS, calling_module, current_line
 
 Axis = tuple[int, int]  # which of a call's tensors, and which of its axes
 
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _WRITERS = {"__setitem__", *(f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow", "and", "or"))}
 _LARGEST_NUMBER = 2**40  # what is larger stands for "no limit", and would swamp the differences between steps
 _FEWEST_STEPS = 5
@@ -101,7 +101,6 @@ class Recorder(torch.overrides.TorchFunctionMode):
             for axis, size in enumerate(x.shape):
                 if isinstance(size, torch.SymInt):
                     self._symbols[size.node.expr], self._guards = (place, axis), size.node.shape_env.guards
-        self._first_guard = len(self._guards)  # earlier ones only give equal axes one symbol
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
@@ -112,9 +111,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
         if not writes:
             result = self._distinct(result)
         made = [y for y in (result if isinstance(result, tuple | list) else [result]) if isinstance(y, Tensor)]
-        if name.startswith("lift_fresh"):  # the exporter's own copy of a tensor that was made from an array
-            self._known[id(result)] = weakref.ref(result), (_contents(args[0]), 0)
-        elif made or writes:
+        if made or writes:
             # Where a slice or a stride makes a size uneven in the length, only the shape shows it.
             shapes = [y.shape for y in made[:1] + made[-1:]]
             if calling_module() in PACKERS:  # a trace has only stand-ins for the sizes of a packed sequence
@@ -148,7 +145,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
             yield "slice" if isinstance(value, slice) else "list", 0
         elif isinstance(value, np.ndarray | np.generic):
             yield from self._tokens(value.tolist())
-        elif isinstance(value, _SYMBOLIC) or (isinstance(value, int | float) and abs(value) < _LARGEST_NUMBER):
+        elif isinstance(value, SYMBOLIC) or (isinstance(value, int | float) and abs(value) < _LARGEST_NUMBER):
             yield "number", value
         else:
             yield repr(value).partition(" at 0x")[0], 0
@@ -168,14 +165,14 @@ class Recorder(torch.overrides.TorchFunctionMode):
             for kind, number in events[index].tokens:
                 if kind == "result":
                     kind, number = events[number.event].name, firsts[number.event] + number.place
-                elif isinstance(number, _SYMBOLIC):
+                elif isinstance(number, SYMBOLIC):
                     formulas[len(numbers)], number = number.node.expr, number.node.hint or 0
                 kinds.append(hash(kind))
                 numbers.append(float(number))
                 lines.append(events[index].line)
             firsts[index] = counts[events[index].name]
             counts[events[index].name] += events[index].result_count
-        conditions = list(dict.fromkeys(guard.expr for guard in self._guards[self._first_guard :]))
+        conditions = list(dict.fromkeys(guard.expr for guard in self._guards))
         return Course(np.array(kinds, np.int64), np.array(numbers), lines, formulas, self._symbols, conditions)
 
 
@@ -270,6 +267,7 @@ class Pattern:
 def _contents(x: Tensor) -> Hashable:
     """All that identifies a tensor that is a global, comes from a cache, or was made from an array."""
     with torch._C.DisableTorchFunction(), torch.utils._python_dispatch._disable_current_modes():
+        x = getattr(x, "data_in_trace", x)
         if type(x) not in (Tensor, torch.nn.Parameter) or x.layout is not torch.strided:
             return "unknown"
         return x.shape, hash(x.detach().flatten().contiguous().view(torch.uint8).numpy().tobytes())

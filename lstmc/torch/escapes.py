@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from lstmc.errors import Error
-from lstmc.frontend.tracing import trees
 from lstmc.torch.calls import Call
-from lstmc.torch.exporting import Axis
+from lstmc.torch.courses import Axis
 from lstmc.torch.origins import current_line
 from lstmc.torch.reads import Reads
 from lstmc.torch.sizes import resized, runs, tracing
+from lstmc.torch.views import tensors_in
 
 
 def refuse_changes(call: Call, sizes: Mapping[Axis, int]) -> None:
@@ -47,14 +47,10 @@ def _run(call: Call, tensors: Sequence[Tensor], lines: Any) -> None:
     class Following(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             result = func(*args, **(kwargs or {}))
-            if any(x in lines for x in _tensors_in([args, kwargs])):
-                lines.update({y: current_line() for y in _tensors_in(result)})
+            if any(x in lines for x in tensors_in([args, kwargs])):
+                lines.update({y: current_line() for y in tensors_in(result)})
             return result
 
     lines.update(dict.fromkeys(tensors, "forward"))
     with torch.no_grad(), Following():
         call.run(tensors)
-
-
-def _tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in trees.flatten(tree)[0] if isinstance(leaf, Tensor)]

@@ -10,15 +10,9 @@ from types import FrameType
 from typing import Any
 
 import torch
-import torch.fx.traceback
 
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep, "<")
 PACKERS = ("torch.nn.modules.rnn", "torch.nn.utils.rnn")  # the modules that may look inside a packed sequence
-
-
-def noting(line: str) -> Any:
-    """Mark the operators traced within this block. The exporter's own record skips functions not named `forward`."""
-    return torch.fx.traceback.annotate({"line": line})
 
 
 def current_line() -> str:
@@ -39,10 +33,6 @@ def _frames() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe()
     while frame := frame and frame.f_back:
         yield frame
-
-
-def source_line(node: torch.fx.Node) -> str:
-    return str(node.meta.get("custom", {}).get("line", ""))
 
 
 def user_line(frames: Iterable[tuple[str, Any]]) -> str:

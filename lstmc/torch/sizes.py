@@ -89,6 +89,8 @@ def general_trace(call: Call, free: Mapping[str, FreeSize]) -> Trace | None:
         lengths = {name: free[name].size for name in fixed}
         module = for_any_length(base.module, [other.module for other in longer], lengths)
     except Error:
+        import os
+        if os.environ.get("DBG"): __import__("traceback").print_exc()
         return None
     axes = {free[name].axes[0]: length for name, length in lengths.items()}
     return Trace(replace(base, module=module), Pattern(base.layout.course, [x.layout.course for x in longer], axes))

@@ -1,4 +1,4 @@
-"""Operators of our own, put in the place of those that `torch.export` would unroll or forget."""
+"""Operators of our own, put in the place of those that a trace would unroll."""
 
 from __future__ import annotations
 
@@ -8,18 +8,14 @@ from typing import Any
 import optree
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from lstmc.errors import Error
-from lstmc.frontend.tracing import trees
-from lstmc.torch.origins import PACKERS, calling_module, current_line, noting
+from lstmc.torch.courses import SYMBOLIC
+from lstmc.torch.origins import PACKERS, calling_module, current_line
+from lstmc.torch.views import tensors_in
 
 _RECURRENT = {getattr(torch, name): name for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
 _CELLS = {getattr(torch, f"{name}_cell"): name for name in _RECURRENT.values()}
-_NOT_HELD = (
-    "a tensor that needs a gradient is neither an argument nor held by the module; "
-    "keep layers in torch.nn.ModuleList, and parameters in attributes"
-)
 _PACKED = (
     "a packed sequence has a size that the data decides, so it may only go through recurrent layers, and be "
     "returned only if it came as an argument; compute with padded tensors and their lengths"
@@ -32,8 +28,6 @@ _operators.define(
 )
 _operators.define("cell(Tensor x, Tensor[] state, Tensor[] weights, str mode) -> Tensor[]")
 _operators.impl("cell", lambda x, state, *settings: [part.new_empty(part.shape) for part in state], "Meta")
-_operators.define("stop_gradient(Tensor x) -> Tensor")
-_operators.impl("stop_gradient", torch.empty_like, "Meta")
 _operators.define("reaching_end(Tensor x, Tensor lengths) -> Tensor")
 _operators.impl("reaching_end", lambda x, lengths: torch.empty_like(x), "Meta")
 
@@ -62,40 +56,25 @@ _operators.impl("istft", _signal_shape, "Meta")
 
 
 class Substitutions(torch.overrides.TorchFunctionMode):
-    """Keeps recurrent layers whole, and makes the effect of `detach`, `.data` and `no_grad` an operator."""
+    """Keeps recurrent layers whole, and refuses what a trace would lose."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._stopped: dict[Tensor, tuple[Tensor, int, str]] = {}  # from copies to their source, its version, the line
         self._packed: dict[Tensor, tuple[Tensor, Tensor]] = {}  # from stand-ins to [T, B, ...] and the lengths
-        self._line = self._packing_line = ""
+        self._packing_line = ""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._line = current_line()
-        with noting(self._line):
-            return self._applied(func, args, kwargs or {})
-
-    def _applied(self, func: Any, args: Any, kwargs: Any) -> Any:
-        # The call's own tensors are stand-ins of another type.
-        leaves, _ = trees.flatten([args, kwargs])
-        if any(type(x) in (Tensor, torch.nn.Parameter) and x.requires_grad for x in leaves):
-            raise NotImplementedError(_NOT_HELD)
-        if self._has_packed(leaves) and calling_module() not in PACKERS:
-            raise Error(f"{self._packing_line}: {_PACKED}")
-        self._refuse_stale_copies(leaves)
+        kwargs = kwargs or {}
+        if self._packed and calling_module() not in PACKERS:
+            self.confirm(tensors_in([args, kwargs]))
         if func in (Tensor.register_hook, Tensor.data.__set__):  # type: ignore[attr-defined]
             raise NotImplementedError("a hook on a tensor, or an assignment to .data, would be lost; move it out")
         if func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward, Tensor.retain_grad):
             raise NotImplementedError("autograd sees nothing within a compiled call; take gradients outside forward")
-        if func in (Tensor.detach, torch.detach, Tensor.data.__get__):  # type: ignore[attr-defined]
-            return self._stop(args[0])
-        if func is Tensor.detach_ and args[0].requires_grad:
-            args[0].detach().copy_(self._stop(args[0]))
-        if func is Tensor.clamp_ and args[0] in self._stopped and calling_module() == "torch.distributions.gamma":
-            # `rsample` lifts its own new tensor off zero through a detached view.
-            self._stopped.pop(args[0])[0].add_((kwargs["min"] - args[0]).relu())
-        if not torch.is_grad_enabled():
-            args, kwargs = optree.tree_map(self._stop, (args, kwargs))  # type: ignore[arg-type]
+        if func == Tensor.data.__get__:  # type: ignore[attr-defined]
+            return args[0].detach()
+        if func is torch.tensor and args and any(isinstance(x, SYMBOLIC) for x in optree.tree_leaves(args[0])):
+            return torch._refs.tensor(*args, **kwargs)  # PyTorch's own would fix the numbers
         if func is torch.istft and args:
             return torch.ops.lstmc.istft(*args, **kwargs)
         if mode := _CELLS.get(func):
@@ -105,7 +84,7 @@ class Substitutions(torch.overrides.TorchFunctionMode):
             return self._stand_in(x, lengths, x.new_empty(0, *x.shape[2:])), self._stand_in(x, lengths, lengths[:0])
         if func is torch._pad_packed_sequence:
             return _padded(*self._unpacked(args[0]), *args[2:])
-        if func is Tensor.__getitem__ and self._has_packed(args[:1]):
+        if func is Tensor.__getitem__ and args[0] in self._packed:
             return self._unpacked(args[0])[0].shape[1]  # batch_sizes[0]
         if func in _RECURRENT and isinstance(args[3], list):
             x, lengths = self._unpacked(args[0])
@@ -115,44 +94,18 @@ class Substitutions(torch.overrides.TorchFunctionMode):
 
     def _stand_in(self, padded: Tensor, lengths: Tensor, empty: Tensor) -> Tensor:
         """For a packed sequence's `data` or `batch_sizes`. PyTorch's own layers read only its rank, type and width."""
-        self._packed[stand_in := empty.detach()], self._packing_line = (padded, lengths), self._line
+        self._packed[stand_in := empty.detach()], self._packing_line = (padded, lengths), current_line()
         return stand_in
-
-    def _has_packed(self, leaves: Sequence[Any]) -> bool:
-        return any(isinstance(x, Tensor) and x in self._packed for x in leaves)
 
     def _unpacked(self, data: Tensor) -> tuple[Tensor, Tensor]:
         if data not in self._packed:
             raise NotImplementedError(_PACKED)
-        padded, lengths = self._packed[data]
-        return padded if torch.is_grad_enabled() else self._stop(padded), lengths
+        return self._packed[data]
 
-    def confirm(self, outputs: Sequence[Tensor]) -> None:
-        """Refuse a trace that would differ from PyTorch's own run."""
-        self._refuse_stale_copies(outputs)
-        for copy, (_, _, line) in self._stopped.items():
-            if copy._version:
-                raise Error(
-                    f"{line}: a tensor that needs a gradient is written to through detach, .data or no_grad; "
-                    "compute a new tensor, or make this update outside forward"
-                )
-
-    def _refuse_stale_copies(self, leaves: Sequence[Any]) -> None:
-        """In PyTorch a detached tensor is a view, which shows later writes to its source."""
-        for base in [x if x._base is None else x._base for x in leaves if isinstance(x, Tensor) and self._stopped]:
-            source, version, line = self._stopped.get(base, (None, 0, ""))
-            if source is not None and source._version != version:
-                raise Error(
-                    f"{line}: a view from detach, .data or no_grad is used after its source was written to; "
-                    "clone the view, or compute a new tensor in place of the write"
-                )
-
-    def _stop(self, x: Any) -> Any:
-        if not isinstance(x, Tensor) or not x.requires_grad:
-            return x
-        copy = torch.ops.lstmc.stop_gradient(x.detach())
-        self._stopped[copy] = x, x._version, self._line
-        return copy
+    def confirm(self, tensors: Sequence[Tensor]) -> None:
+        """Refuse the stand-ins for a packed sequence."""
+        if any(x in self._packed for x in tensors):
+            raise Error(f"{self._packing_line}: {_PACKED}")
 
 
 def _cell(mode: str, input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None) -> Any:
@@ -166,7 +119,7 @@ def _padded(x: Tensor, lengths: Tensor, batch_first: bool, value: float, total: 
     """Without a `total_length`, `total` is that of the stand-in, 0. PyTorch would then cut at the longest sequence."""
     if isinstance(total, int) and not total:
         x = torch.ops.lstmc.reaching_end(x, lengths)
-    elif not statically_known_true(total == x.shape[0]):
+    elif str(total) != str(x.shape[0]):  # comparing the sizes themselves would tie the trace to one answer
         x = torch.cat([x, x.new_zeros(total, *x.shape[1:])])[:total]
         x = torch.ops.lstmc.reaching_end(x, lengths.clamp(min=total))
     is_padding = torch.arange(x.shape[0])[:, None] >= lengths

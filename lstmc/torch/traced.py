@@ -22,7 +22,7 @@ from lstmc.torch.calls import Call, example_call
 from lstmc.torch.courses import Pattern
 from lstmc.torch.escapes import refuse_changes
 from lstmc.torch.execution import CompiledTrace
-from lstmc.torch.exporting import BY_VALUES
+from lstmc.torch.capture import BY_VALUES
 from lstmc.torch.ranges import size_limits
 from lstmc.torch.reference import copies, depends_on_strides, observe
 from lstmc.torch.sizes import FreeSize, Trace

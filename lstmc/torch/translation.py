@@ -10,25 +10,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.export import ExportedProgram
-from torch.export.graph_signature import OutputKind
-from torch.fx.node import map_aggregate, map_arg
+from torch.fx.node import map_aggregate
 
 from lstmc.errors import Error
 from lstmc.frontend.tracing.backward import custom_vjp
 from lstmc.frontend.tracing.frames import TraceFrame, builder, entered
-from lstmc.frontend.tracing.tracer import Tracer
+from lstmc.frontend.tracing.tracer import Size, Tracer
 from lstmc.ir import Builder, Module, TensorType, Value
 from lstmc.ir.sizes import Constraint
 from lstmc.ir.types import BFLOAT16, DType, computation_dtype, is_float
 from lstmc.passes.cleanup.dce import dce
 from lstmc.support.limits import MAX_SIZE
 from lstmc.torch.calls import Call, Layout
-from lstmc.torch.exporting import BY_VALUES, Axis, export
+from lstmc.torch.capture import capture
+from lstmc.torch.courses import SYMBOLIC, Axis
 from lstmc.torch.operators import movement, rule_for
 from lstmc.torch.operators.complex_numbers import ComplexCall, Paired
 from lstmc.torch.operators.table import Context, Rule, cast, is_complex, our_dtype
-from lstmc.torch.origins import source_line
+from lstmc.torch.operators.formulas import evaluated
 
 # These choose only the type of the result, which is known, or where and how it is stored.
 _STORAGE = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
@@ -50,34 +49,22 @@ class Translation:
 
 def translate(call: Call, tensors: Sequence[Tensor], symbols: Mapping[Axis, str]) -> Translation:
     """With these tensors in the places of the call's. An axis gets its symbol unless the module's code fixes it."""
-    program, layout = export(call, tensors, symbols)
-    signature, context = program.graph_signature, Context()
-    specs = {spec.arg.name: spec for spec in signature.input_specs}
-    places = {name: place for place, name in enumerate(signature.user_inputs)}
-    values: dict[torch.fx.Node, Any] = {}
+    graph, context = capture(call, tensors, symbols), Context()
+    outputs = [*graph.outputs, *graph.written.values()]
+    values: dict[Any, Any] = {}  # for the nodes, and for PyTorch's symbols
     with entered(TraceFrame(Builder(), in_op=True)) as b:
-        for node in program.graph.find_nodes(op="placeholder"):
-            if node.name in places:
-                values[node] = _input(node.meta["val"], places[node.name], symbols)
-            elif specs[node.name].target:  # and not the token of an operator with side effects, which has no rule
-                values[node] = Tracer(constant(b, program.constants[specs[node.name].target]))
-        _limit_sizes(program, values)
-        _evaluate([node for node in program.graph.nodes if node.op == "call_function"], values, context)
-        if not values.keys() >= set(program.graph.output_node().all_input_nodes):
+        for place, node in enumerate(graph.inputs):
+            values[node] = _input(node.meta["val"], place, symbols)
+            _bind_sizes(node.meta["val"], values[node], values)
+        _evaluate(graph.nodes, values, context)
+        if not values.keys() >= set(outputs):
             raise Error("the backward of a torch.autograd.Function stores a gradient; it may only return them")
-        results = [movement.whole(values[node]).value for node in program.graph.output_node().args[0]]
+        results = [movement.whole(values[node]).value for node in outputs]
         if any(result.dtype == BFLOAT16 for result in results):
             raise Error("forward gives a bfloat16 tensor; keep the module in float32, and pass precision='bfloat16'")
-        pairs = list(zip(signature.output_specs, results, strict=True))
-        returned = [result for spec, result in pairs if spec.kind is OutputKind.USER_OUTPUT]
-        written = {spec.target: result for spec, result in pairs if spec.kind is not OutputKind.USER_OUTPUT}
-        if not written.keys() <= places.keys():
-            raise Error("forward writes to a tensor that the module does not hold; make it a buffer")
-        module = b.module({f"output{index}": x for index, x in enumerate([*returned, *written.values()])})
-    kinds = zip(signature.output_specs, program.graph.output_node().args[0], strict=True)
-    ordered = sorted(kinds, key=lambda pair: pair[0].kind is not OutputKind.USER_OUTPUT)
-    paired = tuple(place for place, (_, node) in enumerate(ordered) if node.meta["val"].is_complex())
-    return Translation(dce(module), layout, tuple(places[name] for name in written), context.seed is not None, paired)
+        module = b.module({f"output{index}": x for index, x in enumerate(results)})
+    paired = tuple(place for place, node in enumerate(outputs) if node.meta["val"].is_complex())
+    return Translation(dce(module), graph.layout, tuple(graph.written), context.seed is not None, paired)
 
 
 def _input(example: Tensor, place: int, symbols: Mapping[Axis, str]) -> Tracer:
@@ -88,17 +75,17 @@ def _input(example: Tensor, place: int, symbols: Mapping[Axis, str]) -> Tracer:
     return Tracer(builder().input(f"input{place}", TensorType(shape, our_dtype(example.dtype))))
 
 
-def _limit_sizes(program: ExportedProgram, inputs: Mapping[torch.fx.Node, Tracer]) -> None:
+def _bind_sizes(example: Tensor, x: Tracer, values: MutableMapping[Any, Any]) -> None:
     """Where the module's code compares a size with a number, the trace holds only on one side of that number."""
     sizes, origin = builder().sizes, "the course that forward took"
-    for node, x in inputs.items():
-        for theirs, ours in zip(node.meta["val"].shape, x.value.shape, strict=False):
-            if not isinstance(ours, int) and (span := program.range_constraints.get(theirs.node.expr)):
-                # The exporter takes every size to be at least 2.
-                if span.lower > 2:
-                    sizes.require(Constraint(ours, ">=", int(span.lower), origin))
-                if span.upper < MAX_SIZE:
-                    sizes.require(Constraint(ours, "<=", int(span.upper), origin))
+    for theirs, ours in zip(example.shape, x.shape, strict=False):
+        if isinstance(theirs, torch.SymInt) and isinstance(ours, Size):
+            values.setdefault(theirs.node.expr, ours)
+            span = theirs.node.shape_env.bound_sympy(theirs.node.expr)
+            if span.lower > 2:  # PyTorch takes every symbolic size to be at least 2
+                sizes.require(Constraint(ours.dim, ">=", int(span.lower), origin))
+            if span.upper < MAX_SIZE:
+                sizes.require(Constraint(ours.dim, "<=", int(span.upper), origin))
 
 
 def as_pairs(x: Tensor) -> Tensor:
@@ -119,6 +106,8 @@ def _evaluate(nodes: Sequence[torch.fx.Node], values: MutableMapping[torch.fx.No
         operands: Any = chain(*node.args[:2]) if is_custom else node.all_input_nodes  # type: ignore[arg-type]
         if node.target is torch.ops.lstmc.cotangent.default or not all(x in values for x in operands):
             waiting.append(node)
+        elif "data" in node.meta:
+            values[node] = Tracer(constant(builder(), node.meta["data"]))
         elif is_custom:
             values[node], waiting = _with_backward(node, waiting, values, context)
         else:
@@ -131,13 +120,15 @@ def _with_backward(
     """Gives the results of a `custom_vjp` node, and the nodes that still wait. With no cotangents it has no rule."""
     outputs, inputs, cotangents, gradients = node.args
     read = {x: movement.whole(values[x]) for user in (*waiting, node) for x in user.all_input_nodes if x in values}
+    read |= {x: value for x, value in values.items() if not isinstance(x, torch.fx.Node)}
+    line = node.meta["line"]
     operands, seed = ([read[x] for x in outputs], [read[x] for x in inputs]), context.seed
 
     def backward(residuals: None, given: Sequence[Tracer]) -> Any:
         read.update(zip(cotangents, given, strict=True))
         _evaluate([x for x in waiting if x not in read], read, context)
         if context.seed is not seed:
-            raise Error(f"{source_line(node)}: random numbers in a backward pass are not supported; draw in forward")
+            raise Error(f"{line}: random numbers in a backward pass are not supported; draw in forward")
         return None, [movement.whole(read[x]) for x in gradients]
 
     function = custom_vjp(lambda outputs, inputs: outputs, () if cotangents else (1,))
@@ -145,15 +136,13 @@ def _with_backward(
         function.defvjp(lambda outputs, inputs: (outputs, None), backward)
     else:  # it closes over the inputs, so that a derivative by them is refused
         function.defvjp(lambda outputs, inputs: (outputs, [-x for x in inputs]), lambda *given: [None])
-    with builder().at(source_line(node)):
+    with builder().at(line):
         results = function(*operands)
     return results, [x for x in waiting if x not in read]
 
 
 def _applied(node: torch.fx.Node, values: Mapping[torch.fx.Node, Any], context: Context) -> Any:
-    line, expected = source_line(node) or "forward", node.meta.get("val")
-    if node.meta.get("unbacked_bindings"):
-        raise Error(f"{line}: {BY_VALUES}")
+    line, expected = node.meta["line"], node.meta["val"]
     if not (rule := rule_for(node.target, is_complex=(has_complex := is_complex(node)))):
         raise Error(
             f"{line}: the operator {_name(node)} is not supported{' on complex tensors' * has_complex}; "
@@ -175,9 +164,15 @@ def _applied(node: torch.fx.Node, values: Mapping[torch.fx.Node, Any], context: 
         raise Error(f"{line}: {_name(node)}: {str(error).removeprefix(f'{line}: ')}") from error
 
 
+def _value(given: Any, values: Mapping[Any, Any]) -> Any:
+    if isinstance(given, SYMBOLIC):
+        return evaluated(given.node.expr, values)
+    return values[given] if isinstance(given, torch.fx.Node) else given
+
+
 def _operands(node: torch.fx.Node, rule: Rule, values: Mapping[torch.fx.Node, Any], result: DType | None) -> Any:
     def operand(given: Any) -> Any:
-        x = values[given] if isinstance(given, torch.fx.Node) else given
+        x = _value(given, values)
         x = x if rule.rows else movement.whole(x)
         # Sizes and numbers stay, as they take the type of the tensor beside them.
         if rule.promotes and result is not None and isinstance(x, Tracer) and not x.weak:
@@ -194,23 +189,24 @@ def _operands(node: torch.fx.Node, rule: Rule, values: Mapping[torch.fx.Node, An
 def _complex_call(
     node: Any, values: Mapping[torch.fx.Node, Any], context: Context, result: torch.dtype | None
 ) -> ComplexCall:
-    def operand(x: torch.fx.Node) -> Any:
-        is_paired = isinstance(x.meta["val"], Tensor) and x.meta["val"].is_complex()
-        return Paired(values[x]) if is_paired else movement.whole(values[x])
+    def operand(x: Any) -> Any:
+        is_paired = isinstance(x, torch.fx.Node) and x.meta["val"].is_complex()
+        return Paired(values[x]) if is_paired else movement.whole(_value(x, values))
 
-    examples = [x.meta["val"] for x in node.all_input_nodes if isinstance(x.meta["val"], Tensor)]
+    examples = [x.meta["val"] for x in node.all_input_nodes]
     types = [result] if result and result.is_complex else [x.dtype for x in examples]
     parts = computation_dtype(our_dtype(functools.reduce(torch.promote_types, types)))
     real = rule_for(node.target)
     function = functools.partial(real.function, *[context] * real.context) if real else None
-    args, kwargs = map_arg((node.args, {name: x for name, x in node.kwargs.items() if name not in _STORAGE}), operand)
+    settings = {name: x for name, x in node.kwargs.items() if name not in _STORAGE}
+    args, kwargs = map_aggregate((node.args, settings), operand)
     return ComplexCall(function, node.target._schema, args, kwargs, parts, result)
 
 
 def _example(operand: Any) -> Any:
     """A tensor or a number that PyTorch promotes as it does this operand."""
     x = operand.meta["val"] if isinstance(operand, torch.fx.Node) else operand
-    return x.node.pytype(1) if isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool) else x
+    return x.node.pytype(1) if isinstance(x, SYMBOLIC) else x
 
 
 def _converted(x: Any, like: Any) -> Any:
@@ -229,6 +225,5 @@ def _converted(x: Any, like: Any) -> Any:
 
 def _name(node: torch.fx.Node) -> str:
     """With the function that the user called, if PyTorch expanded it."""
-    name = str(node.target) if isinstance(node.target, torch._ops.OperatorBase) else node.target.__name__  # type: ignore[union-attr]
-    called = node.meta.get("torch_fn", ("", ""))[1].partition(".")[2].partition(".")[0]
-    return name if called in name else f"{name} (in {called})"
+    caller = node.meta["caller"]
+    return str(node.target) if caller is node.target else f"{node.target} (in {caller.overloadpacket.__name__})"

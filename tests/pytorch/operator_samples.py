@@ -21,7 +21,6 @@ import lstmc
 from lstmc.backend.interpreter import interpret
 from lstmc.passes.autodiff.gradient import gradient
 from lstmc.torch.calls import Call
-from lstmc.torch.operators import rule_for
 from lstmc.torch.translation import as_pairs, translate
 
 CORNERS = [0, 0, 0, 1, 1, -1, 0.5, -0.5, 2, 3, -3, 6, 20, -20, 100, -100]
@@ -69,16 +68,13 @@ class Sample:
 
 
 class Together(torch.nn.Module):
-    """Several samples in one trace, as most of a trace's time does not depend on its size.
-
-    The exporter needs one tensor or more, which `spare` makes sure of.
-    """
+    """Several samples in one trace, as much of a trace's time does not depend on its size."""
 
     def __init__(self, samples):
         super().__init__()
         self.run = lambda tensors: [sample(own) for sample, own in zip(samples, tensors, strict=True)]
 
-    def forward(self, tensors, spare):
+    def forward(self, tensors):
         return self.run(tensors)
 
 
@@ -131,7 +127,7 @@ def difference(found, expected, precise, *, is_gradient):
 
 def differences(samples, fillings):
     """Yields each sample that differs from PyTorch, with how. It raises lstmc.Error if one is refused."""
-    call = Call(Together(samples), [[sample.tensors for sample in samples], torch.zeros(1)], {})
+    call = Call(Together(samples), [[sample.tensors for sample in samples]], {})
     translation = translate(call, [fresh(x).clone() for x in call.tensors], {})
     if translation.is_random:
         raise lstmc.Error("it is random")
@@ -242,16 +238,6 @@ def check(info, types, most):
         yield from outcomes(samples, own) if samples else ()
 
 
-def quicken_exporter():
-    """It overrides all composite operators for each trace, though most then expand as they would have anyway."""
-    replaced = torch._decomp._core_aten_decompositions_post_autograd()
-    composite = torch._export.utils._collect_all_valid_cia_ops()
-    kept = {op for op in composite if rule_for(op) or rule_for(op, is_complex=True) or op in replaced}
-    torch.export.exported_program._collect_all_valid_cia_ops = kept.copy
-    torch.export.decomp_utils._collect_all_valid_cia_ops = kept.copy
-    torch.export.decomp_utils._collect_all_valid_cia_ops_for_aten_namespace = kept.copy
-
-
 def main():
     from torch.testing._internal.common_methods_invocations import op_db
 
@@ -265,7 +251,6 @@ def main():
     parser.add_argument("--refusals", action="store_true", help="print these too")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    quicken_exporter()
     samples, operators = collections.Counter(), collections.Counter()
     for info in op_db[options.skip :]:
         if matches(info.full_name, options.names) and not matches(info.name, UNINITIALISED):

@@ -134,11 +134,14 @@ def test_a_tensor_that_is_written_to_gains_a_history():
     assert_same_as_pytorch(lambda self, x, out: out.add_(x * 2).sum(), scenario, example)
 
 
-def test_a_write_that_would_show_through_detach_is_refused():
+def test_a_write_shows_through_detach():
     def function(self, x):
         y = x * 2
         row = y.detach()[0]
         return y.relu_() + row
 
-    with pytest.raises(lstmc.Error, match=r"test_aliasing.py:\d+: .*detach"):
-        lstmc.torch.compile(Holding(function), torch.ones(2, 3, requires_grad=True))
+    def scenario(module):
+        y = module(x := torch.linspace(-1, 1, 6).reshape(2, 3).requires_grad_())
+        return y, torch.autograd.grad(y.square().sum(), x)
+
+    assert_same_as_pytorch(function, scenario, torch.ones(2, 3, requires_grad=True))

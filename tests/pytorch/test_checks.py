@@ -63,7 +63,7 @@ def with_own_seed(self, x):
 @pytest.mark.parametrize(
     ("forward", "words"),
     [
-        (lambda self, x: x * x if torch.compiler.is_compiling() else x, "other operators"),
+        (lambda self, x: x if type(x) is torch.Tensor else x * x, "other operators"),
         (with_own_seed, "seeds or restores"),
     ],
 )
@@ -75,10 +75,9 @@ def test_a_course_that_only_the_trace_takes_is_refused(forward, words):
         lstmc.torch.trace(Around(forward), x)
 
 
-def test_an_assertion_that_tracing_skips_is_no_other_course():
+def test_a_trace_takes_the_course_that_is_not_for_compilers():
     def forward(self, x):
-        assert torch.compiler.is_compiling() or x.min() > 0
-        return -x
+        return x if torch.compiler.is_compiling() else -x
 
     assert lstmc.torch.compile(Around(forward), x := torch.ones(()))(x) == -1
 

@@ -42,7 +42,6 @@ rule("matmul mm bmm mv")(ops.matmul)
 rule("rsqrt", promotes=True)(lambda x: 1 / ops.sqrt(x))
 rule("round.default")(ops.round)
 rule("sign")(lambda x: cast(x > 0, "int8") - cast(x < 0, "int8"))  # which is zero for NaN
-rule("lstmc::stop_gradient")(built(Builder.stop_gradient))
 rule("addcmul", promotes=True)(lambda x, left, right, value=1: x + scaled(left * right, value))
 rule("add", promotes=True)(lambda x, y, alpha=1: ops.add(x, scaled(y, alpha)))
 rule("sub", promotes=True)(lambda x, y, alpha=1: ops.subtract(x, scaled(y, alpha)))

@@ -98,8 +98,8 @@ def _joined(call: ComplexCall, real: Any, imag: Any) -> Any:
     "broadcast_to permute t numpy_T mT transpose swapaxes movedim flip roll repeat tril triu unfold diagonal "
     "pad constant_pad_nd gather index.Tensor _unsafe_index index_select index_put scatter.src scatter.value "
     "scatter_add copy fill full new_full full_like scalar_tensor linspace zeros new_zeros zeros_like "
-    "empty new_empty empty_like detach lstmc::stop_gradient "
-    "alias clone contiguous lift_fresh_copy to _to_copy type_as resolve_conj resolve_neg"
+    "empty new_empty empty_like detach "
+    "alias clone contiguous lift_fresh to _to_copy type_as resolve_conj resolve_neg"
 )
 def _linear(call: ComplexCall) -> Any:
     real, imag = _on_part(call, "real"), _on_part(call, "imag")
@@ -121,7 +121,7 @@ def _real(setting: Any) -> Any:
     return setting
 
 
-@complex_rule("select select_scatter slice slice_scatter sym_size.int")
+@complex_rule("select select_scatter slice slice_scatter")
 def _along_one_axis(call: ComplexCall) -> Any:
     """These act on the pairs as they lie, so that a loop that writes rows still becomes a stack."""
     pair = call.args[0].tensor
@@ -198,7 +198,6 @@ _elementwise("isnan", _either_part(ops.isnan))
 _elementwise("isinf", _either_part(ops.isinf))
 _elementwise("isfinite", lambda z: z.b.not_(_either_part(lambda x: ~ops.isfinite(x))(z)))
 complex_rule("view_as_complex")(lambda call: call.args[0])
-complex_rule("sym_numel")(lambda call: Tracer(call.number(call.args[0]).real).size)
 rule("_neg_view")(ops.negative)  # the imaginary part of a conjugate
 rule("resolve_conj resolve_neg")(lambda x: x)
 

@@ -111,7 +111,6 @@ def _group_norm(
     return _rescaled(normal, *_by_channel(x, weight, bias))
 
 
-@rule("_native_batch_norm_legit_no_training", promotes=True)
 def _stored_batch_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, momentum: float, eps: float) -> Any:
     y = built(normalization.normalized)(x, *_by_channel(x, mean, variance), eps, *_by_channel(x, weight, bias))
     return y, mean[:0], variance[:0]

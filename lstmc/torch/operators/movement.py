@@ -16,6 +16,7 @@ from lstmc.frontend.tracing.frames import builder
 from lstmc.frontend.tracing.indexing import updated
 from lstmc.frontend.tracing.staging import dimension, dimensions
 from lstmc.frontend.tracing.tracer import Tracer, as_size
+from lstmc.ir import Builder
 from lstmc.ir.shapes import dims
 from lstmc.ir.types import is_float
 from lstmc.torch.operators.table import Context, built, cast, rule
@@ -204,6 +205,14 @@ def _unpooled(x: Any, indices: Any, sizes: Sequence[Any], *window: Any) -> Any:
     return ops.reshape(spread(ops.reshape(x, places.shape)), (*leading, *sizes))
 
 
+@rule("with_gradient_to")
+def with_gradient_to(new: Any, old: Any) -> Any:
+    """A tensor after a write that autograd has not seen."""
+    passed = custom_vjp(lambda new, old: new)
+    passed.defvjp(lambda new, old: (new, None), lambda _, cotangent: (None, cotangent))
+    return passed(new, old)
+
+
 def _is_mask(index: Any) -> bool:
     return index is not None and index.dtype in (bool, "uint8")
 
@@ -248,11 +257,9 @@ rule("eye")(lambda rows, columns=None: ops.eye(rows, columns))
 rule("linspace", context=True)(
     lambda context, start, end, steps: ops.linspace(cast(start, context.dtype), cast(end, context.dtype), steps)
 )
-rule("detach")(ops.stop_gradient)  # within PyTorch's own functions, where nothing is substituted
-rule("alias clone contiguous lift_fresh_copy to _to_copy type_as")(lambda x, *types, copy=False: x)
+rule("detach")(built(Builder.stop_gradient))
+rule("alias clone contiguous lift_fresh to _to_copy type_as")(lambda x, *types, copy=False: x)
 rule("copy")(lambda x, source, non_blocking=False: ops.broadcast_to(source, x.shape))
-rule("sym_size", rows=True)(lambda x, dim: x.shape[dim])
-rule("sym_numel")(lambda x: x.size)
 rule("view.default reshape _unsafe_view")(ops.reshape)
 rule("view_as reshape_as")(lambda x, other: ops.reshape(x, other.shape))
 rule("expand_as")(lambda x, other: ops.broadcast_to(x, other.shape))

@@ -49,7 +49,6 @@ def _dropout_and_mask(context: Context, x: Any, rate: float, training: bool | No
     return ops.where(kept, x * (1 / (1 - rate) if rate < 1 else 0), 0), kept
 
 
-rule("dropout", context=True)(lambda context, x, rate, training: _dropout_and_mask(context, x, rate, training)[0])
 rule("rand.default", context=True)(lambda context, size: _draw(context, size, context.dtype))
 rule("rand_like", context=True)(lambda context, x: _draw(context, x.shape, context.dtype))
 rule("randn.default", context=True)(lambda context, size: _draw(context, size, normal=True))

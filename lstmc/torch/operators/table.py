@@ -6,6 +6,7 @@ An operator also needs a rule where the derivative of PyTorch's decomposition is
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -59,16 +60,16 @@ def complex_rule(names: str) -> Callable[[F], F]:
 
 
 def is_complex(node: torch.fx.Node) -> bool:
-    """Whether a node needs a complex rule. Python's own operators and the exporter's assertions never do."""
-    found = [node.meta.get("val"), *(x.meta.get("val") for x in node.all_input_nodes)]
-    is_operator = isinstance(node.target, torch._ops.OpOverload) and rule_for(node.target) != Rule(_nothing, rows=True)
-    return is_operator and any(isinstance(x, torch.Tensor) and x.is_complex() for x in found)
+    """Whether a node needs a complex rule."""
+    found = [node.meta["val"], *(x.meta["val"] for x in node.all_input_nodes)]
+    return node.target is not operator.getitem and any(isinstance(x, torch.Tensor) and x.is_complex() for x in found)
 
 
+@functools.cache
 def rule_for(target: Any, *, is_complex: bool = False) -> Rule | None:
     table = _COMPLEX_RULES if is_complex else _RULES
     if not isinstance(target, torch._ops.OpOverload):
-        return table.get(target)
+        return table.get(target.__name__)
     name, _, overload = target._name.removeprefix("aten::").partition(".")
     return None if target._schema.is_mutable else table.get(f"{name}.{overload or 'default'}") or table.get(name)
 
@@ -100,13 +101,5 @@ def scaled(x: Any, factor: Any) -> Any:
     return x if isinstance(factor, int | float) and factor == 1 else x * factor
 
 
-def _nothing(*args: Any, **kwargs: Any) -> None:
-    """For the exporter's assertions about sizes and types. Every new size is compared with PyTorch anyway."""
-
-
-for _function in ("getitem", "add", "sub", "mul", "floordiv", "truediv", "mod", "neg", "pow"):
-    _RULES[getattr(operator, _function)] = Rule(getattr(operator, _function))
-for _function in ("eq", "ne", "lt", "le", "gt", "ge", "and_", "or_"):
-    _RULES[getattr(operator, _function)] = Rule(getattr(operator, _function))
-rule("lstmc::cotangent lstmc::custom_vjp", rows=True)(_nothing)  # the translation reads these itself
-rule("_assert_scalar _assert_tensor_metadata sym_constrain_range_for_size", rows=True)(_nothing)
+rule("getitem")(operator.getitem)
+rule("lstmc::cotangent lstmc::custom_vjp")(NotImplementedError)  # the translation reads these itself
