@@ -5,11 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import operator
+import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,6 +26,9 @@ from lstmc.torch.staged_gradient import StagedGradient
 
 _is_batched = torch._C._functorch.is_legacy_batchedtensor
 _is_in_pytorch = ContextVar("is_in_pytorch", default=False)
+
+# For this long, a backward pass that has more seeds is given zeros for them. It then pays to compile one with fewer.
+_PADDED_SECONDS = 20.0
 
 # For each output, the places of the inputs that autograd reaches from it.
 Sources = Sequence[frozenset[int]]
@@ -69,11 +75,22 @@ class _Gradient:
         self.active, self.residuals, self.output_count = active, self._stages.residuals, len(module.output_names)
         self.outputs_read = [place for place in self.residuals if place < self.output_count]
         self.forward = _Program(self._stages.forward, options)
-        self.backward = functools.cache(self._backward)
         self.joint = functools.cache(self._joint)
+        self._backward: dict[tuple[bool, ...], _Program] = {}
+        self._padded_seconds = 0.0
 
-    def _backward(self, seeded: tuple[bool, ...]) -> _Program:
-        return _Program(self._stages.backward(seeded), self._options)
+    def backward(self, saved: list[Array], seeds: Sequence[Array | None], outputs: Sequence[Any]) -> list[Array]:
+        """`outputs` has the shape and the type of each output."""
+        if (seeded := tuple([seed is not None for seed in seeds])) not in self._backward:
+            wider = next((x for x in list(self._backward) if all(map(operator.ge, x, seeded))), None)
+            if wider and self._padded_seconds < _PADDED_SECONDS:
+                start, pairs = time.perf_counter(), itertools.compress(zip(seeds, outputs, strict=True), wider)
+                found = self._backward[wider](saved + [np.zeros(*like) if x is None else x for x, like in pairs])
+                self._padded_seconds += time.perf_counter() - start
+                if all(np.isfinite(x).all() for x in found):  # no zero has met an infinite derivative
+                    return found
+            self._backward[seeded] = _Program(self._stages.backward(seeded), self._options)
+        return self._backward[seeded](saved + [seed for seed in seeds if seed is not None])
 
     def _joint(self, seeded: tuple[bool, ...]) -> Operation:
         return Operation(self._stages.joint(seeded), **self._options)
@@ -94,6 +111,7 @@ class _Function(torch.autograd.Function):
         holder: Any = inputs[0].new_empty(0)
         holder.arrays = arrays + [results[place] for place in gradient.residuals]
         ctx.gradient, ctx.sources = gradient, sources
+        ctx.outputs = [(y.shape, y.dtype) for y in results[: gradient.output_count]]
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(holder, *inputs, *[outputs[place] for place in gradient.outputs_read])
         return outputs
@@ -110,7 +128,9 @@ class _Function(torch.autograd.Function):
             # tensors, as in checkpointing, give back a holder without its arrays. Both start again from the inputs.
             if torch.is_grad_enabled() or not hasattr(holder, "arrays"):
                 return gradient.joint(seeded)(*saved[: len(gradient.active)], *seeds)  # type: ignore[no-any-return]
-            return map(torch.from_numpy, gradient.backward(seeded)(holder.arrays + _arrays(seeds)))
+            arrays = iter(_arrays(seeds))
+            found = gradient.backward(holder.arrays, [next(arrays) if x else None for x in seeded], ctx.outputs)
+            return map(torch.from_numpy, found)
 
         found = iter(_row_by_row(pull_back, seeds) if any(map(_is_batched, seeds)) else pull_back(seeds))
         gradients = [next(found) if wanted else None for wanted in gradient.active]

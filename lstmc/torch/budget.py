@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -16,11 +17,17 @@ from lstmc.torch.calls import Call
 from lstmc.torch.execution import Checked
 from lstmc.torch.reference import copies, undisturbed
 
-# The first traces, as for training and for evaluation, are what the user has asked for.
-_FREE_TRACES = 6
+# Finding and calling native code takes about this long, so an inner part that is quicker in PyTorch cannot gain.
+_LEAST_SECONDS = 100e-6
+# An inner part that is quicker than this gains little with each call, so it first has to take this long in all.
+_SHORT_SECONDS, _PATIENCE_SECONDS = 500e-6, 2.0
 _CREDIT_SECONDS, _SHARE = 2.0, 0.03
 _MARGIN, _BRIEF_SECONDS = 1.1, 300e-6  # a race has warm caches, and leaves out a part's own bookkeeping
 _MOST_HEATS, _CLEAR_LEAD = 5, 1.5
+
+_TOO_SHORT = "its calls are too short to gain"
+_TOO_EARLY = "its calls are short, and have not yet taken long enough to pay for compiling"
+_OVER_BUDGET = "its sizes, paths or attributes keep changing, and compiling has cost more time than it has saved"
 
 
 class NoGain(Error):
@@ -32,25 +39,41 @@ class NoGain(Error):
 
 
 class Budget:
-    """Later compiling and checking may take what native code has saved, and a small share of PyTorch's time."""
+    """What one part may spend on compiling and checking.
 
-    def __init__(self) -> None:
-        self._seconds = _CREDIT_SECONDS
+    Its first code for training, and its first for inference, are what the user has asked for. Anything later may take
+    a little credit, what native code has saved, and a small share of PyTorch's time.
+    """
 
-    def earn(self, seconds: float, *, saved: float = 0.0) -> None:
-        self._seconds += _SHARE * seconds + saved
+    def __init__(self, is_outermost: bool) -> None:
+        self._is_outermost, self._funds = is_outermost, _CREDIT_SECONDS
+        self._last = self._total = 0.0  # seconds in PyTorch, of one call and of all
+        self._served: set[bool] = set()  # whether autograd was on, for the first code
 
-    def is_spent(self) -> bool:
-        return self._seconds <= 0
+    def ran_in_pytorch(self, seconds: float, count: int) -> None:
+        self._last, self._total = seconds, self._total + seconds * count
+        self._funds += _SHARE * seconds * count
+
+    def ran_natively(self, race: Race) -> None:
+        self._funds += _SHARE * race.eager + race.eager - race.native
+
+    def require_funds(self, *, covers_inner_parts: bool) -> None:
+        if not self._is_outermost and self._last < _LEAST_SECONDS:
+            raise NoGain(_TOO_SHORT, covers_inner_parts=True)
+        if not self._is_outermost and self._last < _SHORT_SECONDS and self._total < _PATIENCE_SECONDS:
+            raise NoGain(_TOO_EARLY, covers_inner_parts=True)
+        if self._funds <= 0 and torch.is_grad_enabled() in self._served:
+            raise NoGain(_OVER_BUDGET, covers_inner_parts=covers_inner_parts)
 
     @contextlib.contextmanager
-    def spending(self, count_traces: Callable[[], int]) -> Iterator[None]:
-        start, before = perf_counter(), count_traces()
+    def spending(self) -> Iterator[None]:
+        start = perf_counter()
         try:
             yield
         finally:
-            if not before < count_traces() <= _FREE_TRACES:
-                self._seconds -= perf_counter() - start
+            if torch.is_grad_enabled() in self._served:
+                self._funds -= perf_counter() - start
+            self._served.add(torch.is_grad_enabled())
 
 
 class Race(NamedTuple):
@@ -68,6 +91,7 @@ class Race(NamedTuple):
 def race(call: Call, prepared: Call, checked: Checked, dispatch: Callable[[], object]) -> Race:
     """The best of a few runs on copies of the tensors. Native code is also charged for the `dispatch` of its call."""
     seconds: list[float] = []
+    seeded = checked.executable.translation.layout.differentiable if torch.is_grad_enabled() else ()
 
     def timed(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         start = perf_counter()
@@ -76,7 +100,7 @@ def race(call: Call, prepared: Call, checked: Checked, dispatch: Callable[[], ob
         return result
 
     def total(outputs: Sequence[Tensor], leaves: Sequence[Tensor]) -> float:
-        if outputs := [y for y in outputs if y.requires_grad]:
+        if outputs := list(itertools.compress(outputs, seeded)):
             leaves, seeds = [x for x in leaves if x.requires_grad], list(map(torch.ones_like, outputs))
             timed(torch.autograd.grad, outputs, leaves, seeds, allow_unused=True)
         return sum(seconds.pop() for _ in range(len(seconds)))

@@ -2,7 +2,7 @@
 
 All that the module holds is an input: parameters, buffers and plain attributes. What `forward` assigns is an output,
 and so is an argument whose entries it replaces. An integer that may change is the length of an empty tensor, so it is
-symbolic in a trace as any size is.
+symbolic in a trace as any size is. A float that may change is a tensor with no axes, and counts as its size.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import contextlib
 import copy
 import inspect
 import itertools
+import math
 import operator
 from argparse import Namespace
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableSequence, Sequence
@@ -30,8 +31,9 @@ from lstmc.frontend.tracing import trees
 from lstmc.support.limits import MAX_SIZE
 from lstmc.torch.assumptions import Answers, Assumer
 from lstmc.torch.autograd import in_pytorch
-from lstmc.torch.changes import Changes, StoredNumber, WatchedInt
-from lstmc.torch.courses import Axis, Course, Recorder
+from lstmc.torch.changes import Changes, StoredNumber, plain, watched
+from lstmc.torch.courses import Axis, Course, Recorder, number_in
+from lstmc.torch.origins import RECORDING
 from lstmc.torch.packed import packed_results, padded_arguments, run_packed
 
 # What every module has, and the lists that the recurrent layers derive from their parameters.
@@ -48,6 +50,7 @@ GLOBAL_HOOKS = [getattr(torch.nn.modules.module, f"_global{name}") for name in _
 OWN_HOOKS = operator.attrgetter(*_HOOKS)
 _PLAIN = (bool, int, float, str, torch.dtype, torch.device)
 _CONTAINERS = "use tensors, numbers and strings, in tuples, lists, dicts and dataclasses"
+_NUMBERS = {int: torch.int64, torch.SymInt: torch.int64, float: torch.float64, torch.SymFloat: torch.float64}
 _RECORDS = "lstmc.torch"  # optree's namespace for the types that are taken apart here
 
 
@@ -61,7 +64,10 @@ class Replacement:
     def original(self) -> Any:
         if self.previous is not None:
             return self.previous
-        method = next(vars(base)[self.name] for base in type(self.module).__mro__ if self.name in vars(base))
+        for base in type(self.module).__mro__:
+            if self.name in vars(base):
+                break
+        method = vars(base)[self.name]
         return method.__get__(self.module, type(self.module)) if hasattr(method, "__get__") else method
 
     __wrapped__ = original  # for `inspect.signature`
@@ -130,8 +136,8 @@ class Call:
         self.argument_leaves = self.leaves[: self._structure.num_leaves - self._structure.child(2).num_leaves]
         self.argument_count = sum(map(_is_tensor_argument, self.argument_leaves))
         self.held_count = len(self.tensors)
-        self._variables = [i for i in sorted(self.changes.places(self._structure)) if _is_size(self.leaves[i])]
-        self.tensors += [_of_length(self.leaves[place]) for place in self._variables]
+        self._variables = [i for i in sorted(self.changes.places(self._structure)) if _may_vary(self.leaves[i])]
+        self.tensors += [_holding(self.leaves[place]) for place in self._variables]
         self.variable_places = range(self.held_count, len(self.tensors))
         self.answers: Answers = ()
         self.fold: Fold | None = None
@@ -145,7 +151,7 @@ class Call:
         if not answers and not fold:
             return self
         call = copy.copy(self)
-        call.answers, call.tensors = answers, [*self.tensors, *map(_of_length, sizes)]
+        call.answers, call.tensors = answers, [*self.tensors, *map(_holding, sizes)]
         rows = self.tensors[fold.rows[0]].shape[fold.rows[1]] if fold else 0
         lengths = {len(self.tensors[place]) for place in fold.places} if fold else set()
         if fold and rows and len(lengths) == 1 and min(lengths) and not min(lengths) % rows:
@@ -154,11 +160,11 @@ class Call:
                 call.tensors[place] = self.tensors[place].unflatten(0, (len(self.tensors[place]) // rows, rows))  # type: ignore[no-untyped-call]
         return call
 
-    def axes(self) -> dict[Axis, int]:
+    def axes(self) -> dict[Axis, Any]:
         """Those that another call of this kind may have at other lengths."""
         arguments = enumerate(self.tensors[: self.argument_count])
         own = {(place, axis): size for place, x in arguments for axis, size in enumerate(x.shape) if size}
-        return own | {(place, 0): len(self.tensors[place]) for place in range(self.held_count, len(self.tensors))}
+        return own | {(place, 0): number_in(self.tensors[place]) for place in range(self.held_count, len(self.tensors))}
 
     def snapshot(self) -> dict[Any, Any]:
         return dict(zip(self._structure.paths(), map(_kind, self.leaves), strict=True))
@@ -185,8 +191,12 @@ class Call:
         return itertools.chain(GLOBAL_HOOKS, *map(OWN_HOOKS, dict.fromkeys(self._members + self.modules)))
 
     @property
-    def shapes(self) -> tuple[torch.Size, ...]:
-        return tuple([x.shape for x in self.tensors])
+    def shapes(self) -> tuple[Any, ...]:
+        return self.shapes_of(self.tensors)
+
+    def shapes_of(self, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+        """Where a tensor stands for a number, that is its only size."""
+        return *[x.shape for x in tensors[: self.held_count]], *[(number_in(x),) for x in tensors[self.held_count :]]
 
     def require_cpu(self) -> None:
         for name, x in zip(self.names(), self.tensors, strict=False):
@@ -234,20 +244,18 @@ class Call:
 
     def run(self, tensors: Sequence[Tensor], *, is_recorded: bool = False) -> tuple[list[Tensor], Layout]:
         """Run PyTorch's own code with these tensors in the places of the call's. The module stays as it was."""
-        recorder, numbers = Recorder(tensors), [x.shape[0] for x in tensors[self.held_count :]]
-        assumer = Assumer(self.answers, numbers[len(self._variables) :]) if self.answers else None
+        recorder = Recorder(tensors, self.shapes_of(tensors))
         recording = recorder if is_recorded else contextlib.nullcontext()
         with recording:
-            given = [
-                x.flatten(0, 1) if self.fold and place in self.fold.places else x for place, x in enumerate(tensors)
-            ]
-        replaced = dict(zip(self._variables, numbers, strict=False))
-        result, assigned, state = self._run(given, replaced, [recording, *filter(None, [assumer])])
+            given = self._flat(tensors)
+        numbers = dict(zip(self._variables, map(number_in, tensors[self.held_count :]), strict=False))
+        assumer = self._assumer(tensors)
+        result, assigned, state = self._run(given, numbers, [recording, *filter(None, [assumer])])
         with recording:
             # Whether an equal number was assigned cannot be told, so a variable always counts as assigned.
             for path in [path[1:] for path in self._variable_paths() if path[0] == 2 and len(path) == 4]:
-                if type(value := state[path[0]][path[1]].get(path[2])) in (int, torch.SymInt):
-                    assigned[path] = StoredNumber(torch.scalar_tensor(value, dtype=torch.int64))
+                if dtype := _NUMBERS.get(type(value := state[path[0]][path[1]].get(path[2]))):
+                    assigned[path] = StoredNumber(torch.scalar_tensor(value, dtype=dtype))
             leaves, structure = _flattened((result, assigned, assumer.outcome() if assumer else []))
         outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         template = tuple(None if isinstance(leaf, Tensor) else _plain(leaf) for leaf in leaves)
@@ -255,24 +263,27 @@ class Call:
         return outputs, Layout(structure, template, differentiable, recorder.course(outputs if is_recorded else []))
 
     def assigned_numbers(self, tensors: Sequence[Tensor], mode: Any) -> list[tuple[Any, ...]]:
-        """Run within `mode`. Gives the paths of the integer attributes that were set to a size or to another value."""
+        """Run within `mode`. Gives the paths of the numbers in attributes that were set to a size or another value."""
         paths, sizes = self._structure.paths(), self.axes().values()
         own = {
-            i: WatchedInt(x, set())
+            i: watched(x, set())
             for i, x in enumerate(self.leaves)
-            if _is_size(x) and paths[i][0] == 2 and not paths[i][4:]
+            if type(x) in self.changes.number_types and _may_vary(x) and paths[i][0] == 2 and not paths[i][4:]
         }
-        assigned = self._run(tensors, own, [mode])[1]
-        found = [(paths[place], old, assigned.get(paths[place][1:])) for place, old in own.items()]
-        return [path for path, old, new in found if type(new) in (int, WatchedInt) and (new != old or new in sizes)]
+        assigned = self._run(tensors, own, [mode, RECORDING.active()])[1]
+        found = [(paths[place], self.leaves[place], plain(assigned.get(paths[place][1:]))) for place in own]
+        return [path for path, old, new in found if type(new) is type(old) and (new != old or new in sizes)]
 
     def comparisons(self, tensors: Sequence[Tensor]) -> set[Hashable]:
         """Those that a run on these tensors makes with the call's variables, or with numbers computed from them."""
         found: set[Hashable] = set()
-        sizes = [len(x) for x in tensors[self.variable_places.stop :]]
-        watched = {place: WatchedInt(self.leaves[place], found) for place in self._variables}
-        self._run(self._flat(tensors), watched, [Assumer(self.answers, sizes)] if self.answers else [])
+        numbers = {place: watched(self.leaves[place], found) for place in self._variables}
+        self._run(self._flat(tensors), numbers, list(filter(None, [self._assumer(tensors)])))
         return found
+
+    def _assumer(self, tensors: Sequence[Tensor]) -> Assumer | None:
+        sizes = list(map(number_in, tensors[self.variable_places.stop :]))
+        return Assumer(self.answers, sizes) if self.answers else None
 
     def _flat(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return [x.flatten(0, 1) if self.fold and i in self.fold.places else x for i, x in enumerate(tensors)]
@@ -331,12 +342,14 @@ def _attributes(module: torch.nn.Module, unread: set[str] | None) -> dict[str, A
     return {name: x for name, x in vars(module).items() if name not in skipped and not isinstance(x, Replacement)}
 
 
-def _is_size(x: Any) -> bool:
-    return type(x) is int and 0 <= x <= MAX_SIZE
+def _may_vary(x: Any) -> bool:
+    return 0 <= x <= MAX_SIZE if type(x) is int else type(x) is float and math.isfinite(x)
 
 
-def _of_length(length: int) -> Tensor:
-    return torch.empty(length, 0, dtype=torch.bool)
+def _holding(number: Any) -> Tensor:
+    if type(number) is int:
+        return torch.empty(number, 0, dtype=torch.bool)
+    return torch.scalar_tensor(number, dtype=torch.float64)
 
 
 def example_call(module: torch.nn.Module, inputs: Any) -> Call:
@@ -422,8 +435,8 @@ def _kind(leaf: Any) -> tuple[Any, ...]:
 
 
 def _plain(leaf: Any) -> Any:
-    if isinstance(leaf, torch.SymInt):
-        return int(leaf)
+    if isinstance(leaf, torch.SymInt | torch.SymFloat):
+        return leaf.node.pytype(leaf)
     if not isinstance(leaf, _PLAIN):
         raise Error(f"forward returns or stores a {type(leaf).__name__}, which cannot be compiled; {_CONTAINERS}")
     return leaf

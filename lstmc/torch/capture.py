@@ -34,7 +34,7 @@ from lstmc.torch.functions import tracing_functions
 from lstmc.torch.operators import rule_for
 from lstmc.torch.operators.movement import with_gradient_to
 from lstmc.torch.origins import calling_module, current_line, user_line
-from lstmc.torch.substitutions import Substitutions
+from lstmc.torch.substitutions import Substitutions, symbolic_math
 from lstmc.torch.views import SCATTERS, View, mapped, tensors_in
 
 BY_VALUES = "Python code or a size depends on the values in a tensor; use torch.where or a mask, or compile a submodule"
@@ -77,7 +77,13 @@ def capture(call: Call, tensors: Sequence[Tensor], dynamic: Mapping[Axis, str]) 
     """The `dynamic` axes stay symbolic unless the module's code needs their values, as a Python loop does."""
     generators = _generators()
     try:
-        with _quiet(), _unvalidated(), enable_python_dispatcher(), _stand_ins(tensors, dynamic) as given:
+        with (
+            _quiet(),
+            _unvalidated(),
+            symbolic_math(),
+            enable_python_dispatcher(),
+            _stand_ins(call, tensors, dynamic) as given,
+        ):
             recorder = _GraphRecorder(given)
             with recorder.recording(), tracing_functions(given), Substitutions() as substitutions:
                 outputs, layout = call.run(given, is_recorded=True)
@@ -96,23 +102,30 @@ def capture(call: Call, tensors: Sequence[Tensor], dynamic: Mapping[Axis, str]) 
 
 
 @contextlib.contextmanager
-def _stand_ins(tensors: Sequence[Tensor], dynamic: Mapping[Axis, str]) -> Iterator[list[Tensor]]:
+def _stand_ins(call: Call, tensors: Sequence[Tensor], dynamic: Mapping[Axis, str]) -> Iterator[list[Tensor]]:
     """Tensors like these with no data. All that is made within this block has none either."""
     # These load SymPy, which is slow, and which the drop-in layers do without.
     from torch._dynamo.source import ConstantSource
     from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-    shapes, sizes = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False), dict[str | None, Any]()
-    for name, size in {name: tensors[place].shape[axis] for (place, axis), name in dynamic.items()}.items():
-        symbol = shapes.create_symbol(size, ConstantSource(name), DimDynamic.DYNAMIC)
-        sizes[name] = shapes.create_symintnode(symbol, hint=size)
+    environment = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+    shapes, sizes = call.shapes_of(tensors), dict[str | None, Any]()
+    for name, size in {name: shapes[place][axis] for (place, axis), name in dynamic.items()}.items():
+        if isinstance(size, int):
+            symbol = environment.create_symbol(size, ConstantSource(name), DimDynamic.DYNAMIC)
+            sizes[name] = environment.create_symintnode(symbol, hint=size)
+        else:
+            symbol = environment.create_unspecified_symbol(size, ConstantSource(name), DimDynamic.DYNAMIC)
+            sizes[name] = environment.create_symfloatnode(symbol, hint=size)
 
     def stand_in(place: int, x: Tensor) -> Tensor:
         shape = [sizes.get(dynamic.get((place, axis)), size) for axis, size in enumerate(x.shape)]
         empty = torch.empty(shape, dtype=x.dtype) if x.is_contiguous() else x.new_empty_strided(x.shape, x.stride())
+        if place in call.variable_places and not shape:
+            empty.data_in_trace = sizes.get(dynamic.get((place, 0)), shapes[place][0])  # type: ignore[attr-defined]
         return empty.copy_(empty.detach().requires_grad_()) if x.requires_grad else empty  # a leaf takes no writes
 
-    with FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True):
+    with FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True):
         with torch.enable_grad():
             given = [stand_in(place, x) for place, x in enumerate(tensors)]
         yield given
@@ -190,7 +203,7 @@ class _GraphRecorder(TorchDispatchMode):  # type: ignore[no-untyped-call]
         return own.node.op == "call_function" and not own.node.all_input_nodes and own.tensor is own.node.meta["val"]
 
     def _rewritten(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """In terms of other operators. One that has neither a rule nor an expansion is refused when it is translated."""
+        """In terms of other operators. One that has no expansion either is refused when it is translated."""
         if pure := without_write(func):
             return self._in_place(func, pure, args, kwargs)
         if (expand := expansion(func)) and self._callers.count(func) < 3:
@@ -262,8 +275,12 @@ class _GraphRecorder(TorchDispatchMode):  # type: ignore[no-untyped-call]
         node = self._node(func, mapped(self._operand, args), mapped(self._operand, kwargs), result)
         for index, y in enumerate(result) if isinstance(result, list | tuple) else [(None, result)]:
             if isinstance(y, Tensor) and y not in self._contents:
-                own = self._contents[y] = _Contents(y, node if index is None else self._node(operator.getitem, (node, index), {}, y))
-                if (source := next((x for x in operands if torch._C._is_alias_of(x, y)), None)) is not None:
+                own = self._contents[y] = _Contents(
+                    y, node if index is None else self._node(operator.getitem, (node, index), {}, y)
+                )
+                if (
+                    source := next((x for x in operands if x.untyped_storage() is y.untyped_storage()), None)
+                ) is not None:
                     own.view = View(func, args, kwargs, source, index, torch.is_grad_enabled())
                     own.parent = self._contents[source]
                     own.version = own.base.version
@@ -279,7 +296,9 @@ class _GraphRecorder(TorchDispatchMode):  # type: ignore[no-untyped-call]
         if x in self._contents:
             return x
         if isinstance(x, FakeTensor):
-            raise NotImplementedError("a tensor is made from another without an operator, or is kept from an earlier call")
+            raise NotImplementedError(
+                "a tensor is made from another without an operator, or is kept from an earlier call"
+            )
         if x.requires_grad:
             raise NotImplementedError(_NOT_HELD)
         if x not in self._foreign:

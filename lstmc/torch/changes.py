@@ -3,45 +3,50 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
 import optree
 from torch import Tensor
 
 from lstmc.torch.origins import current_line
 
-_ARITHMETIC = ("add", "sub", "mul", "floordiv", "mod", "and", "or", "pow")
-_TESTS = ("eq", "ne", "lt", "le", "gt", "ge", "bool", "truediv", "rtruediv", "hash", "float")
+_FEW_LEAVES = 16
+_ARITHMETIC = ("add", "sub", "mul", "floordiv", "truediv", "mod", "and", "or", "pow")
+_TESTS = ("eq", "ne", "lt", "le", "gt", "ge", "bool", "hash", "float", "int")
 
 
 @dataclass
 class Changes:
-    """What has been seen to change from call to call, and need not make a new kind of call."""
+    """What has been learnt about a module from its calls, so that fewer of them make a new kind."""
 
-    paths: set[tuple[Any, ...]] = field(default_factory=set)  # of the integers that are run-time values, or variables
+    number_types: tuple[type, ...] = (int, float)  # those that may become run-time values, or variables
+    paths: set[tuple[Any, ...]] = field(default_factory=set)  # of the variables
     places_in: dict[optree.PyTreeSpec, frozenset[int]] = field(default_factory=dict)  # the same, by their places
-    unread: dict[int, set[str]] = field(default_factory=dict)  # for each module, attributes that no code names
+    unread: dict[int, set[str]] = field(default_factory=dict)  # for each module, attributes that calls leave out
 
     def compare(
-        self, before: Mapping[Any, Any] | None, after: Mapping[Any, Any], reader: Callable[[], Callable[..., bool]]
+        self, before: Mapping[Any, Any], after: Mapping[Any, Any], may_read: Callable[[int, str], bool]
     ) -> None:
-        """Learn from the snapshots of two calls. `reader()` tells which attributes of which modules may be read."""
-        changed = [path for path in after if before is not None and before.get(path) != after[path]]
-        attributes = {(path[1], path[3]) for path in changed if path[0] == 2 == path[2] and path[3] != "training"}
-        may_read = reader() if attributes else None
-        for index, name in attributes:
-            if may_read and not may_read(index, name):
+        """Learn from the snapshots of two calls. An attribute that no code names goes if it has changed or is large."""
+        changed = [path for path in after if before and before.get(path) != after[path]]
+        sizes = Counter((path[1], path[3]) for path in after if path[0] == 2 == path[2] and path[3] != "training")
+        large = {attribute for attribute, size in sizes.items() if size > _FEW_LEAVES}
+        for index, name in large | (sizes.keys() & {path[1:4:2] for path in changed if path[0] == 2}):
+            if not may_read(index, name):
                 self.unread.setdefault(index, set()).add(name)
-        known = [path for path in changed if before and path in before and before[path][0] is after[path][0]]
-        self.add_variables(path for path in known if after[path][0] is int)
+        known = [path for path in changed if path in before and before[path][0] is after[path][0]]
+        self.add_variables(path for path in known if after[path][0] in self.number_types)
 
-    def add_variables(self, paths: Iterable[tuple[Any, ...]]) -> bool:
-        """Whether any of them is new."""
+    def restore_read(self, may_read: Callable[[int, str], bool]) -> None:
+        """Take back the attributes that are named by code which has run since they were left out."""
+        self.unread = {i: {name for name in names if not may_read(i, name)} for i, names in self.unread.items()}
+
+    def add_variables(self, paths: Iterable[tuple[Any, ...]]) -> None:
         if new := set(paths) - self.paths:
             self.paths, self.places_in = self.paths | new, {}
-        return bool(new)
 
     def places(self, structure: optree.PyTreeSpec) -> frozenset[int]:
         if not self.paths:
@@ -59,30 +64,48 @@ class StoredNumber:
     tensor: Tensor
 
 
-class WatchedInt(int):
-    """An integer that is told from an equal one, so an assignment shows, and that notes what is asked about it."""
+class _Watched:
+    """A number that is told from an equal one, so an assignment shows, and that notes what is asked about it."""
 
     log: set[Hashable]
 
-    def __new__(cls, value: int, log: set[Hashable]) -> Self:
-        watched = super().__new__(cls, value)
-        watched.log = log
-        return watched
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return int, (int(self),)
+        return type(plain(self)), (plain(self),)
+
+
+class _WatchedInt(_Watched, int):
+    pass
+
+
+class _WatchedFloat(_Watched, float):
+    pass
+
+
+def watched(number: float, log: set[Hashable]) -> Any:
+    result = _WatchedInt(number) if isinstance(number, int) else _WatchedFloat(number)
+    result.log = log
+    return result
+
+
+def plain(x: Any) -> Any:
+    return x.real if isinstance(x, _Watched) else x  # type: ignore[attr-defined]
 
 
 def _watching(name: str) -> Callable[..., Any]:
-    def method(self: WatchedInt, *others: Any) -> Any:
-        result = getattr(int, f"__{name}__")(self, *others)
-        if name not in _TESTS and type(result) is int:
-            return WatchedInt(result, self.log)
-        self.log.add((current_line(), name, *(int(x) for x in (self, *others) if isinstance(x, int))))
+    def method(self: _Watched, *others: Any) -> Any:
+        result = _applied(name, plain(self), *map(plain, others))
+        if name not in _TESTS and type(result) in (int, float):
+            return watched(result, self.log)
+        self.log.add((current_line(), name, *(plain(x) for x in (self, *others) if isinstance(x, int | float))))
         return result
 
     return method
 
 
+def _applied(name: str, number: Any, *others: Any) -> Any:
+    number = float(number) if any(type(x) is float for x in others) else number
+    return getattr(number, f"__{name}__", lambda *others: NotImplemented)(*others)
+
+
 for _name in (*_TESTS, *_ARITHMETIC, *(f"r{name}" for name in _ARITHMETIC)):
-    setattr(WatchedInt, f"__{_name}__", _watching(_name))
+    setattr(_Watched, f"__{_name}__", _watching(_name))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator
 from types import MethodType
@@ -27,12 +28,12 @@ def compile(
     precision: as for `lstmc.compile`, but not "int8". Inputs, outputs and parameters keep their types.
     threads: at most this many. None means `torch.get_num_threads()`.
     """
-    dispatcher = Dispatcher(precision, threads)
     with alone(math.inf):
         example = example_call(module, example_inputs)
-        module, (args, kwargs) = example.module, example.arguments
-        dispatcher.prepare(dispatcher.call(module, args, kwargs, module), is_checked=False)
-    return Compiled(module, dispatcher, Dispatcher(precision, threads))
+        compiled = Compiled(module := example.module, precision, threads)
+        dispatcher, (args, kwargs) = compiled._dispatchers[0], example.arguments
+        dispatcher.prepare(dispatcher.sorted(module, args, kwargs, module)[0], is_checked=False)
+    return compiled
 
 
 class _Native(Replacement):
@@ -44,12 +45,12 @@ class _Native(Replacement):
 
     @hidden_from_dynamo
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with calling():
+        with calling:
             function = self.module if self._has_hooks else self.original
             if is_being_transformed(args):
                 return function(*args, **kwargs)
-            call = self.dispatcher.call(self.module, args, kwargs, function)
-            if (kind := self.dispatcher.kind(call)) and (result := kind.run(call)) is not MISSED:
+            call, kind = self.dispatcher.sorted(self.module, args, kwargs, function)
+            if (result := kind.run(call)) is not MISSED:
                 return result
             with alone() as is_alone:
                 call, checked = self.dispatcher.prepare(call) if is_alone else (call, None)
@@ -64,13 +65,18 @@ class Compiled(torch.nn.Module):
     """It has the original's own tables of parameters, buffers and submodules, so the state dicts are the same."""
 
     _original: torch.nn.Module
-    _dispatchers: tuple[Dispatcher, Dispatcher]  # for calls with the original's hooks, and for its bare `forward`
+    _options: tuple[str | None, int | None]
 
-    def __init__(self, module: torch.nn.Module, *dispatchers: Dispatcher) -> None:
+    def __init__(self, module: torch.nn.Module, precision: str | None, threads: int | None) -> None:
         shared = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
-        vars(self).update(vars(torch.nn.Module()), _original=module, _dispatchers=dispatchers)
+        vars(self).update(vars(torch.nn.Module()), _original=module, _options=(precision, threads))
         vars(self).update({name: vars(module)[name] for name in shared})
         del vars(self)["training"]
+
+    @functools.cached_property
+    def _dispatchers(self) -> tuple[Dispatcher, Dispatcher]:
+        """For calls with the original's hooks, and for its bare `forward`."""
+        return Dispatcher(*self._options), Dispatcher(*self._options)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() and torch.compiler.is_exporting():
@@ -89,7 +95,7 @@ class Compiled(torch.nn.Module):
     def _standing_in(self) -> Iterator[None]:
         """Within this block, the original's `forward` is native."""
         module = self._original
-        with calling():
+        with calling:
             has_hooks = any(OWN_HOOKS(module)) or any(GLOBAL_HOOKS)
             native = _Native(module, self._dispatchers[has_hooks], has_hooks=False)
             is_first = not isinstance(native.previous, _Native)
@@ -98,7 +104,7 @@ class Compiled(torch.nn.Module):
         try:
             yield
         finally:
-            with calling():
+            with calling:
                 if is_first:
                     native.remove()
 

@@ -88,7 +88,7 @@ class Course:
 class Recorder(torch.overrides.TorchFunctionMode):
     """Notes each call of PyTorch's functions, on real tensors or on the exporter's."""
 
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, inputs: Sequence[Tensor], shapes: Sequence[Any]) -> None:
         super().__init__()
         self._events: list[_Event] = []
         self._known: dict[int, tuple[weakref.ref[Tensor], tuple[Hashable, Any]]] = {}
@@ -98,8 +98,8 @@ class Recorder(torch.overrides.TorchFunctionMode):
         self.is_paused = False
         for place, x in enumerate(inputs):
             self._known[id(x)] = weakref.ref(x), (f"input {place}", 0)
-            for axis, size in enumerate(x.shape):
-                if isinstance(size, torch.SymInt):
+            for axis, size in enumerate(shapes[place]):
+                if isinstance(size, SYMBOLIC):
                     self._symbols[size.node.expr], self._guards = (place, axis), size.node.shape_env.guards
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -262,6 +262,11 @@ class Pattern:
             slack = 1e-10 * (abs(first) + steps * abs(stride))
             parts.append((np.tile(self.base.kinds[start : start + period], steps), numbers, np.tile(slack, steps)))
         return [np.concatenate(column) for column in zip(*parts, strict=True)]
+
+
+def number_in(x: Tensor) -> Any:
+    """The number that a tensor stands for: an integer is its length, and a float its one element."""
+    return x.shape[0] if x.dim() else x.data_in_trace if hasattr(x, "data_in_trace") else x.item()
 
 
 def _contents(x: Tensor) -> Hashable:

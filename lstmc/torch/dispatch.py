@@ -6,6 +6,8 @@ Calls are sorted by kind, then by path, which is what Python reads from their te
 from __future__ import annotations
 
 import contextlib
+import functools
+import gc
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -69,25 +71,30 @@ class Dispatcher:
                 "int8 needs weights that never change; use lstmc.compile(lstmc.torch.trace(...), precision='int8')"
             )
         self._options, self._warns = (options.precision, threads), warns
+        self._forget()
+
+    def _forget(self) -> None:
         self.kinds: FIFOCache[Hashable, Kind] = FIFOCache(MOST_KINDS)
-        self._changes, self.trace_count = Changes(), 0
-        self._last: dict[Any, Any] | None = None  # a snapshot of the last call of a new kind
+        # A narrow precision would round a float that the module updates itself.
+        self._changes = Changes((int, float) if self._options[0] in (None, "int16") else (int,))
+        self._last: dict[Any, Any] = {}  # a snapshot of the last call of a new kind
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "kinds": FIFOCache(MOST_KINDS), "_changes": Changes(), "_last": None, "trace_count": 0}
+        return {"_options": self._options, "_warns": self._warns}
 
-    def call(
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._forget()
+
+    def sorted(
         self, module: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any], function: Callable[..., Any]
-    ) -> Call:
-        return Call(module, args, kwargs, function, self._changes)
-
-    def kind(self, call: Call) -> Kind | None:
-        return self.kinds.get(self._key(call))
-
-    def add_kind(self, call: Call) -> tuple[Call, Kind]:
-        """The call comes back with all that is now known to change."""
+    ) -> tuple[Call, Kind]:
+        """A call of a new kind is compared with the last such one, to learn what changes."""
+        call = Call(module, args, kwargs, function, self._changes)
+        if kind := self.kinds.get(self._key(call)):
+            return call, kind
         call.require_cpu()
-        self._changes.compare(self._last, snapshot := call.snapshot(), lambda: Reads(call).may_read)
+        self._changes.compare(self._last, snapshot := call.snapshot(), _readable(call))
         self._last, call = snapshot, call.renewed()
         if (key := self._key(call)) not in self.kinds:
             self.kinds[key] = Kind()
@@ -96,25 +103,24 @@ class Dispatcher:
                 warn_at(len(self.kinds), call, cause)
         return call, self.kinds[key]
 
-    def prepare(self, call: Call, *, is_checked: bool = True) -> tuple[Call, Checked | None]:
-        """Trace, compile and check as need be. The call comes back as the code takes it. The thread must be alone."""
-        with _progress(type(call.module).__name__):
+    def prepare(self, call: Call, *, is_checked: bool = True, is_steady: bool = False) -> tuple[Call, Checked | None]:
+        """Trace, compile and check as need be. The call comes back as the code takes it. The thread must be alone.
+
+        With `is_steady`, the arguments' sizes are not expected to change, which makes for a quicker trace.
+        """
+        with _progress(type(call.module).__name__), _uncollected():
             if call.has_scripts():
                 raise Error("a TorchScript module cannot be traced; use the module that it was made from")
-            known = self.kind(call)
-            call, kind = (call, known) if known else self.add_kind(call)
-            if self._changes.add_variables(observe(call, observer := Observer())):
-                call, kind = self.add_kind(call.renewed())
+            self._changes.add_variables(observe(call, observer := Observer()))
+            self._changes.restore_read(_readable(call))
+            call, kind = self.sorted(call.module, call.arguments[0], call.arguments[1], call.function)
             variants = self._variants(kind, observer.answers())
             call = variants.assumed(call, observer.sizes, may_search=True)
             if not is_checked:
                 variants.prepare(call)
                 return call, None
-            has_failed, kind.has_failed, before = kind.has_failed, False, variants.trace_count
-            try:
-                return call, variants.executable(call, is_doubted=has_failed)
-            finally:
-                self.trace_count += variants.trace_count - before
+            has_failed, kind.has_failed = kind.has_failed, False
+            return call, variants.executable(call, is_doubted=has_failed, is_steady=is_steady)
 
     def _variants(self, kind: Kind, answers: Answers) -> Variants:
         if answers not in kind.paths and len(kind.paths) == _MOST_PATHS:
@@ -130,6 +136,24 @@ class Dispatcher:
 
     def _key(self, call: Call) -> Hashable:
         return call.kind, self._options[1] or torch.get_num_threads()
+
+
+def _readable(call: Call) -> Callable[[int, str], bool]:
+    """Tells which attributes of which modules may be read. The search is slow, so it waits for the first question."""
+    reads = functools.cache(lambda: Reads(call))
+    return lambda index, name: reads().may_read(index, name)
+
+
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """Compiling makes many objects, and each full collection would go through all that a training framework holds."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager

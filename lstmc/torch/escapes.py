@@ -32,8 +32,9 @@ def refuse_escapes(call: Call, sizes: Mapping[Axis, int]) -> None:
     # Tracing explains a failure better.
     with contextlib.suppress(Exception), tracing():
         _run(call, resized(call.tensors, sizes), lines)
-    if lines:
-        gc.collect()  # a cycle may be all that holds them
+    for generation in (0, 2):  # a cycle may be all that holds them, and a full collection is slow
+        if lines:
+            gc.collect(generation)
     for line in lines.values():
         raise Error(
             f"{line}: a hook or other code keeps a tensor outside the module, where compiled calls would not renew it; "

@@ -12,17 +12,24 @@ _gate = threading.RLock()
 _calling: set[int] = set()  # the threads
 
 
-@contextlib.contextmanager
-def calling() -> Iterator[None]:
-    if (thread := threading.get_ident()) in _calling:
-        yield
-        return
-    with _gate:
-        _calling.add(thread)
-    try:
-        yield
-    finally:
-        _calling.discard(thread)
+class _Calling(threading.local):
+    """Marks a block as a call. Every part of a model enters it, so it is no generator, which would be slower."""
+
+    depth = 0
+
+    def __enter__(self) -> None:
+        if not self.depth:
+            with _gate:
+                _calling.add(threading.get_ident())
+        self.depth += 1
+
+    def __exit__(self, *error: object) -> None:
+        self.depth -= 1
+        if not self.depth:
+            _calling.discard(threading.get_ident())
+
+
+calling = _Calling()
 
 
 @contextlib.contextmanager

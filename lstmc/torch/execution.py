@@ -102,7 +102,7 @@ class CompiledTrace:
     def check_course(self, call: Call, tensors: Sequence[Tensor]) -> None:
         """Raise `TraceMismatch` unless PyTorch runs the operators on these tensors that the trace stands for."""
         layout, own = recorded_layout(call, tensors), self.translation.layout
-        line = self.pattern.departure(layout.course, [x.shape for x in tensors])
+        line = self.pattern.departure(layout.course, call.shapes_of(tensors))
         if line or layout != (own if torch.is_grad_enabled() else replace(own, differentiable=layout.differentiable)):
             raise TraceMismatch(
                 f"{line or 'forward'}: {type(call.module).__name__} runs other operators in PyTorch than it did in its "

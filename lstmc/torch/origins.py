@@ -1,4 +1,4 @@
-"""Which line of the user's code an operator or an error comes from."""
+"""Which of the user's code has run, and which line of it an operator or an error comes from."""
 
 from __future__ import annotations
 
@@ -10,6 +10,11 @@ from types import FrameType
 from typing import Any
 
 import torch
+
+from lstmc.support.guards import Recording
+
+# The functions that have been seen to run within any module. One record serves all, as it may well hold too many.
+RECORDING = Recording()
 
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep, "<")
 PACKERS = ("torch.nn.modules.rnn", "torch.nn.utils.rnn")  # the modules that may look inside a packed sequence

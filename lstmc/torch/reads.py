@@ -1,7 +1,7 @@
 """The state that a call of a module can read beyond its `Call`: globals, classes, arrays and other objects.
 
-A trace holds such values as constants, so they are guarded. The search errs on the side of too many guards, since one
-that fails only has the existing traces checked again.
+A trace holds such values as constants, so they are guarded. The search goes through the functions that have run. It
+errs on the side of too many guards, since one that fails only has the existing traces checked again.
 """
 
 from __future__ import annotations
@@ -9,31 +9,27 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
-import math
 import operator
-import os
-import sys
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-import numpy as np
 import torch
 
 from lstmc.errors import Error
 from lstmc.support.guards import Guards, Reachable
-from lstmc.support.guards.bytecode import Path, Step
+from lstmc.support.guards.bytecode import Step
 from lstmc.support.guards.checks import Guard, content_guard
 from lstmc.support.guards.randomness import is_erratic
 from lstmc.torch.calls import BOOKKEEPING, Call, Replacement
+from lstmc.torch.origins import RECORDING
 
 _DRAWS = (
     "it draws from a generator whose numbers would be the same at every compiled call; "
     "draw with PyTorch's default one, as in torch.where(torch.rand(()) < ratio, target, guess)"
 )
 _COPYING = {"__getstate__", "__setstate__", "__deepcopy__", "__reduce__", "__reduce_ex__"}
-_INSTALLED = {"site-packages", "dist-packages"}
 _TABLES = ("_parameters", "_buffers", "_modules")
 
 
@@ -57,7 +53,7 @@ class Reads(Reachable):
         if isinstance(call.function, FunctionType):  # a static method reaches only the modules that it is given
             modules = [m for x in call.argument_leaves if isinstance(x, torch.nn.Module) for m in x.modules()]
         roots = [*modules, call.function, *(m.forward for m in modules), *call.hooks(), *call.argument_leaves]
-        super().__init__(roots, lambda value: id(value) in self._tensors or self._is_foreign_class(value))
+        super().__init__(roots, lambda value: id(value) in self._tensors, RECORDING)
         # A class may gain an attribute that hides a base's, and PyTorch's own classes and functions may be patched.
         for kind in (torch.nn.functional, *self._classes):
             members = vars(kind)
@@ -66,11 +62,11 @@ class Reads(Reachable):
         self._held: dict[Any, Guard] = {key: guard for key, guard in self._guards.items() if guard.holds()}
 
     def guards(self) -> Guards:
-        return Guards(self._held.values())
+        return Guards([*self._held.values(), *self._recording.files.values()])
 
     def may_read(self, index: int, name: str) -> bool:
         """Whether the code may read this attribute of one of the call's modules."""
-        return self._may_read(self._modules[index], name)
+        return index < len(self._modules) and self._may_read(self._modules[index], name)
 
     def changed(self) -> list[str]:
         """The names of what has changed since the search."""
@@ -133,18 +129,6 @@ class Reads(Reachable):
         self._labels[id(table[name])] = name
         return None if name in BOOKKEEPING else table[name]
 
-    def _global(self, namespace: dict[str, Any], path: Path) -> Any:
-        """The globals of an installed package count as constant, unless it defines one of the modules."""
-        return None if self._is_foreign(namespace) else super()._global(namespace, path)
-
-    def _is_foreign(self, namespace: dict[str, Any]) -> bool:
-        is_installed = not _INSTALLED.isdisjoint(str(namespace.get("__file__")).split(os.sep))
-        return is_installed and str(namespace.get("__name__")).partition(".")[0] not in self._packages
-
-    def _is_foreign_class(self, value: Any) -> bool:
-        """So do its classes, or a mere mention of a trainer would lead through all of its package."""
-        return isinstance(value, type) and self._is_foreign(getattr(sys.modules.get(value.__module__), "__dict__", {}))
-
     def _may_read(self, module: Any, name: str) -> bool:
         """A module often holds much that `forward` leaves alone, such as a trainer with its data."""
         if name in self._names or name in self._strings:
@@ -177,15 +161,18 @@ class Reads(Reachable):
             self._objects.append((value, self._unread[id(value)]))
 
     def _function(self, function: FunctionType, instance: Any) -> None:
+        if not (self._recording.may_have_run(function.__code__) or hasattr(function, "__wrapped__")):
+            return
         self._labels |= zip(map(id, function.__closure__ or ()), function.__code__.co_freevars, strict=True)
         super()._function(function, instance)
         if (id(function), "__code__") in self._guards:
             self._codes.add(function.__code__)
 
-    def _array(self, value: Any) -> None:
-        super()._array(value)
-        if isinstance(value, np.ndarray):  # it stays writable, as it is for the original module
-            self._guards[id(value), "content"] = content_guard(value, max_bytes=math.inf)
+    def _guard_content(self, holder: Any, array: Any) -> None:
+        try:
+            super()._guard_content(holder, array)
+        except Error:  # the system cannot watch it, and PyTorch would take it all the same
+            self._guards[id(holder), "content"] = content_guard(array)
 
 
 def _homes(kind: type) -> set[str]:

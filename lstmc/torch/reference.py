@@ -19,7 +19,7 @@ from lstmc.torch.aliasing import Sharing, WriteLog, copy_with_strides
 from lstmc.torch.assumptions import Observer
 from lstmc.torch.calls import Call, Layout
 from lstmc.torch.operators.random import STILL
-from lstmc.torch.origins import current_line
+from lstmc.torch.origins import RECORDING, current_line
 from lstmc.torch.translation import as_pairs
 
 # Relative to a tensor's largest element.
@@ -144,7 +144,7 @@ class EagerReference:
 
     def __init__(self, call: Call, tensors: Sequence[Tensor], *, is_random: bool) -> None:
         self._call, self._is_random = call, is_random
-        self.tensors = list(map(_telling, tensors))
+        self.tensors = [*map(_telling, tensors[: call.held_count]), *tensors[call.held_count :]]
         self._expected, self.seeded, reached = self._run(self.tensors)
         count = len(self.seeded)
         self.sources = [frozenset(place - count for place in own if place >= count) for own in reached]
@@ -159,7 +159,8 @@ class EagerReference:
                 outputs, layout = self._call.run(given)
             results = [*outputs, *given]
             reached = _reached(results, [*outputs, *leaves])
-            with _Watch(holds_still=True) if self._is_random else contextlib.nullcontext():  # for the draws' slopes
+            slopes = _Watch(holds_still=True) if self._is_random else contextlib.nullcontext()  # of the draws
+            with slopes, RECORDING.active():  # a backward pass may run the user's code too
                 return EagerOutcome.of(results, leaves, layout.differentiable), layout.differentiable, reached
 
     def admits(self, found: EagerOutcome) -> bool:
@@ -169,7 +170,8 @@ class EagerReference:
             if all(map(float.__le__, distances, allowed)):
                 return True
             with contextlib.suppress(Error):  # the module may refuse, say, a probability above 1
-                moved = self._run(list(map(_nudged, self.tensors)))[0].distances(self._expected)
+                held, numbers = self.tensors[: self._call.held_count], self.tensors[self._call.held_count :]
+                moved = self._run([*map(_nudged, held), *numbers])[0].distances(self._expected)
                 allowed = [max(limit, _NUDGE_MARGIN * x) for limit, x in zip(allowed, moved, strict=True)]
         return all(map(float.__le__, distances, allowed))
 

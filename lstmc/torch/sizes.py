@@ -42,8 +42,9 @@ _MOST_TRIALS = 64
 @dataclass(frozen=True)
 class FreeSize:
     axes: tuple[Axis, ...]
-    size: int  # at which the module ran
+    size: Any  # at which the module ran
     stride: int  # how far it is to another size at which it ran
+    is_length: bool  # whether it ran more operators there, as a Python loop does
 
 
 class Trace(NamedTuple):
@@ -71,10 +72,12 @@ def exact_translation(call: Call, *, with_autograd: bool = True) -> Translation:
 
 def general_trace(call: Call, free: Mapping[str, FreeSize]) -> Trace | None:
     """A guess at one for any of the `free` sizes. Where the loops follow no pattern, there is none."""
-    symbols = {axis: name for name, size in free.items() for axis in size.axes}
+    # A loop would fix its length anyway, and tracing is quicker with no symbols. A variable's comparisons need them.
+    loops = [name for name, x in free.items() if x.is_length and x.axes[0][0] not in call.variable_places]
+    symbols = {axis: name for name, size in free.items() if name not in loops for axis in size.axes}
 
     def rolled(longer: str = "") -> Translation:
-        sizes = {axis: free[name].size + (name == longer) for axis, name in symbols.items()}
+        sizes = {axis: size.size + (name == longer) for name, size in free.items() for axis in size.axes}
         with tracing(), _symbolic_len(call):
             translation = translate(call, resized(call.tensors, sizes), symbols)
         return replace(translation, module=dce(rerolled(translation.module, _is_loop)))
@@ -82,15 +85,13 @@ def general_trace(call: Call, free: Mapping[str, FreeSize]) -> Trace | None:
     try:
         base = rolled()
         # A size that can only change in strides has been traced as it is in the call, and stays so.
-        fixed = [name for name in _fixed_symbols(base.module, symbols) if free[name].stride == 1]
+        fixed = [name for name in (*loops, *_fixed_symbols(base.module, symbols)) if free[name].stride == 1]
         longer = [rolled(name) for name in fixed]
         if any(replace(other, module=base.module) != base for other in longer):
             return None
         lengths = {name: free[name].size for name in fixed}
         module = for_any_length(base.module, [other.module for other in longer], lengths)
     except Error:
-        import os
-        if os.environ.get("DBG"): __import__("traceback").print_exc()
         return None
     axes = {free[name].axes[0]: length for name, length in lengths.items()}
     return Trace(replace(base, module=module), Pattern(base.layout.course, [x.layout.course for x in longer], axes))
@@ -119,20 +120,24 @@ def free_sizes(call: Call, *, is_hasty: bool = False) -> dict[str, FreeSize]:
     With `is_hasty`, axes in the same position are kept together if they can be. That is right for most modules, also
     where `zip` would let them differ, and serves where a later call can have a trace of its own.
     """
-    lengths, ties = call.axes(), call.fold.ties() if call.fold else []
+    floats = [FreeSize((axis,), x, 1, is_length=False) for axis, x in call.axes().items() if isinstance(x, float)]
+    lengths = {axis: size for axis, size in call.axes().items() if isinstance(size, int)}
+    ties = call.fold.ties() if call.fold else []
     units = [*ties, *((axis,) for axis in lengths if not any(axis in tie for tie in ties))]
     layout = runs(call, {}) if is_hasty else None
     kept = _kept_axes(call, layout) if layout else {}
     found: list[FreeSize] = []
     chosen: dict[Axis, int] = {}
-    # The longest first, as all later trials are quicker once it is small.
 
     @functools.cache
-    def can_run(sizes: tuple[tuple[Axis, int], ...]) -> bool:
-        """A run that assigns other attributes, as where it finds a new batch size, has taken another course."""
-        trial = runs(call, dict(sizes))
-        return trial is not None and (layout is None or trial.structure.child(1) == layout.structure.child(1))
+    def operator_count(sizes: tuple[tuple[Axis, int], ...]) -> int:
+        """It is 0 if the run fails, or takes another course by assigning other attributes, as for a new batch size."""
+        with _Counting() as counter:
+            trial = runs(call, dict(sizes))
+        is_alike = trial is not None and (layout is None or trial.structure.child(1) == layout.structure.child(1))
+        return counter.count if is_alike else 0
 
+    # The longest first, as all later trials are quicker once it is small.
     for length in sorted(set(lengths.values()), reverse=True):
         own = [unit for unit in units if lengths[unit[0]] == length]
         numbers = [unit for unit in own if unit[0][0] in call.variable_places]
@@ -146,11 +151,21 @@ def free_sizes(call: Call, *, is_hasty: bool = False) -> dict[str, FreeSize]:
             if group[0][0] in call.variable_places:  # its value is more likely to choose a branch than to count steps
                 trials = [(max(length, 2), 1), *trials[:2]]
             for size, stride in dict.fromkeys(trials):
-                if size and all(can_run((*chosen.items(), *((x, n) for x in group))) for n in (size + stride, size)):
-                    found.append(FreeSize(group, size, stride))
+                resizings = [(*chosen.items(), *((x, n) for x in group)) for n in (size + stride, size)]
+                if size and all(map(operator_count, resizings)):
+                    counts = list(map(operator_count, resizings))
+                    found.append(FreeSize(group, size, stride, counts[0] != counts[1]))
                     chosen |= dict.fromkeys(group, size)
                     break
-    return {f"size{number}": size for number, size in enumerate(found)}
+    return {f"size{number}": size for number, size in enumerate(found + floats)}
+
+
+class _Counting(torch.overrides.TorchFunctionMode):
+    count = 1
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.count += 1
+        return func(*args, **(kwargs or {}))
 
 
 def _kept_axes(call: Call, layout: Layout) -> dict[Axis, int]:
@@ -202,7 +217,9 @@ def resized(tensors: Sequence[Tensor], sizes: Mapping[Axis, int]) -> list[Tensor
     """Contiguous copies that are cut short or repeated, so that tokens and masks stay valid."""
     tensors = [x.contiguous() for x in tensors]
     for (place, axis), size in sizes.items():
-        if (x := tensors[place]).numel():
+        if not (x := tensors[place]).dim():  # a float keeps its value
+            continue
+        if x.numel():
             tensors[place] = x.index_select(axis, torch.arange(size) % x.shape[axis])
         else:
             tensors[place] = x.new_empty(*x.shape[:axis], size, *x.shape[axis + 1 :])
@@ -232,7 +249,8 @@ def compares_alike(call: Call, lengths: Mapping[Axis, int]) -> bool:
 
 def _fixed_symbols(module: Module, symbols: Mapping[Axis, str]) -> list[str]:
     params = module.main.params
-    return list(dict.fromkeys(name for (i, axis), name in symbols.items() if isinstance(params[i].shape[axis], int)))
+    sizes = [(name, size) for (i, axis), name in symbols.items() for size in params[i].shape[axis : axis + 1]]
+    return list(dict.fromkeys(name for name, size in sizes if isinstance(size, int)))
 
 
 def _is_loop(run: Run, **where: Any) -> bool:

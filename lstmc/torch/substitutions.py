@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
+from unittest import mock
 
 import optree
 import torch
@@ -73,8 +75,9 @@ class Substitutions(torch.overrides.TorchFunctionMode):
             raise NotImplementedError("autograd sees nothing within a compiled call; take gradients outside forward")
         if func == Tensor.data.__get__:  # type: ignore[attr-defined]
             return args[0].detach()
+        # PyTorch's own constructor would fix the numbers.
         if func is torch.tensor and args and any(isinstance(x, SYMBOLIC) for x in optree.tree_leaves(args[0])):
-            return torch._refs.tensor(*args, **kwargs)  # PyTorch's own would fix the numbers
+            return torch._refs.tensor(*args, **kwargs)  # type: ignore[no-untyped-call]
         if func is torch.istft and args:
             return torch.ops.lstmc.istft(*args, **kwargs)
         if mode := _CELLS.get(func):
@@ -106,6 +109,21 @@ class Substitutions(torch.overrides.TorchFunctionMode):
         """Refuse the stand-ins for a packed sequence."""
         if any(x in self._packed for x in tensors):
             raise Error(f"{self._packing_line}: {_PACKED}")
+
+
+def symbolic_math() -> Any:
+    """Within this block, the functions of `math` that schedules use leave a symbolic number symbolic."""
+
+    def extended(own: Callable[..., float], symbolic: Callable[[Any], Any]) -> Callable[..., Any]:
+        return lambda x, *rest: symbolic(x * 1.0) if isinstance(x, SYMBOLIC) and not rest else own(x, *rest)
+
+    return mock.patch.multiple(
+        math,
+        exp=extended(math.exp, lambda x: math.e**x),
+        log=extended(math.log, lambda x: x.__sym_log2__() * math.log(2)),
+        sqrt=extended(math.sqrt, lambda x: x.__sym_sqrt__()),
+        cos=extended(math.cos, lambda x: x.__sym_cos__()),
+    )
 
 
 def _cell(mode: str, input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None) -> Any:

@@ -19,10 +19,10 @@ from lstmc.passes.subgraphs import needed_nodes
 from lstmc.torch import sizes
 from lstmc.torch.assumptions import Observer
 from lstmc.torch.calls import Call, example_call
+from lstmc.torch.capture import BY_VALUES
 from lstmc.torch.courses import Pattern
 from lstmc.torch.escapes import refuse_changes
 from lstmc.torch.execution import CompiledTrace
-from lstmc.torch.capture import BY_VALUES
 from lstmc.torch.ranges import size_limits
 from lstmc.torch.reference import copies, depends_on_strides, observe
 from lstmc.torch.sizes import FreeSize, Trace

@@ -15,7 +15,8 @@ from torch.fx.node import map_aggregate
 from lstmc.errors import Error
 from lstmc.frontend.tracing.backward import custom_vjp
 from lstmc.frontend.tracing.frames import TraceFrame, builder, entered
-from lstmc.frontend.tracing.tracer import Size, Tracer
+from lstmc.frontend.tracing.sizes import Size
+from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.ir import Builder, Module, TensorType, Value
 from lstmc.ir.sizes import Constraint
 from lstmc.ir.types import BFLOAT16, DType, computation_dtype, is_float
@@ -26,8 +27,8 @@ from lstmc.torch.capture import capture
 from lstmc.torch.courses import SYMBOLIC, Axis
 from lstmc.torch.operators import movement, rule_for
 from lstmc.torch.operators.complex_numbers import ComplexCall, Paired
-from lstmc.torch.operators.table import Context, Rule, cast, is_complex, our_dtype
 from lstmc.torch.operators.formulas import evaluated
+from lstmc.torch.operators.table import Context, Rule, cast, is_complex, our_dtype
 
 # These choose only the type of the result, which is known, or where and how it is stored.
 _STORAGE = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
@@ -78,6 +79,8 @@ def _input(example: Tensor, place: int, symbols: Mapping[Axis, str]) -> Tracer:
 def _bind_sizes(example: Tensor, x: Tracer, values: MutableMapping[Any, Any]) -> None:
     """Where the module's code compares a size with a number, the trace holds only on one side of that number."""
     sizes, origin = builder().sizes, "the course that forward took"
+    if isinstance(number := getattr(example, "data_in_trace", None), torch.SymFloat):
+        values[number.node.expr] = Tracer(x.value, weak=True)
     for theirs, ours in zip(example.shape, x.shape, strict=False):
         if isinstance(theirs, torch.SymInt) and isinstance(ours, Size):
             values.setdefault(theirs.node.expr, ours)

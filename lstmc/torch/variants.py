@@ -52,7 +52,7 @@ class Variants:
         self._fold: Fold | None = None
         self._states: deque[_State] = deque(maxlen=_MOST_STATES)  # the newest first, as in `_proven`
         self._proven: deque[CompiledTrace] = deque(maxlen=_MOST_STATES)
-        self.trace_count = self._change_count = self._search_count = 0
+        self._trace_count = self._change_count = self._search_count = 0
 
     def assumed(self, call: Call, sizes: Sequence[int], *, may_search: bool = False) -> Call:
         """The call as the traces take it."""
@@ -94,13 +94,13 @@ class Variants:
             self._exactly(call, state, _occasion(call, with_strides=depends_on_strides(call)))
         state.guards = Reads(call).guards()
 
-    def executable(self, call: Call, *, is_doubted: bool) -> Checked:
+    def executable(self, call: Call, *, is_doubted: bool, is_steady: bool) -> Checked:
         """With `is_doubted`, the results are compared at these very sizes."""
         state, key = self._state(call), _occasion(call, with_strides=True)
         if is_doubted:
             state.compared.clear()
         if is_doubted or key not in state.chosen:
-            state.chosen[key] = self._choose(call, state)
+            state.chosen[key] = self._choose(call, state, is_steady=is_steady)
             state.guards = Reads(call).guards()  # the runs may have filled a cache, or counted themselves
         return state.chosen[key]
 
@@ -118,7 +118,7 @@ class Variants:
         self._states.appendleft(_State(Reads(call).guards()))
         return self._states[0]
 
-    def _choose(self, call: Call, state: _State) -> Checked:
+    def _choose(self, call: Call, state: _State, *, is_steady: bool) -> Checked:
         key = _occasion(call, with_strides=(is_strided := depends_on_strides(call)))
         if is_strided:  # which no other trace serves, and whose own serves no other call
             return (state.exact.get(key) or self._exactly(call, state, key)).checked(call, call.tensors)
@@ -131,9 +131,11 @@ class Variants:
                 return self._checked(known, call, state)
         while None not in state.guesses and len(state.guesses) < _MOST_GUESSES:
             # Where the code compares a size with a number between the trial's and the call's, another guess may serve.
-            if any(x.pattern.lengths or x.pattern.base.holds(call.shapes) for x in guesses):
+            if any(
+                x.pattern.base.holds(call.shapes) or (x.pattern.lengths and not call.variable_places) for x in guesses
+            ):
                 break
-            if not (guess := self._guess(call, state, at_own_sizes=bool(guesses))):
+            if not (guess := self._guess(call, state, at_own_sizes=bool(guesses), is_steady=is_steady)):
                 break
             with contextlib.suppress(Error):
                 return self._checked(guess, call, state)
@@ -160,13 +162,17 @@ class Variants:
             self._proven.appendleft(executable)
         return checked
 
-    def _guess(self, call: Call, state: _State, *, at_own_sizes: bool = False) -> CompiledTrace | None:
+    def _guess(
+        self, call: Call, state: _State, *, at_own_sizes: bool = False, is_steady: bool = False
+    ) -> CompiledTrace | None:
         free = free_sizes(call, is_hasty=True)
         refuse_escapes(call, trial_sizes(free))
         refuse_changes(call, trial_sizes(free))
+        if is_steady:  # a loop is still traced at short lengths, and the numbers that Python reads still change
+            free = {name: x for name, x in free.items() if x.is_length or x.axes[-1][0] >= call.held_count}
         if at_own_sizes:
-            own = {name: call.shapes[x.axes[0][0]][x.axes[0][1]] for name, x in free.items()}
-            free = {name: replace(x, size=own[name]) for name, x in free.items() if own[name] > 1}
+            own = {name: call.shapes[x.axes[0][0]][x.axes[0][1]] for name, x in free.items() if not x.is_length}
+            free = {name: replace(x, size=own.get(name, x.size)) for name, x in free.items() if own.get(name) != 1}
         if not free:
             return None
         trace = general_trace(call, free)
@@ -178,10 +184,10 @@ class Variants:
         return executable
 
     def _executable(self, call: Call, trace: Trace) -> CompiledTrace:
-        self.trace_count += 1
+        self._trace_count += 1
         cause = "its code differs from size to size; pad the inputs to a few sizes"
         if self._warns:
-            warn_at(self.trace_count, call, _CHANGING if len(self._states) == _MOST_STATES else cause)
+            warn_at(self._trace_count, call, _CHANGING if len(self._states) == _MOST_STATES else cause)
         return CompiledTrace(trace, *self._options)
 
 
@@ -193,7 +199,7 @@ def _occasion(call: Call, *, with_strides: bool) -> Hashable:
 
 def _family(call: Call) -> Hashable:
     """Calls that the exporter's conditions do not tell apart. It takes every size to be at least 2."""
-    small = tuple([tuple([min(size, 2) for size in shape]) for shape in call.shapes])
+    small = tuple([tuple([min(size, 2) for size in x.shape]) for x in call.tensors])
     strides = tuple([() if x.is_contiguous() else (x.shape, x.stride()) for x in call.tensors])
     return small, strides, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
 

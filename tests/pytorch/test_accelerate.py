@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 import os
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +21,7 @@ nn = torch.nn
 @pytest.fixture(autouse=True)
 def native_calls(monkeypatch):
     """No clock decides anything here: native code always wins. Gives the class of the module in each native call."""
-    from lstmc.torch import accelerated, budget, execution
+    from lstmc.torch import budget, execution, parts
 
     seen, run = [], execution.Checked.__call__
 
@@ -31,8 +32,9 @@ def native_calls(monkeypatch):
 
     torch.manual_seed(0)
     monkeypatch.setattr(execution.Checked, "__call__", counted)
-    monkeypatch.setattr(accelerated, "race", lambda *args: budget.Race(2e-9, 1e-9))
-    monkeypatch.setattr(accelerated, "_LEAST_SECONDS", 0)
+    monkeypatch.setattr(parts, "race", lambda *args: budget.Race(2e-9, 1e-9))
+    monkeypatch.setattr(budget, "_LEAST_SECONDS", 0)
+    monkeypatch.setattr(budget, "_SHORT_SECONDS", 0)
     monkeypatch.setattr(budget, "perf_counter", lambda: 0)
     return seen
 
@@ -102,9 +104,9 @@ def test_an_error_is_pytorch_s_own(native_calls):
 
 @torch.no_grad()
 def test_a_part_that_does_not_gain_goes_back_to_pytorch(native_calls, monkeypatch):
-    from lstmc.torch import accelerated, budget
+    from lstmc.torch import budget, parts
 
-    monkeypatch.setattr(accelerated, "race", lambda *args: budget.Race(1e-3, 2e-3))
+    monkeypatch.setattr(parts, "race", lambda *args: budget.Race(1e-3, 2e-3))
     model = lstmc.torch.accelerate(nn.Tanh())
     for _ in range(5):
         model(torch.ones(()))
@@ -120,7 +122,7 @@ def test_compiling_stops_when_the_budget_is_spent(traces, monkeypatch):  # noqa:
     model = lstmc.torch.accelerate(Around(lambda self, x, word: x * len(word)))
     for count in sorted([*range(12)] * 4):
         assert model(torch.ones(()), "a" * count) == count
-    assert len(traces) == 7
+    assert len(traces) == 2
 
 
 @torch.no_grad()
@@ -179,3 +181,20 @@ def test_a_state_that_gives_only_its_shape_may_have_been_through_backward():
     for _ in range(3):
         fast(x).backward()
     assert x.grad == 3
+
+
+def annealed(self, x, ratio):
+    self.temperature *= 0.9
+    for row in x.unbind() if ratio > 0.2 else ():
+        x = x + torch.where(row < ratio, row / self.temperature, math.exp(-self.temperature))
+    return x.clamp(max=9 * ratio)
+
+
+def test_changing_floats_are_run_time_values(traces):  # noqa: F811
+    module, x = Around(annealed, temperature=1.0), torch.rand(3, 2, requires_grad=True)
+    twin, fast = copy.deepcopy(module), lstmc.torch.compile(module, (x, 0.9))
+    for ratio in (0.9, 0.8, 0.7, 0.5, 0.3, 0.1, 0.0, 0.6):
+        ours, theirs = fast(x, ratio), twin(x, ratio)
+        torch.testing.assert_close(*[(y, torch.autograd.grad(y.sum(), x)) for y in (ours, theirs)])
+        assert module.temperature == twin.temperature
+    assert len(traces) == 5  # two lengths of the loop for the first ratio and for any, and one with no loop

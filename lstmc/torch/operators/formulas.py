@@ -45,7 +45,11 @@ def evaluated(formula: Any, values: Mapping[Any, Any]) -> Any:
     if name in _BINARY:
         return functools.reduce(_BINARY[name], operands)
     if name == "ToFloat":
-        return Tracer(cast(operands[0], "float64").value, weak=True)
-    if name == "OpaqueUnaryFn_sqrt":
-        return operands[0] ** 0.5
-    raise Error(f"a number is computed from a size by {name}, which is not supported")
+        return _weak(cast(operands[0], "float64"))
+    if name.startswith("OpaqueUnaryFn_"):
+        return _weak(getattr(ops, name.removeprefix("OpaqueUnaryFn_"))(cast(operands[0], "float64")))
+    raise Error(f"a number is computed from a changing one by {name}, which is not supported")
+
+
+def _weak(x: Tracer) -> Tracer:
+    return Tracer(x.value, weak=True)
