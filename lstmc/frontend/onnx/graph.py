@@ -36,7 +36,6 @@ class Namespace:
     """
 
     file: ModelFile
-    functions: Mapping[protos.FunctionKey, onnx.FunctionProto]
     opset: int
     values: ChainMap[str, Item | None] = dataclasses.field(default_factory=ChainMap)
     bound: Attributes = dataclasses.field(default_factory=dict)
@@ -116,7 +115,7 @@ class Namespace:
             for attribute in node.attribute
             if not attribute.ref_attr_name or attribute.ref_attr_name in self.bound
         }
-        if function := self.functions.get(protos.callee(node)):
+        if function := self.file.functions.get(protos.callee(node)):
             return self._inline(b, function, node, inputs, attributes, inherited=self.inherited)
         for problem in node_problems(node, attributes.values(), self.opset):
             raise Error(f"{UNSUPPORTED} {problem}")
@@ -166,7 +165,7 @@ class Namespace:
             raise Error("it has inputs or attributes that its function does not declare")
         values: dict[str, Item | None] = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
         opset = protos.default_opset(function.opset_import, self.opset)
-        frame = Namespace(self.file, self.functions, opset, ChainMap(values), bound, self.depth + 1, inherited)
+        frame = Namespace(self.file, opset, ChainMap(values), bound, self.depth + 1, inherited)
         outputs = [inner if outer else "" for inner, outer in zip(function.output, call.output, strict=False)]
         nodes = protos.schedule(function.node, outputs)
         frame._run(b, nodes, protos.names_used(nodes, outputs))

@@ -23,9 +23,9 @@ from lstmc.ir.types import TensorType, shape_text
 def bind_inputs(
     b: OnnxBuilder,
     file: ModelFile,
-    constants: Mapping[str, Any] | None,
-    shapes: Mapping[str, Iterable[Dim | str]] | None,
-    trainable: Iterable[str],
+    constants: Mapping[str, Any] | None = None,
+    shapes: Mapping[str, Iterable[Dim | str]] | None = None,
+    trainable: Iterable[str] = (),
 ) -> dict[str, Item]:
     """A parameter or a constant for each input, and a parameter for each trainable initializer.
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from lstmc.errors import Error
@@ -40,27 +41,26 @@ def import_model(
     file = source if isinstance(source, ModelFile) else ModelFile.read(source)
     if not trainable and (stored := stored_module(file.proto, file.array)):
         return specialize(as_module(stored), constants=constants, shapes=shapes)
-    survey = Survey(file.proto)
+    survey, read = Survey(file), partial(_import, file, max_steps, constants=constants, trainable=trainable)
     if not survey.knows_opset:
         survey.refuse_unsupported()
     try:
-        module = _import(file, survey.opset, constants, shapes, trainable, max_steps)
+        module = read(shapes=shapes)
     except Error:
         survey.refuse_unsupported()
         raise
     if shapes and _may_have_broadcast(module, shapes):
         with contextlib.suppress(Error):
-            return specialize(_import(file, survey.opset, constants, None, trainable, max_steps), shapes=shapes)
+            return specialize(read(), shapes=shapes)
     return module
 
 
 def obstacles(source: Source, max_steps: int | None = None) -> list[str]:
     """Everything that keeps a model from compiling, short of what hides behind a node that fails."""
     file, b = ModelFile.read(source), OnnxBuilder(max_steps=max_steps)
-    survey, b.problems = Survey(file.proto), []
+    survey, b.problems = Survey(file), []
     with contextlib.suppress(Error):
-        arguments = bind_inputs(b, file, None, None, ())
-        Namespace(file, protos.local_functions(file.proto), survey.opset).run_graph(b, file.proto.graph, arguments)
+        Namespace(file, file.opset).run_graph(b, file.proto.graph, bind_inputs(b, file))
     unbounded = [str(refusal) for size, refusal in b.open_sizes.items() if b.sizes.simplify(size) == size]
     return [*survey.problems, *(x for x in b.problems if UNSUPPORTED not in x), *unbounded]
 
@@ -75,25 +75,17 @@ def _may_have_broadcast(module: Module, shaped: Collection[str]) -> bool:
     return has_one and not all(type.is_static for name, type in inputs.items() if name not in shaped)
 
 
-def _import(
-    file: ModelFile,
-    opset: int,
-    constants: Mapping[str, Any] | None,
-    shapes: Mapping[str, Iterable[Dim | str]] | None,
-    trainable: Collection[str],
-    max_steps: int | None,
-) -> Module:
+def _import(file: ModelFile, max_steps: int | None, **inputs: Any) -> Module:
+    """The `inputs` are the options of `bind_inputs`."""
     graph, b = file.proto.graph, OnnxBuilder(max_steps=max_steps)
     b.wrong_guesses = file.wrong_guesses
-    arguments = bind_inputs(b, file, constants, shapes, trainable)
+    arguments = bind_inputs(b, file, **inputs)
     try:
-        results = Namespace(file, protos.local_functions(file.proto), opset).run_graph(b, graph, arguments)
+        results = Namespace(file, file.opset).run_graph(b, graph, arguments)
     except Error:
         if b.guesses and not file.wrong_guesses:  # the rest of the model may fit only the other ranks
             with contextlib.suppress(Error):
-                return _import(
-                    replace(file, wrong_guesses=tuple(b.guesses)), opset, constants, shapes, trainable, max_steps
-                )
+                return _import(replace(file, wrong_guesses=tuple(b.guesses)), max_steps, **inputs)
         b.refuse_open_sizes()  # the likelier cause, as the node that failed may have needed one of them
         raise
     b.refuse_open_sizes()

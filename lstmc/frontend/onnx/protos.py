@@ -30,10 +30,6 @@ def default_opset(imports: Iterable[onnx.OperatorSetIdProto], otherwise: int) ->
     return next((entry.version for entry in imports if not domain(entry.domain)), otherwise)
 
 
-def local_functions(model: onnx.ModelProto) -> dict[FunctionKey, onnx.FunctionProto]:
-    return {(domain(f.domain), f.name, f.overload): f for f in model.functions}
-
-
 def callee(node: onnx.NodeProto) -> FunctionKey:
     return domain(node.domain), node.op_type, node.overload
 

@@ -13,8 +13,11 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from lstmc.errors import Error
+from lstmc.frontend.onnx import protos
+from lstmc.frontend.onnx.registry import OLDEST_OPSET
 from lstmc.ir.onnx.writer import element_code
 from lstmc.ir.types import BOOL, DTYPES, Array, DType, TensorType
+from lstmc.support.concurrency import cached_property
 from lstmc.support.files import PathLike, note_reading, read_bytes
 
 Source: TypeAlias = PathLike | onnx.ModelProto
@@ -58,14 +61,21 @@ class ModelFile:
     follows_runtime: bool = False
     wrong_guesses: tuple[str, ...] = ()
 
+    @cached_property
+    def opset(self) -> int:
+        """A model of other domains' operators alone need not name an opset. Before IR version 3 none did."""
+        return protos.default_opset(imports := self.proto.opset_import, OLDEST_OPSET if imports else 1)
+
+    @cached_property
+    def functions(self) -> dict[protos.FunctionKey, onnx.FunctionProto]:
+        return {(protos.domain(f.domain), f.name, f.overload): f for f in self.proto.functions}
+
     @classmethod
     def read(cls, source: Source) -> ModelFile:
         if isinstance(source, onnx.ModelProto):
             if not source.HasField("graph"):
                 raise Error("the ONNX model has no graph")
             return cls(source, None)
-        if not isinstance(source, str | os.PathLike):
-            raise Error(f"an ONNX model is a path or an onnx.ModelProto, not {type(source).__name__}")
         return cls.parse(read_bytes(source, "an ONNX model"), Path(source))
 
     @classmethod

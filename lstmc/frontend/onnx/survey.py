@@ -42,16 +42,16 @@ class Summary:
 
 def unsupported(source: Source) -> list[str]:
     """One line for each operator, attribute or element type that lstmc lacks, with the nodes that use it."""
-    return Survey(ModelFile.read(source).proto).problems
+    return Survey(ModelFile.read(source)).problems
 
 
 def summarize(source: Source) -> Summary:
     """Describe a model as its file declares it, even if it cannot be imported."""
-    model = ModelFile.read(source).proto
-    survey, graph = Survey(model), model.graph
+    file = ModelFile.read(source)
+    survey, graph = Survey(file), file.proto.graph
     initialized = {tensor.name for tensor in graph.initializer}
     return Summary(
-        survey.opset,
+        file.opset,
         {protos.text(x.name): _declared(x.type) for x in graph.input if x.name not in initialized},
         {protos.text(x.name): _declared(x.type) for x in graph.output},
         {name: _type_name(tensor.data_type) + shape_text(tensor.dims) for name, tensor in survey.weights.items()},
@@ -64,25 +64,23 @@ def summarize(source: Source) -> Summary:
 class Survey:
     """One walk over the graphs and the functions that they call. It enforces the limits on size and nesting."""
 
-    def __init__(self, model: onnx.ModelProto) -> None:
-        # A model of other domains' operators alone need not name an opset. Before IR version 3 none did.
-        self.opset = protos.default_opset(model.opset_import, OLDEST_OPSET if model.opset_import else 1)
+    def __init__(self, file: ModelFile) -> None:
         self.operators: Counter[str] = Counter()
         self.weights: dict[str, onnx.TensorProto] = {}
-        self._functions = protos.local_functions(model)
+        self._functions = file.functions
         self._function_sizes: dict[protos.FunctionKey, int] = {}
         self._users: dict[str, list[str]] = {}
         self._problems: list[str] = []
         newest = onnx.defs.onnx_opset_version()
-        self.knows_opset = 1 <= self.opset <= newest
+        self.knows_opset = 1 <= file.opset <= newest
         if not self.knows_opset:
-            self._problems.append(f"opset {self.opset}, which is not among {OLDEST_OPSET} to {newest}")
-        for value in model.graph.input:
+            self._problems.append(f"opset {file.opset}, which is not among {OLDEST_OPSET} to {newest}")
+        for value in file.proto.graph.input:
             if not (tensor := protos.tensor_type(value.type)):
                 self._problems.append(f"the input {value.name!r}, which is not a tensor")
             elif (code := tensor.elem_type) not in ELEMENT_TYPES:
                 self._problems.append(f"the element type {element_type_name(code)} of the input {value.name!r}")
-        if self._graph(model.graph, self.opset if self.knows_opset else newest, 0) > MAX_NODES:
+        if self._graph(file.proto.graph, file.opset if self.knows_opset else newest, 0) > MAX_NODES:
             raise Error(f"with its functions inlined, the model has more nodes than the limit of {MAX_NODES:,}")
 
     @property
