@@ -19,6 +19,9 @@ _INPUT_TYPES = ("float32", "float64", "float16", "bfloat16", "bool", "int8", "in
 _DICTS_BY_ORDER = ((3, 4), (3, 7))
 # Before this version, Keras 3 recorded each input's own mask in a call, as if the user had named it.
 _MASKS_UNRECORDED = (3, 16)
+# Before this version, a file may confuse the calls of a layer with those that another model makes of it.
+_SHARING_WORKS = (3, 2)
+_SAVE_AGAIN = "save it again, with Keras 3.2 or later if it shares a layer with another model"
 _CONSTANT = "_CONSTANT_VALUE"
 
 
@@ -167,6 +170,7 @@ class _FunctionalGraph:
         self.context, self.model = context, model
         self.layers = {layer.name: layer for layer in model.inner}
         self.results: dict[str, list[list[Tensor]]] = {name: [] for name in self.layers}
+        self.unread: set[tuple[str, int]] = set()  # calls, by their layer and number
         if len(self.layers) < len(model.inner):
             raise Error("two layers have the same name; rename one")
 
@@ -181,6 +185,7 @@ class _FunctionalGraph:
             try:
                 while calls[name]:
                     arguments, keywords = self._arguments(self.layers[name], calls[name][0])
+                    self.unread.add((name, len(self.results[name])))
                     self.results[name].append(results := call(self.context, self.layers[name], arguments, keywords))
                     # An operation reads no mask, and a layer such as Dropout only hands its input to the next.
                     if not self.layers[name].is_operation:
@@ -195,9 +200,13 @@ class _FunctionalGraph:
         try:
             for name in waiting:
                 raise _OperandNotReady(name)
-            return [self._tensor(reference, is_output=True) for _, reference in ends_of(self.model, "output_layers")]
+            outputs = [self._tensor(reference, is_output=True) for _, reference in ends_of(self.model, "output_layers")]
         except _OperandNotReady as needed:
-            raise Error(f"a result of {needed.args[0]!r} is needed, but is never computed; save it again") from None
+            raise Error(f"a result of {needed.args[0]!r} is needed, but is never computed; {_SAVE_AGAIN}") from None
+        # Keras saves only the calls that lead to an output, so a reference that missed one has picked another.
+        if self.unread and (3, 0) <= self.context.file.version < _SHARING_WORKS:
+            raise Error(f"nothing reads one call of {min(self.unread)[0]!r}, so its calls are confused; {_SAVE_AGAIN}")
+        return outputs
 
     def _check_changed_masks(self, readers: Mapping[Value, list[Value]]) -> None:
         """Refuse a mask that depends on the order in which Keras runs layers. `readers` has each reader's result."""
@@ -249,7 +258,7 @@ class _FunctionalGraph:
 
     def _tensor(self, reference: Any, *, is_output: bool = False) -> Tensor:
         if not _is_reference(reference) or reference[0] not in self.layers:
-            raise Error(f"{shown(reference)} refers to no layer of the model; save it again")
+            raise Error(f"{shown(reference)} refers to no layer of the model; {_SAVE_AGAIN}")
         name, index, position = str(reference[0]), int(reference[1]), int(reference[2])
         # Making a model counts as its first call. Keras 3 keeps that count for outputs alone.
         layer, is_older = self.layers[name], self.context.file.version < (3, 0)
@@ -263,5 +272,6 @@ class _FunctionalGraph:
             raise _OperandNotReady(name)
         if not 0 <= position < len(self.results[name][index]):
             raise Error(f"{layer} has no result {position}; save the model again")
+        self.unread.discard((name, index))
         x = self.results[name][index][position]
         return replace(x, mask=None) if x.value in self.context.unmasked else x

@@ -203,3 +203,18 @@ def test_a_layer_that_a_sequential_model_lists_twice(tmp_path):
     module = loaded(model := keras.Sequential([sequence(), twice, twice]), tmp_path / "m.keras")
     arrays = sample(model)
     assert_close(results(module, arrays), predicted(keras.models.load_model(tmp_path / "m.keras"), arrays))
+
+
+def test_calls_that_early_keras_3_numbers_across_models(tmp_path):
+    """Keras 3.0.5 writes these numbers if another model has called the layer before. It reads them wrongly itself."""
+    shared, x = L.Dense(3), sequence()
+    model = keras.Model(x, [L.Dense(3, name="head")(shared(x)), shared(x * 2)])
+    loaded(model, path := tmp_path / "m.keras", "3.0.5")
+
+    def renumber(saved):
+        (head,) = (layer for layer in saved["config"]["layers"] if layer["name"] == "head")
+        head["inbound_nodes"][0]["args"][0]["config"]["keras_history"][1] += 1
+
+    rewrite(path, "config.json", renumber)
+    with pytest.raises(lstmc.Error, match=r"calls are confused.*Keras 3\.2 or later"):
+        lstmc.load(path)
