@@ -24,6 +24,7 @@ from lstmc.passes.loops.ragged import compact_products, mask_products
 from lstmc.passes.precision.integers import QuantisedOperand, integer_product
 from lstmc.passes.precision.scaling import FORMATS, IntegerFormat, quantize_along, quantize_columns, quantize_rows
 from lstmc.passes.products.weights import WeightMatrix, rewrite_products, with_plain_weights
+from lstmc.passes.products.winograd import winograd
 from lstmc.passes.registry import register
 from lstmc.passes.remarks import remark
 
@@ -52,7 +53,7 @@ def quantize(module: Module, dtype: str = "int8") -> Module:
     if not format.slab:
         return rewrite_products(module, functools.partial(quantized, format=format))
     # A weight's gradient becomes one long product only while it is in floats.
-    module = compact_products(with_plain_weights(fission(mask_products(merge_products(hoist(module))))))
+    module = compact_products(with_plain_weights(fission(mask_products(merge_products(hoist(winograd(module)))))))
     rule, at_run_time = (functools.partial(rule, format=format) for rule in (quantized, _quantized_at_run_time))
     return rewrite_products(module, rule, at_run_time=at_run_time)
 

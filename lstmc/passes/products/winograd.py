@@ -6,7 +6,6 @@ rounding allows. Here the first result reads the tile's first three inputs, and 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -27,13 +26,16 @@ _FEWEST_CHANNELS, _FEWEST_OUTPUTS, _FEWEST_POSITIONS, _SHORTEST_AXIS = 16, 32, 4
 # On each of two axes, two inputs are added, and then three products. So no sum exceeds this many of a direct form's.
 _GROWTH = (2 * 3) ** 2
 
+# A larger result may come of a sum that overflowed, or that int16's scaling took for the largest finite number.
+_LARGEST = 2.0**80
+
 
 @register("winograd")
 def winograd(module: Module) -> Module:
     """Save up to five ninths of the multiplications of wide 2-D convolutions with constant float32 weights.
 
     It takes kernels that are three wide, and needs `fold` and `simplify` first. It changes rounding by a few units.
-    Where an input is so large that its sums are not finite, the results come from the direct form.
+    Results that are huge or not finite come from the direct form, which runs only if the input could give any.
     """
     return rewrite_products(module, _rewritten) if any(node.op is ops.WINDOW for node in module.walk()) else module
 
@@ -42,7 +44,7 @@ def _rewritten(b: Builder, product: Node, rows: Value, weights: WeightMatrix) ->
     if not (windows := _windows(rows)) or not _pays(rows, windows[0].operands[0], weights):
         return None
     quick, direct = _tiled(b, *windows, weights), _direct_if_needed(b, *windows, weights)
-    return b.reshape(b.select(b.lt(b.abs(quick), math.inf), quick, direct), product.result.shape)
+    return b.reshape(b.select(b.lt(b.abs(quick), _LARGEST), quick, direct), product.result.shape)
 
 
 def _tiled(b: Builder, down: Node, across: Node, weights: WeightMatrix) -> Value:
@@ -84,13 +86,13 @@ def _phases(
 
 
 def _direct_if_needed(b: Builder, down: Node, across: Node, weights: WeightMatrix) -> Value:
-    """The plain convolution if the tiles' sums may not be finite, and otherwise zeros.
+    """The plain convolution if the tiles' results may reach `_LARGEST`, and otherwise zeros.
 
     Tiles add an input to some products and subtract it from others, which makes NaN of an infinity. This loop takes
     one line of the image at a time, so that it needs little memory.
     """
     gain = _GROWTH * max(1.0, np.abs(weights.array).sum(0, FLOAT64).max())
-    is_safe = b.lt(b.reduce_max(b.abs(down.operands[0])), float(np.finfo(FLOAT32).max) / gain)
+    is_safe = b.lt(b.reduce_max(b.abs(down.operands[0])), _LARGEST / gain)
     matrix = weights.place(weights.array, weights.name)
 
     def step(b: Builder, carries: list[Value], lines: list[Value]) -> tuple[list[Value], list[Value]]:
@@ -127,5 +129,5 @@ def _pays(rows: Value, image: Value, weights: WeightMatrix) -> bool:
         return False
     is_large = channels >= _FEWEST_CHANNELS and array.shape[1] >= _FEWEST_OUTPUTS
     has_many_rows = not isinstance(positions, int) or positions >= _FEWEST_POSITIONS
-    is_bounded = is_large and np.abs(array).max() < np.finfo(FLOAT32).max / _GROWTH
+    is_bounded = is_large and np.abs(array).max() < _LARGEST
     return bool(is_bounded and has_many_rows and 2 * np.count_nonzero(array) > array.size)
