@@ -111,7 +111,8 @@ def conv(b: Builder, x: Value, weight: Value, bias: Value | None, axes: Sequence
     is_constant, width = _source(weight).constant is not None, outputs // groups
     is_narrow = _is_narrow(b, x, width, taps, groups) and all(n.stride == 1 for n in axes)
     # Its gradients are slower than a product's, so this form is for constant weights.
-    if is_constant and not (is_narrow and groups == 1) and _suits_planes(b, x, width, axes, groups):
+    may_keep_planes = groups > 1 if is_narrow else not _has_channels_last(x)
+    if is_constant and may_keep_planes and _suits_planes(b, x, width, axes, groups):
         return _direct(b, x, weight, bias, axes, groups)
     if _is_stored(weight) and is_narrow:
         return _product_first(b, x, weight, bias, axes, groups)
@@ -142,7 +143,7 @@ def _suits_planes(b: Builder, x: Value, width: Dim, axes: Sequence[Sliding], gro
     positions = dims.product(length // axis.stride for length, axis in zip(x.shape[2:], axes, strict=True))
     has_many = isinstance(positions, int) and positions > 2 * _SHORT_ROW and axes[-1].stride <= 2
     is_few = b.sizes.at_least(_SHORT_ROW if groups == 1 else _MOST_GROUPED_OUTPUTS, width)
-    return has_many and is_few and not _has_channels_last(x)
+    return has_many and is_few
 
 
 def _has_long_rows(x: Value, axes: Sequence[Sliding]) -> bool:
