@@ -73,12 +73,20 @@ def of_square(function: Function) -> Function:
     return lambda square: function(mp.sqrt(square))
 
 
-def erf_far(width: int) -> Floats:
+def erfc_root(degree: int = 7) -> Floats:
+    """The fit is weighted by its effect on erf, with a floor that keeps the far end from straying."""
+    x = np.linspace(1, ERF_LIMIT[32], 2000)
+    root = np.array([float(mp.erfc(each)) for each in x]) ** 0.25
+    effect = np.maximum(root**3, 3e-4 * root[0] ** 3)
+    return rounded(minimax([(x - 1) ** power for power in range(degree + 1)], root, lambda _: 1 / effect), 32)
+
+
+def erf_far() -> Floats:
     def scaled(u: mp.mpf) -> mp.mpf:
         x = 2 * (1 + u) / (1 - u)
         return mp.erfc(x) * mp.exp(x * x)
 
-    return polynomials(scaled, -1 / 3, (ERF_LIMIT[width] - 2) / (ERF_LIMIT[width] + 2), terms=(7, 16))[width]
+    return polynomials(scaled, -1 / 3, (ERF_LIMIT[64] - 2) / (ERF_LIMIT[64] + 2), terms=(1, 16))[64]
 
 
 def show(comment: str, **constants: object) -> None:
@@ -105,8 +113,8 @@ def main() -> None:
     atan = polynomials(of_square(lambda t: (mp.atan(t) - t) / t**3), 0, 0.172, terms=(5, 11))
     show("(atan(t) - t) / t^3, in t^2", ATAN=atan)
     show("erf(x) / x below 1, in x^2", ERF_NEAR=polynomials(of_square(lambda x: mp.erf(x) / x), 0, 1, terms=(7, 12)))
-    far = {width: erf_far(width) for width in ERF_LIMIT}
-    show("erfc(x) exp(x^2) from 1 to the limit, in (x - 2) / (x + 2)", ERF_LIMIT=ERF_LIMIT, ERF_FAR=far)
+    show("erfc(x)^(1/4) from 1 to the limit, in x - 1, for float32", ERF_LIMIT=ERF_LIMIT, ERFC_ROOT=erfc_root())
+    show("erfc(x) exp(x^2) from 1 to the limit, in (x - 2) / (x + 2), for float64", ERF_FAR=erf_far())
     digits = textwrap.wrap(f"{int(2**TURN_BITS / (2 * mp.pi)):x}", 100)
     turns = f"int({' '.join(map(repr, digits))}, 16)"
     show("1 / 2 pi in fixed point", TURN_BITS=TURN_BITS, TURNS_PER_RADIAN=turns)
