@@ -61,6 +61,23 @@ def test_winograd_gives_what_pytorch_does_for_infinities_and_huge_numbers(height
     np.testing.assert_array_equal(found[1], plain[1])
 
 
+@pytest.mark.parametrize(
+    ("shape", "dilation", "count"), [((2, 33, 37), 1, 5), ((1, 32, 61), 3, 5), ((1, 17, 13, 21), (2, 3), 17)]
+)
+@pytest.mark.parametrize("precision", [None, "int16"])
+def test_winograd_takes_dilations_and_sequences(shape, dilation, count, precision):
+    torch, name = pytest.importorskip("torch"), f"conv{len(shape) - 2}d"
+    weight, x = normal(130, shape[1], *[3] * len(shape[2:])) / 12, normal(*shape)
+    options = {"dilation": dilation, "padding": 1}
+    model = lstmc.compile(lstmc.trace(lambda x: getattr(ops, name)(x, weight, **options), x), precision=precision)
+    assert products(model) == count
+    x[0, 1, ..., 5:7] = np.inf
+    found, right = model.run({"x": x})["output"], getattr(torch, name)(torch.tensor(x), torch.tensor(weight), **options)
+    is_checked = right.isfinite().numpy() | (precision is None)
+    np.testing.assert_allclose(found[is_checked], right.numpy()[is_checked], atol=2e-3 if precision else 2e-5)
+    np.testing.assert_array_equal(np.sign(found)[right.isinf()], right[right.isinf()].sign())
+
+
 def test_winograd_serves_stacked_calls_and_pools():
     weight, x = normal(32, 16, 3, 3) / 12, normal(3, 1, 16, 8, 8)
     x[1, 0, 2, 3, 4] = np.inf

@@ -32,7 +32,7 @@ _LARGEST = 2.0**80
 
 @register("winograd")
 def winograd(module: Module) -> Module:
-    """Save up to five ninths of the multiplications of wide 2-D convolutions with constant float32 weights.
+    """Save up to five ninths of the multiplications of wide convolutions with constant float32 weights.
 
     It takes kernels that are three wide, and needs `fold` and `simplify` first. It changes rounding by a few units.
     Results that are huge or not finite come from the direct form, which runs only if the input could give any.
@@ -41,32 +41,41 @@ def winograd(module: Module) -> Module:
 
 
 def _rewritten(b: Builder, product: Node, rows: Value, weights: WeightMatrix) -> Value | None:
-    if not (windows := _windows(rows)) or not _pays(rows, windows[0].operands[0], weights):
+    if not (windows := _windows(rows)) or not _pays(rows, windows, weights):
         return None
-    quick, direct = _tiled(b, *windows, weights), _direct_if_needed(b, *windows, weights)
+    quick, direct = _tiled(b, windows, weights), _direct_if_needed(b, windows, weights)
     return b.reshape(b.select(b.lt(b.abs(quick), _LARGEST), quick, direct), product.result.shape)
 
 
-def _tiled(b: Builder, down: Node, across: Node, weights: WeightMatrix) -> Value:
-    """The convolution as [batch, height, width, outputs], by tiles along each axis that allows them."""
-    counts = {axis: window.attrs["count"] for axis, window in enumerate((down, across), 1) if _can_tile(window)}
-    (image,) = down.operands
-    for axis, count in counts.items():
-        image = b.pad(b.slice(image, axis, 0, count + 2), axis, 0, count % 2)
+def _tiled(b: Builder, windows: Sequence[Node], weights: WeightMatrix) -> Value:
+    """The convolution as [batch, positions..., outputs], by tiles along each axis that allows them.
+
+    With a dilation of d, every d-th position is a convolution of its own, so an axis of d follows each tiled one.
+    """
+    (image,), outputs = windows[0].operands, weights.array.shape[1]
+    tiled = {axis: window.attrs for axis, window in enumerate(windows, 1) if _can_tile(window)}
+    lengths = [window.attrs["count"] for window in windows]
+    for axis, attrs in reversed(tiled.items()):
+        count, dilation = attrs["count"], attrs["dilation"]
+        lengths[axis - 1] += (excess := -count % (2 * dilation))
+        image = b.pad(b.slice(image, axis, 0, count + 2 * dilation), axis, 0, excess)
+        image = b.reshape(image, splice(image.shape, axis, image.shape[axis] // dilation, dilation))
 
     def multiplied(part: Value, kernel: Array) -> Value:
-        patches = part if _can_tile(down) else b.swap_axes(b.copy(down, [part])[0], 2, 3)
-        matrix = kernel.reshape(-1, kernel.shape[-1]).astype(FLOAT32)
-        return b.matmul(b.reshape(patches, (*patches.shape[:3], len(matrix))), weights.place(matrix, weights.name))
+        matrix, places = kernel.reshape(-1, outputs).astype(FLOAT32), part.shape[:-1]
+        if 1 not in tiled:
+            part = b.move_axis(b.copy(windows[0], [part])[0], 2, -2)
+            places = part.shape[:-2]
+        return b.matmul(b.reshape(part, (*places, len(matrix))), weights.place(matrix, weights.name))
 
-    kernel = weights.array.reshape(down.attrs["size"], 3, -1, weights.array.shape[1])
-    phases = _phases(b, image, kernel, list(counts), multiplied)
-    for axis, count in reversed(counts.items()):
-        pairs = (b.stack(pair, axis + 1) for pair in zip(phases[::2], phases[1::2], strict=True))
-        phases = [b.reshape(pair, splice(phases[0].shape, axis, count + count % 2)) for pair in pairs]
-    (result,) = phases
-    for axis, count in counts.items():
-        result = b.slice(result, axis, 0, count)
+    axes = [axis + earlier for earlier, axis in enumerate(tiled)]
+    kernel = weights.array.reshape(*(window.attrs["size"] for window in windows), -1, outputs)
+    phases = _phases(b, image, kernel, axes, multiplied)
+    for axis in reversed(axes):
+        phases = [b.stack(pair, axis + 1) for pair in zip(phases[::2], phases[1::2], strict=True)]
+    result = b.reshape(phases[0], (image.shape[0], *lengths, outputs))
+    for axis, attrs in tiled.items():
+        result = b.slice(result, axis, 0, attrs["count"])
     return result
 
 
@@ -85,49 +94,55 @@ def _phases(
     return [b.add(m[0], b.add(m[1], m[2])) for m in tiles] + [b.add(m[3], b.sub(m[1], m[2])) for m in tiles]
 
 
-def _direct_if_needed(b: Builder, down: Node, across: Node, weights: WeightMatrix) -> Value:
+def _direct_if_needed(b: Builder, windows: Sequence[Node], weights: WeightMatrix) -> Value:
     """The plain convolution if the tiles' results may reach `_LARGEST`, and otherwise zeros.
 
     Tiles add an input to some products and subtract it from others, which makes NaN of an infinity. This loop takes
-    one line of the image at a time, so that it needs little memory.
+    one line of an image at a time, so that it needs little memory.
     """
     gain = _GROWTH * max(1.0, np.abs(weights.array).sum(0, FLOAT64).max())
-    is_safe = b.lt(b.reduce_max(b.abs(down.operands[0])), _LARGEST / gain)
-    matrix = weights.place(weights.array, weights.name)
+    is_safe = b.lt(b.reduce_max(b.abs(windows[0].operands[0])), _LARGEST / gain)
+    matrix, across = weights.place(weights.array, weights.name), windows[-1]
+    (x,) = across.operands
+    lines = b.swap_axes(x, 0, 1) if len(windows) == 2 else b.expand_dims(x, 0, 2)
 
-    def step(b: Builder, carries: list[Value], lines: list[Value]) -> tuple[list[Value], list[Value]]:
-        patches = b.swap_axes(b.copy(across, lines, axis=2)[0], 1, 2)
+    def step(b: Builder, carries: list[Value], line: list[Value]) -> tuple[list[Value], list[Value]]:
+        patches = b.swap_axes(b.copy(across, line, axis=2)[0], 1, 2)
         return carries, [b.matmul(b.reshape(patches, (*patches.shape[:2], matrix.shape[0])), matrix)]
 
-    _, (lines,) = b.scan(step, [b.not_(is_safe)], [b.swap_axes(down.result, 0, 1)], stops=True)
-    return b.swap_axes(lines, 0, 1)
+    _, (results,) = b.scan(step, [b.not_(is_safe)], [lines], stops=True)
+    return b.swap_axes(results, 0, 1) if len(windows) == 2 else b.squeeze(results, 0)
 
 
-def _windows(rows: Value) -> tuple[Node, Node] | None:
-    """Those down and across an image of [batch, height, width, channels], if `rows` holds its patches."""
+def _windows(rows: Value) -> list[Node]:
+    """Those along the one or two middle axes of a [batch, ..., channels], if `rows` holds its patches."""
     chain, value = [], rows
-    for op in (ops.RESHAPE, ops.TRANSPOSE, ops.WINDOW, ops.WINDOW):
-        if not (node := value.producer) or node.op is not op:
-            return None
+    while (node := value.producer) and node.op in (ops.RESHAPE, ops.TRANSPOSE, ops.WINDOW) and len(chain) < 4:
         chain.append(node)
         value = node.operands[0]
-    _, turn, across, down = chain
-    is_image = turn.attrs["perm"] == (0, 1, 3, 2, 4, 5) and (down.attrs["axis"], across.attrs["axis"]) == (1, 3)
-    is_whole_patch = rows.shape[-1] == dims.product(turn.result.shape[3:])
-    return (down, across) if is_image and is_whole_patch and _can_tile(across) else None
+    forms = [(node.op, node.attrs.get("perm", node.attrs.get("axis"))) for node in chain]
+    if forms == [(ops.RESHAPE, None), (ops.TRANSPOSE, (0, 1, 3, 2, 4, 5)), (ops.WINDOW, 3), (ops.WINDOW, 1)]:
+        windows = [chain[3], chain[2]]
+    elif forms[:2] == [(ops.RESHAPE, None), (ops.WINDOW, 1)] and chain[1].result.rank == 4:
+        windows = [chain[1]]
+    else:
+        return []
+    is_whole_patch = rows.shape[-1] == dims.product(chain[1].result.shape[1 + len(windows) :])
+    return windows if is_whole_patch and _can_tile(windows[-1]) else []
 
 
 def _can_tile(window: Node) -> bool:
-    is_long = isinstance(count := window.attrs["count"], int) and count >= _SHORTEST_AXIS
-    return is_long and [window.attrs[name] for name in ("size", "stride", "dilation")] == [3, 1, 1]
+    count, size, stride, dilation = (window.attrs[name] for name in ("count", "size", "stride", "dilation"))
+    return (size, stride) == (3, 1) and isinstance(count, int) and count >= _SHORTEST_AXIS * dilation
 
 
-def _pays(rows: Value, image: Value, weights: WeightMatrix) -> bool:
+def _pays(rows: Value, windows: Sequence[Node], weights: WeightMatrix) -> bool:
     """Pruned weights stay as they are, since the transform would fill their zeros."""
-    array, positions = weights.array, dims.product(rows.shape[:-1])
-    if array.ndim != 2 or not rows.dtype == array.dtype == FLOAT32 or not isinstance(channels := image.shape[-1], int):
+    array, positions, channels = weights.array, dims.product(rows.shape[:-1]), windows[0].result.shape[-1]
+    if array.ndim != 2 or not rows.dtype == array.dtype == FLOAT32 or not isinstance(channels, int):
         return False
-    is_large = channels >= _FEWEST_CHANNELS and array.shape[1] >= _FEWEST_OUTPUTS
+    # Along one axis alone it saves only a third.
+    is_large = channels * len(windows) >= 2 * _FEWEST_CHANNELS and array.shape[1] >= _FEWEST_OUTPUTS
     has_many_rows = not isinstance(positions, int) or positions >= _FEWEST_POSITIONS
     is_bounded = is_large and np.abs(array).max() < _LARGEST
     return bool(is_bounded and has_many_rows and 2 * np.count_nonzero(array) > array.size)
