@@ -6,25 +6,26 @@ import ctypes
 import functools
 from collections.abc import Callable
 
-import numpy as np
+from llvmlite import ir
 
 from lstmc.backend.llvm import machine
+from lstmc.backend.llvm.code import POINTER, VOID, Code
 from lstmc.backend.llvm.host.images import MappedImage
 from lstmc.backend.llvm.host.linker import link
 from lstmc.backend.llvm.targets import host_target
-from lstmc.backend.target import Target
-from lstmc.ir.types import FLOAT32, Array
+from lstmc.backend.llvm.vector import I32, I64, intrinsic
+from lstmc.backend.target import aligned_bytes
+from lstmc.ir.types import FLOAT32
 
 _LOADS_PER_STEP = 8
-_ALIGNMENT = 64
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 
 
 def arithmetic_probe() -> tuple[Callable[[], None], int]:
     """A call, and the float32 operations that it does."""
     target, steps = host_target(), 200_000
-    flops = 2 * target.lanes(FLOAT32) * _accumulators(target) * steps
-    return _bound("multiply_add", _ones(target.vector_registers * target.vector_bytes), steps, 0), flops
+    flops = 2 * target.lanes(FLOAT32) * _chains() * steps
+    return _bound("multiply_add", target.vector_registers * target.vector_bytes, steps), flops
 
 
 def read_probe(size: int) -> tuple[Callable[[], None], int]:
@@ -32,81 +33,46 @@ def read_probe(size: int) -> tuple[Callable[[], None], int]:
     stride = _LOADS_PER_STEP * host_target().vector_bytes
     size = max(stride, size - size % stride)
     sweeps = max(1, (32 << 20) // size)
-    return _bound("read", _ones(size), sweeps, size), sweeps * size
+    return _bound("read", size, sweeps), sweeps * size
 
 
-def _bound(kernel: str, buffer: Array, repeats: int, size: int) -> Callable[[], None]:
-    function = _KERNEL(_library().address(kernel))
-    return lambda: function(buffer.ctypes.data, repeats, size)
+def _bound(kernel: str, size: int, repeats: int) -> Callable[[], None]:
+    function, memory = _KERNEL(_kernels().address(kernel)), aligned_bytes(size).view(FLOAT32)
+    memory[:] = 1  # since pages that were only allocated all map to one page of zeros
+    return lambda: function(memory.ctypes.data, repeats, size // host_target().vector_bytes)
 
 
-def _ones(size: int) -> Array:
-    """Written, because pages that were only allocated all map to one page of zeros."""
-    memory = np.ones((size + _ALIGNMENT) // FLOAT32.itemsize, FLOAT32)
-    return memory[-memory.ctypes.data % _ALIGNMENT // FLOAT32.itemsize :]
-
-
-def _accumulators(target: Target) -> int:
-    """Enough independent chains to hide the latency, with registers left for the operands."""
-    return target.vector_registers - 4
+def _chains() -> int:
+    """Enough independent sums to hide the latency, with registers left for the operands."""
+    return host_target().vector_registers - 4
 
 
 @functools.cache
-def _library() -> MappedImage:
-    target = host_target()
-    text = "\n".join([str(machine.new_module(target, "probes")), *_multiply_add(target), *_read(target)])
-    return MappedImage(link(text, target))
+def _kernels() -> MappedImage:
+    module = machine.new_module(host_target(), "probes")
+    for name, emit in (("multiply_add", _emit_multiply_add), ("read", _emit_read)):
+        code = Code(module, name, VOID, [POINTER, I64, I64], exported=True)
+        for place, result in enumerate(emit(code, *code.args)):  # so that LLVM cannot drop the work
+            code.b.store(result, code.element(code.args[0], place, result.type))
+        code.b.ret_void()
+    return MappedImage(link(module, host_target()))
 
 
-def _multiply_add(target: Target) -> list[str]:
-    """The accesses are volatile, so that LLVM can neither merge the chains nor drop them."""
-    lanes, chains = target.lanes(FLOAT32), range(_accumulators(target))
-    vector = f"<{lanes} x float>"
-    fmuladd = f"{vector} @llvm.fmuladd.v{lanes}f32"
-    return [
-        f"declare {fmuladd}({vector}, {vector}, {vector})",
-        "define void @multiply_add(ptr %data, i64 %steps, i64 %unused) {",
-        "entry:",
-        *(f"%start{n} = load volatile {vector}, ptr %data" for n in chains),
-        "br label %loop",
-        "loop:",
-        "%step = phi i64 [0, %entry], [%next, %loop]",
-        *(f"%sum{n} = phi {vector} [%start{n}, %entry], [%new{n}, %loop]" for n in chains),
-        f"%factor = load volatile {vector}, ptr %data",
-        *(f"%new{n} = call {fmuladd}({vector} %factor, {vector} %start{n % 2}, {vector} %sum{n})" for n in chains),
-        "%next = add i64 %step, 1",
-        "%more = icmp ult i64 %next, %steps",
-        "br i1 %more, label %loop, label %done",
-        "done:",
-        f"%spare = getelementptr {vector}, ptr %data, i64 1",
-        *(f"store volatile {vector} %new{n}, ptr %spare" for n in chains),
-        "ret void",
-        "}",
-    ]
+def _emit_multiply_add(code: Code, data: ir.Value, steps: ir.Value, _: ir.Value) -> list[ir.Value]:
+    vector = ir.VectorType(ir.FloatType(), host_target().lanes(FLOAT32))
+    *sums, one = (code.b.load(code.element(data, place, vector), typ=vector) for place in range(_chains() + 1))
+    with code.folding(sums, code.integer(steps)):
+        sums[:] = [intrinsic(code.b, "llvm.fmuladd", vector, [total, one, one]) for total in sums]
+    return sums
 
 
-def _read(target: Target) -> list[str]:
-    vector, loads = f"<{target.lanes(FLOAT32)} x float>", range(_LOADS_PER_STEP)
-    return [
-        "define void @read(ptr %data, i64 %sweeps, i64 %size) {",
-        "entry:",
-        "br label %outer",
-        "outer:",
-        "%sweep = phi i64 [0, %entry], [%next_sweep, %swept]",
-        "br label %inner",
-        "inner:",
-        "%offset = phi i64 [0, %outer], [%next_offset, %inner]",
-        "%base = getelementptr i8, ptr %data, i64 %offset",
-        *(f"%at{n} = getelementptr {vector}, ptr %base, i64 {n}" for n in loads),
-        *(f"%loaded{n} = load volatile {vector}, ptr %at{n}" for n in loads),
-        f"%next_offset = add i64 %offset, {_LOADS_PER_STEP * target.vector_bytes}",
-        "%within = icmp ult i64 %next_offset, %size",
-        "br i1 %within, label %inner, label %swept",
-        "swept:",
-        "%next_sweep = add i64 %sweep, 1",
-        "%again = icmp ult i64 %next_sweep, %sweeps",
-        "br i1 %again, label %outer, label %done",
-        "done:",
-        "ret void",
-        "}",
-    ]
+def _emit_read(code: Code, data: ir.Value, sweeps: ir.Value, count: ir.Value) -> list[ir.Value]:
+    b, vector = code.b, ir.VectorType(I32, host_target().lanes(FLOAT32))
+    totals = [vector(None)] * _LOADS_PER_STEP
+    with (
+        code.folding(totals, code.integer(sweeps)),
+        code.folding(totals, code.integer(count), step=_LOADS_PER_STEP) as (start, _),
+    ):
+        places = (code.element(data, start + n, vector) for n in range(_LOADS_PER_STEP))
+        totals[:] = [b.xor(total, b.load(place, typ=vector)) for total, place in zip(totals, places, strict=True)]
+    return totals
