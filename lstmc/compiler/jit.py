@@ -84,30 +84,16 @@ def jit(
     Called within another traced function, it becomes part of that one, and takes its options.
     Without `f`, it gives a decorator that has these options. The result has a method `inspect(*args)`.
     """
-    if f is ...:
-        return functools.partial(  # type: ignore[return-value]
-            jit,
-            dynamic=dynamic,
-            static_argnames=static_argnames,
-            precision=precision,
-            threads=threads,
-            keep_denormals=keep_denormals,
-            passes=passes,
-            skip=skip,
-            pipeline=pipeline,
-        )
+    options = Options.checked(
+        precision=precision, threads=threads, keep_denormals=keep_denormals, skip=skip, pipeline=pipeline
+    )
+    decorate = functools.partial(_jitted, with_passes(options, passes), dynamic, static_argnames)
+    return cast(Jitted, decorate) if f is ... else decorate(f)
+
+
+def _jitted(options: Options, dynamic: Any, static_argnames: Any, f: Callable[..., Any]) -> Jitted:
     parameters = Parameters(f)
     static = StaticNames(static_argnames, parameters)
-    options = Options.checked(
-        precision=precision,
-        accumulate=None,
-        threads=threads,
-        backend="llvm",
-        keep_denormals=keep_denormals,
-        skip=skip,
-        pipeline=pipeline,
-    )
-    options = with_passes(options, passes)
     cache = _Cache(f, parameters, DynamicAxes(dynamic, parameters), options)
 
     @functools.wraps(f, updated=())
