@@ -25,13 +25,13 @@ def profile(
     kernels = list(kernels_in(plan.steps))
     # The last row is the entry's own: the clock as it ends, which relates ticks to seconds.
     counters = np.zeros((len(kernels) + 1, len(COUNTERS)), np.int64)
-    executor = NativeExecutor(
-        routine_of(plan.module, iter([plan])), native_code(plan, profiled=True), threads, counters
-    )
+    routine, code = routine_of(plan.module, iter([plan])), native_code(plan, profiled=True)
+    # Each call uses the same memory, since the page faults of new memory would be charged to the first kernel.
+    prepared = NativeExecutor(routine, code, threads).prepared(inputs, sizes, counters)
 
     def call() -> tuple[float, Array]:
         counters[:] = 0
-        executor.execute(inputs, sizes)
+        prepared()
         return time.perf_counter(), counters.copy()
 
     call()

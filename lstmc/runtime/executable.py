@@ -34,7 +34,6 @@ class Executable:
     def __init__(self, outline: Outline, executor: Executor) -> None:
         self.outline, self.signature = outline, Signature.of(outline)
         self.executor, self.shortcut = executor, executor.shortcut()
-        self._latest_sizes: tuple[object, dict[str, int]] = None, {}  # the shapes of a call, and what they gave
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         outputs = self.shortcut(inputs)
@@ -47,13 +46,11 @@ class Executable:
     @within_memory()
     def run_checked(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """Makes a call that the shortcut does not take, converting its inputs and explaining any error."""
-        arrays, (shapes, sizes) = self.signature.arrays(inputs), self._latest_sizes
+        arrays = self.signature.arrays(inputs)
         is_converted = not all(map(operator.is_, arrays.values(), map(inputs.get, arrays)))
         if is_converted and (outputs := self.shortcut(arrays)) is not None:
             return outputs
-        if shapes != (shapes := {name: array.shape for name, array in arrays.items()}):
-            self._latest_sizes = shapes, (sizes := self.signature.bind_shapes(shapes))
-        return self.executor.execute(arrays, sizes)
+        return self.executor.execute(arrays, self.signature.bind_shapes({name: x.shape for name, x in arrays.items()}))
 
 
 class NativeExecutable(Executable):

@@ -10,11 +10,11 @@ import numpy as np
 
 from lstmc.errors import Error
 from lstmc.ir.calling.pacing import Pacing
-from lstmc.ir.calling.signature import Signature, shape_at, to_numpy
+from lstmc.ir.calling.signature import to_numpy
 from lstmc.ir.types import INT64, Array, is_integer, shape_text
 from lstmc.runtime.executable import Executable
 from lstmc.runtime.executor import within_memory
-from lstmc.runtime.states import States
+from lstmc.runtime.states import StateKeeper
 from lstmc.support.arguments import explained
 from lstmc.support.concurrency import cached_property
 from lstmc.support.limits import MAX_SIZE
@@ -22,7 +22,7 @@ from lstmc.support.limits import MAX_SIZE
 Rows: TypeAlias = Sequence[int] | Array | int | None
 
 
-class Pool:
+class Pool(StateKeeper):
     """Made by `Model.pool`. Pools share their model's code and weights; each belongs to one thread at a time.
 
     Where a method takes `rows`, that lists distinct rows in any order. None means all, and one integer that row.
@@ -37,17 +37,12 @@ class Pool:
         remake: Callable[..., Pool],
         pacing: Pacing | None,
     ) -> None:
-        """`executable` comes from `passes.batching.pooling`, and `remake` is the method that made the pool."""
+        """`executable` comes from `passes.batching.pooling`."""
         if isinstance(size, bool) or not isinstance(size, int | np.integer) or not 0 <= size <= MAX_SIZE:
             raise Error(f"a pool's size is its number of streams, from 0 to {MAX_SIZE}, not {size!r}")
-        self._executable, self._carry, self._size, self._remake = executable, dict(carry), int(size), remake
-        self._signature = Signature(executable.outline.inputs)
-        (self._rows, _), *others = executable.outline.inputs.items()
-        self._pacing, self._end = pacing, pacing and pacing.end
-        self._fed = Signature({name: tensor for name, tensor in others if name not in (*carry, self._end)})
-        self._latest: Mapping[str, Any] = {}  # the inputs of the last call, which give sizes that no state has
-        self._states = States("pool", self._carry, self._signature)
-        given = self._states.arrays({} if initial is None else initial)
+        self._executable, self._size, self._rows = executable, int(size), next(iter(executable.outline.inputs))
+        super().__init__(executable.signature, carry, remake, pacing, self._rows)
+        given = self._state_arrays({} if initial is None else initial)
         self._initial = {name: array.copy() for name, array in given.items()}
         self._tables: dict[str, Array] = {}  # the states, which calls change in place
         self.reset()
@@ -55,11 +50,6 @@ class Pool:
     @property
     def size(self) -> int:
         return self._size
-
-    @property
-    def delay(self) -> int:
-        """As `Stream.delay`."""
-        return self._pacing.delay if self._pacing else 0
 
     @property
     def state(self) -> dict[str, Array]:
@@ -86,8 +76,7 @@ class Pool:
         """
         chosen, outputs = self._checked_rows(rows), {}
         if self._pacing:
-            shapes = {name: np.shape(x) for name, x in {**self._latest, **self._tables}.items()}
-            sizes = self._signature.sizes_given_by(shapes) | self._signature.sizes_given_by({self._rows: chosen.shape})
+            sizes = self._sizes_of({**self._latest, **self._tables}) | self._sizes_of({self._rows: chosen})
             last = self._pacing.last_block(self._fed.inputs, sizes, inputs or {})
             outputs = self._step(last, chosen, has_ended=True)
         self.reset(rows)
@@ -129,7 +118,7 @@ class Pool:
     @within_memory("use a smaller pool")
     def set_state(self, state: Mapping[str, Any], rows: Rows = None) -> None:
         """Restore what `get_state` gave, here or in another pool. A part that is left out becomes zero."""
-        chosen, arrays = self._checked_rows(rows), self._states.arrays(state)
+        chosen, arrays = self._checked_rows(rows), self._state_arrays(state)
         for name, array in arrays.items():
             self._check_count(name, array, len(chosen))
         kept = {} if rows is None else self._tables
@@ -182,12 +171,9 @@ class Pool:
     @within_memory("use a smaller pool")
     def _prepared(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Array], dict[str, Array]]:
         """The inputs as arrays, and the states with zeros for those to which the inputs first give a size."""
-        self._states.refuse_among(inputs, "use pool.set_state")
-        arrays = self._fed.arrays(inputs)
+        arrays = self._fed_arrays(inputs)
         tables = self._completed(self._tables, {name: array.shape for name, array in arrays.items()})
-        self._states.require_all(
-            tables, {name: x.with_shape(x.shape[1:]) for name, x in self._signature.inputs.items()}
-        )
+        self._require_all(tables, first_axis=1)
         return arrays, tables
 
     def _check_count(self, name: str, array: Array, count: int) -> None:
@@ -200,14 +186,8 @@ class Pool:
 
     def _completed(self, tables: dict[str, Array], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Array]:
         """`tables`, with zeros for each absent one whose size follows from theirs and from `shapes`."""
-        sizes = self._signature.sizes_given_by({**shapes, **{name: table.shape for name, table in tables.items()}})
-        sizes |= {str(self._signature.inputs[name].shape[0]): self._size for name in self._carry}
-        completed = dict(tables)
-        sized = self._states.sized_by(sizes)
-        for name in self._carry.keys() - tables.keys():
-            tensor = self._signature.inputs[name]
-            if name in sized:
-                completed[name] = np.zeros(shape_at(tensor, sizes), tensor.dtype)
-            elif name in shapes:
-                completed[name] = np.zeros(shapes[name], tensor.dtype)
+        rows = {str(self._signature.inputs[name].shape[0]): self._size for name in self._carry}
+        completed = self._with_zeros(tables, self._sizes_of(tables, shapes) | rows)
+        for name in (self._carry.keys() & shapes.keys()) - completed.keys():
+            completed[name] = np.zeros(shapes[name], self._signature.inputs[name].dtype)
         return completed

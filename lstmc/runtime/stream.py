@@ -10,16 +10,16 @@ import numpy as np
 
 from lstmc.errors import Error
 from lstmc.ir.calling.pacing import Pacing
-from lstmc.ir.calling.signature import Signature, shape_at
+from lstmc.ir.calling.signature import shape_at
 from lstmc.ir.types import Array, shape_text
 from lstmc.runtime.executable import Executable
 from lstmc.runtime.executor import within_memory
-from lstmc.runtime.states import States
+from lstmc.runtime.states import StateKeeper
 from lstmc.support.arguments import explained
 from lstmc.support.names import calls_symbol
 
 
-class Stream:
+class Stream(StateKeeper):
     """Made by `Model.stream`. Streams share their model's code and weights; each belongs to one thread at a time.
 
     State arrays are replaced after a call succeeds and never written to, so a failure leaves them alone.
@@ -34,26 +34,16 @@ class Stream:
         remake: Callable[..., Stream],
         pacing: Pacing | None,
     ) -> None:
-        """`repeated` gives the executable of `run_many`, and `remake` is the method that made the stream."""
-        module, self._repeated, self._remake, self._carry = executable.outline, repeated, remake, dict(carry)
-        self._executor, self._signature, self._outputs = executable.executor, executable.signature, module.outputs
-        self._calls = calls_symbol(module.symbols)
-        self._pacing, self._end = pacing, pacing and pacing.end
-        self._fed = Signature({name: x for name, x in module.inputs.items() if name not in (*carry, self._end)})
+        """`repeated` gives the executable of `run_many`."""
+        super().__init__(executable.signature, carry, remake, pacing)
+        self._executable, self._repeated, self._outputs = executable, repeated, executable.outline.outputs
         self._going_on = {self._end: np.array(False)} if self._end else {}
-        self._states = States("stream", self._carry, self._signature)
-        self._carried = frozenset(self._carry.values())
-        self._shortcut = self._executor.shortcut()
+        self._shortcut = executable.executor.shortcut()
         inputs = self._signature.inputs
         self._keeps_shape = all(inputs[name] == self._outputs[source] for name, source in carry.items())
-        self._latest_sizes: tuple[object, dict[str, int]] = None, {}  # as in `Executable`
+        self._latest_sizes: tuple[object, dict[str, int]] = None, {}  # the shapes of a call, and what they gave
         self._initial = self._checked_state({} if initial is None else initial)
         self.reset()
-
-    @property
-    def delay(self) -> int:
-        """The most steps of input that must follow a step of output before it is given. A causal model has none."""
-        return self._pacing.delay if self._pacing else 0
 
     @property
     def state(self) -> dict[str, Array]:
@@ -66,8 +56,7 @@ class Stream:
 
     def reset(self) -> None:
         """Go back to the initial state."""
-        self._state = self._initial
-        self._latest: Mapping[str, Array] = {}  # the inputs of the last call
+        self._state, self._latest = self._initial, {}
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """One call. It takes the inputs, and gives the outputs, that are not carried.
@@ -90,27 +79,24 @@ class Stream:
         """
         outputs = {}
         if self._pacing:
-            last = self._last_block(self._pacing, {**self._timeless(), **(inputs or {})})
+            last = self._last_block(self._pacing, inputs or {})
             outputs = self._run_checked(last, dict.fromkeys(self._going_on, np.array(True)))
         self.reset()
         return outputs
 
     @within_memory()
     def _run_checked(self, inputs: Mapping[str, Any], end: dict[str, Array]) -> dict[str, Array]:
-        arrays = self._checked_inputs(inputs)
+        arrays = self._fed_arrays(inputs)
         state, sizes = self._state_and_sizes({name: array.shape for name, array in arrays.items()})
-        outputs = self._executor.execute(arrays | state | end, sizes)
+        if (outputs := self._shortcut(every := arrays | state | end)) is None:
+            outputs = self._executable.executor.execute(every, sizes)
         self._latest = arrays
         return self._advance(outputs)
 
-    def _timeless(self) -> dict[str, Array]:
-        timed = self._pacing.inputs if self._pacing else self._fed.inputs
-        return {name: x for name, x in self._latest.items() if name in self._fed.inputs and name not in timed}
-
     def _last_block(self, pacing: Pacing, given: Mapping[str, Any]) -> dict[str, Any]:
-        known = {**self._latest, **self._state}
-        sizes = self._signature.sizes_given_by({name: x.shape for name, x in known.items()})
-        return pacing.last_block(self._fed.inputs, sizes, given)
+        timeless = {name: x for name, x in self._latest.items() if name in self._fed.inputs.keys() - pacing.inputs}
+        sizes = self._sizes_of({**self._latest, **self._state})
+        return pacing.last_block(self._fed.inputs, sizes, {**timeless, **given})
 
     @explained
     @within_memory()
@@ -119,7 +105,7 @@ class Stream:
 
         Where the calls give different lengths of an output, it is a list with an array for each call.
         """
-        arrays = self._checked_inputs(inputs)
+        arrays = self._fed_arrays(inputs)
         if not arrays:
             raise Error("every input is carried, so nothing counts the calls for run_many; use run")
         for name, array in arrays.items():
@@ -132,19 +118,20 @@ class Stream:
         if len(set(counts.values())) > 1:
             raise Error(f"the leading axes count the calls and must agree, but they are {counts}")
         state, sizes = self._state_and_sizes({name: array.shape[1:] for name, array in arrays.items()})
-        repeated = self._repeated().executor
+        repeated = self._repeated()
         if (calls := max(counts.values())) == 0:
-            hidden = {*self._carried, *(self._pacing.counts.values() if self._pacing else ())}
+            hidden = {*self._carry.values(), *(self._pacing.counts.values() if self._pacing else ())}
             kept = {name: tensor for name, tensor in self._outputs.items() if name not in hidden}
             return {name: np.empty((0, *shape_at(t, sizes)), t.dtype) for name, t in kept.items()}
         going_on = dict.fromkeys(self._going_on, np.zeros(calls, bool))
-        outputs = repeated.execute(arrays | state | going_on, sizes | {self._calls: calls})
+        counted = sizes | {calls_symbol(self._executable.outline.symbols): calls}
+        outputs = repeated.shortcut(every := arrays | state | going_on) or repeated.executor.execute(every, counted)
         self._latest = {name: array[-1, ...] for name, array in arrays.items()}
         return self._advance(outputs, Pacing.keep_ready_in_each)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, here or in another process, goes on from the same state independently."""
-        latest = self._last_block(self._pacing, self._timeless()) if self._pacing and self._latest else {}
+        latest = self._last_block(self._pacing, {}) if self._pacing and self._latest else {}
         return partial(self._remake, carry=self._carry, initial=self._initial), (), (self._state, latest)
 
     def __setstate__(self, saved: Mapping[str, Any] | tuple[Mapping[str, Any], dict[str, Array]]) -> None:
@@ -154,8 +141,8 @@ class Stream:
 
     def _state_and_sizes(self, shapes: dict[str, tuple[int, ...]]) -> tuple[dict[str, Array], dict[str, int]]:
         """For a call on inputs of these shapes."""
-        state = self._state if len(self._state) == len(self._carry) else self._completed(self._state, shapes)
-        self._states.require_all(state, self._signature.inputs)
+        if len(state := self._state) < len(self._carry):
+            self._require_all(state := self._with_zeros(state, self._sizes_of(state, shapes)))
         shapes |= {name: array.shape for name, array in state.items()}
         if shapes != self._latest_sizes[0]:
             self._latest_sizes = shapes, self._checked_sizes(shapes)
@@ -163,11 +150,10 @@ class Stream:
 
     def _checked_sizes(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
         sizes = self._signature.bind_shapes({**shapes, **dict.fromkeys(self._going_on, ())})
-        results = {name: shape_at(self._outputs[name], sizes) for name in self._carried}
         for name, source in self._carry.items():
-            if results[source] != shapes[name]:
+            if (result := shape_at(self._outputs[source], sizes)) != shapes[name]:
                 raise Error(
-                    f"the output {source!r} would have shape {shape_text(results[source])}, but it feeds {name!r}, "
+                    f"the output {source!r} would have shape {shape_text(result)}, but it feeds {name!r}, "
                     f"which has {shape_text(shapes[name])}; a stream's state must keep its shape"
                 )
         return sizes
@@ -178,17 +164,7 @@ class Stream:
         self._state = {name: outputs.pop(source) for name, source in self._carry.items()}
         return cut(self._pacing, outputs) if self._end else outputs
 
-    def _checked_inputs(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        self._states.refuse_among(inputs, "assign to stream.state")
-        return self._fed.arrays(inputs)
-
     @within_memory("use a smaller state")
     def _checked_state(self, state: Mapping[str, Any]) -> dict[str, Array]:
-        arrays = {name: array.copy() for name, array in self._states.arrays(state).items()}
-        return self._completed(arrays, {})
-
-    def _completed(self, state: dict[str, Array], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Array]:
-        """`state`, with zeros for each absent part whose size is known."""
-        sizes = self._signature.sizes_given_by({**shapes, **{name: array.shape for name, array in state.items()}})
-        absent = {name: tensor for name, tensor in self._states.sized_by(sizes).items() if name not in state}
-        return state | {name: np.zeros(shape_at(tensor, sizes), tensor.dtype) for name, tensor in absent.items()}
+        arrays = {name: array.copy() for name, array in self._state_arrays(state).items()}
+        return self._with_zeros(arrays, self._sizes_of(arrays))

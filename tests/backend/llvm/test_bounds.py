@@ -69,7 +69,7 @@ def run_guarded(module, calls, target=None, precision=None):
             }
             workspace = guarded(filled((code.workspace_size(parameters),), np.uint8, byte), at_end)
             assert workspace.ctypes.data % ALIGNMENT == 0
-            status = code.runner(parameters)([*arguments, *outputs.values()], workspace)
+            status = code.run([*arguments, *outputs.values()], parameters, workspace, None)
             assert [a.tobytes() for a in arguments] == [a.tobytes() for a in arrays.values()]
             runs.append((status, [array.tobytes() for array in outputs.values() if status == 0]))
         assert runs[0] == runs[1]

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import array
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from lstmc.backend.target import ALIGNMENT
 from lstmc.ir.types import Array
 
 _MEASURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 5)
-
-# `(inputs and then outputs, workspace)` to the status. The workspace is used from its first aligned byte.
-Runner = Callable[[Sequence[Array], Array], int]
 
 
 def keep_for_ever(*things: object) -> None:
@@ -43,23 +39,11 @@ class LoadedCode:
         """What the entry needs to share its work among threads. Exported code never does."""
         return None
 
-    def runner(self, sizes: Sequence[int], team: Array | None = None) -> Runner:
-        """What calls the entry. It is valid while this object and `team` live."""
-        entry, parameters, weights = self._entry, _words([*sizes, *self.flags]), self.weights_address
-        workers = None if team is None else _address(team)
-
-        def run(arrays: Sequence[Array], workspace: Array) -> int:
-            table, aligned = array.array("q", map(_address, arrays)), _address(workspace) + ALIGNMENT - 1 & -ALIGNMENT
-            return int(entry(table.buffer_info()[0], parameters, weights, aligned, workers))
-
-        return run
-
-
-def _address(block: Array) -> int:
-    try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(block))  # type: ignore[arg-type]
-    except (TypeError, ValueError):  # it is read-only, empty or bfloat16, and takes three times as long
-        return block.ctypes.data
+    def run(self, arrays: Sequence[Array], sizes: Sequence[int], workspace: Array, team: Array | None) -> int:
+        """Calls the entry on the inputs and outputs, and gives its status. It skips to an aligned byte of workspace."""
+        table, aligned = _words([x.ctypes.data for x in arrays]), workspace.ctypes.data + ALIGNMENT - 1 & -ALIGNMENT
+        workers = None if team is None else team.ctypes.data
+        return int(self._entry(table, _words([*sizes, *self.flags]), self.weights_address, aligned, workers))
 
 
 def _words(numbers: Sequence[int]) -> ctypes.Array[ctypes.c_int64]:

@@ -63,13 +63,11 @@ _KNOWN_ABI = 0x2000000
 _METH_O = 8
 
 
-def make_shortcut(
-    routine: Routine, code: LoadedCode, flags: Sequence[int], team: Array | None
-) -> Callable[[Any], dict[str, Array] | None]:
+def make_shortcut(routine: Routine, code: LoadedCode, team: Array | None) -> Callable[[Any], dict[str, Array] | None]:
     if not code.shortcut or not _passes_self_test(code.shortcut):
         return lambda inputs: None
     addresses = [code.entry, code.measure, code.weights_address, 0 if team is None else team.ctypes.data]
-    return _bound(code.shortcut, routine.outline, routine.derived_sizes, flags, addresses, (code, team))
+    return _bound(code.shortcut, routine.outline, routine.derived_sizes, code.flags, addresses, (code, team))
 
 
 def _bound(
