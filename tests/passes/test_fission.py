@@ -53,17 +53,6 @@ def test_small_layers_stay_in_one_loop():
     assert products_in_loops(applied(fission, stack(16))) == [5]
 
 
-@pytest.mark.parametrize(
-    ("batch", "inputs", "hidden", "products"),
-    [(1, 4, 32, 2), (2, 4, 32, 1), ("B", 4, 32, 1), (1, 40, 8, 1), (1, 4, 48, 1)],
-)
-def test_a_small_product_of_one_row_stays_beside_the_recurrence(batch, inputs, hidden, products):
-    layer = lstmc.nn.LSTM(inputs, hidden)
-    weights = layer.init(seed=0)
-    module = lstmc.trace(lambda x: layer(weights, x)[0], TensorType(("T", batch, inputs)))
-    assert products_in_loops(applied(optimize, module, 1e-5)) == [products]
-
-
 def test_the_pipeline_does_not_roll_the_layers_of_a_step_into_a_loop_of_their_own():
     def network(xs):
         def step(states, x):

@@ -141,9 +141,9 @@ def stack_of(hidden):
     ("hidden", "passes", "expected"),
     [
         (4, "hoist", ["hoist: hoisted neg"]),
-        (4, "fission", ["waits for its state", "moved after its loop", "last step's state", "only from 2,048"]),
+        (4, "fission", ["hoisted before its loop", "moved after its loop", "last step's state", "only from 2,048"]),
         (4, "fission", ["left whole: no product between its 2 recurrences gains"]),
-        (64, "fission", ["fission: split in two", "hoisted before its loop", "left whole: it has one recurrence"]),
+        (64, "fission", ["fission: split in two", "left whole: it has one recurrence"]),
         (4, "quantize", ["quantize: left alone: int8 gains only from"]),
         (64, "quantize", ["quantize: quantised to int8"]),
         (4, "fuse", ["fuse: fused with add", "fuse: left alone"]),

@@ -21,13 +21,17 @@ from lstmc.backend.target import Target
 from lstmc.ir.shapes import bounds, dims
 from lstmc.ir.shapes.dims import Dim
 
+# The longest sum, and the most bytes of weights, whose product fits in the latency of a recurrent step's gates.
+_DEEPEST_HIDDEN, _MOST_HIDDEN_BYTES = 24, 8192
+
 
 def run_in_chunks(block: Block, target: Target) -> None:
     """Kernels with no loop among them are chunked too, but not within a loop's step, which is small already."""
     if block.parent and not any(isinstance(step, LoopStep) for step in block.steps):
         return
     steps: list[Step] = []
-    whole = block.steps if block.parent else list(map(_by_longer_rows, block.steps))
+    whole: Sequence[Step] = block.steps if block.parent else list(map(_by_longer_rows, block.steps))
+    whole = _hiding_products(whole, block.temporaries, target)
     least = costs_of(target).least_chunked
     large = {buffer for buffer in block.temporaries if not is_at_most(buffer.size * buffer.dtype.itemsize, least)}
     for group in row_groups(_row_by_row(whole, block.temporaries, target), block.temporaries, large):
@@ -61,13 +65,48 @@ def _row_by_row(steps: Sequence[Step], temporaries: Collection[Buffer], target: 
         if len(loops) < 2 or not is_free or not any(has_large_rows(x, loops[0].count) for x in group.private):
             result += group.steps
             continue
-        buffers = {x: Buffer(Space.WORKSPACE, x.dtype, _per_row(x.size, group)) for x in group.private}
-        # The loops of one block share their index, so their bodies can stand together as they are.
-        parts = _some_rows(group, buffers, loops[0].index, 1)
-        body = [each for x in parts for each in (x.body if isinstance(x, LoopStep) else [x])]
-        work = dims.total(step.work for step in group.steps)
-        result.append(replace(loops[0], body=tuple(_row_by_row(body, buffers.values(), target)), work=work))
+        loop, buffers = _one_loop(group)
+        result.append(replace(loop, body=tuple(_row_by_row(loop.body, buffers, target))))
     return result if len(result) < len(steps) else list(steps)
+
+
+def _hiding_products(steps: Sequence[Step], temporaries: Collection[Buffer], target: Target) -> Sequence[Step]:
+    """Move each small product into the small loop that reads it, where it runs while the CPU waits for the state.
+
+    Such a step is a chain of dependent instructions, which leaves the multipliers idle much of the time. A product
+    there cannot flush its input, so this is only for a CPU that takes denormals at full speed.
+    """
+
+    def can_hide(step: Step) -> bool:
+        is_shallow = isinstance(step, Product) and is_at_most(step.depth, _DEEPEST_HIDDEN)
+        return is_shallow and is_at_most(_weight_bytes([step]), _MOST_HIDDEN_BYTES)
+
+    def hides(group: RowGroup) -> bool:
+        first, last = group.steps[0], group.steps[-1]
+        is_pair = len(group.steps) == 2 and can_hide(first) and isinstance(last, LoopStep) and not last.lets
+        is_resident = is_at_most(_weight_bytes(group.steps), costs_of(target).resident_weights // 2)
+        return is_pair and _weight_bytes([last]) != 0 and is_resident
+
+    results = {view.buffer for kernel in kernels_in(list(filter(can_hide, steps))) for view in kernel.writes}
+    groups = row_groups(steps, temporaries, results) if results and target.has_quick_denormal_fma else []
+    if not any(map(hides, groups)):
+        return steps
+    return [step for group in groups for step in ([_one_loop(group)[0]] if hides(group) else group.steps)]
+
+
+def _weight_bytes(steps: Sequence[Step]) -> Dim:
+    products = (kernel for kernel in kernels_in(steps) if isinstance(kernel, Product))
+    return dims.total(bounds.increasing_bound(kernel.weight_bytes) for kernel in products)
+
+
+def _one_loop(group: RowGroup) -> tuple[LoopStep, Collection[Buffer]]:
+    """Make the group's steps one loop over its rows. Also returns the buffers of one row that replace its own."""
+    loop, work = group.loops[0][0], dims.total(step.work for step in group.steps)
+    buffers = {x: Buffer(Space.WORKSPACE, x.dtype, _per_row(x.size, group)) for x in group.private}
+    # The loops of one block share their index, so their bodies can stand together as they are.
+    parts = _some_rows(group, buffers, loop.index, 1)
+    body = (each for x in parts for each in (x.body if isinstance(x, LoopStep) else [_by_longer_rows(x)]))
+    return replace(loop, body=tuple(body), work=work), buffers.values()
 
 
 def _per_row(total: Dim, group: RowGroup) -> Dim:
@@ -115,10 +154,9 @@ def stepwise_kernels(loop: LoopStep) -> list[Kernel]:
 
 def _budget(group: RowGroup, target: Target) -> Dim:
     """The bytes of one chunk's buffers. Each chunk reads the weights again, but for those of a loop that is alone."""
-    again = kernels_in([step for step in group.steps if isinstance(step, Kernel) or len(group.loops) > 1])
-    weight_bytes = (kernel.weight_bytes for kernel in again if isinstance(kernel, Product))
+    again = [step for step in group.steps if isinstance(step, Kernel) or len(group.loops) > 1]
     least = costs_of(target).loop_chunk if group.loops else costs_of(target).kernel_chunk
-    return dims.maximum(dims.total(map(bounds.increasing_bound, weight_bytes)), 2 * least) // 2
+    return dims.maximum(_weight_bytes(again), 2 * least) // 2
 
 
 def _evenest(steps: int, count: int) -> int:

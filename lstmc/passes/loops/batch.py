@@ -11,20 +11,12 @@ import itertools
 from collections.abc import Callable
 
 from lstmc.ir import Builder, Kind, Module, Node, Value, ops
-from lstmc.ir.shapes import dims
-from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import WIDE_FLOATS
 from lstmc.passes.loops.hoist import hoisted
 from lstmc.passes.loops.loop import Hoister, Loop, rewrite_loops
 from lstmc.passes.registry import register
 from lstmc.passes.remarks import remark
 from lstmc.passes.subgraphs import operand_of
-
-# The longest sum, and the most multiplications, that fit in the latency of a step's gates.
-_DEEPEST_HIDDEN, _MOST_HIDDEN = 24, 2048
-
-# The multiplications of a step whose weights all stay in L1.
-_MOST_WORK = 6144
 
 
 class _Variance(enum.Enum):
@@ -44,12 +36,12 @@ def batch(module: Module) -> Module:
     return rewrite_loops(module, batched)
 
 
-def batched(loop: Loop, *, exact: bool = False, only_if_quicker: bool = False) -> Loop:
+def batched(loop: Loop, *, exact: bool = False) -> Loop:
     if not exact:
         loop = _with_sums_regrouped(with_joined_operands_split(loop, functools.partial(_variation, loop)))
     loop = hoisted(loop)
     products = _products(loop)
-    if not products or (only_if_quicker and hides_products(loop)):
+    if not products:
         return loop
     outside = Hoister(loop)
     nodes = outside.compute(products)
@@ -57,23 +49,6 @@ def batched(loop: Loop, *, exact: bool = False, only_if_quicker: bool = False) -
         remark(product, "hoisted before its loop, for all steps at once: it needs no state")
     moved = [x for node in nodes if node.op.kind is not Kind.VIEW for x in node.results]
     return loop.supplied({value: outside.values[value] for value in moved if value in loop.per_step})
-
-
-def hides_products(loop: Loop) -> bool:
-    """Whether the per-step products cost nothing where they are, as they run while the CPU waits for the state.
-
-    A step on one small row is a chain of dependent instructions, which leaves the multipliers idle much of the time.
-    """
-    products = [node for node in loop.body.nodes if node.op is ops.MATMUL]
-    early = [node for node in products if node.result in loop.per_step]
-
-    def work(nodes: list[Node]) -> Dim:
-        return dims.total(node.operands[0].shape[-1] * node.result.type.size for node in nodes)
-
-    has_one_row = all(dims.product(node.result.shape[:-1]) == 1 for node in products)
-    depth = dims.total(node.operands[0].shape[-1] for node in early)
-    limits = (_DEEPEST_HIDDEN, depth), (_MOST_HIDDEN, work(early)), (_MOST_WORK, work(products))
-    return len(early) < len(products) and has_one_row and all(loop.b.sizes.at_least(*pair) for pair in limits)
 
 
 def _products(loop: Loop) -> set[Value]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from lstmc.ir import Kind, Module, Node, Value
-from lstmc.passes.loops.batch import batched, hides_products, with_joined_operands_split
+from lstmc.passes.loops.batch import batched, with_joined_operands_split
 from lstmc.passes.loops.hoist import hoisted
 from lstmc.passes.loops.loop import Loop, rewrite_loops
 from lstmc.passes.loops.recurrences import Recurrences
@@ -61,8 +61,6 @@ def _explained(loop: Loop) -> Loop:
             reason = "it has a row for each step of an inner loop, and runs in chunks with that"
         elif not loop.can_batch(node):
             reason = "a product over all steps would be too large"
-        elif node.result in loop.per_step and hides_products(loop):
-            reason = "it is small enough to run while the step waits for its state"
         elif not _is_large_product(loop, node):
             reason = f"dividing the loop pays only from {_LEAST_WEIGHTS:,} weights"
         else:
@@ -72,7 +70,7 @@ def _explained(loop: Loop) -> Loop:
 
 
 def _divided(loop: Loop, exact: bool) -> Loop | Sequence[Value]:
-    loop = batched(loop, exact=exact, only_if_quicker=True)
+    loop = batched(loop, exact=exact)
     if len(loop.carries) < 2:
         return sunk(loop, exact=exact)
     loop = loop if exact else _with_lower_layers_apart(loop)
