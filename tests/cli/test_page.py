@@ -48,6 +48,14 @@ def test_code_for_another_target_is_linked_but_not_timed(page):
     assert len({link for _, link in content["code"]["asm"]} - {None}) == len({x["name"] for x in content["kernels"]})
 
 
+def test_inlined_kernels_are_linked_to_their_loops_code(page):
+    content = page("--iterations 20 --shared-weights --hidden 8")
+    assert {content["lines"][line][0].endswith(".loop:") for line, link in content["code"]["asm"] if link} == {
+        True,
+        False,
+    }
+
+
 def test_a_model_that_fails_on_its_inputs_still_gets_a_page_where_names_are_text(page):
     b = Builder()
     x = b.input(name := "</script><!--<img src=x>", TensorType((3,)))

@@ -172,8 +172,11 @@ def test_each_stage_dumps(model):
 
 
 def test_the_profile_counts_each_kernels_work(inputs):
-    products = [k for k in lstmc.compile(LAYER).profile(inputs, seconds=0) if k.description.startswith("product")]
-    assert [(k.calls, k.flops) for k in products] == [(1, 2 * 18 * 4 * 28), (6, 2 * 18 * 7 * 28)]
+    # A narrower input's product would join the loop on some CPUs.
+    model = lstmc.compile(recurrent_layer(features=30, state=True, lengths=True))
+    kernels = model.profile(inputs | {"x": random_floats(6, 3, 30)}, seconds=0)
+    products = [k for k in kernels if k.description.startswith("product")]
+    assert [(k.calls, k.flops) for k in products] == [(1, 2 * 18 * 30 * 28), (6, 2 * 18 * 7 * 28)]
     assert all("layer" in k.origin and k.seconds >= 0 for k in products)
 
 

@@ -131,18 +131,19 @@ def _code(plan: Plan, links: Links) -> dict[str, list[Row]]:
     for number, kernel in enumerate(kernels_in(plan.steps)):
         numbers[id(kernel)] = links.to_kernels(number)
         by_name[plan.name_of(kernel)].append(number)
-    functions = {name: links.to_kernels(*steps) for name, steps in by_name.items()}
     module = jit_module(plan)
     texts = {"llvm": machine.optimized_text(module, plan.target), "asm": machine.assembly(module, plan.target)}
     steps = [links.row(line, "plan", numbers.get(id(kernel))) for line, kernel in plan_lines(plan)]
-    return {"plan": steps} | {name: list(_functions(text, name, functions, links)) for name, text in texts.items()}
+    return {"plan": steps} | {name: list(_functions(text, name, by_name, links)) for name, text in texts.items()}
 
 
-def _functions(text: str, language: str, functions: Mapping[str, int], links: Links) -> Iterator[Row]:
+def _functions(text: str, language: str, by_name: Mapping[str, list[int]], links: Links) -> Iterator[Row]:
+    """A loop whose kernels are inlined has all their names, joined by underscores."""
     link = None
     for line in text.expandtabs().splitlines():
         if start := _FUNCTION.match(line):
-            link = functions.get(start[1])
+            steps = [number for name in start[1].split("_") for number in by_name.get(name, ())]
+            link = links.to_kernels(*steps) if steps else None
         yield links.row(line, language, link)
         if _FUNCTION_END.match(line):
             link = None
