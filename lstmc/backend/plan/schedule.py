@@ -164,7 +164,9 @@ def _tiled(kernel: Reduce, target: Target) -> Reduce:
     return kernel
 
 
-def _needed(tilings: Sequence[Tiling], rows: Dim, block_rows: Dim, share_rows: bool) -> tuple[Tiling, ...]:
+def _needed(
+    tilings: Sequence[Tiling], core: tiles.Core, rows: Dim, block_rows: Dim, share_rows: bool
+) -> tuple[Tiling, ...]:
     """Each tile takes long to compile, so those go that no multiple of the rows' constant factor would use."""
     *exact, general = tilings
     if not exact:
@@ -173,10 +175,8 @@ def _needed(tilings: Sequence[Tiling], rows: Dim, block_rows: Dim, share_rows: b
     half_block = (block_rows if isinstance(block_rows, int) else _LEAST_BLOCK_ROWS) // 2
     fewest = min(factor, tiles.TALLEST if share_rows else half_block)
     exact = [tiling for tiling in exact if tiling.most_rows and tiling.most_rows % factor == 0]
-    # Where the general code has the same tile, an exact tiling saves two divisions, which only a batch's step feels.
-    while exact and exact[-1].vectors == general.vectors and exact[-1].most_rows in general.heights:
-        if dims.symbol_name(rows):
-            break
+    # Where the general tile is as quick, an exact tiling saves only two divisions, which a batch's step alone feels.
+    while exact and not dims.symbol_name(rows) and tiles.is_as_quick(core, general, exact[-1]):
         exact.pop()
     return *exact, tiles.for_at_least(general, fewest)
 
@@ -203,7 +203,7 @@ def _product(kernel: Product, target: Target, threads: int) -> Product:
     cache = costs.swept_weights * (threads if kernel.shared else 1) if kernel.sweep != 0 else costs.resident_weights
     vectors = -(-columns // kernel.lanes) if isinstance(columns, int) else None
     tilings = tiles.tilings(
-        tiles.core(target, kernel.dot),
+        core := tiles.core(target, kernel.dot),
         known_rows,
         vectors,
         kernel.panel_vectors,
@@ -215,7 +215,7 @@ def _product(kernel: Product, target: Target, threads: int) -> Product:
     is_beyond_l2 = not is_at_most(kernel.weight_bytes, costs.far_weights)
     return replace(
         kernel.with_views([left, panels, *others]),
-        tilings=tilings if row_mask is not None else _needed(tilings, rows, block_rows, share_rows),
+        tilings=tilings if row_mask is not None else _needed(tilings, core, rows, block_rows, share_rows),
         block_rows=block_rows,
         prefetch=not target.reads_one_stream_fastest and not is_at_most(kernel.weight_bytes, cache),
         prefetch_strips=target.reads_one_stream_fastest and is_beyond_l2 and not is_pruned,

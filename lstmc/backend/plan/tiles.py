@@ -131,6 +131,13 @@ def for_at_least(tiling: Tiling, rows: int) -> Tiling:
     return Tiling(tuple(height for height in tiling.heights if height >= shortest), tiling.vectors)
 
 
+def is_as_quick(core: Core, general: Tiling, exact: Tiling) -> bool:
+    """Whether `general` has a tile for all the rows of `exact` that is as wide, or has sums enough to hide latency."""
+    if (height := exact.most_rows) is None or height not in general.heights:
+        return False
+    return general.vectors == exact.vectors or 2 * height * general.vectors >= _FMA_LATENCY * core.fma_ports
+
+
 def _heights(rows: int, tallest: int) -> list[int]:
     count = -(-rows // tallest)
     return [rows // count + (tile < rows % count) for tile in range(count)]
