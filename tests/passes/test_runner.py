@@ -1,3 +1,4 @@
+import gc
 import subprocess
 import sys
 
@@ -105,3 +106,15 @@ def test_a_pass_that_exits_has_failed():
 
     with pytest.raises(lstmc.Error, match="'leaving' failed: SystemExit"):
         lstmc.passes.run(lstmc.workloads.unrolled_lstm(1)[0], [leaving])
+
+
+def test_compiling_leaves_the_garbage_collector_as_it_was():
+    before, seen = gc.get_threshold(), []
+
+    def failing(module):
+        seen.append(gc.get_threshold())
+        raise ValueError
+
+    with pytest.raises(PassError):
+        lstmc.compile(lstmc.workloads.unrolled_lstm(iterations=1, hidden=2)[0], passes=["before=fuse", failing])
+    assert seen[0] > before == gc.get_threshold()

@@ -48,20 +48,23 @@ class WorkspaceLayout:
                 first, units = self._units[bank], 1
             self._places.update(dict.fromkeys(slot.buffers, (bank, first)))
             self._units[bank] = max(self._units[bank], first + units)
+        self._numbers = {bank: number for number, bank in enumerate(self._units)}
 
-    def emit(self, code: Code) -> tuple[Callable[[Buffer], Int], Int]:
-        """What gives a buffer's offset in bytes, anywhere later in this function, and the bytes of the whole."""
-        banks, start = {}, code.integer(0)
+    def emit(self, code: Code) -> tuple[list[Int], Int]:
+        """A table of each bank's start and then its unit, in bytes, and the bytes of the whole."""
+        table, start = list[Int](), code.integer(0)
         for bank, units in self._units.items():
-            banks[bank] = start, (unit := _room_for(code, bank))
+            table += start, (unit := _room_for(code, bank))
             start = code.add(start, code.multiply(unit, code.integer(units)))
+        return table, start
 
-        def offset(buffer: Buffer) -> Int:
-            bank, index = self._places[buffer]
-            start, unit = banks[bank]
-            return start + unit * index
-
-        return offset, start
+    def offset(self, buffer: Buffer, entry: Callable[[int], Int]) -> Int | int:
+        """In bytes. `entry` gives an entry of the table, which the first bank, that of fixed sizes, does without."""
+        bank, index = self._places[buffer]
+        if bank == (ALIGNMENT,):
+            return ALIGNMENT * index
+        start = entry(2 * self._numbers[bank])
+        return start + entry(2 * self._numbers[bank] + 1) * index if index else start
 
 
 def emit_measure(module: ir.Module, plan: Plan, name: str) -> ir.Function:

@@ -58,6 +58,8 @@ _EMITTERS: dict[type[Kernel], Callable[[Frame, Any], None]] = {
 # LLVM's time grows faster than a function's length, so a long list of steps is cut into functions of this many.
 _STEPS_PER_FUNCTION = 64
 
+_FIRST_OF_LAYOUT = 2  # see `_Section`
+
 WORK_BETWEEN_POLLS = 2**30
 _WORK_OF_A_STEP = 200  # what the latency of the smallest step is worth
 
@@ -163,7 +165,7 @@ class _Section(Code):
     """Some consecutive steps of the plan, as a function with the entry's arguments and then `indices`.
 
     An `inner` section continues its caller, and takes last the address of the caller's `work_met`, which is
-    followed by its work since the last poll.
+    followed by its work since the last poll, and then by the table of the workspace's layout.
     """
 
     def __init__(
@@ -177,12 +179,12 @@ class _Section(Code):
         self.table, sizes, self.weights, self.workspace, self.team = self.args[:5]
         self.symbols = {name: self.load_int(sizes, index) for index, name in enumerate(self.plan.module.symbols)}
         self.symbols.update((name, self.integer(self.args[at])) for at, name in enumerate(indices, 5))
-        self.workspace_offset, _ = library.layout.emit(self)
         self.flushes: bool | None = None  # the floating-point mode at this point, where it is known
         self.inlines = False
-        self.work_met = self.args[-1] if inner else self.local(count=2)
-        for word in () if inner else (0, 1):
-            self.store(self.work_met, word, 0)
+        self._layout = {} if inner else dict(enumerate(library.layout.emit(self)[0]))
+        self.work_met = self.args[-1] if inner else self.local(count=_FIRST_OF_LAYOUT + len(self._layout))
+        for word, value in enumerate(() if inner else (0, 0, *self._layout.values())):
+            self.store(self.work_met, word, value)
 
     def emit(self, steps: Sequence[Step]) -> ir.Function:
         self._steps(steps)
@@ -330,6 +332,13 @@ class _Section(Code):
             self._count("shared_calls", self.integer(b.zext(is_worthwhile, I64)))
         self._share(is_worthwhile, work // (self.costs.least_shared_work // 2), function, args, args)
 
+    def _layout_entry(self, index: int) -> Int:
+        """An inner section loads what it needs, once. To work it all out again would take quadratic time to compile."""
+        if index not in self._layout:
+            with self.b.goto_entry_block():
+                self._layout[index] = self.load_int(self.work_met, _FIRST_OF_LAYOUT + index)
+        return self._layout[index]
+
     def _position(self, view: View) -> ir.Value:
         buffer, offset = view.buffer, self.dim(view.offset)
         match buffer.space:
@@ -338,7 +347,7 @@ class _Section(Code):
             case Space.WEIGHTS:
                 base = self.element(self.weights, self.plan.weights.offsets[buffer], I8)
             case Space.WORKSPACE:
-                base = self.element(self.workspace, self.workspace_offset(buffer), I8)
+                base = self.element(self.workspace, self.library.layout.offset(buffer, self._layout_entry), I8)
             case Space.CHOICE:
                 slots = self.constant_words([choice.slot for choice in buffer.choices], "slots")
                 base = self.load_pointer(self.table, self.load_int(slots, self.dim(buffer.chooser)))

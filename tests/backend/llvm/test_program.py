@@ -62,3 +62,16 @@ def test_float16_without_conversion_instructions_takes_little_more_code(accumula
     module = lstmc.load(source, constants=params)
     wide, narrow = (sum(function_lengths(x)) for x in (optimize(module), optimize(module, "float16", accumulate)))
     assert narrow < 2.5 * wide
+
+
+def test_code_grows_linearly_with_buffers_of_many_sizes():
+    def layers(count):
+        b = lstmc.ir.Builder()
+        ys = [b.input("x", lstmc.TensorType(("T",)))]
+        for _ in range(count):
+            ys.append(b.pad(b.neg(ys[-1]), 0, 1, 0))
+        return b.module({"y": b.stack([b.reduce_sum(y) for y in ys[::-1]])})
+
+    assert sum(function_lengths(layers(120))) < 4.5 * sum(function_lengths(layers(30)))
+    y = lstmc.compile(layers(30), pipeline="fuse").run({"x": np.ones(3, "float32")})["y"]
+    np.testing.assert_array_equal(y, 3 * (-1) ** np.arange(31))
