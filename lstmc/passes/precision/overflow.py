@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 
@@ -21,40 +21,27 @@ _MOVES_ELEMENTS = (ops.CAST, ops.GATHER, ops.SCATTER, ops.CHECK, ops.STOP_GRADIE
 _REMEDY = "use a type with more range, or a policy that keeps its op wide"
 
 
-class _Dataflow(NamedTuple):
-    """For each value, the values that it is made from. Those in `moved` hold their sources' elements unchanged."""
+def _links(module: Module) -> Iterator[tuple[Value, Value, bool]]:
+    """Each value with one that it is made from, and whether it holds that one's elements unchanged."""
+    for node in module.walk():
+        if not (body := node.body):
+            moves = node.op.kind in (Kind.VIEW, Kind.CONCATENATION) or node.op in _MOVES_ELEMENTS
+            yield from itertools.product(node.results, node.operands, [moves])
+            continue
+        carries = ops.split_scan_inputs(node, body.params)[1] if node.op in ops.LOOPS else []
+        for values, sources in ((body.params, node.operands), (node.results, body.results), (carries, body.results)):
+            yield from zip(values, sources, itertools.repeat(True))
 
-    sources: dict[Value, list[Value]]
-    moved: set[Value]
 
-    @classmethod
-    def of(cls, module: Module) -> _Dataflow:
-        flow = cls(defaultdict(list), set())
-        for node in module.walk():
-            links = [(result, operand) for result in node.results for operand in node.operands]
-            if body := node.body:
-                links = [*zip(body.params, node.operands, strict=True), *zip(node.results, body.results, strict=True)]
-                if node.op in ops.LOOPS:
-                    links += zip(ops.split_scan_inputs(node, body.params)[1], body.results, strict=False)
-            for value, source in links:
-                flow.sources[value].append(source)
-                if body or node.op.kind in (Kind.VIEW, Kind.CONCATENATION) or node.op in _MOVES_ELEMENTS:
-                    flow.moved.add(value)
-        return flow
-
-    def reach(self, starts: Iterable[Value]) -> dict[Value, Value]:
-        """Maps each value that depends on one of `starts` to that one."""
-        users = defaultdict(list)
-        for value, sources in self.sources.items():
-            for source in sources:
-                users[source].append(value)
-        reached = {start: start for start in starts}
-        for value in (pending := list(reached)):
-            for user in users[value]:
-                if user not in reached:
-                    reached[user] = reached[value]
-                    pending.append(user)
-        return reached
+def _origins(starts: Iterable[Value], users: Mapping[Value, list[Value]]) -> dict[Value, Value]:
+    """Map each value that depends on any of `starts` to the first of those."""
+    origins: dict[Value, Value] = {}
+    for start in starts:
+        for value in (pending := [start]):
+            if value not in origins:
+                origins[value] = start
+                pending += users.get(value, ())
+    return origins
 
 
 def guard_overflow(module: Module, originals: Mapping[Value, Value], known: Mapping[Value, Known]) -> Module:
@@ -64,8 +51,13 @@ def guard_overflow(module: Module, originals: Mapping[Value, Value], known: Mapp
     back through whatever only moves elements, and any element of a constant found there is taken to arrive.
     A value found there that is computed from constants alone, but is not known, gains a `check` instead.
     """
-    flow, live = _Dataflow.of(module), live_values(module)
-    variable = flow.reach(module.main.params)
+    users, moved_from = defaultdict(list), defaultdict(list)
+    for value, source, is_moved in _links(module):
+        users[source].append(value)
+        moved_from[value] += [source] * is_moved
+    inputs, live = set(module.main.params), live_values(module)
+    named = (node.result for node in module.walk() if node.op is ops.CONSTANT and node.result.name)
+    origins = _origins([*inputs, *named], users)
     seen: set[tuple[Value, DType]] = set()
     computed: dict[Value, DType] = {}
     for result, original in originals.items():
@@ -78,14 +70,11 @@ def guard_overflow(module: Module, originals: Mapping[Value, Value], known: Mapp
             seen.add((value, result.dtype))
             if value in known:
                 _check(known[value], result.dtype, result.producer.origin if result.producer else "")
-            elif value in flow.moved:
-                pending += flow.sources[value]
-            elif value.producer and value not in variable:
+            elif moved_from[value]:
+                pending += moved_from[value]
+            elif value.producer and origins.get(value) not in inputs:
                 computed[value] = min(computed.get(value, result.dtype), result.dtype, key=_threshold)
-    if not computed:
-        return module
-    named = (node.result for node in module.walk() if node.op is ops.CONSTANT and node.result.name)
-    return _with_checks(module, computed, flow.reach(named))
+    return _with_checks(module, computed, origins) if computed else module
 
 
 def _with_checks(module: Module, computed: Mapping[Value, DType], constants: Mapping[Value, Value]) -> Module:
