@@ -66,3 +66,10 @@ def test_infinities_and_nans_spread_as_in_the_whole_product():
     with np.errstate(invalid="ignore"):
         expected = (x[:, :, None] * weights).sum(1)
     np.testing.assert_array_equal(lstmc.compile(module).run({"x": x})["output"], expected)
+
+
+def test_two_huge_inputs_do_not_overflow_together():
+    weights, x = filters(65, 1, -1) / 4, np.zeros((2, 65), "float32")
+    x[:, 3], x[:, -4], x[1, 32] = 3e38, (3e38, -3e38), 3e38
+    found = lstmc.compile(product_with(weights)).run({"x": x})["output"]
+    np.testing.assert_allclose(found, np.float64(x) @ weights, atol=1e32)

@@ -35,7 +35,7 @@ class _Symmetry(NamedTuple):
 def halve_symmetric(module: Module) -> Module:
     """Save half the multiplications and weights of each float32 product whose constant columns are even or odd.
 
-    It needs `fold` and `simplify` first. It changes rounding, and a sum of two inputs beyond 1e38 may overflow.
+    It needs `fold` and `simplify` first. It changes rounding.
     """
     matrices = (result.constant for node in module.walk() for result in node.results if result.constant is not None)
     return rewrite_products(module, _halved) if any(_symmetry(x) or _symmetry(x.T) for x in matrices) else module
@@ -47,10 +47,10 @@ def _halved(b: Builder, product: Node, rows: Value, weights: WeightMatrix) -> Va
     remark(product, "halved: its weights are symmetric")
     depth, unpaired, last = len(weights.array), symmetry.unpaired, rows.rank - 1
     pairs = (depth - unpaired + 1) // 2
+    # The inputs are halved, so that no two overflow together. A middle row is paired with itself, which undoes that.
     half = weights.array[: unpaired + pairs].copy()
-    if (depth - unpaired) % 2:
-        half[-1] /= 2  # the middle row is paired with itself
-    ahead, behind = b.slice(rows, last, unpaired, pairs), b.slice(rows, last, depth - 1, pairs, -1)
+    half[unpaired : unpaired + (depth - unpaired) // 2] *= 2
+    ahead, behind = (b.mul(b.slice(rows, last, *span), 0.5) for span in ((unpaired, pairs), (depth - 1, pairs, -1)))
     parts = []
     for columns, sign in symmetry.runs:
         paired = b.add(ahead, behind) if sign > 0 else b.sub(ahead, behind)
@@ -77,8 +77,8 @@ def _symmetry(matrix: Array) -> _Symmetry | None:
 
 
 def _parities(matrix: Array) -> tuple[Array, Array]:
-    """Which columns are even, and which are odd. One that is not finite is neither."""
+    """Which columns are even, and which are odd. One that is not finite when doubled is neither."""
     with np.errstate(all="ignore"):
         slack = _RELATIVE_SLACK * abs(matrix) + _NOISE * np.minimum(abs(matrix).max(), 1)
-        even, odd = ((abs(matrix - sign * matrix[::-1]) <= slack) & np.isfinite(slack) for sign in (1, -1))
+        even, odd = ((abs(matrix - sign * matrix[::-1]) <= slack) & np.isfinite(2 * matrix) for sign in (1, -1))
     return even.all(0), odd.all(0)
