@@ -30,10 +30,22 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         super().__init__(block)
         self._emitted: dict[Hashable, ir.Value] = {}
 
-    def once(self, key: Hashable, emit: Callable[[], ir.Value]) -> ir.Value:
+    def once(self, key: Hashable, emit: Callable[[], ir.Value], *, or_at_entry: bool = False) -> ir.Value:
+        if or_at_entry and (value := self._emitted.get((self.function.entry_basic_block, key))) is not None:
+            return value
         if (value := self._emitted.get(key := (self.block, key))) is None:
             value = self._emitted[key] = emit()
         return value
+
+
+def stack_space(builder: ir.IRBuilder, type: ir.Type) -> ir.Value:
+    """Reserve it once, however often this point is reached."""
+    block = builder.block
+    builder.position_at_start(builder.function.entry_basic_block)
+    pointer = builder.alloca(type)
+    pointer.type = POINTER
+    builder.position_at_end(block)
+    return pointer
 
 
 class Int:
@@ -134,7 +146,6 @@ class Code:
         self.function.linkage = "" if exported else "internal"
         self.b = Builder(self.function.append_basic_block("entry"))
         self.symbols: dict[str, Int] = {}
-        self._evaluated: dict[tuple[ir.Block, Hashable], Int] = {}
 
     @property
     def args(self) -> Sequence[ir.Value]:
@@ -170,11 +181,7 @@ class Code:
             return self.symbols[atom]
         # LLVM would repeat each division, which a call of under a microsecond notices.
         key = atom, *(self.symbols[name] for name in sorted(dims.symbols(dims.from_atom(atom))))
-        for block in (self.function.entry_basic_block, self.b.block):
-            if (block, key) in self._evaluated:
-                return self._evaluated[block, key]
-        value = self._evaluated[self.b.block, key] = self._evaluate(atom)
-        return value
+        return self.integer(self.b.once(key, lambda: self._evaluate(atom).value, or_at_entry=True))
 
     def _evaluate(self, atom: dims.Application) -> Int:
         left, right = self.dim(atom.left), self.dim(atom.right)
@@ -217,13 +224,7 @@ class Code:
         self.b.store(word, self.element(array, index, I64))
 
     def local(self, type: ir.Type = I64, count: int = 1) -> ir.Value:
-        """Stack space, reserved once however often this point is reached."""
-        block = self.b.block
-        self.b.position_at_start(self.function.entry_basic_block)
-        pointer = self.b.alloca(ir.ArrayType(type, count))
-        pointer.type = POINTER
-        self.b.position_at_end(block)
-        return pointer
+        return stack_space(self.b, ir.ArrayType(type, count))
 
     def call_pointer(self, pointer: ir.Value, result: ir.Type, args: Sequence[Number | ir.Value]) -> ir.Value:
         values = [self.integer(arg).value if isinstance(arg, Int | int) else arg for arg in args]

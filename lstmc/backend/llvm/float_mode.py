@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from llvmlite import ir
 
+from lstmc.backend.llvm.code import VOID, stack_space
 from lstmc.backend.llvm.vector import I32, I64, call
 from lstmc.backend.target import Target
 
@@ -19,38 +20,28 @@ _CONTROL_REGISTERS = {
     **dict.fromkeys(["armv7", "thumbv7em"], ("llvm.arm.{}.fpscr", I32)),
 }
 
-_VOID = ir.VoidType()
-
 
 def set_float_mode(builder: ir.IRBuilder, target: Target, *, flushes: bool) -> None:
     """WebAssembly has one mode, which keeps denormals."""
     if target.architecture == "x86_64":
-        builder.store(I32(_MXCSR if flushes else _MXCSR_WITH_DENORMALS), word := _stack_word(builder))
-        call(builder, "llvm.x86.sse.ldmxcsr", _VOID, [word])
+        builder.store(I32(_MXCSR if flushes else _MXCSR_WITH_DENORMALS), word := stack_space(builder, I32))
+        call(builder, "llvm.x86.sse.ldmxcsr", VOID, [word])
     elif target.architecture in _CONTROL_REGISTERS:
         name, word = _CONTROL_REGISTERS[target.architecture]
-        call(builder, name.format("set"), _VOID, [word(_FPCR if flushes else 0)])
+        call(builder, name.format("set"), VOID, [word(_FPCR if flushes else 0)])
 
 
 @contextmanager
 def restoring_float_mode(builder: ir.IRBuilder, target: Target) -> Iterator[None]:
     """Code emitted inside may set the mode. It must leave by its end, where the caller's mode is restored."""
     if target.architecture == "x86_64":
-        call(builder, "llvm.x86.sse.stmxcsr", _VOID, [saved := _stack_word(builder)])
+        call(builder, "llvm.x86.sse.stmxcsr", VOID, [saved := stack_space(builder, I32)])
         yield
-        call(builder, "llvm.x86.sse.ldmxcsr", _VOID, [saved])
+        call(builder, "llvm.x86.sse.ldmxcsr", VOID, [saved])
     elif target.architecture in _CONTROL_REGISTERS:
         name, word = _CONTROL_REGISTERS[target.architecture]
         saved = call(builder, name.format("get"), word, [])
         yield
-        call(builder, name.format("set"), _VOID, [saved])
+        call(builder, name.format("set"), VOID, [saved])
     else:
         yield
-
-
-def _stack_word(builder: ir.IRBuilder) -> ir.Value:
-    block = builder.block
-    builder.position_at_start(builder.function.entry_basic_block)
-    word = builder.alloca(I32)
-    builder.position_at_end(block)
-    return word

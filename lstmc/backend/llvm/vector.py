@@ -5,7 +5,7 @@ A value in registers is always `<n x T>`, for any n. Nothing here becomes a libr
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -60,6 +60,12 @@ def call(builder: ir.IRBuilder, name: str, result_type: ir.Type, args: Sequence[
 def intrinsic(builder: ir.IRBuilder, name: str, result_type: ir.Type, args: Sequence[ir.Value]) -> ir.Value:
     """Call an intrinsic that is overloaded on its result type, such as "llvm.fmuladd"."""
     return call(builder, f"{name}.{mangled(result_type)}", result_type, args)
+
+
+def shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, places: Iterable[int]) -> ir.Value:
+    """Make a vector of the lanes at `places`, which count through `first` and then `second`."""
+    lanes = list(places)
+    return builder.shuffle_vector(first, second, ir.VectorType(I32, len(lanes))(lanes if any(lanes) else None))
 
 
 def mangled(type: ir.Type) -> str:

@@ -314,18 +314,20 @@ Step: TypeAlias = Kernel | LoopStep
 THREADS = local_symbol("threads")
 
 
-def kernels_in(steps: Sequence[Step]) -> Iterator[Kernel]:
+def walk(steps: Sequence[Step]) -> Iterator[Step]:
+    """Yield the steps at every depth, each loop before its body."""
     for step in steps:
+        yield step
         if isinstance(step, LoopStep):
-            yield from kernels_in(step.body)
-        else:
-            yield step
+            yield from walk(step.body)
+
+
+def kernels_in(steps: Sequence[Step]) -> Iterator[Kernel]:
+    return (step for step in walk(steps) if isinstance(step, Kernel))
 
 
 def uses_threads(steps: Sequence[Step]) -> bool:
-    return any(
-        step.threads != 1 or uses_threads(step.body) if isinstance(step, LoopStep) else step.shared for step in steps
-    )
+    return any(step.threads != 1 if isinstance(step, LoopStep) else step.shared for step in walk(steps))
 
 
 def map_kernels(steps: Sequence[Step], change: Callable[[Kernel], Kernel]) -> tuple[Step, ...]:

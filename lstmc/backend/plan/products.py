@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -40,16 +40,14 @@ class Epilogue:
     extras: tuple[View, ...]
     writes: tuple[View, ...]
 
+    def part(self, cut: Callable[[View], View]) -> Epilogue:
+        return Epilogue(self.formula, tuple(map(cut, self.extras)), tuple(map(cut, self.writes)))
+
     def index(self, position: Dim) -> Epilogue:
-        extras, writes = (tuple(view.index(position) for view in views) for views in (self.extras, self.writes))
-        return Epilogue(self.formula, extras, writes)
+        return self.part(lambda view: view.index(position))
 
     def columns(self, start: Dim, size: Dim) -> Epilogue:
-        extras, writes = (
-            tuple(view.slice(len(view.shape) - 1, start, size) for view in views)
-            for views in (self.extras, self.writes)
-        )
-        return Epilogue(self.formula, extras, writes)
+        return self.part(lambda view: view.slice(len(view.shape) - 1, start, size))
 
 
 @dataclass(frozen=True)

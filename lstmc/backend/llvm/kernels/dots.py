@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from llvmlite import ir
 
-from lstmc.backend.llvm.vector import I32, Vector, call, multiply_add
+from lstmc.backend.llvm.vector import Vector, call, multiply_add, shuffle
 from lstmc.backend.plan import dots
 from lstmc.ir.types import FLOAT32, INT16, INT32
 
@@ -18,8 +18,7 @@ def _single(sums: Vector, factors: Vector, weights: Vector) -> Vector:
 def _pairs(sums: Vector, factors: Vector, weights: Vector) -> Vector:
     """LLVM knows this pattern as pmaddwd on x86, and as smull and sadalp on Arm."""
     products = (factors.astype(INT32) * weights.astype(INT32)).value
-    masks = (ir.VectorType(I32, sums.lanes)(list(range(first, 2 * sums.lanes, 2))) for first in (0, 1))
-    even, odd = (sums.wrap(sums.builder.shuffle_vector(products, products, mask)) for mask in masks)
+    even, odd = (sums.wrap(shuffle(sums.builder, products, products, range(n, 2 * sums.lanes, 2))) for n in (0, 1))
     return sums + (even + odd)
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
 from llvmlite import ir
@@ -11,14 +11,14 @@ from llvmlite import ir
 from lstmc.backend.llvm.code import I1, POINTER, Code, Int, Number
 from lstmc.backend.llvm.elementwise import EMITTERS, emit_elementwise
 from lstmc.backend.llvm.narrow import from_storage, to_storage
-from lstmc.backend.llvm.vector import I32, I64, call, constant_vector, mangled, storage_type
+from lstmc.backend.llvm.vector import I32, I64, Vector, call, constant_vector, mangled, shuffle, storage_type
 from lstmc.backend.plan.formula import Formula, no_native_form
 from lstmc.backend.plan.kernels import Kernel
 from lstmc.backend.plan.views import Space, View
 from lstmc.backend.target import Target
+from lstmc.ir import Op
 from lstmc.ir.shapes import dims
-from lstmc.ir.shapes.dims import Dim
-from lstmc.ir.types import BOOL, DType
+from lstmc.ir.types import BOOL, DType, computation_dtype
 
 _MOST_UNROLLED = 3
 
@@ -65,7 +65,7 @@ class Frame(Code):
         params = [I64 if view.buffer.space is Space.COUNTER else POINTER for view in kernel.views]
         super().__init__(module, name, I1, params + [I64] * (len(symbols) + 2 * kernel.shared))
         self.function.attributes.add("alwaysinline" if inlined else "noinline")
-        self.target, self.inlined = target, inlined
+        self.target, self.inlined, self.shape = target, inlined, kernel.shape
         integers = [self.integer(arg) for arg in self.args[len(params) :]]
         self.symbols = dict(zip(symbols, integers, strict=False))
         self.part, self.parts = integers[-2:] if kernel.shared else (self.integer(0), self.integer(1))
@@ -87,16 +87,23 @@ class Frame(Code):
         return self.load_int(ends, 0), self.load_int(ends, 1)
 
     @contextmanager
-    def nest(self, cursors: Sequence[Cursor], ranges: dict[int, tuple[Number, Number]]) -> Iterator[list[Cursor]]:
-        """Loops over the given (start, stop) of each given axis, and yields the cursors moved along."""
+    def nest(
+        self, cursors: Sequence[Cursor], axes: Iterable[int], totals: list[ir.Value] | None = None, shared: bool = False
+    ) -> Iterator[list[Cursor]]:
+        """Loops over axes of the kernel, carrying `totals` as `folding` does, and yields the cursors moved along.
+
+        If `shared`, threads divide the first of the axes.
+        """
         with ExitStack() as loops:
-            for axis, (start, stop) in ranges.items():
-                index = loops.enter_context(self.loop(stop, start))
+            for depth, axis in enumerate(axes):
+                size = self.dim(self.shape[axis])
+                start, stop = self.share(size) if shared and not depth else (self.integer(0), size)
+                index, _ = loops.enter_context(self.folding(totals or [], stop, start))
                 cursors = [cursor.along(axis, index) for cursor in cursors]
             yield list(cursors)
 
-    def whole(self, shape: Sequence[Dim], axes: Sequence[int]) -> dict[int, tuple[Number, Number]]:
-        return {axis: (0, self.dim(shape[axis])) for axis in axes}
+    def rows(self) -> AbstractContextManager[list[Cursor]]:
+        return self.nest(self.cursors, range(len(self.shape) - 1))
 
     def vectors(self, size: Int, lanes: int, *, shared: bool = False) -> Iterator[tuple[Int, int]]:
         """Covers `range(size)`: the body of a `for` over this is emitted for whole vectors, then for the rest."""
@@ -133,8 +140,11 @@ class Frame(Code):
     def pick(self, vector: ir.Value, lanes: Sequence[int]) -> ir.Value:
         if list(lanes) == list(range(vector.type.count)):
             return vector
-        mask = ir.VectorType(I32, len(lanes))(list(lanes) if any(lanes) else None)
-        return self.b.shuffle_vector(vector, vector.type(ir.Undefined), mask)
+        return shuffle(self.b, vector, vector.type(ir.Undefined), lanes)
+
+    def counting(self, start: ir.Value, lanes: int, step: Number = 1) -> ir.Value:
+        steps = self.b.mul(ir.VectorType(I64, lanes)(list(range(lanes))), self.splat(self.integer(step).value, lanes))
+        return self.b.add(self.splat(start, lanes), steps)
 
     def first_lanes(self, count: Int, lanes: int) -> ir.Value:
         """A mask for `read` and `write`."""
@@ -146,7 +156,7 @@ class Frame(Code):
         b, stride, element = self.b, cursor.strides[axis], storage_type(cursor.dtype)
         vector, align = ir.VectorType(element, lanes), cursor.dtype.itemsize
         if cursor.position.type == I64:
-            numbers = b.add(self.splat(cursor.position, lanes), self._steps(stride, lanes))
+            numbers = self.counting(cursor.position, lanes, stride)
             return b.trunc(numbers, vector) if cursor.dtype == BOOL else numbers
         if stride.known == 0:
             return self.splat(b.load(cursor.position, typ=element, align=align), lanes)
@@ -162,7 +172,7 @@ class Frame(Code):
             half, overlap = ir.VectorType(element, step * lanes // 2), step - 1
             halves = [b.load(cursor.moved(at).position, typ=half, align=align) for at in (0, half.count - overlap)]
             places = [index + overlap * (index >= half.count) for index in range(0, step * lanes, step)]
-            return b.shuffle_vector(*halves, ir.VectorType(I32, lanes)(places))
+            return shuffle(b, halves[0], halves[1], places)
         gathered = vector(ir.Undefined)
         for lane in range(lanes):
             scalar = b.load(cursor.along(axis, lane).position, typ=element, align=align)
@@ -185,9 +195,6 @@ class Frame(Code):
         if cursor.position.type != I64:
             call(self.b, "llvm.prefetch.p0", ir.VoidType(), [cursor.position, I32(0), I32(4 - level), I32(1)])
 
-    def _steps(self, stride: Int, lanes: int) -> ir.Value:
-        return self.b.mul(ir.VectorType(I64, lanes)(list(range(lanes))), self.splat(stride.value, lanes))
-
     def _masked(self, cursor: Cursor, stride: Int, lanes: int, dense: str, strided: str) -> tuple[str, ir.Value]:
         vector = mangled(ir.VectorType(storage_type(cursor.dtype), lanes))
         if stride.known == 1:
@@ -201,8 +208,16 @@ class Frame(Code):
         """As `read`, in the form that arithmetic takes."""
         return from_storage(self.b, self.target, self.read(cursor, lanes, axis, mask), cursor.dtype)
 
-    def is_true(self, cursor: Cursor) -> ir.Value:
+    def load_scalar(self, cursor: Cursor) -> ir.Value:
         return self.b.extract_element(self.load(cursor, 1), I32(0))
+
+    def vector(self, value: ir.Value, dtype: DType) -> Vector:
+        return Vector(self.b, self.target, value, computation_dtype(dtype))
+
+    def apply(self, op: Op, operands: Sequence[ir.Value], dtype: DType, result: DType | None = None) -> ir.Value:
+        """Apply an elementwise op to operands of one type, which is also the result's unless that is given."""
+        dtypes = [dtype] * len(operands)
+        return emit_elementwise(self.b, self.target, op, operands, dtypes, dtype if result is None else result)
 
     def save(self, cursor: Cursor, value: ir.Value, axis: int = -1, mask: ir.Value | None = None) -> None:
         self.write(cursor, to_storage(self.b, self.target, value, cursor.dtype), axis, mask)

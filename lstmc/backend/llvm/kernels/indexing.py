@@ -7,9 +7,8 @@ from collections.abc import Iterator, Sequence
 from llvmlite import ir
 
 from lstmc.backend.llvm.code import I1, Int
-from lstmc.backend.llvm.elementwise import emit_elementwise
 from lstmc.backend.llvm.kernels.frame import Cursor, Frame
-from lstmc.backend.llvm.vector import I32, Vector, storage_type
+from lstmc.backend.llvm.vector import I32, storage_type
 from lstmc.backend.plan.kernels import Check, Gather, Indexed, Kernel, Scatter
 from lstmc.ir import ops
 from lstmc.ir.types import BOOL, INT64
@@ -30,8 +29,7 @@ def emit_scatter(f: Frame, kernel: Scatter) -> None:
     for is_inside, table, updates, lanes in _indexed(f, kernel, table=2):
         with f.b.if_then(is_inside, likely=True):
             if kernel.add:
-                terms, dtype = [f.load(table, lanes), f.load(updates, lanes)], table.dtype
-                f.save(table, emit_elementwise(f.b, f.target, ops.ADD, terms, [dtype, dtype], dtype))
+                f.save(table, f.apply(ops.ADD, [f.load(table, lanes), f.load(updates, lanes)], table.dtype))
             else:
                 f.write(table, f.read(updates, lanes))
 
@@ -39,11 +37,11 @@ def emit_scatter(f: Frame, kernel: Scatter) -> None:
 def emit_check(f: Frame, kernel: Check) -> None:
     is_dense = kernel.reads[0].strides[-1] == 1
     for (condition,), lanes in _elements(f, kernel, f.target.vector_bytes if is_dense else 1):
-        f.return_if(Vector(f.b, f.target, f.b.not_(f.load(condition, lanes)), BOOL).any(), I1(True))
+        f.return_if(f.vector(f.b.not_(f.load(condition, lanes)), BOOL).any(), I1(True))
 
 
 def _elements(f: Frame, kernel: Kernel, lanes: int) -> Iterator[tuple[list[Cursor], int]]:
-    with f.nest(f.cursors, f.whole(kernel.shape, range(len(kernel.shape) - 1))) as row:
+    with f.rows() as row:
         for start, count in f.vectors(f.dim(kernel.shape[-1]), lanes):
             yield [cursor.along(-1, start) for cursor in row], count
 
@@ -56,7 +54,7 @@ def _indexed(f: Frame, kernel: Indexed, table: int) -> Iterator[tuple[ir.Value, 
     extent, stride, other = f.dim(kernel.extent), f.dim(kernel.stride), 3 - table
 
     def located(cursors: Sequence[Cursor]) -> tuple[ir.Value, Cursor, Cursor]:
-        index = f.integer(f.b.extract_element(f.load(cursors[0], 1), I32(0)))
+        index = f.integer(f.load_scalar(cursors[0]))
         is_inside = f.b.icmp_unsigned("<", index.value, extent.value)
         return is_inside, cursors[table].moved(index * stride), cursors[other]
 
@@ -76,7 +74,7 @@ def _indexed(f: Frame, kernel: Indexed, table: int) -> Iterator[tuple[ir.Value, 
 
 def _is_run(f: Frame, indices: Cursor, lanes: int, extent: Int) -> ir.Value:
     """Whether the next indices are consecutive and in range."""
-    found = Vector(f.b, f.target, f.load(indices, lanes), INT64)
+    found = f.vector(f.load(indices, lanes), INT64)
     first = f.integer(f.b.extract_element(found.value, I32(0)))
-    is_broken = (~found.equals(found.wrap(f.read(Cursor(f, first.value, INT64, (f.integer(1),)), lanes)))).any()
+    is_broken = (~found.equals(found.wrap(f.counting(first.value, lanes)))).any()
     return f.b.and_(f.b.not_(is_broken), f.b.and_(first >= 0, first <= extent - lanes))

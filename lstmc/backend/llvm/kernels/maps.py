@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 
 from llvmlite import ir
 
-from lstmc.backend.llvm.elementwise import emit_elementwise
 from lstmc.backend.llvm.kernels.frame import Cursor, Frame
 from lstmc.backend.llvm.narrow import from_storage, to_storage
-from lstmc.backend.llvm.vector import I32, Vector, constant_vector, multiply_add
+from lstmc.backend.llvm.vector import constant_vector, multiply_add, shuffle
 from lstmc.backend.plan.formula import Formula
 from lstmc.backend.plan.kernels import Map, Reduce
 from lstmc.backend.plan.views import is_at_most
@@ -24,16 +22,13 @@ _FEWEST_SHARED_READS, _LARGEST_BLOCK = 4, 4096
 
 def emit_map(f: Frame, kernel: Map) -> None:
     by_columns = _is_better_by_columns(kernel)
-    outer = f.whole(kernel.shape, range(len(kernel.shape) - 1 - by_columns))
-    if outer:
-        outer[0] = f.share(f.dim(kernel.shape[0]))
-    with f.nest(f.cursors, outer) as row:
+    with f.nest(f.cursors, range(len(kernel.shape) - 1 - by_columns), shared=True) as row:
         if by_columns:
             _map_columns(f, kernel, row)
         elif kernel.row_mask is None:
             _map_row(f, kernel, kernel.formula, row)
         else:
-            for case in f.cases([f.is_true(row[kernel.row_mask])]):
+            for case in f.cases([f.load_scalar(row[kernel.row_mask])]):
                 _map_row(f, kernel, kernel.formula.where_false(kernel.row_mask) if case else kernel.formula, row)
 
 
@@ -57,7 +52,7 @@ def _map_columns(f: Frame, kernel: Map, corner: Sequence[Cursor]) -> None:
     for start, lanes in f.overlapping_vectors(f.dim(kernel.shape[-1]), kernel.lanes):
         top = [cursor.along(-1, start) for cursor in corner]
         loaded = _invariant(f, kernel, top, -2, lanes)
-        with f.nest(top, f.whole(kernel.shape, [-2])) as here:
+        with f.nest(top, [-2]) as here:
             _map_vector(f, kernel, kernel.formula, here, lanes, loaded)
 
 
@@ -84,19 +79,16 @@ def _store(f: Frame, kernel: Map, cursors: Sequence[Cursor], stored: Sequence[ir
     partners, lanes = dict(kernel.interleaved), stored[0].type.count
     for index, cursor in enumerate(cursors):
         if index in partners:
-            places = ir.VectorType(I32, 2 * lanes)([lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)])
-            both = f.b.shuffle_vector(stored[index], stored[partners[index]], places)
-            f.write(cursor.dense, both)
+            places = (lane // 2 + lane % 2 * lanes for lane in range(2 * lanes))
+            f.write(cursor.dense, shuffle(f.b, stored[index], stored[partners[index]], places))
         elif index not in partners.values():
             f.write(cursor, stored[index])
 
 
 def emit_reduce(f: Frame, kernel: Reduce) -> None:
     reducer, axis, (tiled, height) = _Reducer(f, kernel), kernel.vector_axis, kernel.tile or (None, 1)
-    outer = f.whole(kernel.shape, [kept for kept in range(kernel.kept) if kept not in (axis, tiled)])
-    if outer:
-        outer[min(outer)] = f.share(f.dim(kernel.shape[min(outer)]))
-    with f.nest(f.cursors, outer) as row:
+    outer = [kept for kept in range(kernel.kept) if kept not in (axis, tiled)]
+    with f.nest(f.cursors, outer, shared=True) as row:
         if axis >= kernel.kept:
             reducer.along_vectors(row)
             return
@@ -120,9 +112,8 @@ class _Reducer:
     def across_vectors(self, rows: Sequence[Sequence[Cursor]], lanes: int) -> None:
         """Each lane of each row is a result of its own. LLVM merges the loads that rows have in common."""
         totals, each = [self._empty(lanes)] * len(rows), len(rows[0])
-        with ExitStack() as loops:
-            cursors = [cursor for row in rows for cursor in row]
-            here = self._enter(loops, cursors, totals, range(self.kernel.kept, len(self.kernel.shape)))
+        cursors = [cursor for row in rows for cursor in row]
+        with self.f.nest(cursors, range(self.kernel.kept, len(self.kernel.shape)), totals) as here:
             totals[:] = [self._with_terms(total, here[n * each :][:each], lanes) for n, total in enumerate(totals)]
         for row, total in zip(rows, totals, strict=True):
             self._finish(row[-1], total)
@@ -133,24 +124,17 @@ class _Reducer:
         whole = size // lanes * lanes
         rest_lanes = 1 if size.known is None else size.known % lanes or 1
         totals = [self._empty(lanes), self._empty(rest_lanes)]
-        with ExitStack() as loops:
-            row = self._enter(loops, cursors, totals, range(self.kernel.kept, self.axis))
+        with f.nest(cursors, range(self.kernel.kept, self.axis), totals) as row:
             for which, start, stop, step in ((0, f.integer(0), whole, lanes), (1, whole, size, rest_lanes)):
                 if start.known is None or start.known != stop.known:
                     with f.folding(totals, stop, start, step) as (index, _):
                         totals[which] = self._with_terms(totals[which], [x.along(-1, index) for x in row], step)
-        places = ir.VectorType(I32, lanes)([min(lane, rest_lanes) for lane in range(lanes)])
-        total = self._combined(totals[0], f.b.shuffle_vector(totals[1], self._empty(rest_lanes), places))
+        places = [min(lane, rest_lanes) for lane in range(lanes)]
+        total = self._combined(totals[0], shuffle(f.b, totals[1], self._empty(rest_lanes), places))
         while lanes > 1:
             lanes //= 2
             total = self._combined(f.pick(total, range(lanes)), f.pick(total, range(lanes, 2 * lanes)))
         self._finish(cursors[-1], total)
-
-    def _enter(self, loops: ExitStack, cursors: Sequence[Cursor], totals: list[ir.Value], axes: range) -> list[Cursor]:
-        for axis in axes:
-            index, _ = loops.enter_context(self.f.folding(totals, self.f.dim(self.kernel.shape[axis])))
-            cursors = [cursor.along(axis, index) for cursor in cursors]
-        return list(cursors)
 
     def _empty(self, lanes: int) -> ir.Value:
         return constant_vector(self.identity(self.dtype), self.kernel.accumulator, lanes)
@@ -161,18 +145,15 @@ class _Reducer:
         last = formula.instructions[-1] if formula.results[0] == len(formula.dtypes) - 1 >= len(loaded) else None
         if last and last.op is ops.MUL and self.fold is ops.ADD and last.dtype == dtype and dtype in WIDE_FLOATS:
             factors = f.compute(replace(formula, results=last.operands), loaded, lanes)
-            return multiply_add(*(Vector(f.b, f.target, x, dtype) for x in (*factors, total))).value
+            return multiply_add(*(f.vector(x, dtype) for x in (*factors, total))).value
         (terms,) = f.compute(formula, loaded, lanes)
         return self._combined(total, self._cast(terms, self.dtype, dtype))
 
     def _combined(self, a: ir.Value, b: ir.Value) -> ir.Value:
-        dtype = self.kernel.accumulator
-        return emit_elementwise(self.f.b, self.f.target, self.fold, [a, b], [dtype, dtype], dtype)
+        return self.f.apply(self.fold, [a, b], self.kernel.accumulator)
 
     def _finish(self, output: Cursor, total: ir.Value) -> None:
         self.f.save(output, self._cast(total, self.kernel.accumulator, self.dtype), self.axis)
 
     def _cast(self, value: ir.Value, source: DType, result: DType) -> ir.Value:
-        if source == result:
-            return value
-        return emit_elementwise(self.f.b, self.f.target, ops.CAST, [value], [source], result)
+        return value if source == result else self.f.apply(ops.CAST, [value], source, result)

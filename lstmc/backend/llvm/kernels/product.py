@@ -29,7 +29,7 @@ from lstmc.backend.plan.packing import POSITION
 from lstmc.backend.plan.tiles import TALLEST
 from lstmc.ir.ops.reductions import LONGEST_CHAIN
 from lstmc.ir.shapes import bounds
-from lstmc.ir.types import FLOAT16, FLOAT32, INT32, DType, computation_dtype, is_float, sum_dtype
+from lstmc.ir.types import FLOAT16, FLOAT32, INT32, DType, is_float, sum_dtype
 
 _LINE_BYTES = 64
 _PREFETCH_DISTANCE = 8  # in steps of k
@@ -105,7 +105,7 @@ class _ProductEmitter:
 
     def _is_live(self, row: Sequence[Cursor]) -> ir.Value:
         assert self.kernel.row_mask is not None
-        return self.f.is_true(row[self.kernel.row_mask])
+        return self.f.load_scalar(row[self.kernel.row_mask])
 
     def _start_at(self, indices: Sequence[Int]) -> None:
         for axis, index in enumerate(indices):
@@ -236,17 +236,17 @@ class _ProductEmitter:
     ) -> None:
         """A zero times a NaN or an infinity is NaN. So is a sum that has met fewer of those than its row holds."""
         f, vectors, per_block = self.f, len(sums) // len(rows), blocks.width // self.lanes
-        totals = [Vector(f.b, f.target, f.load(count, 1), INT32) for count in counts]
+        totals = [f.vector(f.load(count, 1), INT32) for count in counts]
         any_row = f.b.extract_element(functools.reduce(operator.or_, totals).value, I32(0))
         with f.folding(sums, f.integer(any_row).at_most(1)):
             skipped = [total.value for total in totals for _ in range(-(-vectors // per_block))]
             with f.folding(skipped, steps) as (step, _), f.folding(skipped, blocks.depth) as (k, _):
                 for index, (row, position) in enumerate(itertools.product(rows, positions_at(step))):
-                    x = Vector(f.b, f.target, f.load(row.along(-1, position + k), 1), self.dtype)
+                    x = f.vector(f.load(row.along(-1, position + k), 1), self.dtype)
                     skipped[index] = (totals[0].wrap(skipped[index]) - (x - x).is_nan().astype(INT32)).value
             for index, (number, vector) in enumerate(itertools.product(range(len(rows)), range(vectors))):
                 count = f.pick(skipped[number * (len(skipped) // len(rows)) + vector // per_block], [0] * self.lanes)
-                total = Vector(f.b, f.target, sums[index], self.dtype)
+                total = f.vector(sums[index], self.dtype)
                 sums[index] = where(totals[0].wrap(count) > 0, math.nan, total).value
 
     @contextmanager
@@ -291,15 +291,15 @@ class _ProductEmitter:
 
         @functools.cache
         def factor(row: int, k: Int) -> Vector:
-            return Vector(f.b, f.target, self._load_factor(rows[row].along(-1, k)), self.left.dtype)
+            return f.vector(self._load_factor(rows[row].along(-1, k)), self.left.dtype)
 
         @functools.cache
         def weights(column: int) -> Vector:
-            return Vector(f.b, f.target, self._load_weights(columns, column, step), computation_dtype(self.right.dtype))
+            return f.vector(self._load_weights(columns, column, step), self.right.dtype)
 
         for row, column in pairs:
             index = row * len(columns) + column
-            total = Vector(f.b, f.target, sums[index], self.dtype)
+            total = f.vector(sums[index], self.dtype)
             sums[index] = DOTS[self.dot](total, factor(row, ks[column]), weights(column)).value
 
     def _load_factor(self, cursor: Cursor) -> ir.Value:
@@ -315,7 +315,7 @@ class _ProductEmitter:
         if self.kernel.interleaved:
             # A bfloat16 is the upper half of a float32, so no value has to change lanes.
             both = f.read(columns[column - column % 2].along(1, k), 2 * self.lanes)
-            pairs = Vector(f.b, f.target, f.b.bitcast(both, ir.VectorType(I32, self.lanes)), INT32)
+            pairs = f.vector(f.b.bitcast(both, ir.VectorType(I32, self.lanes)), INT32)
             return (pairs & -(1 << 16) if column % 2 else pairs << 16).view(FLOAT32).value
         cursor = columns[column].along(1, k)
         stored = f.read(cursor, self.span)

@@ -8,7 +8,6 @@ from __future__ import annotations
 from llvmlite import ir
 
 from lstmc.backend.llvm.code import Int
-from lstmc.backend.llvm.elementwise import emit_elementwise
 from lstmc.backend.llvm.kernels.frame import Cursor, Frame
 from lstmc.backend.llvm.kernels.sorting import emit_sort
 from lstmc.backend.llvm.vector import I32
@@ -22,7 +21,7 @@ def emit_rank(f: Frame, kernel: Rank) -> None:
         emit_sort(f, kernel)
         return
     size, count = f.dim(kernel.reads[0].shape[-1]), f.dim(kernel.shape[-1])
-    with f.b.if_then(count > 0), f.nest(f.cursors, f.whole(kernel.shape, range(len(kernel.shape) - 1))) as rows:
+    with f.b.if_then(count > 0), f.rows() as rows:
         heap = _Heap(f, kernel.largest, *rows)
         with f.loop(count) as index:
             heap[index] = index
@@ -79,5 +78,4 @@ class _Heap:
         return b.or_(self.is_better(ours, theirs), b.and_(b.not_(self.is_better(theirs, ours)), first < second))
 
     def _holds(self, comparison: Op, a: ir.Value, b: ir.Value) -> ir.Value:
-        f, dtype = self.f, self.keys.dtype
-        return f.b.extract_element(emit_elementwise(f.b, f.target, comparison, [a, b], [dtype] * 2, BOOL), I32(0))
+        return self.f.b.extract_element(self.f.apply(comparison, [a, b], self.keys.dtype, BOOL), I32(0))

@@ -7,13 +7,12 @@ is stable. Every comparison puts the smaller word first, so the vectors that a p
 from __future__ import annotations
 
 import numpy as np
-from llvmlite import ir
 
 from lstmc.backend.llvm.code import I1, Int
 from lstmc.backend.llvm.kernels.frame import Cursor, Frame
-from lstmc.backend.llvm.vector import I32, I64, Vector, call, where
+from lstmc.backend.llvm.vector import I64, Vector, call, shuffle, where
 from lstmc.backend.plan.kernels import Rank
-from lstmc.ir.types import INT64, computation_dtype
+from lstmc.ir.types import INT64
 
 _LANES = Rank.LANES
 _INDEX_BITS = 31  # enough for any size, and they leave room for a key of 32 bits and its sign
@@ -26,8 +25,7 @@ _SORTING_STEPS, _MERGING_STEPS = (1, 3, 1, 7, 2, 1), (4, 2, 1)
 
 def emit_sort(f: Frame, kernel: Rank) -> None:
     size, count = f.dim(kernel.reads[0].shape[-1]), f.dim(kernel.shape[-1]) // _LANES
-    rows = f.whole(kernel.shape, range(len(kernel.shape) - 1))
-    with f.b.if_then(count > 0), f.nest(f.cursors, rows) as (keys, result):
+    with f.b.if_then(count > 0), f.rows() as (keys, result):
         words = _Words(f, result, count)
         words[count - 1] = words[count - 1].like(_PADDING)
         for start, lanes in f.vectors(size, _LANES):
@@ -45,12 +43,12 @@ def emit_sort(f: Frame, kernel: Rank) -> None:
 
 def _packed(f: Frame, keys: Cursor, start: Int, lanes: int, largest: bool) -> Vector:
     """Words that are ordered as their elements are, with both zeros alike and every NaN above infinity."""
-    x = Vector(f.b, f.target, f.load(keys.along(-1, start), lanes), computation_dtype(keys.dtype))
+    x = f.vector(f.load(keys.along(-1, start), lanes), keys.dtype)
     if x.is_float:
         magnitude = x.bits & (2**31 - 1)
         x = where(magnitude > _INFINITY_BITS, _INFINITY_BITS + 1, where(x.bits < 0, -magnitude, magnitude))
     key = -x.astype(INT64) if largest else x.astype(INT64)
-    return key << _INDEX_BITS | key.wrap(f.read(Cursor(f, start.value, INT64, (f.integer(1),)), lanes))
+    return key << _INDEX_BITS | key.wrap(f.counting(start.value, lanes))
 
 
 class _Words:
@@ -60,7 +58,7 @@ class _Words:
         self.f, self.row, self.count = f, row, count
 
     def __getitem__(self, place: Int) -> Vector:
-        return Vector(self.f.b, self.f.target, self.f.read(self.row.along(-1, place * _LANES), _LANES), INT64)
+        return self.f.vector(self.f.read(self.row.along(-1, place * _LANES), _LANES), INT64)
 
     def __setitem__(self, place: Int, words: Vector) -> None:
         self.f.write(self.row.along(-1, place * _LANES), words.value)
@@ -70,8 +68,8 @@ class _Words:
             x = self[place]
             for step in steps:
                 other = self._partners(x, step)
-                sources = ir.VectorType(I32, _LANES)([n + _LANES * (n > n ^ step) for n in range(_LANES)])
-                x = x.wrap(self.f.b.shuffle_vector(x.at_most(other).value, x.at_least(other).value, sources))
+                sources = [n + _LANES * (n > n ^ step) for n in range(_LANES)]
+                x = x.wrap(shuffle(self.f.b, x.at_most(other).value, x.at_least(other).value, sources))
             self[place] = x
 
     def exchange_vectors(self, level: Int, *, mirrored: bool) -> None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from llvmlite import ir
 
 from lstmc.backend.llvm.kernels.frame import Frame
-from lstmc.backend.llvm.vector import I32
+from lstmc.backend.llvm.vector import shuffle
 from lstmc.backend.plan.kernels import Transpose
 
 # Every target can turn a square with rows this long in its registers, with shuffles that stay within 128 bits.
@@ -19,7 +19,7 @@ def emit_transpose(f: Frame, kernel: Transpose) -> None:
     run = 1 + kernel.paired
     *outer, across, down = shape = kernel.shape[: -1 if kernel.paired else None]
     cursors, side = [replace(cursor, strides=cursor.strides[: len(shape)]) for cursor in f.cursors], _LANES // run
-    with f.nest(cursors, f.whole(outer, range(len(outer)))) as corner:
+    with f.nest(cursors, range(len(outer))) as corner:
         for column, width in f.vectors(f.dim(across), kernel.BAND, shared=kernel.shared):
             for row, height in f.vectors(f.dim(down), side):
                 for first in range(0, width, side):
@@ -41,5 +41,5 @@ def _turned(f: Frame, rows: list[ir.Value]) -> list[ir.Value]:
     half = len(rows) // 2
     for _ in range(half):
         pairs = zip(rows[:half], rows[half:], strict=True)
-        rows = [f.b.shuffle_vector(*pair, ir.VectorType(I32, _LANES)(mask)) for pair in pairs for mask in masks]
+        rows = [shuffle(f.b, upper, lower, mask) for upper, lower in pairs for mask in masks]
     return rows
