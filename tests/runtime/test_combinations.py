@@ -41,7 +41,7 @@ class Trial:
         return np.split(x, sorted(self.rng.choices(range(len(x) + 1), k=3)))
 
     def compiled(self, module):
-        """The module is stored before or after its conversion, and the model may come from the cache or a pickle."""
+        """The module is stored before or after its conversion, and the model may come from a pickle."""
         self.reference = lstmc.compile(module, precision=self.precision, backend="interpreter")
         precision = self.precision
         if self.rng.random() < 0.4:
@@ -49,16 +49,19 @@ class Trial:
         source = pickle.loads(pickle.dumps(module))
         if suffix := self.rng.choice(["", ".lir", ".onnx"]):
             module.save(source := self.folder / f"model{suffix}")
-        return lambda: self.copied(lstmc.compile(source, precision=precision, threads=2))
+        return self.copied(lstmc.compile(source, precision=precision, threads=2))
 
     def copied(self, thing):
         return pickle.loads(pickle.dumps(thing)) if self.rng.random() < 0.3 else thing
 
     def check(self, found, x):
-        (expected,) = self.reference.run({"x": x}).values()
-        tolerance = TOLERANCES[self.precision] * max(1, abs(expected).max(initial=0))
-        np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance, strict=True)
-        assert abs(found - expected).sum() <= tolerance / 8 * expected.size
+        self.check_all({"output": found}, {"x": x})
+
+    def check_all(self, outputs, inputs):
+        for name, expected in self.reference.run(inputs).items():
+            tolerance = TOLERANCES[self.precision] * max(1, abs(expected).max(initial=0))
+            np.testing.assert_allclose(outputs[name], expected, rtol=0, atol=tolerance, strict=True)
+            assert abs(outputs[name] - expected).sum() <= tolerance / 8 * expected.size
 
     def _layer(self):
         rng, kind = self.rng, self.rng.choice(["LSTM", "GRU", "RNN", "convolution", "convolution", "dense", "dropout"])
@@ -110,14 +113,9 @@ def pooled(trial, model):
 
 
 def as_a_library(trial, model):
-    cpu = trial.rng.choice([None, "baseline"])
+    cpu = trial.rng.choice(["portable", None, "baseline"])
     library = lstmc.load_library(model.export(trial.folder / "model.so", along="T", cpu=cpu).path)
     trial.rng.choice([streamed, many_at_once])(trial, library)
-
-
-def whole(trial, model):
-    x = trial.sequence()
-    trial.check(model.run({"x": x})["output"], x)
 
 
 def from_c(trial, model):
@@ -125,18 +123,47 @@ def from_c(trial, model):
     trial.check(call_from_c(model, trial.folder, {"x": x})["output"], x)
 
 
-USES = [streamed, many_at_once, pooled, as_a_library, from_c, "gradient"]
+def of_the_sequence(use):
+    def check(seed, folder):
+        trial = Trial(seed, folder)
+        use(trial, trial.compiled(lstmc.trace(trial.forward, trial.type)))
+
+    return check
 
 
-@pytest.mark.parametrize("seed", range(len(USES) * int(os.environ.get("LSTMC_TEST_EFFORT", "1"))))
+def gradients(seed, folder):
+    """They are for the input and for the weights of a first layer, over enough rows for int16 to take those."""
+    trial = Trial(seed, folder, [name for name in TOLERANCES if name != "int8"])
+    layer = getattr(lstmc.nn, trial.rng.choice(["LSTM", "GRU"]))(WIDTH, WIDTH)
+    params, x = layer.init(seed), np.concatenate([trial.sequence() for _ in range(3)])
+    slopes = lstmc.grad(lambda params, x: (trial.forward(layer(params, x)[0]) ** 2).sum(), (0, 1))
+    model = trial.compiled(lstmc.trace(lambda params, x: slopes(params, x), params, trial.rng.choice([x, trial.type])))
+    inputs = {f"params.{name}": weights for name, weights in params.items()} | {"x": x}
+    trial.check_all(model.run(inputs) if trial.rng.random() < 0.6 else call_from_c(model, folder, inputs), inputs)
+
+
+def with_its_own_state(seed, folder):
+    trial, layer = Trial(seed, folder), lstmc.nn.GRU(WIDTH, WIDTH)
+    params, x, carry = layer.init(seed), trial.sequence(), {"h": "last"}
+
+    def function(x, h):
+        return dict(zip(("output", "last"), layer(params, x, h), strict=True))
+
+    model = trial.compiled(lstmc.trace(function, trial.type, TensorType((1, trial.batch, WIDTH))))
+    stream, pool = model.stream(carry=carry), model.pool(2, carry=carry)
+    parts = [stream.run({"x": block})["output"] for block in trial.blocks(x)]
+    outputs = {"output": np.concatenate(parts), "last": trial.copied(stream).state["h"]}
+    trial.check_all(outputs, inputs := {"x": x, "h": np.zeros_like(outputs["last"])})
+    for block in trial.blocks(x):
+        pool.run({"x": block[None]}, 1)
+    trial.check_all({"output": outputs["output"], "last": trial.copied(pool).state["h"][1]}, inputs)
+
+
+KINDS = [*map(of_the_sequence, (streamed, many_at_once, pooled, as_a_library, from_c)), gradients, with_its_own_state]
+
+
+@pytest.mark.parametrize("seed", range(len(KINDS) * int(os.environ.get("LSTMC_TEST_EFFORT", "1"))))
 def test_a_random_combination(seed, tmp_path, monkeypatch):
     monkeypatch.setenv("LSTMC_CACHE", str(tmp_path / "cache"))
-    if (use := USES[seed % len(USES)]) == "gradient":
-        trial = Trial(seed, tmp_path, [name for name in TOLERANCES if name != "int8"])
-        function, use = lstmc.grad(lambda x: (trial.forward(x) ** 2).sum()), trial.rng.choice([whole, from_c])
-    else:
-        trial = Trial(seed, tmp_path)
-        function = trial.forward
-    make = trial.compiled(lstmc.trace(function, trial.type))
-    for _ in range(1 if use in (as_a_library, from_c) else 2):  # the second model comes from the disk cache
-        use(trial, make())
+    for _ in range(1 + (seed % 4 == 2)):  # the second time, the code comes from the disk cache
+        KINDS[seed % len(KINDS)](seed, tmp_path)
