@@ -40,7 +40,7 @@ _RULES: Rules = {
     ops.SELECT: [arithmetic.decide_select],
     ops.CHECK: [arithmetic.proved_check],
     ops.DIM: [arithmetic.fixed_size],
-    ops.MATMUL: [products.skip_zeros, products.narrow_operands, axes.sink_below_product],
+    ops.MATMUL: [products.skip_zeros, products.narrow_operands, products.weights_on_the_right, axes.sink_below_product],
     Kind.VIEW: [views.view_of_uniform],
     Kind.ELEMENTWISE: [
         arithmetic.sink_broadcasts,

@@ -93,6 +93,15 @@ def transposed_product(b: Simplifier, node: Node) -> Value | None:
         return b.matmul(b.transpose(right), source, node.result.dtype)
 
 
+def weights_on_the_right(b: Simplifier, node: Node) -> Value | None:
+    """`W x` for a column `x` is `x' W'`. Only a right operand is packed ahead of time, and only rows leave a loop."""
+    left, right = node.operands
+    if left.rank != 2 or right.shape[1:] != (1,) or b.array(left) is None or b.array(right) is not None:
+        return None
+    row = b.matmul(b.reshape(right, right.shape[:1]), b.transpose(left), node.result.dtype)
+    return b.reshape(row, node.result.shape)
+
+
 def skip_zeros(b: Simplifier, node: Node) -> Value | None:
     """Rows of a finite constant matrix that meet only zeros, such as a convolution's padding, are never read."""
     left, right = node.operands

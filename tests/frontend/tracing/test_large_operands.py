@@ -86,3 +86,17 @@ def test_runs_of_indices_among_others_and_at_the_ends_of_the_table():
     changed = {str(add): b.scatter(table, places, b.add(picked, 1), 1, add=add) for add in (False, True)}
     module, inputs = b.module({"picked": picked} | changed), {"x": x, "i": indices}
     np.testing.assert_equal(lstmc.compile(module).run(inputs), module(inputs))
+
+
+def test_a_cell_written_with_columns_has_the_products_of_one_written_with_rows():
+    w, u, x = normal(64, 48) / 8, normal(64, 64) / 8, normal(9, 48)
+
+    def products(step):
+        def cell(x):
+            return ops.scan(lambda h, x: (h := ops.tanh(step(h, x)), h), np.zeros(64, "float32"), x)[1]
+
+        native = lstmc.jit(cell)
+        np.testing.assert_allclose(native(x), cell(x), atol=1e-5)
+        return [node.result.shape for node in native.inspect(x).model.optimized.walk() if node.op == "matmul"]
+
+    assert products(lambda h, x: w @ x + u @ h) == products(lambda h, x: x @ w.T + h @ u.T) == [(9, 64), (64,)]
