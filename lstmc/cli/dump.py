@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from lstmc.workbench.source import Source
 
 _GRAPH_STAGES = ("graph", "optimized")
+_MODULE_SUFFIXES = (".lir", ".onnx")
 _FORMATS = {".dot": "dot", ".gv": "dot", ".svg": "svg", ".png": "png", ".html": "html", ".htm": "html"}
 
 
@@ -71,36 +72,14 @@ def dump(
     from lstmc.workbench.listings import history, listings_after_each, node_count, remark_records, remarks_text
 
     suffix = destination.suffix.lower() if destination else ""
-    is_page = (form or _FORMATS.get(suffix)) == "html"
-    if is_page and (stage or after_each or diff or remarks):
-        raise click.UsageError(
-            "a page shows every stage, diff and remark; leave out the options that choose among them"
-        )
+    holds_weights = form == "lir" or (not destination and not as_json and output.goes_to(".lir"))
+    form = form or _FORMATS.get(suffix, "text")
+    is_page, saves = form == "html", suffix in _MODULE_SUFFIXES
     if input_files and not is_page:
         raise click.UsageError("only a page runs the model; add -o page.html, or leave out --input")
-    is_cross = not is_page and (target is not None or cpu is not None)
-    stage = stage or ("asm" if is_cross else "optimized" if is_page or options.chooses_passes() else "graph")
-    if is_cross and stage in _GRAPH_STAGES:
-        raise click.UsageError(f"the {stage} stage is the same for every target; use --stage costs, plan, llvm or asm")
-    if options.chooses_passes() and stage == "graph" and not (after_each or diff or remarks):
-        raise click.UsageError("the graph stage comes before --skip and --pipeline; use --stage optimized")
-    if form == "lir" and (after_each or diff or remarks or stage not in _GRAPH_STAGES):
-        raise click.UsageError("--format lir gives one module, of the stage graph or optimized")
-    holds_weights = form == "lir" or (not destination and not as_json and output.goes_to(".lir"))
-    form = "text" if form == "lir" else form
-    after_each |= diff
-    form = form or _FORMATS.get(suffix, "text")
-    saves = suffix in (".lir", ".onnx")
-    if stage not in _GRAPH_STAGES and (form != "text" or saves):
-        raise click.UsageError(f"the {stage} stage is plain text; pictures and .lir files show graph or optimized")
-    if (diff or remarks) and (form != "text" or saves):
-        raise click.UsageError("--diff and --remarks give plain text, and go with no picture and no saved module")
-    if form == "png" and not destination:
-        raise click.UsageError("a PNG picture needs a file; add -o FILE.png")
-    if suffix in (*KERAS_SUFFIXES, *TFLITE_SUFFIXES, ".nam", *WEIGHTS_SUFFIXES):
-        raise click.UsageError(f"dump writes no {suffix} files; for one that lstmc can load, end the name with .lir")
-    if saves and form != "text":
-        raise click.UsageError(f"a {suffix} file holds a module; for a picture, end the name with .{form}")
+    stage = _checked_stage(stage, form, after_each or diff or remarks, is_cross=target is not None or cpu is not None)
+    _check_destination(destination, stage, form, is_prose=diff or remarks)
+    form, after_each = "text" if form == "lir" else form, after_each or diff
 
     with output.progress("Compiling"):
         loaded = source.loaded
@@ -147,6 +126,37 @@ def dump(
         output.print_program(text, "graph" if after_each else stage) if form == "text" else click.echo(text, nl=False)
     if after_each and (destination or form == "text"):
         _print_summary(steps)
+
+
+def _checked_stage(stage: str | None, form: str, follows_passes: bool, *, is_cross: bool) -> str:
+    """The stage to show, unless the options contradict each other."""
+    if form == "html":
+        if stage or follows_passes:
+            raise click.UsageError("a page shows every stage, diff and remark; leave out the options that choose one")
+        return "optimized"
+    stage = stage or ("asm" if is_cross else "optimized" if options.chooses_passes() else "graph")
+    if is_cross and stage in _GRAPH_STAGES:
+        raise click.UsageError(f"the {stage} stage is the same for every target; use --stage costs, plan, llvm or asm")
+    if options.chooses_passes() and stage == "graph" and not follows_passes:
+        raise click.UsageError("the graph stage comes before --skip and --pipeline; use --stage optimized")
+    if form == "lir" and (follows_passes or stage not in _GRAPH_STAGES):
+        raise click.UsageError("--format lir gives one module, of the stage graph or optimized")
+    return stage
+
+
+def _check_destination(destination: Path | None, stage: str, form: str, *, is_prose: bool) -> None:
+    suffix = destination.suffix.lower() if destination else ""
+    is_picture, saves = form not in ("text", "lir"), suffix in _MODULE_SUFFIXES
+    if stage not in _GRAPH_STAGES and (is_picture or saves):
+        raise click.UsageError(f"the {stage} stage is plain text; pictures and .lir files show graph or optimized")
+    if is_prose and (is_picture or saves):
+        raise click.UsageError("--diff and --remarks give plain text, and go with no picture and no saved module")
+    if form == "png" and not destination:
+        raise click.UsageError("a PNG picture needs a file; add -o FILE.png")
+    if suffix in (*KERAS_SUFFIXES, *TFLITE_SUFFIXES, ".nam", *WEIGHTS_SUFFIXES):
+        raise click.UsageError(f"dump writes no {suffix} files; for one that lstmc can load, end the name with .lir")
+    if saves and is_picture:
+        raise click.UsageError(f"a {suffix} file holds a module; for a picture, end the name with .{form}")
 
 
 def _print_summary(steps: Sequence[Stage]) -> None:

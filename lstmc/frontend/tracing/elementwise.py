@@ -1,14 +1,11 @@
-"""Elementwise operations, with NumPy's promotion and broadcasting. On Python numbers alone they give one.
-
-Every operation that is defined here is a public name of `lstmc.ops`.
-"""
+"""Elementwise operations, with NumPy's promotion and broadcasting. On Python numbers alone they give one."""
 
 from __future__ import annotations
 
 import math
 import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -21,7 +18,7 @@ from lstmc.frontend.tracing.integers import on_python_integers
 from lstmc.frontend.tracing.promotion import common_dtype, converted, float_dtype, promoted
 from lstmc.frontend.tracing.sizes import of_sizes
 from lstmc.frontend.tracing.staging import integer, is_static, lift, named_op, op
-from lstmc.frontend.tracing.tracer import OPERATIONS, Tracer
+from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.ir import Builder, Value
 from lstmc.ir.types import BOOL, FLOAT64, INT64, DType, is_float, is_integer
 
@@ -236,7 +233,3 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
 
 def _bounded(beyond: Callable[[Builder, Value, Value], Value]) -> Callable[[Builder, Value, Value], Value]:
     return lambda b, x, bound: b.select(b.or_(beyond(b, x, bound), b.ne(bound, bound)), bound, x)
-
-
-if not TYPE_CHECKING:  # the type checker would read a computed list as an empty one
-    __all__ = [name for name in OPERATIONS if name in globals()]

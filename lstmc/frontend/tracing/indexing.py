@@ -12,7 +12,7 @@ from lstmc.errors import Error
 from lstmc.frontend.tracing.frames import builder
 from lstmc.frontend.tracing.promotion import converted
 from lstmc.frontend.tracing.shapes import along
-from lstmc.frontend.tracing.staging import dimension, dimensions, integer, lift, op, value_of
+from lstmc.frontend.tracing.staging import dimension, dimensions, integer, lift, op, private_op, value_of
 from lstmc.frontend.tracing.tracer import as_size
 from lstmc.ir import Builder, Value
 from lstmc.ir.shapes import dims
@@ -22,7 +22,7 @@ from lstmc.ir.types import BOOL, INT64, is_float, is_integer, shape_text
 _ALL = slice(None, None, 1)
 
 
-@op
+@private_op
 def getitem(a: Any, key: Any) -> Any:
     """`a[key]`, for integers, slices, None, an ellipsis, integer arrays, and masks that are not traced."""
     b, x = builder(), value_of(a)
@@ -74,7 +74,7 @@ def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
     return _gathered(b, x, picks, 0)
 
 
-@op
+@private_op
 def updated(a: Any, key: Any, values: Any, *, add: bool) -> Any:
     """`a.at[key].set(values)` or `.add(values)`. The result has the dtype of `a`."""
     b, x, given = builder(), value_of(a), lift(values, "the new values")

@@ -12,7 +12,7 @@ from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.frames import TraceFrame, builder, current, entered
 from lstmc.frontend.tracing.promotion import converted, narrowed
 from lstmc.frontend.tracing.sizes import is_traced_array
-from lstmc.frontend.tracing.staging import lift, op
+from lstmc.frontend.tracing.staging import lift, private_op
 from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.frontend.tracing.trees import Structure
 from lstmc.ir import Builder, Function, Module, TensorType, Value
@@ -21,7 +21,7 @@ from lstmc.ir.calling.signature import as_array
 from lstmc.ir.types import Array, DType, is_float, is_integer
 
 
-@op
+@private_op
 def call_module(module: Module, inputs: Mapping[str, Any]) -> Any:
     arguments = [_argument(inputs[name], t.dtype, f"input {name!r}") for name, t in module.inputs.items()]
     return inline_module(builder(), module, arguments)

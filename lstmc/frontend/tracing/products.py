@@ -11,7 +11,7 @@ from lstmc.frontend.tracing.creation import asarray
 from lstmc.frontend.tracing.frames import builder
 from lstmc.frontend.tracing.promotion import promoted
 from lstmc.frontend.tracing.shapes import ravel, some_axes
-from lstmc.frontend.tracing.staging import integer, lift, op
+from lstmc.frontend.tracing.staging import integer, lift, op, private_op
 from lstmc.ir import Value
 from lstmc.ir.types import BFLOAT16, BOOL, FLOAT32, INT64
 
@@ -29,7 +29,7 @@ def matmul(x1: Any, x2: Any, /) -> Any:
     return builder().cast(products.matmul(builder(), left, right), dtype)
 
 
-@op
+@private_op
 def _numpy_matmul(x1: Any, x2: Any, /) -> Any:
     """`@` and `numpy.matmul`, which have no loop for bfloat16 and so give float32."""
     (left, right), dtype = _operands(x1, x2)

@@ -54,7 +54,13 @@ def operation(function: Callable[P, Any]) -> Callable[P, Any]:
 
 
 def op(function: Callable[P, Any]) -> Callable[P, Any]:
-    """An `operation` that the methods of traced values, and NumPy's functions, can reach by its name."""
+    """A public `operation`. `lstmc.ops` takes it from its module's `__all__`, and traced values find it by name."""
+    vars(sys.modules[function.__module__]).setdefault("__all__", []).append(function.__name__)
+    return private_op(function)
+
+
+def private_op(function: Callable[P, Any]) -> Callable[P, Any]:
+    """An `operation` that only the methods of traced values, and NumPy's functions, reach by its name."""
     OPERATIONS[function.__name__] = call = operation(function)
     return call
 
