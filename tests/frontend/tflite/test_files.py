@@ -111,3 +111,9 @@ def test_a_file_that_is_cut_short_or_of_another_kind_is_refused(tmp_path):
 
 def test_a_mutated_file_runs_or_is_refused(tmp_path):
     assert {mutations.is_accepted(seed, tmp_path) for seed in range(150)} == {False, True}
+
+
+def test_a_scalar_times_quantised_weights_is_refused(tmp_path):
+    g = Graph()
+    g.returning(g.op("BATCH_MATMUL", [g.input(()), g.weights(3, 2, dtype="int8")]))
+    assert "its weights take 3 features" in refusal(g, tmp_path)

@@ -50,7 +50,7 @@ def linear(b: TfliteBuilder, x: Operand, weights: Operand, bias: Operand | None,
     if is_float(weights.value.dtype) or not is_float(x.value.dtype):
         return _affine(b, x, weights, bias, lambda x, w: b.matmul(x, b.transpose(w)))
     matrix, scales = b.transpose(weights.signed(b)), b.constant(weights.quantisation.scale[:, 0])
-    if not b.sizes.match(x.value.shape[-1], matrix.shape[0]):
+    if not b.sizes.match_shapes(x.value.shape[-1:], matrix.shape[:1]):
         raise Error(f"its input is {x.value.type}, but its weights take {matrix.shape[0]} features")
     if asymmetric:
         steps, row_scales, zeros = quantise_by_range(b, x.value, -1)
