@@ -96,6 +96,13 @@ CHANGES = [
     ("s = {}; f = lambda x: x * s.setdefault('v', 1) * s.get('k', 1)", "s['k'] = 2"),
     ("s = [None]\ndef f(x): s[0] = s[0] or 1; return x * s[0]", "s[0] = 2"),
     ("def f(x): w[1] = 0; return x * w", "w += 1"),
+    ("s = np.ma.ones(3); f = lambda x: x * float(s.sum())", "s[1] = np.ma.masked"),
+    ("s = np.broadcast_to(w, (2**30, 2)); f = lambda x: x * s[5]", "w += 1"),
+    (
+        "import sqlite3; s = sqlite3.connect(':memory:'); s.execute('create table t as select 1 as k')\n"
+        "f = lambda x: x * s.execute('select k from t').fetchone()[0]",
+        "s.execute('update t set k = 2')",
+    ),
     ("s = collections.defaultdict(int); f = lambda x: x * s['k']", "s['k'] = 2"),
     ("s = contextvars.ContextVar('s', default=1); f = lambda x: x * s.get()", "s.set(2)"),
     ("s = weakref.ref(o); f = lambda x: x * s().k", "o.k = 2"),
@@ -263,6 +270,7 @@ READS = [
     "np.loadtxt(path)",
     "np.fromfile(path, sep=' ')",
     "(file.seek(0), float(file.read()))[1]",
+    "float(subprocess.check_output(['cat', path]))",
     "os.path.getsize(path)",
     "len(os.listdir(folder))",
     "len(glob.glob(f'{folder}/*'))",
@@ -273,8 +281,8 @@ READS = [
 @pytest.mark.parametrize("read", READS)
 def test_a_change_to_a_file_is_seen(read, tmp_path):
     (path := tmp_path / "first").write_text("2")
-    source = f"import glob, os, pathlib; folder, path = {str(tmp_path)!r}, {str(path)!r}; file = open(path, 'rb', 0)"
-    f = program(f"{source}; f = lambda x: x * {read}")["f"]
+    source = f"import glob, os, pathlib, subprocess; folder, path = {str(tmp_path)!r}, {str(path)!r}"
+    f = program(f"{source}; file = open(path, 'rb', 0); f = lambda x: x * {read}")["f"]
     old = (fast := lstmc.jit(f))(X)[0]
     path.write_text("30")
     (tmp_path / "second").touch()
@@ -286,6 +294,24 @@ def test_a_file_that_a_library_opens_from_c(tmp_path):
     for value in (2, 3):
         save_file({"w": X * value}, tmp_path / "w.safetensors")
         assert fast(X)[0] == value
+
+
+def test_a_dataset_of_an_open_hdf5_file(tmp_path):
+    with pytest.importorskip("h5py").File(tmp_path / "w.h5", "w") as file:
+        dataset = file.create_dataset("w", data=X)
+        fast = lstmc.jit(lambda x: x * dataset[0])
+        assert [fast(X)[0] for dataset[0] in (2, 3)] == [2, 3]
+
+
+@pytest.mark.parametrize("state", [[1.0], np.ones(2), np.ones(LARGE)])
+def test_a_change_by_another_thread_just_after_the_trace_is_seen(state, monkeypatch):
+    def change(search, other):
+        state[0] = 2.0
+        return False
+
+    monkeypatch.setattr(Reachable, "goes_beyond", change)
+    fast = lstmc.jit(lambda x: x * state[0])
+    assert [fast(X)[0], fast(X)[0]] == [1, 2]
 
 
 def test_a_function_that_reads_no_file_checks_none(monkeypatch):
@@ -404,7 +430,7 @@ def test_a_change_with_no_effect_on_the_graph_compiles_nothing(interpreted):
 def test_the_guards_do_not_grow_with_the_data():
     def count(n):
         w, table = np.ones(n * LARGE), dict.fromkeys(range(n * 100), 1.0)
-        return len(Reachable([lambda x, k: ops.tanh(x * w) * table[k]]).guards())
+        return len(Reachable([lambda x, k: ops.tanh(x * w) * table[k]]).guards_for_trace())
 
     assert count(1) == count(10) < 12
 

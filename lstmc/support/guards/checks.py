@@ -48,6 +48,10 @@ class Guard:
         return found is self.expected or (is_scalar and repr(found) == repr(self.expected))
 
 
+# For what lies outside the process, such as a database. Only to trace again shows whether that has changed.
+NEVER_HOLDS = Guard(bool, True)
+
+
 class Guards:
     """Many guards."""
 
@@ -79,7 +83,7 @@ def equal_to_now(read: Callable[..., Any], *args: Any) -> Guard:
     return Guard(partial(read, *args), read(*args), by_value=True)
 
 
-def content_guard(array: NDArray[Any], *, max_bytes: float = 0) -> Guard:
+def content_guard(array: NDArray[Any]) -> Guard:
     """Compares the whole of an array with a copy."""
     if array.flags.forc and array.size and not array.dtype.hasobject:
         memory = array.ravel("K").view(np.uint8).data
@@ -95,6 +99,8 @@ def content_guards(array: NDArray[Any]) -> list[Guard]:
         if pages := Pages.watching(middle):
             watch = Guard(pages.digest, pages.digest(), by_value=True, needs_fault=True)
             return [content_guard(head), watch, content_guard(tail)]
+    if 0 in array.strides and array.size:  # a broadcast repeats a few elements
+        array = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
     if array.nbytes > MAX_COMPARED_BYTES:
         raise Error(
             f"the function closes over an array of shape {array.shape}, which is too large to compare before each "

@@ -18,7 +18,7 @@ import os
 import sys
 import weakref
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import cached_property, partial, partialmethod, singledispatchmethod
 from operator import attrgetter, eq, getitem
@@ -36,7 +36,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lstmc.support.guards.bytecode import Path, Step, reads
-from lstmc.support.guards.checks import SCALARS, Guard, Guards, content_guards, equal_to_now, file_guard
+from lstmc.support.guards.checks import NEVER_HOLDS, SCALARS, Guard, Guards, content_guards, equal_to_now, file_guard
 from lstmc.support.guards.randomness import generator_state, global_generators, is_erratic
 from lstmc.support.guards.recording import Recording
 
@@ -67,11 +67,12 @@ class Reachable:
         self._guards: dict[Hashable, Guard] = {}  # by the id of the holder, and the part of it
         self._seen: dict[Hashable, Any] = {}  # it keeps the values alive, so that no id is used again
         self._pending = list(roots)
+        self._contents: set[Hashable] = set()  # the keys of the guards on what arrays hold
         self._names: set[str] = set()
         self._objects: list[tuple[Any, set[str]]] = []  # each with the attributes that no code has named so far
         self._generators: list[tuple[Any, bytes | None]] = []
         self._global_generators = [(x, generator_state(x)) for x in global_generators()]
-        self._is_erratic = self._reads_environment = False
+        self._is_erratic = self._reads_environment = self._has_connection = False
         while self._pending:
             while self._pending:
                 self._escape(self._pending.pop())
@@ -100,17 +101,25 @@ class Reachable:
         has_more_sources = self._is_erratic > other._is_erratic or len(self._generators) > len(other._generators)
         return has_more_sources or len(self._guards) > len(other._guards)
 
-    def guards(self) -> Guards:
-        """Guards for the state as it is now, after a trace that began with this search.
+    def steady_keys(self) -> set[Hashable]:
+        """Those of the guards that still hold."""
+        return {key for key, guard in self._guards.items() if guard.holds()}
 
-        The counts and logs that the trace itself changed are left out, or each trace would undo the one before.
+    def guards_for_trace(self, steady: Container[Hashable] = ()) -> Guards:
+        """Guards for a trace that has ended, and that began with the state that this search found.
+
+        The counts and logs that each trace changes are left out, or each would undo the one before. If an earlier
+        trace left a part `steady`, or if that is an array, another thread changed it, and so its guard fails.
         """
         now = Reachable(self._roots, self._opaque, self._recording)._guards
-        changed = {key for key, guard in self._guards.items() if not guard.holds()}
+        changed = self._guards.keys() - self.steady_keys()
         tallies = {key for key in changed & now.keys() if now[key].by_value or _is_tally(now[key].expected)}
         # A guard that fails at once reads something that is made anew each time.
-        kept = [guard for key, guard in now.items() if key not in tallies and guard.holds()]
-        return Guards([*kept, *self._recording.files.values()])
+        kept = {key: guard for key, guard in now.items() if key not in tallies and guard.holds()}
+        kept |= {key: guard for key, guard in self._guards.items() if key in steady or key in self._contents}
+        if self._has_connection or self._recording.has_asked_others:
+            return Guards([NEVER_HOLDS])
+        return Guards([*kept.values(), *self._recording.files.values()])
 
     def _is_new(self, key: Hashable, value: Any) -> bool:
         is_new = key not in self._seen
@@ -191,6 +200,8 @@ class Reachable:
             with contextlib.suppress(OSError, ValueError):  # it is closed, or has no file
                 if not value.writable():
                     self._guards[id(value), "content"] = file_guard(value.fileno())
+        elif _is_connection(value):
+            self._has_connection = True
         elif isinstance(value, weakref.ref):
             self._pending.append(value())
         elif isinstance(value, MethodType) and isinstance(value.__func__, FunctionType):
@@ -270,14 +281,17 @@ class Reachable:
         self._guards[id(value), "layout"] = equal_to_now(attrgetter("shape", "dtype"), value)
 
     def _guard_content(self, holder: Any, array: NDArray[Any]) -> None:
-        self._guards |= {(id(holder), ("content", n)): guard for n, guard in enumerate(content_guards(array))}
+        for number, guard in enumerate(content_guards(array)):
+            self._contents.add(key := (id(holder), ("content", number)))
+            self._guards[key] = guard
 
     def _array(self, value: Any) -> None:
         if isinstance(value, np.ndarray):
             self._guard_layout(value)
             self._guard_content(value, np.asarray(value))
             self._pending += value.flat if value.dtype == object else ()
-            self._pending += _own_attributes(value).values()  # such as the mask of a masked array
+            for name in (attributes := _own_attributes(value)):  # such as the mask of a masked array
+                self._pending.append(self._read(value, name, attributes.get, name))
             return
         self._guards[id(value), "address"] = equal_to_now(value.data_ptr)
         with contextlib.suppress(RuntimeError):  # a tensor from inference mode counts no versions
@@ -352,6 +366,14 @@ def _is_library(module: str | None) -> bool:
 
 def _is_tensor(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def _is_connection(value: Any) -> bool:
+    """Whether its answers come from outside Python, and may change: a socket, a database or a writable HDF5 file."""
+    package = _package(type(value).__module__)
+    if package == "h5py" and hasattr(type(value), "file"):
+        return bool(value) and value.file.mode != "r"
+    return package in ("socket", "ssl", "sqlite3") and hasattr(type(value), "close")
 
 
 def _is_frozen(kind: Any) -> bool:

@@ -1,4 +1,4 @@
-"""What a trace did that no search of its code can foresee: which functions ran, and which files they read."""
+"""What a trace did that no search of its code can foresee: which functions ran, and what else they read."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from typing import Any
 from lstmc.support.guards.checks import Guard, file_guard
 
 _READS_OF_FILES = {"open", "os.listdir", "os.scandir", "sqlite3.connect"}  # audit events that start with a path
+_TALKS_TO_OTHERS = {"subprocess.Popen", "os.system", "socket.connect", "socket.sendto"}
+_EVENTS = _READS_OF_FILES | _TALKS_TO_OTHERS
 _TESTS_OF_FILES = {"exists", "isfile", "isdir", "is_file", "is_dir"}
 _WRITE_FLAGS = os.O_WRONLY | os.O_TRUNC | os.O_APPEND
 
@@ -24,6 +26,7 @@ class Recording:
         self._codes: set[CodeType] = set()
         self._is_partial = False  # whether a debugger or a profiler kept calls from being seen
         self.files: dict[Any, Guard] = {}
+        self.has_asked_others = False  # whether it started a program or used a socket
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -55,15 +58,19 @@ class Recording:
                 if _names_file(value, may_be_absent=code.co_name in _TESTS_OF_FILES):
                     self.note_read(value, frame)
 
-    def note_read(self, path: Any, frame: FrameType | None) -> None:
-        """What is read to import a module, or to quote source in a warning, is left out."""
-        while frame and frame.f_globals.get("__name__") not in ("importlib._bootstrap", "linecache"):
-            frame = frame.f_back
-        if frame is None:
+    def note_read(self, path: Any, frame: FrameType) -> None:
+        if not _is_incidental(frame):
             self.files[os.fspath(path)] = file_guard(os.fspath(path))
 
 
 _current: ContextVar[Recording | None] = ContextVar("recording", default=None)
+
+
+def _is_incidental(frame: FrameType | None) -> bool:
+    """Whether this runs to import a module, or to quote source in a warning."""
+    while frame and frame.f_globals.get("__name__") not in ("importlib._bootstrap", "linecache"):
+        frame = frame.f_back
+    return frame is not None
 
 
 def _names_file(value: Any, *, may_be_absent: bool) -> bool:
@@ -79,10 +86,11 @@ def _listen_for_files() -> None:
     """An audit hook can never be removed, so there is one, which does next to nothing outside a recording."""
 
     def hook(event: str, args: tuple[Any, ...]) -> None:
-        if event in _READS_OF_FILES and (recording := _current.get()):
-            path = "." if args[0] is None else args[0]
-            if not isinstance(path, str | bytes | os.PathLike):
-                return
+        if event not in _EVENTS or (recording := _current.get()) is None:
+            return
+        if event in _TALKS_TO_OTHERS:
+            recording.has_asked_others |= not _is_incidental(sys._getframe())
+        elif isinstance(path := "." if args[0] is None else args[0], str | bytes | os.PathLike):
             if event == "open" and args[2] & _WRITE_FLAGS:
                 recording.files.pop(os.fspath(path), None)
             else:
