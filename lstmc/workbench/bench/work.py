@@ -116,9 +116,8 @@ def product_flops(module: Module) -> Dim:
 
 def run_counts(module: Module) -> dict[Function, Dim]:
     """How often each function runs in one call of the module."""
-    bodies = dict.fromkeys(node.body for node in module.walk() if node.body)
-    runs: dict[Function, Dim] = {module.main: 1}
-    runs.update((body, 0) for body in sorted(bodies, key=lambda body: -body.depth))
+    runs: dict[Function, Dim] = dict.fromkeys(sorted(module.bodies, key=lambda body: -body.depth), 0)
+    runs[module.main] = 1
     for function in runs:  # callers come before their callees
         for node in function.nodes:
             if node.body:

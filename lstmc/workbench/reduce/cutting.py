@@ -50,7 +50,7 @@ def drop_outputs(example: Example) -> Iterator[Edit]:
 def extract_bodies(example: Example) -> Iterator[Edit]:
     """A body takes the module's place, with the arguments of its first run or its last."""
     recording, constant = example.recording, _made_of_constants(example.module.main)
-    for body in dict.fromkeys(node.body for node in example.module.walk() if node.body):
+    for body in example.module.bodies[1:]:
         for arrays in (recording.earliest, recording.latest):
             yield partial(_submodule, example, body.nodes, body.results, arrays, constant)
     yield lambda: Example(inline(example.module), example.inputs)
@@ -58,7 +58,7 @@ def extract_bodies(example: Example) -> Iterator[Edit]:
 
 def bypass_values(example: Example) -> Iterator[Edit]:
     """In any function, the readers of a value get an earlier one of its type, or a constant."""
-    for function in dict.fromkeys([example.module.main, *(x.body for x in example.module.walk() if x.body)]):
+    for function in example.module.bodies:
         read: dict[TensorType, dict[Value, None]] = defaultdict(dict)
         for node in function.nodes:
             for operand in node.operands:

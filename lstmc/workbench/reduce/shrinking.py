@@ -118,7 +118,7 @@ def _resized(example: Example, change: Callable[[int], int], from_end: bool) -> 
             attrs["start"] = b.sizes.simplify(dims.minimum(attrs["start"], last))
         return b.copy(node, operands, **attrs)
 
-    smaller = b.module(dict(zip(module.output_names, fill(b, module.main), strict=True)))
+    smaller = b.module(module.named(fill(b, module.main)))
     return _at_sizes(Example(smaller, example.inputs), example.recording.sizes, from_end)
 
 

@@ -44,8 +44,7 @@ def first_native_divergence(optimized: Module, reference: Reference, tolerance: 
         b = builder_for(optimized)
         results, probes = _with_probes(b, optimized.main)
         named = {f"{''.join(optimized.output_names)}.{index}": probe for index, probe in enumerate(probes)}
-        outputs = dict(zip(optimized.output_names, results, strict=True))
-        instrumented = b.module({name: probe.stacked for name, probe in named.items()} | outputs)
+        instrumented = b.module({name: probe.stacked for name, probe in named.items()} | optimized.named(results))
         expected = reference.rerun(instrumented)
         found = reference.rerun(instrumented, compile_module(instrumented, replace(options, optimizes=False))).outputs
         differences = compare(found, expected.outputs, tolerance, error_bounds(expected))

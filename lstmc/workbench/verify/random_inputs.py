@@ -176,8 +176,7 @@ def _valid_sizes(module: Module, wanted: tuple[int, ...]) -> dict[str, int]:
 def _fan_in(module: Module) -> dict[Value, dims.Dim]:
     """For each value that becomes the right operand of a product, the number of terms in that product's sums."""
     terms: dict[Value, dims.Dim] = {}
-    bodies = dict.fromkeys(node.body for node in module.walk() if node.body)
-    for function in (*sorted(bodies, key=lambda body: body.depth), module.main):
+    for function in sorted(module.bodies, key=lambda body: body.depth):
         for node in reversed(function.nodes):
             if node.op.kind is Kind.CONTRACTION:
                 terms[node.operands[1]] = node.operands[0].shape[-1]

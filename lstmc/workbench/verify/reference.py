@@ -64,7 +64,7 @@ class Reference:
         for call in range(len(fed[0]) if self.carry and fed else 1):
             arrays, sizes = self._bound(call, state)
             results = make_evaluator(sizes, self.carry.values()).function(self.module.main, list(arrays.values()))
-            calls.append(dict(zip(self.module.output_names, results, strict=True)))
+            calls.append(self.module.named(results))
             state = {name: calls[-1][output] for name, output in self.carry.items()}
         stacked = [name for name in self.outputs if self.carry and name not in self.carry.values()]
         return calls[-1] | {name: np.stack([outputs[name] for outputs in calls]) for name in stacked}
