@@ -7,7 +7,7 @@ import lstmc
 from lstmc.backend.llvm.targets import host_target
 from lstmc.backend.plan.dots import fastest_dot
 from lstmc.ir.types import INT8
-from lstmc.workbench.bench import roofline
+from lstmc.workbench.bench import benchmarking, roofline
 from tests.layers import random_floats
 
 W, X = random_floats(128, 128, seed=1) / 11, random_floats(2, 128)
@@ -77,7 +77,8 @@ def test_the_limit_in_bench_allows_for_int8_and_pruning(cli, dense, pruned_layer
     least = 4 * W.size / fastest_dot(host_target(), INT8, 128).depth / (8 if "pruned" in name else 1)
     assert found["flops"] == 4 * W.size
     assert found["share_of_limit"] * found["seconds"] == pytest.approx(least)
-    assert least <= product["share_of_limit"] * product["seconds"] * 1.001 < 2 * least
+    seconds = max(product["seconds"], product["calls"] * benchmarking._CLOCK_SECONDS)
+    assert least <= product["share_of_limit"] * seconds * 1.001 < 2 * least
 
 
 def test_every_command_takes_int8(cli, dense):
