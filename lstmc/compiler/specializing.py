@@ -17,7 +17,7 @@ import numpy as np
 
 from lstmc.compiler.onnx_source import DataChanged, OnnxSource
 from lstmc.errors import CheckError, Error, NotStatic
-from lstmc.ir.calling.declaration import WRONG_GUESS, Declaration, Declared
+from lstmc.ir.calling.declaration import STEPS_OF_THE_CALL, WRONG_GUESS, Declaration, Declared
 from lstmc.ir.calling.outline import Outline
 from lstmc.ir.calling.signature import Signature, as_array, to_numpy
 from lstmc.ir.shapes import dims
@@ -28,7 +28,7 @@ from lstmc.runtime.program import Program
 from lstmc.support.concurrency import COMPILER_LOCK, cached_property
 
 KEPT = 16
-FIRST_STEPS, GROWTH, MOST_STEPS = 2**8, 8, 2**20
+FIRST_STEPS, MOST_STEPS = 2**8, 2**20
 
 _Shapes = Mapping[str, tuple[int | str | None, ...]]
 
@@ -38,16 +38,17 @@ class Settings(NamedTuple):
 
     constants: Mapping[str, Any] | None = None
     shapes: Mapping[str, Any] | None = None
-    max_steps: int | None = None
+    max_steps: int | str | None = None
 
 
 class _Specialization(NamedTuple):
-    """`bound` has the fingerprint of each input that became a constant."""
+    """`bound` has the fingerprint of each input that became a constant. `steps` counts with `STEPS_OF_THE_CALL`."""
 
     executable: Executable
     bound: tuple[tuple[str, object], ...]
     source: OnnxSource
     settings: Settings
+    steps: int = FIRST_STEPS
 
     def feed(self, inputs: dict[str, Any]) -> dict[str, Any] | None:
         """The inputs that the executable takes, or None if a bound one has another value."""
@@ -55,12 +56,14 @@ class _Specialization(NamedTuple):
         for name, fingerprint in self.bound:
             if _fingerprint(rest.pop(name, ...)) != fingerprint:
                 return None
+        if self.settings.max_steps == STEPS_OF_THE_CALL:
+            rest[STEPS_OF_THE_CALL] = np.empty((self.steps, 0), bool)
         return rest
 
     def covers(self, other: _Specialization) -> bool:
         """Whether it is the same program, with room for at least as many steps."""
-        steps, fewer = self.settings.max_steps or 0, other.settings.max_steps or 0
-        return (self.bound, self.source) == (other.bound, other.source) and steps >= fewer
+        own, others = ((each.bound, each.source, each.settings.max_steps) for each in (self, other))
+        return own == others and self.steps >= other.steps
 
 
 def _refusal(executable: Executable, inputs: Any) -> Error | None:
@@ -144,7 +147,7 @@ class Specializer(Executable):
     def _shortcut_over(self, shortcut_of: Callable[[Executable], Shortcut]) -> Shortcut:
         def call(inputs: Any) -> dict[str, Array] | None:
             for each in self._kept if type(inputs) is dict else ():
-                feed = each.feed(inputs) if each.bound else inputs
+                feed = each.feed(inputs)
                 if feed is not None and (outputs := shortcut_of(each.executable)(feed)) is not None:
                     return outputs
             return None
@@ -228,16 +231,19 @@ class Specializer(Executable):
 
     def _corrected(self, old: _Specialization, error: CheckError) -> _Specialization:
         """A program that may pass the check that failed, if that was of a guess or of a bound of our own choosing."""
-        message, steps = str(error), old.settings.max_steps
+        message = str(error)
+        if f"max_steps={STEPS_OF_THE_CALL}" in message:
+            if old.steps < MOST_STEPS:
+                return old._replace(steps=2 * old.steps)
+            message = message.replace(STEPS_OF_THE_CALL, str(old.steps))
+            raise CheckError(f"{message}, the most that is allowed unasked; if it does end, pass a larger max_steps")
         if WRONG_GUESS in message:
             guesses = tuple(sorted({message}.symmetric_difference(old.source.wrong_guesses)))
             new = old._replace(source=old.source._replace(wrong_guesses=guesses))
-        elif self.settings.max_steps is not None or f"max_steps={steps or 'N'}" not in message:
-            raise error
-        elif steps and steps >= MOST_STEPS:
-            raise CheckError(f"{error}, the most that is allowed unasked; if it does end, pass a larger max_steps")
+        elif "max_steps=N" in message:
+            new = old._replace(settings=old.settings._replace(max_steps=STEPS_OF_THE_CALL))
         else:
-            new = old._replace(settings=old.settings._replace(max_steps=steps * GROWTH if steps else FIRST_STEPS))
+            raise error
         if kept := next((each for each in self._kept if each.covers(new)), None):
             return kept
         with self.source.with_its_own_data():
@@ -297,7 +303,7 @@ class Specializer(Executable):
                     name: _pinned(shape, arrays[name].shape, need.shapes[name]) if name in need.shapes else shape
                     for name, shape in shapes.items()
                 }
-                steps = FIRST_STEPS if need.max_steps and not need.constants else steps
+                steps = STEPS_OF_THE_CALL if need.max_steps and not need.constants else steps
                 if not need.constants and before[1:] == (shapes, steps):
                     raise
             else:

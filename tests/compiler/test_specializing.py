@@ -91,8 +91,8 @@ def test_a_loop_with_no_bound_gets_more_room_up_to_a_limit(compiled, monkeypatch
     assert_follows_runtime(ENDLESS, model, *({"n": np.array(n**2)} for n in (3, 255, 256, 3, 2000)))
     with pytest.raises(lstmc.Error, match=r"not stopped after max_steps=16384.*pass a larger max_steps"):
         model.run({"n": 2**40})
-    assert [settings.max_steps for _, settings in compiled] == [256, 2048, 16384]
-    assert [kept.settings.max_steps for kept in model._executable._kept] == [2048]
+    assert len(compiled) == 1
+    assert [kept.steps for kept in model._executable._kept] == [2048]
 
 
 def test_what_needs_one_program_names_the_option(tmp_path):
@@ -200,4 +200,4 @@ def test_a_vast_trip_count_is_no_bound(trips, backend, compiled):
     proto = model_of(UNTIL % trips)
     model, calls = lstmc.compile(proto, backend=backend), [(50, 5), (50, 2**63 - 1), (10**5, 2**31 - 1), (10**5, 300)]
     assert_follows_runtime(proto, model, *({"n": np.array(n), "given": np.array(given)} for n, given in calls))
-    assert [settings.max_steps for _, settings in compiled][-2:] == [256, 2048]
+    assert len(compiled) == (2 if trips == "given" else 1)

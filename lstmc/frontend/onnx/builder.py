@@ -64,13 +64,13 @@ class OnnxBuilder(StaticsBuilder):
     """
 
     def __init__(
-        self, sizes: Sizes | None = None, parent: OnnxBuilder | None = None, max_steps: int | None = None
+        self, sizes: Sizes | None = None, parent: OnnxBuilder | None = None, max_steps: Dim | None = None
     ) -> None:
         super().__init__(sizes, parent)
         self.outer = parent
         self.root: OnnxBuilder = parent.root if parent else self
         self.open_sizes: dict[Dim, Error] = parent.open_sizes if parent else {}  # each with its refusal
-        self.max_steps: int | None = parent.max_steps if parent else max_steps
+        self.max_steps: Dim | None = parent.max_steps if parent else max_steps
         # If it is a list, a node that fails is noted there, and those that do not need its results are still tried.
         self.problems: list[str] | None = parent.problems if parent else None
         self.in_branch: bool = parent.in_branch if parent else False

@@ -17,10 +17,13 @@ from lstmc.frontend.onnx.inputs import bind_inputs
 from lstmc.frontend.onnx.items import Absent
 from lstmc.frontend.onnx.reading import ModelFile, Source
 from lstmc.frontend.onnx.survey import Survey
-from lstmc.ir import Module, Value
+from lstmc.ir import Module, TensorType, Value
+from lstmc.ir.calling.declaration import STEPS_OF_THE_CALL
 from lstmc.ir.module import as_module
 from lstmc.ir.onnx.metadata import stored_module
+from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
+from lstmc.ir.types import BOOL
 from lstmc.passes.cleanup.dce import dce
 from lstmc.passes.precision.keep_bytes import keep_bytes
 from lstmc.passes.specialize import specialize
@@ -32,7 +35,7 @@ def import_model(
     constants: Mapping[str, Any] | None = None,
     shapes: Mapping[str, Iterable[Dim | str]] | None = None,
     trainable: Collection[str] = (),
-    max_steps: int | None = None,
+    max_steps: int | str | None = None,
 ) -> Module:
     """The model at a path, or an `onnx.ModelProto`, which is left as it was.
 
@@ -70,16 +73,18 @@ def _may_have_broadcast(module: Module, shaped: Collection[str]) -> bool:
 
     Someone who fixes a batch at 1 means the state's batch too. Fixing it after the import has that effect.
     """
-    inputs = module.inputs
+    inputs = {name: type for name, type in module.inputs.items() if name != STEPS_OF_THE_CALL}
     has_one = any(1 in inputs[name].shape for name in shaped if name in inputs)
     return has_one and not all(type.is_static for name, type in inputs.items() if name not in shaped)
 
 
-def _import(file: ModelFile, max_steps: int | None, **inputs: Any) -> Module:
+def _import(file: ModelFile, max_steps: int | str | None, **inputs: Any) -> Module:
     """The `inputs` are the options of `bind_inputs`."""
-    graph, b = file.proto.graph, OnnxBuilder(max_steps=max_steps)
+    graph, b = file.proto.graph, OnnxBuilder(max_steps=None if max_steps is None else dims.as_dim(max_steps))
     b.wrong_guesses = file.wrong_guesses
     arguments = bind_inputs(b, file, **inputs)
+    if max_steps == STEPS_OF_THE_CALL:
+        b.input(STEPS_OF_THE_CALL, TensorType((STEPS_OF_THE_CALL, 0), BOOL))
     try:
         results = Namespace(file, file.opset).run_graph(b, graph, arguments)
     except Error:

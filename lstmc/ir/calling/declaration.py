@@ -9,6 +9,9 @@ from lstmc.ir.types import DType
 # In the message of a check that guards a guess of the reader's. Told that message, the reader guesses the other way.
 WRONG_GUESS = "the rank of its result depends on whether"
 
+# As `max_steps`, it adds an input of this name, with the shape [STEPS_OF_THE_CALL, 0], by which each call sets a bound.
+STEPS_OF_THE_CALL = "lstmc_steps_of_the_call"
+
 
 class Declared(NamedTuple):
     """An input or an output. A size is a number, a name or None, and a `shape` of None leaves the rank open.

@@ -77,7 +77,8 @@ def _measured(
         if facts == before:
             break
         is_open_ended = has_condition and reader.collects() and count.may_stop_before(_MOST_COLLECTED)
-        longest = max(_MOST_COLLECTED if is_open_ended else UNBOUNDED - 1, b.max_steps or 0)
+        longest = _MOST_COLLECTED if is_open_ended else UNBOUNDED - 1
+        longest = max(longest, b.max_steps) if isinstance(b.max_steps, int) else longest
         length, is_allowance = _length(b, trips, count if has_condition else None, longest)
         # Sizes from data are numbered in order, so a length that the data gives has to precede the body's own.
         is_earlier = all(found_number(name) < found_number(str(provisional)) for name in dims.symbols(length))
@@ -189,7 +190,7 @@ def _length(b: OnnxBuilder, trips: Value | None, count: TripCount | None, longes
 def _length_from_data(b: OnnxBuilder, trips: Value, longest: int) -> tuple[Dim, Value | None]:
     is_vast = b.gt(trips, longest)
     if b.max_steps is not None:
-        return b.open_size(b.select(is_vast, b.max_steps, trips), "the trip count"), is_vast
+        return b.open_size(b.select(is_vast, b.dim(b.max_steps), trips), "the trip count"), is_vast
     if not b.is_given_on_entry(trips):
         return b.open_size(trips, "the trip count"), None
     message = f"{b.origin}: the trip count does not fit the other sizes of the model, or is over {longest:,}"
