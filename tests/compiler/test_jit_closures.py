@@ -296,6 +296,12 @@ def test_a_file_that_a_library_opens_from_c(tmp_path):
         assert fast(X)[0] == value
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /dev")
+def test_a_file_that_the_kernel_makes_up_is_read_for_each_call():
+    fast = lstmc.jit(lambda x: x * float(np.fromfile("/dev/urandom", np.uint32, 1)[0]))
+    assert fast(X)[0] != fast(X)[0]
+
+
 def test_a_dataset_of_an_open_hdf5_file(tmp_path):
     with pytest.importorskip("h5py").File(tmp_path / "w.h5", "w") as file:
         dataset = file.create_dataset("w", data=X)

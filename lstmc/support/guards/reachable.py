@@ -22,14 +22,7 @@ from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Se
 from contextvars import ContextVar
 from functools import cached_property, partial, partialmethod, singledispatchmethod
 from operator import attrgetter, eq, getitem
-from types import (
-    BuiltinMethodType,
-    FunctionType,
-    MemberDescriptorType,
-    MethodType,
-    ModuleType,
-    SimpleNamespace,
-)
+from types import BuiltinMethodType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -111,14 +104,14 @@ class Reachable:
         The counts and logs that each trace changes are left out, or each would undo the one before. If an earlier
         trace left a part `steady`, or if that is an array, another thread changed it, and so its guard fails.
         """
+        if self._has_connection or self._recording.has_asked_others:
+            return Guards([NEVER_HOLDS])
         now = Reachable(self._roots, self._opaque, self._recording)._guards
         changed = self._guards.keys() - self.steady_keys()
         tallies = {key for key in changed & now.keys() if now[key].by_value or _is_tally(now[key].expected)}
         # A guard that fails at once reads something that is made anew each time.
         kept = {key: guard for key, guard in now.items() if key not in tallies and guard.holds()}
         kept |= {key: guard for key, guard in self._guards.items() if key in steady or key in self._contents}
-        if self._has_connection or self._recording.has_asked_others:
-            return Guards([NEVER_HOLDS])
         return Guards([*kept.values(), *self._recording.files.values()])
 
     def _is_new(self, key: Hashable, value: Any) -> bool:

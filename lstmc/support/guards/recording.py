@@ -17,6 +17,7 @@ from lstmc.support.guards.checks import Guard, file_guard
 _READS_OF_FILES = {"open", "os.listdir", "os.scandir", "sqlite3.connect"}  # audit events that start with a path
 _TALKS_TO_OTHERS = {"subprocess.Popen", "os.system", "socket.connect", "socket.sendto"}
 _EVENTS = _READS_OF_FILES | _TALKS_TO_OTHERS
+_KERNEL_FILES = ("/proc/", "/sys/", "/dev/stdin", "/dev/random", "/dev/urandom")  # which change with no sign of it
 _TESTS_OF_FILES = {"exists", "isfile", "isdir", "is_file", "is_dir"}
 _WRITE_FLAGS = os.O_WRONLY | os.O_TRUNC | os.O_APPEND
 
@@ -26,7 +27,7 @@ class Recording:
         self._codes: set[CodeType] = set()
         self._is_partial = False  # whether a debugger or a profiler kept calls from being seen
         self.files: dict[Any, Guard] = {}
-        self.has_asked_others = False  # whether it started a program or used a socket
+        self.has_asked_others = False  # whether it asked the kernel, a socket or another program
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -61,6 +62,7 @@ class Recording:
     def note_read(self, path: Any, frame: FrameType) -> None:
         if not _is_incidental(frame):
             self.files[os.fspath(path)] = file_guard(os.fspath(path))
+            self.has_asked_others |= os.fsdecode(path).startswith(_KERNEL_FILES)
 
 
 _current: ContextVar[Recording | None] = ContextVar("recording", default=None)
