@@ -107,7 +107,10 @@ def conv(b: Builder, x: Value, weight: Value, bias: Value | None, axes: Sequence
         is_small = isinstance(taps, int) and 0 < taps <= _MOST_SUMMED_TAPS
         if not is_small and place_of_channels(b, x) == 1 and _has_long_rows(x, axes):
             return _direct(b, x, weight, bias, axes, groups)
-        return (_depthwise if is_small else _long_depthwise)(b, x, weight, bias, axes)
+        # Strided taps that miss the padding would each be taken from the old layout, and transposed apart.
+        turns = place_of_channels(b, x) != 1 and not _has_channels_last(x)
+        is_split = turns and any(axis.stride > 1 and (axis.before, axis.after) != (0, 0) for axis in axes)
+        return (_depthwise if is_small and not is_split else _long_depthwise)(b, x, weight, bias, axes)
     is_constant, width = _source(weight).constant is not None, outputs // groups
     is_narrow = _is_narrow(b, x, width, taps, groups) and all(n.stride == 1 for n in axes)
     # Its gradients are slower than a product's, so this form is for constant weights.
@@ -166,24 +169,25 @@ def _direct(b: Builder, x: Value, weight: Value, bias: Value | None, axes: Seque
     whole = padded(b, b.cast(x, wide), axes, 2)
     batch, _, *spatial = whole.shape
     counts = [axis.positions(length) for axis, length in zip(axes, spatial, strict=True)]
-    if _is_one_row(whole, axes):
-        (down, across), places, width = axes, [counts[0], spatial[1]], dims.evaluate(spatial[1], {})
-        row = b.reshape(b.pad(whole, 2, 0, 1), (batch, groups, 1, per_group, (spatial[0] + 1) * width))
-        shifted = _window(b, row, 4, Sliding(counts[0] * width + across.span - 1, down.dilation * width), down.size)
-        patches = b.transpose(_window(b, shifted, 5, across, counts[0] * width), (0, 1, 2, 5, 3, 4, 6))
+    if is_one_row := _is_one_row(whole, axes):
+        (down, across), width = axes, dims.evaluate(spatial[1], {})
+        row = b.reshape(whole, (batch, groups, 1, per_group, spatial[0] * width))
+        shifted = _window(b, row, 4, Sliding(length := counts[0] * width, down.dilation * width), down.size)
+        patches = b.transpose(_window(b, shifted, 5, across, across.positions(length)), (0, 1, 2, 5, 3, 4, 6))
     else:
-        patches, places = b.reshape(whole, (batch, groups, 1, per_group, *spatial)), counts
+        patches = b.reshape(whole, (batch, groups, 1, per_group, *spatial))
         for index, (axis, count) in enumerate(zip(axes, counts, strict=True)):
             patches = _window(b, patches, 4 + 2 * index, axis, count)
         patches = b.transpose(patches, (0, 1, 2, *range(4, patches.rank, 2), *range(3, patches.rank, 2)))
-        is_reused = not b.sizes.at_least(_MOST_UNCOPIED_OUTPUTS, outputs // groups)
-        if is_reused and isinstance(count := dims.product(counts), int) and rank > 1 and counts[-1] <= _LONG_ROW:
+        is_reused = rank > 1 and not b.sizes.at_least(_MOST_UNCOPIED_OUTPUTS, outputs // groups)
+        if is_reused and isinstance(count := dims.product(counts), int) and b.sizes.at_least(_LONG_ROW, counts[-1]):
             by_tap = b.transpose(patches, (0, 1, 2, *range(3 + rank, patches.rank), *range(3, 3 + rank)))
             patches = b.move_axis(b.reshape(by_tap, (batch, groups, 1, per_group, *kernel, count)), -1, 3)
     between = [1] * (patches.rank - rank - 4)
     weights = b.reshape(b.cast(weight, wide), (groups, outputs // groups, *between, per_group, *kernel))
-    y = b.reshape(b.reduce_sum(b.mul(patches, weights), range(-rank - 1, 0)), (batch, outputs, *places))
-    y = b.slice(y, y.rank - 1, 0, counts[-1])
+    y = b.reduce_sum(b.mul(patches, weights), range(-rank - 1, 0))
+    y = _window(b, y, 3, Sliding(counts[1], width), counts[0]) if is_one_row else y
+    y = b.reshape(y, (batch, outputs, *counts))
     return b.cast(b.add(y, b.reshape(b.cast(bias, wide), (outputs, *[1] * rank))) if bias else y, x.dtype)
 
 
@@ -318,9 +322,12 @@ def _by_phases(
     each, phases = -(-length // stride), []
     for skipped, first in (divmod(before + phase, stride) for phase in range(stride)):
         taps = len(range(first, size, stride))
-        own = Sliding(taps, before=skipped, after=count + taps - 1 - skipped - each)
+        # Inputs that reach no result are left out, so that the phase is a plain convolution.
+        unused = max(skipped - (taps - 1), 0)
+        used = b.slice(x, place, unused, dims.maximum(dims.minimum(count, skipped + each) - unused, 0))
+        own = Sliding(taps, before=skipped - unused, after=used.shape[place] + taps - 1 - (skipped - unused) - each)
         part = b.slice(weight, place, first, taps, stride)
-        phases.append(conv_transpose(b, x, part, bias, [*axes[:index], own, *axes[index + 1 :]], groups))
+        phases.append(conv_transpose(b, used, part, bias, [*axes[:index], own, *axes[index + 1 :]], groups))
     channels = x.rank - 1 if _has_channels_last(phases[0]) else 1
     place -= channels > 1
     y = b.stack([b.move_axis(phase, 1, channels) for phase in phases], place + 1)
