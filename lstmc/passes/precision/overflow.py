@@ -51,7 +51,7 @@ def guard_overflow(module: Module, originals: Mapping[Value, Value], known: Mapp
     back through whatever only moves elements, and any element of a constant found there is taken to arrive.
     A value found there that is computed from constants alone, but is not known, gains a `check` instead.
     """
-    users, moved_from = defaultdict(list), defaultdict(list)
+    users, moved_from = defaultdict[Value, list[Value]](list), defaultdict[Value, list[Value]](list)
     for value, source, is_moved in _links(module):
         users[source].append(value)
         moved_from[value] += [source] * is_moved

@@ -116,7 +116,7 @@ def _direct_if_needed(b: Builder, windows: Sequence[Node], weights: WeightMatrix
 
 def _windows(rows: Value) -> list[Node]:
     """Those along the one or two middle axes of a [batch, ..., channels], if `rows` holds its patches."""
-    chain, value = [], rows
+    chain, value = list[Node](), rows
     while (node := value.producer) and node.op in (ops.RESHAPE, ops.TRANSPOSE, ops.WINDOW) and len(chain) < 4:
         chain.append(node)
         value = node.operands[0]
