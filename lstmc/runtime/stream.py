@@ -38,7 +38,7 @@ class Stream(StateKeeper):
         super().__init__(executable.signature, carry, remake, pacing)
         self._executable, self._repeated, self._outputs = executable, repeated, executable.outline.outputs
         self._going_on = {self._end: np.array(False)} if self._end else {}
-        self._shortcut = executable.executor.shortcut()
+        self._shortcut, self._fed_names = executable.executor.shortcut(), frozenset(self._fed.inputs)
         inputs = self._signature.inputs
         self._keeps_shape = all(inputs[name] == self._outputs[source] for name, source in carry.items())
         self._latest_sizes: tuple[object, dict[str, int]] = None, {}  # the shapes of a call, and what they gave
@@ -63,7 +63,7 @@ class Stream(StateKeeper):
 
         With `along`, it takes a block of any length, and gives as much of each output as is ready.
         """
-        if self._keeps_shape and type(inputs) is dict and inputs.keys() == self._fed.inputs.keys():
+        if self._keeps_shape and type(inputs) is dict and inputs.keys() == self._fed_names:
             arrays = inputs | self._state
             outputs = self._shortcut(arrays | self._going_on if self._end else arrays)
             if outputs is not None:
@@ -161,7 +161,10 @@ class Stream(StateKeeper):
     def _advance(
         self, outputs: dict[str, Array], cut: Callable[..., dict[str, Array]] = Pacing.keep_ready
     ) -> dict[str, Array]:
-        self._state = {name: outputs.pop(source) for name, source in self._carry.items()}
+        state = {}
+        for name, source in self._carry.items():  # a comprehension would add a call to each block of a few samples
+            state[name] = outputs.pop(source)
+        self._state = state
         return cut(self._pacing, outputs) if self._end else outputs
 
     @within_memory("use a smaller state")
