@@ -13,9 +13,8 @@ import numpy as np
 import onnx
 import onnxruntime
 
-import lstmc
+import lstmc.onnxruntime
 
-MOST_FRAMES = 1000  # of 25 ms
 INPUTS = {
     "input_ids": np.array([[0, 50, 83, 54, 156, 57, 135, 16, 65, 156, 87, 158, 54, 46, 4, 0]]),
     "style": np.random.default_rng(0).normal(scale=0.1, size=(1, 256)).astype("float32"),
@@ -23,10 +22,10 @@ INPUTS = {
 }
 
 
-def session_of(source):
-    options = onnxruntime.SessionOptions()
+def session_of(source, runtime=onnxruntime):
+    options = runtime.SessionOptions()
     options.intra_op_num_threads = 1
-    return onnxruntime.InferenceSession(source, options)
+    return runtime.InferenceSession(source, options)
 
 
 def timed(function):
@@ -42,9 +41,10 @@ def assert_close(name, found, wanted, tolerance):
 
 
 def check_whole(path):
-    model, seconds = timed(lambda: lstmc.compile(path, max_steps=MOST_FRAMES, threads=1))
-    ours = [timed(lambda: model.run(INPUTS)["waveform"]) for _ in range(4)]
-    print(f"compiled in {seconds:.1f} s, with a peak of {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10} MiB")
+    own, seconds = timed(lambda: session_of(path, lstmc.onnxruntime))
+    ours = [timed(lambda: own.run(None, INPUTS)[0]) for _ in range(4)]
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+    print(f"the first result took {seconds + ours[0][1]:.1f} s, with a peak of {peak} MiB")
     session = session_of(path)
     theirs = [timed(lambda: session.run(None, INPUTS)[0]) for _ in range(4)]
     for name, runs in (("lstmc", ours), ("ONNX Runtime", theirs)):
@@ -62,10 +62,10 @@ def check_halves(path):
     (spectrum,) = session_of(first.SerializeToString()).run(None, INPUTS)
     inputs = INPUTS | {given: spectrum}
     (waveform,) = session_of(proto.SerializeToString()).run(["waveform"], inputs)
-    found = lstmc.compile(proto, max_steps=MOST_FRAMES, threads=1).run(inputs)
+    found = session_of(proto.SerializeToString(), lstmc.onnxruntime).run(["spectrum", "waveform"], inputs)
     # The spectrum is of sines whose angles reach 10,000, where float32 has a step of 0.001.
-    assert_close("spectrum", found["spectrum"], spectrum, 1e-2)
-    assert_close("waveform", found["waveform"], waveform, 1e-3)
+    assert_close("spectrum", found[0], spectrum, 1e-2)
+    assert_close("waveform", found[1], waveform, 1e-3)
 
 
 if __name__ == "__main__":
