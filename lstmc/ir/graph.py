@@ -201,7 +201,7 @@ class Graph:
         return self.main.walk()
 
     def named(self, results: Iterable[T]) -> dict[str, T]:
-        """One thing for each output, by the output's name."""
+        """Make a dict by output name from one item for each output, in their order."""
         return dict(zip(self.output_names, results, strict=True))
 
 
