@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from llvmlite import ir
 
 from lstmc.backend.llvm.code import I1, POINTER, Code, Int
 from lstmc.backend.llvm.vector import I64, call
-from lstmc.backend.plan.kernels import LoopStep, Step
+from lstmc.backend.plan.kernels import LoopStep, walk
 from lstmc.backend.plan.memory import Slot
 from lstmc.backend.plan.planner import Plan
 from lstmc.backend.plan.views import Buffer
@@ -89,7 +89,9 @@ def emit_measure(module: ir.Module, plan: Plan, name: str) -> ir.Function:
             size = code.multiply(size, code.dim(dim).at_least(1))
         code.refuse(size > MAX_TENSOR_BYTES)
     buffers = (buffer for slot in plan.slots for buffer in slot.buffers)
-    for limited in dict.fromkeys([*(b.size * b.dtype.itemsize for b in buffers), *_extents(plan.steps)]):
+    # A broadcast can make these larger than any buffer.
+    trip_counts = (x.count if isinstance(x, LoopStep) else dims.product(x.shape) for x in walk(plan.steps))
+    for limited in dict.fromkeys([*(b.size * b.dtype.itemsize for b in buffers), *trip_counts]):
         limited = bounds.upper_bound(limited, plan.module.found)
         if not isinstance(limited, int) and code.symbols.keys() >= set(dims.symbols(limited)):
             code.refuse(code.dim(limited) > MAX_TENSOR_BYTES)
@@ -99,16 +101,6 @@ def emit_measure(module: ir.Module, plan: Plan, name: str) -> ir.Function:
     _, workspace = WorkspaceLayout(plan.slots).emit(code)
     code.b.ret(code.select(code.refused, -1, workspace).value)
     return code.function
-
-
-def _extents(steps: Sequence[Step]) -> Iterator[Dim]:
-    """Trip counts, which a broadcast can make larger than any buffer."""
-    for step in steps:
-        if isinstance(step, LoopStep):
-            yield step.count
-            yield from _extents(step.body)
-        else:
-            yield dims.product(step.shape)
 
 
 class _CheckedCode(Code):

@@ -36,6 +36,7 @@ from lstmc.backend.plan.kernels import (
     Step,
     Transpose,
     kernels_in,
+    walk,
 )
 from lstmc.backend.plan.planner import Plan, with_long_sizes
 from lstmc.backend.plan.schedule import is_one_function
@@ -108,7 +109,7 @@ def _counters(code: Code, plan: Plan) -> ir.Value:
 
 
 def _length(steps: Sequence[Step]) -> int:
-    return sum(1 + _length(step.body) if isinstance(step, LoopStep) else 1 for step in steps)
+    return len(list(walk(steps)))
 
 
 def _pieces(steps: Sequence[Step]) -> list[list[Step]]:
