@@ -25,7 +25,7 @@ class StateKeeper:
         *own: str,
     ) -> None:
         self._signature, self._carry, self._remake = signature, dict(carry), remake
-        self._pacing, self._end = pacing, pacing and pacing.end
+        self._pacing, self._end = pacing, pacing.end if pacing else None
         supplied = {*carry, self._end, *own}
         self._fed = Signature({name: x for name, x in signature.inputs.items() if name not in supplied})
         self._latest: Mapping[str, Any] = {}  # the inputs of the last call, which give sizes that no state has
