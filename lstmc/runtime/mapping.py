@@ -58,7 +58,9 @@ class Mapper:
                 done = len(self._results)
                 work = self._seconds * max(total, done) if done > 1 else 0
                 tries_stacking = work >= STACKING_SECONDS and not self._has_tried_stacking
-                if self._seconds < QUICK_SECONDS or not (threads > 1 or self._stacked or tries_stacking):
+                if done == 1 and self._seconds < SHARED_SECONDS:
+                    self._loop(itertools.islice(source, 3))
+                elif self._seconds < QUICK_SECONDS or not (threads > 1 or self._stacked or tries_stacking):
                     count = math.ceil(min(8 * done, WINDOW_CALLS, TICK_SECONDS / self._seconds)) if done else 1
                     self._loop(itertools.islice(source, count))
                 else:
@@ -111,7 +113,7 @@ class Mapper:
         while count > 1 and len(self._serial) < count:
             self._serial.append(self._executable.serial_shortcut())
         own, *others = self._serial[:count] if count > 1 else [self._executable.shortcut]
-        start, helpers = time.perf_counter(), [pool.submit(work, each, lambda _: None) for each in others]
+        start, helpers = time.thread_time(), [pool.submit(work, each, lambda _: None) for each in others]
         try:
             work(own, show)
         except BaseException:  # such as Ctrl-C, after which the others must stop too
@@ -121,7 +123,7 @@ class Mapper:
         for helper in helpers:
             helper.result()
         if window and not self._stacked:
-            self._seconds = (time.perf_counter() - start + 1e-9) * count / len(window)
+            self._seconds = (time.thread_time() - start + 1e-9) * count / len(window)
         for place in range(len(window)):
             if isinstance(result := results[place], Error):
                 raise result
