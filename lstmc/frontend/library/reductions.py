@@ -74,7 +74,7 @@ def _largest(b: Builder, x: Value, axes: Axes) -> Value:
 def _log_of_total(b: Builder, shifted: Value, axes: Axes) -> Value:
     """log(sum(exp(shifted))), where the largest term is 1. That is kept out of the sum, or it would absorb the rest.
 
-    It is taken from every term near 1, which is exact. A test for zero would oblige all earlier work to keep denormals.
+    It is taken from every term near 1, which is exact.
     """
     ones = b.cast(b.gt(shifted, -0.5), shifted.dtype)
     rest = b.reduce_sum(b.sub(b.exp(shifted), ones), axes, keepdims=True)
