@@ -57,7 +57,7 @@ def restore(model: M) -> M:
 def explain(model: torch.nn.Module) -> str:
     """Which parts of an accelerated model have run natively so far, and why the others have run in PyTorch."""
     parts = [(name, part) for name, module in _checked(model).named_modules() for part in _parts(module)]
-    lines = [line for name, part in parts if part.calls for line in part.describe(name)]
+    lines = [line for name, part in parts for line in part.describe(name)]
     if not parts:
         return f"{type(model).__name__} runs in PyTorch: it is not accelerated, or it is all TorchScript"
     return "\n".join(lines) or f"{type(model).__name__} has not been called since it was accelerated"

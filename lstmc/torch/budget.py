@@ -17,11 +17,11 @@ from lstmc.torch.calls import Call
 from lstmc.torch.execution import Checked
 from lstmc.torch.reference import copies, undisturbed
 
-# Finding and calling native code takes about this long, so an inner part that is quicker in PyTorch cannot gain.
+# Finding and calling native code takes about this long, so a part that is quicker in PyTorch cannot gain.
 _LEAST_SECONDS = 100e-6
-# An inner part that is quicker than this gains little with each call, so it first has to take this long in all.
+# A part that is quicker than this gains little with each call, so it first has to take this long in all.
 _SHORT_SECONDS, _PATIENCE_SECONDS = 500e-6, 2.0
-_CREDIT_SECONDS, _SHARE = 2.0, 0.03
+_CREDIT_SECONDS, _SHARE = 1.0, 0.03
 _MARGIN, _BRIEF_SECONDS = 1.1, 300e-6  # a race has warm caches, and leaves out a part's own bookkeeping
 _MOST_HEATS, _CLEAR_LEAD = 5, 1.5
 
@@ -39,16 +39,15 @@ class NoGain(Error):
 
 
 class Budget:
-    """What one part may spend on compiling and checking.
+    """What one part may spend on compiling and checking, either for training or for inference.
 
-    Its first code for training, and its first for inference, are what the user has asked for. Anything later may take
-    a little credit, what native code has saved, and a small share of PyTorch's time.
+    Its first code is what the user has asked for. Anything later may take a little credit, what native code has saved,
+    and a small share of PyTorch's time.
     """
 
     def __init__(self, is_outermost: bool) -> None:
-        self._is_outermost, self._funds = is_outermost, _CREDIT_SECONDS
+        self._is_outermost, self._is_first, self._funds = is_outermost, True, _CREDIT_SECONDS
         self._last = self._total = 0.0  # seconds in PyTorch, of one call and of all
-        self._served: set[bool] = set()  # whether autograd was on, for the first code
 
     def ran_in_pytorch(self, seconds: float, count: int) -> None:
         self._last, self._total = seconds, self._total + seconds * count
@@ -58,11 +57,13 @@ class Budget:
         self._funds += _SHARE * race.eager + race.eager - race.native
 
     def require_funds(self, *, covers_inner_parts: bool) -> None:
-        if not self._is_outermost and self._last < _LEAST_SECONDS:
+        if self._is_outermost and self._is_first:
+            return
+        if self._last < _LEAST_SECONDS:
             raise NoGain(_TOO_SHORT, covers_inner_parts=True)
-        if not self._is_outermost and self._last < _SHORT_SECONDS and self._total < _PATIENCE_SECONDS:
+        if self._last < _SHORT_SECONDS and self._total < _PATIENCE_SECONDS:
             raise NoGain(_TOO_EARLY, covers_inner_parts=True)
-        if self._funds <= 0 and torch.is_grad_enabled() in self._served:
+        if self._funds <= 0:
             raise NoGain(_OVER_BUDGET, covers_inner_parts=covers_inner_parts)
 
     @contextlib.contextmanager
@@ -71,9 +72,8 @@ class Budget:
         try:
             yield
         finally:
-            if torch.is_grad_enabled() in self._served:
-                self._funds -= perf_counter() - start
-            self._served.add(torch.is_grad_enabled())
+            self._funds -= 0 if self._is_first else perf_counter() - start
+            self._is_first = False
 
 
 class Race(NamedTuple):

@@ -31,10 +31,11 @@ from lstmc.frontend.tracing import trees
 from lstmc.support.limits import MAX_SIZE
 from lstmc.torch.assumptions import Answers, Assumer
 from lstmc.torch.autograd import in_pytorch
-from lstmc.torch.changes import Changes, StoredNumber, plain, watched
+from lstmc.torch.changes import Changes, StoredNumber
 from lstmc.torch.courses import Axis, Course, Recorder, number_in
 from lstmc.torch.origins import RECORDING
 from lstmc.torch.packed import packed_results, padded_arguments, run_packed
+from lstmc.torch.watching import plain, watched
 
 # What every module has, and the lists that the recurrent layers derive from their parameters.
 BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"} | {
@@ -48,7 +49,7 @@ BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"} | {
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 GLOBAL_HOOKS = [getattr(torch.nn.modules.module, f"_global{name}") for name in _HOOKS]
 OWN_HOOKS = operator.attrgetter(*_HOOKS)
-_PLAIN = (bool, int, float, str, torch.dtype, torch.device)
+_PLAIN = frozenset((bool, int, float, str, torch.dtype, torch.device))
 _CONTAINERS = "use tensors, numbers and strings, in tuples, lists, dicts and dataclasses"
 _NUMBERS = {int: torch.int64, torch.SymInt: torch.int64, float: torch.float64, torch.SymFloat: torch.float64}
 _RECORDS = "lstmc.torch"  # optree's namespace for the types that are taken apart here
@@ -127,12 +128,12 @@ class Call:
         changes: Changes | None = None,
     ) -> None:
         self.function, self.changes = module if function is None else function, changes or Changes()
-        self._members = list(module.modules())  # a compiled one among them has hooks of its own
+        self._members = _members(module)  # a compiled one among them has hooks of its own
         self.module, self.modules = module, list(map(_original, self._members))
         self.arguments: Any = tuple(args), kwargs
         padded, self._packed = padded_arguments(self.arguments)
         self.leaves, self._structure = _flattened((*padded, self._state()))
-        self.tensors: list[Tensor] = [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
+        self.tensors: list[Tensor] = [x for x in self.leaves if type(x) not in _PLAIN and isinstance(x, Tensor)]
         self.argument_leaves = self.leaves[: self._structure.num_leaves - self._structure.child(2).num_leaves]
         self.argument_count = sum(map(_is_tensor_argument, self.argument_leaves))
         self.held_count = len(self.tensors)
@@ -176,10 +177,10 @@ class Call:
     def kind(self) -> Hashable:
         """All in the call and its modules that may change the trace, except sizes. `Reads` has what is outside."""
         wiring = [(type(m), *m._modules.items()) for m in self.modules]
-        hooks = [tuple(table) for table in self._hook_tables() if table]
+        hooks = list(map(tuple, filter(None, self._hook_tables())))
         with optree.dict_insertion_ordered(True, namespace=_RECORDS):  # `forward` may loop over a dict
             arguments = optree.tree_structure(self.arguments, namespace=_RECORDS)
-        leaves = list(map(_kind, self.leaves))
+        leaves = [(type(x), x) if type(x) in _PLAIN else _kind(x) for x in self.leaves]
         for place in self._variables:
             leaves[place] = (type(self.leaves[place]),)
         return self._structure, arguments, torch.get_default_dtype(), *leaves, *wiring, *hooks
@@ -266,7 +267,7 @@ class Call:
         """Run within `mode`. Gives the paths of the numbers in attributes that were set to a size or another value."""
         paths, sizes = self._structure.paths(), self.axes().values()
         own = {
-            i: watched(x, set())
+            i: watched(x, {})
             for i, x in enumerate(self.leaves)
             if type(x) in self.changes.number_types and _may_vary(x) and paths[i][0] == 2 and not paths[i][4:]
         }
@@ -276,10 +277,13 @@ class Call:
 
     def comparisons(self, tensors: Sequence[Tensor]) -> set[Hashable]:
         """Those that a run on these tensors makes with the call's variables, or with numbers computed from them."""
-        found: set[Hashable] = set()
+        found: dict[Hashable, Any] = {}
         numbers = {place: watched(self.leaves[place], found) for place in self._variables}
         self._run(self._flat(tensors), numbers, list(filter(None, [self._assumer(tensors)])))
-        return found
+        return set(found)
+
+    def run_within(self, tensors: Sequence[Tensor], mode: Any) -> None:
+        self._run(self._flat(tensors), {}, [mode, *filter(None, [self._assumer(tensors)])])
 
     def _assumer(self, tensors: Sequence[Tensor]) -> Assumer | None:
         sizes = list(map(number_in, tensors[self.variable_places.stop :]))
@@ -332,6 +336,9 @@ class Call:
                 tables: Any = (module._parameters, module._buffers, vars(module))
                 tables[table][name] = value.tensor.item() if isinstance(value, StoredNumber) else value
 
+    def contents(self) -> Any:
+        return self.arguments, self._state()
+
     def _state(self) -> list[Any]:
         unread = self.changes.unread
         return [(m._parameters, m._buffers, _attributes(m, unread.get(i))) for i, m in enumerate(self.modules)]
@@ -339,7 +346,19 @@ class Call:
 
 def _attributes(module: torch.nn.Module, unread: set[str] | None) -> dict[str, Any]:
     skipped = BOOKKEEPING | unread if unread else BOOKKEEPING
-    return {name: x for name, x in vars(module).items() if name not in skipped and not isinstance(x, Replacement)}
+    own = vars(module)
+    return {name: own[name] for name in own.keys() - skipped if Replacement not in type(own[name]).__mro__}
+
+
+def _members(module: torch.nn.Module) -> list[torch.nn.Module]:
+    """As `module.modules()` gives them, which takes several times as long."""
+    found: dict[Any, None] = {}
+    pending: list[Any] = [module]
+    while pending:
+        if (member := pending.pop()) is not None and member not in found:
+            found[member] = None
+            pending += reversed(member._modules.values())
+    return list(found)
 
 
 def _may_vary(x: Any) -> bool:
@@ -375,6 +394,13 @@ def _flattened(tree: Any) -> tuple[list[Any], optree.PyTreeSpec]:
     for record in records:
         optree.register_pytree_node(record, _fields, partial(_with_fields, record), namespace=_RECORDS)
     return _flattened(tree) if records else (leaves, structure)
+
+
+def nodes_of(tree: Any) -> list[Any]:
+    """Its containers and its leaves."""
+    nodes: list[Any] = []
+    optree.tree_leaves(tree, is_leaf=lambda x: bool(nodes.append(x)), namespace=_RECORDS)  # type: ignore[func-returns-value]
+    return nodes
 
 
 @lru_cache(maxsize=1024)
@@ -437,6 +463,6 @@ def _kind(leaf: Any) -> tuple[Any, ...]:
 def _plain(leaf: Any) -> Any:
     if isinstance(leaf, torch.SymInt | torch.SymFloat):
         return leaf.node.pytype(leaf)
-    if not isinstance(leaf, _PLAIN):
+    if not isinstance(leaf, tuple(_PLAIN)):
         raise Error(f"forward returns or stores a {type(leaf).__name__}, which cannot be compiled; {_CONTAINERS}")
     return leaf

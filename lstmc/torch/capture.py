@@ -61,6 +61,7 @@ _EARLY_KEYS = (
 )
 
 aten = torch.ops.aten
+_share_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 class Captured(NamedTuple):
@@ -278,9 +279,7 @@ class _GraphRecorder(TorchDispatchMode):  # type: ignore[no-untyped-call]
                 own = self._contents[y] = _Contents(
                     y, node if index is None else self._node(operator.getitem, (node, index), {}, y)
                 )
-                if (
-                    source := next((x for x in operands if x.untyped_storage() is y.untyped_storage()), None)
-                ) is not None:
+                if (source := next((x for x in operands if _share_memory(x, y)), None)) is not None:
                     own.view = View(func, args, kwargs, source, index, torch.is_grad_enabled())
                     own.parent = self._contents[source]
                     own.version = own.base.version

@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import optree
 from torch import Tensor
 
-from lstmc.torch.origins import current_line
-
 _FEW_LEAVES = 16
-_ARITHMETIC = ("add", "sub", "mul", "floordiv", "truediv", "mod", "and", "or", "pow")
-_TESTS = ("eq", "ne", "lt", "le", "gt", "ge", "bool", "hash", "float", "int")
 
 
 @dataclass
@@ -62,50 +58,3 @@ class StoredNumber:
     """A number that `forward` has assigned, as a tensor."""
 
     tensor: Tensor
-
-
-class _Watched:
-    """A number that is told from an equal one, so an assignment shows, and that notes what is asked about it."""
-
-    log: set[Hashable]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(plain(self)), (plain(self),)
-
-
-class _WatchedInt(_Watched, int):
-    pass
-
-
-class _WatchedFloat(_Watched, float):
-    pass
-
-
-def watched(number: float, log: set[Hashable]) -> Any:
-    result = _WatchedInt(number) if isinstance(number, int) else _WatchedFloat(number)
-    result.log = log
-    return result
-
-
-def plain(x: Any) -> Any:
-    return x.real if isinstance(x, _Watched) else x  # type: ignore[attr-defined]
-
-
-def _watching(name: str) -> Callable[..., Any]:
-    def method(self: _Watched, *others: Any) -> Any:
-        result = _applied(name, plain(self), *map(plain, others))
-        if name not in _TESTS and type(result) in (int, float):
-            return watched(result, self.log)
-        self.log.add((current_line(), name, *(plain(x) for x in (self, *others) if isinstance(x, int | float))))
-        return result
-
-    return method
-
-
-def _applied(name: str, number: Any, *others: Any) -> Any:
-    number = float(number) if any(type(x) is float for x in others) else number
-    return getattr(number, f"__{name}__", lambda *others: NotImplemented)(*others)
-
-
-for _name in (*_TESTS, *_ARITHMETIC, *(f"r{name}" for name in _ARITHMETIC)):
-    setattr(_Watched, f"__{_name}__", _watching(_name))

@@ -91,8 +91,8 @@ class Dispatcher:
     ) -> tuple[Call, Kind]:
         """A call of a new kind is compared with the last such one, to learn what changes."""
         call = Call(module, args, kwargs, function, self._changes)
-        if kind := self.kinds.get(self._key(call)):
-            return call, kind
+        with contextlib.suppress(KeyError):  # `get` would hash the long key twice
+            return call, self.kinds[self._key(call)]
         call.require_cpu()
         self._changes.compare(self._last, snapshot := call.snapshot(), _readable(call))
         self._last, call = snapshot, call.renewed()

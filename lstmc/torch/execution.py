@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -26,6 +28,8 @@ from lstmc.torch.translation import as_pairs
 
 MOST_SHAPES = 4096
 _STILL_SEED = -(2**62)
+
+_operations: weakref.WeakValueDictionary[Any, Operation] = weakref.WeakValueDictionary()
 
 
 class TraceMismatch(Error):
@@ -54,21 +58,21 @@ class CompiledTrace:
         self.translation, self.pattern = translation, _ = trace
         # Like PyTorch, it gives no gradient to a tensor that it does not read.
         module, self._places = _without_unread_inputs(translation.module)
-        self._exact = self._operation = Operation(module, threads=threads)
+        self._exact = self._operation = _operation(module, threads=threads)
         if precision == str(INT16):  # integers have no gradient, so each direction is quantised by itself
-            self._operation = Operation(module, threads=threads, precision=precision)
+            self._operation = _operation(module, threads=threads, precision=precision)
         elif precision:
-            self._operation = Operation(run(module, conversion(precision, None)), threads=threads)
+            self._operation = _operation(run(module, conversion(precision, None)), threads=threads)
         self._guard = translation.layout.guard_place
         self._probes: list[tuple[Operation, list[int]]] = []  # each with the places of its inputs
         if self._guard is not None:
             read = module.main.results[self._guard : len(translation.layout.differentiable)]
             guard, *probes = (_slice(module, result) for result in read)
             # Trying paths until one holds would skew the draw.
-            if translation.is_random and translation.module.main.params[-1].name in guard.inputs:
+            places = dict(zip(module.inputs, self._places, strict=True))
+            if translation.is_random and len(translation.module.inputs) - 1 in map(places.get, guard.inputs):
                 raise Error("Python reads a value that depends on a random draw; use torch.where or a mask")
-            places = {x.name: place for place, x in enumerate(translation.module.main.params)}
-            self._probes = [(Operation(x, threads=1), [places[name] for name in x.inputs]) for x in probes]
+            self._probes = [(_operation(x, threads=1), [places[name] for name in x.inputs]) for x in probes]
 
     def read_size(self, slot: int, tensors: Sequence[Tensor]) -> int:
         """One of the sizes that Python would read. The tensors end with those that it has read before."""
@@ -151,6 +155,12 @@ class CompiledTrace:
         return results[:count]
 
 
+def _operation(module: Module, **options: Any) -> Operation:
+    """Layers that are built alike, such as an actor's and a critic's, share their code."""
+    key = hashlib.sha256(str(module).encode()).digest(), *options.items()
+    return _operations.setdefault(key, Operation(module, **options))
+
+
 def _slice(module: Module, result: Value) -> Module:
     """What computes one result, from the inputs that it needs for their values or for their sizes."""
     nodes, b = needed_nodes(module.main, [result]), Builder()
@@ -170,6 +180,6 @@ def _without_unread_inputs(module: Module) -> tuple[Module, list[int]]:
     kept = {
         place: x for place, x in enumerate(main.params) if main.users[x] or x in main.results or not x.type.is_static
     }
-    values = {x: b.input(x.name, x.type) for x in kept.values()}
+    values = {x: b.input(f"input{index}", x.type) for index, x in enumerate(kept.values())}
     copy_nodes(b, main.nodes, values)
     return b.module({name: values[x] for name, x in zip(module.output_names, main.results, strict=True)}), list(kept)

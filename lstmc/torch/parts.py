@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import time
 import weakref
-from collections import defaultdict
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -26,7 +25,7 @@ from lstmc.torch.reads import Reads
 # The first call may fill caches, and the second shows what every call changes.
 _WARM_UP_CALLS = 2
 _GUARD_SECONDS = 0.15e-6
-_MOST_SKIPPED, _MOST_REASONS = 64, 4
+_MOST_SKIPPED, _MOST_REASONS = 256, 4
 
 # They do not compile while the part around them may yet do so, or has shown that they have nothing to gain.
 _are_inner_parts_held = ContextVar("are_inner_parts_held", default=False)
@@ -49,10 +48,13 @@ class _Trial:
 
 
 @dataclass
-class _Streak:
-    """The calls since the last native one."""
+class _Phase:
+    """What is known about all the calls with autograd, or about all those without."""
 
-    misses: int = 0
+    budget: Budget
+    calls: int = 0
+    native_calls: int = 0
+    misses: int = 0  # the calls since the last native one
     skipped: int = 0  # how many more go straight to PyTorch
     holds: bool = False  # whether the inner parts are held meanwhile
 
@@ -65,11 +67,10 @@ class Part(Replacement):
     ) -> None:
         super().__init__(module, name)
         self.settings = precision, threads, is_outermost
-        self._dispatcher, self._budget = Dispatcher(precision, threads, warns=False), Budget(is_outermost)
+        self._dispatcher = Dispatcher(precision, threads, warns=False)
         self._trials: weakref.WeakKeyDictionary[Kind, _Trial] = weakref.WeakKeyDictionary()
-        self._streaks: dict[bool, _Streak] = defaultdict(_Streak)  # by autograd
+        self._phases = _Phase(Budget(is_outermost)), _Phase(Budget(is_outermost))
         self._reasons: dict[str, None] = {}  # for the calls in PyTorch
-        self.calls = self._native_calls = 0
 
     def __getstate__(self) -> Any:
         return self.module, self.name, self.previous, self.settings
@@ -82,16 +83,20 @@ class Part(Replacement):
     @hidden_from_dynamo
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with calling:
-            is_held, streak = _are_inner_parts_held.get(), self._streaks[torch.is_grad_enabled()]
-            if is_held and streak.misses >= _WARM_UP_CALLS:
+            is_held, phase = _are_inner_parts_held.get(), self._phases[torch.is_grad_enabled()]
+            if is_held and phase.misses >= _WARM_UP_CALLS:
                 return self.original(*args, **kwargs)
-            if streak.skipped:
-                streak.skipped, self.calls = streak.skipped - 1, self.calls + 1
-                return self._in_pytorch(args, kwargs, holds=streak.holds)
+            if phase.skipped:
+                phase.skipped, phase.calls = phase.skipped - 1, phase.calls + 1
+                return self._in_pytorch(args, kwargs, holds=phase.holds)
             if is_being_transformed(args):
                 return self.original(*args, **kwargs)
-            self.calls += not is_held
-            return self._dispatch(args, kwargs, streak, may_compile=not is_held)
+            phase.calls += not is_held
+            if not (phase.misses or phase.native_calls):  # the first call shows which code the module runs
+                phase.misses = 1
+                with contextlib.nullcontext() if is_held else RECORDING.active():
+                    return self._in_pytorch(args, kwargs, holds=True)
+            return self._dispatch(args, kwargs, phase, may_compile=not is_held)
 
     def _in_pytorch(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, holds: bool) -> Any:
         token = _are_inner_parts_held.set(holds)
@@ -100,35 +105,34 @@ class Part(Replacement):
         finally:
             _are_inner_parts_held.reset(token)
 
-    def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any], streak: _Streak, *, may_compile: bool) -> Any:
+    def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any], phase: _Phase, *, may_compile: bool) -> Any:
         trial, watched, reason = None, None, ""
-        streak.holds = streak.misses < 2 * _WARM_UP_CALLS
+        phase.holds = phase.misses < 2 * _WARM_UP_CALLS
         try:
             call, kind = self._sorted(args, kwargs)
-            (trial := self._trials.setdefault(kind, _Trial())).count(call)
-            result = self._native(call, kind, trial, may_compile=may_compile)
+            trial = self._trials.setdefault(kind, _Trial(calls=int(phase.misses == 1 and not phase.native_calls)))
+            trial.count(call)
+            result = self._native(call, kind, trial, phase, may_compile=may_compile)
             if result is not MISSED:
-                self._native_calls, streak.misses = self._native_calls + 1, 0
+                phase.native_calls, phase.misses = phase.native_calls + 1, 0
                 return result
-            watched = Reads(call) if trial.calls == _WARM_UP_CALLS and streak.misses < 4 * _WARM_UP_CALLS else None
+            watched = Reads(call) if trial.calls == _WARM_UP_CALLS and phase.misses < 4 * _WARM_UP_CALLS else None
         except Exception as error:  # whatever went wrong, PyTorch gives the result or its own error
-            reason, streak.holds = _text(error), isinstance(error, NoGain) and error.covers_inner_parts
-            if isinstance(error, NoGain) and not self._native_calls:  # the next call is unlikely to do better
-                streak.misses += _MOST_SKIPPED
-        streak.misses += 1
+            reason, phase.holds = _text(error), isinstance(error, NoGain) and error.covers_inner_parts
+            if isinstance(error, NoGain) and not phase.native_calls:  # the next call is unlikely to do better
+                phase.misses += _MOST_SKIPPED
+        phase.misses += 1
         # Even finding that there is no code takes time, so a part that keeps missing looks less and less often.
-        streak.skipped = min(streak.misses // 4, _MOST_SKIPPED) if may_compile else 0
-        is_first = may_compile and self.calls == 1  # it shows which code the module runs
+        phase.skipped = min(phase.misses // 4, _MOST_SKIPPED) if may_compile else 0
         start = time.perf_counter()
         try:
-            with RECORDING.active() if is_first else contextlib.nullcontext():
-                result = self._in_pytorch(args, kwargs, holds=streak.holds or not may_compile)
+            result = self._in_pytorch(args, kwargs, holds=phase.holds or not may_compile)
         except Exception:
             if trial:  # the fault was in this call's arguments
                 trial.refusal = ""
             raise
         seconds = time.perf_counter() - start
-        self._budget.ran_in_pytorch(seconds, 1 + streak.skipped)
+        phase.budget.ran_in_pytorch(seconds, 1 + phase.skipped)
         if trial and watched:
             reason = trial.refusal = _objection(watched, seconds)
         if reason and len(self._reasons) < _MOST_REASONS:
@@ -140,20 +144,20 @@ class Part(Replacement):
             raise Error("autocast is on; pass precision='bfloat16' to accelerate in its place")
         return self._dispatcher.sorted(self.module, args, kwargs, self.original)
 
-    def _native(self, call: Call, kind: Kind, trial: _Trial, *, may_compile: bool) -> Any:
+    def _native(self, call: Call, kind: Kind, trial: _Trial, phase: _Phase, *, may_compile: bool) -> Any:
         """The result, or `MISSED` while it is too early to tell. The reason for staying in PyTorch is raised."""
         magnitude = sum(x.numel() for x in call.tensors[: call.argument_count]).bit_length() // 2
         key = magnitude, torch.is_grad_enabled()
         if known := trial.races.get(key):
             known.require_gain()
             if (result := kind.run(call)) is not MISSED:
-                self._budget.ran_natively(known)
+                phase.budget.ran_natively(known)
                 return result
         if trial.refusal:
             raise Error(trial.refusal)
         if not may_compile or trial.calls <= _WARM_UP_CALLS:
             return MISSED
-        self._budget.require_funds(covers_inner_parts=self._native_calls > self.calls / 100)
+        phase.budget.require_funds(covers_inner_parts=phase.native_calls > phase.calls / 100)
 
         def look_up() -> None:
             call, kind = self._sorted(*prepared.arguments)
@@ -163,7 +167,7 @@ class Part(Replacement):
             if not is_alone:
                 return MISSED
             try:
-                with self._budget.spending():
+                with phase.budget.spending():
                     prepared, checked = self._dispatcher.prepare(call, is_steady=trial.shapes[key[1]] is not None)
                     assert checked
                     call, kind = self._sorted(*call.arguments)
@@ -182,10 +186,13 @@ class Part(Replacement):
     def describe(self, path: str) -> Iterator[str]:
         owner = type(self.module).__name__
         title = f"{path}.{self.name} ({owner})" if path else f"{owner}.{self.name}"
-        if self._native_calls:
+        calls, native_calls = sum(x.calls for x in self._phases), sum(x.native_calls for x in self._phases)
+        if not calls:
+            return
+        if native_calls:
             gains = [x.eager / x.native for trial in self._trials.values() for x in trial.races.values()]
             pace = f", up to {max(gains):.1f} times as fast" if gains else ""
-            yield f"{title}: native in {self._native_calls} of {self.calls} calls{pace}"
+            yield f"{title}: native in {native_calls} of {calls} calls{pace}"
         else:
             yield f"{title}: PyTorch" + ("" if self._reasons else ", as no kind of call has come three times yet")
         yield from (f"    in PyTorch: {reason}" for reason in self._reasons)

@@ -1,25 +1,36 @@
-"""The range of a size in which a trace may be used with no PyTorch at hand to check each call."""
+"""The range of a size in which a trace may be used with no PyTorch at hand to check each call.
+
+A check is a run in PyTorch, so checking every length would take time in proportion to the square of the largest.
+Instead, a run shows each question that Python asks about the size, with the answer for every other size. Sizes whose
+answers are all the same take one path, so one check serves them all. What a loop does at some late step shows in the
+longest run, and a count of its steps may be compared with any number that the code names, so those are checked too.
+"""
 
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from lstmc.errors import Error
 from lstmc.ir.shapes import dims
 from lstmc.ir.sizes import Constraint
 from lstmc.torch.calls import Call
 from lstmc.torch.execution import CompiledTrace, TraceMismatch
-from lstmc.torch.sizes import FreeSize, resized
+from lstmc.torch.reads import Reads
+from lstmc.torch.sizes import FreeSize, replaced_len, resized, tracing, trial_sizes
+from lstmc.torch.watching import watched
 
 _DEFAULT_MAX_LENGTH = 4096
-
-# A check is a run in PyTorch, so checking every length would take time in proportion to the square of the largest.
 _ALL_CHECKED_UP_TO = 32
-_ROUND_LENGTHS = (50, 64, 100, 128, 256, 512, 1000)
+_FIRST_WATCHED, _LARGEST_OFFSET = 37, 8
+_MOST_LONGEST_RUNS = 8  # by default, the checks of a loop together take no more steps than these would
 
 _OTHER_COURSE = "lstmc.torch.trace, which saw forward take another course beyond that"
 _UNCHECKED = "lstmc.torch.trace, which checks no further without a larger max_length"
@@ -28,55 +39,114 @@ _UNCHECKED = "lstmc.torch.trace, which checks no further without a larger max_le
 def size_limits(
     call: Call, executable: CompiledTrace, free: Mapping[str, FreeSize], name: str, max_length: int | None
 ) -> list[Constraint]:
-    """The bounds of the range around the example's size in which the module has taken only the traced course."""
+    """The bounds of the range around the example's size in which the module has taken only the traced course.
+
+    It raises `TraceMismatch` if they depend on the other `free` sizes.
+    """
     (place, axis), stride = free[name].axes[0], free[name].stride
     example, is_length = call.tensors[place].shape[axis], (place, axis) in executable.pattern.lengths
-    longest = max(example, max_length or max(_DEFAULT_MAX_LENGTH, 4 * example))
-    # The exporter has followed a size that no loop runs over, and has noted the numbers that it was compared with.
-    special = (*_ROUND_LENGTHS, longest) if is_length else executable.pattern.base.thresholds
-    trials = {n - n % stride for n in (*range(_ALL_CHECKED_UP_TO + 1), *special) if stride <= n <= longest}
-    low, high = _range_taken(partial(_takes_course, call, executable, free, name), example, sorted(trials))
+    longest = max(example, max_length or max(_DEFAULT_MAX_LENGTH, 4 * example)) // stride * stride
+    sizes = np.arange(stride, longest + 1, stride)
+    # The trace has followed a size that no loop runs over, and has noted the numbers that it was compared with.
+    named = {n + i for n in Reads(call).integers() for i in (0, 1)} if is_length else executable.pattern.base.thresholds
+    trials = {*range(_ALL_CHECKED_UP_TO + 1), *named, *_paths(call, free, name, sizes, example)}
+    trials = trials.union([longest] if is_length else []).intersection(sizes.tolist())
+    unchecked = [longest + 1] if is_length else [n for n in named if n > longest]
+    if is_length and not max_length:
+        above = sorted(n for n in trials if n > example)
+        unchecked += above[np.searchsorted(np.cumsum(above), _MOST_LONGEST_RUNS * longest) :]
+        trials = {n for n in trials if n < min(unchecked)} | {min(unchecked) - 1}
+
+    takes = functools.cache(functools.partial(_takes_course, call, executable, free, name))
+    low = _last_taken(takes, example, sorted((n for n in trials if n < example), reverse=True), -stride)
+    high = _last_taken(takes, example, sorted(n for n in trials if n > example), stride)
+    for beyond in filter(None, (low and low - stride, high and high + stride)):
+        if takes(beyond, shift=1) or takes(beyond, shift=-1):
+            raise TraceMismatch("forward compares two of its sizes")
     limits = [Constraint(dims.symbol(name), ">=", low, _OTHER_COURSE)] if low else []
-    if high or is_length:
-        limits.append(Constraint(dims.symbol(name), "<=", high or longest, _OTHER_COURSE if high else _UNCHECKED))
+    if high or unchecked:
+        limit, origin = (high, _OTHER_COURSE) if high else (min(unchecked) - 1, _UNCHECKED)
+        limits.append(Constraint(dims.symbol(name), "<=", limit, origin))
     return limits
 
 
+def _paths(call: Call, free: Mapping[str, FreeSize], name: str, sizes: Any, example: int) -> set[int]:
+    """For each set of `sizes` that Python's questions do not tell apart, its nearest on either side of the example."""
+    answers: dict[Hashable, Any] = {}
+    found, pending = set[int](), [int(sizes[abs(sizes - _FIRST_WATCHED).argmin()])]
+    while pending:
+        # Code that has been seen asks the same again, or as in `t == length - 1` the same of each further step.
+        places = {question[0] for question in answers}  # type: ignore[index]
+        asked = _questions(call, free, name, sizes, pending.pop())
+        answers |= {question: x for question, x in asked.items() if question[0] not in places and np.ndim(x)}
+        paths = np.unique([sizes * 0, *answers.values()], axis=1, return_inverse=True)[1].ravel()
+        for side in (np.flatnonzero(sizes > example), np.flatnonzero(sizes < example)[::-1]):
+            nearest = set(sizes[side[np.unique(paths[side], return_index=True)[1]]].tolist())
+            pending += [n for n in nearest - found if answers and n > _ALL_CHECKED_UP_TO][: 2 * _FIRST_WATCHED]
+            found |= nearest
+    return found
+
+
+def _questions(call: Call, free: Mapping[str, FreeSize], name: str, sizes: Any, size: int) -> dict[Any, Any]:
+    """Those that a run at this size asks about it, each with its answers at all the `sizes`."""
+    asked: dict[Any, Any] = {}
+
+    def marked(n: int) -> int:
+        """A number near a multiple of the size is taken to follow it. Where it does not, there is a needless check."""
+        slope = round(n / size)
+        follows = slope and abs(n - slope * size) <= _LARGEST_OFFSET
+        return watched(n, asked, n + slope * (sizes - size)) if follows else n  # type: ignore[no-any-return]
+
+    class Marking(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = func(*args, **(kwargs or {}))
+            if isinstance(result, torch.Size):
+                return torch.Size(list(map(marked, result)))
+            return marked(result) if func in (Tensor.size, Tensor.numel, torch.numel) else result
+
+    # A run that fails has shown the questions that led there.
+    with contextlib.suppress(Exception), tracing(), torch.no_grad(), replaced_len(call, lambda x: marked(len(x))):
+        call.run_within(resized(call.tensors, trial_sizes(free) | dict.fromkeys(free[name].axes, size)), Marking())
+    return asked
+
+
 def _takes_course(
-    call: Call, executable: CompiledTrace, free: Mapping[str, FreeSize], name: str, size: int
+    call: Call, executable: CompiledTrace, free: Mapping[str, FreeSize], name: str, size: int, shift: int = 0
 ) -> bool | None:
-    """Whether the module takes the traced course at this size, or None if it refuses the size."""
-    taken: bool | None = None
+    """Whether the module takes the traced course at this size, or None if it refuses the size.
+
+    The other sizes are those of the trace, moved by `shift` strides.
+    """
     # A mask or a table may have to be at least as long as the loop that indexes it.
     related = (x.symbols for x in executable.translation.module.constraints if name in x.symbols)
     tied = [axis for other in {name}.union(*related) & free.keys() for axis in free[other].axes]
-    # The other sizes are small if they can be, so that a long run needs little memory.
-    for is_small, axes in ((True, free[name].axes), (False, free[name].axes), (True, tied)):
-        trial = {axis: 2 * other.stride if is_small else other.size for other in free.values() for axis in other.axes}
+    trial = {axis: other.size + shift * other.stride for other in free.values() for axis in other.axes}
+    for axes in (free[name].axes, tied):
         tensors = resized(call.tensors, trial | dict.fromkeys(axes, size))
         try:
             if executable.pattern.is_too_short([x.shape for x in tensors]):  # the results are all there is to compare
                 executable.compared(call, [x * torch.rand_like(x) if x.is_floating_point() else x for x in tensors])
             else:
                 executable.check_course(call, tensors)
-        except Error as error:
-            taken = False if isinstance(error, TraceMismatch) else taken
-        else:
-            return True
-    return taken
+        except TraceMismatch:
+            return False
+        except Error:
+            continue
+        return True
+    return None
 
 
-def _range_taken(
-    takes: Callable[[int], bool | None], example: int, trials: Sequence[int]
-) -> tuple[int | None, int | None]:
-    """The least and the greatest size that is allowed, or None on a side where no trial has failed."""
-    low, has_failed, last = None, False, example
+def _last_taken(takes: Callable[[int], bool | None], example: int, trials: Iterable[int], step: int) -> int | None:
+    """The furthest size that is allowed on one side of the example, or None if no trial has failed there."""
+    last, failed = example, None
     for size in trials:
-        taken = takes(size)
-        if size < example and taken is False:
-            low, has_failed = example, True
-        elif taken:
-            low, has_failed, last = min(size, example) if has_failed else low, False, max(last, size)
-        elif size > example and (taken is False or size == trials[-1]):
-            return low, last + bisect.bisect_left(range(last + 1, size), True, key=lambda n: not takes(n))
-    return low, None
+        if takes(size):
+            last, failed = size, None
+        elif takes(size) is False:
+            failed = size
+            break
+        elif step > 0:  # a size that PyTorch refuses sets no limit, unless it refuses all that are longer too
+            failed = failed or size
+    if failed is None:
+        return None
+    return last + step * bisect.bisect_left(range(last + step, failed, step), True, key=lambda n: not takes(n))

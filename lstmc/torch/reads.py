@@ -10,11 +10,13 @@ import dis
 import functools
 import inspect
 import operator
+import sys
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 
 from lstmc.errors import Error
@@ -22,7 +24,7 @@ from lstmc.support.guards import Guards, Reachable
 from lstmc.support.guards.bytecode import Step
 from lstmc.support.guards.checks import Guard, content_guard
 from lstmc.support.guards.randomness import is_erratic
-from lstmc.torch.calls import BOOKKEEPING, Call, Replacement
+from lstmc.torch.calls import BOOKKEEPING, Call, Replacement, nodes_of
 from lstmc.torch.origins import RECORDING
 
 _DRAWS = (
@@ -30,6 +32,8 @@ _DRAWS = (
     "draw with PyTorch's default one, as in torch.where(torch.rand(()) < ratio, target, guess)"
 )
 _COPYING = {"__getstate__", "__setstate__", "__deepcopy__", "__reduce__", "__reduce_ex__"}
+_CONTAINERS = (tuple, list, set, frozenset, dict)
+_MOST_GUARDS = 50_000
 _TABLES = ("_parameters", "_buffers", "_modules")
 
 
@@ -38,15 +42,19 @@ class Reads(Reachable):
 
     def __init__(self, call: Call) -> None:
         self._module_name = type(call.module).__name__
-        self._modules = call.modules
+        self._modules, self._leaves = call.modules, call.leaves
         self._left_out = {id(call.modules[i]): names for i, names in call.changes.unread.items() if call.modules[i:]}
         self._tensors = set(map(id, call.tensors))
+        self._contents = nodes_of(call.contents())  # kept alive, so that no id is used again
+        self._containers = set(map(id, self._contents)) - set(map(id, call.leaves))
+        self._shared: set[int] = set()
         self._unread: dict[int, set[str]] = {id(module): set() for module in call.modules}
         self._strings = {leaf for leaf in call.leaves if isinstance(leaf, str)}
         self._labels: dict[int, str] = {}  # the name by which each cell and each container was reached
         self._logs: list[tuple[Any, int]] = []  # the containers that are only added to, with their lengths
         self._scanned: Any = self  # the module whose class is being searched, if one is
         self._codes: set[CodeType] = set()
+        self.namespaces: dict[int, dict[str, Any]] = {}  # the globals of that code
         self._classes = {base for module in call.modules for base in type(module).__mro__[:-1]}
         self._packages = {x.partition(".")[0] for m in call.modules for x in _homes(type(m))}
         modules = call.modules
@@ -59,7 +67,9 @@ class Reads(Reachable):
             members = vars(kind)
             self._guards[id(kind), "members"] = Guard(functools.partial(_are, members, tuple(members.values())), True)
         # A guard that fails at once reads something that is made anew each time.
-        self._held: dict[Any, Guard] = {key: guard for key, guard in self._guards.items() if guard.holds()}
+        guards: Any = self._guards.items()
+        self._containers -= self._shared
+        self._held = {key: guard for key, guard in guards if key[0] not in self._containers and guard.holds()}
 
     def guards(self) -> Guards:
         return Guards([*self._held.values(), *self._recording.files.values()])
@@ -68,13 +78,24 @@ class Reads(Reachable):
         """Whether the code may read this attribute of one of the call's modules."""
         return index < len(self._modules) and self._may_read(self._modules[index], name)
 
+    def integers(self) -> set[int]:
+        """Those that the code names or can read, alone or in a container."""
+        found = [*self._leaves, *self._seen.values(), *(x.expected for x in self._guards.values())]
+        found += [constant for code in self._codes for constant in _constants(code)]
+        items = (x for own in found for x in (own if isinstance(own, _CONTAINERS) else [own]))
+        return {int(x) for x in items if isinstance(x, int | np.integer)}
+
     def changed(self) -> list[str]:
         """The names of what has changed since the search."""
         return sorted({self._label(*key) or "an object" for key, guard in self._held.items() if not guard.holds()})
 
     def grown(self) -> list[str]:
         """The names of the logs that have been added to since the search."""
-        return [self._labels.get(id(log)) or "a list" for log, length in self._logs if len(log) != length]
+        return [
+            self._labels.get(id(log)) or "a list"
+            for log, length in self._logs
+            if len(log) != length and id(log) not in self._containers
+        ]
 
     def refuse_changes(self, run: Callable[[], object]) -> None:
         """Compiled calls would not repeat a change that `run` makes, which matters if the module also reads it."""
@@ -101,9 +122,19 @@ class Reads(Reachable):
     def _read(self, holder: Any, part: Hashable, read: Callable[..., Any], *args: Any) -> Any:
         value = super()._read(holder, part, read, *args)
         self._labels[id(value)] = self._label(id(holder), part) or ""
-        if id(value) in self._tensors and isinstance(holder, list | tuple | dict):
+        if id(holder) not in self._containers and id(holder) not in self._unread:
+            self._share(value)
+        if id(value) in self._tensors and value.requires_grad and isinstance(holder, list | tuple | dict):
             del self._guards[id(holder), part]
         return value
+
+    def _share(self, value: Any) -> None:
+        """Code that finds a part of the call in another way than through its module gets no stand-in for it."""
+        if id(value) in self._containers or id(value) in self._tensors:
+            self._shared.update(map(id, nodes_of(value)))
+            for x in nodes_of(value):
+                if isinstance(x, torch.Tensor) and not x.requires_grad:
+                    self._array(x)
 
     def _follow(self, value: Any, steps: Iterable[Step]) -> None:
         kind, name = next(iter(steps := list(steps)), (None, ""))
@@ -143,6 +174,11 @@ class Reads(Reachable):
         return is_called or (not name.startswith("_") and not self._names.isdisjoint(("getattr", "vars", "__dict__")))
 
     def _escape(self, value: Any) -> None:
+        if len(self._guards) > _MOST_GUARDS:
+            raise Error(f"the code of {self._module_name} can reach too many values outside it to check them all")
+        # A class of another installed package is followed only to the attributes that are read from it by name.
+        if isinstance(value, type) and self._is_dependency(getattr(sys.modules.get(value.__module__), "__dict__", {})):
+            return
         super()._escape(value.original if isinstance(value, Replacement) else value)
 
     def _descriptor(self, holder: Any, descriptor: Any) -> None:
@@ -161,12 +197,13 @@ class Reads(Reachable):
             self._objects.append((value, self._unread[id(value)]))
 
     def _function(self, function: FunctionType, instance: Any) -> None:
-        if not (self._recording.may_have_run(function.__code__) or hasattr(function, "__wrapped__")):
+        if not self._recording.may_have_run(function.__code__):
             return
         self._labels |= zip(map(id, function.__closure__ or ()), function.__code__.co_freevars, strict=True)
         super()._function(function, instance)
         if (id(function), "__code__") in self._guards:
             self._codes.add(function.__code__)
+            self.namespaces[id(function.__globals__)] = function.__globals__
 
     def _guard_content(self, holder: Any, array: Any) -> None:
         try:
@@ -187,6 +224,11 @@ def _is_unstarted(iterator: Any) -> bool:
 
 def _are(members: Any, before: tuple[Any, ...]) -> bool:
     return len(members) == len(before) and all(map(operator.is_, members.values(), before))
+
+
+def _constants(code: CodeType) -> Iterator[Any]:
+    for constant in code.co_consts:
+        yield from _constants(constant) if isinstance(constant, CodeType) else [constant]
 
 
 def _loaded(code: CodeType) -> Iterator[Any]:

@@ -11,7 +11,7 @@ import contextlib
 import functools
 import itertools
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -27,6 +27,7 @@ from lstmc.passes.reroll.runs import Run
 from lstmc.torch.calls import Call, Fold, Layout
 from lstmc.torch.courses import Axis, Pattern
 from lstmc.torch.lengths import for_any_length
+from lstmc.torch.reads import Reads
 from lstmc.torch.reference import copies, undisturbed
 from lstmc.torch.translation import Translation, translate
 
@@ -78,7 +79,7 @@ def general_trace(call: Call, free: Mapping[str, FreeSize]) -> Trace | None:
 
     def rolled(longer: str = "") -> Translation:
         sizes = {axis: size.size + (name == longer) for name, size in free.items() for axis in size.axes}
-        with tracing(), _symbolic_len(call):
+        with tracing(), replaced_len(call, _symbolic_len) if symbols else contextlib.nullcontext():
             translation = translate(call, resized(call.tensors, sizes), symbols)
         return replace(translation, module=dce(rerolled(translation.module, _is_loop)))
 
@@ -97,13 +98,16 @@ def general_trace(call: Call, free: Mapping[str, FreeSize]) -> Trace | None:
     return Trace(replace(base, module=module), Pattern(base.layout.course, [x.layout.course for x in longer], axes))
 
 
-@contextlib.contextmanager
-def _symbolic_len(call: Call) -> Iterator[None]:
+def _symbolic_len(x: Any) -> Any:
     """Python's `len` must give a plain integer, which would fix the size and take one more trace to free it again."""
-    functions = [call.function, *(type(module).forward for module in call.modules)]
-    namespaces = {id(x): x for function in functions if (x := getattr(function, "__globals__", None)) is not None}
-    own = [x for x in namespaces.values() if "len" not in x and not str(x.get("__name__")).startswith("torch.")]
-    changes = [(x, "len", lambda x: x.shape[0] if isinstance(x, Tensor) and x.dim() else len(x)) for x in own]
+    return x.shape[0] if isinstance(x, Tensor) and x.dim() else len(x)
+
+
+@contextlib.contextmanager
+def replaced_len(call: Call, length: Callable[[Any], Any]) -> Iterator[None]:
+    """Within this block, the code of the call's modules takes this function for `len`."""
+    own = [x for x in Reads(call).namespaces.values() if "len" not in x]
+    changes = [(x, "len", length) for x in own]
     changes.append((vars(torch.nn.modules.rnn), "int", torch.sym_int))  # for the rows of a packed sequence
     for namespace, name, function in changes:
         namespace[name] = function

@@ -57,8 +57,7 @@ def trace(module: torch.nn.Module, example_inputs: Any, *, max_length: int | Non
     with sizes.tracing():
         for choice in filter(None, choices):
             guess = sizes.general_trace(call, choice)
-            if guess and _is_confirmed(call, executable := CompiledTrace(guess, None, 1), choice):
-                limits = [x for name in choice for x in size_limits(call, executable, choice, name, max_length)]
+            if guess and (limits := _limits(call, guess, choice, max_length)) is not None:
                 return _with_constants(call, guess.translation, limits)
         exact = Trace.exact(call)
         traced = _with_constants(call, exact.translation, [])
@@ -93,15 +92,16 @@ def _refuse_branches(call: Call) -> None:
             raise Error(f"{line}: {BY_VALUES}")
 
 
-def _is_confirmed(call: Call, executable: CompiledTrace, free: Mapping[str, FreeSize]) -> bool:
-    """Whether a guess agrees with PyTorch at the example, and at sizes near those of its traces."""
+def _limits(call: Call, guess: Trace, free: Mapping[str, FreeSize], max_length: int | None) -> list[Constraint] | None:
+    """Those of a guess that agrees with PyTorch at the example, and at sizes near those of its traces."""
+    executable = CompiledTrace(guess, None, 1)
     near = {axis: size.size + 3 * size.stride for size in free.values() for axis in size.axes}
     try:
         for trial in ({}, near):
             executable.checked(call, sizes.resized(call.tensors, trial))
+        return [limit for name in free for limit in size_limits(call, executable, free, name, max_length)]
     except Error:
-        return False
-    return True
+        return None
 
 
 def _sources(module: Module, results: Sequence[Value]) -> set[int]:

@@ -65,8 +65,8 @@ class Variants:
         if not (state := next((state for state in self._states if state.guards.hold()), None)):
             return None
         call = self.assumed(call, self._read_sizes(call))
-        if checked := state.chosen.get(key := _occasion(call, with_strides=True)):
-            return call, checked
+        with contextlib.suppress(KeyError):
+            return call, state.chosen[key := _occasion(call, with_strides=True)]
         family = _family(call)
         for checked, course in (*state.general.get(family, ()), *state.general.get((family, _fixed(call)), ())):
             if checked.executable.fits(call) and course.holds(call.shapes):
@@ -168,11 +168,12 @@ class Variants:
         free = free_sizes(call, is_hasty=True)
         refuse_escapes(call, trial_sizes(free))
         refuse_changes(call, trial_sizes(free))
-        if is_steady:  # a loop is still traced at short lengths, and the numbers that Python reads still change
-            free = {name: x for name, x in free.items() if x.is_length or x.axes[-1][0] >= call.held_count}
+        own = {name: call.shapes[x.axes[0][0]][x.axes[0][1]] for name, x in free.items()}
+        if is_steady:  # a long loop is still traced at short lengths, and the numbers that Python reads still change
+            long = {name for name, x in free.items() if x.is_length and own[name] > 2 * x.size}
+            free = {name: x for name, x in free.items() if name in long or x.axes[-1][0] >= call.held_count}
         if at_own_sizes:
-            own = {name: call.shapes[x.axes[0][0]][x.axes[0][1]] for name, x in free.items() if not x.is_length}
-            free = {name: replace(x, size=own.get(name, x.size)) for name, x in free.items() if own.get(name) != 1}
+            free = {name: x if x.is_length else replace(x, size=own[name]) for name, x in free.items()}
         if not free:
             return None
         trace = general_trace(call, free)

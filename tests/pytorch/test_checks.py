@@ -130,6 +130,27 @@ def test_a_trace_is_limited_by_a_size_that_the_module_singles_out():
     assert [constraint.right for constraint in traced.constraints] == [299]
 
 
+@pytest.mark.parametrize(
+    ("is_special", "longest"),
+    [
+        (lambda x, steps, t: x.size(0) > 40 and x.shape[0] ** 2 % 97 == 25, 91),
+        (lambda x, steps, t: len(steps) * 3 == 183, 60),
+        (lambda x, steps, t: len(x) in {77, 90}, 76),
+        (lambda x, steps, t: t == 54, 54),
+    ],
+    ids=["computed", "counted", "looked up", "last step"],
+)
+def test_a_trace_stops_before_a_length_that_the_code_singles_out(is_special, longest):
+    def forward(self, x):
+        steps = [x[0]]
+        for t in range(1, len(x)):
+            steps.append(steps[-1] * x[t])
+        return -steps[-1] if is_special(x, steps, t) else steps[-1]
+
+    traced = lstmc.torch.trace(Around(forward), torch.ones(20), max_length=100)
+    assert max(constraint.right for constraint in traced.constraints) == longest
+
+
 def test_a_trace_keeps_an_assertion_and_refuses_a_branch():
     def checked(self, x):
         assert x.min() > 0
@@ -186,3 +207,8 @@ def test_a_hook_on_a_result_that_feeds_another_is_refused():
     del features
     with pytest.raises(lstmc.Error, match="hook"):
         head.backward()
+
+
+def test_a_trace_frees_only_one_of_two_sizes_that_the_code_compares():
+    module = Around(lambda self, x: -x if x.shape[0] == x.shape[1] + 30 else x)
+    assert len(lstmc.torch.trace(module, torch.ones(5, 3)).symbols) == 1

@@ -141,3 +141,18 @@ def test_a_state_that_compiled_calls_would_not_advance_is_refused(forward, words
     more = types.SimpleNamespace(steps=iter(range(1000)), generator=np.random.default_rng(0))
     with pytest.raises(lstmc.Error, match=words):
         lstmc.torch.compile(Around(forward, config=Config(), more=more), torch.ones(()))
+
+
+def test_a_state_in_a_dict_of_the_module_is_its_own():
+    def forward(self, x):
+        self.memories["v"] = self.memories["v"] / 2 + x
+        return self.memories["v"] + 1
+
+    fast = lstmc.torch.compile(Around(forward, memories={"v": 0.0}), x := torch.ones(()))
+    assert [fast(x) for _ in range(3)] == [2, 2.5, 2.75]
+
+
+def test_a_tensor_of_the_module_that_the_code_also_finds_elsewhere_is_followed():
+    gain = torch.ones(())
+    fast = lstmc.torch.compile(Around(lambda self, x: x * gain, gain=gain), x := torch.ones(()))
+    assert [fast(x), gain.add_(1) and fast(x)] == [1, 2]

@@ -1,0 +1,78 @@
+"""Numbers that note what Python asks about them, and that can be told from equal ones, so an assignment shows."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from lstmc.torch.origins import calling_frame, current_line
+
+_BITWISE = ("and", "or", "xor", "rshift")
+_ARITHMETIC = ("add", "sub", "mul", "floordiv", "truediv", "mod", "pow", "neg", "abs", *_BITWISE)
+_TESTS = ("eq", "ne", "lt", "le", "gt", "ge")
+
+
+class _Watched:
+    log: dict[Any, Any]
+    alternatives: Any
+
+    def __hash__(self) -> int:
+        _note(self, "hash", [self], None)
+        return hash(plain(self))
+
+    def __bool__(self) -> bool:
+        return bool(self != 0)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(plain(self)), (plain(self),)
+
+
+class _WatchedInt(_Watched, int):
+    pass
+
+
+class _WatchedFloat(_Watched, float):
+    pass
+
+
+def watched(number: float, log: dict[Any, Any], alternatives: Any = None) -> Any:
+    """The log gets each question, which starts with its place in the code, and the answers for an array of `alternatives`."""
+    result = _WatchedInt(number) if isinstance(number, int) else _WatchedFloat(number)
+    result.log, result.alternatives = log, number if alternatives is None else alternatives
+    return result
+
+
+def plain(x: Any) -> Any:
+    return x.real if isinstance(x, _Watched) else x  # type: ignore[attr-defined]
+
+
+def _note(x: _Watched, name: str, operands: list[Any], answers: Any) -> None:
+    x.log[(current_line(), calling_frame().f_lasti), name, *map(plain, operands)] = answers
+
+
+def _method(name: str, *, is_reflected: bool = False) -> Callable[..., Any]:
+    function = getattr(operator, f"__{name}__")
+    dtype = np.int64 if name in _BITWISE else np.float64  # NumPy's integers would overflow, and take no negative power
+
+    def method(self: _Watched, *others: Any) -> Any:
+        operands = [*others, self] if is_reflected else [self, *others]
+        result = function(*map(plain, operands))
+        if not all(isinstance(x, int | float) for x in operands) or not isinstance(result, int | float):
+            return result
+        with np.errstate(all="ignore"):
+            results = function(*(np.asarray(getattr(x, "alternatives", x)).astype(dtype) for x in operands))
+        if name in _TESTS:
+            _note(self, name, operands, results)
+            return result
+        return watched(result, self.log, results)
+
+    return method
+
+
+for _name in (*_ARITHMETIC, *_TESTS):
+    setattr(_Watched, f"__{_name}__", _method(_name))
+for _name in _ARITHMETIC:
+    setattr(_Watched, f"__r{_name}__", _method(_name, is_reflected=True))
