@@ -28,7 +28,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lstmc.errors import Error
 from lstmc.torch.calls import Call, Layout
-from lstmc.torch.courses import Axis
+from lstmc.torch.courses import UNINITIALISED, Axis
 from lstmc.torch.expansions import expansion, without_write
 from lstmc.torch.functions import tracing_functions
 from lstmc.torch.operators import rule_for
@@ -273,6 +273,8 @@ class _GraphRecorder(TorchDispatchMode):  # type: ignore[no-untyped-call]
         operands, results = tensors_in([args, kwargs]), tensors_in(result)
         if not func._schema.is_mutable and (result in self._contents if isinstance(result, Tensor) else not results):
             return result  # an operand that needed no conversion, or an answer about shapes
+        if func is aten.empty.memory_format:
+            result.data_in_trace = UNINITIALISED
         node = self._node(func, mapped(self._operand, args), mapped(self._operand, kwargs), result)
         for index, y in enumerate(result) if isinstance(result, list | tuple) else [(None, result)]:
             if isinstance(y, Tensor) and y not in self._contents:

@@ -16,6 +16,7 @@ from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Se
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
@@ -30,6 +31,7 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _WRITERS = {"__setitem__", *(f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow", "and", "or"))}
 _LARGEST_NUMBER = 2**40  # what is larger stands for "no limit", and would swamp the differences between steps
 _FEWEST_STEPS = 5
+UNINITIALISED = "uninitialised"  # as from `torch.FloatTensor(2, 3)`, which no mode sees. It matches any kind.
 _ANY, _NO_NUMBER = math.nan, 1e30  # one differs from no number of a course, and the other from all
 
 
@@ -101,6 +103,16 @@ class Recorder(torch.overrides.TorchFunctionMode):
             for axis, size in enumerate(shapes[place]):
                 if isinstance(size, SYMBOLIC):
                     self._symbols[size.node.expr], self._guards = (place, axis), size.node.shape_env.guards
+
+    def __enter__(self) -> Any:
+        # No mode sees `torch.autograd.Variable(x)`, with which older code detaches a tensor.
+        self._patch = mock.patch.object(type(torch.autograd.Variable), "__call__", _variable, create=True)
+        self._patch.start()
+        return super().__enter__()  # type: ignore[no-untyped-call]
+
+    def __exit__(self, *details: Any) -> None:
+        super().__exit__(*details)  # type: ignore[no-untyped-call]
+        self._patch.stop()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
@@ -180,7 +192,8 @@ class Recorder(torch.overrides.TorchFunctionMode):
 def unrecorded() -> Iterator[Callable[[Tensor, Tensor], None]]:
     """For operators that only a trace runs. It gives a function by which a new tensor takes an old one's place."""
     modes = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
-    recorder = next(mode for mode in modes if isinstance(mode, Recorder))
+    # Within one of PyTorch's functions, nothing is being recorded anyway.
+    recorder = next((mode for mode in modes if isinstance(mode, Recorder)), None) or Recorder([], [])
     was_paused, recorder.is_paused = recorder.is_paused, True
     try:
         yield recorder.stand_for
@@ -211,9 +224,8 @@ class Pattern:
         """The line at which a course on tensors of these shapes first differs from the pattern, if it does."""
         kinds, numbers, slack = self._predicted(shapes)
         common = min(len(kinds), len(course.kinds))
-        wrong = (kinds[:common] != course.kinds[:common]) | (
-            abs(numbers[:common] - course.numbers[:common]) > slack[:common]
-        )
+        wrong = (kinds[:common] != course.kinds[:common]) & (kinds[:common] != hash(UNINITIALISED))
+        wrong |= abs(numbers[:common] - course.numbers[:common]) > slack[:common]
         if wrong.any():
             return course.lines[int(wrong.argmax())]
         return None if len(kinds) == len(course.kinds) else "forward"
@@ -264,6 +276,10 @@ class Pattern:
         return [np.concatenate(column) for column in zip(*parts, strict=True)]
 
 
+def _variable(kind: type, data: Tensor, requires_grad: bool = False, volatile: bool = False) -> Tensor:
+    return data.detach().requires_grad_(requires_grad)
+
+
 def number_in(x: Tensor) -> Any:
     """The number that a tensor stands for: an integer is its length, and a float its one element."""
     return x.shape[0] if x.dim() else x.data_in_trace if hasattr(x, "data_in_trace") else x.item()
@@ -272,7 +288,8 @@ def number_in(x: Tensor) -> Any:
 def _contents(x: Tensor) -> Hashable:
     """All that identifies a tensor that is a global, comes from a cache, or was made from an array."""
     with torch._C.DisableTorchFunction(), torch.utils._python_dispatch._disable_current_modes():
-        x = getattr(x, "data_in_trace", x)
+        if (x := getattr(x, "data_in_trace", x)) is UNINITIALISED:
+            return x
         if type(x) not in (Tensor, torch.nn.Parameter) or x.layout is not torch.strided:
             return "unknown"
         return x.shape, hash(x.detach().flatten().contiguous().view(torch.uint8).numpy().tobytes())

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lstmc.torch.views import mapped
+from lstmc.torch.views import mapped, tensors_in
 
 aten = torch.ops.aten
 
@@ -21,10 +21,28 @@ def expansion(func: Any) -> Callable[..., Any] | None:
         return own
     if func._can_decompose():
         return func.decompose  # type: ignore[no-any-return]
+    if func.namespace not in ("aten", "lstmc"):
+        return functools.partial(_python_kernel, func)
     if not (formula := _formulas().get(func)) or func.is_view:
         return formula
     # A formula may give one of its operands, which a later write to the result must not reach.
     return lambda *args, **kwargs: mapped(Tensor.clone, formula(*args, **kwargs))
+
+
+def _python_kernel(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """For an operator from `torch.library`. Its autograd kernel is a `Function`, which then calls the other one."""
+
+    def has_kernel(*keys: str) -> bool:
+        return any(f"{func.namespace}/{func._name.partition('::')[2]}/{key}" in torch.library._impls for key in keys)
+
+    if not has_kernel("CPU", "CompositeExplicitAutograd"):
+        return NotImplemented
+    keys = torch.DispatchKeySet(torch.DispatchKey.CPU)
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in([args, kwargs])):
+        if not has_kernel("Autograd"):
+            return NotImplemented
+        keys = keys.add(torch.DispatchKey.Python).add(torch.DispatchKey.AutogradCPU)
+    return func.redispatch(keys, *args, **kwargs)
 
 
 @functools.cache

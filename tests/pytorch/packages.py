@@ -1,10 +1,9 @@
 """Models from other people's packages, unmodified, under `lstmc.torch.accelerate`. `.ci/packages` runs this.
 
-Each must give the loss and the gradients of a copy that runs in PyTorch. The times of their training steps are printed.
+Each must give the loss and the gradients of a twin that runs in PyTorch. The times of their training steps are printed.
 """
 
 import argparse
-import copy
 import statistics
 import sys
 import time
@@ -242,9 +241,8 @@ def step(module, loss):
 
 def check(name):
     """Gives the speed-up of a step, and the number of steps that win back the compilation."""
-    torch.manual_seed(0)
-    module, loss, *methods = MODELS[name]()
-    twin, times = copy.deepcopy(module), []
+    (module, loss, *methods), (twin, *_) = (torch.manual_seed(0) and MODELS[name]() for _ in range(2))
+    times = []
     lstmc.torch.accelerate(module, methods=methods[0] if methods else ())
     for _ in range(20):
         (ours, *found), (theirs, *expected) = step(module, loss), step(twin, loss)

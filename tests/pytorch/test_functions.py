@@ -105,3 +105,25 @@ def test_a_backward_that_writes_to_a_buffer_is_refused():
     module.register_buffer("count", torch.zeros(()))
     with pytest.raises(lstmc.Error, match=r"Counted\.backward writes"):
         lstmc.torch.compile(module, leaf(3))
+
+
+@torch.library.custom_op("lstmc_tests::spike", mutates_args=())
+def spike(x: torch.Tensor) -> torch.Tensor:
+    return (x > 0).to(x.dtype)
+
+
+spike.register_autograd(
+    lambda ctx, g: g * ctx.saved_tensors[0].cos(),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)
+
+
+def test_an_operator_from_torch_library_keeps_its_backward():
+    assert_agrees(Applied(lambda x: spike(x) * x), (leaf(3),), (leaf(5),))
+
+
+def test_older_ways_to_make_a_tensor():
+    def function(x):
+        return torch.autograd.Variable(x.sin()) * x + torch.FloatTensor(3).fill_(2)
+
+    assert_agrees(Applied(function), (leaf(3),), (leaf(3),))
