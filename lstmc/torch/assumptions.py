@@ -152,7 +152,7 @@ class Assumer(_Reading):
         self._read: dict[int, Tensor] = {}
 
     def __enter__(self) -> Any:
-        # The exporter's tensors have methods of their own for these, which no mode would see.
+        # A trace's tensors have methods of their own for these, which no mode would see.
         self._methods = {name: vars(FakeTensor)[name] for name in ("tolist", "numpy") if name in vars(FakeTensor)}
         for name in self._methods:
             delattr(FakeTensor, name)

@@ -16,7 +16,6 @@ from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Se
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
-from unittest import mock
 
 import numpy as np
 import torch
@@ -53,9 +52,9 @@ class Course:
     kinds: NDArray[np.int64]  # hashes
     numbers: NDArray[np.float64]
     lines: Sequence[str]
-    formulas: Mapping[int, Any]  # by token, for the numbers that an export knows in terms of its symbolic sizes
+    formulas: Mapping[int, Any]  # by token, for the numbers that a trace knows in terms of its symbolic sizes
     symbols: Mapping[Any, Axis]
-    conditions: Sequence[Any]  # on the symbolic sizes, under which the exporter has seen this course taken
+    conditions: Sequence[Any]  # on the symbolic sizes, under which a trace has seen this course taken
 
     @property
     def thresholds(self) -> set[int]:
@@ -72,7 +71,7 @@ class Course:
 
     @cached_property
     def _conditions(self) -> Any:
-        # SymPy is slow to load, and only an export has conditions.
+        # SymPy is slow to load, and only a trace has conditions.
         from sympy import lambdify  # type: ignore[import-untyped]
         from torch.utils._sympy.printers import PythonPrinter
 
@@ -88,31 +87,23 @@ class Course:
 
 
 class Recorder(torch.overrides.TorchFunctionMode):
-    """Notes each call of PyTorch's functions, on real tensors or on the exporter's."""
+    """Notes each call of PyTorch's functions, on real tensors or on a trace's."""
 
     def __init__(self, inputs: Sequence[Tensor], shapes: Sequence[Any]) -> None:
         super().__init__()
         self._events: list[_Event] = []
         self._known: dict[int, tuple[weakref.ref[Tensor], tuple[Hashable, Any]]] = {}
+        # No mode sees `Variable(x)` or `torch.FloatTensor(x)`, so their results are known only by their memory.
+        self._in_storage: Any = weakref.WeakKeyDictionary()
         self._has_autograd = torch.is_grad_enabled()
         self._symbols: dict[Any, Axis] = {}
         self._guards: list[Any] = []
         self.is_paused = False
         for place, x in enumerate(inputs):
-            self._known[id(x)] = weakref.ref(x), (f"input {place}", 0)
+            self._name(x, (f"input {place}", 0))
             for axis, size in enumerate(shapes[place]):
                 if isinstance(size, SYMBOLIC):
                     self._symbols[size.node.expr], self._guards = (place, axis), size.node.shape_env.guards
-
-    def __enter__(self) -> Any:
-        # No mode sees `torch.autograd.Variable(x)`, with which older code detaches a tensor.
-        self._patch = mock.patch.object(type(torch.autograd.Variable), "__call__", _variable, create=True)
-        self._patch.start()
-        return super().__enter__()  # type: ignore[no-untyped-call]
-
-    def __exit__(self, *details: Any) -> None:
-        super().__exit__(*details)  # type: ignore[no-untyped-call]
-        self._patch.stop()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
@@ -131,15 +122,20 @@ class Recorder(torch.overrides.TorchFunctionMode):
             head = (name, made[0].dtype if made else None), torch.is_grad_enabled() if self._has_autograd else _ANY
             tokens = [head, *self._tokens([*args, *sorted(kwargs.items()), *shapes])]
             for place, y in enumerate(made):
-                self._known[id(y)] = weakref.ref(y), ("result", _Result(len(self._events), place))
+                self._name(y, ("result", _Result(len(self._events), place)))
             self._events.append(_Event(name, tokens, len(made), bool(writes), current_line()))
         return result
 
     def stand_for(self, new: Tensor, old: Tensor) -> None:
-        self._known[id(new)] = weakref.ref(new), next(self._tokens(old))
+        self._name(new, next(self._tokens(old)))
+
+    def _name(self, x: Tensor, token: tuple[Hashable, Any]) -> None:
+        self._known[id(x)] = weakref.ref(x), token
+        if x.layout is torch.strided:
+            self._in_storage[x.untyped_storage()] = token
 
     def _distinct(self, result: Any) -> Any:
-        """Whether a call that changes nothing gives back its own operand depends on the sizes, and on the exporter."""
+        """Whether a call that changes nothing gives back its own operand depends on the sizes, and on tracing."""
         if type(result) in (tuple, list):
             return type(result)(map(self._distinct, result))
         return torch.ops.aten.alias(result) if self._token_of(result) else result
@@ -150,7 +146,9 @@ class Recorder(torch.overrides.TorchFunctionMode):
 
     def _tokens(self, value: Any) -> Iterator[tuple[Hashable, Any]]:
         if isinstance(value, Tensor):
-            yield self._token_of(value) or (_contents(value), 0)
+            with torch._C.DisableTorchFunction():
+                token = self._token_of(value) or self._in_storage.get(value.untyped_storage())
+            yield token or (_contents(value), 0)
         elif isinstance(value, tuple | list | range | slice):
             for item in (value.start, value.stop, value.step) if isinstance(value, slice) else value:
                 yield from self._tokens(item)
@@ -274,10 +272,6 @@ class Pattern:
             slack = 1e-10 * (abs(first) + steps * abs(stride))
             parts.append((np.tile(self.base.kinds[start : start + period], steps), numbers, np.tile(slack, steps)))
         return [np.concatenate(column) for column in zip(*parts, strict=True)]
-
-
-def _variable(kind: type, data: Tensor, requires_grad: bool = False, volatile: bool = False) -> Tensor:
-    return data.detach().requires_grad_(requires_grad)
 
 
 def number_in(x: Tensor) -> Any:

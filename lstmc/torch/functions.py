@@ -1,4 +1,4 @@
-"""Traces the `backward` of each `torch.autograd.Function`, which the exporter would drop without a word.
+"""Traces the `backward` of each `torch.autograd.Function`, which a trace of `forward` alone would drop without a word.
 
 It is run straight after `forward`, on stand-ins for the cotangents. One operator then ties the outputs to the inputs
 and their gradients, and the translation makes a `custom_vjp` of that.

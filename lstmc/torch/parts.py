@@ -119,8 +119,8 @@ class Part(Replacement):
             watched = Reads(call) if trial.calls == _WARM_UP_CALLS and phase.misses < 4 * _WARM_UP_CALLS else None
         except Exception as error:  # whatever went wrong, PyTorch gives the result or its own error
             reason, phase.holds = _text(error), isinstance(error, NoGain) and error.covers_inner_parts
-            if isinstance(error, NoGain) and not phase.native_calls:  # the next call is unlikely to do better
-                phase.misses += _MOST_SKIPPED
+            if not phase.native_calls:  # the next call is unlikely to do better
+                phase.misses += _MOST_SKIPPED if isinstance(error, NoGain) else _MOST_SKIPPED // 8
         phase.misses += 1
         # Even finding that there is no code takes time, so a part that keeps missing looks less and less often.
         phase.skipped = min(phase.misses // 4, _MOST_SKIPPED) if may_compile else 0
@@ -129,7 +129,7 @@ class Part(Replacement):
             result = self._in_pytorch(args, kwargs, holds=phase.holds or not may_compile)
         except Exception:
             if trial:  # the fault was in this call's arguments
-                trial.refusal = ""
+                trial.refusal, phase.skipped = "", 0
             raise
         seconds = time.perf_counter() - start
         phase.budget.ran_in_pytorch(seconds, 1 + phase.skipped)

@@ -26,8 +26,9 @@ from lstmc.torch.translation import as_pairs
 _TOLERANCES = {torch.float64: 1e-8, torch.float32: 1e-4, torch.float16: 2e-2}
 
 # A module may amplify rounding, or jump at a tie. To see how much, its inputs are moved by this part of the tolerance,
-# and a translation may then differ from PyTorch by some times as much as PyTorch differs from itself.
-_NUDGE, _NUDGED_RUNS, _NUDGE_MARGIN = 0.05, 3, 4
+# and a translation may then differ from PyTorch by some times as much as PyTorch differs from itself. A large model has
+# many values near a corner, as of a ReLU, and it may take several runs to move the one that rounding has moved.
+_NUDGE, _NUDGED_RUNS, _NUDGE_MARGIN = 0.05, 10, 4
 
 # Draws, and their slopes, that give `STILL` itself whatever their parameters.
 _ALWAYS_STILL = [

@@ -1,8 +1,8 @@
 """Translations that serve other sizes than the example's.
 
-Trial runs show which axes of the arguments can change, and which must change together. The module is then exported
-with those axes small, so the time that it takes does not grow with the example. An axis that the exporter cannot keep
-symbolic is the length of a Python loop, and `lengths.py` makes it symbolic from one more trace.
+Trial runs show which axes of the arguments can change, and which must change together. The module is then traced
+with those axes small, so the time that it takes does not grow with the example. The length of a Python loop cannot stay
+symbolic in a trace, and `lengths.py` makes it symbolic from one more.
 """
 
 from __future__ import annotations

@@ -18,6 +18,7 @@ from lstmc.torch.views import tensors_in
 
 _RECURRENT = {getattr(torch, name): name for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
 _CELLS = {getattr(torch, f"{name}_cell"): name for name in _RECURRENT.values()}
+_FILLS: dict[Any, int] = {torch.full: 1, torch.full_like: 1, Tensor.new_full: 2}  # the places of their values
 _PACKED = (
     "a packed sequence has a size that the data decides, so it may only go through recurrent layers, and be "
     "returned only if it came as an argument; compute with padded tensors and their lengths"
@@ -78,6 +79,10 @@ class Substitutions(torch.overrides.TorchFunctionMode):
         # PyTorch's own constructor would fix the numbers.
         if func is torch.tensor and args and any(isinstance(x, SYMBOLIC) for x in optree.tree_leaves(args[0])):
             return torch._refs.tensor(*args, **kwargs)  # type: ignore[no-untyped-call]
+        if (place := _FILLS.get(func)) and args[place:] and isinstance(value := args[place], Tensor):
+            # PyTorch would read the number from the tensor. Any of its kind gives the result its type.
+            number = torch._prims_common.dtype_to_type(value.dtype)()
+            return func(*args[:place], number, *args[place + 1 :], **kwargs).copy_(value.detach())
         if func is torch.istft and args:
             return torch.ops.lstmc.istft(*args, **kwargs)
         if mode := _CELLS.get(func):

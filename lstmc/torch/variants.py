@@ -199,7 +199,7 @@ def _occasion(call: Call, *, with_strides: bool) -> Hashable:
 
 
 def _family(call: Call) -> Hashable:
-    """Calls that the exporter's conditions do not tell apart. It takes every size to be at least 2."""
+    """Calls that a trace's conditions do not tell apart. They take every size to be at least 2."""
     small = tuple([tuple([min(size, 2) for size in x.shape]) for x in call.tensors])
     strides = tuple([() if x.is_contiguous() else (x.shape, x.stride()) for x in call.tensors])
     return small, strides, torch.is_grad_enabled(), torch.is_inference_mode_enabled()

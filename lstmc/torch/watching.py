@@ -39,7 +39,7 @@ class _WatchedFloat(_Watched, float):
 
 
 def watched(number: float, log: dict[Any, Any], alternatives: Any = None) -> Any:
-    """The log gets each question, which starts with its place in the code, and the answers for an array of `alternatives`."""
+    """The log gets each question, led by its place in the code, with the answers for the array of `alternatives`."""
     result = _WatchedInt(number) if isinstance(number, int) else _WatchedFloat(number)
     result.log, result.alternatives = log, number if alternatives is None else alternatives
     return result

@@ -139,6 +139,14 @@ def test_threads_and_a_fork_see_no_stand_ins(native_calls):
 
 
 @torch.no_grad()
+def test_sizes_are_fixed_until_they_change(traces, native_calls):  # noqa: F811
+    model = lstmc.torch.accelerate(nn.Tanh())
+    for size in (5, 5, 5, 5, 6, 7, 8):
+        torch.testing.assert_close(model(x := torch.randn(size)), x.tanh())
+    assert (traces, len(native_calls)) == ([(5,), (11,)], 5)
+
+
+@torch.no_grad()
 def test_a_method_of_a_compiled_module_makes_native_calls(native_calls):
     module, x = Scale(), torch.randn(())
     torch.testing.assert_close(lstmc.torch.compile(module, x).loss(x), module.loss(x))

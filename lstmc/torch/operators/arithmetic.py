@@ -78,7 +78,7 @@ def _divide(x: Any, y: Any, rounding_mode: str | None = None) -> Any:
 @rule("pow", promotes=True)
 def _power(x: Any, y: Any) -> Any:
     if isinstance(x, bool) or isinstance(y, bool):
-        raise Error("PyTorch and its exporter give a power of bools different types; use a number")
+        raise Error("PyTorch gives a power of bools another type in a trace; use a number")
     return ops.pow(x, y)
 
 
