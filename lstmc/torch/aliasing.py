@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from lstmc.errors import Error
-from lstmc.frontend.tracing import trees
 from lstmc.torch.calls import Call
+from lstmc.torch.trees import tensors_in
 
 
 def copy_with_strides(x: Tensor) -> Tensor:
@@ -62,7 +62,7 @@ class WriteLog(torch.overrides.TorchFunctionMode):
         self._first_versions: Any = WeakTensorKeyDictionary({x: x._version for x in inputs})
 
     def note(self, tree: Any) -> None:
-        tensors = [x for x in trees.flatten(tree)[0] if isinstance(x, Tensor) and not x.is_inference()]
+        tensors = [x for x in tensors_in(tree) if not x.is_inference()]
         self.counts += [x._version - self._first_versions.setdefault(x, x._version) for x in tensors]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

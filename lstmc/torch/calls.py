@@ -13,12 +13,11 @@ import inspect
 import itertools
 import math
 import operator
-from argparse import Namespace
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableSequence, Sequence
-from dataclasses import dataclass, field, fields, is_dataclass
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import Enum
-from functools import cached_property, lru_cache, partial
-from types import MethodType, SimpleNamespace
+from functools import cached_property
+from types import MethodType
 from typing import Any, NamedTuple, Self
 
 import optree
@@ -35,6 +34,7 @@ from lstmc.torch.changes import Changes, StoredNumber
 from lstmc.torch.courses import Axis, Course, Recorder, number_in
 from lstmc.torch.origins import RECORDING
 from lstmc.torch.packed import packed_results, padded_arguments, run_packed
+from lstmc.torch.trees import RECORDS, flattened, refill
 from lstmc.torch.watching import plain, watched
 
 # What every module has, and the lists that the recurrent layers derive from their parameters.
@@ -52,7 +52,6 @@ OWN_HOOKS = operator.attrgetter(*_HOOKS)
 _PLAIN = frozenset((bool, int, float, str, torch.dtype, torch.device))
 _CONTAINERS = "use tensors, numbers and strings, in tuples, lists, dicts and dataclasses"
 _NUMBERS = {int: torch.int64, torch.SymInt: torch.int64, float: torch.float64, torch.SymFloat: torch.float64}
-_RECORDS = "lstmc.torch"  # optree's namespace for the types that are taken apart here
 
 
 class Replacement:
@@ -132,7 +131,7 @@ class Call:
         self.module, self.modules = module, list(map(_original, self._members))
         self.arguments: Any = tuple(args), kwargs
         padded, self._packed = padded_arguments(self.arguments)
-        self.leaves, self._structure = _flattened((*padded, self._state()))
+        self.leaves, self._structure = flattened((*padded, self._state()))
         self.tensors: list[Tensor] = [x for x in self.leaves if type(x) not in _PLAIN and isinstance(x, Tensor)]
         self.argument_leaves = self.leaves[: self._structure.num_leaves - self._structure.child(2).num_leaves]
         self.argument_count = sum(map(_is_tensor_argument, self.argument_leaves))
@@ -178,8 +177,8 @@ class Call:
         """All in the call and its modules that may change the trace, except sizes. `Reads` has what is outside."""
         wiring = [(type(m), *m._modules.items()) for m in self.modules]
         hooks = list(map(tuple, filter(None, self._hook_tables())))
-        with optree.dict_insertion_ordered(True, namespace=_RECORDS):  # `forward` may loop over a dict
-            arguments = optree.tree_structure(self.arguments, namespace=_RECORDS)
+        with optree.dict_insertion_ordered(True, namespace=RECORDS):  # `forward` may loop over a dict
+            arguments = optree.tree_structure(self.arguments, namespace=RECORDS)
         leaves = [(type(x), x) if type(x) in _PLAIN else _kind(x) for x in self.leaves]
         for place in self._variables:
             leaves[place] = (type(self.leaves[place]),)
@@ -257,7 +256,7 @@ class Call:
             for path in [path[1:] for path in self._variable_paths() if path[0] == 2 and len(path) == 4]:
                 if dtype := _NUMBERS.get(type(value := state[path[0]][path[1]].get(path[2]))):
                     assigned[path] = StoredNumber(torch.scalar_tensor(value, dtype=dtype))
-            leaves, structure = _flattened((result, assigned, assumer.outcome() if assumer else []))
+            leaves, structure = flattened((result, assigned, assumer.outcome() if assumer else []))
         outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         template = tuple(None if isinstance(leaf, Tensor) else _plain(leaf) for leaf in leaves)
         differentiable = tuple(output.requires_grad for output in outputs)
@@ -302,7 +301,7 @@ class Call:
         leaves = [next(given) if isinstance(x, Tensor) else numbers.get(i, x) for i, x in enumerate(self.leaves)]
         tree: Any = self._structure.unflatten(leaves)
         args, kwargs, state = tree
-        before = {place: _flattened(value) for place, value in _entries(state, args, kwargs)}
+        before = {place: flattened(value) for place, value in _entries(state, args, kwargs)}
         saved = [dict(vars(module)) for module in self.modules]
         try:
             for module, (parameters, buffers, attributes) in zip(self.modules, state, strict=True):
@@ -330,7 +329,7 @@ class Call:
     def _assign(self, assigned: Mapping[Any, Any]) -> None:
         for (index, table, name), value in assigned.items():
             if index < 0:
-                _refill(self.arguments[table][name], value)
+                refill(self.arguments[table][name], value)
             else:
                 module = self.modules[index]
                 tables: Any = (module._parameters, module._buffers, vars(module))
@@ -387,52 +386,6 @@ def _original(module: torch.nn.Module) -> torch.nn.Module:
     return original
 
 
-def _flattened(tree: Any) -> tuple[list[Any], optree.PyTreeSpec]:
-    """Dataclasses and namespaces are containers too, so a tensor or a setting in one is not frozen into the trace."""
-    leaves, structure = optree.tree_flatten(tree, namespace=_RECORDS)
-    records = list(filter(_is_record, set(map(type, leaves))))
-    for record in records:
-        optree.register_pytree_node(record, _fields, partial(_with_fields, record), namespace=_RECORDS)
-    return _flattened(tree) if records else (leaves, structure)
-
-
-def nodes_of(tree: Any) -> list[Any]:
-    """Its containers and its leaves."""
-    nodes: list[Any] = []
-    optree.tree_leaves(tree, is_leaf=lambda x: bool(nodes.append(x)), namespace=_RECORDS)  # type: ignore[func-returns-value]
-    return nodes
-
-
-@lru_cache(maxsize=1024)
-def _is_record(kind: type) -> bool:
-    return (is_dataclass(kind) or issubclass(kind, SimpleNamespace | Namespace)) and not issubclass(kind, dict)
-
-
-def _fields(record: Any) -> tuple[list[Any], tuple[str, ...], tuple[str, ...]]:
-    names = tuple(vars(record) if hasattr(record, "__dict__") else (x.name for x in fields(record)))
-    return [getattr(record, name) for name in names], names, names
-
-
-def _with_fields(kind: Any, names: Any, values: Iterable[Any], record: Any = None) -> Any:
-    record = kind.__new__(kind) if record is None else record
-    for name, value in zip(names, values, strict=True):
-        object.__setattr__(record, name, value)
-    return record
-
-
-def _refill(argument: Any, new: Any) -> None:
-    """The caller's own container gets the entries that `forward` left in its copy."""
-    if isinstance(argument, tuple):
-        for pair in zip(argument, new, strict=True):
-            _refill(*pair)
-    elif isinstance(argument, MutableSequence | dict):
-        argument.clear()
-        argument.update(new) if isinstance(argument, dict) else argument.extend(new)
-    elif _is_record(argument.__class__):
-        values, names, _ = _fields(new)
-        _with_fields(type(argument), names, values, argument)
-
-
 def _is_tensor_argument(leaf: Any) -> bool:
     if isinstance(leaf, Tensor):
         return True
@@ -449,7 +402,7 @@ def _entries(state: Sequence[Any], args: Sequence[Any], kwargs: Any) -> Iterator
 
 
 def _is_same(value: Any, before: tuple[list[Any], optree.PyTreeSpec] | None) -> bool:
-    leaves, structure = _flattened(value)
+    leaves, structure = flattened(value)
     return before is not None and structure == before[1] and all(x is y for x, y in zip(leaves, before[0], strict=True))
 
 

@@ -35,7 +35,8 @@ from lstmc.torch.operators import rule_for
 from lstmc.torch.operators.movement import with_gradient_to
 from lstmc.torch.origins import calling_module, current_line, user_line
 from lstmc.torch.substitutions import Substitutions, symbolic_math
-from lstmc.torch.views import SCATTERS, View, mapped, tensors_in
+from lstmc.torch.trees import mapped, tensors_in
+from lstmc.torch.views import SCATTERS, View
 
 BY_VALUES = "Python code or a size depends on the values in a tensor; use torch.where or a mask, or compile a submodule"
 _FROZEN_DRAWS = (

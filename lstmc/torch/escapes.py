@@ -17,7 +17,8 @@ from lstmc.torch.courses import Axis
 from lstmc.torch.origins import current_line
 from lstmc.torch.reads import Reads
 from lstmc.torch.sizes import resized, runs, tracing
-from lstmc.torch.views import tensors_in
+from lstmc.torch.trees import tensors_in
+from lstmc.torch.watching import AfterEachCall
 
 
 def refuse_changes(call: Call, sizes: Mapping[Axis, int]) -> None:
@@ -45,13 +46,11 @@ def refuse_escapes(call: Call, sizes: Mapping[Axis, int]) -> None:
 def _run(call: Call, tensors: Sequence[Tensor], lines: Any) -> None:
     """Note where each tensor that depends on the call's is made. A cache of tables or masks holds none of them."""
 
-    class Following(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            result = func(*args, **(kwargs or {}))
-            if any(x in lines for x in tensors_in([args, kwargs])):
-                lines.update({y: current_line() for y in tensors_in(result)})
-            return result
+    def follow(function: Any, arguments: Any, result: Any) -> Any:
+        if any(x in lines for x in tensors_in(arguments)):
+            lines.update({y: current_line() for y in tensors_in(result)})
+        return result
 
     lines.update(dict.fromkeys(tensors, "forward"))
-    with torch.no_grad(), Following():
+    with torch.no_grad(), AfterEachCall(follow):
         call.run(tensors)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lstmc.torch.views import mapped, tensors_in
+from lstmc.torch.trees import mapped, tensors_in
 
 aten = torch.ops.aten
 

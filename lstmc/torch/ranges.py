@@ -25,7 +25,7 @@ from lstmc.torch.calls import Call
 from lstmc.torch.execution import CompiledTrace, TraceMismatch
 from lstmc.torch.reads import Reads
 from lstmc.torch.sizes import FreeSize, replaced_len, resized, tracing, trial_sizes
-from lstmc.torch.watching import watched
+from lstmc.torch.watching import AfterEachCall, watched
 
 _DEFAULT_MAX_LENGTH = 4096
 _ALL_CHECKED_UP_TO = 32
@@ -97,16 +97,15 @@ def _questions(call: Call, free: Mapping[str, FreeSize], name: str, sizes: Any, 
         follows = slope and abs(n - slope * size) <= _LARGEST_OFFSET
         return watched(n, asked, n + slope * (sizes - size)) if follows else n  # type: ignore[no-any-return]
 
-    class Marking(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            result = func(*args, **(kwargs or {}))
-            if isinstance(result, torch.Size):
-                return torch.Size(list(map(marked, result)))
-            return marked(result) if func in (Tensor.size, Tensor.numel, torch.numel) else result
+    def with_marks(function: Any, arguments: Any, result: Any) -> Any:
+        if isinstance(result, torch.Size):
+            return torch.Size(list(map(marked, result)))
+        return marked(result) if function in (Tensor.size, Tensor.numel, torch.numel) else result
 
     # A run that fails has shown the questions that led there.
     with contextlib.suppress(Exception), tracing(), torch.no_grad(), replaced_len(call, lambda x: marked(len(x))):
-        call.run_within(resized(call.tensors, trial_sizes(free) | dict.fromkeys(free[name].axes, size)), Marking())
+        tensors = resized(call.tensors, trial_sizes(free) | dict.fromkeys(free[name].axes, size))
+        call.run_within(tensors, AfterEachCall(with_marks))
     return asked
 
 

@@ -24,8 +24,9 @@ from lstmc.support.guards import Guards, Reachable
 from lstmc.support.guards.bytecode import Step
 from lstmc.support.guards.checks import Guard, content_guard
 from lstmc.support.guards.randomness import is_erratic
-from lstmc.torch.calls import BOOKKEEPING, Call, Replacement, nodes_of
+from lstmc.torch.calls import BOOKKEEPING, Call, Replacement
 from lstmc.torch.origins import RECORDING
+from lstmc.torch.trees import nodes_of
 
 _DRAWS = (
     "it draws from a generator whose numbers would be the same at every compiled call; "

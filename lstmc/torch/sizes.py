@@ -30,6 +30,7 @@ from lstmc.torch.lengths import for_any_length
 from lstmc.torch.reads import Reads
 from lstmc.torch.reference import copies, undisturbed
 from lstmc.torch.translation import Translation, translate
+from lstmc.torch.watching import AfterEachCall
 
 # A loop this long is still found after a few first and last steps that differ.
 _TRIAL_SIZE, _FEWEST_STEPS = 11, 7
@@ -136,10 +137,11 @@ def free_sizes(call: Call, *, is_hasty: bool = False) -> dict[str, FreeSize]:
     @functools.cache
     def operator_count(sizes: tuple[tuple[Axis, int], ...]) -> int:
         """It is 0 if the run fails, or takes another course by assigning other attributes, as for a new batch size."""
-        with _Counting() as counter:
+        counter = itertools.count(1)
+        with AfterEachCall(lambda function, arguments, result: next(counter) and result):
             trial = runs(call, dict(sizes))
         is_alike = trial is not None and (layout is None or trial.structure.child(1) == layout.structure.child(1))
-        return counter.count if is_alike else 0
+        return next(counter) if is_alike else 0
 
     # The longest first, as all later trials are quicker once it is small.
     for length in sorted(set(lengths.values()), reverse=True):
@@ -162,14 +164,6 @@ def free_sizes(call: Call, *, is_hasty: bool = False) -> dict[str, FreeSize]:
                     chosen |= dict.fromkeys(group, size)
                     break
     return {f"size{number}": size for number, size in enumerate(found + floats)}
-
-
-class _Counting(torch.overrides.TorchFunctionMode):
-    count = 1
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.count += 1
-        return func(*args, **(kwargs or {}))
 
 
 def _kept_axes(call: Call, layout: Layout) -> dict[Axis, int]:

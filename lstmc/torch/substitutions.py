@@ -14,7 +14,7 @@ from torch import Tensor
 from lstmc.errors import Error
 from lstmc.torch.courses import SYMBOLIC
 from lstmc.torch.origins import PACKERS, calling_module, current_line
-from lstmc.torch.views import tensors_in
+from lstmc.torch.trees import tensors_in
 
 _RECURRENT = {getattr(torch, name): name for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
 _CELLS = {getattr(torch, f"{name}_cell"): name for name in _RECURRENT.values()}

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from lstmc.torch.trees import mapped
 
 aten = torch.ops.aten
 
@@ -49,20 +50,3 @@ class View(NamedTuple):
             return self.of(value)
         positions = self.of(torch.arange(parent.numel()).reshape(parent.shape))
         return parent.flatten().index_put((positions,), value).reshape(parent.shape)
-
-
-def mapped(change: Callable[[Tensor], Any], tree: Any) -> Any:
-    """An operator's arguments or results, with each tensor changed."""
-    if isinstance(tree, Tensor):
-        return change(tree)
-    if isinstance(tree, dict):
-        return {name: mapped(change, x) for name, x in tree.items()}
-    if isinstance(tree, list | tuple):
-        return (list if isinstance(tree, list) else tuple)([mapped(change, x) for x in tree])
-    return tree
-
-
-def tensors_in(tree: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    mapped(found.append, tree)
-    return found

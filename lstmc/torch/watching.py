@@ -1,4 +1,4 @@
-"""Numbers that note what Python asks about them, and that can be told from equal ones, so an assignment shows."""
+"""Ways to watch a run: numbers that note what Python asks about them, and a look at each of PyTorch's results."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 
 from lstmc.torch.origins import calling_frame, current_line
 
@@ -15,7 +16,20 @@ _ARITHMETIC = ("add", "sub", "mul", "floordiv", "truediv", "mod", "pow", "neg", 
 _TESTS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
+class AfterEachCall(torch.overrides.TorchFunctionMode):
+    """Within this block, each of PyTorch's functions gives `change(function, arguments, result)`."""
+
+    def __init__(self, change: Callable[[Any, Any, Any], Any]) -> None:
+        super().__init__()
+        self._change = change
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._change(func, (args, kwargs), func(*args, **(kwargs or {})))
+
+
 class _Watched:
+    """It can also be told from an equal number, so an assignment shows."""
+
     log: dict[Any, Any]
     alternatives: Any
 

@@ -124,6 +124,8 @@ def test_an_operator_from_torch_library_keeps_its_backward():
 
 def test_older_ways_to_make_a_tensor():
     def function(x):
-        return torch.autograd.Variable(x.sin()) * x + torch.FloatTensor(3).fill_(2) * torch.Tensor(torch.full((3,), x[0].detach()))
+        return torch.autograd.Variable(x.sin()) * x + torch.FloatTensor(3).fill_(2) * torch.Tensor(
+            torch.full((3,), x[0].detach())
+        )
 
     assert_agrees(Applied(function), (leaf(3),), (leaf(3),))
