@@ -25,9 +25,7 @@ if TYPE_CHECKING:
     "--seconds", type=click.FloatRange(0, 3600, min_open=True), default=1.0, metavar="S", help="How long to measure."
 )
 @options.source
-def bench(
-    source: Source, input_files: Sequence[str], profile: bool, per_pass: bool, seconds: float, as_json: bool
-) -> None:
+def bench(source: Source, input_files: Sequence[str], profile: bool, per_pass: bool, seconds: float) -> output.Results:
     """Time a model, and with --profile each of its kernels.
 
     The inputs are those of one call. With --carry it times one step of a stream.
@@ -44,16 +42,7 @@ def bench(
         model, compile_seconds = timed(source.compile)
         inputs = with_state(model, inputs, source.carry)
         speed = model_speed(model, inputs, source.carry, seconds)
-        kernels = sorted(kernel_speeds(model, inputs, seconds), key=lambda x: -x.seconds) if profile else []
-        fixed = fixed_seconds(model, inputs, source.carry, seconds / 4) if profile else 0.0
-        gains = list(pass_gains(model, source.placed_options, inputs, source.carry, seconds)) if per_pass else []
-
-    if as_json:
-        results = {"shapes": {name: x.shape for name, x in inputs.items()}, "compile_seconds": compile_seconds}
-        records = [vars(x) | {"gflops": x.gflops} for x in kernels]
-        results |= {"passes": [vars(gain) for gain in gains]} if per_pass else {}
-        output.print_json(results | vars(speed) | ({"kernels": records, "fixed_seconds": fixed} if profile else {}))
-        return
+    results = {"shapes": {name: x.shape for name, x in inputs.items()}, "compile_seconds": compile_seconds}
     if not input_files:
         output.say(output.random_inputs_note(source.seed, inputs))
     output.say(f"Compile time: {duration_text(compile_seconds)}")
@@ -62,12 +51,18 @@ def bench(
     peak = f"{roofline.cpu_name()}, peak {roofline.fma_peak() / 1e9:.0f} GFLOP/s"
     output.say(f"Share of one core's limit: {speed.share_of_limit:.0%} ({peak})")
     if profile:
-        output.say()
+        with output.progress("Timing the kernels"):
+            kernels = sorted(kernel_speeds(model, inputs, seconds), key=lambda x: -x.seconds)
+            fixed = fixed_seconds(model, inputs, source.carry, seconds / 4)
         _print_kernels(kernels)
         output.say(f"Fixed cost of a call, outside its kernels: {duration_text(fixed)}")
+        results |= {"kernels": kernels, "fixed_seconds": fixed}
     if per_pass:
-        output.say()
+        with output.progress("Timing the passes"):
+            gains = list(pass_gains(model, source.placed_options, inputs, source.carry, seconds))
         _print_gains(gains)
+        results["passes"] = gains
+    return results | vars(speed)
 
 
 def _print_gains(gains: Sequence[Gain]) -> None:
@@ -76,6 +71,7 @@ def _print_gains(gains: Sequence[Gain]) -> None:
         for x in sorted(gains, key=lambda gain: -(gain.slowdown or 0))
         if x.seconds and x.compile_seconds
     ]
+    output.say()
     if rows:
         output.print_table(["Without", "Time per call", "Slowdown", "Compile time"], rows)
     for note in dict.fromkeys(filter(None, (gain.note for gain in gains))):
@@ -92,4 +88,5 @@ def _print_kernels(kernels: Sequence[KernelSpeed]) -> None:
         rates = f"{x.gflops:.1f}" if x.flops else "", share
         rows.append((x.name, x.origin or "-", x.description, *times, *rates))
     headings = ["Name", "Source", "Kernel", "Calls", "Time", "Of total", "GFLOP/s", "Of limit"]
+    output.say()
     output.print_table(headings, rows, text_columns=3)

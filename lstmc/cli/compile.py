@@ -25,15 +25,8 @@ if TYPE_CHECKING:
 @click.option("--cmake", is_flag=True, help="Write NAME.cmake too, which defines the target lstmc::NAME.")
 @options.source
 def compile(
-    source: Source,
-    destination: Path,
-    name: str | None,
-    target: str | None,
-    cpu: str | None,
-    pool: bool,
-    cmake: bool,
-    as_json: bool,
-) -> None:
+    source: Source, destination: Path, name: str | None, target: str | None, cpu: str | None, pool: bool, cmake: bool
+) -> output.Results:
     """Write a model as an object file or a shared library that needs no runtime, with a C header, NAME.h.
 
     NAME.wasm comes with an ES module, NAME.mjs, and its TypeScript types.
@@ -54,7 +47,5 @@ def compile(
             pool=pool,
             cmake=cmake,
         )
-    if as_json:
-        output.print_json(export)
-    else:
-        output.say(str(export))
+    output.say(str(export))
+    return vars(export)

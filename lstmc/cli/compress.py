@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 @click.option("--atol", type=float, metavar="A", required=True, help="The largest absolute error of any output.")
 @options.destination("FILE.lir", "The result.", required=True)
 @options.source
-def compress(source: Source, input_files: Sequence[str], atol: float, destination: Path, as_json: bool) -> None:
+def compress(source: Source, input_files: Sequence[str], atol: float, destination: Path) -> output.Results:
     """Run each product in int8, int16, float16 or float32: the quickest that --atol allows on your own data.
 
     With --carry, a sample is a recording for a stream, and the error is measured over all of it.
@@ -52,7 +52,5 @@ def compress(source: Source, input_files: Sequence[str], atol: float, destinatio
         refuse_files_read(destination)
         found = compression(module, samples, atol=atol, carry=source.carry, options=source.options)
     found.module.save(destination)
-    if as_json:
-        output.print_json({key: x for key, x in vars(found).items() if key != "module"} | {"file": destination})
-    else:
-        output.say(f"{found}\nWrote {destination}")
+    output.say(f"{found}\nWrote {destination}")
+    return {key: x for key, x in vars(found).items() if key != "module"} | {"file": destination}

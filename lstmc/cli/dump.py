@@ -16,7 +16,6 @@ from lstmc.workbench.bench.timing import duration_text
 
 if TYPE_CHECKING:
     from lstmc.passes.remarks import Remark
-    from lstmc.passes.runner import Stage
     from lstmc.workbench.source import Source
 
 _GRAPH_STAGES = ("graph", "optimized")
@@ -55,8 +54,7 @@ def dump(
     form: str | None,
     destination: Path | None,
     input_files: Sequence[str],
-    as_json: bool,
-) -> None:
+) -> output.Results:
     """Show the program at any stage, as text or as a picture, or all stages on one page.
 
     --after-each follows the passes that lead to the stage; where there are none, the compiler's own.
@@ -72,7 +70,7 @@ def dump(
     from lstmc.workbench.listings import history, listings_after_each, node_count, remark_records, remarks_text
 
     suffix = destination.suffix.lower() if destination else ""
-    holds_weights = form == "lir" or (not destination and not as_json and output.goes_to(".lir"))
+    holds_weights = form == "lir" or (not destination and not output.wants_json() and output.goes_to(".lir"))
     form = form or _FORMATS.get(suffix, "text")
     is_page, saves = form == "html", suffix in _MODULE_SUFFIXES
     if input_files and not is_page:
@@ -117,15 +115,18 @@ def dump(
         write_atomically({destination: content})
 
     text = None if destination or content is None else content.decode()
-    if as_json:
-        passes = [{"name": x.name, "nodes": node_count(x.module), "seconds": x.seconds} for x in steps]
-        results = {"stage": stage, "format": form, "file": destination, "passes": passes, "text": text}
-        output.print_json(results | ({"remarks": remark_records(heard)} if remarks else {}))
-        return
-    if text is not None:
-        output.print_program(text, "graph" if after_each else stage) if form == "text" else click.echo(text, nl=False)
+    if text is not None and form == "text":
+        output.print_program(text, "graph" if after_each else stage)
+    elif text is not None:
+        output.say(text, newline=False)
+    counts = [(x.name, node_count(x.module), x.seconds) for x in steps]
     if after_each and (destination or form == "text"):
-        _print_summary(steps)
+        output.say()
+        rows = [(name, f"{nodes:,}", duration_text(seconds) if seconds else "") for name, nodes, seconds in counts]
+        output.print_table(["Pass", "Nodes", "Time"], rows)
+    passes = [{"name": name, "nodes": nodes, "seconds": seconds} for name, nodes, seconds in counts]
+    results = {"stage": stage, "format": form, "file": destination, "passes": passes, "text": text}
+    return results | ({"remarks": remark_records(heard)} if remarks else {})
 
 
 def _checked_stage(stage: str | None, form: str, follows_passes: bool, *, is_cross: bool) -> str:
@@ -157,11 +158,3 @@ def _check_destination(destination: Path | None, stage: str, form: str, *, is_pr
         raise click.UsageError(f"dump writes no {suffix} files; for one that lstmc can load, end the name with .lir")
     if saves and is_picture:
         raise click.UsageError(f"a {suffix} file holds a module; for a picture, end the name with .{form}")
-
-
-def _print_summary(steps: Sequence[Stage]) -> None:
-    from lstmc.workbench.listings import node_count
-
-    output.say()
-    rows = [(x.name, f"{node_count(x.module):,}", duration_text(x.seconds) if x.seconds else "") for x in steps]
-    output.print_table(["Pass", "Nodes", "Time"], rows)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -15,6 +14,7 @@ from lstmc.cli import options, output
 from lstmc.errors import Error
 
 if TYPE_CHECKING:
+    from lstmc.ir import TensorType
     from lstmc.workbench.bench.work import PrunedWeights
     from lstmc.workbench.source import Source
 
@@ -26,7 +26,7 @@ _HARMLESS_OPTIONS = {"path", "seed", "layers", "max_steps", *options.COMPILER_OP
 
 @click.command(short_help="Describe a model, and list anything unsupported in it.")
 @options.source
-def info(source: Source, as_json: bool) -> None:
+def info(source: Source) -> output.Results:
     """Show a model's inputs, outputs, weights and operation count, and anything unsupported."""
     from lstmc.compiler.pipeline import optimize
     from lstmc.ir import TensorType
@@ -40,8 +40,7 @@ def info(source: Source, as_json: bool) -> None:
         given = options.given()
         if Path(source.title).suffix.lower() != ".onnx" or given.keys() - _HARMLESS_OPTIONS:
             raise
-        _describe_file(given["path"], given.get("max_steps"), error, as_json)
-        return
+        return _describe_file(given["path"], given.get("max_steps"), error)
     module = history(module, source.passes, source.options, optimize=False)[-1].module
     weights = sorted(work.weights(module), key=lambda weight: -weight[1].size)
     count, size = sum(array.size for _, array in weights), sum(array.nbytes for _, array in weights)
@@ -54,24 +53,6 @@ def info(source: Source, as_json: bool) -> None:
     may_be_pruned = any(array.itemsize == 1 or not array.all() for _, array in weights if array.ndim > 1)
     pruned = list(work.pruned_weights(optimize(module, plain)).values()) if may_be_pruned else []
 
-    if as_json:
-        interface = {
-            side: {name: {"dtype": x.dtype, "shape": list(map(_size, x.shape))} for name, x in tensors.items()}
-            for side, tensors in (("inputs", module.inputs), ("outputs", module.outputs))
-        }
-        listed = [{"name": name, "dtype": array.dtype, "shape": array.shape} for name, array in weights]
-        totals: dict[str, object] = {
-            "parameters": count,
-            "weight_bytes": size,
-            "weight_bytes_by_type": by_type,
-            "pruned": pruned,
-            "flops": _size(flops),
-            "nodes": nodes,
-            "carry": dict(source.carry),
-            "unsupported": [],
-        }
-        output.print_json(interface | {"constraints": list(map(str, module.constraints)), "weights": listed} | totals)
-        return
     _print_tensors("Input", list(module.inputs.items()))
     _print_tensors("Output", list(module.outputs.items()))
     _print_tensors("Weight", [(name or "-", TensorType.of(array)) for name, array in weights])
@@ -85,22 +66,34 @@ def info(source: Source, as_json: bool) -> None:
     output.say(f"Operations per call, in products: {f'{flops:,}' if isinstance(flops, int) else flops}")
     output.say(f"Nodes: {sum(nodes.values()):,} ({_counted(nodes)})")
     output.say("Unsupported: nothing")
+    return {
+        "inputs": _type_records(module.inputs),
+        "outputs": _type_records(module.outputs),
+        "constraints": list(map(str, module.constraints)),
+        "weights": [{"name": name, "dtype": array.dtype, "shape": array.shape} for name, array in weights],
+        "parameters": count,
+        "weight_bytes": size,
+        "weight_bytes_by_type": by_type,
+        "pruned": pruned,
+        "flops": _size(flops),
+        "nodes": nodes,
+        "carry": dict(source.carry),
+        "unsupported": [],
+    }
 
 
-def _describe_file(path: Path, max_steps: int | None, refusal: Error, as_json: bool) -> None:
+def _describe_file(path: Path, max_steps: int | None, refusal: Error) -> output.Results:
     """What an ONNX file says of itself, where it cannot be loaded as it stands."""
     from lstmc.frontend.onnx import obstacles, summarize
 
     summary = summarize(path)
-    summary = dataclasses.replace(summary, unsupported=obstacles(path, max_steps) or [str(refusal)])
-    if as_json:
-        output.print_json(summary)
-        return
+    summary = replace(summary, unsupported=obstacles(path, max_steps) or [str(refusal)])
     for heading, tensors in (("Input", summary.inputs), ("Output", summary.outputs), ("Weight", summary.weights)):
         _print_tensors(heading, list(tensors.items()))
     output.say(f"Weights: {summary.parameters:,} parameters")
     output.say(f"Operators, of opset {summary.opset}: {_counted(summary.operators)}")
     output.say("\n  ".join(["Unsupported:", *summary.unsupported]))
+    return vars(summary)
 
 
 def _print_tensors(heading: str, tensors: Sequence[tuple[str, object]]) -> None:
@@ -120,6 +113,10 @@ def _print_pruned(pruned: Sequence[PrunedWeights]) -> None:
         ]
         output.print_table(["Pruned weight", "Type", "Block (out x in)", "Kept", "Bytes"], rows, text_columns=3)
         output.say()
+
+
+def _type_records(tensors: Mapping[str, TensorType]) -> output.Results:
+    return {name: {"dtype": x.dtype, "shape": list(map(_size, x.shape))} for name, x in tensors.items()}
 
 
 def _size(size: object) -> int | str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Sequence
@@ -40,7 +41,6 @@ def _pairs(flag: str, name: str, metavar: str, help_text: str) -> Decorator:
     return click.option(flag, name, metavar=metavar, multiple=True, callback=split, help=help_text)
 
 
-as_json = click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
 seed = click.option(
     "--seed", type=click.IntRange(0), default=0, metavar="N", help="Seed for random inputs and weights."
 )
@@ -112,15 +112,30 @@ _source_options = _together(
 )
 
 
+def reporting(command: Callable[..., output.Results]) -> Callable[..., int]:
+    """Adds --json, which prints what the command returns in place of what it says, and gives the exit status."""
+
+    @click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
+    @functools.wraps(command)
+    def reported(as_json: bool, **options: Any) -> int:
+        with output.diverted() if as_json else contextlib.nullcontext():
+            results = command(**options)
+        if as_json:
+            output.print_json(results)
+        return int(not results.get("ok", True))
+
+    return reported
+
+
 def compiling(command: Callable[..., Any]) -> Callable[..., Any]:
     """Adds the options that say how to compile. The command receives them as a `Source`, that of the workload."""
-    return _together(_compiling_options, as_json)(_with_source(command))
+    return _compiling_options(reporting(_with_source(command)))
 
 
 def source(command: Callable[..., Any]) -> Callable[..., Any]:
     """Adds those, with SOURCE and the options that describe it. The command receives them as one `Source`."""
     path = click.argument("path", metavar="[SOURCE]", type=PATH, required=False)
-    return _together(path, _compiling_options, _source_options, as_json)(_with_source(command))
+    return _together(path, _compiling_options, _source_options)(reporting(_with_source(command)))
 
 
 def given() -> dict[str, Any]:
@@ -140,8 +155,6 @@ def _with_source(command: Callable[..., Any]) -> Callable[..., Any]:
         from lstmc.cli.plugins import run_plugin
         from lstmc.cli.source import source_from
 
-        if options["as_json"] and options["plugin"]:
-            output.reserve_output_for_json()
         layers = {name: layer for plugin in options["plugin"] for name, layer in run_plugin(plugin).items()}
         if options["plugin"] and not (layers or options["passes"] or options["pipeline"]):
             output.warn("a plugin's passes run only if --passes names them")

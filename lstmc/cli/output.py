@@ -10,11 +10,12 @@ import os
 import stat
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, TextIO
+from typing import Any, TextIO, TypeAlias
 
 import click
 
-_DIVERSION = "lstmc.diversion"
+# What a command returns, and --json prints. An "ok" that is false gives the exit status 1.
+Results: TypeAlias = dict[str, Any]
 
 # Highlighting takes about a second for each megabyte.
 _LONGEST_HIGHLIGHTED = 1_000_000
@@ -45,26 +46,33 @@ def goes_to(suffix: str) -> bool:
     return not os.path.islink(link) or os.readlink(link).lower().endswith(suffix)
 
 
-def say(text: str = "", colour: str | None = None) -> None:
-    click.secho(text, fg=colour)
+def wants_json() -> bool:
+    return bool(click.get_current_context().params["as_json"])
+
+
+def say(text: str = "", colour: str | None = None, *, newline: bool = True) -> None:
+    """Prints text for a reader, unless the results go out as JSON."""
+    if not wants_json():
+        click.secho(text, fg=colour, nl=newline)
 
 
 def warn(text: str) -> None:
     click.secho(f"warning: {text}", fg="yellow", err=True)
 
 
-def reserve_output_for_json() -> None:
-    """Until `print_json`, send what a plugin prints to standard error: from Python, from C or from a child process."""
-    context = click.get_current_context()
-    diversion = context.meta[_DIVERSION] = context.with_resource(contextlib.ExitStack())
-    if (original := sys.__stdout__) and sys.__stderr__ and sys.stdout is original:
-        descriptor = original.fileno()
-        kept = os.dup(descriptor)
-        diversion.callback(os.close, kept)
-        diversion.callback(os.dup2, kept, descriptor)
-        diversion.callback(_flush_every_buffer, original)
-        os.dup2(sys.__stderr__.fileno(), descriptor)
-    diversion.enter_context(contextlib.redirect_stdout(sys.stderr))
+@contextlib.contextmanager
+def diverted() -> Iterator[None]:
+    """Sends what a plugin prints to standard error, whether it comes from Python, from C or from a child process."""
+    with contextlib.ExitStack() as diversion:
+        if (original := sys.__stdout__) and sys.__stderr__ and sys.stdout is original:
+            descriptor = original.fileno()
+            kept = os.dup(descriptor)
+            diversion.callback(os.close, kept)
+            diversion.callback(os.dup2, kept, descriptor)
+            diversion.callback(_flush_every_buffer, original)
+            os.dup2(sys.__stderr__.fileno(), descriptor)
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
 
 
 def _flush_every_buffer(stream: TextIO) -> None:
@@ -75,9 +83,7 @@ def _flush_every_buffer(stream: TextIO) -> None:
         ctypes.CDLL(None).fflush(None)
 
 
-def print_json(results: object) -> None:
-    if diversion := click.get_current_context().meta.pop(_DIVERSION, None):
-        diversion.close()
+def print_json(results: Results) -> None:
     click.echo(json.dumps(_plain(results), indent=2, allow_nan=False))
 
 
@@ -85,6 +91,8 @@ def _plain(value: Any) -> Any:
     """JSON has no NaN and no infinity, so those become the strings that `float` reads."""
     if dataclasses.is_dataclass(value):
         value = vars(value)
+    elif hasattr(value, "tolist"):
+        value = value.tolist()
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -109,16 +117,15 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, te
     console = Console(width=None if _is_terminal(sys.stdout) else 10_000, force_terminal=_is_terminal(sys.stdout))
     with console.capture() as captured:
         console.print(table)
-    click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
+    say("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
 def print_program(text: str, stage: str = "graph") -> None:
     if _is_terminal(sys.stdout) and len(text) <= _LONGEST_HIGHLIGHTED:
         from lstmc.workbench.highlighting import for_terminal
 
-        click.echo(for_terminal(text.removesuffix("\n"), stage))
-        return
-    click.echo(text, nl=not text.endswith("\n"))
+        text = for_terminal(text.removesuffix("\n"), stage)
+    say(text.removesuffix("\n"))
 
 
 @contextlib.contextmanager
@@ -131,13 +138,6 @@ def progress(message: str) -> Iterator[None]:
     finally:
         if _is_terminal(sys.stderr):
             click.echo(f"\r{' ' * (len(message) + 3)}\r", err=True, nl=False)
-
-
-def abridged(items: Sequence[Any], most: int) -> list[Any]:
-    """At most `most` items, evenly spread, with the first and the last among them."""
-    if len(items) <= most:
-        return list(items)
-    return [items[round(index * (len(items) - 1) / (most - 1))] for index in range(most)]
 
 
 def random_inputs_note(seed: int, inputs: Mapping[str, Any]) -> str:

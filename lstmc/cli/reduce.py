@@ -6,7 +6,7 @@ import dataclasses
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -51,8 +51,7 @@ def reduce(
     rtol: float | None,
     atol: float | None,
     timeout: float | None,
-    as_json: bool,
-) -> None:
+) -> output.Results:
     """Shrink a model on which a pass or the native code fails, to a few lines that fail in the same way.
 
     It takes the options of verify. With --carry or --stream, the inputs are those of one call.
@@ -68,11 +67,9 @@ def reduce(
         checker = _checker(source, rtol, atol, timeout or _SECONDS + node_count(module) // _NODES_PER_SECOND)
         fault = smallest_fault(checker, module, inputs)
     results = _saved(fault, destination, checker) | {"nodes_before": node_count(module)}
-    if as_json:
-        output.print_json(results)
-    else:
-        output.say(f"Reduced {results['nodes_before']:,} nodes to {results['nodes']:,}.\n")
-        _show(results)
+    output.say(f"Reduced {results['nodes_before']:,} nodes to {results['nodes']:,}.\n")
+    _show(results)
+    return results
 
 
 @click.command(short_help="Try passes, or the whole compiler, on random modules.")
@@ -82,14 +79,8 @@ def reduce(
 @options.timeout("10")
 @options.compiling
 def fuzz(
-    source: Source,
-    count: int,
-    destination: Path,
-    rtol: float | None,
-    atol: float | None,
-    timeout: float | None,
-    as_json: bool,
-) -> int:
+    source: Source, count: int, destination: Path, rtol: float | None, atol: float | None, timeout: float | None
+) -> output.Results:
     """Try --passes on random modules, or without any, the compiler's own and the native code.
 
     It stops at the first module that fails, and reduces it.
@@ -99,15 +90,12 @@ def fuzz(
     checker = _checker(source, rtol, atol, timeout or _SECONDS)
     with output.progress("Fuzzing"):
         tried, changed, refused, fault = campaign(checker, count)
-    results = {"ok": not fault, "tried": tried, "changed": changed, "refused": refused}
     seed = source.seed + tried - 1
     try:
         failure = {"seed": seed, **_saved(fault, destination, checker)} if fault else {}
     except Error as error:
         raise Error(f"the module of --seed {seed} fails, but {error}") from None
-    if as_json:
-        output.print_json(results | failure)
-    elif fault:
+    if fault:
         output.say(f"FAILED: the module of --seed {failure['seed']}, which reduces to this.\n", "red")
         _show(failure)
     else:
@@ -115,7 +103,7 @@ def fuzz(
         output.say(f"OK: {tried:,} module{'s' * (tried > 1)}{counts}", "green")
         if source.passes and not changed:
             output.warn("the passes changed no module, so nothing of them was checked; try a larger --count")
-    return int(bool(fault))
+    return {"ok": not fault, "tried": tried, "changed": changed, "refused": refused} | failure
 
 
 def _checker(source: Source, rtol: float | None, atol: float | None, timeout: float) -> Checker:
@@ -124,7 +112,7 @@ def _checker(source: Source, rtol: float | None, atol: float | None, timeout: fl
     return Checker(source.passes or "", source.options, rtol, atol, seed=source.seed, timeout=timeout)
 
 
-def _saved(fault: Fault, destination: Path, checker: Checker) -> dict[str, Any]:
+def _saved(fault: Fault, destination: Path, checker: Checker) -> output.Results:
     from lstmc.workbench.listings import node_count
     from lstmc.workbench.reduce.files import inputs_beside, write_example
 
@@ -149,6 +137,6 @@ def _saved(fault: Fault, destination: Path, checker: Checker) -> dict[str, Any]:
     }
 
 
-def _show(results: dict[str, Any]) -> None:
+def _show(results: output.Results) -> None:
     output.print_program(results["text"])
     output.say(f"\n{results['problem']}\n\nTo see it again:\n  {results['command']}")

@@ -28,16 +28,15 @@ _SOUND_SUFFIXES = (".wav", ".flac", ".ogg", ".mp3", ".aiff")
 @click.option("--no-compare", is_flag=True, help="Do not run the interpreter as well, which is slow on long inputs.")
 @options.source
 def run(
-    source: Source, input_files: Sequence[str], destination: Path | None, backend: str, no_compare: bool, as_json: bool
-) -> None:
+    source: Source, input_files: Sequence[str], destination: Path | None, backend: str, no_compare: bool
+) -> output.Results:
     """Compile a model and run it.
 
     With --carry, the inputs are a recording for a stream: their leading axis counts calls.
     With --stream, they may be that or one block, or a sound file: -i IN.wav -o OUT.wav.
     """
     if any(Path(file).suffix.lower() in _SOUND_SUFFIXES for file in (*input_files, destination or "")):
-        _run_on_sound(source, input_files, destination, backend, as_json)
-        return
+        return _run_on_sound(source, input_files, destination, backend)
 
     import numpy as np
 
@@ -58,14 +57,6 @@ def run(
         if difference.problem:
             output.warn(f"compared with the interpreter, output {name!r} {difference.problem}; try `lstmc verify`")
 
-    if as_json:
-        outputs = {
-            name: {"dtype": x.dtype, "shape": x.shape} | ({} if destination else {"values": storable(x).tolist()})
-            for name, x in trial.outputs.items()
-        }
-        settings = {"backend": backend, "random_inputs": not input_files, "file": destination}
-        output.print_json(settings | vars(trial) | {"outputs": outputs})
-        return
     if not input_files:
         output.say(output.random_inputs_note(source.seed, inputs))
     for name, array in trial.outputs.items():
@@ -81,9 +72,20 @@ def run(
         output.say(f"Largest difference from the interpreter: {largest:.3g}{unconverted}")
     if destination:
         output.say(f"Wrote {destination}")
+    outputs = {
+        name: {"dtype": x.dtype, "shape": x.shape} | ({} if destination else {"values": storable(x)})
+        for name, x in trial.outputs.items()
+    }
+    return {
+        "backend": backend,
+        "random_inputs": not input_files,
+        "file": destination,
+        **vars(trial),
+        "outputs": outputs,
+    }
 
 
-def _run_on_sound(source: Source, files: Sequence[str], destination: Path | None, backend: str, as_json: bool) -> None:
+def _run_on_sound(source: Source, files: Sequence[str], destination: Path | None, backend: str) -> output.Results:
     from lstmc.workbench.sound import Player, trained_rate
 
     paths = [*(Path(file).expanduser() for file in files), destination or Path()]
@@ -100,11 +102,9 @@ def _run_on_sound(source: Source, files: Sequence[str], destination: Path | None
             f"'{paths[0]}' is truncated, so the output has only its first {played.samples / played.rate:.1f} s; "
             "copy or record it again"
         )
-    if as_json:
-        output.print_json(vars(played) | {"file": destination})
-    else:
-        output.say(f"Wrote {destination}, from {played.samples / played.rate:.1f} s of sound")
-        output.say(f"Live, the delay would be {played.delay} samples, or {1000 * played.delay / played.rate:.1f} ms")
+    output.say(f"Wrote {destination}, from {played.samples / played.rate:.1f} s of sound")
+    output.say(f"Live, the delay would be {played.delay} samples, or {1000 * played.delay / played.rate:.1f} ms")
+    return vars(played) | {"file": destination}
 
 
 @contextlib.contextmanager

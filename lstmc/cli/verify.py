@@ -29,14 +29,15 @@ def verify(
     rtol: float | None,
     atol: float | None,
     timeout: float | None,
-    as_json: bool,
-) -> int:
+) -> output.Results:
     """Compare each pass, and then the native code, with the stage before it.
 
     OTHER is a second model, such as an edited .lir file, that must give the outputs of the first.
     With --precision it shows the error against the unconverted model, and how that grows over time steps.
     With --carry, the inputs are a recording for a stream: their leading axis counts calls.
     """
+    import numpy as np
+
     from lstmc.cli.input_files import read_inputs
     from lstmc.cli.source import source_from
     from lstmc.passes.registry import NamedPass
@@ -50,10 +51,6 @@ def verify(
         inputs = source.as_recording(read_inputs(source, input_files))
         checker = Checker(passes, source.options, rtol, atol, source.carry, source.seed, timeout=timeout)
         report = checker.check(source.loaded, inputs if input_files else None).report
-    if as_json:
-        stages = [{"name": name, "max": error} for name, error in report.stages]
-        output.print_json({"ok": report.ok, "random_inputs": not input_files, **vars(report), "stages": stages})
-        return int(not report.ok)
 
     if not input_files:
         output.say(output.random_inputs_note(source.seed, inputs) + "; then others, of other scales and sizes\n")
@@ -65,10 +62,11 @@ def verify(
     unit = "Call" if source.carry else "Step"
     for name, errors in report.drift.items():
         output.say(f"\nError over time: {name}")
-        steps = output.abridged(range(len(errors)), _STEPS_SHOWN)
+        steps = np.linspace(0, len(errors) - 1, min(len(errors), _STEPS_SHOWN)).round().astype(int)
         rows = [(str(step + 1), f"{errors[step]:.2e}", f"{max(errors[: step + 1]):.2e}") for step in steps]
         output.print_table([unit, "Largest error", "Largest so far"], rows, text_columns=0)
     verdict = str(report).replace(f"the pass {str(other)!r}", f"'{other}'")
     verdict = verdict.replace(f"'{other}' changed nothing, so nothing of it was checked", "the two modules are equal")
     output.say(f"\n{'OK' if report.ok else 'FAILED'}: {verdict}", "green" if report.ok else "red")
-    return int(not report.ok)
+    stages = [{"name": name, "max": error} for name, error in report.stages]
+    return {"ok": report.ok, "random_inputs": not input_files, **vars(report), "stages": stages}

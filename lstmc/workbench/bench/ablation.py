@@ -12,7 +12,7 @@ from lstmc.errors import Error
 from lstmc.ir.types import Array
 from lstmc.passes.cleanup.dce import dce
 from lstmc.runtime.model import Model
-from lstmc.workbench.bench.benchmarking import model_speed
+from lstmc.workbench.bench.benchmarking import call_seconds
 from lstmc.workbench.bench.timing import timed
 
 # The two models take turns, so that a change in the machine's load meets both.
@@ -42,7 +42,7 @@ def pass_gains(
             return Gain(name, note="the same code")
         other, compile_seconds = timed(lambda: compile_module(model.module, without))
         share = seconds / _TURNS / 2
-        turns = [[model_speed(x, inputs, carry, share).seconds for x in (model, other)] for _ in range(_TURNS)]
+        turns = [[call_seconds(x, inputs, carry, share) for x in (model, other)] for _ in range(_TURNS)]
         before, after = map(min, zip(*turns, strict=True))
         return Gain(name, after, after / before, compile_seconds)
 

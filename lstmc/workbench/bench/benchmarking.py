@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,7 +15,7 @@ from lstmc.runtime.model import Model
 from lstmc.runtime.reports import KernelTime
 from lstmc.workbench.bench import roofline
 from lstmc.workbench.bench.timing import best_seconds
-from lstmc.workbench.bench.work import count_work
+from lstmc.workbench.bench.work import Work, count_work
 from lstmc.workbench.recordings import play
 
 _CLOCK_SECONDS = 20e-9  # a kernel overlaps the readings of the clock around it, so no shorter time can be trusted
@@ -30,12 +30,6 @@ class Speed:
     gflops: float
     share_of_limit: float
 
-    @classmethod
-    def of(cls, seconds: float, flops: int, float_equivalent: float, reads: list[tuple[int, int]]) -> Speed:
-        parts = [part for read in reads for part in roofline.through_caches(*read)]
-        rate = 1 / seconds if seconds > 0 else 0.0
-        return cls(seconds, flops, flops * rate / 1e9, roofline.least_seconds(float_equivalent, parts) * rate)
-
 
 @dataclass(frozen=True)
 class KernelSpeed:
@@ -47,11 +41,8 @@ class KernelSpeed:
     calls: int
     seconds: float
     flops: int
+    gflops: float
     share_of_limit: float | None
-
-    @property
-    def gflops(self) -> float:
-        return self.flops / self.seconds / 1e9 if self.seconds > 0 else 0.0
 
 
 def with_state(model: Model, inputs: Mapping[str, Array], carry: Mapping[str, str]) -> dict[str, Array]:
@@ -62,14 +53,27 @@ def with_state(model: Model, inputs: Mapping[str, Array], carry: Mapping[str, st
     return play(model, recording, carry)[1] | dict(inputs)
 
 
+def call_seconds(model: Model, inputs: Mapping[str, Array], carry: Mapping[str, str], seconds: float) -> float:
+    """The time of one call, after a first. With `carry`, it feeds a stream the same frame each time."""
+    call = partial(model.run, inputs)
+    if carry:
+        stream = model.stream(carry=carry, initial={name: inputs[name] for name in carry})
+        call = partial(stream.run, {name: array for name, array in inputs.items() if name not in carry})
+    call()
+    return best_seconds(call, seconds)
+
+
 def model_speed(model: Model, inputs: Mapping[str, Array], carry: Mapping[str, str], seconds: float) -> Speed:
-    call = _call(model, inputs, carry)
+    taken = call_seconds(model, inputs, carry, seconds)
     if any(node.binds or node.op is ops.WHILE for node in model.optimized.walk()):  # only a run tells its work
         products = [kernel for kernel in model.profile(inputs, seconds=0) if kernel.weight_bytes]
         totals = sum(x.flops for x in products), sum(x.flops / x.terms_per_lane for x in products)
-        return Speed.of(best_seconds(call, seconds), *totals, list(map(_reads, products)))
-    work = count_work(model.optimized, inputs)
-    return Speed.of(best_seconds(call, seconds), work.product_flops, work.float_equivalent, work.reads)
+        work = Work(*totals, list(map(_reads, products)))
+    else:
+        work = count_work(model.optimized, inputs)
+    reads = [part for read in work.reads for part in roofline.through_caches(*read)]
+    least = roofline.least_seconds(work.float_equivalent, reads)
+    return Speed(taken, work.product_flops, _gflops(work.product_flops, taken), least / taken)
 
 
 def fixed_seconds(model: Model, inputs: Mapping[str, Array], carry: Mapping[str, str], seconds: float) -> float:
@@ -81,13 +85,22 @@ def fixed_seconds(model: Model, inputs: Mapping[str, Array], carry: Mapping[str,
     parameters_like(b, model.optimized.main)
     empty = compile(b.module({name: b.zeros(TensorType.of(x)) for name, x in outputs.items()}), threads=1)
     filling = sum(kernel.seconds for kernel in empty.profile(inputs, seconds=seconds / 2))
-    return max(0.0, best_seconds(_call(empty, inputs, carry), seconds / 2) - filling)
+    return max(0.0, call_seconds(empty, inputs, carry, seconds / 2) - filling)
 
 
 def kernel_speeds(model: Model, inputs: Mapping[str, Array], seconds: float) -> list[KernelSpeed]:
     """In the plan's order."""
     return [
-        KernelSpeed(x.name, x.origin, x.description, x.calls, x.seconds, x.flops, _share_of_limit(x))
+        KernelSpeed(
+            x.name,
+            x.origin,
+            x.description,
+            x.calls,
+            x.seconds,
+            x.flops,
+            _gflops(x.flops, x.seconds),
+            _share_of_limit(x),
+        )
         for x in model.profile(inputs, seconds=seconds)
     ]
 
@@ -105,14 +118,8 @@ def _share_of_limit(kernel: KernelTime) -> float | None:
     return least / max(kernel.seconds, kernel.calls * _CLOCK_SECONDS)
 
 
-def _call(model: Model, inputs: Mapping[str, Array], carry: Mapping[str, str]) -> Callable[[], object]:
-    """One call, which has been made once already. With `carry`, it feeds a stream the same frame each time."""
-    call = partial(model.run, inputs)
-    if carry:
-        stream = model.stream(carry=carry, initial={name: inputs[name] for name in carry})
-        call = partial(stream.run, {name: array for name, array in inputs.items() if name not in carry})
-    call()
-    return call
+def _gflops(flops: int, seconds: float) -> float:
+    return flops / seconds / 1e9 if seconds > 0 else 0.0
 
 
 def _reads(kernel: KernelTime) -> tuple[int, int]:

@@ -22,9 +22,10 @@ from lstmc.ir.text.differences import hunks, renamed_like
 from lstmc.ir.text.printer import Printer
 from lstmc.ir.types import Array, TensorType
 from lstmc.passes.runner import Stage
+from lstmc.workbench.bench.benchmarking import KernelSpeed
 from lstmc.workbench.listings import node_count, remark_records
 from lstmc.workbench.page.links import Links, Row
-from lstmc.workbench.page.measurements import Measurements, measure
+from lstmc.workbench.page.measurements import measure
 
 # The line on which a function starts, in LLVM or in assembly, with its name after the module's prefix.
 _FUNCTION = re.compile(r'(?:define [^@]*@"?|_?)model\.(\w+)[\w.]*"?[(:]')
@@ -47,20 +48,16 @@ def gather(
     measured = measure([stage.module for stage in stages], None if target else options, inputs, carry)
     links = Links(list(kernels_in(plan.steps)))
     sources = [links.to_origin(x) for x in dict.fromkeys(node.origin for node in stages[0].module.walk()) if x]
-    errors = [[f"{x:.1e}" if x else "0" for x in pair] for pair in measured.errors]
     # The last row is the native code's, and its IR is what the planner was given.
     passes = list(_passes([*stages, Stage("native code", plan.module, 0.0)], links))
     return {
+        **measured,
         "title": title,
         "cpu": plan.target.cpu,
         "inputs": [f"{name}: {TensorType.of(array)}" for name, array in inputs.items()],
-        "problem": measured.problem,
-        "seconds": measured.speed and measured.speed.seconds,
-        "fixedSeconds": measured.fixed_seconds,
         "passes": passes,
-        "errors": errors,
         "sources": sources,
-        "kernels": list(_kernels(plan, measured, links)),
+        "kernels": list(_kernels(plan, measured["kernels"], links)),
         "code": _code(plan, links),
     } | links.tables()
 
@@ -120,10 +117,10 @@ def _graph(module: Module, links: Links, *, is_wanted: bool) -> dict[str, Any]:
     return {"svg": svg, "parts": parts, "isCompact": diagram.is_compact}
 
 
-def _kernels(plan: Plan, measured: Measurements, links: Links) -> Iterator[dict[str, Any]]:
+def _kernels(plan: Plan, speeds: Sequence[KernelSpeed], links: Links) -> Iterator[dict[str, Any]]:
     for number, kernel in enumerate(kernels_in(plan.steps)):
         record = {"name": plan.name_of(kernel), "description": describe(kernel), "link": links.to_kernels(number)}
-        yield record | (vars(measured.kernels[number]) if measured.kernels else {})
+        yield record | (vars(speeds[number]) if speeds else {})
 
 
 def _code(plan: Plan, links: Links) -> dict[str, list[Row]]:

@@ -37,6 +37,9 @@ class Tolerance:
         return f"rtol {self.rtol:g}, atol {self.atol:g}"
 
 
+_EXACT = Tolerance(0, 0)
+
+
 @dataclass(frozen=True)
 class ErrorBound:
     """The error that rounding alone can cause in one output.
@@ -71,13 +74,17 @@ def coarsest(dtypes: Iterable[DType]) -> DType:
 def compare(
     found: Mapping[str, Array],
     expected: Mapping[str, Array],
-    tolerance: Tolerance,
+    tolerance: Tolerance = _EXACT,
     bounds: Mapping[str, ErrorBound] | None = None,
 ) -> dict[str, Difference]:
     return {
         name: _difference(found.get(name), array, tolerance, bounds[name] if bounds else ErrorBound())
         for name, array in expected.items()
     }
+
+
+def largest_error(differences: Mapping[str, Difference]) -> float:
+    return max((x.max for x in differences.values()), default=0.0)
 
 
 def absolute_errors(found: Array, expected: Array) -> Array:

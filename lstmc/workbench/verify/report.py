@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from lstmc.workbench.verify.comparison import Difference
+from lstmc.workbench.verify.comparison import Difference, largest_error
 
 SOURCE, NATIVE = "source", "native"
 
@@ -47,7 +47,7 @@ class Report:
         if self.stage == SOURCE:
             return self.problem + (f"\nfirst value that is not finite: {self.value}" if self.value else "")
         if self.ok:
-            largest = max((error.max for error in self.errors.values()), default=0)
+            largest = largest_error(self.errors)
             return f"every stage agrees with the interpreter; the native code's largest error is {largest:.3g}"
         where = "the native code" if self.stage == NATIVE else f"the pass {self.stage!r}"
         return f"{where} diverges: {self.problem}" + (f"\nfirst divergent value: {self.value}" if self.value else "")

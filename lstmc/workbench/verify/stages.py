@@ -18,7 +18,7 @@ from lstmc.passes.placement import split
 from lstmc.passes.registry import NamedPass, PassList, resolve
 from lstmc.passes.runner import PassError, place_of, stages
 from lstmc.runtime.model import Model
-from lstmc.workbench.verify.comparison import Tolerance, compare
+from lstmc.workbench.verify.comparison import Tolerance, compare, largest_error
 from lstmc.workbench.verify.equivalence import Mismatch, Rewrite, first_mismatch
 from lstmc.workbench.verify.isolation import note, time_limit
 from lstmc.workbench.verify.native_divergence import first_native_divergence
@@ -70,7 +70,7 @@ class PipelineCheck:
         self._options = with_passes(settings.options, placed)
         self.latest, self._checkpoints = sources[0], list(sources)
         self._since_checkpoint: list[_Stage] = []
-        self.errors = compare(self.latest.outputs, self.latest.outputs, Tolerance(0, 0))
+        self.errors = compare(self.latest.outputs, self.latest.outputs)
         self.stages: list[tuple[str, float]] = []
         self.results: list[Module] = []  # of the user's leading passes
         self.idle: list[str] = []
@@ -216,13 +216,13 @@ class PipelineCheck:
 
     def _measure(self, stage: _Stage, found: Reference, index: int) -> None:
         """Records the stage as the last one, with its errors against the source."""
-        differences = compare(found.outputs, self.sources[index].outputs, Tolerance(0, 0))
+        differences = compare(found.outputs, self.sources[index].outputs)
         self.errors = {name: replace(x, problem="") for name, x in differences.items()}
         del self.stages[stage.number :]
         self._record(stage.name)
 
     def _record(self, name: str) -> None:
-        self.stages.append((name, max((error.max for error in self.errors.values()), default=0.0)))
+        self.stages.append((name, largest_error(self.errors)))
 
 
 def _crash(stage: str, error: BaseException) -> Failure:
