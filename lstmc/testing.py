@@ -73,7 +73,7 @@ def modules(count: int = 100, seed: int = 0) -> Iterator[Module]:
 
     The one at index `i` is also `next(modules(1, seed + i))`.
     """
-    return (sample.module for sample in samples(count, seed))
+    return samples(count, seed)
 
 
 @explained

@@ -13,7 +13,8 @@ from lstmc.ir.building.verifier import verify_module
 from lstmc.ir.ops import OPS
 from lstmc.passes.pipeline import optimize
 from lstmc.passes.registry import PASSES
-from lstmc.workbench.fuzz.graphs import DECODING, TRAINING, random_graph
+from lstmc.workbench.fuzz.graphs import DECODING, TRAINING
+from tests.random_graphs import random_graph
 from tests.rounding import Expected, overflows
 
 # These change a module's meaning, unless they are given arguments that keep it.

@@ -253,11 +253,11 @@ def report(title: str, bugs: dict[str, Bug]) -> None:
 
 def right_modules(graphs: int) -> Iterator[tuple[str, Module]]:
     sys.path.append(str(Path(__file__).resolve().parent.parent))
-    from lstmc.workbench.fuzz.graphs import random_graph
+    from lstmc.workbench.fuzz.graphs import random_module
     from tests.cases import CASES, Case
 
     yield from ((f"workload({hidden})", workload(hidden)) for hidden in (3, 33, 64))
-    yield from ((f"random_graph({seed})", random_graph(seed).module) for seed in range(graphs))
+    yield from ((f"random_module({seed})", random_module(seed)) for seed in range(graphs))
     for path in sorted(CASES.glob("*/*/model.onnx")):
         with contextlib.suppress(lstmc.Error):
             case = Case(str(path.parent.relative_to(CASES)))

@@ -17,10 +17,10 @@ from lstmc.frontend.onnx.reading import ELEMENT_CODES, ELEMENT_TYPES
 from lstmc.ir import Builder, TensorType, ops
 from lstmc.ir.onnx.arithmetic import ARITHMETIC
 from lstmc.ir.onnx.model import RULES
-from lstmc.workbench.fuzz.graphs import DECODING, random_graph
-from lstmc.workbench.fuzz.networks import random_loops
+from lstmc.workbench.fuzz.graphs import DECODING
 from tests.cases import Case, case_names
 from tests.frontend.onnx.support import model_of, normal
+from tests.random_graphs import random_graph, random_loops
 from tests.rounding import Expected
 
 

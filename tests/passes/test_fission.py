@@ -13,9 +13,9 @@ from lstmc.passes.loops import fission as fission_module
 from lstmc.passes.loops.fission import fission
 from lstmc.passes.loops.states import split_states
 from lstmc.passes.pipeline import optimize
-from lstmc.workbench.fuzz.graphs import random_array, random_graph
-from lstmc.workbench.fuzz.networks import random_loops
+from lstmc.workbench.fuzz.operands import random_array
 from tests.passes.loop_helpers import applied, build, outline, scans
+from tests.random_graphs import random_graph, random_loops
 from tests.rounding import Expected
 from tests.test_random_graphs import assert_same_meaning, on_random_graphs
 

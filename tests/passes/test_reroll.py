@@ -10,9 +10,9 @@ from lstmc.passes.loops.unroll import unroll
 from lstmc.passes.pipeline import optimize
 from lstmc.passes.reroll import reroll
 from lstmc.passes.specialize import specialize
-from lstmc.workbench.fuzz.graphs import random_calls
 from lstmc.workloads import unrolled_lstm
 from tests.cases import Case
+from tests.random_graphs import random_calls
 from tests.rounding import Expected
 
 STATE = TensorType(("B", 4))

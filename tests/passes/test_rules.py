@@ -204,7 +204,7 @@ def test_check_rule_fails_for_a_rule_that_never_applies():
 
 def test_random_modules_hold_the_pattern_of_a_rule():
     own = Rule("r", silu, by_exp)
-    assert sum(own(sample.module) is not sample.module for sample in samples(24, 0, [own])) >= 20
+    assert sum(own(module) is not module for module in samples(24, 0, [own])) >= 20
 
 
 def scale_after_maximum(when):
@@ -219,7 +219,7 @@ def scale_after_maximum(when):
 
 def test_the_planted_patterns_satisfy_a_narrow_condition():
     own = scale_after_maximum(lambda x, scale, axes: scale.constant is not None and scale.rank == 0)
-    assert sum(own(sample.module) is not sample.module for sample in samples(24, 0, [own])) >= 16
+    assert sum(own(module) is not module for module in samples(24, 0, [own])) >= 16
     assert campaign(Checker("r", Options()), 10).fault
 
 

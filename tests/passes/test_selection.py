@@ -12,6 +12,7 @@ from lstmc.passes.pipeline import default_pipeline
 from lstmc.passes.remarks import listening
 from lstmc.passes.selection import REQUIRED, Selection
 from lstmc.workbench.fuzz.sampling import samples
+from tests.random_graphs import random_calls
 
 LAYER = Layer(steps=4, batch=2, input_size=3, hidden=5)
 
@@ -110,7 +111,7 @@ def test_a_choice_that_cannot_work_is_refused(workload, choice, message):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_any_passes_in_any_order_give_right_results(seed):
-    rng, (sample,) = random.Random(seed), samples(1, seed)
+    rng, (module,) = random.Random(seed), samples(1, seed)
     names = [name for name in default_pipeline()[:-1] if name not in REQUIRED]
     pipeline = [*rng.sample(names, rng.randint(0, 8)), *["fuse"] * (seed % 2)]
-    assert lstmc.verify(sample.module, sample.calls[0], pipeline=pipeline).stage in (None, "source")
+    assert lstmc.verify(module, random_calls(module, seed)[0], pipeline=pipeline).stage in (None, "source")

@@ -15,8 +15,8 @@ from lstmc.ir.ops import OPS
 from lstmc.ir.shapes import dims
 from lstmc.passes.batching import pooling
 from lstmc.passes.pipeline import optimize
-from lstmc.workbench.fuzz.graphs import random_array, random_graph
-from lstmc.workbench.fuzz.networks import random_loops
+from lstmc.workbench.fuzz.operands import random_array
+from tests.random_graphs import random_graph, random_loops
 from tests.rounding import Expected
 from tests.test_random_graphs import on_random_graphs
 

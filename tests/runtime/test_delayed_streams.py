@@ -8,8 +8,8 @@ import pytest
 
 import lstmc
 from lstmc import TensorType, ops
-from lstmc.workbench.fuzz.streams import random_stream
 from tests.cases import Case, case_names
+from tests.runtime.random_streams import random_stream
 
 RANDOM = np.random.default_rng(0)
 KERNEL = RANDOM.standard_normal((2, 2, 5)).astype("float32")

@@ -16,11 +16,10 @@ from lstmc.ir.shapes import dims
 from lstmc.passes.pipeline import optimize
 from lstmc.runtime import native
 from lstmc.runtime.cores import cgroup_quotas
-from lstmc.workbench.fuzz.graphs import random_graph
-from lstmc.workbench.fuzz.networks import random_loops
 from tests.layers import assert_close, assert_identical, onnx_runtime, random_floats, recurrent_layer
 from tests.plans import host_plan
 from tests.races import races
+from tests.random_graphs import random_graph, random_loops
 
 EFFORT = int(os.environ.get("LSTMC_TEST_EFFORT", "1"))
 

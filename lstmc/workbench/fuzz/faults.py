@@ -63,11 +63,11 @@ def campaign(checker: Checker, count: int) -> Campaign:
     # That a random module is too ill-conditioned for a precision is no fault of the pass.
     checker = replace(checker, until=None if own else NATIVE, checks_accuracy=False)
     changed = refused = 0
-    for number, sample in enumerate(samples(count, checker.seed, rules)):
+    for number, module in enumerate(samples(count, checker.seed, rules)):
         # Module and inputs follow from one seed, so that it alone gives the fault again.
         seeded = replace(checker, seed=checker.seed + number)
         try:
-            outcome = replace(seeded, explains=False).check(sample.module, None)
+            outcome = replace(seeded, explains=False).check(module, None)
         except PassError as error:
             refused += 1
             if refused == count:

@@ -1,22 +1,18 @@
-"""Random modules with inputs for them, from a seed: `random_graph(seed)`."""
+"""Random modules of every op, from a seed: `random_module(seed)`."""
 
 from __future__ import annotations
 
 import functools
-import itertools
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-
-import numpy as np
 
 from lstmc.ir import Builder, Module, Value
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
-from lstmc.ir.types import BOOL, INT64, Array, is_float
+from lstmc.ir.types import BOOL, INT64, is_float
 from lstmc.passes.rules.rule import Rule
 from lstmc.workbench.fuzz.moves import MOST_ELEMENTS, Moves
-from lstmc.workbench.fuzz.operands import FIXED_SIZES, SYMBOL_VALUES, Generator, elements, random_array
+from lstmc.workbench.fuzz.operands import FIXED_SIZES, Generator, elements
 
 MOST_AXES = 5
 DEEPEST_BODY = 2
@@ -24,20 +20,9 @@ DECODING = ("stopping", "ranking", "sized")
 TRAINING = ("marked",)
 
 
-@dataclass(frozen=True)
-class RandomGraph:
-    module: Module
-    seed: int
-
-    @functools.cached_property
-    def calls(self) -> list[dict[str, Array]]:
-        """Inputs for one call, or for several at different sizes."""
-        return random_calls(self.module, self.seed)
-
-
-def random_graph(
+def random_module(
     seed: int, moves: int | None = None, *, extra: Sequence[str] = (), rules: Sequence[Rule] = ()
-) -> RandomGraph:
+) -> Module:
     """`extra` names further moves, such as those of `DECODING`. The module also holds the patterns of `rules`."""
     rng = random.Random(seed)
     g = Generator(rng, extra, rules)
@@ -47,23 +32,7 @@ def random_graph(
     scope.grow(count)
     unused = [x for x in scope.pool[1:] if x not in scope.used]
     outputs = [scope.pool[-1], *unused[-4:-1], *rng.choices(scope.pool, k=rng.randint(0, 2))]
-    return RandomGraph(g.main.module({f"y{index}": value for index, value in enumerate(outputs)}), seed)
-
-
-def random_calls(module: Module, seed: int) -> list[dict[str, Array]]:
-    rng = np.random.default_rng(seed)
-    choices = [
-        dict(zip(module.symbols, values, strict=True))
-        for values in itertools.product(SYMBOL_VALUES, repeat=len(module.symbols))
-    ]
-    allowed = [sizes for sizes in choices if all(fact.holds(sizes) for fact in module.entry_constraints)]
-    return [
-        {
-            name: random_array(rng, [dims.evaluate(size, allowed[index]) for size in tensor.shape], tensor.dtype, 0.02)
-            for name, tensor in module.inputs.items()
-        }
-        for index in rng.permutation(len(allowed))[:3]
-    ]
+    return g.main.module({f"y{index}": value for index, value in enumerate(outputs)})
 
 
 class _Scope(Moves):

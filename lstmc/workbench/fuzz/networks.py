@@ -1,6 +1,6 @@
-"""Random recurrent networks, from a seed: `random_loops(seed)`.
+"""Random recurrent networks, from a seed: `random_network(seed)`.
 
-`random_graph` covers every op, but its loops are short and seldom keep the rows of a batch apart. These graphs are
+`random_module` covers every op, but its loops are short and seldom keep the rows of a batch apart. These graphs are
 what the planner chunks, pairs and divides by rows, with near misses of each. Their sizes come from a short list, so
 that a length, a batch and a width are often equal by chance.
 """
@@ -13,14 +13,13 @@ from lstmc.ir import Builder, Module, TensorType, Value
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, Shape
 from lstmc.ir.types import BOOL, FLOAT32, INT64
-from lstmc.workbench.fuzz.graphs import RandomGraph
 from lstmc.workbench.fuzz.operands import Draws, random_array
 
 SIZES = (1, 2, 3, 4, 6, 7, 12, 13, 16, 21, 36)
 
 
-def random_loops(seed: int) -> RandomGraph:
-    return RandomGraph(_Network(random.Random(seed)).module(), seed)
+def random_network(seed: int) -> Module:
+    return _Network(random.Random(seed)).module()
 
 
 def _width(x: Value) -> int:

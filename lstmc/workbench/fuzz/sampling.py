@@ -6,15 +6,16 @@ from collections.abc import Iterator, Sequence
 from numbers import Integral
 
 from lstmc.errors import Error
+from lstmc.ir import Module
 from lstmc.passes import run
 from lstmc.passes.rules.rule import Rule
-from lstmc.workbench.fuzz.graphs import DECODING, TRAINING, RandomGraph, random_graph
-from lstmc.workbench.fuzz.networks import random_loops
+from lstmc.workbench.fuzz.graphs import DECODING, TRAINING, random_module
+from lstmc.workbench.fuzz.networks import random_network
 
 _RARE_MOVES = (*DECODING, *TRAINING, "inert", "integral")
 
 
-def samples(count: int, seed: int, rules: Sequence[Rule] = ()) -> Iterator[RandomGraph]:
+def samples(count: int, seed: int, rules: Sequence[Rule] = ()) -> Iterator[Module]:
     """Each module depends only on `seed` plus its index, so that it can be made again without the others.
 
     The patterns of `rules` are planted in them, as chance alone seldom builds a pattern of several ops.
@@ -29,8 +30,8 @@ def expect_naturals(**numbers: int) -> None:
             raise Error(f"the {name} must be an integer of at least 0, not {number!r}")
 
 
-def _sample(seed: int, rules: Sequence[Rule]) -> RandomGraph:
+def _sample(seed: int, rules: Sequence[Rule]) -> Module:
     if seed % (8 if rules else 4) == 1:
-        return random_loops(seed)
-    graph = random_graph(seed, extra=_RARE_MOVES if seed % 4 == 3 else (), rules=rules)
-    return RandomGraph(run(graph.module, "inline,fuse"), seed) if seed % 16 == 14 else graph
+        return random_network(seed)
+    module = random_module(seed, extra=_RARE_MOVES if seed % 4 == 3 else (), rules=rules)
+    return run(module, "inline,fuse") if seed % 16 == 14 else module

@@ -18,11 +18,11 @@ from lstmc.ir.calling.evaluate import Evaluator
 from lstmc.ir.calling.signature import Signature
 from lstmc.ir.types import BFLOAT16
 from lstmc.passes.pipeline import optimize
-from lstmc.workbench.fuzz.graphs import DECODING, random_graph
-from lstmc.workbench.fuzz.networks import random_loops
+from lstmc.workbench.fuzz.graphs import DECODING
 from tests.cases import Case, case_names
 from tests.hosts import runnable_targets
 from tests.layers import assert_close, assert_identical, onnx_runtime, random_floats, recurrent_layer
+from tests.random_graphs import random_graph, random_loops
 from tests.rounding import Expected
 
 # LLVM splits vectors that are too wide for the host, so any plan can run here. A small L1 cuts loops into chunks.

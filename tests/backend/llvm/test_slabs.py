@@ -8,9 +8,9 @@ from lstmc.backend.llvm.host.jit import native_code
 from lstmc.backend.plan import products
 from lstmc.passes.pipeline import optimize
 from lstmc.runtime import native
-from lstmc.workbench.fuzz.graphs import random_graph
 from tests.layers import assert_identical, random_floats
 from tests.plans import host_plan
+from tests.random_graphs import random_graph
 from tests.rounding import Expected
 
 

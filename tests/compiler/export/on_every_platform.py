@@ -14,11 +14,11 @@ import numpy as np
 import pytest
 
 import lstmc
-from lstmc.workbench.fuzz.graphs import random_graph
 from tests.cases import ROOT, Case
 from tests.compiler.export import test_values
 from tests.compiler.export.test_platforms import check_silero
 from tests.compiler.export.toolchain import SHIPPED, call_from_c, run, run_javascript
+from tests.random_graphs import random_graph
 from tests.rounding import Expected
 
 everywhere = pytest.mark.parametrize("machine", SHIPPED)
