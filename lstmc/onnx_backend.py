@@ -1,4 +1,4 @@
-"""lstmc as an `onnx.backend.base.Backend`, so that ONNX's test suite and other tools can run it.
+"""The functions of an ONNX backend, so that ONNX's test suite and other tools can run lstmc.
 
 Keyword arguments go to `lstmc.compile`.
 """
@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx
-from onnx.backend.base import Backend, BackendRep, namedtupledict
+from onnx.backend.base import BackendRep, namedtupledict
 
 from lstmc.compiler.compilation import compile
 from lstmc.errors import Error
@@ -49,59 +49,50 @@ def _by_name(names: Sequence[str], inputs: Any) -> Mapping[str, Any]:
     return inputs
 
 
-class _Backend(Backend):
-    @classmethod
-    @explained
-    def supports_device(cls, device: str) -> bool:
-        """Whether `device` names the CPU, the only device that lstmc runs on."""
-        return device in ("CPU", "CPU:0")
-
-    @classmethod
-    @explained
-    def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
-        """Whether lstmc knows every operator and attribute in the model."""
-        return cls.supports_device(device) and not unsupported(model)
-
-    @classmethod
-    @explained
-    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> BackendRep:
-        """Return an object whose `run` evaluates the model. The options are those of `lstmc.compile`."""
-        if not cls.supports_device(device):
-            raise Error(f"lstmc runs on the device 'CPU', not on {device!r}")
-        if not isinstance(model, onnx.ModelProto):
-            raise Error(f"the model must be an onnx.ModelProto, not {type(model).__name__}; read it with onnx.load")
-        # ONNX's test runner passes its own tolerances along with the backend's options.
-        return _Prepared(model, {name: value for name, value in kwargs.items() if name not in ("rtol", "atol")})
-
-    @classmethod
-    @explained
-    def run_model(cls, model: onnx.ModelProto, inputs: Any, device: str = "CPU", **kwargs: Any) -> tuple[Any, ...]:
-        """Prepare the model, and run it once on `inputs`."""
-        return cls.prepare(model, device, **kwargs).run(inputs)
-
-    @classmethod
-    @explained
-    def run_node(
-        cls, node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **kwargs: Any
-    ) -> tuple[Any, ...]:
-        """Run one node, in the opset `opset_version` or else the newest. The outputs' types are inferred."""
-        given = _by_name([name for name in node.input if name], inputs)
-        arrays = {name: to_numpy(x, f"input {name!r}") for name, x in given.items()}
-        declared = [
-            onnx.helper.make_tensor_value_info(name, ELEMENT_CODES[as_dtype(x.dtype)], x.shape)
-            for name, x in arrays.items()
-        ]
-        outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
-        version = kwargs.pop("opset_version", onnx.defs.onnx_opset_version())
-        if type(version) is not int or not 0 < version < 2**31:
-            raise Error(f"opset_version must be a positive integer, not {version!r}")
-        opset = onnx.helper.make_opsetid("", version)
-        model = onnx.helper.make_model(onnx.helper.make_graph([node], "node", declared, outputs), opset_imports=[opset])
-        return cls.run_model(model, arrays, device, **kwargs)
+@explained
+def supports_device(device: str) -> bool:
+    """Whether `device` names the CPU, the only device that lstmc runs on."""
+    return device in ("CPU", "CPU:0")
 
 
-is_compatible = _Backend.is_compatible
-prepare = _Backend.prepare
-run_model = _Backend.run_model
-run_node = _Backend.run_node
-supports_device = _Backend.supports_device
+@explained
+def is_compatible(model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
+    """Whether lstmc knows every operator and attribute in the model."""
+    return supports_device(device) and not unsupported(model)
+
+
+@explained
+def prepare(model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> BackendRep:
+    """Return an object whose `run` evaluates the model. The options are those of `lstmc.compile`."""
+    if not supports_device(device):
+        raise Error(f"lstmc runs on the device 'CPU', not on {device!r}")
+    if not isinstance(model, onnx.ModelProto):
+        raise Error(f"the model must be an onnx.ModelProto, not {type(model).__name__}; read it with onnx.load")
+    # ONNX's test runner passes its own tolerances along with the backend's options.
+    return _Prepared(model, {name: value for name, value in kwargs.items() if name not in ("rtol", "atol")})
+
+
+@explained
+def run_model(model: onnx.ModelProto, inputs: Any, device: str = "CPU", **kwargs: Any) -> tuple[Any, ...]:
+    """Prepare the model, and run it once on `inputs`."""
+    return prepare(model, device, **kwargs).run(inputs)
+
+
+@explained
+def run_node(
+    node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **kwargs: Any
+) -> tuple[Any, ...]:
+    """Run one node, in the opset `opset_version` or else the newest. The outputs' types are inferred."""
+    given = _by_name([name for name in node.input if name], inputs)
+    arrays = {name: to_numpy(x, f"input {name!r}") for name, x in given.items()}
+    declared = [
+        onnx.helper.make_tensor_value_info(name, ELEMENT_CODES[as_dtype(x.dtype)], x.shape)
+        for name, x in arrays.items()
+    ]
+    outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
+    version = kwargs.pop("opset_version", onnx.defs.onnx_opset_version())
+    if type(version) is not int or not 0 < version < 2**31:
+        raise Error(f"opset_version must be a positive integer, not {version!r}")
+    opset = onnx.helper.make_opsetid("", version)
+    model = onnx.helper.make_model(onnx.helper.make_graph([node], "node", declared, outputs), opset_imports=[opset])
+    return run_model(model, arrays, device, **kwargs)
