@@ -11,9 +11,9 @@ from lstmc.errors import Error
 from lstmc.ir import Module
 from lstmc.passes.registry import NamedPass
 from lstmc.passes.rules.rule import Rule
-from lstmc.support.arguments import explained
+from lstmc.support.arguments import checked_integer, explained
 from lstmc.workbench.fuzz.rule_check import rule_problem
-from lstmc.workbench.fuzz.sampling import expect_naturals, samples
+from lstmc.workbench.fuzz.sampling import samples
 from lstmc.workbench.reduce.example import Example
 from lstmc.workbench.reduce.reduction import reduced
 from lstmc.workbench.verify.isolation import LONGEST_TIMEOUT, Died, isolated, time_limit
@@ -62,8 +62,8 @@ def check_rule(rule: Rule, *, count: int = 300, seed: int = 0, extremes: bool = 
     __tracebackhide__ = True
     if not isinstance(rule, Rule):
         raise Error(f"check_rule takes what lstmc.passes.rule returns, not {type(rule).__name__}")
-    expect_naturals(count=count, seed=seed)
-    if problem := rule_problem(rule, int(count), int(seed), extremes=bool(extremes)):
+    count, seed = checked_integer("count", count), checked_integer("seed", seed)
+    if problem := rule_problem(rule, count, seed, extremes=bool(extremes)):
         raise AssertionError(problem)
 
 

@@ -11,7 +11,7 @@ from lstmc.errors import Error
 from lstmc.ir import Builder, Function, Module, TensorType, Value
 from lstmc.ir.emitting.scope import suggest_name
 from lstmc.ir.types import FLOATS, Array, as_dtype, is_float
-from lstmc.support.arguments import explained
+from lstmc.support.arguments import checked_integer, explained
 from lstmc.support.limits import MAX_TENSOR_BYTES, MAX_UNROLL
 
 __all__ = ["unrolled_lstm"]
@@ -35,18 +35,18 @@ def unrolled_lstm(
     `h2h_{i}_weight` and `h2h_{i}_bias`; with `shared_weights`, those of step 0. The gates are in the order
     i, f, g, o. The states start at zero, and `output` is the last hidden state. `batch` may name a size.
     """
-    iterations, hidden = _integer("iterations", iterations, 1), _integer("hidden", hidden, 1)
+    iterations, hidden = checked_integer("iterations", iterations, 1), checked_integer("hidden", hidden, 1)
     if iterations > MAX_UNROLL:
         raise Error(f"iterations is {iterations:,}, but the limit is {MAX_UNROLL:,}")
     if not is_float(as_dtype(dtype)):
         raise Error(f"the workload's dtype is one of {', '.join(map(str, FLOATS))}, not {dtype}")
-    state = TensorType((batch if isinstance(batch, str) else _integer("batch", batch, 0), hidden), dtype)
+    state = TensorType((batch if isinstance(batch, str) else checked_integer("batch", batch, 0), hidden), dtype)
     weight, bias = state.with_shape((_GATES * hidden, hidden)), state.with_shape((_GATES * hidden,))
     weight_sets = 1 if shared_weights else iterations
     if 2 * weight_sets * _GATES * hidden**2 * state.dtype.itemsize > MAX_TENSOR_BYTES:
         raise Error(f"the weights would be over the limit of {MAX_TENSOR_BYTES >> 30} GiB; lower hidden or iterations")
 
-    random = np.random.default_rng(_integer("seed", seed, 0))
+    random = np.random.default_rng(checked_integer("seed", seed, 0))
     bound = math.sqrt(6 / (hidden + _GATES * hidden))
     params: dict[str, Array] = {}
     b = Builder()
@@ -83,9 +83,3 @@ def _cell(b: Builder, state: TensorType, weight: TensorType, bias: TensorType) -
     with b.at("hidden state"):
         next_h = suggest_name(b.mul(b.sigmoid(o), b.tanh(next_c)), "h")
     return b.function([next_h, next_c], "cell")
-
-
-def _integer(name: str, value: object, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise Error(f"{name} must be an integer of at least {least}, not {value!r}")
-    return int(value)

@@ -76,13 +76,8 @@ def run(
         name: {"dtype": x.dtype, "shape": x.shape} | ({} if destination else {"values": storable(x)})
         for name, x in trial.outputs.items()
     }
-    return {
-        "backend": backend,
-        "random_inputs": not input_files,
-        "file": destination,
-        **vars(trial),
-        "outputs": outputs,
-    }
+    settings = {"backend": backend, "random_inputs": not input_files, "file": destination}
+    return settings | vars(trial) | {"outputs": outputs}
 
 
 def _run_on_sound(source: Source, files: Sequence[str], destination: Path | None, backend: str) -> output.Results:

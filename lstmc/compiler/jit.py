@@ -21,7 +21,7 @@ from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.closures import guarded
 from lstmc.frontend.tracing.frames import active
 from lstmc.frontend.tracing.modules import Input, Traced, trace_leaves
-from lstmc.frontend.tracing.parameters import DynamicAxes, Parameters, Static, StaticNames
+from lstmc.frontend.tracing.parameters import DynamicAxes, Parameters, Static
 from lstmc.frontend.tracing.staging import is_number, is_static, numeric_array
 from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.frontend.tracing.trees import Structure
@@ -92,8 +92,7 @@ def jit(
 
 
 def _jitted(options: Options, dynamic: Any, static_argnames: Any, f: Callable[..., Any]) -> Jitted:
-    parameters = Parameters(f)
-    static = StaticNames(static_argnames, parameters)
+    parameters = Parameters(f, static_argnames)
     cache = _Cache(f, parameters, DynamicAxes(dynamic, parameters), options)
 
     @functools.wraps(f, updated=())
@@ -107,14 +106,14 @@ def _jitted(options: Options, dynamic: Any, static_argnames: Any, f: Callable[..
                     "give that precision to the outermost jit, as in jit(grad(f), precision='float64')"
                 )
             return _by_value(f, *trees.map_leaves(lambda x: x.copy() if isinstance(x, Tracer) else x, (args, kwargs)))
-        return cache.call(*parameters.mapped(static.marked, args, kwargs)) if static.names else cache.call(args, kwargs)
+        return cache.call(*parameters.marked(args, kwargs)) if parameters.static else cache.call(args, kwargs)
 
     def inspect(*args: Any, **kwargs: Any) -> Inspection:
         """Compile for these arguments without running, and show the result."""
         if active.frame is not None:
             raise Error("inspect needs arrays; call it outside any traced function")
         _check_instance_is_given(f, args, kwargs)
-        entry, leaves = cache.find(*parameters.mapped(static.marked, args, kwargs))
+        entry, leaves = cache.find(*parameters.marked(args, kwargs))
         return Inspection(entry.model, entry.inputs(leaves))
 
     vars(compiled)["inspect"] = inspect

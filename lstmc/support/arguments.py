@@ -16,7 +16,7 @@ from numbers import Integral, Real
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
-from lstmc.errors import ArgumentError, suggestion
+from lstmc.errors import ArgumentError, Error, suggestion
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -101,6 +101,19 @@ def check_call(function: Callable[..., Any], args: Sequence[Any], kwargs: Mappin
             f"{function_name(function)} cannot be called with these arguments: {cause}; "
             f"it takes {', '.join(map(repr, names)) or 'none'}"
         ) from None
+
+
+def checked_integer(name: str, value: object, least: int = 0) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise Error(f"{name} must be an integer of at least {least}, not {value!r}")
+    return int(value)
+
+
+def require_functions(**given: object) -> None:
+    """For functions that are called only later, or never, so that a wrong one would fail far from its cause."""
+    for name, function in given.items():
+        if not callable(function):
+            raise Error(f"the argument {name!r} must be a function, not {type(function).__name__}")
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:

@@ -14,6 +14,7 @@ from lstmc.frontend.tracing.staging import value_of
 from lstmc.ir import Value
 from lstmc.ir.calling.signature import name_list
 from lstmc.ir.types import is_float, shape_text
+from lstmc.support.arguments import checked_integer
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,7 @@ class LayerSpec:
 
     def __post_init__(self) -> None:
         for name, least in (("input_size", 1), ("hidden_size", 1), ("num_layers", 1), ("proj_size", 0)):
-            size = getattr(self, name)
-            if isinstance(size, bool) or not isinstance(size, numbers.Integral) or int(size) < least:
-                raise Error(f"{name} must be an integer of at least {least}, not {size!r}")
-            object.__setattr__(self, name, int(size))
+            object.__setattr__(self, name, checked_integer(name, getattr(self, name), least))
         for name in ("bias", "batch_first", "bidirectional"):
             if getattr(self, name) not in (False, True):
                 raise Error(f"{name} must be True or False, not {getattr(self, name)!r}")

@@ -12,19 +12,18 @@ from lstmc.errors import Error
 from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.frames import TraceFrame, active, builder, current, entered
 from lstmc.frontend.tracing.modules import traced_apart
-from lstmc.frontend.tracing.parameters import check_callable
 from lstmc.frontend.tracing.promotion import converted
 from lstmc.frontend.tracing.staging import is_static, lift, operation
 from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.ir import Value, ops
 from lstmc.ir.types import is_float
-from lstmc.support.arguments import check_call, explained, function_name, signature_of
+from lstmc.support.arguments import check_call, explained, function_name, require_functions, signature_of
 
 
 @explained
 def checkpoint(f: Callable[..., Any]) -> Callable[..., Any]:
     """`f`, whose gradient keeps only its arguments from the forward pass, and computes everything else again."""
-    check_callable(f)
+    require_functions(f=f)
 
     @operation
     @functools.wraps(f, updated=())
@@ -68,7 +67,7 @@ def custom_vjp(f: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> Cu
     `fwd(*args)` returns `(result, residuals)`. `bwd(residuals, cotangent)` returns a tuple of one gradient for each
     argument, where None means zeros. The arguments in `nondiff_argnums` have none, and `bwd` takes them first.
     """
-    check_callable(f)
+    require_functions(f=f)
     if not isinstance(nondiff_argnums, tuple | list) or not all(type(n) is int and n >= 0 for n in nondiff_argnums):
         raise Error(f"nondiff_argnums must be a tuple of positions, not {nondiff_argnums!r}")
     return CustomVJP(f, sorted(set(nondiff_argnums)))
@@ -83,8 +82,7 @@ class CustomVJP:
         self._rules: tuple[Callable[..., Any], Callable[..., Any]] | None = None
 
     def defvjp(self, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> None:
-        check_callable(fwd)
-        check_callable(bwd)
+        require_functions(fwd=fwd, bwd=bwd)
         self._rules = fwd, bwd
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:

@@ -12,13 +12,12 @@ from lstmc.errors import Error
 from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.closures import drawing_nothing
 from lstmc.frontend.tracing.frames import TraceFrame, builder, current, entered
-from lstmc.frontend.tracing.parameters import check_callable
 from lstmc.frontend.tracing.staging import lift, operation
 from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.ir import Value
 from lstmc.ir.ops.rules import batch_function
 from lstmc.ir.shapes.dims import Dim
-from lstmc.support.arguments import explained
+from lstmc.support.arguments import explained, require_functions
 
 
 @explained
@@ -29,7 +28,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
         positional argument, and an item may follow its argument's nesting. Keyword arguments are mapped over axis 0.
     out_axes: likewise, where each result gets the new axis. None is for a result that no mapped argument affects.
     """
-    check_callable(f)
+    require_functions(f=f)
     for option, axes in (("in_axes", in_axes), ("out_axes", out_axes)):
         if not all(
             axis is None or type(axis) is int or isinstance(axis, np.integer) for axis in trees.flatten(axes)[0]

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from lstmc.errors import ArgumentError, Error
+from lstmc.errors import Error
 from lstmc.frontend.library.control import Branch, conditional
 from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.closures import drawing_nothing
@@ -17,7 +17,7 @@ from lstmc.frontend.tracing.staging import lift, numeric_array, operation
 from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.ir import Value
 from lstmc.ir.types import BOOL
-from lstmc.support.arguments import explained
+from lstmc.support.arguments import explained, require_functions
 from lstmc.support.limits import MAX_SIZE, checked_steps
 
 
@@ -28,7 +28,7 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
     The state is any nesting of arrays, and keeps its structure, shapes and types. If it would take more than
     `max_steps` steps, the call fails. It has no gradient.
     """
-    _require_functions(cond=cond, body=body)
+    require_functions(cond=cond, body=body)
     limit = max_steps if isinstance(max_steps, Tracer) else checked_steps(max_steps)
     message = f"while_loop has not stopped after max_steps={MAX_SIZE - 1 if limit is None else limit}"
     limit = MAX_SIZE - 1 if limit is None else limit
@@ -61,7 +61,7 @@ def cond(predicate: Any, if_true: Callable[..., Any], if_false: Callable[..., An
 
     Under a trace, the two must give the same structure, shapes and types.
     """
-    _require_functions(if_true=if_true, if_false=if_false)
+    require_functions(if_true=if_true, if_false=if_false)
     if not isinstance(predicate, Tracer):
         return (if_true if _is_true(predicate, "the predicate of a cond") else if_false)(*operands)
     return _staged(predicate, (if_true, if_false), operands)
@@ -108,10 +108,3 @@ def _is_true(x: Any, what: str) -> bool:
 
 def _not_single(what: str, found: object) -> Error:
     return Error(f"{what} must be a single value, but is {found}; reduce it with any or all")
-
-
-def _require_functions(**given: object) -> None:
-    """An eager run may never call one of them, and would then accept what a trace refuses."""
-    for name, function in given.items():
-        if not callable(function):
-            raise ArgumentError(f"the argument {name!r} must be a function, not {type(function).__name__}")

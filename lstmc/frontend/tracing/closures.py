@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from lstmc.errors import Error
+from lstmc.frontend.tracing.modules import Traced
 from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.ir import Module
 from lstmc.support.arguments import function_name
 from lstmc.support.guards import Guards, Reachable, Recording
-
-if TYPE_CHECKING:
-    from lstmc.frontend.tracing.modules import Traced
 
 
 def guarded(trace: Callable[[], Traced], roots: Sequence[Any]) -> tuple[Traced, Guards]:

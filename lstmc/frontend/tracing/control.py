@@ -19,7 +19,7 @@ from lstmc.frontend.tracing.updates import EagerArray
 from lstmc.ir import Builder, TensorType, Value
 from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import BFLOAT16, FLOAT32, INT64, Array, DType
-from lstmc.support.arguments import explained
+from lstmc.support.arguments import explained, require_functions
 
 Step: TypeAlias = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -32,8 +32,7 @@ def scan(step: Step, init: Any, xs: Any = None, *, length: Any = None, reverse: 
     though a Python number in `init` takes the type that the step gives it. Without `xs`, give `length`. With
     `reverse` the steps run from last to first, and `ys[t]` still belongs to `xs[t]`.
     """
-    if not callable(step):
-        raise Error(f"scan takes a function step(carry, x) first, not {type(step).__name__}")
+    require_functions(step=step)
     if active.frame is None:
         leaves, structure = trees.flatten(xs)
         arrays = [None if x is None else numeric_array(x, "a leaf of xs") for x in leaves]

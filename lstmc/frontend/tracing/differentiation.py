@@ -12,7 +12,6 @@ from lstmc.errors import Error
 from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.frames import active, builder, current, differentiating
 from lstmc.frontend.tracing.modules import Input, call_module, trace_leaves, traced_apart
-from lstmc.frontend.tracing.parameters import check_callable
 from lstmc.frontend.tracing.promotion import converted
 from lstmc.frontend.tracing.sizes import is_traced_array
 from lstmc.frontend.tracing.staging import is_number, is_static, lift, numeric_array, operation
@@ -21,7 +20,7 @@ from lstmc.frontend.tracing.trees import Structure
 from lstmc.ir import TensorType, Value
 from lstmc.ir.types import is_float
 from lstmc.passes.autodiff.reverse_mode import linearize
-from lstmc.support.arguments import check_call, explained
+from lstmc.support.arguments import check_call, explained, require_functions
 
 Pullback: TypeAlias = Callable[[Any], tuple[Any, ...]]
 
@@ -31,7 +30,7 @@ def value_and_grad(
     f: Callable[..., Any], argnums: int | Sequence[int] = 0, *, has_aux: bool = False
 ) -> Callable[..., tuple[Any, Any]]:
     """A function that gives `(f(...), gradient)`. See `grad`. With `has_aux` it gives `((value, aux), gradient)`."""
-    check_callable(f)
+    require_functions(f=f)
     has_aux = bool(has_aux)
     chosen = tuple(argnums) if isinstance(argnums, tuple | list) else (argnums,)
     if not all(type(number) is int for number in chosen):
@@ -79,7 +78,7 @@ def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Pullback]:
 
     The cotangent has the structure of the result. None, for any part of it, means zeros.
     """
-    check_callable(f)
+    require_functions(f=f)
     if active.frame is not None:
         return operation(_linearized)(lambda *args: trees.map_leaves(_lifted, f(*args)), args)  # type: ignore[no-any-return]
     # The pullback outlives this call, so it keeps a graph and copies of the arguments, and differentiates those.

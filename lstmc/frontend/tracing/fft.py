@@ -8,9 +8,9 @@ from lstmc.errors import Error
 from lstmc.frontend.library import fourier, movement
 from lstmc.frontend.tracing.frames import builder
 from lstmc.frontend.tracing.promotion import common_dtype
+from lstmc.frontend.tracing.shapes import one_axis
 from lstmc.frontend.tracing.staging import dimension, integer, lift, operation, value_of
 from lstmc.ir import Value
-from lstmc.ir.building.builder import normal_axis
 from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import FLOAT64, DType, computation_dtype, is_float
 
@@ -46,7 +46,7 @@ def _normed(y: Value, norm: str | None, points: int, sign: int) -> Value:
 def rfft(a: Any, n: Any = None, axis: Any = -1, norm: str | None = None) -> Any:
     """As `numpy.fft.rfft`, with a last axis of 2 added."""
     b, (x, dtype) = builder(), _widened(a)
-    axis = normal_axis(integer(axis, "an axis"), x.rank)
+    axis = one_axis(axis, x.rank)
     points = _points(n, b.shape(x)[axis])
     return b.cast(_normed(fourier.transform(b, b.expand_dims(x, -1), axis, points), norm, points, -1), dtype)
 
@@ -57,7 +57,7 @@ def irfft(a: Any, n: Any = None, axis: Any = -1, norm: str | None = None) -> Any
     b, (x, dtype) = builder(), _widened(a)
     if x.rank < 2 or not b.sizes.match(x.shape[-1], 2):
         raise Error(f"the spectrum is {x.type}, but must be [..., bins, 2]; stack its real and imaginary parts")
-    axis = normal_axis(integer(axis, "an axis"), x.rank - 1)
+    axis = one_axis(axis, x.rank - 1)
     points = _points(n, 2 * (b.shape(x)[axis] - 1))
     return b.cast(_normed(b.squeeze(fourier.transform(b, x, axis, points, inverse=True), -1), norm, points, 1), dtype)
 

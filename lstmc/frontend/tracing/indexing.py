@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from lstmc.errors import Error
+from lstmc.frontend.library.indexing import positions
 from lstmc.frontend.tracing.frames import builder
 from lstmc.frontend.tracing.promotion import converted
 from lstmc.frontend.tracing.shapes import along
@@ -67,10 +68,7 @@ def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
     b, (x, axis), chosen = builder(), along(arr, axis), value_of(indices)
     if chosen.rank != x.rank:
         raise Error(f"take_along_axis needs indices with the {x.rank} axes of {x.type}, not {chosen.type}")
-    picks = {
-        other: chosen if other == axis else b.reshape(b.iota(size), splice((1,) * x.rank, other, size))
-        for other, size in enumerate(b.shape(x))
-    }
+    picks = {other: chosen if other == axis else positions(b, x, other) for other in range(x.rank)}
     return _gathered(b, x, picks, 0)
 
 
@@ -157,7 +155,7 @@ def _positions(b: Builder, indices: Value, sizes: Sequence[Dim]) -> list[Value]:
         return [indices]
     if not b.sizes.match_shapes(indices.shape, tuple(sizes[: indices.rank])):
         raise Error(f"a mask of shape {shape_text(indices.shape)} does not fit {shape_text(sizes[: indices.rank])}")
-    return [b.constant(positions, INT64) for positions in np.nonzero(indices.constant)]
+    return [b.constant(found, INT64) for found in np.nonzero(indices.constant)]
 
 
 def _element(b: Builder, x: Value, axis: int, position: Dim) -> Value:

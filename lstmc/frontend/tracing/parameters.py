@@ -13,22 +13,25 @@ from lstmc.frontend.tracing.trees import Structure
 from lstmc.ir import TensorType
 from lstmc.ir.calling.signature import name_list, to_numpy
 from lstmc.ir.shapes import dims
-from lstmc.support.arguments import check_call, function_name, signature_of
-
-
-def check_callable(function: object) -> None:
-    if not callable(function):
-        raise Error(f"expected a function, but found {type(function).__name__}")
+from lstmc.support.arguments import check_call, function_name, require_functions, signature_of
 
 
 class Parameters:
-    def __init__(self, function: Callable[..., Any]) -> None:
-        check_callable(function)
+    """A function's parameters, of which those in `static` stay in Python."""
+
+    def __init__(self, function: Callable[..., Any], static: str | Iterable[str] = ()) -> None:
+        require_functions(f=function)
         self._function, self._signature = function, signature_of(function)
         listed = self._signature.parameters.values()
         self._positional = [p.name for p in listed if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         self._rest = next((p.name for p in listed if p.kind is p.VAR_POSITIONAL), "args")
         self._takes_any_keyword = any(p.kind is p.VAR_KEYWORD for p in listed)
+        self.static = list(static) if isinstance(static, Iterable) and not isinstance(static, str) else [static]
+        for name in self.static:
+            self.check_known(name, "static_argnames")
+
+    def marked(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return self.mapped(lambda name, x: Static(name, x) if name in self.static else x, args, kwargs)
 
     def check_known(self, name: object, option: str) -> None:
         known = list(self._signature.parameters)
@@ -117,15 +120,3 @@ class Static:
                 f"the static argument {name!r} must be hashable, but it is a {type(value).__name__}; "
                 "use a tuple in place of a list, and leave arrays out of static_argnames"
             ) from None
-
-
-class StaticNames:
-    """`jit`'s `static_argnames` option."""
-
-    def __init__(self, names: str | Iterable[str], parameters: Parameters) -> None:
-        self.names = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
-        for name in self.names:
-            parameters.check_known(name, "static_argnames")
-
-    def marked(self, name: str, argument: Any) -> Any:
-        return Static(name, argument) if name in self.names else argument

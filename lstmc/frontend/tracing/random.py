@@ -8,9 +8,9 @@ from lstmc.errors import Error
 from lstmc.frontend.library import random, ranking
 from lstmc.frontend.tracing.frames import builder
 from lstmc.frontend.tracing.promotion import converted
-from lstmc.frontend.tracing.staging import dimension, dimensions, integer, is_number, lift, operation, value_of
+from lstmc.frontend.tracing.shapes import one_axis
+from lstmc.frontend.tracing.staging import dimension, dimensions, is_number, lift, operation, value_of
 from lstmc.ir import TensorType, Value, ops
-from lstmc.ir.building.builder import normal_axis
 from lstmc.ir.shapes.dims import Shape
 from lstmc.ir.types import FLOAT32, FLOAT64, DType, as_dtype, computation_dtype, is_float, is_integer
 
@@ -95,7 +95,7 @@ def categorical(key: Any, logits: Any, axis: Any = -1, shape: Any = None) -> Any
     """Indices along `axis`, with the probabilities `softmax(logits)`. The other axes broadcast to `shape`."""
     b, scores = builder(), value_of(logits, "the logits")
     scores = b.cast(scores, computation_dtype(scores.dtype) if is_float(scores.dtype) else FLOAT64)
-    scores = b.move_axis(scores, normal_axis(integer(axis, "the axis"), scores.rank), -1)
+    scores = b.move_axis(scores, one_axis(axis, scores.rank), -1)
     # Beside large logits, such as a mask of -1e9, the noise would round away. Equal infinities have no difference.
     largest = b.reduce(ops.REDUCE_MAX, scores, [scores.rank - 1], keepdims=True)
     scores = b.select(b.eq(scores, largest), 0, b.sub(scores, largest))

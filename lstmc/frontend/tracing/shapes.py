@@ -18,7 +18,6 @@ from lstmc.frontend.tracing.staging import dimension, dimensions, integer, integ
 from lstmc.frontend.tracing.tracer import Tracer, as_size
 from lstmc.ir import Value
 from lstmc.ir.building.builder import normal_axis
-from lstmc.ir.shapes.dims import splice
 from lstmc.ir.types import BOOL
 from lstmc.support.limits import MAX_UNROLL
 
@@ -195,9 +194,7 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Any:
 @op
 def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     """As `numpy.repeat`, with one count for all elements."""
-    b, (x, axis), count = builder(), along(a, axis), dimension(repeats, "the number of repeats")
-    copies = b.broadcast(b.expand_dims(x, axis + 1), splice(x.shape, axis, x.shape[axis], count))
-    return b.reshape(copies, splice(x.shape, axis, x.shape[axis] * count))
+    return movement.repeat(builder(), *along(a, axis), dimension(repeats, "the number of repeats"))
 
 
 @op

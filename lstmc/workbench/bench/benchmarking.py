@@ -73,7 +73,7 @@ def model_speed(model: Model, inputs: Mapping[str, Array], carry: Mapping[str, s
         work = count_work(model.optimized, inputs)
     reads = [part for read in work.reads for part in roofline.through_caches(*read)]
     least = roofline.least_seconds(work.float_equivalent, reads)
-    return Speed(taken, work.product_flops, _gflops(work.product_flops, taken), least / taken)
+    return Speed(taken, work.product_flops, work.product_flops / taken / 1e9, least / taken)
 
 
 def fixed_seconds(model: Model, inputs: Mapping[str, Array], carry: Mapping[str, str], seconds: float) -> float:
@@ -91,16 +91,7 @@ def fixed_seconds(model: Model, inputs: Mapping[str, Array], carry: Mapping[str,
 def kernel_speeds(model: Model, inputs: Mapping[str, Array], seconds: float) -> list[KernelSpeed]:
     """In the plan's order."""
     return [
-        KernelSpeed(
-            x.name,
-            x.origin,
-            x.description,
-            x.calls,
-            x.seconds,
-            x.flops,
-            _gflops(x.flops, x.seconds),
-            _share_of_limit(x),
-        )
+        KernelSpeed(x.name, x.origin, x.description, x.calls, x.seconds, x.flops, _gflops(x), _share_of_limit(x))
         for x in model.profile(inputs, seconds=seconds)
     ]
 
@@ -118,8 +109,8 @@ def _share_of_limit(kernel: KernelTime) -> float | None:
     return least / max(kernel.seconds, kernel.calls * _CLOCK_SECONDS)
 
 
-def _gflops(flops: int, seconds: float) -> float:
-    return flops / seconds / 1e9 if seconds > 0 else 0.0
+def _gflops(kernel: KernelTime) -> float:
+    return kernel.flops / kernel.seconds / 1e9 if kernel.seconds > 0 else 0.0
 
 
 def _reads(kernel: KernelTime) -> tuple[int, int]:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from numbers import Integral
 
-from lstmc.errors import Error
 from lstmc.ir import Module
 from lstmc.passes import run
 from lstmc.passes.rules.rule import Rule
+from lstmc.support.arguments import checked_integer
 from lstmc.workbench.fuzz.graphs import DECODING, TRAINING, random_module
 from lstmc.workbench.fuzz.networks import random_network
 
@@ -20,14 +19,8 @@ def samples(count: int, seed: int, rules: Sequence[Rule] = ()) -> Iterator[Modul
 
     The patterns of `rules` are planted in them, as chance alone seldom builds a pattern of several ops.
     """
-    expect_naturals(count=count, seed=seed)
+    count, seed = checked_integer("count", count), checked_integer("seed", seed)
     return (_sample(number, rules) for number in range(seed, seed + count))
-
-
-def expect_naturals(**numbers: int) -> None:
-    for name, number in numbers.items():
-        if isinstance(number, bool) or not isinstance(number, Integral) or number < 0:
-            raise Error(f"the {name} must be an integer of at least 0, not {number!r}")
 
 
 def _sample(seed: int, rules: Sequence[Rule]) -> Module:

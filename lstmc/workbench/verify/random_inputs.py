@@ -6,6 +6,7 @@ import functools
 import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -93,28 +94,23 @@ def random_inputs(
     module: Module, seed: int = 0, carry: Mapping[str, str] | None = None, distribution: Distribution = _DEFAULT
 ) -> dict[str, Array]:
     """Draws inputs with uniform floats. With `carry` they are a recording, whose leading axis counts calls."""
-    if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or seed < 0:
-        raise Error(f"the seed must be an integer of at least 0, not {seed!r}")
     evaluator, fan_in = Evaluator(_valid_sizes(module, distribution.sizes)), _fan_in(module)
     rng = np.random.default_rng(seed)
 
     def array(param: Value, low: int, high: int) -> Array:
         shape = evaluator.shape(param.type)
-        if is_float(param.dtype) and param in fan_in:
-            # Unscaled weights would make a recurrence chaotic, and rounding errors would swamp a comparison.
-            scale = max(1, dims.evaluate(fan_in[param], evaluator.sizes)) ** -0.5
-            return np.asarray(
-                rng.uniform(distribution.weights[0] * scale, distribution.weights[1] * scale, shape)
-            ).astype(param.dtype)
-        if is_float(param.dtype):
-            floats = rng.uniform(*distribution.floats, shape)
-            return np.asarray(
-                np.rint(floats / distribution.grid) * distribution.grid + 0.0 if distribution.grid else floats
-            ).astype(param.dtype)
         if param.dtype == BOOL:
             return np.asarray(rng.random(shape) < 0.5)
-        low = max(low, np.iinfo(param.dtype).min)
-        return np.asarray(rng.integers(low, high, shape, endpoint=True)).astype(param.dtype)
+        if is_integer(param.dtype):
+            drawn: Any = rng.integers(max(low, np.iinfo(param.dtype).min), high, shape, endpoint=True)
+        elif param in fan_in:
+            # Unscaled weights would make a recurrence chaotic, and rounding errors would swamp a comparison.
+            scale = max(1, dims.evaluate(fan_in[param], evaluator.sizes)) ** -0.5
+            drawn = rng.uniform(distribution.weights[0] * scale, distribution.weights[1] * scale, shape)
+        else:
+            floats, grid = rng.uniform(*distribution.floats, shape), distribution.grid
+            drawn = np.rint(floats / grid) * grid + 0.0 if grid else floats
+        return np.asarray(drawn).astype(param.dtype)
 
     may_be_refused = module.main.can_fail and any(is_integer(param.dtype) for param in module.main.params)
     for low, high in (*distribution.integers, *_INTEGER_RANGES):
