@@ -17,14 +17,7 @@ class StaticsBuilder(Builder):
 
     def __init__(self, sizes: Sizes | None = None, parent: StaticsBuilder | None = None) -> None:
         super().__init__(sizes, parent)
-        self.captures: dict[Value, Value] = parent.captures if parent else {}
         self.statics: Statics = parent.statics if parent else Statics(self.sizes, self.captures)
-
-    def _localize(self, value: Value) -> Value:
-        local = super()._localize(value)
-        if local is not value:
-            self.captures[local] = value
-        return local
 
     def vector(self, sizes: Sequence[Dim]) -> Value:
         """Sizes as an int64 tensor."""

@@ -29,18 +29,20 @@ class Scope:
     """One function under construction.
 
     A nested scope may use the values of the scopes around it. They become its first parameters, and
-    `captured` lists what to pass for them, so every finished function is closed.
+    `captured` lists what to pass for them, so every finished function is closed. `captures`, which nested scopes
+    share, maps each such parameter to its value one scope further out.
     """
 
     @explained
     def __init__(self, sizes: Sizes | None = None, parent: Scope | None = None) -> None:
         self.sizes = Sizes(unify=True) if sizes is None else sizes
         self.origin: str = parent.origin if parent else ""
+        self.captures: dict[Value, Value] = parent.captures if parent else {}
         self._parent = parent
         self._depth: int = parent._depth + 1 if parent else 0
         self._sizes_version = self.sizes.version
         self._params: list[Value] = []
-        self._captures: dict[Value, Value] = {}
+        self._stand_ins: dict[Value, Value] = {}
         self._nodes: list[Node] = []
         self._local: dict[Value, Value] = {}
         if self._depth > MAX_NESTING:
@@ -68,7 +70,7 @@ class Scope:
 
     @property
     def captured(self) -> list[Value]:
-        return list(self._captures)
+        return list(self._stand_ins)
 
     @property
     def found(self) -> dict[str, Dim]:
@@ -150,7 +152,7 @@ class Scope:
         if not isinstance(name, str):
             raise IRError(f"a function's name is a string, not {name!r}")
         local = tuple(map(self._localize, results))
-        function = Function(name, (*self._captures.values(), *self._params), tuple(self._nodes), local)
+        function = Function(name, (*self._stand_ins.values(), *self._params), tuple(self._nodes), local)
         if function.depth > MAX_NESTING:
             raise IRError(f"loops and calls nest deeper than the limit of {MAX_NESTING}")
         return function
@@ -175,8 +177,9 @@ class Scope:
                 (self._local[value],) = self.copy(value.producer, [])
             else:
                 outer = self._parent._localize(value)
-                param = self._captures.setdefault(outer, Value(outer.type, None, outer.name))
+                param = self._stand_ins.setdefault(outer, Value(outer.type, None, outer.name))
                 self._local[value] = self._local[param] = param
+                self.captures[param] = outer
         return self._local[value]
 
     def _checked_attrs(self, op: Op, attrs: Mapping[str, Any]) -> dict[str, Any]:

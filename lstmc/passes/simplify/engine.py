@@ -33,7 +33,6 @@ class Simplifier(Builder):
         self._rules, self._outer = rules, parent
         self._rule_depth = 0
         self._expressions: dict[Hashable, tuple[Value, ...]] = {}
-        self._captured_from: dict[Value, Value] = {}
 
     def nested(self) -> Self:
         return type(self)(self.sizes, self, rules=self._rules)
@@ -43,8 +42,8 @@ class Simplifier(Builder):
 
     def array(self, value: Value) -> Array | None:
         """The elements, if `value` is a constant here or in an enclosing scope."""
-        if self._outer and value.producer is None:
-            return self._outer.array(self._captured_from.get(value, value))
+        while value in self.captures:
+            value = self.captures[value]
         return value.constant
 
     def element(self, value: Value) -> Array | None:
@@ -58,12 +57,6 @@ class Simplifier(Builder):
 
     def apply_rule(self, node: Node, rule: Rule) -> Value | None:
         return rule.replace(self, node, self.array, self.shared)
-
-    def _localize(self, value: Value) -> Value:
-        local = super()._localize(value)
-        if local is not value:
-            self._captured_from[local] = value
-        return local
 
     def _append(
         self,
