@@ -28,7 +28,7 @@ def for_any_length(base: Module, longer: Sequence[Module], lengths: Mapping[str,
     # Sizes have been simplified by the constraints, so the nodes alone no longer show them.
     guess.constrain(b, [module.constraints for module in (base, *longer)])
     results = guess.emit(b, [module.main for module in (base, *longer)])
-    return b.module(dict(zip(base.output_names, results, strict=True)))
+    return b.module(base.named(results))
 
 
 class _Guess:

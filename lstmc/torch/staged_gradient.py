@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import compress
 
-from lstmc.ir import Builder, Function, Kind, Module, Value
+from lstmc.ir import Builder, Function, Kind, Module, Node, Value
 from lstmc.ir.building.rewriting import builder_for
 from lstmc.ir.emitting.scope import parameters_like
+from lstmc.ir.graph import reachable
 from lstmc.ir.types import is_float
 from lstmc.passes.autodiff.reverse_mode import linearize
 from lstmc.passes.cleanup.dce import dce
@@ -61,16 +62,13 @@ class StagedGradient:
 
 def _residuals(read: Sequence[Value], inputs: Sequence[Value], outputs: Sequence[Value]) -> list[Value]:
     """What to keep so that all that is `read` can be had again for free: a view is redone, not copied out."""
-    residuals, known, pending = [], set(inputs), list(read)
-    while pending:
-        value = pending.pop()
-        if value not in known:
-            known.add(value)
-            if value.producer and value.producer.op.kind in (Kind.VIEW, Kind.SOURCE) and value not in outputs:
-                pending += value.producer.operands
-            else:
-                residuals.append(value)
-    return residuals
+
+    def redone_by(x: Value) -> Node | None:
+        is_free = x.producer and x.producer.op.kind in (Kind.VIEW, Kind.SOURCE) and x not in outputs
+        return x.producer if is_free else None
+
+    needed, given = reachable(read, lambda x: node.operands if (node := redone_by(x)) else ()), set(inputs)
+    return [x for x in needed if x not in given and not redone_by(x)]
 
 
 def _inputs(b: Builder, stem: str, like: Sequence[Value]) -> list[Value]:

@@ -12,6 +12,7 @@ from lstmc.frontend.keras.calls import LayerCall, ModelContext, Tensor, builds, 
 from lstmc.frontend.keras.description import MODELS, Layer, contents
 from lstmc.frontend.library.settings import Settings, shown
 from lstmc.ir import Value
+from lstmc.ir.graph import reachable
 from lstmc.ir.types import is_float
 
 _INPUT_TYPES = ("float32", "float64", "float16", "bfloat16", "bool", "int8", "int16", "int32", "int64", "uint8")
@@ -115,12 +116,7 @@ def _is_own_mask(c: LayerCall, x: Tensor, mask: Value) -> bool:
 
 def _ancestors(start: Value, goes_on: Callable[[Value], bool] = lambda value: True) -> set[Value]:
     """Find a value and those from which it is computed, as far back as `goes_on` allows."""
-    seen, pending = set[Value](), [start]
-    while pending:
-        if (value := pending.pop()) not in seen:
-            seen.add(value)
-            pending += value.producer.operands if value.producer and goes_on(value) else []
-    return seen
+    return set(reachable([start], lambda x: x.producer.operands if x.producer and goes_on(x) else ()))
 
 
 def _sources(mask: Value) -> set[Value]:

@@ -12,6 +12,7 @@ from lstmc.frontend.library.arithmetic import negated_where
 from lstmc.frontend.library.butterflies import Complex
 from lstmc.ir import Builder, Value, ops
 from lstmc.ir.types import FLOAT64
+from lstmc.passes.subgraphs import operand_of
 
 
 def paired(z: Complex) -> Value:
@@ -21,8 +22,8 @@ def paired(z: Complex) -> Value:
 
 def unpaired(b: Builder, x: Value) -> Complex:
     """It looks through `paired`, so a chain of operations never interleaves the parts."""
-    halves = x.producer.operands if x.producer and x.producer.op is ops.CONCAT else ()
-    parts = [half.producer.operands[0] for half in halves if half.producer and half.producer.op is ops.RESHAPE]
+    halves = join.operands if (join := x.made_by(ops.CONCAT)) else ()
+    parts = [part for half in halves if (part := operand_of(half, ops.RESHAPE))]
     if len(halves) == len(parts) == 2 and all(y.shape == (*x.shape[:-1], 1) for y in halves):
         return Complex(b, *(b.reshape(part, x.shape[:-1]) for part in parts))
     return Complex(b, b.index(x, -1, 0), b.index(x, -1, 1))

@@ -18,6 +18,7 @@ from lstmc.ir.graph import Value
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, splice
 from lstmc.ir.types import computation_dtype
+from lstmc.passes.subgraphs import source_of
 
 # More taps than these would not fuse into one kernel.
 _MOST_SUMMED_TAPS = 10
@@ -111,7 +112,7 @@ def conv(b: Builder, x: Value, weight: Value, bias: Value | None, axes: Sequence
         turns = place_of_channels(b, x) != 1 and not _has_channels_last(x)
         is_split = turns and any(axis.stride > 1 and (axis.before, axis.after) != (0, 0) for axis in axes)
         return (_depthwise if is_small and not is_split else _long_depthwise)(b, x, weight, bias, axes)
-    is_constant, width = _source(weight).constant is not None, outputs // groups
+    is_constant, width = source_of(weight, Kind.VIEW).constant is not None, outputs // groups
     is_narrow = _is_narrow(b, x, width, taps, groups) and all(n.stride == 1 for n in axes)
     # Its gradients are slower than a product's, so this form is for constant weights.
     may_keep_planes = groups > 1 if is_narrow else not _has_channels_last(x)
@@ -231,14 +232,8 @@ def _product_first(
 
 def _is_stored(weight: Value) -> bool:
     """Weights that are computed may be dequantised bytes, which only a product's right operand keeps."""
-    node = _source(weight).producer
+    node = source_of(weight, Kind.VIEW).producer
     return node is None or not node.operands
-
-
-def _source(view: Value) -> Value:
-    while (node := view.producer) and node.op.kind is Kind.VIEW:
-        view = node.operands[0]
-    return view
 
 
 def _taps(b: Builder, x: Value, axes: Sequence[Sliding], first: int) -> list[Value]:

@@ -40,7 +40,7 @@ class Appended:
 
 def resized_axis(inner: Builder, before: Value, after: Value) -> int | None:
     """Return the one axis along which a step changes a carry. Sizes that may well be equal are left to be made so."""
-    is_joined = after.producer is not None and after.producer.op is ops.CONCAT
+    is_joined = bool(after.made_by(ops.CONCAT))
 
     def changes(old: Dim, new: Dim) -> bool:
         own = dims.symbols(new - old)
@@ -64,8 +64,8 @@ class GrowingBuffer:
 
     def appending_nodes(self, body: Function, after: Value) -> list[Node]:
         """Return the nodes that touch the carry if a step only concatenates to it, and else none."""
-        join, length = after.producer, self.before.shape[self._axis]
-        if not join or join.op is not ops.CONCAT or join.attrs["axis"] != self._axis:
+        join, length = after.made_by(ops.CONCAT), self.before.shape[self._axis]
+        if not join or join.attrs["axis"] != self._axis:
             return []
         is_read = body.users[self.before] != [join] or self.before in body.results
         is_read |= bool(body.users[after]) or body.results.count(after) > 1

@@ -8,7 +8,7 @@ from itertools import permutations
 from typing import Any, NamedTuple, TypeAlias
 
 from lstmc.ir import ops
-from lstmc.ir.graph import Function, Node, Value
+from lstmc.ir.graph import Function, Node, Value, reachable
 from lstmc.ir.ops.control import split_scan_inputs
 from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import FLOAT32
@@ -62,12 +62,9 @@ def weights_function(layer: Layer, loop: Node, body: Function) -> Function:
         term for gate in layer.gates for term in (gate.input, gate.hidden, *gate.input_biases, *gate.hidden_biases)
     )
     weights = tuple(dict.fromkeys(term.weight for term in terms))
-    needed, nodes = set(weights), []
-    for node in reversed(body.nodes):
-        if not needed.isdisjoint(node.results):
-            nodes.append(node)
-            needed.update(node.operands)
-    return Function(body.name, body.params[: loop.attrs["consts"]], tuple(reversed(nodes)), weights)
+    needed = reachable(weights, lambda x: x.producer.operands if x.producer else ())
+    nodes = tuple(node for node in body.nodes if any(x in needed for x in node.results))
+    return Function(body.name, body.params[: loop.attrs["consts"]], nodes, weights)
 
 
 def find_layer(loop: Node, body: Function) -> Layer | None:
@@ -105,14 +102,14 @@ def _has_fixed_width(x: Value) -> bool:
 
 def _is_length_mask(mask: Value, batch: Dim) -> bool:
     """Whether it is `arange(T)[:, None, None] < lengths[:, None]`, so that each row's valid steps come first."""
-    if not (node := mask.producer) or node.op is not ops.LT or mask.shape[1:] != (batch, 1):
+    if not (node := mask.made_by(ops.LT)) or mask.shape[1:] != (batch, 1):
         return False
     steps, lengths = node.operands
     if steps.shape != (mask.shape[0], 1, 1) or lengths.shape[:-2] not in ((), (1,)):
         return False
-    while steps.producer and steps.producer.op is ops.RESHAPE:
-        steps = steps.producer.operands[0]
-    return steps.producer is not None and steps.producer.op is ops.IOTA
+    while reshape := steps.made_by(ops.RESHAPE):
+        steps = reshape.operands[0]
+    return bool(steps.made_by(ops.IOTA))
 
 
 def _where_valid(x: Value, mask: Value, otherwise: Value | int) -> Value | None:
@@ -201,9 +198,9 @@ class _Cell:
 
 def _products(left: Value, weight: Value, column: Dim) -> Iterator[Term]:
     """`concat([x, h]) @ W` has a term for each part."""
-    is_joined = (node := left.producer) and node.op is ops.CONCAT and node.attrs["axis"] == 1
+    join = left.made_by(ops.CONCAT)
     row: Dim = 0
-    for part in node.operands if node and is_joined else [left]:
+    for part in join.operands if join and join.attrs["axis"] == 1 else [left]:
         yield Term(part, weight, row, column)
         row += part.shape[1]
 

@@ -78,7 +78,7 @@ class Folder:
             return [node.attrs["value"]]
         stored = [compact(x.array) for x in operands]
         if node.op.kind is Kind.VIEW and stored[0].size == 1:
-            return [np.broadcast_to(stored[0].reshape(()), _shape(node.result))]
+            return [np.broadcast_to(stored[0].reshape(()), static_shape(node.result))]
         if node.op is ops.CAST and _is_byte_matrix(stored[0]) and node.result.dtype.itemsize > 1:
             return None
         is_compact = node.op.kind is Kind.ELEMENTWISE or node.op is ops.BROADCAST
@@ -97,7 +97,9 @@ class Folder:
             results = Evaluator().node(node, [compact(x.value) if is_compact else x.value for x in operands])
         except CheckError:
             return None
-        return [np.broadcast_to(array, _shape(result)) for array, result in zip(results, node.results, strict=True)]
+        return [
+            np.broadcast_to(array, static_shape(result)) for array, result in zip(results, node.results, strict=True)
+        ]
 
     def _affords(self, operands: Sequence[Known], made: int, work: float) -> bool:
         """Whether a result of `made` elements is within the limits. If so, it is charged to the budgets."""
@@ -119,7 +121,7 @@ class Folder:
         if node.op is not ops.SLICE:
             work = max(work, sum(map(_size, node.operands)))
         if node.op is ops.MATMUL:
-            work += _size(node.result) * _shape(node.operands[0])[-1] / _MULTIPLY_ADDS_PER_ELEMENT
+            work += _size(node.result) * static_shape(node.operands[0])[-1] / _MULTIPLY_ADDS_PER_ELEMENT
         if node.op is ops.SCATTER:
             work += _size(node.operands[1]) * _WORK_PER_INTERPRETED_NODE
         if body := node.body:
@@ -198,9 +200,10 @@ def _inherited_name(operands: Sequence[Known]) -> str:
     return f"{names[0].partition('..')[0]}..{names[-1].rpartition('..')[2]}"
 
 
-def _shape(value: Value) -> tuple[int, ...]:
+def static_shape(value: Value) -> tuple[int, ...]:
+    """The shape of a value that is known to have no symbolic size."""
     return tuple(size for size in value.shape if isinstance(size, int))
 
 
 def _size(value: Value) -> int:
-    return math.prod(_shape(value))
+    return math.prod(static_shape(value))

@@ -19,9 +19,10 @@ from lstmc.ir.types import INT8, INT32, Array, DType, computation_dtype, is_floa
 from lstmc.passes.cleanup.dce import dce
 from lstmc.passes.cleanup.fold import fold
 from lstmc.passes.cleanup.inline import inline
-from lstmc.passes.cleanup.known import compact, is_static
+from lstmc.passes.cleanup.known import compact, is_static, static_shape
 from lstmc.passes.precision.integers import BYTES, DEEPEST_CENTRED, QuantisedOperand, integer_product
 from lstmc.passes.registry import register
+from lstmc.passes.subgraphs import operand_of
 
 _ZERO, _ONE = np.array(0, np.int16), np.array(1, np.float32)
 
@@ -39,7 +40,7 @@ def keep_bytes(module: Module) -> Module:
     folded = fold(inline(module))
     b, follower = builder_for(folded), _QuantisedTracker()
     results = replay(b, folded.main, parameters_like(b, folded.main), follower.rule)
-    return dce(b.module(dict(zip(folded.output_names, results, strict=True)))) if follower.has_replaced else module
+    return dce(b.module(folded.named(results))) if follower.has_replaced else module
 
 
 @dataclass(frozen=True)
@@ -152,7 +153,7 @@ def _moved(b: Builder, node: Node, operands: list[Value], found: list[_Quantised
     if not (is_constant and all(found) and is_static(node)) or node.op in (ops.BROADCAST, ops.WINDOW):
         return None
     assert node.op.evaluate
-    spread = ([np.broadcast_to(array, _shape(part.steps)) for array in part.arrays] for part in parts)
+    spread = ([np.broadcast_to(array, static_shape(part.steps)) for array in part.arrays] for part in parts)
     arrays = [node.op.evaluate(*arrays, **node.attrs) for arrays in zip(*spread, strict=True)]
     return first.with_arrays(b.copy(node, [part.steps for part in parts])[0], arrays)
 
@@ -226,7 +227,7 @@ def _dequantised(b: Builder, x: _Quantised) -> Value:
 
 def _has_few_scales(x: _Quantised) -> bool:
     """Scales for blocks have spread to every element by now, and would take more room than the floats."""
-    return all(array.size == 1 or array.size < math.prod(_shape(x.steps)) for array in x.arrays)
+    return all(array.size == 1 or array.size < math.prod(static_shape(x.steps)) for array in x.arrays)
 
 
 def _least(array: Array) -> Array:
@@ -248,9 +249,5 @@ def _is_alike(x: _Quantised, y: _Quantised) -> bool:
 
 
 def _is_zeros(x: Value) -> bool:
-    source = x.producer.operands[0] if x.producer and x.producer.op is ops.BROADCAST else x
+    source = operand_of(x, ops.BROADCAST) or x
     return source.constant is not None and not source.constant.any()
-
-
-def _shape(x: Value) -> tuple[int, ...]:
-    return tuple(size for size in x.shape if isinstance(size, int))

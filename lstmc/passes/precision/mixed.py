@@ -21,7 +21,7 @@ from lstmc.passes.precision.flow import Answers, result_formats
 from lstmc.passes.precision.overflow import guard_overflow
 from lstmc.passes.precision.policy import Format, Overrides, Policy
 from lstmc.passes.registry import register
-from lstmc.passes.subgraphs import needed_nodes
+from lstmc.passes.subgraphs import needed_nodes, operand_of
 from lstmc.support.arguments import explained
 
 
@@ -61,7 +61,7 @@ def mixed_precision(
     outputs = [main.as_dtype(new, interface(old)) for new, old in zip(results, module.main.results, strict=True)]
     for output in outputs if keep_io_types else ():
         shared.originals.pop(output, None)  # back in its own type, it overflows only where it did before
-    converted = main.b.module(dict(zip(module.output_names, outputs, strict=True)))
+    converted = main.b.module(module.named(outputs))
     return prune(guard_overflow(converted, shared.originals, shared.known), keep_call_results=True)
 
 
@@ -243,5 +243,5 @@ class _Conversion:
 
 def _is_widened(value: Value) -> bool:
     """Whether `value` is a cast that lost nothing, so that its source serves as well."""
-    node = value.producer
-    return node is not None and node.op is ops.CAST and widens_exactly(node.operands[0].dtype, value.dtype)
+    source = operand_of(value, ops.CAST)
+    return source is not None and widens_exactly(source.dtype, value.dtype)

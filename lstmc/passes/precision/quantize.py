@@ -14,7 +14,7 @@ from dataclasses import replace
 import numpy as np
 
 from lstmc.errors import Error
-from lstmc.ir import Builder, Module, Node, Value
+from lstmc.ir import Builder, Module, Node, Value, ops
 from lstmc.ir.shapes.dims import Dim, Shape, splice
 from lstmc.ir.types import computation_dtype
 from lstmc.passes.loops.fission import fission
@@ -181,7 +181,7 @@ def _is_large(b: Builder, depth: Dim, columns: Dim) -> bool:
 
 
 def _parts(rows: Value) -> tuple[Value, ...]:
-    join = rows.producer
-    if join and join.op == "concat" and join.attrs["axis"] == rows.rank - 1 and len(join.operands) <= _MOST_PARTS // 2:
+    join = rows.made_by(ops.CONCAT)
+    if join and join.attrs["axis"] == rows.rank - 1 and len(join.operands) <= _MOST_PARTS // 2:
         return join.operands if all(isinstance(part.shape[-1], int) for part in join.operands) else (rows,)
     return (rows,)

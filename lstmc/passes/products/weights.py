@@ -18,6 +18,7 @@ from lstmc.passes.cleanup.inline import inline
 from lstmc.passes.loops.loop import Loop
 from lstmc.passes.remarks import remark
 from lstmc.passes.simplify import simplify
+from lstmc.passes.subgraphs import operand_of
 
 
 @dataclass(frozen=True)
@@ -64,12 +65,8 @@ def rewrite_products(
         def weights_of(value: Value) -> WeightMatrix | None:
             if value.constant is not None:
                 return WeightMatrix(value.constant, value.name, constant)
-            if (
-                (cast := value.producer)
-                and cast.op is ops.CAST
-                and cast.operands[0].dtype.itemsize < value.dtype.itemsize
-            ):
-                return weights_of(cast.operands[0]) if is_float(cast.operands[0].dtype) else None
+            if (narrow := operand_of(value, ops.CAST)) and narrow.dtype.itemsize < value.dtype.itemsize:
+                return weights_of(narrow) if is_float(narrow.dtype) else None
             return given.get(value)
 
         def replaced(b: Builder, node: Node, operands: list[Value]) -> Value | list[Value] | None:
@@ -122,13 +119,10 @@ def rewrite_products(
         return replace(loop, body=body, consts=inner.captured, xs=xs).emit()
 
     results = emit(root, module.main, parameters_like(root, module.main), {})
-    return dce(root.module(dict(zip(module.output_names, results, strict=True)))) if has_replaced else module
+    return dce(root.module(module.named(results))) if has_replaced else module
 
 
 def _unbatched(left: Value) -> Value:
     """One matrix on the left of many is broadcast to their number."""
-    if left.producer and left.producer.op is ops.BROADCAST:
-        (matrix,) = left.producer.operands
-        if matrix.shape == (*[1] * (matrix.rank - 2), *left.shape[-2:]):
-            return matrix
-    return left
+    matrix = operand_of(left, ops.BROADCAST)
+    return matrix if matrix and matrix.shape == (*[1] * (matrix.rank - 2), *left.shape[-2:]) else left

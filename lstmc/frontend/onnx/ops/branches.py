@@ -16,6 +16,7 @@ from lstmc.ir import Value, ops
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, SymbolicDim
 from lstmc.ir.sizes import found_number
+from lstmc.passes.subgraphs import source_of
 
 # From the results of the conditional to one of the If's own. It takes as many as it needs.
 _Assembly: TypeAlias = Callable[[Iterator[Value]], Item]
@@ -42,10 +43,7 @@ def if_(b: OnnxBuilder, condition: Value, *, then_branch: GraphAttribute, else_b
 
 def _one_row_tested(b: OnnxBuilder, condition: Value) -> Dim | None:
     """The size, if this asks whether one of 0 or 1 is 1. PyTorch exports `x[-1:].squeeze(0)` under such a test."""
-    node = condition.producer
-    while node and node.op is ops.RESHAPE:
-        node = node.operands[0].producer
-    if not node or node.op is not ops.EQ:
+    if not (node := source_of(condition, ops.RESHAPE).made_by(ops.EQ)):
         return None
     size, other = (None if (known := b.statics.contents(x)) is None else known.item() for x in node.operands)
     return size if isinstance(size, SymbolicDim) and other == 1 and b.sizes.at_least(1, size) else None
