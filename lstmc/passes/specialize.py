@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from lstmc.errors import Error, IRError, suggestion
@@ -25,10 +25,10 @@ def specialize(
 
     A size that is already a number cannot become a symbol. It changes no rounding, and folds nothing.
     """
-    constants, shapes = _by_input(module, "constants", constants), _by_input(module, "shapes", shapes)
+    inputs = module.inputs
+    constants, shapes = by_input("constants", constants, inputs), by_input("shapes", shapes, inputs)
     if not constants and not shapes:
         return module
-    inputs = module.inputs
     arrays = {name: as_array(x, inputs[name].dtype, f"the constant {name!r}") for name, x in constants.items()}
     given = [(name, TensorType(shape).shape) for name, shape in shapes.items()]
     given += [(name, array.shape) for name, array in arrays.items() if array.shape != inputs[name].shape]
@@ -44,19 +44,17 @@ def specialize(
     return b.module(module.named(results))
 
 
-def _by_input(module: Module, option: str, given: Mapping[str, Any] | None) -> Mapping[str, Any]:
-    if given is None:
-        return {}
-    if not isinstance(given, Mapping):
-        raise Error(f"{option} is a dict by input name, not {type(given).__name__}")
-    inputs = module.inputs
-    for name in given:
-        if name not in inputs:
+def by_input(option: str, given: Any, inputs: Collection[str], optional: Container[str] = ()) -> Mapping[str, Any]:
+    """Check an option that is a dict by input name. It may also name the `optional` inputs, which no error lists."""
+    if not isinstance(given, Mapping | None):
+        raise Error(f"{option} must be a dict by input name, not {type(given).__name__}")
+    for name in given or ():
+        if name not in inputs and name not in optional:
             raise Error(
                 f"{option} names {name!r}, which is not an input{suggestion(name, inputs)}; "
                 f"the model takes {name_list(list(inputs))}"
             )
-    return given
+    return given or {}
 
 
 def _bind_sizes(module: Module, given: Sequence[tuple[str, Shape]]) -> tuple[dict[str, Dim], Sizes]:

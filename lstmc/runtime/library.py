@@ -26,7 +26,7 @@ from lstmc.runtime.executor import Executor, Shortcut
 from lstmc.runtime.model import Model
 from lstmc.runtime.native import native_executor
 from lstmc.support.arguments import explained
-from lstmc.support.files import PathLike, read_bytes
+from lstmc.support.files import PathLike, as_path, read_bytes
 from lstmc.support.names import calls_symbol
 
 LibraryModel = partial(restore, "library")  # the name in pickles of release 0.1
@@ -38,9 +38,7 @@ _loaded: dict[tuple[str, str], list[int]] = {}  # the addresses in each library,
 @explained
 def load_library(path: PathLike) -> Model:
     """A shared library that `Model.export` wrote, as a model that runs and streams. Loading it runs its code."""
-    if not isinstance(path, str | os.PathLike):
-        raise Error(f"a library is given by its path, not as {type(path).__name__}")
-    return Model(LoadedLibrary(Path(path).absolute()))
+    return Model(LoadedLibrary(as_path(path, "a library").absolute()))
 
 
 def unpickle(path: str, digest: str) -> Model:

@@ -72,6 +72,13 @@ def file_digest(path: Path) -> str:
     return ""
 
 
+def as_path(path: object, what: str) -> Path:
+    """An argument that should be the path of `what`, such as "a library"."""
+    if not isinstance(path, str | os.PathLike):
+        raise Error(f"expected the path of {what}, but found {type(path).__name__}")
+    return Path(os.fsdecode(path))
+
+
 def read_bytes(path: PathLike, what: str) -> bytes:
     """The content of a file that should hold `what`, such as "an ONNX model"."""
     note_reading(Path(path))

@@ -18,6 +18,7 @@ from lstmc.ir.calling.signature import as_array, name_list
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, Shape
 from lstmc.ir.types import TensorType, shape_text
+from lstmc.passes.specialize import by_input
 
 
 def bind_inputs(
@@ -38,7 +39,7 @@ def bind_inputs(
     if len(declared) < len(graph.input) or not all(name and isinstance(name, str) for name in declared):
         raise Error("the model's inputs do not each have a name of their own; it is not valid ONNX")
     free = [name for name in declared if name not in weights]
-    constants, shapes = _by_name("constants", constants, declared, free), _by_name("shapes", shapes, free, free)
+    constants, shapes = by_input("constants", constants, free, declared), by_input("shapes", shapes, free)
     absent = [x.name for x in graph.input if x.type.HasField("optional_type") and constants.get(x.name, ...) is None]
     constants, free = {k: x for k, x in constants.items() if k not in absent}, [x for x in free if x not in absent]
     shapes = {name: shape for name, shape in shapes.items() if name not in absent}
@@ -61,18 +62,6 @@ def bind_inputs(
         dtype = element_type(weights[name].data_type, f"the initializer {name!r}")
         values[name] = b.input(name, TensorType(weights[name].dims, dtype))
     return values
-
-
-def _by_name(option: str, given: Any, known: Collection[str], free: list[str]) -> Mapping[str, Any]:
-    if not isinstance(given, Mapping | None):
-        raise Error(f"{option} must be a dict by input name, not {type(given).__name__}")
-    for name in given or ():
-        if name not in known:
-            raise Error(
-                f"{option} names {name!r}, which is not an input{suggestion(name, free)}; "
-                f"the model takes {name_list(free)}"
-            )
-    return given or {}
 
 
 def _initializers(names: Iterable[str], weights: Collection[str]) -> Iterator[str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import os
 import pickle
 import re
 import warnings
@@ -20,7 +19,7 @@ from lstmc.frontend.weights.array_files import read_arrays, write_arrays
 from lstmc.ir.types import BFLOAT16, Array
 from lstmc.support.arguments import explained
 from lstmc.support.concurrency import compiling
-from lstmc.support.files import TORCH_SUFFIXES, WEIGHTS_SUFFIXES, PathLike, read_bytes, write_atomically
+from lstmc.support.files import TORCH_SUFFIXES, WEIGHTS_SUFFIXES, PathLike, as_path, read_bytes, write_atomically
 from lstmc.support.limits import MAX_NESTING
 
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # starts a file from before PyTorch used zip
@@ -82,9 +81,7 @@ def save(path: PathLike, params: Mapping[str, Any]) -> None:
 
 
 def _weights_path(path: PathLike) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise Error(f"expected the path of a weights file, but found {type(path).__name__}")
-    if Path(path).suffix.lower() not in WEIGHTS_SUFFIXES:
+    if as_path(path, "a weights file").suffix.lower() not in WEIGHTS_SUFFIXES:
         raise Error(
             f"cannot tell the format of '{path}'; the name of a weights file ends in {', '.join(WEIGHTS_SUFFIXES)}"
         )

@@ -18,7 +18,7 @@ from lstmc.ir.text.printer import Printer, weights_key
 from lstmc.ir.text.reader import build_module, read_items, stated_version
 from lstmc.ir.text.syntax import SourceText, WeightsFile
 from lstmc.ir.types import BFLOAT16, BOOL, NUMBERS, Array
-from lstmc.support.files import PathLike, SideFile, note_reading, read_bytes, write_atomically
+from lstmc.support.files import PathLike, SideFile, as_path, note_reading, read_bytes, write_atomically
 
 _WEIGHTS_SUFFIX = ".safetensors"
 _MISSING_REMEDY = "copy it along with the .lir file, or write both with `lstmc dump -o`"
@@ -31,7 +31,7 @@ _STORED_DTYPES = {
 
 def save(module: Graph, path: PathLike) -> None:
     """Write `model.lir` and, if the module has large constants, `model.lir.safetensors`."""
-    path = _as_path(path)
+    path = as_path(path, "a .lir file")
     if path.suffix.lower() != ".lir":
         raise Error(f"cannot save a module as '{path}'; give a file name that ends in .lir or .onnx")
     text, beside = serialized(module, path)
@@ -57,7 +57,7 @@ def _is_saved_weights(path: Path) -> bool:
 
 def read(path: PathLike) -> Graph:
     """Read a `.lir` file, and such weights as it refers to from its own folder."""
-    path = _as_path(path)
+    path = as_path(path, "a .lir file")
     source = _source(read_bytes(path, "lstmc's text IR"), path)
     items = read_items(source)
     names = []
@@ -154,12 +154,6 @@ def _decoded(content: bytes, path: Path) -> str:
     except UnicodeDecodeError:
         line = readable.count("\n", 0, readable.find("\ufffd")) + 1
         raise Error(f"{path}:{line}: this is not UTF-8 text; if it is lstmc's text IR, save it as UTF-8") from None
-
-
-def _as_path(path: PathLike) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise Error(f"expected the path of a .lir file, but found {type(path).__name__}")
-    return Path(os.fsdecode(path))
 
 
 def _real(path: Path) -> Path:
