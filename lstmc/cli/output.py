@@ -21,7 +21,7 @@ Results: TypeAlias = dict[str, Any]
 _LONGEST_HIGHLIGHTED = 1_000_000
 
 
-def _is_terminal(stream: TextIO | None) -> bool:
+def is_terminal(stream: TextIO | None) -> bool:
     """Python has None for a stream that was closed before it started."""
     return stream is not None and stream.isatty()
 
@@ -114,14 +114,14 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, te
     for row in rows:
         table.add_row(*(Text(str(cell)) for cell in row))
     # A line that is wrapped for no terminal only gets in the way of grep.
-    console = Console(width=None if _is_terminal(sys.stdout) else 10_000, force_terminal=_is_terminal(sys.stdout))
+    console = Console(width=None if is_terminal(sys.stdout) else 10_000, force_terminal=is_terminal(sys.stdout))
     with console.capture() as captured:
         console.print(table)
     say("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
 def print_program(text: str, stage: str = "graph") -> None:
-    if _is_terminal(sys.stdout) and len(text) <= _LONGEST_HIGHLIGHTED:
+    if is_terminal(sys.stdout) and len(text) <= _LONGEST_HIGHLIGHTED:
         from lstmc.workbench.highlighting import for_terminal
 
         text = for_terminal(text.removesuffix("\n"), stage)
@@ -131,12 +131,12 @@ def print_program(text: str, stage: str = "graph") -> None:
 @contextlib.contextmanager
 def progress(message: str) -> Iterator[None]:
     """A plain line, wiped afterwards. A spinner would need a thread, which would disturb the timings."""
-    if _is_terminal(sys.stderr):
+    if is_terminal(sys.stderr):
         click.echo(f"{message}...", err=True, nl=False)
     try:
         yield
     finally:
-        if _is_terminal(sys.stderr):
+        if is_terminal(sys.stderr):
             click.echo(f"\r{' ' * (len(message) + 3)}\r", err=True, nl=False)
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -90,7 +90,8 @@ def _run_on_sound(source: Source, files: Sequence[str], destination: Path | None
         raise Error("sound goes from one file to another, through a stream; write --stream T -i IN.wav -o OUT.wav")
     with output.progress("Compiling"):
         model = source.whole.compile(backend)
-    player = Player(model, source.along, source.given_carry, trained_rate(Path(source.title)), _progress_bar)
+    bar = partial(click.progressbar, file=sys.stderr, hidden=not output.is_terminal(sys.stderr))
+    player = Player(model, source.along, source.given_carry, trained_rate(Path(source.title)), bar)
     played = player.play(paths[0], destination)
     if played.is_truncated:
         output.warn(
@@ -100,9 +101,3 @@ def _run_on_sound(source: Source, files: Sequence[str], destination: Path | None
     output.say(f"Wrote {destination}, from {played.samples / played.rate:.1f} s of sound")
     output.say(f"Live, the delay would be {played.delay} samples, or {1000 * played.delay / played.rate:.1f} ms")
     return vars(played) | {"file": destination}
-
-
-@contextlib.contextmanager
-def _progress_bar(total: int) -> Iterator[Callable[[int], None]]:
-    with click.progressbar(length=total, file=sys.stderr, hidden=not (sys.stderr and sys.stderr.isatty())) as bar:
-        yield bar.update

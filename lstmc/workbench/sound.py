@@ -7,11 +7,10 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import soundfile  # type: ignore[import-untyped]
@@ -28,9 +27,6 @@ _BLOCK = 2**14
 _FULL_SCALE = 1 + 2**-20  # with room for the rounding of a model that passes a sample through
 _UNKNOWN_LENGTH = 0x7F000000  # a program that writes to a pipe states about this many bytes, or more
 _LONG = 2**62  # samples, among which a model's padding and its last stride are as nothing
-
-# It takes the number of samples, and gives a function to tell of each block that is done.
-Progress = Callable[[int], AbstractContextManager[Callable[[int], None]]]
 
 
 @dataclass(frozen=True)
@@ -99,13 +95,13 @@ def trained_rate(model: Path) -> float | None:
 
 @dataclass(frozen=True)
 class Player:
-    """A model from sound to sound, and the sample `rate` that it needs if that is known."""
+    """A model from sound to sound, and the sample `rate` that it needs if that is known. `progress` is as click's."""
 
     model: Model
     along: str
     carry: Mapping[str, str]
     rate: float | None
-    progress: Progress
+    progress: Callable[..., Any]
 
     def play(self, source: Path, destination: Path) -> Played:
         """Keeps the encoding of `source`, unless that would clip the result. Then it starts again, with floats."""
@@ -153,9 +149,9 @@ class Player:
             def write(draft: BinaryIO) -> None:
                 with (
                     soundfile.SoundFile(draft.fileno(), "w", *layout, format=kind, closefd=False) as out,
-                    self.progress(sound.frames) as advance,
+                    self.progress(length=sound.frames) as bar,
                 ):
-                    for outputs in results(advance):
+                    for outputs in results(bar.update):
                         block = np.concatenate(list(map(given.to_samples, outputs)), 1)
                         if out.subtype.startswith("PCM") and not (abs(block) <= _FULL_SCALE).all():
                             raise _Clips

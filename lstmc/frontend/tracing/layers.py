@@ -70,10 +70,6 @@ def _convolution_operands(rank: int, input: Any, weight: Any, bias: Any) -> tupl
     return values["input"], values["weight"], values.get("bias")
 
 
-def _kernel(weight: Value) -> tuple[Any, ...]:
-    return lift(weight).shape[2:]
-
-
 def _conv(rank: int) -> Callable[..., Any]:
     def layer(
         input: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: Any = 1
@@ -81,7 +77,7 @@ def _conv(rank: int) -> Callable[..., Any]:
         (x, weight, bias), named = _convolution_operands(rank, input, weight, bias), isinstance(padding, str)
         if named and padding not in ("same", "valid"):
             raise Error(f"padding is {padding!r}, but must be 'same', 'valid' or a number of elements")
-        axes = _sliding(_kernel(weight), rank, stride, 0 if named else padding, dilation)
+        axes = _sliding(lift(weight).shape[2:], rank, stride, 0 if named else padding, dilation)
         if named and padding == "same":
             if any(axis.stride != 1 for axis in axes):
                 raise Error(f"padding='same' needs a stride of 1, not {stride!r}; give the padding as a number")
@@ -108,7 +104,7 @@ def _conv_transpose(rank: int) -> Callable[..., Any]:
         dilation: Any = 1,
     ) -> Any:
         x, weight, bias = _convolution_operands(rank, input, weight, bias)
-        axes = _sliding(_kernel(weight), rank, stride, padding, dilation)
+        axes = _sliding(lift(weight).shape[2:], rank, stride, padding, dilation)
         extras = _per_axis(output_padding, rank, "output_padding", 0)
         for index, (axis, more) in enumerate(zip(axes, extras, strict=True)):
             if more >= max(axis.stride, axis.dilation):

@@ -32,10 +32,7 @@ def matmul(x1: Any, x2: Any, /) -> Any:
 @private_op
 def _numpy_matmul(x1: Any, x2: Any, /) -> Any:
     """`@` and `numpy.matmul`, which have no loop for bfloat16 and so give float32."""
-    (left, right), dtype = _operands(x1, x2)
-    if dtype == BFLOAT16:
-        left, right, dtype = builder().cast(left, FLOAT32), builder().cast(right, FLOAT32), FLOAT32
-    return builder().cast(products.matmul(builder(), left, right), dtype)
+    return matmul(*(builder().cast(x, FLOAT32) if x.dtype == BFLOAT16 else x for x in promoted([lift(x1), lift(x2)])))
 
 
 @op

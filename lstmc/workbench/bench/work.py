@@ -14,7 +14,9 @@ from lstmc.ir import Function, Kind, Module, Node, Value, ops
 from lstmc.ir.calling.signature import Signature
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
-from lstmc.ir.types import INT8, INT16, UINT8, Array, DType, is_float
+from lstmc.ir.types import FLOATS, INT8, INT16, UINT8, Array, DType
+
+_WEIGHT_TYPES = (*FLOATS, INT8, UINT8, INT16)
 
 
 @dataclass(frozen=True)
@@ -131,13 +133,9 @@ def node_counts(module: Module) -> dict[str, int]:
 
 
 def weights(module: Module) -> list[tuple[str, Array]]:
-    """The float and 8-bit constants other than single numbers, each once, with a name or an origin."""
+    """The float and narrow integer constants other than single numbers, each once, with a name or an origin."""
     found: dict[int, tuple[str, Array]] = {}
     for node in module.walk():
-        if node.op is ops.CONSTANT and (array := node.attrs["value"]).size > 1 and _is_weight_type(array.dtype):
+        if node.op is ops.CONSTANT and (array := node.attrs["value"]).size > 1 and array.dtype in _WEIGHT_TYPES:
             found.setdefault(id(array), (node.result.name or node.origin, array))
     return list(found.values())
-
-
-def _is_weight_type(dtype: DType) -> bool:
-    return is_float(dtype) or dtype in (INT8, UINT8, INT16)

@@ -215,15 +215,12 @@ class _Data:
 
 
 def _listed(samples: Sample | Sequence[Sample]) -> list[Sample]:
-    listed = list(samples) if isinstance(samples, list | tuple) else [samples]
+    listed: list[Any] = list(samples) if isinstance(samples, list | tuple) else [samples]
     if not listed:
         raise Error("samples is empty; the error is measured on them, so pass at least one")
-    checked: list[Sample] = []
-    for sample in listed:
-        if not isinstance(sample, Mapping):
-            raise Error(f"a sample is a dict from input names to arrays, not {type(sample).__name__}")
-        checked.append(dict(sample))  # an open .npz file would be read again in every trial
-    return checked
+    if others := [sample for sample in listed if not isinstance(sample, Mapping)]:
+        raise Error(f"a sample is a dict from input names to arrays, not {type(others[0]).__name__}")
+    return [dict(sample) for sample in listed]  # an open .npz file would be read again in every trial
 
 
 def _weight_bytes(module: Module) -> int:

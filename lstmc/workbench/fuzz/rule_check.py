@@ -73,7 +73,7 @@ class _Judge:
     def problem(self, example: Example, after: Module) -> str:
         """Judges as `verify` does, except that at extreme values no overflow is excused as a matter of rounding."""
         try:
-            expected = Reference.of(example.module, example.inputs, None)
+            expected = Reference(example.module, example.inputs).rerun(example.module)
         except CheckError:
             return ""
         try:

@@ -31,19 +31,9 @@ class Reference:
 
     module: Module
     inputs: Mapping[str, Any]
-    carry: Mapping[str, str]
+    carry: Mapping[str, str] = field(default_factory=dict)
     distribution: Distribution | None = None
     outputs: Mapping[str, Array] = field(default_factory=dict)
-
-    @classmethod
-    def of(
-        cls,
-        module: Module,
-        inputs: Mapping[str, Any],
-        carry: Mapping[str, str] | None,
-        distribution: Distribution | None = None,
-    ) -> Reference:
-        return cls(module, inputs, carry or {}, distribution).rerun(module)
 
     def rerun(self, module: Module, native: Model | None = None) -> Reference:
         """Runs another module on the same inputs, in the interpreter unless its `native` code is given."""
@@ -89,8 +79,8 @@ def references(
 ) -> list[Reference]:
     """Runs the module on the user's inputs, or else on the default random ones and on those of each stress test."""
     if inputs is not None:
-        return [Reference.of(module, inputs, carry)]
-    default = Reference.of(module, random_inputs(module, seed, carry), carry)
+        return [Reference(module, inputs, carry or {}).rerun(module)]
+    default = Reference(module, random_inputs(module, seed, carry), carry or {}).rerun(module)
     return [default, *random_references(module, stress_distributions(module), carry, seed)]
 
 
@@ -100,7 +90,8 @@ def random_references(
     found = []
     for number, distribution in enumerate(distributions, seed + 1):
         with contextlib.suppress(Error):  # the module's own checks or limits rule these inputs out
-            found.append(Reference.of(module, random_inputs(module, number, carry, distribution), carry, distribution))
+            inputs = random_inputs(module, number, carry, distribution)
+            found.append(Reference(module, inputs, carry or {}, distribution).rerun(module))
     return found
 
 
