@@ -33,7 +33,7 @@ from lstmc.passes.streaming import Block, with_full_blocks
 from lstmc.runtime.carry import checked_carry
 from lstmc.runtime.executable import Variant
 from lstmc.runtime.reports import Export
-from lstmc.support.files import PathLike, SideFile, write_atomically
+from lstmc.support.files import PathLike, SideFile, as_path, write_atomically
 
 _OBJECT_SUFFIXES = (".o", ".obj")
 _MOST_WASM_PARAMETERS = 1000  # the limit of JavaScript engines
@@ -52,11 +52,9 @@ def export(
     cmake: bool = False,
 ) -> Export:
     """`source` must be optimised already. A block has its own `carry`."""
-    if not isinstance(path, str | os.PathLike):
-        raise Error(f"the path to write must be a string or a Path, not {type(path).__name__}")
+    path = as_path(path, "the file to write")
     if name is not None and not (isinstance(name, str) and name):
         raise Error(f"the name must be a prefix for C identifiers, such as 'vad', not {name!r}")
-    path = Path(path)
     suffix = path.suffix.lower()
     targets = resolve_variants("wasm32" if target is None and suffix == ".wasm" else target, cpu)
     machine, linked_suffixes = targets[0], library_suffixes(targets[0])

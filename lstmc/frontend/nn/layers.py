@@ -19,11 +19,12 @@ from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.frames import builder
 from lstmc.frontend.tracing.indexing import index_array
 from lstmc.frontend.tracing.promotion import common_dtype
+from lstmc.frontend.tracing.random import whole_number
 from lstmc.frontend.tracing.staging import operation, value_of
 from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.ir import Builder, TensorType, Value
 from lstmc.ir.shapes.dims import Dim
-from lstmc.ir.types import FLOAT32, FLOAT64, Array, DType, as_dtype, is_float, is_integer, shape_text
+from lstmc.ir.types import FLOAT32, FLOAT64, Array, DType, as_dtype, is_float, shape_text
 from lstmc.support.arguments import explained
 
 _WEIGHT_NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
@@ -208,7 +209,4 @@ def _lengths(b: Builder, lengths: Any, batched: bool) -> Value:
 def _seed(seed: Any) -> Value:
     if seed is None:
         raise Error("dropout in training needs a seed; pass seed=, with a new integer at each step")
-    value = value_of(seed, "seed")
-    if value.rank or not is_integer(value.dtype):
-        raise Error(f"seed must be one integer, not {value.type}")
-    return value
+    return whole_number(seed, "seed")

@@ -17,7 +17,7 @@ from lstmc.ir.types import FLOAT32, FLOAT64, DType, as_dtype, computation_dtype,
 __all__ = ["bernoulli", "categorical", "fold_in", "key", "normal", "split", "uniform"]
 
 
-def _whole_number(x: Any, what: str) -> Value:
+def whole_number(x: Any, what: str) -> Value:
     value = value_of(x, what)
     if value.rank or not is_integer(value.dtype):
         raise Error(f"{what} must be one integer, not {value.type}")
@@ -46,7 +46,7 @@ def _float_type(dtype: Any) -> DType:
 @operation
 def key(seed: Any) -> Any:
     """The key of an integer of up to 64 bits. Under `jit`, pass the seed as an argument."""
-    return random.seeded(builder(), _whole_number(seed, "a seed"))
+    return random.seeded(builder(), whole_number(seed, "a seed"))
 
 
 @operation
@@ -59,7 +59,7 @@ def split(key: Any, num: Any = 2) -> Any:
 @operation
 def fold_in(key: Any, data: Any) -> Any:
     """The key that `split(key, n)[data]` would be, for an integer such as a step's number."""
-    return random.folded(builder(), _key(key), _whole_number(data, "the data of fold_in"))
+    return random.folded(builder(), _key(key), whole_number(data, "the data of fold_in"))
 
 
 @operation

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,6 +14,7 @@ import numpy as np
 from lstmc.ir import Function, Module, Node, Value, ops
 from lstmc.ir.calling.evaluate import Evaluator
 from lstmc.ir.calling.signature import Signature
+from lstmc.ir.graph import reachable
 from lstmc.ir.text.printer import Printer
 from lstmc.ir.types import FLOAT64, Array
 
@@ -120,18 +121,14 @@ def definition(module: Module, value: Value) -> str:
     list(printer.lines())
     operands = ", ".join(printer.values[operand] for operand in node.operands)
     text = f"{printer.values[value]} = {node.op} {operands}".rstrip()
-    home = next(function for function in module.functions if any(x is node for x in _own_nodes(function)))
+    home = next(function for function in module.functions if node in _own_nodes(function))
     places = [f"in @{home.name}"] * (home is not module.main) + [f"from {node.origin}"] * bool(node.origin)
     return ", ".join([f"{text} : {value.type}", *places])
 
 
-def _own_nodes(function: Function) -> Iterator[Node]:
+def _own_nodes(function: Function) -> Container[Node]:
     """The nodes that print within a function: those of its loops and groups, but not of its callees."""
-    pending = list(function.nodes)
-    while pending:
-        yield (node := pending.pop())
-        if node.body and node.op is not ops.CALL:
-            pending += node.body.nodes
+    return reachable(function.nodes, lambda node: node.body.nodes if node.body and node.op is not ops.CALL else ())
 
 
 def evaluated(kind: type[_E], module: Module, inputs: Mapping[str, Any], **options: Any) -> _E:
