@@ -23,7 +23,7 @@ _LEAST_SECONDS = 100e-6
 _SHORT_SECONDS, _PATIENCE_SECONDS = 500e-6, 2.0
 _CREDIT_SECONDS, _SHARE = 1.0, 0.03
 _MARGIN, _BRIEF_SECONDS = 1.1, 300e-6  # a race has warm caches, and leaves out a part's own bookkeeping
-_MOST_HEATS, _CLEAR_LEAD = 5, 1.5
+_MOST_HEATS, _CLEAR_LEAD = 7, 1.5
 
 _TOO_SHORT = "its calls are too short to gain"
 _TOO_EARLY = "its calls are short, and have not yet taken long enough to pay for compiling"
@@ -115,6 +115,7 @@ def race(call: Call, prepared: Call, checked: Checked, dispatch: Callable[[], ob
             timed(dispatch)
             native = total(timed(checked.executable.outputs, given, checked), leaves)
             best = Race(min(eager, best.eager), min(native, best.native))
-            if heat and max(best) > _CLEAR_LEAD * min(best):
+            # A loss is final, so on a busy machine it takes every heat to show one.
+            if heat and best.eager > _CLEAR_LEAD * best.native:
                 break
     return best

@@ -55,7 +55,7 @@ class _WatchedFloat(_Watched, float):
 def watched(number: float, log: dict[Any, Any], alternatives: Any = None) -> Any:
     """The log gets each question, led by its place in the code, with the answers for the array of `alternatives`."""
     result = _WatchedInt(number) if isinstance(number, int) else _WatchedFloat(number)
-    result.log, result.alternatives = log, number if alternatives is None else alternatives
+    result.log, result.alternatives = log, alternatives
     return result
 
 
@@ -76,8 +76,10 @@ def _method(name: str, *, is_reflected: bool = False) -> Callable[..., Any]:
         result = function(*map(plain, operands))
         if not all(isinstance(x, int | float) for x in operands) or not isinstance(result, int | float):
             return result
-        with np.errstate(all="ignore"):
-            results = function(*(np.asarray(getattr(x, "alternatives", x)).astype(dtype) for x in operands))
+        results = None
+        if self.alternatives is not None:
+            with np.errstate(all="ignore"):
+                results = function(*(np.asarray(getattr(x, "alternatives", x)).astype(dtype) for x in operands))
         if name in _TESTS:
             _note(self, name, operands, results)
             return result

@@ -4,6 +4,7 @@ Each must give the loss and the gradients of a twin that runs in PyTorch. The ti
 """
 
 import argparse
+import itertools
 import statistics
 import sys
 import time
@@ -244,26 +245,27 @@ def check(name):
     (module, loss, *methods), (twin, *_) = (torch.manual_seed(0) and MODELS[name]() for _ in range(2))
     times = []
     lstmc.torch.accelerate(module, methods=methods[0] if methods else ())
-    for _ in range(20):
-        (ours, *found), (theirs, *expected) = step(module, loss), step(twin, loss)
+    for _ in range(8):
+        (ours, *found), (_, *expected) = step(module, loss), step(twin, loss)
         largest = max(float(x.abs().max()) for x in expected[1])
         torch.testing.assert_close(found[0], expected[0], rtol=1e-4, atol=1e-6)
         torch.testing.assert_close(found[1], expected[1], rtol=0, atol=2e-4 * largest)
-        times.append((ours, theirs))
-    ours, theirs = (statistics.median(column[10:]) for column in zip(*times, strict=True))
-    compiling = sum(x for x, _ in times) - len(times) * ours
+        times.append(ours)
+    # In turns of several steps, as each would otherwise start with the other's contents in the caches.
+    turns = [[[step(x, loss)[0] for _ in range(8)] for x in (module, twin)] for _ in range(3)]
+    ours, theirs = (statistics.median(itertools.chain(*own)) for own in zip(*turns, strict=True))
+    times += itertools.chain(*(own for own, _ in turns))
+    compiling = sum(times) - len(times) * ours
     print(f"{name}: {theirs * 1e3:.1f} ms to {ours * 1e3:.1f} ms, {theirs / ours:.2f}x, after {compiling:.1f} s")
     print(lstmc.torch.explain(module), end="\n\n", flush=True)
     return theirs / ours, compiling / max(theirs - ours, 1e-9)
 
 
 def time_run(name):
-    seconds = []
-    for prepare in (lambda module, **options: module, lstmc.torch.accelerate):
-        start = time.process_time()
-        trained = RUNS[name](prepare)
-        seconds.append(time.process_time() - start)
-    print(f"{name}: {seconds[0]:.1f} s in PyTorch, and {seconds[1]:.1f} s with compilation")
+    """The accelerated run comes first, so it is the one that pays for what the trainer imports."""
+    start, trained = time.process_time(), RUNS[name](lstmc.torch.accelerate)
+    middle, _ = time.process_time(), RUNS[name](lambda module, **options: module)
+    print(f"{name}: {time.process_time() - middle:.1f} s in PyTorch, and {middle - start:.1f} s with compilation")
     print(lstmc.torch.explain(trained), end="\n\n", flush=True)
 
 
