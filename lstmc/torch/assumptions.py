@@ -24,7 +24,7 @@ from lstmc.torch.origins import PACKERS, calling_frame, calling_module, current_
 
 _MOST_SIZES = 4
 _TESTS = {"equal": "eq", "allclose": "isclose"}
-_TAKE_SIZES = {"arange", "zeros", "ones", "empty"}
+_TAKE_SIZES = {"arange", "zeros", "ones", "empty", "full", "rand", "randn"}
 _METHODS_THAT_TAKE_SIZES = {"new_zeros", "new_ones", "new_empty", "view", "reshape", "expand", "repeat", "narrow"}
 
 

@@ -41,12 +41,12 @@ class NoGain(Error):
 class Budget:
     """What one part may spend on compiling and checking, either for training or for inference.
 
-    Its first code is what the user has asked for. Anything later may take a little credit, what native code has saved,
-    and a small share of PyTorch's time.
+    Its first code is free, and with `is_wanted` it does not wait, however short the calls are. Anything later may take
+    a little credit, what native code has saved, and a small share of PyTorch's time.
     """
 
-    def __init__(self, is_outermost: bool) -> None:
-        self._is_outermost, self._is_first, self._funds = is_outermost, True, _CREDIT_SECONDS
+    def __init__(self, is_wanted: bool) -> None:
+        self._is_wanted, self._is_first, self._funds = is_wanted, True, _CREDIT_SECONDS
         self._last = self._total = 0.0  # seconds in PyTorch, of one call and of all
 
     def ran_in_pytorch(self, seconds: float, count: int) -> None:
@@ -57,7 +57,7 @@ class Budget:
         self._funds += _SHARE * race.eager + race.eager - race.native
 
     def require_funds(self, *, covers_inner_parts: bool) -> None:
-        if self._is_outermost and self._is_first:
+        if self._is_wanted and self._is_first:
             return
         if self._last < _LEAST_SECONDS:
             raise NoGain(_TOO_SHORT, covers_inner_parts=True)

@@ -69,7 +69,8 @@ class Part(Replacement):
         self.settings = precision, threads, is_outermost
         self._dispatcher = Dispatcher(precision, threads, warns=False)
         self._trials: weakref.WeakKeyDictionary[Kind, _Trial] = weakref.WeakKeyDictionary()
-        self._phases = _Phase(Budget(is_outermost)), _Phase(Budget(is_outermost))
+        is_wanted = is_outermost or isinstance(module, torch.nn.RNNBase)
+        self._phases = _Phase(Budget(is_wanted)), _Phase(Budget(is_wanted))
         self._reasons: dict[str, None] = {}  # for the calls in PyTorch
 
     def __getstate__(self) -> Any:

@@ -95,7 +95,7 @@ def _questions(call: Call, free: Mapping[str, FreeSize], name: str, sizes: Any, 
         """A number near a multiple of the size is taken to follow it. Where it does not, there is a needless check."""
         slope = round(n / size)
         follows = slope and abs(n - slope * size) <= _LARGEST_OFFSET
-        return watched(n, asked, n + slope * (sizes - size)) if follows else n  # type: ignore[no-any-return]
+        return watched(n, asked, n + slope * (sizes - size)) if follows else n
 
     def with_marks(function: Any, arguments: Any, result: Any) -> Any:
         if isinstance(result, torch.Size):

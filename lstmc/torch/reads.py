@@ -46,8 +46,8 @@ class Reads(Reachable):
         self._modules, self._leaves = call.modules, call.leaves
         self._left_out = {id(call.modules[i]): names for i, names in call.changes.unread.items() if call.modules[i:]}
         self._tensors = set(map(id, call.tensors))
-        self._contents = nodes_of(call.contents())  # kept alive, so that no id is used again
-        self._containers = set(map(id, self._contents)) - set(map(id, call.leaves))
+        self._nodes = nodes_of(call.contents())  # kept alive, so that no id is used again
+        self._containers = set(map(id, self._nodes)) - set(map(id, call.leaves))
         self._shared: set[int] = set()
         self._unread: dict[int, set[str]] = {id(module): set() for module in call.modules}
         self._strings = {leaf for leaf in call.leaves if isinstance(leaf, str)}

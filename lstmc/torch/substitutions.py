@@ -120,7 +120,7 @@ def symbolic_math() -> Any:
     """Within this block, the functions of `math` that schedules use leave a symbolic number symbolic."""
 
     def extended(own: Callable[..., float], symbolic: Callable[[Any], Any]) -> Callable[..., Any]:
-        return lambda x, *rest: symbolic(x * 1.0) if isinstance(x, SYMBOLIC) and not rest else own(x, *rest)
+        return lambda x, *rest: symbolic(x * 1.0) if type(x) in SYMBOLIC and not rest else own(x, *rest)
 
     return mock.patch.multiple(
         math,

@@ -38,7 +38,7 @@ class _Watched:
         return hash(plain(self))
 
     def __bool__(self) -> bool:
-        return bool(self != 0)
+        return bool(operator.ne(self, 0))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(plain(self)), (plain(self),)
