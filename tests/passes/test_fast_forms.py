@@ -46,7 +46,7 @@ def test_winograd_takes_rows_of_three_taps_at_any_height(width, kernel, options,
 def test_winograd_gives_what_pytorch_does_for_infinities_and_huge_numbers(height):
     torch = pytest.importorskip("torch")
     weight, x = normal(33, 17, 3, 3) / 12, normal(2, 17, 9, 13)
-    weight[::2, :, 1, 1] = 0
+    weight[::2, :8, 1, 1] = 0
     module = lstmc.trace(lambda x: ops.conv2d(x, weight, padding=1), TensorType((2, 17, height, 13)))
     model = lstmc.compile(module)
     assert products(model) == (17 if height == 9 else 5)
@@ -156,6 +156,17 @@ def test_constant_weights_with_few_outputs_keep_the_channels_first(name, shape, 
     assert not {"matmul", "scatter"} & {node.op.name for node in module.walk()}
     right = getattr(torch, name)(torch.tensor(x), torch.tensor(weight), **options)
     np.testing.assert_allclose(run_guarded(module, [{"x": x}])[0]["output"], right, atol=1e-5)
+
+
+@pytest.mark.parametrize("faint", [0, 1e-6])
+@pytest.mark.parametrize("filters", [slice(None), slice(1)])
+def test_an_outlier_under_a_masked_tap_does_not_spoil_a_result(filters, faint):
+    weight, x = normal(32, 16, 3, 3) / 12, normal(1, 16, 10, 10)
+    weight[filters, :, :, 2] *= faint
+    x[..., 6:] = -1e6
+    found = lstmc.jit(lambda x: ops.conv2d(x, weight))(x)
+    right = ops.conv2d(np.float64(x), np.float64(weight))
+    np.testing.assert_allclose(found[:, filters, :, :5], right[:, filters, :, :5], atol=2e-5)
 
 
 def test_winograd_leaves_narrow_and_pruned_weights_alone():

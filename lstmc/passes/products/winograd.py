@@ -6,6 +6,7 @@ rounding allows. Here the first result reads the tile's first three inputs, and 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -29,6 +30,9 @@ _GROWTH = (2 * 3) ** 2
 # A larger result may come of a sum that overflowed, or that int16's scaling took for the largest finite number.
 _LARGEST = 2.0**80
 
+# An input is rounded at the scale of its filter's largest tap, so one that meets only a fainter tap loses precision.
+_FAINTEST_TAP = 2.0**-10
+
 
 @register("winograd")
 def winograd(module: Module) -> Module:
@@ -41,7 +45,7 @@ def winograd(module: Module) -> Module:
 
 
 def _rewritten(b: Builder, product: Node, rows: Value, weights: WeightMatrix) -> Value | None:
-    if not (windows := _windows(rows)) or not _pays(rows, windows, weights):
+    if not (windows := _windows(rows)) or not _pays(rows, windows, weights) or _is_masked(windows, weights):
         return None
     quick, direct = _tiled(b, windows, weights), _direct_if_needed(b, windows, weights)
     return b.reshape(b.select(b.lt(b.abs(quick), _LARGEST), quick, direct), product.result.shape)
@@ -134,6 +138,13 @@ def _windows(rows: Value) -> list[Node]:
 def _can_tile(window: Node) -> bool:
     count, size, stride, dilation = (window.attrs[name] for name in ("count", "size", "stride", "dilation"))
     return (size, stride) == (3, 1) and isinstance(count, int) and count >= _SHORTEST_AXIS * dilation
+
+
+def _is_masked(windows: Sequence[Node], weights: WeightMatrix) -> bool:
+    """Whether a filter all but ignores a tap, as a causal one does. An outlier there would not quite cancel."""
+    taps = math.prod(window.attrs["size"] for window in windows)
+    largest = np.abs(weights.array).reshape(taps, -1, weights.array.shape[1]).max(1)
+    return bool((largest < _FAINTEST_TAP * largest.max(0)).any())
 
 
 def _pays(rows: Value, windows: Sequence[Node], weights: WeightMatrix) -> bool:
