@@ -17,7 +17,7 @@ from lstmc.backend.plan.formula import Formula
 from lstmc.backend.plan.kernels import Kernel, LoopStep, Product, Step, map_kernels
 from lstmc.backend.plan.views import is_at_most
 from lstmc.ir import ops
-from lstmc.ir.types import WIDE_FLOATS
+from lstmc.ir.types import BOOL, WIDE_FLOATS
 
 # Changing the mode and changing it back take about 100 cycles, which is too much for a small product at every step.
 _LEAST_REPEATED_WORK = 2**17
@@ -51,23 +51,36 @@ def flushing_where_harmless(steps: Sequence[Step], least_work: int = 1) -> tuple
 
 def _is_absorbed(kernel: Product) -> bool:
     """Each term loses at most the smallest normal number times its weight, and as much again in each of two steps."""
-    if kernel.blocks or len(kernel.reads) != 3 or not _only_adds_bias(kernel.epilogue):
+    weights = kernel.reads[1].buffer.data
+    if kernel.blocks or weights is None or not isinstance(kernel.depth, int):
         return False
-    weights, bias = (view.buffer.data for view in kernel.reads[1:])
-    if weights is None or bias is None or not isinstance(kernel.depth, int):
-        return False
-    limits = np.finfo(bias.dtype)
-    loss = float(limits.smallest_normal) * kernel.depth * (float(np.abs(weights).max()) + 2)
-    return loss < float(np.abs(bias).min()) * float(limits.eps) ** 2
+    for argument, view in enumerate(kernel.reads[2:], 1):
+        bias = view.buffer.data
+        if bias is not None and bias.dtype in WIDE_FLOATS and _only_adds_bias(kernel.epilogue, argument):
+            limits = np.finfo(bias.dtype)
+            loss = float(limits.smallest_normal) * (kernel.depth + len(kernel.reads))
+            if loss * (float(np.abs(weights).max()) + 2) < float(np.abs(bias).min()) * float(limits.eps) ** 2:
+                return True
+    return False
 
 
-def _only_adds_bias(epilogue: Formula) -> bool:
-    """Whether the sums and the bias are used only in their total, and what follows that is a choice."""
-    if any(dtype not in WIDE_FLOATS for dtype in epilogue.arguments) or min(epilogue.results) < 2:
+def _only_adds_bias(epilogue: Formula, bias: int) -> bool:
+    """Whether the other floats are only masked and added up, the bias is added next, and what follows is a choice."""
+    if any(dtype not in (*WIDE_FLOATS, BOOL) for dtype in epilogue.arguments):
         return False
-    return all(
-        (step.op is ops.ADD and sorted(step.operands) == [0, 1])
-        or (step.op in _CHOICES and min(step.operands) >= 2)
-        or (step.op is ops.CONSTANT and not 0 < abs(float(step.literal)) < np.finfo(np.float32).smallest_normal)
-        for step in epilogue.instructions
-    )
+    masks = {n for n, dtype in enumerate(epilogue.arguments) if dtype == BOOL}
+    terms = set(range(len(epilogue.arguments))) - masks - {bias}  # the values that flushing may change
+    exact = set(masks)
+    for value, step in enumerate(epilogue.instructions, len(epilogue.arguments)):
+        operands = set(step.operands)
+        adds_bias = step.op is ops.ADD and bias in operands and operands - {bias} <= terms
+        if step.op is ops.CONSTANT:
+            is_normal = not 0 < abs(float(step.literal)) < np.finfo(np.float32).smallest_normal
+            (exact if is_normal else terms).add(value)
+        elif adds_bias or (step.op in _CHOICES and operands <= exact):
+            exact.add(value)
+        elif (step.op is ops.ADD and operands <= terms) or (step.op is ops.SELECT and step.operands[0] in masks):
+            terms.add(value)
+        else:
+            return False
+    return exact.issuperset(epilogue.results)

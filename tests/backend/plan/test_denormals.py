@@ -62,6 +62,12 @@ SENSITIVE = {
     "a bias that is an input": (lambda x, bias: ops.log(x @ (EYE + 1) + bias), DENORMAL, floats(0, 0, 0, 0)),
     "huge weights beside a bias": (lambda x: x @ (EYE * 1e37 + 1) + floats(1, 2, 3, 4) * 1e-3, DENORMAL),
     "sums with and without a bias": (lambda x: ops.stack([y := x @ (EYE + 1), y + floats(1, 2, 3, 4)]), DENORMAL),
+    "a mask around a bias": (
+        lambda x, mask: ops.where(mask, (y := x @ (EYE + 1)) + floats(1, 2, 3, 4), y),
+        DENORMAL,
+        np.array([True, False] * 2),
+    ),
+    "a term after a bias": (lambda x, y: ops.relu(x @ (EYE + 1) - floats(1, 2, 3, 4)) + y, DENORMAL, DENORMAL),
     "a small factor after a bias": (lambda x: (x @ (EYE + 1) + floats(1, 2, 3, 4)) * np.float32(1e-40), DENORMAL),
     "running product": (
         lambda x: ops.scan(lambda h, a: (h * a, None), ops.ones(()), x)[0],
@@ -96,6 +102,13 @@ def test_a_recurrent_layer_flushes_its_input_and_keeps_its_state(cell):
     weights = layer.init(seed=0)
     assert flushing_products(lambda x: layer(weights, x)[0], x) == [True, False]
     assert flushing_products(lambda x: layer(weights, x)[0], x, keep_denormals=True) == [False, False]
+
+
+def test_a_layer_with_lengths_or_a_second_term_flushes_too():
+    layer, x = lstmc.nn.LSTM(8, 8), np.ones((20, 4, 8), "float32")
+    weights = layer.init(seed=0)
+    assert flushing_products(lambda x, n: layer(weights, x, lengths=n)[0], x, np.int32([1, 2, 3, 4]))[0]
+    assert flushing_products(lambda x, y: x @ (EYE + 1) + y + floats(1, 2, 3, 4), TINY, TINY) == [True]
 
 
 def test_flushing_changes_no_bit_and_ends_with_the_call():
