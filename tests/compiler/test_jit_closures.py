@@ -4,7 +4,7 @@ import collections
 import functools
 import hashlib
 import itertools
-import logging
+import logging.handlers
 import numbers
 import os
 import random
@@ -20,6 +20,7 @@ from safetensors.numpy import load_file, save_file
 
 import lstmc
 from lstmc import ops
+from lstmc.frontend.tracing.closures import guarded
 from lstmc.support.guards import Reachable
 from lstmc.support.guards.pages import Pages
 from lstmc.support.limits import MAX_COMPARED_BYTES
@@ -572,3 +573,73 @@ def test_a_call_into_a_large_package_adds_little_work():
     fast = lstmc.jit(f)
     assert fast(np.float32(2)) == 6
     assert calls_made(fast, np.float32(2)) < 2000
+
+
+# What is set up, what is read, and how it is changed.
+LIBRARY_STATE = [
+    ("event = threading.Event()", "event.is_set()", "event.set()"),
+    ("shared = multiprocessing.Value('d', 1)", "shared.value", "shared.value = 2"),
+    ("raw = (ctypes.c_float * 2)()", "np.frombuffer(raw, 'f')", "raw[0] = 2"),
+    ("mapped = mmap.mmap(-1, 8)", "mapped[0]", "mapped[0] = 2"),
+    ("text = io.StringIO('1')", "float(text.getvalue())", "text.write('2')"),
+    ("table = np.zeros(1, [('a', 'f')]); record = table[0]", "record['a']", "table['a'] = 2"),
+    ("class Flag(threading.Event): pass\nflag = Flag()", "flag.is_set()", "flag.set()"),
+    ("words = {'a': 0}", "len(words)", "words['b'] = 1"),
+]
+
+
+@pytest.mark.parametrize(("setup", "read", "change"), LIBRARY_STATE)
+def test_a_change_to_a_librarys_object_is_seen(setup, read, change):
+    state = program(f"import ctypes, io, mmap, multiprocessing\n{setup}\nf = lambda x: x * {read}")
+    old = (fast := lstmc.jit(state["f"]))(X)[0]
+    exec(change, state)
+    assert fast(X)[0] == state["f"](X)[0] != old
+
+
+def test_a_memory_map_can_be_closed_after_a_call():
+    state = program("import mmap; mapped = mmap.mmap(-1, 8); f = lambda x: x * mapped[0]")
+    (fast := lstmc.jit(state["f"]))(X)
+    state["mapped"].close()
+    with pytest.raises(ValueError, match="closed"):
+        fast(X)
+
+
+def test_a_length_is_checked_without_the_items():
+    words, traces = {"a": 0}, []
+    fast = lstmc.jit(lambda x: traces.append(x) or x * len(words))
+    for words["a"] in range(3):
+        fast(X)
+    assert len(traces) == 1
+
+
+WRITES = [
+    "log.warning('tracing')",
+    "os.path.isdir(folder)",
+    "os.path.exists(f'{folder}/log')",
+    "pytest.importorskip('h5py').File(f'{folder}/saved.h5', 'w').close()",
+]
+
+
+@pytest.mark.parametrize("action", WRITES)
+def test_logs_and_files_that_are_not_read_cause_no_more_traces(action, tmp_path):
+    log, traces = logging.Logger("rotating"), []
+    log.addHandler(handler := logging.handlers.RotatingFileHandler(tmp_path / "log", maxBytes=10**6))
+    state = {"log": log, "traces": traces, "folder": str(tmp_path), "os": os, "pytest": pytest}
+    fast = lstmc.jit(eval(f"lambda x: (traces.append(x), {action}, x)[-1]", state))
+    fast(X), fast(X), traces.clear()
+    for step in range(3):
+        log.warning("step"), (tmp_path / f"checkpoint{step}").touch(), fast(X)
+    handler.close()
+    assert not traces
+
+
+def test_a_large_package_outside_site_packages_is_guarded_only_where_it_ran(monkeypatch):
+    for name in ["large", *(f"large.part{n}" for n in range(20))]:
+        monkeypatch.setitem(sys.modules, name, types.ModuleType(name))
+    large = sys.modules["large"]
+    unused = "".join(f"f{n} = lambda: f{n + 1}()\n" for n in range(200))
+    exec(f"{unused}scale = 1; get = lambda: scale or getattr(f0(), 'x')", vars(large))
+    pick = lambda: large  # noqa: E731
+    fast = lstmc.jit(lambda x: x * pick().get())
+    assert [fast(X)[0] for large.scale in (2, 3)] == [2, 3]
+    assert len(guarded(lambda: types.SimpleNamespace(module=pick().get()), [lambda: pick().get()])[1]) < 20

@@ -22,13 +22,15 @@ def guarded(trace: Callable[[], Traced], roots: Sequence[Any]) -> tuple[Traced, 
     with recording.active():
         traced = trace()
     after = Reachable(roots, _is_immutable, recording)
-    steady = before.steady_keys()
+    steady, written = before.steady_keys(), recording.changed_files()
     # A function that sets its own seed, fills a cache, or only logs the time or a count, does the same again.
-    if before.has_drawn() or before.may_vary() or after.goes_beyond(before):
+    if written or before.has_drawn() or before.may_vary() or after.goes_beyond(before):
         with recording.active():
             again = trace()
         if after.has_drawn() or again.module != traced.module:
             raise _repeats(roots[0], "call")
+        # A library that opens a file from C may only have written it, which it would then do in each trace.
+        recording.accept_changes(written & recording.changed_files())
     return traced, after.guards_for_trace(steady)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import os
+import stat
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -101,13 +102,23 @@ def content_guards(array: NDArray[Any]) -> list[Guard]:
             return [content_guard(head), watch, content_guard(tail)]
     if 0 in array.strides and array.size:  # a broadcast repeats a few elements
         array = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
-    if array.nbytes > MAX_COMPARED_BYTES:
-        raise Error(
-            f"the function closes over an array of shape {array.shape}, which is too large to compare before each "
-            "call, and the system cannot report writes to it; pass it as an argument, or close over a copy of the "
-            "part that is needed"
-        )
+    _check_size(array.nbytes, f"an array of shape {array.shape}")
     return [content_guard(array)]
+
+
+def buffer_guard(buffer: Any) -> Guard:
+    """It keeps no view of the buffer, which would stop a memory map from being closed."""
+    with memoryview(buffer) as view:
+        _check_size(view.nbytes, f"a buffer of {view.nbytes} bytes")
+        return Guard(partial(view.tobytes().startswith, buffer), True)
+
+
+def _check_size(size: int, what: str) -> None:
+    if size > MAX_COMPARED_BYTES:
+        raise Error(
+            f"the function closes over {what}, which is too large to compare before each call, and the system cannot "
+            "report writes to it; pass it as an argument, or close over a copy of the part that is needed"
+        )
 
 
 def _memory_of(array: NDArray[Any]) -> NDArray[np.uint8]:
@@ -119,6 +130,18 @@ def _memory_of(array: NDArray[Any]) -> NDArray[np.uint8]:
 
 def file_guard(path: str | bytes | int) -> Guard:
     return equal_to_now(_file_status, path)
+
+
+def existence_guard(path: str) -> Guard:
+    """It still holds after a write to the file, or to what a folder contains."""
+    return equal_to_now(_file_type, path)
+
+
+def _file_type(path: str) -> int | None:
+    try:
+        return stat.S_IFMT(os.stat(path).st_mode)
+    except (OSError, ValueError):
+        return None
 
 
 def _file_status(path: str | bytes | int) -> object:

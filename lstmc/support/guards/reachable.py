@@ -10,14 +10,16 @@ from __future__ import annotations
 import array
 import contextlib
 import copy
+import ctypes
 import dataclasses
 import importlib.util
 import inspect
 import io
+import mmap
 import os
 import sys
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import cached_property, partial, partialmethod, singledispatchmethod
@@ -29,13 +31,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lstmc.support.guards.bytecode import Path, Step, reads
-from lstmc.support.guards.checks import NEVER_HOLDS, SCALARS, Guard, Guards, content_guards, equal_to_now, file_guard
+from lstmc.support.guards.checks import (
+    NEVER_HOLDS,
+    SCALARS,
+    Guard,
+    Guards,
+    buffer_guard,
+    content_guards,
+    equal_to_now,
+    file_guard,
+)
 from lstmc.support.guards.randomness import generator_state, global_generators, is_erratic
 from lstmc.support.guards.recording import Recording
 
 # The globals of these packages are taken to be constant.
 _LIBRARIES = sys.stdlib_module_names | {"lstmc", "matplotlib", "ml_dtypes", "numpy", "pandas", "scipy", "torch"}
+# What the objects of these packages hold is not followed. It leads to much, and no result depends on it.
+_UNFOLLOWED = {"logging", "lstmc", "matplotlib", "pandas"}
 _INSTALLED = {"site-packages", "dist-packages"}
+_MAX_OWN_MODULES = 16  # a package that has loaded more is searched like an installed one, wherever it lies
 _REFLECTION = {"getattr", "hasattr", "vars", "attrgetter", "__dict__"}
 _WRITES = {"append", "appendleft", "extend", "add"}
 _LAYOUT = {"shape", "dtype", "ndim", "size", "__len__"}
@@ -47,7 +61,7 @@ _MISSING: Any = object()
 class Reachable:
     """The state that can be read from `roots`, as it is now. The search stops at values that are `opaque`.
 
-    In another installed package, it goes on from one function to the next only through code that `recording` saw run.
+    In a dependency, it goes only through the code that `recording` saw run.
     """
 
     def __init__(
@@ -60,8 +74,9 @@ class Reachable:
         self._guards: dict[Hashable, Guard] = {}  # by the id of the holder, and the part of it
         self._seen: dict[Hashable, Any] = {}  # it keeps the values alive, so that no id is used again
         self._pending = list(roots)
-        self._contents: set[Hashable] = set()  # the keys of the guards on what arrays hold
+        self._content_keys: set[Hashable] = set()  # the keys of the guards on what arrays hold
         self._names: set[str] = set()
+        self._reflects = False  # whether the user's code reads attributes by computed names
         self._objects: list[tuple[Any, set[str]]] = []  # each with the attributes that no code has named so far
         self._generators: list[tuple[Any, bytes | None]] = []
         self._global_generators = [(x, generator_state(x)) for x in global_generators()]
@@ -70,7 +85,7 @@ class Reachable:
             while self._pending:
                 self._escape(self._pending.pop())
             for holder, unnamed in self._objects:
-                for name in set(unnamed) if self._names & _REFLECTION else unnamed & self._names:
+                for name in set(unnamed) if self._may_reflect_on(holder) else unnamed & self._names:
                     unnamed.remove(name)
                     self._follow(holder, [("attribute", name)])
         for name in self._names if self._reads_environment else ():
@@ -111,8 +126,14 @@ class Reachable:
         tallies = {key for key in changed & now.keys() if now[key].by_value or _is_tally(now[key].expected)}
         # A guard that fails at once reads something that is made anew each time.
         kept = {key: guard for key, guard in now.items() if key not in tallies and guard.holds()}
-        kept |= {key: guard for key, guard in self._guards.items() if key in steady or key in self._contents}
+        kept |= {key: guard for key, guard in self._guards.items() if key in steady or key in self._content_keys}
         return Guards([*kept.values(), *self._recording.files.values()])
+
+    def _may_reflect_on(self, holder: Any) -> bool:
+        """Most dependencies call `getattr` somewhere, and their modules and classes hold all their code."""
+        if isinstance(holder, ModuleType | type):
+            return self._reflects and not self._is_dependency(vars(inspect.getmodule(holder) or holder))
+        return not self._names.isdisjoint(_REFLECTION)
 
     def _is_new(self, key: Hashable, value: Any) -> bool:
         is_new = key not in self._seen
@@ -153,6 +174,9 @@ class Reachable:
             return _MISSING
         if isinstance(holder, list | set | deque) and name in _WRITES:
             return _MISSING
+        if type(holder) in (list, set, deque, dict) and name == "__len__":
+            self._guards[id(holder), len] = equal_to_now(len, holder)
+            return _MISSING
         found = inspect.getattr_static(holder, name, _MISSING)
         is_own = not isinstance(holder, type) and name in _own_attributes(holder)
         if found is _MISSING:
@@ -179,7 +203,7 @@ class Reachable:
             self._pending += [holder, getattr(descriptor, "__func__", function)]
 
     def _escape(self, value: Any) -> None:
-        if value is _MISSING or type(value) in SCALARS or isinstance(value, np.generic) or self._opaque(value):
+        if value is _MISSING or type(value) in SCALARS or _is_numpy_scalar(value) or self._opaque(value):
             return
         if value is sys.modules or not self._is_new(id(value), value):  # that table leads to all the code there is
             return
@@ -193,6 +217,9 @@ class Reachable:
             with contextlib.suppress(OSError, ValueError):  # it is closed, or has no file
                 if not value.writable():
                     self._guards[id(value), "content"] = file_guard(value.fileno())
+        elif isinstance(value, io.BytesIO | io.StringIO):
+            with contextlib.suppress(ValueError):  # it is closed
+                self._guards[id(value), "content"] = equal_to_now(value.getvalue)
         elif _is_connection(value):
             self._has_connection = True
         elif isinstance(value, weakref.ref):
@@ -218,15 +245,20 @@ class Reachable:
         code = function.__code__
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         if _is_library(function.__globals__.get("__name__")):
-            # It may wrap a function of the user's, as `grad` and decorators do.
             self._is_erratic |= is_erratic(function)
-            self._pending += [instance, vars(function).get("__wrapped__")]
-            for cell in cells.values():
-                with contextlib.suppress(ValueError):
-                    self._pending.append(cell.cell_contents)
+            self._pending += [instance, *_wrapped_by(function)]
             return
         found = reads(code)
-        self._names |= found.names | {path.name for path in found.paths if path.name in _REFLECTION}
+        is_dependency = self._is_dependency(function.__globals__)
+        if is_dependency and not self._recording.may_have_run(code):
+            # A search before the run must still find the generators, to tell whether they have drawn.
+            named = (function.__globals__.get(path.name) for path in found.paths if path.scope == "global")
+            self._pending += [x for x in named if generator_state(x) is not None]
+            self._pending += [instance, *_wrapped_by(function)]
+            return
+        names = found.names | {path.name for path in found.paths if path.name in _REFLECTION}
+        self._names |= names
+        self._reflects |= not is_dependency and not names.isdisjoint(_REFLECTION)
         for name in ("__code__", "__defaults__", "__kwdefaults__", *vars(function).keys() & found.names):
             if getattr(function, name) is not None:
                 self._pending.append(self._read(function, name, getattr, function, name))
@@ -235,20 +267,13 @@ class Reachable:
         if not code.co_argcount or "__class__" in cells:  # `*args` and `super()` take the instance without its name
             self._pending.append(instance)
         by_text = found.names if Path("global", "globals") in found.paths else ()
-        look_up = self._variable if self._recording.may_have_run(code) else self._global
         for path in (*found.paths, *(Path("global", name) for name in by_text)):
             if path.scope != "local":
-                self._follow(look_up(function.__globals__, path), path.steps)
-            elif cell := cells.get(path.name):  # type: ignore[assignment]
+                self._follow(self._variable(function.__globals__, path), path.steps)
+            elif cell := cells.get(path.name):
                 self._follow(self._read(cell, "contents", getattr, cell, "cell_contents"), path.steps)
             elif code.co_argcount and path.name == code.co_varnames[0]:
                 self._follow(instance, path.steps)
-
-    def _global(self, namespace: dict[str, Any], path: Path) -> Any:
-        """A dependency's code may lead to thousands of functions, most of which never run, so only its data counts."""
-        value = namespace.get(path.name)
-        is_code = path.scope == "import" or callable(value) or isinstance(value, ModuleType)
-        return _MISSING if is_code and self._is_dependency(namespace) else self._variable(namespace, path)
 
     def _variable(self, namespace: dict[str, Any], path: Path) -> Any:
         if path.scope == "import":
@@ -260,10 +285,19 @@ class Reachable:
             return self._read(namespace, ("item", path.name), namespace.get, path.name, _MISSING)
         return _MISSING
 
-    def _is_dependency(self, namespace: dict[str, Any]) -> bool:
-        """Whether these are the globals of an installed package other than those of the roots."""
+    def _is_dependency(self, namespace: Mapping[str, Any]) -> bool:
+        """Whether these are the globals of an installed or a large package, other than those of the roots.
+
+        Its code may lead to thousands of functions, most of which never run.
+        """
+        if (package := _package(namespace.get("__name__"))) in self._packages:
+            return False
         is_installed = not _INSTALLED.isdisjoint(str(namespace.get("__file__")).split(os.sep))
-        return is_installed and _package(namespace.get("__name__")) not in self._packages
+        return is_installed or self._module_counts[package] > _MAX_OWN_MODULES
+
+    @cached_property
+    def _module_counts(self) -> Counter[str]:
+        return Counter(map(_package, list(sys.modules)))
 
     @cached_property
     def _packages(self) -> set[str]:
@@ -275,7 +309,7 @@ class Reachable:
 
     def _guard_content(self, holder: Any, array: NDArray[Any]) -> None:
         for number, guard in enumerate(content_guards(array)):
-            self._contents.add(key := (id(holder), ("content", number)))
+            self._content_keys.add(key := (id(holder), ("content", number)))
             self._guards[key] = guard
 
     def _array(self, value: Any) -> None:
@@ -300,6 +334,9 @@ class Reachable:
         elif isinstance(value, set | bytearray | array.array):
             self._guards[id(value), "size"] = Guard(partial(eq, value, copy.copy(value)), True)
             self._pending += value if isinstance(value, set) else ()
+        elif isinstance(value, np.void | mmap.mmap | ctypes.Array | ctypes.Structure | ctypes._SimpleCData):
+            with contextlib.suppress(ValueError):  # it is closed, or holds objects
+                self._guards[id(value), "content"] = buffer_guard(value)
         elif isinstance(value, list | deque | Mapping):
             items = dict(value.items() if isinstance(value, Mapping) else enumerate(value))
             self._guards[id(value), "size"] = equal_to_now(list if isinstance(value, Mapping) else len, value)
@@ -345,8 +382,18 @@ class Reachable:
                 else:
                     self._follow(value, [("attribute", name)])
             names -= fields
+        elif own and _package(kind.__module__) not in _UNFOLLOWED:
+            for name in own & self._read_by_library(kind):
+                self._follow(value, [("attribute", name)])
         if classes or isinstance(value, SimpleNamespace) or _package(kind.__module__) in ("argparse", "_thread"):
             self._objects.append((value, names))
+
+    def _read_by_library(self, kind: type) -> set[str]:
+        """The attributes that are named by those of a library's methods which ran, as a sparse matrix's `data` is."""
+        members = (x for base in kind.__mro__ if _is_library(base.__module__) for x in vars(base).values())
+        methods = (x.fget if isinstance(x, property) else x for x in members)
+        codes = (x.__code__ for x in methods if isinstance(x, FunctionType))
+        return {name for code in codes if self._recording.may_have_run(code) for name in reads(code).names}
 
 
 def _package(module: str | None) -> str:
@@ -355,6 +402,20 @@ def _package(module: str | None) -> str:
 
 def _is_library(module: str | None) -> bool:
     return _package(module) in _LIBRARIES or not isinstance(module, str | None) or str(module).startswith("_cython")
+
+
+def _wrapped_by(function: FunctionType) -> list[Any]:
+    """What a function holds may include one of the user's, as with `grad` and decorators."""
+    held = [vars(function).get("__wrapped__")]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # it is empty
+            held.append(cell.cell_contents)
+    return held
+
+
+def _is_numpy_scalar(value: Any) -> bool:
+    """A record is a view of its array, and so can change."""
+    return isinstance(value, np.generic) and not isinstance(value, np.void)
 
 
 def _is_tensor(value: Any) -> bool:

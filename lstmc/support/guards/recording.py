@@ -6,19 +6,20 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from pathlib import PurePath
 from types import CodeType, FrameType
 from typing import Any
 
-from lstmc.support.guards.checks import Guard, file_guard
+from lstmc.support.guards.checks import Guard, equal_to_now, existence_guard, file_guard
 
 _READS_OF_FILES = {"open", "os.listdir", "os.scandir", "sqlite3.connect"}  # audit events that start with a path
 _TALKS_TO_OTHERS = {"subprocess.Popen", "os.system", "socket.connect", "socket.sendto"}
 _EVENTS = _READS_OF_FILES | _TALKS_TO_OTHERS
 _KERNEL_FILES = ("/proc/", "/sys/", "/dev/stdin", "/dev/random", "/dev/urandom")  # which change with no sign of it
 _TESTS_OF_FILES = {"exists", "isfile", "isdir", "is_file", "is_dir"}
+_INCIDENTAL_MODULES = ("importlib._bootstrap", "linecache", "logging")
 _WRITE_FLAGS = os.O_WRONLY | os.O_TRUNC | os.O_APPEND
 
 
@@ -26,7 +27,7 @@ class Recording:
     def __init__(self) -> None:
         self._codes: set[CodeType] = set()
         self._is_partial = False  # whether a debugger or a profiler kept calls from being seen
-        self.files: dict[Any, Guard] = {}
+        self.files: dict[Any, Guard] = {}  # by path, or by the name of a test and its path
         self.has_asked_others = False  # whether it asked the kernel, a socket or another program
 
     @contextlib.contextmanager
@@ -49,6 +50,14 @@ class Recording:
     def may_have_run(self, code: CodeType) -> bool:
         return self._is_partial or code in self._codes
 
+    def changed_files(self) -> set[Any]:
+        """The keys of the files that have changed since they were last read."""
+        return {key for key, guard in list(self.files.items()) if not guard.holds()}
+
+    def accept_changes(self, keys: Iterable[Any]) -> None:
+        """Guard these files as they are now."""
+        self.files |= {key: equal_to_now(self.files[key].read) for key in keys}
+
     def _note_call(self, frame: FrameType, event: str, _: object) -> None:
         """A library may open a file from C, with no audit event, so a file's name as an argument counts as a read."""
         if event != "call" or str(frame.f_globals.get("__name__")).startswith("lstmc."):
@@ -56,8 +65,12 @@ class Recording:
         self._codes.add(code := frame.f_code)
         if frame.f_back and frame.f_back.f_globals is not frame.f_globals:
             for value in map(frame.f_locals.get, code.co_varnames[: code.co_argcount]):
-                if _names_file(value, may_be_absent=code.co_name in _TESTS_OF_FILES):
-                    self.note_read(value, frame)
+                if (path := _as_path(value)) is None:
+                    continue
+                if code.co_name in _TESTS_OF_FILES and not _is_incidental(frame):
+                    self.files[code.co_name, path] = existence_guard(path)
+                elif os.path.isfile(path):
+                    self.note_read(path, frame)
 
     def note_read(self, path: Any, frame: FrameType) -> None:
         if not _is_incidental(frame):
@@ -69,18 +82,18 @@ _current: ContextVar[Recording | None] = ContextVar("recording", default=None)
 
 
 def _is_incidental(frame: FrameType | None) -> bool:
-    """Whether this runs to import a module, or to quote source in a warning."""
-    while frame and frame.f_globals.get("__name__") not in ("importlib._bootstrap", "linecache"):
+    """Whether this runs to import a module, to quote source in a warning, or to log."""
+    while frame and frame.f_globals.get("__name__") not in _INCIDENTAL_MODULES:
         frame = frame.f_back
     return frame is not None
 
 
-def _names_file(value: Any, *, may_be_absent: bool) -> bool:
+def _as_path(value: Any) -> str | None:
     """The names of source files are passed about to say where something happened."""
     with contextlib.suppress(AttributeError):  # a path that is not yet initialised
-        is_name = issubclass(type(value), str | PurePath) and not str(value).endswith(".py")
-        return is_name and (may_be_absent or os.path.isfile(value))
-    return False
+        if issubclass(type(value), str | PurePath) and not str(value).endswith(".py"):
+            return str(value)
+    return None
 
 
 @functools.cache
