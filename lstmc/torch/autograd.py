@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import itertools
 import operator
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -25,6 +27,7 @@ from lstmc.support.concurrency import cached_property
 from lstmc.torch.staged_gradient import StagedGradient
 
 _is_batched = torch._C._functorch.is_legacy_batchedtensor
+_RUNS_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 _is_in_pytorch = ContextVar("is_in_pytorch", default=False)
 
 # For this long, a backward pass that has more seeds is given zeros for them. It then pays to compile one with fewer.
@@ -143,23 +146,44 @@ class _Function(torch.autograd.Function):
 def refuse_hooks_between(earlier: Tensor, later: Tensor) -> None:
     """For outputs of one operation, of which PyTorch computes the `later` from the `earlier`.
 
-    The gradient that passes from one to the other stays in native code, where a hook would not see it.
+    The gradient that passes from one to the other stays in native code, where neither a hook nor
+    `torch.autograd.grad` would see it.
     """
     source, later = (x._base if x.is_complex() and x._base is not None else x for x in (earlier, later))  # their pairs
     if later.grad_fn is None or source.grad_fn is not later.grad_fn:
         return
     with earlier.register_hook(id) as handle:  # type: ignore[no-untyped-call]
         hooks = handle.hooks_dict_ref()  # they outlive the tensor
-    reference, place = weakref.ref(earlier), later.output_nr
+    later.register_hook(_IncompleteGradientCheck(weakref.ref(earlier), hooks))  # type: ignore[no-untyped-call]
 
-    def check(seeds: Sequence[Tensor | None]) -> None:
-        if seeds[place] is not None and (hooks or getattr(reference(), "retains_grad", False)):
+
+@dataclass(frozen=True)
+class _IncompleteGradientCheck:
+    """A hook on the later of two outputs, which runs even if the backward pass stops at them."""
+
+    earlier: weakref.ref[Tensor]
+    earlier_hooks: Mapping[int, Any]
+
+    __torch_unserializable__ = True  # so that saving the tensor gives no warning
+
+    def __call__(self, seed: Tensor | None) -> None:
+        if seed is None:
+            return
+        has_hook = not all(isinstance(hook, _IncompleteGradientCheck) for hook in self.earlier_hooks.values())
+        if has_hook or ((earlier := self.earlier()) is not None and (earlier.retains_grad or _is_asked_for(earlier))):
             raise Error(
-                "a result with a hook or retain_grad feeds another result of the same compiled call, so its gradient "
-                "would be incomplete; compile the part before it and the part after it separately"
+                "a result whose gradient is wanted, by a hook, retain_grad or torch.autograd.grad, feeds another "
+                "result of the same compiled call, so that gradient would be incomplete; compile the part before it "
+                "and the part after it separately"
             )
 
-    later.grad_fn.register_prehook(check)
+
+def _is_asked_for(tensor: Tensor) -> bool:
+    """Whether the running backward pass was asked for this tensor's gradient, which only its frame can tell."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not _RUNS_BACKWARD:
+        frame = frame.f_back
+    return frame is not None and any(x is tensor for x in frame.f_locals["args"][3])  # the engine's `inputs`
 
 
 def _row_by_row(function: Callable[[Sequence[Tensor]], Iterable[Tensor]], seeds: Sequence[Tensor]) -> list[Tensor]:

@@ -18,6 +18,7 @@ from lstmc.torch.calls import Call, Fold
 from lstmc.torch.courses import Course
 from lstmc.torch.escapes import refuse_changes, refuse_escapes
 from lstmc.torch.execution import MOST_SHAPES, Checked, CompiledTrace, GuardFailure
+from lstmc.torch.origins import RECORDING
 from lstmc.torch.reads import Reads
 from lstmc.torch.reference import depends_on_strides
 from lstmc.torch.sizes import Trace, compares_alike, find_fold, free_sizes, general_trace, trial_sizes
@@ -109,6 +110,8 @@ class Variants:
             if state.guards.hold():
                 return state
         if self._states:  # a flag that leaves the course as it was may have turned on a recording
+            for key in RECORDING.changed_files():  # a module that still reads one will note it again
+                RECORDING.files.pop(key, None)
             refuse_escapes(call, {})
             refuse_changes(call, {})
             self._change_count += 1

@@ -13,6 +13,7 @@ from tests.pytorch.test_module_habits import Around
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
+RECORDING = pytest.importorskip("lstmc.torch.origins").RECORDING
 
 GAIN, STEPS = 1.0, 0
 
@@ -156,3 +157,30 @@ def test_a_tensor_of_the_module_that_the_code_also_finds_elsewhere_is_followed()
     gain = torch.ones(())
     fast = lstmc.torch.compile(Around(lambda self, x: x * gain, gain=gain), x := torch.ones(()))
     assert [fast(x), gain.add_(1) and fast(x)] == [1, 2]
+
+
+def test_the_gradient_of_a_result_that_feeds_another_is_refused():
+    x = torch.randn(3, requires_grad=True)
+    fast = lstmc.torch.compile(Around(lambda self, x: (h := x.sin(), y := h.exp(), y.cos())), x)
+    for ask in (
+        lambda h, y: torch.autograd.grad((h * y).sum(), h),
+        lambda h, y: torch.autograd.grad((h * y).sum(), [x, h]),
+        lambda h, y: (h * y).sum().backward(inputs=[h]),
+    ):
+        with pytest.raises(lstmc.Error, match="would be incomplete"):
+            ask(*fast(x)[:2])
+    h, y, z = fast(x)
+    torch.testing.assert_close(torch.autograd.grad((h * h).sum(), h)[0], 2 * h)
+    torch.testing.assert_close(torch.autograd.grad((h * z).sum(), z)[0], h)
+    (h + y + z).sum().backward()
+
+
+def test_a_file_that_another_module_read_causes_no_more_checks(tmp_path):
+    (path := tmp_path / "gain").write_text("2")
+    reader = lstmc.torch.compile(Around(lambda self, x: x * float(path.read_text())), x := torch.ones(()))
+    other = lstmc.torch.compile(Around(lambda self, x: x + 1), x)
+    assert [reader(x), other(x)] == [2, 2]
+    path.write_text("30")
+    other(x)
+    assert not RECORDING.changed_files()
+    assert reader(x) == 30
