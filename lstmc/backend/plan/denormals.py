@@ -54,12 +54,14 @@ def _is_absorbed(kernel: Product) -> bool:
     weights = kernel.reads[1].buffer.data
     if kernel.blocks or weights is None or not isinstance(kernel.depth, int):
         return False
+    if ((sizes := np.abs(weights)) < np.finfo(np.float32).smallest_normal)[sizes > 0].any():
+        return False  # a huge input would make something of a weight that is denormal
     for argument, view in enumerate(kernel.reads[2:], 1):
         bias = view.buffer.data
         if bias is not None and bias.dtype in WIDE_FLOATS and _only_adds_bias(kernel.epilogue, argument):
             limits = np.finfo(bias.dtype)
             loss = float(limits.smallest_normal) * (kernel.depth + len(kernel.reads))
-            if loss * (float(np.abs(weights).max()) + 2) < float(np.abs(bias).min()) * float(limits.eps) ** 2:
+            if loss * (float(sizes.max()) + 2) < float(np.abs(bias).min()) * float(limits.eps) ** 2:
                 return True
     return False
 

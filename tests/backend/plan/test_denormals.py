@@ -61,6 +61,7 @@ SENSITIVE = {
     "a tiny bias": (lambda x: ops.log(x @ (EYE + 1) + floats(1, 2, 3, 4) * 1e-38), DENORMAL * 20),
     "a bias that is an input": (lambda x, bias: ops.log(x @ (EYE + 1) + bias), DENORMAL, floats(0, 0, 0, 0)),
     "huge weights beside a bias": (lambda x: x @ (EYE * 1e37 + 1) + floats(1, 2, 3, 4) * 1e-3, DENORMAL),
+    "denormal weights": (lambda x: x @ ((EYE + 1) * 1e-40) + floats(1, 2, 3, 4) * 1e-3, floats(1, 2, 3, 4) * 1e37),
     "sums with and without a bias": (lambda x: ops.stack([y := x @ (EYE + 1), y + floats(1, 2, 3, 4)]), DENORMAL),
     "a mask around a bias": (
         lambda x, mask: ops.where(mask, (y := x @ (EYE + 1)) + floats(1, 2, 3, 4), y),
