@@ -23,6 +23,10 @@ def expansion(func: Any) -> Callable[..., Any] | None:
         return func.decompose  # type: ignore[no-any-return]
     if func.namespace not in ("aten", "lstmc"):
         return functools.partial(_python_kernel, func)
+    if torch.Tag.view_copy in func.tags and (
+        view := getattr(aten, func.overloadpacket.__name__[: -len("_copy")], None)
+    ):
+        return lambda *args, **kwargs: mapped(Tensor.clone, view(*args, **kwargs))
     if not (formula := _formulas().get(func)) or func.is_view:
         return formula
     # A formula may give one of its operands, which a later write to the result must not reach.
