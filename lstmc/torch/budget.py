@@ -50,8 +50,10 @@ class Budget:
         self._last = self._total = 0.0  # seconds in PyTorch, of one call and of all
 
     def ran_in_pytorch(self, seconds: float, count: int) -> None:
-        self._last, self._total = seconds, self._total + seconds * count
-        self._funds += _SHARE * seconds * count
+        """One call stands for `count`. It may have been interrupted, so the one before it has a say."""
+        usual, self._last = min(seconds, self._last or seconds), seconds
+        self._total += usual * count
+        self._funds += _SHARE * usual * count
 
     def ran_natively(self, race: Race) -> None:
         self._funds += _SHARE * race.eager + race.eager - race.native

@@ -116,6 +116,7 @@ class Part(Replacement):
             result = self._native(call, kind, trial, phase, may_compile=may_compile)
             if result is not MISSED:
                 phase.native_calls, phase.misses = phase.native_calls + 1, 0
+                phase.calls += not may_compile  # a call that is held counts only if it is native
                 return result
             watched = Reads(call) if trial.calls == _WARM_UP_CALLS and phase.misses < 4 * _WARM_UP_CALLS else None
         except Exception as error:  # whatever went wrong, PyTorch gives the result or its own error
