@@ -104,6 +104,17 @@ CHANGES = [
         "f = lambda x: x * s.execute('select k from t').fetchone()[0]",
         "s.execute('update t set k = 2')",
     ),
+    (
+        "import onnx; s = onnx.TensorProto(dims=[1]); get = lambda m: m.dims[0]; f = lambda x: x * get(s)",
+        "s.dims[0] = 2",
+    ),
+    (
+        "import concurrent.futures, pathlib, tempfile; file = tempfile.NamedTemporaryFile()\n"
+        "s, pool = [file.name], concurrent.futures.ThreadPoolExecutor(); pool.submit(int).result()\n"
+        "pathlib.Path(s[0]).write_text('1')\n"
+        "f = lambda x: x * pool.submit(lambda: int(pathlib.Path(s[0]).read_text())).result()",
+        "pathlib.Path(s[0]).write_text('2')",
+    ),
     ("s = collections.defaultdict(int); f = lambda x: x * s['k']", "s['k'] = 2"),
     ("s = contextvars.ContextVar('s', default=1); f = lambda x: x * s.get()", "s.set(2)"),
     ("s = weakref.ref(o); f = lambda x: x * s().k", "o.k = 2"),

@@ -17,6 +17,7 @@ import inspect
 import io
 import mmap
 import os
+import pickle
 import sys
 import weakref
 from collections import Counter, deque
@@ -238,6 +239,8 @@ class Reachable:
         else:
             self._items(value)
             self._object(value)
+            if _has_native_state(value):
+                self._native_state(value)
 
     def _function(self, function: FunctionType, instance: Any) -> None:
         if not self._is_new((id(function), id(instance)), (function, instance)):
@@ -325,6 +328,13 @@ class Reachable:
             self._guards[id(value), "version"] = equal_to_now(getattr, value, "_version")
         with contextlib.suppress(RuntimeError, TypeError):  # NumPy lacks its type or its device
             self._guard_content(value, value.detach().numpy())
+
+    def _native_state(self, value: Any) -> None:
+        """Only a pickle shows what C code holds. An object that has none is taken for a connection."""
+        try:
+            self._guards[id(value), "content"] = equal_to_now(pickle.dumps, value)
+        except Exception:  # each extension fails in its own way
+            self._has_connection = True
 
     def _items(self, value: Any) -> None:
         if isinstance(value, tuple | frozenset):
@@ -428,6 +438,13 @@ def _is_connection(value: Any) -> bool:
     if package == "h5py" and hasattr(type(value), "file"):
         return bool(value) and value.file.mode != "r"
     return package in ("socket", "ssl", "sqlite3") and hasattr(type(value), "close")
+
+
+def _has_native_state(value: Any) -> bool:
+    """Whether an extension module made it, as with a protobuf message. What h5py holds is guarded as a file."""
+    makers = (base for base in type(value).__mro__ if isinstance(vars(base).get("__new__"), BuiltinMethodType))
+    is_extension = any(not _is_library(x.__module__) and _package(x.__module__) != "h5py" for x in makers)
+    return is_extension and not callable(value)
 
 
 def _is_frozen(kind: Any) -> bool:

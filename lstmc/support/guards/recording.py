@@ -17,6 +17,8 @@ from lstmc.support.guards.checks import Guard, equal_to_now, existence_guard, fi
 _READS_OF_FILES = {"open", "os.listdir", "os.scandir", "sqlite3.connect"}  # audit events that start with a path
 _TALKS_TO_OTHERS = {"subprocess.Popen", "os.system", "socket.connect", "socket.sendto"}
 _EVENTS = _READS_OF_FILES | _TALKS_TO_OTHERS
+# The functions that bring a result from a worker, whose own reads go unseen.
+_WAITS = {"Thread.join", "Future.result", "ApplyResult.get", "IMapIterator.next", "Queue.get"}
 _KERNEL_FILES = ("/proc/", "/sys/", "/dev/stdin", "/dev/random", "/dev/urandom")  # which change with no sign of it
 _TESTS_OF_FILES = {"exists", "isfile", "isdir", "is_file", "is_dir"}
 _INCIDENTAL_MODULES = ("importlib._bootstrap", "linecache", "logging")
@@ -28,7 +30,7 @@ class Recording:
         self._codes: set[CodeType] = set()
         self._is_partial = False  # whether a debugger or a profiler kept calls from being seen
         self.files: dict[Any, Guard] = {}  # by path, or by the name of a test and its path
-        self.has_asked_others = False  # whether it asked the kernel, a socket or another program
+        self.has_asked_others = False  # whether it asked the kernel, a socket, a worker or another program
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -63,6 +65,7 @@ class Recording:
         if event != "call" or str(frame.f_globals.get("__name__")).startswith("lstmc."):
             return
         self._codes.add(code := frame.f_code)
+        self.has_asked_others |= code.co_qualname in _WAITS and not _is_incidental(frame)
         if frame.f_back and frame.f_back.f_globals is not frame.f_globals:
             for value in map(frame.f_locals.get, code.co_varnames[: code.co_argcount]):
                 if (path := _as_path(value)) is None:
