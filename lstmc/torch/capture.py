@@ -215,6 +215,8 @@ class _GraphRecorder(TorchDispatchMode):  # type: ignore[no-untyped-call]
         return self._recorded(func, args, kwargs, func(*args, **kwargs))
 
     def _in_place(self, func: Any, pure: Any, args: Any, kwargs: Any) -> Any:
+        if func is aten.detach_.default and args[0].requires_grad and self._has_views(self._contents[args[0]]):
+            raise NotImplementedError("a view of this tensor would keep its gradient; use detach in place of detach_")
         outs = [x.name for x in func._schema.arguments if x.is_out]
         targets = [self._contents[x] for x in [kwargs[name] for name in outs] or args[:1]]
         if changes_view := torch.Tag.inplace_view in func.tags and func is not aten.detach_.default:
@@ -235,6 +237,9 @@ class _GraphRecorder(TorchDispatchMode):  # type: ignore[no-untyped-call]
             for own, y in zip(targets, results, strict=True):
                 self._write(own, y)
         return func(*args, **kwargs)  # for autograd's flags, and for PyTorch's own refusals
+
+    def _has_views(self, own: _Contents) -> bool:
+        return any(other.parent is own for other in self._contents.values())
 
     def _write(self, own: _Contents, value: Tensor) -> None:
         if own.base.tensor in self._foreign.values():
@@ -265,6 +270,8 @@ class _GraphRecorder(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
     def _read(self, own: _Contents) -> Node:
         if own.view and own.parent and own.version != own.base.version:
+            if own.view.func is aten.detach.default and own.tensor.requires_grad:
+                raise NotImplementedError("the source of a detached view that has a gradient is written to; clone it")
             with self.recording(), torch.set_grad_enabled(own.view.has_autograd):
                 again = own.view.of(own.parent.tensor)
             own.node, own.version = self._contents[again].node, own.base.version

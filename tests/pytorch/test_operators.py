@@ -202,6 +202,8 @@ OUTSIDE = nn.Linear(4, 4)
         (lambda x: [x.sin().retain_grad()], "outside forward"),
         (lambda x: [OUTSIDE(x)], "ModuleList"),
         (lambda x: [(x * 2).data.mul_(2)], "through detach"),
+        (lambda x: [(y := x * 2)[0] * y.detach_()], "detach in place of detach_"),
+        (lambda x: [(z := x.detach() * 2).detach().add_(x) * z.add_(1)], "clone it"),
         (lambda x: nn.utils.rnn.pack_padded_sequence(x, [2, 1, 1]), "packed"),
     ],
 )
