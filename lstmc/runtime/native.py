@@ -19,6 +19,11 @@ from lstmc.runtime.executor import Executor, Shortcut
 from lstmc.runtime.found_sizes import with_found_sizes
 from lstmc.support.limits import MAX_TENSOR_BYTES, MOST_THREADS
 
+# glibc gives freed memory back to the system beyond twice the largest block, of up to 32 MiB, that it has yet freed.
+# A call's outputs are freed together, so the next call would fault them in again, which can take longer than its work.
+# Freeing one untouched block raises that limit, and leaves alone any that the user has set. See mallopt(3).
+np.empty(31 << 20, np.uint8)
+
 
 def thread_count(threads: int | None) -> int:
     """Counting the cores reads several files, which one thread has no need of."""

@@ -1,9 +1,12 @@
 """What only a whole process can show: forks, exit, idle workers and memory. Each scenario runs in its own."""
 
 import os
+import platform
 import subprocess
 import sys
 import textwrap
+
+import pytest
 
 from tests.cases import ROOT
 
@@ -197,3 +200,17 @@ def test_ctrl_c_stops_a_call_that_would_never_end():
                 assert frames[-1] == "raise_if_interrupted", frames
         assert_identical(model.run(inputs), expected)
     """)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators have rules of their own")
+def test_large_outputs_need_no_fresh_pages():
+    output = run("""
+        import resource
+        scaled, x = lstmc.jit(lambda x: [x * k for k in range(2, 22)], threads=1), random_floats(256, 256)
+        faults = []
+        for _ in range(10):
+            scaled(x)
+            faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
+        print(faults[-1] - faults[2])
+    """)
+    assert int(output) < 1000  # the outputs of one call fill 1,280 pages
