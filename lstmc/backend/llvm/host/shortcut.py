@@ -61,6 +61,7 @@ ITEMS = 3  # of a list object
 _ABI_VERSION, _NEW_FROM_DESCR, _EQUIV_TYPES = 0, 94, 182  # in NumPy's table of C functions
 _KNOWN_ABI = 0x2000000
 _METH_O = 8
+_NEW_FUNCTION = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
 
 
 def make_shortcut(routine: Routine, code: LoadedCode, team: Array | None) -> Callable[[Any], dict[str, Array] | None]:
@@ -93,10 +94,8 @@ def _bound(
         words += record + [0] * (RECORD - len(record))
     # The function's `self`: the table, a workspace to reuse, and all that the table points to.
     state = [np.array(words, np.uint64), np.empty(0, np.uint8), (owners, tensors)]
-    new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-    shortcut: Callable[[Any], Any] = new_function(("PyCFunction_NewEx", ctypes.pythonapi))(
-        _method(function), state, None
-    )
+    new_function = _NEW_FUNCTION(("PyCFunction_NewEx", ctypes.pythonapi))
+    shortcut: Callable[[Any], Any] = new_function(_method(function), state, None)
     return shortcut
 
 
