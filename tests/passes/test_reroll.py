@@ -375,3 +375,17 @@ def test_an_optimiser_does_not_stack_large_parameters(size, is_rolled):
     arrays = [lstmc.TensorType((size,))] * 20
     rolled = lstmc.passes.run(lstmc.trace(update, arrays, arrays), "reroll")
     assert any(node.op == "scan" for node in rolled.walk()) == is_rolled
+
+
+@pytest.mark.parametrize(
+    ("size", "degree", "is_rolled"), [(1000, 30, False), ("T", 30, False), (4, 30, True), (1000, 150, True)]
+)
+def test_a_polynomial_of_a_large_array_is_left_to_fuse(size, degree, is_rolled):
+    def polynomial(x):
+        y = x
+        for k in range(degree):
+            y = y * x + 1 / (k + 2)
+        return y
+
+    module = lstmc.trace(polynomial, TensorType((size,)))
+    assert bool(count(reroll(module), "scan")) == is_rolled

@@ -18,6 +18,9 @@ _MANY_STEPS = 16
 # Without a product, a short chain fuses into one kernel, which no loop would beat.
 _FEWEST_LIGHT_NODES = 24
 
+# A formula of this many nodes is a few kernels, which still compile quickly.
+_LONGEST_FORMULA = 200
+
 # From this size, as in an optimiser's update of each parameter, every step is better as a fused kernel of its own.
 _LARGE_OPERAND_BYTES = 1024
 
@@ -49,6 +52,9 @@ def objection(run: Run, *, in_loop: bool) -> str:
     if is_light and any(_is_costly_to_stack(run, column) for column, _ in varying):
         return "copying these arrays into a stack would take longer than the elementwise work on them"
 
+    if _is_one_formula(run, [column[0] for column, _ in varying]):
+        return "steps that differ only in scalars fuse, where a loop would pass over their arrays in each step"
+
     state_bytes = max(map(_bytes, carried), default=0)
     weights = [
         column[0]
@@ -61,6 +67,14 @@ def objection(run: Run, *, in_loop: bool) -> str:
     if sum((run.steps - count) * _bytes(column[0]) for column, count in varying) > _MOST_REPEATED_BYTES:
         return "a loop would need many copies of values that the steps share"
     return "" if can_roll(run) else "the values of all steps together would be too large"
+
+
+def _is_one_formula(run: Run, varying: list[Value]) -> bool:
+    """Whether the steps are a fairly short formula on large arrays, as the terms of a polynomial are."""
+    is_elementwise = all(node.op.kind is Kind.ELEMENTWISE for node in run.first_step)
+    if not is_elementwise or run.period * run.steps > _LONGEST_FORMULA or any(x.rank for x in varying):
+        return False
+    return any(not node.result.type.is_static or _bytes(node.result) >= _LARGE_OPERAND_BYTES for node in run.first_step)
 
 
 def _is_costly_to_stack(run: Run, column: tuple[Value, ...]) -> bool:
