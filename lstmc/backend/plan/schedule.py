@@ -17,8 +17,8 @@ from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import BOOL, INT8, computation_dtype, is_float
 
 # A formula this costly is a long chain of dependent steps, so several vectors go through it side by side.
-# With 512-bit vectors, one at a time is up to 5% faster.
-_LONG_FORMULA = 12
+# With 512-bit vectors, one at a time is up to 5% faster, unless the chain is too long for the CPU to see past it.
+_LONG_FORMULA, _VERY_LONG_FORMULA = 12, 40
 
 # Few operands leave registers for more vectors. Many mean several chains already, as in an FFT's butterfly.
 _FEW_VIEWS, _MANY_VIEWS = 3, 12
@@ -100,8 +100,8 @@ def _map(kernel: Map, target: Target) -> Map:
     lanes = min(map(target.lanes, kernel.formula.dtypes))
     inner = min(reversed(axes), key=lambda axis: _cost_of_vectors(views, axis, lanes))
     views = [view.transpose([*(axis for axis in axes if axis != inner), inner]) for view in views]
-    if isinstance(length := views[0].shape[-1], int) and target.vector_bytes < 64:
-        lanes *= _side_by_side(kernel, length // lanes)
+    if isinstance(length := views[0].shape[-1], int):
+        lanes *= _side_by_side(kernel, length // lanes, target)
     kernel = kernel.with_views(views)
     places = {view: index for index, view in enumerate(kernel.writes) if view.strides[-1] == 2}
     following = {view: replace(view, offset=view.offset + 1) for view in places}
@@ -116,13 +116,16 @@ def _row_masks(views: Sequence[View]) -> list[int]:
     return [n for n, view in enumerate(views) if view.dtype == BOOL and view.strides[-1] == 0]
 
 
-def _side_by_side(kernel: Map, vectors: int) -> int:
+def _side_by_side(kernel: Map, vectors: int, target: Target) -> int:
     """How many of a row's vectors go through the formula together."""
+    is_one_chain = len(kernel.views) <= _FEW_VIEWS and vectors >= 8
+    if target.vector_bytes >= 64:
+        return 4 if is_one_chain and kernel.formula.cost >= _VERY_LONG_FORMULA else 1
     if INT8 in kernel.formula.dtypes:
         return 2  # two narrow to bytes with as many shuffles as one
     if kernel.formula.cost < _LONG_FORMULA or len(kernel.views) > _MANY_VIEWS:
         return 1
-    return 4 if len(kernel.views) <= _FEW_VIEWS and vectors >= 8 else 2
+    return 4 if is_one_chain else 2
 
 
 def _reduce(kernel: Reduce, target: Target, *, shared: bool) -> Reduce:

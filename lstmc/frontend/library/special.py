@@ -22,6 +22,8 @@ _BERNOULLI = dict(enumerate((1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 273
 _ERF_SLOPE = 2 / math.sqrt(math.pi)  # at zero
 _ERFC_END = 28  # from here on it rounds to zero
 _ERFC_PIVOT = 3.75
+_ERFINV_END = 5.9  # just beyond its largest finite value
+_ERFINV_PIVOT = 10
 
 
 def _in_float64(recipe: Callable[[Builder, Value], Value]) -> Callable[[Builder, Value], Value]:
@@ -29,9 +31,12 @@ def _in_float64(recipe: Callable[[Builder, Value], Value]) -> Callable[[Builder,
 
 
 def _polynomial(b: Builder, x: Value, coefficients: Iterable[float]) -> Value:
-    """The constant term comes first."""
-    *lower, top = map(float, coefficients)
-    return functools.reduce(lambda y, c: b.add(b.mul(y, x), c), reversed(lower), b.constant(top, x.dtype))
+    """The constant term comes first. Estrin's scheme joins terms in pairs, which keeps each chain of steps short."""
+    terms = [b.constant(float(c), x.dtype) for c in coefficients]
+    while len(terms) > 1:
+        pairs = [b.add(b.mul(high, x), low) for low, high in zip(terms[::2], terms[1::2], strict=False)]
+        terms, x = pairs + terms[2 * len(pairs) :], b.mul(x, x)
+    return terms[0]
 
 
 def _taylor_coefficients_at_two() -> list[float]:
@@ -56,15 +61,16 @@ def lgamma(b: Builder, x: Value) -> Value:
     far, near = b.select(is_far, size, _FAR), b.select(is_far, 2, size)
     inverse = b.div(1, far)
     series = _polynomial(b, b.mul(inverse, inverse), (c / (2 * k * (2 * k - 1)) for k, c in _BERNOULLI.items()))
-    stirling = b.mul(b.sub(far, 0.5), b.sub(b.log(far), 1))
-    stirling = b.add(stirling, b.add(b.mul(series, inverse), (math.log(2 * math.pi) - 1) / 2))
     # The recurrence leads from 2 + t, up or down, to the operand.
     whole = b.stop_gradient(b.round(near))
-    t = b.sub(near, whole)
+    t, is_below = b.sub(near, whole), b.lt(whole, 2)
     rising = functools.reduce(b.mul, (b.select(b.gt(whole, k), b.add(t, k), 1) for k in range(2, _FAR)))
-    steps = b.sub(b.log(rising), b.log(b.select(b.eq(whole, 0), near, 1)))
-    steps = b.sub(steps, b.log1p(b.select(b.lt(whole, 2), t, 0)))
-    y = b.select(is_far, stirling, b.add(b.mul(t, _polynomial(b, t, _taylor_coefficients_at_two())), steps))
+    falling = b.mul(near, b.select(b.eq(whole, 0), b.add(t, 1), 1))
+    logarithm = b.log(b.select(is_far, far, b.select(is_below, falling, rising)))
+    stirling = b.mul(b.sub(far, 0.5), b.sub(b.select(is_far, logarithm, 1), 1))
+    stirling = b.add(stirling, b.add(b.mul(series, inverse), (math.log(2 * math.pi) - 1) / 2))
+    taylor = b.mul(t, _polynomial(b, t, _taylor_coefficients_at_two()))
+    y = b.select(is_far, stirling, b.add(taylor, negated_where(b, is_below, logarithm)))
     mirror = b.add(b.log(b.abs(b.sin(angle))), b.log(b.div(b.select(negative, size, 1), math.pi)))
     return b.select(b.eq(size, math.inf), math.inf, b.select(negative, b.neg(b.add(mirror, y)), y))
 
@@ -107,20 +113,22 @@ def erfc(b: Builder, x: Value) -> Value:
     return b.select(negative, b.sub(2, y), y)
 
 
+@functools.cache
+def _erfinv_ratio() -> np.polynomial.Chebyshev:
+    """erfinv(x) / x as a series in 1 / (10 - log(1 - x*x)), fitted at x = erf(y)."""
+    y = np.linspace(1e-9, _ERFINV_END, 1000)
+    x, rest = np.array([*map(math.erf, y)]), np.array([*map(math.erfc, y)])
+    return np.polynomial.Chebyshev.fit(1 / (_ERFINV_PIVOT - np.log(rest * (1 + x))), y / x, 34)
+
+
 @_in_float64
 def erfinv(b: Builder, x: Value) -> Value:
-    """Takes three of Halley's steps from Winitzki's approximation. Only the last two carry the derivative."""
-    negative = b.lt(x, 0)
-    size = negated_where(b, negative, x)
-    is_end = b.eq(size, 1)
-    size = b.select(is_end, 0, size)
-    logarithm, constant = b.add(b.log1p(b.neg(size)), b.log1p(size)), 0.147
-    middle, ratio = b.add(b.mul(logarithm, 0.5), 2 / (math.pi * constant)), b.div(logarithm, constant)
-    y = b.sqrt(b.maximum(b.sub(b.sqrt(b.sub(b.mul(middle, middle), ratio)), middle), 0))
-    y = b.select(b.lt(size, 1e-3), b.div(size, _ERF_SLOPE), y)
-    for step in range(3):
-        y = b.stop_gradient(y) if step < 2 else y
-        excess = b.select(b.gt(size, 0.5), b.sub(b.sub(1, size), erfc(b, y)), b.sub(b.erf(y), size))
-        newton = b.mul(b.div(excess, _ERF_SLOPE), b.exp(b.mul(y, y)))
-        y = b.sub(y, b.div(newton, b.add(b.mul(y, newton), 1)))
-    return negated_where(b, negative, b.select(is_end, math.inf, y))
+    """The inverse of erf, as x times a polynomial."""
+    is_end = b.eq(b.abs(x), 1)
+    inside = b.select(is_end, 0, x)
+    logarithm = b.log(b.mul(b.sub(1, inside), b.add(inside, 1)))
+    ratio = _erfinv_ratio()
+    offset, scale = map(float, ratio.mapparms())
+    t = b.add(b.div(scale, b.sub(_ERFINV_PIVOT, logarithm)), offset)
+    y = b.mul(inside, _polynomial(b, t, np.polynomial.chebyshev.cheb2poly(ratio.coef)))
+    return b.select(is_end, b.select(b.lt(x, 0), b.constant(-math.inf, x.dtype), math.inf), y)

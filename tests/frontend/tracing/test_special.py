@@ -38,6 +38,11 @@ def test_values_and_derivatives(name):
     np.testing.assert_allclose(slopes, exactly(derivative, xs), rtol=1e-11, atol=1e-13 * (name != "digamma"))
 
 
+def test_erfinv_between_the_points_of_its_fit():
+    xs = np.concatenate([np.linspace(-0.999, 0.999, 150), 1 - np.geomspace(2.0**-53, 1e-3, 150)])
+    np.testing.assert_allclose(lstmc.jit(ops.erfinv)(xs), exactly(mp.erfinv, xs), rtol=1e-13)
+
+
 def test_poles_and_ends():
     inf, nan = np.inf, np.nan
     for function, xs, expected in [
