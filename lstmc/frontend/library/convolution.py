@@ -92,6 +92,15 @@ def windows(b: Builder, x: Value, axes: Sequence[Sliding], fill: float = 0) -> V
     return b.transpose(x, (0, *range(1, last, 2), *range(2, last, 2), last))
 
 
+def kernel_taps(b: Builder, x: Value, axes: Sequence[Sliding], first: int, fill: float) -> list[Value]:
+    """For each place in the kernel, that element of every window. The spatial axes start at `first`."""
+    parts = [padded(b, x, axes, first, fill)]
+    for place, axis in enumerate(axes, first):
+        slid = [_window(b, part, place, axis, axis.positions(part.shape[place])) for part in parts]
+        parts = [b.index(part, place + 1, index) for part in slid for index in range(dims.evaluate(axis.size, {}))]
+    return parts
+
+
 def _window(b: Builder, x: Value, place: int, axis: Sliding, count: Dim) -> Value:
     return b.apply(ops.WINDOW, x, axis=place, count=count, size=axis.size, stride=axis.stride, dilation=axis.dilation)
 

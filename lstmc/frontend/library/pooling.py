@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from lstmc.frontend.library.convolution import Sliding, padded, place_of_channels, windows
+from lstmc.frontend.library.convolution import Sliding, kernel_taps, padded, place_of_channels, windows
 from lstmc.frontend.library.indexing import take_along_axis
 from lstmc.frontend.library.ranking import arg_extreme
 from lstmc.ir import Builder, Op, Value, ops
@@ -70,18 +70,17 @@ def largest(b: Builder, x: Value, axes: Sequence[Sliding]) -> Value:
     if not isinstance(count, int) or count > _LONGEST_CHAIN:
         return first_largest(b, x, axes)[0]
 
+    place = place_of_channels(b, x)
+
     def taps(x: Value, fill: float) -> list[Value]:
-        parts, first = [windows(b, x, axes, fill)], 1 + len(axes)
-        for axis in axes:
-            parts = [b.index(part, first, index) for part in parts for index in range(dims.evaluate(axis.size, {}))]
-        return parts
+        return kernel_taps(b, b.move_axis(x, 1, place), axes, 2 if place == 1 else 1, fill)
 
     elements = taps(x, ops.FOLDS[ops.REDUCE_MAX][1](x.dtype))
     (best, is_data), *rest = zip(elements, taps(b.full((1, 1, *x.shape[2:]), True, BOOL), False), strict=True)
     for element, inside in rest:
         stays = b.and_(is_data, b.and_(b.not_(b.lt(best, element)), b.eq(element, element)))
         best, is_data = b.select(stays, best, element), b.or_(is_data, inside)
-    return b.move_axis(best, -1, 1)
+    return b.move_axis(best, place, 1)
 
 
 def average(b: Builder, x: Value, given: Sequence[Sliding], axes: Sequence[Sliding], *, count_padding: bool) -> Value:
