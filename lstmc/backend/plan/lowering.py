@@ -206,9 +206,15 @@ class _FunctionLowering:
         return home
 
     def _gather(self, node: Node, table: View, indices: View) -> View:
-        home = self.destinations.home(node.result)
-        indices, moved, extent, stride = indexed(table, indices, node.attrs["axis"])
-        self.block.add(Gather(reads=(indices, moved), writes=(home,), extent=extent, stride=stride, origin=node.origin))
+        home, axis = self.destinations.home(node.result), node.attrs["axis"]
+        if axis == len(table.shape) - 1 and len(indices.shape) == 1 and _lies_across(table, 8):
+            # Moving whole rows and transposing them is quicker than moving each element alone.
+            order = [axis, *range(axis)]
+            rows = self.block.temporary(home.transpose(order).shape, home.dtype)
+            self.block.add(_gathering(table.transpose(order), indices, 0, rows, node.origin))
+            self.block.add(copy(rows, home.transpose(order), node.origin))
+        else:
+            self.block.add(_gathering(table, indices, axis, home, node.origin))
         return home
 
     def _scatter(self, node: Node, table: View, indices: View, updates: View) -> View:
@@ -280,6 +286,11 @@ def indexed(table: View, indices: View, axis: int) -> tuple[View, View, Dim, Dim
     moved = table.replace_axis(axis, 0, indices.shape, (0,) * len(indices.shape))
     strides = (0,) * axis + indices.strides + (0,) * (len(table.shape) - axis - 1)
     return replace(indices, shape=moved.shape, strides=strides), moved, table.shape[axis], table.strides[axis]
+
+
+def _gathering(table: View, indices: View, axis: int, result: View, origin: str) -> Gather:
+    indices, moved, extent, stride = indexed(table, indices, axis)
+    return Gather(reads=(indices, moved), writes=(result,), extent=extent, stride=stride, origin=origin)
 
 
 def _lies_across(view: View, shortest_row: int) -> bool:

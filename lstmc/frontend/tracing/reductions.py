@@ -133,7 +133,8 @@ def min(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
 @op
 def any(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     """As `numpy.any`."""
-    return sum(astype(a, BOOL), axis, keepdims=keepdims) != 0
+    b, x = builder(), _counted(value_of(astype(a, BOOL)))
+    return b.ne(b.reduce(ops.REDUCE_MAX, x, some_axes(axis, x.rank), keepdims=keepdims), 0)
 
 
 @op

@@ -100,3 +100,21 @@ def test_a_cell_written_with_columns_has_the_products_of_one_written_with_rows()
         return [node.result.shape for node in native.inspect(x).model.optimized.walk() if node.op == "matmul"]
 
     assert products(lambda h, x: w @ x + u @ h) == products(lambda h, x: x @ w.T + h @ u.T) == [(9, 64), (64,)]
+
+
+@pytest.mark.parametrize("shape", [(40, 21), (3, 40, 21)])
+def test_columns_of_a_transposed_table_move_as_rows(shape):
+    x = np.random.default_rng(0).normal(size=shape).astype("float32")
+    take = lstmc.jit(lambda x, i: ops.take(ops.swapaxes(x, -1, -2), i, -1), dynamic={"i": {0: "N"}})
+    for indices in (np.arange(70) * 7 % 40, np.array([39]), np.arange(0)):
+        np.testing.assert_array_equal(take(x, indices), np.take(x.swapaxes(-1, -2), indices, -1), strict=True)
+    assert "16 lanes" in next(line for line in take.inspect(x, indices).dump("plan").splitlines() if "gather" in line)
+
+
+@pytest.mark.parametrize("axis", [None, 0, 1])
+@pytest.mark.parametrize("rows", [0, 512])
+def test_any_and_all(axis, rows):
+    x = np.zeros((rows, 300), bool)
+    x[:, 7] = x[-1:, -1] = True
+    found = lstmc.jit(lambda x: (ops.any(x, axis), ops.all(~x, axis)))(x)
+    np.testing.assert_array_equal(found, (x.any(axis), (~x).all(axis)), strict=True)
