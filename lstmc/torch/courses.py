@@ -55,6 +55,7 @@ class Course:
     formulas: Mapping[int, Any]  # by token, for the numbers that a trace knows in terms of its symbolic sizes
     symbols: Mapping[Any, Axis]
     conditions: Sequence[Any]  # on the symbolic sizes, under which a trace has seen this course taken
+    equations: Container[Any]  # the conditions that fix a formula, and yet leave its symbols free
 
     @property
     def thresholds(self) -> set[int]:
@@ -64,10 +65,21 @@ class Course:
 
     def holds(self, shapes: Sequence[torch.Size]) -> bool:
         """Whether these sizes meet the conditions."""
+        return all(self.truths(shapes))
+
+    def truths(self, shapes: Sequence[torch.Size]) -> tuple[bool, ...]:
+        """Whether these sizes meet each of the conditions."""
+        if not self.conditions:
+            return ()
         try:
-            return all(self._conditions(*[shapes[place][axis] for place, axis in self.symbols.values()]))
+            return tuple(self._conditions(*[shapes[place][axis] for place, axis in self.symbols.values()]))
         except (ArithmeticError, NameError):  # a divisor is zero, or a condition is not on the sizes alone
-            return False
+            return (False,) * len(self.conditions)
+
+    def breaks_equation(self, shapes: Sequence[torch.Size]) -> bool:
+        """An operator that takes only plain numbers fixes a formula such as `T // 2`, which its token does not show."""
+        pairs = zip(self.conditions, self.truths(shapes), strict=True) if self.equations else ()
+        return any(condition in self.equations and not is_met for condition, is_met in pairs)
 
     @cached_property
     def _conditions(self) -> Any:
@@ -97,13 +109,13 @@ class Recorder(torch.overrides.TorchFunctionMode):
         self._in_storage: Any = weakref.WeakKeyDictionary()
         self._has_autograd = torch.is_grad_enabled()
         self._symbols: dict[Any, Axis] = {}
-        self._guards: list[Any] = []
+        self._environment: Any = None
         self.is_paused = False
         for place, x in enumerate(inputs):
             self._name(x, (f"input {place}", 0))
             for axis, size in enumerate(shapes[place]):
                 if isinstance(size, SYMBOLIC):
-                    self._symbols[size.node.expr], self._guards = (place, axis), size.node.shape_env.guards
+                    self._symbols[size.node.expr], self._environment = (place, axis), size.node.shape_env
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
@@ -182,8 +194,11 @@ class Recorder(torch.overrides.TorchFunctionMode):
                 lines.append(events[index].line)
             firsts[index] = counts[events[index].name]
             counts[events[index].name] += events[index].result_count
-        conditions = list(dict.fromkeys(guard.expr for guard in self._guards))
-        return Course(np.array(kinds, np.int64), np.array(numbers), lines, formulas, self._symbols, conditions)
+        conditions = list(dict.fromkeys(guard.expr for guard in self._environment.guards)) if self._symbols else []
+        equations = {x for x in conditions if self._environment.replace(x).is_Equality}
+        return Course(
+            np.array(kinds, np.int64), np.array(numbers), lines, formulas, self._symbols, conditions, equations
+        )
 
 
 @contextlib.contextmanager
@@ -226,7 +241,8 @@ class Pattern:
         wrong |= abs(numbers[:common] - course.numbers[:common]) > slack[:common]
         if wrong.any():
             return course.lines[int(wrong.argmax())]
-        return None if len(kinds) == len(course.kinds) else "forward"
+        is_broken = any(own.breaks_equation(shapes) for own in (self.base, *self.longer))
+        return "forward" if is_broken or len(kinds) != len(course.kinds) else None
 
     def at_any(self, places: Container[int]) -> Course | None:
         """The base with only its conditions on the sizes of these tensors, if they are the same at every length."""

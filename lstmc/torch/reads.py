@@ -177,6 +177,8 @@ class Reads(Reachable):
     def _escape(self, value: Any) -> None:
         if len(self._guards) > _MOST_GUARDS:
             raise Error(f"the code of {self._module_name} can reach too many values outside it to check them all")
+        if isinstance(value, type) and issubclass(value, torch.autograd.Function):  # PyTorch calls these
+            self._pending += [getattr(value, name) for name in ("forward", "setup_context", "backward", "vjp")]
         # A class of another installed package is followed only to the attributes that are read from it by name.
         if isinstance(value, type) and self._is_dependency(getattr(sys.modules.get(value.__module__), "__dict__", {})):
             return

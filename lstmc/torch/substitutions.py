@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from types import EllipsisType, NoneType
 from typing import Any
 from unittest import mock
 
@@ -19,6 +20,7 @@ from lstmc.torch.trees import tensors_in
 _RECURRENT = {getattr(torch, name): name for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
 _CELLS = {getattr(torch, f"{name}_cell"): name for name in _RECURRENT.values()}
 _FILLS: dict[Any, int] = {torch.full: 1, torch.full_like: 1, Tensor.new_full: 2}  # the places of their values
+_BASIC_INDICES = (int, torch.SymInt, slice, NoneType, EllipsisType)
 _PACKED = (
     "a packed sequence has a size that the data decides, so it may only go through recurrent layers, and be "
     "returned only if it came as an argument; compute with padded tensors and their lengths"
@@ -74,6 +76,8 @@ class Substitutions(torch.overrides.TorchFunctionMode):
             raise NotImplementedError("a hook on a tensor, or an assignment to .data, would be lost; move it out")
         if func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward, Tensor.retain_grad):
             raise NotImplementedError("autograd sees nothing within a compiled call; take gradients outside forward")
+        if func in (Tensor.grad.__get__, Tensor.grad.__set__):  # type: ignore[union-attr]
+            raise NotImplementedError("a tensor's .grad is not a part of a compiled call; use it outside forward")
         if func == Tensor.data.__get__:  # type: ignore[attr-defined]
             return args[0].detach()
         # PyTorch's own constructor would fix the numbers.
@@ -83,6 +87,8 @@ class Substitutions(torch.overrides.TorchFunctionMode):
             # PyTorch would read the number from the tensor. Any of its kind gives the result its type.
             number = torch._prims_common.dtype_to_type(value.dtype)()
             return func(*args[:place], number, *args[place + 1 :], **kwargs).copy_(value.detach())
+        if func in (Tensor.__getitem__, Tensor.__setitem__):
+            args = *_selected(*args[:2]), *args[2:]
         if func is torch.istft and args:
             return torch.ops.lstmc.istft(*args, **kwargs)
         if mode := _CELLS.get(func):
@@ -129,6 +135,20 @@ def symbolic_math() -> Any:
         sqrt=extended(math.sqrt, lambda x: x.__sym_sqrt__()),
         cos=extended(math.cos, lambda x: x.__sym_cos__()),
     )
+
+
+def _selected(x: Tensor, key: Any) -> tuple[Tensor, Any]:
+    """Apply the symbolic integers of an index, which PyTorch would fix. Also gives the rest of the index."""
+    items = key if type(key) is tuple else (key,)
+    place = next((i for i, item in enumerate(items) if isinstance(item, torch.SymInt)), None)
+    if place is None or not all(type(y) in _BASIC_INDICES or getattr(y, "dtype", None) is torch.int64 for y in items):
+        return x, key  # a mask may take any number of axes
+    before, after = items[:place], items[place + 1 :]
+    if any(item is ... for item in before):
+        axis = -1 - sum(item is not None for item in after)
+    else:
+        axis = sum(item is not None for item in before)
+    return _selected(x.select(axis, items[place]), (*before, *after))
 
 
 def _cell(mode: str, input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None) -> Any:

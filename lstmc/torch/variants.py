@@ -149,7 +149,9 @@ class Variants:
         executable.check_course(call, call.tensors)
         family, pattern = _family(call), executable.pattern
         # The lengths that the guess was made from say nothing about it, and a shorter loop may leave weights unread.
-        key = executable, family, *(min(call.shapes[i][axis], n + 2) for (i, axis), n in pattern.lengths.items())
+        lengths = [min(call.shapes[i][axis], n + 2) for (i, axis), n in pattern.lengths.items()]
+        # A course does not show a branch within an operator, or in a backward pass.
+        key = executable, family, pattern.base.truths(call.shapes), *lengths
         if not (checked := state.compared.get(key)):
             checked = executable.compared(call, call.tensors)
             if (pattern.base.symbols or pattern.lengths) and not checked.sharing and len(state.compared) < MOST_SHAPES:

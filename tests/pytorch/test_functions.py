@@ -129,3 +129,25 @@ def test_older_ways_to_make_a_tensor():
         )
 
     assert_agrees(Applied(function), (leaf(3),), (leaf(3),))
+
+
+class Sloped(torch.autograd.Function):
+    slope = 1.0
+
+    @staticmethod
+    def forward(ctx, x, width):
+        ctx.width = width
+        return (x > 0).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * Sloped.slope * (ctx.width if ctx.width > 0 else 3), None
+
+
+def test_a_backward_follows_what_it_alone_reads_and_tests(monkeypatch):
+    x = leaf(3)
+    fast = lstmc.torch.compile(Applied(lambda x, width: Sloped.apply(x, width)), (x, 0.9))
+    for slope, width in [(1.0, 0.9), (1.0, 0.6), (1.0, 0.3), (1.0, -0.3), (2.0, -0.3)]:
+        monkeypatch.setattr(Sloped, "slope", slope)
+        gradients = [torch.autograd.grad(f(x, width).sum(), x) for f in (fast, Sloped.apply)]
+        torch.testing.assert_close(*gradients)

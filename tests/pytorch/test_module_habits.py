@@ -208,3 +208,46 @@ def test_padding_is_cut_off_where_pytorch_cuts_it():
     model = lstmc.compile(lstmc.torch.trace(module, inputs), backend="interpreter")
     with pytest.raises(lstmc.Error, match="total_length"):
         model.run({"input0": inputs[0].numpy(), "input1": np.array([2, 3])})
+
+
+def written_in_the_middle(x):
+    y = x.clone()
+    y[..., None, x.shape[0] // 5] = 0
+    return y
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[x.shape[0] // 2],
+        lambda x: x.T[None, :, -(x.shape[0] % 3)],
+        written_in_the_middle,
+        lambda x: nn.functional.layer_norm(x, (4,), eps=1 / x.shape[0]),
+        lambda x: x.cumsum(x.shape[0] % 2),
+    ],
+)
+def test_a_formula_of_a_size_is_not_frozen_by_the_operator_that_takes_it(function):
+    module = Around(lambda self, x: function(x))
+    fast = lstmc.torch.compile(module, torch.randn(12, 4))
+    for length in (12, 11, 13, 14, 16):
+        torch.testing.assert_close(fast(x := torch.randn(length, 4)), function(x))
+
+
+def test_a_computed_index_stays_symbolic():
+    traced = lstmc.torch.trace(Around(lambda self, x: x[x.shape[0] // 2]), torch.randn(12, 4))
+    model = lstmc.compile(traced)
+    for x in (torch.randn(5, 4), torch.randn(40, 4)):
+        np.testing.assert_array_equal(model.run({"input0": x.numpy()})["output"], x[len(x) // 2])
+
+
+def test_a_formula_of_an_annealed_number_is_not_frozen():
+    module = Around(lambda self, x, t: nn.functional.layer_norm(x, (4,), eps=t * t))
+    fast = lstmc.torch.compile(module, (x := torch.randn(3, 4), 1.0))
+    for t in (1.0, 0.9, 0.8, 0.7):
+        torch.testing.assert_close(fast(x, t), module(x, t))
+
+
+def test_reading_a_gradient_is_refused():
+    module = Around(lambda self, x: x if self.w.grad is None else x + self.w.grad, w=nn.Parameter(torch.ones(3)))
+    with pytest.raises(lstmc.Error, match=r"\.grad"):
+        lstmc.torch.compile(module, torch.randn(3))
