@@ -97,6 +97,7 @@ class Layout:
     template: tuple[Any, ...]  # the leaves, with None in the place of each tensor
     differentiable: tuple[bool, ...]  # for each tensor
     course: Course = field(compare=False)  # empty, unless the run was recorded
+    detached: tuple[int, ...] = field(compare=False)  # the places of the call's tensors that were detached in place
 
     def filled(self, tensors: Sequence[Tensor]) -> Any:
         given = iter([x if keeps else x.detach() for x, keeps in zip(tensors, self.differentiable, strict=True)])
@@ -139,6 +140,7 @@ class Call:
         self._variables = [i for i in sorted(self.changes.places(self._structure)) if _may_vary(self.leaves[i])]
         self.tensors += [_holding(self.leaves[place]) for place in self._variables]
         self.variable_places = range(self.held_count, len(self.tensors))
+        self._repeats = _repeats(self.tensors) if self.changes.has_identities else ()
         self.answers: Answers = ()
         self.fold: Fold | None = None
 
@@ -182,7 +184,7 @@ class Call:
         leaves = [(type(x), x) if type(x) in _PLAIN else _kind(x) for x in self.leaves]
         for place in self._variables:
             leaves[place] = (type(self.leaves[place]),)
-        return self._structure, arguments, torch.get_default_dtype(), *leaves, *wiring, *hooks
+        return self._structure, arguments, torch.get_default_dtype(), self._repeats, *leaves, *wiring, *hooks
 
     def hooks(self) -> list[Callable[..., Any]]:
         return [hook for table in self._hook_tables() for hook in table.values()]
@@ -249,8 +251,9 @@ class Call:
         with recording:
             given = self._flat(tensors)
         numbers = dict(zip(self._variables, map(number_in, tensors[self.held_count :]), strict=False))
-        assumer = self._assumer(tensors)
+        assumer, needed = self._assumer(tensors), [x.requires_grad for x in given]
         result, assigned, state = self._run(given, numbers, [recording, *filter(None, [assumer])])
+        detached = tuple(place for place, x in enumerate(given) if needed[place] and not x.requires_grad)
         with recording:
             # Whether an equal number was assigned cannot be told, so a variable always counts as assigned.
             for path in [path[1:] for path in self._variable_paths() if path[0] == 2 and len(path) == 4]:
@@ -260,7 +263,8 @@ class Call:
         outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         template = tuple(None if isinstance(leaf, Tensor) else _plain(leaf) for leaf in leaves)
         differentiable = tuple(output.requires_grad for output in outputs)
-        return outputs, Layout(structure, template, differentiable, recorder.course(outputs if is_recorded else []))
+        course = recorder.course(outputs if is_recorded else [])
+        return outputs, Layout(structure, template, differentiable, course, detached)
 
     def assigned_numbers(self, tensors: Sequence[Tensor], mode: Any) -> list[tuple[Any, ...]]:
         """Run within `mode`. Gives the paths of the numbers in attributes that were set to a size or another value."""
@@ -297,7 +301,8 @@ class Call:
 
     def _run(self, tensors: Sequence[Tensor], numbers: Mapping[int, Any], modes: Sequence[Any]) -> Any:
         """The result, what was assigned, and the modules' tables as the run left them."""
-        given = iter(tensors)
+        repeats = dict(self._repeats)
+        given = (tensors[repeats.get(place, place)] for place in range(len(tensors)))
         leaves = [next(given) if isinstance(x, Tensor) else numbers.get(i, x) for i, x in enumerate(self.leaves)]
         tree: Any = self._structure.unflatten(leaves)
         args, kwargs, state = tree
@@ -323,6 +328,8 @@ class Call:
     def finish(self, outputs: Sequence[Tensor], layout: Layout) -> Any:
         """Assign what `forward` would have, and give what it would have returned."""
         result, assigned, _ = layout.filled(outputs)
+        for place in layout.detached:
+            self.tensors[place].detach_()
         self._assign(assigned)
         return packed_results(result, self._packed) if self._packed else result
 
@@ -358,6 +365,14 @@ def _members(module: torch.nn.Module) -> list[torch.nn.Module]:
             found[member] = None
             pending += reversed(member._modules.values())
     return list(found)
+
+
+def _repeats(tensors: Sequence[Tensor]) -> tuple[tuple[int, int], ...]:
+    """The places of the tensors that have come before, each with its first."""
+    firsts: dict[int, int] = {}
+    return tuple(
+        [(place, first) for place, x in enumerate(tensors) if (first := firsts.setdefault(id(x), place)) < place]
+    )
 
 
 def _may_vary(x: Any) -> bool:
@@ -408,7 +423,7 @@ def _is_same(value: Any, before: tuple[list[Any], optree.PyTreeSpec] | None) -> 
 
 def _kind(leaf: Any) -> tuple[Any, ...]:
     if isinstance(leaf, Tensor):
-        return leaf.dtype, leaf.dim(), leaf.requires_grad, leaf.is_cpu
+        return leaf.dtype, leaf.dim(), leaf.requires_grad, leaf.is_cpu, *leaf.__dict__
     # A bound method compares its object by identity and keeps it alive, so that no other takes its address.
     return type(leaf), leaf if isinstance(leaf, Hashable) else MethodType(id, leaf)
 

@@ -175,6 +175,8 @@ class _GraphRecorder(TorchDispatchMode):  # type: ignore[no-untyped-call]
             yield
 
     def captured(self, outputs: Sequence[Tensor], layout: Layout) -> Captured:
+        if any(own.tensor.requires_grad and own.tensor.is_leaf for own in self._inputs):
+            raise NotImplementedError("it turns on requires_grad for an argument or a parameter; do so between calls")
         results = [self._read(self._contents[self._known(y)]) for y in outputs]
         written = {place: own.node for place, own in enumerate(self._inputs) if own.version}
         nodes = [node for node in self._graph.nodes if node.op != "placeholder"]

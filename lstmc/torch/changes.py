@@ -22,6 +22,7 @@ class Changes:
     paths: set[tuple[Any, ...]] = field(default_factory=set)  # of the variables
     places_in: dict[optree.PyTreeSpec, frozenset[int]] = field(default_factory=dict)  # the same, by their places
     unread: dict[int, set[str]] = field(default_factory=dict)  # for each module, attributes that calls leave out
+    has_identities: bool = False  # whether the code may ask if two tensors are one, as in `query is key`
 
     def compare(
         self, before: Mapping[Any, Any], after: Mapping[Any, Any], may_read: Callable[[int, str], bool]

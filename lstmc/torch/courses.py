@@ -22,6 +22,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lstmc.support.limits import MAX_SIZE
 from lstmc.torch.origins import PACKERS, calling_module, current_line
 
 Axis = tuple[int, int]  # which of a call's tensors, and which of its axes
@@ -55,13 +56,13 @@ class Course:
     formulas: Mapping[int, Any]  # by token, for the numbers that a trace knows in terms of its symbolic sizes
     symbols: Mapping[Any, Axis]
     conditions: Sequence[Any]  # on the symbolic sizes, under which a trace has seen this course taken
-    equations: Container[Any]  # the conditions that fix a formula, and yet leave its symbols free
+    requirements: Container[Any]  # those of the conditions without which the trace is wrong, whatever the course
 
     @property
     def thresholds(self) -> set[int]:
         """The sizes at and beside the numbers that a symbolic size was compared with."""
         compared = {abs(int(x)) for condition in self.conditions for x in condition.atoms() if x.is_Integer}
-        return {n + offset for n in compared for offset in (-1, 0, 1)}
+        return {n + offset for n in compared if n <= MAX_SIZE for offset in (-1, 0, 1)}
 
     def holds(self, shapes: Sequence[torch.Size]) -> bool:
         """Whether these sizes meet the conditions."""
@@ -76,10 +77,9 @@ class Course:
         except (ArithmeticError, NameError):  # a divisor is zero, or a condition is not on the sizes alone
             return (False,) * len(self.conditions)
 
-    def breaks_equation(self, shapes: Sequence[torch.Size]) -> bool:
-        """An operator that takes only plain numbers fixes a formula such as `T // 2`, which its token does not show."""
-        pairs = zip(self.conditions, self.truths(shapes), strict=True) if self.equations else ()
-        return any(condition in self.equations and not is_met for condition, is_met in pairs)
+    def breaks_requirement(self, shapes: Sequence[torch.Size]) -> bool:
+        pairs = zip(self.conditions, self.truths(shapes), strict=True) if self.requirements else ()
+        return any(condition in self.requirements and not is_met for condition, is_met in pairs)
 
     @cached_property
     def _conditions(self) -> Any:
@@ -195,10 +195,11 @@ class Recorder(torch.overrides.TorchFunctionMode):
             firsts[index] = counts[events[index].name]
             counts[events[index].name] += events[index].result_count
         conditions = list(dict.fromkeys(guard.expr for guard in self._environment.guards)) if self._symbols else []
+        # An operator that takes only plain numbers fixes a formula such as `T // 2`, which its token does not show.
         equations = {x for x in conditions if self._environment.replace(x).is_Equality}
-        return Course(
-            np.array(kinds, np.int64), np.array(numbers), lines, formulas, self._symbols, conditions, equations
-        )
+        limits = {abs(x) < 2**62 for formula in set(formulas.values()) for x in formula.find(_may_overflow)}
+        facts = formulas, self._symbols, [*conditions, *limits], equations | limits
+        return Course(np.array(kinds, np.int64), np.array(numbers), lines, *facts)
 
 
 @contextlib.contextmanager
@@ -241,7 +242,7 @@ class Pattern:
         wrong |= abs(numbers[:common] - course.numbers[:common]) > slack[:common]
         if wrong.any():
             return course.lines[int(wrong.argmax())]
-        is_broken = any(own.breaks_equation(shapes) for own in (self.base, *self.longer))
+        is_broken = any(own.breaks_requirement(shapes) for own in (self.base, *self.longer))
         return "forward" if is_broken or len(kinds) != len(course.kinds) else None
 
     def at_any(self, places: Container[int]) -> Course | None:
@@ -303,6 +304,14 @@ def _contents(x: Tensor) -> Hashable:
         if type(x) not in (Tensor, torch.nn.Parameter) or x.layout is not torch.strided:
             return "unknown"
         return x.shape, hash(x.detach().flatten().contiguous().view(torch.uint8).numpy().tobytes())
+
+
+def _may_overflow(formula: Any) -> bool:
+    """Python's integers have no limit, but native ones do. A size times a size always fits."""
+    if not (getattr(formula, "is_integer", False) and formula.free_symbols):
+        return False
+    is_large_product = formula.is_Mul and abs(formula.as_coeff_Mul()[0]) > MAX_SIZE
+    return bool(is_large_product or ("Pow" in type(formula).__name__ and formula.args[1] != 2))
 
 
 def _evaluated(formula: Any, sizes: Mapping[Any, int]) -> float:

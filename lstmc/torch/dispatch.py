@@ -112,7 +112,9 @@ class Dispatcher:
             if call.has_scripts():
                 raise Error("a TorchScript module cannot be traced; use the module that it was made from")
             self._changes.add_variables(observe(call, observer := Observer()))
-            self._changes.restore_read(_readable(call))
+            (reads := Reads(call)).refuse_tensor_attributes()
+            self._changes.restore_read(reads.may_read)
+            self._changes.has_identities |= reads.tests_identity()
             call, kind = self.sorted(call.module, call.arguments[0], call.arguments[1], call.function)
             variants = self._variants(kind, observer.answers())
             call = variants.assumed(call, observer.sizes, may_search=True)

@@ -7,6 +7,7 @@ and their gradients, and the translation makes a `custom_vjp` of that.
 from __future__ import annotations
 
 import contextlib
+import copy
 import inspect
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
@@ -78,7 +79,9 @@ def _forward(function: Any, ctx: _Context, args: Sequence[Any], kwargs: Any) -> 
     return result
 
 
-def _with_gradient(function: Any, ctx: _Context, args: Sequence[Any], results: Sequence[Any]) -> dict[int, Tensor]:
+def _with_gradient(
+    function: Any, ctx: _Context, args: Sequence[Any], results: Sequence[Any], *, is_within: bool = False
+) -> dict[int, Tensor]:
     """Gives the differentiable results by their places, each with the gradient that `backward` defines."""
     outputs = {
         place: y
@@ -93,8 +96,14 @@ def _with_gradient(function: Any, ctx: _Context, args: Sequence[Any], results: S
     def tied(values: Sequence[Tensor], *rule: Sequence[Tensor]) -> Any:
         return torch.ops.lstmc.custom_vjp(values, [*inputs.values()], *rule)
 
-    # A second derivative through a saved output would need the rule within itself. With no rule, it is refused.
-    ctx.to_save = [tied([x], [], [])[0] if _is_among(x, [*outputs.values()]) else x for x in ctx.to_save]
+    # A second derivative through a saved output needs the rule within itself. A third finds no rule, and is refused.
+    places = {id(y): place for place, y in outputs.items()}
+    if not places.keys().isdisjoint(map(id, ctx.to_save)):
+        if is_within:
+            saved = {place: tied([y], [], [])[0] for place, y in outputs.items()}
+        else:
+            saved = _with_gradient(function, copy.copy(ctx), args, results, is_within=True)
+        ctx.to_save = [saved[places[id(x)]] if id(x) in places else x for x in ctx.to_save]
     backward = function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
     is_once = inspect.isfunction(backward) and backward.__code__.co_qualname.startswith("once_differentiable")
     sources = [] if is_once else [*inputs.values()]

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
+import itertools
 import operator
 import sys
 from collections import Counter, deque
@@ -78,6 +79,19 @@ class Reads(Reachable):
     def may_read(self, index: int, name: str) -> bool:
         """Whether the code may read this attribute of one of the call's modules."""
         return index < len(self._modules) and self._may_read(self._modules[index], name)
+
+    def tests_identity(self) -> bool:
+        """Whether the code may ask if two tensors are one."""
+        return any(map(_tests_identity, self._codes))
+
+    def refuse_tensor_attributes(self) -> None:
+        """A trace's tensors lack what the user has attached to the real ones, so `hasattr` would mislead the code."""
+        attached = {name for x in self._leaves if isinstance(x, torch.Tensor) for name in vars(x)}
+        for name in sorted(attached & self._names):
+            raise Error(
+                f"{self._module_name} may read the attribute {name!r} of a tensor, which a compiled call does not see; "
+                "pass it as an argument, or keep it in the module"
+            )
 
     def integers(self) -> set[int]:
         """Those that the code names or can read, alone or in a container."""
@@ -232,6 +246,15 @@ def _are(members: Any, before: tuple[Any, ...]) -> bool:
 def _constants(code: CodeType) -> Iterator[Any]:
     for constant in code.co_consts:
         yield from _constants(constant) if isinstance(constant, CodeType) else [constant]
+
+
+@functools.lru_cache(maxsize=4096)
+def _tests_identity(code: CodeType) -> bool:
+    """Whether it has an `is` with something other than a constant such as None, or calls `id`."""
+    pairs = itertools.pairwise(dis.get_instructions(code))
+    has_test = any(second.opname == "IS_OP" and first.opname != "LOAD_CONST" for first, second in pairs)
+    inner = (x for x in code.co_consts if isinstance(x, CodeType))
+    return has_test or "id" in code.co_names or any(map(_tests_identity, inner))
 
 
 def _loaded(code: CodeType) -> Iterator[Any]:

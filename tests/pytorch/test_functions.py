@@ -86,12 +86,10 @@ def second_derivative(function, x):
     return torch.autograd.grad(slope.sum(), x)
 
 
-def test_second_derivatives_are_right_or_refused():
-    x = leaf(4)
-    fast = lstmc.torch.compile(Applied(Cube.apply), x)
-    torch.testing.assert_close(second_derivative(fast, x), second_derivative(Cube.apply, x))
-    with pytest.raises(lstmc.Error, match="custom_vjp"):
-        second_derivative(assert_agrees(Applied(Exponential.apply), (x,)), x)
+@pytest.mark.parametrize("function", [Cube.apply, Exponential.apply], ids=["saved input", "saved output"])
+def test_second_derivatives(function):
+    fast = assert_agrees(Applied(function), (x := leaf(4),))
+    torch.testing.assert_close(second_derivative(fast, x), second_derivative(function, x))
 
 
 def test_a_backward_that_writes_to_a_buffer_is_refused():

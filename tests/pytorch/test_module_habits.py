@@ -251,3 +251,39 @@ def test_reading_a_gradient_is_refused():
     module = Around(lambda self, x: x if self.w.grad is None else x + self.w.grad, w=nn.Parameter(torch.ones(3)))
     with pytest.raises(lstmc.Error, match=r"\.grad"):
         lstmc.torch.compile(module, torch.randn(3))
+
+
+def test_a_test_for_self_attention_is_followed():
+    module = Around(lambda self, query, key: 2 * query if query is key else query - key)
+    x, y = torch.randn(2, 3)
+    fast = lstmc.torch.compile(module, (x, x))
+    for pair in [(x, x), (x, y), (y, y)]:
+        torch.testing.assert_close(fast(*pair), module(*pair))
+
+
+def test_an_argument_is_detached_in_place():
+    fast = lstmc.torch.compile(Around(lambda self, h: h.detach_() + 1), torch.ones(3, requires_grad=True) * 2)
+    assert not fast(h := torch.ones(3, requires_grad=True) * 2).requires_grad
+    assert not h.requires_grad
+
+
+def test_turning_on_requires_grad_is_refused():
+    module = Around(lambda self, x: x * self.w.requires_grad_(), w=nn.Parameter(torch.ones(3), requires_grad=False))
+    with pytest.raises(lstmc.Error, match="turns on requires_grad"):
+        lstmc.torch.compile(module, torch.randn(3))
+
+
+def test_an_attribute_of_a_tensor_is_refused_where_the_code_names_it():
+    fast = lstmc.torch.compile(Around(lambda self, x: x * getattr(x, "gain", 1.0)), x := torch.ones(3))
+    x.note = "unread"
+    assert fast(x).equal(x)
+    x.gain = 2.0
+    with pytest.raises(lstmc.Error, match="'gain'"):
+        fast(x)
+
+
+def test_a_counter_is_hashed_without_overflow():
+    module = Around(lambda self, x, step: x * (step * 2**61 % 1000))
+    fast = lstmc.torch.compile(module, (x := torch.ones(3), 2))
+    for step in (2, 3, 8, 9, 10):
+        assert fast(x, step).equal(module(x, step))
