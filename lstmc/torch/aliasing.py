@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -14,7 +14,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from lstmc.errors import Error
 from lstmc.torch.calls import Call
-from lstmc.torch.trees import tensors_in
+from lstmc.torch.trees import is_mutable_container, nodes_of, tensors_in
 
 
 def copy_with_strides(x: Tensor) -> Tensor:
@@ -48,6 +48,16 @@ def refuse_shared_writes(call: Call, written: Sequence[int], read: Iterable[int]
             if np.shares_memory(x.numpy(force=True), tensors[other].numpy(force=True)):
                 names = " and ".join(call.names()[i] for i in sorted((place, other)))
                 raise Error(f"forward writes to one tensor that is known as {names}; clone it for each")
+
+
+def refuse_shared_containers(call: Call, refilled: Iterable[tuple[int, int, Any]]) -> None:
+    """The trace has a copy of a list or a dict for each name too."""
+    counts = Counter(map(id, nodes_of(call.contents())))
+    for index, table, name in refilled:
+        nodes = nodes_of(call.tables(index)[table][name])
+        if any(counts[id(x)] > 1 for x in nodes if is_mutable_container(x)):
+            known = name if isinstance(name, str) else f"argument {name}"
+            raise Error(f"forward changes {known}, which has two names; give it one, or return the values")
 
 
 class WriteLog(torch.overrides.TorchFunctionMode):

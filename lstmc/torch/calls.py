@@ -13,7 +13,7 @@ import inspect
 import itertools
 import math
 import operator
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
@@ -30,7 +30,7 @@ from lstmc.frontend.tracing import trees
 from lstmc.support.limits import MAX_SIZE
 from lstmc.torch.assumptions import Answers, Assumer
 from lstmc.torch.autograd import in_pytorch
-from lstmc.torch.changes import Changes, StoredNumber
+from lstmc.torch.changes import Changes, Deleted, StoredNumber
 from lstmc.torch.courses import Axis, Course, Recorder, number_in
 from lstmc.torch.origins import RECORDING
 from lstmc.torch.packed import packed_results, padded_arguments, run_packed
@@ -50,6 +50,7 @@ _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backw
 GLOBAL_HOOKS = [getattr(torch.nn.modules.module, f"_global{name}") for name in _HOOKS]
 OWN_HOOKS = operator.attrgetter(*_HOOKS)
 _PLAIN = frozenset((bool, int, float, str, torch.dtype, torch.device))
+_TENSORS = Tensor, torch.nn.Parameter
 _CONTAINERS = "use tensors, numbers and strings, in tuples, lists, dicts and dataclasses"
 _NUMBERS = {int: torch.int64, torch.SymInt: torch.int64, float: torch.float64, torch.SymFloat: torch.float64}
 
@@ -98,6 +99,7 @@ class Layout:
     differentiable: tuple[bool, ...]  # for each tensor
     course: Course = field(compare=False)  # empty, unless the run was recorded
     detached: tuple[int, ...] = field(compare=False)  # the places of the call's tensors that were detached in place
+    refilled: frozenset[Any] = field(compare=False)  # of what was assigned, the containers that were changed in place
 
     def filled(self, tensors: Sequence[Tensor]) -> Any:
         given = iter([x if keeps else x.detach() for x, keeps in zip(tensors, self.differentiable, strict=True)])
@@ -222,7 +224,7 @@ class Call:
         """The same call again, after a run that gave these outputs. The modules stay as they are."""
         saved: Any = [(table, dict(table)) for m in self.modules for table in (m._parameters, m._buffers, vars(m))]
         try:
-            self._assign({place: x for place, x in layout.filled(outputs)[1].items() if place[0] >= 0})
+            self._assign({place: x for place, x in layout.filled(outputs)[1].items() if place[0] >= 0}, ())
             return self.renewed()
         finally:
             for table, entries in saved:
@@ -252,7 +254,7 @@ class Call:
             given = self._flat(tensors)
         numbers = dict(zip(self._variables, map(number_in, tensors[self.held_count :]), strict=False))
         assumer, needed = self._assumer(tensors), [x.requires_grad for x in given]
-        result, assigned, state = self._run(given, numbers, [recording, *filter(None, [assumer])])
+        result, assigned, state, refilled = self._run(given, numbers, [recording, *filter(None, [assumer])])
         detached = tuple(place for place, x in enumerate(given) if needed[place] and not x.requires_grad)
         with recording:
             # Whether an equal number was assigned cannot be told, so a variable always counts as assigned.
@@ -264,7 +266,7 @@ class Call:
         template = tuple(None if isinstance(leaf, Tensor) else _plain(leaf) for leaf in leaves)
         differentiable = tuple(output.requires_grad for output in outputs)
         course = recorder.course(outputs if is_recorded else [])
-        return outputs, Layout(structure, template, differentiable, course, detached)
+        return outputs, Layout(structure, template, differentiable, course, detached, refilled)
 
     def assigned_numbers(self, tensors: Sequence[Tensor], mode: Any) -> list[tuple[Any, ...]]:
         """Run within `mode`. Gives the paths of the numbers in attributes that were set to a size or another value."""
@@ -300,13 +302,14 @@ class Call:
         return [paths[place] for place in self._variables]
 
     def _run(self, tensors: Sequence[Tensor], numbers: Mapping[int, Any], modes: Sequence[Any]) -> Any:
-        """The result, what was assigned, and the modules' tables as the run left them."""
+        """The result, what was assigned, the modules' tables as the run left them, and what was changed in place."""
         repeats = dict(self._repeats)
         given = (tensors[repeats.get(place, place)] for place in range(len(tensors)))
         leaves = [next(given) if isinstance(x, Tensor) else numbers.get(i, x) for i, x in enumerate(self.leaves)]
         tree: Any = self._structure.unflatten(leaves)
         args, kwargs, state = tree
-        before = {place: flattened(value) for place, value in _entries(state, args, kwargs)}
+        entries = dict(_entries(state, args, kwargs))
+        before = {place: flattened(value) for place, value in entries.items()}
         saved = [dict(vars(module)) for module in self.modules]
         try:
             for module, (parameters, buffers, attributes) in zip(self.modules, state, strict=True):
@@ -318,8 +321,10 @@ class Call:
                 for mode in modes:
                     stack.enter_context(mode)
                 result = run_packed(self.function, args, kwargs) if self._packed else self.function(*args, **kwargs)
-            after = _entries(state := self._state(), args, kwargs)
-            return result, {place: x for place, x in after if not _is_same(x, before.get(place))}, state
+            after = dict.fromkeys(entries, Deleted()) | dict(_entries(state := self._state(), args, kwargs))
+            assigned = {place: x for place, x in after.items() if not _is_same(x, before.get(place))}
+            refilled = frozenset(place for place in assigned.keys() & entries if assigned[place] is entries[place])
+            return result, assigned, state, refilled
         finally:
             for module, attributes in zip(self.modules, saved, strict=True):
                 vars(module).clear()
@@ -330,17 +335,23 @@ class Call:
         result, assigned, _ = layout.filled(outputs)
         for place in layout.detached:
             self.tensors[place].detach_()
-        self._assign(assigned)
+        self._assign(assigned, layout.refilled)
         return packed_results(result, self._packed) if self._packed else result
 
-    def _assign(self, assigned: Mapping[Any, Any]) -> None:
+    def _assign(self, assigned: Mapping[Any, Any], refilled: Container[Any]) -> None:
         for (index, table, name), value in assigned.items():
-            if index < 0:
-                refill(self.arguments[table][name], value)
+            tables = self.tables(index)
+            if (index, table, name) in refilled:  # the caller may hold this container too
+                refill(tables[table][name], value)
+            elif isinstance(value, Deleted):
+                del tables[table][name]
             else:
-                module = self.modules[index]
-                tables: Any = (module._parameters, module._buffers, vars(module))
                 tables[table][name] = value.tensor.item() if isinstance(value, StoredNumber) else value
+
+    def tables(self, index: int) -> Any:
+        """Those of one of the modules, or for -1 the arguments."""
+        module = self.modules[index]
+        return self.arguments if index < 0 else (module._parameters, module._buffers, vars(module))
 
     def contents(self) -> Any:
         return self.arguments, self._state()
@@ -423,7 +434,8 @@ def _is_same(value: Any, before: tuple[list[Any], optree.PyTreeSpec] | None) -> 
 
 def _kind(leaf: Any) -> tuple[Any, ...]:
     if isinstance(leaf, Tensor):
-        return leaf.dtype, leaf.dim(), leaf.requires_grad, leaf.is_cpu, *leaf.__dict__
+        subclass = None if type(leaf) in _TENSORS else type(leaf)
+        return leaf.dtype, leaf.dim(), leaf.requires_grad, leaf.is_cpu, subclass, *leaf.__dict__
     # A bound method compares its object by identity and keeps it alive, so that no other takes its address.
     return type(leaf), leaf if isinstance(leaf, Hashable) else MethodType(id, leaf)
 

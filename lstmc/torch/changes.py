@@ -55,6 +55,11 @@ class Changes:
 
 
 @dataclass(frozen=True)
+class Deleted:
+    """What `forward` has assigned to an attribute that it has deleted."""
+
+
+@dataclass(frozen=True)
 class StoredNumber:
     """A number that `forward` has assigned, as a tensor."""
 

@@ -19,7 +19,7 @@ from lstmc.ir.types import INT16
 from lstmc.passes.pipeline import conversion
 from lstmc.passes.runner import run
 from lstmc.passes.subgraphs import copy_nodes, needed_nodes
-from lstmc.torch.aliasing import Sharing, refuse_shared_writes
+from lstmc.torch.aliasing import Sharing, refuse_shared_containers, refuse_shared_writes
 from lstmc.torch.autograd import Operation, Sources, refuse_hooks_between
 from lstmc.torch.calls import Call
 from lstmc.torch.reference import EagerOutcome, EagerReference, copies, recorded_layout, undisturbed
@@ -89,6 +89,8 @@ class CompiledTrace:
     def run(self, call: Call, checked: Checked) -> Any:
         if self.translation.written:
             refuse_shared_writes(call, self.translation.written, self._places)
+        if refilled := self.translation.layout.refilled:
+            refuse_shared_containers(call, refilled)
         results = self.outputs(call.tensors, checked, is_guarded=True)
         for earlier, later in checked.chained:
             refuse_hooks_between(results[earlier], results[later])

@@ -159,6 +159,8 @@ class EagerReference:
             with _Watch(holds_still=self._is_random):
                 outputs, layout = self._call.run(given)
             results = [*outputs, *given]
+            for name in (name for x in results for name in vars(x)):
+                raise Error(f"forward gives a tensor the attribute {name!r}, which would be lost; return the value too")
             reached = _reached(results, [*outputs, *leaves])
             slopes = _Watch(holds_still=True) if self._is_random else contextlib.nullcontext()  # of the draws
             with slopes, RECORDING.active():  # a backward pass may run the user's code too

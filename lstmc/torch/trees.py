@@ -31,6 +31,10 @@ def nodes_of(tree: Any) -> list[Any]:
     return nodes
 
 
+def is_mutable_container(x: Any) -> bool:
+    return isinstance(x, MutableSequence | dict) or _is_record(x.__class__)
+
+
 @lru_cache(maxsize=1024)
 def _is_record(kind: type) -> bool:
     return (is_dataclass(kind) or issubclass(kind, SimpleNamespace | Namespace)) and not issubclass(kind, dict)

@@ -287,3 +287,46 @@ def test_a_counter_is_hashed_without_overflow():
     fast = lstmc.torch.compile(module, (x := torch.ones(3), 2))
     for step in (2, 3, 8, 9, 10):
         assert fast(x, step).equal(module(x, step))
+
+
+def test_a_dict_that_the_caller_holds_is_changed_in_place_and_an_attribute_is_deleted():
+    def step(self, x):
+        self.log["last"] = x + self.pending
+        del self.pending
+        return x
+
+    module = Around(step, log=(log := {}), pending=torch.ones(3))
+    lstmc.torch.compile(module, x := torch.randn(3))(x)
+    assert module.log is log
+    assert log["last"].equal(x + 1)
+    assert not hasattr(module, "pending")
+
+
+def test_a_dict_that_two_modules_share_and_change_is_refused():
+    shared = {}
+    writer = Around(lambda self, x: self.shared.update(y=x.sin()), shared=shared)
+    module = Around(lambda self, x: self.writer(x) or x + sum(self.shared.values()), shared=shared, writer=writer)
+    with pytest.raises(lstmc.Error, match="two names"):
+        lstmc.torch.compile(module, x := torch.randn(3))(x)
+
+
+def test_a_subclass_of_tensor_does_not_get_the_code_of_a_plain_one():
+    class Doubling(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            result = super().__torch_function__(func, types, args, kwargs)
+            return 2 * result if func is torch.sin else result
+
+    fast = lstmc.torch.compile(Around(lambda self, x: torch.sin(x)), x := torch.randn(3))
+    fast(x)
+    with pytest.raises(lstmc.Error, match="differ"):
+        fast(x.as_subclass(Doubling))
+
+
+def test_an_attribute_on_a_result_is_refused():
+    def tag(self, x):
+        (y := x + 1).tag = "made"
+        return y
+
+    with pytest.raises(lstmc.Error, match="'tag'"):
+        lstmc.torch.compile(Around(tag), x := torch.randn(3))(x)
