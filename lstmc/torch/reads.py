@@ -23,7 +23,7 @@ import torch
 from lstmc.errors import Error
 from lstmc.support.guards import Guards, Reachable
 from lstmc.support.guards.bytecode import Step
-from lstmc.support.guards.checks import Guard, content_guard
+from lstmc.support.guards.checks import NEVER_HOLDS, Guard, content_guard
 from lstmc.support.guards.randomness import is_erratic
 from lstmc.torch.calls import BOOKKEEPING, Call, Replacement
 from lstmc.torch.origins import RECORDING
@@ -74,6 +74,8 @@ class Reads(Reachable):
         self._held = {key: guard for key, guard in guards if key[0] not in self._containers and guard.holds()}
 
     def guards(self) -> Guards:
+        if self._has_connection:
+            return Guards([NEVER_HOLDS])
         return Guards([*self._held.values(), *self._recording.files.values()])
 
     def may_read(self, index: int, name: str) -> bool:
