@@ -11,10 +11,10 @@ import pytest
 
 import lstmc
 from tests.cases import ABSENT, CASES
-from tests.pytorch.test_compile import assert_same, traces  # noqa: F401
-from tests.pytorch.test_module_habits import Around
 
 torch = pytest.importorskip("torch")
+Around = pytest.importorskip("tests.pytorch.around").Around
+assert_same = pytest.importorskip("tests.pytorch.whole_models").assert_same_outputs_and_gradients
 nn = torch.nn
 
 
@@ -115,7 +115,7 @@ def test_a_part_that_does_not_gain_goes_back_to_pytorch(native_calls, monkeypatc
 
 
 @torch.no_grad()
-def test_compiling_stops_when_the_budget_is_spent(traces, monkeypatch):  # noqa: F811
+def test_compiling_stops_when_the_budget_is_spent(traces, monkeypatch):
     from lstmc.torch import budget
 
     monkeypatch.setattr(budget, "perf_counter", iter(range(0, 10**6, 100)).__next__)
@@ -139,7 +139,7 @@ def test_threads_and_a_fork_see_no_stand_ins(native_calls):
 
 
 @torch.no_grad()
-def test_sizes_are_fixed_until_they_change(traces, native_calls):  # noqa: F811
+def test_sizes_are_fixed_until_they_change(traces, native_calls):
     model = lstmc.torch.accelerate(nn.Tanh())
     for size in (5, 5, 5, 5, 6, 7, 8):
         torch.testing.assert_close(model(x := torch.randn(size)), x.tanh())
@@ -165,7 +165,7 @@ def test_misuse_is_refused(options, words):
 @pytest.mark.parametrize(
     "name", ["constant_tolist", "counter_attribute", "lengths_max_item", "negative_slice", "value_assert"]
 )
-def test_one_trace_serves_a_module_that_reads_values_or_counts(name, traces, native_calls):  # noqa: F811
+def test_one_trace_serves_a_module_that_reads_values_or_counts(name, traces, native_calls):
     from tests.pytorch.module_cases import check
 
     assert check(name, "compile") == 0
@@ -173,7 +173,7 @@ def test_one_trace_serves_a_module_that_reads_values_or_counts(name, traces, nat
 
 
 @torch.no_grad()
-def test_each_side_of_a_branch_gets_a_trace_and_a_failed_guard_leaves_no_mark(traces):  # noqa: F811
+def test_each_side_of_a_branch_gets_a_trace_and_a_failed_guard_leaves_no_mark(traces):
     module = Around(lambda self, x: self.total.add_(x if x > 0 else -10 * x) + 0, total=torch.zeros(()))
     fast = lstmc.torch.compile(module, torch.ones(()))
     assert [fast(torch.tensor(x)) for x in (1.0, -1.0, 2.0, -2.0)] == [1, 11, 13, 33]
@@ -198,7 +198,7 @@ def annealed(self, x, ratio):
     return x.clamp(max=9 * ratio)
 
 
-def test_changing_floats_are_run_time_values(traces):  # noqa: F811
+def test_changing_floats_are_run_time_values(traces):
     module, x = Around(annealed, temperature=1.0), torch.rand(3, 2, requires_grad=True)
     twin, fast = copy.deepcopy(module), lstmc.torch.compile(module, (x, 0.9))
     for ratio in (0.9, 0.8, 0.7, 0.5, 0.3, 0.1, 0.0, 0.6):

@@ -3,7 +3,6 @@
 import pytest
 
 import lstmc
-from tests.pytorch.test_compile import traces  # noqa: F401
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -52,7 +51,7 @@ def test_a_write_reaches_the_operand_of_a_dropout_that_drops_nothing():
     assert_same_as_pytorch(function, lambda module: module(torch.ones(2, 3)), torch.ones(2, 3))
 
 
-def test_one_trace_serves_strides_that_make_no_difference(traces):  # noqa: F811
+def test_one_trace_serves_strides_that_make_no_difference(traces):
     def function(self, x):
         y = x * 2
         y += x

@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 import lstmc
-from tests.pytorch.test_compile import traces  # noqa: F401
-from tests.pytorch.test_module_habits import Around
 
 torch = pytest.importorskip("torch")
+Around = pytest.importorskip("tests.pytorch.around").Around
 nn = torch.nn
 
 
@@ -42,7 +41,7 @@ def test_a_mask_of_ones_hides_no_wrong_guess(step):
     torch.testing.assert_close(fast(x, keep := torch.rand(21)), module(x, keep))
 
 
-def test_rounding_fails_no_right_guess(traces):  # noqa: F811
+def test_rounding_fails_no_right_guess(traces):
     def chaotic(self, x):
         h = x[0]
         for row in x:

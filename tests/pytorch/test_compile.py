@@ -15,16 +15,6 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture
-def traces(monkeypatch):
-    """The shape of the first argument in each trace."""
-    from lstmc.torch import sizes
-
-    seen, translate = [], sizes.translate
-    monkeypatch.setattr(sizes, "translate", lambda *args: seen.append(tuple(args[1][0].shape)) or translate(*args))
-    return seen
-
-
 def assert_same(fast, module, *args):
     from tests.pytorch.whole_models import assert_same_outputs_and_gradients
 

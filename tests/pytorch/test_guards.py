@@ -2,16 +2,16 @@
 
 import functools
 import os
+import sqlite3
 import types
 
 import numpy as np
 import pytest
 
 import lstmc
-from tests.pytorch.test_compile import traces  # noqa: F401
-from tests.pytorch.test_module_habits import Around
 
 torch = pytest.importorskip("torch")
+Around = pytest.importorskip("tests.pytorch.around").Around
 nn = torch.nn
 RECORDING = pytest.importorskip("lstmc.torch.origins").RECORDING
 
@@ -85,7 +85,7 @@ def test_the_order_of_a_dict_matters():
     assert [fast({"a": a, "b": 3 * a}), fast({"b": 3 * a, "a": a})] == [-2, 2]
 
 
-def test_a_change_with_no_bearing_needs_no_new_trace(traces):  # noqa: F811
+def test_a_change_with_no_bearing_needs_no_new_trace(traces):
     config, log = Config(), []
 
     def forward(self, x):
@@ -184,3 +184,12 @@ def test_a_file_that_another_module_read_causes_no_more_checks(tmp_path):
     other(x)
     assert not RECORDING.changed_files()
     assert reader(x) == 30
+
+
+def test_a_database_that_forward_asks_is_followed():
+    (database := sqlite3.connect(":memory:")).execute("create table t as select 2 as k")
+    module = Around(lambda self, x: x * database.execute("select k from t").fetchone()[0])
+    fast = lstmc.torch.compile(module, x := torch.ones(()))
+    assert [fast(x), fast(x)] == [2, 2]
+    database.execute("update t set k = 3")
+    assert fast(x) == 3

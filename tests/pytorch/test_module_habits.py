@@ -10,25 +10,13 @@ import pytest
 import lstmc
 
 torch = pytest.importorskip("torch")
+Around = pytest.importorskip("tests.pytorch.around").Around
 nn, rnn = torch.nn, torch.nn.utils.rnn
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-class Around(nn.Module):
-    """`function(self, *arguments)`, with the given attributes."""
-
-    def __init__(self, function, **attributes):
-        super().__init__()
-        self.function = function
-        for name, value in attributes.items():
-            setattr(self, name, value)
-
-    def forward(self, *arguments):
-        return self.function(self, *arguments)
 
 
 def assert_same(fast, module, *args):

@@ -134,7 +134,7 @@ def test_names_stay_text(opened, tmp_path):
     page = opened(path)
     visit_everything(page)
     press(page, "/", *"onerror")
-    expect(page.locator("#title")).to_have_text(path.name)
+    expect(page.locator("#title")).to_have_text(f"{path.name}, on random inputs")
     for pane in ("#sources", "#kernels", "#hits", "#graph"):
         expect(page.locator(pane)).to_contain_text(HOSTILE[1])
     assert page.evaluate("window.broken") is None
