@@ -5,29 +5,35 @@ from __future__ import annotations
 import contextlib
 import copy
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
 import torch
+from cachetools import FIFOCache
 from torch import Tensor
 
 from lstmc.errors import Error
 from lstmc.torch.calls import Call
-from lstmc.torch.execution import Checked
+from lstmc.torch.execution import MOST_SHAPES, Checked
 from lstmc.torch.reference import copies, undisturbed
 
 # Finding and calling native code takes about this long, so a part that is quicker in PyTorch cannot gain.
 _LEAST_SECONDS = 100e-6
-# A part that is quicker than this gains little with each call, so it first has to take this long in all.
-_SHORT_SECONDS, _PATIENCE_SECONDS = 500e-6, 2.0
-_CREDIT_SECONDS, _SHARE = 1.0, 0.03
-_MARGIN, _BRIEF_SECONDS = 1.1, 300e-6  # a race has warm caches, and leaves out a part's own bookkeeping
+# A part that is quicker than this may save a fifth of its time, so it first has to take five compilations' time in all.
+_SHORT_SECONDS, _PATIENCE_SECONDS = 500e-6, 5.0
+_SURE_SECONDS = 5e-3  # in less time than this, a short call on cold caches can pass for a long one
+# A part may owe the time of this many of its calls in PyTorch, up to a limit.
+_CREDIT_CALLS, _MOST_CREDIT_SECONDS = 300, 1.0
+_SHARE, _REINVESTED = 0.03, 0.5  # of PyTorch's time, and of the savings, whose rest is the user's gain
+_TRACE_GROWTH = 2  # a later trace tends to be more general than those before it, and so dearer
+_MARGIN, _BRIEF_SECONDS = 1.1, 300e-6  # a race has warm caches
+_BOOKKEEPING_SECONDS = 30e-6  # a part's own, which a race leaves out
 _MOST_HEATS, _CLEAR_LEAD = 7, 1.5
 
 _TOO_SHORT = "its calls are too short to gain"
 _TOO_EARLY = "its calls are short, and have not yet taken long enough to pay for compiling"
-_OVER_BUDGET = "its sizes, paths or attributes keep changing, and compiling has cost more time than it has saved"
+_OVER_BUDGET = "its sizes, paths or attributes keep changing, and it has not yet saved enough time to pay for more code"
 
 
 class NoGain(Error):
@@ -39,42 +45,74 @@ class NoGain(Error):
 
 
 class Budget:
-    """What one part may spend on compiling and checking, either for training or for inference.
+    """The account from which one part pays for its traces, checks and misses, either for training or for inference.
 
-    Its first code is free, and with `is_wanted` it does not wait, however short the calls are. Anything later may take
-    a little credit, what native code has saved, and a small share of PyTorch's time.
+    Its first code is free. Anything later may take a little credit, a part of what native code has saved, and a small
+    share of PyTorch's time. A trace may also take what has been forgone: the time that code for the missed calls would
+    have saved, less a check for each new one.
     """
 
-    def __init__(self, is_wanted: bool) -> None:
-        self._is_wanted, self._is_first, self._funds = is_wanted, True, _CREDIT_SECONDS
-        self._last = self._total = 0.0  # seconds in PyTorch, of one call and of all
+    def __init__(self) -> None:
+        self._is_first = True
+        self._funds = self._forgone = 0.0
+        self._last = self._usual = self._total = 0.0  # seconds in PyTorch: of the last call, of a usual one, of all
+        self._saving = 0.0  # of the last native call
+        self._trace_cost = self._last_cost = 0.0  # of the dearest trace, and of the last trace or check after the first
+        self.spent = 0.0  # on all traces and checks
+        self._missed: FIFOCache[Hashable, None] = FIFOCache(MOST_SHAPES)
 
-    def ran_in_pytorch(self, seconds: float, count: int) -> None:
-        """One call stands for `count`. It may have been interrupted, so the one before it has a say."""
-        usual, self._last = min(seconds, self._last or seconds), seconds
-        self._total += usual * count
-        self._funds += _SHARE * usual * count
+    @property
+    def _available(self) -> float:
+        return self._funds + min(_CREDIT_CALLS * self._usual, _MOST_CREDIT_SECONDS)
+
+    def calls_to_skip(self, overhead: float) -> int:
+        """How many calls in PyTorch must pay for a miss. None do while there are funds, or a hit would pay for it."""
+        if self._available >= 0 or overhead <= self._saving or not self._usual:
+            return 0
+        return int(overhead / (_SHARE * self._usual))
+
+    def ran_in_pytorch(self, seconds: float, count: int, *, overhead: float, occasion: Hashable) -> None:
+        """One miss stands for `count` calls. Calls with the same `occasion` need one check, and None means no code."""
+        # A call may have been interrupted, so the one before it has a say.
+        self._usual, self._last = min(seconds, self._last or seconds), seconds
+        self._total += self._usual * count
+        self._funds += _SHARE * self._usual * count - overhead
+        if occasion is not None:
+            gain = self._saving if occasion in self._missed else self._saving - self._last_cost
+            self._forgone, self._missed[occasion] = max(self._forgone + gain * count, 0), None
 
     def ran_natively(self, race: Race) -> None:
-        self._funds += _SHARE * race.eager + race.eager - race.native
+        self._saving = race.saving
+        self._funds += _SHARE * race.eager + _REINVESTED * race.saving
 
-    def require_funds(self, *, covers_inner_parts: bool) -> None:
-        if self._is_wanted and self._is_first:
+    def require_funds(self, *, needs_trace: bool, is_wanted: bool, covers_inner_parts: bool) -> None:
+        """A trace cannot be stopped halfway, so its likely cost must be there beforehand.
+
+        With `is_wanted`, the first code does not wait, however short the calls are.
+        """
+        if is_wanted and self._is_first:
             return
-        if self._last < _LEAST_SECONDS:
+        if self._usual < _LEAST_SECONDS:
             raise NoGain(_TOO_SHORT, covers_inner_parts=True)
-        if self._last < _SHORT_SECONDS and self._total < _PATIENCE_SECONDS:
+        if self._total < (_PATIENCE_SECONDS if self._usual < _SHORT_SECONDS else _SURE_SECONDS):
             raise NoGain(_TOO_EARLY, covers_inner_parts=True)
-        if self._funds <= 0:
+        price = _TRACE_GROWTH * self._trace_cost - self._forgone if needs_trace else 0
+        if not self._is_first and self._available < price:
             raise NoGain(_OVER_BUDGET, covers_inner_parts=covers_inner_parts)
 
     @contextlib.contextmanager
-    def spending(self) -> Iterator[None]:
+    def spending(self, *, needs_trace: bool) -> Iterator[None]:
         start = perf_counter()
         try:
             yield
         finally:
-            self._funds -= 0 if self._is_first else perf_counter() - start
+            cost = perf_counter() - start
+            self.spent += cost
+            self._trace_cost = max(self._trace_cost, cost)
+            if not self._is_first:
+                covered = min(cost, self._forgone) if needs_trace else 0
+                self._funds, self._forgone = self._funds - (cost - covered), self._forgone - covered
+                self._last_cost = cost
             self._is_first = False
 
 
@@ -84,8 +122,13 @@ class Race(NamedTuple):
     eager: float
     native: float
 
+    @property
+    def saving(self) -> float:
+        """What a call can be trusted to save."""
+        return self.eager - _MARGIN * self.native
+
     def require_gain(self) -> None:
-        if _MARGIN * self.native >= self.eager:
+        if self.saving <= 0:
             message = f"native code took {self.native * 1e3:.3g} ms, and PyTorch {self.eager * 1e3:.3g} ms"
             raise NoGain(message, covers_inner_parts=self.eager < _BRIEF_SECONDS)
 
@@ -115,9 +158,9 @@ def race(call: Call, prepared: Call, checked: Checked, dispatch: Callable[[], ob
             eager = total(plain.run(given)[0], leaves)
             leaves, given = copies(prepared.tensors)
             timed(dispatch)
-            native = total(timed(checked.executable.outputs, given, checked), leaves)
+            native = total(timed(checked.executable.outputs, given, checked), leaves) + _BOOKKEEPING_SECONDS
             best = Race(min(eager, best.eager), min(native, best.native))
-            # A loss is final, so on a busy machine it takes every heat to show one.
-            if heat and best.eager > _CLEAR_LEAD * best.native:
+            # A loss is final, so on a busy machine it takes every heat to show one. So does a short call's win.
+            if heat and best.eager > _CLEAR_LEAD * best.native + _SHORT_SECONDS:
                 break
     return best

@@ -60,6 +60,10 @@ class Kind:
             return result
         return MISSED
 
+    def fits(self, call: Call) -> bool:
+        """Whether some trace takes the call's shapes, so that a check is likely to be all that it needs."""
+        return any(variants.fits(call) for variants in self.paths.values())
+
 
 class Dispatcher:
     """It learns from the calls which numbers change, and makes those run-time values."""

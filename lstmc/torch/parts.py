@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import time
 import weakref
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -51,7 +51,7 @@ class _Trial:
 class _Phase:
     """What is known about all the calls with autograd, or about all those without."""
 
-    budget: Budget
+    budget: Budget = field(default_factory=Budget)
     calls: int = 0
     native_calls: int = 0
     misses: int = 0  # the calls since the last native one
@@ -69,8 +69,7 @@ class Part(Replacement):
         self.settings = precision, threads, is_outermost
         self._dispatcher = Dispatcher(precision, threads, warns=False)
         self._trials: weakref.WeakKeyDictionary[Kind, _Trial] = weakref.WeakKeyDictionary()
-        is_wanted = is_outermost or isinstance(module, torch.nn.RNNBase)
-        self._phases = _Phase(Budget(is_wanted)), _Phase(Budget(is_wanted))
+        self._is_outermost, self._phases = is_outermost, (_Phase(), _Phase())
         self._reasons: dict[str, None] = {}  # for the calls in PyTorch
 
     def __getstate__(self) -> Any:
@@ -108,11 +107,13 @@ class Part(Replacement):
 
     def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any], phase: _Phase, *, may_compile: bool) -> Any:
         trial, watched, reason = None, None, ""
+        entered, spent, occasion = perf_counter(), phase.budget.spent, None
         phase.holds = phase.misses < 2 * _WARM_UP_CALLS
         try:
             call, kind = self._sorted(args, kwargs)
             trial = self._trials.setdefault(kind, _Trial(calls=int(phase.misses == 1 and not phase.native_calls)))
             trial.count(call)
+            occasion = None if trial.refusal else (id(kind), call.shapes)
             result = self._native(call, kind, trial, phase, may_compile=may_compile)
             if result is not MISSED:
                 phase.native_calls, phase.misses = phase.native_calls + 1, 0
@@ -125,16 +126,18 @@ class Part(Replacement):
                 phase.misses += _MOST_SKIPPED if isinstance(error, NoGain) else _MOST_SKIPPED // 8
         phase.misses += 1
         # Even finding that there is no code takes time, so a part that keeps missing looks less and less often.
-        phase.skipped = min(phase.misses // 4, _MOST_SKIPPED) if may_compile else 0
-        start = time.perf_counter()
+        start = perf_counter()
+        overhead = start - entered - (phase.budget.spent - spent)
+        skipped = max(phase.misses // 4, phase.budget.calls_to_skip(overhead))
+        phase.skipped = min(skipped, _MOST_SKIPPED) if may_compile else 0
         try:
             result = self._in_pytorch(args, kwargs, holds=phase.holds or not may_compile)
         except Exception:
             if trial:  # the fault was in this call's arguments
                 trial.refusal, phase.skipped = "", 0
             raise
-        seconds = time.perf_counter() - start
-        phase.budget.ran_in_pytorch(seconds, 1 + phase.skipped)
+        seconds = perf_counter() - start
+        phase.budget.ran_in_pytorch(seconds, 1 + phase.skipped, overhead=overhead, occasion=occasion)
         if trial and watched:
             reason = trial.refusal = _objection(watched, seconds)
         if reason and len(self._reasons) < _MOST_REASONS:
@@ -159,7 +162,12 @@ class Part(Replacement):
             raise Error(trial.refusal)
         if not may_compile or trial.calls <= _WARM_UP_CALLS:
             return MISSED
-        phase.budget.require_funds(covers_inner_parts=phase.native_calls > phase.calls / 100)
+        needs_trace = not kind.fits(call)
+        phase.budget.require_funds(
+            needs_trace=needs_trace,
+            is_wanted=self._is_outermost or _is_recurrence(call),
+            covers_inner_parts=phase.native_calls > phase.calls / 2,  # or most calls would gain nothing
+        )
 
         def look_up() -> None:
             call, kind = self._sorted(*prepared.arguments)
@@ -169,7 +177,7 @@ class Part(Replacement):
             if not is_alone:
                 return MISSED
             try:
-                with phase.budget.spending():
+                with phase.budget.spending(needs_trace=needs_trace):
                     prepared, checked = self._dispatcher.prepare(call, is_steady=trial.shapes[key[1]] is not None)
                     assert checked
                     call, kind = self._sorted(*call.arguments)
@@ -180,6 +188,7 @@ class Part(Replacement):
                 trial.refusal = _text(error)
                 raise
         trial.races[key].require_gain()
+        phase.budget.ran_natively(trial.races[key])
         try:
             return checked(prepared)
         except GuardFailure:  # rounding has decided a tie the other way
@@ -198,6 +207,13 @@ class Part(Replacement):
         else:
             yield f"{title}: PyTorch" + ("" if self._reasons else ", as no kind of call has come three times yet")
         yield from (f"    in PyTorch: {reason}" for reason in self._reasons)
+
+
+def _is_recurrence(call: Call) -> bool:
+    """Whether it is one of a recurrent layer over several steps, which is all but sure to gain."""
+    if not isinstance(call.module, torch.nn.RNNBase) or not (shape := call.shapes[0]):
+        return False
+    return bool(shape[call.module.batch_first and len(shape) == 3] > 1)
 
 
 def _text(error: Exception) -> str:

@@ -76,6 +76,10 @@ class Variants:
                 return call, checked
         return None
 
+    def fits(self, call: Call) -> bool:
+        """Whether a trace that has agreed with PyTorch takes the call's shapes."""
+        return any(executable.fits(self.assumed(call, ())) for executable in list(self._proven))
+
     def _read_sizes(self, call: Call) -> list[int]:
         """Any trace may compute them, since the guard of the one that then runs has the last word."""
         for executable in list(self._proven) if self._size_count else ():

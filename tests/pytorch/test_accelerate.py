@@ -5,6 +5,7 @@ import inspect
 import math
 import os
 import pickle
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -33,9 +34,10 @@ def native_calls(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(execution.Checked, "__call__", counted)
     monkeypatch.setattr(parts, "race", lambda *args: budget.Race(2e-9, 1e-9))
-    monkeypatch.setattr(budget, "_LEAST_SECONDS", 0)
-    monkeypatch.setattr(budget, "_SHORT_SECONDS", 0)
+    for name in ("_LEAST_SECONDS", "_SHORT_SECONDS", "_SURE_SECONDS"):
+        monkeypatch.setattr(budget, name, 0)
     monkeypatch.setattr(budget, "perf_counter", lambda: 0)
+    monkeypatch.setattr(parts, "perf_counter", lambda: 0)
     return seen
 
 
@@ -122,7 +124,70 @@ def test_compiling_stops_when_the_budget_is_spent(traces, monkeypatch):
     model = lstmc.torch.accelerate(Around(lambda self, x, word: x * len(word)))
     for count in sorted([*range(12)] * 4):
         assert model(torch.ones(()), "a" * count) == count
-    assert len(traces) == 2
+    assert len(traces) == 1
+
+
+@pytest.fixture
+def work(monkeypatch):
+    """A clock that counts work at fixed prices. A call takes 10 ms in PyTorch, and 1 ms natively."""
+    from lstmc.torch import budget, dispatch, execution, parts
+
+    spent = Counter()
+
+    def charge(owner, name, seconds):
+        def charged(*args, **kwargs):
+            spent[name] += seconds
+            return function(*args, **kwargs)
+
+        function = getattr(owner, name)
+        monkeypatch.setattr(owner, name, charged)
+
+    charge(parts.Part, "_in_pytorch", 0.01)
+    charge(execution.Checked, "__call__", 0.001)
+    charge(dispatch.Kind, "run", 0.0005)
+    charge(execution.CompiledTrace, "check_course", 0.2)
+    charge(execution.CompiledTrace, "__init__", 2)
+    monkeypatch.setattr(parts, "race", lambda *args: budget.Race(0.01, 0.001))
+    for module in (budget, parts):
+        monkeypatch.setattr(module, "perf_counter", spent.total)
+    return spent
+
+
+def summed(self, xs):
+    total = 0
+    for x in xs:
+        total = total + x
+    return total
+
+
+@torch.no_grad()
+def test_a_part_that_keeps_meeting_new_shapes_loses_little(work):
+    model = lstmc.torch.accelerate(Around(summed))
+    shapes = [(30, 2)] * 3 + [(30 + i % 20, 2 + i // 20) for i in range(600)]
+    for shape in shapes:
+        assert model(torch.ones(shape))[0] == shape[0]
+    assert work["__init__"] == 2  # the first trace, which is free
+    assert work.total() - 2.2 <= 1.03 * 0.01 * len(shapes) + 1.2  # the credit, and the check that overdraws it
+
+
+@torch.no_grad()
+def test_a_shape_that_keeps_coming_earns_its_trace(work, native_calls):
+    model = lstmc.torch.accelerate(nn.Tanh())
+    for size in [5] * 3 + [6] * 200:
+        model(torch.ones(size))
+    assert len(native_calls) == 1
+    for _ in range(300):
+        model(torch.ones(6))
+    assert len(native_calls) > 100
+
+
+@torch.no_grad()
+def test_the_inner_parts_of_one_that_mostly_misses_run_natively(work, native_calls):
+    model = lstmc.torch.accelerate(Around(lambda self, x, word: self.inner(x) * len(word), inner=Scale()))
+    for count in [0] * 4 + sorted([*range(1, 20)] * 4):
+        model(torch.ones(3), "a" * count)
+    assert native_calls.count("Around") == 2
+    assert native_calls.count("Scale") > 60
 
 
 @torch.no_grad()
