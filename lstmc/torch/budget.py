@@ -26,7 +26,7 @@ _SURE_SECONDS = 5e-3  # in less time than this, a short call on cold caches can 
 # A part may owe the time of this many of its calls in PyTorch, up to a limit.
 _CREDIT_CALLS, _MOST_CREDIT_SECONDS = 300, 1.0
 _SHARE, _REINVESTED = 0.03, 0.5  # of PyTorch's time, and of the savings, whose rest is the user's gain
-_TRACE_GROWTH = 2  # a later trace tends to be more general than those before it, and so dearer
+_TRACE_GROWTH = 2  # a general trace costs about this many times as much as one for fixed sizes
 _MARGIN, _BRIEF_SECONDS = 1.1, 300e-6  # a race has warm caches
 _BOOKKEEPING_SECONDS = 30e-6  # a part's own, which a race leaves out
 _MOST_HEATS, _CLEAR_LEAD = 7, 1.5
@@ -85,8 +85,8 @@ class Budget:
         self._saving = race.saving
         self._funds += _SHARE * race.eager + _REINVESTED * race.saving
 
-    def require_funds(self, *, needs_trace: bool, is_wanted: bool, covers_inner_parts: bool) -> None:
-        """A trace cannot be stopped halfway, so its likely cost must be there beforehand.
+    def require_funds(self, *, needs_general_trace: bool, is_wanted: bool, covers_inner_parts: bool) -> None:
+        """A trace for changing sizes is dear and may serve few calls, so its likely cost must be there beforehand.
 
         With `is_wanted`, the first code does not wait, however short the calls are.
         """
@@ -96,7 +96,7 @@ class Budget:
             raise NoGain(_TOO_SHORT, covers_inner_parts=True)
         if self._total < (_PATIENCE_SECONDS if self._usual < _SHORT_SECONDS else _SURE_SECONDS):
             raise NoGain(_TOO_EARLY, covers_inner_parts=True)
-        price = _TRACE_GROWTH * self._trace_cost - self._forgone if needs_trace else 0
+        price = _TRACE_GROWTH * self._trace_cost - self._forgone if needs_general_trace else 0
         if not self._is_first and self._available < price:
             raise NoGain(_OVER_BUDGET, covers_inner_parts=covers_inner_parts)
 

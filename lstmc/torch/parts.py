@@ -162,9 +162,9 @@ class Part(Replacement):
             raise Error(trial.refusal)
         if not may_compile or trial.calls <= _WARM_UP_CALLS:
             return MISSED
-        needs_trace = not kind.fits(call)
+        needs_trace, is_steady = not kind.fits(call), trial.shapes[key[1]] is not None
         phase.budget.require_funds(
-            needs_trace=needs_trace,
+            needs_general_trace=needs_trace and not is_steady,
             is_wanted=self._is_outermost or _is_recurrence(call),
             covers_inner_parts=phase.native_calls > phase.calls / 2,  # or most calls would gain nothing
         )
@@ -178,7 +178,7 @@ class Part(Replacement):
                 return MISSED
             try:
                 with phase.budget.spending(needs_trace=needs_trace):
-                    prepared, checked = self._dispatcher.prepare(call, is_steady=trial.shapes[key[1]] is not None)
+                    prepared, checked = self._dispatcher.prepare(call, is_steady=is_steady)
                     assert checked
                     call, kind = self._sorted(*call.arguments)
                     trial = self._trials.setdefault(kind, trial)

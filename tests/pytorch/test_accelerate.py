@@ -124,7 +124,7 @@ def test_compiling_stops_when_the_budget_is_spent(traces, monkeypatch):
     model = lstmc.torch.accelerate(Around(lambda self, x, word: x * len(word)))
     for count in sorted([*range(12)] * 4):
         assert model(torch.ones(()), "a" * count) == count
-    assert len(traces) == 1
+    assert len(traces) == 2
 
 
 @pytest.fixture
@@ -186,7 +186,7 @@ def test_the_inner_parts_of_one_that_mostly_misses_run_natively(work, native_cal
     model = lstmc.torch.accelerate(Around(lambda self, x, word: self.inner(x) * len(word), inner=Scale()))
     for count in [0] * 4 + sorted([*range(1, 20)] * 4):
         model(torch.ones(3), "a" * count)
-    assert native_calls.count("Around") == 2
+    assert native_calls.count("Around") == 4
     assert native_calls.count("Scale") > 60
 
 
