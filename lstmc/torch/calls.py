@@ -34,6 +34,7 @@ from lstmc.torch.changes import Changes, Deleted, StoredNumber
 from lstmc.torch.courses import Axis, Course, Recorder, number_in
 from lstmc.torch.origins import RECORDING
 from lstmc.torch.packed import packed_results, padded_arguments, run_packed
+from lstmc.torch.stand_ins import scratch_attributes
 from lstmc.torch.trees import RECORDS, flattened, refill
 from lstmc.torch.watching import plain, watched
 
@@ -222,14 +223,11 @@ class Call:
 
     def following(self, outputs: Sequence[Tensor], layout: Layout) -> Call:
         """The same call again, after a run that gave these outputs. The modules stay as they are."""
-        saved: Any = [(table, dict(table)) for m in self.modules for table in (m._parameters, m._buffers, vars(m))]
-        try:
+        with scratch_attributes(self.modules):
+            for module in self.modules:
+                vars(module).update(_parameters=dict(module._parameters), _buffers=dict(module._buffers))
             self._assign({place: x for place, x in layout.filled(outputs)[1].items() if place[0] >= 0}, ())
             return self.renewed()
-        finally:
-            for table, entries in saved:
-                table.clear()
-                table.update(entries)
 
     def names(self) -> list[str]:
         """For the tensors: the names of `forward`'s arguments, and then those of the state dict."""
@@ -310,8 +308,7 @@ class Call:
         args, kwargs, state = tree
         entries = dict(_entries(state, args, kwargs))
         before = {place: flattened(value) for place, value in entries.items()}
-        saved = [dict(vars(module)) for module in self.modules]
-        try:
+        with scratch_attributes(self.modules):
             for module, (parameters, buffers, attributes) in zip(self.modules, state, strict=True):
                 vars(module).update(attributes, _parameters=parameters, _buffers=buffers)
             for module in self.modules:
@@ -325,10 +322,6 @@ class Call:
             assigned = {place: x for place, x in after.items() if not _is_same(x, before.get(place))}
             refilled = frozenset(place for place in assigned.keys() & entries if assigned[place] is entries[place])
             return result, assigned, state, refilled
-        finally:
-            for module, attributes in zip(self.modules, saved, strict=True):
-                vars(module).clear()
-                vars(module).update(attributes)
 
     def finish(self, outputs: Sequence[Tensor], layout: Layout) -> Any:
         """Assign what `forward` would have, and give what it would have returned."""

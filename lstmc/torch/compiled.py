@@ -45,9 +45,9 @@ class _Native(Replacement):
 
     @hidden_from_dynamo
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with calling:
+        with calling as is_admitted:
             function = self.module if self._has_hooks else self.original
-            if is_being_transformed(args):
+            if not is_admitted or is_being_transformed(args):
                 return function(*args, **kwargs)
             call, kind = self.dispatcher.sorted(self.module, args, kwargs, function)
             if (result := kind.run(call)) is not MISSED:

@@ -1,4 +1,4 @@
-"""A trace puts stand-ins into a module, so no other thread may be in a call meanwhile. Calls may overlap freely."""
+"""A trace changes what the calls of a module share, so other threads' calls wait for it. Calls may overlap freely."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ import threading
 import time
 from collections.abc import Iterator
 
+_PATIENCE_SECONDS = 2.0
+
 _gate = threading.RLock()
 _calling: set[int] = set()  # the threads
 
@@ -15,13 +17,17 @@ _calling: set[int] = set()  # the threads
 class _Calling(threading.local):
     """Marks a block as a call. Every part of a model enters it, so it is no generator, which would be slower."""
 
-    depth = 0
+    depth, is_admitted = 0, True
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> bool:
+        """False means that the call must run in PyTorch, as a trace goes on which may be waiting for this thread."""
         if not self.depth:
-            with _gate:
+            self.is_admitted = _gate.acquire(timeout=_PATIENCE_SECONDS)
+            if self.is_admitted:
                 _calling.add(threading.get_ident())
+                _gate.release()
         self.depth += 1
+        return self.is_admitted
 
     def __exit__(self, *error: object) -> None:
         self.depth -= 1
@@ -33,7 +39,7 @@ calling = _Calling()
 
 
 @contextlib.contextmanager
-def alone(patience: float = 2.0) -> Iterator[bool]:
+def alone(patience: float = _PATIENCE_SECONDS) -> Iterator[bool]:
     """Gives whether all other calls ended within `patience` seconds. One of them may be waiting for this thread."""
     own = _calling & {threading.get_ident()}
     _calling.difference_update(own)  # or two threads that both need a trace would wait for each other

@@ -82,9 +82,9 @@ class Part(Replacement):
 
     @hidden_from_dynamo
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with calling:
+        with calling as is_admitted:
             is_held, phase = _are_inner_parts_held.get(), self._phases[torch.is_grad_enabled()]
-            if is_held and phase.misses >= _WARM_UP_CALLS:
+            if not is_admitted or (is_held and phase.misses >= _WARM_UP_CALLS):
                 return self.original(*args, **kwargs)
             if phase.skipped:
                 phase.skipped, phase.calls = phase.skipped - 1, phase.calls + 1

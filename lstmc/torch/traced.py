@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -22,6 +23,7 @@ from lstmc.torch.calls import Call, example_call
 from lstmc.torch.capture import BY_VALUES
 from lstmc.torch.courses import Pattern
 from lstmc.torch.escapes import refuse_changes
+from lstmc.torch.exclusion import alone
 from lstmc.torch.execution import CompiledTrace
 from lstmc.torch.ranges import size_limits
 from lstmc.torch.reference import copies, depends_on_strides, observe
@@ -42,7 +44,11 @@ def trace(module: torch.nn.Module, example_inputs: Any, *, max_length: int | Non
     """
     if max_length is not None and (type(max_length) is not int or max_length < 1):
         raise Error(f"max_length must be a positive integer or None, not {max_length!r}")
-    call = example_call(module, example_inputs)
+    with alone(math.inf):
+        return _traced(example_call(module, example_inputs), max_length)
+
+
+def _traced(call: Call, max_length: int | None) -> Module:
     call.require_cpu()
     call = _with_state(call)
     # So that the trace shows where gradients stop, for `lstmc.grad`.

@@ -271,3 +271,43 @@ def test_changing_floats_are_run_time_values(traces):
         torch.testing.assert_close(*[(y, torch.autograd.grad(y.sum(), x)) for y in (ours, theirs)])
         assert module.temperature == twin.temperature
     assert len(traces) == 5  # two lengths of the loop for the first ratio and for any, and one with no loop
+
+
+@pytest.mark.parametrize("entry", ["accelerate", "compile", "trace"])
+def test_another_thread_may_use_the_layers_during_a_trace(entry, monkeypatch):
+    model, x, uses = Around(lambda self, x: self.inner(x), inner=nn.Linear(2, 1)), torch.ones(2), []
+    layer, state = model.inner, lstmc.torch.calls.Call._state
+
+    def use():
+        layer(x).backward()
+        layer.is_used = True
+
+    def interrupted(call):  # each run of the module ends with this, while its stand-ins are in place
+        if call.module is model and layer.weight is not weight:
+            uses.append(pool.submit(use).result())
+        return state(call)
+
+    weight = layer.weight
+    monkeypatch.setattr(lstmc.torch.calls.Call, "_state", interrupted)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        if entry == "accelerate":
+            lstmc.torch.accelerate(model)
+            for _ in range(3):
+                torch.testing.assert_close(model(x), layer(x))
+        else:
+            getattr(lstmc.torch, entry)(model, x)
+    assert layer.bias.grad == len(uses) > 0
+    assert layer.is_used
+
+
+def test_forward_may_wait_for_a_part_in_another_thread(monkeypatch):
+    monkeypatch.setattr(lstmc.torch.exclusion, "_PATIENCE_SECONDS", 0.01)
+    with ThreadPoolExecutor(1) as pool:
+        model, x = Around(lambda self, x: pool.submit(self.inner, x).result(10), inner=Scale()), torch.randn(3)
+        twin = copy.deepcopy(model)
+        lstmc.torch.accelerate(model)
+        for _ in range(4):
+            assert_same(model, twin, x)
+    assert "TimeoutError" not in (text := lstmc.torch.explain(model))
+    assert "fails in PyTorch" not in text
