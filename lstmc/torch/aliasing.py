@@ -50,10 +50,10 @@ def refuse_shared_writes(call: Call, written: Sequence[int], read: Iterable[int]
                 raise Error(f"forward writes to one tensor that is known as {names}; clone it for each")
 
 
-def refuse_shared_containers(call: Call, refilled: Iterable[tuple[int, int, Any]]) -> None:
+def refuse_shared_containers(call: Call, reused: Iterable[tuple[int, int, Any]]) -> None:
     """The trace has a copy of a list or a dict for each name too."""
     counts = Counter(map(id, nodes_of(call.contents())))
-    for index, table, name in refilled:
+    for index, table, name in reused:
         nodes = nodes_of(call.tables(index)[table][name])
         if any(counts[id(x)] > 1 for x in nodes if is_mutable_container(x)):
             known = name if isinstance(name, str) else f"argument {name}"

@@ -13,7 +13,7 @@ import inspect
 import itertools
 import math
 import operator
-from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
@@ -35,7 +35,7 @@ from lstmc.torch.courses import Axis, Course, Recorder, number_in
 from lstmc.torch.origins import RECORDING
 from lstmc.torch.packed import packed_results, padded_arguments, run_packed
 from lstmc.torch.stand_ins import scratch_attributes
-from lstmc.torch.trees import RECORDS, flattened, refill
+from lstmc.torch.trees import RECORDS, flattened, nodes_of, origins, refilled
 from lstmc.torch.watching import plain, watched
 
 # What every module has, and the lists that the recurrent layers derive from their parameters.
@@ -100,7 +100,7 @@ class Layout:
     differentiable: tuple[bool, ...]  # for each tensor
     course: Course = field(compare=False)  # empty, unless the run was recorded
     detached: tuple[int, ...] = field(compare=False)  # the places of the call's tensors that were detached in place
-    refilled: frozenset[Any] = field(compare=False)  # of what was assigned, the containers that were changed in place
+    reused: Mapping[Any, Mapping[int, int]] = field(compare=False)  # the origins of the containers that were assigned
 
     def filled(self, tensors: Sequence[Tensor]) -> Any:
         given = iter([x if keeps else x.detach() for x, keeps in zip(tensors, self.differentiable, strict=True)])
@@ -226,7 +226,7 @@ class Call:
         with scratch_attributes(self.modules):
             for module in self.modules:
                 vars(module).update(_parameters=dict(module._parameters), _buffers=dict(module._buffers))
-            self._assign({place: x for place, x in layout.filled(outputs)[1].items() if place[0] >= 0}, ())
+            self._assign({place: x for place, x in layout.filled(outputs)[1].items() if place[0] >= 0}, {})
             return self.renewed()
 
     def names(self) -> list[str]:
@@ -252,7 +252,7 @@ class Call:
             given = self._flat(tensors)
         numbers = dict(zip(self._variables, map(number_in, tensors[self.held_count :]), strict=False))
         assumer, needed = self._assumer(tensors), [x.requires_grad for x in given]
-        result, assigned, state, refilled = self._run(given, numbers, [recording, *filter(None, [assumer])])
+        result, assigned, state, reused = self._run(given, numbers, [recording, *filter(None, [assumer])])
         detached = tuple(place for place, x in enumerate(given) if needed[place] and not x.requires_grad)
         with recording:
             # Whether an equal number was assigned cannot be told, so a variable always counts as assigned.
@@ -264,7 +264,7 @@ class Call:
         template = tuple(None if isinstance(leaf, Tensor) else _plain(leaf) for leaf in leaves)
         differentiable = tuple(output.requires_grad for output in outputs)
         course = recorder.course(outputs if is_recorded else [])
-        return outputs, Layout(structure, template, differentiable, course, detached, refilled)
+        return outputs, Layout(structure, template, differentiable, course, detached, reused)
 
     def assigned_numbers(self, tensors: Sequence[Tensor], mode: Any) -> list[tuple[Any, ...]]:
         """Run within `mode`. Gives the paths of the numbers in attributes that were set to a size or another value."""
@@ -300,14 +300,14 @@ class Call:
         return [paths[place] for place in self._variables]
 
     def _run(self, tensors: Sequence[Tensor], numbers: Mapping[int, Any], modes: Sequence[Any]) -> Any:
-        """The result, what was assigned, the modules' tables as the run left them, and what was changed in place."""
+        """The result, what was assigned, the modules' tables as the run left them, and the containers reused."""
         repeats = dict(self._repeats)
         given = (tensors[repeats.get(place, place)] for place in range(len(tensors)))
         leaves = [next(given) if isinstance(x, Tensor) else numbers.get(i, x) for i, x in enumerate(self.leaves)]
         tree: Any = self._structure.unflatten(leaves)
         args, kwargs, state = tree
-        entries = dict(_entries(state, args, kwargs))
-        before = {place: flattened(value) for place, value in entries.items()}
+        before = {place: flattened(value) for place, value in _entries(state, args, kwargs)}
+        nodes = {place: nodes_of(x) for place, x in _entries(state, args, kwargs) if not before[place][1].is_leaf()}
         with scratch_attributes(self.modules):
             for module, (parameters, buffers, attributes) in zip(self.modules, state, strict=True):
                 vars(module).update(attributes, _parameters=parameters, _buffers=buffers)
@@ -318,27 +318,27 @@ class Call:
                 for mode in modes:
                     stack.enter_context(mode)
                 result = run_packed(self.function, args, kwargs) if self._packed else self.function(*args, **kwargs)
-            after = dict.fromkeys(entries, Deleted()) | dict(_entries(state := self._state(), args, kwargs))
+            after = dict.fromkeys(before, Deleted()) | dict(_entries(state := self._state(), args, kwargs))
             assigned = {place: x for place, x in after.items() if not _is_same(x, before.get(place))}
-            refilled = frozenset(place for place in assigned.keys() & entries if assigned[place] is entries[place])
-            return result, assigned, state, refilled
+            reused = {place: found for place, x in assigned.items() if (found := origins(x, nodes.get(place, ())))}
+            return result, assigned, state, reused
 
     def finish(self, outputs: Sequence[Tensor], layout: Layout) -> Any:
         """Assign what `forward` would have, and give what it would have returned."""
         result, assigned, _ = layout.filled(outputs)
         for place in layout.detached:
             self.tensors[place].detach_()
-        self._assign(assigned, layout.refilled)
+        self._assign(assigned, layout.reused)
         return packed_results(result, self._packed) if self._packed else result
 
-    def _assign(self, assigned: Mapping[Any, Any], refilled: Container[Any]) -> None:
+    def _assign(self, assigned: Mapping[Any, Any], reused: Mapping[Any, Any]) -> None:
         for (index, table, name), value in assigned.items():
             tables = self.tables(index)
-            if (index, table, name) in refilled:  # the caller may hold this container too
-                refill(tables[table][name], value)
-            elif isinstance(value, Deleted):
+            if found := reused.get((index, table, name)):  # the caller may hold these containers too
+                value = refilled(tables[table][name], value, found)
+            if isinstance(value, Deleted):
                 del tables[table][name]
-            else:
+            elif index >= 0:
                 tables[table][name] = value.tensor.item() if isinstance(value, StoredNumber) else value
 
     def tables(self, index: int) -> Any:

@@ -89,8 +89,8 @@ class CompiledTrace:
     def run(self, call: Call, checked: Checked) -> Any:
         if self.translation.written:
             refuse_shared_writes(call, self.translation.written, self._places)
-        if refilled := self.translation.layout.refilled:
-            refuse_shared_containers(call, refilled)
+        if reused := self.translation.layout.reused:
+            refuse_shared_containers(call, reused)
         results = self.outputs(call.tensors, checked, is_guarded=True)
         for earlier, later in checked.chained:
             refuse_hooks_between(results[earlier], results[later])

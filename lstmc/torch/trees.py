@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from argparse import Namespace
-from collections.abc import Callable, Iterable, MutableSequence
+from collections.abc import Callable, Iterable, Mapping, MutableSequence, Sequence
 from dataclasses import fields, is_dataclass
 from functools import lru_cache, partial
 from types import SimpleNamespace
@@ -52,17 +53,32 @@ def _with_fields(kind: Any, names: Any, values: Iterable[Any], record: Any = Non
     return record
 
 
-def refill(argument: Any, new: Any) -> None:
-    """The caller's own container gets the entries that `forward` left in its copy."""
-    if isinstance(argument, tuple):
-        for pair in zip(argument, new, strict=True):
-            refill(*pair)
-    elif isinstance(argument, MutableSequence | dict):
-        argument.clear()
-        argument.update(new) if isinstance(argument, dict) else argument.extend(new)
-    elif _is_record(argument.__class__):
-        values, names, _ = _fields(new)
-        _with_fields(type(argument), names, values, argument)
+def origins(new: Any, nodes: Sequence[Any]) -> dict[int, int]:
+    """For the mutable containers of a tree that are among these nodes, their places in `nodes_of(new)` and there."""
+    places = {id(x): place for place, x in enumerate(nodes) if is_mutable_container(x)}
+    return {place: places[id(x)] for place, x in enumerate(nodes_of(new)) if id(x) in places} if places else {}
+
+
+def refilled(old: Any, new: Any, origins: Mapping[int, int]) -> Any:
+    """The new tree, built from those of the caller's own containers whose copies `forward` has changed or kept."""
+    nodes, places = nodes_of(old), itertools.count()
+
+    def rebuilt(node: Any) -> Any:
+        place = next(places)
+        children, structure = optree.tree_flatten(node, is_leaf=lambda x: x is not node, namespace=RECORDS)
+        filled = node if structure.is_leaf() else structure.unflatten(list(map(rebuilt, children)))
+        return _refill(nodes[origins[place]], filled) if place in origins else filled
+
+    return rebuilt(new)
+
+
+def _refill(container: Any, new: Any) -> Any:
+    if isinstance(container, MutableSequence | dict):
+        container.clear()
+        container.update(new) if isinstance(container, dict) else container.extend(new)
+        return container
+    values, names, _ = _fields(new)
+    return _with_fields(type(container), names, values, container)
 
 
 def mapped(change: Callable[[Tensor], Any], tree: Any) -> Any:

@@ -318,3 +318,16 @@ def test_an_attribute_on_a_result_is_refused():
 
     with pytest.raises(lstmc.Error, match="'tag'"):
         lstmc.torch.compile(Around(tag), x := torch.randn(3))(x)
+
+
+def test_nested_lists_are_changed_or_replaced_as_in_pytorch():
+    def step(self, x):
+        self.state["changed"][0] = x + 1
+        self.state["replaced"] = [x + 2]
+        return x
+
+    changed, replaced = [torch.zeros(3)], [torch.zeros(3)]
+    module = Around(step, state={"replaced": replaced, "none": None, "changed": changed})
+    lstmc.torch.compile(module, x := torch.randn(3))(x)
+    assert module.state["changed"] is changed
+    torch.testing.assert_close([changed, replaced, module.state["replaced"]], [[x + 1], [torch.zeros(3)], [x + 2]])
