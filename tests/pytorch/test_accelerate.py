@@ -163,7 +163,7 @@ def summed(self, xs):
 @torch.no_grad()
 def test_a_part_that_keeps_meeting_new_shapes_loses_little(work):
     model = lstmc.torch.accelerate(Around(summed))
-    shapes = [(30, 2)] * 3 + [(30 + i % 20, 2 + i // 20) for i in range(600)]
+    shapes = [(30, 2)] * 3 + [(30 + i // 20, 2 + i % 20) for i in range(600)]
     for shape in shapes:
         assert model(torch.ones(shape))[0] == shape[0]
     assert work["__init__"] == 2  # the first trace, which is free
