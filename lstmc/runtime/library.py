@@ -172,7 +172,7 @@ def _addresses(content: bytes, path: Path, note: Note) -> list[int]:
 
 def _load_copy(content: bytes, name: str) -> ctypes.CDLL:
     """Loads a private copy, since writing into a mapped file would change the code and the weights that are running."""
-    if sys.platform == "linux":
+    if sys.platform == "linux" and hasattr(os, "memfd_create"):  # which conda's Python lacks
         # The loader answers a name that it knows with the old library, so the path spells a new number in binary.
         detour = f"{next(_copies):b}".replace("0", "/").replace("1", "./")
         with open(os.memfd_create("lstmc library"), "wb") as file:  # which needs no folder that can be written to
@@ -181,6 +181,6 @@ def _load_copy(content: bytes, name: str) -> ctypes.CDLL:
             return ctypes.CDLL(f"/proc/self/fd/{detour}{file.fileno()}")
     import tempfile
 
-    with tempfile.TemporaryDirectory(prefix="lstmc-", ignore_cleanup_errors=True) as folder:
+    with tempfile.TemporaryDirectory(prefix="lstmc library ", ignore_cleanup_errors=True) as folder:
         (copy := Path(folder, name)).write_bytes(content)
         return ctypes.CDLL(str(copy))
