@@ -184,7 +184,7 @@ class Call:
         hooks = list(map(tuple, filter(None, self._hook_tables())))
         with optree.dict_insertion_ordered(True, namespace=RECORDS):  # `forward` may loop over a dict
             arguments = optree.tree_structure(self.arguments, namespace=RECORDS)
-        leaves = [(type(x), x) if type(x) in _PLAIN else _kind(x) for x in self.leaves]
+        leaves = [(type(x), x or str(x)) if type(x) in _PLAIN else _kind(x) for x in self.leaves]  # -0.0 == 0.0
         for place in self._variables:
             leaves[place] = (type(self.leaves[place]),)
         return self._structure, arguments, torch.get_default_dtype(), self._repeats, *leaves, *wiring, *hooks
@@ -338,8 +338,17 @@ class Call:
                 value = refilled(tables[table][name], value, found)
             if isinstance(value, Deleted):
                 del tables[table][name]
+            elif isinstance(value, StoredNumber):
+                self._store(index, table, name, value.tensor.item())
             elif index >= 0:
-                tables[table][name] = value.tensor.item() if isinstance(value, StoredNumber) else value
+                tables[table][name] = value
+
+    def _store(self, index: int, table: int, name: str, number: float) -> None:
+        """A number that the call left as it was is not stored, as another thread may have changed it meanwhile."""
+        own, before = self.tables(index)[table], [self.leaves[place] for place in self._variables]
+        is_stale = own.get(name) != number and number in before
+        if not is_stale or ((2, index, table, name), number) not in zip(self._variable_paths(), before, strict=True):
+            own[name] = number
 
     def tables(self, index: int) -> Any:
         """Those of one of the modules, or for -1 the arguments."""

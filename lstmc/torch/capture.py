@@ -27,6 +27,7 @@ from torch.fx import Graph, Node
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lstmc.errors import Error
+from lstmc.torch.backward_reads import BackwardReads
 from lstmc.torch.calls import Call, Layout
 from lstmc.torch.courses import UNINITIALISED, Axis
 from lstmc.torch.expansions import expansion, without_write
@@ -73,6 +74,7 @@ class Captured(NamedTuple):
     outputs: Sequence[Node]
     written: Mapping[int, Node]  # the new contents of inputs, by their places
     layout: Layout
+    backward_reads: BackwardReads | None = None
 
 
 def capture(call: Call, tensors: Sequence[Tensor], dynamic: Mapping[Axis, str]) -> Captured:
@@ -87,12 +89,13 @@ def capture(call: Call, tensors: Sequence[Tensor], dynamic: Mapping[Axis, str]) 
             _stand_ins(call, tensors, dynamic) as given,
         ):
             recorder = _GraphRecorder(given)
-            with recorder.recording(), tracing_functions(given), Substitutions() as substitutions:
+            with recorder.recording(), tracing_functions(given) as roots, Substitutions() as substitutions:
                 outputs, layout = call.run(given, is_recorded=True)
             substitutions.confirm(outputs)
             if _generators() != generators:
                 raise NotImplementedError(_FROZEN_DRAWS)
-            return recorder.captured(outputs, layout)
+            graph = recorder.captured(outputs, layout)
+        return graph._replace(backward_reads=BackwardReads(list(roots))) if roots else graph
     except Error:
         raise
     except Exception as error:

@@ -22,6 +22,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lstmc.errors import Error
 from lstmc.support.limits import MAX_SIZE
 from lstmc.torch.origins import PACKERS, calling_module, current_line
 
@@ -127,6 +128,11 @@ class Recorder(torch.overrides.TorchFunctionMode):
             result = self._distinct(result)
         made = [y for y in (result if isinstance(result, tuple | list) else [result]) if isinstance(y, Tensor)]
         if made or writes:
+            if torch.is_grad_enabled() > self._has_autograd:
+                raise Error(
+                    f"{current_line()}: forward turns autograd on within no_grad, but the results of a compiled call "
+                    "would have no gradient; turn it on around the call"
+                )
             # Where a slice or a stride makes a size uneven in the length, only the shape shows it.
             shapes = [y.shape for y in made[:1] + made[-1:]]
             if calling_module() in PACKERS:  # a trace has only stand-ins for the sizes of a packed sequence

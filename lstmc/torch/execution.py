@@ -92,6 +92,8 @@ class CompiledTrace:
         if reused := self.translation.layout.reused:
             refuse_shared_containers(call, reused)
         results = self.outputs(call.tensors, checked, is_guarded=True)
+        if reads := self.translation.backward_reads:
+            reads.refuse_later_changes(results)
         for earlier, later in checked.chained:
             refuse_hooks_between(results[earlier], results[later])
         return call.finish(checked.sharing.restored(results, call.tensors), self.translation.layout)

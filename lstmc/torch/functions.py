@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx, _is_setup_context_defined, _SingleLevelFunction
 
-from lstmc.torch.courses import unrecorded
+from lstmc.torch.courses import SYMBOLIC, unrecorded
 
 _operators: Any = torch.library.Library("lstmc", "FRAGMENT")  # type: ignore[no-untyped-call]
 _operators.define("cotangent(Tensor output, Tensor[] inputs) -> Tensor")  # it needs a gradient if the inputs do
@@ -26,18 +26,23 @@ _operators.define("custom_vjp(Tensor[] outputs, Tensor[] inputs, Tensor[] cotang
 _operators.impl("custom_vjp", lambda outputs, *others: list(map(torch.empty_like, outputs)), "Meta")
 
 _held: ContextVar[Sequence[Tensor] | None] = ContextVar("held", default=None)
+_roots: ContextVar[dict[int, Any]] = ContextVar("roots")  # by their ids, as each step of a loop has the same ones
 
 
 @contextlib.contextmanager
-def tracing_functions(tensors: Sequence[Tensor]) -> Iterator[None]:
-    """Within this block, `Function.apply` is traced. The `tensors` are those of the call."""
+def tracing_functions(tensors: Sequence[Tensor]) -> Iterator[Collection[Any]]:
+    """Within this block, `Function.apply` is traced. The `tensors` are those of the call.
+
+    It gives a collection that fills with each `backward`, and with what its context holds.
+    """
     # Libraries keep `Function.apply` in attributes, so the hook goes where that method looks next.
     base: Any = _SingleLevelFunction
     is_outermost, token = "apply" not in vars(base), _held.set(tensors)
-    base.apply = classmethod(_apply)
+    base.apply, roots_token = classmethod(_apply), _roots.set({})
     try:
-        yield
+        yield _roots.get().values()
     finally:
+        _roots.reset(roots_token)
         _held.reset(token)
         if is_outermost:
             del base.apply
@@ -105,6 +110,7 @@ def _with_gradient(
             saved = _with_gradient(function, copy.copy(ctx), args, results, is_within=True)
         ctx.to_save = [saved[places[id(x)]] if id(x) in places else x for x in ctx.to_save]
     backward = function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
+    _roots.get().update((id(x), x) for x in (backward, *vars(ctx).values()) if not isinstance(x, (Tensor, *SYMBOLIC)))
     is_once = inspect.isfunction(backward) and backward.__code__.co_qualname.startswith("once_differentiable")
     sources = [] if is_once else [*inputs.values()]
     cotangents = {place: torch.ops.lstmc.cotangent(y, sources) for place, y in outputs.items()}

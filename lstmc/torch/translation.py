@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, MutableMapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
@@ -22,6 +22,7 @@ from lstmc.ir.sizes import Constraint
 from lstmc.ir.types import BFLOAT16, DType, computation_dtype, is_float
 from lstmc.passes.cleanup.dce import dce
 from lstmc.support.limits import MAX_SIZE
+from lstmc.torch.backward_reads import BackwardReads
 from lstmc.torch.calls import Call, Layout
 from lstmc.torch.capture import capture
 from lstmc.torch.courses import SYMBOLIC, Axis
@@ -46,6 +47,7 @@ class Translation:
     written: tuple[int, ...]
     is_random: bool
     complex_outputs: tuple[int, ...]  # the places of those whose last axis holds the two parts
+    backward_reads: BackwardReads | None = field(compare=False)
 
 
 def translate(call: Call, tensors: Sequence[Tensor], symbols: Mapping[Axis, str]) -> Translation:
@@ -65,7 +67,8 @@ def translate(call: Call, tensors: Sequence[Tensor], symbols: Mapping[Axis, str]
             raise Error("forward gives a bfloat16 tensor; keep the module in float32, and pass precision='bfloat16'")
         module = b.module({f"output{index}": x for index, x in enumerate(results)})
     paired = tuple(place for place, node in enumerate(outputs) if node.meta["val"].is_complex())
-    return Translation(dce(module), graph.layout, tuple(graph.written), context.seed is not None, paired)
+    is_random = context.seed is not None
+    return Translation(dce(module), graph.layout, tuple(graph.written), is_random, paired, graph.backward_reads)
 
 
 def _input(example: Tensor, place: int, symbols: Mapping[Axis, str]) -> Tracer:

@@ -1,5 +1,7 @@
 """Modules that use torch.autograd.Function."""
 
+import sys
+
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -7,6 +9,7 @@ torch = pytest.importorskip("torch")
 import lstmc.torch  # noqa: E402
 from lstmc.torch.sizes import Trace  # noqa: E402
 from tests.pytorch.agreement import Applied, assert_agrees, built  # noqa: E402
+from tests.pytorch.around import Around  # noqa: E402
 
 
 class Several(torch.autograd.Function):
@@ -149,3 +152,35 @@ def test_a_backward_follows_what_it_alone_reads_and_tests(monkeypatch):
         monkeypatch.setattr(Sloped, "slope", slope)
         gradients = [torch.autograd.grad(f(x, width).sum(), x) for f in (fast, Sloped.apply)]
         torch.testing.assert_close(*gradients)
+
+
+STRENGTH = 1.0
+
+
+class Reversal(torch.autograd.Function):
+    scale = 1.0
+
+    @staticmethod
+    def forward(ctx, x, owner):
+        ctx.owner = owner
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, g):
+        return -STRENGTH * Reversal.scale * ctx.owner.rate * g, None
+
+
+@pytest.mark.parametrize("changed", ["STRENGTH", "scale", "rate"])
+def test_a_change_between_forward_and_backward_is_an_error_only_if_backward_reads_it(changed, monkeypatch):
+    module = Around(lambda self, x: Reversal.apply(x, self), rate=1.0, unread=0)
+    fast = lstmc.torch.compile(module, x := torch.ones(2, requires_grad=True))
+    holder = {"STRENGTH": sys.modules[__name__], "scale": Reversal, "rate": module}[changed]
+    for value in (2.0, 3.0, 4.0):
+        monkeypatch.setattr(holder, changed, value)
+        y = fast(x).sum()
+        module.unread += 1
+        assert torch.autograd.grad(y, x)[0].tolist() == [-value, -value]
+    y = fast(x).sum()
+    monkeypatch.setattr(holder, changed, 5.0)
+    with pytest.raises(lstmc.Error, match="changed since forward"):
+        y.backward()

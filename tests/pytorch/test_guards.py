@@ -193,3 +193,30 @@ def test_a_database_that_forward_asks_is_followed():
     assert [fast(x), fast(x)] == [2, 2]
     database.execute("update t set k = 3")
     assert fast(x) == 3
+
+
+def test_autograd_that_forward_turns_on_is_refused_or_left_to_pytorch():
+    module = Around(torch.enable_grad()(lambda self, x: self.linear(x)), linear=nn.Linear(2, 2))
+    fast = lstmc.torch.compile(module, x := torch.ones(2))
+    with torch.no_grad():
+        with pytest.raises(lstmc.Error, match="turns autograd on"):
+            fast(x)
+        lstmc.torch.accelerate(module)
+        assert all(module(x).requires_grad for _ in range(5))
+
+
+def test_the_sign_of_a_zero_argument_is_followed():
+    fast = lstmc.torch.compile(Around(lambda self, x, k: x / (x * k)), (x := torch.ones(()), 0.0))
+    assert [fast(x, 0.0), fast(x, -0.0)] == [np.inf, -np.inf]
+
+
+def test_a_number_that_changes_while_native_code_runs_keeps_its_new_value(monkeypatch):
+    from lstmc.torch.execution import CompiledTrace
+
+    module = Around(lambda self, x: x * self.gain, gain=1.0)
+    fast = lstmc.torch.compile(module, x := torch.ones(()))
+    for module.gain in (2.0, 3.0, 4.0, 5.0):
+        fast(x)
+    outputs = CompiledTrace.outputs
+    monkeypatch.setattr(CompiledTrace, "outputs", lambda *a, **k: setattr(module, "gain", 9.0) or outputs(*a, **k))
+    assert [fast(x), module.gain] == [5, 9]
