@@ -16,7 +16,7 @@ from lstmc.backend.plan.views import is_at_most
 from lstmc.ir import ops
 from lstmc.ir.types import WIDE_FLOATS, DType
 
-# Going down columns pays if it saves this many loads, and only among as many elements as stay in L1.
+# Going down columns pays if it saves this many loads for each store, and only among as many elements as stay in L1.
 _FEWEST_SHARED_READS, _LARGEST_BLOCK = 4, 4096
 
 
@@ -37,7 +37,8 @@ def _is_better_by_columns(kernel: Map) -> bool:
     if len(kernel.shape) < 2 + kernel.shared or kernel.in_place or kernel.row_mask is not None:
         return False
     shared = sum(view.strides[-2] == 0 and view.strides[-1] != 0 for view in kernel.reads)
-    return shared >= _FEWEST_SHARED_READS and is_at_most(kernel.shape[-2] * kernel.shape[-1], _LARGEST_BLOCK)
+    is_small = is_at_most(kernel.shape[-2] * kernel.shape[-1], _LARGEST_BLOCK)
+    return is_small and shared >= _FEWEST_SHARED_READS * len(kernel.writes)
 
 
 def _map_row(f: Frame, kernel: Map, formula: Formula, row: Sequence[Cursor]) -> None:
