@@ -127,7 +127,7 @@ def conv(b: Builder, x: Value, weight: Value, bias: Value | None, axes: Sequence
     may_keep_planes = groups > 1 if is_narrow else not _has_channels_last(x)
     if is_constant and may_keep_planes and _suits_planes(b, x, width, axes, groups):
         return _direct(b, x, weight, bias, axes, groups)
-    if _is_stored(weight) and is_narrow:
+    if _is_stored(weight) and is_narrow and (is_constant or taps != 1):  # with one tap, a plain product trains faster
         return _product_first(b, x, weight, bias, axes, groups)
     if b.sizes.at_least(_MOST_DIRECT_OUTPUTS, width) and taps != 1 and _is_stored(weight) and _has_long_rows(x, axes):
         return _direct(b, x, weight, bias, axes, groups)
