@@ -44,9 +44,19 @@ from lstmc.support.guards.checks import (
 )
 from lstmc.support.guards.randomness import generator_state, global_generators, is_erratic
 from lstmc.support.guards.recording import Recording
+from lstmc.support.guards.values import (
+    has_native_state,
+    is_connection,
+    is_frozen,
+    is_library,
+    is_numpy_scalar,
+    is_tally,
+    is_tensor,
+    own_attributes,
+    package_of,
+    wrapped_by,
+)
 
-# The globals of these packages are taken to be constant.
-_LIBRARIES = sys.stdlib_module_names | {"lstmc", "matplotlib", "ml_dtypes", "numpy", "pandas", "scipy", "torch"}
 # What the objects of these packages hold is not followed. It leads to much, and no result depends on it.
 _UNFOLLOWED = {"logging", "lstmc", "matplotlib", "pandas"}
 _INSTALLED = {"site-packages", "dist-packages"}
@@ -93,7 +103,7 @@ class Reachable:
             if name.isidentifier() and (name.isupper() or name in os.environ):
                 self._guards[id(os.environ), name] = equal_to_now(os.environ.get, name)
         if self._names & _REFLECTION:  # `getattr` and `hasattr` may look for an attribute that is not there yet
-            for attributes in (_own_attributes(x) for x, _ in self._objects if not isinstance(x, ModuleType)):
+            for attributes in (own_attributes(x) for x, _ in self._objects if not isinstance(x, ModuleType)):
                 self._guards[id(attributes), "size"] = equal_to_now(len, attributes)
 
     def has_drawn(self) -> bool:
@@ -124,7 +134,7 @@ class Reachable:
             return Guards([NEVER_HOLDS])
         now = Reachable(self._roots, self._opaque, self._recording)._guards
         changed = self._guards.keys() - self.steady_keys()
-        tallies = {key for key in changed & now.keys() if now[key].by_value or _is_tally(now[key].expected)}
+        tallies = {key for key in changed & now.keys() if now[key].by_value or is_tally(now[key].expected)}
         # A guard that fails at once reads something that is made anew each time.
         kept = {key: guard for key, guard in now.items() if key not in tallies and guard.holds()}
         kept |= {key: guard for key, guard in self._guards.items() if key in steady or key in self._content_keys}
@@ -167,7 +177,7 @@ class Reachable:
     def _attribute(self, holder: Any, name: str) -> Any:
         """The attribute's value, or `_MISSING` where there is nothing more for the path to follow."""
         if isinstance(holder, ModuleType):
-            if _is_library(holder.__name__):
+            if is_library(holder.__name__):
                 return np.random if holder is np and name == "random" else vars(holder).get(name, _MISSING)
             return self._read(holder, name, vars(holder).get, name, _MISSING)
         if isinstance(holder, np.ndarray) and name in _LAYOUT:
@@ -179,12 +189,12 @@ class Reachable:
             self._guards[id(holder), len] = equal_to_now(len, holder)
             return _MISSING
         found = inspect.getattr_static(holder, name, _MISSING)
-        is_own = not isinstance(holder, type) and name in _own_attributes(holder)
+        is_own = not isinstance(holder, type) and name in own_attributes(holder)
         if found is _MISSING:
             self._pending.append(holder)
         elif not is_own and hasattr(type(found), "__get__") and not isinstance(found, MemberDescriptorType):
             self._descriptor(holder, found)
-            if not isinstance(found, FunctionType) or _is_library(found.__module__):
+            if not isinstance(found, FunctionType) or is_library(found.__module__):
                 return _MISSING
         return self._read(holder, name, getattr, holder, name, _MISSING)
 
@@ -197,14 +207,14 @@ class Reachable:
             (classmethod, "__func__"),
         ):
             function = getattr(descriptor, field) if isinstance(descriptor, kind) else function
-        if isinstance(function, FunctionType) and not _is_library(function.__globals__.get("__name__")):
+        if isinstance(function, FunctionType) and not is_library(function.__globals__.get("__name__")):
             is_unbound = isinstance(holder, type) and not isinstance(descriptor, classmethod)
             self._pending.append(function if is_unbound else MethodType(function, holder))
         else:
             self._pending += [holder, getattr(descriptor, "__func__", function)]
 
     def _escape(self, value: Any) -> None:
-        if value is _MISSING or type(value) in SCALARS or _is_numpy_scalar(value) or self._opaque(value):
+        if value is _MISSING or type(value) in SCALARS or is_numpy_scalar(value) or self._opaque(value):
             return
         if value is sys.modules or not self._is_new(id(value), value):  # that table leads to all the code there is
             return
@@ -221,7 +231,7 @@ class Reachable:
         elif isinstance(value, io.BytesIO | io.StringIO):
             with contextlib.suppress(ValueError):  # it is closed
                 self._guards[id(value), "content"] = equal_to_now(value.getvalue)
-        elif _is_connection(value):
+        elif is_connection(value):
             self._has_connection = True
         elif isinstance(value, weakref.ref):
             self._pending.append(value())
@@ -234,12 +244,12 @@ class Reachable:
             self._pending += [getattr(value, "__func__", None), value.__self__]
         elif isinstance(value, partial):
             self._pending += [value.func, value.args, value.keywords]
-        elif isinstance(value, np.ndarray) or _is_tensor(value):
+        elif isinstance(value, np.ndarray) or is_tensor(value):
             self._array(value)
         else:
             self._items(value)
             self._object(value)
-            if _has_native_state(value):
+            if has_native_state(value):
                 self._native_state(value)
 
     def _function(self, function: FunctionType, instance: Any) -> None:
@@ -247,9 +257,9 @@ class Reachable:
             return
         code = function.__code__
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        if _is_library(function.__globals__.get("__name__")):
+        if is_library(function.__globals__.get("__name__")):
             self._is_erratic |= is_erratic(function)
-            self._pending += [instance, *_wrapped_by(function)]
+            self._pending += [instance, *wrapped_by(function)]
             return
         found = reads(code)
         is_dependency = self._is_dependency(function.__globals__)
@@ -257,7 +267,7 @@ class Reachable:
             # A search before the run must still find the generators, to tell whether they have drawn.
             named = (function.__globals__.get(path.name) for path in found.paths if path.scope == "global")
             self._pending += [x for x in named if generator_state(x) is not None]
-            self._pending += [instance, *_wrapped_by(function)]
+            self._pending += [instance, *wrapped_by(function)]
             return
         names = found.names | {path.name for path in found.paths if path.name in _REFLECTION}
         self._names |= names
@@ -293,19 +303,19 @@ class Reachable:
 
         Its code may lead to thousands of functions, most of which never run.
         """
-        if (package := _package(namespace.get("__name__"))) in self._packages:
+        if (package := package_of(namespace.get("__name__"))) in self._packages:
             return False
         is_installed = not _INSTALLED.isdisjoint(str(namespace.get("__file__")).split(os.sep))
         return is_installed or self._module_counts[package] > _MAX_OWN_MODULES
 
     @cached_property
     def _module_counts(self) -> Counter[str]:
-        return Counter(map(_package, list(sys.modules)))
+        return Counter(map(package_of, list(sys.modules)))
 
     @cached_property
     def _packages(self) -> set[str]:
         functions = (inspect.unwrap(getattr(root, "func", root)) for root in self._roots if callable(root))
-        return {_package(getattr(function, "__module__", None)) for function in functions}
+        return {package_of(getattr(function, "__module__", None)) for function in functions}
 
     def _guard_layout(self, value: Any) -> None:
         self._guards[id(value), "layout"] = equal_to_now(attrgetter("shape", "dtype"), value)
@@ -320,7 +330,7 @@ class Reachable:
             self._guard_layout(value)
             self._guard_content(value, np.asarray(value))
             self._pending += value.flat if value.dtype == object else ()
-            for name in (attributes := _own_attributes(value)):  # such as the mask of a masked array
+            for name in (attributes := own_attributes(value)):  # such as the mask of a masked array
                 self._pending.append(self._read(value, name, attributes.get, name))
             return
         self._guards[id(value), "address"] = equal_to_now(value.data_ptr)
@@ -356,12 +366,12 @@ class Reachable:
                 return
             get = value.get if isinstance(value, dict) else partial(getitem, value)
             self._pending += [*items, *(self._read(value, ("item", key), get, key) for key in items)]
-        elif _package(type(value).__module__) == "pandas" and hasattr(type(value), "to_numpy"):
+        elif package_of(type(value).__module__) == "pandas" and hasattr(type(value), "to_numpy"):
             self._guards[id(value), "content"] = Guard(partial(value.equals, value.copy()), True, by_value=True)
 
     def _object(self, value: Any) -> None:
         if isinstance(value, ModuleType):
-            if not _is_library(value.__name__):
+            if not is_library(value.__name__):
                 self._objects.append((value, {name for name in vars(value) if not name.startswith("__")}))
                 return
             # A module that is imported within a function comes without the names that are taken from it.
@@ -370,9 +380,9 @@ class Reachable:
             self._pending += [value.random] if value.__name__ in ("random", "numpy.random") else []
             return
         kind = value if isinstance(value, type) else type(value)
-        classes = [base for base in kind.__mro__ if not _is_library(base.__module__)]
+        classes = [base for base in kind.__mro__ if not is_library(base.__module__)]
         self._is_erratic |= not classes and is_erratic(value)
-        own = set() if value is kind else set(_own_attributes(value))
+        own = set() if value is kind else set(own_attributes(value))
         members = [(name, member) for base in classes for name, member in vars(base).items()]
         for name, member in members:
             # Operators are called with no name, and `super()` finds methods that the instance does not show.
@@ -381,83 +391,26 @@ class Reachable:
             if isinstance(member, FunctionType | property) and (is_special or is_hidden):
                 self._descriptor(value, member)
         names = own | {name for name, _ in members if not name.startswith("__")}
-        if _package(kind.__module__) == "lstmc" and not callable(value):
+        if package_of(kind.__module__) == "lstmc" and not callable(value):
             return
         if dataclasses.is_dataclass(kind) or (callable(value) and len(classes) < len(kind.__mro__) - 1):
             # A library may read any of these, as `tree_map` does a dataclass's and a layer does its own.
             fields = own | (names & getattr(kind, "__dataclass_fields__", {}).keys())
             for name in fields:
-                if _is_frozen(kind):
+                if is_frozen(kind):
                     self._pending.append(getattr(value, name, None))
                 else:
                     self._follow(value, [("attribute", name)])
             names -= fields
-        elif own and _package(kind.__module__) not in _UNFOLLOWED:
+        elif own and package_of(kind.__module__) not in _UNFOLLOWED:
             for name in own & self._read_by_library(kind):
                 self._follow(value, [("attribute", name)])
-        if classes or isinstance(value, SimpleNamespace) or _package(kind.__module__) in ("argparse", "_thread"):
+        if classes or isinstance(value, SimpleNamespace) or package_of(kind.__module__) in ("argparse", "_thread"):
             self._objects.append((value, names))
 
     def _read_by_library(self, kind: type) -> set[str]:
         """The attributes that are named by those of a library's methods which ran, as a sparse matrix's `data` is."""
-        members = (x for base in kind.__mro__ if _is_library(base.__module__) for x in vars(base).values())
+        members = (x for base in kind.__mro__ if is_library(base.__module__) for x in vars(base).values())
         methods = (x.fget if isinstance(x, property) else x for x in members)
         codes = (x.__code__ for x in methods if isinstance(x, FunctionType))
         return {name for code in codes if self._recording.may_have_run(code) for name in reads(code).names}
-
-
-def _package(module: str | None) -> str:
-    return str(module).partition(".")[0]
-
-
-def _is_library(module: str | None) -> bool:
-    return _package(module) in _LIBRARIES or not isinstance(module, str | None) or str(module).startswith("_cython")
-
-
-def _wrapped_by(function: FunctionType) -> list[Any]:
-    """What a function holds may include one of the user's, as with `grad` and decorators."""
-    held = [vars(function).get("__wrapped__")]
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # it is empty
-            held.append(cell.cell_contents)
-    return held
-
-
-def _is_numpy_scalar(value: Any) -> bool:
-    """A record is a view of its array, and so can change."""
-    return isinstance(value, np.generic) and not isinstance(value, np.void)
-
-
-def _is_tensor(value: Any) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
-
-
-def _is_connection(value: Any) -> bool:
-    """Whether its answers come from outside Python, and may change: a socket, a database or a writable HDF5 file."""
-    package = _package(type(value).__module__)
-    if package == "h5py" and hasattr(type(value), "file"):
-        return bool(value) and value.file.mode != "r"
-    return package in ("socket", "ssl", "sqlite3") and hasattr(type(value), "close")
-
-
-def _has_native_state(value: Any) -> bool:
-    """Whether an extension module made it, as with a protobuf message. What h5py holds is guarded as a file."""
-    makers = (base for base in type(value).__mro__ if isinstance(vars(base).get("__new__"), BuiltinMethodType))
-    is_extension = any(not _is_library(x.__module__) and _package(x.__module__) != "h5py" for x in makers)
-    return is_extension and not callable(value)
-
-
-def _is_frozen(kind: Any) -> bool:
-    return dataclasses.is_dataclass(kind) and bool(attrgetter("__dataclass_params__.frozen")(kind))
-
-
-def _own_attributes(value: Any) -> Mapping[str, Any]:
-    try:
-        attributes: Mapping[str, Any] = object.__getattribute__(value, "__dict__")
-    except AttributeError:
-        return {}
-    return attributes
-
-
-def _is_tally(value: Any) -> bool:
-    return isinstance(value, (*SCALARS, list, tuple))
