@@ -33,6 +33,7 @@ _DRAWS = (
     "it draws from a generator whose numbers would be the same at every compiled call; "
     "draw with PyTorch's default one, as in torch.where(torch.rand(()) < ratio, target, guess)"
 )
+_SEEDING = {"manual_seed", "set_state"}
 _COPYING = {"__getstate__", "__setstate__", "__deepcopy__", "__reduce__", "__reduce_ex__"}
 _CONTAINERS = (tuple, list, set, frozenset, dict)
 _MOST_GUARDS = 50_000
@@ -117,7 +118,7 @@ class Reads(Reachable):
     def refuse_changes(self, run: Callable[[], object]) -> None:
         """Compiled calls would not repeat a change that `run` makes, which matters if the module also reads it."""
         run()
-        if self.has_drawn():
+        if self.has_drawn() or (id(torch.default_generator) in self._seen and self._names & _SEEDING):
             raise Error(f"cannot compile {self._module_name}: {_DRAWS}")
         loads = Counter(name for code in self._codes for name in _loaded(code))
         # An iterator does not show whether it has moved on.

@@ -18,6 +18,7 @@ from lstmc.errors import Error
 from lstmc.torch.aliasing import Sharing, WriteLog, copy_with_strides
 from lstmc.torch.assumptions import Observer
 from lstmc.torch.calls import Call, Layout
+from lstmc.torch.generators import private_generator
 from lstmc.torch.operators.random import STILL
 from lstmc.torch.origins import RECORDING, current_line
 from lstmc.torch.translation import as_pairs
@@ -59,7 +60,7 @@ def undisturbed() -> Iterator[None]:
     is_hooked = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
     unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
     with (
-        torch.random.fork_rng(devices=[]),
+        private_generator(),
         torch.autocast("cpu", enabled=False),
         unhooked if is_hooked else contextlib.nullcontext(),
     ):
@@ -241,7 +242,8 @@ class _Watch(TorchDispatchMode):  # type: ignore[no-untyped-call]
         if torch.Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **(kwargs or {}))
         self._require_same_state()
-        result = func(*args, **(kwargs or {}))
+        with private_generator():
+            result = func(*args, **(kwargs or {}))
         self._state = torch.get_rng_state()
         is_own = (kwargs or {}).get("generator")  # as that of the gradients' seeds
         return _still(func, args, result) if self._holds_still and not is_own else result

@@ -1,5 +1,7 @@
 """A trace is used only where PyTorch runs the same operators, and gives the gradients that PyTorch does."""
 
+import threading
+
 import numpy as np
 import pytest
 
@@ -64,6 +66,7 @@ def with_own_seed(self, x):
     [
         (lambda self, x: x if type(x) is torch.Tensor else x * x, "other operators"),
         (with_own_seed, "seeds or restores"),
+        (lambda self, x: torch.default_generator.manual_seed(0) and x + torch.randn(()), "the same at every"),
     ],
 )
 def test_a_course_that_only_the_trace_takes_is_refused(forward, words):
@@ -72,6 +75,28 @@ def test_a_course_that_only_the_trace_takes_is_refused(forward, words):
         lstmc.torch.compile(Around(forward), x)(x)
     with pytest.raises(lstmc.Error, match=words):
         lstmc.torch.trace(Around(forward), x)
+
+
+@pytest.mark.parametrize("entry", ["compile", "trace"])
+def test_traces_and_checks_neither_use_nor_rewind_the_generator_of_other_threads(entry):
+    drawn = []
+
+    class Interrupted(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is torch.tanh:
+                worker = threading.Thread(target=lambda: drawn.append(torch.rand(())))
+                worker.start()
+                worker.join()
+            return func(*args, **(kwargs or {}))
+
+    module, x = Around(lambda self, x: torch.tanh(nn.functional.dropout(x) + torch.rand_like(x))), torch.ones(3)
+    with Interrupted():
+        getattr(lstmc.torch, entry)(module, x)
+    drawn.append(torch.rand(()))
+    torch.manual_seed(0)
+    assert len(drawn) > 2
+    assert drawn == [torch.rand(()) for _ in drawn]
+    assert torch.random.default_generator is torch.default_generator
 
 
 def test_a_trace_takes_the_course_that_is_not_for_compilers():
