@@ -31,6 +31,11 @@ def widened(recipe: Callable[Concatenate[Builder, P], Value]) -> Callable[Concat
     return wide
 
 
+def total(b: Builder, *terms: Value | None) -> Value:
+    """The sum of the terms that are present, as when a bias is optional."""
+    return functools.reduce(b.add, filter(None, terms))
+
+
 def negated_where(b: Builder, condition: Value, x: Value) -> Value:
     return b.select(condition, b.neg(x), x)
 
@@ -70,7 +75,7 @@ def integer_power(b: Builder, x: Value, y: Value) -> Value:
     return result
 
 
-def norm_root(b: Builder, total: Value, p: float = 2) -> Value:
+def norm_root(b: Builder, powers: Value, p: float = 2) -> Value:
     """The last step of a norm. The root is infinitely steep at zero, where a norm's gradient is taken to be zero."""
-    total = b.select(b.eq(total, 0), 0, total)
-    return b.sqrt(total) if p == 2 else b.pow(total, 1 / p)
+    powers = b.select(b.eq(powers, 0), 0, powers)
+    return b.sqrt(powers) if p == 2 else b.pow(powers, 1 / p)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from lstmc.errors import IRError
+from lstmc.frontend.library.arithmetic import total
 from lstmc.frontend.library.indexing import checked_lengths
 from lstmc.ir.building.builder import Builder
 from lstmc.ir.graph import Value
@@ -49,16 +50,16 @@ def lstm_cell(
     `products` take the place of those of x and of h with their weights.
     """
     from_x, from_h = products or (_linear(b, weights.input), _linear(b, weights.hidden))
-    bias = _total(b, weights.input_bias, weights.hidden_bias)
+    bias = _joint_bias(b, weights.input_bias, weights.hidden_bias)
     project = _linear(b, weights.projection) if weights.projection else None
     peep_i, peep_f, peep_o = b.split(_widened(b, weights.peepholes), 0, 3) if weights.peepholes else [None] * 3
 
     def step(b: Builder, x: Value, state: Sequence[Value]) -> list[Value]:
-        def gated(total: Value, peephole: Value | None, cell: Value) -> Value:
-            return gate(b, b.add(total, b.mul(peephole, cell)) if peephole else total)
+        def gated(sums: Value, peephole: Value | None, cell: Value) -> Value:
+            return gate(b, b.add(sums, b.mul(peephole, cell)) if peephole else sums)
 
         h, c = state
-        i, f, g, o = b.split(b.add(_biased(b, from_x(b, x), bias), from_h(b, h)), -1, 4)
+        i, f, g, o = b.split(total(b, from_x(b, x), bias, from_h(b, h)), -1, 4)
         admitted = gated(i, peep_i, c)
         kept = b.sub(1, admitted) if coupled else gated(f, peep_f, c)
         c = b.add(b.mul(kept, c), b.mul(admitted, candidate(b, g)))
@@ -80,16 +81,16 @@ def gru_cell(
     from_x = _linear(b, weights.input)
     if reset_after:
         from_h = _linear(b, weights.hidden)
-        input_bias, hidden_bias = _total(b, weights.input_bias), _total(b, weights.hidden_bias)
+        input_bias, hidden_bias = _joint_bias(b, weights.input_bias), _joint_bias(b, weights.hidden_bias)
     else:
         units = weights.hidden.shape[1]
         from_h, from_reset_h = (_linear(b, part) for part in b.split(weights.hidden, 0, [2 * units, units]))
-        input_bias, hidden_bias = _total(b, weights.input_bias, weights.hidden_bias), None
+        input_bias, hidden_bias = _joint_bias(b, weights.input_bias, weights.hidden_bias), None
 
     def step(b: Builder, x: Value, state: Sequence[Value]) -> list[Value]:
         (h,) = state
-        x_r, x_z, x_n = b.split(_biased(b, from_x(b, x), input_bias), -1, 3)
-        h_r, h_z, *h_n = b.split(_biased(b, from_h(b, h), hidden_bias), -1, 3 if reset_after else 2)
+        x_r, x_z, x_n = b.split(total(b, from_x(b, x), input_bias), -1, 3)
+        h_r, h_z, *h_n = b.split(total(b, from_h(b, h), hidden_bias), -1, 3 if reset_after else 2)
         r, z = gate(b, b.add(x_r, h_r)), gate(b, b.add(x_z, h_z))
         n = candidate(b, b.add(x_n, b.mul(r, h_n[0]) if reset_after else from_reset_h(b, b.mul(r, h))))
         return [b.add(b.mul(b.sub(1, z), n), b.mul(z, h))]
@@ -100,8 +101,8 @@ def gru_cell(
 def rnn_cell(b: Builder, weights: CellWeights, *, activation: Activation = Builder.tanh) -> Cell:
     """Elman's cell, with the state (h,)."""
     from_x, from_h = _linear(b, weights.input), _linear(b, weights.hidden)
-    bias = _total(b, weights.input_bias, weights.hidden_bias)
-    return lambda b, x, state: [activation(b, b.add(_biased(b, from_x(b, x), bias), from_h(b, state[0])))]
+    bias = _joint_bias(b, weights.input_bias, weights.hidden_bias)
+    return lambda b, x, state: [activation(b, total(b, from_x(b, x), bias, from_h(b, state[0])))]
 
 
 CELLS: dict[str, Callable[..., Cell]] = {"LSTM": lstm_cell, "GRU": gru_cell, "RNN": rnn_cell}
@@ -180,10 +181,6 @@ def _widened(b: Builder, x: Value) -> Value:
     return b.cast(x, computation_dtype(x.dtype))
 
 
-def _total(b: Builder, *biases: Value | None) -> Value | None:
+def _joint_bias(b: Builder, *biases: Value | None) -> Value | None:
     present = [_widened(b, bias) for bias in biases if bias]
-    return b.add(*present) if len(present) == 2 else next(iter(present), None)
-
-
-def _biased(b: Builder, x: Value, bias: Value | None) -> Value:
-    return b.add(x, bias) if bias else x
+    return total(b, *present) if present else None

@@ -1,9 +1,7 @@
 """The operators that the importer knows.
 
-An operator is a function `(builder, inputs..., *, attributes...)`. Its signature is its whole declaration:
-an attribute that it does not name is unsupported, and so is a value outside a `Literal`. The importer, the
-list of what a model lacks and the table in the docs all read it from there. Parameters that several operators
-share are declared once, as a `Group`.
+An operator's signature is its whole declaration, as `library/rules.py` describes, and a `Literal` in it lists the
+supported values. The importer, the list of what a model lacks and the table in the docs all read it from there.
 
 An operator outside ONNX's own domain is named with its domain, as in "com.microsoft.Gelu". Where ONNX has no schema
 for an operator, the signature gives one.
@@ -12,17 +10,16 @@ for an operator, the signature gives one.
 from __future__ import annotations
 
 import functools
-import inspect
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from inspect import Parameter
 from typing import Any, Literal, TypeVar
 
 from onnx.defs import OpSchema, SchemaError, get_schema
 
-from lstmc.ir import Builder, Value
-from lstmc.support.concurrency import cached_property
+from lstmc.frontend.library.rules import ReaderRule
+from lstmc.ir import Value
 
 OLDEST_OPSET = 7
 
@@ -44,12 +41,8 @@ _ATTRIBUTE_TYPES = {
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class Group:
-    """A dataclass of this kind stands for its fields: for that many inputs, or as a keyword, for those attributes."""
-
-
 @dataclass(frozen=True)
-class Operator:
+class Operator(ReaderRule):
     """function: None for an operator that is replaced by the function body in ONNX's definition of it.
     limits: what a user should know, for the docs.
     widen: narrow floats go in as float32 and are rounded once on the way out, as the operator has many steps.
@@ -57,37 +50,10 @@ class Operator:
     standard: ONNX defines it.
     """
 
-    function: Callable[..., Any] | None
     limits: str = ""
     widen: bool = False
     sequences: bool = False
     standard: bool = True
-
-    @cached_property
-    def _fields(self) -> list[tuple[Parameter, list[Parameter]]]:
-        """Each parameter after the builder, with its fields if it is a group."""
-        own = _parameters(self.function)[1:] if self.function else []
-        return [(p, _parameters(p.annotation) if p.annotation in Group.__subclasses__() else []) for p in own]
-
-    @cached_property
-    def parameters(self) -> Mapping[str, Parameter]:
-        """The inputs and attributes by name, with each group spelled out."""
-        return {
-            f"{p.name}_{field.name}" if fields and p.kind is not p.KEYWORD_ONLY else field.name: field
-            for p, fields in self._fields
-            for field in fields or [p]
-        }
-
-    def __call__(self, b: Builder, *inputs: Any, **attributes: Any) -> Any:
-        assert self.function
-        arguments = list(inputs)
-        for place, (p, fields) in enumerate(self._fields):
-            if fields and p.kind is p.KEYWORD_ONLY:
-                given = {field.name: attributes.pop(field.name) for field in fields if field.name in attributes}
-                attributes[p.name] = p.annotation(**given)
-            elif fields:
-                arguments[place : place + len(fields)] = [p.annotation(*arguments[place : place + len(fields)])]
-        return self.function(b, *arguments, **attributes)
 
     def takes(self, attribute: str) -> bool:
         takes_all = not self.function or any(p.kind is p.VAR_KEYWORD for p in self.parameters.values())
@@ -110,10 +76,6 @@ def operator(*names: str, **properties: Any) -> Callable[[F], F]:
         return function
 
     return register
-
-
-def _parameters(function: Callable[..., Any]) -> list[Parameter]:
-    return list(inspect.signature(function, eval_str=True).parameters.values())
 
 
 @functools.lru_cache(maxsize=4096)

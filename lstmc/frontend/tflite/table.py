@@ -1,17 +1,18 @@
 """The table of operators, and the walk through a subgraph that calls them.
 
-An operator is a function. Its positional parameters are its inputs, and its keyword parameters are the options that it
-honours, with the schema's names and defaults. A file that sets any other option is refused.
+An operator's signature declares the options that it honours, with the schema's names and defaults, as
+`library/rules.py` describes. A file that sets any other option is refused, unless that is in `_WITHOUT_EFFECT`.
 """
 
 from __future__ import annotations
 
-import functools
-import inspect
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from inspect import Parameter, Signature
+from typing import Any, Literal, TypeVar
 
 from lstmc.errors import Error, within
+from lstmc.frontend.library.rules import ReaderRule
 from lstmc.frontend.tflite.builder import Item, Operand, TfliteBuilder
 from lstmc.frontend.tflite.file import Damaged, Operator, Subgraph, Tensor, item
 from lstmc.ir import Value
@@ -25,8 +26,18 @@ F = TypeVar("F", bound=Callable[..., Any])
 Takes = Literal["reals", "steps", "operands", "items"]
 
 
-class _Entry(NamedTuple):
-    function: Callable[..., Any]
+_WITHOUT_EFFECT = {
+    # These repeat what the tensors show.
+    *("depth_multiplier", "diagonal_recurrent_tensors", "num", "num_splits", "values_count"),
+    *("in_data_type", "out_data_type", "out_type", "output_type"),
+    "pot_scale_int16",  # chooses between two kernels for the same sum
+    "quantized_bias_type",  # the width of sums that never overflow in lstmc
+    *("composite_attributes", "name", "version"),  # for kernels that would replace a composite's subgraph
+}
+
+
+@dataclass(frozen=True)
+class _Entry(ReaderRule):
     takes: Takes
 
 
@@ -94,22 +105,22 @@ def _variable(b: TfliteBuilder, tensor: Tensor) -> Value:
 
 
 def _emit(b: TfliteBuilder, op: Operator, inputs: list[Item | None]) -> list[Item]:
-    function, takes = OPERATORS[op.kind]
-    _check_arguments(function, op)
+    rule, options = OPERATORS[op.kind], {name: x for name, x in op.options.items() if name not in _WITHOUT_EFFECT}
+    _check_arguments(rule.parameters, op.inputs, options)
     outputs, b.operator = list(map(checked, op.outputs)), op
-    is_moved = takes == "steps" and _is_moved(op)
+    is_moved = rule.takes == "steps" and _is_moved(op)
 
     def argument(given: Item | None, tensor: Tensor | None) -> Any:
-        if given is None or tensor is None or takes == "items":
+        if given is None or tensor is None or rule.takes == "items":
             return given
         operand = Operand(b.tensor_of(given), tensor)
-        return operand if takes == "operands" else operand.value if is_moved else operand.real(b)
+        return operand if rule.takes == "operands" else operand.value if is_moved else operand.real(b)
 
     def result(y: Item, tensor: Tensor) -> Item:
         is_real = tensor.quantisation and isinstance(y, Value) and is_float(y.dtype)
         return _as_declared(b.stored(b.tensor_of(y), tensor) if is_real else y, tensor)
 
-    results = function(b, *map(argument, inputs, op.inputs), **op.options)
+    results = rule(b, *map(argument, inputs, op.inputs), **options)
     results = results if isinstance(results, list) else [results]
     if len(results) != len(outputs):
         raise Damaged(f"the operator has {len(outputs)} outputs in place of {len(results)}")
@@ -128,19 +139,14 @@ def _as_declared(given: Item, tensor: Tensor) -> Item:
     return given
 
 
-_signature = functools.cache(inspect.signature)
-
-
-def _check_arguments(function: Callable[..., Any], op: Operator) -> None:
-    signature = _signature(function)
-    parameters = signature.parameters
-    for name, value in op.options.items():
-        if name not in parameters or parameters[name].kind is not inspect.Parameter.KEYWORD_ONLY:
+def _check_arguments(parameters: Mapping[str, Parameter], inputs: Sequence[object], options: Mapping[str, Any]) -> None:
+    for name, value in options.items():
+        if name not in parameters or parameters[name].kind is not Parameter.KEYWORD_ONLY:
             raise Error(f"its option {name} is {value}, which is not supported; convert the model without it")
     try:
-        bound = signature.bind(None, *op.inputs).arguments
+        bound = Signature(list(parameters.values())).bind(*inputs).arguments
     except TypeError:
-        raise Damaged(f"the operator cannot have {len(op.inputs)} inputs") from None
-    for name, given in list(bound.items())[1:]:
+        raise Damaged(f"the operator cannot have {len(inputs)} inputs") from None
+    for name, given in bound.items():
         if None in (given if isinstance(given, tuple) else [given]) and "None" not in str(parameters[name].annotation):
             raise Damaged(f"the operator lacks its input {name}")

@@ -9,8 +9,9 @@ from typing import Literal
 from lstmc.errors import Error
 from lstmc.frontend.library import arithmetic, convolution, pooling, reductions
 from lstmc.frontend.library.convolution import Sliding
+from lstmc.frontend.library.rules import Group
 from lstmc.frontend.onnx.builder import OnnxBuilder
-from lstmc.frontend.onnx.registry import Group, operator
+from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Value, ops
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
@@ -60,11 +61,16 @@ class Windows(Group):
         return pooling.rounded_up(b, x, axes) if ceil_mode and self.auto_pad == "NOTSET" else axes
 
 
+@dataclass(frozen=True, kw_only=True)
+class Kernels(Windows):
+    """The attributes of a convolution."""
+
+    group: int = 1
+
+
 @operator("Conv")
-def conv(
-    b: OnnxBuilder, x: Value, weight: Value, bias: Value | None = None, *, windows: Windows, group: int = 1
-) -> Value:
-    return convolution.conv(b, x, weight, bias, windows.padded(b, x, weight), group)
+def conv(b: OnnxBuilder, x: Value, weight: Value, bias: Value | None = None, *, windows: Kernels) -> Value:
+    return convolution.conv(b, x, weight, bias, windows.padded(b, x, weight), windows.group)
 
 
 @operator("ConvTranspose")
@@ -74,8 +80,7 @@ def conv_transpose(
     weight: Value,
     bias: Value | None = None,
     *,
-    windows: Windows,
-    group: int = 1,
+    windows: Kernels,
     output_padding: Sequence[int] = (),
     output_shape: Sequence[int] = (),
 ) -> Value:
@@ -92,7 +97,7 @@ def conv_transpose(
             cut = axis.centred(dims.maximum(total, 0), odd_last=windows.auto_pad == "SAME_UPPER").before
             axis = replace(axis, before=cut, after=total - cut)
         axes[index] = replace(axis, after=axis.after - extra)
-    return convolution.conv_transpose(b, x, weight, bias, axes, group)
+    return convolution.conv_transpose(b, x, weight, bias, axes, windows.group)
 
 
 def _largest_indices(b: OnnxBuilder, x: Value, axes: list[Sliding], column_major: bool) -> Value:

@@ -8,10 +8,11 @@ from typing import Any, Literal
 
 from lstmc.errors import Error
 from lstmc.frontend.library import activations, products
+from lstmc.frontend.library.arithmetic import total
 from lstmc.frontend.onnx.builder import OnnxBuilder
-from lstmc.frontend.onnx.ops.convolution import Windows, conv
+from lstmc.frontend.onnx.ops.convolution import Kernels, conv
 from lstmc.frontend.onnx.ops.linear import Product, gemm
-from lstmc.frontend.onnx.ops.normalization import layer_normalization, rms_normalization
+from lstmc.frontend.onnx.ops.normalization import Statistics, layer_normalization, rms_normalization
 from lstmc.frontend.onnx.registry import OPERATORS, operator
 from lstmc.ir import Value
 
@@ -26,10 +27,6 @@ _ConvActivation = Literal["Clip", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu
 _CONV_PARAMETERS = {"Clip": ("min", "max"), "HardSigmoid": ("alpha", "beta"), "LeakyRelu": ("alpha",)}
 
 _SKIP_EPSILON = 9.999999960041972e-13  # 1e-12 as a float32 attribute
-
-
-def _total(b: OnnxBuilder, *terms: Value | None) -> Value:
-    return functools.reduce(b.add, filter(None, terms))
 
 
 @_fused("com.microsoft.FusedGemm")
@@ -59,12 +56,11 @@ def fused_conv(
     bias: Value | None = None,
     residual: Value | None = None,
     *,
-    windows: Windows,
-    group: int = 1,
+    windows: Kernels,
     activation: _ConvActivation = "",  # type: ignore[assignment]
     activation_params: Sequence[float] = (),
 ) -> Any:
-    y = _total(b, conv(b, x, weight, bias, windows=windows, group=group), residual)
+    y = total(b, conv(b, x, weight, bias, windows=windows), residual)
     names = _CONV_PARAMETERS.get(activation, ())
     if len(activation_params) != len(names):
         raise Error(f"activation_params has {len(activation_params)} values, but its activation takes {len(names)}")
@@ -88,12 +84,12 @@ def fused_matmul(
 
 @_fused("com.microsoft.Gelu", "com.microsoft.BiasGelu")
 def bias_gelu(b: OnnxBuilder, x: Value, bias: Value | None = None) -> Value:
-    return activations.gelu(b, _total(b, x, bias))
+    return activations.gelu(b, total(b, x, bias))
 
 
 @_fused("com.microsoft.FastGelu")
 def fast_gelu(b: OnnxBuilder, x: Value, bias: Value | None = None) -> Value:
-    return activations.gelu(b, _total(b, x, bias), "tanh")
+    return activations.gelu(b, total(b, x, bias), "tanh")
 
 
 @_fused("com.microsoft.QuickGelu")
@@ -115,14 +111,14 @@ def skip_layer_normalization(
     *,
     epsilon: float = _SKIP_EPSILON,
 ) -> list[Value | None]:
-    total = _total(b, x, skip, bias)
-    y, *_ = layer_normalization(b, total, gamma, beta, epsilon=epsilon)
-    return [y, None, None, total]
+    summed = total(b, x, skip, bias)
+    y, *_ = layer_normalization(b, summed, gamma, beta, statistics=Statistics(epsilon=epsilon))
+    return [y, None, None, summed]
 
 
 @_fused("com.microsoft.SkipSimplifiedLayerNormalization", limits="no saved statistics")
 def skip_simplified_layer_normalization(
     b: OnnxBuilder, x: Value, skip: Value, gamma: Value, bias: Value | None = None, *, epsilon: float = _SKIP_EPSILON
 ) -> list[Value | None]:
-    total = _total(b, x, skip, bias)
-    return [rms_normalization(b, total, gamma, epsilon=epsilon), None, None, total]
+    summed = total(b, x, skip, bias)
+    return [rms_normalization(b, summed, gamma, statistics=Statistics(epsilon=epsilon)), None, None, summed]

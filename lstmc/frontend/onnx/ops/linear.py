@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from lstmc.errors import Error
 from lstmc.frontend.library import products
 from lstmc.frontend.library.einsum import einstein_sum
+from lstmc.frontend.library.rules import Group
 from lstmc.frontend.onnx.builder import OnnxBuilder
-from lstmc.frontend.onnx.registry import Group, operator
+from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Value
 from lstmc.ir.types import FLOAT64, computation_dtype, is_float
 

@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Literal
 
 from lstmc.errors import Error
-from lstmc.frontend.library import reductions
-from lstmc.frontend.library.normalization import (
-    inverse_deviation,
-    normalized,
-    per_channel,
-    rescaled,
-    standardized,
-    standardized_groups,
-)
+from lstmc.frontend.library import normalization, reductions
+from lstmc.frontend.library.normalization import normalized, per_channel, rescaled
+from lstmc.frontend.library.rules import Group
 from lstmc.frontend.onnx.builder import OnnxBuilder
 from lstmc.frontend.onnx.reading import element_type
 from lstmc.frontend.onnx.registry import operator
@@ -24,10 +19,17 @@ from lstmc.ir.types import FLOAT64, computation_dtype
 _EPSILON = 9.999999747378752e-06  # 1e-5 as a float32 attribute
 
 
-def _stashed(b: OnnxBuilder, x: Value, stash_type: int) -> Value:
-    """`x` in the type of its statistics, which is never narrower than its own or than float32."""
-    stash = element_type(stash_type, "stash_type")
-    return b.cast(x, FLOAT64 if stash == FLOAT64 else computation_dtype(x.dtype))
+@dataclass(frozen=True, kw_only=True)
+class Statistics(Group):
+    """The attributes of a layer that measures its input."""
+
+    epsilon: float = _EPSILON
+    stash_type: int = 1
+
+    def widened(self, b: OnnxBuilder, x: Value) -> Value:
+        """`x` in the type of its statistics, which is never narrower than its own or than float32."""
+        stash = element_type(self.stash_type, "stash_type")
+        return b.cast(x, FLOAT64 if stash == FLOAT64 else computation_dtype(x.dtype))
 
 
 @operator("BatchNormalization", widen=True, limits="`training_mode` needs opset 14")
@@ -60,16 +62,9 @@ def instance_normalization(b: OnnxBuilder, x: Value, scale: Value, bias: Value, 
 
 @operator("GroupNormalization")
 def group_normalization(
-    b: OnnxBuilder,
-    x: Value,
-    scale: Value,
-    bias: Value,
-    *,
-    num_groups: int,
-    epsilon: float = _EPSILON,
-    stash_type: int = 1,
+    b: OnnxBuilder, x: Value, scale: Value, bias: Value, *, statistics: Statistics, num_groups: int
 ) -> Value:
-    y = standardized_groups(b, _stashed(b, x, stash_type), num_groups, epsilon)
+    y = normalization.standardized_groups(b, statistics.widened(b, x), num_groups, statistics.epsilon)
     # Before opset 21, the scale and the bias have one value for each group.
     y = y if b.opset < 21 else b.reshape(y, x.shape)
     return b.cast(b.reshape(rescaled(b, y, per_channel(b, scale, y), per_channel(b, bias, y)), x.shape), x.dtype)
@@ -77,27 +72,20 @@ def group_normalization(
 
 @operator("LayerNormalization")
 def layer_normalization(
-    b: OnnxBuilder,
-    x: Value,
-    scale: Value,
-    bias: Value | None = None,
-    *,
-    axis: int = -1,
-    epsilon: float = _EPSILON,
-    stash_type: int = 1,
+    b: OnnxBuilder, x: Value, scale: Value, bias: Value | None = None, *, statistics: Statistics, axis: int = -1
 ) -> list[Value]:
-    y, *statistics = standardized(b, _stashed(b, x, stash_type), range(normal_axis(axis, x.rank), x.rank), epsilon)
-    stash = element_type(stash_type, "stash_type")
-    return [b.cast(rescaled(b, y, scale, bias), x.dtype), *(b.cast(value, stash) for value in statistics)]
+    axes, stash = range(normal_axis(axis, x.rank), x.rank), element_type(statistics.stash_type, "stash_type")
+    y, *saved = normalization.standardized(b, statistics.widened(b, x), axes, statistics.epsilon)
+    return [b.cast(rescaled(b, y, scale, bias), x.dtype), *(b.cast(value, stash) for value in saved)]
 
 
 @operator("RMSNormalization")
-def rms_normalization(
-    b: OnnxBuilder, x: Value, scale: Value, *, axis: int = -1, epsilon: float = _EPSILON, stash_type: int = 1
-) -> Value:
-    wide = _stashed(b, x, stash_type)
+def rms_normalization(b: OnnxBuilder, x: Value, scale: Value, *, statistics: Statistics, axis: int = -1) -> Value:
+    wide = statistics.widened(b, x)
     power = reductions.mean(b, b.mul(wide, wide), range(normal_axis(axis, x.rank), x.rank), keepdims=True)
-    return b.cast(rescaled(b, b.mul(wide, inverse_deviation(b, power, epsilon)), scale), scale.dtype)
+    return b.cast(
+        rescaled(b, b.mul(wide, normalization.inverse_deviation(b, power, statistics.epsilon)), scale), scale.dtype
+    )
 
 
 @operator("LpNormalization", widen=True)

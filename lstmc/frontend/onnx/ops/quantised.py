@@ -12,11 +12,12 @@ from dataclasses import dataclass
 from lstmc.errors import Error
 from lstmc.frontend.library import products
 from lstmc.frontend.library.quantisation import centred, quantise, quantise_by_range, shaped_like
+from lstmc.frontend.library.rules import Group
 from lstmc.frontend.onnx.builder import OnnxBuilder
-from lstmc.frontend.onnx.ops.convolution import Windows, conv
+from lstmc.frontend.onnx.ops.convolution import Kernels, conv
 from lstmc.frontend.onnx.ops.linear import Product
 from lstmc.frontend.onnx.reading import element_type
-from lstmc.frontend.onnx.registry import Group, operator
+from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Value
 from lstmc.ir.building.builder import normal_axis
 from lstmc.ir.shapes import dims
@@ -36,6 +37,14 @@ class Quantised(Group):
     steps: Value
     scale: Value
     zero: Value | None = None
+
+
+@dataclass(frozen=True)
+class Encoding(Group):
+    """Two inputs that say how a product's result is quantised."""
+
+    scale: Value
+    zero: Value
 
 
 def _along(b: OnnxBuilder, parameter: Value, x: Value, axis: int) -> Value:
@@ -157,11 +166,11 @@ def _conv_operands(
     return x, _bytes(b, w, w_zero and _along(b, w_zero, w, 0), dtype)
 
 
-def _requantised(b: OnnxBuilder, sums: Value, scale: Value, y_scale: Value, y_zero: Value) -> Value:
+def _requantised(b: OnnxBuilder, sums: Value, scale: Value, y: Encoding) -> Value:
     """The scales meet first, so that each sum needs one multiplication."""
-    y_scale = b.cast(b.scalar(y_scale, "the result's scale"), FLOAT32)
+    y_scale = b.cast(b.scalar(y.scale, "the result's scale"), FLOAT32)
     scaled = shaped_like(b, b.mul(sums, b.div(scale, y_scale)), sums)
-    return quantise(b, scaled, b.scalar(y_zero, "the result's zero point"), y_zero.dtype)
+    return quantise(b, scaled, b.scalar(y.zero, "the result's zero point"), y.zero.dtype)
 
 
 @operator("MatMulInteger")
@@ -174,40 +183,25 @@ def matmul_integer(
 
 @operator("ConvInteger")
 def conv_integer(
-    b: OnnxBuilder,
-    x: Value,
-    w: Value,
-    x_zero: Value | None = None,
-    w_zero: Value | None = None,
-    *,
-    windows: Windows,
-    group: int = 1,
+    b: OnnxBuilder, x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, *, windows: Kernels
 ) -> Value:
-    return b.cast(conv(b, *_conv_operands(b, x, x_zero, w, w_zero, FLOAT64), windows=windows, group=group), INT32)
+    return b.cast(conv(b, *_conv_operands(b, x, x_zero, w, w_zero, FLOAT64), windows=windows), INT32)
 
 
 @operator("QLinearMatMul", limits="no float8 types")
-def qlinear_matmul(b: OnnxBuilder, x: Quantised, w: Quantised, y_scale: Value, y_zero: Value) -> Value:
+def qlinear_matmul(b: OnnxBuilder, x: Quantised, w: Quantised, y: Encoding) -> Value:
     sums = _matmul(b, x.steps, x.zero, w.steps, w.zero, FLOAT32)
-    return _requantised(b, sums, _matmul_scale(b, x.steps, x.scale, w.steps, w.scale), y_scale, y_zero)
+    return _requantised(b, sums, _matmul_scale(b, x.steps, x.scale, w.steps, w.scale), y)
 
 
 @operator("QLinearConv")
 def qlinear_conv(
-    b: OnnxBuilder,
-    x: Quantised,
-    w: Quantised,
-    y_scale: Value,
-    y_zero: Value,
-    bias: Value | None = None,
-    *,
-    windows: Windows,
-    group: int = 1,
+    b: OnnxBuilder, x: Quantised, w: Quantised, y: Encoding, bias: Value | None = None, *, windows: Kernels
 ) -> Value:
     bias = bias and centred(b, bias, None)
-    sums = conv(b, *_conv_operands(b, x.steps, x.zero, w.steps, w.zero, FLOAT32), bias, windows=windows, group=group)
+    sums = conv(b, *_conv_operands(b, x.steps, x.zero, w.steps, w.zero, FLOAT32), bias, windows=windows)
     scale = b.mul(b.scalar(x.scale, "the input's scale"), _along(b, w.scale, sums, 1))
-    return _requantised(b, sums, scale, y_scale, y_zero)
+    return _requantised(b, sums, scale, y)
 
 
 @_microsoft("com.microsoft.QGemm")
@@ -230,7 +224,7 @@ def qgemm(
     sums = shaped_like(b, b.add(sums, centred(b, bias, None)), sums) if bias else sums
     scale = _matmul_scale(b, left, b.mul(x.scale, product.alpha), right, w.scale)
     if y_scale and y_zero:
-        return _requantised(b, sums, scale, y_scale, y_zero)
+        return _requantised(b, sums, scale, Encoding(y_scale, y_zero))
     if y_scale or y_zero:
         raise Error("it has only one of y_scale and y_zero_point; give both, or neither for a float result")
     return b.mul(sums, scale)

@@ -10,8 +10,9 @@ from typing import Any
 from lstmc.errors import Error
 from lstmc.frontend.library.cells import Activation, CellWeights, reordered_gates
 from lstmc.frontend.library.onnx_recurrent import ATTRIBUTES, GATE_ORDER, recurrent_operator
+from lstmc.frontend.library.rules import Group
 from lstmc.frontend.onnx.builder import OnnxBuilder
-from lstmc.frontend.onnx.registry import Group, operator
+from lstmc.frontend.onnx.registry import operator
 from lstmc.ir import Value
 from lstmc.ir.types import FLOAT32, INT32
 from lstmc.passes.precision.integers import BYTES, QuantisedOperand

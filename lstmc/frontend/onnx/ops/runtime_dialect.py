@@ -14,7 +14,7 @@ from lstmc.frontend.library import pooling
 from lstmc.frontend.library.quantisation import quantise
 from lstmc.frontend.onnx.builder import Integers, OnnxBuilder
 from lstmc.frontend.onnx.ops import convolution, elementwise, movement, sources
-from lstmc.frontend.onnx.ops.convolution import Windows
+from lstmc.frontend.onnx.ops.convolution import Kernels, Windows
 from lstmc.frontend.onnx.ops.quantised import dynamic_quantize_linear
 from lstmc.frontend.onnx.ops.recurrent import Multiply, dynamic_quantize_lstm
 from lstmc.frontend.onnx.registry import OPERATORS, Operator
@@ -64,7 +64,7 @@ def _max_pool(b: OnnxBuilder, x: Value, *, windows: Windows, **attributes: Any) 
 
 
 def _conv_transpose(
-    b: OnnxBuilder, x: Value, weight: Value, *bias: Value, windows: Windows, **attributes: Any
+    b: OnnxBuilder, x: Value, weight: Value, *bias: Value, windows: Kernels, **attributes: Any
 ) -> Value:
     """SAME never gives more elements than the kernel reaches."""
     y = convolution.conv_transpose(b, x, weight, *bias, windows=windows, **attributes)

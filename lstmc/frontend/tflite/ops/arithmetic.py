@@ -14,15 +14,12 @@ from lstmc.frontend.tflite.table import operator
 from lstmc.ir import Builder, Value
 from lstmc.ir.types import BOOL, FLOAT32, DType
 
+_NAMED_AS_IN_THE_BUILDER = "ABS CEIL COS EXP FLOOR LOG MAXIMUM MINIMUM NEG POW RELU ROUND SIGN SIN SQRT TANH"
 _PLAIN: dict[str, Callable[..., Value]] = {
-    "ABS": Builder.abs,
+    **{kind: getattr(Builder, kind.lower()) for kind in _NAMED_AS_IN_THE_BUILDER.split()},
     "ADD_N": lambda b, first, *others: functools.reduce(b.add, others, first),
-    "CEIL": Builder.ceil,
-    "COS": Builder.cos,
     "ELU": lambda b, x: activations.elu(b, x, 1),
     "EQUAL": Builder.eq,
-    "EXP": Builder.exp,
-    "FLOOR": Builder.floor,
     "FLOOR_DIV": lambda b, x, y: floor_divmod(b, x, y)[0],
     "FLOOR_MOD": lambda b, x, y: floor_divmod(b, x, y)[1],
     "GELU": lambda b, x, *, approximate=False: activations.gelu(b, x, "tanh" if approximate else "none"),
@@ -32,33 +29,25 @@ _PLAIN: dict[str, Callable[..., Value]] = {
     "LEAKY_RELU": lambda b, x, *, alpha=0: activations.leaky_relu(b, x, alpha),
     "LESS": Builder.lt,
     "LESS_EQUAL": Builder.le,
-    "LOG": Builder.log,
     "LOG_SOFTMAX": lambda b, x: reductions.log_softmax(b, x),
     "LOGICAL_AND": Builder.and_,
     "LOGICAL_NOT": Builder.not_,
     "LOGICAL_OR": Builder.or_,
     "LOGISTIC": Builder.sigmoid,
-    "MAXIMUM": Builder.maximum,
-    "MINIMUM": Builder.minimum,
-    "NEG": Builder.neg,
     "NOT_EQUAL": Builder.ne,
-    "POW": Builder.pow,
     "PRELU": activations.leaky_relu,
-    "RELU": Builder.relu,
     "RELU6": activations.BY_NAME["relu6"],
     "RELU_0_TO_1": lambda b, x: b.clip(x, 0, 1),
     "RELU_N1_TO_1": activations.BY_NAME["hard_tanh"],
-    "ROUND": Builder.round,
     "RSQRT": lambda b, x: b.div(1, b.sqrt(x)),
-    "SIGN": Builder.sign,
-    "SIN": Builder.sin,
     "SOFTMAX": lambda b, x, *, beta=0: reductions.softmax(b, b.mul(x, beta)),
-    "SQRT": Builder.sqrt,
     "SQUARE": lambda b, x: b.mul(x, x),
     "SQUARED_DIFFERENCE": lambda b, x, y: fixed_power(b, b.sub(x, y), 2),
-    "TANH": Builder.tanh,
     "ZEROS_LIKE": lambda b, x: b.zeros(x.type),
 }
+for _kind, _function in _PLAIN.items():
+    operator(_kind)(_function)
+
 _REDUCTIONS: dict[str, Callable[..., Value]] = {
     "MEAN": reductions.mean,
     "REDUCE_ALL": lambda b, x, axes, **keep: b.not_(reductions.any_true(b, b.not_(x), axes, **keep)),
@@ -92,30 +81,15 @@ def result_type(b: TfliteBuilder) -> DType:
     return outputs[0].dtype
 
 
-def _fused(
-    function: Callable[..., Value],
-    b: Builder,
-    x: Value,
-    y: Value,
-    *,
-    fused_activation_function: int = 0,
-    pot_scale_int16: bool = True,
-) -> Value:
-    """`pot_scale_int16` chooses between two kernels for the same sum."""
-    return clamped(b, function(b, x, y), fused_activation_function)
+@operator("ADD", "DIV", "MUL", "SUB")
+def arithmetic(b: TfliteBuilder, x: Value, y: Value, *, fused_activation_function: int = 0) -> Value:
+    return clamped(b, b.apply(b.operator.kind.lower(), x, y), fused_activation_function)
 
 
-def _reduced(fold: Callable[..., Value], b: TfliteBuilder, x: Value, axes: Value, *, keep_dims: bool = False) -> Value:
+@operator(*_REDUCTIONS)
+def reduction(b: TfliteBuilder, x: Value, axes: Value, *, keep_dims: bool = False) -> Value:
     listed = {axis + x.rank if -x.rank <= axis < 0 else axis for axis in b.ints(axes, "the list of axes")}
-    return fold(b, x, sorted(listed) if x.rank else [], keepdims=keep_dims)
-
-
-for _kind, _function in _PLAIN.items():
-    operator(_kind)(_function)
-for _kind, _function in {"ADD": Builder.add, "DIV": Builder.div, "MUL": Builder.mul, "SUB": Builder.sub}.items():
-    operator(_kind)(functools.partial(_fused, _function))
-for _kind, _function in _REDUCTIONS.items():
-    operator(_kind)(functools.partial(_reduced, _function))
+    return _REDUCTIONS[b.operator.kind](b, x, sorted(listed) if x.rank else [], keepdims=keep_dims)
 
 
 @operator("L2_NORMALIZATION")
@@ -129,14 +103,13 @@ def cumsum(b: TfliteBuilder, x: Value, axis: Value, *, exclusive: bool = False, 
 
 
 @operator("ARG_MAX", "ARG_MIN")
-def arg_extreme(b: TfliteBuilder, x: Value, axis: Value, *, output_type: int = 0) -> Value:
-    """Here and in CAST, the options repeat the types of the tensors."""
+def arg_extreme(b: TfliteBuilder, x: Value, axis: Value) -> Value:
     found = ranking.arg_extreme(b, x, b.axis(axis, x.rank), largest=b.operator.kind == "ARG_MAX")
     return b.cast(found, result_type(b))
 
 
 @operator("CAST", takes="operands")
-def cast(b: TfliteBuilder, x: Operand, *, in_data_type: int = 0, out_data_type: int = 0) -> Value:
+def cast(b: TfliteBuilder, x: Operand) -> Value:
     return b.cast(x.value, result_type(b))
 
 

@@ -100,15 +100,7 @@ def if_(
 
 
 @operator("STABLEHLO_COMPOSITE", takes="items")
-def composite(
-    b: TfliteBuilder,
-    *arguments: Item,
-    decomposition_subgraph_index: int = 0,
-    name: str = "",
-    composite_attributes: Sequence[int] = (),
-    version: int = 0,
-) -> list[Item]:
-    """The subgraph is its whole meaning. The other options describe it to kernels that would replace it."""
+def composite(b: TfliteBuilder, *arguments: Item, decomposition_subgraph_index: int = 0) -> list[Item]:
     return call(b, decomposition_subgraph_index, arguments)
 
 

@@ -6,7 +6,7 @@ With integer weights only, LiteRT quantises each row of the input by its own ran
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,17 +14,29 @@ from lstmc.errors import Error
 from lstmc.frontend.library import convolution, movement, pooling, products
 from lstmc.frontend.library.convolution import Sliding
 from lstmc.frontend.library.quantisation import centred, quantise_by_range, shaped_like
+from lstmc.frontend.library.rules import Group
 from lstmc.frontend.tflite.builder import Operand, TfliteBuilder
 from lstmc.frontend.tflite.file import Quantisation
 from lstmc.frontend.tflite.ops.arithmetic import clamped
 from lstmc.frontend.tflite.table import operator
 from lstmc.ir import Value, ops
+from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import FLOAT32, INT32, Array, is_float
 from lstmc.passes.precision.integers import QuantisedOperand, integer_product
 from lstmc.passes.precision.quantize import scaled_product
 from lstmc.passes.precision.scaling import quantize_rows
 
 _SAME, _VALID = 0, 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProductOptions(Group):
+    asymmetric_quantize_inputs: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerOptions(ProductOptions):
+    fused_activation_function: int = 0
 
 
 def joined(b: TfliteBuilder, matrices: Sequence[Operand]) -> Operand:
@@ -45,14 +57,14 @@ def _by_output(weights: Operand, parameter: Array) -> Array:
     return np.broadcast_to(parameter, (count, 1))
 
 
-def linear(b: TfliteBuilder, x: Operand, weights: Operand, bias: Operand | None, *, asymmetric: bool) -> Value:
+def linear(b: TfliteBuilder, x: Operand, weights: Operand, bias: Operand | None, options: ProductOptions) -> Value:
     """Return `x @ weights.T + bias` as floats, for weights from `joined`."""
     if is_float(weights.value.dtype) or not is_float(x.value.dtype):
         return _affine(b, x, weights, bias, lambda x, w: b.matmul(x, b.transpose(w)))
     matrix, scales = b.transpose(weights.signed(b)), b.constant(weights.quantisation.scale[:, 0])
     if not b.sizes.match_shapes(x.value.shape[-1:], matrix.shape[:1]):
         raise Error(f"its input is {x.value.type}, but its weights take {matrix.shape[0]} features")
-    if asymmetric:
+    if options.asymmetric_quantize_inputs:
         steps, row_scales, zeros = quantise_by_range(b, x.value, -1)
         sums = integer_product(b, QuantisedOperand(steps, b.cast(zeros, INT32)), QuantisedOperand(matrix))
         y = b.mul(b.mul(sums, scales), row_scales)
@@ -99,42 +111,45 @@ def fully_connected(
     weights: Operand,
     bias: Operand | None = None,
     *,
-    fused_activation_function: int = 0,
+    options: LayerOptions,
     keep_num_dims: bool = False,
-    asymmetric_quantize_inputs: bool = False,
-    quantized_bias_type: int = 0,
 ) -> Value:
-    """Here and in the convolutions, `quantized_bias_type` gives the width of sums that never overflow in lstmc."""
     weights = joined(b, [weights])
     rows = x.value if keep_num_dims and x.value.rank else movement.reshape(b, x.value, (-1, weights.value.shape[1]))
-    y = linear(b, x._replace(value=rows), weights, bias, asymmetric=asymmetric_quantize_inputs)
-    return clamped(b, y, fused_activation_function)
+    y = linear(b, x._replace(value=rows), weights, bias, options)
+    return clamped(b, y, options.fused_activation_function)
 
 
 @operator("BATCH_MATMUL", takes="operands")
 def batch_matmul(
-    b: TfliteBuilder,
-    x: Operand,
-    y: Operand,
-    *,
-    adj_x: bool = False,
-    adj_y: bool = False,
-    asymmetric_quantize_inputs: bool = False,
+    b: TfliteBuilder, x: Operand, y: Operand, *, options: ProductOptions, adj_x: bool = False, adj_y: bool = False
 ) -> Value:
     left, right = (b.swap_axes(z.real(b), -1, -2) if adjoint else z.real(b) for z, adjoint in ((x, adj_x), (y, adj_y)))
     if is_float(x.value.dtype) and y.value.rank == 2 and y.tensor.quantisation and y.quantisation.scale.size == 1:
         weights = joined(b, [y._replace(value=y.value if adj_y else b.transpose(y.value))])
-        return linear(b, x._replace(value=left), weights, None, asymmetric=asymmetric_quantize_inputs)
+        return linear(b, x._replace(value=left), weights, None, options)
     return products.matmul(b, left, right)
 
 
-def _sliding(b: TfliteBuilder, image: Value, padding: int, *axes: Sliding) -> Sequence[Sliding]:
-    """Pad `axes` for an image of `[batch, channels, height, width]`."""
-    if padding not in (_SAME, _VALID) or not all(
-        b.sizes.at_least(min(x.stride, x.dilation), 1) and b.sizes.at_least(x.size, 1) for x in axes
-    ):
-        raise Error("its padding must be SAME or VALID, and its kernel, strides and dilations positive")
-    return convolution.same_padded(b, image, axes) if padding == _SAME else axes
+@dataclass(frozen=True, kw_only=True)
+class WindowOptions(Group):
+    """The options of the layers whose kernel slides over an image."""
+
+    padding: int = _SAME
+    stride_w: int = 0
+    stride_h: int = 0
+    dilation_w_factor: int = 1
+    dilation_h_factor: int = 1
+    fused_activation_function: int = 0
+
+    def axes(self, b: TfliteBuilder, image: Value, kernel: Sequence[Dim]) -> list[Sliding]:
+        """Tell how a kernel of `[height, width]` moves over an image of `[batch, channels, height, width]`."""
+        strides, dilations = (self.stride_h, self.stride_w), (self.dilation_h_factor, self.dilation_w_factor)
+        is_positive = all(b.sizes.at_least(size, 1) for size in (*kernel, *strides, *dilations))
+        if self.padding not in (_SAME, _VALID) or not is_positive:
+            raise Error("its padding must be SAME or VALID, and its kernel, strides and dilations positive")
+        axes = list(map(Sliding, kernel, strides, dilations))
+        return convolution.same_padded(b, image, axes) if self.padding == _SAME else axes
 
 
 def _channels_first(b: TfliteBuilder, x: Value, what: str = "the input") -> Value:
@@ -148,24 +163,9 @@ def _check_scales(weights: Operand, axis: int) -> None:
 
 @operator("CONV_2D", "DEPTHWISE_CONV_2D", takes="operands")
 def conv(
-    b: TfliteBuilder,
-    x: Operand,
-    weights: Operand,
-    bias: Operand | None = None,
-    *,
-    padding: int = _SAME,
-    stride_w: int = 0,
-    stride_h: int = 0,
-    dilation_w_factor: int = 1,
-    dilation_h_factor: int = 1,
-    fused_activation_function: int = 0,
-    depth_multiplier: int = 0,
-    quantized_bias_type: int = 0,
+    b: TfliteBuilder, x: Operand, weights: Operand, bias: Operand | None = None, *, options: WindowOptions
 ) -> Value:
-    """The weights are `[outputs, height, width, inputs]`, with the ends swapped if depthwise.
-
-    Their shape gives the `depth_multiplier`.
-    """
+    """The weights are `[outputs, height, width, inputs]`, with the ends swapped if depthwise."""
     is_depthwise = b.operator.kind == "DEPTHWISE_CONV_2D"
     b.ranked(x.value, 4, "the input")
     _check_scales(weights, 3 if is_depthwise else 0)
@@ -173,15 +173,13 @@ def conv(
     def product(x: Value, w: Value) -> Value:
         image, kernel = _channels_first(b, x), _channels_first(b, w, "the kernel")
         kernel = b.swap_axes(kernel, 0, 1) if is_depthwise else kernel
-        channels, (_, taken, height, width) = image.shape[1], b.shape(kernel)
+        channels, (_, taken, *sizes) = image.shape[1], b.shape(kernel)
         groups = b.sizes.simplify(channels // taken) if taken != 0 else 0
-        axes = Sliding(height, stride_h, dilation_h_factor), Sliding(width, stride_w, dilation_w_factor)
-        y = convolution.conv(
-            b, image, kernel, None, _sliding(b, image, padding, *axes), groups if isinstance(groups, int) else 1
-        )
+        axes = options.axes(b, image, sizes)
+        y = convolution.conv(b, image, kernel, None, axes, groups if isinstance(groups, int) else 1)
         return b.move_axis(y, 1, -1)
 
-    return clamped(b, _affine(b, x, weights, bias, product), fused_activation_function)
+    return clamped(b, _affine(b, x, weights, bias, product), options.fused_activation_function)
 
 
 @operator("TRANSPOSE_CONV", takes="operands")
@@ -192,11 +190,7 @@ def transpose_conv(
     x: Operand,
     bias: Operand | None = None,
     *,
-    padding: int = _SAME,
-    stride_w: int = 0,
-    stride_h: int = 0,
-    fused_activation_function: int = 0,
-    quantized_bias_type: int = 0,
+    options: WindowOptions,
 ) -> Value:
     """It pads the start as the convolution from its result to its input would, and cuts the end to `shape`."""
     _, *lengths, _ = b.dims(shape.value, "the result's shape", 4)
@@ -205,33 +199,22 @@ def transpose_conv(
 
     def product(x: Value, w: Value) -> Value:
         image, kernel = _channels_first(b, x), b.swap_axes(_channels_first(b, w, "the kernel"), 0, 1)
-        result = b.full((1, 1, *lengths), 0, x.dtype)
-        forward = _sliding(b, result, padding, *map(Sliding, b.shape(kernel)[2:], (stride_h, stride_w)))
+        forward = options.axes(b, b.full((1, 1, *lengths), 0, x.dtype), b.shape(kernel)[2:])
         axes = [
             replace(axis, after=axis.after + axis.spread(count) - length)
             for axis, count, length in zip(forward, image.shape[2:], lengths, strict=True)
         ]
         return b.move_axis(convolution.conv_transpose(b, image, kernel, None, axes), 1, -1)
 
-    return clamped(b, _affine(b, x, weights, bias, product), fused_activation_function)
+    return clamped(b, _affine(b, x, weights, bias, product), options.fused_activation_function)
 
 
 @operator("AVERAGE_POOL_2D", "MAX_POOL_2D")
-def pool(
-    b: TfliteBuilder,
-    x: Value,
-    *,
-    padding: int = _SAME,
-    stride_w: int = 0,
-    stride_h: int = 0,
-    filter_width: int = 0,
-    filter_height: int = 0,
-    fused_activation_function: int = 0,
-) -> Value:
+def pool(b: TfliteBuilder, x: Value, *, options: WindowOptions, filter_width: int = 0, filter_height: int = 0) -> Value:
     image = _channels_first(b, x)
-    axes = _sliding(b, image, padding, Sliding(filter_height, stride_h), Sliding(filter_width, stride_w))
+    axes = options.axes(b, image, (filter_height, filter_width))
     if b.operator.kind == "MAX_POOL_2D":
         y = pooling.pool(b, ops.REDUCE_MAX, image, axes)
     else:
         y = pooling.average(b, image, axes, axes, count_padding=False)
-    return clamped(b, b.move_axis(y, 1, -1), fused_activation_function)
+    return clamped(b, b.move_axis(y, 1, -1), options.fused_activation_function)

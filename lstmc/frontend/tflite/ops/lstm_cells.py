@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +14,7 @@ from lstmc.frontend.tflite import fixed_point
 from lstmc.frontend.tflite.builder import Operand, TfliteBuilder
 from lstmc.frontend.tflite.file import Damaged, Tensor
 from lstmc.frontend.tflite.ops.arithmetic import TANH, activated
-from lstmc.frontend.tflite.ops.layers import joined, linear
+from lstmc.frontend.tflite.ops.layers import LayerOptions, joined, linear
 from lstmc.ir import Value
 from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import FLOAT32, INT8, INT16, INT32, INT64
@@ -29,11 +27,15 @@ _INPUT, _FORGET, _CANDIDATE, _OUTPUT = range(4)
 _GATE_SCALE = np.float32(2**-12)  # of a gate's input, which is Q3
 
 
-class LstmOptions(NamedTuple):
-    activation: int
-    cell_clip: float
-    proj_clip: float
-    asymmetric: bool
+@dataclass(frozen=True, kw_only=True)
+class SequenceOptions(LayerOptions):
+    time_major: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class LstmOptions(SequenceOptions):
+    cell_clip: float = 0
+    proj_clip: float = 0
 
 
 @dataclass(frozen=True)
@@ -68,20 +70,20 @@ class Lstm:
     def split(self, b: TfliteBuilder, x: Value) -> dict[int, Value]:
         return dict(zip(self.gates, b.split(x, -1, len(self.gates)), strict=True))
 
-    def sizes(self, b: TfliteBuilder) -> tuple[Dim, Dim]:
-        """Return the widths of h and c."""
+    def states(self, b: TfliteBuilder) -> list[tuple[Operand, Dim]]:
+        """Return h and c, each with its width."""
         units = b.ranked(self.by_gate(self.input)[_OUTPUT].value, 2, "a matrix of weights").shape[0]
-        return b.ranked(self.projection.value, 2, "the projection").shape[0] if self.projection else units, units
+        outputs = b.ranked(self.projection.value, 2, "the projection").shape[0] if self.projection else units
+        return [(self.h, outputs), (self.c, units)]
 
 
 def float_cell(b: TfliteBuilder, lstm: Lstm, x: Operand, auxiliary: Operand | None) -> tuple[Value, Step]:
     """Return what the inputs add to the gates in all steps, and the step that takes a row of that."""
-    activation, cell_clip, proj_clip, asymmetric = lstm.options
-    product = functools.partial(linear, asymmetric=asymmetric)
+    options, activation = lstm.options, lstm.options.fused_activation_function
     norms, biases = lstm.by_gate(lstm.norms, optional=True), lstm.by_gate(lstm.biases)
-    from_x = product(b, x, lstm.joined(b, lstm.input), None)
+    from_x = linear(b, x, lstm.joined(b, lstm.input), None, options)
     if auxiliary:
-        from_x = b.add(from_x, product(b, auxiliary, lstm.joined(b, lstm.auxiliary), None))
+        from_x = b.add(from_x, linear(b, auxiliary, lstm.joined(b, lstm.auxiliary), None, options))
     if not norms:
         from_x = b.add(from_x, b.concat([bias.value for bias in biases.values()]))
     diagonals = {gate: w for gate, w in lstm.by_gate(lstm.recurrent).items() if w.value.rank == 1}
@@ -91,7 +93,7 @@ def float_cell(b: TfliteBuilder, lstm: Lstm, x: Operand, auxiliary: Operand | No
     def step(b: TfliteBuilder, row: Value, state: Sequence[Value]) -> list[Value]:
         h, c = state
         if recurrent:
-            totals = lstm.split(b, b.add(row, product(b, lstm.h._replace(value=h), recurrent, None)))
+            totals = lstm.split(b, b.add(row, linear(b, lstm.h._replace(value=h), recurrent, None, options)))
         else:
             totals = {gate: b.add(x, b.mul(h, diagonals[gate].widened(b))) for gate, x in lstm.split(b, row).items()}
 
@@ -106,10 +108,11 @@ def float_cell(b: TfliteBuilder, lstm: Lstm, x: Operand, auxiliary: Operand | No
         kept = b.sigmoid(total(_FORGET, c))
         admitted = b.sigmoid(total(_INPUT, c)) if _INPUT in totals else b.sub(1, kept)
         c = b.add(b.mul(kept, c), b.mul(admitted, activated(b, total(_CANDIDATE, c), activation)))
-        c = _clipped(b, c, cell_clip)
+        c = _clipped(b, c, options.cell_clip)
         h = b.mul(b.sigmoid(total(_OUTPUT, c)), activated(b, c, activation))
         if projection:
-            h = _clipped(b, product(b, lstm.h._replace(value=h), projection, lstm.projection_bias), proj_clip)
+            h = linear(b, lstm.h._replace(value=h), projection, lstm.projection_bias, options)
+            h = _clipped(b, h, options.proj_clip)
         return [h, c]
 
     return from_x, step
@@ -119,7 +122,8 @@ def integer_cell(b: TfliteBuilder, lstm: Lstm, x: Operand) -> tuple[Value, Step]
     """As `float_cell`, for int8 inputs and outputs and an int16 cell. Gates are Q0, and the cell is Qn."""
     intermediates, h, c = b.operator.intermediates, lstm.h.tensor, lstm.c.tensor
     whole_bits = 15 + round(math.log2(_scale(c))) if c.dtype == INT16 else -1
-    if len(intermediates) != 5 or h.dtype != INT8 or lstm.options.activation != TANH or not 0 <= whole_bits <= 6:
+    has_tanh = lstm.options.fused_activation_function == TANH
+    if len(intermediates) != 5 or h.dtype != INT8 or not has_tanh or not 0 <= whole_bits <= 6:
         raise Error(
             "in integers it must have int8 outputs, an int16 cell with a range from 1 to 64, tanh, and five "
             "intermediate tensors; convert the model with TFLITE_BUILTINS_INT8"

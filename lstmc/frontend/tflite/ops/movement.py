@@ -20,7 +20,7 @@ _PLAIN: dict[str, Callable[..., Value]] = {
     "BROADCAST_TO": lambda b, x, sizes: b.broadcast(x, b.dims(sizes, "the shape")),
     "EXPAND_DIMS": lambda b, x, axis: b.expand_dims(x, b.axis(axis, x.rank + 1)),
     "FILL": lambda b, sizes, value: b.broadcast(b.reshape(value, ()), b.dims(sizes, "the shape")),
-    "PACK": lambda b, first, *others, values_count=0, axis=0: b.stack([first, *others], axis),
+    "PACK": lambda b, first, *others, axis=0: b.stack([first, *others], axis),
     "REVERSE_V2": lambda b, x, axes: functools.reduce(b.flip, b.ints(axes, "the list of axes"), x),
     "TILE": lambda b, x, counts: movement.tile(b, x, b.dims(counts, "the list of multiples", x.rank)),
     "TRANSPOSE": lambda b, x, order: b.transpose(x, b.ints(order, "the permutation", x.rank)),
@@ -30,7 +30,7 @@ for _kind, _function in _PLAIN.items():
 
 
 @operator("SHAPE", takes="operands")
-def shape(b: TfliteBuilder, x: Operand, *, out_type: int = 0) -> Value:
+def shape(b: TfliteBuilder, x: Operand) -> Value:
     return b.cast(b.vector(b.shape(x.value)), result_type(b))
 
 
@@ -124,18 +124,17 @@ def concatenation(b: TfliteBuilder, first: Item, *others: Item, axis: int = 0) -
 
 
 @operator("UNPACK", takes="steps")
-def unpack(b: TfliteBuilder, x: Value, *, num: int = 0, axis: int = 0) -> list[Value]:
-    """Here and in the splits, the number of outputs is what counts, and the option repeats it."""
+def unpack(b: TfliteBuilder, x: Value, *, axis: int = 0) -> list[Value]:
     return [b.squeeze(part, axis) for part in b.split(x, axis, [1] * len(b.operator.outputs))]
 
 
 @operator("SPLIT", takes="steps")
-def split(b: TfliteBuilder, axis: Value, x: Value, *, num_splits: int = 0) -> list[Value]:
+def split(b: TfliteBuilder, axis: Value, x: Value) -> list[Value]:
     return b.split(x, b.axis(axis, x.rank), len(b.operator.outputs))
 
 
 @operator("SPLIT_V", takes="steps")
-def split_v(b: TfliteBuilder, x: Value, sizes: Value, axis: Value, *, num_splits: int = 0) -> list[Value]:
+def split_v(b: TfliteBuilder, x: Value, sizes: Value, axis: Value) -> list[Value]:
     along, parts = b.axis(axis, x.rank), b.dims(sizes, "the list of sizes")
     rest = x.shape[along] - dims.total(size for size in parts if size != -1)
     return b.split(x, along, [rest if size == -1 else size for size in parts])
