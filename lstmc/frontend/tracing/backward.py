@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +13,7 @@ from lstmc.frontend.tracing.frames import TraceFrame, active, builder, current, 
 from lstmc.frontend.tracing.modules import traced_apart
 from lstmc.frontend.tracing.promotion import converted
 from lstmc.frontend.tracing.staging import is_static, lift, operation
-from lstmc.frontend.tracing.tracer import Tracer
+from lstmc.frontend.tracing.tracer import Tracer, traced_like
 from lstmc.ir import Value, ops
 from lstmc.ir.types import is_float
 from lstmc.support.arguments import check_call, explained, function_name, require_functions, signature_of
@@ -51,15 +50,6 @@ def _without_gradient(compute: Callable[[], Any]) -> Any:
     return rebuild([marked.get(x, x) for x in results])
 
 
-class _RulesInProgress(threading.local):
-    """The functions whose rules this thread is in the middle of tracing."""
-
-    rules: tuple[CustomVJP, ...] = ()
-
-
-_open = _RulesInProgress()
-
-
 @explained
 def custom_vjp(f: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> CustomVJP:
     """`f`, with the gradient that `.defvjp(fwd, bwd)` then gives it.
@@ -92,18 +82,18 @@ class CustomVJP:
         # A rule usually calls the function itself. Only a further derivative needs the rule for that call too.
         if active.frame is None:
             return self._f(*args, **kwargs)
-        if _open.rules.count(self) >= max(active.derivatives, 1):
+        if active.open_rules.count(self) >= max(active.derivatives, 1):
             return _without_gradient(lambda: self._f(*args, **kwargs))
         check_call(self._f, args, kwargs)
         call = signature_of(self._f).bind(*args, **kwargs)
         call.apply_defaults()
         if call.kwargs or max(self._fixed, default=-1) >= len(call.args):
             raise self._error("must take all its arguments, and those in nondiff_argnums, by position")
-        outer, _open.rules = _open.rules, (*_open.rules, self)
+        outer, active.open_rules = active.open_rules, (*active.open_rules, self)
         try:
             return self._staged(call.args)
         finally:
-            _open.rules = outer
+            active.open_rules = outer
 
     def _error(self, complaint: str) -> Error:
         return Error(f"the custom_vjp function {function_name(self._f)} {complaint}")
@@ -115,21 +105,18 @@ class CustomVJP:
         (fwd, bwd), b = self._rules, builder()
         fixed = [args[position] for position in self._fixed]
         free = tuple(x for position, x in enumerate(args) if position not in self._fixed)
-        inputs = _floats(trees.flatten(free)[0])
+        inputs = trees.partition(free, _is_float_array)[0]
         forward, captured, rebuild = traced_apart(lambda: self._forward(fwd, self._as_parameters(args)))
-        result, residuals = rebuild(b.inline(forward, [*captured, *(x.value for x in inputs.values())]))
-        leaves, structure = trees.flatten(result)
-        outputs = _floats(leaves)
+        result, residuals = rebuild(b.inline(forward, [*captured, *(x.value for x in inputs)]))
+        outputs, template = trees.partition(result, _is_float_array)
         closed = [x for x in captured if is_float(x.dtype)]
-        passed = [x.value for x in (*outputs.values(), *inputs.values())]
+        passed = [x.value for x in (*outputs, *inputs)]
 
         with entered(TraceFrame(b.nested(), current())) as inner:
             params = [inner.input("", x.type) for x in (*passed, *closed)]
-            cotangent = structure.unflatten(
-                map(dict(zip(outputs, map(Tracer, params), strict=False)).get, range(len(leaves)))
-            )
+            cotangent = template.holding_only(map(Tracer, params[: len(outputs)]))
             check_call(bwd, (*fixed, residuals, cotangent), {})
-            gradients = self._gradients(free, inputs, bwd(*fixed, residuals, cotangent))
+            gradients = self._gradients(free, bwd(*fixed, residuals, cotangent))
             backward = inner.function([*params[: len(outputs)], *gradients])
         # A builder puts what it captures first, and the op takes that last.
         body, operands = b.detached(), [*passed, *closed, *inner.captured]
@@ -137,15 +124,13 @@ class CustomVJP:
         terms = body.inline(backward, [*ordered[len(params) :], *ordered[: len(params)]])
         counts = {"outputs": len(outputs), "inputs": len(inputs), "closed": len(closed)}
         values = b.emit(ops.CUSTOM_VJP, operands, {**counts, "body": body.function(terms)})
-        for (place, x), value in zip(outputs.items(), values, strict=False):
-            leaves[place] = Tracer(value, weak=x.weak)
-        return structure.unflatten(leaves)
+        return template.filled(traced_like(values[: len(outputs)], outputs))
 
     def _as_parameters(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """With a new value for each float that has a gradient, so that whatever else `fwd` reads is captured."""
 
         def parameter(x: Any) -> Any:
-            return x.standing_as(builder().input("", x.type)) if _floats([x]) else x
+            return x.standing_as(builder().input("", x.type)) if _is_float_array(x) else x
 
         return tuple(x if place in self._fixed else trees.map_leaves(parameter, x) for place, x in enumerate(args))
 
@@ -157,18 +142,18 @@ class CustomVJP:
         result = pair[0] if active.derivatives else self._f(*args)
         return trees.map_leaves(lambda x: x if is_static(x) else lift(x, "a result"), result), pair[1]
 
-    def _gradients(self, free: tuple[Any, ...], inputs: dict[int, Tracer], given: Any) -> list[Value]:
+    def _gradients(self, free: tuple[Any, ...], given: Any) -> list[Value]:
         if not isinstance(given, tuple | list) or len(given) != len(free):
             raise self._error(f"needs a bwd that returns a tuple of {len(free)}: a gradient or None for each argument")
-        b, leaves = builder(), trees.leaves_or_none(trees.flatten(free)[1], tuple(given), "what bwd returns")
-        gradients = []
-        for place, x in inputs.items():
-            term = Tracer(b.zeros(x.type)) if leaves[place] is None else lift(leaves[place], "a gradient from bwd")
+        b, (inputs, template), gradients = builder(), trees.partition(free, _is_float_array), []
+        terms = template.at_holes(trees.leaves_or_none(template.structure, tuple(given), "what bwd returns"))
+        for x, leaf in zip(inputs, terms, strict=True):
+            term = Tracer(b.zeros(x.type)) if leaf is None else lift(leaf, "a gradient from bwd")
             if not b.sizes.match_shapes(term.type.shape, x.type.shape):
                 raise self._error(f"has an argument of type {x.type}, for which bwd returns {term.type}")
             gradients.append(converted(term, x.dtype))
         return gradients
 
 
-def _floats(leaves: Sequence[Any]) -> dict[int, Tracer]:
-    return {place: x for place, x in enumerate(leaves) if isinstance(x, Tracer) and is_float(x.dtype)}
+def _is_float_array(leaf: Any) -> bool:
+    return isinstance(leaf, Tracer) and is_float(leaf.dtype)

@@ -53,14 +53,12 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
             for place, x in stacks.items():
                 leaves[place] = Tracer(inner.input("", x.type.with_shape(x.shape[1:])))
             row_args, row_kwargs = structure.unflatten(leaves)
-            results, result_structure = trees.flatten(returned := f(*row_args, **row_kwargs))
-            outputs = {place: lift(leaf, "a result") for place, leaf in enumerate(results) if leaf is not None}
-            function = inner.function([x.value for x in outputs.values()])
+            results, template = trees.partition(returned := f(*row_args, **row_kwargs))
+            outputs = [lift(leaf, "a result") for leaf in results]
+            function = inner.function([x.value for x in outputs])
         values = batch_function(home.builder, function, [*inner.captured, *stacks.values()], rows)
-        axes = _axes_by_leaf(out_axes, returned, "out_axes", "the result")
-        for (place, one), value in zip(outputs.items(), values, strict=True):
-            results[place] = _placed(value, one, axes[place], rows)
-        return result_structure.unflatten(results)
+        axes = template.at_holes(_axes_by_leaf(out_axes, returned, "out_axes", "the result"))
+        return template.filled(_placed(y, one, axis, rows) for y, one, axis in zip(values, outputs, axes, strict=True))
 
     return mapped
 

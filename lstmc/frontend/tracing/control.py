@@ -13,8 +13,8 @@ from lstmc.frontend.tracing.closures import drawing_nothing
 from lstmc.frontend.tracing.frames import TraceFrame, active, builder, current, entered
 from lstmc.frontend.tracing.promotion import common_dtype, converted
 from lstmc.frontend.tracing.staging import dimension, is_number, lift, numeric_array, operation
-from lstmc.frontend.tracing.tracer import Tracer
-from lstmc.frontend.tracing.trees import Structure
+from lstmc.frontend.tracing.tracer import Tracer, traced_like
+from lstmc.frontend.tracing.trees import Template
 from lstmc.frontend.tracing.updates import EagerArray
 from lstmc.ir import Builder, TensorType, Value
 from lstmc.ir.shapes.dims import Dim
@@ -34,12 +34,12 @@ def scan(step: Step, init: Any, xs: Any = None, *, length: Any = None, reverse: 
     """
     require_functions(step=step)
     if active.frame is None:
-        leaves, structure = trees.flatten(xs)
-        arrays = [None if x is None else numeric_array(x, "a leaf of xs") for x in leaves]
-        steps = _step_count(Builder(), [TensorType.of(x) for x in arrays if x is not None], length)
+        leaves, template = trees.partition(xs)
+        arrays = [numeric_array(x, "a leaf of xs") for x in leaves]
+        steps = _step_count(Builder(), list(map(TensorType.of, arrays)), length)
         # Without a step to run, only tracing can tell the types of the results.
         if isinstance(steps, int) and steps > 0:
-            return _loop(step, init, structure, arrays, range(steps)[:: -1 if reverse else 1])
+            return _loop(step, init, template, arrays, range(steps)[:: -1 if reverse else 1])
     with drawing_nothing("step", step):
         return staged_loop(step, init, xs, length, bool(reverse), False)  # type: ignore[no-any-return]
 
@@ -57,14 +57,14 @@ def _step_count(b: Builder, xs: Sequence[TensorType], length: Any) -> Dim:
     return counts[0]
 
 
-def _take_step(step: Step, carry_structure: Structure, carries: Sequence[Any], x: Any) -> tuple[list[Any], Any]:
-    result = step(carry_structure.unflatten(carries), x)
+def _take_step(step: Step, template: Template, carries: Sequence[Any], x: Any) -> tuple[list[Any], Any]:
+    result = step(template.filled(carries), x)
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise Error("the step of a scan must return a pair (carry, y); y may be None")
-    following = trees.leaves_like(carry_structure, result[0], "the carry that the step of a scan returns")
-    if [leaf is None for leaf in following] != [leaf is None for leaf in carries]:
+    following = trees.leaves_like(template.structure, result[0], "the carry that the step of a scan returns")
+    if [place for place, leaf in enumerate(following) if leaf is not None] != template.places:
         raise Error("the carry of a scan must be None in the same places before and after a step")
-    return following, result[1]
+    return template.at_holes(following), result[1]
 
 
 def _is_rounded_back(before: DType, after: DType) -> bool:
@@ -84,27 +84,24 @@ def owned(leaf: Any) -> Any:
     return leaf if leaf is None or is_number(leaf) else numeric_array(leaf, "a carry").copy().view(EagerArray)
 
 
-def _loop(step: Step, init: Any, x_structure: Structure, xs: Sequence[Array | None], order: range) -> tuple[Any, Any]:
+def _loop(step: Step, init: Any, x_template: Template, xs: Sequence[Array], order: range) -> tuple[Any, Any]:
     def settled(before: Any, after: Any) -> Any:
-        if before is None:
-            return None
         old, new = TensorType.of(np.asarray(before)), TensorType.of(numeric_array(after, "a carry"))
         adapts = is_number(before) or is_number(after) or _is_rounded_back(old.dtype, new.dtype)
         if old.shape != new.shape or (old.dtype != new.dtype and not adapts):
             raise _carry_error(old, new)
         return owned(after if is_number(before) else np.asarray(after, old.dtype))
 
-    leaves, carry_structure = trees.flatten(init)
+    leaves, template = trees.partition(init)
     carries = [owned(leaf) for leaf in leaves]
     outputs = []
     for index in order:
-        x = x_structure.unflatten(None if x is None else x[index, ...].copy() for x in xs)
-        following, y = _take_step(step, carry_structure, carries, x)
+        following, y = _take_step(step, template, carries, x_template.filled(x[index, ...].copy() for x in xs))
         carries = list(map(settled, carries, following))
         outputs.append(trees.map_leaves(owned, y))
     y_structure = trees.flatten(outputs[0])[1]
     rows = [trees.leaves_like(y_structure, y, "the y of every step") for y in outputs[:: order.step]]
-    return carry_structure.unflatten(carries), y_structure.unflatten(map(_stacked, zip(*rows, strict=True)))
+    return template.filled(carries), y_structure.unflatten(map(_stacked, zip(*rows, strict=True)))
 
 
 def _stacked(rows: Sequence[Any]) -> Array | None:
@@ -120,9 +117,8 @@ class _Retrace(Exception):
 
 @operation
 def staged_loop(step: Step, init: Any, xs: Any, length: Any, reverse: bool, stops: bool) -> tuple[Any, Any]:
-    (leaves, carry_structure), (x_leaves, x_structure) = trees.flatten(init), trees.flatten(xs)
-    carries = [lift(leaf, "a carry") for leaf in leaves if leaf is not None]
-    sequences = [lift(leaf, "a leaf of xs") for leaf in x_leaves if leaf is not None]
+    (leaves, template), (x_leaves, x_template) = trees.partition(init), trees.partition(xs)
+    carries, sequences = [lift(x, "a carry") for x in leaves], [lift(x, "a leaf of xs") for x in x_leaves]
     steps = _step_count(builder(), [x.type for x in sequences], length)
     outer, y_tree = current(), None
     counters = {place for place, x in enumerate(carries) if x.weak and x.dtype == INT64 and outer.is_count(x.value)}
@@ -131,11 +127,10 @@ def staged_loop(step: Step, init: Any, xs: Any, length: Any, reverse: bool, stop
         nonlocal y_tree
         with entered(TraceFrame(b, outer, repeats=True)):
             outer.root.counts.update(state[place] for place in counters)
-            given = _refilled(leaves, [Tracer(value, weak=c.weak) for value, c in zip(state, carries, strict=True)])
-            x = x_structure.unflatten(_refilled(x_leaves, list(map(Tracer, inputs))))
-            following, y_tree = _take_step(step, carry_structure, given, x)
-            results = [lift(leaf, "a carry") for leaf in following if leaf is not None]
-            ys = [lift(leaf, "the y of a scan").value for leaf in trees.flatten(y_tree)[0] if leaf is not None]
+            x = x_template.filled(map(Tracer, inputs))
+            following, y_tree = _take_step(step, template, traced_like(state, carries), x)
+            results = [lift(leaf, "a carry") for leaf in following]
+            ys = [lift(leaf, "the y of a scan").value for leaf in trees.partition(y_tree)[0]]
             others = {place for place in counters if not (results[place].weak and outer.is_count(results[place].value))}
             counters.difference_update(others)
             if others or any(map(_changes_type, carries, results)):
@@ -150,14 +145,7 @@ def staged_loop(step: Step, init: Any, xs: Any, length: Any, reverse: bool, stop
         except _Retrace as retrace:
             # Each round moves a carry from bool to integer to float, from weak to strong, or out of the counters.
             carries = list(map(_widened, carries, retrace.args[0]))
-    final = [Tracer(value, weak=carry.weak) for value, carry in zip(last, carries, strict=True)]
-    y_leaves, y_structure = trees.flatten(y_tree)
-    return carry_structure.unflatten(_refilled(leaves, final)), y_structure.unflatten(_refilled(y_leaves, ys))
-
-
-def _refilled(leaves: Sequence[Any], replacements: Sequence[Any]) -> list[Any]:
-    supply = iter(replacements)
-    return [None if leaf is None else next(supply) for leaf in leaves]
+    return template.filled(traced_like(last, carries)), trees.partition(y_tree)[1].filled(ys)
 
 
 def _changes_type(before: Tracer, after: Tracer) -> bool:

@@ -15,8 +15,8 @@ from lstmc.frontend.tracing.modules import Input, call_module, trace_leaves, tra
 from lstmc.frontend.tracing.promotion import converted
 from lstmc.frontend.tracing.sizes import is_traced_array
 from lstmc.frontend.tracing.staging import is_number, is_static, lift, numeric_array, operation
-from lstmc.frontend.tracing.tracer import Tracer
-from lstmc.frontend.tracing.trees import Structure
+from lstmc.frontend.tracing.tracer import Tracer, traced_like
+from lstmc.frontend.tracing.trees import Template
 from lstmc.ir import TensorType, Value
 from lstmc.ir.types import is_float
 from lstmc.passes.autodiff.reverse_mode import linearize
@@ -82,66 +82,51 @@ def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Pullback]:
     if active.frame is not None:
         return operation(_linearized)(lambda *args: trees.map_leaves(_lifted, f(*args)), args)  # type: ignore[no-any-return]
     # The pullback outlives this call, so it keeps a graph and copies of the arguments, and differentiates those.
-    leaves, structure = trees.flatten(args)
-    leaves = [
-        leaf if is_static(leaf) or is_number(leaf) else numeric_array(leaf, "an argument").copy() for leaf in leaves
-    ]
-    inputs = {
-        place: Input(str(place), TensorType.of(np.asarray(leaf)), is_number(leaf))
-        for place, leaf in enumerate(leaves)
-        if _is_float_leaf(leaf)
-    }
-    abstract = [inputs.get(place, leaf) for place, leaf in enumerate(leaves)]
+    saved = trees.map_leaves(_copied, args)
+    floats, template = trees.partition(saved, _is_float_leaf)
+    inputs = [Input(str(index), TensorType.of(np.asarray(x)), is_number(x)) for index, x in enumerate(floats)]
     try:
         with differentiating():
-            traced = trace_leaves(lambda leaves: f(*structure.unflatten(leaves)), abstract)
+            traced = trace_leaves(lambda leaves: f(*template.filled(leaves)), inputs)
     except TypeError:
         check_call(f, args, {})
         raise
 
     def outputs(*args: Any) -> Any:
-        given = trees.flatten(args)[0]
-        return call_module(traced.module, {x.name: given[place] for place, x in inputs.items()})
+        given = template.at_holes(trees.flatten(args)[0])
+        return call_module(traced.module, dict(zip(traced.module.inputs, given, strict=True)))
 
     @operation
     def pullback(cotangent: Any) -> tuple[Any, ...]:
-        cotangents = _cotangent_leaves(traced.structure, cotangent)
-        return _linearized(outputs, saved)[1]([cotangents[place] for place in traced.places])
+        return _linearized(outputs, saved)[1](_cotangents(traced.template, cotangent))
 
-    saved: Any = structure.unflatten(leaves)
     return traced.result(outputs(*saved)), pullback
 
 
 def _linearized(f: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, Pullback]:
     """`vjp` within the current frame. Only the float leaves of `args` are traced; `f` gets the others as they are."""
-    home, (leaves, structure) = current(), trees.flatten(tuple(args))
-    varied = {place: lift(leaf) for place, leaf in enumerate(leaves) if _is_float_leaf(leaf)}
+    home, (floats, template) = current(), trees.partition(tuple(args), _is_float_leaf)
+    varied = list(map(lift, floats))
 
     def on_parameters() -> Any:
-        for place, x in varied.items():
-            leaves[place] = Tracer(builder().input(str(place), x.type), weak=x.weak)
+        params = [builder().input(str(place), x.type) for place, x in zip(template.places, varied, strict=True)]
         with differentiating():
-            return f(*structure.unflatten(leaves))
+            return f(*template.filled(traced_like(params, varied)))
 
     function, captured, rebuild = traced_apart(on_parameters)
-    arguments, fixed = [*captured, *(x.value for x in varied.values())], len(captured)
+    arguments, fixed = [*captured, *(x.value for x in varied)], len(captured)
     values, backward = linearize(home.builder, function, arguments, [False] * fixed + [True] * len(varied))
-    results, result_structure = trees.flatten(rebuild(values))
-    outputs = [place for place, leaf in enumerate(results) if is_traced_array(leaf)]
+    outputs, returned = trees.partition(rebuild(values), is_traced_array)
 
     @operation
     def pullback(cotangent: Any) -> tuple[Any, ...]:
         if not current().sees(home):
             raise Error("this pullback has leaked out of the traced function that made it; call it in there")
-        b, cotangents = builder(), _cotangent_leaves(result_structure, cotangent)
-        found = backward(b, [_seed(cotangents[place], results[place]) for place in outputs])[fixed:]
-        gradients = {
-            place: Tracer(gradient or b.zeros(x.type), weak=x.weak)
-            for (place, x), gradient in zip(varied.items(), found, strict=True)
-        }
-        return tuple(structure.unflatten(map(gradients.get, range(len(leaves)))))
+        found = backward(b := builder(), list(map(_seed, _cotangents(returned, cotangent), outputs)))[fixed:]
+        gradients = [gradient or b.zeros(x.type) for x, gradient in zip(varied, found, strict=True)]
+        return tuple(template.holding_only(traced_like(gradients, varied)))
 
-    return result_structure.unflatten(results), pullback
+    return returned.filled(outputs), pullback
 
 
 def _positions(argnums: Sequence[Any], count: int) -> list[int]:
@@ -159,6 +144,10 @@ def _is_float_leaf(leaf: Any) -> bool:
     return is_float((leaf if isinstance(leaf, Tracer) else numeric_array(leaf, "an argument to differentiate")).dtype)
 
 
+def _copied(leaf: Any) -> Any:
+    return leaf if is_static(leaf) or is_number(leaf) else numeric_array(leaf, "an argument").copy()
+
+
 def _lifted(leaf: Any) -> Any:
     return leaf if is_static(leaf) else lift(leaf, "a result")
 
@@ -173,8 +162,8 @@ def _scalar(result: Any) -> Tracer:
     raise Error(f"grad needs a function that returns a float scalar, but this one returns {found}; {remedy}")
 
 
-def _cotangent_leaves(structure: Structure, cotangent: Any) -> list[Any]:
-    return trees.leaves_or_none(structure, cotangent, "the cotangent, like the result,")
+def _cotangents(result: Template, cotangent: Any) -> list[Any]:
+    return result.at_holes(trees.leaves_or_none(result.structure, cotangent, "the cotangent, like the result,"))
 
 
 def _seed(cotangent: Any, result: Tracer) -> Value | None:

@@ -42,6 +42,7 @@ class _Active(threading.local):
     frame: TraceFrame | None = None
     precision: str | None = None  # that of the `jit` that is tracing, if any
     derivatives = 0  # how many differentiations enclose what is being traced
+    open_rules: tuple[object, ...] = ()  # the `custom_vjp` functions whose rules are being traced
 
 
 active = _Active()

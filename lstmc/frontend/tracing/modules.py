@@ -13,8 +13,8 @@ from lstmc.frontend.tracing.frames import TraceFrame, builder, current, entered
 from lstmc.frontend.tracing.promotion import converted, narrowed
 from lstmc.frontend.tracing.sizes import is_traced_array
 from lstmc.frontend.tracing.staging import lift, private_op
-from lstmc.frontend.tracing.tracer import Tracer
-from lstmc.frontend.tracing.trees import Structure
+from lstmc.frontend.tracing.tracer import Tracer, traced_like
+from lstmc.frontend.tracing.trees import Template
 from lstmc.ir import Builder, Function, Module, TensorType, Value
 from lstmc.ir.building.inlining import inline_module
 from lstmc.ir.calling.signature import as_array
@@ -52,50 +52,33 @@ class Traced:
     """A function as a module, and the way from the module's outputs back to what the function returned."""
 
     module: Module
-    structure: Structure
-    template: list[Any]  # the result's leaves, with None in the place of each output
-    places: list[int]  # where in the template each output goes
-    numbers: list[int]  # the places of the outputs that are Python numbers
+    template: Template  # of the result, with a hole for each output
+    numbers: list[int]  # the outputs that are Python numbers
     has_gradient: bool
 
     def result(self, outputs: Iterable[Array]) -> Any:
-        leaves = self.template.copy()
-        for place, output in zip(self.places, outputs, strict=True):
-            leaves[place] = output
-        for place in self.numbers:
-            leaves[place] = leaves[place].item()
-        return self.structure.unflatten(leaves)
+        leaves = list(outputs)
+        for index in self.numbers:
+            leaves[index] = leaves[index].item()
+        return self.template.filled(leaves)
 
 
 def trace_leaves(function: Callable[[list[Any]], Any], leaves: Sequence[Any]) -> Traced:
     """Trace `function(leaves)`, with a traced value in the place of each `Input`."""
     with entered(frame := TraceFrame(Builder())) as b:
         result = function([Tracer(b.input(x.name, x.type), weak=x.weak) if isinstance(x, Input) else x for x in leaves])
-        template, structure = trees.flatten(result)
+        returned, template = trees.partition(result, lambda leaf: not isinstance(leaf, str | None))
         prefix = () if isinstance(result, dict) else ("output",)
-        names = trees.distinct(trees.dotted((*prefix, *path)) for path in structure.paths())
-        outputs = {
-            place: lift(leaf, f"the result {names[place]!r}")
-            for place, leaf in enumerate(template)
-            if not (leaf is None or isinstance(leaf, str))
-        }
-        module = name_carried_outputs(b.module({names[place]: output.value for place, output in outputs.items()}))
-    template = [None if place in outputs else leaf for place, leaf in enumerate(template)]
-    numbers = [place for place, x in outputs.items() if x.weak]
-    return Traced(module, structure, template, list(outputs), numbers, frame.has_gradient)
+        names = template.at_holes(trees.distinct(trees.dotted((*prefix, *x)) for x in template.structure.paths()))
+        outputs = {name: lift(leaf, f"the result {name!r}") for name, leaf in zip(names, returned, strict=True)}
+        module = name_carried_outputs(b.module({name: output.value for name, output in outputs.items()}))
+    return Traced(module, template, [index for index, x in enumerate(outputs.values()) if x.weak], frame.has_gradient)
 
 
 def traced_apart(compute: Callable[[], Any]) -> tuple[Function, list[Value], Callable[[Sequence[Value]], Any]]:
     """Gives a nested function, what it captures, and the way from its results to the nesting that `compute` gave."""
     home = current()
     with entered(TraceFrame(home.builder.nested(), home)) as inner:
-        leaves, structure = trees.flatten(compute())
-        traced = {place: leaf for place, leaf in enumerate(leaves) if is_traced_array(leaf)}
-        function = inner.function([x.value for x in traced.values()])
-
-    def rebuild(values: Sequence[Value]) -> Any:
-        for (place, x), value in zip(traced.items(), values, strict=True):
-            leaves[place] = Tracer(value, weak=x.weak)
-        return structure.unflatten(leaves)
-
-    return function, inner.captured, rebuild
+        traced, template = trees.partition(compute(), is_traced_array)
+        function = inner.function([x.value for x in traced])
+    return function, inner.captured, lambda values: template.filled(traced_like(values, traced))

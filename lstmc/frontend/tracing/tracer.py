@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -297,6 +297,11 @@ class Tracer:
                 f"{self!r} has leaked out of the jit, grad, trace or scan that made it; return it from that "
                 "function, rather than keeping it in an outer variable or passing it to another thread"
             )
+
+
+def traced_like(values: Iterable[Value], models: Iterable[Tracer]) -> list[Tracer]:
+    """Wrap each value, as a Python number if its model is one."""
+    return [Tracer(value, weak=model.weak) for value, model in zip(values, models, strict=True)]
 
 
 def as_size(value: object) -> Dim | None:

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import optree
 
@@ -94,6 +94,36 @@ def tree_map(f: Callable[..., Any], tree: Any, *rest: Any) -> Any:
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     leaves, structure = flatten(tree)
     return structure.unflatten(map(function, leaves))
+
+
+class Template(NamedTuple):
+    """A tree with holes at the `places` of some of its leaves."""
+
+    structure: Structure
+    leaves: list[Any]  # with None in each hole
+    places: list[int]
+
+    def filled(self, items: Iterable[Any]) -> Any:
+        leaves = self.leaves.copy()
+        for place, item in zip(self.places, items, strict=True):
+            leaves[place] = item
+        return self.structure.unflatten(leaves)
+
+    def holding_only(self, items: Iterable[Any]) -> Any:
+        """As `filled`, but with None for every other leaf."""
+        return self._replace(leaves=[None] * len(self.leaves)).filled(items)
+
+    def at_holes(self, leaves: Sequence[Any]) -> list[Any]:
+        """Of one item for each leaf, those that stand where the holes are."""
+        return [leaves[place] for place in self.places]
+
+
+def partition(tree: Any, is_chosen: Callable[[Any], bool] = lambda x: x is not None) -> tuple[list[Any], Template]:
+    """Take the chosen leaves out of a tree."""
+    leaves, structure = flatten(tree)
+    chosen = {place: leaf for place, leaf in enumerate(leaves) if is_chosen(leaf)}
+    others = [None if place in chosen else leaf for place, leaf in enumerate(leaves)]
+    return list(chosen.values()), Template(structure, others, list(chosen))
 
 
 def leaves_like(structure: Structure, tree: Any, what: str) -> list[Any]:
