@@ -20,7 +20,7 @@ MODELS, RUNS = {}, {}
 
 
 def model(build):
-    """`build()` gives a module, a function from it to a loss, and perhaps the methods to cover."""
+    """`build(T)` gives a module, a function from it to a loss over about T steps, and perhaps the methods to cover."""
     MODELS[build.__name__] = build
 
 
@@ -38,7 +38,7 @@ def first(results):
 
 
 @model
-def snntorch_leaky():
+def snntorch_leaky(T):
     import snntorch
 
     class Spiking(nn.Module):
@@ -55,64 +55,64 @@ def snntorch_leaky():
                 record.append(mem2)
             return torch.stack(record)
 
-    return Spiking(), squared(torch.rand(50, 16, 32))
+    return Spiking(), squared(torch.rand(T, 16, 32))
 
 
-def mamba(**options):
+def mamba(T, **options):
     from mambapy.mamba import Mamba, MambaConfig
 
-    return Mamba(MambaConfig(d_model=16, n_layers=1, **options)), squared(torch.randn(4, 64, 16))
+    return Mamba(MambaConfig(d_model=16, n_layers=1, **options)), squared(torch.randn(4, T * 32 // 25, 16))
 
 
 @model
-def mambapy_sequential():
-    return mamba(pscan=False)
+def mambapy_sequential(T):
+    return mamba(T, pscan=False)
 
 
 @model
-def mambapy_parallel():
-    return mamba()
+def mambapy_parallel(T):
+    return mamba(T)
 
 
 @model
-def xlstm_slstm():
+def xlstm_slstm(T):
     from xlstm import sLSTMLayer, sLSTMLayerConfig
 
     layer = sLSTMLayer(sLSTMLayerConfig(embedding_dim=32, num_heads=4, backend="vanilla", dtype="float32"))
     layer.reset_parameters()
-    return layer, squared(torch.randn(8, 50, 32))
+    return layer, squared(torch.randn(8, T, 32))
 
 
 @model
-def xlstm_mlstm():
+def xlstm_mlstm(T):
     from xlstm import mLSTMLayer, mLSTMLayerConfig
 
-    return mLSTMLayer(mLSTMLayerConfig(embedding_dim=32, context_length=50)), squared(torch.randn(8, 50, 32))
+    return mLSTMLayer(mLSTMLayerConfig(embedding_dim=32, context_length=T)), squared(torch.randn(8, T, 32))
 
 
 @model
-def speechbrain_ligru():
+def speechbrain_ligru(T):
     from speechbrain.nnet.RNN import LiGRU
 
-    x = torch.randn(8, 50, 20)
+    x = torch.randn(8, T, 20)
     return LiGRU(32, x.shape), squared(x, pick=first)
 
 
 @model
-def speechbrain_lstm():
+def speechbrain_lstm(T):
     from speechbrain.nnet.RNN import LSTM
 
-    x = torch.randn(8, 50, 20)
+    x = torch.randn(8, T, 20)
     return LSTM(32, x.shape, bidirectional=True), squared(x, None, torch.linspace(0.3, 1, 8), pick=first)
 
 
-def forecaster(name, **options):
+def forecaster(name, T, **options):
     import pandas as pd
     import pytorch_forecasting
 
-    steps = torch.arange(400)
-    frame = pd.DataFrame({"time": steps % 100, "series": (steps // 100).numpy().astype(str), "y": steps.sin()})
-    lengths = {"max_encoder_length": 36, "max_prediction_length": 12}
+    steps = torch.arange(8 * T)
+    frame = pd.DataFrame({"time": steps // 4, "series": (steps % 4).numpy().astype(str), "y": steps.sin()})
+    lengths = {"max_encoder_length": T - 14, "max_prediction_length": 12}
     data = pytorch_forecasting.TimeSeriesDataSet(
         frame, "time", "y", ["series"], time_varying_unknown_reals=["y"], add_relative_time_idx=True, **lengths
     )
@@ -122,37 +122,37 @@ def forecaster(name, **options):
 
 
 @model
-def pytorch_forecasting_deepar():
-    return forecaster("DeepAR", hidden_size=32)
+def pytorch_forecasting_deepar(T):
+    return forecaster("DeepAR", T, hidden_size=32)
 
 
 @model
-def pytorch_forecasting_tft():
-    return forecaster("TemporalFusionTransformer")
+def pytorch_forecasting_tft(T):
+    return forecaster("TemporalFusionTransformer", T)
 
 
-def neuralforecast(name, **options):
+def neuralforecast(name, T=50, **options):
     # Ray serves only the search for hyperparameters.
     stubs = ("", ".tune", ".tune.integration.pytorch_lightning", ".tune.search.basic_variant")
     sys.modules.update({f"ray{name}": mock.MagicMock() for name in stubs})
     from neuralforecast import models
 
-    return getattr(models, name)(h=12, input_size=48, encoder_hidden_size=32, decoder_hidden_size=32, **options)
+    return getattr(models, name)(h=12, input_size=T - 2, encoder_hidden_size=32, decoder_hidden_size=32, **options)
 
 
-def windows():
-    batch = {"insample_y": torch.randn(32, 48, 1), "insample_mask": torch.ones(32, 48, 1)}
+def windows(T):
+    batch = {"insample_y": torch.randn(32, T - 2, 1), "insample_mask": torch.ones(32, T - 2, 1)}
     return batch | dict.fromkeys(("futr_exog", "hist_exog", "stat_exog"))
 
 
 @model
-def neuralforecast_lstm():
-    return neuralforecast("LSTM"), squared(windows())
+def neuralforecast_lstm(T):
+    return neuralforecast("LSTM", T), squared(windows(T))
 
 
 @model
-def neuralforecast_dilated():
-    return neuralforecast("DilatedRNN"), squared(windows())
+def neuralforecast_dilated(T):
+    return neuralforecast("DilatedRNN", T), squared(windows(T))
 
 
 def recurrent_ppo():
@@ -162,11 +162,12 @@ def recurrent_ppo():
 
 
 @model
-def sb3_recurrent_policy():
+def sb3_recurrent_policy(T):
     from sb3_contrib.common.recurrent.type_aliases import RNNStates
 
-    state, starts = (torch.randn(1, 4, 32), torch.randn(1, 4, 32)), (torch.rand(128) < 0.05).float()
-    batch = torch.randn(128, 4), torch.randint(2, (128,)), RNNStates(state, state), starts
+    rows = 4 * (T * 16 // 25)
+    state, starts = (torch.randn(1, 4, 32), torch.randn(1, 4, 32)), (torch.rand(rows) < 0.05).float()
+    batch = torch.randn(rows, 4), torch.randint(2, (rows,)), RNNStates(state, state), starts
 
     def loss(policy):
         return sum(x.square().mean() for x in policy.evaluate_actions(*batch))
@@ -175,10 +176,10 @@ def sb3_recurrent_policy():
 
 
 @model
-def gluonts_deepar():
+def gluonts_deepar(T):
     from gluonts.torch.model.deepar import DeepARModel
 
-    module = DeepARModel("h", 24, 12, lags_seq=[1, 2, 24], dropout_rate=0.0)
+    module = DeepARModel("h", T // 2 - 1, 12, lags_seq=[1, 2, 24], dropout_rate=0.0)
     batch = {
         name: torch.rand_like(x) if x.is_floating_point() else x
         for name, x in module.describe_inputs(16).zeros().items()
@@ -189,26 +190,27 @@ def gluonts_deepar():
 
 
 @model
-def torchaudio_deepspeech():
+def torchaudio_deepspeech(T):
     from torchaudio.models import DeepSpeech
 
-    return DeepSpeech(20, 32), squared(torch.randn(4, 1, 50, 20))
+    return DeepSpeech(20, 32), squared(torch.randn(4, 1, T, 20))
 
 
 @model
-def torchaudio_wavernn():
+def torchaudio_wavernn(T):
     from torchaudio.models import WaveRNN
 
     module = WaveRNN([2, 2], 16, 4, n_res_block=1, n_rnn=32, n_fc=32, n_freq=8, n_hidden=8, n_output=8)
-    return module, squared(torch.randn(4, 1, 64, 1)[..., 0], torch.randn(4, 1, 8, 20))
+    frames = T * 8 // 25
+    return module, squared(torch.randn(4, 1, 4 * frames), torch.randn(4, 1, 8, frames + 4))
 
 
 @model
-def torchaudio_rnnt_predictor():
+def torchaudio_rnnt_predictor(T):
     from torchaudio.models.rnnt import _Predictor
 
     module = _Predictor(30, 32, 32, 1, 32, lstm_layer_norm=True)
-    return module, squared(torch.randint(30, (8, 40)), torch.full((8,), 40), pick=first)
+    return module, squared(torch.randint(30, (8, T * 4 // 5)), torch.full((8,), T * 4 // 5), pick=first)
 
 
 @whole_run
@@ -240,9 +242,9 @@ def step(module, loss):
     return time.process_time() - start, value.detach(), [x.grad for x in module.parameters() if x.grad is not None]
 
 
-def check(name):
+def check(name, T):
     """Gives the speed-up of a step, and the number of steps that win back the compilation."""
-    (module, loss, *methods), (twin, *_) = (torch.manual_seed(0) and MODELS[name]() for _ in range(2))
+    (module, loss, *methods), (twin, *_) = (torch.manual_seed(0) and MODELS[name](T) for _ in range(2))
     times = []
     lstmc.torch.accelerate(module, methods=methods[0] if methods else ())
     for _ in range(8):
@@ -272,10 +274,11 @@ def time_run(name):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=[*MODELS, *RUNS])
-    names = parser.parse_args().names
+    parser.add_argument("--length", type=int, default=50, help="about how many steps each sequence has")
+    names = (options := parser.parse_args()).names
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    if figures := [check(name) for name in names if name not in RUNS]:
+    if figures := [check(name, options.length) for name in names if name not in RUNS]:
         gains, steps = zip(*figures, strict=True)
         print(f"geometric mean {statistics.geometric_mean(gains):.2f}x, least {min(gains):.2f}x")
         print(f"median steps to win back the compilation: {statistics.median(steps):.0f}")
