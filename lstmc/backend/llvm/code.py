@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import TypeAlias
 
 from llvmlite import ir
 
+from lstmc.backend.llvm.builder import Builder
 from lstmc.backend.llvm.vector import I64, intrinsic
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Atom, Dim
@@ -21,21 +22,6 @@ NULL = ir.Constant(POINTER, None)
 Number: TypeAlias = "Int | int"
 
 _constant = lru_cache(maxsize=4096)(I64)  # a constant remembers its text
-
-
-class Builder(ir.IRBuilder):  # type: ignore[misc]
-    """It can emit an expression once in a block. LLVM would merge the copies too, but only after a slow round trip."""
-
-    def __init__(self, block: ir.Block) -> None:
-        super().__init__(block)
-        self._emitted: dict[Hashable, ir.Value] = {}
-
-    def once(self, key: Hashable, emit: Callable[[], ir.Value], *, or_at_entry: bool = False) -> ir.Value:
-        if or_at_entry and (value := self._emitted.get((self.function.entry_basic_block, key))) is not None:
-            return value
-        if (value := self._emitted.get(key := (self.block, key))) is None:
-            value = self._emitted[key] = emit()
-        return value
 
 
 def stack_space(builder: ir.IRBuilder, type: ir.Type) -> ir.Value:

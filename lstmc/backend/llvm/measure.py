@@ -19,6 +19,8 @@ from lstmc.ir.shapes import bounds, dims
 from lstmc.ir.shapes.dims import Dim, Shape
 from lstmc.support.limits import MAX_SIZE, MAX_TENSOR_BYTES
 
+_WITH_OVERFLOW = ir.LiteralStructType([I64, I1])
+
 
 def slot_offsets(code: Code, slots: Sequence[Slot]) -> list[Int]:
     """Where each slot starts if they stand in a row, and last the size of them all."""
@@ -118,6 +120,9 @@ class _CheckedCode(Code):
         return a * b if 1 in (a.known, b.known) else self._checked("smul", a, b)
 
     def _checked(self, operation: str, a: Int, b: Int) -> Int:
-        pair = call(self.b, f"llvm.{operation}.with.overflow.i64", ir.LiteralStructType([I64, I1]), [a.value, b.value])
-        self.refuse(self.b.extract_value(pair, 1))
-        return self.integer(self.b.extract_value(pair, 0))
+        def emit() -> ir.Value:
+            pair = call(self.b, f"llvm.{operation}.with.overflow.i64", _WITH_OVERFLOW, [a.value, b.value])
+            self.refuse(self.b.extract_value(pair, 1))
+            return self.b.extract_value(pair, 0)
+
+        return self.integer(self.b.once((operation, a.source, b.source), emit))

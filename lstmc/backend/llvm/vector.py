@@ -5,6 +5,7 @@ A value in registers is always `<n x T>`, for any n. Nothing here becomes a libr
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -20,6 +21,7 @@ I32, I64 = ir.IntType(32), ir.IntType(64)
 Operand: TypeAlias = "Vector | float"
 
 
+@functools.cache
 def register_type(dtype: DType) -> ir.Type:
     """The type of one lane. Narrow floats are held as the float32 of the same value."""
     if is_float(dtype):
@@ -27,6 +29,7 @@ def register_type(dtype: DType) -> ir.Type:
     return ir.IntType(1 if dtype == BOOL else 8 * dtype.itemsize)
 
 
+@functools.cache
 def storage_type(dtype: DType) -> ir.Type:
     """The type of one element in memory."""
     return ir.IntType(8 * dtype.itemsize) if dtype == BOOL or dtype in NARROW_FLOATS else register_type(dtype)
@@ -39,7 +42,7 @@ def constant_vector(value: Array | float, dtype: DType, lanes: int) -> ir.Consta
             scalar = element(float(np.asarray(value).astype(computation_dtype(dtype)).astype(dtype)))
     else:
         scalar = element(int(value))
-    return _Splat(ir.VectorType(element, lanes), [scalar] * lanes)
+    return _Splat(ir.VectorType(element, lanes), scalar)
 
 
 class _Splat(ir.Constant):  # type: ignore[misc]
@@ -64,8 +67,12 @@ def intrinsic(builder: ir.IRBuilder, name: str, result_type: ir.Type, args: Sequ
 
 def shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, places: Iterable[int]) -> ir.Value:
     """Make a vector of the lanes at `places`, which count through `first` and then `second`."""
-    lanes = list(places)
-    return builder.shuffle_vector(first, second, ir.VectorType(I32, len(lanes))(lanes if any(lanes) else None))
+    return builder.shuffle_vector(first, second, _mask(tuple(places)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _mask(lanes: tuple[int, ...]) -> ir.Constant:
+    return ir.VectorType(I32, len(lanes))(lanes if any(lanes) else None)
 
 
 def mangled(type: ir.Type) -> str:

@@ -13,7 +13,7 @@ def emit_poll(pointer: ir.GlobalVariable, target: Target) -> ir.Function:
     """`i1 (ptr workspace, i1 asks_python)`: whether to stop. The host stores `table_address()` in `pointer`."""
     code = Code(pointer.parent, "model.poll", I1, [POINTER, I1])
     code.function.attributes.add("noinline")
-    b, table = code.b, code.address(code.integer(code.b.load(pointer)))
+    b, table = code.b, code.address(code.load_int(pointer))
     thread, ensure, check_signals, fetch, release = (code.load_pointer(table, n) for n in range(len(FUNCTIONS)))
     workspace, stopped = b.ptrtoint(code.args[0], I64), code.element(table, TableWord.STOPPED_WORKSPACE, I64)
     is_main = code.load_int(table, TableWord.MAIN_THREAD).equals(code.integer(code.call_pointer(thread, I64, [])))

@@ -6,6 +6,7 @@ import math
 
 from llvmlite import ir
 
+from lstmc.backend.llvm.code import I8, POINTER
 from lstmc.backend.llvm.math import coefficients
 from lstmc.backend.llvm.math.polynomial import horner
 from lstmc.backend.llvm.vector import I32, I64, Vector, multiply_add, where
@@ -87,8 +88,8 @@ def _reduce_exactly(x: Vector) -> tuple[Vector, Vector]:
     offset = (coefficients.TURN_BITS - _WINDOW.width) // 8 - (exponent >> 3)
     pieces = [integer.like(0).value] * 3
     for lane in map(I32, range(x.lanes)):
-        address = b.gep(_table(b.module), [I64(0), b.extract_element(offset.value, lane)])
-        window = b.load(b.bitcast(address, _WINDOW.as_pointer()), align=1)
+        address = b.gep(_table(b.module), [b.extract_element(offset.value, lane)], source_etype=I8)
+        window = b.load(address, typ=_WINDOW, align=1)
         turns = b.mul(window, b.zext(b.extract_element(integer.value, lane), _WINDOW))
         for index, piece in enumerate(pieces):
             shifted = b.lshr(turns, _WINDOW(_WINDOW.width - _PIECE_BITS * (index + 1)))
@@ -105,6 +106,7 @@ def _table(module: ir.Module) -> ir.GlobalVariable:
     if _TABLE not in module.globals:
         # The zeros at the top serve the arguments near one, whose window starts before the binary point.
         content = bytearray(coefficients.TURNS_PER_RADIAN.to_bytes(coefficients.TURN_BITS // 8 + 8, "little"))
-        table = ir.GlobalVariable(module, ir.ArrayType(ir.IntType(8), len(content)), _TABLE)
+        table = ir.GlobalVariable(module, ir.ArrayType(I8, len(content)), _TABLE)
         table.initializer, table.global_constant, table.linkage = table.value_type(content), True, "private"
+        table.type = POINTER
     return module.globals[_TABLE]
