@@ -14,9 +14,9 @@ from onnx.backend.base import BackendRep, namedtupledict
 from lstmc.compiler.compilation import compile
 from lstmc.errors import Error
 from lstmc.frontend.onnx import unsupported
-from lstmc.frontend.onnx.reading import ELEMENT_CODES
 from lstmc.ir.calling.signature import name_list, to_numpy
-from lstmc.ir.types import as_dtype
+from lstmc.ir.onnx.writer import type_proto
+from lstmc.ir.types import TensorType
 from lstmc.support.arguments import explained
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
@@ -85,10 +85,7 @@ def run_node(
     """Run one node, in the opset `opset_version` or else the newest. The outputs' types are inferred."""
     given = _by_name([name for name in node.input if name], inputs)
     arrays = {name: to_numpy(x, f"input {name!r}") for name, x in given.items()}
-    declared = [
-        onnx.helper.make_tensor_value_info(name, ELEMENT_CODES[as_dtype(x.dtype)], x.shape)
-        for name, x in arrays.items()
-    ]
+    declared = [onnx.helper.make_value_info(name, type_proto(TensorType.of(x))) for name, x in arrays.items()]
     outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
     version = kwargs.pop("opset_version", onnx.defs.onnx_opset_version())
     if type(version) is not int or not 0 < version < 2**31:

@@ -15,10 +15,11 @@ from lstmc.frontend.onnx import protos
 from lstmc.frontend.onnx.builder import AlreadyReported, OnnxBuilder
 from lstmc.frontend.onnx.items import Absent, Item, Partial
 from lstmc.frontend.onnx.ops.runtime_dialect import RUNTIME_DIALECT
-from lstmc.frontend.onnx.reading import ELEMENT_CODES, ModelFile
+from lstmc.frontend.onnx.reading import ModelFile
 from lstmc.frontend.onnx.registry import OPERATORS, Operator, schema_of
 from lstmc.frontend.onnx.survey import node_problems
 from lstmc.ir.graph import Value
+from lstmc.ir.onnx.writer import type_proto
 from lstmc.ir.types import FLOAT32, NARROW_FLOATS, is_float
 from lstmc.support.limits import MAX_NESTING
 
@@ -245,7 +246,7 @@ def _definition(
     if dependent:
         given = [f"input{index}" if x else "" for index, x in enumerate(inputs)]
         call = onnx.NodeProto(op_type=node.op_type, input=given, output=node.output, attribute=attributes.values())
-        types = [_type_proto(b, x).SerializeToString() for x in inputs]
+        types = [type_proto(b.sizes.simplify_type(x.type)).SerializeToString() if x else b"" for x in inputs]
         content = schema.get_context_dependent_function_with_opset_version(
             max(dependent), call.SerializeToString(), types
         )
@@ -253,10 +254,3 @@ def _definition(
     if not function.node:
         raise Error(f"ONNX does not define it for these inputs and attributes in opset {opset}")
     return function
-
-
-def _type_proto(b: OnnxBuilder, value: Value | None) -> onnx.TypeProto:
-    if not value:
-        return onnx.TypeProto()
-    shape = [size if isinstance(size, int) else str(size) for size in b.shape(value)]
-    return onnx.helper.make_tensor_type_proto(ELEMENT_CODES[value.dtype], shape)

@@ -18,6 +18,8 @@ from lstmc.ir.types import BOOL, FLOAT64, INT16, INT32, INT64, DType, TensorType
 Rule: TypeAlias = Callable[..., str]  # (writer, node, *operands)
 
 _UINT64 = np.dtype("uint64")
+# The other operators have the names of their ops, as ReduceSum has that of reduce_sum.
+_RENAMED = {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "maximum": "Max", "minimum": "Min"}
 _ERF_TERMS = 100
 _DEEPEST_IN_FLOAT64 = 2**23  # products of int16, each up to 2**30
 
@@ -27,13 +29,17 @@ def ordered(w: Writer, x: str, dtype: DType) -> str:
     return w("BitwiseXor", x, w.constant(-(2**63))) if dtype == _UINT64 else x
 
 
-def _plain(op: str) -> Rule:
-    return lambda w, node, *operands: w.rounded(w(op, *operands), node.result.dtype)
+def _operator(node: Node) -> str:
+    return _RENAMED.get(node.op.name) or node.op.name.title().replace("_", "")
+
+
+def _plain(w: Writer, node: Node, *operands: str) -> str:
+    return w.rounded(w(_operator(node), *operands), node.result.dtype)
 
 
 def _atan(w: Writer, node: Node, x: str) -> str:
     if node.result.dtype != FLOAT64:
-        return _plain("Atan")(w, node, x)
+        return _plain(w, node, x)
     # ONNX Runtime has float32 alone. What that misses is so small an angle that it equals its own tangent.
     x = w("Clip", x, w.constant(-1e30, FLOAT64), w.constant(1e30, FLOAT64))
     rough = w.cast(w("Atan", w.cast(x, "float32")), FLOAT64)
@@ -43,7 +49,7 @@ def _atan(w: Writer, node: Node, x: str) -> str:
 
 def _erf(w: Writer, node: Node, x: str) -> str:
     if node.result.dtype != FLOAT64:
-        return _plain("Erf")(w, node, x)
+        return _plain(w, node, x)
     # ONNX Runtime has float32 alone. This series has no negative term, and beyond 6 the result rounds to 1.
     number = partial(w.constant, dtype=FLOAT64)
     x = w("Clip", x, number(-6), number(6))
@@ -54,24 +60,21 @@ def _erf(w: Writer, node: Node, x: str) -> str:
     return w("Clip", y, number(-1), number(1))
 
 
-def _comparison(op: str) -> Rule:
-    return lambda w, node, *operands: w(op, *(ordered(w, x, node.operands[0].dtype) for x in operands))
+def _comparison(w: Writer, node: Node, *operands: str) -> str:
+    return w(_operator(node), *(ordered(w, x, node.operands[0].dtype) for x in operands))
 
 
-def _extreme(op: str) -> Rule:
-    def rule(w: Writer, node: Node, x: str, y: str) -> str:
-        dtype = node.result.dtype
-        return ordered(w, w(op, ordered(w, x, dtype), ordered(w, y, dtype)), dtype)
-
-    return rule
+def _extreme(w: Writer, node: Node, x: str, y: str) -> str:
+    return ordered(w, _comparison(w, node, x, y), node.result.dtype)
 
 
-def _logical(op: str) -> Rule:
-    return lambda w, node, *operands: _plain(op if node.result.dtype == BOOL else f"Bitwise{op}")(w, node, *operands)
+def _logical(w: Writer, node: Node, *operands: str) -> str:
+    dtype = node.result.dtype
+    return w.rounded(w(_operator(node) if dtype == BOOL else f"Bitwise{_operator(node)}", *operands), dtype)
 
 
 def _abs(w: Writer, node: Node, x: str) -> str:
-    return x if node.result.dtype.kind == "u" else w.rounded(w("Abs", x), node.result.dtype)
+    return x if node.result.dtype.kind == "u" else _plain(w, node, x)
 
 
 def _quotient(w: Writer, x: str, y: str, dtype: DType) -> str:
@@ -98,32 +101,25 @@ def _rem(w: Writer, node: Node, x: str, y: str) -> str:
     return w("Where", w("Equal", y, w.constant(0)), y, remainder)
 
 
-def _shift(direction: str) -> Rule:
-    def rule(w: Writer, node: Node, x: str, count: str) -> str:
-        dtype, zero = node.result.dtype, w.constant(0)
-        fits = w("And", w("GreaterOrEqual", count, zero), w("Less", count, w.constant(64)))
-        # BitShift is unsigned. A negative number shifts right as the complement of its complement.
-        keeps_sign = direction == "RIGHT" and dtype.kind == "i"
-        fill = w("Neg", w.cast(w("Less", x, zero), INT64)) if keeps_sign else zero
-        operands = w("BitwiseXor", x, fill), w("Where", fits, count, zero)
-        shifted = w.cast(w("BitShift", *(w.cast(v, _UINT64) for v in operands), direction=direction), INT64)
-        return w.rounded(w("BitwiseXor", w("Where", fits, shifted, zero), fill), dtype)
-
-    return rule
+def _shift(w: Writer, node: Node, x: str, count: str) -> str:
+    dtype, zero, direction = node.result.dtype, w.constant(0), node.op.name.removeprefix("shift_").upper()
+    fits = w("And", w("GreaterOrEqual", count, zero), w("Less", count, w.constant(64)))
+    # BitShift is unsigned. A negative number shifts right as the complement of its complement.
+    keeps_sign = direction == "RIGHT" and dtype.kind == "i"
+    fill = w("Neg", w.cast(w("Less", x, zero), INT64)) if keeps_sign else zero
+    operands = w("BitwiseXor", x, fill), w("Where", fits, count, zero)
+    shifted = w.cast(w("BitShift", *(w.cast(v, _UINT64) for v in operands), direction=direction), INT64)
+    return w.rounded(w("BitwiseXor", w("Where", fits, shifted, zero), fill), dtype)
 
 
-def _near_zero(op: str) -> Rule:
+def _near_zero(w: Writer, node: Node, x: str) -> str:
     """expm1 and log1p, by Kahan's correction: the rounding of u, which is exp(x) or 1 + x, cancels in a ratio."""
-
-    def rule(w: Writer, node: Node, x: str) -> str:
-        one, half = (w.constant(value, held(node.result.dtype)) for value in (1, 0.5))
-        u = w("Exp", x) if op == "expm1" else w("Add", x, one)
-        step, logarithm = w("Sub", u, one), w("Log", u)
-        plain, other = (step, logarithm) if op == "expm1" else (logarithm, step)
-        corrected = w("Where", w("Equal", u, one), x, w("Mul", plain, w("Div", x, other)))
-        return w.rounded(w("Where", w("Less", w("Abs", x), half), corrected, plain), node.result.dtype)
-
-    return rule
+    one, half = (w.constant(value, held(node.result.dtype)) for value in (1, 0.5))
+    u = w("Exp", x) if node.op == "expm1" else w("Add", x, one)
+    step, logarithm = w("Sub", u, one), w("Log", u)
+    plain, other = (step, logarithm) if node.op == "expm1" else (logarithm, step)
+    corrected = w("Where", w("Equal", u, one), x, w("Mul", plain, w("Div", x, other)))
+    return w.rounded(w("Where", w("Less", w("Abs", x), half), corrected, plain), node.result.dtype)
 
 
 def _select(w: Writer, node: Node, condition: str, x: str, y: str) -> str:
@@ -156,38 +152,33 @@ def _integer_product(w: Writer, rows: str, count: Dim, ones: str) -> str:
     return w("Loop", w.size(count), w.constant(True, BOOL), ones, body=body)
 
 
-def _total(op: str, integers: Callable[[Writer, str, Dim, str], str], identity: int) -> Rule:
-    def rule(w: Writer, node: Node, x: str) -> str:
-        source, result, axes = node.operands[0], node.result, node.attrs["axes"]
-        if not axes:
-            return x
-        if is_float(result.dtype):
-            return w.rounded(w(op, x, w.constant(axes), keepdims=0), result.dtype)
-        # ONNX Runtime's reductions neither wrap nor keep the low bits of a large integer.
-        count, width = dims.product(source.shape[axis] for axis in axes), result.type.size
-        x = w("Transpose", x, perm=[*axes, *(axis for axis in range(source.rank) if axis not in axes)])
-        total = integers(w, w.reshape(x, (count, width)), count, w.full((width,), identity, INT64))
-        return w.rounded(w.reshape(total, result.shape), result.dtype)
-
-    return rule
+def _total(w: Writer, node: Node, x: str) -> str:
+    source, result, axes = node.operands[0], node.result, node.attrs["axes"]
+    if not axes:
+        return x
+    if is_float(result.dtype):
+        return w.rounded(w(_operator(node), x, w.constant(axes), keepdims=0), result.dtype)
+    # ONNX Runtime's reductions neither wrap nor keep the low bits of a large integer.
+    count, width = dims.product(source.shape[axis] for axis in axes), result.type.size
+    x = w("Transpose", x, perm=[*axes, *(axis for axis in range(source.rank) if axis not in axes)])
+    integers, identity = (_integer_sum, 0) if node.op == "reduce_sum" else (_integer_product, 1)
+    total = integers(w, w.reshape(x, (count, width)), count, w.full((width,), identity, INT64))
+    return w.rounded(w.reshape(total, result.shape), result.dtype)
 
 
-def _reduce_extreme(op: str) -> Rule:
-    def rule(w: Writer, node: Node, x: str) -> str:
-        dtype, axes = node.result.dtype, w.constant(node.attrs["axes"])
+def _reduce_extreme(w: Writer, node: Node, x: str) -> str:
+    op, dtype, axes = _operator(node).removeprefix("Reduce"), node.result.dtype, w.constant(node.attrs["axes"])
 
-        def reduced(op: str, x: str) -> str:
-            return w(op, x, axes, keepdims=0, noop_with_empty_axes=1)
+    def reduced(op: str, x: str) -> str:
+        return w(op, x, axes, keepdims=0, noop_with_empty_axes=1)
 
-        if is_float(dtype):
-            nans = reduced("ReduceSum", w("Where", w("IsNaN", x), x, w.constant(0, held(dtype))))
-            return w("Where", w("IsNaN", nans), nans, reduced(f"Reduce{op}", x))
-        y = ordered(w, reduced(f"Reduce{op}", ordered(w, x, dtype)), dtype)
-        # Over no elements the result is the limit of the type, and not that of int64.
-        limit = np.iinfo(dtype).min if op == "Max" else np.iinfo(dtype).max
-        return y if dtype.itemsize == 8 else _extreme(op)(w, node, y, w.constant(limit))
-
-    return rule
+    if is_float(dtype):
+        nans = reduced("ReduceSum", w("Where", w("IsNaN", x), x, w.constant(0, held(dtype))))
+        return w("Where", w("IsNaN", nans), nans, reduced(f"Reduce{op}", x))
+    y = ordered(w, reduced(f"Reduce{op}", ordered(w, x, dtype)), dtype)
+    # Over no elements the result is the limit of the type, and not that of int64.
+    limit = np.iinfo(dtype).min if op == "Max" else np.iinfo(dtype).max
+    return y if dtype.itemsize == 8 else w(op, y, w.constant(limit))
 
 
 def _matmul(w: Writer, node: Node, x: str, y: str) -> str:
@@ -205,29 +196,22 @@ def _matmul(w: Writer, node: Node, x: str, y: str) -> str:
 
 
 ARITHMETIC: dict[str, Rule] = {
-    **{op: _plain(op.title()) for op in ("add", "sub", "mul", "neg", "floor", "round", "sqrt", "exp", "log", "pow")},
-    **{op: _plain(op.title()) for op in ("tanh", "sigmoid", "sin", "cos")},
-    **{op: _logical(op.title()) for op in ("and", "or", "xor", "not")},
-    **{op: _near_zero(op) for op in ("expm1", "log1p")},
+    **dict.fromkeys(("add", "sub", "mul", "neg", "floor", "round", "eq"), _plain),
+    **dict.fromkeys(("sqrt", "exp", "log", "pow", "tanh", "sigmoid", "sin", "cos"), _plain),
+    **dict.fromkeys(("and", "or", "xor", "not"), _logical),
+    **dict.fromkeys(("expm1", "log1p"), _near_zero),
+    **dict.fromkeys(("maximum", "minimum"), _extreme),
+    **dict.fromkeys(("lt", "le"), _comparison),
+    **dict.fromkeys(("shift_left", "shift_right"), _shift),
+    **dict.fromkeys(("stop_gradient", "barrier"), lambda w, node, x: x),
+    **dict.fromkeys(("reduce_sum", "reduce_prod"), _total),
+    **dict.fromkeys(("reduce_max", "reduce_min"), _reduce_extreme),
     "atan": _atan,
     "erf": _erf,
     "abs": _abs,
     "div": _div,
     "rem": _rem,
-    "maximum": _extreme("Max"),
-    "minimum": _extreme("Min"),
-    "eq": _plain("Equal"),
-    "lt": _comparison("Less"),
-    "le": _comparison("LessOrEqual"),
-    "shift_left": _shift("LEFT"),
-    "shift_right": _shift("RIGHT"),
-    "stop_gradient": lambda w, node, x: x,
-    "barrier": lambda w, node, x: x,
     "select": _select,
     "cast": _cast,
-    "reduce_sum": _total("ReduceSum", _integer_sum, 0),
-    "reduce_prod": _total("ReduceProd", _integer_product, 1),
-    "reduce_max": _reduce_extreme("Max"),
-    "reduce_min": _reduce_extreme("Min"),
     "matmul": _matmul,
 }

@@ -16,7 +16,7 @@ from lstmc.ir.onnx.layers import find_layer, weights_function
 from lstmc.ir.onnx.metadata import store_module
 from lstmc.ir.onnx.movement import MOVEMENT, after, require_sizes
 from lstmc.ir.onnx.recurrent import write_layer
-from lstmc.ir.onnx.writer import Tables, Writer, element_code, held
+from lstmc.ir.onnx.writer import Tables, Writer, held, type_proto
 from lstmc.ir.ops.control import split_scan_inputs
 from lstmc.ir.shapes import dims
 from lstmc.ir.text.printer import Printer
@@ -58,12 +58,7 @@ def _main_graph(w: Writer, module: Graph) -> onnx.GraphProto:
         elif passed[name] is not value:
             raise Error(f"{name!r} names both an input and another output, which ONNX does not allow; rename one")
     inputs, outputs = (
-        [
-            helper.make_tensor_value_info(
-                name, element_code(x.dtype), [n if isinstance(n, int) else str(n) for n in x.shape]
-            )
-            for name, x in side.items()
-        ]
+        [helper.make_value_info(name, type_proto(x)) for name, x in side.items()]
         for side in (module.inputs, module.outputs)
     )
     return helper.make_graph(w.nodes, "main", inputs, outputs, list(w.tables.initializers.values()))
@@ -91,10 +86,8 @@ def _written(w: Writer, function: Function, arguments: Sequence[str]) -> list[st
             # ONNX Runtime's optimiser drops an Expand from one element to none.
             return [w.full(x.shape, 0, x.dtype) for x in node.results]
         if node.body and node.op is ops.SCAN and (layer := find_layer(node, node.body)):
-            weights, names = (
-                weights_function(layer, node, node.body),
-                dict(zip(node.body.params, operands, strict=True)),
-            )
+            weights = weights_function(layer, node, node.body)
+            names = dict(zip(node.body.params, operands, strict=True))
             names |= zip(weights.results, _written(w, weights, operands[: len(weights.params)]), strict=True)
             return write_layer(w, layer, node, node.body, names)
         if node.body and node.op in ops.LOOPS:

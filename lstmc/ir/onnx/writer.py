@@ -35,6 +35,12 @@ def element_code(dtype: Any) -> int:
     return int(onnx.TensorProto.BFLOAT16 if dtype == BFLOAT16 else helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
 
+def type_proto(tensor: TensorType) -> onnx.TypeProto:
+    """A symbolic size is named by its text."""
+    shape = [size if isinstance(size, int) else str(size) for size in tensor.shape]
+    return helper.make_tensor_type_proto(element_code(tensor.dtype), shape)
+
+
 class Tables:
     """What all the graphs of a model share: one set of names, and the constants."""
 
