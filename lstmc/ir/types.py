@@ -123,9 +123,7 @@ class TensorType:
         return restore, ("type", self.shape, self.dtype)
 
     def __init__(self, shape: Iterable[Dim | str], dtype: object = "float32") -> None:
-        if isinstance(shape, str) or not isinstance(shape, Iterable):
-            raise IRError(f"a shape is a sequence of sizes such as ('T', 16), not {shape!r}")
-        sizes = tuple(size if type(size) is int else dims.as_dim(size) for size in shape)
+        sizes = dims.as_shape(shape)
         known = [size for size in sizes if isinstance(size, int)]
         object.__setattr__(self, "shape", sizes)
         object.__setattr__(self, "dtype", as_dtype(dtype))

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from lstmc.frontend.library.arithmetic import norm_root, widened
-from lstmc.ir.building.builder import Axes, Builder, normal_axis
+from lstmc.ir.building.builder import Axes, Builder, normal_axes, normal_axis
 from lstmc.ir.graph import Value
 from lstmc.ir.ops.reductions import LONGEST_CHAIN
 from lstmc.ir.shapes import dims
@@ -15,7 +15,7 @@ from lstmc.ir.types import FLOAT32, FLOAT64
 
 @widened
 def mean(b: Builder, x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
-    listed = _listed(x, axes)
+    listed = normal_axes(axes, x.rank)
     return b.div(b.reduce_sum(x, listed, keepdims=keepdims), _count(b, x, listed))
 
 
@@ -63,7 +63,7 @@ def log_sum_exp(b: Builder, x: Value, axes: Axes = None, *, keepdims: bool = Fal
     largest = _largest(b, x, axes)
     shift = b.select(b.lt(b.abs(largest), math.inf), largest, 0)
     result = b.add(_log_of_total(b, b.sub(x, shift), axes), shift)
-    return result if keepdims else b.squeeze(result, *_listed(x, axes))
+    return result if keepdims else b.squeeze(result, *normal_axes(axes, x.rank))
 
 
 def _largest(b: Builder, x: Value, axes: Axes) -> Value:
@@ -79,10 +79,6 @@ def _log_of_total(b: Builder, shifted: Value, axes: Axes) -> Value:
     ones = b.cast(b.gt(shifted, -0.5), shifted.dtype)
     rest = b.reduce_sum(b.sub(b.exp(shifted), ones), axes, keepdims=True)
     return b.log1p(b.add(rest, b.sub(b.reduce_sum(ones, axes, keepdims=True), 1)))
-
-
-def _listed(x: Value, axes: Axes) -> Sequence[int]:
-    return range(x.rank) if axes is None else [axes] if isinstance(axes, int) else list(axes)
 
 
 @widened

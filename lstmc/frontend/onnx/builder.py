@@ -13,7 +13,7 @@ import onnx
 from lstmc.errors import Error, NotStatic
 from lstmc.frontend.library.static_values import StaticsBuilder
 from lstmc.frontend.onnx.items import Item, Partial
-from lstmc.ir.building.builder import normal_axis
+from lstmc.ir.building.builder import normal_axes
 from lstmc.ir.calling.signature import name_list
 from lstmc.ir.graph import Value
 from lstmc.ir.shapes import dims
@@ -169,10 +169,7 @@ class OnnxBuilder(StaticsBuilder):
         return numbers
 
     def axes(self, value: Integers, rank: int) -> list[int]:
-        axes = [normal_axis(axis, rank) for axis in self.ints(value, "the list of axes")]
-        if len(set(axes)) < len(axes):
-            raise Error(f"the axes {axes} name one axis twice")
-        return axes
+        return normal_axes(self.ints(value, "the list of axes"), rank)
 
     def static(self, size: Dim, what: str) -> int:
         if not isinstance(size := self.sizes.simplify(size), int):

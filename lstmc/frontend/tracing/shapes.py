@@ -17,7 +17,7 @@ from lstmc.frontend.tracing.promotion import promoted
 from lstmc.frontend.tracing.staging import dimension, dimensions, integer, integers, lift, op, size_of, value_of
 from lstmc.frontend.tracing.tracer import Tracer, as_size
 from lstmc.ir import Value
-from lstmc.ir.building.builder import normal_axis
+from lstmc.ir.building.builder import normal_axes, normal_axis
 from lstmc.ir.types import BOOL
 from lstmc.support.limits import MAX_UNROLL
 
@@ -28,10 +28,7 @@ def one_axis(axis: Any, rank: int) -> int:
 
 def some_axes(axis: Any, rank: int) -> list[int]:
     """One axis or several, or all of them for None."""
-    axes = list(range(rank)) if axis is None else [normal_axis(a, rank) for a in integers(axis, "an axis")]
-    if len(set(axes)) < len(axes):
-        raise Error(f"the axes {axis} name one axis twice")
-    return axes
+    return normal_axes(None if axis is None else integers(axis, "an axis"), rank)
 
 
 def along(a: Any, axis: Any) -> tuple[Value, int]:

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 
 from lstmc.errors import IRError
 from lstmc.ir.emitting.arithmetic import Operand
-from lstmc.ir.emitting.emitter import Axes, Emitter, normal_axis
+from lstmc.ir.emitting.emitter import Axes, Emitter, normal_axes, normal_axis
 from lstmc.ir.emitting.scope import closed
 from lstmc.ir.graph import Value
 from lstmc.ir.module import Module, as_module
 from lstmc.support.arguments import explained
 
-__all__ = ["Axes", "Builder", "Operand", "normal_axis"]
+__all__ = ["Axes", "Builder", "Operand", "normal_axes", "normal_axis"]
 
 
 class Builder(Emitter):

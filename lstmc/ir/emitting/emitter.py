@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Self
+from typing import Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -13,12 +13,14 @@ from lstmc.ir.emitting.scope import suggest_name
 from lstmc.ir.graph import Function, Node, Value
 from lstmc.ir.op import Op
 from lstmc.ir.shapes import dims
-from lstmc.ir.shapes.dims import Dim, Shape, splice
+from lstmc.ir.shapes.dims import Dim, splice
 from lstmc.ir.types import INT64, TensorType, is_integer, product_dtype
 from lstmc.support.arguments import explained
 from lstmc.support.limits import MAX_SIZE
 
 Axes = int | Iterable[int] | None
+E = TypeVar("E", bound="Emitter")
+ScanStep: TypeAlias = Callable[[E, list[Value], list[Value]], tuple[Sequence[Value], Sequence[Value]]]
 
 _MISFIT = "the data gives a size that the rest of the model cannot take"
 
@@ -31,10 +33,21 @@ def normal_axis(axis: int, rank: int) -> int:
     return int(axis) % rank
 
 
-def _as_tuple(shape: Iterable[Dim]) -> Shape:
-    if isinstance(shape, str) or not isinstance(shape, Iterable):
-        raise IRError(f"a shape is a sequence of sizes such as ('T', 16), not {shape!r}")
-    return tuple(shape)
+def normal_axes(axes: Axes, rank: int) -> list[int]:
+    """One axis or several, or all of them for None, each counted from the front."""
+    given = range(rank) if axes is None else axes if isinstance(axes, Iterable) else [axes]
+    listed = [normal_axis(axis, rank) for axis in given]
+    if len(set(listed)) < len(listed):
+        raise IRError(f"the axes {listed} name one axis twice")
+    return listed
+
+
+def _reduction(op: str) -> Callable[..., Value]:
+    def method(self: Emitter, x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
+        return self.reduce(op, x, axes, keepdims=keepdims)
+
+    method.__name__ = op
+    return explained(method)
 
 
 class Emitter(Arithmetic):
@@ -48,7 +61,7 @@ class Emitter(Arithmetic):
 
     @explained
     def reshape(self, x: Value, shape: Iterable[Dim]) -> Value:
-        shape = _as_tuple(shape)
+        shape = dims.as_shape(shape)
         return x if shape == x.shape else self.apply("reshape", x, shape=shape)
 
     @explained
@@ -86,7 +99,7 @@ class Emitter(Arithmetic):
 
     @explained
     def broadcast(self, x: Value, shape: Iterable[Dim]) -> Value:
-        shape = _as_tuple(shape)
+        shape = dims.as_shape(shape)
         return x if shape == x.shape else self.apply("broadcast", x, shape=shape)
 
     @explained
@@ -181,26 +194,14 @@ class Emitter(Arithmetic):
 
     @explained
     def reduce(self, op: Op | str, x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
-        listed = range(x.rank) if axes is None else axes if isinstance(axes, Iterable) else [axes]
-        ordered = sorted(normal_axis(axis, x.rank) for axis in listed)
+        ordered = sorted(normal_axes(axes, x.rank))
         reduced = self.apply(op, x, axes=ordered) if ordered else x
         return self.expand_dims(reduced, *ordered) if keepdims else reduced
 
-    @explained
-    def reduce_sum(self, x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
-        return self.reduce("reduce_sum", x, axes, keepdims=keepdims)
-
-    @explained
-    def reduce_prod(self, x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
-        return self.reduce("reduce_prod", x, axes, keepdims=keepdims)
-
-    @explained
-    def reduce_max(self, x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
-        return self.reduce("reduce_max", x, axes, keepdims=keepdims)
-
-    @explained
-    def reduce_min(self, x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
-        return self.reduce("reduce_min", x, axes, keepdims=keepdims)
+    reduce_sum = _reduction("reduce_sum")
+    reduce_prod = _reduction("reduce_prod")
+    reduce_max = _reduction("reduce_max")
+    reduce_min = _reduction("reduce_min")
 
     @explained
     def sum_to(self, x: Value, shape: Sequence[Dim]) -> Value:
@@ -246,7 +247,7 @@ class Emitter(Arithmetic):
     @explained
     def scan(
         self,
-        step: Callable[[Self, list[Value], list[Value]], tuple[Sequence[Value], Sequence[Value]]],
+        step: ScanStep[Self],
         init: Sequence[Value],
         xs: Sequence[Value] = (),
         *,
@@ -294,11 +295,7 @@ class Emitter(Arithmetic):
 
     @explained
     def scan_like(
-        self,
-        loop: Node,
-        step: Callable[[Self, list[Value], list[Value]], tuple[Sequence[Value], Sequence[Value]]],
-        init: Sequence[Value],
-        xs: Sequence[Value],
+        self, loop: Node, step: ScanStep[Self], init: Sequence[Value], xs: Sequence[Value]
     ) -> tuple[list[Value], list[Value]]:
         """`scan`, with the kind, the length and the direction of `loop`."""
         length, reverse = loop.attrs["length"], loop.attrs["reverse"]

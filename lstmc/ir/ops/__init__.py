@@ -1,6 +1,6 @@
 """The primitive ops, one record each."""
 
-# ruff: noqa: F401
+# ruff: noqa: F401, F403
 from lstmc.ir.op import BUILT_IN, OPS, Kind, Op, Precision, lookup
 from lstmc.ir.ops.control import (
     CALL,
@@ -13,43 +13,7 @@ from lstmc.ir.ops.control import (
     split_scan_outputs,
 )
 from lstmc.ir.ops.differentiation import CHECKPOINT, CUSTOM_VJP
-from lstmc.ir.ops.elementwise import (
-    ABS,
-    ADD,
-    AND,
-    BARRIER,
-    CAST,
-    COS,
-    DIV,
-    EQ,
-    ERF,
-    EXP,
-    EXPM1,
-    FLOOR,
-    LE,
-    LOG,
-    LOG1P,
-    LT,
-    MAXIMUM,
-    MINIMUM,
-    MUL,
-    NEG,
-    NOT,
-    OR,
-    POW,
-    REM,
-    ROUND,
-    SELECT,
-    SHIFT_LEFT,
-    SHIFT_RIGHT,
-    SIGMOID,
-    SIN,
-    SQRT,
-    STOP_GRADIENT,
-    SUB,
-    TANH,
-    XOR,
-)
+from lstmc.ir.ops.elementwise import *
 from lstmc.ir.ops.indexing import GATHER, SCATTER
 from lstmc.ir.ops.ranking import RANK
 from lstmc.ir.ops.reductions import FOLDS, MATMUL, REDUCE_MAX, REDUCE_MIN, REDUCE_PROD, REDUCE_SUM

@@ -9,7 +9,6 @@ import numpy as np
 
 from lstmc.errors import IRError
 from lstmc.ir.graph import Function
-from lstmc.ir.shapes.dims import Shape, as_dim
 from lstmc.ir.types import Array, as_dtype
 
 
@@ -21,10 +20,6 @@ def integer(value: object) -> int:
 
 def integers(value: object) -> tuple[int, ...]:
     return tuple(map(integer, _items(value)))
-
-
-def shape(value: object) -> Shape:
-    return tuple(map(as_dim, _items(value)))
 
 
 def flag(value: object) -> bool:

@@ -8,7 +8,7 @@ from itertools import compress
 from typing import Any, TypeVar
 
 from lstmc.errors import CheckError
-from lstmc.ir.emitting.emitter import Emitter
+from lstmc.ir.emitting.emitter import E
 from lstmc.ir.graph import Function, Node, Value, reachable
 from lstmc.ir.op import Kind, Op
 from lstmc.ir.ops import attributes
@@ -18,7 +18,6 @@ from lstmc.ir.sizes import Sizes
 from lstmc.ir.types import BOOL, Array, TensorType
 
 T = TypeVar("T")
-E = TypeVar("E", bound=Emitter)
 
 # Exported C code returns these numbers, so they never change. Sizes are checked on entry, not by a node.
 ERROR_CODES = {"size": 1, "length": 2, "index": 3, "condition": 4}
@@ -44,7 +43,8 @@ def _body_type(sizes: Sizes, *operands: TensorType, body: Function) -> list[Tens
 
 def _batch_call(batch: Batch) -> Sequence[Value]:
     """A fused group becomes a plain call, as its stacked nodes need not make one kernel."""
-    return batch.b.emit(CALL, batch.operands, {"body": batch.body(batch.node.attrs["body"], batch.stacked)})
+    op = CALL if batch.node.op is FUSED else batch.node.op
+    return batch.b.emit(op, batch.operands, {"body": batch.body(batch.node.attrs["body"], batch.stacked)})
 
 
 _BODY = {"body": attributes.function}
@@ -159,10 +159,6 @@ def _check(condition: Array, value: Array, code: str, message: str) -> Array:
     return value
 
 
-def _batch_check(batch: Batch) -> Value:
-    return batch.b.apply(batch.node.op, *batch.all_stacked(), **batch.node.attrs)
-
-
 # Gives its second operand if every element of the first is true.
 CHECK = Op(
     "check",
@@ -172,6 +168,6 @@ CHECK = Op(
     evaluate=_check,
     attributes={"code": attributes.text, "message": attributes.text},
     derivative=lambda back, _: back.cotangent,
-    batch=_batch_check,
+    batch=Batch.copied,
     can_fail=True,
 )

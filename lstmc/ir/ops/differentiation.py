@@ -13,13 +13,8 @@ from lstmc.ir.ops.rules import Backward, Batch, expect
 from lstmc.ir.sizes import Sizes
 from lstmc.ir.types import TensorType
 
-
-def _batch_checkpoint(batch: Batch) -> Sequence[Value]:
-    return batch.b.copy(batch.node, batch.operands, body=batch.body(batch.node.attrs["body"], batch.stacked))
-
-
 # A call whose backward pass keeps only the operands, and computes the rest again.
-CHECKPOINT = Op("checkpoint", Kind.STRUCTURE, None, CALL.infer, attributes=CALL.attributes, batch=_batch_checkpoint)
+CHECKPOINT = Op("checkpoint", Kind.STRUCTURE, None, CALL.infer, attributes=CALL.attributes, batch=CALL.batch)
 
 
 def _custom_type(

@@ -53,12 +53,7 @@ def broadcast_shapes(sizes: Sizes, shapes: Sequence[Shape]) -> Shape:
 
 
 def _batch(batch: Batch) -> Value:
-    b, node = batch.b, batch.node
-    operands = [
-        b.reshape(new, (batch.length, *[1] * (node.result.rank - old.rank), *old.shape)) if stacked else new
-        for old, new, stacked in zip(node.operands, batch.operands, batch.stacked, strict=True)
-    ]
-    return b.apply(node.op, *operands, **node.attrs)
+    return batch.b.apply(batch.node.op, *batch.aligned(), **batch.node.attrs)
 
 
 def _derivative(partials: Sequence[Partial | None]) -> Derivative:
@@ -105,6 +100,12 @@ def _function(name: str, meaning: Callable[..., Any], *partials: Partial, **trai
     return _elementwise(name, len(partials), FLOATS, exactly, *partials, **traits)
 
 
+def _symmetric(name: str, meaning: Callable[..., Any], partial: Partial) -> Op:
+    """A commutative op on numbers. The derivative for its first operand serves the second too."""
+    partials = partial, lambda b, g, r, x, y: partial(b, g, r, y, x)
+    return _elementwise(name, 2, NUMBERS, meaning, *partials, commutative=True)
+
+
 def _divide(x: Array, y: Array) -> Any:
     """Integers round toward zero, as in C and ONNX."""
     return x / y if is_float(x.dtype) else (x - np.fmod(x, y)) // y
@@ -133,17 +134,9 @@ def _power_by_exponent(b: Emitter, g: Value, r: Value, x: Value, y: Value) -> Va
     return b.mul(g, b.mul(r, b.log(b.select(b.eq(x, 0), 1, x))))
 
 
-ADD = _elementwise("add", 2, NUMBERS, np.add, lambda b, g, *_: g, lambda b, g, *_: g, commutative=True)
+ADD = _symmetric("add", np.add, lambda b, g, *_: g)
 SUB = _elementwise("sub", 2, NUMBERS, np.subtract, lambda b, g, *_: g, lambda b, g, *_: b.neg(g))
-MUL = _elementwise(
-    "mul",
-    2,
-    NUMBERS,
-    np.multiply,
-    lambda b, g, r, x, y: b.mul(g, y),
-    lambda b, g, r, x, y: b.mul(g, x),
-    commutative=True,
-)
+MUL = _symmetric("mul", np.multiply, lambda b, g, r, x, y: b.mul(g, y))
 DIV = _elementwise(
     "div",
     2,
@@ -167,24 +160,8 @@ NEG = _elementwise("neg", 1, NUMBERS, np.negative, lambda b, g, *_: b.neg(g))
 ABS = _elementwise("abs", 1, NUMBERS, np.abs, lambda b, g, r, x: b.mul(g, b.sign(x)))
 
 # Both give NaN if either operand is NaN.
-MAXIMUM = _elementwise(
-    "maximum",
-    2,
-    NUMBERS,
-    np.maximum,
-    lambda b, g, r, x, y: _share(b, g, b.gt(x, y), b.eq(x, y)),
-    lambda b, g, r, x, y: _share(b, g, b.gt(y, x), b.eq(x, y)),
-    commutative=True,
-)
-MINIMUM = _elementwise(
-    "minimum",
-    2,
-    NUMBERS,
-    np.minimum,
-    lambda b, g, r, x, y: _share(b, g, b.lt(x, y), b.eq(x, y)),
-    lambda b, g, r, x, y: _share(b, g, b.lt(y, x), b.eq(x, y)),
-    commutative=True,
-)
+MAXIMUM = _symmetric("maximum", np.maximum, lambda b, g, r, x, y: _share(b, g, b.gt(x, y), b.eq(x, y)))
+MINIMUM = _symmetric("minimum", np.minimum, lambda b, g, r, x, y: _share(b, g, b.lt(x, y), b.eq(x, y)))
 
 FLOOR = _elementwise("floor", 1, FLOATS, np.floor)
 ROUND = _elementwise("round", 1, FLOATS, np.rint)  # halves go to the even neighbour

@@ -6,7 +6,7 @@ import numpy as np
 
 from lstmc.ir.op import Kind, Op
 from lstmc.ir.ops import attributes
-from lstmc.ir.ops.rules import expect
+from lstmc.ir.ops.rules import Batch, expect
 from lstmc.ir.shapes.dims import Dim, as_dim
 from lstmc.ir.sizes import Sizes
 from lstmc.ir.types import BOOL, INT64, Array, TensorType, computation_dtype
@@ -34,5 +34,5 @@ RANK = Op(
     infer=_rank_type,
     evaluate=_rank,
     attributes={"count": as_dim, "largest": attributes.flag},
-    batch=lambda batch: batch.b.copy(batch.node, batch.operands),
+    batch=Batch.copied,
 )

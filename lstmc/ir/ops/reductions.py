@@ -45,10 +45,6 @@ def _reduction_type(sizes: Sizes, x: TensorType, axes: tuple[int, ...]) -> Tenso
     return x.with_shape(size for axis, size in enumerate(x.shape) if axis not in axes)
 
 
-def _batch_reduction(batch: Batch) -> Value:
-    return batch.b.apply(batch.node.op, *batch.operands, axes=[axis + 1 for axis in batch.node.attrs["axes"]])
-
-
 def _reduction(
     name: str, fold: Op, meaning: np.ufunc, identity: Callable[[DType], float], derivative: Derivative
 ) -> Op:
@@ -64,7 +60,7 @@ def _reduction(
         evaluate=evaluate,
         attributes={"axes": attributes.integers},
         derivative=derivative,
-        batch=_batch_reduction,
+        batch=lambda batch: batch.copied(axes=[axis + 1 for axis in batch.node.attrs["axes"]]),
         precision=Precision.NEVER,
     )
     FOLDS[op] = fold, identity

@@ -56,8 +56,17 @@ class Batch:
             results = self.node.op.batch(self)
         return [results] if isinstance(results, Value) else results
 
-    def all_stacked(self) -> list[Value]:
-        return [self.spread(new, old) for new, old in zip(self.operands, self.node.operands, strict=True)]
+    def copied(self, **changed_attrs: Any) -> Sequence[Value]:
+        """The node again, with every operand stacked."""
+        return self.b.copy(self.node, list(map(self.spread, self.operands, self.node.operands)), **changed_attrs)
+
+    def aligned(self) -> list[Value]:
+        """The operands, with axes of 1 after the rows' axis, so that they broadcast to the result as before."""
+        rank = self.node.result.rank
+        return [
+            self.b.reshape(new, (self.length, *[1] * (rank - old.rank), *old.shape)) if stacked else new
+            for old, new, stacked in zip(self.node.operands, self.operands, self.stacked, strict=True)
+        ]
 
     def spread(self, new: Value, old: Value) -> Value:
         """`new`, which stands for `old`, with the leading axis whether or not it had one."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -20,9 +21,8 @@ def expect_axis(tensor: TensorType, axis: int) -> None:
     expect(0 <= axis < tensor.rank, f"axis {axis} is out of range for {tensor.rank} axes")
 
 
-def batch_along_axis(batch: Batch) -> Value:
-    node = batch.node
-    return batch.b.apply(node.op, *batch.all_stacked(), **{**node.attrs, "axis": node.attrs["axis"] + 1})
+def _batch_along_axis(batch: Batch) -> Sequence[Value]:
+    return batch.copied(axis=batch.node.attrs["axis"] + 1)
 
 
 def _reshape_type(sizes: Sizes, x: TensorType, shape: Shape) -> TensorType:
@@ -37,7 +37,7 @@ RESHAPE = Op(
     arity=1,
     infer=_reshape_type,
     evaluate=lambda x, shape: x.reshape(shape),
-    attributes={"shape": attributes.shape},
+    attributes={"shape": dims.as_shape},
     derivative=lambda back, _: back.b.reshape(back.cotangent, back.operands[0].shape),
     batch=lambda batch: batch.b.reshape(batch.operands[0], (batch.length, *batch.node.result.shape)),
 )
@@ -73,21 +73,15 @@ def _broadcast_type(sizes: Sizes, x: TensorType, shape: Shape) -> TensorType:
     return x.with_shape(shape)
 
 
-def _batch_broadcast(batch: Batch) -> Value:
-    old, shape = batch.node.operands[0], batch.node.result.shape
-    aligned = batch.b.reshape(batch.operands[0], (batch.length, *[1] * (len(shape) - old.rank), *old.shape))
-    return batch.b.broadcast(aligned, (batch.length, *shape))
-
-
 BROADCAST = Op(
     "broadcast",
     Kind.VIEW,
     arity=1,
     infer=_broadcast_type,
     evaluate=lambda x, shape: np.broadcast_to(x, shape),
-    attributes={"shape": attributes.shape},
+    attributes={"shape": dims.as_shape},
     derivative=lambda back, _: back.b.sum_to(back.cotangent, back.operands[0].shape),
-    batch=_batch_broadcast,
+    batch=lambda batch: batch.b.broadcast(batch.aligned()[0], (batch.length, *batch.node.result.shape)),
 )
 
 
@@ -121,7 +115,7 @@ SLICE = Op(
     evaluate=lambda x, axis, start, size, step: x.take((start if size else 0) + step * np.arange(size), axis),
     attributes={"axis": attributes.integer, "start": as_dim, "size": as_dim, "step": attributes.integer},
     derivative=_slice_derivative,
-    batch=batch_along_axis,
+    batch=_batch_along_axis,
 )
 
 
@@ -162,7 +156,7 @@ WINDOW = Op(
         "dilation": attributes.integer,
     },
     derivative=_window_derivative,
-    batch=batch_along_axis,
+    batch=_batch_along_axis,
 )
 
 
@@ -192,5 +186,5 @@ CONCAT = Op(
     evaluate=lambda *parts, axis: np.concatenate(parts, axis),
     attributes={"axis": attributes.integer},
     derivative=_concat_derivative,
-    batch=batch_along_axis,
+    batch=_batch_along_axis,
 )

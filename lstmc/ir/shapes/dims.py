@@ -98,11 +98,7 @@ class SymbolicDim:
             return NotImplemented
         return _limited(_product(self, other))
 
-    def __radd__(self, other: int) -> Dim:
-        return self.__add__(other)
-
-    def __rmul__(self, other: int) -> Dim:
-        return self.__mul__(other)
+    __radd__, __rmul__ = __add__, __mul__
 
     def __neg__(self) -> Dim:
         return self * -1
@@ -327,6 +323,12 @@ def as_dim(value: object) -> Dim:
     except (SyntaxError, TypeError, ValueError, RecursionError, MemoryError):
         pass
     raise IRError(f"{value!r} is not a size; write an integer, a name, or an expression such as (T+1)//2")
+
+
+def as_shape(sizes: Iterable[Dim | str]) -> Shape:
+    if isinstance(sizes, str) or not isinstance(sizes, Iterable):
+        raise IRError(f"a shape is a sequence of sizes such as ('T', 16), not {sizes!r}")
+    return tuple(size if type(size) is int else as_dim(size) for size in sizes)
 
 
 _OPERATORS: dict[type[ast.operator], Callable[[Dim, Dim], Dim]] = {

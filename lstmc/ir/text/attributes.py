@@ -16,7 +16,7 @@ from lstmc.errors import Error, IRError, suggestion
 from lstmc.ir import ops
 from lstmc.ir.graph import Value
 from lstmc.ir.ops import Op, attributes
-from lstmc.ir.shapes.dims import as_dim
+from lstmc.ir.shapes.dims import as_dim, as_shape
 from lstmc.ir.text import literals
 from lstmc.ir.text.syntax import Data, Literal, ParseError, SourceText, Statement, WeightsKey
 from lstmc.ir.types import BOOL, DTYPES, FLOAT32, INT64, Array, DType, TensorType, as_dtype, product_dtype, shape_text
@@ -26,7 +26,7 @@ _DTYPES = {str(dtype): dtype for dtype in DTYPES}
 # For each attribute that holds a list, the kind of its items.
 _ITEM_KINDS: Mapping[object, object] = {
     attributes.integers: attributes.integer,
-    attributes.shape: as_dim,
+    as_shape: as_dim,
     attributes.texts: attributes.text,
 }
 
