@@ -25,6 +25,7 @@ from lstmc.support.guards import Guards, Reachable
 from lstmc.support.guards.bytecode import Step
 from lstmc.support.guards.checks import NEVER_HOLDS, Guard, content_guard
 from lstmc.support.guards.randomness import is_erratic
+from lstmc.support.guards.values import is_library
 from lstmc.torch.calls import BOOKKEEPING, Call, Replacement
 from lstmc.torch.origins import RECORDING
 from lstmc.torch.trees import nodes_of
@@ -52,7 +53,7 @@ class Reads(Reachable):
         self._containers = set(map(id, self._nodes)) - set(map(id, call.leaves))
         self._shared: set[int] = set()
         self._unread: dict[int, set[str]] = {id(module): set() for module in call.modules}
-        self._strings = {leaf for leaf in call.leaves if isinstance(leaf, str)}
+        self._texts = {leaf for leaf in call.leaves if isinstance(leaf, str)}
         self._labels: dict[int, str] = {}  # the name by which each cell and each container was reached
         self._logs: list[tuple[Any, int]] = []  # the containers that are only added to, with their lengths
         self._scanned: Any = self  # the module whose class is being searched, if one is
@@ -64,9 +65,10 @@ class Reads(Reachable):
         if isinstance(call.function, FunctionType):  # a static method reaches only the modules that it is given
             modules = [m for x in call.argument_leaves if isinstance(x, torch.nn.Module) for m in x.modules()]
         roots = [*modules, call.function, *(m.forward for m in modules), *call.hooks(), *call.argument_leaves]
+        roots += [torch.Tensor, *self._texts]
         super().__init__(roots, lambda value: id(value) in self._tensors, RECORDING)
-        # A class may gain an attribute that hides a base's, and PyTorch's own classes and functions may be patched.
-        for kind in (torch.nn.functional, *self._classes):
+        # A class may gain an attribute that hides a base's, and PyTorch's own classes may be patched.
+        for kind in self._classes:
             members = vars(kind)
             self._guards[id(kind), "members"] = Guard(functools.partial(_are, members, tuple(members.values())), True)
         # A guard that fails at once reads something that is made anew each time.
@@ -75,7 +77,7 @@ class Reads(Reachable):
         self._held = {key: guard for key, guard in guards if key[0] not in self._containers and guard.holds()}
 
     def guards(self) -> Guards:
-        if self._has_connection:
+        if self._has_connection or self._recording.has_asked_others:
             return Guards([NEVER_HOLDS])
         return Guards([*self._held.values(), *self._recording.files.values()])
 
@@ -164,8 +166,6 @@ class Reads(Reachable):
     def _attribute(self, holder: Any, name: str) -> Any:
         if isinstance(holder, list | set | deque):
             self._logs.append((holder, len(holder)))
-        if isinstance(holder, ModuleType) and holder.__name__ == "torch":
-            return self._read(holder, name, vars(holder).get, name)
         if id(holder) not in self._unread or isinstance(holder, ModuleType):
             return super()._attribute(holder, name)
         for base in type(holder).__mro__:  # `super()` finds the methods that the instance does not show
@@ -180,7 +180,7 @@ class Reads(Reachable):
 
     def _may_read(self, module: Any, name: str) -> bool:
         """A module often holds much that `forward` leaves alone, such as a trainer with its data."""
-        if name in self._names or name in self._strings:
+        if name in self._names or name in self._texts:
             return True
         if isinstance(module, ModuleType):
             return False
@@ -197,7 +197,8 @@ class Reads(Reachable):
         if isinstance(value, type) and issubclass(value, torch.autograd.Function):  # PyTorch calls these
             self._pending += [getattr(value, name) for name in ("forward", "setup_context", "backward", "vjp")]
         # A class of another installed package is followed only to the attributes that are read from it by name.
-        if isinstance(value, type) and self._is_dependency(getattr(sys.modules.get(value.__module__), "__dict__", {})):
+        home = value.__module__ if isinstance(value, type) else "builtins"
+        if not is_library(home) and self._is_dependency(getattr(sys.modules.get(home), "__dict__", {})):
             return
         super()._escape(value.original if isinstance(value, Replacement) else value)
 

@@ -86,6 +86,7 @@ def recorded_layout(call: Call, tensors: Sequence[Tensor]) -> Layout:
 
 def observe(call: Call, observer: Observer) -> list[tuple[Any, ...]]:
     """Show the observer a run. Gives the paths of the numbers that the run has changed."""
+    RECORDING.has_asked_others = False  # so that the guards that are made next tell of this call alone
     with undisturbed(), _explained(call), warnings.catch_warnings(action="ignore"):
         return call.assigned_numbers(copies(call.tensors)[1], observer)
 

@@ -1,6 +1,7 @@
 """A change to what a jitted function closes over is seen, or stops the program."""
 
 import collections
+import contextlib
 import functools
 import hashlib
 import itertools
@@ -9,9 +10,11 @@ import numbers
 import os
 import random
 import sys
+import tempfile
 import threading
 import time
 import types
+from unittest import mock
 
 import networkx
 import numpy as np
@@ -605,6 +608,81 @@ def test_a_change_to_a_librarys_object_is_seen(setup, read, change):
     old = (fast := lstmc.jit(state["f"]))(X)[0]
     exec(change, state)
     assert fast(X)[0] == state["f"](X)[0] != old
+
+
+# What defines `f`, and a block within which a library gives it another result.
+PATCHES = [
+    ("f = lambda x: np.tanh(x)", "mock.patch('numpy.tanh', np.sin)"),
+    ("f = lambda x: x * np.tanh(1)", "mock.patch('numpy.tanh', return_value=3)"),
+    ("f = lambda x: x * math.cos(1)", "mock.patch('math.cos', spec=True, return_value=3)"),
+    ("f = lambda x: x * math.cos(1)", "mock.patch('math.cos', autospec=True, return_value=3)"),
+    ("f = lambda x: x * np.pi", "mock.patch('numpy.pi', 3)"),
+    ("f = lambda x: x * np.linalg.norm(w)", "mock.patch('numpy.linalg.norm', sum)"),
+    ("f = lambda x: ops.tanh(x)", "mock.patch('lstmc.ops.tanh', ops.sin)"),
+    ("def f(x):\n from math import tau\n return x * tau", "mock.patch('math.tau', 3)"),
+    ("name = 'e'; f = lambda x: x * getattr(math, name)", "mock.patch('math.e', 3)"),
+    ("f = lambda x: x * round(1.2)", "mock.patch('builtins.round', math.ceil)"),
+    ("f = lambda x: x * round(1.2)", "mock.patch.dict(globals(), round=math.ceil)"),
+    ("f = lambda x: x * len(open(os.devnull).read())", "mock.patch('builtins.open', mock.mock_open(read_data='1'))"),
+    ("f = lambda x: x * statistics.fmean([1])", "mock.patch('statistics.fsum', return_value=3)"),
+    ("f = lambda x: x * Fraction(1, 3).numerator", "mock.patch.object(Fraction, 'numerator', 3)"),
+    ("s = Fraction(1, 3); f = lambda x: x * s.numerator", "mock.patch.object(Fraction, 'numerator', 3)"),
+    (
+        "f = lambda x: x * (urllib.parse.urlsplit('a').geturl() == 'a')",
+        "mock.patch('urllib.parse.SplitResult.geturl', lambda self: 'b')",
+    ),
+    (
+        "f = lambda x: x * (urllib.parse.urlsplit('a').geturl() == 'a')",
+        "mock.patch('urllib.parse.SplitResult.geturl')",
+    ),
+    ("s = threading.Event(); f = lambda x: x * s.is_set()", "mock.patch.object(s, 'is_set', lambda: True)"),
+    ("f = lambda x: x * o.twice", "mock.patch.object(Base, 'twice', new_callable=mock.PropertyMock, return_value=3)"),
+    ("f = lambda x: x * o.shared()", "mock.patch.object(Base, 'shared', classmethod(lambda cls: 3))"),
+    ("f = lambda x: x * float(decimal.Decimal(1) / 3)", "decimal.localcontext(prec=1)"),
+    ("f = lambda x: x * len(str(w / 3))", "np.printoptions(precision=1)"),
+    ("f = lambda x: x * len(f'{w / 3}')", "np.printoptions(precision=1)"),
+    (
+        "def f(x):\n try: return x * min(np.float32(1) / 0, 2)\n except FloatingPointError: return x",
+        "np.errstate(all='raise')",
+    ),
+    ("f = lambda x: x * len(os.getcwd())", "contextlib.chdir('/')"),
+]
+
+
+@pytest.mark.filterwarnings("ignore:divide by zero")
+@pytest.mark.parametrize("starts_patched", [False, True])
+@pytest.mark.parametrize(("source", "patch"), PATCHES)
+def test_a_patch_or_a_setting_of_a_library_is_seen_and_so_is_its_end(source, patch, starts_patched):
+    imports = "import contextlib, decimal, math, os, statistics, urllib.parse; from unittest import mock\n"
+    state = program(f"{imports}from fractions import Fraction\n{source}")
+    fast, found = lstmc.jit(f := state["f"]), []
+    for is_patched in (starts_patched, not starts_patched, starts_patched):
+        with eval(patch, state) if is_patched else contextlib.nullcontext():
+            found.append(fast(X)[0])
+            assert found[-1] == pytest.approx(f(X)[0])
+    assert found[0] != found[1]
+
+
+def test_what_a_mock_gives_is_followed():
+    fast = lstmc.jit(lambda x: x * np.cbrt(8))
+    with mock.patch("numpy.cbrt", return_value=1) as cbrt:
+        assert [fast(X)[0] for cbrt.return_value in (3, 4)] == [3, 4]
+
+
+def test_pytorchs_default_type_is_followed(request):
+    torch = pytest.importorskip("torch")
+    request.addfinalizer(functools.partial(torch.set_default_dtype, torch.float32))
+    fast = lstmc.jit(lambda x: x * torch.ones(1).element_size())
+    assert [torch.set_default_dtype(kind) or fast(X)[0] for kind in (torch.float32, torch.float64)] == [4, 8]
+
+
+@pytest.mark.parametrize("folder", [None, *filter(os.path.isdir, ["/dev/shm"])])
+@pytest.mark.parametrize("read", [lambda path: np.memmap(path, "f", "r"), lambda path: np.fromfile(path, "f")])
+def test_a_file_that_the_function_opens_and_a_mapping_writes(folder, read):
+    with tempfile.NamedTemporaryFile(dir=folder) as file:
+        mapped, path = np.memmap(file.name, "f", "w+", shape=2), file.name
+        fast = lstmc.jit(lambda x: x * float(read(path)[0]))
+        assert [fast(X)[0] for mapped[0] in (1, 2, 3)] == [1, 2, 3]
 
 
 def test_a_memory_map_can_be_closed_after_a_call():

@@ -1,9 +1,12 @@
 """A compiled module follows each change to what its `forward` reads."""
 
 import functools
+import math
 import os
 import sqlite3
 import types
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -184,6 +187,37 @@ def test_a_file_that_another_module_read_causes_no_more_checks(tmp_path):
     other(x)
     assert not RECORDING.changed_files()
     assert reader(x) == 30
+
+
+@torch.no_grad()
+@pytest.mark.filterwarnings("ignore:Around has been compiled")
+def test_a_patch_of_a_library_is_followed_and_so_is_its_end():
+    module = Around(lambda self, x: self.layers(x).exp() * math.pi + getattr(nn.functional, self.name)(x))
+    module.layers, module.name = nn.Sequential(nn.ReLU(), nn.LayerNorm(2)), "softsign"
+    fast = lstmc.torch.compile(module, x := torch.tensor([-1.0, 2.0]))
+    patches = {
+        "math.pi": 3,
+        "torch.relu": torch.cos,
+        "torch.Tensor.exp": torch.Tensor.sin,
+        "torch.nn.functional.softsign": torch.sin,
+        "torch.nn.functional.layer_norm": lambda x, *rest: x,
+        "torch.nn.ReLU.forward": lambda self, x: -x,
+    }
+    for target, replacement in patches.items():
+        torch.testing.assert_close(before := fast(x), module(x))
+        with mock.patch(target, replacement):
+            torch.testing.assert_close(fast(x), module(x))
+            assert not torch.allclose(before, module(x)), target
+
+
+def test_what_a_worker_reads_for_forward_is_followed(tmp_path):
+    (path := tmp_path / "gain").write_text("2")
+    with ThreadPoolExecutor() as pool:
+        module = Around(lambda self, x: x * pool.submit(lambda: float(path.read_text())).result())
+        fast = lstmc.torch.compile(module, x := torch.ones(()))
+        assert [fast(x), fast(x)] == [2, 2]
+        path.write_text("30")
+        assert fast(x) == 30
 
 
 def test_a_database_that_forward_asks_is_followed():

@@ -1,15 +1,13 @@
-"""One guard, the guards for an array and for a file, and the quick check of many."""
+"""One guard, the guards for an array, and the quick check of many."""
 
 from __future__ import annotations
 
 import mmap
-import os
-import stat
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from operator import attrgetter
-from types import SimpleNamespace
+from itertools import starmap
+from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -22,10 +20,11 @@ from lstmc.support.limits import MAX_COMPARED_BYTES
 
 # To compare 32 KiB takes about as long as to ask the kernel whether they were written.
 _LEAST_WATCHED_BYTES = max(32 * 1024, 4 * mmap.PAGESIZE)
-
-_CHANGED_BY_WRITING = attrgetter("st_dev", "st_ino", "st_size", "st_mtime_ns", "st_ctime_ns")
+_FEWEST_COMPARED_AT_ONCE = 6
 
 SCALARS = (int, float, complex, str, bytes, np.generic, type(None))
+MISSING: Any = object()
+_CODE = (ModuleType, FunctionType, BuiltinFunctionType, type, np.ufunc, type(np.sum))
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +35,11 @@ class Guard:
     expected: Any
     by_value: bool = False
     needs_fault: bool = False  # whether it is sure to go on holding until the next page fault
+
+    def code_lookup(self) -> tuple[Any, ...]:
+        """The arguments of `dict.get`, if that is the read, and it gives code or nothing, for which `==` is `is`."""
+        is_code = self.expected is MISSING or issubclass(type(self.expected), _CODE)
+        return self.read.args if is_code and isinstance(self.read, partial) and self.read.func is dict.get else ()
 
     def holds(self) -> bool:
         try:
@@ -58,16 +62,22 @@ class Guards:
 
     def __init__(self, guards: Iterable[Guard]) -> None:
         listed = list(guards)
-        self._checks = [(guard.read, guard.expected, guard) for guard in listed if not guard.needs_fault]
+        # Most guards are on the names of functions and modules, and one comparison of two lists checks them all.
+        names = {guard: lookup for guard in listed if (lookup := guard.code_lookup())}
+        names = names if len(names) >= _FEWEST_COMPARED_AT_ONCE else {}
+        self._lookups, self._found = list(names.values()), [guard.expected for guard in names]
+        self._checks = [(x.read, x.expected, x) for x in listed if not x.needs_fault and x not in names]
         self._after_faults = [guard for guard in listed if guard.needs_fault]
         self._faults: object = None  # the count at which those last held
 
     def __len__(self) -> int:
-        return len(self._checks) + len(self._after_faults)
+        return len(self._checks) + len(self._lookups) + len(self._after_faults)
 
     def hold(self) -> bool:
         """Whether nothing has changed. The usual case calls only built-in functions."""
         try:
+            if self._lookups and [*starmap(dict.get, self._lookups)] != self._found:
+                return False
             for read, expected, guard in self._checks:
                 if (found := read()) is not expected and not (found == expected if guard.by_value else guard.holds()):
                     return False
@@ -126,26 +136,3 @@ def _memory_of(array: NDArray[Any]) -> NDArray[np.uint8]:
     low, high = byte_bounds(array)
     interface = {"version": 3, "typestr": "|u1", "shape": (high - low,), "data": (low, True)}
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
-
-
-def file_guard(path: str | bytes | int) -> Guard:
-    return equal_to_now(_file_status, path)
-
-
-def existence_guard(path: str) -> Guard:
-    """It still holds after a write to the file, or to what a folder contains."""
-    return equal_to_now(_file_type, path)
-
-
-def _file_type(path: str) -> int | None:
-    try:
-        return stat.S_IFMT(os.stat(path).st_mode)
-    except (OSError, ValueError):
-        return None
-
-
-def _file_status(path: str | bytes | int) -> object:
-    try:
-        return _CHANGED_BY_WRITING(os.stat(path))
-    except (OSError, ValueError):
-        return None

@@ -3,11 +3,14 @@
 It starts from the access paths in the function's bytecode, and guards each step of them. The value at the end of a
 path escapes: a container with all its items, a function with its own paths, and any other object with the attributes
 that some reached code names. No code of the user's is run, but for `__getattr__` and the reads of containers.
+
+A library may be patched, so its names are guarded like the user's. Within it, only the code that has run is followed.
 """
 
 from __future__ import annotations
 
 import array
+import builtins
 import contextlib
 import copy
 import ctypes
@@ -33,6 +36,7 @@ from numpy.typing import NDArray
 
 from lstmc.support.guards.bytecode import Path, Step, reads
 from lstmc.support.guards.checks import (
+    MISSING,
     NEVER_HOLDS,
     SCALARS,
     Guard,
@@ -40,25 +44,27 @@ from lstmc.support.guards.checks import (
     buffer_guard,
     content_guards,
     equal_to_now,
-    file_guard,
 )
+from lstmc.support.guards.files import file_guard
+from lstmc.support.guards.libraries import UNFOLLOWED, callees, is_patch, methods_that_ran
 from lstmc.support.guards.randomness import generator_state, global_generators, is_erratic
 from lstmc.support.guards.recording import Recording
+from lstmc.support.guards.settings import setting_guards
 from lstmc.support.guards.values import (
     has_native_state,
     is_connection,
     is_frozen,
     is_library,
+    is_mock,
     is_numpy_scalar,
     is_tally,
     is_tensor,
     own_attributes,
     package_of,
+    patchable_classes,
     wrapped_by,
 )
 
-# What the objects of these packages hold is not followed. It leads to much, and no result depends on it.
-_UNFOLLOWED = {"logging", "lstmc", "matplotlib", "pandas"}
 _INSTALLED = {"site-packages", "dist-packages"}
 _MAX_OWN_MODULES = 16  # a package that has loaded more is searched like an installed one, wherever it lies
 _REFLECTION = {"getattr", "hasattr", "vars", "attrgetter", "__dict__"}
@@ -66,7 +72,6 @@ _WRITES = {"append", "appendleft", "extend", "add"}
 _LAYOUT = {"shape", "dtype", "ndim", "size", "__len__"}
 _HOUSEKEEPING = {"__init__", "__post_init__", "__repr__", "__eq__", "__hash__", "__setattr__", "__delattr__"}
 _MAX_ITEM_GUARDS = 32
-_MISSING: Any = object()
 
 
 class Reachable:
@@ -84,9 +89,12 @@ class Reachable:
         self._roots, self._opaque, self._recording = roots, opaque, recording or Recording()
         self._guards: dict[Hashable, Guard] = {}  # by the id of the holder, and the part of it
         self._seen: dict[Hashable, Any] = {}  # it keeps the values alive, so that no id is used again
-        self._pending = list(roots)
+        self._pending = [*roots, *self._recording.classes]
         self._content_keys: set[Hashable] = set()  # the keys of the guards on what arrays hold
         self._names: set[str] = set()
+        self._strings: set[str] = set()  # those that were reached, by which `getattr` may pick a library's function
+        self._used = set(self._recording.modules)  # the modules and the built-in names that the code uses
+        self._library_functions: set[FunctionType] = set()  # those whose callees have been guarded
         self._reflects = False  # whether the user's code reads attributes by computed names
         self._objects: list[tuple[Any, set[str]]] = []  # each with the attributes that no code has named so far
         self._generators: list[tuple[Any, bytes | None]] = []
@@ -96,14 +104,17 @@ class Reachable:
             while self._pending:
                 self._escape(self._pending.pop())
             for holder, unnamed in self._objects:
-                for name in set(unnamed) if self._may_reflect_on(holder) else unnamed & self._names:
+                for name in self._readable(holder, unnamed):
                     unnamed.remove(name)
                     self._follow(holder, [("attribute", name)])
+        used = {*self._names, *self._used, *map(package_of, self._used)}
+        self._settings = {(id(setting_guards), name): guard for name, guard in setting_guards(used)}
+        self._guards.update(self._settings.items())
         for name in self._names if self._reads_environment else ():
             if name.isidentifier() and (name.isupper() or name in os.environ):
                 self._guards[id(os.environ), name] = equal_to_now(os.environ.get, name)
         if self._names & _REFLECTION:  # `getattr` and `hasattr` may look for an attribute that is not there yet
-            for attributes in (own_attributes(x) for x, _ in self._objects if not isinstance(x, ModuleType)):
+            for attributes in (own_attributes(x) for x, _ in self._objects if not isinstance(x, ModuleType | type)):
                 self._guards[id(attributes), "size"] = equal_to_now(len, attributes)
 
     def has_drawn(self) -> bool:
@@ -118,7 +129,12 @@ class Reachable:
     def goes_beyond(self, other: Reachable) -> bool:
         """Whether this search found state or sources of change that the other did not."""
         has_more_sources = self._is_erratic > other._is_erratic or len(self._generators) > len(other._generators)
-        return has_more_sources or len(self._guards) > len(other._guards)
+        return has_more_sources or self._state_count() > other._state_count()
+
+    def _state_count(self) -> int:
+        """The guards on data. A run shows more of a library's code and settings, but is not taken to change them."""
+        expected = (guard.expected for key, guard in self._guards.items() if key not in self._settings)
+        return sum(not (x is None or x is MISSING or callable(x) or inspect.isdatadescriptor(x)) for x in expected)
 
     def steady_keys(self) -> set[Hashable]:
         """Those of the guards that still hold."""
@@ -140,11 +156,16 @@ class Reachable:
         kept |= {key: guard for key, guard in self._guards.items() if key in steady or key in self._content_keys}
         return Guards([*kept.values(), *self._recording.files.values()])
 
-    def _may_reflect_on(self, holder: Any) -> bool:
-        """Most dependencies call `getattr` somewhere, and their modules and classes hold all their code."""
+    def _readable(self, holder: Any, names: set[str]) -> set[str]:
+        """Those of an object's attributes that the code may read."""
+        reflects = not self._names.isdisjoint(_REFLECTION)
+        # Most dependencies call `getattr` somewhere, and their modules and classes hold all their code.
         if isinstance(holder, ModuleType | type):
-            return self._reflects and not self._is_dependency(vars(inspect.getmodule(holder) or holder))
-        return not self._names.isdisjoint(_REFLECTION)
+            home = vars(inspect.getmodule(holder) or holder)
+            if is_library(home.get("__name__")):
+                return names & self._names | (names & self._strings if self._reflects else set())
+            reflects = self._reflects and not self._is_dependency(home)
+        return set(names) if reflects else names & self._names
 
     def _is_new(self, key: Hashable, value: Any) -> bool:
         is_new = key not in self._seen
@@ -156,18 +177,21 @@ class Reachable:
         try:
             value = read(*args)
         except Exception:  # an empty cell, an index out of range, or a fault in the user's `__getattr__`
-            return _MISSING
+            return MISSING
         self._guards[id(holder), part] = Guard(partial(read, *args), value, by_value=isinstance(value, MethodType))
         return value
 
+    def _entry(self, table: dict[Any, Any], key: Hashable) -> Any:
+        return self._read(table, ("item", key), dict.get, table, key, MISSING)
+
     def _follow(self, value: Any, steps: Iterable[Step]) -> None:
         for kind, key in steps:
-            if value is _MISSING or self._opaque(value):
+            if value is MISSING or self._opaque(value):
                 return
             if kind == "attribute":
                 value = self._attribute(value, key)
             elif type(value) is dict:
-                value = self._read(value, ("item", key), value.get, key, _MISSING)
+                value = self._entry(value, key)
             elif type(value) in (list, tuple):
                 value = self._read(value, ("item", key), getitem, value, key)
             else:
@@ -175,28 +199,29 @@ class Reachable:
         self._pending.append(value)
 
     def _attribute(self, holder: Any, name: str) -> Any:
-        """The attribute's value, or `_MISSING` where there is nothing more for the path to follow."""
+        """The attribute's value, or `MISSING` where there is nothing more for the path to follow."""
         if isinstance(holder, ModuleType):
-            if is_library(holder.__name__):
-                return np.random if holder is np and name == "random" else vars(holder).get(name, _MISSING)
-            return self._read(holder, name, vars(holder).get, name, _MISSING)
+            self._used.add(holder.__name__)
+            return self._entry(vars(holder), name)
         if isinstance(holder, np.ndarray) and name in _LAYOUT:
             self._guard_layout(holder)
-            return _MISSING
+            return MISSING
         if isinstance(holder, list | set | deque) and name in _WRITES:
-            return _MISSING
+            return MISSING
         if type(holder) in (list, set, deque, dict) and name == "__len__":
             self._guards[id(holder), len] = equal_to_now(len, holder)
-            return _MISSING
-        found = inspect.getattr_static(holder, name, _MISSING)
+            return MISSING
+        found = inspect.getattr_static(holder, name, MISSING)
         is_own = not isinstance(holder, type) and name in own_attributes(holder)
-        if found is _MISSING:
+        if found is MISSING:
             self._pending.append(holder)
         elif not is_own and hasattr(type(found), "__get__") and not isinstance(found, MemberDescriptorType):
             self._descriptor(holder, found)
-            if not isinstance(found, FunctionType) or is_library(found.__module__):
-                return _MISSING
-        return self._read(holder, name, getattr, holder, name, _MISSING)
+            if not isinstance(found, FunctionType):  # to read it could run code
+                for base in patchable_classes(holder if isinstance(holder, type) else type(holder)):
+                    self._read(base, ("member", name), vars(base).get, name)
+                return MISSING
+        return self._read(holder, name, getattr, holder, name, MISSING)
 
     def _descriptor(self, holder: Any, descriptor: Any) -> None:
         """Follow the function behind a method or a property. What a library's code reads of `holder` is unknown."""
@@ -214,16 +239,20 @@ class Reachable:
             self._pending += [holder, getattr(descriptor, "__func__", function)]
 
     def _escape(self, value: Any) -> None:
-        if value is _MISSING or type(value) in SCALARS or is_numpy_scalar(value) or self._opaque(value):
+        if type(value) is str:
+            self._strings.add(value)
+        if value is MISSING or type(value) in SCALARS or is_numpy_scalar(value) or self._opaque(value):
             return
         if value is sys.modules or not self._is_new(id(value), value):  # that table leads to all the code there is
             return
-        if (state := generator_state(value)) is not None:
+        if is_mock(value) or is_connection(value):
+            self._has_connection = True
+        elif (state := generator_state(value)) is not None:
             self._generators.append((value, state))
         elif value is os.environ or value is os.getenv:
             self._reads_environment = True
         elif isinstance(value, ContextVar):
-            self._pending.append(self._read(value, "value", value.get, _MISSING))
+            self._pending.append(self._read(value, "value", value.get, MISSING))
         elif isinstance(value, io.FileIO | io.BufferedReader | io.TextIOWrapper):
             with contextlib.suppress(OSError, ValueError):  # it is closed, or has no file
                 if not value.writable():
@@ -231,16 +260,15 @@ class Reachable:
         elif isinstance(value, io.BytesIO | io.StringIO):
             with contextlib.suppress(ValueError):  # it is closed
                 self._guards[id(value), "content"] = equal_to_now(value.getvalue)
-        elif is_connection(value):
-            self._has_connection = True
         elif isinstance(value, weakref.ref):
             self._pending.append(value())
         elif isinstance(value, MethodType) and isinstance(value.__func__, FunctionType):
             self._function(value.__func__, value.__self__)
         elif isinstance(value, FunctionType):
-            self._function(value, _MISSING)
+            self._function(value, MISSING)
         elif isinstance(value, MethodType | BuiltinMethodType):
             self._is_erratic |= is_erratic(value)
+            self._used.add(getattr(value, "__name__", ""))
             self._pending += [getattr(value, "__func__", None), value.__self__]
         elif isinstance(value, partial):
             self._pending += [value.func, value.args, value.keywords]
@@ -259,6 +287,9 @@ class Reachable:
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         if is_library(function.__globals__.get("__name__")):
             self._is_erratic |= is_erratic(function)
+            self._used |= {function.__module__, function.__name__}
+            if self._recording.may_have_run(code):
+                self._library_function(function)
             self._pending += [instance, *wrapped_by(function)]
             return
         found = reads(code)
@@ -288,15 +319,25 @@ class Reachable:
             elif code.co_argcount and path.name == code.co_varnames[0]:
                 self._follow(instance, path.steps)
 
+    def _library_function(self, function: FunctionType) -> None:
+        for namespace, name in callees(function, self._recording, self._library_functions):
+            if is_patch(callee := self._entry(namespace, name)):
+                self._pending.append(callee)
+
     def _variable(self, namespace: dict[str, Any], path: Path) -> Any:
         if path.scope == "import":
             with contextlib.suppress(ImportError):
                 name = importlib.util.resolve_name(path.name, namespace.get("__package__"))
                 self._pending.append(sys.modules.get(name.partition(".")[0]))
-                return sys.modules.get(name, _MISSING)
+                return sys.modules.get(name, MISSING)
         elif path.name in namespace:
-            return self._read(namespace, ("item", path.name), namespace.get, path.name, _MISSING)
-        return _MISSING
+            return self._entry(namespace, path.name)
+        elif not self._is_dependency(namespace):
+            self._used.add(path.name)
+            self._entry(namespace, path.name)
+            if is_patch(builtin := self._entry(vars(builtins), path.name)):
+                return builtin
+        return MISSING
 
     def _is_dependency(self, namespace: Mapping[str, Any]) -> bool:
         """Whether these are the globals of an installed or a large package, other than those of the roots.
@@ -371,17 +412,18 @@ class Reachable:
 
     def _object(self, value: Any) -> None:
         if isinstance(value, ModuleType):
-            if not is_library(value.__name__):
-                self._objects.append((value, {name for name in vars(value) if not name.startswith("__")}))
-                return
-            # A module that is imported within a function comes without the names that are taken from it.
             self._is_erratic |= is_erratic(value)
-            self._objects.append((value, {"random", "environ", "getenv", "urandom"}))
+            self._used.add(value.__name__)
+            self._objects.append((value, {name for name in vars(value) if not name.startswith("__")}))
             self._pending += [value.random] if value.__name__ in ("random", "numpy.random") else []
             return
         kind = value if isinstance(value, type) else type(value)
         classes = [base for base in kind.__mro__ if not is_library(base.__module__)]
         self._is_erratic |= not classes and is_erratic(value)
+        for base in patchable_classes(kind):
+            if is_library(base.__module__) and self._is_new((id(base), "members"), base):
+                self._library_class(base)
+        self._used.add(kind.__module__)
         own = set() if value is kind else set(own_attributes(value))
         members = [(name, member) for base in classes for name, member in vars(base).items()]
         for name, member in members:
@@ -402,15 +444,21 @@ class Reachable:
                 else:
                     self._follow(value, [("attribute", name)])
             names -= fields
-        elif own and package_of(kind.__module__) not in _UNFOLLOWED:
+        elif own and package_of(kind.__module__) not in UNFOLLOWED:
             for name in own & self._read_by_library(kind):
                 self._follow(value, [("attribute", name)])
         if classes or isinstance(value, SimpleNamespace) or package_of(kind.__module__) in ("argparse", "_thread"):
             self._objects.append((value, names))
 
+    def _library_class(self, kind: type) -> None:
+        """Any method that the code names may be patched, and so may what the methods call."""
+        if package_of(kind.__module__) != "lstmc":
+            self._objects.append((kind, {name for name in dir(kind) if not name.startswith("__")}))
+            for method in methods_that_ran(kind, self._recording):
+                self._library_function(method)
+
     def _read_by_library(self, kind: type) -> set[str]:
         """The attributes that are named by those of a library's methods which ran, as a sparse matrix's `data` is."""
-        members = (x for base in kind.__mro__ if is_library(base.__module__) for x in vars(base).values())
-        methods = (x.fget if isinstance(x, property) else x for x in members)
-        codes = (x.__code__ for x in methods if isinstance(x, FunctionType))
-        return {name for code in codes if self._recording.may_have_run(code) for name in reads(code).names}
+        bases = (base for base in kind.__mro__ if is_library(base.__module__))
+        methods = (x for base in bases for x in methods_that_ran(base, self._recording))
+        return {name for method in methods for name in reads(method.__code__).names}

@@ -8,20 +8,23 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
+from inspect import CO_VARARGS
 from pathlib import PurePath
 from types import CodeType, FrameType
 from typing import Any
 
-from lstmc.support.guards.checks import Guard, equal_to_now, existence_guard, file_guard
+from lstmc.support.guards.checks import Guard, equal_to_now
+from lstmc.support.guards.files import existence_guard, file_guard, unstamped_write_guard
+from lstmc.support.guards.values import is_library
 
 _READS_OF_FILES = {"open", "os.listdir", "os.scandir", "sqlite3.connect"}  # audit events that start with a path
 _TALKS_TO_OTHERS = {"subprocess.Popen", "os.system", "socket.connect", "socket.sendto"}
 _EVENTS = _READS_OF_FILES | _TALKS_TO_OTHERS
-# The functions that bring a result from a worker, whose own reads go unseen.
-_WAITS = {"Thread.join", "Future.result", "ApplyResult.get", "IMapIterator.next", "Queue.get"}
+# The functions that bring a result from a worker, whose own reads go unseen, or from a mock.
+_ASKS = {"Thread.join", "Future.result", "ApplyResult.get", "IMapIterator.next", "Queue.get", "CallableMixin.__call__"}
 _KERNEL_FILES = ("/proc/", "/sys/", "/dev/stdin", "/dev/random", "/dev/urandom")  # which change with no sign of it
 _TESTS_OF_FILES = {"exists", "isfile", "isdir", "is_file", "is_dir"}
-_INCIDENTAL_MODULES = ("importlib._bootstrap", "linecache", "logging")
+_INCIDENTAL_MODULES = ("importlib._bootstrap", "linecache", "logging", "lstmc.support.guards.files")
 _WRITE_FLAGS = os.O_WRONLY | os.O_TRUNC | os.O_APPEND
 
 
@@ -29,7 +32,9 @@ class Recording:
     def __init__(self) -> None:
         self._codes: set[CodeType] = set()
         self._is_partial = False  # whether a debugger or a profiler kept calls from being seen
-        self.files: dict[Any, Guard] = {}  # by path, or by the name of a test and its path
+        self.files: dict[Any, Guard] = {}  # by path, or by the name of a call and its path
+        self.modules: set[str] = set()  # those whose functions the user's code has called
+        self.classes: set[type] = set()  # the libraries' classes whose methods these may be
         self.has_asked_others = False  # whether it asked the kernel, a socket, a worker or another program
 
     @contextlib.contextmanager
@@ -50,7 +55,10 @@ class Recording:
                 self._is_partial = True
 
     def may_have_run(self, code: CodeType) -> bool:
-        return self._is_partial or code in self._codes
+        return self._is_partial or self.has_run(code)
+
+    def has_run(self, code: CodeType) -> bool:
+        return code in self._codes
 
     def changed_files(self) -> set[Any]:
         """The keys of the files that have changed since they were last read."""
@@ -65,8 +73,13 @@ class Recording:
         if event != "call" or str(frame.f_globals.get("__name__")).startswith("lstmc."):
             return
         self._codes.add(code := frame.f_code)
-        self.has_asked_others |= code.co_qualname in _WAITS and not _is_incidental(frame)
-        if frame.f_back and frame.f_back.f_globals is not frame.f_globals:
+        self.has_asked_others |= code.co_qualname in _ASKS and not _is_incidental(frame)
+        caller = frame.f_back.f_globals if frame.f_back else frame.f_globals
+        if not is_library(caller.get("__name__")):
+            self.modules.add(str(frame.f_globals.get("__name__")))
+            if is_library((kind := type(_first_argument(frame))).__module__):
+                self.classes.add(kind)
+        if caller is not frame.f_globals:
             for value in map(frame.f_locals.get, code.co_varnames[: code.co_argcount]):
                 if (path := _as_path(value)) is None:
                     continue
@@ -75,9 +88,11 @@ class Recording:
                 elif os.path.isfile(path):
                     self.note_read(path, frame)
 
-    def note_read(self, path: Any, frame: FrameType) -> None:
+    def note_read(self, path: str | bytes, frame: FrameType, *, is_opened: bool = False) -> None:
         if not _is_incidental(frame):
-            self.files[os.fspath(path)] = file_guard(os.fspath(path))
+            if is_opened and (guard := unstamped_write_guard(path)):
+                self.files["open", path] = guard
+            self.files[path] = file_guard(path)
             self.has_asked_others |= os.fsdecode(path).startswith(_KERNEL_FILES)
 
 
@@ -85,10 +100,18 @@ _current: ContextVar[Recording | None] = ContextVar("recording", default=None)
 
 
 def _is_incidental(frame: FrameType | None) -> bool:
-    """Whether this runs to import a module, to quote source in a warning, or to log."""
+    """Whether this runs to import a module, to quote source in a warning, to log, or to guard a file."""
     while frame and frame.f_globals.get("__name__") not in _INCIDENTAL_MODULES:
         frame = frame.f_back
     return frame is not None
+
+
+def _first_argument(frame: FrameType) -> Any:
+    """A decorator's wrapper takes it in `*args`."""
+    if (code := frame.f_code).co_argcount:
+        return frame.f_locals.get(code.co_varnames[0])
+    rest = frame.f_locals.get(code.co_varnames[code.co_kwonlyargcount]) if code.co_flags & CO_VARARGS else None
+    return rest[0] if type(rest) is tuple and rest else None
 
 
 def _as_path(value: Any) -> str | None:
@@ -111,7 +134,8 @@ def _listen_for_files() -> None:
         elif isinstance(path := "." if args[0] is None else args[0], str | bytes | os.PathLike):
             if event == "open" and args[2] & _WRITE_FLAGS:
                 recording.files.pop(os.fspath(path), None)
+                recording.files.pop(("open", os.fspath(path)), None)
             else:
-                recording.note_read(path, sys._getframe())
+                recording.note_read(os.fspath(path), sys._getframe(), is_opened=event == "open")
 
     sys.addaudithook(hook)

@@ -14,8 +14,9 @@ import numpy as np
 
 from lstmc.support.guards.checks import SCALARS
 
-# The globals of these packages are taken to be constant.
+# The data that these packages keep for themselves is not searched, but for the settings in `settings.py`.
 _LIBRARIES = sys.stdlib_module_names | {"lstmc", "matplotlib", "ml_dtypes", "numpy", "pandas", "scipy", "torch"}
+_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
 
 def package_of(module: str | None) -> str:
@@ -24,6 +25,16 @@ def package_of(module: str | None) -> str:
 
 def is_library(module: str | None) -> bool:
     return package_of(module) in _LIBRARIES or not isinstance(module, str | None) or str(module).startswith("_cython")
+
+
+def is_mock(value: Any) -> bool:
+    """It makes up attributes without end, and may pose as any class."""
+    return issubclass(type(value), getattr(sys.modules.get("unittest.mock"), "NonCallableMock", ()))
+
+
+def patchable_classes(kind: type) -> list[type]:
+    """The class and its bases, but for those that C code has made immutable."""
+    return [base for base in kind.__mro__ if not base.__flags__ & _IMMUTABLE_TYPE]
 
 
 def wrapped_by(function: FunctionType) -> list[Any]:
