@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import numbers
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from lstmc.errors import IRError, suggestion
 from lstmc.frontend.library import activations, cells, logarithms
-from lstmc.frontend.library.cells import Activation, Cell, CellWeights
+from lstmc.frontend.library.cells import Activation, CellWeights
+from lstmc.frontend.library.settings import Settings, numbers
 from lstmc.ir import Builder, Kind, Module, Node, Value, ops, rewrite
 from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import is_float, shape_text
@@ -59,18 +58,18 @@ def recurrent_operator(
     """
     if unknown := [name for name in attributes if name not in ATTRIBUTES[kind]]:
         raise IRError(f"{kind} has no attribute {unknown[0]!r}{suggestion(unknown[0], ATTRIBUTES[kind])}")
-    attributes = {name: value for name, value in attributes.items() if value is not None}
+    settings = Settings(dict(attributes))
     padded = [*inputs, *[None] * (8 - len(inputs))]
     x, w, r, bias, lengths, initial_h, initial_c, peepholes = padded
     if not (x and w and r):
         raise IRError(f"{kind} needs the inputs X, W and R")
     if not is_float(x.dtype) or x.rank != 3 or r.rank != 3:
         raise IRError(f"X and R must be floats with three axes, but are {x.type} and {r.type}")
-    reverses = _REVERSED[_choice(attributes, "direction", list(_REVERSED))]
-    batch_first = _choice(attributes, "layout", [0, 1])
+    reverses = _REVERSED[settings.choice("direction", _REVERSED, "forward")]
+    batch_first = settings.choice("layout", (0, 1), 0)
     x = b.swap_axes(x, 0, 1) if batch_first else x
     (steps, batch, features), directions = b.shape(x), len(reverses)
-    units = _number(attributes, "hidden_size", numbers.Integral, b.shape(r)[2])
+    units = settings.count("hidden_size", least=0) if "hidden_size" in settings else b.shape(r)[2]
     rows = cells.GATES[kind] * units
     state_shape = (batch, directions, units) if batch_first else (directions, batch, units)
     for name, value, shape in (
@@ -91,9 +90,10 @@ def recurrent_operator(
     mask = cells.step_mask(b, lengths, x, "sequence_lens") if lengths else None
     initial = [initial_h, initial_c] if kind == "LSTM" else [initial_h]
     steppers, states = [], []
-    for index, functions in enumerate(_activations(kind, attributes, directions)):
+    for index, functions in enumerate(_activations(kind, settings, directions)):
         weights = direction_weights(b, kind, index, w, r, bias, peepholes)
-        steppers.append(_cell(b, kind, weights, functions, attributes, products(weights, index) if products else ()))
+        options = {"products": products(weights, index)} if products else {}
+        steppers.append(cells.CELLS[kind](b, weights, **_cell_options(kind, settings, functions), **options))
         states.append([b.index(s, batch_first, index) if s else b.full((batch, units), 0, x.dtype) for s in initial])
     ys, *last = cells.run_directions(b, steppers, x, states, mask, reverses)
 
@@ -155,41 +155,31 @@ def direction_weights(
     )
 
 
-def _cell(
-    b: Builder,
-    kind: str,
-    weights: CellWeights,
-    functions: list[Activation],
-    attributes: Mapping[str, Any],
-    products: Sequence[Activation],
-) -> Cell:
-    limit = _number(attributes, "clip", numbers.Real, None)
-    if limit is not None and not limit > 0:
+def _cell_options(kind: str, settings: Settings, functions: list[Activation]) -> dict[str, Any]:
+    limit = math.inf if settings.any("clip", math.inf) == math.inf else settings.number("clip")
+    if limit <= 0:
         raise IRError(f"clip must be above zero, but is {limit}; leave it out for no clipping")
 
     def clipped(function: Activation) -> Activation:
-        return function if limit is None else lambda b, x: function(b, b.clip(x, -limit, limit))
+        return function if limit == math.inf else lambda b, x: function(b, b.clip(x, -limit, limit))
 
     if kind == "RNN":
-        return cells.rnn_cell(b, weights, activation=clipped(functions[0]))
-    gate, candidate = map(clipped, functions[:2])
+        return {"activation": clipped(functions[0])}
+    gates = {"gate": clipped(functions[0]), "candidate": clipped(functions[1])}
     if kind == "GRU":
-        reset_after = _number(attributes, "linear_before_reset", numbers.Integral, 0) != 0
-        return cells.gru_cell(b, weights, gate=gate, candidate=candidate, reset_after=reset_after)
-    coupled = _number(attributes, "input_forget", numbers.Integral, 0) != 0
-    return cells.lstm_cell(
-        b, weights, gate=gate, candidate=candidate, output=functions[2], coupled=coupled, products=products
-    )
+        return {**gates, "reset_after": settings.number("linear_before_reset", 0) != 0}
+    return {**gates, "output": functions[2], "coupled": settings.number("input_forget", 0) != 0}
 
 
-def _activations(kind: str, attributes: Mapping[str, Any], directions: int) -> list[list[Activation]]:
+def _activations(kind: str, settings: Settings, directions: int) -> list[list[Activation]]:
     """The functions of each direction. Alphas and betas go, in order, to the functions that take one."""
     each = len(_DEFAULT_ACTIVATIONS[kind])
-    names = _list(attributes, "activations", str) or _DEFAULT_ACTIVATIONS[kind] * directions
+    names = settings.get("activations", list, []) or _DEFAULT_ACTIVATIONS[kind] * directions
     # The default in ONNX's own schema for RNN lists two, whatever the direction.
     if len(names) != each * directions and (kind, len(names)) != ("RNN", 2):
         raise IRError(f"activations must list {each} for each of {directions} directions, but lists {len(names)}")
-    supplies = [iter(_list(attributes, f"activation_{name}", numbers.Real)) for name in ("alpha", "beta")]
+    keys = ("activation_alpha", "activation_beta")
+    supplies = [map(float, numbers(settings.get(key, list, []), key, float).flat) for key in keys]
 
     def bound(name: str) -> Activation:
         if name.lower() not in _ACTIVATIONS:
@@ -200,30 +190,5 @@ def _activations(kind: str, attributes: Mapping[str, Any], directions: int) -> l
             raise IRError(f"the activation {name} has no defaults; give activation_alpha and activation_beta")
         return lambda b, x: function(b, x, *parameters)
 
-    functions = [bound(name) for name in names]
+    functions = [bound(str(name)) for name in names]
     return [functions[index * each : (index + 1) * each] for index in range(directions)]
-
-
-def _choice(attributes: Mapping[str, Any], name: str, choices: Sequence[Any]) -> Any:
-    """The first choice is the default."""
-    value = attributes.get(name, choices[0])
-    if not isinstance(value, str | numbers.Integral) or value not in choices:
-        raise IRError(f"{name} must be one of {', '.join(map(repr, choices))}, but is {value!r}")
-    return choices[choices.index(value)]
-
-
-def _number(attributes: Mapping[str, Any], name: str, kind: type, default: Any) -> Any:
-    if name not in attributes:
-        return default
-    if not isinstance(attributes[name], kind):
-        wanted = "an integer" if kind is numbers.Integral else "a number"
-        raise IRError(f"{name} must be {wanted}, but is {attributes[name]!r}")
-    return np.asarray(attributes[name]).item()
-
-
-def _list(attributes: Mapping[str, Any], name: str, kind: type) -> list[Any]:
-    items = attributes.get(name, ())
-    items = items.tolist() if isinstance(items, np.ndarray) else items
-    if not isinstance(items, list | tuple) or not all(isinstance(item, kind) for item in items):
-        raise IRError(f"{name} must be a list of {'names' if kind is str else 'numbers'}, but is {items!r}")
-    return list(items)

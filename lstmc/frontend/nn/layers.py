@@ -15,7 +15,6 @@ from lstmc.frontend.library.cells import Cell, CellWeights
 from lstmc.frontend.library.onnx_recurrent import recurrent_operator
 from lstmc.frontend.nn import layouts
 from lstmc.frontend.nn.architecture import LayerSpec, output_size, parameter_shapes, parameter_values, suffixes
-from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.frames import builder
 from lstmc.frontend.tracing.indexing import index_array
 from lstmc.frontend.tracing.promotion import common_dtype
@@ -189,11 +188,18 @@ def onnx_lstm(
     if dtype != FLOAT64 and len(set(floats.values())) > 1:
         dtype = FLOAT32
     values |= {name: b.cast(values[name], dtype) for name in floats}
-    # The onnx package gives the strings in a node's attributes as bytes.
-    attributes = trees.map_leaves(lambda x: x.decode(errors="replace") if isinstance(x, bytes) else x, attributes)
+    attributes = {name: _as_json(x) for name, x in attributes.items()}
     # The outputs that the states reach are not known until the whole function is traced.
     inputs, unknown = [values.get(name) for name in given], ["?"]
     return tuple(recurrent_operator(b, "LSTM", inputs, attributes, state_outputs=(unknown, unknown)))
+
+
+def _as_json(attribute: Any) -> Any:
+    """The onnx package gives the strings in a node's attributes as bytes."""
+    plain = attribute.tolist() if isinstance(attribute, np.ndarray | np.generic) else attribute
+    if isinstance(plain, list | tuple):
+        return list(map(_as_json, plain))
+    return plain.decode(errors="replace") if isinstance(plain, bytes) else plain
 
 
 def _for_use_in(b: Builder, weight: Value, dtype: DType) -> Value:

@@ -37,9 +37,9 @@ for _kind in ATTRIBUTES:
 
 @dataclass(frozen=True, kw_only=True)
 class _Settings(Group):
-    activation_alpha: Sequence[float] = ()
-    activation_beta: Sequence[float] = ()
-    activations: Sequence[str] = ()
+    activation_alpha: Sequence[float] | None = None
+    activation_beta: Sequence[float] | None = None
+    activations: Sequence[str] | None = None
     clip: float | None = None
     direction: str = "forward"
     hidden_size: int | None = None
