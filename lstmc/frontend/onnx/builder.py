@@ -34,14 +34,12 @@ GIVE_MAX_STEPS = "give one with max_steps=N, or --max-steps N. A call that would
 
 
 class GraphAttribute(Protocol):
-    """A graph attribute. Calling it emits its nodes."""
+    """A graph attribute. Calling it emits its nodes, and gives results that may be `Partial`."""
 
     @property
     def proto(self) -> onnx.GraphProto: ...
 
     def __call__(self, b: OnnxBuilder, arguments: Sequence[Item]) -> list[Item]: ...
-
-    def as_branch(self, b: OnnxBuilder) -> list[Item]: ...
 
 
 class AlreadyReported(Error):

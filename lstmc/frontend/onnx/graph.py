@@ -44,11 +44,7 @@ class Namespace:
     inherited: bool = False
 
     def run_graph(self, b: OnnxBuilder, graph: onnx.GraphProto, arguments: Mapping[str, Item]) -> list[Item]:
-        """The graph's outputs. An argument takes the place of an initializer with its name."""
-        return [b.read(x) for x in self.run_branch(b, graph, arguments)]
-
-    def run_branch(self, b: OnnxBuilder, graph: onnx.GraphProto, arguments: Mapping[str, Item]) -> list[Item]:
-        """As `run_graph`, but an output may be `Partial`."""
+        """The graph's outputs, which may be `Partial`. An argument takes the place of an initializer with its name."""
         frame = dataclasses.replace(self, values=self.values.new_child(dict(arguments)), depth=self.depth + 1)
         outputs = [output.name for output in graph.output]
         nodes = protos.schedule(graph.node, outputs)
@@ -185,11 +181,6 @@ class Subgraph:
         if len(names) != len(arguments):
             raise Error(f"its graph takes {len(names)} inputs, but is given {len(arguments)}")
         return self.frame.run_graph(b, self.proto, dict(zip(names, arguments, strict=True)))
-
-    def as_branch(self, b: OnnxBuilder) -> list[Item]:
-        if self.proto.input:
-            raise Error(f"its graph takes {len(self.proto.input)} inputs, but is given 0")
-        return self.frame.run_branch(b, self.proto, {})
 
 
 def _located(error: Error, origin: str) -> Error:

@@ -86,7 +86,7 @@ def _import(file: ModelFile, max_steps: int | str | None, **inputs: Any) -> Modu
     if max_steps == STEPS_OF_THE_CALL:
         b.input(STEPS_OF_THE_CALL, TensorType((STEPS_OF_THE_CALL, 0), BOOL))
     try:
-        results = Namespace(file, file.opset).run_graph(b, graph, arguments)
+        results = list(map(b.read, Namespace(file, file.opset).run_graph(b, graph, arguments)))
     except Error:
         if b.guesses and not file.wrong_guesses:  # the rest of the model may fit only the other ranks
             with contextlib.suppress(Error):

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import onnx
 
 from lstmc.errors import Error
+from lstmc.ir.graph import reachable
 
 FunctionKey: TypeAlias = tuple[str, str, str]
 Sizes: TypeAlias = tuple[int | str | None, ...]
@@ -106,10 +107,7 @@ def schedule(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[on
     needs = [{producers[name] for name in names_read(node) if name in producers} for node in nodes]
     is_ordered = all(need < index for index, earlier in enumerate(needs) for need in earlier)
     order = range(len(nodes)) if is_ordered else _sorted(nodes, needs)
-    needed = {producers[name] for name in outputs if name in producers}
-    for index in reversed(order):
-        if index in needed:
-            needed |= needs[index]
+    needed = reachable((producers[name] for name in outputs if name in producers), needs.__getitem__)
     return [nodes[index] for index in order if index in needed]
 
 

@@ -30,13 +30,13 @@ _Assembly: TypeAlias = Callable[[Iterator[Value]], Item]
 def if_(b: OnnxBuilder, condition: Value, *, then_branch: GraphAttribute, else_branch: GraphAttribute) -> list[Item]:
     condition = condition_of(b, condition)
     if (known := b.known_numbers(condition)) is not None:
-        return (then_branch if known else else_branch).as_branch(b)
+        return (then_branch if known else else_branch)(b, [])
     unsettled, row = b.unsettled(condition, "the condition"), _one_row_tested(b, condition)
     try:
         return _either(b, condition, (then_branch, else_branch))
     except Error as error:
         if row is not None and b.sizes.match_one(row):
-            return then_branch.as_branch(b)
+            return then_branch(b, [])
         # Where the user can settle the condition, the branch that fails is likely one that they never take.
         raise (unsettled if isinstance(unsettled, NotStatic) else error) from None
 
@@ -51,7 +51,7 @@ def _one_row_tested(b: OnnxBuilder, condition: Value) -> Dim | None:
 
 def _either(b: OnnxBuilder, condition: Value, graphs: Sequence[GraphAttribute]) -> list[Item]:
     branches, assumed, first_own = _Branches(b), len(b.sizes.history), b.sizes.new_found()
-    given = [graph.as_branch(inner) for inner, graph in zip(branches.scopes, graphs, strict=True)]
+    given = [graph(inner, []) for inner, graph in zip(branches.scopes, graphs, strict=True)]
     assemblies = [branches.add(*pair) for pair in zip(*given, strict=True)]
     if any(found_number(str(first_own)) > max(map(found_number, x.symbols)) for x in b.sizes.history[assumed:]):
         raise Error("one of its branches restricts sizes that the other takes too; test the size outside the model")

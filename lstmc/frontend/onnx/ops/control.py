@@ -82,7 +82,7 @@ def _scanned(
     b: OnnxBuilder, body: GraphAttribute, init: list[Value], xs: list[Value], reverse: bool
 ) -> tuple[list[Value], list[Value]]:
     def step(inner: OnnxBuilder, carries: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
-        results = tensors(body(inner, [*carries, *rows]))
+        results = tensors(list(map(inner.read, body(inner, [*carries, *rows]))))
         for formal, before, after in zip(body.proto.input, carries, results, strict=False):
             check_carry(inner, formal.name, before, after)
         check_step_results(inner, results)

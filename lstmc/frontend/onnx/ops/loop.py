@@ -141,7 +141,8 @@ class _LoopReader:
         inner.loop = LoopState({self.carries[i].before: x for i, x in self._counters.items()}, length)
         iteration, *carried = (dict(enumerate(self._initial)) | own | fixed).values()
         # A body only ever sees a true condition, as it would not run otherwise.
-        verdict, *results = self._body(inner, [iteration, inner.full(self._flag_shape, True, BOOL), *carried])
+        given = self._body(inner, [iteration, inner.full(self._flag_shape, True, BOOL), *carried])
+        verdict, *results = map(inner.read, given)
         self.has_guessed = inner.loop.is_consulted
         return inner, [verdict, inner.add(self.carries[0].before, 1), *results]
 
