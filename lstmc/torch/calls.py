@@ -28,6 +28,7 @@ from torch.nn.utils.rnn import PackedSequence
 from lstmc.errors import Error
 from lstmc.frontend.tracing import trees
 from lstmc.support.limits import MAX_SIZE
+from lstmc.support.names import distinct
 from lstmc.torch.assumptions import Answers, Assumer
 from lstmc.torch.autograd import in_pytorch
 from lstmc.torch.changes import Changes, Deleted, StoredNumber
@@ -116,7 +117,7 @@ class Layout:
         """For the tensors that `forward` returns, which come first."""
         paths = [path for path, leaf in zip(self.structure.paths(), self.template, strict=True) if leaf is None]
         prefix = () if issubclass(self.structure.child(0).type or object, dict) else ("output",)
-        return trees.distinct(trees.dotted((*prefix, *path[1:])) for path in paths if path[0] == 0)
+        return distinct([trees.dotted((*prefix, *path[1:])) for path in paths if path[0] == 0])
 
 
 class Call:
@@ -242,7 +243,7 @@ class Call:
             return trees.dotted((first if group else positional.get(first, f"input{first}"), *rest))
 
         pairs = zip(self._structure.paths(), self.leaves, strict=True)
-        return trees.distinct(name(*path) for path, leaf in pairs if isinstance(leaf, Tensor))
+        return distinct([name(*path) for path, leaf in pairs if isinstance(leaf, Tensor)])
 
     def run(self, tensors: Sequence[Tensor], *, is_recorded: bool = False) -> tuple[list[Tensor], Layout]:
         """Run PyTorch's own code with these tensors in the places of the call's. The module stays as it was."""

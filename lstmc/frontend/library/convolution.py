@@ -7,6 +7,7 @@ next cancel. Outputs too few to fill a vector keep their layout, and vectors run
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -50,8 +51,6 @@ class Sliding:
 
     def positions(self, length: Dim) -> Dim:
         """How many the kernel takes along an axis that is padded already."""
-        if self.stride < 1:
-            raise IRError(f"a window's stride must be at least 1, not {self.stride}")
         return (length - self.span) // self.stride + 1
 
     def spread(self, count: Dim) -> Dim:
@@ -84,19 +83,26 @@ def padded(b: Builder, x: Value, axes: Sequence[Sliding], first: int, fill: floa
 
 def windows(b: Builder, x: Value, axes: Sequence[Sliding], fill: float = 0) -> Value:
     """[N, C, spatial...] -> [N, positions..., kernel..., C]"""
-    x = padded(b, b.move_axis(x, 1, -1), axes, 1, fill)
-    for index, axis in enumerate(axes):
-        place = 1 + 2 * index
-        x = _window(b, x, place, axis, axis.positions(x.shape[place]))
+    x = _slid(b, padded(b, b.move_axis(x, 1, -1), axes, 1, fill), axes, 1)
     last = x.rank - 1
     return b.transpose(x, (0, *range(1, last, 2), *range(2, last, 2), last))
 
 
+def _slid(b: Builder, x: Value, axes: Sequence[Sliding], first: int) -> Value:
+    """Replace each spatial axis of a padded tensor by (positions, kernel). Those axes start at `first`."""
+    for place, axis in zip(itertools.count(first, 2), axes):
+        x = _window(b, x, place, axis, axis.positions(x.shape[place]))
+    return x
+
+
 def kernel_taps(b: Builder, x: Value, axes: Sequence[Sliding], first: int, fill: float) -> list[Value]:
-    """For each place in the kernel, that element of every window. The spatial axes start at `first`."""
+    """For each place in the kernel, that element of every window. The spatial axes start at `first`.
+
+    Through windows, the gradient of a strided pool is up to twice as fast as through the slices of `_taps`.
+    """
     parts = [padded(b, x, axes, first, fill)]
     for place, axis in enumerate(axes, first):
-        slid = [_window(b, part, place, axis, axis.positions(part.shape[place])) for part in parts]
+        slid = [_slid(b, part, [axis], place) for part in parts]
         parts = [b.index(part, place + 1, index) for part in slid for index in range(dims.evaluate(axis.size, {}))]
     return parts
 
@@ -110,8 +116,7 @@ def conv(b: Builder, x: Value, weight: Value, bias: Value | None, axes: Sequence
     outputs, per_group, *kernel = b.shape(weight)
     if groups < 1 or not (b.sizes.match(x.shape[1], per_group * groups) and b.sizes.match(outputs % groups, 0)):
         raise _misfit(x, weight, groups, "outputs, channels / groups")
-    if bias and not b.sizes.match_shapes(bias.shape, (outputs,)):
-        raise _wrong_bias(bias, outputs)
+    _check_bias(b, bias, outputs)
     taps = dims.product(kernel)
     if groups > 1 and outputs == groups and per_group == 1:
         is_small = isinstance(taps, int) and 0 < taps <= _MOST_SUMMED_TAPS
@@ -185,9 +190,7 @@ def _direct(b: Builder, x: Value, weight: Value, bias: Value | None, axes: Seque
         shifted = _window(b, row, 4, Sliding(length := counts[0] * width, down.dilation * width), down.size)
         patches = b.transpose(_window(b, shifted, 5, across, across.positions(length)), (0, 1, 2, 5, 3, 4, 6))
     else:
-        patches = b.reshape(whole, (batch, groups, 1, per_group, *spatial))
-        for index, (axis, count) in enumerate(zip(axes, counts, strict=True)):
-            patches = _window(b, patches, 4 + 2 * index, axis, count)
+        patches = _slid(b, b.reshape(whole, (batch, groups, 1, per_group, *spatial)), axes, 4)
         patches = b.transpose(patches, (0, 1, 2, *range(4, patches.rank, 2), *range(3, patches.rank, 2)))
         is_reused = rank > 1 and not b.sizes.at_least(_MOST_UNCOPIED_OUTPUTS, outputs // groups)
         if is_reused and isinstance(count := dims.product(counts), int) and b.sizes.at_least(_LONG_ROW, counts[-1]):
@@ -223,15 +226,10 @@ def _product_first(
 ) -> Value:
     """One product gives what every tap makes of every position, and vectors run along the positions."""
     (outputs, per_group, *kernel), wide = b.shape(weight), computation_dtype(x.dtype)
-    (batch, _, *spatial), taps, width = (
-        (whole := padded(b, x, axes, 2)).shape,
-        dims.product(kernel),
-        outputs // groups,
-    )
+    whole, taps, width = padded(b, x, axes, 2), dims.product(kernel), outputs // groups
+    (batch, _, *spatial), shape = whole.shape, (groups, taps * width, per_group)
     matrices = b.move_axis(b.reshape(weight, (groups, width, per_group, taps)), 3, 1)
-    matrices = b.broadcast(
-        b.reshape(matrices, (groups, taps * width, per_group)), (batch, groups, taps * width, per_group)
-    )
+    matrices = b.broadcast(b.reshape(matrices, shape), (batch, *shape))
     y = b.matmul(matrices, b.reshape(whole, (batch, groups, per_group, dims.product(spatial))), wide)
     shifted = _taps(b, b.reshape(y, (batch, groups, taps, width, *spatial)), axes, 4)
     y = functools.reduce(b.add, (b.index(part, 2, tap) for tap, part in enumerate(shifted)))
@@ -246,7 +244,7 @@ def _is_stored(weight: Value) -> bool:
 
 
 def _taps(b: Builder, x: Value, axes: Sequence[Sliding], first: int) -> list[Value]:
-    """For each element of the kernel in order, what it meets of a padded tensor."""
+    """For each element of the kernel in order, what it meets of a padded tensor. The axes start at `first`."""
     parts = [x]
     for index, axis in enumerate(axes, first):
         count, starts = axis.positions(x.shape[index]), range(dims.evaluate(axis.size, {}))
@@ -277,6 +275,7 @@ def conv_transpose(
     channels, per_group, *kernel = b.shape(weight)
     if groups < 1 or not (b.sizes.match(x.shape[1], channels) and b.sizes.match(channels % groups, 0)):
         raise _misfit(x, weight, groups, "channels, outputs / groups")
+    _check_bias(b, bias, groups * per_group)
     taps, depth = dims.product(kernel), channels // groups
     for axis, count in zip(axes, x.shape[2:], strict=True):
         if not b.sizes.assume_at_least(length := axis.spread(count), 0):
@@ -346,8 +345,9 @@ def _misfit(x: Value, weight: Value, groups: int, layout: str) -> IRError:
     )
 
 
-def _wrong_bias(bias: Value, outputs: Dim) -> IRError:
-    return IRError(f"the bias is {bias.type}, but there are {outputs} output channels; give one for each")
+def _check_bias(b: Builder, bias: Value | None, outputs: Dim) -> None:
+    if bias and not b.sizes.match_shapes(bias.shape, (outputs,)):
+        raise IRError(f"the bias is {bias.type}, but there are {outputs} output channels; give one for each")
 
 
 def _grouped_product(b: Builder, rows: Value, matrices: Value) -> Value:
@@ -369,8 +369,5 @@ def _grouped_product(b: Builder, rows: Value, matrices: Value) -> Value:
 
 
 def _finished(b: Builder, y: Value, bias: Value | None, x: Value) -> Value:
-    if bias:
-        if not b.sizes.match_shapes(bias.shape, y.shape[-1:]):
-            raise _wrong_bias(bias, y.shape[-1])
-        y = b.add(y, b.cast(bias, y.dtype))
+    y = b.add(y, b.cast(bias, y.dtype)) if bias else y
     return b.move_axis(b.cast(y, x.dtype), -1, 1)

@@ -7,13 +7,21 @@ from lstmc.ir.building.builder import Builder, normal_axis
 from lstmc.ir.graph import Value
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, splice
-from lstmc.ir.types import INT64
+from lstmc.ir.types import INT64, is_integer
 
 
 def positions(b: Builder, x: Value, axis: int) -> Value:
     """Each element's index along an axis, in a shape that broadcasts against `x`."""
     axis = normal_axis(axis, x.rank)
     return b.reshape(b.iota(x.shape[axis]), splice((1,) * x.rank, axis, x.shape[axis]))
+
+
+def in_range(b: Builder, indices: Value, size: Dim, message: str) -> Value:
+    """Return indices as int64. Unlike in NumPy, a negative one fails the run, as one beyond the end does."""
+    if not is_integer(indices.dtype):
+        raise IRError(f"indices must be integers, not {indices.type}; convert them to int64")
+    wide = b.cast(indices, INT64)
+    return b.check(b.and_(b.ge(wide, 0), b.lt(wide, b.dim(size))), wide, "index", message)
 
 
 def flat_indices(b: Builder, x: Value, indices: Value, axis: int) -> Value:

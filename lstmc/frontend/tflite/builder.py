@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from lstmc.errors import Error
+from lstmc.frontend.library.indexing import in_range
 from lstmc.frontend.library.quantisation import centred, quantise, shaped_like
 from lstmc.frontend.library.static_values import StaticsBuilder
 from lstmc.frontend.tflite.file import Operator, Quantisation, Subgraph, Tensor, TfliteFile
@@ -188,8 +189,4 @@ class TfliteBuilder(StaticsBuilder):
 
     def positions(self, indices: Value, length: Dim) -> Value:
         """Return indices as int64. One outside `[0, length)` fails the run, as it does in LiteRT."""
-        if not is_integer(indices.dtype):
-            raise Error(f"indices must be integers, not {indices.dtype}")
-        wide = self.cast(indices, INT64)
-        is_within = self.and_(self.ge(wide, 0), self.lt(wide, self.dim(length)))
-        return self.check(is_within, wide, "index", f"{self.origin}: an index is out of range for a size of {length}")
+        return in_range(self, indices, length, f"{self.origin}: an index is out of range for a size of {length}")

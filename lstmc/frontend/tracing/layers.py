@@ -10,6 +10,7 @@ import numpy as np
 from lstmc.errors import Error
 from lstmc.frontend.library import convolution, movement, normalization, pooling
 from lstmc.frontend.library.convolution import Sliding
+from lstmc.frontend.library.indexing import in_range
 from lstmc.frontend.tracing.creation import asarray
 from lstmc.frontend.tracing.frames import builder
 from lstmc.frontend.tracing.indexing import index_array
@@ -26,7 +27,7 @@ from lstmc.frontend.tracing.staging import (
     value_of,
 )
 from lstmc.ir import Value, ops
-from lstmc.ir.types import BOOL, INT64, as_dtype, computation_dtype, is_float, is_integer, shape_text
+from lstmc.ir.types import BOOL, as_dtype, computation_dtype, is_float, shape_text
 
 
 def _floats(**given: Any) -> dict[str, Value]:
@@ -222,11 +223,7 @@ def layer_norm(input: Any, normalized_shape: Any, weight: Any = None, bias: Any 
 def one_hot(indices: Any, num_classes: Any, *, dtype: Any = np.float32, axis: Any = -1) -> Any:
     """A new axis of `num_classes`, which is 1 at each index and 0 elsewhere. An index outside it is an error."""
     b, chosen, count = builder(), index_array(indices, "the indices"), dimension(num_classes, "num_classes")
-    if not is_integer(chosen.dtype):
-        raise Error(f"the indices are {chosen.type}, but must be integers; convert them with .astype('int64')")
     if not b.sizes.assume_at_least(count, 1):
         raise Error(f"num_classes is {count}, but must be positive; the shape cannot follow from the indices")
-    chosen = b.cast(chosen, INT64)
-    known = b.and_(b.ge(chosen, 0), b.lt(chosen, b.dim(count)))
-    chosen = b.check(known, chosen, "index", f"an index of one_hot is negative, or not below num_classes, {count}")
+    chosen = in_range(b, chosen, count, f"an index of one_hot is negative, or not below num_classes, {count}")
     return b.cast(movement.one_hot(b, chosen, count, integer(axis, "an axis")), as_dtype(dtype))

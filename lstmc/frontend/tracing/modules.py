@@ -19,6 +19,7 @@ from lstmc.ir import Builder, Function, Module, TensorType, Value
 from lstmc.ir.building.inlining import inline_module
 from lstmc.ir.calling.signature import as_array
 from lstmc.ir.types import Array, DType, is_float, is_integer
+from lstmc.support.names import distinct
 
 
 @private_op
@@ -69,7 +70,7 @@ def trace_leaves(function: Callable[[list[Any]], Any], leaves: Sequence[Any]) ->
         result = function([Tracer(b.input(x.name, x.type), weak=x.weak) if isinstance(x, Input) else x for x in leaves])
         returned, template = trees.partition(result, lambda leaf: not isinstance(leaf, str | None))
         prefix = () if isinstance(result, dict) else ("output",)
-        names = template.at_holes(trees.distinct(trees.dotted((*prefix, *x)) for x in template.structure.paths()))
+        names = template.at_holes(distinct([trees.dotted((*prefix, *path)) for path in template.structure.paths()]))
         outputs = {name: lift(leaf, f"the result {name!r}") for name, leaf in zip(names, returned, strict=True)}
         module = name_carried_outputs(b.module({name: output.value for name, output in outputs.items()}))
     return Traced(module, template, [index for index, x in enumerate(outputs.values()) if x.weak], frame.has_gradient)

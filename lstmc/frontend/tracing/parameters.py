@@ -14,6 +14,7 @@ from lstmc.ir import TensorType
 from lstmc.ir.calling.signature import name_list, to_numpy
 from lstmc.ir.shapes import dims
 from lstmc.support.arguments import check_call, function_name, require_functions, signature_of
+from lstmc.support.names import distinct
 
 
 class Parameters:
@@ -47,10 +48,8 @@ class Parameters:
         args, kwargs = call
         check_call(self._function, args, kwargs)
         positional = [*self._positional, *(f"{self._rest}.{index}" for index in range(len(args)))]
-        return trees.distinct(
-            trees.dotted((key if is_keyword else positional[key], *inner))
-            for is_keyword, key, *inner in structure.paths()
-        )
+        paths = ((key if is_keyword else positional[key], *inner) for is_keyword, key, *inner in structure.paths())
+        return distinct(list(map(trees.dotted, paths)))
 
     def mapped(
         self, change: Callable[[str, Any], Any], args: Sequence[Any], kwargs: Mapping[str, Any]

@@ -13,7 +13,6 @@ import optree
 
 from lstmc.errors import Error
 from lstmc.support.arguments import explained
-from lstmc.support.names import unused
 
 Structure: TypeAlias = optree.PyTreeSpec
 
@@ -146,14 +145,6 @@ def leaves_or_none(structure: Structure, tree: Any, what: str) -> list[Any]:
 
 def dotted(path: Sequence[object]) -> str:
     return ".".join(map(str, path))
-
-
-def distinct(names: Iterable[str]) -> list[str]:
-    """`names`, with underscores added to repeats: the paths ("a.b",) and ("a", "b") are spelt alike."""
-    taken: dict[str, None] = {}
-    for name in names:
-        taken[unused(name, taken)] = None
-    return list(taken)
 
 
 def _sketch(structure: Structure) -> str:

@@ -178,9 +178,8 @@ def _pad(x: Any, pad: Sequence[Any], mode: str = "constant", value: Any = None) 
 
 def checked_positions(indices: Any, size: Any) -> Any:
     """Unlike NumPy, these operators do not count from the end."""
-    b, wide = builder(), ops.astype(indices, "int64")
-    message = f"{b.origin}: an index is negative, or beyond the end of its axis"
-    return Tracer(b.check(((wide >= 0) & (wide < size)).value, wide.value, "index", message))
+    message = f"{builder().origin}: an index is negative, or beyond the end of its axis"
+    return built(indexing.in_range)(indices, dimension(size, "a size"), message)
 
 
 @rule("gather")

@@ -14,12 +14,12 @@ import numpy as np
 from lstmc import ops
 from lstmc.errors import Error
 from lstmc.frontend.library import random
-from lstmc.frontend.tracing.backward import custom_vjp
 from lstmc.frontend.tracing.frames import builder
 from lstmc.frontend.tracing.staging import dimensions
 from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.ir import TensorType, Value
 from lstmc.ir.types import FLOAT32
+from lstmc.torch.operators.movement import with_gradient_to
 from lstmc.torch.operators.table import Context, built, rule
 
 STILL = 0.0625
@@ -95,9 +95,7 @@ def _gamma(context: Context, concentration: Any) -> Any:
     """As in PyTorch, a draw is never less than the smallest normal number."""
     drawn = ops.maximum(ops.exp(_log_gamma(context, concentration)), float(np.finfo(concentration.dtype).tiny))
     slope = _or_still(context, built(random.gamma_slope)(ops.stop_gradient(concentration), drawn))
-    moving = custom_vjp(lambda x, concentration: x)
-    moving.defvjp(lambda x, concentration: (x, None), lambda _, cotangent: (None, cotangent * slope))
-    return moving(_or_still(context, drawn), concentration)
+    return with_gradient_to(_or_still(context, drawn), concentration * slope)
 
 
 @rule("_sample_dirichlet", context=True)
