@@ -65,11 +65,16 @@ class Budget:
     def _available(self) -> float:
         return self._funds + min(_CREDIT_CALLS * self._usual, _MOST_CREDIT_SECONDS)
 
-    def calls_to_skip(self, overhead: float) -> int:
-        """How many calls in PyTorch must pay for a miss. None do while there are funds, or a hit would pay for it."""
-        if self._available >= 0 or overhead <= self._saving or not self._usual:
+    def calls_to_skip(self, overhead: float, misses: int) -> int:
+        """How many calls go straight to PyTorch after a miss that took `overhead` seconds, the last of `misses`.
+
+        None do if a hit would pay for that many misses. Otherwise a part that keeps missing looks less and less often,
+        and one without funds only as often as PyTorch's time pays for.
+        """
+        if overhead * misses <= self._saving:
             return 0
-        return int(overhead / (_SHARE * self._usual))
+        is_paid = self._available >= 0 or overhead <= self._saving or not self._usual
+        return max(misses // 4, 0 if is_paid else int(overhead / (_SHARE * self._usual)))
 
     def ran_in_pytorch(self, seconds: float, count: int, *, overhead: float, occasion: Hashable) -> None:
         """One miss stands for `count` calls. Calls with the same `occasion` need one check, and None means no code."""
@@ -161,6 +166,6 @@ def race(call: Call, prepared: Call, checked: Checked, dispatch: Callable[[], ob
             native = total(timed(checked.executable.outputs, given, checked), leaves) + _BOOKKEEPING_SECONDS
             best = Race(min(eager, best.eager), min(native, best.native))
             # A loss is final, so on a busy machine it takes every heat to show one. So does a short call's win.
-            if heat and best.eager > _CLEAR_LEAD * best.native + _SHORT_SECONDS:
+            if (heat or best.eager > _SURE_SECONDS) and best.eager > _CLEAR_LEAD * best.native + _SHORT_SECONDS:
                 break
     return best

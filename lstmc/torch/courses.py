@@ -12,7 +12,7 @@ import contextlib
 import math
 import weakref
 from collections import Counter
-from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -34,16 +34,16 @@ _LARGEST_NUMBER = 2**40  # what is larger stands for "no limit", and would swamp
 _FEWEST_STEPS = 5
 UNINITIALISED = "uninitialised"  # as from `torch.FloatTensor(2, 3)`, which no mode sees. It matches any kind.
 _ANY, _NO_NUMBER = math.nan, 1e30  # one differs from no number of a course, and the other from all
+_NUMBERS = (int, float)
+_FACTS = {int, bool, torch.Size, torch.dtype, torch.device}  # results that hold no tensor
 
-
-class _Result(NamedTuple):
-    event: int
-    place: int
+_Token = tuple[int, Any, int]  # the hash of its kind, its number, and the event whose result it is, or -1
+_NUMBER, _END = hash("number"), (hash("end"), 0, -1)
 
 
 class _Event(NamedTuple):
+    end: int  # of its tokens
     name: str
-    tokens: list[tuple[Hashable, Any]]
     result_count: int
     writes: bool
     line: str
@@ -53,7 +53,7 @@ class _Event(NamedTuple):
 class Course:
     kinds: NDArray[np.int64]  # hashes
     numbers: NDArray[np.float64]
-    lines: Sequence[str]
+    lines: NDArray[Any]
     formulas: Mapping[int, Any]  # by token, for the numbers that a trace knows in terms of its symbolic sizes
     symbols: Mapping[Any, Axis]
     conditions: Sequence[Any]  # on the symbolic sizes, under which a trace has seen this course taken
@@ -105,29 +105,31 @@ class Recorder(torch.overrides.TorchFunctionMode):
     def __init__(self, inputs: Sequence[Tensor], shapes: Sequence[Any]) -> None:
         super().__init__()
         self._events: list[_Event] = []
-        self._known: dict[int, tuple[weakref.ref[Tensor], tuple[Hashable, Any]]] = {}
-        # No mode sees `Variable(x)` or `torch.FloatTensor(x)`, so their results are known only by their memory.
-        self._in_storage: Any = weakref.WeakKeyDictionary()
+        self._tokens: list[_Token] = []
+        # Tensors and their storages, by id. No mode sees `Variable(x)` or `torch.FloatTensor(x)`, so their results
+        # are known only by their storage.
+        self._known: dict[int, tuple[weakref.ref[Any], _Token]] = {}
         self._has_autograd = torch.is_grad_enabled()
         self._symbols: dict[Any, Axis] = {}
         self._environment: Any = None
         self.is_paused = False
         for place, x in enumerate(inputs):
-            self._name(x, (f"input {place}", 0))
+            self._name(x, (hash(f"input {place}"), 0, -1))
             for axis, size in enumerate(shapes[place]):
                 if isinstance(size, SYMBOLIC):
                     self._symbols[size.node.expr], self._environment = (place, axis), size.node.shape_env
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Every new shape of a loop takes a recorded run, so this has to be quick."""
         result = func(*args, **(kwargs := kwargs or {}))
-        if self.is_paused:
-            return result
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         writes = name in _WRITERS or (name[-1] == "_" != name[0]) or kwargs.get("inplace") or "out" in kwargs
+        if self.is_paused or (type(result) in _FACTS and not writes):
+            return result
         if not writes:
             result = self._distinct(result)
-        made = [y for y in (result if isinstance(result, tuple | list) else [result]) if isinstance(y, Tensor)]
-        if made or writes:
+        made = [y for y in result if isinstance(y, Tensor)] if isinstance(result, tuple | list) else []
+        if (made := [result] if isinstance(result, Tensor) else made) or writes:
             if torch.is_grad_enabled() > self._has_autograd:
                 raise Error(
                     f"{current_line()}: forward turns autograd on within no_grad, but the results of a compiled call "
@@ -137,75 +139,83 @@ class Recorder(torch.overrides.TorchFunctionMode):
             shapes = [y.shape for y in made[:1] + made[-1:]]
             if calling_module() in PACKERS:  # a trace has only stand-ins for the sizes of a packed sequence
                 shapes, args = [], () if name == "zeros" else args[:-1] if name == "_pad_packed_sequence" else args
-            head = (name, made[0].dtype if made else None), torch.is_grad_enabled() if self._has_autograd else _ANY
-            tokens = [head, *self._tokens([*args, *sorted(kwargs.items()), *shapes])]
+            has_autograd = torch.is_grad_enabled() if self._has_autograd else _ANY
+            self._tokens.append((hash((name, made[0].dtype if made else None)), has_autograd, -1))
+            self._note([*args, *sorted(kwargs.items()), *shapes])
             for place, y in enumerate(made):
-                self._name(y, ("result", _Result(len(self._events), place)))
-            self._events.append(_Event(name, tokens, len(made), bool(writes), current_line()))
+                self._name(y, (hash(name), place, len(self._events)))
+            self._events.append(_Event(len(self._tokens), name, len(made), bool(writes), current_line()))
         return result
 
     def stand_for(self, new: Tensor, old: Tensor) -> None:
-        self._name(new, next(self._tokens(old)))
+        self._name(new, self._tensor_token(old))
 
-    def _name(self, x: Tensor, token: tuple[Hashable, Any]) -> None:
-        self._known[id(x)] = weakref.ref(x), token
-        if x.layout is torch.strided:
-            self._in_storage[x.untyped_storage()] = token
+    def _name(self, x: Tensor, token: _Token) -> None:
+        for holder in (x, x.untyped_storage()) if x.layout is torch.strided else (x,):
+            self._known[id(holder)] = weakref.ref(holder), token
 
     def _distinct(self, result: Any) -> Any:
         """Whether a call that changes nothing gives back its own operand depends on the sizes, and on tracing."""
         if type(result) in (tuple, list):
             return type(result)(map(self._distinct, result))
-        return torch.ops.aten.alias(result) if self._token_of(result) else result
+        return torch.ops.aten.alias(result) if isinstance(result, Tensor) and self._token_of(result) else result
 
-    def _token_of(self, x: Any) -> tuple[Hashable, Any] | None:
-        reference, token = self._known.get(id(x), (None, None))
-        return token if reference and reference() is x else None
+    def _token_of(self, holder: Any) -> _Token | None:
+        reference, token = self._known.get(id(holder), (None, None))
+        return token if reference and reference() is holder else None
 
-    def _tokens(self, value: Any) -> Iterator[tuple[Hashable, Any]]:
-        if isinstance(value, Tensor):
-            with torch._C.DisableTorchFunction():
-                token = self._token_of(value) or self._in_storage.get(value.untyped_storage())
-            yield token or (_contents(value), 0)
-        elif isinstance(value, tuple | list | range | slice):
-            for item in (value.start, value.stop, value.step) if isinstance(value, slice) else value:
-                yield from self._tokens(item)
-            yield "slice" if isinstance(value, slice) else "list", 0
-        elif isinstance(value, np.ndarray | np.generic):
-            yield from self._tokens(value.tolist())
-        elif isinstance(value, SYMBOLIC) or (isinstance(value, int | float) and abs(value) < _LARGEST_NUMBER):
-            yield "number", value
-        else:
-            yield repr(value).partition(" at 0x")[0], 0
+    def _tensor_token(self, x: Tensor) -> _Token:
+        if token := self._token_of(x):
+            return token
+        with torch._C.DisableTorchFunction():
+            return self._token_of(x.untyped_storage()) or (hash(_contents(x)), 0, -1)
+
+    def _note(self, values: Iterable[Any]) -> None:
+        """Add the tokens of these values, and one that ends them."""
+        add = self._tokens.append
+        for x in values:
+            if (isinstance(x, _NUMBERS) and abs(x) < _LARGEST_NUMBER) or type(x) in SYMBOLIC:
+                add((_NUMBER, x, -1))
+            elif isinstance(x, Tensor):
+                add(self._tensor_token(x))
+            elif isinstance(x, tuple | list | range):
+                self._note(x)
+            elif isinstance(x, slice):
+                self._note(("slice", x.start, x.stop, x.step))
+            elif isinstance(x, np.ndarray | np.generic):
+                self._note([x.tolist()])
+            else:
+                add((hash(repr(x).partition(" at 0x")[0]), 0, -1))
+        add(_END)
 
     def course(self, outputs: Sequence[Tensor]) -> Course:
         """Without the operators that neither the outputs nor a write depend on, such as those of an assertion."""
-        events = [*self._events, _Event("return", list(self._tokens(outputs)), 0, True, "forward")]
+        self._note(outputs)
+        events = [*self._events, _Event(len(self._tokens), "return", 0, True, "forward")]
+        starts, (kinds, given, sources) = [0, *(event.end for event in events)], zip(*self._tokens, strict=True)
         live = {index for index, event in enumerate(events) if event.writes}
         for index in reversed(range(len(events))):
             if index in live:
-                live.update(number.event for kind, number in events[index].tokens if kind == "result")
-        numbers: list[float] = []
-        firsts: dict[int, int] = {}  # the number of each event's first result
+                live.update(sources[starts[index] : starts[index + 1]])
+        firsts = np.zeros(len(events) + 1)  # the number of each event's first result, and last 0 for other tokens
         counts: Counter[str] = Counter()  # of each operator's own results, so that an odd first step shifts no others
-        kinds, lines, formulas = [], [], {}
-        for index in sorted(live):
-            for kind, number in events[index].tokens:
-                if kind == "result":
-                    kind, number = events[number.event].name, firsts[number.event] + number.place
-                elif isinstance(number, SYMBOLIC):
-                    formulas[len(numbers)], number = number.node.expr, number.node.hint or 0
-                kinds.append(hash(kind))
-                numbers.append(float(number))
-                lines.append(events[index].line)
+        for index in sorted(live - {-1}):
             firsts[index] = counts[events[index].name]
             counts[events[index].name] += events[index].result_count
+        owners = np.repeat(np.arange(len(events)), np.diff(starts))
+        kept = np.flatnonzero(np.isin(owners, list(live)))
+        found = [given[place] for place in kept.tolist()]
+        formulas = {place: x.node.expr for place, x in enumerate(found) if type(x) in SYMBOLIC}
+        for place in formulas:
+            found[place] = found[place].node.hint or 0
+        numbers = np.array(found, np.float64) + firsts[np.array(sources)[kept]]
+        lines = np.array([event.line for event in events], object)[owners[kept]]
         conditions = list(dict.fromkeys(guard.expr for guard in self._environment.guards)) if self._symbols else []
         # An operator that takes only plain numbers fixes a formula such as `T // 2`, which its token does not show.
         equations = {x for x in conditions if self._environment.replace(x).is_Equality}
         limits = {abs(x) < 2**62 for formula in set(formulas.values()) for x in formula.find(_may_overflow)}
         facts = formulas, self._symbols, [*conditions, *limits], equations | limits
-        return Course(np.array(kinds, np.int64), np.array(numbers), lines, *facts)
+        return Course(np.array(kinds, np.int64)[kept], numbers, lines, *facts)
 
 
 @contextlib.contextmanager
@@ -247,7 +257,7 @@ class Pattern:
         wrong = (kinds[:common] != course.kinds[:common]) & (kinds[:common] != hash(UNINITIALISED))
         wrong |= abs(numbers[:common] - course.numbers[:common]) > slack[:common]
         if wrong.any():
-            return course.lines[int(wrong.argmax())]
+            return str(course.lines[wrong.argmax()])
         is_broken = any(own.breaks_requirement(shapes) for own in (self.base, *self.longer))
         return "forward" if is_broken or len(kinds) != len(course.kinds) else None
 

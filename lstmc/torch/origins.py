@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
@@ -16,13 +16,16 @@ from lstmc.support.guards import Recording
 # The functions that have been seen to run within any module. One record serves all, as it may well hold too many.
 RECORDING = Recording()
 
-_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep, "<")
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARIES = (_OURS, os.path.dirname(torch.__file__) + os.sep, "<")
 PACKERS = ("torch.nn.modules.rnn", "torch.nn.utils.rnn")  # the modules that may look inside a packed sequence
 
 
 def current_line() -> str:
-    own = (frame for frame in _frames() if not frame.f_code.co_filename.startswith(_LIBRARIES))
-    return user_line((frame.f_code.co_filename, frame.f_lineno) for frame in itertools.islice(own, 1))
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return _line(frame.f_code.co_filename, frame.f_lineno) if frame else "forward"
 
 
 def calling_module() -> str:
@@ -31,16 +34,18 @@ def calling_module() -> str:
 
 
 def calling_frame() -> FrameType:
-    return next(frame for frame in _frames() if not str(frame.f_globals.get("__name__")).startswith("lstmc."))
-
-
-def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe()
-    while frame := frame and frame.f_back:
-        yield frame
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_OURS):
+        frame = frame.f_back
+    return frame
 
 
 def user_line(frames: Iterable[tuple[str, Any]]) -> str:
     """The innermost of these (file, line) pairs that is neither PyTorch's nor ours."""
-    own = [f"{os.path.basename(file)}:{line}" for file, line in frames if not file.startswith(_LIBRARIES)]
+    own = [_line(file, line) for file, line in frames if not file.startswith(_LIBRARIES)]
     return own[-1] if own else "forward"
+
+
+@functools.lru_cache(maxsize=4096)
+def _line(file: str, number: Any) -> str:
+    return f"{os.path.basename(file)}:{number}"

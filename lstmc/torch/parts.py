@@ -125,11 +125,9 @@ class Part(Replacement):
             if not phase.native_calls:  # the next call is unlikely to do better
                 phase.misses += _MOST_SKIPPED if isinstance(error, NoGain) else _MOST_SKIPPED // 8
         phase.misses += 1
-        # Even finding that there is no code takes time, so a part that keeps missing looks less and less often.
         start = perf_counter()
         overhead = start - entered - (phase.budget.spent - spent)
-        skipped = max(phase.misses // 4, phase.budget.calls_to_skip(overhead))
-        phase.skipped = min(skipped, _MOST_SKIPPED) if may_compile else 0
+        phase.skipped = min(phase.budget.calls_to_skip(overhead, phase.misses), _MOST_SKIPPED) if may_compile else 0
         try:
             result = self._in_pytorch(args, kwargs, holds=phase.holds or not may_compile)
         except Exception:

@@ -30,7 +30,7 @@ class AfterEachCall(torch.overrides.TorchFunctionMode):
 class _Watched:
     """It can also be told from an equal number, so an assignment shows."""
 
-    log: dict[Any, Any]
+    log: dict[Any, Any] | None
     alternatives: Any
 
     def __hash__(self) -> int:
@@ -52,7 +52,7 @@ class _WatchedFloat(_Watched, float):
     pass
 
 
-def watched(number: float, log: dict[Any, Any], alternatives: Any = None) -> Any:
+def watched(number: float, log: dict[Any, Any] | None = None, alternatives: Any = None) -> Any:
     """The log gets each question, led by its place in the code, with the answers for the array of `alternatives`."""
     result = _WatchedInt(number) if isinstance(number, int) else _WatchedFloat(number)
     result.log, result.alternatives = log, alternatives
@@ -64,7 +64,8 @@ def plain(x: Any) -> Any:
 
 
 def _note(x: _Watched, name: str, operands: list[Any], answers: Any) -> None:
-    x.log[(current_line(), calling_frame().f_lasti), name, *map(plain, operands)] = answers
+    if x.log is not None:
+        x.log[(current_line(), calling_frame().f_lasti), name, *map(plain, operands)] = answers
 
 
 def _method(name: str, *, is_reflected: bool = False) -> Callable[..., Any]:
