@@ -26,10 +26,11 @@ from lstmc.passes.batching.pooling import pooled
 from lstmc.passes.batching.repeat import repeated
 from lstmc.passes.bounded import bounded
 from lstmc.passes.carried import resolve_carried
-from lstmc.passes.registry import PassList, listed
+from lstmc.passes.registry import PassList
 from lstmc.passes.selection import Selection
 from lstmc.runtime.executable import NativeExecutable, Variant
 from lstmc.runtime.native import thread_count
+from lstmc.support.arguments import comma_separated
 from lstmc.support.concurrency import compiling
 
 
@@ -46,7 +47,7 @@ def selection(options: Options) -> Selection:
 
 def with_passes(options: Options, passes: PassList | None) -> Options:
     """Adds a user's placed passes. A mistake in the selection is found now, and not when something is compiled."""
-    options = options if passes is None else replace(options, passes=tuple(listed(passes)))
+    options = options if passes is None else replace(options, passes=tuple(comma_separated(passes)))
     selection(options).steps()
     return options
 

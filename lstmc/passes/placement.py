@@ -13,8 +13,9 @@ from lstmc.ir.building.verifier import verify_module
 from lstmc.ir.module import Module
 from lstmc.passes.cleanup.fold import fold
 from lstmc.passes.loops.unstack import unstack_weights
-from lstmc.passes.registry import NamedPass, Pass, PassList, is_place, listed, resolve
+from lstmc.passes.registry import NamedPass, Pass, PassList, is_place, resolve
 from lstmc.passes.reroll import reroll
+from lstmc.support.arguments import comma_separated
 
 _PLACE = re.compile(r"(before|after)\s*=\s*([^:\s]+)\s*(?::\s*([1-9][0-9]{0,3}))?")
 
@@ -25,7 +26,7 @@ LAST = "fuse"
 
 def split(passes: PassList | None) -> tuple[list[str | Pass], tuple[str | Pass, ...]]:
     """Those that come before any place is named, and the rest with their places."""
-    items = [] if passes is None else listed(passes)
+    items = [] if passes is None else comma_separated(passes)
     first = next((index for index, item in enumerate(items) if is_place(item)), len(items))
     return items[:first], tuple(items[first:])
 
@@ -44,7 +45,7 @@ def placed(own: Sequence[Step], passes: PassList) -> list[Step]:
     """The compiler's `own` pipeline with `passes` in their places. Those that have none come first."""
     inserted: dict[int, list[NamedPass]] = defaultdict(list)
     position = 0
-    items = listed(passes)
+    items = comma_separated(passes)
     for index, item in enumerate(items):
         if is_place(item):
             position = _position(str(item), own)

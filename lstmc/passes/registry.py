@@ -6,12 +6,11 @@ import inspect
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from numbers import Real
 from typing import TypeAlias, TypeVar
 
 from lstmc.errors import Error, suggestion
 from lstmc.ir.module import Module
-from lstmc.support.arguments import comma_separated, explained
+from lstmc.support.arguments import check_tolerances, comma_separated, explained
 
 Pass: TypeAlias = Callable[[Module], Module]
 PassList: TypeAlias = str | Pass | Iterable[str | Pass]
@@ -47,9 +46,7 @@ def register(name: str, *, rtol: float | None = None, atol: float | None = None)
     """
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise Error(f'{name!r} cannot name a pass; write @register("my-pass"), with letters, digits and dashes')
-    for option, given in (("rtol", rtol), ("atol", atol)):
-        if given is not None and not (isinstance(given, Real) and float(given) >= 0):
-            raise Error(f"{option} must be a number of at least 0, not {given!r}")
+    check_tolerances(rtol, atol)
 
     def decorate(function: _F) -> _F:
         if not callable(function):
@@ -62,11 +59,6 @@ def register(name: str, *, rtol: float | None = None, atol: float | None = None)
     return decorate
 
 
-def listed(passes: PassList) -> list[str | Pass]:
-    """One item for each pass."""
-    return comma_separated(passes)
-
-
 def is_place(item: object) -> bool:
     """Whether it is no pass, but says where in the compiler's pipeline those after it go."""
     return isinstance(item, str) and (name := item.partition("=")[0].strip()) in _PLACES and name not in PASSES
@@ -75,7 +67,7 @@ def is_place(item: object) -> bool:
 def resolve(passes: PassList) -> list[NamedPass]:
     """Look up a whole list first, so that a mistake in it is found before any pass runs."""
     resolved: list[NamedPass] = []
-    for item in listed(passes):
+    for item in comma_separated(passes):
         if is_place(item):
             raise Error(f"{item!r} is a place in the compiler's pipeline, which does not run here; leave it out")
         if isinstance(item, str):
@@ -83,11 +75,8 @@ def resolve(passes: PassList) -> list[NamedPass]:
         elif isinstance(item, NamedPass):
             resolved.append(item)
         elif callable(item):
-            bare = inspect.unwrap(item) if _is_built_in(item) else item
-            if name := next((name for name, function in PASSES.items() if function is bare or function is item), ""):
-                resolved.append(NamedPass(name, item, *_TOLERANCES.get(name, ())))
-            else:
-                resolved.append(NamedPass(getattr(item, "__name__", repr(item)), item))
+            name = next((name for name, function in PASSES.items() if function is item), "")
+            resolved.append(NamedPass(name or getattr(item, "__name__", repr(item)), item, *_TOLERANCES.get(name, ())))
         else:
             raise Error(f"a pass is a name or a function from module to module, not {item!r}")
     return resolved
@@ -106,7 +95,3 @@ def _from_text(text: str) -> NamedPass:
     except TypeError as error:
         raise Error(f"the pass {name!r} cannot be run as {text!r}: {error}") from None
     return NamedPass(text, lambda module: function(module, *arguments, **keywords), *_TOLERANCES.get(name, ()))
-
-
-def _is_built_in(function: object) -> bool:
-    return str(getattr(function, "__module__", "")).startswith("lstmc.")

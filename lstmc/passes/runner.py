@@ -43,13 +43,13 @@ def run(module: Module, passes: PassList, *, verify: bool = False) -> Module:
             form = stage.module
         return form
 
-    expect_module(module)
+    if not isinstance(module, Module):
+        raise Error(f"a pass takes a Module, not {type(module).__name__}; lstmc.load reads one from a file")
     return in_both_forms(module, changed)
 
 
 def stages(module: Module, passes: PassList, *, verify: bool = False) -> Iterator[Stage]:
     """Like `run`, but yields the module after each pass."""
-    expect_module(module)
     earlier: list[str] = []
     for step in resolve(passes):
         start = time.perf_counter()
@@ -65,11 +65,6 @@ def stages(module: Module, passes: PassList, *, verify: bool = False) -> Iterato
             raise _failure(step.name, earlier, error) from error
         earlier.append(step.name)
         yield Stage(step.name, module, seconds, remarks)
-
-
-def expect_module(module: object) -> None:
-    if not isinstance(module, Module):
-        raise Error(f"a pass takes a Module, not {type(module).__name__}; lstmc.load reads one from a file")
 
 
 def place_of(error: BaseException) -> str:

@@ -109,6 +109,12 @@ def checked_integer(name: str, value: object, least: int = 0) -> int:
     return int(value)
 
 
+def check_tolerances(rtol: object, atol: object) -> None:
+    for name, given in (("rtol", rtol), ("atol", atol)):
+        if given is not None and not (isinstance(given, Real) and float(given) >= 0):
+            raise Error(f"{name} must be a number of at least 0, not {given!r}")
+
+
 def require_functions(**given: object) -> None:
     """For functions that are called only later, or never, so that a wrong one would fail far from its cause."""
     for name, function in given.items():

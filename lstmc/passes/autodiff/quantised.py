@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from lstmc.ir import Function, Kind, Node, Value, ops
-from lstmc.ir.graph import reachable
 from lstmc.ir.types import BOOL, INT8, INT16, UINT8
+from lstmc.passes.subgraphs import body_edges, origins
 
 
 def quantised_products(function: Function, varied: Iterable[Value]) -> dict[Value, Node]:
@@ -22,27 +22,15 @@ def quantised_products(function: Function, varied: Iterable[Value]) -> dict[Valu
     for node in function.walk():
         for source, follower in _flows(node):
             followers[source].append(follower)
-
-    def spread(starts: Iterable[Value]) -> dict[Value, Value]:
-        """Maps each value that is reached to the first start that reaches it."""
-        found: dict[Value, Value] = {}
-        for start in starts:
-            reached = reachable([start], lambda value: () if value in found else followers[value])
-            found.update({value: start for value in reached if value not in found})
-        return found
-
-    rounded = spread(narrow.intersection(spread(varied)))
+    rounded = origins(narrow.intersection(origins(varied, followers)), followers)
     products = {node.result: node for node in function.walk() if node.op is ops.MATMUL and node.result in rounded}
-    return {value: products[start] for value, start in spread(products).items()}
+    return {value: products[start] for value, start in origins(products, followers).items()}
 
 
 def _flows(node: Node) -> Iterator[tuple[Value, Value]]:
     """A condition or an index is a decision, from which nobody expects a gradient."""
-    if body := node.body:
-        yield from zip(node.operands, body.params, strict=True)
-        yield from zip(body.results, node.results, strict=True)
-        if node.op in ops.LOOPS:
-            yield from zip(body.results, ops.split_scan_inputs(node, body.params)[1], strict=False)
+    if node.body:
+        yield from body_edges(node, node.body)
     elif node.op is not ops.STOP_GRADIENT:
         for place, operand in enumerate(node.operands):
             if operand.dtype != BOOL and not (node.op.kind is Kind.INDEXING and place == 1):

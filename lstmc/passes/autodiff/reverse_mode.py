@@ -214,7 +214,7 @@ class _ReverseLoop:
         forward = self.forward
         final_seeds = dict(zip(forward.carries, seeds, strict=False))
         y_seeds = seeds[len(forward.init) :]
-        useful = _reached(compress([*forward.carries, *forward.ys], seeds), self._sources)
+        useful = _reached(compress([*forward.carries, *forward.ys], seeds), forward.sources)
         carries = [carry for carry in forward.carries if carry in useful and carry in self.varied_params]
 
         back = self.step.nested()
@@ -247,11 +247,6 @@ class _ReverseLoop:
         last, stacked = b.scan(step, init, inputs, length=forward.length, reverse=not forward.reverse)
         found = {x: b.cast(result, x.dtype) for x, result in zip((*consts, *carries, *xs), last + stacked, strict=True)}
         return [found.get(param) for param in forward.body.params]
-
-    def _sources(self, value: Value) -> Sequence[Value]:
-        if value.producer:
-            return value.producer.operands
-        return [self.forward.following[value]] if value in self.forward.carries else []
 
 
 def _read_into(function: Function, value: Value) -> list[Value]:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Container
-from functools import cache
 
 from lstmc.errors import IRError
-from lstmc.ir import Function, Module, Node, Op, ops
-from lstmc.ir.building.rewriting import rewrite_where
+from lstmc.ir import Module, Op, ops, rewrite
 from lstmc.passes.registry import register
+from lstmc.passes.subgraphs import written_out
 from lstmc.support.limits import MAX_NODES
 
 CALLS = (ops.CALL, ops.FUSED)
@@ -24,19 +23,9 @@ def inline(module: Module) -> Module:
 
 
 def dissolved(module: Module, kinds: Container[Op]) -> Module:
-    def is_dissolved(node: Node) -> bool:
-        return node.body is not None and node.op in kinds
-
-    if any(map(is_dissolved, module.walk())) and (count := _inlined_size(module.main, kinds)) > MAX_NODES:
+    if not any(node.op in kinds for node in module.walk()):
+        return module
+    # They are counted before anything is built, as nested calls can multiply a small file without bound.
+    if (count := sum(copies for node, copies in written_out(module) if node.op not in kinds)) > MAX_NODES:
         raise IRError(f"inlining its calls would give the model {count:,} nodes; the limit is {MAX_NODES:,}")
-    return rewrite_where(module, is_dissolved, lambda b, node, operands: b.inline(node.attrs["body"], operands))
-
-
-def _inlined_size(main: Function, kinds: Container[Op]) -> int:
-    """Counted before anything is built, as nested calls can multiply a small file without bound."""
-
-    @cache
-    def size(function: Function) -> int:
-        return sum((node.op not in kinds) + (size(node.body) if node.body else 0) for node in function.nodes)
-
-    return size(main)
+    return rewrite(module, lambda b, node, xs: b.inline(node.attrs["body"], xs) if node.op in kinds else None)

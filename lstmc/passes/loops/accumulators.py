@@ -12,7 +12,7 @@ from lstmc.ir import Builder, Kind, Node, Value, ops
 from lstmc.ir.shapes.dims import Shape
 from lstmc.ir.types import WIDE_FLOATS, DType, computation_dtype, widens_exactly
 from lstmc.passes.loops.loop import Hoister, Loop
-from lstmc.passes.subgraphs import copy_nodes, operand_of, source_of
+from lstmc.passes.subgraphs import copy_nodes, is_zero, operand_of
 
 
 @dataclass(frozen=True)
@@ -129,8 +129,3 @@ def _untransposed(matrix: Value) -> Value | None:
     """`a`, if `matrix` is `transpose(a)` or a cast of that."""
     node = (operand_of(matrix, ops.CAST) or matrix).made_by(ops.TRANSPOSE)
     return node.operands[0] if node and node.attrs["perm"] == (1, 0) else None
-
-
-def is_zero(value: Value) -> bool:
-    array = source_of(value, Kind.VIEW).constant
-    return array is not None and not array.any()

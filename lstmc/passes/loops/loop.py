@@ -97,6 +97,10 @@ class Loop:
         users = self.body.users[value]
         return users[0] if len(users) == self.body.use_counts[value] == 1 else None
 
+    def sources(self, value: Value) -> Sequence[Value]:
+        """What one of the body's values is made from. For a carry, that is its next value in the step before."""
+        return value.producer.operands if value.producer else [self.following[value]] if value in self.carries else []
+
     def stacked_type(self, value: Value) -> TensorType:
         return value.type.with_shape((self.length, *value.shape))
 
@@ -160,10 +164,6 @@ class Loop:
         """This loop with some values passed in and not computed: as consts if invariant, and else as xs."""
         return self.part(list(self.carries), self.ys, values, must_run=set(self.body.nodes))
 
-    def returning(self, carries: Sequence[Value], ys: Sequence[Value]) -> Loop:
-        """This loop with only some of its carries, which must not depend on the others, and with other ys."""
-        return self.part(carries, ys, {}, must_run=set(self.body.nodes))
-
     def emit(self) -> list[Value]:
         """Add the scan to `b`. Gives the last carries, then the stacked ys."""
         attrs: dict[str, Any] = {"consts": len(self.consts), "carries": len(self.init), "body": self.body}
@@ -178,7 +178,7 @@ class Loop:
         *,
         must_run: Container[Node],
     ) -> Loop:
-        """`returning` and `supplied` at once. A check that nothing reads stays only if it is in `must_run`."""
+        """As `supplied`, with other ys and only some carries. A check that nothing reads stays if in `must_run`."""
         outer = {**self.const_params, **self.x_params, **supplied}
         results = [*(self.following[carry] for carry in carries), *ys]
         nodes = needed_nodes(self.body, results, outer, must_run=must_run)

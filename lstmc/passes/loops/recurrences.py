@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from lstmc.ir import Node, Value
+from lstmc.ir.graph import reachable
 from lstmc.passes.loops.loop import Loop
-from lstmc.passes.subgraphs import needed_nodes
 from lstmc.support.concurrency import cached_property
 from lstmc.support.lazy import imported
 
@@ -32,13 +32,13 @@ class Recurrences:
     def stages(self, dividers: Collection[Node]) -> dict[Value, int]:
         """For each carry, the most of `dividers` that lie on one path to it. Those on a recurrence do not count."""
         # Most loops are one cell around one product, and they need not wait for networkx to load.
-        if len(dividers) < 2 and all(map(self._recurs_at_once, dividers)):
+        if len(dividers) < 2 and all(node.result in reachable(node.operands, self._loop.sources) for node in dividers):
             return dict.fromkeys(self._loop.carries, 0)
         components = self._components
         dividing = {components[node.result] for node in dividers if not self.recurs(node)}
         stages: dict[int, int] = {}
         for value, own in components.items():
-            sources = {components[source] for source in self._sources(value)} - {own}
+            sources = {components[source] for source in self._loop.sources(value)} - {own}
             stages[own] = max([stages.get(own, 0), *(stages[source] + (own in dividing) for source in sources)])
         return {carry: stages[components[carry]] for carry in self._loop.carries}
 
@@ -47,18 +47,6 @@ class Recurrences:
         """Each value with the number of its component. No value comes before a component that it depends on."""
         nx, body = imported("networkx"), self._loop.body
         values = [*body.params, *(result for node in body.nodes for result in node.results)]
-        graph = nx.condensation(nx.DiGraph({value: self._sources(value) for value in values}))
+        graph = nx.condensation(nx.DiGraph({value: self._loop.sources(value) for value in values}))
         order = reversed(list(nx.topological_sort(graph)))
         return {value: number for number in order for value in graph.nodes[number]["members"]}
-
-    def _sources(self, value: Value) -> Sequence[Value]:
-        following = self._loop.following
-        return value.producer.operands if value.producer else [following[value]] if value in following else []
-
-    def _recurs_at_once(self, node: Node) -> bool:
-        body, fed = self._loop.body, set(node.results)
-        for later in body.nodes:
-            if not fed.isdisjoint(later.operands):
-                fed.update(later.results)
-        read = {operand for earlier in needed_nodes(body, node.results) for operand in earlier.operands}
-        return any(carry in read and following in fed for carry, following in self._loop.following.items())

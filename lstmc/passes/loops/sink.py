@@ -50,7 +50,7 @@ def sunk(loop: Loop, *, exact: bool = False) -> Loop | list[Value]:
             remark(node, "moved after its loop, for all steps at once: no later step needs it")
         elif node.op is ops.MATMUL and any(node in found.nodes for found in accumulators.values()):
             remark(node, "moved after its loop, for all steps at once: the steps only add it up")
-    results = loop.returning(carries, stacked).emit()
+    results = loop.part(carries, stacked, {}, must_run=set(loop.body.nodes)).emit()
     outside = Hoister(loop, dict(zip(stacked, results[len(carries) :], strict=True)))
     outside.compute([*loop.ys, *parts])
     final = dict(zip(carries, results, strict=False))

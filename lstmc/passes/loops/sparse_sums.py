@@ -7,12 +7,10 @@ The gradient of every read by index has the first form.
 
 from __future__ import annotations
 
-from lstmc.ir import Builder, Kind, Module, Node, Value, ops
-from lstmc.ir.ops.views import inverse_permutation
-from lstmc.ir.shapes.dims import Dim
-from lstmc.passes.loops.accumulators import is_zero
+from lstmc.ir import Builder, Module, Node, Value, ops
 from lstmc.passes.loops.hoist import hoisted
 from lstmc.passes.loops.loop import Loop, rewrite_loops
+from lstmc.passes.subgraphs import is_zero, unarranged
 
 # Scattering an element takes about this many times as long as adding it in a vector.
 _SCATTER_COST = 16
@@ -25,7 +23,7 @@ def sparse_sums(module: Module) -> Module:
 
 def with_sparse_sums(loop: Loop) -> Loop:
     """It may reorder the terms of a sum."""
-    sums = {node for node in loop.body.nodes if _has_sparse_term(node)}
+    sums = set(filter(_has_sparse_term, loop.body.nodes))
     if not sums:
         return loop
 
@@ -84,20 +82,10 @@ def _added_at(b: Builder, flat: Value, places: Value, term: Value) -> Value:
         return flat
     if (node := term.producer) is None or not _is_sparse(term):
         return b.scatter(flat, b.sub(places, 1), term, add=True)
-    if node.op.kind is Kind.VIEW:
-        (operand,) = node.operands
-        if node.op is ops.TRANSPOSE:
-            return _added_at(b, flat, b.transpose(places, inverse_permutation(node.attrs["perm"])), operand)
-        return _added_at(b, flat, b.reshape(places, operand.shape), operand)
     if node.op is ops.SCATTER:
         table, indices, updates = node.operands
         return _added_at(b, _added_at(b, flat, places, table), b.gather(places, indices, node.attrs["axis"]), updates)
-    start: Dim = 0
-    for part in node.operands:
-        if node.op is ops.ADD:
-            flat = _added_at(b, flat, places, part)
-            continue
-        axis = node.attrs["axis"]
-        flat = _added_at(b, flat, b.slice(places, axis, start, part.shape[axis]), part)
-        start += part.shape[axis]
+    parts = [places, places] if node.op is ops.ADD else unarranged(b, node, places)
+    for own_places, operand in zip(parts, node.operands, strict=True):
+        flat = _added_at(b, flat, own_places, operand)
     return flat

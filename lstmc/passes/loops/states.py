@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from lstmc.ir import Builder, Kind, Module, Node, Value, ops
-from lstmc.ir.ops.views import inverse_permutation
 from lstmc.passes.loops.loop import Loop, rewrite_loops
 from lstmc.passes.registry import register
-from lstmc.passes.subgraphs import copy_nodes
+from lstmc.passes.subgraphs import copy_nodes, unarranged
 
 
 @register("split-states")
@@ -74,13 +73,5 @@ def _parts(b: Builder, whole: Value, start: Value, nodes: Sequence[Node]) -> lis
     """What `nodes` make `whole` of, each with the same part of `start`."""
     starts = {whole: start}
     for node in reversed(nodes):
-        start = starts.pop(node.result)
-        if node.op is ops.CONCAT:
-            axis = node.attrs["axis"]
-            pieces = b.split(start, axis, [part.shape[axis] for part in node.operands])
-        elif node.op is ops.RESHAPE:
-            pieces = [b.reshape(start, node.operands[0].shape)]
-        else:
-            pieces = [b.transpose(start, inverse_permutation(node.attrs["perm"]))]
-        starts.update(zip(node.operands, pieces, strict=True))
+        starts.update(zip(node.operands, unarranged(b, node, starts.pop(node.result)), strict=True))
     return list(starts.items())

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
 
 from lstmc.errors import IRError
-from lstmc.ir import Builder, Function, Module, Node, Value, ops, rewrite
+from lstmc.ir import Builder, Module, Node, Value, ops, rewrite
 from lstmc.passes.registry import register
+from lstmc.passes.subgraphs import written_out
 from lstmc.support.limits import MAX_NODES, MAX_UNROLL
 
 
@@ -25,7 +25,9 @@ def unroll(module: Module) -> Module:
         raise IRError(
             f"cannot unroll {longest!r}: it has {longest.attrs['length']:,} steps; the limit is {MAX_UNROLL:,}"
         )
-    if (count := _unrolled_size(module.main)) > MAX_NODES:
+    # A body is unrolled before its scan, so it is built once even for no steps.
+    counts = written_out(module, lambda node: _fixed_length(node) or 1)
+    if (count := sum(copies * _own_size(node) for node, copies in counts)) > MAX_NODES:
         raise IRError(f"unrolling would give the model about {count:,} nodes; the limit is {MAX_NODES:,}")
     return rewrite(module, unrolled)
 
@@ -54,18 +56,9 @@ def unrolled(
     return [*carries, *ys]
 
 
-def _unrolled_size(main: Function) -> int:
-    """Counted before anything is built, as nested scans multiply."""
-
-    @cache
-    def size(function: Function) -> int:
-        return sum(map(node_size, function.nodes))
-
-    def node_size(node: Node) -> int:
-        if (length := _fixed_length(node)) is None:
-            return 1 + (size(node.body) if node.body else 0)
-        xs, ys = ops.split_scan_inputs(node, node.operands)[2], ops.split_scan_outputs(node, node.results)[1]
-        # A body is unrolled before its scan, so it is built once even for no steps.
-        return max(length, 1) * max(size(node.attrs["body"]) + 2 * len(xs) + len(ys), 1)
-
-    return size(main)
+def _own_size(node: Node) -> int:
+    """The nodes that it becomes, beside those of its body. Each step of a scan slices the xs and adds to the ys."""
+    if (length := _fixed_length(node)) is None:
+        return 1
+    xs, ys = ops.split_scan_inputs(node, node.operands)[2], ops.split_scan_outputs(node, node.results)[1]
+    return length * max(2 * len(xs) + len(ys), 1)

@@ -22,7 +22,7 @@ from lstmc.passes.cleanup.inline import inline
 from lstmc.passes.cleanup.known import compact, is_static, static_shape
 from lstmc.passes.precision.integers import BYTES, DEEPEST_CENTRED, QuantisedOperand, integer_product
 from lstmc.passes.registry import register
-from lstmc.passes.subgraphs import operand_of
+from lstmc.passes.subgraphs import is_zero
 
 _ZERO, _ONE = np.array(0, np.int16), np.array(1, np.float32)
 
@@ -142,7 +142,7 @@ def _moved(b: Builder, node: Node, operands: list[Value], found: list[_Quantised
         return None
     is_constant = all(part.is_constant for part in parts)
     if first.is_uniform and all(_is_alike(part, first) for part in parts):
-        if not all(part or _is_zeros(x) for part, x in zip(found, operands, strict=True)):
+        if not all(part or is_zero(x) for part, x in zip(found, operands, strict=True)):
             return None
         steps = [
             part.steps if part else b.broadcast(first.zero_as(b, first.steps.dtype), x.shape)
@@ -246,8 +246,3 @@ def _is(part: Array | Value, number: int) -> bool:
 def _is_alike(x: _Quantised, y: _Quantised) -> bool:
     is_same_zero = x.zero is y.zero or len(x.arrays) == len(y.arrays) == 2
     return is_same_zero and all(map(np.array_equal, x.arrays, y.arrays))
-
-
-def _is_zeros(x: Value) -> bool:
-    source = operand_of(x, ops.BROADCAST) or x
-    return source.constant is not None and not source.constant.any()

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
+from itertools import product
 
 import numpy as np
 
@@ -16,32 +16,11 @@ from lstmc.ir.ops.elementwise import convert
 from lstmc.ir.types import INT32, DType, is_float
 from lstmc.passes.cleanup.dce import live_values
 from lstmc.passes.cleanup.known import Known, compact, normal_range
+from lstmc.passes.subgraphs import body_edges, origins
 
-_MOVES_ELEMENTS = (ops.CAST, ops.GATHER, ops.SCATTER, ops.CHECK, ops.STOP_GRADIENT, ops.BARRIER)
+_MOVING_KINDS = (Kind.VIEW, Kind.CONCATENATION, Kind.STRUCTURE)
+_MOVING_OPS = (ops.CAST, ops.GATHER, ops.SCATTER, ops.CHECK, ops.STOP_GRADIENT, ops.BARRIER)
 _REMEDY = "use a type with more range, or a policy that keeps its op wide"
-
-
-def _links(module: Module) -> Iterator[tuple[Value, Value, bool]]:
-    """Each value with one that it is made from, and whether it holds that one's elements unchanged."""
-    for node in module.walk():
-        if not (body := node.body):
-            moves = node.op.kind in (Kind.VIEW, Kind.CONCATENATION) or node.op in _MOVES_ELEMENTS
-            yield from itertools.product(node.results, node.operands, [moves])
-            continue
-        carries = ops.split_scan_inputs(node, body.params)[1] if node.op in ops.LOOPS else []
-        for values, sources in ((body.params, node.operands), (node.results, body.results), (carries, body.results)):
-            yield from zip(values, sources, itertools.repeat(True))
-
-
-def _origins(starts: Iterable[Value], users: Mapping[Value, list[Value]]) -> dict[Value, Value]:
-    """Map each value that depends on any of `starts` to the first of those."""
-    origins: dict[Value, Value] = {}
-    for start in starts:
-        for value in (pending := [start]):
-            if value not in origins:
-                origins[value] = start
-                pending += users.get(value, ())
-    return origins
 
 
 def guard_overflow(module: Module, originals: Mapping[Value, Value], known: Mapping[Value, Known]) -> Module:
@@ -52,12 +31,14 @@ def guard_overflow(module: Module, originals: Mapping[Value, Value], known: Mapp
     A value found there that is computed from constants alone, but is not known, gains a `check` instead.
     """
     users, moved_from = defaultdict[Value, list[Value]](list), defaultdict[Value, list[Value]](list)
-    for value, source, is_moved in _links(module):
-        users[source].append(value)
-        moved_from[value] += [source] * is_moved
+    for node in module.walk():
+        moves = node.op.kind in _MOVING_KINDS or node.op in _MOVING_OPS
+        for source, value in body_edges(node, node.body) if node.body else product(node.operands, node.results):
+            users[source].append(value)
+            moved_from[value] += [source] * moves
     inputs, live = set(module.main.params), live_values(module)
     named = (node.result for node in module.walk() if node.op is ops.CONSTANT and node.result.name)
-    origins = _origins([*inputs, *named], users)
+    sources = origins([*inputs, *named], users)
     seen: set[tuple[Value, DType]] = set()
     computed: dict[Value, DType] = {}
     for result, original in originals.items():
@@ -72,9 +53,9 @@ def guard_overflow(module: Module, originals: Mapping[Value, Value], known: Mapp
                 _check(known[value], result.dtype, result.producer.origin if result.producer else "")
             elif moved_from[value]:
                 pending += moved_from[value]
-            elif value.producer and origins.get(value) not in inputs:
+            elif value.producer and sources.get(value) not in inputs:
                 computed[value] = min(computed.get(value, result.dtype), result.dtype, key=_threshold)
-    return _with_checks(module, computed, origins) if computed else module
+    return _with_checks(module, computed, sources) if computed else module
 
 
 def _with_checks(module: Module, computed: Mapping[Value, DType], constants: Mapping[Value, Value]) -> Module:

@@ -15,6 +15,7 @@ from lstmc.ir.calling.signature import Signature
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import FLOATS, INT8, INT16, UINT8, Array, DType
+from lstmc.passes.subgraphs import written_out
 
 _WEIGHT_TYPES = (*FLOATS, INT8, UINT8, INT16)
 
@@ -49,25 +50,23 @@ def count_work(module: Module, inputs: Mapping[str, Any]) -> Work:
     """The weights of a product are its right operand. Those of one loop body share a cache."""
     _, sizes = Signature.of(module).bind(inputs)
     groups, reads, equivalent = {node.body for node in module.walk() if node.op is ops.FUSED}, [], 0.0
-    pruned = pruned_weights(module)
+    pruned, runs = pruned_weights(module), dict(_runs(module))
     stacked = {
         param: node.attrs["length"]
         for node in module.walk()
         if node.op in ops.LOOPS and node.body
         for param in ops.split_scan_inputs(node, node.body.params)[2]
     }
-    for function, runs in run_counts(module).items():
-        if function in groups:
-            continue
+    for function in (function for function in module.bodies if function not in groups):
         rights: dict[Value, int] = {}
         for product, right in _products(function):
             kept, depth = pruned[right].kept if right in pruned else 1, dims.evaluate(right.shape[-2], sizes)
             rights[right] = round(kept * dims.evaluate(right.type.size, sizes) * right.dtype.itemsize)
-            flops = dims.evaluate(runs * _flops(product), sizes)
+            flops = dims.evaluate(runs[product] * _flops(product), sizes)
             equivalent += kept * flops / fastest_dot(host_target(), right.dtype, depth).depth
         if rights:
             held = sum(size * dims.evaluate(stacked.get(right, 1), sizes) for right, size in rights.items())
-            reads.append((dims.evaluate(runs, sizes) * sum(rights.values()), held))
+            reads.append((dims.evaluate(runs[function.nodes[0]], sizes) * sum(rights.values()), held))
     return Work(dims.evaluate(product_flops(module), sizes), equivalent, reads)
 
 
@@ -108,23 +107,12 @@ def _flops(product: Node) -> Dim:
 
 def product_flops(module: Module) -> Dim:
     """Two for each multiply-add of a matrix product. Elementwise work is left out, as is the custom."""
-    return dims.total(
-        runs * _flops(node)
-        for function, runs in run_counts(module).items()
-        for node in function.nodes
-        if node.op.kind is Kind.CONTRACTION
-    )
+    return dims.total(runs * _flops(node) for node, runs in _runs(module) if node.op.kind is Kind.CONTRACTION)
 
 
-def run_counts(module: Module) -> dict[Function, Dim]:
-    """How often each function runs in one call of the module."""
-    runs: dict[Function, Dim] = dict.fromkeys(sorted(module.bodies, key=lambda body: -body.depth), 0)
-    runs[module.main] = 1
-    for function in runs:  # callers come before their callees
-        for node in function.nodes:
-            if node.body:
-                runs[node.body] += runs[function] * (node.attrs["length"] if node.op in ops.LOOPS else 1)
-    return runs
+def _runs(module: Module) -> Iterator[tuple[Node, Dim]]:
+    """Each node, with how often it runs in one call of the module."""
+    return written_out(module, lambda node: node.attrs["length"] if node.op in ops.LOOPS else 1)
 
 
 def node_counts(module: Module) -> dict[str, int]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -11,6 +10,7 @@ import numpy as np
 from lstmc.ir import Function, Module, Node, Value
 from lstmc.ir.calling.evaluate import Evaluator
 from lstmc.ir.types import FLOAT64, Array
+from lstmc.passes.subgraphs import written_out
 from lstmc.support.concurrency import cached_property
 from lstmc.workbench.verify.divergence import evaluated
 
@@ -49,16 +49,11 @@ class Example:
     @cached_property
     def cost(self) -> tuple[int, ...]:
         """The measures that a reduction lowers, most important first. They cannot fall for ever, so it ends."""
-        module = self.module
-
-        @functools.cache
-        def node_count(function: Function) -> int:
-            return sum(1 + (node_count(node.body) if node.body else 0) for node in function.nodes)
-
+        module, nodes = self.module, sum(copies for _, copies in written_out(self.module))
         arrays = [*self.inputs.values(), *(node.attrs["value"] for node in module.walk() if node.op == "constant")]
         elements = sum(max(x.size, 1) for x in self.recording.latest.values())
         interface = len(module.outputs) + len(module.inputs)
-        return node_count(module.main), interface, elements, len(module.symbols), sum(map(_digits, arrays))
+        return nodes, interface, elements, len(module.symbols), sum(map(_digits, arrays))
 
 
 def _digits(array: Array) -> int:

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from lstmc.errors import Error
 from lstmc.ir import Module
 from lstmc.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, DType, is_float, shape_text
+from lstmc.support.arguments import check_tolerances
 
 # Room for a few hundred steps of rounding in each type, as both the relative and the absolute tolerance.
 _DEFAULT_TOLERANCES = {BFLOAT16: 5e-2, FLOAT16: 1e-2, FLOAT32: 1e-4, FLOAT64: 1e-9}
@@ -27,9 +26,7 @@ class Tolerance:
     @classmethod
     def of(cls, dtypes: Iterable[DType], rtol: float | None = None, atol: float | None = None) -> Tolerance:
         """A tolerance that is not given is the default of the coarsest of the types."""
-        for name, given in (("rtol", rtol), ("atol", atol)):
-            if given is not None and not (isinstance(given, numbers.Real) and float(given) >= 0):
-                raise Error(f"{name} must be a number of at least 0, not {given!r}")
+        check_tolerances(rtol, atol)
         default = max((_DEFAULT_TOLERANCES.get(dtype, 0.0) for dtype in dtypes), default=0.0)
         return cls(default if rtol is None else float(rtol), default if atol is None else float(atol))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 from collections import Counter
 from collections.abc import Mapping
@@ -11,9 +10,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lstmc.errors import Error
-from lstmc.ir import Function, Module, ops
+from lstmc.ir import Module, ops
 from lstmc.ir.types import DType, computation_dtype, is_float, is_integer
 from lstmc.passes.cleanup.dce import prune
+from lstmc.passes.subgraphs import written_out
 from lstmc.support.concurrency import cached_property
 from lstmc.workbench.verify.comparison import ErrorBound, Tolerance, coarsest, compare, dtypes_in
 from lstmc.workbench.verify.divergence import first_divergent_value
@@ -63,7 +63,7 @@ class Rewrite:
     @cached_property
     def quantized_to(self) -> DType | None:
         """The integer type to which the pass rounds the operands of products, if it does."""
-        added = _integer_work(self.after.main) - _integer_work(self.before.main)
+        added = _integer_work(self.after) - _integer_work(self.before)
         return next((dtype for op, dtype in added if op is ops.MATMUL and any(x is ops.CAST for x, _ in added)), None)
 
     def is_idle(self, name: str) -> bool:
@@ -128,19 +128,12 @@ def first_mismatch(
     return None
 
 
-def _integer_work(main: Function) -> Counter[tuple[ops.Op, DType]]:
+def _integer_work(module: Module) -> Counter[tuple[ops.Op, DType]]:
     """Counts the integer products and the casts from floats to integers, by type, as if every call were inlined."""
-
-    @functools.cache
-    def count(function: Function) -> Counter[tuple[ops.Op, DType]]:
-        counts: Counter[tuple[ops.Op, DType]] = Counter()
-        for node in function.nodes:
-            if node.body:
-                counts += count(node.body)
-            elif node.op is ops.MATMUL and is_integer(node.result.dtype):
-                counts[node.op, node.operands[0].dtype] += 1
-            elif node.op is ops.CAST and is_integer(node.result.dtype) and is_float(node.operands[0].dtype):
-                counts[node.op, node.result.dtype] += 1
-        return counts
-
-    return count(main)
+    counts: Counter[tuple[ops.Op, DType]] = Counter()
+    for node, copies in written_out(module):
+        if node.op is ops.MATMUL and is_integer(node.result.dtype):
+            counts[node.op, node.operands[0].dtype] += copies
+        elif node.op is ops.CAST and is_integer(node.result.dtype) and is_float(node.operands[0].dtype):
+            counts[node.op, node.result.dtype] += copies
+    return counts
