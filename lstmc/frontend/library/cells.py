@@ -59,7 +59,7 @@ def lstm_cell(
             return gate(b, b.add(sums, b.mul(peephole, cell)) if peephole else sums)
 
         h, c = state
-        i, f, g, o = b.split(total(b, from_x(b, x), bias, from_h(b, h)), -1, 4)
+        i, f, g, o = b.split(b.add(total(b, from_x(b, x), bias), from_h(b, h)), -1, 4)
         admitted = gated(i, peep_i, c)
         kept = b.sub(1, admitted) if coupled else gated(f, peep_f, c)
         c = b.add(b.mul(kept, c), b.mul(admitted, candidate(b, g)))
@@ -102,7 +102,7 @@ def rnn_cell(b: Builder, weights: CellWeights, *, activation: Activation = Build
     """Elman's cell, with the state (h,)."""
     from_x, from_h = _linear(b, weights.input), _linear(b, weights.hidden)
     bias = _joint_bias(b, weights.input_bias, weights.hidden_bias)
-    return lambda b, x, state: [activation(b, total(b, from_x(b, x), bias, from_h(b, state[0])))]
+    return lambda b, x, state: [activation(b, b.add(total(b, from_x(b, x), bias), from_h(b, state[0])))]
 
 
 CELLS: dict[str, Callable[..., Cell]] = {"LSTM": lstm_cell, "GRU": gru_cell, "RNN": rnn_cell}
