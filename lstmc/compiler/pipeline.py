@@ -92,6 +92,7 @@ def plan_for(lowered: Lowered, options: Options, target: Target | None = None) -
         threads=1 if target else thread_count(options.threads),
         aliases=lowered.aliases,
         keep_denormals=options.keep_denormals,
+        keep_bfloat16_denormals=options.precision != "bfloat16",
     )
 
 

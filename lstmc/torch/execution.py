@@ -15,7 +15,7 @@ from lstmc.errors import Error
 from lstmc.ir import Builder, Module, Value
 from lstmc.ir.building.rewriting import builder_for
 from lstmc.ir.shapes import dims
-from lstmc.ir.types import INT16
+from lstmc.ir.types import BFLOAT16, INT16
 from lstmc.passes.pipeline import conversion
 from lstmc.passes.runner import run
 from lstmc.passes.subgraphs import copy_nodes, needed_nodes
@@ -62,7 +62,9 @@ class CompiledTrace:
         if precision == str(INT16):  # integers have no gradient, so each direction is quantised by itself
             self._operation = _operation(module, threads=threads, precision=precision)
         elif precision:
-            self._operation = _operation(run(module, conversion(precision, None)), threads=threads)
+            # Only code that is compiled for bfloat16 may use its instruction. Gradients would underflow float16.
+            named = precision if precision == str(BFLOAT16) else None
+            self._operation = _operation(run(module, conversion(precision, None)), threads=threads, precision=named)
         self._guard = translation.layout.guard_place
         self._probes: list[tuple[Operation, list[int]]] = []  # each with the places of its inputs
         if self._guard is not None:

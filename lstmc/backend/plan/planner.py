@@ -61,11 +61,18 @@ class Plan:
 
 @with_long_sizes
 def make_plan(
-    module: Module, target: Target, *, threads: int = 1, aliases: Mapping[str, str] = {}, keep_denormals: bool = False
+    module: Module,
+    target: Target,
+    *,
+    threads: int = 1,
+    aliases: Mapping[str, str] = {},
+    keep_denormals: bool = False,
+    keep_bfloat16_denormals: bool = False,
 ) -> Plan:
     """`module` must come from the default pipeline: no calls, and fused groups as `fuse` makes them.
 
     `aliases` maps inputs to the outputs that overwrite them. The plan's own module lacks those outputs.
+    `keep_bfloat16_denormals` rules out the instruction for bfloat16 products, which flushes even where that does harm.
     """
 
     def external(space: Space, tensors: Mapping[str, TensorType], first_slot: int) -> dict[str, View]:
@@ -79,9 +86,9 @@ def make_plan(
     main, staged, stores = deferred_stores(whole, aliases, inputs)
     lowering.function(main, list(inputs.values()), [*outputs.values(), *staged], block)
     needed = _without_unread_stores([*block.steps, *stores])
-    if keep_denormals:
+    if keep_denormals or keep_bfloat16_denormals:
         needed = keeping_denormals(needed)
-    elif not target.has_quick_denormal_fma:
+    if not keep_denormals and not target.has_quick_denormal_fma:
         needed = flushing_where_harmless(needed)
     divided = parallelize(needed, target, threads) if threads > 1 else needed
     # Rolling hides which input or output a kernel touches, so it follows all that looks for dependences.

@@ -15,6 +15,8 @@ from lstmc.backend.llvm.targets import host_target, resolve_target
 from lstmc.backend.plan import dots, products
 from lstmc.backend.plan.kernels import Product, kernels_in
 from lstmc.backend.plan.planner import make_plan
+from lstmc.compiler.options import Options
+from lstmc.compiler.pipeline import Lowered, plan_for
 from lstmc.ir import Builder, TensorType
 from lstmc.ir.types import BFLOAT16
 from lstmc.passes.pipeline import optimize
@@ -266,6 +268,15 @@ def test_bfloat16_in_pairs(instruction, monkeypatch):
     matrices |= {"input": arrays["w"], "transposed": arrays["across"].T}
     (found,) = run_guarded(b.module({name: b.matmul(x, right, "float32") for name, right in rights.items()}), [inputs])
     assert_identical(found, {name: arrays["x"] @ matrix.astype("float32") for name, matrix in matrices.items()})
+
+
+def test_a_bfloat16_product_keeps_denormals_unless_that_precision_is_named():
+    x, w = np.full((8, 64), 1e-20, BFLOAT16), np.full((64, 40), 1e-20, BFLOAT16)
+    np.testing.assert_allclose(lstmc.jit(lambda x: x @ w)(x), 64e-40, rtol=0.02)
+    lowered, target = Lowered(optimize(one_product(w))), resolve_target("x86_64-linux", "znver4")
+    for precision in (None, "bfloat16"):
+        plan = plan_for(lowered, Options(precision=precision), target)
+        assert ("avx512bf16" in plan.target.features) == bool(precision)
 
 
 def test_vdpbf16ps_is_used_unless_denormals_matter():
