@@ -13,7 +13,7 @@ from lstmc.ir.shapes import dims
 def races(plan, sizes):
     """A description of each conflict within a kernel or between a shared loop's threads, at these sizes."""
     sizes = dict.fromkeys(plan.module.symbols, 0) | sizes
-    homes = {buffer: slot for slot in plan.slots for buffer in slot.buffers}
+    homes = {buffer: (slot, slot.parts.get(buffer)) for slot in plan.slots for buffer in slot.buffers}
     found = list(_overlaps(plan.steps, homes, sizes | {str(THREADS): 1}))
     for number, loop in enumerate(plan.steps):
         if not isinstance(loop, LoopStep) or loop.threads == 1:

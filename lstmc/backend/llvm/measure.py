@@ -11,7 +11,7 @@ from llvmlite import ir
 from lstmc.backend.llvm.code import I1, POINTER, Code, Int
 from lstmc.backend.llvm.vector import I64, call
 from lstmc.backend.plan.kernels import LoopStep, walk
-from lstmc.backend.plan.memory import Slot
+from lstmc.backend.plan.memory import PARTS, Slot
 from lstmc.backend.plan.planner import Plan
 from lstmc.backend.plan.views import Buffer
 from lstmc.backend.target import ALIGNMENT
@@ -20,6 +20,10 @@ from lstmc.ir.shapes.dims import Dim, Shape
 from lstmc.support.limits import MAX_SIZE, MAX_TENSOR_BYTES
 
 _WITH_OVERFLOW = ir.LiteralStructType([I64, I1])
+
+# A bank is named by the sizes that its slots must hold, and the units of one slot.
+_Bank = tuple[Shape, int]
+_FIXED: _Bank = (ALIGNMENT,), 1
 
 
 def slot_offsets(code: Code, slots: Sequence[Slot]) -> list[Int]:
@@ -30,25 +34,25 @@ def slot_offsets(code: Code, slots: Sequence[Slot]) -> list[Int]:
     return offsets
 
 
-def _room_for(code: Code, sizes: Sequence[Dim]) -> Int:
+def _room_for(code: Code, sizes: Sequence[Dim], parts: int = 1) -> Int:
+    """The bytes of each of `parts` aligned parts that together hold the largest size."""
     largest = functools.reduce(Int.at_least, map(code.dim, sizes))
-    return code.add(largest, code.integer(ALIGNMENT - 1)) & -ALIGNMENT
+    return (code.add(largest, code.integer(parts * ALIGNMENT - 1)) & -parts * ALIGNMENT) // parts
 
 
 class WorkspaceLayout:
     """Slots stand in banks of equal units, so that a function can find any of them from a few sums."""
 
     def __init__(self, slots: Sequence[Slot]) -> None:
-        self._units: Counter[Shape] = Counter()  # for each bank, named by the sizes that its unit must hold
-        self._places: dict[Buffer, tuple[Shape, int]] = {}
+        self._units: Counter[_Bank] = Counter()
+        self._places: dict[Buffer, tuple[_Bank, int]] = {}
         for slot in slots:
             if isinstance(size := slot.sizes[0], int):
-                bank: Shape = (ALIGNMENT,)
-                first, units = slot.offset // ALIGNMENT, size // ALIGNMENT
+                bank, first, units = _FIXED, slot.offset // ALIGNMENT, size // ALIGNMENT
             else:
-                bank = tuple(slot.sizes)
-                first, units = self._units[bank], 1
-            self._places.update(dict.fromkeys(slot.buffers, (bank, first)))
+                bank = tuple(slot.sizes), (units := PARTS if slot.parts else 1)
+                first = self._units[bank]
+            self._places.update({buffer: (bank, first + slot.parts.get(buffer, 0)) for buffer in slot.buffers})
             self._units[bank] = max(self._units[bank], first + units)
         self._numbers = {bank: number for number, bank in enumerate(self._units)}
 
@@ -56,14 +60,14 @@ class WorkspaceLayout:
         """A table of each bank's start and then its unit, in bytes, and the bytes of the whole."""
         table, start = list[Int](), code.integer(0)
         for bank, units in self._units.items():
-            table += start, (unit := _room_for(code, bank))
+            table += start, (unit := _room_for(code, *bank))
             start = code.add(start, code.multiply(unit, code.integer(units)))
         return table, start
 
     def offset(self, buffer: Buffer, entry: Callable[[int], Int]) -> Int | int:
         """In bytes. `entry` gives an entry of the table, which the first bank, that of fixed sizes, does without."""
         bank, index = self._places[buffer]
-        if bank == (ALIGNMENT,):
+        if bank == _FIXED:
             return ALIGNMENT * index
         start = entry(2 * self._numbers[bank])
         return start + entry(2 * self._numbers[bank] + 1) * index if index else start

@@ -149,7 +149,9 @@ def _by_longer_rows(step: Step) -> Step:
 
 def stepwise_kernels(loop: LoopStep) -> list[Kernel]:
     """Find the kernels that run at every step of a loop, and not just once for each chunk."""
-    return list(kernels_in([step for step in loop.body if isinstance(step, LoopStep) or not loop.lets]))
+    if not loop.lets:
+        return list(kernels_in(loop.body))
+    return [kernel for step in loop.body if isinstance(step, LoopStep) for kernel in stepwise_kernels(step)]
 
 
 def _budget(group: RowGroup, target: Target) -> Dim:
@@ -165,7 +167,19 @@ def _evenest(steps: int, count: int) -> int:
     return min(nearby, key=lambda length: (-count % length, abs(length - steps)))
 
 
-def _chunked(group: RowGroup, target: Target, suffix: str) -> LoopStep | None:
+def _within_rows(steps: Sequence[Step], buffers: Collection[Buffer], rows: Dim, target: Target) -> tuple[Step, ...]:
+    """One row of a batch may be a long sequence, so the kernels that have a row for each step are chunked again."""
+    by_batch = [step for step in steps if isinstance(dims.exact_quotient(row_count(step), rows), int)]
+    large = set(buffers).difference(view.buffer for kernel in kernels_in(by_batch) for view in kernel.views)
+    result: list[Step] = []
+    for group in row_groups(steps, buffers, large):
+        is_even = len(group.steps) > 1 and all(isinstance(_per_row(x.size, group), int) for x in group.private)
+        chunked = _chunked(group, target, "_inner", inner=True) if is_even else None
+        result += [chunked] if chunked else group.steps
+    return tuple(result)
+
+
+def _chunked(group: RowGroup, target: Target, suffix: str, *, inner: bool = False) -> LoopStep | None:
     count, budget = group.count, _budget(group, target)
     assert count is not None
     row_sizes = {buffer: _per_row(buffer.size, group) for buffer in group.private}
@@ -188,11 +202,17 @@ def _chunked(group: RowGroup, target: Target, suffix: str) -> LoopStep | None:
     def smaller(buffer: Buffer, row: Dim) -> Buffer:
         size = steps * row if isinstance(steps, int) else dims.maximum(budget // buffer.dtype.itemsize, row)
         is_modest = is_at_most(budget, 2 * costs_of(target).loop_chunk)  # a fixed size makes for fixed offsets
-        return Buffer(Space.WORKSPACE, buffer.dtype, size if is_modest else dims.minimum(size, buffer.size))
+        return Buffer(Space.WORKSPACE, buffer.dtype, size if is_modest or inner else dims.minimum(size, buffer.size))
 
     buffers = {buffer: smaller(buffer, row) for buffer, row in row_sizes.items()}
-    parts = _some_rows(group, buffers, first, rows)
-    body = tuple(replace(step, start=start, count=length) if isinstance(step, LoopStep) else step for step in parts)
+    if isinstance(steps, int) or group.loops or inner:
+        parts = _some_rows(group, buffers, first, rows)
+        body = tuple(replace(x, start=start, count=length) if isinstance(x, LoopStep) else x for x in parts)
+    else:
+        exact = {x: Buffer(Space.WORKSPACE, x.dtype, rows * row) for x, row in row_sizes.items()}
+        homes = {exact[x]: buffers[x] for x in exact}
+        parts = _within_rows(_some_rows(group, exact, first, rows), homes.keys(), rows, target)
+        body = map_views(parts, lambda view: replace(view, buffer=homes.get(view.buffer, view.buffer)))
     work = dims.total(step.work for step in group.steps)
     reverse = any(loop.reverse for loop, _ in group.loops)
     return LoopStep(chunk, dims.ceil_divide(count, steps), body, reverse, lets=tuple(lets.items()), work=work)

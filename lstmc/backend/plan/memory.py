@@ -25,6 +25,9 @@ THREAD_GAP = 2048
 # Packing takes time that grows as the square of the buffers, so they are packed in lots of this many.
 _PACKED_TOGETHER = 1024
 
+# A slot of symbolic size can be divided into this many equal parts, which are the bits of one byte.
+PARTS = 8
+
 
 @dataclass(frozen=True)
 class Weights:
@@ -66,14 +69,16 @@ class Weights:
 
 @dataclass(eq=False)
 class Slot:
-    """Holds buffers that are never live together. It is as large as the largest of `sizes`, in bytes.
+    """Holds buffers that are live at different times. It is as large as the largest of `sizes`, in bytes.
 
-    One of fixed size has an `offset`, and may overlap others whose buffers are live at other times.
+    One of fixed size has an `offset`, and may overlap others whose buffers are live at other times. In one of symbolic
+    size, small buffers may lie side by side. `parts` then gives the part at which each starts, unless it is the first.
     """
 
     sizes: list[Dim]
     buffers: list[Buffer] = field(default_factory=list)
     offset: int = 0
+    parts: dict[Buffer, int] = field(default_factory=dict)
 
 
 def assign_slots(steps: Sequence[Step], limits: Mapping[str, Dim]) -> list[Slot]:
@@ -115,7 +120,7 @@ def _packed(sizes: Mapping[Buffer, int], intervals: Mapping[Buffer, tuple[int, i
 
 
 def _reused(sizes: Mapping[Buffer, Dim], intervals: Mapping[Buffer, tuple[int, int]]) -> list[Slot]:
-    """Symbolic sizes cannot be added up to offsets, so each buffer takes a whole slot that is free for all its life.
+    """Symbolic sizes cannot be added up to offsets, so each buffer takes a slot, or a half, quarter or eighth of one.
 
     Those that may be largest go first, and so share the fewest slots. A slot that has the size already is preferred.
     """
@@ -123,21 +128,48 @@ def _reused(sizes: Mapping[Buffer, Dim], intervals: Mapping[Buffer, tuple[int, i
     ordered = sorted(sizes, key=lambda buffer: -estimates[sizes[buffer]])
     born, dies = np.array([intervals[buffer] for buffer in ordered]).reshape(-1, 2).T
     slots: list[Slot] = []
-    homes, holders = np.zeros(len(ordered), int), defaultdict[Dim, list[int]](list)
+    homes, masks = np.zeros(len(ordered), int), np.zeros(len(ordered), np.uint8)
+    holders = defaultdict[Dim, dict[int, None]](dict)
     for at, buffer in enumerate(ordered):
-        size, is_free = sizes[buffer], np.ones(len(slots) + 1, bool)
-        is_free[homes[:at][(born[:at] <= dies[at]) & (dies[:at] >= born[at])]] = False
-        alike = np.flatnonzero(is_free[holders[size]])
-        homes[at] = home = holders[size][alike[0]] if alike.size else int(is_free.argmax())
-        if home == len(slots):
-            slots.append(Slot([]))
-        if not alike.size:
-            holders[size].append(home)
+        size, taken = sizes[buffer], np.zeros(len(slots) + 1, np.uint8)
+        rivals = np.flatnonzero((born[:at] <= dies[at]) & (dies[:at] >= born[at]))
+        np.bitwise_or.at(taken, homes[rivals], masks[rivals])
+        alike = np.fromiter(holders[size], int)
+        has_room = taken != 2**PARTS - 1
+        for home in map(int, itertools.chain(alike[has_room[alike]], np.flatnonzero(has_room))):
+            if home == len(slots):
+                slots.append(Slot([size]))
+            slot = slots[home]
+            width = _parts_needed(size, sizes[slot.buffers[0]]) if slot.buffers else PARTS
+            if free := [part for part in range(0, PARTS, width) if not taken[home] >> part & 2**width - 1]:
+                break
+        homes[at], masks[at] = home, 2**width - 1 << free[0]
+        slot.buffers.append(buffer)
+        slot.parts.update({buffer: free[0]} if free[0] else {})
+        if home not in holders[size]:
+            holders[size][home], whole = None, size * (PARTS // width)
             # Native code works out the largest of a slot's sizes, so one that cannot be the largest is left out.
-            if not any(_covers(other, size) for other in slots[home].sizes):
-                slots[home].sizes = [*(other for other in slots[home].sizes if not _covers(size, other)), size]
-        slots[home].buffers.append(buffer)
+            if not any(_covers(other, whole) for other in slot.sizes):
+                slot.sizes = [*(other for other in slot.sizes if not _covers(whole, other)), whole]
     return slots
+
+
+@functools.lru_cache(maxsize=4096)
+def _parts_needed(size: Dim, room: Dim) -> int:
+    """The parts of `room` that hold `size`, as a power of two, whichever of the symbols are long.
+
+    A slot grows to fit its buffers in any case, so this overlooks some padding, which counts most where all are short.
+    """
+
+    def share(lengths: Mapping[str, int]) -> float:
+        return dims.evaluate(size, lengths) / max(dims.evaluate(room, lengths), 1)
+
+    names, width = {*dims.symbols(size), *dims.symbols(room)}, PARTS
+    short, long = (dict.fromkeys(names, length) for length in (STAND_INS.batch, STAND_INS.buffer_axis**2))
+    most = max(share(short) / 1.25, share(long), *(share(short | {name: long[name]}) for name in names))
+    while width > 1 and most * PARTS <= 1.01 * width / 2:
+        width //= 2
+    return width
 
 
 @functools.lru_cache(maxsize=4096)

@@ -78,6 +78,7 @@ class _Printer:
         self.names = {buffer: f"w{number}" for number, buffer in enumerate(plan.weights.offsets)}
         for number, slot in enumerate(plan.slots):
             self.names.update(dict.fromkeys(slot.buffers, f"tmp{number}"))
+            self.names.update({buffer: f"tmp{number}.{part}" for buffer, part in slot.parts.items()})
 
     def header(self) -> Iterator[str]:
         plan, target = self.plan, self.plan.target

@@ -76,6 +76,35 @@ def test_the_workspace_does_not_grow_with_the_length(options):
     assert sizes[0] == sizes[1] < 100_000
 
 
+def workspace_of(function, x, *symbols):
+    """Also checks the native result against the interpreter's."""
+    module = lstmc.trace(function, lstmc.ir.TensorType((*symbols, *x.shape[len(symbols) :])))
+    model, inputs = lstmc.compile(module), {"x": x}
+    assert_close(model.run(inputs), lstmc.compile(module, backend="interpreter").run(inputs))
+    return model.workspace_bytes(inputs)
+
+
+def test_small_buffers_lie_side_by_side_in_the_slot_of_a_large_one():
+    def wide_then_narrow(x):
+        wide = lstmc.ops.tanh(x @ random_floats(16, 64))
+        parts = [lstmc.ops.tanh((wide / wide.max(0)).mean(1, keepdims=True) * x)]
+        for _ in range(3):  # the reductions keep every part whole
+            parts.append(lstmc.ops.tanh(parts[-1] - parts[-1].max(0)) * len(parts))
+        return sum(part * parts[-1].max(0) for part in parts)
+
+    x = random_floats(40_001, 16)
+    assert workspace_of(wide_then_narrow, x, "T") < 5.5 * x.nbytes
+
+
+@pytest.mark.parametrize("shape", [(1, 20_001), (3, 5003), (700, 9), (2, 0)], ids=str)
+def test_a_long_row_of_a_batch_is_chunked_too(shape):
+    def scores(x):
+        steps = lstmc.ops.tanh(x[:, ::-1] @ random_floats(4, 8))  # its axes cannot be merged, so the batch is cut first
+        return lstmc.ops.softmax(steps @ random_floats(8, 256)) @ random_floats(256, 2)
+
+    assert workspace_of(scores, random_floats(*shape, 4), "B", "T") < 8 * host_target().l2_bytes + 2**21
+
+
 def attention_layers(x, counts=(4, 4, 4, 2)):  # the first three are rolled into a loop
     o = lstmc.ops
     for seed, count in enumerate(counts):
