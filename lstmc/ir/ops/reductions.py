@@ -122,6 +122,8 @@ def _matmul_type(sizes: Sizes, left: TensorType, right: TensorType, dtype: DType
 
 
 def _evaluate_matmul(left: Array, right: Array, dtype: DType) -> Any:
+    if left.ndim == 1 and not is_float(dtype):  # such as the totals of weights, which a wide copy would dwarf
+        return np.einsum("k,kn", left, right, dtype=INT64)
     wide = INT64 if left.dtype == INT16 and left.shape[-1] > 2**23 else FLOAT64  # either holds integer sums exactly
     sums = left.astype(wide) @ right.astype(wide)
     return sums if is_float(dtype) else sums.astype(INT64)

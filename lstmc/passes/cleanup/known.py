@@ -13,6 +13,7 @@ import numpy as np
 from lstmc.errors import CheckError
 from lstmc.ir import Builder, Function, Kind, Node, Value, ops
 from lstmc.ir.calling.evaluate import Evaluator
+from lstmc.ir.ops import attributes
 from lstmc.ir.ops.elementwise import convert
 from lstmc.ir.shapes.dims import SymbolicDim
 from lstmc.ir.structure import attrs_key
@@ -188,7 +189,9 @@ def _moved(node: Node, arrays: Sequence[Array]) -> Array:
         before = (slice(None),) * axis
         return arrays[0][(*before, slice(start, None, step))][(*before, slice(size))]
     assert node.op.evaluate
-    return np.asarray(node.op.evaluate(*arrays, **node.attrs))
+    result = np.asarray(node.op.evaluate(*arrays, **node.attrs))
+    # A copy takes the form of a constant now, or the folder would hold it beside the constant that is made of it.
+    return result if np.may_share_memory(result, arrays[0]) else attributes.array(result)
 
 
 def _inherited_name(operands: Sequence[Known]) -> str:
