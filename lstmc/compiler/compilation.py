@@ -144,6 +144,7 @@ class Compilation:
     """The `Program` of a compiled model. Each of its executables comes from the disk cache, or else from its compiler.
 
     `read` loads the source. If it `can_reread` the same one later, the cache need not keep the module's weights.
+    If it is also `frugal`, which suits a model that is only called, neither does this process.
     `key`, `folder` and `files` are as for `cache.cached`.
     """
 
@@ -155,8 +156,11 @@ class Compilation:
         folder: Path = Path(),
         files: Mapping[Path, str] = {},
         can_reread: bool = False,
+        frugal: bool = False,
     ) -> None:
         def make() -> cache.Entry:
+            if frugal and can_reread and options.backend == "llvm":
+                return cast(cache.Entry, imported("lstmc.compiler.frugal").frugal_entry(read, options))
             entry = self._once("compiler", read).entry()
             return entry._replace(module=None) if can_reread else entry
 
@@ -248,21 +252,23 @@ class OnnxProgram:
         return f"on {self.options.backend}"
 
 
-def _compiled(options: Options, source: OnnxSource, settings: Settings) -> Compilation:
+def _compiled(options: Options, source: OnnxSource, settings: Settings, only_called: bool) -> Compilation:
     """The disk cache also keeps what the reader asked for, so that a later process finds its way without it."""
     key, folder, _ = _key(source, settings._asdict(), options)
     refusal_key = key and disk_cache.key_of("refusal", key)
+    if parts := disk_cache.read(refusal_key):
+        raise pickle.loads(parts[0])
 
     def read() -> Compiler:
-        if parts := disk_cache.read(refusal_key):
-            raise pickle.loads(parts[0])
         try:
             return _compiler_class().loaded(source.load(**settings._asdict()), options)
         except NotStatic as refusal:
             disk_cache.write(refusal_key, [pickle.dumps(refusal)])
             raise
 
-    return Compilation(read, options, key, folder, can_reread=not source.data_digests)
+    # External data may change, so the cache keeps the module of such a model, unless a session alone can ask for it.
+    can_reread = not source.data_digests or source.follows_runtime
+    return Compilation(read, options, key, folder, can_reread=can_reread, frugal=only_called)
 
 
 # A worker is sent the same model with every task, and drops it in between. Holding the latest few lets it

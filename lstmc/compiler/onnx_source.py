@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import ctypes
-import gc
 import hashlib
 import mmap
 import os
 import pickle
-import sys
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -22,6 +19,7 @@ from lstmc.ir.calling.declaration import Declaration
 from lstmc.support import disk_cache
 from lstmc.support.concurrency import compiling
 from lstmc.support.files import PathLike, file_digest, read_bytes
+from lstmc.support.memory import release_garbage
 
 if TYPE_CHECKING:
     import onnx
@@ -29,7 +27,7 @@ if TYPE_CHECKING:
     from lstmc.frontend.onnx.reading import ModelFile
     from lstmc.ir import Module
 
-MOST_HELD_BYTES = 1 << 26
+MOST_HELD_BYTES = 1 << 24
 
 
 class DataChanged(Error):
@@ -108,12 +106,9 @@ class OnnxSource(NamedTuple):
                     raise DataChanged.of("external data file", file)
 
     def release_memory(self) -> None:
-        """Gives back the copies of a large model's weights that compiling has left, since a graph has cycles."""
+        """Gives back the copies of a large model's weights that reading or compiling it has left."""
         if isinstance(self.content, _OpenFile):
-            gc.collect()
-            # glibc keeps freed memory that lies below any still in use. Other C libraries lack this function.
-            if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-                libc.malloc_trim(0)
+            release_garbage()
 
     def serialized(self) -> bytes:
         return bytes(self.content) if isinstance(self.content, bytes | _OpenFile) else self.content.SerializeToString()

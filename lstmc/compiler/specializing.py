@@ -84,17 +84,24 @@ def _fingerprint(value: Any) -> object:
 
 
 class Specializer(Executable):
-    """Makes the single calls of an ONNX model. `compile` gives the program for a source and settings."""
+    """Makes the single calls of an ONNX model.
+
+    `compile` gives the program for a source and settings, and is told whether single calls are all that it will serve.
+    """
 
     def __init__(
-        self, source: OnnxSource, settings: Settings, compile: Callable[[OnnxSource, Settings], Program], threads: int
+        self,
+        source: OnnxSource,
+        settings: Settings,
+        compile: Callable[[OnnxSource, Settings, bool], Program],
+        threads: int,
     ) -> None:
         self.source, self._compile, self.threads = source, compile, threads
         self._kept: tuple[_Specialization, ...] = ()
         self._general: Program | NotStatic
         self.shortcut = self._specialized = self._shortcut_over(lambda executable: executable.shortcut)
         try:
-            self._general = compile(source, settings)
+            self._general = compile(source, settings, source.follows_runtime)
         except NotStatic as refusal:
             self._general = copy.copy(refusal)  # without the traceback, which would hold the weights
         else:
@@ -252,9 +259,8 @@ class Specializer(Executable):
     def _executable(self, source: OnnxSource, settings: Settings) -> Executable:
         is_as_given = (settings.constants or {}).keys() == (self.settings.constants or {}).keys()
         is_general = is_as_given and (source, settings.max_steps) == (self.source, self.settings.max_steps)
-        executable = (self.general if is_general else self._compile(source, settings)).executable(Variant())
-        source.release_memory()
-        return executable
+        source.release_memory()  # of a reading that ended in a refusal
+        return (self.general if is_general else self._compile(source, settings, True)).executable(Variant())
 
     def _specialize(self, arrays: dict[str, Any]) -> _Specialization:
         """The most general specialisation that accepts a call. If none does, it raises the first one's error."""

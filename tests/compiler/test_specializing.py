@@ -24,8 +24,8 @@ def compiled(monkeypatch):
     """Lists the source and the settings of each program that is made."""
     made, original = [], compilation._compiled
 
-    def counted(options, source, settings):
-        program = original(options, source, settings)
+    def counted(options, source, settings, only_called):
+        program = original(options, source, settings, only_called)
         made.append((source, settings))
         return program
 

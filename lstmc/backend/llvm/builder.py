@@ -48,6 +48,11 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
             value = self._emitted[key] = emit()
         return value
 
+    def finish(self) -> None:
+        """Joins the lines of each block of a finished function. As objects, they take several times the memory."""
+        for block in self.function.blocks:
+            block.instructions, block.terminator = ["\n  ".join(map(str, block.instructions))], None
+
     def _line(self, type: ir.Type, text: str) -> ir.Value:
         result = _Register(type, f"%v{next(self._numbers)}")
         self._insert(text if isinstance(type, ir.VoidType) else f"{result.get_reference()} = {text}")

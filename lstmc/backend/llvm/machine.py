@@ -13,9 +13,12 @@ from llvmlite.binding.newpassmanagers import NewPassManager
 from lstmc.backend.llvm.targets import ARCHITECTURES, is_bare_metal
 from lstmc.backend.target import Target
 from lstmc.support.concurrency import COMPILER_LOCK
+from lstmc.support.memory import release_library
 
 _DEFINITION = re.compile(r"^define .*\)", re.MULTILINE)
 _STORE_OF_THREE_BYTES = re.compile(r"\n *store(?= <3 x i8>)")
+
+_LARGE_TEXT = 1 << 20  # characters that take so long to compile that mapping LLVM's pages again adds nothing
 
 # The emitters have already vectorised, unrolled and tiled, and the code generator hoists and combines by itself.
 # Code from these passes runs as fast as that from the O2 pipeline, and compiles in half the time.
@@ -63,6 +66,11 @@ def object_code(module: ir.Module | str, target: Target) -> bytes:
     """A position-independent object file in the target's format."""
     with _optimized(module, target) as (parsed, machine):
         return bytes(machine.emit_object(parsed))
+
+
+def release_llvm() -> None:
+    """Takes LLVM's own code, which is larger than most models, out of memory until it is next needed."""
+    release_library(binding.ffi.lib._handle)
 
 
 @functools.cache
@@ -121,10 +129,14 @@ def _optimized(module: ir.Module | str, target: Target) -> Iterator[tuple[bindin
         _target_machine(target) as machine,
         binding.parse_assembly(text, context) as parsed,
     ):
+        is_large = len(text) > _LARGE_TEXT
+        del text
         # The target may name another object format than the module does, which changes how symbols are spelled.
         parsed.triple, parsed.data_layout = target.triple, _data_layout(target)
         parsed.verify()
         _run_passes(parsed, machine)
+        if is_large:
+            release_llvm()  # the code generator, which takes the most memory, needs little of what has run so far
         yield parsed, machine
 
 

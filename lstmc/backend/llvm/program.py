@@ -144,6 +144,7 @@ class _KernelLibrary:
             frame = Frame(self.module, name, detached, self.plan.target, inlined=inlined)
             _EMITTERS[type(kernel)](frame, detached)
             frame.b.ret(I1(False))
+            frame.b.finish()
             self._functions[key] = frame.function
         return self._functions[key]
 

@@ -15,8 +15,6 @@ import onnx
 
 from lstmc.errors import Error
 from lstmc.ir.graph import Graph
-from lstmc.ir.text.reader import build_module, read_items
-from lstmc.ir.text.syntax import SourceText
 from lstmc.ir.types import Array
 
 _TEXT, _WEIGHTS, _DIGEST = "lstmc.module", "lstmc.weights", "lstmc.digest"
@@ -34,6 +32,9 @@ def stored_module(model: onnx.ModelProto, read: Callable[[onnx.TensorProto], Arr
     entries = {entry.key: entry.value for entry in model.metadata_props}
     if not entries.keys() >= {_TEXT, _WEIGHTS, _DIGEST}:
         return None
+    from lstmc.ir.text.reader import build_module, read_items  # few files need the parser, which is slow to import
+    from lstmc.ir.text.syntax import SourceText
+
     try:
         arrays = {tensor.name: read(tensor) for tensor in model.graph.initializer}
         if entries[_DIGEST] != _digest(model, entries, {name: x.tobytes() for name, x in arrays.items()}):

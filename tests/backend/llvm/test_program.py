@@ -17,7 +17,7 @@ BASELINE = resolve_target("x86_64-linux", None)
 
 def function_lengths(module):
     functions = jit_module(make_plan(module, BASELINE)).functions
-    return [sum(len(block.instructions) for block in function.blocks) for function in functions]
+    return [str(function).count("\n  ") for function in functions]
 
 
 def long_loop(products, width=4, *, checked=False, reverse=False):
