@@ -45,10 +45,10 @@ def read_tensors(path: PathLike) -> dict[str, Any]:
     """Every array or tensor in the file, by its dotted path. One that cannot be read is the error that says why."""
     path = _weights_path(path)
     if path.suffix.lower() == ".safetensors":
-        from lstmc.ir.text.storage import read_safetensors_or_errors
+        from lstmc.ir.text.storage import read_safetensors
 
         # The library gives them in a new order each time, which would show in messages.
-        return dict(sorted(read_safetensors_or_errors(path).items()))
+        return dict(sorted(read_safetensors(path, keeps_errors=True).items()))
     arrays = _read_torch(path) if path.suffix.lower() in TORCH_SUFFIXES else read_arrays(path, keeps_errors=True)
     if not isinstance(arrays, dict):
         raise Error(f"'{path}' holds one unnamed array, not a state dict; write it with numpy.savez")
