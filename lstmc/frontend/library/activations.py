@@ -9,9 +9,8 @@ from lstmc.frontend.library.arithmetic import widened
 from lstmc.frontend.library.cells import Activation
 from lstmc.frontend.library.logarithms import log_sigmoid, softplus
 from lstmc.frontend.library.reductions import log_softmax, softmax
-from lstmc.ir.building.builder import Builder
+from lstmc.ir import Builder, Value
 from lstmc.ir.emitting.arithmetic import Operand
-from lstmc.ir.graph import Value
 
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 

@@ -13,8 +13,7 @@ from typing import TypeAlias
 from lstmc.errors import IRError
 from lstmc.frontend.library.arithmetic import total
 from lstmc.frontend.library.indexing import checked_lengths
-from lstmc.ir.building.builder import Builder
-from lstmc.ir.graph import Value
+from lstmc.ir import Builder, Value
 from lstmc.ir.types import computation_dtype, is_integer
 
 Activation: TypeAlias = Callable[[Builder, Value], Value]

@@ -13,9 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from lstmc.errors import IRError
-from lstmc.ir import Kind, ops
-from lstmc.ir.building.builder import Builder
-from lstmc.ir.graph import Value
+from lstmc.ir import Builder, Kind, Value, ops
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, splice
 from lstmc.ir.types import computation_dtype

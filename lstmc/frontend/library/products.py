@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from lstmc.errors import IRError
-from lstmc.ir.building.builder import Builder
-from lstmc.ir.graph import Value
+from lstmc.ir import Builder, Value
 from lstmc.ir.ops.elementwise import broadcast_shapes
 from lstmc.ir.ops.views import inverse_permutation
 from lstmc.ir.shapes import dims

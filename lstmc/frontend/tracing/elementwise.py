@@ -88,10 +88,6 @@ def _on_floats(build: Callable[[Builder, Value], Value]) -> Callable[[Builder, V
     return lambda b, x: build(b, x) if is_float(x.dtype) else x
 
 
-def _primitive(name: str) -> Callable[..., Value]:
-    return lambda b, *operands: b.apply(name, *operands)
-
-
 def _power(b: Builder, x: Value, y: Value) -> Value:
     exponent = y.constant.item() if y.constant is not None and y.rank == 0 else None
     if is_float(x.dtype) and exponent not in (1, 2, 3, 4):
@@ -135,7 +131,7 @@ cos = _unary("cos", _floating, Builder.cos)
 tan = _unary("tan", _floating, trigonometry.tan)
 arcsin = _unary("arcsin", _floating, trigonometry.asin)
 arccos = _unary("arccos", _floating, trigonometry.acos)
-arctan = _unary("arctan", _floating, _primitive("atan"))
+arctan = _unary("arctan", _floating, Builder.atan)
 arctan2 = _binary("arctan2", _floating, trigonometry.atan2)
 sinh = _unary("sinh", _floating, trigonometry.sinh)
 cosh = _unary("cosh", _floating, trigonometry.cosh)

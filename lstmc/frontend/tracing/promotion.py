@@ -11,7 +11,7 @@ from lstmc.errors import Error
 from lstmc.frontend.tracing.frames import builder
 from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.ir import Value
-from lstmc.ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT64, DType, is_float, is_integer
+from lstmc.ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, DType, is_float, is_integer
 
 
 def common_dtype(operands: Sequence[Tracer]) -> DType:
@@ -53,11 +53,6 @@ def narrowed(x: Value, dtype: DType, what: str) -> Value:
 def promoted(operands: Sequence[Tracer]) -> list[Value]:
     dtype = common_dtype(operands)
     return [converted(x, dtype) for x in operands]
-
-
-def summed_dtype(dtype: DType) -> DType:
-    """Sums and products of integers are 64 bits wide."""
-    return dtype if is_float(dtype) else np.dtype("uint64") if dtype.kind == "u" else INT64
 
 
 def _kind(dtype: DType) -> int:

@@ -11,17 +11,19 @@ from lstmc.errors import Error
 from lstmc.frontend.library import arithmetic, logarithms, ranking, reductions
 from lstmc.frontend.tracing.creation import asarray, astype
 from lstmc.frontend.tracing.frames import builder
-from lstmc.frontend.tracing.promotion import float_dtype, summed_dtype
+from lstmc.frontend.tracing.promotion import float_dtype
 from lstmc.frontend.tracing.shapes import along, some_axes
 from lstmc.frontend.tracing.staging import is_number, op, value_of
 from lstmc.frontend.tracing.tracer import Tracer
 from lstmc.ir import Builder, Op, Value, ops
-from lstmc.ir.types import BOOL, FLOAT64, DType, as_dtype, computation_dtype, is_float
+from lstmc.ir.types import BOOL, FLOAT64, INT64, DType, as_dtype, computation_dtype, is_float
 
 
 def _accumulated(a: Any, dtype: Any) -> Value:
+    """Unless `dtype` is given, sums and products of integers are 64 bits wide."""
     x = value_of(a)
-    return builder().cast(x, summed_dtype(x.dtype) if dtype is None else dtype)
+    default = x.dtype if is_float(x.dtype) else "uint64" if x.dtype.kind == "u" else INT64
+    return builder().cast(x, default if dtype is None else dtype)
 
 
 def _counted(x: Value) -> Value:
