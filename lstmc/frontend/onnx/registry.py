@@ -92,7 +92,7 @@ def _schema_from_signature(name: str) -> OpSchema:
     inputs, attributes = [], []
     for key, p in OPERATORS[name].parameters.items():
         if p.kind is p.KEYWORD_ONLY:
-            attributes.append(OpSchema.Attribute(key, _attribute_type(_annotation(p)), required=p.default is p.empty))
+            attributes.append(OpSchema.Attribute(key, _attribute_type(p.annotation), required=p.default is p.empty))
         else:
             inputs.append(OpSchema.FormalParameter(key, "T", param_option=_option(p)))
     any_tensor = [("T", ["tensor(float)"], "")]  # the importer asks only whether it is a tensor
@@ -104,11 +104,6 @@ def _option(parameter: Parameter) -> OpSchema.FormalParameterOption:
     if parameter.kind is parameter.VAR_POSITIONAL:
         return option.Variadic
     return option.Single if parameter.annotation is Value else option.Optional
-
-
-def _annotation(parameter: Parameter) -> Any:
-    """A lambda has no annotations, but its defaults show the types."""
-    return type(parameter.default) if parameter.annotation is parameter.empty else parameter.annotation
 
 
 def _attribute_type(annotation: Any) -> OpSchema.AttrType:

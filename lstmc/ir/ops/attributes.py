@@ -1,14 +1,17 @@
-"""Each function checks one kind of attribute and gives its canonical, immutable form."""
+"""The kinds of attribute. Each has a function that checks a value and gives its canonical, immutable form."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import inspect
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from lstmc.errors import IRError
 from lstmc.ir.graph import Function
+from lstmc.ir.op import Kind, Op
+from lstmc.ir.shapes.dims import as_dim, as_shape
 from lstmc.ir.types import Array, as_dtype
 
 
@@ -62,3 +65,25 @@ def _items(value: object) -> Iterable[object]:
     if isinstance(value, str) or not isinstance(value, Iterable):
         raise IRError(f"expected a list, but found {value!r}")
     return value
+
+
+_BY_ANNOTATION: dict[str, Callable[[Any], Any]] = {
+    "int": integer,
+    "tuple[int, ...]": integers,
+    "bool": flag,
+    "str": text,
+    "tuple[str, ...]": texts,
+    "Dim": as_dim,
+    "Shape": as_shape,
+    "DType": as_dtype,
+    "Array": array,
+    "Function": function,
+}
+
+
+def primitive(name: str, kind: Kind, infer: Callable[..., Any], evaluate: Any = None, **traits: Any) -> Op:
+    """Make an op whose operands and attributes are those that its type rule declares, after the `Sizes`."""
+    _, *parameters = inspect.signature(infer).parameters.values()
+    attributes = {x.name: _BY_ANNOTATION[x.annotation] for x in parameters if x.annotation != "TensorType"}
+    arity = None if any(x.kind is x.VAR_POSITIONAL for x in parameters) else len(parameters) - len(attributes)
+    return Op(name, kind, arity, infer, evaluate, attributes, **traits)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import compress
@@ -10,10 +11,10 @@ from typing import Any, TypeVar
 from lstmc.errors import CheckError
 from lstmc.ir.emitting.emitter import E
 from lstmc.ir.graph import Function, Node, Value, reachable
-from lstmc.ir.op import Kind, Op
-from lstmc.ir.ops import attributes
+from lstmc.ir.op import Kind
+from lstmc.ir.ops.attributes import primitive
 from lstmc.ir.ops.rules import Batch, expect
-from lstmc.ir.shapes.dims import Dim, as_dim
+from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.sizes import Sizes
 from lstmc.ir.types import BOOL, Array, TensorType
 
@@ -47,17 +48,10 @@ def _batch_call(batch: Batch) -> Sequence[Value]:
     return batch.b.emit(op, batch.operands, {"body": batch.body(batch.node.attrs["body"], batch.stacked)})
 
 
-_BODY = {"body": attributes.function}
-
-CALL = Op("call", Kind.STRUCTURE, arity=None, infer=_call_type, attributes=_BODY, batch=_batch_call)
+CALL = primitive("call", Kind.STRUCTURE, _call_type, batch=_batch_call)
 
 # It means what a call means, and tells the planner that the body is one kernel.
-FUSED = Op("fused", Kind.STRUCTURE, arity=None, infer=_call_type, attributes=_BODY, batch=_batch_call)
-
-
-def _scan_type(sizes: Sizes, *operands: TensorType, **attrs: Any) -> list[TensorType]:
-    _expect_plain(attrs["body"])
-    return loop_type(sizes, *operands, **attrs)
+FUSED = primitive("fused", Kind.STRUCTURE, _call_type, batch=_batch_call)
 
 
 def loop_type(
@@ -74,6 +68,12 @@ def loop_type(
     for index, (before, after) in enumerate(zip(operands[consts:fixed], results, strict=False)):
         expect(sizes.match_types(before, after), f"carry {index} starts as {before}, but becomes {after}")
     return [*operands[consts:fixed], *(y.with_shape((length, *y.shape)) for y in results[carries:])]
+
+
+@functools.wraps(loop_type)  # whose signature declares the attributes
+def _scan_type(sizes: Sizes, *operands: TensorType, **attrs: Any) -> list[TensorType]:
+    _expect_plain(attrs["body"])
+    return loop_type(sizes, *operands, **attrs)
 
 
 def stacked_in_loop(loop: Node, stacked: Sequence[bool]) -> list[bool]:
@@ -107,20 +107,7 @@ def batch_loop(batch: Batch) -> list[Value]:
 
 # (consts, carries, xs) -> (carries, ys), with a body of (consts, carries, x) -> (carries, y).
 # With `reverse` the steps run from last to first; ys[t] still belongs to xs[t].
-SCAN = Op(
-    "scan",
-    Kind.STRUCTURE,
-    arity=None,
-    infer=_scan_type,
-    attributes={
-        "consts": attributes.integer,
-        "carries": attributes.integer,
-        "length": as_dim,
-        "reverse": attributes.flag,
-        "body": attributes.function,
-    },
-    batch=batch_loop,
-)
+SCAN = primitive("scan", Kind.STRUCTURE, _scan_type, batch=batch_loop)
 
 
 def split_scan_inputs(scan: Node, items: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
@@ -160,13 +147,11 @@ def _check(condition: Array, value: Array, code: str, message: str) -> Array:
 
 
 # Gives its second operand if every element of the first is true.
-CHECK = Op(
+CHECK = primitive(
     "check",
     Kind.CHECK,
-    arity=2,
-    infer=_check_type,
-    evaluate=_check,
-    attributes={"code": attributes.text, "message": attributes.text},
+    _check_type,
+    _check,
     derivative=lambda back, _: back.cotangent,
     batch=Batch.copied,
     can_fail=True,

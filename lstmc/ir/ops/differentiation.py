@@ -6,15 +6,15 @@ from collections.abc import Sequence
 
 from lstmc.errors import Error
 from lstmc.ir.graph import Function, Value
-from lstmc.ir.op import Kind, Op
-from lstmc.ir.ops import attributes
+from lstmc.ir.op import Kind
+from lstmc.ir.ops.attributes import primitive
 from lstmc.ir.ops.control import CALL
 from lstmc.ir.ops.rules import Backward, Batch, expect
 from lstmc.ir.sizes import Sizes
 from lstmc.ir.types import TensorType
 
 # A call whose backward pass keeps only the operands, and computes the rest again.
-CHECKPOINT = Op("checkpoint", Kind.STRUCTURE, None, CALL.infer, attributes=CALL.attributes, batch=CALL.batch)
+CHECKPOINT = primitive("checkpoint", Kind.STRUCTURE, CALL.infer, batch=CALL.batch)
 
 
 def _custom_type(
@@ -62,12 +62,4 @@ def _batch_custom(batch: Batch) -> Sequence[Value]:
 # (outputs, inputs, closed, residuals) -> (outputs, inputs), unchanged. Only a backward pass runs the body, with the
 # outputs' cotangents in their place, and takes the inputs' cotangents from theirs. `closed` are the other values that
 # the outputs were made from, for which a gradient is refused.
-CUSTOM_VJP = Op(
-    "custom_vjp",
-    Kind.STRUCTURE,
-    arity=None,
-    infer=_custom_type,
-    attributes={**dict.fromkeys(("outputs", "inputs", "closed"), attributes.integer), "body": attributes.function},
-    derivative=_custom_derivative,
-    batch=_batch_custom,
-)
+CUSTOM_VJP = primitive("custom_vjp", Kind.STRUCTURE, _custom_type, derivative=_custom_derivative, batch=_batch_custom)

@@ -15,6 +15,7 @@ from lstmc.errors import IRError
 from lstmc.ir.emitting.emitter import Emitter
 from lstmc.ir.graph import Value
 from lstmc.ir.op import Kind, Op, Precision
+from lstmc.ir.ops.attributes import primitive
 from lstmc.ir.ops.rules import Backward, Batch, Derivative, expect
 from lstmc.ir.shapes.dims import Dim, Shape
 from lstmc.ir.sizes import Sizes
@@ -30,7 +31,6 @@ from lstmc.ir.types import (
     Array,
     DType,
     TensorType,
-    as_dtype,
     computation_dtype,
     is_float,
     is_integer,
@@ -212,12 +212,11 @@ def _select_type(sizes: Sizes, condition: TensorType, chosen: TensorType, other:
     return chosen.with_shape(broadcast_shapes(sizes, [condition.shape, chosen.shape, other.shape]))
 
 
-SELECT = Op(
+SELECT = primitive(
     "select",
     Kind.ELEMENTWISE,
-    arity=3,
-    infer=_select_type,
-    evaluate=np.where,
+    _select_type,
+    np.where,
     derivative=_derivative([None, lambda b, g, r, c, *_: b.select(c, g, 0), lambda b, g, r, c, *_: b.select(c, 0, g)]),
     batch=_batch,
 )
@@ -246,13 +245,15 @@ def _rounded_to_odd(x: Array) -> Array:
     return np.where(np.isnan(x), near, np.asarray(bits, np.int32).view(FLOAT32))
 
 
-CAST = Op(
+def _cast_type(sizes: Sizes, x: TensorType, dtype: DType) -> TensorType:
+    return x.with_dtype(dtype)
+
+
+CAST = primitive(
     "cast",
     Kind.ELEMENTWISE,
-    arity=1,
-    infer=lambda sizes, x, dtype: x.with_dtype(dtype),
-    evaluate=convert,
-    attributes={"dtype": as_dtype},
+    _cast_type,
+    convert,
     derivative=_derivative([lambda b, g, r, x: b.cast(g, x.dtype)]),
     batch=_batch,
 )

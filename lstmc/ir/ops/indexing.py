@@ -12,8 +12,8 @@ import numpy as np
 
 from lstmc.ir.emitting.emitter import Emitter
 from lstmc.ir.graph import Value
-from lstmc.ir.op import Kind, Op
-from lstmc.ir.ops import attributes
+from lstmc.ir.op import Kind
+from lstmc.ir.ops.attributes import primitive
 from lstmc.ir.ops.ranking import RANK
 from lstmc.ir.ops.rules import Backward, Batch, expect
 from lstmc.ir.ops.views import expect_axis
@@ -67,16 +67,7 @@ def _batch_gather(batch: Batch) -> Value:
     return b.move_axis(b.gather(x, indices, axis), axis, 0)
 
 
-GATHER = Op(
-    "gather",
-    Kind.INDEXING,
-    arity=2,
-    infer=_gather_type,
-    evaluate=_gather,
-    attributes={"axis": attributes.integer},
-    derivative=_gather_derivative,
-    batch=_batch_gather,
-)
+GATHER = primitive("gather", Kind.INDEXING, _gather_type, _gather, derivative=_gather_derivative, batch=_batch_gather)
 
 
 def _scatter_type(
@@ -136,13 +127,6 @@ def _batch_scatter(batch: Batch) -> Value:
 
 
 # Updates apply in row-major order of the indices, so of two that collide the later wins.
-SCATTER = Op(
-    "scatter",
-    Kind.INDEXING,
-    arity=3,
-    infer=_scatter_type,
-    evaluate=_scatter,
-    attributes={"axis": attributes.integer, "add": attributes.flag},
-    derivative=_scatter_derivative,
-    batch=_batch_scatter,
+SCATTER = primitive(
+    "scatter", Kind.INDEXING, _scatter_type, _scatter, derivative=_scatter_derivative, batch=_batch_scatter
 )

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from lstmc.ir.op import Kind, Op
-from lstmc.ir.ops import attributes
+from lstmc.ir.op import Kind
+from lstmc.ir.ops.attributes import primitive
 from lstmc.ir.ops.rules import Batch, expect
-from lstmc.ir.shapes.dims import Dim, as_dim
+from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.sizes import Sizes
 from lstmc.ir.types import BOOL, INT64, Array, TensorType, computation_dtype
 
@@ -27,12 +27,4 @@ def _rank(x: Array, count: int, largest: bool) -> Array:
 
 # The indices of the `count` largest or smallest elements along the last axis, in order.
 # The lower index wins a tie, and NaN is larger than any number.
-RANK = Op(
-    "rank",
-    Kind.INDEXING,
-    arity=1,
-    infer=_rank_type,
-    evaluate=_rank,
-    attributes={"count": as_dim, "largest": attributes.flag},
-    batch=Batch.copied,
-)
+RANK = primitive("rank", Kind.INDEXING, _rank_type, _rank, batch=Batch.copied)

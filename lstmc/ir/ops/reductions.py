@@ -9,7 +9,8 @@ import numpy as np
 
 from lstmc.ir.graph import Value
 from lstmc.ir.op import Kind, Op, Precision
-from lstmc.ir.ops import attributes, elementwise
+from lstmc.ir.ops import elementwise
+from lstmc.ir.ops.attributes import primitive
 from lstmc.ir.ops.rules import Backward, Batch, Derivative, expect
 from lstmc.ir.ops.views import expect_axis
 from lstmc.ir.shapes import dims
@@ -23,7 +24,6 @@ from lstmc.ir.types import (
     Array,
     DType,
     TensorType,
-    as_dtype,
     computation_dtype,
     is_float,
     product_dtype,
@@ -52,13 +52,11 @@ def _reduction(
         wide = x.astype(FLOAT64) if is_float(x.dtype) else x
         return meaning.reduce(wide, axes, dtype=wide.dtype, initial=identity(x.dtype))
 
-    op = Op(
+    op = primitive(
         name,
         Kind.REDUCTION,
-        arity=1,
-        infer=_reduction_type,
-        evaluate=evaluate,
-        attributes={"axes": attributes.integers},
+        _reduction_type,
+        evaluate,
         derivative=derivative,
         batch=lambda batch: batch.copied(axes=[axis + 1 for axis in batch.node.attrs["axes"]]),
         precision=Precision.NEVER,
@@ -166,13 +164,11 @@ def _batch_matmul(batch: Batch) -> Value:
 
 # [..., K] x [K, N], or [..., M, K] x [..., K, N] with equal leading axes. Floats accumulate in float32 or
 # wider, and round once to `dtype`. Integers accumulate in int32, which wraps, but for int8 only from a K of 2**17.
-MATMUL = Op(
+MATMUL = primitive(
     "matmul",
     Kind.CONTRACTION,
-    arity=2,
-    infer=_matmul_type,
-    evaluate=_evaluate_matmul,
-    attributes={"dtype": as_dtype},
+    _matmul_type,
+    _evaluate_matmul,
     derivative=_matmul_derivative,
     batch=_batch_matmul,
     precision=Precision.ALWAYS,

@@ -4,21 +4,16 @@ from __future__ import annotations
 
 import numpy as np
 
-from lstmc.ir.op import Kind, Op
-from lstmc.ir.ops import attributes
+from lstmc.ir.op import Kind
+from lstmc.ir.ops.attributes import primitive
 from lstmc.ir.ops.rules import expect
-from lstmc.ir.shapes.dims import Dim, as_dim, terms
+from lstmc.ir.shapes.dims import Dim, terms
 from lstmc.ir.sizes import Sizes
-from lstmc.ir.types import BOOL, INT64, TensorType
+from lstmc.ir.types import BOOL, INT64, Array, TensorType
 
-CONSTANT = Op(
-    "constant",
-    Kind.SOURCE,
-    arity=0,
-    infer=lambda sizes, value: TensorType.of(value),
-    evaluate=lambda value: value,
-    attributes={"value": attributes.array},
-)
+
+def _constant_type(sizes: Sizes, value: Array) -> TensorType:
+    return TensorType.of(value)
 
 
 def _dim_type(sizes: Sizes, size: Dim) -> TensorType:
@@ -26,30 +21,18 @@ def _dim_type(sizes: Sizes, size: Dim) -> TensorType:
     return TensorType((), INT64)
 
 
-DIM = Op(
-    "dim",
-    Kind.SOURCE,
-    arity=0,
-    infer=_dim_type,
-    evaluate=lambda size: np.uint64(size % 2**64),  # it wraps, as all integer arithmetic does
-    attributes={"size": as_dim},
-)
+def _iota_type(sizes: Sizes, length: Dim) -> TensorType:
+    return TensorType((length,), INT64)
 
-IOTA = Op(
-    "iota",
-    Kind.SOURCE,
-    arity=0,
-    infer=lambda sizes, length: TensorType((length,), INT64),
-    evaluate=lambda length: np.arange(length),
-    attributes={"length": as_dim},
-)
 
+def _carried_type(sizes: Sizes, outputs: tuple[str, ...]) -> TensorType:
+    return TensorType((), BOOL)
+
+
+CONSTANT = primitive("constant", Kind.SOURCE, _constant_type, lambda value: value)
+# It wraps, as all integer arithmetic does.
+DIM = primitive("dim", Kind.SOURCE, _dim_type, lambda size: np.uint64(size % 2**64))
+IOTA = primitive("iota", Kind.SOURCE, _iota_type, lambda length: np.arange(length))
 # True when the caller feeds one of these outputs back as state, as a stream does. ONNX gives a zero state
 # for an empty sequence, but a stream must keep the one it has, and both run the same code.
-CARRIED = Op(
-    "carried",
-    Kind.SOURCE,
-    arity=0,
-    infer=lambda sizes, outputs: TensorType((), BOOL),
-    attributes={"outputs": attributes.texts},
-)
+CARRIED = primitive("carried", Kind.SOURCE, _carried_type)

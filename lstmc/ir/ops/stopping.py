@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from itertools import chain, compress
@@ -10,8 +11,8 @@ from typing import Any
 from lstmc.errors import CheckError, IRError
 from lstmc.ir.emitting.emitter import Emitter
 from lstmc.ir.graph import Function, Node, Value, carry_through
-from lstmc.ir.op import Kind, Op
-from lstmc.ir.ops import attributes
+from lstmc.ir.op import Kind
+from lstmc.ir.ops.attributes import primitive
 from lstmc.ir.ops.buffers import indexed_reads, versions
 from lstmc.ir.ops.control import (
     CHECK,
@@ -27,13 +28,14 @@ from lstmc.ir.ops.differentiation import CHECKPOINT, CUSTOM_VJP
 from lstmc.ir.ops.elementwise import STOP_GRADIENT
 from lstmc.ir.ops.indexing import SCATTER
 from lstmc.ir.ops.rules import Batch, expect
-from lstmc.ir.shapes.dims import Dim, as_dim
+from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.sizes import Sizes, is_found
 from lstmc.ir.types import BOOL, INT64, Array, TensorType, is_float
 
 _VARYING_SIZE = "a size that the data decides would differ from row to row; call the model once for each"
 
 
+@functools.wraps(loop_type)  # whose signature declares the attributes
 def _while_type(sizes: Sizes, *operands: TensorType, **attrs: Any) -> list[TensorType]:
     types = loop_type(sizes, *operands, **attrs)
     expect(attrs["carries"] > 0 and types[0] == TensorType((), BOOL), "the first carry must be a bool scalar")
@@ -66,7 +68,7 @@ def _batch_while(batch: Batch) -> Sequence[Value]:
 
 # A scan whose first carry is tested before each step. Once that is false no more steps run, and their ys are zero.
 # So `length` is only a bound, and with a length of 1 it is a conditional.
-WHILE = Op("while", Kind.STRUCTURE, arity=None, infer=_while_type, attributes=SCAN.attributes, batch=_batch_while)
+WHILE = primitive("while", Kind.STRUCTURE, _while_type, batch=_batch_while)
 
 LOOPS = (SCAN, WHILE)
 
@@ -162,13 +164,4 @@ def _batch_size(batch: Batch) -> Value:
 # Gives its operand. Where `size` is the symbol `name`, that has the operand's value for the rest of this function,
 # and the module's constraints on it are checked here. `most` bounds it, for the layout of buffers.
 # Where the size has turned out to equal some other, the node only checks that.
-SIZE = Op(
-    "size",
-    Kind.CHECK,
-    arity=1,
-    infer=_size_type,
-    evaluate=_check_size,
-    attributes={"name": attributes.text, "size": as_dim, "most": as_dim, "message": attributes.text},
-    batch=_batch_size,
-    can_fail=True,
-)
+SIZE = primitive("size", Kind.CHECK, _size_type, _check_size, batch=_batch_size, can_fail=True)

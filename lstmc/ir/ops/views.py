@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from lstmc.ir.graph import Value
-from lstmc.ir.op import Kind, Op
-from lstmc.ir.ops import attributes
+from lstmc.ir.op import Kind
+from lstmc.ir.ops.attributes import primitive
 from lstmc.ir.ops.rules import Backward, Batch, expect
 from lstmc.ir.shapes import dims
-from lstmc.ir.shapes.dims import Dim, Shape, as_dim, splice
+from lstmc.ir.shapes.dims import Dim, Shape, splice
 from lstmc.ir.sizes import Sizes
 from lstmc.ir.types import Array, TensorType, shape_text
 
@@ -31,13 +31,11 @@ def _reshape_type(sizes: Sizes, x: TensorType, shape: Shape) -> TensorType:
     return result
 
 
-RESHAPE = Op(
+RESHAPE = primitive(
     "reshape",
     Kind.VIEW,
-    arity=1,
-    infer=_reshape_type,
-    evaluate=lambda x, shape: x.reshape(shape),
-    attributes={"shape": dims.as_shape},
+    _reshape_type,
+    lambda x, shape: x.reshape(shape),
     derivative=lambda back, _: back.b.reshape(back.cotangent, back.operands[0].shape),
     batch=lambda batch: batch.b.reshape(batch.operands[0], (batch.length, *batch.node.result.shape)),
 )
@@ -52,13 +50,11 @@ def inverse_permutation(perm: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(perm.index(axis) for axis in range(len(perm)))
 
 
-TRANSPOSE = Op(
+TRANSPOSE = primitive(
     "transpose",
     Kind.VIEW,
-    arity=1,
-    infer=_transpose_type,
-    evaluate=lambda x, perm: x.transpose(perm),
-    attributes={"perm": attributes.integers},
+    _transpose_type,
+    lambda x, perm: x.transpose(perm),
     derivative=lambda back, _: back.b.transpose(back.cotangent, inverse_permutation(back.attrs["perm"])),
     batch=lambda batch: batch.b.transpose(batch.operands[0], (0, *(a + 1 for a in batch.node.attrs["perm"]))),
 )
@@ -73,13 +69,11 @@ def _broadcast_type(sizes: Sizes, x: TensorType, shape: Shape) -> TensorType:
     return x.with_shape(shape)
 
 
-BROADCAST = Op(
+BROADCAST = primitive(
     "broadcast",
     Kind.VIEW,
-    arity=1,
-    infer=_broadcast_type,
-    evaluate=lambda x, shape: np.broadcast_to(x, shape),
-    attributes={"shape": dims.as_shape},
+    _broadcast_type,
+    lambda x, shape: np.broadcast_to(x, shape),
     derivative=lambda back, _: back.b.sum_to(back.cotangent, back.operands[0].shape),
     batch=lambda batch: batch.b.broadcast(batch.aligned()[0], (batch.length, *batch.node.result.shape)),
 )
@@ -107,13 +101,11 @@ def _slice_derivative(back: Backward, _: int) -> Value:
     return b.pad(g, axis, start, x.shape[axis] - start - size)
 
 
-SLICE = Op(
+SLICE = primitive(
     "slice",
     Kind.VIEW,
-    arity=1,
-    infer=_slice_type,
-    evaluate=lambda x, axis, start, size, step: x.take((start if size else 0) + step * np.arange(size), axis),
-    attributes={"axis": attributes.integer, "start": as_dim, "size": as_dim, "step": attributes.integer},
+    _slice_type,
+    lambda x, axis, start, size, step: x.take((start if size else 0) + step * np.arange(size), axis),
     derivative=_slice_derivative,
     batch=_batch_along_axis,
 )
@@ -142,22 +134,7 @@ def _window_derivative(back: Backward, _: int) -> Value:
 
 
 # Replaces an axis by two, `count` windows of `size` elements, so that a convolution is a product.
-WINDOW = Op(
-    "window",
-    Kind.VIEW,
-    arity=1,
-    infer=_window_type,
-    evaluate=_windows,
-    attributes={
-        "axis": attributes.integer,
-        "count": as_dim,
-        "size": as_dim,
-        "stride": attributes.integer,
-        "dilation": attributes.integer,
-    },
-    derivative=_window_derivative,
-    batch=_batch_along_axis,
-)
+WINDOW = primitive("window", Kind.VIEW, _window_type, _windows, derivative=_window_derivative, batch=_batch_along_axis)
 
 
 def _concat_type(sizes: Sizes, *parts: TensorType, axis: int) -> TensorType:
@@ -178,13 +155,11 @@ def _concat_derivative(back: Backward, index: int) -> Value:
     return back.b.slice(back.cotangent, axis, back.memo["starts"][index], back.operands[index].shape[axis])
 
 
-CONCAT = Op(
+CONCAT = primitive(
     "concat",
     Kind.CONCATENATION,
-    arity=None,
-    infer=_concat_type,
-    evaluate=lambda *parts, axis: np.concatenate(parts, axis),
-    attributes={"axis": attributes.integer},
+    _concat_type,
+    lambda *parts, axis: np.concatenate(parts, axis),
     derivative=_concat_derivative,
     batch=_batch_along_axis,
 )
