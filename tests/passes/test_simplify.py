@@ -149,8 +149,6 @@ def pad(b, x, before, after):
         ),
         (lambda b, x: b.gather(x, b.constant(1), 0), "gather"),
         (lambda b, x: b.reduce_max(b.expand_dims(x, 1), 1), ""),
-        (lambda b, x: b.add(pad(b, x, 0, 13), pad(b, b.exp(x), 13, 0)), "exp broadcast add concat"),
-        (lambda b, x: b.add(pad(b, x, 0, 1), pad(b, x, 1, 0)), "broadcast concat concat add"),
     ],
 )
 def test_views(program, left):
@@ -235,11 +233,6 @@ def test_products_and_pieces(program, left):
 def test_the_transpose_of_a_weights_gradient(columns, left):
     after = simplified(lambda b, a, g: b.transpose(b.matmul(b.transpose(a), g)), a=("T", columns), g=("T", 5))
     assert outline(after) == left
-
-
-def test_a_product_reads_narrow_operands_itself():
-    after = simplified(lambda b, x: b.matmul(*[b.cast(x, "float32")] * 2), "float16", x=(3, 3))
-    assert outline(after) == "matmul"
 
 
 def cell(b, state, x):

@@ -123,10 +123,6 @@ def _range(b: Simplifier, value: Value, *, is_term: bool = False) -> tuple[Dim, 
     return None
 
 
-def fixed_size(b: Simplifier, node: Node) -> Value | None:
-    return b.dim(node.attrs["size"]) if isinstance(node.attrs["size"], int) else None
-
-
 def proved_check(b: Simplifier, node: Node) -> Value | None:
     condition, value = node.operands
     return value if 0 in condition.shape or b.is_all(condition, True) else None

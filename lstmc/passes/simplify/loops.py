@@ -26,7 +26,7 @@ def rebuild_scan(b: Simplifier, node: Node, operands: list[Value], replay: Repla
     if node.op is ops.WHILE:
         goes_on = length == 1 or body.results[0] is body.params[len(consts)] or body.results[0].constant
         if going is None or not goes_on or body.found:
-            return ops.rebuild_loop(b, node, operands, lambda c, _, xs: replay(c, body, [_within(c, x) for x in xs]))
+            return ops.rebuild_loop(b, node, operands, replay)
     if length == 1:
         finals, rows = ops.split_scan_outputs(node, replay(b, body, [*consts, *init, *(b.squeeze(x, 0) for x in xs)]))
         return [*finals, *(b.expand_dims(row, 0) for row in rows)]
@@ -55,19 +55,18 @@ def rebuild_scan(b: Simplifier, node: Node, operands: list[Value], replay: Repla
     def oriented(x: Value) -> Value:
         return b.flip(x, 0) if is_flipped else x
 
+    def by_carry(state: list[Value]) -> dict[Value, Value]:
+        return {param: value for params, value in zip(carries.values(), state, strict=True) for param in params}
+
     def step(inner: Simplifier, state: list[Value], x_rows: list[Value]) -> tuple[list[Value], list[Value]]:
         row_of = dict(zip(distinct, x_rows, strict=True))
-        arguments = {param: _within(inner, value) for param, value in fixed.items()}
-        arguments |= {param: value for params, value in zip(carries.values(), state, strict=True) for param in params}
-        arguments |= {param: row_of[x] for param, x in varying.items()}
+        arguments = fixed | by_carry(state) | {param: row_of[x] for param, x in varying.items()}
         results = dict(zip(body.results, replay(inner, body, [arguments[p] for p in body.params]), strict=True))
         return [results[update] for _, update in carries], [results[row] for row in stacked]
 
     starts = [start for start, _ in carries]
     finals, ys = b.scan(step, starts, list(map(oriented, distinct)), length=length, reverse=reverse != is_flipped)
-    final_of = fixed | {
-        param: final for params, final in zip(carries.values(), finals, strict=True) for param in params
-    }
+    final_of = fixed | by_carry(finals)
     y_of = varying | dict(zip(stacked, map(oriented, ys), strict=True))
     return [
         *(final_of[param] for param in carry_params),
@@ -98,9 +97,3 @@ def _repeated_row(b: Simplifier, x: Value) -> Value | None:
 def _is_flipped(x: Value) -> bool:
     source = operand_of(x, ops.SLICE)
     return bool(source and x.producer and Span.of(x.producer) == (0, source.shape[0] - 1, source.shape[0], -1))
-
-
-def _within(inner: Simplifier, value: Value) -> Value:
-    """A broadcast scalar is made again inside the body, where rules can see it."""
-    scalar = operand_of(value, ops.BROADCAST)
-    return inner.broadcast(scalar, value.shape) if scalar and scalar.rank == 0 else value

@@ -14,7 +14,6 @@ from lstmc.ir import Node, Value, ops
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, splice
 from lstmc.passes.simplify.engine import Simplifier
-from lstmc.passes.simplify.signed_zeros import may_be_negative_zero
 from lstmc.passes.subgraphs import operand_of
 
 # Flattening a chain of concatenations without bound would take quadratic time.
@@ -107,8 +106,10 @@ def part_offsets(parts: Sequence[Value], axis: int) -> list[Dim]:
 
 
 def slice_of_broadcast(b: Simplifier, node: Node) -> Value | None:
-    source = operand_of(node.operands[0], ops.BROADCAST)
-    return source and b.broadcast(aligned_slice(b, source, node.result.rank, Span.of(node)), node.result.shape)
+    if not (source := operand_of(node.operands[0], ops.BROADCAST)):
+        return None
+    span = aligned_span(source, node.result.rank, Span.of(node))
+    return b.broadcast(b.slice(source, *span) if span else source, node.result.shape)
 
 
 def slice_of_reshape(b: Simplifier, node: Node) -> Value | None:
@@ -139,11 +140,6 @@ def aligned_span(x: Value, rank: int, span: Span) -> Span | None:
     """The part of `x` that broadcasts to a span of `rank` axes, or None if that is all of it."""
     axis = span.axis - (rank - x.rank)
     return None if axis < 0 or x.shape[axis] == 1 else span._replace(axis=axis)
-
-
-def aligned_slice(b: Simplifier, x: Value, rank: int, span: Span) -> Value:
-    aligned = aligned_span(x, rank, span)
-    return b.slice(x, *aligned) if aligned else x
 
 
 def single_window(b: Simplifier, node: Node) -> Value | None:
@@ -201,28 +197,3 @@ def _joined(b: Simplifier, left: Value, right: Value, axis: int) -> Value | None
     if first.axis != axis or second != Span(axis, first.start + first.size * first.step, second.size, first.step):
         return None
     return proved_slice(b, source, first._replace(size=size))
-
-
-def add_disjoint_paddings(b: Simplifier, node: Node) -> Value | None:
-    """`concat(x, 0) + concat(0, y)` is `concat(x, y)`. The derivative of a split is a sum of this kind."""
-    left, right = (operand.made_by(ops.CONCAT) for operand in node.operands)
-    if not (left and right and left.attrs == right.attrs):
-        return None
-    if left.result.shape != right.result.shape or max(len(left.operands), len(right.operands)) > _MAX_FLATTENED_PARTS:
-        return None
-    axis, shape = left.attrs["axis"], node.result.shape
-    placed = [
-        (start, part)
-        for side in (left, right)
-        for start, part in zip(part_offsets(side.operands, axis), side.operands, strict=False)
-        if not b.is_all(part, 0) or may_be_negative_zero(b, part)
-    ]
-    starts = [start for start, _ in placed]
-    placed.sort(key=lambda item: sum(b.sizes.at_least(item[0], start) for start in starts))
-    ends: list[Dim] = [0, *(start + part.shape[axis] for start, part in placed)]
-    gaps = [start - end for start, end in zip([*(start for start, _ in placed), shape[axis]], ends, strict=True)]
-    if not all(b.sizes.at_least(gap, 0) for gap in gaps):
-        return None
-    first, *zeros = (b.full(splice(shape, axis, gap), 0, node.result.dtype) for gap in gaps)
-    parts = [b.add(part, 0) for _, part in placed]  # which turns -0.0 into 0.0, as the padding did
-    return b.concat([first, *(x for pair in zip(parts, zeros, strict=True) for x in pair)], axis)
