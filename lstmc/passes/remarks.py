@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from lstmc.errors import Error
 from lstmc.ir import Node, ops
 from lstmc.ir.types import shape_text
 from lstmc.support.arguments import explained
+from lstmc.support.concurrency import setting
 
 
 class Remark(NamedTuple):
@@ -22,7 +23,7 @@ class Remark(NamedTuple):
 
 
 _heard: ContextVar[list[Remark] | None] = ContextVar("remarks", default=None)
-_author: ContextVar[str] = ContextVar("author", default="")
+AUTHOR: ContextVar[str] = ContextVar("author", default="")  # the pass that is running
 
 
 @explained
@@ -36,33 +37,19 @@ def remark(node: Node, text: str) -> None:
 
 def remark_at(origin: str, subject: str, text: str) -> None:
     if (remarks := _heard.get()) is not None:
-        remarks.append(Remark(origin, subject, text, _author.get()))
+        remarks.append(Remark(origin, subject, text, AUTHOR.get()))
 
 
 def is_heard() -> bool:
     return _heard.get() is not None
 
 
-@contextlib.contextmanager
-def speaking(author: str) -> Iterator[list[Remark]]:
-    """Gives a list that, once the block ends, holds the remarks that were heard within it."""
-    token, heard, own = _author.set(author), _heard.get(), list[Remark]()
-    start = len(heard or ())
-    try:
-        yield own
-        own += heard[start:] if heard else []
-    finally:
-        _author.reset(token)
+def heard() -> list[Remark]:
+    return _heard.get() or []
 
 
-@contextlib.contextmanager
-def listening() -> Iterator[list[Remark]]:
-    remarks: list[Remark] = []
-    token = _heard.set(remarks)
-    try:
-        yield remarks
-    finally:
-        _heard.reset(token)
+def listening() -> AbstractContextManager[list[Remark]]:
+    return setting(_heard, [])
 
 
 def tally(nodes: Iterable[Node]) -> str:

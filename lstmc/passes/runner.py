@@ -12,8 +12,9 @@ from lstmc.errors import Error, IRError
 from lstmc.ir.building.verifier import verify_module
 from lstmc.ir.module import Module, in_both_forms
 from lstmc.passes.registry import PassList, resolve
-from lstmc.passes.remarks import Remark, speaking
+from lstmc.passes.remarks import AUTHOR, Remark, heard
 from lstmc.support.arguments import explained
+from lstmc.support.concurrency import setting
 
 
 class PassError(Error):
@@ -52,9 +53,9 @@ def stages(module: Module, passes: PassList, *, verify: bool = False) -> Iterato
     """Like `run`, but yields the module after each pass."""
     earlier: list[str] = []
     for step in resolve(passes):
-        start = time.perf_counter()
+        start, said = time.perf_counter(), len(heard())
         try:
-            with speaking(step.name) as remarks:
+            with setting(AUTHOR, step.name):
                 module = step.function(module)
             seconds = time.perf_counter() - start
             if not isinstance(module, Module):
@@ -64,7 +65,7 @@ def stages(module: Module, passes: PassList, *, verify: bool = False) -> Iterato
         except (Exception, SystemExit) as error:  # a pass that exits would make `verify` seem to succeed
             raise _failure(step.name, earlier, error) from error
         earlier.append(step.name)
-        yield Stage(step.name, module, seconds, remarks)
+        yield Stage(step.name, module, seconds, heard()[said:])
 
 
 def place_of(error: BaseException) -> str:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
 from lstmc.support.lazy import COMPILER_LOCK
 
-__all__ = ["COMPILER_LOCK", "cached_property", "compiling"]
+__all__ = ["COMPILER_LOCK", "cached_property", "compiling", "setting"]
 
 T = TypeVar("T")
 
@@ -27,6 +28,16 @@ def compiling() -> Iterator[None]:
             yield
         finally:
             gc.set_threshold(youngest, *older)
+
+
+@contextmanager
+def setting(variable: ContextVar[Any], value: T) -> Iterator[T]:
+    """Give a context variable a value for the length of a block, which receives that value."""
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        variable.reset(token)
 
 
 class cached_property(Generic[T]):

@@ -6,12 +6,13 @@ import contextlib
 import hashlib
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextvars import Context, ContextVar
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from lstmc.errors import Error
+from lstmc.support.concurrency import setting
 
 PathLike = str | os.PathLike[str]
 
@@ -34,25 +35,14 @@ class SideFile(NamedTuple):
     is_ours: Callable[[Path], bool]
 
 
-@contextlib.contextmanager
-def protecting_files_read() -> Iterator[None]:
+def protecting_files_read() -> contextlib.AbstractContextManager[object]:
     """Makes `write_atomically` refuse any file that has been read meanwhile, under whatever name."""
-    token = _protected.set({})
-    try:
-        yield
-    finally:
-        _protected.reset(token)
+    return setting(_protected, {})
 
 
-@contextlib.contextmanager
-def files_read() -> Iterator[dict[Path, str]]:
+def files_read() -> contextlib.AbstractContextManager[dict[Path, str]]:
     """Collects each file that is read meanwhile, with its digest just before."""
-    files: dict[Path, str] = {}
-    token = _files_read.set(files)
-    try:
-        yield files
-    finally:
-        _files_read.reset(token)
+    return setting(_files_read, {})
 
 
 def note_reading(path: Path) -> None:

@@ -19,7 +19,7 @@ from lstmc.passes.autodiff.chunking import chunk_steps, in_chunks
 from lstmc.passes.autodiff.cotangents import Cotangent
 from lstmc.passes.autodiff.quantised import quantised_products
 from lstmc.passes.loops.batch import batched
-from lstmc.passes.loops.loop import Loop
+from lstmc.passes.loops.loop import Loop, emitted
 from lstmc.passes.loops.merge_products import merged
 from lstmc.passes.loops.ragged import masked
 from lstmc.passes.loops.streamline import streamlined
@@ -67,10 +67,8 @@ def _prepared(b: Builder, function: Function) -> Function:
         loop = Loop.of(inner, node, operands)
         if loop.stops:
             return None
-        outcome = streamlined(
-            replace(loop, body=_prepared(b, node.body)), lambda loop: batched(masked(merged(loop), for_gradient=True))
-        )
-        return outcome.emit() if isinstance(outcome, Loop) else list(outcome)
+        loop = replace(loop, body=_prepared(b, node.body))
+        return emitted(streamlined(loop, lambda loop: batched(masked(merged(loop), for_gradient=True))))
 
     return rebuilt(b, function, partial(replay, rule=rule)) if function.depth else function
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any, TypeAlias
@@ -147,7 +147,9 @@ class _Pruner:
                 body = self._body(b, use)
                 if node.op is ops.CALL:
                     body = self._callees.setdefault((body.name, function_key(body)), body)
-                changed = {"body": body, **_scan_counts(node, use.params)}
+                changed["body"] = body
+                if node.op in ops.LOOPS:
+                    changed["consts"], changed["carries"], _ = map(sum, ops.split_scan_inputs(node, use.params))
             values.update(zip(results, b.copy(node, [values[x] for x in operands], **changed), strict=True))
 
     def _body(self, outer: Builder, use: _BodyLiveness) -> Function:
@@ -157,10 +159,3 @@ class _Pruner:
             self.emit(b, use.live, values)
             self._pruned[use] = b.function([values[x] for x in compress(body.results, use.results)], body.name)
         return self._pruned[use]
-
-
-def _scan_counts(node: Node, kept: Sequence[bool]) -> dict[str, int]:
-    if node.op not in ops.LOOPS:
-        return {}
-    consts, carries, _ = ops.split_scan_inputs(node, kept)
-    return {"consts": sum(consts), "carries": sum(carries)}

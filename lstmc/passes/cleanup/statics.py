@@ -255,16 +255,12 @@ def _elements(array: Array) -> Array:
     return np.asarray(np.frompyfunc(element, 1, 1)(numbers.astype(object)), object)
 
 
-def _absolute(x: Dim) -> Dim:
-    return dims.maximum(x, -x)
-
-
 _ARITHMETIC: dict[ops.Op, Callable[..., Dim]] = {
     ops.ADD: operator.add,
     ops.SUB: operator.sub,
     ops.MUL: operator.mul,
     ops.NEG: operator.neg,
-    ops.ABS: _absolute,
+    ops.ABS: lambda x: dims.maximum(x, -x),
     ops.MINIMUM: dims.minimum,
     ops.MAXIMUM: dims.maximum,
     ops.FLOOR: lambda x: x,
@@ -274,6 +270,6 @@ _ARITHMETIC: dict[ops.Op, Callable[..., Dim]] = {
 _LOGIC: dict[ops.Op, Callable[..., Dim]] = {
     ops.AND: dims.minimum,
     ops.OR: dims.maximum,
-    ops.XOR: lambda x, y: _absolute(x - y),
+    ops.XOR: lambda x, y: dims.maximum(x - y, y - x),
     ops.NOT: lambda x: 1 - x,
 }

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from lstmc.ir import Kind, Module, Node, Value
 from lstmc.passes.loops.batch import batched, with_joined_operands_split
 from lstmc.passes.loops.hoist import hoisted
-from lstmc.passes.loops.loop import Loop, rewrite_loops
+from lstmc.passes.loops.loop import Loop, emitted, rewrite_loops
 from lstmc.passes.loops.recurrences import Recurrences
 from lstmc.passes.loops.sink import sunk
 from lstmc.passes.loops.sparse_sums import sparse_sums
@@ -90,15 +90,10 @@ def _divided(loop: Loop, exact: bool) -> Loop | Sequence[Value]:
         return sunk(loop, exact=exact)
 
     loop.remark("split in two: a large product between its recurrences can then run over many steps at once")
-
-    def emit(part: Loop) -> Sequence[Value]:
-        outcome = _divided(part, exact)
-        return outcome.emit() if isinstance(outcome, Loop) else outcome
-
-    first = emit(loop.part(early, passed, {}, must_run=set(done)))
-    second = emit(
-        loop.part(late, loop.ys, dict(zip(passed, first[len(early) :], strict=True)), must_run=set(remaining))
-    )
+    lower = loop.part(early, passed, {}, must_run=set(done))
+    first = emitted(_divided(lower, exact))
+    upper = loop.part(late, loop.ys, dict(zip(passed, first[len(early) :], strict=True)), must_run=set(remaining))
+    second = emitted(_divided(upper, exact))
     final = dict(zip([*early, *late], [*first[: len(early)], *second], strict=False))
     return [*(final[carry] for carry in loop.carries), *second[len(late) :]]
 

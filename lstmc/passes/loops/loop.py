@@ -231,6 +231,11 @@ class Hoister:
         return self._loop.b.broadcast(self.values[value], (self._loop.length, *value.shape))
 
 
+def emitted(outcome: Loop | Sequence[Value]) -> list[Value]:
+    """The results of a rewrite that gives either a loop, or the results of the loops that it has emitted."""
+    return outcome.emit() if isinstance(outcome, Loop) else list(outcome)
+
+
 def rewrite_loops(module: Module, rule: Callable[[Loop], Loop | Sequence[Value]], *, stopping: bool = False) -> Module:
     """Replace each scan, innermost first, by the loop or the results that `rule` gives for it.
 
@@ -240,9 +245,6 @@ def rewrite_loops(module: Module, rule: Callable[[Loop], Loop | Sequence[Value]]
 
     def replace_scan(b: Builder, node: Node, operands: list[Value]) -> Sequence[Value] | None:
         loop = Loop.of(b, node, operands)
-        outcome = rule(loop)
-        if outcome is loop:
-            return None
-        return outcome.emit() if isinstance(outcome, Loop) else outcome
+        return None if (outcome := rule(loop)) is loop else emitted(outcome)
 
     return rewrite_where(module, lambda node: node.op in kinds, replace_scan)

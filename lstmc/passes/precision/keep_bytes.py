@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -38,9 +39,27 @@ def keep_bytes(module: Module) -> Module:
     if not any(map(_widens_bytes, module.walk())):
         return module
     folded = fold(inline(module))
-    b, follower = builder_for(folded), _QuantisedTracker()
-    results = replay(b, folded.main, parameters_like(b, folded.main), follower.rule)
-    return dce(b.module(folded.named(results))) if follower.has_replaced else module
+    quantised: dict[Value, _Quantised] = {}  # among the new values. The nodes that only these notes need are dead
+    has_replaced = False
+
+    def rule(b: Builder, node: Node, operands: list[Value]) -> Sequence[Value]:
+        nonlocal has_replaced
+        if node.op in ops.LOOPS:
+            return ops.rebuild_loop(b, node, operands, partial(replay, rule=rule))
+        found = [quantised.get(x) for x in operands]
+        if any(found) and (replacement := _replaced(b, node, operands, found)):
+            has_replaced = True
+            return [b.cast(replacement, node.result.dtype)]
+        results = b.copy(node, operands)
+        if _widens_bytes(node):
+            (steps,) = operands
+            quantised[results[0]] = _Quantised(steps, node.result.dtype, steps.constant is not None, _ZERO, _ONE)
+        elif any(found) and (followed := _followed(b, node, operands, found)):
+            quantised[results[0]] = followed
+        return results
+
+    results = replay(b := builder_for(folded), folded.main, parameters_like(b, folded.main), rule)
+    return dce(b.module(folded.named(results))) if has_replaced else module
 
 
 @dataclass(frozen=True)
@@ -78,29 +97,6 @@ class _Quantised:
         return QuantisedOperand(
             self.steps, self.zero_as(b, INT32) if isinstance(self.zero, Value) or self.zero.any() else None
         )
-
-
-class _QuantisedTracker:
-    """Copies a module, and notes which of the new values are quantised. What only the notes need is dead."""
-
-    def __init__(self) -> None:
-        self.has_replaced = False
-        self._found: dict[Value, _Quantised] = {}
-
-    def rule(self, b: Builder, node: Node, operands: list[Value]) -> Sequence[Value]:
-        if node.op in ops.LOOPS:
-            return ops.rebuild_loop(b, node, operands, lambda inner, body, xs: replay(inner, body, xs, self.rule))
-        found = [self._found.get(x) for x in operands]
-        if any(found) and (replacement := _replaced(b, node, operands, found)):
-            self.has_replaced = True
-            return [b.cast(replacement, node.result.dtype)]
-        results = b.copy(node, operands)
-        if _widens_bytes(node):
-            (steps,) = operands
-            self._found[results[0]] = _Quantised(steps, node.result.dtype, steps.constant is not None, _ZERO, _ONE)
-        elif any(found) and (followed := _followed(b, node, operands, found)):
-            self._found[results[0]] = followed
-        return results
 
 
 def _widens_bytes(node: Node) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -100,8 +100,7 @@ class _Conversion:
         self.b, self._shared, self._policy, self._known = b, shared, shared.policy, shared.known
         self._index: dict[Value, int] = {}
         self._flexible: set[Value] = set()
-        self._constant: set[Value] = set()
-        self._cast_by_caller: set[Value] = set()  # parameters, and views of them
+        self._cast_by_caller: dict[Value, bool] = {}  # parameters and their views, each with whether it is constant
         self._versions: dict[tuple[Value, DType], Value] = {}
 
     def replay(self, function: Function, arguments: Sequence[_Argument]) -> list[Value]:
@@ -109,13 +108,9 @@ class _Conversion:
         for index, (param, argument) in enumerate(zip(function.params, arguments, strict=True)):
             params.append(new := self.b.input(param.name, param.type.with_dtype(argument.format.dtype)))
             self._index[new] = index
-            for table, holds in (
-                (self._flexible, argument.format.flexible),
-                (self._cast_by_caller, argument.caller_casts),
-                (self._constant, argument.is_constant),
-            ):
-                if holds:
-                    table.add(new)
+            if argument.caller_casts:
+                self._cast_by_caller[new] = argument.is_constant
+        self._note_formats(params, (argument.format for argument in arguments))
         return carry_through(function, params, self._node)
 
     def _node(self, node: Node, operands: list[Value]) -> Sequence[Value]:
@@ -161,6 +156,9 @@ class _Conversion:
     def _format(self, value: Value) -> Format:
         return Format(value.dtype, value in self._flexible)
 
+    def _note_formats(self, values: Iterable[Value], formats: Iterable[Format]) -> None:
+        self._flexible.update(value for value, format in zip(values, formats, strict=False) if format.flexible)
+
     def _primitive(self, node: Node, operands: list[Value]) -> Sequence[Value]:
         common, formats = self._policy.formats(node, list(map(self._format, operands)))
         if node.op is ops.CAST and formats[0].dtype == operands[0].dtype:
@@ -170,11 +168,9 @@ class _Conversion:
         changed = {"dtype": formats[0].dtype} if node.op in (ops.CAST, ops.MATMUL) else {}
         results = self.b.copy(node, operands, **changed)
 
-        self._flexible.update(result for result, format in zip(results, formats, strict=True) if format.flexible)
-        if node.op.kind is Kind.VIEW:
-            for table in (self._cast_by_caller, self._constant):
-                if operands[0] in table:
-                    table.update(results)
+        self._note_formats(results, formats)
+        if node.op.kind is Kind.VIEW and operands[0] in self._cast_by_caller:
+            self._cast_by_caller[results[0]] = self._cast_by_caller[operands[0]]
         if all(operand in self._known for operand in operands) and results and results[0].producer:
             known = self._shared.folder.evaluate(results[0].producer, [self._known[operand] for operand in operands])
             self._known.update(zip(results, known or (), strict=False))
@@ -190,20 +186,20 @@ class _Conversion:
         first, count = node.attrs.get("consts", len(operands)), node.attrs.get("carries", 0)
         arguments = []
         for index, operand in enumerate(operands):
-            is_constant = operand in self._known or operand in self._constant
+            is_constant = operand in self._known or self._cast_by_caller.get(operand, False)
             # Casting all of xs ahead of the loop would take a buffer that grows with their length.
             caller_casts = index < first or (index >= first + count and is_constant)
             arguments.append(_Argument(self._format(operand), caller_casts, is_constant and caller_casts))
 
-        carries = self._settled(node, operands)[:count] if count else []
+        formats = [argument.format for argument in arguments]
+        carries = result_formats(node, formats, self._policy, self._shared.answers)[:count] if count else []
         arguments[first : first + count] = map(_Argument, carries)
         body = self._body(node.attrs["body"], tuple(arguments), first, count)
 
         consts = {"consts": sum(index < first for index, _ in body.sources)} if node.op in ops.LOOPS else {}
         passed = [self.as_dtype(operands[index], dtype) for index, dtype in body.sources]
         results = self.b.copy(node, passed, body=body.function, **consts)
-        formats = [*carries, *body.results[count:]]
-        self._flexible.update(result for result, format in zip(results, formats, strict=True) if format.flexible)
+        self._note_formats(results, [*carries, *body.results[count:]])
         return results
 
     def _custom_rule(self, node: Node, operands: list[Value]) -> tuple[Value, ...]:
@@ -212,11 +208,8 @@ class _Conversion:
         params = [inner.cast(inner.input("", x.type), old.dtype) for x, old in zip(operands, body.params, strict=True)]
         terms = [inner.cast(term, x.dtype) for term, x in zip(inner.inline(body, params), operands, strict=False)]
         results = self.b.copy(node, operands, body=inner.function(terms))
-        self._flexible.update(result for result, x in zip(results, operands, strict=False) if x in self._flexible)
+        self._note_formats(results, map(self._format, operands))
         return results
-
-    def _settled(self, scan: Node, operands: Sequence[Value]) -> list[Format]:
-        return result_formats(scan, list(map(self._format, operands)), self._policy, self._shared.answers)
 
     def _body(self, function: Function, arguments: tuple[_Argument, ...], first: int, count: int) -> _Body:
         """`count` carries start at parameter `first`."""
