@@ -38,7 +38,19 @@ def name_of(step: Step) -> str:
 
 def users_step(step: NamedPass, earlier: Sequence[Step]) -> NamedPass:
     """Prepares a user's pass to run within the pipeline, after the steps `earlier`."""
-    return _keeping_the_interface(_seeing_weights(step) if "reroll" in earlier else step)
+
+    def checked(before: Module) -> Module:
+        # `reroll` stacks the weights of steps that have their own. The pass gets those steps written out again.
+        given = unstack_weights(before) if "reroll" in earlier else before
+        if not isinstance(after := step.function(given), Module):
+            return after  # which the runner reports
+        verify_module(after)
+        # By now the caller has the model's inputs and outputs, and native code trusts their types.
+        if _interface(after) != _interface(before):
+            raise IRError("within the pipeline, a pass must keep the inputs, the outputs and the size constraints")
+        return after if given is before else before if after == given else fold(reroll(after))
+
+    return replace(step, function=checked)
 
 
 def placed(own: Sequence[Step], passes: PassList) -> list[Step]:
@@ -68,34 +80,6 @@ def _position(place: str, own: Sequence[Step]) -> int:
     if (side, name) == ("after", LAST):
         raise Error(f"{name} makes the kernels, so no pass can follow it; write before={name}")
     return runs[run - 1] + (side == "after")
-
-
-def _seeing_weights(step: NamedPass) -> NamedPass:
-    """`reroll` stacks the weights of steps that have their own. The pass gets those steps written out again."""
-
-    def on_written_out(before: Module) -> Module:
-        written_out = unstack_weights(before)
-        after = step.function(written_out)
-        if written_out is before or not isinstance(after, Module):
-            return after
-        verify_module(after)
-        return before if after == written_out else fold(reroll(after))
-
-    return replace(step, function=on_written_out)
-
-
-def _keeping_the_interface(step: NamedPass) -> NamedPass:
-    """By then the caller has the model's inputs and outputs, and native code trusts their types."""
-
-    def checked(before: Module) -> Module:
-        after = step.function(before)
-        if isinstance(after, Module):
-            verify_module(after)
-            if _interface(after) != _interface(before):
-                raise IRError("within the pipeline, a pass must keep the inputs, the outputs and the size constraints")
-        return after
-
-    return replace(step, function=checked)
 
 
 def _interface(module: Module) -> object:

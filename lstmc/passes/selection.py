@@ -64,7 +64,7 @@ class Selection:
         own, steps = set(default_pipeline()), list[Step]()
         for item, step in zip(self.pipeline, resolve(self.pipeline), strict=True):
             is_own = isinstance(item, str) and name_of(item) in own
-            steps.append(step.name if is_own else users_step(step, steps))
+            steps.append(step.name if is_own else users_step(step, steps.copy()))
         if LAST in steps[:-1]:
             raise Error(f"{LAST} makes the kernels, so no pass can follow it; put it last in the pipeline")
         return steps

@@ -94,33 +94,29 @@ def _linearize(
     varied &= _reached(function.results, _pulled_back_to)
     pullbacks: dict[Node, Pullback] = {}
     for node in function.nodes:
+        operands, varies = [values[x] for x in node.operands], [x in varied for x in node.operands]
         if node.op is ops.CHECKPOINT:
-            operands, active = [values[x] for x in node.operands], [x in varied for x in node.operands]
-            pullbacks[node] = partial(_recomputing, node.attrs["body"], operands, active, is_chunked)
+            pullbacks[node] = _recomputing(node.attrs["body"], operands, varies, is_chunked)
         if node.op in ops.LOOPS and not varied.isdisjoint(node.results):
             with b.at(node.origin):
-                loop = Loop.of(b, node, [values[operand] for operand in node.operands])
-                active = [operand in varied for operand in node.operands]
-                results, pullbacks[node] = _linearize_loop(_to_its_bound(loop, node, active), active, is_chunked)
-            values.update(zip(node.results, results, strict=True))
+                loop = _to_its_bound(Loop.of(b, node, operands), node, varies)
+                results, pullbacks[node] = _linearize_loop(loop, varies, is_chunked)
         else:
-            copy_nodes(b, [node], values)
+            results = list(b.copy(node, operands))
+        values.update(zip(node.results, results, strict=True))
     tape = _Tape(function, values, varied, pullbacks)
     return [values[result] for result in function.results], tape.pull_back
 
 
-def _recomputing(
-    body: Function,
-    operands: Sequence[Value],
-    active: Sequence[bool],
-    is_chunked: bool,
-    b: Builder,
-    seeds: Sequence[Value | None],
-) -> list[Value | None]:
+def _recomputing(body: Function, operands: Sequence[Value], active: Sequence[bool], is_chunked: bool) -> Pullback:
     """The pullback of a checkpoint. A chunk is one loop within another, which no pass would merge with its original."""
-    if not is_chunked:
-        operands = [b.apply(ops.BARRIER, x) if is_active else x for x, is_active in zip(operands, active, strict=True)]
-    return _linearize(b, body, operands, active, is_chunked=is_chunked)[1](b, seeds)
+
+    def pullback(b: Builder, seeds: Sequence[Value | None]) -> list[Value | None]:
+        pairs = zip(operands, active, strict=True)
+        arguments = [b.apply(ops.BARRIER, x) if is_active and not is_chunked else x for x, is_active in pairs]
+        return _linearize(b, body, arguments, active, is_chunked=is_chunked)[1](b, seeds)
+
+    return pullback
 
 
 @dataclass(frozen=True)

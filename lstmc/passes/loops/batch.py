@@ -5,7 +5,6 @@ scan(x -> f((x @ W + h @ R) + b), xs)   becomes   scan(p -> f(p + h @ R), xs @ W
 
 from __future__ import annotations
 
-import enum
 import functools
 import itertools
 from collections.abc import Callable
@@ -17,12 +16,6 @@ from lstmc.passes.loops.loop import Hoister, Loop, rewrite_loops
 from lstmc.passes.registry import register
 from lstmc.passes.remarks import remark
 from lstmc.passes.subgraphs import operand_of
-
-
-class _Variance(enum.Enum):
-    NEVER = enum.auto()
-    WITH_XS = enum.auto()
-    WITH_CARRIES = enum.auto()
 
 
 @register("batch")
@@ -38,7 +31,9 @@ def batch(module: Module) -> Module:
 
 def batched(loop: Loop, *, exact: bool = False) -> Loop:
     if not exact:
-        loop = _with_sums_regrouped(with_joined_operands_split(loop, functools.partial(_variation, loop)))
+        # A part is the same in every step, or changes with the xs alone, or changes with the carries.
+        split = with_joined_operands_split(loop, lambda _, part: (part in loop.invariant, part in loop.per_step))
+        loop = _with_sums_regrouped(split)
     loop = hoisted(loop)
     products = _products(loop)
     if not products:
@@ -60,12 +55,6 @@ def _products(loop: Loop) -> set[Value]:
             if node.op.kind is Kind.CONTRACTION or (extends and node.op.kind is Kind.ELEMENTWISE and node.op.cost == 1):
                 found.update(node.results)
     return found
-
-
-def _variation(loop: Loop, product: Node, value: Value) -> _Variance:
-    if value in loop.invariant:
-        return _Variance.NEVER
-    return _Variance.WITH_XS if value in loop.per_step else _Variance.WITH_CARRIES
 
 
 def with_joined_operands_split(loop: Loop, kind: Callable[[Node, Value], object]) -> Loop:

@@ -6,11 +6,12 @@ Products and reductions need none of this, as they add in blocks.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from lstmc.ir import Builder, Kind, Module, Node, Value, ops, rewrite
-from lstmc.ir.building.rewriting import replay
+from lstmc.ir import Builder, Kind, Module, Node, Value, ops
+from lstmc.ir.building.rewriting import rewrite_where
 from lstmc.ir.ops.reductions import LONGEST_CHAIN
 from lstmc.ir.types import FLOAT32, FLOAT64
 from lstmc.passes.loops.accumulators import find_accumulator
@@ -31,8 +32,6 @@ def widen_sums(module: Module) -> Module:
     outermost = set(module.main.nodes)
 
     def rule(b: Builder, node: Node, operands: list[Value]) -> Value | None:
-        if not _is_scattered_sum(node):
-            return None
         table, indices, updates = operands
         count, rows = indices.type.size, table.shape[node.attrs["axis"]]
         if b.sizes.at_least(LONGEST_CHAIN, count) or b.sizes.at_least(rows, count):
@@ -43,7 +42,7 @@ def widen_sums(module: Module) -> Module:
             return None  # each step might convert a large table for the sake of a few rows
         return b.cast(b.copy(node, [b.cast(table, FLOAT64), indices, b.cast(updates, FLOAT64)])[0], FLOAT32)
 
-    return rewrite(module, rule) if any(map(_is_scattered_sum, module.walk())) else module
+    return rewrite_where(module, _is_scattered_sum, rule)
 
 
 def _is_scattered_sum(node: Node) -> bool:
@@ -53,16 +52,15 @@ def _is_scattered_sum(node: Node) -> bool:
 def _with_wide_sums(loop: Loop) -> Loop | Sequence[Value]:
     if loop.b.sizes.at_least(LONGEST_CHAIN, loop.length) or not (sums := _plain_sums(loop)):
         return loop
-    is_wide = [carry in sums for carry in loop.carries]
-    init = [loop.b.cast(x, FLOAT64) if wide else x for x, wide in zip(loop.init, is_wide, strict=True)]
+    init = [loop.b.cast(start, FLOAT64) if carry in sums else start for carry, start in loop.carries.items()]
     b = loop.b.detached()
     params = {x: b.input(x.name, x.type.with_dtype(FLOAT64) if x in sums else x.type) for x in loop.body.params}
     # From a sum of zero, the old body gives the step's terms alone.
-    results = list(replay(b, loop.body, [b.zeros(x.type) if x in sums else params[x] for x in params], lambda *_: None))
+    results = b.inline(loop.body, [b.zeros(x.type) if x in sums else params[x] for x in params])
     for place, carry in enumerate(loop.carries):
         if carry in sums:
             results[place] = b.add(params[carry], b.cast(results[place], FLOAT64))
-    ends = Loop(loop.b, b.function(results), loop.consts, init, loop.xs, loop.length, loop.reverse, loop.stops).emit()
+    ends = replace(loop, body=b.function(results), init=init).emit()
     return [loop.b.cast(x, y.dtype) for x, y in zip(ends, loop.body.results, strict=True)]
 
 
