@@ -48,6 +48,7 @@ class _Logged:
     _entries: dict[str, str] = field(default_factory=dict, init=False)
 
     def _entry(self, key: str) -> str:
+        """The value of an entry that was added."""
         if key not in self._entries:
             raise RuntimeError(f"{type(self).__name__} does not have configuration with key: {key}")
         return self._entries[key]
@@ -78,9 +79,7 @@ class SessionOptions(_Logged):
             raise Error(f"lstmc does not support {key}={value!r}; give the session the path of an .onnx file")
         self._entries[key] = value
 
-    def get_session_config_entry(self, key: str) -> str:
-        """The value of an entry that was added."""
-        return self._entry(key)
+    get_session_config_entry = _Logged._entry
 
     def add_free_dimension_override_by_name(self, dim_name: str, dim_value: int) -> None:
         """Fixes every size of that name in the model's inputs."""
@@ -112,6 +111,4 @@ class RunOptions(_Logged):
         """Keeps an entry. They all only tune ONNX Runtime."""
         self._entries[key] = value
 
-    def get_run_config_entry(self, key: str) -> str:
-        """The value of an entry that was added."""
-        return self._entry(key)
+    get_run_config_entry = _Logged._entry

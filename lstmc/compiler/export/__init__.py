@@ -11,9 +11,9 @@ from pathlib import Path
 
 from lstmc.backend.library_note import Note, with_checksum
 from lstmc.backend.llvm import elf
-from lstmc.backend.llvm.export import javascript, objects
+from lstmc.backend.llvm.export import javascript
 from lstmc.backend.llvm.export.cmake import cmake_text, is_generated_cmake
-from lstmc.backend.llvm.export.functions import exported_object, fixed_state_size, fixed_workspace_size
+from lstmc.backend.llvm.export.functions import exported_object, fixed_workspace_size, loaded_bytes
 from lstmc.backend.llvm.export.header import c_prefix, header_text, is_generated_header
 from lstmc.backend.llvm.export.interface import Interface
 from lstmc.backend.llvm.host.shortcut import TABLE_VERSION
@@ -118,16 +118,12 @@ def export(
         header, files = path.with_suffix(".d.ts"), _web_files(interface, code, path, linker)
     else:
         header = path.with_suffix(".h")
-        files = {
-            path: with_checksum(linker.link(code, path.name)) if linker else code,
-            header: SideFile(
-                header_text(interface, workspace, fixed_state_size(interface)).encode(), is_generated_header
-            ),
-        }
+        content = with_checksum(linker.link(code, path.name)) if linker else code
+        files = {path: content, header: SideFile(header_text(interface).encode(), is_generated_header)}
         if cmake:
             files[path.with_suffix(".cmake")] = SideFile(os.fsencode(cmake_text(prefix, path.name)), is_generated_cmake)
     write_atomically(files)
-    cpu, flash = PORTABLE if len(targets) > 1 else machine.cpu, objects.loaded_bytes(code)
+    cpu, flash = PORTABLE if len(targets) > 1 else machine.cpu, loaded_bytes(code)
     live = None if workspace is None else _live_bytes(interface.for_run)
     return Export(path, header, prefix, machine.triple, cpu, needs, flash, weights.size, workspace, live)
 

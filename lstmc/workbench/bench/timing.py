@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import time
+import timeit
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -23,14 +23,10 @@ def best_seconds(call: Callable[[], object], seconds: float) -> float:
 
     Other work on the machine can only slow a round down, so the best is the most repeatable.
     """
-    best, calls, deadline = math.inf, 1, time.perf_counter() + seconds
+    best, calls, deadline, timer = math.inf, 1, time.perf_counter() + seconds, timeit.Timer(call)
     while True:
-        start = time.perf_counter()
-        for _ in itertools.repeat(None, calls):
-            call()
-        end = time.perf_counter()
-        best = min(best, max(end - start, 1e-9) / calls)
-        if end >= deadline:
+        best = min(best, max(timer.timeit(calls), 1e-9) / calls)
+        if time.perf_counter() >= deadline:
             return best
         calls = math.ceil(min(_ROUND_SECONDS, seconds) / best)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from llvmlite import ir
@@ -49,10 +49,17 @@ class Entries:
             code.return_if(code.dim(old).differs(code.dim(new)), refusal)
         return most
 
-    def return_size(self, code: Code, total: Int) -> None:
+    def emit_size(self, module: ir.Module, name: str, size: Callable[[Code, ir.Value], Int]) -> ir.Function:
+        """A function from the dimensions to bytes. `size` emits that number, given what to return for wrong sizes."""
+        params, refusal = [I64] * len(self.interface.plan.module.symbols), self.size_t(-1)
+        code = Code(module, f"{self.interface.prefix}_{name}", self.size_t, params, exported=True)
+        total = size(code, refusal)
         if self.size_t != I64:
-            code.return_if(total > MOST_NARROW_BYTES, self.size_t(-1))
+            code.return_if(total > MOST_NARROW_BYTES, refusal)
         code.b.ret(code.b.trunc(total.value, self.size_t))
+        # A caller must reach this very function, and not another library's of the same name through the dynamic linker.
+        code.function.attributes.add("alwaysinline")
+        return code.function
 
     def call(
         self,

@@ -5,9 +5,10 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 
 from lstmc.backend.library_note import Address, Note
 from lstmc.backend.llvm import machine
@@ -26,10 +27,13 @@ from lstmc.backend.plan.planner import Plan
 from lstmc.backend.target import ALIGNMENT
 from lstmc.errors import Error
 from lstmc.ir.shapes import bounds
+from lstmc.support.concurrency import COMPILER_LOCK
 from lstmc.support.limits import MAX_EXPORTED_WEIGHT_BYTES
 
 # LLVM is given only room for the weights, starting with this, and they are written over it in the finished object.
 _MARKER = b"lstmc writes the weights here".ljust(ALIGNMENT, b"\xa5")
+
+_CONSTANTS = (b".rodata", b".rdata", b"__const", b"__literal", b"DATA", b".ARM.exidx", b".pdata", b".xdata")
 
 
 def exported_object(interface: Interface, note: Note | None = None, finders: Sequence[Plan] = ()) -> bytes:
@@ -55,7 +59,7 @@ def exported_object(interface: Interface, note: Note | None = None, finders: Seq
         emit_stream(module, entries)
     if plain := interface.whole_strides:
         entries = Entries(plain, _emit_variants(module, plain, f"{prefix}_run.whole"), weights, choice)
-    _emit_run(module, entries, _emit_workspace_size(module, entries))
+    _emit_run(module, entries)
     if can_ask(plan.target):
         code = baseline_code(module, plan.target, f"{prefix}_check_cpu", I32, [])
         code.function.linkage = ""
@@ -81,18 +85,22 @@ def exported_object(interface: Interface, note: Note | None = None, finders: Seq
     return bytes(content)
 
 
+def loaded_bytes(content: bytes) -> int:
+    """The bytes of code and constants in an object, which are what it adds to a program."""
+    with COMPILER_LOCK, binding.ObjectFileRef.from_data(content) as file:
+        return sum(x.size() for x in file.sections() if x.is_text() or (x.name() or b"").startswith(_CONSTANTS))
+
+
 def fixed_workspace_size(interface: Interface) -> int | None:
     """What `workspace_size` returns, for a model without symbolic sizes."""
-    return _fixed_size(
-        interface, lambda code, size: size + slot_offsets(code, _own_slots(interface))[-1] + (ALIGNMENT - 1)
-    )
+    return _fixed_size(interface, partial(_workspace_size, interface))
 
 
 def fixed_state_size(interface: Interface) -> int | None:
     """What `state_size` returns, for a stream without symbolic sizes."""
-    return (
-        _fixed_size(interface, lambda code, size: Layout.of(code, interface).total(size)) if interface.streams else None
-    )
+    if not interface.streams:
+        return None
+    return _fixed_size(interface, lambda code, size: Layout.of(code, interface).total(size))
 
 
 def _fixed_size(interface: Interface, total: Callable[[Code, Int], Int]) -> int | None:
@@ -114,6 +122,10 @@ def _emit_variants(module: ir.Module, interface: Interface, prefix: str) -> list
     return programs
 
 
+def _workspace_size(interface: Interface, code: Code, for_entry: Int) -> Int:
+    return slot_offsets(code, _own_slots(interface))[-1] + for_entry + (ALIGNMENT - 1)
+
+
 def _own_slots(interface: Interface) -> list[Slot]:
     """The start of the workspace: the table of pointers, too long at times for a stack, then each new state."""
     module = interface.plan.module
@@ -122,19 +134,13 @@ def _own_slots(interface: Interface) -> list[Slot]:
     return [Slot([size]) for size in (8 * (len(inputs) + len(module.outputs)), *states)]
 
 
-def _emit_workspace_size(module: ir.Module, entries: Entries) -> ir.Function:
-    interface, size_t = entries.interface, entries.size_t
-    params = [I64] * len(interface.plan.module.symbols)
-    code = Code(module, f"{interface.prefix}_workspace_size", size_t, params, exported=True)
-    most = entries.measure(code, code.args, size_t(-1))
-    entries.return_size(code, slot_offsets(code, _own_slots(interface))[-1] + most + (ALIGNMENT - 1))
-    # `run` must reach this very function, and not another library's of the same name through the dynamic linker.
-    code.function.attributes.add("alwaysinline")
-    return code.function
-
-
-def _emit_run(module: ir.Module, entries: Entries, workspace_size: ir.Function) -> None:
+def _emit_run(module: ir.Module, entries: Entries) -> None:
     interface, plan = entries.interface, entries.interface.plan
+
+    def size(code: Code, refusal: ir.Value) -> Int:
+        return _workspace_size(interface, code, entries.measure(code, code.args, refusal))
+
+    workspace_size = entries.emit_size(module, "workspace_size", size)
     tensors, count = plan.module.outputs, len(plan.module.symbols)
     params = [I64] * count + [POINTER] * (len(interface.inputs) + len(tensors) + 1)
     code = Code(module, f"{interface.prefix}_run", I32, params, exported=True)
@@ -150,8 +156,8 @@ def _emit_run(module: ir.Module, entries: Entries, workspace_size: ir.Function) 
     staged = dict(zip(interface.carry.values(), stages, strict=True))
     entries.call(code, (inputs, outputs | staged), sizes, table, workspace)
     for name, stage in staged.items():
-        size = code.dim(tensors[name].size) * tensors[name].dtype.itemsize
-        _copy(code, stage, outputs[name], size, plan.target.vector_bytes)
+        length = code.dim(tensors[name].size) * tensors[name].dtype.itemsize
+        _copy(code, stage, outputs[name], length, plan.target.vector_bytes)
     b.ret(I32(0))
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lstmc.backend.llvm.export.cpu_features import can_ask
+from lstmc.backend.llvm.export.functions import fixed_state_size, fixed_workspace_size
 from lstmc.backend.llvm.export.interface import CPU_STATUS, MEANINGS, STATUSES, Interface, Parameters
 from lstmc.backend.llvm.targets import required_cpu
 from lstmc.ir.shapes import dims
@@ -30,8 +31,8 @@ def is_generated_header(path: Path) -> bool:
     return bool(re.match(rb"/\*Themodel\w+,compiledbylstmcfor", re.sub(rb"\n \*|\s", b"", path.read_bytes())))
 
 
-def header_text(interface: Interface, fixed_workspace_size: int | None, fixed_state_size: int | None) -> str:
-    return _Header(interface).text(fixed_workspace_size, fixed_state_size)
+def header_text(interface: Interface) -> str:
+    return _Header(interface).text()
 
 
 def c_prefix(name: str) -> str:
@@ -69,7 +70,7 @@ class _Header:
         self._outputs = self._arrays("out", self._module.outputs | room, self._module.outputs)
         self._functions_used: set[str] = set()
 
-    def text(self, fixed_workspace_size: int | None, fixed_state_size: int | None) -> str:
+    def text(self) -> str:
         target, guard = self._interface.plan.target, f"LSTMC_{self._prefix}_H"
         shapes = [self._shape_macros(array) for array in (*self._inputs.values(), *self._outputs.values())]
         sections = [
@@ -88,8 +89,8 @@ class _Header:
                 f"that it depends on, in the order in which {self._prefix}_run takes them."
             ),
             *shapes,
-            self._fixed_size("workspace", fixed_workspace_size),
-            self._fixed_size("state", fixed_state_size),
+            self._fixed_size("workspace", fixed_workspace_size(self._interface)),
+            self._fixed_size("state", fixed_state_size(self._stream)),
             *self._pacing_macros(),
             '#ifdef __cplusplus\nextern "C" {\n#endif',
             self._check_cpu(),

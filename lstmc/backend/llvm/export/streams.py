@@ -58,8 +58,11 @@ class Layout(NamedTuple):
 
 
 def emit_stream(module: ir.Module, entries: Entries) -> None:
-    state_size = _emit_state_size(module, entries)
-    _emit_reset(module, entries, state_size)
+    def state_size(code: Code, refusal: ir.Value) -> Int:
+        workspace = entries.measure(code, _largest(code, entries.interface, code.args), refusal)
+        return Layout.of(code, entries.interface).total(workspace)
+
+    _emit_reset(module, entries, entries.emit_size(module, "state_size", state_size))
     _emit_step(module, entries, flushes=False)
     _emit_step(module, entries, flushes=True)
 
@@ -71,16 +74,6 @@ def _largest(code: Code, interface: Interface, dimensions: Sequence[ir.Value]) -
         steps = code.integer(named[pacing.along])
         named[pacing.along] = code.select(steps < 0, steps, steps.at_least(pacing.flush_steps)).value
     return list(named.values())
-
-
-def _emit_state_size(module: ir.Module, entries: Entries) -> ir.Function:
-    interface, size_t = entries.interface, entries.size_t
-    params = [I64] * len(interface.plan.module.symbols)
-    code = Code(module, f"{interface.prefix}_state_size", size_t, params, exported=True)
-    workspace = entries.measure(code, _largest(code, interface, code.args), size_t(-1))
-    entries.return_size(code, Layout.of(code, interface).total(workspace))
-    code.function.attributes.add("alwaysinline")  # so that `reset` cannot reach another library's
-    return code.function
 
 
 def _emit_reset(module: ir.Module, entries: Entries, state_size: ir.Function) -> None:

@@ -35,7 +35,7 @@ class MappedImage:
         weakref.finalize(self, _free, self._start, size).atexit = False
         ctypes.memmove(self._start, image.content, size)
         for name, offset in image.imports.items():
-            ctypes.c_void_p.from_address(self._start + offset).value = _process_function(name)
+            ctypes.c_void_p.from_address(self._start + offset).value = ctypes.cast(_SYSTEM[name], ctypes.c_void_p).value
         for name, value in values.items():
             ctypes.c_uint64.from_address(self.address(name)).value = value
         if not _make_executable(self._start, size):
@@ -43,10 +43,6 @@ class MappedImage:
 
     def address(self, symbol: str) -> int:
         return self._start + self.image.exports[symbol]
-
-
-def _process_function(name: str) -> int | None:
-    return ctypes.cast(_SYSTEM[name], ctypes.c_void_p).value
 
 
 def _function(library: ctypes.CDLL, name: str, result: Any) -> Callable[..., Any]:
