@@ -16,7 +16,7 @@ from lstmc.workbench.fuzz.rule_check import rule_problem
 from lstmc.workbench.fuzz.sampling import samples
 from lstmc.workbench.reduce.example import Example
 from lstmc.workbench.reduce.reduction import reduced
-from lstmc.workbench.verify.isolation import LONGEST_TIMEOUT, Died, isolated, time_limit
+from lstmc.workbench.verify.isolation import Died, isolated, time_limit
 from lstmc.workbench.verify.random_inputs import random_inputs
 from lstmc.workbench.verify.verification import Checker
 
@@ -88,8 +88,6 @@ def reduce(module: Module, fails: Callable[[Module], object], *, timeout: float 
     """
     if not isinstance(module, Module):
         raise Error(f"reduce takes a Module, not {type(module).__name__}; lstmc.load reads one from a file")
-    if timeout is not None and not 0 < timeout <= LONGEST_TIMEOUT:
-        raise Error(f"timeout must be a number of seconds above 0, and at most {LONGEST_TIMEOUT:,}, not {timeout!r}")
 
     def outcome(candidate: Module) -> bool | str:
         """Whether it fails, or how its process ended."""

@@ -7,12 +7,16 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import click
 from click.core import ParameterSource
 
 from lstmc.cli import output
+
+if TYPE_CHECKING:
+    from lstmc.workbench.source import Source
+    from lstmc.workbench.verify.verification import Checker
 
 Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -62,16 +66,10 @@ def destination(metavar: str, help_text: str, **settings: Any) -> Decorator:
     return click.option("-o", "--output", "destination", type=PATH, metavar=metavar, help=help_text, **settings)
 
 
-def timeout(default: str) -> Decorator:
-    def checked(_context: click.Context, _option: click.Parameter, seconds: float | None) -> float | None:
-        from lstmc.workbench.verify.isolation import LONGEST_TIMEOUT
-
-        if seconds is not None and not 0 < seconds <= LONGEST_TIMEOUT:
-            raise click.BadParameter(f"it must be a number of seconds above 0, and at most {LONGEST_TIMEOUT:,}")
-        return seconds
-
-    text = f"Report a pass, or native code, that takes longer as hanging.  [default: {default}]"
-    return click.option("--timeout", type=float, metavar="S", callback=checked, help=text)
+def checking(default_timeout: str) -> Decorator:
+    """Adds the tolerances and --timeout. The command receives them in its `checker`."""
+    text = f"Report a pass, or native code, that takes longer as hanging.  [default: {default_timeout}]"
+    return _together(tolerances, click.option("--timeout", type=float, metavar="S", help=text))
 
 
 _compiling_options = _together(
@@ -139,8 +137,16 @@ def source(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def given() -> dict[str, Any]:
-    """The options of the running command that went into its source, without those that the user left out."""
+    """The options of the running command that it has no parameter for, without those that the user left out."""
     return dict(click.get_current_context().meta[__name__])
+
+
+def checker(source: Source, default_timeout: float | None = None) -> Checker:
+    """What verifies the source's passes, with the options of `checking`."""
+    from lstmc.workbench.verify.verification import Checker
+
+    rtol, atol, timeout = given().get("rtol"), given().get("atol"), given().get("timeout", default_timeout)
+    return Checker(source.passes or "", source.options, rtol, atol, seed=source.seed, timeout=timeout)
 
 
 def chooses_passes() -> bool:

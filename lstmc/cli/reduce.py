@@ -41,17 +41,9 @@ _destination = options.destination(
 @click.command(short_help="Shrink a model on which verify fails to a few lines.")
 @_destination
 @options.inputs
-@options.tolerances
-@options.timeout("10, and 1 for each 20 nodes")
+@options.checking("10, and 1 for each 20 nodes")
 @options.source
-def reduce(
-    source: Source,
-    destination: Path,
-    input_files: Sequence[str],
-    rtol: float | None,
-    atol: float | None,
-    timeout: float | None,
-) -> output.Results:
+def reduce(source: Source, destination: Path, input_files: Sequence[str]) -> output.Results:
     """Shrink a model on which a pass or the native code fails, to a few lines that fail in the same way.
 
     It takes the options of verify. With --carry or --stream, the inputs are those of one call.
@@ -64,7 +56,7 @@ def reduce(
     with output.progress("Reducing"):
         module, inputs = source.loaded, read_inputs(source, input_files) if input_files else None
         refuse_files_read(destination, inputs_beside(destination))
-        checker = _checker(source, rtol, atol, timeout or _SECONDS + node_count(module) // _NODES_PER_SECOND)
+        checker = options.checker(source, _SECONDS + node_count(module) // _NODES_PER_SECOND)
         fault = smallest_fault(checker, module, inputs)
     results = _saved(fault, destination, checker) | {"nodes_before": node_count(module)}
     output.say(f"Reduced {results['nodes_before']:,} nodes to {results['nodes']:,}.\n")
@@ -75,19 +67,16 @@ def reduce(
 @click.command(short_help="Try passes, or the whole compiler, on random modules.")
 @click.option("--count", type=click.IntRange(1), default=100, show_default=True, metavar="N", help="How many modules.")
 @_destination
-@options.tolerances
-@options.timeout("10")
+@options.checking("10")
 @options.compiling
-def fuzz(
-    source: Source, count: int, destination: Path, rtol: float | None, atol: float | None, timeout: float | None
-) -> output.Results:
+def fuzz(source: Source, count: int, destination: Path) -> output.Results:
     """Try --passes on random modules, or without any, the compiler's own and the native code.
 
     It stops at the first module that fails, and reduces it.
     """
     from lstmc.workbench.fuzz.faults import campaign
 
-    checker = _checker(source, rtol, atol, timeout or _SECONDS)
+    checker = options.checker(source, _SECONDS)
     with output.progress("Fuzzing"):
         tried, changed, refused, fault = campaign(checker, count)
     seed = source.seed + tried - 1
@@ -104,12 +93,6 @@ def fuzz(
         if source.passes and not changed:
             output.warn("the passes changed no module, so nothing of them was checked; try a larger --count")
     return {"ok": not fault, "tried": tried, "changed": changed, "refused": refused} | failure
-
-
-def _checker(source: Source, rtol: float | None, atol: float | None, timeout: float) -> Checker:
-    from lstmc.workbench.verify.verification import Checker
-
-    return Checker(source.passes or "", source.options, rtol, atol, seed=source.seed, timeout=timeout)
 
 
 def _saved(fault: Fault, destination: Path, checker: Checker) -> output.Results:

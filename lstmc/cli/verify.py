@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,18 +19,10 @@ _STEPS_SHOWN = 10
 
 @click.command(short_help="Compare each pass and the native code with the interpreter.")
 @options.inputs
-@options.tolerances
-@options.timeout("none")
+@options.checking("none")
 @options.source
 @click.argument("other", metavar="[OTHER]", type=options.PATH, required=False)
-def verify(
-    source: Source,
-    other: Path | None,
-    input_files: Sequence[str],
-    rtol: float | None,
-    atol: float | None,
-    timeout: float | None,
-) -> output.Results:
+def verify(source: Source, other: Path | None, input_files: Sequence[str]) -> output.Results:
     """Compare each pass, and then the native code, with the stage before it.
 
     OTHER is a second model, such as an edited .lir file, that must give the outputs of the first.
@@ -41,7 +34,6 @@ def verify(
     from lstmc.cli.input_files import read_inputs
     from lstmc.cli.source import source_from
     from lstmc.passes.registry import NamedPass
-    from lstmc.workbench.verify.verification import Checker
 
     with output.progress("Verifying"):
         passes: list[str | NamedPass] = [source.passes or ""]
@@ -49,7 +41,7 @@ def verify(
             edited = source_from(options.given() | {"path": other}).loaded
             passes.insert(0, NamedPass(str(other), lambda _: edited))
         inputs = source.as_recording(read_inputs(source, input_files))
-        checker = Checker(passes, source.options, rtol, atol, source.carry, source.seed, timeout=timeout)
+        checker = replace(options.checker(source), passes=passes, carry=source.carry)
         report = checker.check(source.loaded, inputs if input_files else None).report
 
     if not input_files:

@@ -98,8 +98,8 @@ def _jitted(options: Options, dynamic: Any, static_argnames: Any, f: Callable[..
     @functools.wraps(f, updated=())
     def compiled(*args: Any, **kwargs: Any) -> Any:
         if active.frame is not None:
-            if options.precision == INT8_PRECISION and active.derivatives:
-                _refuse_gradient(f, args, kwargs)
+            if options.precision == INT8_PRECISION and active.derivatives and _tracers((args, kwargs)):
+                raise _no_gradient(f)  # it would be the float function's, which is not the one that was asked for
             if options.precision == "float64" != active.precision:
                 raise Error(
                     f"{function_name(f)} has precision='float64', which it would lose within another traced function; "
@@ -152,12 +152,6 @@ def _tracers(tree: Any) -> list[Tracer]:
 def _mutable_parts(items: tuple[Any, ...]) -> list[Any]:
     """An array that is passed bare, or in a tuple, is often updated only for the sake of its new value."""
     return [_mutable_parts(x) if isinstance(x, tuple) else x for x in items if not isinstance(x, Tracer)]
-
-
-def _refuse_gradient(f: Callable[..., Any], *arguments: Any) -> None:
-    """It would be the float function's, which is not the one that was asked for."""
-    if _tracers(arguments):
-        raise _no_gradient(f)
 
 
 def _no_gradient(f: Callable[..., Any]) -> Error:

@@ -9,7 +9,7 @@ from functools import cached_property
 from lstmc.compiler.compilation import compile_cached
 from lstmc.compiler.loading import Shapes, growing_shapes, load_block, with_variables
 from lstmc.compiler.options import Options
-from lstmc.compiler.pipeline import with_passes
+from lstmc.compiler.pipeline import optimize, with_passes
 from lstmc.ir import Module
 from lstmc.ir.module import Stateful
 from lstmc.ir.types import Array
@@ -81,10 +81,9 @@ class Source:
 
     def optimized(self) -> Module | Block:
         """What an export takes. That makes code for its own target, so none is made for this process."""
-        options, leading = replace(self.placed_options, backend="interpreter"), split(self.passes)[0]
 
         def optimized(module: Module) -> Module:
-            return compile_cached(run(module, leading), options).optimized
+            return optimize(run(module, split(self.passes)[0]), self.placed_options)
 
         return self.block.map(optimized) if self.block else optimized(self.loaded)
 

@@ -31,16 +31,10 @@ class Speed:
     share_of_limit: float
 
 
-@dataclass(frozen=True)
-class KernelSpeed:
-    """For one call of the model. The limit is that of the cores that share the kernel, and unknown if it skips rows."""
+@dataclass(frozen=True, kw_only=True)
+class KernelSpeed(KernelTime):
+    """The limit is that of the cores that share the kernel, and unknown if it skips rows."""
 
-    name: str
-    origin: str
-    description: str
-    calls: int
-    seconds: float
-    flops: int
     gflops: float
     share_of_limit: float | None
 
@@ -90,10 +84,8 @@ def fixed_seconds(model: Model, inputs: Mapping[str, Array], carry: Mapping[str,
 
 def kernel_speeds(model: Model, inputs: Mapping[str, Array], seconds: float) -> list[KernelSpeed]:
     """In the plan's order."""
-    return [
-        KernelSpeed(x.name, x.origin, x.description, x.calls, x.seconds, x.flops, _gflops(x), _share_of_limit(x))
-        for x in model.profile(inputs, seconds=seconds)
-    ]
+    kernels = model.profile(inputs, seconds=seconds)
+    return [KernelSpeed(**vars(x), gflops=_gflops(x), share_of_limit=_share_of_limit(x)) for x in kernels]
 
 
 def _share_of_limit(kernel: KernelTime) -> float | None:

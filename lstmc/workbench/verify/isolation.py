@@ -12,10 +12,12 @@ from contextvars import ContextVar
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, TypeVar
 
+from lstmc.errors import Error
+
 T = TypeVar("T")
 
 TIMED_OUT, CRASHED = "it does not end", "it ends the process"
-LONGEST_TIMEOUT = 86_400
+_LONGEST_TIMEOUT = 86_400
 
 
 class Died(NamedTuple):
@@ -35,6 +37,8 @@ _watch: ContextVar[tuple[Connection, float] | None] = ContextVar("watch", defaul
 
 def isolated(call: Callable[[], T], seconds: float) -> T | Died:
     """Makes a call in a forked process of its own, on systems that can fork. What it returns must pickle."""
+    if not 0 < seconds <= _LONGEST_TIMEOUT:
+        raise Error(f"timeout must be a number of seconds above 0, and at most {_LONGEST_TIMEOUT:,}, not {seconds!r}")
     if "fork" not in multiprocessing.get_all_start_methods():
         return call()
     context = multiprocessing.get_context("fork")
