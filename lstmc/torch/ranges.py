@@ -9,27 +9,26 @@ longest run, and a count of its steps may be compared with any number that the c
 from __future__ import annotations
 
 import bisect
-import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from lstmc.errors import Error
 from lstmc.ir.shapes import dims
 from lstmc.ir.sizes import Constraint
 from lstmc.torch.calls import Call
 from lstmc.torch.execution import CompiledTrace, TraceMismatch
+from lstmc.torch.questions import questions
 from lstmc.torch.reads import Reads
-from lstmc.torch.sizes import FreeSize, replaced_len, resized, tracing, trial_sizes
-from lstmc.torch.watching import AfterEachCall, watched
+from lstmc.torch.sizes import FreeSize, resized
+from lstmc.torch.watching import ESCAPE
 
 _DEFAULT_MAX_LENGTH = 4096
 _ALL_CHECKED_UP_TO = 32
-_FIRST_WATCHED, _LARGEST_OFFSET = 37, 8
+_FIRST_WATCHED = 37
 _MOST_LONGEST_RUNS = 8  # by default, the checks of a loop together take no more steps than these would
 
 _OTHER_COURSE = "lstmc.torch.trace, which saw forward take another course beyond that"
@@ -41,7 +40,8 @@ def size_limits(
 ) -> list[Constraint]:
     """The bounds of the range around the example's size in which the module has taken only the traced course.
 
-    It raises `TraceMismatch` if they depend on the other `free` sizes.
+    It raises `TraceMismatch` if they depend on the other `free` sizes, or need every size tried and no `max_length`
+    asks for that.
     """
     (place, axis), stride = free[name].axes[0], free[name].stride
     example, is_length = call.tensors[place].shape[axis], (place, axis) in executable.pattern.lengths
@@ -49,7 +49,10 @@ def size_limits(
     sizes = np.arange(stride, longest + 1, stride)
     # The trace has followed a size that no loop runs over, and has noted the numbers that it was compared with.
     named = {n + i for n in Reads(call).integers() for i in (0, 1)} if is_length else executable.pattern.base.thresholds
-    trials = {*range(_ALL_CHECKED_UP_TO + 1), *named, *_paths(call, free, name, sizes, example)}
+    paths = _paths(call, free, name, sizes, example, is_length=is_length)
+    if paths is None and not max_length:
+        raise TraceMismatch("forward hands a length to code that cannot be followed")
+    trials = {*range(_ALL_CHECKED_UP_TO + 1), *named, *(sizes.tolist() if paths is None else paths)}
     trials = trials.union([longest] if is_length else []).intersection(sizes.tolist())
     unchecked = [longest + 1] if is_length else [n for n in named if n > longest]
     if is_length and not max_length:
@@ -70,14 +73,21 @@ def size_limits(
     return limits
 
 
-def _paths(call: Call, free: Mapping[str, FreeSize], name: str, sizes: Any, example: int) -> set[int]:
-    """For each set of `sizes` that Python's questions do not tell apart, its nearest on either side of the example."""
+def _paths(
+    call: Call, free: Mapping[str, FreeSize], name: str, sizes: Any, example: int, *, is_length: bool
+) -> set[int] | None:
+    """For each set of `sizes` that Python's questions do not tell apart, its nearest on either side of the example.
+
+    The result is None if C code computes with a loop's length, as any length may then take a path of its own.
+    """
     answers: dict[Hashable, Any] = {}
     found, pending = set[int](), [int(sizes[abs(sizes - _FIRST_WATCHED).argmin()])]
     while pending:
         # Code that has been seen asks the same again, or as in `t == length - 1` the same of each further step.
         places = {question[0] for question in answers}  # type: ignore[index]
-        asked = _questions(call, free, name, sizes, pending.pop())
+        asked = questions(call, free, name, sizes, pending.pop())
+        if is_length and any(question[1] == ESCAPE for question in asked):
+            return None
         answers |= {question: x for question, x in asked.items() if question[0] not in places and np.ndim(x)}
         paths = np.unique([sizes * 0, *answers.values()], axis=1, return_inverse=True)[1].ravel()
         for side in (np.flatnonzero(sizes > example), np.flatnonzero(sizes < example)[::-1]):
@@ -85,28 +95,6 @@ def _paths(call: Call, free: Mapping[str, FreeSize], name: str, sizes: Any, exam
             pending += [n for n in nearest - found if answers and n > _ALL_CHECKED_UP_TO][: 2 * _FIRST_WATCHED]
             found |= nearest
     return found
-
-
-def _questions(call: Call, free: Mapping[str, FreeSize], name: str, sizes: Any, size: int) -> dict[Any, Any]:
-    """Those that a run at this size asks about it, each with its answers at all the `sizes`."""
-    asked: dict[Any, Any] = {}
-
-    def marked(n: int) -> int:
-        """A number near a multiple of the size is taken to follow it. Where it does not, there is a needless check."""
-        slope = round(n / size)
-        follows = slope and abs(n - slope * size) <= _LARGEST_OFFSET
-        return watched(n, asked, n + slope * (sizes - size)) if follows else n
-
-    def with_marks(function: Any, arguments: Any, result: Any) -> Any:
-        if isinstance(result, torch.Size):
-            return torch.Size(list(map(marked, result)))
-        return marked(result) if function in (Tensor.size, Tensor.numel, torch.numel) else result
-
-    # A run that fails has shown the questions that led there.
-    with contextlib.suppress(Exception), tracing(), torch.no_grad(), replaced_len(call, lambda x: marked(len(x))):
-        tensors = resized(call.tensors, trial_sizes(free) | dict.fromkeys(free[name].axes, size))
-        call.run_within(tensors, AfterEachCall(with_marks))
-    return asked
 
 
 def _takes_course(

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import dis
 import operator
+import re
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -14,6 +17,9 @@ from lstmc.torch.origins import calling_frame, current_line
 _BITWISE = ("and", "or", "xor", "rshift")
 _ARITHMETIC = ("add", "sub", "mul", "floordiv", "truediv", "mod", "pow", "neg", "abs", *_BITWISE)
 _TESTS = ("eq", "ne", "lt", "le", "gt", "ge")
+_IS_TEST = re.compile("COMPARE_OP|CONTAINS_OP|.*JUMP.*_IF_").match
+
+ESCAPE = "escape"  # in a log, in place of the name of a question
 
 
 class AfterEachCall(torch.overrides.TorchFunctionMode):
@@ -89,6 +95,47 @@ def _method(name: str, *, is_reflected: bool = False) -> Callable[..., Any]:
     return method
 
 
+def noting_escapes(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The same function, which notes that a watched number has gone where no questions about it can be seen."""
+
+    def escaping(*args: Any, **kwargs: Any) -> Any:
+        for x in args:
+            if isinstance(x, _Watched) and x.alternatives is not None:
+                _note(x, ESCAPE, [], None)
+        return function(*map(plain, args), **kwargs)
+
+    return escaping
+
+
+def _conversion(kind: type) -> Callable[[Any], Any]:
+    """A whole number keeps its value, and is watched again as a local variable. A test on the same line is missed."""
+
+    def convert(x: Any) -> Any:
+        is_kept = x.alternatives is None or (isinstance(x, int) and not _is_at_test(calling_frame()))
+        return kind(plain(x)) if is_kept else noting_escapes(kind)(x)
+
+    return convert
+
+
+def _is_at_test(frame: FrameType) -> bool:
+    line = (x for x in dis.get_instructions(frame.f_code) if x.positions and x.positions.lineno == frame.f_lineno)
+    return any(_IS_TEST(x.opname) for x in line)
+
+
+_OTHER_METHODS = {
+    "__int__": _conversion(int),
+    "__float__": _conversion(float),
+    "__round__": noting_escapes(round),
+    "__divmod__": noting_escapes(divmod),
+    "__rdivmod__": noting_escapes(lambda x, other: divmod(other, x)),
+    "__array_ufunc__": noting_escapes(lambda x, ufunc, name, *args, **kwargs: getattr(ufunc, name)(*args, **kwargs)),
+    "is_integer": noting_escapes(lambda x: float(x).is_integer()),
+    "bit_length": noting_escapes(int.bit_length),
+    "bit_count": noting_escapes(int.bit_count),
+}
+
+for _name, _function in _OTHER_METHODS.items():
+    setattr(_Watched, _name, _function)
 for _name in (*_ARITHMETIC, *_TESTS):
     setattr(_Watched, f"__{_name}__", _method(_name))
 for _name in _ARITHMETIC:

@@ -1,6 +1,8 @@
 """A trace is used only where PyTorch runs the same operators, and gives the gradients that PyTorch does."""
 
+import math
 import threading
+from math import log2
 
 import numpy as np
 import pytest
@@ -10,6 +12,8 @@ import lstmc
 torch = pytest.importorskip("torch")
 Around = pytest.importorskip("tests.pytorch.around").Around
 nn = torch.nn
+
+STEPS = 29
 
 
 @pytest.fixture(autouse=True)
@@ -161,8 +165,11 @@ def test_a_trace_is_limited_by_a_size_that_the_module_singles_out():
         (lambda x, steps, t: len(steps) * 3 == 183, 60),
         (lambda x, steps, t: len(x) in {77, 90}, 76),
         (lambda x, steps, t: t == 54, 54),
+        (lambda x, steps, t: t == 2 * STEPS, 58),
+        (lambda x, steps, t, period=30: len(x) > 40 and len(x) % period == 0, 59),
+        (lambda x, steps, t: len(x) > 40 and log2(len(x)) % 1 == 0, 63),
     ],
-    ids=["computed", "counted", "looked up", "last step"],
+    ids=["computed", "counted", "looked up", "last step", "computed last step", "near constant", "through C"],
 )
 def test_a_trace_stops_before_a_length_that_the_code_singles_out(is_special, longest):
     def forward(self, x):
@@ -173,6 +180,32 @@ def test_a_trace_stops_before_a_length_that_the_code_singles_out(is_special, lon
 
     traced = lstmc.torch.trace(Around(forward), torch.ones(20), max_length=100)
     assert max(constraint.right for constraint in traced.constraints) == longest
+
+
+@pytest.mark.parametrize(
+    "is_special",
+    [
+        lambda n: math.ceil(n / STEPS / 2) * STEPS * 2 == n,
+        lambda n: int(n / STEPS / 2) * STEPS * 2 == n,
+        lambda n: np.mod(n, 2 * STEPS) == 0,
+        lambda n: not divmod(n, 2 * STEPS)[1],
+        lambda n: int(n) == 2 * STEPS,
+    ],
+)
+def test_a_length_that_goes_through_c_code_stays_fixed(is_special):
+    def forward(self, x):
+        return sum(x) * (2 if is_special(len(x)) else 3)
+
+    assert lstmc.torch.trace(Around(forward), torch.ones(9)).inputs["input0"].shape == (9,)
+
+
+def test_a_plain_conversion_or_another_number_in_c_code_leaves_a_length_free():
+    def forward(self, x):
+        length, width = int(x.shape[0]), x.shape[1]
+        return sum(x[t] / math.sqrt(width) for t in range(length)) / float(length)
+
+    traced = lstmc.torch.trace(Around(forward), torch.ones(9, 32))
+    assert traced.inputs["input0"].shape[0] == lstmc.TensorType(("T",)).shape[0]
 
 
 def test_a_trace_keeps_an_assertion_and_refuses_a_branch():
