@@ -62,10 +62,9 @@ class Settings:
         return [integer(item, key, least) for item in values]
 
     def number(self, key: str, default: Any = _REQUIRED) -> float:
-        value = numbers(self.any(key, default), repr(key), np.float64)
-        if value.ndim:
-            raise _wrong(key, self.content[key], "one number")
-        return float(value)
+        if type(value := self.any(key, default)) not in (int, float):
+            raise _wrong(key, value, "one number")
+        return float(numbers(value, repr(key), np.float64))
 
     def choice(self, key: str, options: Collection[T], default: Any = _REQUIRED) -> T:
         value = self.any(key, default)

@@ -195,11 +195,13 @@ def onnx_lstm(
 
 
 def _as_json(attribute: Any) -> Any:
-    """The onnx package gives the strings in a node's attributes as bytes."""
+    """The onnx package gives the strings in a node's attributes as bytes, and ONNX writes a flag as an integer."""
     plain = attribute.tolist() if isinstance(attribute, np.ndarray | np.generic) else attribute
     if isinstance(plain, list | tuple):
         return list(map(_as_json, plain))
-    return plain.decode(errors="replace") if isinstance(plain, bytes) else plain
+    if isinstance(plain, bytes):
+        return plain.decode(errors="replace")
+    return int(plain) if isinstance(plain, bool) else plain
 
 
 def _for_use_in(b: Builder, weight: Value, dtype: DType) -> Value:

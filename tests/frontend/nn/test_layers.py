@@ -148,6 +148,14 @@ def run_as_onnx_lstm(case):
     return True
 
 
+def test_onnx_lstm_takes_attributes_in_the_forms_of_python_numpy_and_onnx():
+    weights = np.full((1, 8, 4), 0.5, "float32"), np.ones((1, 8, 2), "float32")
+    plain = {"activations": ["Relu", "Tanh", "Elu"], "activation_alpha": [0.5], "hidden_size": 2, "input_forget": 1}
+    others = {"activations": (b"Relu", "Tanh", "Elu"), "activation_alpha": np.array([0.5]), "clip": np.inf}
+    others |= {"hidden_size": np.int64(2), "input_forget": True}
+    np.testing.assert_array_equal(nn.onnx_lstm(X, *weights, **others)[0], nn.onnx_lstm(X, *weights, **plain)[0])
+
+
 def test_onnx_lstm_compiles_and_differentiates_like_the_layer():
     layer = nn.LSTM(4, 5, bidirectional=True)
     (weights,), x = layer.export_weights(layer.init(), "onnx"), random(3, 2, 4)
