@@ -97,7 +97,7 @@ def test_a_square_root_keeps_the_special_values_of_pow():
         (lambda b, x: b.select(b.eq(b.dim(T), 0), x, 0), "broadcast"),
         (lambda b, x: b.select(b.gt(b.dim(T), 2), x, 0), "dim lt select"),
         (lambda b, x: b.gather(x, b.checked_indices(b.iota(T), T, "out of range")), "iota gather"),
-        (lambda b, x: b.gather(x, b.checked_indices(b.dim(T - 1), T, "out of range")), "slice reshape"),
+        (lambda b, x: b.gather(x, b.checked_indices(b.dim(T - 1), T, "out of range")), "dim gather"),
     ],
 )
 def test_comparisons_of_sizes(program, left):

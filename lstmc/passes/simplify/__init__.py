@@ -20,7 +20,6 @@ _MAX_ROUNDS = 8
 _RULES: Rules = {
     ops.RESHAPE: [views.merge_reshapes, products.unflatten_rows, axes.merge_arrangements],
     ops.TRANSPOSE: [axes.merge_arrangements, axes.transpose_of_concat, products.transposed_product],
-    ops.BROADCAST: [views.merge_broadcasts],
     ops.SLICE: [
         views.merge_slices,
         views.slice_of_concat,

@@ -57,14 +57,6 @@ def merge_reshapes(b: Simplifier, node: Node) -> Value | None:
     return b.reshape(source, shape) if source and source.type.size == node.result.type.size else None
 
 
-def merge_broadcasts(b: Simplifier, node: Node) -> Value | None:
-    (x,), shape = node.operands, node.result.shape
-    if x.shape == shape or (x.rank and (1,) * (len(shape) - x.rank) + x.shape == shape):
-        return b.reshape(x, shape)
-    source = operand_of(x, ops.BROADCAST)
-    return source and b.broadcast(source, shape)
-
-
 def merge_slices(b: Simplifier, node: Node) -> Value | None:
     (x,), (axis, start, size, step) = node.operands, Span.of(node)
     if (start, size, step) == (0, x.shape[axis], 1):
@@ -152,18 +144,13 @@ def single_window(b: Simplifier, node: Node) -> Value | None:
 
 
 def gather_as_slice(b: Simplifier, node: Node) -> Value | None:
-    """Indices that are one size, or constants at even intervals."""
-    (x, indices), axis = node.operands, node.attrs["axis"]
-    if dim := indices.made_by(ops.DIM):
-        span = Span(axis, dim.attrs["size"], 1)
-    elif (array := b.array(indices)) is not None and array.min() >= 0:
-        steps = np.unique(np.diff(array.ravel())).tolist() or [1]
-        if len(steps) > 1 or steps == [0]:
-            return None
-        span = Span(axis, int(array.flat[0]), array.size, steps[0])
-    else:
+    """Indices that are constants at even intervals."""
+    if (array := b.array(node.operands[1])) is None or array.min() < 0:
         return None
-    part = proved_slice(b, x, span)
+    steps = np.unique(np.diff(array.ravel())).tolist() or [1]
+    if len(steps) > 1 or steps == [0]:
+        return None
+    part = proved_slice(b, node.operands[0], Span(node.attrs["axis"], int(array.flat[0]), array.size, steps[0]))
     return part and b.reshape(part, node.result.shape)
 
 
