@@ -13,7 +13,7 @@ from lstmc.cli.literals import parse_constant, parse_shape
 from lstmc.cli.options import COMPILER_OPTIONS
 from lstmc.compiler.loading import Shapes
 from lstmc.compiler.options import Options
-from lstmc.compiler.pipeline import with_passes
+from lstmc.compiler.selection import with_passes
 from lstmc.errors import Error
 from lstmc.frontend.weights.checkpoints import module_from_weights
 from lstmc.ir import Module

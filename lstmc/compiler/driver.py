@@ -18,6 +18,7 @@ from lstmc.backend.target import Target
 from lstmc.compiler import export, loading, pipeline, profiling
 from lstmc.compiler.interpreting import InterpretingExecutor
 from lstmc.compiler.options import Options
+from lstmc.compiler.selection import with_passes
 from lstmc.errors import Error, suggestion
 from lstmc.ir import Module
 from lstmc.ir.calling.outline import Outline
@@ -29,8 +30,8 @@ from lstmc.passes import run
 from lstmc.passes.bounded import bounded
 from lstmc.passes.carried import resolve_carried, watched_outputs
 from lstmc.passes.pipeline import conversion
-from lstmc.passes.placement import split
-from lstmc.passes.registry import PassList
+from lstmc.passes.placement import name_of, split
+from lstmc.passes.registry import BUILT_IN, PassList
 from lstmc.passes.streaming import Block, derive_stream, with_full_blocks
 from lstmc.runtime.cache import Entry
 from lstmc.runtime.executable import Executable, Variant
@@ -60,13 +61,13 @@ class Compiler:
     def loaded(cls, source: Any, options: Options, passes: PassList | None = None, **settings: Any) -> Compiler:
         """Loads a source with the `settings` of `lstmc.load`, and runs those of `passes` that come first."""
         leading, placed = split(passes)
-        options, module = pipeline.with_passes(options, placed or None), loading.load(source, **settings)
+        options, module = with_passes(options, placed or None), loading.load(source, **settings)
         return cls(module if passes is None else run(module, leading), options)
 
     @staticmethod
     def has_key(options: Options) -> bool:
-        """Whether the disk cache can hold what these options give. No key can stand for the code of a user's pass."""
-        return pipeline.selection(options).is_built_in
+        """Whether the disk cache can hold what a `pipeline` gives. No key can stand for the code of a user's pass."""
+        return all(isinstance(x, str) and name_of(x) in BUILT_IN for x in options.pipeline or ())
 
     @cached_property
     def optimized(self) -> Module:

@@ -15,7 +15,7 @@ from cachetools import FIFOCache
 from lstmc.compiler.compilation import compile_cached
 from lstmc.compiler.inspection import Inspection
 from lstmc.compiler.options import Options
-from lstmc.compiler.pipeline import with_passes
+from lstmc.compiler.selection import with_passes
 from lstmc.errors import Error
 from lstmc.frontend.tracing import trees
 from lstmc.frontend.tracing.closures import guarded

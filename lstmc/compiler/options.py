@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lstmc.errors import Error, suggestion
-from lstmc.ir import types
-from lstmc.ir.types import INT8, INT16, DType, as_dtype, is_float
+from lstmc.ir.types import INT8, INT16, chosen_float
 from lstmc.pickles import restore
 from lstmc.support.arguments import comma_separated
 
@@ -54,7 +53,7 @@ class Options:
             raise Error(f"threads must be a positive integer, or None for the usable cores, not {threads!r}")
         if not isinstance(keep_denormals, bool | np.bool_):
             raise Error(f"keep_denormals must be True or False, not {keep_denormals!r}")
-        precision = _type_name("precision", precision, INT8, INT16)
+        precision = None if precision is None else str(chosen_float("precision", precision, INT8, INT16))
         if accumulate is not None and precision is None:
             raise Error("accumulate needs a precision; pass both, as in precision='float16', accumulate='float16'")
         if accumulate is not None and precision in (str(INT8), str(INT16)):
@@ -64,7 +63,7 @@ class Options:
             raise Error(f"skip takes the names of passes, as in skip='fuse,reroll', not {skip!r}")
         return cls(
             precision,
-            _type_name("accumulate", accumulate),
+            None if accumulate is None else str(chosen_float("accumulate", accumulate)),
             None if threads is None else int(threads),
             backend,
             bool(keep_denormals),
@@ -74,14 +73,3 @@ class Options:
 
     def __reduce__(self) -> tuple[object, ...]:
         return partial(restore, "options", **vars(self)), ()
-
-
-def _type_name(option: str, value: Any, *besides_floats: DType) -> str | None:
-    if value is None:
-        return None
-    try:
-        if is_float(dtype := as_dtype(value)) or dtype in besides_floats:
-            return str(dtype)
-    except Error:
-        pass
-    raise Error(f"{option} must be one of {', '.join(map(str, (*types.FLOATS, *besides_floats)))}, not {value!r}")

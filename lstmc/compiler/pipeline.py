@@ -8,7 +8,6 @@ The JIT then loads each plan's code into this process, and export links it into 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import NamedTuple
 
 from lstmc.backend.llvm.host.jit import native_code
@@ -18,6 +17,7 @@ from lstmc.backend.plan.planner import Plan, make_plan
 from lstmc.backend.routine import Routine
 from lstmc.backend.target import Target
 from lstmc.compiler.options import Options
+from lstmc.compiler.selection import exact_steps, selected_steps
 from lstmc.errors import Error
 from lstmc.ir import Module
 from lstmc.ir.calling.outline import Outline
@@ -26,11 +26,8 @@ from lstmc.passes.batching.pooling import pooled
 from lstmc.passes.batching.repeat import repeated
 from lstmc.passes.bounded import bounded
 from lstmc.passes.carried import resolve_carried
-from lstmc.passes.registry import PassList
-from lstmc.passes.selection import Selection
 from lstmc.runtime.executable import NativeExecutable, Variant
 from lstmc.runtime.native import thread_count
-from lstmc.support.arguments import comma_separated
 from lstmc.support.concurrency import compiling
 
 
@@ -41,20 +38,9 @@ class Lowered(NamedTuple):
     aliases: Mapping[str, str] = {}
 
 
-def selection(options: Options) -> Selection:
-    return Selection(options.precision, options.accumulate, options.passes, options.skip, options.pipeline)
-
-
-def with_passes(options: Options, passes: PassList | None) -> Options:
-    """Adds a user's placed passes. A mistake in the selection is found now, and not when something is compiled."""
-    options = options if passes is None else replace(options, passes=tuple(comma_separated(passes)))
-    selection(options).steps()
-    return options
-
-
 @compiling()
 def optimize(module: Module, options: Options) -> Module:
-    return run(module, selection(options).steps()) if options.optimizes else module
+    return run(module, selected_steps(options)) if options.optimizes else module
 
 
 @compiling()
@@ -73,7 +59,7 @@ def lower(
         )
     is_pool = variant.calls == "pooled"
     module = pooled(module, carry, checks_rows=checks_rows) if is_pool else repeated(module, carry)
-    return Lowered(run(module, selection(options).exact_steps()) if is_native else module, carry if is_pool else {})
+    return Lowered(run(module, exact_steps(options)) if is_native else module, carry if is_pool else {})
 
 
 def native_modules(lowered: Lowered) -> Iterator[Lowered]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from lstmc.errors import IRError
+from lstmc.errors import Error, IRError, suggestion
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Dim, Shape
 from lstmc.pickles import restore
@@ -73,6 +74,15 @@ def _canonical(value: Any) -> DType | None:
         return None if value is None else _CANONICAL.get(np.dtype(value).newbyteorder("="))
     except (TypeError, KeyError, ValueError, SyntaxError):
         return None
+
+
+def chosen_float(option: str, value: object, *others: DType) -> DType:
+    """The float type, or the one of `others`, that a user gave for an option."""
+    with contextlib.suppress(IRError):
+        if is_float(dtype := as_dtype(value)) or dtype in others:
+            return dtype
+    names = list(map(str, (*_with_bfloat16()["FLOATS"], *others)))
+    raise Error(f"{option} must be one of {', '.join(names)}, not {value!r}{suggestion(value, names)}")
 
 
 def is_narrow_float(dtype: DType) -> bool:

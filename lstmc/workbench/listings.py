@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from lstmc.compiler.options import Options
-from lstmc.compiler.pipeline import selection, with_passes
+from lstmc.compiler.selection import selected_steps, with_passes
 from lstmc.ir import Module
 from lstmc.ir.text.differences import differences, renamed_like
 from lstmc.passes.pipeline import conversion
@@ -21,7 +21,7 @@ def history(module: Module, passes: str | None, options: Options, *, optimize: b
     """The source, then the module after each of `passes`, then after the compiler's own or the precision alone."""
     leading, placed = split(passes)
     if optimize:
-        steps = [*leading, *selection(with_passes(options, placed)).steps()]
+        steps = [*leading, *selected_steps(with_passes(options, placed))]
     else:
         steps = [*leading, *placed, *conversion(options.precision, options.accumulate)]  # in which a place is refused
     return [Stage("source", module, 0.0), *stages(module, steps, verify=bool(passes))]

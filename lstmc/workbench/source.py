@@ -9,7 +9,8 @@ from functools import cached_property
 from lstmc.compiler.compilation import compile_cached
 from lstmc.compiler.loading import Shapes, growing_shapes, load_block, with_variables
 from lstmc.compiler.options import Options
-from lstmc.compiler.pipeline import optimize, with_passes
+from lstmc.compiler.pipeline import optimize
+from lstmc.compiler.selection import with_passes
 from lstmc.ir import Module
 from lstmc.ir.module import Stateful
 from lstmc.ir.types import Array

@@ -8,9 +8,10 @@ import pytest
 
 import lstmc
 from benchmarks.layers import Layer
+from lstmc.compiler.options import Options
+from lstmc.compiler.selection import REQUIRED, exact_steps, selected_steps
 from lstmc.passes.pipeline import default_pipeline
 from lstmc.passes.remarks import listening
-from lstmc.passes.selection import REQUIRED, Selection
 from lstmc.workbench.fuzz.sampling import samples
 from tests.random_graphs import random_calls
 
@@ -32,11 +33,12 @@ def negated(module):
 
 
 def test_the_steps_are_those_asked_for_and_those_that_lowering_needs():
-    assert Selection().steps() == default_pipeline()
-    assert Selection(pipeline=("inline", "fuse")).steps() == ["inline", "release-stops", "dce", "fuse"]
-    assert Selection(pipeline=()).steps() == ["inline", "release-stops", "dce"]
-    assert Selection("float16", pipeline=("fold",)).steps()[:2] == ["mixed-precision=float16", "fold"]
-    assert not {"simplify", "fuse"} & {*(chosen := Selection(skip=("simplify", "fuse"))).steps(), *chosen.exact_steps()}
+    assert selected_steps(Options()) == default_pipeline()
+    assert selected_steps(Options(pipeline=("inline", "fuse"))) == ["inline", "release-stops", "dce", "fuse"]
+    assert selected_steps(Options(pipeline=())) == ["inline", "release-stops", "dce"]
+    assert selected_steps(Options("float16", pipeline=("fold",)))[:2] == ["mixed-precision=float16", "fold"]
+    chosen = Options(skip=("simplify", "fuse"))
+    assert not {"simplify", "fuse"} & {*selected_steps(chosen), *exact_steps(chosen)}
 
 
 def test_the_cache_and_pickles_keep_the_choice(workload, tmp_path, monkeypatch):

@@ -5,10 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from lstmc.errors import Error, IRError, suggestion
+from lstmc.errors import Error
 from lstmc.ir import Kind, Node, Op, ops
 from lstmc.ir.ops import Precision
-from lstmc.ir.types import FLOAT32, FLOAT64, FLOATS, NARROW_FLOATS, DType, as_dtype, computation_dtype, is_float
+from lstmc.ir.types import (
+    FLOAT32,
+    FLOAT64,
+    NARROW_FLOATS,
+    DType,
+    chosen_float,
+    computation_dtype,
+    is_float,
+)
 from lstmc.passes.precision.scaling import FORMATS
 
 # Classes by op name, or a function that gives a node's class, or None for its usual one.
@@ -40,10 +48,12 @@ def join(formats: Iterable[Format]) -> Format:
 
 class Policy:
     def __init__(self, target: object, accumulate: object = None, overrides: Overrides | None = None) -> None:
-        self.target = float_dtype(target, "precision")
+        if (name := str(getattr(target, "__name__", target))) in FORMATS:
+            raise Error(f"{name} is no float type; run the pass quantize={name}, or pass precision='{name}'")
+        self.target = chosen_float("precision", target)
         self.is_narrow = self.target in NARROW_FLOATS
         wide = computation_dtype(self.target)
-        self.accumulate = wide if accumulate is None else float_dtype(accumulate, "accumulate")
+        self.accumulate = wide if accumulate is None else chosen_float("accumulate", accumulate)
         if self.accumulate not in (self.target, wide):
             choices = " or ".join(dict.fromkeys(map(str, (wide, self.target))))
             raise Error(f"products in {self.target} cannot accumulate in {self.accumulate}; use {choices}")
@@ -85,18 +95,6 @@ class Policy:
         if self.is_narrow:
             return node.op.precision
         return Precision.FOLLOW if node.op.kind in _MOVES_DATA else Precision.ALWAYS
-
-
-def float_dtype(value: object, option: str) -> DType:
-    try:
-        if (dtype := as_dtype(value)) in FLOATS:
-            return dtype
-        if str(dtype) in FORMATS and option == "precision":
-            raise Error(f"{dtype} is no float type; run the pass quantize={dtype}, or pass precision='{dtype}'")
-    except IRError:
-        pass
-    names = [str(dtype) for dtype in FLOATS]
-    raise Error(f"{option} is {value!r}{suggestion(value, names)}, but must be one of {', '.join(names)}")
 
 
 def _as_function(overrides: Overrides | None) -> Callable[[Node], Precision | str | None]:

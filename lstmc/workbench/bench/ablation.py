@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 from lstmc.compiler.compilation import compile_module
 from lstmc.compiler.options import Options
-from lstmc.compiler.pipeline import optimize, selection
+from lstmc.compiler.pipeline import optimize
+from lstmc.compiler.selection import optional_passes
 from lstmc.errors import Error
 from lstmc.ir.types import Array
 from lstmc.passes.cleanup.dce import dce
@@ -46,7 +47,7 @@ def pass_gains(
         before, after = map(min, zip(*turns, strict=True))
         return Gain(name, after, after / before, compile_seconds)
 
-    for name in selection(options).optional():
+    for name in optional_passes(options):
         try:
             yield gain(name)
         except Error as error:

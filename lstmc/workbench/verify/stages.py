@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from lstmc.compiler.compilation import compile_module
 from lstmc.compiler.options import Options
-from lstmc.compiler.pipeline import selection, with_passes
+from lstmc.compiler.selection import selected_steps, with_passes
 from lstmc.errors import Error, IRError
 from lstmc.ir import Module
 from lstmc.passes.pipeline import conversion
@@ -87,7 +87,7 @@ class PipelineCheck:
 
     def _failures(self, earlier_results: Sequence[Module]) -> Iterator[Failure | None]:
         options, until, leading = self._options, self._settings.until, resolve(self._leading)
-        pipeline = selection(options).steps()
+        pipeline = selected_steps(options)
         is_users = [True] * len(leading) + [isinstance(step, NamedPass) for step in pipeline]
         passes = [*leading, *resolve(pipeline)]
         if until != NATIVE:
