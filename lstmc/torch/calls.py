@@ -271,7 +271,7 @@ class Call:
         """Run within `mode`. Gives the paths of the numbers in attributes that were set to a size or another value."""
         paths, sizes = self._structure.paths(), self.axes().values()
         own = {
-            i: watched(x, {})
+            i: watched(x)
             for i, x in enumerate(self.leaves)
             if type(x) in self.changes.number_types and _may_vary(x) and paths[i][0] == 2 and not paths[i][4:]
         }

@@ -184,9 +184,9 @@ class Reads(Reachable):
             return True
         if isinstance(module, ModuleType):
             return False
-        member = inspect.getattr_static(type(module), name, None)
+        member = self._members(type(module)).get(name)
         if isinstance(member, FunctionType | property | classmethod | staticmethod):
-            return any(name.startswith(stem) for stem in self._names if stem.endswith("_") and stem != "_")
+            return any(name[: end + 1] in self._names for end in range(1, len(name)) if name[end] == "_")
         # PyTorch's own layers call what they are given, and `getattr` may be given any name.
         is_called = isinstance(vars(module).get(name), FunctionType) or type(module).__module__.startswith("torch.")
         return is_called or (not name.startswith("_") and not self._names.isdisjoint(("getattr", "vars", "__dict__")))

@@ -15,7 +15,7 @@ from lstmc.errors import Error
 from lstmc.support.guards import Guards
 from lstmc.torch.assumptions import Answers, ReadSize
 from lstmc.torch.calls import Call, Fold
-from lstmc.torch.courses import Course
+from lstmc.torch.courses import Axis, Course
 from lstmc.torch.escapes import refuse_changes, refuse_escapes
 from lstmc.torch.execution import MOST_SHAPES, Checked, CompiledTrace, GuardFailure
 from lstmc.torch.origins import RECORDING
@@ -178,9 +178,10 @@ class Variants:
         refuse_escapes(call, trial_sizes(free))
         refuse_changes(call, trial_sizes(free))
         own = {name: call.shapes[x.axes[0][0]][x.axes[0][1]] for name, x in free.items()}
-        if is_steady:  # a long loop is still traced at short lengths, and the numbers that Python reads still change
+        if is_steady:  # a long loop is still traced at short lengths
             long = {name for name, x in free.items() if x.is_length and own[name] > 2 * x.size}
-            free = {name: x for name, x in free.items() if name in long or x.axes[-1][0] >= call.held_count}
+            changing = _changing_numbers(call, is_first=not (state.exact or state.guesses))
+            free = {name: x for name, x in free.items() if name in long or not changing.isdisjoint(x.axes)}
         if at_own_sizes:
             free = {name: x if x.is_length else replace(x, size=own[name]) for name, x in free.items()}
         if not free:
@@ -199,6 +200,16 @@ class Variants:
         if self._warns:
             warn_at(self._trace_count, call, _CHANGING if len(self._states) == _MOST_STATES else cause)
         return CompiledTrace(trace, *self._options)
+
+
+def _changing_numbers(call: Call, *, is_first: bool) -> set[Axis]:
+    """Those that may change while the arguments' shapes stay as they are.
+
+    A size that Python reads, such as `lengths.max()`, is at first taken to follow an axis that has just that length.
+    """
+    lengths = {size for (place, _), size in call.axes().items() if place < call.argument_count and is_first}
+    numbers = {axis: size for axis, size in call.axes().items() if axis[0] >= call.held_count}
+    return {axis for axis, size in numbers.items() if axis[0] in call.variable_places or size not in lengths}
 
 
 def _occasion(call: Call, *, with_strides: bool) -> Hashable:

@@ -26,7 +26,7 @@ import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from functools import cached_property, partial, partialmethod, singledispatchmethod
+from functools import cache, cached_property, partial, partialmethod, singledispatchmethod
 from operator import attrgetter, eq, getitem
 from types import BuiltinMethodType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -51,6 +51,7 @@ from lstmc.support.guards.randomness import generator_state, global_generators, 
 from lstmc.support.guards.recording import Recording
 from lstmc.support.guards.settings import setting_guards
 from lstmc.support.guards.values import (
+    class_members,
     has_native_state,
     is_connection,
     is_frozen,
@@ -99,6 +100,7 @@ class Reachable:
         self._objects: list[tuple[Any, set[str]]] = []  # each with the attributes that no code has named so far
         self._generators: list[tuple[Any, bytes | None]] = []
         self._global_generators = [(x, generator_state(x)) for x in global_generators()]
+        self._members = cache(class_members)
         self._is_erratic = self._reads_environment = self._has_connection = False
         while self._pending:
             while self._pending:
@@ -429,7 +431,7 @@ class Reachable:
         for name, member in members:
             # Operators are called with no name, and `super()` finds methods that the instance does not show.
             is_special = name.startswith("__") and (value is kind or name not in _HOUSEKEEPING)
-            is_hidden = not name.startswith("__") and inspect.getattr_static(kind, name) is not member
+            is_hidden = not name.startswith("__") and self._members(kind)[name] is not member
             if isinstance(member, FunctionType | property) and (is_special or is_hidden):
                 self._descriptor(value, member)
         names = own | {name for name, _ in members if not name.startswith("__")}

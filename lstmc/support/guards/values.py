@@ -32,6 +32,11 @@ def is_mock(value: Any) -> bool:
     return issubclass(type(value), getattr(sys.modules.get("unittest.mock"), "NonCallableMock", ()))
 
 
+def class_members(kind: type) -> dict[str, Any]:
+    """Those that a class defines or inherits, as they are stored."""
+    return {name: member for base in reversed(kind.__mro__) for name, member in vars(base).items()}
+
+
 def patchable_classes(kind: type) -> list[type]:
     """The class and its bases, but for those that C code has made immutable."""
     return [base for base in kind.__mro__ if not base.__flags__ & _IMMUTABLE_TYPE]
