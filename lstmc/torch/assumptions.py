@@ -20,7 +20,7 @@ from torch._subclasses import FakeTensor
 
 from lstmc.errors import Error
 from lstmc.support.limits import MAX_SIZE
-from lstmc.torch.origins import PACKERS, calling_frame, calling_module, current_line
+from lstmc.torch.origins import calling_frame, current_line, is_traced
 
 _MOST_SIZES = 4
 _TESTS = {"equal": "eq", "allclose": "isclose"}
@@ -68,14 +68,14 @@ class _Reading(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.__name__, kwargs or {}
-        if name in ("__bool__", "is_nonzero") and _is_traced():
+        if name in ("__bool__", "is_nonzero") and is_traced():
             return self._scalar(args[0].bool())
-        if name in ("item", "__int__", "__index__") and _is_discrete(args[0]) and _is_traced():
+        if name in ("item", "__int__", "__index__") and _is_discrete(args[0]) and is_traced():
             answer = self._scalar(args[0])
             return answer if name == "item" else int(answer)
-        if name in ("tolist", "numpy") and _is_discrete(args[0]) and _is_traced():
+        if name in ("tolist", "numpy") and _is_discrete(args[0]) and is_traced():
             return self._list(args[0], func)
-        if name in _TESTS and (name != "equal" or args[0].shape == args[1].shape) and _is_traced():
+        if name in _TESTS and (name != "equal" or args[0].shape == args[1].shape) and is_traced():
             return self._scalar(getattr(torch, _TESTS[name])(*args, **kwargs).all())
         if name == "_pad_packed_sequence" and self._cuts_padding and calling_frame().f_locals["total_length"] is None:
             return self._padded(*args[:4])
@@ -95,7 +95,7 @@ class _Reading(torch.overrides.TorchFunctionMode):
         if type(x) in (tuple, list):
             return type(x)(map(self._size, x))
         is_integer = isinstance(x, Tensor) and not x.dim() and _is_discrete(x)
-        return self._scalar(x) if is_integer and _is_traced() else x
+        return self._scalar(x) if is_integer and is_traced() else x
 
 
 class Observer(_Reading):
@@ -215,11 +215,6 @@ class Assumer(_Reading):
 
 def _is_discrete(x: Tensor) -> bool:
     return not (x.is_floating_point() or x.is_complex())
-
-
-def _is_traced() -> bool:
-    """A trace skips the reads in `torch.distributions` and those of packed sequences."""
-    return not calling_module().startswith(("torch.distributions", *PACKERS))
 
 
 def _period(answers: list[Hashable]) -> tuple[Hashable, ...]:

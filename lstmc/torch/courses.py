@@ -24,12 +24,13 @@ from torch import Tensor
 
 from lstmc.errors import Error
 from lstmc.support.limits import MAX_SIZE
-from lstmc.torch.origins import PACKERS, calling_module, current_line
+from lstmc.torch.origins import PACKERS, calling_module, current_line, is_traced
 
 Axis = tuple[int, int]  # which of a call's tensors, and which of its axes
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _WRITERS = {"__setitem__", *(f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow", "and", "or"))}
+_READERS = {"__bool__", "__int__", "__index__", "__float__", "item", "tolist", "numpy", "is_nonzero", "equal", "allclose"}
 _LARGEST_NUMBER = 2**40  # what is larger stands for "no limit", and would swamp the differences between steps
 _FEWEST_STEPS = 5
 UNINITIALISED = "uninitialised"  # as from `torch.FloatTensor(2, 3)`, which no mode sees. It matches any kind.
@@ -124,12 +125,14 @@ class Recorder(torch.overrides.TorchFunctionMode):
         result = func(*args, **(kwargs := kwargs or {}))
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         writes = name in _WRITERS or (name[-1] == "_" != name[0]) or kwargs.get("inplace") or "out" in kwargs
-        if self.is_paused or (type(result) in _FACTS and not writes):
+        # Python may branch on what it reads, so a read that no `Assumer` has answered counts like a write.
+        reads = name in _READERS and is_traced()
+        if self.is_paused or (type(result) in _FACTS and not (writes or reads)):
             return result
         if not writes:
             result = self._distinct(result)
         made = [y for y in result if isinstance(y, Tensor)] if isinstance(result, tuple | list) else []
-        if (made := [result] if isinstance(result, Tensor) else made) or writes:
+        if (made := [result] if isinstance(result, Tensor) else made) or writes or reads:
             if torch.is_grad_enabled() > self._has_autograd:
                 raise Error(
                     f"{current_line()}: forward turns autograd on within no_grad, but the results of a compiled call "
@@ -144,7 +147,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
             self._note([*args, *sorted(kwargs.items()), *shapes])
             for place, y in enumerate(made):
                 self._name(y, (hash(name), place, len(self._events)))
-            self._events.append(_Event(len(self._tokens), name, len(made), bool(writes), current_line()))
+            self._events.append(_Event(len(self._tokens), name, len(made), bool(writes or reads), current_line()))
         return result
 
     def stand_for(self, new: Tensor, old: Tensor) -> None:

@@ -60,6 +60,11 @@ class Kind:
             return result
         return MISSED
 
+    def extended(self, call: Call) -> tuple[Call, Checked] | None:
+        """The call and its code, if a check shows that a trace of the last path serves its shapes too."""
+        variants = next(iter(self.paths.values()), None)
+        return variants.extended(call) if variants and not self.has_failed else None
+
     def fits(self, call: Call) -> bool:
         """Whether some trace takes the call's shapes, so that a check is likely to be all that it needs."""
         return any(variants.fits(call) for variants in self.paths.values())
@@ -115,6 +120,8 @@ class Dispatcher:
         with _progress(type(call.module).__name__), _uncollected():
             if call.has_scripts():
                 raise Error("a TorchScript module cannot be traced; use the module that it was made from")
+            if is_checked and (kind := self.kinds.get(self._key(call))) and (found := kind.extended(call)):
+                return found
             self._changes.add_variables(observe(call, observer := Observer()))
             (reads := Reads(call)).refuse_tensor_attributes()
             self._changes.restore_read(reads.may_read)

@@ -22,7 +22,7 @@ from lstmc.passes.subgraphs import copy_nodes, needed_nodes
 from lstmc.torch.aliasing import Sharing, refuse_shared_containers, refuse_shared_writes
 from lstmc.torch.autograd import Operation, Sources, refuse_hooks_between
 from lstmc.torch.calls import Call
-from lstmc.torch.reference import EagerOutcome, EagerReference, copies, recorded_layout, undisturbed
+from lstmc.torch.reference import EagerOutcome, EagerReference, copies, recorded_run, undisturbed
 from lstmc.torch.sizes import Trace
 from lstmc.torch.translation import as_pairs
 
@@ -109,15 +109,19 @@ class CompiledTrace:
         axes = (axis for i in self._places if i < len(shapes) for axis in zip(params[i].shape, shapes[i], strict=True))
         return all(size == (dim if isinstance(dim, int) else sizes.setdefault(dim, size)) for dim, size in axes)
 
-    def check_course(self, call: Call, tensors: Sequence[Tensor]) -> None:
-        """Raise `TraceMismatch` unless PyTorch runs the operators on these tensors that the trace stands for."""
-        layout, own = recorded_layout(call, tensors), self.translation.layout
+    def check_course(self, call: Call, tensors: Sequence[Tensor]) -> bool:
+        """Raise `TraceMismatch` unless PyTorch runs the operators on these tensors that the trace stands for.
+
+        The run is led along the trace's path. The result tells whether the tensors' values would have taken it too.
+        """
+        (outputs, layout), own = recorded_run(call, tensors), self.translation.layout
         line = self.pattern.departure(layout.course, call.shapes_of(tensors))
         if line or layout != (own if torch.is_grad_enabled() else replace(own, differentiable=layout.differentiable)):
             raise TraceMismatch(
                 f"{line or 'forward'}: {type(call.module).__name__} runs other operators in PyTorch than it did in its "
                 "trace; it must not test for tracing, or depend on a state outside its modules that it changes itself"
             )
+        return self._guard is None or bool(outputs[self._guard])
 
     def checked(self, call: Call, tensors: Sequence[Tensor]) -> Checked:
         """Raise `TraceMismatch` unless the course, the results and, under autograd, the gradients are PyTorch's."""

@@ -33,6 +33,11 @@ def calling_module() -> str:
     return str(calling_frame().f_globals.get("__name__"))
 
 
+def is_traced() -> bool:
+    """A trace skips the reads in `torch.distributions` and those of packed sequences."""
+    return not calling_module().startswith(("torch.distributions", *PACKERS))
+
+
 def calling_frame() -> FrameType:
     frame = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(_OURS):

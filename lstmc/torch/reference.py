@@ -77,11 +77,11 @@ def _explained(call: Call) -> Iterator[None]:
         raise Error(f"{type(call.module).__name__} fails in PyTorch on these inputs: {error}") from error
 
 
-def recorded_layout(call: Call, tensors: Sequence[Tensor]) -> Layout:
-    """The layout of a run on these tensors, with its course. Nothing is kept for a backward pass."""
+def recorded_run(call: Call, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Layout]:
+    """The outputs of a run on these tensors, and its layout with the course. Nothing is kept for a backward pass."""
     forgetful = torch.autograd.graph.saved_tensors_hooks(lambda x: None, lambda x: x)
     with undisturbed(), _explained(call), forgetful:
-        return call.run(copies(tensors)[1], is_recorded=True)[1]
+        return call.run(copies(tensors)[1], is_recorded=True)
 
 
 def observe(call: Call, observer: Observer) -> list[tuple[Any, ...]]:
@@ -89,6 +89,12 @@ def observe(call: Call, observer: Observer) -> list[tuple[Any, ...]]:
     RECORDING.has_asked_others = False  # so that the guards that are made next tell of this call alone
     with undisturbed(), _explained(call), warnings.catch_warnings(action="ignore"):
         return call.assigned_numbers(copies(call.tensors)[1], observer)
+
+
+def record_code(call: Call) -> None:
+    """Note the functions that run. Python is slow meanwhile, so this is kept apart from the run that gives a course."""
+    with undisturbed(), _explained(call), warnings.catch_warnings(action="ignore"):
+        call.run_within(copies(call.tensors)[1], RECORDING.active())
 
 
 def depends_on_strides(call: Call) -> bool:

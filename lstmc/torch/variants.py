@@ -20,7 +20,7 @@ from lstmc.torch.escapes import refuse_changes, refuse_escapes
 from lstmc.torch.execution import MOST_SHAPES, Checked, CompiledTrace, GuardFailure
 from lstmc.torch.origins import RECORDING
 from lstmc.torch.reads import Reads
-from lstmc.torch.reference import depends_on_strides
+from lstmc.torch.reference import depends_on_strides, record_code
 from lstmc.torch.sizes import Trace, compares_alike, find_fold, free_sizes, general_trace, trial_sizes
 
 # A guess from an example with a batch of one, or with two equal sizes, may be too narrow. Later calls get their own.
@@ -36,6 +36,7 @@ class _State:
     """What has been traced and checked while the state outside the call was as the guards describe it."""
 
     guards: Guards
+    recorded: Hashable = None  # the extent of the recording that the guards cover
     guesses: list[CompiledTrace | None] = field(default_factory=list)
     exact: FIFOCache[Hashable, CompiledTrace] = field(default_factory=lambda: FIFOCache(MOST_KINDS))
     # Checks that hold for other sizes too: those of the results, and for a trace with no guess, those of the course.
@@ -63,7 +64,7 @@ class Variants:
 
     def known(self, call: Call) -> tuple[Call, Checked] | None:
         """The call as the traces take it, and its code, if that needs no run in PyTorch."""
-        if not (state := next((state for state in self._states if state.guards.hold()), None)):
+        if not (state := self._current()):
             return None
         call = self.assumed(call, self._read_sizes(call))
         with contextlib.suppress(KeyError):
@@ -74,6 +75,21 @@ class Variants:
                 if not call.variable_places:  # such a call may never come again
                     state.chosen[key] = checked
                 return call, checked
+        return None
+
+    def extended(self, call: Call) -> tuple[Call, Checked] | None:
+        """As `known`, after a check in PyTorch that shows nothing new. A loop needs one for each new shape."""
+        state = self._current()
+        if not state or state.recorded != RECORDING.extent or not all(x.is_contiguous() for x in call.tensors):
+            return None
+        with contextlib.suppress(Error, GuardFailure):
+            call = self.assumed(call, self._read_sizes(call))
+            if guess := next((x for x in state.guesses if x and x in self._proven and x.fits(call)), None):
+                record_code(call)
+                is_known = state.recorded == RECORDING.extent and state.guards.hold()
+                if is_known and guess.check_course(call, call.tensors):
+                    checked = state.chosen[_occasion(call, with_strides=True)] = self._compared(guess, call, state)
+                    return call, checked
         return None
 
     def fits(self, call: Call) -> bool:
@@ -107,12 +123,15 @@ class Variants:
         if is_doubted or key not in state.chosen:
             state.chosen[key] = self._choose(call, state, is_steady=is_steady)
             state.guards = Reads(call).guards()  # the runs may have filled a cache, or counted themselves
+            state.recorded = RECORDING.extent
         return state.chosen[key]
 
+    def _current(self) -> _State | None:
+        return next((state for state in self._states if state.guards.hold()), None)
+
     def _state(self, call: Call) -> _State:
-        for state in self._states:
-            if state.guards.hold():
-                return state
+        if state := self._current():
+            return state
         if self._states:  # a flag that leaves the course as it was may have turned on a recording
             for key in RECORDING.changed_files():  # a module that still reads one will note it again
                 RECORDING.files.pop(key, None)
@@ -151,6 +170,9 @@ class Variants:
 
     def _checked(self, executable: CompiledTrace, call: Call, state: _State) -> Checked:
         executable.check_course(call, call.tensors)
+        return self._compared(executable, call, state)
+
+    def _compared(self, executable: CompiledTrace, call: Call, state: _State) -> Checked:
         family, pattern = _family(call), executable.pattern
         # The lengths that the guess was made from say nothing about it, and a shorter loop may leave weights unread.
         lengths = [min(call.shapes[i][axis], n + 2) for (i, axis), n in pattern.lengths.items()]

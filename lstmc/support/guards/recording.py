@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextvars import ContextVar
 from inspect import CO_VARARGS
 from pathlib import PurePath
@@ -25,6 +25,7 @@ _ASKS = {"Thread.join", "Future.result", "ApplyResult.get", "IMapIterator.next",
 _KERNEL_FILES = ("/proc/", "/sys/", "/dev/stdin", "/dev/random", "/dev/urandom")  # which change with no sign of it
 _TESTS_OF_FILES = {"exists", "isfile", "isdir", "is_file", "is_dir"}
 _INCIDENTAL_MODULES = ("importlib._bootstrap", "linecache", "logging", "lstmc.support.guards.files")
+_READ_NO_FILES = ("torch.nn.", "torch.overrides", "torch._tensor")  # and are called at each step of a loop
 _WRITE_FLAGS = os.O_WRONLY | os.O_TRUNC | os.O_APPEND
 
 
@@ -54,6 +55,11 @@ class Recording:
             else:
                 self._is_partial = True
 
+    @property
+    def extent(self) -> Hashable:
+        """It changes whenever something new is recorded."""
+        return len(self._codes), len(self.modules), len(self.classes), frozenset(self.files), self.has_asked_others
+
     def may_have_run(self, code: CodeType) -> bool:
         return self._is_partial or self.has_run(code)
 
@@ -70,16 +76,16 @@ class Recording:
 
     def _note_call(self, frame: FrameType, event: str, _: object) -> None:
         """A library may open a file from C, with no audit event, so a file's name as an argument counts as a read."""
-        if event != "call" or str(frame.f_globals.get("__name__")).startswith("lstmc."):
+        if event != "call" or (module := str(frame.f_globals.get("__name__"))).startswith("lstmc."):
             return
         self._codes.add(code := frame.f_code)
         self.has_asked_others |= code.co_qualname in _ASKS and not _is_incidental(frame)
         caller = frame.f_back.f_globals if frame.f_back else frame.f_globals
         if not is_library(caller.get("__name__")):
-            self.modules.add(str(frame.f_globals.get("__name__")))
+            self.modules.add(module)
             if is_library((kind := type(_first_argument(frame))).__module__):
                 self.classes.add(kind)
-        if caller is not frame.f_globals:
+        if caller is not frame.f_globals and not module.startswith(_READ_NO_FILES):
             for value in map(frame.f_locals.get, code.co_varnames[: code.co_argcount]):
                 if (path := _as_path(value)) is None:
                     continue
