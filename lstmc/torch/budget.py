@@ -90,7 +90,7 @@ class Budget:
         self._saving = race.saving
         self._funds += _SHARE * race.eager + _REINVESTED * race.saving
 
-    def require_funds(self, *, needs_general_trace: bool, is_wanted: bool, covers_inner_parts: bool) -> None:
+    def require_funds(self, *, needs_trace: bool, is_steady: bool, is_wanted: bool, is_mostly_native: bool) -> None:
         """A trace for changing sizes is dear and may serve few calls, so its likely cost must be there beforehand.
 
         With `is_wanted`, the first code does not wait, however short the calls are.
@@ -101,9 +101,11 @@ class Budget:
             raise NoGain(_TOO_SHORT, covers_inner_parts=True)
         if self._total < (_PATIENCE_SECONDS if self._usual < _SHORT_SECONDS else _SURE_SECONDS):
             raise NoGain(_TOO_EARLY, covers_inner_parts=True)
-        price = _TRACE_GROWTH * self._trace_cost - self._forgone if needs_general_trace else 0
+        price = _TRACE_GROWTH * self._trace_cost - self._forgone if needs_trace and not is_steady else 0
         if not self._is_first and self._available < price:
-            raise NoGain(_OVER_BUDGET, covers_inner_parts=covers_inner_parts)
+            # A loop that lacks checks would lack them in an inner part too, so the others wait until that has lasted.
+            waits = not needs_trace and self._total < _PATIENCE_SECONDS
+            raise NoGain(_OVER_BUDGET, covers_inner_parts=is_mostly_native or waits)
 
     @contextlib.contextmanager
     def spending(self, *, needs_trace: bool) -> Iterator[None]:

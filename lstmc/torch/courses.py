@@ -30,7 +30,8 @@ Axis = tuple[int, int]  # which of a call's tensors, and which of its axes
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _WRITERS = {"__setitem__", *(f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow", "and", "or"))}
-_READERS = {"__bool__", "__int__", "__index__", "__float__", "item", "tolist", "numpy", "is_nonzero", "equal", "allclose"}
+_CONVERSIONS = {f"__{name}__" for name in ("bool", "int", "index", "float", "array")}
+_READERS = {*_CONVERSIONS, "item", "tolist", "numpy", "is_nonzero", "equal", "allclose"}
 _LARGEST_NUMBER = 2**40  # what is larger stands for "no limit", and would swamp the differences between steps
 _FEWEST_STEPS = 5
 UNINITIALISED = "uninitialised"  # as from `torch.FloatTensor(2, 3)`, which no mode sees. It matches any kind.

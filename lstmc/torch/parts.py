@@ -162,9 +162,10 @@ class Part(Replacement):
             return MISSED
         needs_trace, is_steady = not kind.fits(call), trial.shapes[key[1]] is not None
         phase.budget.require_funds(
-            needs_general_trace=needs_trace and not is_steady,
+            needs_trace=needs_trace,
+            is_steady=is_steady,
             is_wanted=self._is_outermost or _is_recurrence(call),
-            covers_inner_parts=phase.native_calls > phase.calls / 2,  # or most calls would gain nothing
+            is_mostly_native=phase.native_calls > phase.calls / 2,
         )
 
         def look_up() -> None:

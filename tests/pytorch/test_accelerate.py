@@ -171,6 +171,17 @@ def test_a_part_that_keeps_meeting_new_shapes_loses_little(work):
 
 
 @torch.no_grad()
+def test_shapes_with_code_are_found_among_many_without(work, native_calls):
+    model = lstmc.torch.accelerate(Around(summed))
+    for shape in [(30, 2), (31, 2), (30, 2), *((40 + i, 2) for i in range(10))]:
+        model(torch.ones(shape))
+    native_calls.clear()
+    for index in range(150):
+        model(torch.ones((100 + index, 2) if index % 15 else (30, 2)))
+    assert len(native_calls) >= 10
+
+
+@torch.no_grad()
 def test_a_shape_that_keeps_coming_earns_its_trace(work, native_calls):
     model = lstmc.torch.accelerate(nn.Tanh())
     for size in [5] * 3 + [6] * 200:
@@ -209,6 +220,14 @@ def test_sizes_are_fixed_until_they_change(traces, native_calls):
     for size in (5, 5, 5, 5, 6, 7, 8):
         torch.testing.assert_close(model(x := torch.randn(size)), x.tanh())
     assert (traces, len(native_calls)) == ([(5,), (11,)], 5)
+
+
+@torch.no_grad()
+def test_a_size_that_python_reads_is_fixed_while_it_follows_a_steady_axis(traces, native_calls):
+    model = lstmc.torch.accelerate(Around(lambda self, x, lengths: x[: lengths.max().item()].sum()))
+    for longest in (40, 40, 40, 40, 5, 27, 3, 40):
+        assert model(torch.ones(40), torch.tensor([longest, 2])) == longest
+    assert (traces[0], len(traces), len(native_calls)) == ((40,), 2, 6)
 
 
 @torch.no_grad()

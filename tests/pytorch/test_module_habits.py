@@ -331,3 +331,34 @@ def test_nested_lists_are_changed_or_replaced_as_in_pytorch():
     lstmc.torch.compile(module, x := torch.randn(3))(x)
     assert module.state["changed"] is changed
     torch.testing.assert_close([changed, replaced, module.state["replaced"]], [[x + 1], [torch.zeros(3)], [x + 2]])
+
+
+FACTOR = {"late": None}
+
+
+def late_scaling(y):
+    return y if FACTOR["late"] is None else y * FACTOR["late"]
+
+
+@pytest.mark.parametrize(
+    "late",
+    [lambda y: -y if y.sum() > 0 else y, lambda y: -y if y.sum().item() > 0 else y, late_scaling],
+    ids=["a branch", "a float", "a global"],
+)
+def test_what_a_known_loop_reads_at_one_new_length_only_is_seen(late, monkeypatch):
+    def forward(self, xs):
+        total = 0
+        for x in xs:
+            total = total + x
+        return late(total) if len(xs) == 40 else total
+
+    module = Around(forward)
+    fast = lstmc.torch.compile(module, torch.ones(20, 2))
+    for sign, length in ((1, 20), (1, 21), (1, 22), (-1, 40), (1, 40)):
+        try:
+            found = fast(xs := sign * torch.ones(length, 2))
+        except lstmc.Error as error:
+            assert length == 40 and "torch.where" in str(error)
+        else:
+            torch.testing.assert_close(found, module(xs))
+        monkeypatch.setitem(FACTOR, "late", 2.0 if length == 40 else None)

@@ -100,7 +100,7 @@ class Reachable:
         self._objects: list[tuple[Any, set[str]]] = []  # each with the attributes that no code has named so far
         self._generators: list[tuple[Any, bytes | None]] = []
         self._global_generators = [(x, generator_state(x)) for x in global_generators()]
-        self._members = cache(class_members)
+        self._members: Callable[[type], dict[str, Any]] = cache(class_members)
         self._is_erratic = self._reads_environment = self._has_connection = False
         while self._pending:
             while self._pending:
