@@ -12,6 +12,7 @@ import logging
 import operator
 import pickle
 import random
+import threading
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -51,6 +52,11 @@ _NOT_HELD = (
 _HIDDEN_WRITE = (
     "a tensor that needs a gradient is written to through detach, .data or no_grad; "
     "compute a new tensor, or make this update outside forward"
+)
+
+_NOISY_LOGGERS = (
+    "torch._subclasses.fake_tensor",
+    *(f"torch.fx.experimental.{name}" for name in ("recording", "sym_node", "symbolic_shapes")),
 )
 
 # What PyTorch does to an operator before it shows it to a mode.
@@ -357,9 +363,15 @@ def _unvalidated() -> Iterator[None]:
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
     """PyTorch logs the errors of tensors that have no data, also in guesses that the user never hears of."""
-    level = logging.root.manager.disable
-    logging.disable(logging.ERROR)
+    thread, loggers = threading.get_ident(), list(map(logging.getLogger, _NOISY_LOGGERS))
+
+    def is_foreign(record: logging.LogRecord) -> bool:
+        return threading.get_ident() != thread
+
+    for logger in loggers:
+        logger.addFilter(is_foreign)
     try:
         yield
     finally:
-        logging.disable(level)
+        for logger in loggers:
+            logger.removeFilter(is_foreign)

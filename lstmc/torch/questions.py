@@ -97,7 +97,7 @@ def _marking_locals(reads: Reads, mark: Marker) -> Iterator[None]:
 
     def at_call(frame: FrameType, event: str, _: object) -> Any:
         # Another package, such as that of a progress bar, may compute anything from a count.
-        is_foreign = is_library(frame.f_globals.get("__name__")) or reads._is_dependency(frame.f_globals)
+        is_foreign = is_library(frame.f_globals.get("__name__")) or reads.is_dependency(frame.f_globals)
         return at_line if frame.f_code.co_flags & inspect.CO_OPTIMIZED and not is_foreign else None
 
     before = sys.gettrace()

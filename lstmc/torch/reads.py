@@ -198,7 +198,7 @@ class Reads(Reachable):
             self._pending += [getattr(value, name) for name in ("forward", "setup_context", "backward", "vjp")]
         # A class of another installed package is followed only to the attributes that are read from it by name.
         home = value.__module__ if isinstance(value, type) else "builtins"
-        if not is_library(home) and self._is_dependency(getattr(sys.modules.get(home), "__dict__", {})):
+        if not is_library(home) and self.is_dependency(getattr(sys.modules.get(home), "__dict__", {})):
             return
         super()._escape(value.original if isinstance(value, Replacement) else value)
 

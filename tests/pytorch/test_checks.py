@@ -1,5 +1,6 @@
 """A trace is used only where PyTorch runs the same operators, and gives the gradients that PyTorch does."""
 
+import logging
 import math
 import threading
 from math import log2
@@ -101,6 +102,17 @@ def test_traces_and_checks_neither_use_nor_rewind_the_generator_of_other_threads
     assert len(drawn) > 2
     assert drawn == [torch.rand(()) for _ in drawn]
     assert torch.random.default_generator is torch.default_generator
+
+
+def test_a_trace_loses_no_log_record(caplog):
+    runs = []
+
+    def forward(self, x):
+        runs.append(logging.getLogger("service").warning("a request"))
+        return -x
+
+    lstmc.torch.compile(Around(forward), torch.ones(()))
+    assert caplog.messages.count("a request") == len(runs)
 
 
 def test_a_trace_takes_the_course_that_is_not_for_compilers():

@@ -166,7 +166,7 @@ class Reachable:
             home = vars(inspect.getmodule(holder) or holder)
             if is_library(home.get("__name__")):
                 return names & self._names | (names & self._strings if self._reflects else set())
-            reflects = self._reflects and not self._is_dependency(home)
+            reflects = self._reflects and not self.is_dependency(home)
         return set(names) if reflects else names & self._names
 
     def _is_new(self, key: Hashable, value: Any) -> bool:
@@ -295,7 +295,7 @@ class Reachable:
             self._pending += [instance, *wrapped_by(function)]
             return
         found = reads(code)
-        is_dependency = self._is_dependency(function.__globals__)
+        is_dependency = self.is_dependency(function.__globals__)
         if is_dependency and not self._recording.may_have_run(code):
             # A search before the run must still find the generators, to tell whether they have drawn.
             named = (function.__globals__.get(path.name) for path in found.paths if path.scope == "global")
@@ -334,14 +334,14 @@ class Reachable:
                 return sys.modules.get(name, MISSING)
         elif path.name in namespace:
             return self._entry(namespace, path.name)
-        elif not self._is_dependency(namespace):
+        elif not self.is_dependency(namespace):
             self._used.add(path.name)
             self._entry(namespace, path.name)
             if is_patch(builtin := self._entry(vars(builtins), path.name)):
                 return builtin
         return MISSING
 
-    def _is_dependency(self, namespace: Mapping[str, Any]) -> bool:
+    def is_dependency(self, namespace: Mapping[str, Any]) -> bool:
         """Whether these are the globals of an installed or a large package, other than those of the roots.
 
         Its code may lead to thousands of functions, most of which never run.
