@@ -119,11 +119,12 @@ def replaced_len(call: Call, length: Callable[[Any], Any]) -> Iterator[None]:
             del namespace[name]
 
 
-def free_sizes(call: Call, *, is_hasty: bool = False) -> dict[str, FreeSize]:
+def free_sizes(call: Call, *, is_hasty: bool = False, only_long: bool = False) -> dict[str, FreeSize]:
     """The smallest groups of equally long axes that the module lets change.
 
     With `is_hasty`, axes in the same position are kept together if they can be. That is right for most modules, also
-    where `zip` would let them differ, and serves where a later call can have a trace of its own.
+    where `zip` would let them differ, and serves where a later call can have a trace of its own. With `only_long`,
+    the arguments' axes are not tried if they are too short for a loop over them to be worth rolling.
     """
     floats = [FreeSize((axis,), x, 1, is_length=False) for axis, x in call.axes().items() if isinstance(x, float)]
     lengths = {axis: size for axis, size in call.axes().items() if isinstance(size, int)}
@@ -146,6 +147,8 @@ def free_sizes(call: Call, *, is_hasty: bool = False) -> dict[str, FreeSize]:
     # The longest first, as all later trials are quicker once it is small.
     for length in sorted(set(lengths.values()), reverse=True):
         own = [unit for unit in units if lengths[unit[0]] == length]
+        if only_long and length <= 2 * _TRIAL_SIZE and all(unit[0][0] < call.held_count for unit in own):
+            continue
         numbers = [unit for unit in own if unit[0][0] in call.variable_places]
         sizes = [unit for unit in own if unit not in numbers]
         # A module may start its state afresh where that does not fit the batch, which is another course.

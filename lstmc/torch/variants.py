@@ -196,7 +196,7 @@ class Variants:
     def _guess(
         self, call: Call, state: _State, *, at_own_sizes: bool = False, is_steady: bool = False
     ) -> CompiledTrace | None:
-        free = free_sizes(call, is_hasty=True)
+        free = free_sizes(call, is_hasty=True, only_long=is_steady)
         refuse_escapes(call, trial_sizes(free))
         refuse_changes(call, trial_sizes(free))
         own = {name: call.shapes[x.axes[0][0]][x.axes[0][1]] for name, x in free.items()}
