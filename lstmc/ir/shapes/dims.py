@@ -19,7 +19,7 @@ from typing import Any, Literal, TypeAlias
 
 from lstmc.errors import IRError
 from lstmc.pickles import restore
-from lstmc.support.concurrency import cached_property
+from lstmc.support.concurrency import cached_property, setting
 from lstmc.support.limits import MAX_SIZE_TEXT
 
 _longest_text = ContextVar("longest_text", default=MAX_SIZE_TEXT)
@@ -189,11 +189,8 @@ def _limited(dim: Dim) -> Dim:
 @contextmanager
 def longer_sizes(factor: int) -> Iterator[None]:
     """For arithmetic that multiplies a module's sizes together, as strides and offsets do."""
-    token = _longest_text.set(factor * MAX_SIZE_TEXT)
-    try:
+    with setting(_longest_text, factor * MAX_SIZE_TEXT):
         yield
-    finally:
-        _longest_text.reset(token)
 
 
 def product(dims: Iterable[Dim]) -> Dim:
