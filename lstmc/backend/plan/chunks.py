@@ -167,20 +167,55 @@ def _evenest(steps: int, count: int) -> int:
     return min(nearby, key=lambda length: (-count % length, abs(length - steps)))
 
 
-def _within_rows(steps: Sequence[Step], buffers: Collection[Buffer], rows: Dim, target: Target) -> tuple[Step, ...]:
-    """One row of a batch may be a long sequence, so the kernels that have a row for each step are chunked again."""
+def _within_rows(
+    kernels: Sequence[Step], buffers: Collection[Buffer], rows: Dim, budget: Dim, target: Target
+) -> tuple[Step, ...]:
+    """Chunks the kernels of a chunk of `rows` again, since one row of a batch may be a long sequence.
+
+    Several rows are taken together only if they fit in `budget`, and then make one inner chunk. So wherever there are
+    more chunks there is one row, and a kernel's first two axes can be cut as one whatever their strides.
+    """
+
+    def merged(kernel: Step) -> Step:
+        if not isinstance(kernel, Map | Product) or not kernel.row_views or len(kernel.shape) < 3:
+            return kernel
+        if kernel.shape[0] != rows or isinstance(kernel.shape[1], int) or getattr(kernel, "kept", 2) < 2:
+            return kernel
+        views = [
+            replace(v, shape=(rows * v.shape[1], *v.shape[2:]), strides=v.strides[1:]) if n in kernel.row_views else v
+            for n, v in enumerate(kernel.views)
+        ]
+        return (replace(kernel, kept=kernel.kept - 1) if isinstance(kernel, Reduce) else kernel).with_views(views)
+
+    def unmerged(part: Step, whole: Step) -> Step:
+        assert isinstance(part, Kernel) and isinstance(whole, Kernel)
+        if len(part.shape) == len(whole.shape):
+            return part
+        views = [
+            replace(v, shape=(rows, v.shape[0] // rows, *v.shape[1:]), strides=old.strides)
+            if n in whole.row_views
+            else v
+            for n, (v, old) in enumerate(zip(part.views, whole.views, strict=True))
+        ]
+        return whole.with_views(views)
+
+    steps = list(map(merged, kernels))
+    originals = dict(zip(map(id, steps), kernels, strict=True))
     by_batch = [step for step in steps if isinstance(dims.exact_quotient(row_count(step), rows), int)]
     large = set(buffers).difference(view.buffer for kernel in kernels_in(by_batch) for view in kernel.views)
     result: list[Step] = []
     for group in row_groups(steps, buffers, large):
-        is_even = len(group.steps) > 1 and all(isinstance(_per_row(x.size, group), int) for x in group.private)
-        chunked = _chunked(group, target, "_inner", inner=True) if is_even else None
-        result += [chunked] if chunked else group.steps
+        wholes = [originals[id(step)] for step in group.steps]
+        is_even = group.private and all(isinstance(_per_row(x.size, group), int) for x in group.private)
+        loop = _chunked(group, target, "_inner", budget) if is_even and len(wholes) > 1 else None
+        result += [replace(loop, body=tuple(map(unmerged, loop.body, wholes)))] if loop else wholes
     return tuple(result)
 
 
-def _chunked(group: RowGroup, target: Target, suffix: str, *, inner: bool = False) -> LoopStep | None:
-    count, budget = group.count, _budget(group, target)
+def _chunked(group: RowGroup, target: Target, suffix: str, outer_budget: Dim | None = None) -> LoopStep | None:
+    """A group that is within a chunk already has that chunk's budget."""
+    count, inner = group.count, outer_budget is not None
+    budget = _budget(group, target) if outer_budget is None else outer_budget
     assert count is not None
     row_sizes = {buffer: _per_row(buffer.size, group) for buffer in group.private}
     step_bytes = dims.total(bounds.increasing_bound(size) * buffer.dtype.itemsize for buffer, size in row_sizes.items())
@@ -211,7 +246,7 @@ def _chunked(group: RowGroup, target: Target, suffix: str, *, inner: bool = Fals
     else:
         exact = {x: Buffer(Space.WORKSPACE, x.dtype, rows * row) for x, row in row_sizes.items()}
         homes = {exact[x]: buffers[x] for x in exact}
-        parts = _within_rows(_some_rows(group, exact, first, rows), homes.keys(), rows, target)
+        parts = _within_rows(_some_rows(group, exact, first, rows), homes.keys(), rows, budget, target)
         body = map_views(parts, lambda view: replace(view, buffer=homes.get(view.buffer, view.buffer)))
     work = dims.total(step.work for step in group.steps)
     reverse = any(loop.reverse for loop, _ in group.loops)

@@ -96,11 +96,11 @@ def test_small_buffers_lie_side_by_side_in_the_slot_of_a_large_one():
     assert workspace_of(wide_then_narrow, x, "T") < 5.5 * x.nbytes
 
 
-@pytest.mark.parametrize("shape", [(1, 20_001), (3, 5003), (700, 9), (2, 0)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 20_001), (3, 5003), (700, 9), (7, 60), (2, 0)], ids=str)
 def test_a_long_row_of_a_batch_is_chunked_too(shape):
     def scores(x):
-        steps = lstmc.ops.tanh(x[:, ::-1] @ random_floats(4, 8))  # its axes cannot be merged, so the batch is cut first
-        return lstmc.ops.softmax(steps @ random_floats(8, 256)) @ random_floats(256, 2)
+        # Its first two axes cannot be merged, so the batch is cut first.
+        return lstmc.ops.softmax(x[:, ::-1] @ random_floats(4, 256)) @ random_floats(256, 2)
 
     assert workspace_of(scores, random_floats(*shape, 4), "B", "T") < 8 * host_target().l2_bytes + 2**21
 
