@@ -78,6 +78,9 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         result, convention = function.function_type.return_type, getattr(function, "calling_convention", "")
         return self._line(result, f"call {convention} {result} {function.get_reference()}({_typed(*args)})")
 
+    def call_pointer(self, pointer: ir.Value, result: ir.Type, args: Sequence[ir.Value]) -> ir.Value:
+        return self._line(result, f"call {result} {pointer.get_reference()}({_typed(*args)})")
+
     def shuffle_vector(self, first: ir.Value, second: ir.Value, mask: ir.Value) -> ir.Value:
         result = ir.VectorType(first.type.element, mask.type.count)
         return self._line(result, f"shufflevector {_typed(first, second, mask)}")

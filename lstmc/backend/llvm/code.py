@@ -6,12 +6,12 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from llvmlite import ir
 
 from lstmc.backend.llvm.builder import Builder
-from lstmc.backend.llvm.vector import I64, intrinsic
+from lstmc.backend.llvm.vector import I64, Vector, intrinsic
 from lstmc.ir.shapes import dims
 from lstmc.ir.shapes.dims import Atom, Dim
 
@@ -20,6 +20,7 @@ POINTER, VOID = ir.PointerType(), ir.VoidType()
 NULL = ir.Constant(POINTER, None)
 
 Number: TypeAlias = "Int | int"
+Carried = TypeVar("Carried", "Int", Vector)
 
 _constant = lru_cache(maxsize=4096)(I64)  # a constant remembers its text
 
@@ -34,6 +35,13 @@ def stack_space(builder: ir.IRBuilder, type: ir.Type) -> ir.Value:
     return pointer
 
 
+def constant_array(module: ir.Module, name: str, element: ir.Type, content: Sequence[int]) -> ir.Value:
+    table = ir.GlobalVariable(module, ir.ArrayType(element, len(content)), name)
+    table.initializer, table.global_constant, table.linkage = table.value_type(content), True, "private"
+    table.type = POINTER
+    return table
+
+
 class Int:
     """A 64-bit integer. Arithmetic on known ones is done here, so that static shapes emit less."""
 
@@ -46,6 +54,9 @@ class Int:
     @property
     def value(self) -> ir.Value:
         return self.source if self.known is None else _constant(self.known)
+
+    def wrap(self, source: ir.Value | int) -> Int:
+        return Int(self.builder, source)
 
     def like(self, other: Number) -> Int:
         return other if isinstance(other, Int) else Int(self.builder, int(other))
@@ -214,7 +225,7 @@ class Code:
 
     def call_pointer(self, pointer: ir.Value, result: ir.Type, args: Sequence[Number | ir.Value]) -> ir.Value:
         values = [self.integer(arg).value if isinstance(arg, Int | int) else arg for arg in args]
-        return self.b.call(_Callee(pointer, ir.FunctionType(result, [value.type for value in values])), values)
+        return self.b.call_pointer(pointer, result, values)
 
     def return_if(self, condition: ir.Value, result: ir.Value | None = None) -> None:
         with self.b.if_then(condition, likely=False):
@@ -223,34 +234,32 @@ class Code:
     @contextmanager
     def loop(self, stop: Number, start: Number = 0, step: int = 1) -> Iterator[Int]:
         """`for index in range(start, stop, step)`."""
-        with self.folding([], stop, start, step) as (index, _):
+        with self.folding(list[Int](), stop, start, step) as index:
             yield index
 
     @contextmanager
-    def folding(
-        self, values: list[ir.Value], stop: Number, start: Number = 0, step: int = 1
-    ) -> Iterator[tuple[Int, list[ir.Value]]]:
+    def folding(self, values: list[Carried], stop: Number, start: Number = 0, step: int = 1) -> Iterator[Int]:
         """A loop that carries `values`. The body updates that list in place, and afterwards it holds the results."""
         b, start, stop = self.b, self.integer(start), self.integer(stop)
         count = None if start.known is None or stop.known is None else len(range(start.known, stop.known, step))
         if count == 1:
-            yield start, values
+            yield start
             return
         before, body, after = b.block, b.append_basic_block("loop"), b.append_basic_block("done")
         b.branch(body) if count else b.cbranch(start < stop, body, after)
         b.position_at_end(body)
-        initial = [start.value, *values]
+        initial = [start.value, *(x.value for x in values)]
         phis = [b.phi(value.type) for value in initial]
-        values[:] = phis[1:]
-        yield self.integer(phis[0]), values
+        values[:] = [x.wrap(phi) for x, phi in zip(values, phis[1:], strict=True)]
+        yield self.integer(phis[0])
         following = self.integer(b.add(phis[0], I64(step), flags=["nsw"]))
         b.cbranch(following < stop, body, after)
-        last, final = b.block, [following.value, *values]
+        last, final = b.block, [following.value, *(x.value for x in values)]
         b.position_at_end(after)
         joins = list(zip(phis, initial, final, strict=True))
         if not count:  # the loop may take no step
-            values[:] = [b.phi(value.type) for value in values]
-            joins += zip(values, initial[1:], final[1:], strict=True)
+            values[:] = [x.wrap(b.phi(x.value.type)) for x in values]
+            joins += zip([x.value for x in values], initial[1:], final[1:], strict=True)
         for phi, first, latest in joins:
             phi.add_incoming(first, before)
             phi.add_incoming(latest, last)
@@ -287,14 +296,4 @@ class Code:
 
     def constant_words(self, words: Sequence[int], name: str) -> ir.Value:
         module = self.function.module
-        table = ir.GlobalVariable(module, ir.ArrayType(I64, len(words)), module.get_unique_name(name))
-        table.initializer, table.global_constant, table.linkage = table.value_type(list(words)), True, "private"
-        table.type = POINTER
-        return table
-
-
-class _Callee:
-    """What llvmlite needs in order to call through a pointer, which no longer carries a function type."""
-
-    def __init__(self, pointer: ir.Value, function_type: ir.FunctionType) -> None:
-        self.function_type, self.get_reference, self.type = function_type, pointer.get_reference, POINTER
+        return constant_array(module, module.get_unique_name(name), I64, list(words))

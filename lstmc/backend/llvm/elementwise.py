@@ -18,48 +18,31 @@ from lstmc.backend.llvm.math import (
     saturating,
     trigonometric,
 )
-from lstmc.backend.llvm.narrow import round_to, rounded_to_odd
+from lstmc.backend.llvm.narrow import converted, round_to
 from lstmc.backend.llvm.outlining import called
 from lstmc.backend.llvm.vector import Vector, where
-from lstmc.backend.target import Target
+from lstmc.backend.plan.formula import no_native_form
 from lstmc.ir.op import Op
 from lstmc.ir.ops import elementwise as ops
-from lstmc.ir.types import FLOAT32, FLOAT64, NARROW_FLOATS, DType, computation_dtype
+from lstmc.ir.types import DType
 
 
-def emit_elementwise(
-    builder: ir.IRBuilder,
-    target: Target,
-    op: Op,
-    operands: Sequence[ir.Value],
-    operand_dtypes: Sequence[DType],
-    result_dtype: DType,
-) -> ir.Value:
-    """The operands have equal lane counts. No lane traps or is poison, whatever it holds. No block is added."""
-    vectors = [
-        Vector(builder, target, operand, computation_dtype(dtype))
-        for operand, dtype in zip(operands, operand_dtypes, strict=True)
-    ]
-    if (
-        op is ops.CAST
-        and result_dtype in NARROW_FLOATS
-        and vectors[0].dtype != FLOAT32
-        and vectors[0].dtype.itemsize >= 4
-    ):
-        vectors = [rounded_to_odd(vectors[0].astype(FLOAT64))]
-    result = vectors[0].astype(computation_dtype(result_dtype)) if op is ops.CAST else EMITTERS[op](*vectors)
-    return result.value if op in _EXACT else round_to(builder, target, result.value, result_dtype)
+def emit_elementwise(op: Op, operands: Sequence[Vector], dtype: DType) -> Vector:
+    """The result has the type `dtype`. No lane traps or is poison, whatever it holds."""
+    if op is ops.CAST:
+        return converted(operands[0], dtype)
+    if op not in EMITTERS:
+        raise no_native_form(op)
+    result = EMITTERS[op](*operands)
+    return result if op in _EXACT else round_to(result, dtype)
 
 
 def _extremum(limit: Callable[[Vector, Vector], Vector]) -> Callable[[Vector, Vector], Vector]:
     def emit(x: Vector, bound: Vector) -> Vector:
         if isinstance(x.value, ir.Constant):
             x, bound = bound, x  # so that the test for NaN folds away
-        return (
-            where(bound.is_nan(), bound, limit(x, bound))
-            if x.is_float and not x.target.has_nan_extrema
-            else limit(x, bound)
-        )
+        may_lose_nan = x.is_float and not x.target.has_nan_extrema
+        return where(bound.is_nan(), bound, limit(x, bound)) if may_lose_nan else limit(x, bound)
 
     return emit
 
@@ -78,7 +61,7 @@ def _divide(x: Vector, y: Vector) -> Vector:
 
 def _remainder(x: Vector, y: Vector) -> Vector:
     if x.is_float:
-        return x.wrap(called(remainder.fmod, x.dtype, x, y))
+        return called(remainder.fmod, x.dtype, x, y)
     return x.apply("srem" if x.is_signed else "urem", _safe_divisor(y))
 
 

@@ -11,11 +11,10 @@ import numpy as np
 from llvmlite import ir
 
 from lstmc.backend.llvm.outlining import called
-from lstmc.backend.llvm.vector import Vector, storage_type, where
-from lstmc.backend.target import Target
-from lstmc.ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, NARROW_FLOATS, DType
+from lstmc.backend.llvm.vector import UINT16, Vector, storage_dtype, where
+from lstmc.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, NARROW_FLOATS, DType, computation_dtype
 
-_UINT8, _UINT16, _UINT32 = np.dtype("uint8"), np.dtype("uint16"), np.dtype("uint32")
+_UINT32 = np.dtype("uint32")
 
 _EXTRA_BITS = 23 - 10  # of float32's fraction over float16's
 _EXTRA_RANGE = 127 - 15  # of float32's largest exponent over float16's
@@ -23,47 +22,42 @@ _SIGN = -(1 << 31)
 _HALF_NAN, _HALF_SMALLEST_NORMAL = 0x7E00, 2.0**-14
 
 
-def from_storage(builder: ir.IRBuilder, target: Target, vector: ir.Value, dtype: DType) -> ir.Value:
-    if dtype == BOOL:
-        return Vector(builder, target, vector, _UINT8).astype(BOOL).value
-    if dtype not in NARROW_FLOATS:
-        return vector
-    stored = Vector(builder, target, vector, _UINT16)
+def from_storage(stored: Vector, dtype: DType) -> Vector:
     if dtype == BFLOAT16:
-        return (stored.astype(INT32) << 16).view(FLOAT32).value
-    if target.converts_float16:
-        halves = builder.bitcast(vector, ir.VectorType(ir.HalfType(), stored.lanes))
-        return builder.fpext(halves, stored.type_of(FLOAT32))
-    return _widen_float16(stored.astype(INT32)).value
+        return (stored.astype(INT32) << 16).view(FLOAT32)
+    if dtype == FLOAT16 and stored.target.converts_float16:
+        halves = stored.builder.bitcast(stored.value, ir.VectorType(ir.HalfType(), stored.lanes))
+        return stored.wrap(stored.builder.fpext(halves, stored.type_of(FLOAT32)), FLOAT32)
+    return _widen_float16(stored.astype(INT32)) if dtype == FLOAT16 else stored.astype(dtype)
 
 
-def to_storage(builder: ir.IRBuilder, target: Target, vector: ir.Value, dtype: DType) -> ir.Value:
+def to_storage(x: Vector, dtype: DType) -> Vector:
     """Narrow floats are rounded to nearest, ties to even."""
-    if dtype == BOOL:
-        return Vector(builder, target, vector, BOOL).astype(_UINT8).value
-    if dtype not in NARROW_FLOATS:
-        return vector
-    x = Vector(builder, target, vector, FLOAT32)
-    if dtype == FLOAT16 and target.converts_float16:
-        halves = builder.fptrunc(vector, ir.VectorType(ir.HalfType(), x.lanes))
-        return builder.bitcast(halves, ir.VectorType(storage_type(dtype), x.lanes))
-    if dtype == FLOAT16:
-        return called(_narrow_float16, _UINT16, x)
-    return (_round_bfloat16(x).bits >> 16).astype(_UINT16).value
+    if dtype == BFLOAT16:
+        return (_round_bfloat16(x).bits >> 16).astype(UINT16)
+    if dtype == FLOAT16 and x.target.converts_float16:
+        halves = x.builder.fptrunc(x.value, ir.VectorType(ir.HalfType(), x.lanes))
+        return x.wrap(x.builder.bitcast(halves, x.type_of(UINT16)), UINT16)
+    return called(_narrow_float16, UINT16, x) if dtype == FLOAT16 else x.astype(storage_dtype(dtype))
 
 
-def round_to(builder: ir.IRBuilder, target: Target, vector: ir.Value, dtype: DType) -> ir.Value:
+def round_to(x: Vector, dtype: DType) -> Vector:
     """Round a float32 vector to the values that a narrow float can hold. Other types pass through."""
     if dtype == BFLOAT16:
-        return _round_bfloat16(Vector(builder, target, vector, FLOAT32)).value
-    if dtype == FLOAT16 and target.converts_float16:
-        return from_storage(builder, target, to_storage(builder, target, vector, dtype), dtype)
-    if dtype == FLOAT16:
-        return called(_round_float16, FLOAT32, Vector(builder, target, vector, FLOAT32))
-    return vector
+        return _round_bfloat16(x)
+    if dtype == FLOAT16 and x.target.converts_float16:
+        return from_storage(to_storage(x, dtype), dtype)
+    return called(_round_float16, FLOAT32, x) if dtype == FLOAT16 else x
 
 
-def rounded_to_odd(x: Vector) -> Vector:
+def converted(x: Vector, dtype: DType) -> Vector:
+    """Cast a vector to any type, with one rounding."""
+    if dtype in NARROW_FLOATS and x.dtype != FLOAT32 and x.dtype.itemsize >= 4:
+        x = _rounded_to_odd(x.astype(FLOAT64))
+    return round_to(x.astype(computation_dtype(dtype)), dtype)
+
+
+def _rounded_to_odd(x: Vector) -> Vector:
     """As float32, whose last bit says that something was lost, so that a second rounding gives what one would."""
     near = x.astype(FLOAT32)
     back = near.astype(x.dtype)
@@ -107,4 +101,4 @@ def _narrow_float16(x: Vector) -> Vector:
     # The sum's low bits are the significand, whose leading one adds one to the exponent.
     bits = _rounded_by_addition(x)[0].bits
     magnitude = bits + (bits >> _EXTRA_BITS) - ((_EXTRA_RANGE + _EXTRA_BITS + 1) << 10)
-    return (where(x.is_nan(), _HALF_NAN, magnitude) | ((x.bits >> 16) & 0x8000)).astype(_UINT16)
+    return (where(x.is_nan(), _HALF_NAN, magnitude) | ((x.bits >> 16) & 0x8000)).astype(UINT16)

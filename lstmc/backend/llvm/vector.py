@@ -14,9 +14,10 @@ import numpy as np
 from llvmlite import ir
 
 from lstmc.backend.target import Target
-from lstmc.ir.types import BOOL, FLOAT64, INT32, NARROW_FLOATS, Array, DType, computation_dtype, is_float
+from lstmc.ir.types import BOOL, FLOAT64, INT32, NARROW_FLOATS, UINT8, Array, DType, computation_dtype, is_float
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
+UINT16 = np.dtype("uint16")
 
 Operand: TypeAlias = "Vector | float"
 
@@ -30,9 +31,13 @@ def register_type(dtype: DType) -> ir.Type:
 
 
 @functools.cache
+def storage_dtype(dtype: DType) -> DType:
+    """The type of one element in memory, where a bool is a byte and a narrow float is its bits."""
+    return UINT8 if dtype == BOOL else UINT16 if dtype in NARROW_FLOATS else dtype
+
+
 def storage_type(dtype: DType) -> ir.Type:
-    """The type of one element in memory."""
-    return ir.IntType(8 * dtype.itemsize) if dtype == BOOL or dtype in NARROW_FLOATS else register_type(dtype)
+    return register_type(storage_dtype(dtype))
 
 
 def constant_vector(value: Array | float, dtype: DType, lanes: int) -> ir.Constant:
@@ -63,11 +68,6 @@ def call(builder: ir.IRBuilder, name: str, result_type: ir.Type, args: Sequence[
 def intrinsic(builder: ir.IRBuilder, name: str, result_type: ir.Type, args: Sequence[ir.Value]) -> ir.Value:
     """Call an intrinsic that is overloaded on its result type, such as "llvm.fmuladd"."""
     return call(builder, f"{name}.{mangled(result_type)}", result_type, args)
-
-
-def shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, places: Iterable[int]) -> ir.Value:
-    """Make a vector of the lanes at `places`, which count through `first` and then `second`."""
-    return builder.shuffle_vector(first, second, _mask(tuple(places)))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -123,8 +123,19 @@ class Vector:
         return self.wrap(intrinsic(self.builder, f"llvm.{name}", self.value.type, args))
 
     def view(self, dtype: DType) -> Vector:
-        """The same bits as another type."""
-        return self.wrap(self.builder.bitcast(self.value, self.type_of(dtype)), dtype)
+        """The same bits as another type, in as many lanes as they fill."""
+        result = ir.VectorType(register_type(dtype), self.lanes * self.dtype.itemsize // dtype.itemsize)
+        return self.wrap(self.builder.bitcast(self.value, result), dtype)
+
+    def pick(self, places: Iterable[int], second: Vector | None = None) -> Vector:
+        """The lanes at `places`, which count through this vector and then `second`."""
+        if (places := tuple(places)) == tuple(range(self.lanes)):
+            return self
+        other = second.value if second else self.value.type(ir.Undefined)
+        return self.wrap(self.builder.shuffle_vector(self.value, other, _mask(places)))
+
+    def lane(self, number: int) -> ir.Value:
+        return self.builder.extract_element(self.value, I32(number))
 
     @property
     def bits(self) -> Vector:
@@ -132,8 +143,10 @@ class Vector:
 
     def astype(self, dtype: DType) -> Vector:
         """Integers wrap. Floats become integers by truncation, saturating, with NaN as zero."""
+        if dtype == self.dtype:
+            return self
         if dtype == BOOL:
-            return self if self.dtype == BOOL else ~self.equals(0)
+            return ~self.equals(0)
         result = self.type_of(dtype)
         if result == self.value.type:
             return self.wrap(self.value, dtype)

@@ -12,7 +12,7 @@ from lstmc.backend.llvm.host.images import MappedImage
 from lstmc.backend.llvm.host.linker import link
 from lstmc.backend.llvm.narrow import from_storage, to_storage
 from lstmc.backend.llvm.targets import host_target
-from lstmc.backend.llvm.vector import storage_type
+from lstmc.backend.llvm.vector import Vector, storage_dtype, storage_type
 from tests.hosts import runnable_targets
 
 I64 = ir.IntType(64)
@@ -43,11 +43,11 @@ def define_map(module, target, name, op, dtypes, result_dtype, lanes, flush=Fals
             for pointer, vector in zip(pointers, vectors, strict=True)
         )
         operands = [
-            from_storage(b, target, b.load(source, align=1), dtype)
+            from_storage(Vector(b, target, b.load(source, align=1), storage_dtype(dtype)), dtype)
             for source, dtype in zip(sources, dtypes, strict=True)
         ]
-        value = emit_elementwise(b, target, op, operands, dtypes, result_dtype)
-        b.store(to_storage(b, target, value, result_dtype), result, align=1)
+        value = emit_elementwise(op, operands, result_dtype)
+        b.store(to_storage(value, result_dtype).value, result, align=1)
         following = b.add(index, I64(lanes))
         index.add_incoming(I64(0), entry)
         index.add_incoming(following, b.block)

@@ -9,13 +9,13 @@ from collections.abc import Callable
 from llvmlite import ir
 
 from lstmc.backend.llvm import machine
-from lstmc.backend.llvm.code import POINTER, VOID, Code
+from lstmc.backend.llvm.code import POINTER, VOID, Code, Number
 from lstmc.backend.llvm.host.images import MappedImage
 from lstmc.backend.llvm.host.linker import link
 from lstmc.backend.llvm.targets import host_target
-from lstmc.backend.llvm.vector import I32, I64, intrinsic
+from lstmc.backend.llvm.vector import I64, Vector, register_type
 from lstmc.backend.target import aligned_bytes
-from lstmc.ir.types import FLOAT32
+from lstmc.ir.types import FLOAT32, INT32, DType
 
 _LOADS_PER_STEP = 8
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
@@ -53,26 +53,25 @@ def _kernels() -> MappedImage:
     for name, emit in (("multiply_add", _emit_multiply_add), ("read", _emit_read)):
         code = Code(module, name, VOID, [POINTER, I64, I64], exported=True)
         for place, result in enumerate(emit(code, *code.args)):  # so that LLVM cannot drop the work
-            code.b.store(result, code.element(code.args[0], place, result.type))
+            code.b.store(result.value, code.element(code.args[0], place, result.value.type))
         code.b.ret_void()
     return MappedImage(link(module, host_target()))
 
 
-def _emit_multiply_add(code: Code, data: ir.Value, steps: ir.Value, _: ir.Value) -> list[ir.Value]:
-    vector = ir.VectorType(ir.FloatType(), host_target().lanes(FLOAT32))
-    *sums, one = (code.b.load(code.element(data, place, vector), typ=vector) for place in range(_chains() + 1))
+def _loaded(code: Code, data: ir.Value, place: Number, dtype: DType) -> Vector:
+    vector = ir.VectorType(register_type(dtype), host_target().lanes(dtype))
+    return Vector(code.b, host_target(), code.b.load(code.element(data, place, vector), typ=vector), dtype)
+
+
+def _emit_multiply_add(code: Code, data: ir.Value, steps: ir.Value, _: ir.Value) -> list[Vector]:
+    *sums, one = (_loaded(code, data, place, FLOAT32) for place in range(_chains() + 1))
     with code.folding(sums, code.integer(steps)):
-        sums[:] = [intrinsic(code.b, "llvm.fmuladd", vector, [total, one, one]) for total in sums]
+        sums[:] = [total.intrinsic("fmuladd", one, one) for total in sums]
     return sums
 
 
-def _emit_read(code: Code, data: ir.Value, sweeps: ir.Value, count: ir.Value) -> list[ir.Value]:
-    b, vector = code.b, ir.VectorType(I32, host_target().lanes(FLOAT32))
-    totals = [vector(None)] * _LOADS_PER_STEP
-    with (
-        code.folding(totals, code.integer(sweeps)),
-        code.folding(totals, code.integer(count), step=_LOADS_PER_STEP) as (start, _),
-    ):
-        places = (code.element(data, start + n, vector) for n in range(_LOADS_PER_STEP))
-        totals[:] = [b.xor(total, b.load(place, typ=vector)) for total, place in zip(totals, places, strict=True)]
+def _emit_read(code: Code, data: ir.Value, sweeps: ir.Value, count: ir.Value) -> list[Vector]:
+    totals = [_loaded(code, data, 0, INT32)] * _LOADS_PER_STEP
+    with code.folding(totals, code.integer(sweeps)), code.folding(totals, code.integer(count), 0, len(totals)) as start:
+        totals[:] = [total ^ _loaded(code, data, start + n, INT32) for n, total in enumerate(totals)]
     return totals

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from llvmlite import ir
 
-from lstmc.backend.llvm.vector import Vector, call, multiply_add, shuffle
+from lstmc.backend.llvm.vector import UINT16, Vector, call, multiply_add
 from lstmc.backend.plan import dots
 from lstmc.ir.types import FLOAT32, INT16, INT32
 
@@ -17,36 +17,27 @@ def _single(sums: Vector, factors: Vector, weights: Vector) -> Vector:
 
 def _pairs(sums: Vector, factors: Vector, weights: Vector) -> Vector:
     """LLVM knows this pattern as pmaddwd on x86, and as smull and sadalp on Arm."""
-    products = (factors.astype(INT32) * weights.astype(INT32)).value
-    even, odd = (sums.wrap(shuffle(sums.builder, products, products, range(n, 2 * sums.lanes, 2))) for n in (0, 1))
+    products = factors.astype(INT32) * weights.astype(INT32)
+    even, odd = (products.pick(range(n, products.lanes, 2)) for n in (0, 1))
     return sums + (even + odd)
 
 
 def _split_quads(sums: Vector, factors: Vector, weights: Vector) -> Vector:
     """Each 16-bit word holds two bytes, which shifts part without moving them between lanes."""
-    b, words = sums.builder, ir.VectorType(ir.IntType(16), 2 * sums.lanes)
-    left, right = (b.bitcast(x.value, words) for x in (factors, weights))
-    eight = words([8] * words.count)
-    low, high = (b.and_(left, words([255] * words.count)), b.shl(right, eight)), (b.lshr(left, eight), right)
+    left, right = factors.view(UINT16), weights.view(INT16)
     name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
-    for x, y in (low, high):
-        pair = x, b.ashr(y, eight)
+    for x, y in ((left & 255, right << 8), (left >> 8, right)):
         if 4 * sums.lanes <= sums.target.vector_bytes:
-            sums += sums.wrap(call(b, f"llvm.x86.{name[sums.lanes]}", sums.value.type, pair))
+            pair = x.value, (y >> 8).value
+            sums += sums.wrap(call(sums.builder, f"llvm.x86.{name[sums.lanes]}", sums.value.type, pair))
         else:
-            sums = _pairs(sums, *(sums.wrap(part, INT16) for part in pair))
+            sums = _pairs(sums, x.bits, y >> 8)
     return sums
 
 
 class _BFloat(ir.Type):  # type: ignore[misc]
     def _to_string(self) -> str:
         return "bfloat"
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _BFloat)
-
-    def __hash__(self) -> int:
-        return hash(_BFloat)
 
 
 def _bfloat_dot(sums: Vector, factors: Vector, weights: Vector) -> Vector:
@@ -57,7 +48,7 @@ def _bfloat_dot(sums: Vector, factors: Vector, weights: Vector) -> Vector:
 
 def _bfloat_pairs(sums: Vector, factors: Vector, weights: Vector) -> Vector:
     """In the order in which vpdpbf16ps adds them. A bfloat16 is the upper half of a float32."""
-    left, right = (sums.wrap(sums.builder.bitcast(x.value, sums.type_of(INT32)), INT32) for x in (factors, weights))
+    left, right = factors.view(INT32), weights.view(INT32)
     sums = multiply_add((left & -(1 << 16)).view(FLOAT32), (right & -(1 << 16)).view(FLOAT32), sums)
     return multiply_add((left << 16).view(FLOAT32), (right << 16).view(FLOAT32), sums)
 

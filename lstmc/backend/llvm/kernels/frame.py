@@ -9,16 +9,15 @@ from dataclasses import dataclass, replace
 from llvmlite import ir
 
 from lstmc.backend.llvm.code import I1, POINTER, Code, Int, Number
-from lstmc.backend.llvm.elementwise import EMITTERS, emit_elementwise
+from lstmc.backend.llvm.elementwise import emit_elementwise
 from lstmc.backend.llvm.narrow import from_storage, to_storage
-from lstmc.backend.llvm.vector import I32, I64, Vector, call, constant_vector, mangled, shuffle, storage_type
-from lstmc.backend.plan.formula import Formula, no_native_form
+from lstmc.backend.llvm.vector import I32, I64, Vector, call, constant_vector, mangled, storage_dtype, storage_type
+from lstmc.backend.plan.formula import Formula
 from lstmc.backend.plan.kernels import Kernel
 from lstmc.backend.plan.views import Space, View
 from lstmc.backend.target import Target
-from lstmc.ir import Op
 from lstmc.ir.shapes import dims
-from lstmc.ir.types import BOOL, DType, computation_dtype
+from lstmc.ir.types import INT32, INT64, Array, DType, computation_dtype
 
 _MOST_UNROLLED = 3
 
@@ -88,7 +87,7 @@ class Frame(Code):
 
     @contextmanager
     def nest(
-        self, cursors: Sequence[Cursor], axes: Iterable[int], totals: list[ir.Value] | None = None, shared: bool = False
+        self, cursors: Sequence[Cursor], axes: Iterable[int], totals: list[Vector] | None = None, shared: bool = False
     ) -> Iterator[list[Cursor]]:
         """Loops over axes of the kernel, carrying `totals` as `folding` does, and yields the cursors moved along.
 
@@ -98,7 +97,7 @@ class Frame(Code):
             for depth, axis in enumerate(axes):
                 size = self.dim(self.shape[axis])
                 start, stop = self.share(size) if shared and not depth else (self.integer(0), size)
-                index, _ = loops.enter_context(self.folding(totals or [], stop, start))
+                index = loops.enter_context(self.folding(totals or [], stop, start))
                 cursors = [cursor.along(axis, index) for cursor in cursors]
             yield list(cursors)
 
@@ -133,103 +132,88 @@ class Frame(Code):
         else:
             yield from self.vectors(size, lanes)
 
-    def splat(self, scalar: ir.Value, lanes: int) -> ir.Value:
-        single = self.b.insert_element(ir.VectorType(scalar.type, 1)(ir.Undefined), scalar, I32(0))
-        return self.pick(single, [0] * lanes)
+    def vector(self, value: ir.Value, dtype: DType) -> Vector:
+        return Vector(self.b, self.target, value, computation_dtype(dtype))
 
-    def pick(self, vector: ir.Value, lanes: Sequence[int]) -> ir.Value:
-        if list(lanes) == list(range(vector.type.count)):
-            return vector
-        return shuffle(self.b, vector, vector.type(ir.Undefined), lanes)
+    def constant(self, value: Array | float, dtype: DType, lanes: int) -> Vector:
+        return self.vector(constant_vector(value, dtype, lanes), dtype)
 
-    def counting(self, start: ir.Value, lanes: int, step: Number = 1) -> ir.Value:
-        steps = self.b.mul(ir.VectorType(I64, lanes)(list(range(lanes))), self.splat(self.integer(step).value, lanes))
-        return self.b.add(self.splat(start, lanes), steps)
+    def splat(self, scalar: ir.Value, dtype: DType, lanes: int) -> Vector:
+        return self.vector(self._assembled([scalar]), dtype).pick([0] * lanes)
 
-    def first_lanes(self, count: Int, lanes: int) -> ir.Value:
+    def _assembled(self, scalars: Sequence[ir.Value]) -> ir.Value:
+        vector = ir.VectorType(scalars[0].type, len(scalars))(ir.Undefined)
+        for lane, scalar in enumerate(scalars):
+            vector = self.b.insert_element(vector, scalar, I32(lane))
+        return vector
+
+    def counting(self, start: ir.Value, lanes: int, step: Number = 1) -> Vector:
+        numbers = self.vector(ir.VectorType(I64, lanes)(list(range(lanes))), INT64)
+        steps = numbers * self.splat(self.integer(step).value, INT64, lanes)
+        return self.splat(start, INT64, lanes) + steps
+
+    def first_lanes(self, count: Int, lanes: int) -> Vector:
         """A mask for `read` and `write`."""
-        limit = self.splat(self.b.trunc(count.at_least(0).at_most(lanes).value, I32), lanes)
-        return self.b.icmp_signed("<", ir.VectorType(I32, lanes)(list(range(lanes))), limit)
+        limit = self.splat(self.b.trunc(count.at_least(0).at_most(lanes).value, I32), INT32, lanes)
+        return limit.wrap(ir.VectorType(I32, lanes)(list(range(lanes)))) < limit
 
-    def read(self, cursor: Cursor, lanes: int, axis: int = -1, mask: ir.Value | None = None) -> ir.Value:
+    def read(self, cursor: Cursor, lanes: int, axis: int = -1, mask: Vector | None = None) -> Vector:
         """Elements along an axis, as they are stored. No byte beyond them is touched."""
-        b, stride, element = self.b, cursor.strides[axis], storage_type(cursor.dtype)
-        vector, align = ir.VectorType(element, lanes), cursor.dtype.itemsize
+        b, step, dtype = self.b, cursor.strides[axis].known, storage_dtype(cursor.dtype)
+        element, align = storage_type(dtype), dtype.itemsize
         if cursor.position.type == I64:
-            numbers = self.counting(cursor.position, lanes, stride)
-            return b.trunc(numbers, vector) if cursor.dtype == BOOL else numbers
-        if stride.known == 0:
-            return self.splat(b.load(cursor.position, typ=element, align=align), lanes)
-        if mask is not None:
-            kind, address = self._masked(cursor, stride, lanes, "load", "gather")
-            return call(b, f"llvm.masked.{kind}", vector, [address, mask, vector(None)])
-        if stride.known == 1 or lanes == 1:
-            return b.load(cursor.position, typ=vector, align=align)
-        if stride.known == -1:
-            return self.pick(b.load(cursor.moved(1 - lanes).position, typ=vector, align=align), range(lanes)[::-1])
-        if (step := stride.known) in (2, 4):
+            return self.counting(cursor.position, lanes, cursor.strides[axis])
+        if step == 0:
+            return self.splat(b.load(cursor.position, typ=element, align=align), dtype, lanes)
+        if mask:
+            vector, (kind, address) = ir.VectorType(element, lanes), self._masked(cursor, axis, lanes, "load", "gather")
+            return self.vector(call(b, f"llvm.masked.{kind}", vector, [address, mask.value, vector(None)]), dtype)
+        if step == 1 or lanes == 1:
+            return self.vector(b.load(cursor.position, typ=ir.VectorType(element, lanes), align=align), dtype)
+        if step == -1:
+            return self.read(cursor.moved(1 - lanes).dense, lanes).pick(range(lanes)[::-1])
+        if step in (2, 4):
             # The two loads overlap, so that the second ends at the last element that is wanted.
-            half, overlap = ir.VectorType(element, step * lanes // 2), step - 1
-            halves = [b.load(cursor.moved(at).position, typ=half, align=align) for at in (0, half.count - overlap)]
-            places = [index + overlap * (index >= half.count) for index in range(0, step * lanes, step)]
-            return shuffle(b, halves[0], halves[1], places)
-        gathered = vector(ir.Undefined)
-        for lane in range(lanes):
-            scalar = b.load(cursor.along(axis, lane).position, typ=element, align=align)
-            gathered = b.insert_element(gathered, scalar, I32(lane))
-        return gathered
+            half, overlap = step * lanes // 2, step - 1
+            first, second = (self.read(cursor.moved(at).dense, half) for at in (0, half - overlap))
+            return first.pick((index + overlap * (index >= half) for index in range(0, step * lanes, step)), second)
+        scalars = [b.load(cursor.along(axis, lane).position, typ=element, align=align) for lane in range(lanes)]
+        return self.vector(self._assembled(scalars), dtype)
 
-    def write(self, cursor: Cursor, stored: ir.Value, axis: int = -1, mask: ir.Value | None = None) -> None:
-        b, stride, lanes, align = self.b, cursor.strides[axis], stored.type.count, cursor.dtype.itemsize
-        if mask is not None:
-            kind, address = self._masked(cursor, stride, lanes, "store", "scatter")
-            call(b, f"llvm.masked.{kind}", ir.VoidType(), [stored, address, mask])
-        elif stride.known == 1 or lanes == 1:
-            b.store(stored, cursor.position, align=align)
+    def write(self, cursor: Cursor, stored: Vector, axis: int = -1, mask: Vector | None = None) -> None:
+        if mask:
+            kind, address = self._masked(cursor, axis, stored.lanes, "store", "scatter")
+            call(self.b, f"llvm.masked.{kind}", ir.VoidType(), [stored.value, address, mask.value])
+        elif cursor.strides[axis].known == 1 or stored.lanes == 1:
+            self.b.store(stored.value, cursor.position, align=cursor.dtype.itemsize)
         else:
-            for lane in range(lanes):
-                b.store(b.extract_element(stored, I32(lane)), cursor.along(axis, lane).position, align=align)
+            for lane in range(stored.lanes):
+                self.b.store(stored.lane(lane), cursor.along(axis, lane).position, align=cursor.dtype.itemsize)
 
     def prefetch(self, cursor: Cursor, level: int = 1) -> None:
         """A hint to bring a line into that level of cache, which is harmless at any address."""
         if cursor.position.type != I64:
             call(self.b, "llvm.prefetch.p0", ir.VoidType(), [cursor.position, I32(0), I32(4 - level), I32(1)])
 
-    def _masked(self, cursor: Cursor, stride: Int, lanes: int, dense: str, strided: str) -> tuple[str, ir.Value]:
+    def _masked(self, cursor: Cursor, axis: int, lanes: int, dense: str, strided: str) -> tuple[str, ir.Value]:
         vector = mangled(ir.VectorType(storage_type(cursor.dtype), lanes))
-        if stride.known == 1:
+        if cursor.strides[axis].known == 1:
             return f"{dense}.{vector}.p0", cursor.position
-        addresses = ir.VectorType(POINTER, lanes)(ir.Undefined)
-        for lane in range(lanes):
-            addresses = self.b.insert_element(addresses, cursor.moved(stride * lane).position, I32(lane))
+        addresses = self._assembled([cursor.along(axis, lane).position for lane in range(lanes)])
         return f"{strided}.{vector}.v{lanes}p0", addresses
 
-    def load(self, cursor: Cursor, lanes: int, axis: int = -1, mask: ir.Value | None = None) -> ir.Value:
+    def load(self, cursor: Cursor, lanes: int, axis: int = -1, mask: Vector | None = None) -> Vector:
         """As `read`, in the form that arithmetic takes."""
-        return from_storage(self.b, self.target, self.read(cursor, lanes, axis, mask), cursor.dtype)
+        return from_storage(self.read(cursor, lanes, axis, mask), cursor.dtype)
 
-    def load_scalar(self, cursor: Cursor) -> ir.Value:
-        return self.b.extract_element(self.load(cursor, 1), I32(0))
+    def save(self, cursor: Cursor, value: Vector, axis: int = -1, mask: Vector | None = None) -> None:
+        self.write(cursor, to_storage(value, cursor.dtype), axis, mask)
 
-    def vector(self, value: ir.Value, dtype: DType) -> Vector:
-        return Vector(self.b, self.target, value, computation_dtype(dtype))
-
-    def apply(self, op: Op, operands: Sequence[ir.Value], dtype: DType, result: DType | None = None) -> ir.Value:
-        """Apply an elementwise op to operands of one type, which is also the result's unless that is given."""
-        dtypes = [dtype] * len(operands)
-        return emit_elementwise(self.b, self.target, op, operands, dtypes, dtype if result is None else result)
-
-    def save(self, cursor: Cursor, value: ir.Value, axis: int = -1, mask: ir.Value | None = None) -> None:
-        self.write(cursor, to_storage(self.b, self.target, value, cursor.dtype), axis, mask)
-
-    def compute(self, formula: Formula, arguments: Sequence[ir.Value], lanes: int) -> list[ir.Value]:
-        values, dtypes = list(arguments), formula.dtypes
+    def compute(self, formula: Formula, arguments: Sequence[Vector], lanes: int) -> list[Vector]:
+        values = list(arguments)
         for step in formula.instructions:
             if step.bits:
-                values.append(constant_vector(step.literal, step.dtype, lanes))
-            elif step.op not in EMITTERS and step.op != "cast":
-                raise no_native_form(step.op)
+                values.append(self.constant(step.literal, step.dtype, lanes))
             else:
-                operands, types = [values[i] for i in step.operands], [dtypes[i] for i in step.operands]
-                values.append(emit_elementwise(self.b, self.target, step.op, operands, types, step.dtype))
+                values.append(emit_elementwise(step.op, [values[i] for i in step.operands], step.dtype))
         return [values[index] for index in formula.results]

@@ -8,10 +8,8 @@ from llvmlite import ir
 
 from lstmc.backend.llvm.code import I1, Int
 from lstmc.backend.llvm.kernels.frame import Cursor, Frame
-from lstmc.backend.llvm.vector import I32, storage_type
+from lstmc.backend.llvm.vector import storage_dtype
 from lstmc.backend.plan.kernels import Check, Gather, Indexed, Kernel, Scatter
-from lstmc.ir import ops
-from lstmc.ir.types import BOOL, INT64
 
 _RUN = 16
 
@@ -22,14 +20,14 @@ def emit_gather(f: Frame, kernel: Gather) -> None:
             with inside:
                 f.write(output, f.read(table, lanes))
             with outside:
-                f.write(output, ir.VectorType(storage_type(output.dtype), lanes)(None))
+                f.write(output, f.constant(0, storage_dtype(output.dtype), lanes))
 
 
 def emit_scatter(f: Frame, kernel: Scatter) -> None:
     for is_inside, table, updates, lanes in _indexed(f, kernel, table=2):
         with f.b.if_then(is_inside, likely=True):
             if kernel.add:
-                f.save(table, f.apply(ops.ADD, [f.load(table, lanes), f.load(updates, lanes)], table.dtype))
+                f.save(table, f.load(table, lanes) + f.load(updates, lanes))
             else:
                 f.write(table, f.read(updates, lanes))
 
@@ -37,7 +35,7 @@ def emit_scatter(f: Frame, kernel: Scatter) -> None:
 def emit_check(f: Frame, kernel: Check) -> None:
     is_dense = kernel.reads[0].strides[-1] == 1
     for (condition,), lanes in _elements(f, kernel, f.target.vector_bytes if is_dense else 1):
-        f.return_if(f.vector(f.b.not_(f.load(condition, lanes)), BOOL).any(), I1(True))
+        f.return_if((~f.load(condition, lanes)).any(), I1(True))
 
 
 def _elements(f: Frame, kernel: Kernel, lanes: int) -> Iterator[tuple[list[Cursor], int]]:
@@ -54,7 +52,7 @@ def _indexed(f: Frame, kernel: Indexed, table: int) -> Iterator[tuple[ir.Value, 
     extent, stride, other = f.dim(kernel.extent), f.dim(kernel.stride), 3 - table
 
     def located(cursors: Sequence[Cursor]) -> tuple[ir.Value, Cursor, Cursor]:
-        index = f.integer(f.load_scalar(cursors[0]))
+        index = f.integer(f.load(cursors[0], 1).lane(0))
         is_inside = f.b.icmp_unsigned("<", index.value, extent.value)
         return is_inside, cursors[table].moved(index * stride), cursors[other]
 
@@ -74,7 +72,7 @@ def _indexed(f: Frame, kernel: Indexed, table: int) -> Iterator[tuple[ir.Value, 
 
 def _is_run(f: Frame, indices: Cursor, lanes: int, extent: Int) -> ir.Value:
     """Whether the next indices are consecutive and in range."""
-    found = f.vector(f.load(indices, lanes), INT64)
-    first = f.integer(f.b.extract_element(found.value, I32(0)))
-    is_broken = (~found.equals(found.wrap(f.counting(first.value, lanes)))).any()
+    found = f.load(indices, lanes)
+    first = f.integer(found.lane(0))
+    is_broken = (~found.equals(f.counting(first.value, lanes))).any()
     return f.b.and_(f.b.not_(is_broken), f.b.and_(first >= 0, first <= extent - lanes))

@@ -5,16 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from llvmlite import ir
-
+from lstmc.backend.llvm.elementwise import EMITTERS
 from lstmc.backend.llvm.kernels.frame import Cursor, Frame
-from lstmc.backend.llvm.narrow import from_storage, to_storage
-from lstmc.backend.llvm.vector import constant_vector, multiply_add, shuffle
+from lstmc.backend.llvm.narrow import converted, from_storage, to_storage
+from lstmc.backend.llvm.vector import Vector, multiply_add
 from lstmc.backend.plan.formula import Formula
 from lstmc.backend.plan.kernels import Map, Reduce
 from lstmc.backend.plan.views import is_at_most
 from lstmc.ir import ops
-from lstmc.ir.types import WIDE_FLOATS, DType
 
 # Going down columns pays if it saves this many loads for each store, and only among as many elements as stay in L1.
 _FEWEST_SHARED_READS, _LARGEST_BLOCK = 4, 4096
@@ -28,7 +26,7 @@ def emit_map(f: Frame, kernel: Map) -> None:
         elif kernel.row_mask is None:
             _map_row(f, kernel, kernel.formula, row)
         else:
-            for case in f.cases([f.load_scalar(row[kernel.row_mask])]):
+            for case in f.cases([f.load(row[kernel.row_mask], 1).lane(0)]):
                 _map_row(f, kernel, kernel.formula.where_false(kernel.row_mask) if case else kernel.formula, row)
 
 
@@ -45,7 +43,7 @@ def _map_row(f: Frame, kernel: Map, formula: Formula, row: Sequence[Cursor]) -> 
     size, is_shared = f.dim(kernel.shape[-1]), kernel.shared and len(kernel.shape) == 1
     once, scalars = f.vectors(size, kernel.lanes, shared=is_shared), _invariant(f, kernel, row, -1, 1)
     for start, lanes in once if is_shared or kernel.in_place else f.overlapping_vectors(size, kernel.lanes):
-        loaded = {index: f.pick(scalar, [0] * lanes) for index, scalar in scalars.items()}
+        loaded = {index: scalar.pick([0] * lanes) for index, scalar in scalars.items()}
         _map_vector(f, kernel, formula, [cursor.along(-1, start) for cursor in row], lanes, loaded)
 
 
@@ -57,31 +55,28 @@ def _map_columns(f: Frame, kernel: Map, corner: Sequence[Cursor]) -> None:
             _map_vector(f, kernel, kernel.formula, here, lanes, loaded)
 
 
-def _invariant(f: Frame, kernel: Map, cursors: Sequence[Cursor], axis: int, lanes: int) -> dict[int, ir.Value]:
+def _invariant(f: Frame, kernel: Map, cursors: Sequence[Cursor], axis: int, lanes: int) -> dict[int, Vector]:
     """Read what a loop along `axis` leaves the same. LLVM cannot hoist that, as it may alias a store."""
     return {n: f.read(cursors[n], lanes) for n, view in enumerate(kernel.reads) if view.strides[axis] == 0}
 
 
 def _map_vector(
-    f: Frame, kernel: Map, formula: Formula, here: Sequence[Cursor], lanes: int, loaded: Mapping[int, ir.Value]
+    f: Frame, kernel: Map, formula: Formula, here: Sequence[Cursor], lanes: int, loaded: Mapping[int, Vector]
 ) -> None:
     """Every load comes before any store, which is what lets a map work in place."""
     reads, writes = here[: len(kernel.reads)], here[len(kernel.reads) :]
     values = [loaded[n] if n in loaded else f.read(cursor, lanes) for n, cursor in enumerate(reads)]
     if formula.instructions:
-        arguments = [from_storage(f.b, f.target, x, cursor.dtype) for x, cursor in zip(values, reads, strict=True)]
+        arguments = [from_storage(x, cursor.dtype) for x, cursor in zip(values, reads, strict=True)]
         results = zip(f.compute(formula, arguments, lanes), writes, strict=True)
-        _store(f, kernel, writes, [to_storage(f.b, f.target, x, cursor.dtype) for x, cursor in results])
+        stored = [to_storage(x, cursor.dtype) for x, cursor in results]
     else:
-        _store(f, kernel, writes, [values[source] for source in formula.results])
-
-
-def _store(f: Frame, kernel: Map, cursors: Sequence[Cursor], stored: Sequence[ir.Value]) -> None:
-    partners, lanes = dict(kernel.interleaved), stored[0].type.count
-    for index, cursor in enumerate(cursors):
+        stored = [values[source] for source in formula.results]
+    partners = dict(kernel.interleaved)
+    for index, cursor in enumerate(writes):
         if index in partners:
             places = (lane // 2 + lane % 2 * lanes for lane in range(2 * lanes))
-            f.write(cursor.dense, shuffle(f.b, stored[index], stored[partners[index]], places))
+            f.write(cursor.dense, stored[index].pick(places, stored[partners[index]]))
         elif index not in partners.values():
             f.write(cursor, stored[index])
 
@@ -107,8 +102,8 @@ def emit_reduce(f: Frame, kernel: Reduce) -> None:
 class _Reducer:
     def __init__(self, f: Frame, kernel: Reduce) -> None:
         self.f, self.kernel, self.axis = f, kernel, kernel.vector_axis
-        self.dtype = kernel.writes[0].dtype
-        self.fold, self.identity = ops.FOLDS[kernel.op]
+        fold, identity = ops.FOLDS[kernel.op]
+        self.combine, self.identity = EMITTERS[fold], identity(kernel.writes[0].dtype)
 
     def across_vectors(self, rows: Sequence[Sequence[Cursor]], lanes: int) -> None:
         """Each lane of each row is a result of its own. LLVM merges the loads that rows have in common."""
@@ -117,7 +112,7 @@ class _Reducer:
         with self.f.nest(cursors, range(self.kernel.kept, len(self.kernel.shape)), totals) as here:
             totals[:] = [self._with_terms(total, here[n * each :][:each], lanes) for n, total in enumerate(totals)]
         for row, total in zip(rows, totals, strict=True):
-            self._finish(row[-1], total)
+            self.f.save(row[-1], converted(total, row[-1].dtype), self.axis)
 
     def along_vectors(self, cursors: Sequence[Cursor]) -> None:
         """The lanes are parts of one result."""
@@ -128,33 +123,24 @@ class _Reducer:
         with f.nest(cursors, range(self.kernel.kept, self.axis), totals) as row:
             for which, start, stop, step in ((0, f.integer(0), whole, lanes), (1, whole, size, rest_lanes)):
                 if start.known is None or start.known != stop.known:
-                    with f.folding(totals, stop, start, step) as (index, _):
+                    with f.folding(totals, stop, start, step) as index:
                         totals[which] = self._with_terms(totals[which], [x.along(-1, index) for x in row], step)
         places = [min(lane, rest_lanes) for lane in range(lanes)]
-        total = self._combined(totals[0], shuffle(f.b, totals[1], self._empty(rest_lanes), places))
+        total = self.combine(totals[0], totals[1].pick(places, self._empty(rest_lanes)))
         while lanes > 1:
             lanes //= 2
-            total = self._combined(f.pick(total, range(lanes)), f.pick(total, range(lanes, 2 * lanes)))
-        self._finish(cursors[-1], total)
+            total = self.combine(total.pick(range(lanes)), total.pick(range(lanes, 2 * lanes)))
+        f.save(cursors[-1], converted(total, cursors[-1].dtype), self.axis)
 
-    def _empty(self, lanes: int) -> ir.Value:
-        return constant_vector(self.identity(self.dtype), self.kernel.accumulator, lanes)
+    def _empty(self, lanes: int) -> Vector:
+        return self.f.constant(self.identity, self.kernel.accumulator, lanes)
 
-    def _with_terms(self, total: ir.Value, cursors: Sequence[Cursor], lanes: int) -> ir.Value:
-        f, formula, dtype = self.f, self.kernel.formula, self.kernel.accumulator
+    def _with_terms(self, total: Vector, cursors: Sequence[Cursor], lanes: int) -> Vector:
+        f, formula, is_sum = self.f, self.kernel.formula, self.kernel.op is ops.REDUCE_SUM
         loaded = [f.load(cursor, lanes, self.axis) for cursor in cursors[:-1]]
         last = formula.instructions[-1] if formula.results[0] == len(formula.dtypes) - 1 >= len(loaded) else None
-        if last and last.op is ops.MUL and self.fold is ops.ADD and last.dtype == dtype and dtype in WIDE_FLOATS:
-            factors = f.compute(replace(formula, results=last.operands), loaded, lanes)
-            return multiply_add(*(f.vector(x, dtype) for x in (*factors, total))).value
+        if last and last.op is ops.MUL and is_sum and last.dtype == total.dtype and total.is_float:
+            x, y = f.compute(replace(formula, results=last.operands), loaded, lanes)
+            return multiply_add(x, y, total)
         (terms,) = f.compute(formula, loaded, lanes)
-        return self._combined(total, self._cast(terms, self.dtype, dtype))
-
-    def _combined(self, a: ir.Value, b: ir.Value) -> ir.Value:
-        return self.f.apply(self.fold, [a, b], self.kernel.accumulator)
-
-    def _finish(self, output: Cursor, total: ir.Value) -> None:
-        self.f.save(output, self._cast(total, self.kernel.accumulator, self.dtype), self.axis)
-
-    def _cast(self, value: ir.Value, source: DType, result: DType) -> ir.Value:
-        return value if source == result else self.f.apply(ops.CAST, [value], source, result)
+        return self.combine(total, terms.astype(total.dtype))

@@ -17,13 +17,14 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+import numpy as np
 from llvmlite import ir
 
 from lstmc.backend.llvm.code import Int
 from lstmc.backend.llvm.kernels.dots import DOTS
 from lstmc.backend.llvm.kernels.frame import Cursor, Frame
 from lstmc.backend.llvm.narrow import from_storage, round_to
-from lstmc.backend.llvm.vector import I32, Vector, constant_vector, storage_type, where
+from lstmc.backend.llvm.vector import Vector, storage_type, where
 from lstmc.backend.plan.kernels import Blocks, Product, Tiling
 from lstmc.backend.plan.packing import POSITION
 from lstmc.backend.plan.tiles import TALLEST
@@ -88,24 +89,24 @@ class _ProductEmitter:
 
     def _live_rows(self, first: Int, count: Int) -> None:
         """Tiles take only the rows whose mask is true. The others get what the epilogue makes without sums."""
-        f, live, columns = self.f, [self.f.integer(0).value], self.kernel.shape[-1]
+        f, live, columns = self.f, [self.f.integer(0)], self.kernel.shape[-1]
         assert self.kernel.row_mask is not None
         self._start_at(self._indices(first))
         with f.folding(live, count):
             (row,) = self._take_rows(1)
-            live[0] = (f.integer(live[0]) + f.integer(is_live := self._is_live(row))).value
+            live[0] += f.integer(is_live := self._is_live(row))
             # Threads that divide the columns leave these rows to the first of them.
             is_mine = f.part.equals(0) if self.by_rows is None else f.b.or_(self.by_rows, f.part.equals(0))
             with f.b.if_then(f.b.and_(f.b.not_(is_live), is_mine)):
                 for column, lanes in f.vectors(f.dim(columns), self.lanes):
-                    self._finish(row, column, constant_vector(0, self.dtype, lanes))
-        with f.b.if_then((rows := f.integer(live[0])) > 0):
+                    self._finish(row, column, f.constant(0, self.dtype, lanes))
+        with f.b.if_then((rows := live[0]) > 0):
             for tiling in self._tilings(rows):
                 self._strips(tiling, first, f.integer(tiling.most_rows) if tiling.most_rows else rows)
 
     def _is_live(self, row: Sequence[Cursor]) -> ir.Value:
         assert self.kernel.row_mask is not None
-        return self.f.load_scalar(row[self.kernel.row_mask])
+        return self.f.load(row[self.kernel.row_mask], 1).lane(0)
 
     def _start_at(self, indices: Sequence[Int]) -> None:
         for axis, index in enumerate(indices):
@@ -145,9 +146,8 @@ class _ProductEmitter:
         if not self.kernel.prefetch_strips or (tiling.most_rows is not None and tiling.most_rows <= TALLEST):
             return None
         shares = max(1, tiling.vectors // self.vectors_per_line)
-        return self._at_vector(strip, tiling.vectors, 0).moved(
-            tile.at_most(shares - 1) * (self.depth // self.dot.depth) * self.line
-        )
+        top = self._at_vector(strip, tiling.vectors, 0)
+        return top.moved(tile.at_most(shares - 1) * (self.depth // self.dot.depth) * self.line)
 
     def _tile(
         self,
@@ -171,20 +171,18 @@ class _ProductEmitter:
             count = lanes if columns is None else min(lanes, columns - vector * lanes)
             mask = f.first_lanes(self.columns - column, lanes) if columns is None else None
             for number, row in enumerate(rows):
-                self._finish(row, column, f.pick(sums[number * vectors + vector], range(count)), mask)
+                self._finish(row, column, sums[number * vectors + vector].pick(range(count)), mask)
 
-    def _finish(self, row: Sequence[Cursor], column: Int, sums: ir.Value, mask: ir.Value | None = None) -> None:
+    def _finish(self, row: Sequence[Cursor], column: Int, sums: Vector, mask: Vector | None = None) -> None:
         """Store the epilogue of one vector of a row's sums."""
-        f, epilogue, lanes = self.f, self.kernel.epilogue, sums.type.count
+        f, epilogue, lanes, reads = self.f, self.kernel.epilogue, sums.lanes, len(self.kernel.reads) - 2
         here = [cursor.along(-1, column) for cursor in row[1:]]
-        arguments = [round_to(f.b, f.target, sums, epilogue.arguments[0])]
+        arguments = [round_to(sums, epilogue.arguments[0])]
         arguments += [f.load(cursor, lanes, mask=mask) for cursor in here[: len(epilogue.arguments) - 1]]
-        for cursor, result in zip(
-            here[len(self.kernel.reads) - 2 :], f.compute(epilogue, arguments, lanes), strict=True
-        ):
+        for cursor, result in zip(here[reads:], f.compute(epilogue, arguments, lanes), strict=True):
             f.save(cursor, result, mask=mask)
 
-    def _sums(self, rows: Sequence[Cursor], columns: Sequence[Cursor], ahead: Cursor | None) -> list[ir.Value]:
+    def _sums(self, rows: Sequence[Cursor], columns: Sequence[Cursor], ahead: Cursor | None) -> list[Vector]:
         f, depth = self.f, self.dot.depth
         sums, columns = self._start(len(rows), columns)
         with self._summing(sums, self.depth // depth) as step:
@@ -198,7 +196,7 @@ class _ProductEmitter:
 
     def _pruned_sums(
         self, rows: Sequence[Cursor], counts: Sequence[Cursor], first: Int, vectors: int, blocks: Blocks
-    ) -> list[ir.Value]:
+    ) -> list[Vector]:
         """For `vectors` from the one numbered `first`, all in one panel. `packing.py` describes the tables."""
         f, per_block, depth = self.f, blocks.width // self.lanes, self.dot.depth
 
@@ -227,7 +225,7 @@ class _ProductEmitter:
 
     def _spread_skipped_nans(
         self,
-        sums: list[ir.Value],
+        sums: list[Vector],
         rows: Sequence[Cursor],
         counts: Sequence[Cursor],
         steps: Int,
@@ -236,43 +234,41 @@ class _ProductEmitter:
     ) -> None:
         """A zero times a NaN or an infinity is NaN. So is a sum that has met fewer of those than its row holds."""
         f, vectors, per_block = self.f, len(sums) // len(rows), blocks.width // self.lanes
-        totals = [f.vector(f.load(count, 1), INT32) for count in counts]
-        any_row = f.b.extract_element(functools.reduce(operator.or_, totals).value, I32(0))
-        with f.folding(sums, f.integer(any_row).at_most(1)):
-            skipped = [total.value for total in totals for _ in range(-(-vectors // per_block))]
-            with f.folding(skipped, steps) as (step, _), f.folding(skipped, blocks.depth) as (k, _):
+        totals = [f.load(count, 1) for count in counts]
+        with f.folding(sums, f.integer(functools.reduce(operator.or_, totals).lane(0)).at_most(1)):
+            skipped = [total for total in totals for _ in range(-(-vectors // per_block))]
+            with f.folding(skipped, steps) as step, f.folding(skipped, blocks.depth) as k:
                 for index, (row, position) in enumerate(itertools.product(rows, positions_at(step))):
-                    x = f.vector(f.load(row.along(-1, position + k), 1), self.dtype)
-                    skipped[index] = (totals[0].wrap(skipped[index]) - (x - x).is_nan().astype(INT32)).value
+                    x = f.load(row.along(-1, position + k), 1)
+                    skipped[index] -= (x - x).is_nan().astype(INT32)
             for index, (number, vector) in enumerate(itertools.product(range(len(rows)), range(vectors))):
-                count = f.pick(skipped[number * (len(skipped) // len(rows)) + vector // per_block], [0] * self.lanes)
-                total = f.vector(sums[index], self.dtype)
-                sums[index] = where(totals[0].wrap(count) > 0, math.nan, total).value
+                count = skipped[number * (len(skipped) // len(rows)) + vector // per_block]
+                sums[index] = where(count.pick([0] * self.lanes) > 0, math.nan, sums[index])
 
     @contextmanager
-    def _summing(self, sums: list[ir.Value], steps: Int) -> Iterator[Int]:
+    def _summing(self, sums: list[Vector], steps: Int) -> Iterator[Int]:
         """The loop over K. A long one adds up blocks, as the rounding error of one chain grows with its length."""
         f = self.f
         if not is_float(self.dtype) or bounds.interval(self.kernel.depth, {})[1] <= LONGEST_CHAIN:
-            with f.folding(sums, steps) as (step, _):
+            with f.folding(sums, steps) as step:
                 yield step
             return
         size = f.select(steps > LONGEST_CHAIN, (steps // _MOST_BLOCKS).at_least(_SHORTEST_BLOCK), LONGEST_CHAIN)
         zeros = list(sums)
-        with f.folding(sums, steps.ceil_divide(size)) as (block, _):
+        with f.folding(sums, steps.ceil_divide(size)) as block:
             partial = list(zeros)
-            with f.folding(partial, steps.at_most((block + 1) * size), block * size) as (step, _):
+            with f.folding(partial, steps.at_most((block + 1) * size), block * size) as step:
                 # The totals wait on the stack, and the caller's list stands for this block's sums.
                 totals, sums[:] = list(sums), partial
                 yield step
                 partial[:] = sums
-            sums[:] = map(f.b.fadd, totals, partial)
+            sums[:] = map(operator.add, totals, partial)
 
-    def _start(self, rows: int, columns: Sequence[Cursor]) -> tuple[list[ir.Value], list[Cursor]]:
+    def _start(self, rows: int, columns: Sequence[Cursor]) -> tuple[list[Vector], list[Cursor]]:
         """The initial sums, and where each column's weights begin."""
         if not self.dot.is_raised:
-            return [constant_vector(0, self.dtype, self.lanes)] * (rows * len(columns)), list(columns)
-        totals = [self.f.b.bitcast(self.f.read(top, self.span), ir.VectorType(I32, self.lanes)) for top in columns]
+            return [self.f.constant(0, self.dtype, self.lanes)] * (rows * len(columns)), list(columns)
+        totals = [self.f.read(top, self.span).view(INT32) for top in columns]
         return totals * rows, [top.along(1, 1) for top in columns]
 
     def _prefetch(self, columns: Sequence[Cursor], step: Int) -> None:
@@ -280,49 +276,37 @@ class _ProductEmitter:
             self.f.prefetch(cursor.along(1, step + _PREFETCH_DISTANCE))
 
     def _step(
-        self, sums: list[ir.Value], rows: Sequence[Cursor], ks: Sequence[Int], columns: Sequence[Cursor], step: Int
+        self, sums: list[Vector], rows: Sequence[Cursor], ks: Sequence[Int], columns: Sequence[Cursor], step: Int
     ) -> None:
         """Add one row of the packed weights to `sums`. Each column meets the left operand at its own of `ks`."""
-        f = self.f
         # The shorter side of the tile is held in registers while the longer one streams past it.
         pairs = [(row, column) for row in range(len(rows)) for column in range(len(columns))]
         if len(rows) <= len(columns):
             pairs.sort(key=lambda pair: pair[::-1])
-
-        @functools.cache
-        def factor(row: int, k: Int) -> Vector:
-            return f.vector(self._load_factor(rows[row].along(-1, k)), self.left.dtype)
-
-        @functools.cache
-        def weights(column: int) -> Vector:
-            return f.vector(self._load_weights(columns, column, step), self.right.dtype)
-
+        factor = functools.cache(lambda row, k: self._load_factor(rows[row].along(-1, k)))
+        weights = functools.cache(lambda column: self._load_weights(columns, column, step))
         for row, column in pairs:
             index = row * len(columns) + column
-            total = f.vector(sums[index], self.dtype)
-            sums[index] = DOTS[self.dot](total, factor(row, ks[column]), weights(column)).value
+            sums[index] = DOTS[self.dot](sums[index], factor(row, ks[column]), weights(column))
 
-    def _load_factor(self, cursor: Cursor) -> ir.Value:
-        f = self.f
+    def _load_factor(self, cursor: Cursor) -> Vector:
         if self.dot.depth == 1:
-            return f.pick(f.load(cursor, 1), [0] * self.lanes)
-        loaded = f.read(cursor, self.dot.depth)
-        word = f.b.bitcast(loaded, ir.IntType(8 * self.dot.depth * cursor.dtype.itemsize))
-        return f.b.bitcast(f.splat(word, self.lanes), ir.VectorType(loaded.type.element, self.span))
+            return self.f.load(cursor, 1).pick([0] * self.lanes)
+        loaded, word = self.f.read(cursor, self.dot.depth), np.dtype(f"i{self.dot.depth * cursor.dtype.itemsize}")
+        return self.f.splat(self.f.b.bitcast(loaded.value, storage_type(word)), word, self.lanes).view(loaded.dtype)
 
-    def _load_weights(self, columns: Sequence[Cursor], column: int, k: Int) -> ir.Value:
+    def _load_weights(self, columns: Sequence[Cursor], column: int, k: Int) -> Vector:
         f = self.f
         if self.kernel.interleaved:
             # A bfloat16 is the upper half of a float32, so no value has to change lanes.
-            both = f.read(columns[column - column % 2].along(1, k), 2 * self.lanes)
-            pairs = f.vector(f.b.bitcast(both, ir.VectorType(I32, self.lanes)), INT32)
-            return (pairs & -(1 << 16) if column % 2 else pairs << 16).view(FLOAT32).value
-        cursor = columns[column].along(1, k)
-        stored = f.read(cursor, self.span)
+            pairs = f.read(columns[column - column % 2].along(1, k), 2 * self.lanes).view(INT32)
+            return (pairs & -(1 << 16) if column % 2 else pairs << 16).view(FLOAT32)
+        stored = f.read(cursor := columns[column].along(1, k), self.span)
         if cursor.dtype == FLOAT16 and f.target.widens_faster_from_registers:
             # An empty instruction that wants its operand in a register keeps LLVM from merging the load.
-            stored = f.b.asm(ir.FunctionType(stored.type, [stored.type]), "", "=x,0", [stored], side_effect=False)
-        return stored if self.dot.depth > 1 else from_storage(f.b, f.target, stored, cursor.dtype)
+            identity = ir.FunctionType(stored.value.type, [stored.value.type])
+            stored = stored.wrap(f.b.asm(identity, "", "=x,0", [stored.value], side_effect=False))
+        return stored if self.dot.depth > 1 else from_storage(stored, cursor.dtype)
 
     def _indices(self, row: Int) -> list[Int]:
         """Rows count through all the leading axes, so a tile may span several images or sequences."""

@@ -10,10 +10,8 @@ from llvmlite import ir
 from lstmc.backend.llvm.code import Int
 from lstmc.backend.llvm.kernels.frame import Cursor, Frame
 from lstmc.backend.llvm.kernels.sorting import emit_sort
-from lstmc.backend.llvm.vector import I32
+from lstmc.backend.llvm.vector import Vector
 from lstmc.backend.plan.kernels import Rank
-from lstmc.ir import Op, ops
-from lstmc.ir.types import BOOL
 
 
 def emit_rank(f: Frame, kernel: Rank) -> None:
@@ -27,14 +25,13 @@ def emit_rank(f: Frame, kernel: Rank) -> None:
             heap[index] = index
         with f.loop(half := count // 2) as done:
             heap.sift(heap[half - 1 - done], half - 1 - done, count)
-        worst = [heap.key(heap[f.integer(0)])]
-        with f.folding(worst, size, count) as (index, _):
-            kept = f.local(worst[0].type)
-            f.b.store(worst[0], kept)
-            with f.b.if_then(heap.is_better(heap.key(index), worst[0]), likely=False):
+        root = heap.key(heap[f.integer(0)])
+        f.b.store(root.value, worst := f.local(root.value.type))
+        with f.loop(size, count) as index:
+            is_kept = heap.is_better(heap.key(index), root.wrap(f.b.load(worst, typ=root.value.type)))
+            with f.b.if_then(is_kept, likely=False):
                 heap.sift(index, f.integer(0), count)
-                f.b.store(heap.key(heap[f.integer(0)]), kept)
-            worst[0] = f.b.load(kept, typ=worst[0].type)
+                f.b.store(heap.key(heap[f.integer(0)]).value, worst)
         with f.loop(count - 1) as done:
             moved = heap[last := count - 1 - done]
             heap[last] = heap[f.integer(0)]
@@ -51,13 +48,13 @@ class _Heap:
     def __setitem__(self, place: Int, index: Int) -> None:
         self.f.store(self.indices.along(-1, place).position, 0, index)
 
-    def key(self, index: Int) -> ir.Value:
+    def key(self, index: Int) -> Vector:
         return self.f.load(self.keys.along(-1, index), 1)
 
-    def is_better(self, a: ir.Value, b: ir.Value) -> ir.Value:
+    def is_better(self, a: Vector, b: Vector) -> ir.Value:
         high, low = (a, b) if self.largest else (b, a)
         # With a NaN on either side, the first test fails.
-        return self.f.b.and_(self.f.b.not_(self._holds(ops.LE, high, low)), self._holds(ops.EQ, low, low))
+        return self.f.b.and_(self.f.b.not_((high <= low).lane(0)), low.equals(low).lane(0))
 
     def sift(self, index: Int, start: Int, size: Int) -> None:
         """Put `index` in the vacant place `start`, or as far below it as the heap's order needs."""
@@ -76,6 +73,3 @@ class _Heap:
     def _comes_before(self, first: Int, second: Int) -> ir.Value:
         b, ours, theirs = self.f.b, self.key(first), self.key(second)
         return b.or_(self.is_better(ours, theirs), b.and_(b.not_(self.is_better(theirs, ours)), first < second))
-
-    def _holds(self, comparison: Op, a: ir.Value, b: ir.Value) -> ir.Value:
-        return self.f.b.extract_element(self.f.apply(comparison, [a, b], self.keys.dtype, BOOL), I32(0))

@@ -10,7 +10,7 @@ import numpy as np
 
 from lstmc.backend.llvm.code import I1, Int
 from lstmc.backend.llvm.kernels.frame import Cursor, Frame
-from lstmc.backend.llvm.vector import I64, Vector, call, shuffle, where
+from lstmc.backend.llvm.vector import I64, Vector, call, where
 from lstmc.backend.plan.kernels import Rank
 from lstmc.ir.types import INT64
 
@@ -29,7 +29,7 @@ def emit_sort(f: Frame, kernel: Rank) -> None:
         words = _Words(f, result, count)
         words[count - 1] = words[count - 1].like(_PADDING)
         for start, lanes in f.vectors(size, _LANES):
-            f.write(result.along(-1, start), _packed(f, keys, start, lanes, kernel.largest).value)
+            f.write(result.along(-1, start), _packed(f, keys, start, lanes, kernel.largest))
         words.exchange_lanes(_SORTING_STEPS)
         leading_zeros = f.integer(call(f.b, "llvm.ctlz.i64", I64, [(count - 1).value, I1(False)]))
         with f.loop(64 - leading_zeros) as level:
@@ -43,12 +43,12 @@ def emit_sort(f: Frame, kernel: Rank) -> None:
 
 def _packed(f: Frame, keys: Cursor, start: Int, lanes: int, largest: bool) -> Vector:
     """Words that are ordered as their elements are, with both zeros alike and every NaN above infinity."""
-    x = f.vector(f.load(keys.along(-1, start), lanes), keys.dtype)
+    x = f.load(keys.along(-1, start), lanes)
     if x.is_float:
         magnitude = x.bits & (2**31 - 1)
         x = where(magnitude > _INFINITY_BITS, _INFINITY_BITS + 1, where(x.bits < 0, -magnitude, magnitude))
     key = -x.astype(INT64) if largest else x.astype(INT64)
-    return key << _INDEX_BITS | key.wrap(f.counting(start.value, lanes))
+    return key << _INDEX_BITS | f.counting(start.value, lanes)
 
 
 class _Words:
@@ -58,28 +58,24 @@ class _Words:
         self.f, self.row, self.count = f, row, count
 
     def __getitem__(self, place: Int) -> Vector:
-        return self.f.vector(self.f.read(self.row.along(-1, place * _LANES), _LANES), INT64)
+        return self.f.read(self.row.along(-1, place * _LANES), _LANES)
 
     def __setitem__(self, place: Int, words: Vector) -> None:
-        self.f.write(self.row.along(-1, place * _LANES), words.value)
+        self.f.write(self.row.along(-1, place * _LANES), words)
 
     def exchange_lanes(self, steps: tuple[int, ...]) -> None:
         with self.f.loop(self.count) as place:
             x = self[place]
             for step in steps:
-                other = self._partners(x, step)
-                sources = [n + _LANES * (n > n ^ step) for n in range(_LANES)]
-                x = x.wrap(shuffle(self.f.b, x.at_most(other).value, x.at_least(other).value, sources))
+                other = x.pick(n ^ step for n in range(_LANES))
+                x = x.at_most(other).pick((n + _LANES * (n > n ^ step) for n in range(_LANES)), x.at_least(other))
             self[place] = x
 
     def exchange_vectors(self, level: Int, *, mirrored: bool) -> None:
         """Compares the two halves of each block of `2 << level` vectors, from their outer ends if `mirrored`."""
-        f, step = self.f, _LANES - 1 if mirrored else 0
+        f, order = self.f, range(_LANES)[:: -1 if mirrored else 1]
         half = f.integer(f.b.shl(I64(1), level.value))
         with f.loop(self.count) as upper, f.b.if_then((upper & half).differs(0)):
             lower = upper - 1 - 2 * (upper & (half - 1)) if mirrored else upper - half
-            x, y = self[lower], self._partners(self[upper], step)
-            self[lower], self[upper] = x.at_most(y), self._partners(x.at_least(y), step)
-
-    def _partners(self, x: Vector, step: int) -> Vector:
-        return x.wrap(self.f.pick(x.value, [lane ^ step for lane in range(_LANES)]))
+            x, y = self[lower], self[upper].pick(order)
+            self[lower], self[upper] = x.at_most(y), x.at_least(y).pick(order)

@@ -5,10 +5,8 @@ from __future__ import annotations
 import itertools
 from dataclasses import replace
 
-from llvmlite import ir
-
 from lstmc.backend.llvm.kernels.frame import Frame
-from lstmc.backend.llvm.vector import shuffle
+from lstmc.backend.llvm.vector import Vector
 from lstmc.backend.plan.kernels import Transpose
 
 # Every target can turn a square with rows this long in its registers, with shuffles that stay within 128 bits.
@@ -27,7 +25,7 @@ def emit_transpose(f: Frame, kernel: Transpose) -> None:
                     count = min(side, width - first)
                     if height == count == side:
                         lines = [f.read(source.along(-1, line).dense, _LANES) for line in range(side)]
-                        for line, stored in enumerate(_turned(f, lines)):
+                        for line, stored in enumerate(_turned(lines)):
                             f.write(destination.along(-2, line).dense, stored)
                         continue
                     for line, part in itertools.product(range(count), range(run)):
@@ -35,11 +33,11 @@ def emit_transpose(f: Frame, kernel: Transpose) -> None:
                         f.write(destination.along(-2, line).moved(part), stored)
 
 
-def _turned(f: Frame, rows: list[ir.Value]) -> list[ir.Value]:
+def _turned(rows: list[Vector]) -> list[Vector]:
     """Each row is interleaved with the one half way down: twice for four rows of elements, once for two of pairs."""
     masks = ([0, 4, 1, 5], [2, 6, 3, 7]) if len(rows) == _LANES else ([0, 1, 4, 5], [2, 3, 6, 7])
     half = len(rows) // 2
     for _ in range(half):
         pairs = zip(rows[:half], rows[half:], strict=True)
-        rows = [shuffle(f.b, upper, lower, mask) for upper, lower in pairs for mask in masks]
+        rows = [upper.pick(mask, lower) for upper, lower in pairs for mask in masks]
     return rows

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from llvmlite import ir
 
 from lstmc.backend.llvm.math.rounding import fraction_bits
 from lstmc.backend.llvm.vector import Vector, where
@@ -32,7 +31,6 @@ def fmod(x: Vector, y: Vector) -> Vector:
     for phi, initial, following in ((rest, dividend, reduced), (subtrahend, first, halved)):
         phi.value.add_incoming(initial.value, before)
         phi.value.add_incoming(following.value, body)
-    flags = b.bitcast((halved >= divisor).value, ir.IntType(x.lanes))
-    b.cbranch(b.icmp_unsigned("!=", flags, flags.type(0)), body, after)
+    b.cbranch((halved >= divisor).any(), body, after)
     b.position_at_end(after)
     return where(is_valid, reduced.with_sign_of(x), math.nan)

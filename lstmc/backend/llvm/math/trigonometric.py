@@ -6,7 +6,7 @@ import math
 
 from llvmlite import ir
 
-from lstmc.backend.llvm.code import I8, POINTER
+from lstmc.backend.llvm.code import I8, constant_array
 from lstmc.backend.llvm.math import coefficients
 from lstmc.backend.llvm.math.polynomial import horner
 from lstmc.backend.llvm.vector import I32, I64, Vector, multiply_add, where
@@ -87,13 +87,13 @@ def _reduce_exactly(x: Vector) -> tuple[Vector, Vector]:
     integer = ((x.bits & (2**52 - 1)) | 2**52) << (exponent & 7)
     offset = (coefficients.TURN_BITS - _WINDOW.width) // 8 - (exponent >> 3)
     pieces = [integer.like(0).value] * 3
-    for lane in map(I32, range(x.lanes)):
-        address = b.gep(_table(b.module), [b.extract_element(offset.value, lane)], source_etype=I8)
+    for lane in range(x.lanes):
+        address = b.gep(_table(b.module), [offset.lane(lane)], source_etype=I8)
         window = b.load(address, typ=_WINDOW, align=1)
-        turns = b.mul(window, b.zext(b.extract_element(integer.value, lane), _WINDOW))
+        turns = b.mul(window, b.zext(integer.lane(lane), _WINDOW))
         for index, piece in enumerate(pieces):
             shifted = b.lshr(turns, _WINDOW(_WINDOW.width - _PIECE_BITS * (index + 1)))
-            pieces[index] = b.insert_element(piece, b.trunc(shifted, I64), lane)
+            pieces[index] = b.insert_element(piece, b.trunc(shifted, I64), I32(lane))
     first, second, third = (integer.wrap(piece) & (2**_PIECE_BITS - 1) for piece in pieces)
     quarter_bits, unit = _PIECE_BITS - 2, 2.0**-_PIECE_BITS
     quadrant = (first + 2 ** (quarter_bits - 1)) >> quarter_bits
@@ -106,7 +106,5 @@ def _table(module: ir.Module) -> ir.GlobalVariable:
     if _TABLE not in module.globals:
         # The zeros at the top serve the arguments near one, whose window starts before the binary point.
         content = bytearray(coefficients.TURNS_PER_RADIAN.to_bytes(coefficients.TURN_BITS // 8 + 8, "little"))
-        table = ir.GlobalVariable(module, ir.ArrayType(I8, len(content)), _TABLE)
-        table.initializer, table.global_constant, table.linkage = table.value_type(content), True, "private"
-        table.type = POINTER
+        constant_array(module, _TABLE, I8, content)
     return module.globals[_TABLE]
