@@ -54,11 +54,6 @@ _HIDDEN_WRITE = (
     "compute a new tensor, or make this update outside forward"
 )
 
-_NOISY_LOGGERS = (
-    "torch._subclasses.fake_tensor",
-    *(f"torch.fx.experimental.{name}" for name in ("recording", "sym_node", "symbolic_shapes")),
-)
-
 # What PyTorch does to an operator before it shows it to a mode.
 _EARLY_KEYS = (
     DispatchKey.AutogradFunctionality,
@@ -362,8 +357,9 @@ def _unvalidated() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """PyTorch logs the errors of tensors that have no data, also in guesses that the user never hears of."""
-    thread, loggers = threading.get_ident(), list(map(logging.getLogger, _NOISY_LOGGERS))
+    """Drops this thread's log records. Tensors that have no data cannot be formatted, and PyTorch logs their errors."""
+    named = [x for x in list(logging.root.manager.loggerDict.values()) if isinstance(x, logging.Logger)]
+    thread, loggers = threading.get_ident(), [logging.root, *named]
 
     def is_foreign(record: logging.LogRecord) -> bool:
         return threading.get_ident() != thread

@@ -34,8 +34,8 @@ def calling_module() -> str:
 
 
 def is_traced() -> bool:
-    """A trace skips the reads in `torch.distributions` and those of packed sequences."""
-    return not calling_module().startswith(("torch.distributions", *PACKERS))
+    """A trace skips the reads in `torch.distributions`, those of packed sequences, and those that format a log."""
+    return (name := calling_module()) != "logging" and not name.startswith(("torch.distributions", *PACKERS))
 
 
 def calling_frame() -> FrameType:

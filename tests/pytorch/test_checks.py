@@ -104,15 +104,30 @@ def test_traces_and_checks_neither_use_nor_rewind_the_generator_of_other_threads
     assert torch.random.default_generator is torch.default_generator
 
 
-def test_a_trace_loses_no_log_record(caplog):
+def test_a_trace_loses_no_log_record_of_another_thread(caplog):
     runs = []
 
     def forward(self, x):
-        runs.append(logging.getLogger("service").warning("a request"))
+        (other := threading.Thread(target=logging.getLogger("service").warning, args=["a request"])).start()
+        runs.append(other.join())
         return -x
 
     lstmc.torch.compile(Around(forward), torch.ones(()))
     assert caplog.messages.count("a request") == len(runs)
+
+
+def test_forward_may_log_a_tensor(monkeypatch, capsys):
+    log = logging.getLogger("model")
+    monkeypatch.setattr(log, "propagate", False)  # pytest's handlers would keep the tensors
+    monkeypatch.setattr(log, "handlers", [logging.StreamHandler()])
+
+    def forward(self, x):
+        log.warning("%.1f %d", x.mean(), (x < 0).sum())
+        return -x
+
+    x = torch.ones(3)
+    assert torch.equal(lstmc.torch.compile(Around(forward), x)(x), -x)
+    assert set(capsys.readouterr().err.splitlines()) == {"1.0 0"}
 
 
 def test_a_trace_takes_the_course_that_is_not_for_compilers():
