@@ -30,6 +30,8 @@ _TRACE_GROWTH = 2  # a general trace costs about this many times as much as one 
 _MARGIN, _BRIEF_SECONDS = 1.1, 300e-6  # a race has warm caches
 _BOOKKEEPING_SECONDS = 30e-6  # a part's own, which a race leaves out
 _MOST_HEATS, _CLEAR_LEAD = 7, 1.5
+# The seconds that these take in a typical recurrent model.
+_TYPICAL_EAGER, _TYPICAL_NATIVE, _TYPICAL_MISS, _TYPICAL_CHECK, _TYPICAL_TRACE = 10e-3, 2e-3, 0.3e-3, 20e-3, 1.0
 
 _TOO_SHORT = "its calls are too short to gain"
 _TOO_EARLY = "its calls are short, and have not yet taken long enough to pay for compiling"
@@ -109,11 +111,11 @@ class Budget:
 
     @contextlib.contextmanager
     def spending(self, *, needs_trace: bool) -> Iterator[None]:
-        start = perf_counter()
+        elapsed = self._stopwatch()
         try:
             yield
         finally:
-            cost = perf_counter() - start
+            cost = elapsed()
             self.spent += cost
             self._trace_cost = max(self._trace_cost, cost)
             if not self._is_first:
@@ -121,6 +123,35 @@ class Budget:
                 self._funds, self._forgone = self._funds - (cost - covered), self._forgone - covered
                 self._last_cost = cost
             self._is_first = False
+
+    def _stopwatch(self) -> Callable[[], float]:
+        start = perf_counter()
+        return lambda: perf_counter() - start
+
+
+class CountedBudget(Budget):
+    """It follows a part's first code, and counts calls, checks and traces at their typical times.
+
+    Native code draws other random numbers than PyTorch, so a seeded run repeats only if no clock chooses between them.
+    """
+
+    def __init__(self, trace_count: Callable[[], int]) -> None:
+        super().__init__()
+        self._is_first, self._trace_count, self._trace_cost = False, trace_count, _TYPICAL_TRACE
+        self._usual = self._total = _TYPICAL_EAGER
+
+    def calls_to_skip(self, overhead: float, misses: int) -> int:
+        return super().calls_to_skip(_TYPICAL_MISS, misses)
+
+    def ran_in_pytorch(self, seconds: float, count: int, *, overhead: float, occasion: Hashable) -> None:
+        super().ran_in_pytorch(_TYPICAL_EAGER, count, overhead=_TYPICAL_MISS, occasion=occasion)
+
+    def ran_natively(self, race: Race) -> None:
+        super().ran_natively(Race(_TYPICAL_EAGER, _TYPICAL_NATIVE))
+
+    def _stopwatch(self) -> Callable[[], float]:
+        start = self._trace_count()
+        return lambda: max(_TYPICAL_TRACE * (self._trace_count() - start), _TYPICAL_CHECK)
 
 
 class Race(NamedTuple):

@@ -135,6 +135,9 @@ class Dispatcher:
             has_failed, kind.has_failed = kind.has_failed, False
             return call, variants.executable(call, is_doubted=has_failed, is_steady=is_steady)
 
+    def trace_count(self) -> int:
+        return sum(variants.trace_count for kind in self.kinds.values() for variants in kind.paths.values())
+
     def _variants(self, kind: Kind, answers: Answers) -> Variants:
         if answers not in kind.paths and len(kind.paths) == _MOST_PATHS:
             line = next((line for line, found in answers if any((line, found) not in x for x in kind.paths)), "forward")

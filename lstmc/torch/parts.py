@@ -14,18 +14,19 @@ import torch
 
 from lstmc.errors import Error
 from lstmc.torch.autograd import hidden_from_dynamo, is_being_transformed
-from lstmc.torch.budget import Budget, NoGain, Race, race
+from lstmc.torch.budget import Budget, CountedBudget, NoGain, Race, race
 from lstmc.torch.calls import Call, Replacement
 from lstmc.torch.dispatch import MISSED, Dispatcher, Kind
 from lstmc.torch.exclusion import alone, calling
 from lstmc.torch.execution import GuardFailure
 from lstmc.torch.origins import RECORDING
-from lstmc.torch.reads import Reads
+from lstmc.torch.reads import DRAWS, Reads
 
 # The first call may fill caches, and the second shows what every call changes.
 _WARM_UP_CALLS = 2
 _GUARD_SECONDS = 0.15e-6
 _MOST_SKIPPED, _MOST_REASONS = 256, 4
+_REPEATED = "as under checkpointing, whose two runs of a call must be alike; lstmc.torch.compile makes both native"
 
 # They do not compile while the part around them may yet do so, or has shown that they have nothing to gain.
 _are_inner_parts_held = ContextVar("are_inner_parts_held", default=False)
@@ -38,6 +39,7 @@ class _Trial:
     calls: int = 0
     shapes: dict[bool, Any] = field(default_factory=dict)  # of the arguments, by autograd, or None once they change
     refusal: str = ""
+    is_random: bool = False
     races: dict[tuple[int, bool], Race] = field(default_factory=dict)  # by the magnitude of the arguments, and autograd
 
     def count(self, call: Call) -> None:
@@ -145,12 +147,15 @@ class Part(Replacement):
     def _sorted(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Kind]:
         if torch.is_autocast_enabled("cpu"):
             raise Error("autocast is on; pass precision='bfloat16' to accelerate in its place")
+        if torch._C._autograd._top_saved_tensors_default_hooks(False):
+            raise Error(f"saved tensors have hooks, {_REPEATED}")
         return self._dispatcher.sorted(self.module, args, kwargs, self.original)
 
     def _native(self, call: Call, kind: Kind, trial: _Trial, phase: _Phase, *, may_compile: bool) -> Any:
         """The result, or `MISSED` while it is too early to tell. The reason for staying in PyTorch is raised."""
         magnitude = sum(x.numel() for x in call.tensors[: call.argument_count]).bit_length() // 2
         key = magnitude, torch.is_grad_enabled()
+        _refuse_repeated_draws(trial)
         if known := trial.races.get(key):
             known.require_gain()
             if (result := kind.run(call)) is not MISSED:
@@ -186,6 +191,10 @@ class Part(Replacement):
             except Exception as error:
                 trial.refusal = _text(error)
                 raise
+        trial.is_random |= checked.executable.translation.is_random
+        if (trial.is_random or torch.are_deterministic_algorithms_enabled()) and type(phase.budget) is Budget:
+            phase.budget = CountedBudget(self._dispatcher.trace_count)
+        _refuse_repeated_draws(trial)
         trial.races[key].require_gain()
         phase.budget.ran_natively(trial.races[key])
         try:
@@ -215,12 +224,21 @@ def _is_recurrence(call: Call) -> bool:
     return bool(shape[call.module.batch_first and len(shape) == 3] > 1)
 
 
+def _refuse_repeated_draws(trial: _Trial) -> None:
+    # Only the forward of a `torch.autograd.Function` and inference mode turn forward-mode differentiation off.
+    is_in_forward = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    if trial.is_random and (is_in_forward or torch._C._current_graph_task_id() >= 0):
+        raise Error(f"it draws random numbers within a torch.autograd.Function, {_REPEATED}")
+
+
 def _text(error: Exception) -> str:
     return str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
 
 
 def _objection(watched: Reads, seconds: float) -> str:
     """What one call in PyTorch shows against compiling, at no cost in runs or traces."""
+    if watched.has_drawn():  # a check would move that generator on
+        return DRAWS
     if changed := watched.changed() + watched.grown():
         return f"each call changes {changed[0]!r} outside the module's own attributes"
     if (count := len(watched.guards())) * _GUARD_SECONDS > max(seconds, 1e-3):

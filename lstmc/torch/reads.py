@@ -30,7 +30,7 @@ from lstmc.torch.calls import BOOKKEEPING, Call, Replacement
 from lstmc.torch.origins import RECORDING
 from lstmc.torch.trees import nodes_of
 
-_DRAWS = (
+DRAWS = (
     "it draws from a generator whose numbers would be the same at every compiled call; "
     "draw with PyTorch's default one, as in torch.where(torch.rand(()) < ratio, target, guess)"
 )
@@ -121,7 +121,7 @@ class Reads(Reachable):
         """Compiled calls would not repeat a change that `run` makes, which matters if the module also reads it."""
         run()
         if self.has_drawn() or (id(torch.default_generator) in self._seen and self._names & _SEEDING):
-            raise Error(f"cannot compile {self._module_name}: {_DRAWS}")
+            raise Error(f"cannot compile {self._module_name}: {DRAWS}")
         loads = Counter(name for code in self._codes for name in _loaded(code))
         # An iterator does not show whether it has moved on.
         iterators = (x for x in self._seen.values() if isinstance(x, Iterator) and is_erratic(x) and loads["next"])

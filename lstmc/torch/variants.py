@@ -54,7 +54,7 @@ class Variants:
         self._fold: Fold | None = None
         self._states: deque[_State] = deque(maxlen=_MOST_STATES)  # the newest first, as in `_proven`
         self._proven: deque[CompiledTrace] = deque(maxlen=_MOST_STATES)
-        self._trace_count = self._change_count = self._search_count = 0
+        self.trace_count = self._change_count = self._search_count = 0
 
     def assumed(self, call: Call, sizes: Sequence[int], *, may_search: bool = False) -> Call:
         """The call as the traces take it."""
@@ -217,10 +217,10 @@ class Variants:
         return executable
 
     def _executable(self, call: Call, trace: Trace) -> CompiledTrace:
-        self._trace_count += 1
+        self.trace_count += 1
         cause = "its code differs from size to size; pad the inputs to a few sizes"
         if self._warns:
-            warn_at(self._trace_count, call, _CHANGING if len(self._states) == _MOST_STATES else cause)
+            warn_at(self.trace_count, call, _CHANGING if len(self._states) == _MOST_STATES else cause)
         return CompiledTrace(trace, *self._options)
 
 

@@ -2,9 +2,11 @@
 
 import copy
 import inspect
+import itertools
 import math
 import os
 import pickle
+import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -330,3 +332,41 @@ def test_forward_may_wait_for_a_part_in_another_thread(monkeypatch):
             assert_same(model, twin, x)
     assert "TimeoutError" not in (text := lstmc.torch.explain(model))
     assert "fails in PyTorch" not in text
+
+
+class Noisy(Scale):
+    def forward(self, x):
+        return nn.functional.dropout(x, 0.5, self.training) * self.weight
+
+
+@pytest.mark.parametrize("is_training", [True, False])
+@pytest.mark.parametrize("is_reentrant", [True, False])
+def test_a_checkpoint_runs_a_call_in_the_same_way_twice(is_reentrant, is_training, native_calls):
+    from torch.utils.checkpoint import checkpoint
+
+    model = lstmc.torch.accelerate(Noisy().train(is_training))
+    for _ in range(4):
+        x = torch.ones(20, 3, requires_grad=True)
+        (y := checkpoint(model, x, use_reentrant=is_reentrant)).sum().backward()
+        torch.testing.assert_close(x.grad, y)
+    assert bool(native_calls) == (is_reentrant and not is_training)
+
+
+@torch.no_grad()
+def test_a_seeded_run_repeats_whatever_the_clock_says(monkeypatch, native_calls):
+    from lstmc.torch import budget
+
+    def run(tick):
+        monkeypatch.setattr(budget, "perf_counter", itertools.count(step=tick).__next__)
+        torch.manual_seed(0)
+        model = lstmc.torch.accelerate(Noisy())
+        return torch.cat([model(torch.ones(size, 3)) for size in [4] * 3 + [5] * 150])
+
+    assert torch.equal(run(0), run(1000))
+    assert len(native_calls) > 2
+
+
+def test_no_check_moves_a_generator_that_keeps_a_model_in_pytorch():
+    ours, theirs = random.Random(0), random.Random(0)
+    model = lstmc.torch.accelerate(Around(lambda self, x: x * ours.random()))
+    assert [float(model(torch.ones((), dtype=float))) for _ in range(5)] == [theirs.random() for _ in range(5)]
