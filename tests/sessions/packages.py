@@ -4,6 +4,7 @@ Each program builds a package's model, and returns a function that does one job 
 """
 
 import argparse
+import importlib.util
 import io
 import json
 import os
@@ -19,6 +20,7 @@ import numpy as np
 
 import lstmc.onnxruntime
 from tests.cases import CASES, Case, case_names
+from tests.sessions import peaks
 
 GROUPS = "everyday", "decoders", "models", "quantised"
 PROGRAMS = {}
@@ -153,9 +155,42 @@ def compare(name, folder):
     print(f"| {name} | {theirs / ours:.1f} | {cold_first:.1f} | {warm_first:.2f} | {their_first:.2f} |", flush=True)
 
 
+def long_inputs():
+    """Each package's model, by its path from the package's own folder, with a long input."""
+    random = np.random.default_rng(0)
+
+    def noise(*shape):
+        return random.normal(scale=0.1, size=shape).astype("f")
+
+    def letters(*shape, dtype="f"):
+        return random.integers(1, 9, shape).astype(dtype)
+
+    text = {name: letters(1, 3000, dtype="int64") for name in ("char_inputs", "diac_inputs")}
+    state = {name: noise(1, 1, 128) for name in "hc"}
+    return {
+        "faster_whisper/assets/silero_vad_v6.onnx": {"input": noise(10_000, 576), **state},
+        "openwakeword/resources/models/melspectrogram.onnx": {"input": noise(1, 600 * 16000)},
+        "openwakeword/resources/models/embedding_model.onnx": {"input_1": noise(750, 76, 32, 1)},
+        "piper/tashkeel/model.onnx": text | {"input_lengths": np.array([3000])},
+        "piper/hebrew/nakdimon.onnx": {"input_1": letters(1, 10_000)},
+        "pythainlp/corpus/deepcut.onnx": {"input_1": letters(3000, 21), "input_2": letters(3000, 21)},
+        "dksplit/models/dksplit-int8.onnx": {"chars": letters(256, 64, dtype="int64")},
+        "ddddocr/common.onnx": {"input1": noise(1, 1, 64, 3200)},
+    }
+
+
+def check_memory():
+    print(f"\n{peaks.HEADING}")
+    for name, inputs in long_inputs().items():
+        package, path = name.split("/", 1)
+        cold, warm = peaks.compare_peaks(name, Path(importlib.util.find_spec(package).origin).parent / path, inputs)
+        # A captcha needs so little workspace that ONNX Runtime stays below the compiler's own memory.
+        assert warm <= 1 and (cold <= 1 or package == "ddddocr"), name
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=["cases", *PROGRAMS])
+    parser.add_argument("names", nargs="*", default=["cases", *PROGRAMS, "memory"])
     parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.child:
@@ -167,6 +202,8 @@ def main():
         if name == "cases":
             for case in case_names(*GROUPS):
                 check_case(case)
+        elif name == "memory":
+            check_memory()
         else:
             with tempfile.TemporaryDirectory() as folder:
                 compare(name, Path(folder))

@@ -5,7 +5,6 @@ near zero changes its sign, and so ONNX Runtime's own levels of optimisation giv
 therefore cut at that spectrum: lstmc's must be close to ONNX Runtime's, and both then go on from the same one.
 """
 
-import resource
 import sys
 import time
 
@@ -14,6 +13,7 @@ import onnx
 import onnxruntime
 
 import lstmc.onnxruntime
+from tests.sessions import peaks
 
 INPUTS = {
     "input_ids": np.array([[0, 50, 83, 54, 156, 57, 135, 16, 65, 156, 87, 158, 54, 46, 4, 0]]),
@@ -43,8 +43,7 @@ def assert_close(name, found, wanted, tolerance):
 def check_whole(path):
     own, seconds = timed(lambda: session_of(path, lstmc.onnxruntime))
     ours = [timed(lambda: own.run(None, INPUTS)[0]) for _ in range(4)]
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
-    print(f"the first result took {seconds + ours[0][1]:.1f} s, with a peak of {peak} MiB")
+    print(f"the first result took {seconds + ours[0][1]:.1f} s")
     session = session_of(path)
     theirs = [timed(lambda: session.run(None, INPUTS)[0]) for _ in range(4)]
     for name, runs in (("lstmc", ours), ("ONNX Runtime", theirs)):
@@ -68,6 +67,13 @@ def check_halves(path):
     assert_close("waveform", found[1], waveform, 1e-3)
 
 
+def check_memory(path):
+    print(peaks.HEADING)
+    ten_seconds = INPUTS | {"input_ids": np.tile(INPUTS["input_ids"], 10)}
+    assert max(peaks.compare_peaks("Kokoro-82M", path, ten_seconds)) <= 1
+
+
 if __name__ == "__main__":
     check_whole(sys.argv[1])
     check_halves(sys.argv[1])
+    check_memory(sys.argv[1])
