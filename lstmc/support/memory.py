@@ -12,13 +12,14 @@ from contextlib import ExitStack, contextmanager
 
 _LINK_MAP = 2  # RTLD_DI_LINKMAP
 _LOADED, _WRITABLE = 1, 2  # PT_LOAD, PF_W
+_FROZEN_BY_PYTHON = 1000  # at most: 3.12 freezes a few hundred objects unasked, and a program thousands
 
 
 @contextmanager
 def collecting_only_new_objects() -> Iterator[None]:
     """Spares the collector a walk through all that the program has imported, unless the program manages that itself."""
     with ExitStack() as stack:
-        if not gc.get_freeze_count():
+        if gc.get_freeze_count() < _FROZEN_BY_PYTHON:
             stack.callback(gc.unfreeze)
             gc.freeze()
         yield
