@@ -12,9 +12,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from lstmc.backend.plan.dots import BFLOAT_DOT, BFLOAT_PAIRS
 from lstmc.backend.plan.formula import Formula
-from lstmc.backend.plan.kernels import Kernel, LoopStep, Product, Step, map_kernels
+from lstmc.backend.plan.kernels import LoopStep, Product, Step
 from lstmc.backend.plan.views import is_at_most
 from lstmc.ir import ops
 from lstmc.ir.types import BOOL, WIDE_FLOATS
@@ -24,15 +23,6 @@ _LEAST_REPEATED_WORK = 2**17
 
 # These only choose among their operands, as ReLU does, and so make no denormal of their own.
 _CHOICES = {ops.LT, ops.LE, ops.SELECT, ops.MAXIMUM, ops.MINIMUM}
-
-
-def keeping_denormals(steps: Sequence[Step]) -> tuple[Step, ...]:
-    """Replace vdpbf16ps, the one instruction that flushes whatever the mode."""
-
-    def exact(kernel: Kernel) -> Kernel:
-        return replace(kernel, dot=BFLOAT_PAIRS) if isinstance(kernel, Product) and kernel.dot is BFLOAT_DOT else kernel
-
-    return map_kernels(steps, exact)
 
 
 def flushing_where_harmless(steps: Sequence[Step], least_work: int = 1) -> tuple[Step, ...]:

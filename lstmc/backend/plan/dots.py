@@ -37,9 +37,7 @@ WORD_PAIRS = Dot("pmaddwd", 2, INT16)
 # VNNI's sums from VNNI's layout, for the older CPUs that portable code serves.
 SPLIT_QUADS = Dot("two pmaddwd", 4, UINT8)
 WORD_VNNI = Dot("vpdpwssd", 2, INT16, is_fused=True)
-# It flushes denormals whatever the mode, so `BFLOAT_PAIRS` reads the same layout where they matter.
-BFLOAT_DOT = Dot("vdpbf16ps", 2, BFLOAT16, is_fused=True)
-BFLOAT_PAIRS = Dot("two fma", 2, BFLOAT16)
+BFLOAT_DOT = Dot("vdpbf16ps", 2, BFLOAT16, is_fused=True)  # it flushes denormals whatever the mode
 BYTE_PAIRS = Dot("smull", 2, INT8)
 
 

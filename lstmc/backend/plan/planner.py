@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from lstmc.backend.plan.aliases import deferred_stores, without_aliased
 from lstmc.backend.plan.block import Block
-from lstmc.backend.plan.denormals import flushing_where_harmless, keeping_denormals
-from lstmc.backend.plan.dots import BFLOAT_DOT, BFLOAT_PAIRS
+from lstmc.backend.plan.denormals import flushing_where_harmless
+from lstmc.backend.plan.dots import BFLOAT_DOT
 from lstmc.backend.plan.kernels import Kernel, Map, Product, Step, kernels_in, map_kernels
 from lstmc.backend.plan.lowering import CheckFailure, Lowering
 from lstmc.backend.plan.memory import Slot, Weights, assign_slots
@@ -79,6 +79,8 @@ def make_plan(
         numbered = enumerate(tensors.items(), first_slot)
         return {name: Buffer(space, x.dtype, x.size, slot).whole(x.shape) for slot, (name, x) in numbered}
 
+    if keep_denormals or keep_bfloat16_denormals:
+        target = replace(target, features=target.features - {BFLOAT_DOT_FEATURE})
     whole = resolve_carried(module)  # unless a stream has answered already, it is for single calls
     module, lowering, block = without_aliased(whole, aliases), Lowering(target, whole), Block()
     inputs = external(Space.INPUT, module.inputs, 0)
@@ -86,8 +88,6 @@ def make_plan(
     main, staged, stores = deferred_stores(whole, aliases, inputs)
     lowering.function(main, list(inputs.values()), [*outputs.values(), *staged], block)
     needed = _without_unread_stores([*block.steps, *stores])
-    if keep_denormals or keep_bfloat16_denormals:
-        needed = keeping_denormals(needed)
     if not keep_denormals and not target.has_quick_denormal_fma:
         needed = flushing_where_harmless(needed)
     divided = parallelize(needed, target, threads) if threads > 1 else needed
@@ -102,7 +102,7 @@ def _with_features_used(target: Target, steps: Sequence[Step]) -> Target:
     dots = {kernel.dot for kernel in kernels_in(steps) if isinstance(kernel, Product)}
     if BFLOAT_DOT in dots:
         return target
-    has_integers = any(dot.depth > 1 and dot is not BFLOAT_PAIRS for dot in dots)
+    has_integers = any(dot.depth > 1 for dot in dots)
     unused = {BFLOAT_DOT_FEATURE, *(() if has_integers else BYTE_DOT_FEATURES)}
     return replace(target, features=target.features - unused)
 

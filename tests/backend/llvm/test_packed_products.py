@@ -253,11 +253,11 @@ def test_a_nan_or_an_infinity_meets_pruned_zeros_as_it_meets_any(rows, depth, bl
             np.testing.assert_allclose(model.run({"x": x})["y"], (x[..., None] * weights).sum(1), atol=1e-4)
 
 
-@pytest.mark.parametrize("instruction", ["the host's", "two fma"])
+@pytest.mark.parametrize("instruction", ["the host's", "fma"])
 def test_bfloat16_in_pairs(instruction, monkeypatch):
     """Small whole numbers, so that every order of adding gives the same sums."""
-    if instruction == "two fma":
-        monkeypatch.setattr(products, "fastest_dot", lambda *_: dots.BFLOAT_PAIRS)
+    if instruction == "fma":
+        monkeypatch.setattr(products, "fastest_dot", lambda target, dtype, _: dots.plain_dot(target, dtype))
     b = Builder()
     arrays = {"x": random_bytes(9, 128), "w": random_bytes(128, 83, seed=1), "across": random_bytes(37, 128, seed=2)}
     inputs = {name: array.astype(BFLOAT16) for name, array in arrays.items()}

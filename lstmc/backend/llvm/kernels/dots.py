@@ -8,7 +8,7 @@ from llvmlite import ir
 
 from lstmc.backend.llvm.vector import UINT16, Vector, call, multiply_add
 from lstmc.backend.plan import dots
-from lstmc.ir.types import FLOAT32, INT16, INT32
+from lstmc.ir.types import INT16, INT32
 
 
 def _single(sums: Vector, factors: Vector, weights: Vector) -> Vector:
@@ -46,13 +46,6 @@ def _bfloat_dot(sums: Vector, factors: Vector, weights: Vector) -> Vector:
     return sums.wrap(call(b, f"llvm.x86.avx512bf16.dpbf16ps.{32 * sums.lanes}", sums.value.type, operands))
 
 
-def _bfloat_pairs(sums: Vector, factors: Vector, weights: Vector) -> Vector:
-    """In the order in which vpdpbf16ps adds them. A bfloat16 is the upper half of a float32."""
-    left, right = factors.view(INT32), weights.view(INT32)
-    sums = multiply_add((left & -(1 << 16)).view(FLOAT32), (right & -(1 << 16)).view(FLOAT32), sums)
-    return multiply_add((left << 16).view(FLOAT32), (right << 16).view(FLOAT32), sums)
-
-
 def _instruction(name: str) -> Callable[[Vector, Vector, Vector], Vector]:
     def emit(sums: Vector, factors: Vector, weights: Vector) -> Vector:
         operands = [sums.value, factors.value, weights.value]
@@ -70,6 +63,5 @@ DOTS: dict[dots.Dot, Callable[[Vector, Vector, Vector], Vector]] = {
     dots.VNNI: _instruction("llvm.x86.avx512.vpdpbusd.{bits}"),  # AVX-VNNI's too
     dots.WORD_VNNI: _instruction("llvm.x86.avx512.vpdpwssd.{bits}"),
     dots.BFLOAT_DOT: _bfloat_dot,
-    dots.BFLOAT_PAIRS: _bfloat_pairs,
     dots.SDOT: _instruction("llvm.aarch64.neon.sdot.v4i32.v16i8"),
 }
