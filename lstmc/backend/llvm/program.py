@@ -20,24 +20,9 @@ from lstmc.backend.llvm.kernels.ranking import emit_rank
 from lstmc.backend.llvm.kernels.transpose import emit_transpose
 from lstmc.backend.llvm.measure import WorkspaceLayout, emit_measure
 from lstmc.backend.llvm.vector import I32, I64, call, storage_type
+from lstmc.backend.plan import kernels
 from lstmc.backend.plan.costs import costs_of
-from lstmc.backend.plan.kernels import (
-    THREADS,
-    Bind,
-    Check,
-    Gather,
-    Kernel,
-    LoopStep,
-    Map,
-    Product,
-    Rank,
-    Reduce,
-    Scatter,
-    Step,
-    Transpose,
-    kernels_in,
-    walk,
-)
+from lstmc.backend.plan.kernels import THREADS, Bind, Check, Kernel, LoopStep, Product, Step, kernels_in, walk
 from lstmc.backend.plan.planner import Plan, with_long_sizes
 from lstmc.backend.plan.schedule import is_one_function
 from lstmc.backend.plan.views import Space, View, local_symbol
@@ -46,14 +31,14 @@ from lstmc.ir.shapes.dims import Dim
 from lstmc.support.limits import MAX_SIZE
 
 _EMITTERS: dict[type[Kernel], Callable[[Frame, Any], None]] = {
-    Map: emit_map,
-    Reduce: emit_reduce,
-    Product: emit_product,
-    Transpose: emit_transpose,
-    Gather: emit_gather,
-    Scatter: emit_scatter,
-    Check: emit_check,
-    Rank: emit_rank,
+    kernels.Map: emit_map,
+    kernels.Reduce: emit_reduce,
+    kernels.Product: emit_product,
+    kernels.Transpose: emit_transpose,
+    kernels.Gather: emit_gather,
+    kernels.Scatter: emit_scatter,
+    kernels.Check: emit_check,
+    kernels.Rank: emit_rank,
 }
 
 # LLVM's time grows faster than a function's length, so a long list of steps is cut into functions of this many.
@@ -88,8 +73,8 @@ def emit_program(
     module: ir.Module, plan: Plan, prefix: str = "model", *, profiled: bool = False, poll: ir.Function | None = None
 ) -> LLVMProgram:
     """Long loops call `poll` now and then; see `host/interrupts.py`. If that is true, the entry returns -1."""
-    library = _KernelLibrary(module, plan, prefix, poll)
-    steps = _Section(library, f"{prefix}.steps", profiled).emit(plan.steps)
+    library = _KernelLibrary(module, plan, prefix, poll, profiled)
+    steps = _Section(library, f"{prefix}.steps").emit(plan.steps)
     code = Code(module, f"{prefix}.entry", I32, [POINTER] * 5)
     with restoring_float_mode(code.b, plan.target):
         status = code.b.call(steps, code.args)
@@ -131,8 +116,8 @@ def _pieces(steps: Sequence[Step]) -> list[list[Step]]:
 class _KernelLibrary:
     """The kernels' functions, each emitted once however many steps use it."""
 
-    def __init__(self, module: ir.Module, plan: Plan, prefix: str, poll: ir.Function | None) -> None:
-        self.module, self.plan, self.prefix, self.poll = module, plan, prefix, poll
+    def __init__(self, module: ir.Module, plan: Plan, prefix: str, poll: ir.Function | None, profiled: bool) -> None:
+        self.module, self.plan, self.prefix, self.poll, self.profiled = module, plan, prefix, poll, profiled
         self.layout = WorkspaceLayout(plan.slots)
         self.calls_emitted = 0
         self._functions: dict[tuple[Kernel, bool], ir.Function] = {}
@@ -170,14 +155,11 @@ class _Section(Code):
     followed by its work since the last poll, and then by the table of the workspace's layout.
     """
 
-    def __init__(
-        self, library: _KernelLibrary, name: str, profiled: bool, indices: Sequence[str] = (), *, inner: bool = False
-    ) -> None:
+    def __init__(self, library: _KernelLibrary, name: str, indices: Sequence[str] = (), *, inner: bool = False) -> None:
         params = [POINTER] * 5 + [I64] * len(indices) + [POINTER] * inner
         super().__init__(library.module, library.module.get_unique_name(name), I32, params)
         self.function.attributes.add("noinline")
-        self.library, self.plan, self.profiled = library, library.plan, profiled
-        self.costs = costs_of(self.plan.target)
+        self.library, self.plan, self.costs = library, library.plan, costs_of(library.plan.target)
         self.table, sizes, self.weights, self.workspace, self.team = self.args[:5]
         self.symbols = {name: self.load_int(sizes, index) for index, name in enumerate(self.plan.module.symbols)}
         self.symbols.update((name, self.integer(self.args[at])) for at, name in enumerate(indices, 5))
@@ -224,18 +206,17 @@ class _Section(Code):
             return
         for step in steps:
             self._enter_float_mode(step)
-            if isinstance(step, LoopStep) and not self.inlines and is_one_function(step):
+            if isinstance(step, Kernel):
+                with self._counting(step) if self.library.profiled else nullcontext():
+                    self._call(step)
+                self.library.calls_emitted += 1
+            elif not self.inlines and is_one_function(step):
                 names = "_".join(map(self.plan.name_of, kernels_in([step])))
                 self._continue_in_section([step], f"{names}.loop", inlines=True)
-                continue
-            if isinstance(step, LoopStep):
+            else:
                 before = self.flushes
                 (self._loop if step.threads == 1 else self._shared_loop)(step)
                 self.flushes = before if self.flushes == before else None  # it may have taken no step
-                continue
-            with self._counting(step) if self.profiled else nullcontext():
-                self._call(step)
-            self.library.calls_emitted += 1
 
     def _enter_float_mode(self, step: Step) -> None:
         """A loop whose kernels agree on the mode sets it once, before it starts."""
@@ -248,7 +229,7 @@ class _Section(Code):
 
     def _continue_in_section(self, steps: Sequence[Step], name: str = "steps", *, inlines: bool = False) -> None:
         bound = self._bound()
-        section = _Section(self.library, f"{self.library.prefix}.{name}", self.profiled, list(bound), inner=True)
+        section = _Section(self.library, f"{self.library.prefix}.{name}", list(bound), inner=True)
         section.flushes, section.inlines = self.flushes, inlines
         status = self.b.call(section.emit(steps), [*self.args[:5], *bound.values(), self.work_met])
         self.flushes = section.flushes
@@ -270,15 +251,13 @@ class _Section(Code):
                     self.b.branch(stopped)
             self._steps(loop.body[loop.stops :])
             if self.library.poll:
-                self._poll_after(
-                    dims.total(step.work for step in loop.body if isinstance(step, Kernel)) + _WORK_OF_A_STEP
-                )
+                self._poll_after(dims.total(step.work for step in loop.body if isinstance(step, Kernel)))
         if stopped:
             self.b.branch(stopped)
             self.b.position_at_end(stopped)
 
     def _poll_after(self, work: Dim) -> None:
-        self.store(self.work_met, 1, since := self.load_int(self.work_met, 1) + self.dim(work))
+        self.store(self.work_met, 1, since := self.load_int(self.work_met, 1) + self.dim(work + _WORK_OF_A_STEP))
         with self.b.if_then(since >= WORK_BETWEEN_POLLS, likely=False):
             self.store(self.work_met, 1, 0)
             self.return_if(self.b.call(self.library.poll, [self.workspace, I1(True)]), I32(-1))
@@ -289,35 +268,26 @@ class _Section(Code):
         start, stop = loop.count * part // THREADS, loop.count * (part + 1) // THREADS
         bound = self._bound()
         indices = [*bound, str(part), str(THREADS)]
-        section = _Section(self.library, f"{self.function.name}.shared", self.profiled, indices)
+        section = _Section(self.library, f"{self.function.name}.shared", indices)
         function = section.emit([replace(loop, start=start, count=stop - start, threads=1)])
         threads = self.dim(loop.threads)
         is_worthwhile = self.b.and_(threads > 1, self.dim(loop.work) > self.costs.least_work_to_wake)
-        self._share(
-            is_worthwhile, threads, function, [*self.args[:4], NULL, *bound.values()], [*self.args[:5], *bound.values()]
-        )
+        self._share(is_worthwhile, threads, function, [*self.args[:5], *bound.values()])
         if self.library.poll:
             self.return_if(self.b.call(self.library.poll, [self.workspace, I1(False)]), I32(-1))
 
-    def _share(
-        self,
-        worthwhile: ir.Value,
-        parts: Int,
-        function: ir.Function,
-        args: Sequence[ir.Value],
-        args_alone: Sequence[ir.Value],
-    ) -> None:
+    def _share(self, worthwhile: ir.Value, parts: Int, function: ir.Function, args: Sequence[ir.Value]) -> None:
         """Call `function(*args, part, parts)` on the team if there is one, and otherwise as one part."""
         b = self.b
         with b.if_else(b.and_(worthwhile, b.icmp_unsigned("!=", self.team, NULL))) as (together, alone):
             with together:
                 words = self.local(I64, len(args))
                 for index, arg in enumerate(args):
-                    self.store(words, index, arg)
+                    self.store(words, index, NULL if arg is self.team else arg)  # a busy team can take no more
                 dispatch = self.load_pointer(self.team)
                 self.call_pointer(dispatch, VOID, [self.team, self.library.task(function, self.flushes), words, parts])
             with alone:
-                b.call(function, [*args_alone, I64(0), I64(1)])
+                b.call(function, [*args, I64(0), I64(1)])
 
     def _call(self, kernel: Kernel) -> None:
         b, function = self.b, self.library.function(kernel, inlined=self.inlines)
@@ -330,9 +300,9 @@ class _Section(Code):
         work = self.dim(kernel.work)
         self.store(self.work_met, 0, work_met := self.load_int(self.work_met) + work)
         is_worthwhile = b.and_(work >= self.costs.least_shared_work, work_met >= self.costs.least_work_to_wake)
-        if self.profiled:
-            self._count("shared_calls", self.integer(b.zext(is_worthwhile, I64)))
-        self._share(is_worthwhile, work // (self.costs.least_shared_work // 2), function, args, args)
+        if self.library.profiled:
+            self._count("shared_calls", self.integer(is_worthwhile))
+        self._share(is_worthwhile, work // (self.costs.least_shared_work // 2), function, args)
 
     def _layout_entry(self, index: int) -> Int:
         """An inner section loads what it needs, once. To work it all out again would take quadratic time to compile."""
@@ -361,15 +331,11 @@ class _Section(Code):
     def _counting(self, kernel: Kernel) -> Iterator[None]:
         began = _clock(self, self.plan)
         yield
-        amounts = {
-            "calls": self.integer(1),
-            "ticks": _clock(self, self.plan) - began,
-            "flops": self.dim(kernel.flops),
-            "weight_bytes": self.dim(kernel.weight_bytes if isinstance(kernel, Product) else 0),
-            "moved_bytes": self.dim(kernel.moved_bytes),
-        }
-        for name, amount in amounts.items():
-            self._count(name, amount)
+        self._count("ticks", _clock(self, self.plan) - began)
+        self._count("calls", self.integer(1))
+        self._count("flops", self.dim(kernel.flops))
+        self._count("weight_bytes", self.dim(kernel.weight_bytes if isinstance(kernel, Product) else 0))
+        self._count("moved_bytes", self.dim(kernel.moved_bytes))
 
     def _count(self, name: str, amount: Int) -> None:
         index = self.library.calls_emitted * len(COUNTERS) + COUNTERS.index(name)

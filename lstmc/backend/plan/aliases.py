@@ -9,8 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from lstmc.backend.plan.kernels import Kernel, Scatter, copy
-from lstmc.backend.plan.lowering import indexed
+from lstmc.backend.plan.kernels import Kernel, copy, scatter
 from lstmc.backend.plan.views import Buffer, Space, View
 from lstmc.ir import Function, Module, Value, ops
 
@@ -46,11 +45,8 @@ def deferred_stores(
         node, is_shared = value.producer, bool(main.users[value]) or main.results.count(value) > 1
         if node and node.op is ops.SCATTER and node.operands[0] is params[name] and not is_shared:
             nodes.remove(node)
-            indices, table, extent, stride = indexed(inputs[name], stage(node.operands[1]), node.attrs["axis"])
-            reads, add = (indices, stage(node.operands[2])), node.attrs["add"]
-            kernels.append(
-                Scatter(reads=reads, writes=(table,), extent=extent, stride=stride, add=add, origin=node.origin)
-            )
+            indices, updates = map(stage, node.operands[1:])
+            kernels.append(scatter(inputs[name], indices, updates, node))
         elif value is not params[name]:
             kernels.append(copy(stage(value), inputs[name], node.origin if node else ""))
     function = replace(main, nodes=tuple(nodes), results=(*results.values(), *(value for value, _ in staged)))

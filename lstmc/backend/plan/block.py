@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
-from lstmc.backend.plan.kernels import Kernel, LoopStep, Step, copy
+from lstmc.backend.plan.kernels import LoopStep, Reduce, Step, copy
 from lstmc.backend.plan.views import Buffer, Space, View, local_symbol
 from lstmc.ir import Node
 from lstmc.ir.shapes import dims
@@ -40,13 +40,11 @@ class Block:
         return local_symbol(f"t{len(self.lineage)}") if self.parent else 0
 
     def add(self, step: Step) -> None:
-        is_empty = 0 in step.shape if isinstance(step, Kernel) else step.count == 0 or not step.body
-        if not is_empty:
-            self.append(step)
-
-    def append(self, step: Step) -> None:
-        """Adds a step even if it has no elements."""
-        self.steps.append(replace(step, node=self.root.node) if isinstance(step, Kernel) else step)
+        """Adds a step unless it has nothing to store. A reduction over no elements still has a result."""
+        if isinstance(step, LoopStep):
+            self.steps += [step] if step.count != 0 and step.body else []
+        elif 0 not in step.shape[: step.kept if isinstance(step, Reduce) else None]:
+            self.steps.append(replace(step, node=self.root.node))
 
     def as_loop(self, *, reverse: bool = False) -> LoopStep:
         work = self.count * dims.total(step.work for step in self.steps)

@@ -58,11 +58,7 @@ def _copied_whole(step: Step, destination: Buffer) -> Buffer | None:
 
 def _can_overwrite(step: Step, old: Buffer, new: Buffer) -> bool:
     """Whether the step reads each element of `old` only to compute the same element of `new`."""
-    if type(step) not in (Map, Product):
-        return False
-    assert isinstance(step, Map | Product)
-    if isinstance(step, Product) and any(view.buffer is old for view in step.reads[:2]):
+    if type(step) is not Map and not (isinstance(step, Product) and all(x.buffer is not old for x in step.reads[:2])):
         return False
     touched = [view for view in step.views if view.buffer in (old, new)]
-    layouts = {(view.offset, view.broadcast(view.shape).strides) for view in touched}
-    return len(layouts) == 1
+    return len({(view.offset, view.broadcast(view.shape).strides) for view in touched}) == 1

@@ -69,7 +69,7 @@ class Kernel:
 
     def detached(self) -> Self:
         """Return the kernel without its buffers and offsets. Kernels that are equal in this form share their code."""
-        return self.with_views([View(_stand_in(v.buffer), 0, v.shape, v.strides) for v in self.views])
+        return self.with_views([View(_stand_in(v.buffer.space, v.dtype), 0, v.shape, v.strides) for v in self.views])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -347,10 +347,33 @@ def copy(source: View, destination: View, origin: str) -> Map:
     return Map(reads=(source,), writes=(destination,), formula=formula, origin=origin)
 
 
-def _stand_in(buffer: Buffer) -> Buffer:
-    return _anonymous_buffer(Space.COUNTER if buffer.space is Space.COUNTER else Space.WORKSPACE, buffer.dtype)
+def reduction(
+    op: Op, formula: Formula, reads: tuple[View, ...], result: View, terms: Shape, dtype: DType, origin: str
+) -> Reduce:
+    """The reads have the axes of `result`, and then those of the `terms` that are folded in the type `dtype`."""
+    writes = (replace(result, shape=result.shape + terms, strides=result.strides + (0,) * len(terms)),)
+    kept = len(result.shape)
+    return Reduce(reads=reads, writes=writes, formula=formula, op=op, kept=kept, accumulator=dtype, origin=origin)
+
+
+def gather(table: View, indices: View, axis: int, result: View, origin: str) -> Gather:
+    extent, stride = table.shape[axis], table.strides[axis]
+    return Gather(reads=_indexed(table, indices, axis), writes=(result,), extent=extent, stride=stride, origin=origin)
+
+
+def scatter(table: View, indices: View, updates: View, node: Node) -> Scatter:
+    indices, moved = _indexed(table, indices, axis := node.attrs["axis"])
+    extent, stride, add = table.shape[axis], table.strides[axis], node.attrs["add"]
+    return Scatter(reads=(indices, updates), writes=(moved,), extent=extent, stride=stride, add=add, origin=node.origin)
+
+
+def _indexed(table: View, indices: View, axis: int) -> tuple[View, View]:
+    """The indices, and the table at index zero, in the shape of what is selected."""
+    moved = table.replace_axis(axis, 0, indices.shape, (0,) * len(indices.shape))
+    strides = (0,) * axis + indices.strides + (0,) * (len(table.shape) - axis - 1)
+    return replace(indices, shape=moved.shape, strides=strides), moved
 
 
 @cache
-def _anonymous_buffer(space: Space, dtype: DType) -> Buffer:
-    return Buffer(space, dtype)
+def _stand_in(space: Space, dtype: DType) -> Buffer:
+    return Buffer(space, dtype) if space in (Space.COUNTER, Space.WORKSPACE) else _stand_in(Space.WORKSPACE, dtype)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -13,13 +14,12 @@ from lstmc.backend.plan.carries import close_carries
 from lstmc.backend.plan.chunks import run_in_chunks
 from lstmc.backend.plan.destinations import Destinations, StoreRequest
 from lstmc.backend.plan.formula import Formula, no_native_form
-from lstmc.backend.plan.kernels import Bind, Check, Gather, Map, Rank, Reduce, Scatter, Stop, copy
+from lstmc.backend.plan.kernels import Bind, Check, Map, Rank, Stop, copy, gather, reduction, scatter
 from lstmc.backend.plan.products import Epilogue, ProductPlanner, stored
 from lstmc.backend.plan.views import Buffer, Space, View, is_at_most
 from lstmc.backend.target import Target
 from lstmc.ir import Function, Kind, Module, Node, Op, Value, ops
 from lstmc.ir.shapes import dims
-from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import FLOAT64, INT64, Array, computation_dtype, is_float
 from lstmc.support.limits import MAX_SIZE
 
@@ -41,16 +41,12 @@ class CheckFailure:
     message: str
 
 
-@dataclass
 class Lowering:
     """The state that the lowerings of all the functions of one module share."""
 
-    target: Target
-    module: Module
-    failures: list[CheckFailure] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        self.products = ProductPlanner(self.target)
+    def __init__(self, target: Target, module: Module) -> None:
+        self.target, self.module, self.products = target, module, ProductPlanner(target)
+        self.failures: list[CheckFailure] = []
 
     def function(
         self, function: Function, inputs: Sequence[View], outputs: Sequence[View], block: Block, origin: str = "outputs"
@@ -58,6 +54,11 @@ class Lowering:
         """Add to `block` the steps that leave the function's results in `outputs`. Copies there have the `origin`."""
         _FunctionLowering(self, function, outputs, block).run(inputs, origin)
         run_in_chunks(block, self.target)
+
+    def failure(self, code: str, message: str) -> int:
+        """Gives the number that a call returns if it fails so."""
+        self.failures.append(CheckFailure(code, message))
+        return len(self.failures)
 
 
 class _FunctionLowering:
@@ -94,9 +95,8 @@ class _FunctionLowering:
                 source = self.views[request.value]
                 key = source.buffer if source.buffer.space is Space.WORKSPACE else None
                 by_source.setdefault(key, []).append(copy(source, request.view, origin))
-        for copies in by_source.values():
-            for kernel in copies:
-                self.block.add(kernel)
+        for kernel in itertools.chain(*by_source.values()):
+            self.block.add(kernel)
 
     def _reshape(self, node: Node, operand: View) -> View:
         shape = node.result.shape
@@ -121,19 +121,18 @@ class _FunctionLowering:
         return home
 
     def _check(self, node: Node, condition: View, value: View) -> View:
-        self.shared.failures.append(CheckFailure(node.attrs["code"], node.attrs["message"]))
-        self.block.add(Check(reads=(condition,), failure=len(self.shared.failures), origin=node.origin))
+        failure = self.shared.failure(node.attrs["code"], node.attrs["message"])
+        self.block.add(Check(reads=(condition,), failure=failure, origin=node.origin))
         return value
 
     def _size(self, node: Node, count: View) -> View:
-        self.shared.failures.append(CheckFailure("length", node.attrs["message"]))
         self.block.found.update(filter(None, [node.binds]))
         known = {name for block in (self.block.root, *self.block.lineage) for name in block.found}
         facts = [fact for fact in self.shared.module.constraints if node.binds in fact.symbols]
         facts = [fact for fact in facts if self.shared.module.found.keys() & fact.symbols <= known]
         size, bound = node.attrs["size"], node.attrs["most"] if node.binds else MAX_SIZE
         margins = (bound - size, *(margin for fact in facts for margin in fact.margins))
-        failure = len(self.shared.failures)
+        failure = self.shared.failure("length", node.attrs["message"])
         self.block.add(
             Bind(reads=(count,), symbol=node.binds, size=size, margins=margins, failure=failure, origin=node.origin)
         )
@@ -189,20 +188,11 @@ class _FunctionLowering:
     def _reduction(self, node: Node, anchor: Node, formula: Formula, reads: tuple[View, ...]) -> View:
         (operand,), axes, home = anchor.operands, anchor.attrs["axes"], self.destinations.home(node.result)
         reduced = tuple(operand.shape[axis] for axis in axes)
-        count = dims.product(reduced)
-        is_long = is_float(operand.dtype) and not (isinstance(count, int) and count <= _LONGEST_FLOAT32_SUM)
+        is_long = is_float(operand.dtype) and not is_at_most(dims.product(reduced), _LONGEST_FLOAT32_SUM)
+        accumulator = FLOAT64 if is_long and anchor.op is ops.REDUCE_SUM else computation_dtype(operand.dtype)
         order = [*(axis for axis in range(operand.rank) if axis not in axes), *axes]
-        kernel = Reduce(
-            reads=tuple(view.broadcast(operand.shape).transpose(order) for view in reads),
-            writes=(replace(home, shape=home.shape + reduced, strides=home.strides + (0,) * len(axes)),),
-            formula=formula,
-            op=anchor.op,
-            kept=len(home.shape),
-            accumulator=FLOAT64 if is_long and anchor.op is ops.REDUCE_SUM else computation_dtype(operand.dtype),
-            origin=node.origin,
-        )
-        if 0 not in home.shape:
-            self.block.append(kernel)  # even over no elements it has a result to store
+        reads = tuple(view.broadcast(operand.shape).transpose(order) for view in reads)
+        self.block.add(reduction(anchor.op, formula, reads, home, reduced, accumulator, node.origin))
         return home
 
     def _gather(self, node: Node, table: View, indices: View) -> View:
@@ -211,21 +201,19 @@ class _FunctionLowering:
             # Moving whole rows and transposing them is quicker than moving each element alone.
             order = [axis, *range(axis)]
             rows = self.block.temporary(home.transpose(order).shape, home.dtype)
-            self.block.add(_gathering(table.transpose(order), indices, 0, rows, node.origin))
+            self.block.add(gather(table.transpose(order), indices, 0, rows, node.origin))
             self.block.add(copy(rows, home.transpose(order), node.origin))
         else:
-            self.block.add(_gathering(table, indices, axis, home, node.origin))
+            self.block.add(gather(table, indices, axis, home, node.origin))
         return home
 
     def _scatter(self, node: Node, table: View, indices: View, updates: View) -> View:
         home, requests = self.destinations.assembled[node]
-        indices, moved, extent, stride = indexed(home, indices, node.attrs["axis"])
         if updates.buffer is table.buffer:  # so that the copy is the table's last use, and a loop can leave it out
             updates = self.block.dense_copy(updates, node.origin)
-        reads, add = (indices, updates), node.attrs["add"]
         if not (requests and requests[0].fulfilled):
             self.block.add(copy(table, home, node.origin))
-        self.block.add(Scatter(reads=reads, writes=(moved,), extent=extent, stride=stride, add=add, origin=node.origin))
+        self.block.add(scatter(home, indices, updates, node))
         return home
 
     def _scan(self, node: Node, *operands: View) -> list[View]:
@@ -279,18 +267,6 @@ _LOWERINGS: dict[Op, _Lower] = {
 def lowering_of(op: Op) -> _Lower | None:
     """A formula names its elementwise ops and assumes nothing of them, so their table is the emitter's."""
     return _FunctionLowering._alone if op.kind is Kind.ELEMENTWISE else _LOWERINGS.get(op)
-
-
-def indexed(table: View, indices: View, axis: int) -> tuple[View, View, Dim, Dim]:
-    """The indices and the table at index zero, in the shape of what is selected; and that axis's size and stride."""
-    moved = table.replace_axis(axis, 0, indices.shape, (0,) * len(indices.shape))
-    strides = (0,) * axis + indices.strides + (0,) * (len(table.shape) - axis - 1)
-    return replace(indices, shape=moved.shape, strides=strides), moved, table.shape[axis], table.strides[axis]
-
-
-def _gathering(table: View, indices: View, axis: int, result: View, origin: str) -> Gather:
-    indices, moved, extent, stride = indexed(table, indices, axis)
-    return Gather(reads=(indices, moved), writes=(result,), extent=extent, stride=stride, origin=origin)
 
 
 def _lies_across(view: View, shortest_row: int) -> bool:

@@ -12,7 +12,6 @@ from lstmc.backend.plan.views import Buffer, Space, View
 from lstmc.ir.types import is_float, shape_text
 
 
-@with_long_sizes
 def print_plan(plan: Plan) -> str:
     return "".join(f"{line}\n" for line, _ in plan_lines(plan))
 
@@ -27,18 +26,14 @@ def plan_lines(plan: Plan) -> list[tuple[str, Kernel | None]]:
 @with_long_sizes
 def describe(kernel: Kernel) -> str:
     """What a kernel does, in one line."""
-    kind, shape = kernel.kind, shape_text(kernel.shape)
     if isinstance(kernel, Product):
         words = ["product" if is_float(kernel.reads[1].dtype) else f"{kernel.reads[1].dtype} product"]
         words.append(f"{kernel.rows} x {kernel.depth} x {kernel.shape[-1]}")
         if blocks := kernel.blocks:
             words.append(f"pruned to {blocks.kept:.0%} in {blocks.width}x{blocks.depth} blocks")
         return " ".join([*words, _operations(kernel.epilogue)]).rstrip()
-    if isinstance(kernel, Reduce):
-        return f"{kernel.op} {shape} {_operations(kernel.formula)}".rstrip()
-    if isinstance(kernel, Map):
-        return f"{kind} {shape} {_operations(kernel.formula)}".rstrip()
-    return f"{kind} {shape}"
+    title = f"{kernel.op if isinstance(kernel, Reduce) else kernel.kind} {shape_text(kernel.shape)}"
+    return f"{title} {_operations(kernel.formula)}".rstrip() if isinstance(kernel, Map) else title
 
 
 def _operations(formula: Formula) -> str:
@@ -86,9 +81,8 @@ class _Printer:
         yield f"weights: {plan.weights.size} bytes"
         yield "workspace, in bytes:"
         for number, slot in enumerate(plan.slots):
-            yield f"  tmp{number}: {' or '.join(map(str, slot.sizes))}" + f" at {slot.offset}" * isinstance(
-                slot.sizes[0], int
-            )
+            place = f" at {slot.offset}" if isinstance(slot.sizes[0], int) else ""
+            yield f"  tmp{number}: {' or '.join(map(str, slot.sizes))}{place}"
         for number, failure in enumerate(plan.failures, 1):
             yield f"failure {number}: {failure.message}"
         yield ""

@@ -12,7 +12,7 @@ from lstmc.backend.plan.block import Block
 from lstmc.backend.plan.costs import costs_of
 from lstmc.backend.plan.dots import Dot, fastest_dot, plain_dot
 from lstmc.backend.plan.formula import Formula, Instruction
-from lstmc.backend.plan.kernels import Blocks, Map, Product, Reduce, copy
+from lstmc.backend.plan.kernels import Blocks, Map, Product, copy, reduction
 from lstmc.backend.plan.packing import find_pruning, in_panels, in_pruned_panels
 from lstmc.backend.plan.views import Buffer, Space, View, is_at_most
 from lstmc.backend.target import Target
@@ -261,19 +261,10 @@ def _add_as_dot_products(block: Block, left: View, right: View, epilogue: Epilog
     *rows, columns = total.shape
     order, shape = (len(rows), *range(len(rows))), (columns, *rows, depth)
     by_column = replace(right, shape=shape, strides=(right.strides[1], *[0] * len(rows), 1))
-    sums = replace(total, shape=shape, strides=(*total.transpose(order).strides, 0))
     widened = (Instruction(ops.CAST, (operand,), dtype) for operand in (0, 1))
     formula = Formula((left.dtype, right.dtype), (*widened, Instruction(ops.MUL, (2, 3), dtype)), (4,))
-    kernel = Reduce(
-        reads=(left.broadcast(shape), by_column),
-        writes=(sums,),
-        formula=formula,
-        op=ops.REDUCE_SUM,
-        kept=len(order),
-        accumulator=dtype if is_at_most(depth, _DEEPEST_UNPACKED) else FLOAT64,
-        origin=origin,
-    )
-    block.add(kernel)
+    reads, accumulator = (left.broadcast(shape), by_column), dtype if is_at_most(depth, _DEEPEST_UNPACKED) else FLOAT64
+    block.add(reduction(ops.REDUCE_SUM, formula, reads, total.transpose(order), (depth,), accumulator, origin))
     _add_epilogue(block, total, epilogue, origin)
 
 
@@ -293,16 +284,9 @@ def _count_not_finite(block: Block, rows: View, columns: Dim, origin: str) -> Vi
     """How many NaNs and infinities each row holds, repeated for every column of the product."""
     counts = block.temporary((*rows.shape[:-1], 1), INT32)
     steps = [(ops.SUB, (0, 0), rows.dtype), (ops.EQ, (1, 1), BOOL), (ops.NOT, (2,), BOOL), (ops.CAST, (3,), INT32)]
-    kernel = Reduce(
-        reads=(rows,),
-        writes=(counts.broadcast(rows.shape),),
-        formula=Formula((rows.dtype,), tuple(Instruction(*step) for step in steps), (len(steps),)),
-        op=ops.REDUCE_SUM,
-        kept=len(rows.shape) - 1,
-        accumulator=INT32,
-        origin=origin,
-    )
-    block.add(kernel)
+    formula = Formula((rows.dtype,), tuple(Instruction(*step) for step in steps), (len(steps),))
+    result = counts.broadcast(rows.shape).index(0, len(rows.shape) - 1)
+    block.add(reduction(ops.REDUCE_SUM, formula, (rows,), result, rows.shape[-1:], INT32, origin))
     return counts.broadcast((*rows.shape[:-1], columns))
 
 
