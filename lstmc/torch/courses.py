@@ -29,7 +29,9 @@ from lstmc.torch.origins import PACKERS, calling_module, current_line, is_traced
 Axis = tuple[int, int]  # which of a call's tensors, and which of its axes
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_WRITERS = {"__setitem__", *(f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow", "and", "or"))}
+_AUGMENTED = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
+# They matter though nothing uses their results. `__set__` is an assignment to an attribute such as `data`.
+_WRITERS = {"__setitem__", "__set__", "register_hook", "retain_grad", "backward", *(f"__i{x}__" for x in _AUGMENTED)}
 _CONVERSIONS = {f"__{name}__" for name in ("bool", "int", "index", "float", "array")}
 _READERS = {*_CONVERSIONS, "item", "tolist", "numpy", "is_nonzero", "equal", "allclose"}
 _LARGEST_NUMBER = 2**40  # what is larger stands for "no limit", and would swamp the differences between steps

@@ -48,6 +48,16 @@ def test_a_mask_of_ones_hides_no_wrong_guess(step):
     torch.testing.assert_close(fast(x, keep := torch.rand(21)), module(x, keep))
 
 
+@pytest.mark.parametrize(
+    "effect", [lambda h: h.register_hook(torch.neg), lambda h: setattr(h, "data", -h.data), lambda h: h.retain_grad()]
+)
+def test_an_effect_on_a_tensor_at_a_late_step_is_not_lost(effect):
+    module = looping(lambda t, h, keep: (t == 25 and effect(h), h)[1])
+    fast = lstmc.torch.compile(module, (torch.randn(20, requires_grad=True), torch.ones(())))
+    with pytest.raises(lstmc.Error, match="cannot trace"):
+        fast(torch.randn(STEPS, requires_grad=True), torch.ones(()))
+
+
 def test_rounding_fails_no_right_guess(traces):
     def chaotic(self, x):
         h = x[0]
