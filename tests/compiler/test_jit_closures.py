@@ -5,6 +5,7 @@ import contextlib
 import functools
 import hashlib
 import itertools
+import locale
 import logging.handlers
 import numbers
 import os
@@ -667,6 +668,22 @@ def test_what_a_mock_gives_is_followed():
     fast = lstmc.jit(lambda x: x * np.cbrt(8))
     with mock.patch("numpy.cbrt", return_value=1) as cbrt:
         assert [fast(X)[0] for cbrt.return_value in (3, 4)] == [3, 4]
+
+
+def test_the_locale_is_followed(request):
+    request.addfinalizer(functools.partial(locale.setlocale, locale.LC_CTYPE, locale.setlocale(locale.LC_CTYPE)))
+    fast = lstmc.jit(lambda x: x * (locale.getencoding() == "UTF-8"))
+    assert [locale.setlocale(locale.LC_CTYPE, name) and fast(X)[0] for name in ("C", "C.UTF-8")] == [0, 1]
+
+
+def test_pytorchs_modes_are_followed():
+    torch = pytest.importorskip("torch")
+    fast = lstmc.jit(lambda x: x * (torch.eye(2) @ torch.eye(2)).element_size() + torch.is_grad_enabled())
+    assert [mode(lambda: fast(X)[0])() for mode in (torch.enable_grad(), torch.no_grad(), torch.autocast("cpu"))] == [
+        5,
+        4,
+        3,
+    ]
 
 
 def test_pytorchs_default_type_is_followed(request):

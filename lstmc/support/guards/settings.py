@@ -22,7 +22,8 @@ _SETTINGS = {
     "FloatingPointError": ("numpy", lambda numpy: numpy.geterr()),
     "numpy._core.arrayprint": ("numpy", lambda numpy: numpy.get_printoptions()),
     "scipy.fft": ("scipy._lib.uarray", lambda uarray: uarray.get_state()._pickle()),  # its backends
-    "torch": ("torch", lambda torch: torch.get_default_dtype()),
+    "torch": ("torch", lambda torch: (torch.get_default_dtype(), torch.is_autocast_enabled("cpu"))),
+    "is_grad_enabled": ("torch", lambda torch: torch.is_grad_enabled()),
     "get_num_threads": ("torch", lambda torch: torch.get_num_threads()),
     "are_deterministic_algorithms_enabled": ("torch", lambda torch: torch.are_deterministic_algorithms_enabled()),
     "torch.distributed.distributed_c10d": ("torch.distributed", lambda distributed: distributed.group.WORLD),
