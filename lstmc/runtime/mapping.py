@@ -134,14 +134,11 @@ class Mapper:
         self._has_tried_stacking, stacks = True, list(_equal_shapes(window))
         if 2 * sum(map(len, stacks)) > len(window):
             with contextlib.suppress(Error):
-                run, single = _stacker(self._stacking()), self._executable.serial_shortcut()
+                pooled, single = self._stacking(), self._executable.serial_shortcut()
+                run = partial(_run_stacked, pooled.serial_shortcut(), next(iter(pooled.outline.inputs)))
                 feeds = [window[place] for place in sorted(stacks, key=len)[len(stacks) // 2]]
                 if run(feeds) and _timed(run, feeds) < 0.8 * sum(_timed(single, feed) for feed in feeds):
                     self._stacked = run
-
-
-def _stacker(pooled: Executable) -> _Stacker:
-    return partial(_run_stacked, pooled.serial_shortcut(), next(iter(pooled.outline.inputs)))
 
 
 def _run_stacked(shortcut: Shortcut, rows: str, feeds: list[Any]) -> list[Outputs] | None:

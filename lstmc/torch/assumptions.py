@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
 
 from lstmc.errors import Error
 from lstmc.support.limits import MAX_SIZE
@@ -74,7 +73,9 @@ class _Reading(torch.overrides.TorchFunctionMode):
             answer = self._scalar(args[0])
             return answer if name == "item" else int(answer)
         if name in ("tolist", "numpy") and _is_discrete(args[0]) and is_traced():
-            return self._list(args[0], func)
+            if args[0].dim():
+                return self._list(args[0], func)
+            return self._scalar(args[0]) if name == "tolist" else func(args[0])
         if name in _TESTS and (name != "equal" or args[0].shape == args[1].shape) and is_traced():
             return self._scalar(getattr(torch, _TESTS[name])(*args, **kwargs).all())
         if name == "_pad_packed_sequence" and self._cuts_padding and calling_frame().f_locals["total_length"] is None:
@@ -129,8 +130,6 @@ class Observer(_Reading):
         return value
 
     def _list(self, x: Tensor, convert: Callable[[Tensor], Any]) -> Any:
-        if not x.dim():
-            return self._scalar(x) if convert is Tensor.tolist else convert(x)
         answers, value = self._found[current_line()], convert(x)
         self._lists[id(value)] = value, answers, len(answers)
         answers.append(ReadList(tuple(x.shape), tuple(x.flatten().tolist())))
@@ -150,18 +149,6 @@ class Assumer(_Reading):
         self._answers, self._sizes = {line: itertools.cycle(found) for line, found in answers}, sizes
         self._guard: Tensor | None = None
         self._read: dict[int, Tensor] = {}
-
-    def __enter__(self) -> Any:
-        # A trace's tensors have methods of their own for these, which no mode would see.
-        self._methods = {name: vars(FakeTensor)[name] for name in ("tolist", "numpy") if name in vars(FakeTensor)}
-        for name in self._methods:
-            delattr(FakeTensor, name)
-        return super().__enter__()  # type: ignore[no-untyped-call]
-
-    def __exit__(self, *details: Any) -> None:
-        super().__exit__(*details)  # type: ignore[no-untyped-call]
-        for name, method in self._methods.items():
-            setattr(FakeTensor, name, method)
 
     def outcome(self) -> list[Tensor]:
         """The guard, and then the true value of each size."""
@@ -189,8 +176,6 @@ class Assumer(_Reading):
         return answer
 
     def _list(self, x: Tensor, convert: Callable[[Tensor], Any]) -> Any:
-        if not x.dim():
-            return self._scalar(x) if convert is Tensor.tolist else convert(x)
         if isinstance(answer := self._next(ReadList, Unread), Unread):
             return Unread(x.clone())
         if convert is not Tensor.tolist or x.shape != answer.shape:

@@ -9,7 +9,7 @@ import itertools
 import operator
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -23,7 +23,7 @@ from lstmc.errors import Error
 from lstmc.ir import Module
 from lstmc.ir.types import Array
 from lstmc.runtime.model import Model
-from lstmc.support.concurrency import cached_property
+from lstmc.support.concurrency import cached_property, setting
 from lstmc.torch.staged_gradient import StagedGradient
 
 _is_batched = torch._C._functorch.is_legacy_batchedtensor
@@ -78,7 +78,7 @@ class _Gradient:
         self.active, self.residuals, self.output_count = active, self._stages.residuals, len(module.output_names)
         self.outputs_read = [place for place in self.residuals if place < self.output_count]
         self.forward = _Program(self._stages.forward, options)
-        self.joint = functools.cache(self._joint)
+        self.joint = functools.cache(lambda seeded: Operation(self._stages.joint(seeded), **options))
         self._backward: dict[tuple[bool, ...], _Program] = {}
         self._padded_seconds = 0.0
 
@@ -94,9 +94,6 @@ class _Gradient:
                     return found
             self._backward[seeded] = _Program(self._stages.backward(seeded), self._options)
         return self._backward[seeded](saved + [seed for seed in seeds if seed is not None])
-
-    def _joint(self, seeded: tuple[bool, ...]) -> Operation:
-        return Operation(self._stages.joint(seeded), **self._options)
 
 
 class _Function(torch.autograd.Function):
@@ -195,14 +192,9 @@ def _row_by_row(function: Callable[[Sequence[Tensor]], Iterable[Tensor]], seeds:
     return [torch._add_batch_dim(torch.stack(parts), 0, level) for parts in zip(*map(function, rows), strict=True)]
 
 
-@contextlib.contextmanager
-def in_pytorch() -> Iterator[None]:
+def in_pytorch() -> contextlib.AbstractContextManager[bool]:
     """Within this block, compiled modules and the drop-in layers run PyTorch's own code."""
-    token = _is_in_pytorch.set(True)
-    try:
-        yield
-    finally:
-        _is_in_pytorch.reset(token)
+    return setting(_is_in_pytorch, True)
 
 
 def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:

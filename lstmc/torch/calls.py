@@ -141,7 +141,7 @@ class Call:
         self.argument_leaves = self.leaves[: self._structure.num_leaves - self._structure.child(2).num_leaves]
         self.argument_count = sum(map(_is_tensor_argument, self.argument_leaves))
         self.held_count = len(self.tensors)
-        self._variables = [i for i in sorted(self.changes.places(self._structure)) if _may_vary(self.leaves[i])]
+        self._variables = [i for i in self.changes.places(self._structure) if _may_vary(self.leaves[i])]
         self.tensors += [_holding(self.leaves[place]) for place in self._variables]
         self.variable_places = range(self.held_count, len(self.tensors))
         self._repeats = _repeats(self.tensors) if self.changes.has_identities else ()
@@ -267,7 +267,7 @@ class Call:
         course = recorder.course(outputs if is_recorded else [])
         return outputs, Layout(structure, template, differentiable, course, detached, reused)
 
-    def assigned_numbers(self, tensors: Sequence[Tensor], mode: Any) -> list[tuple[Any, ...]]:
+    def assigned_numbers(self, tensors: Sequence[Tensor], mode: Any) -> set[tuple[Any, ...]]:
         """Run within `mode`. Gives the paths of the numbers in attributes that were set to a size or another value."""
         paths, sizes = self._structure.paths(), self.axes().values()
         own = {
@@ -275,19 +275,20 @@ class Call:
             for i, x in enumerate(self.leaves)
             if type(x) in self.changes.number_types and _may_vary(x) and paths[i][0] == 2 and not paths[i][4:]
         }
-        assigned = self._run(tensors, own, [mode, RECORDING.active()])[1]
+        assigned = self.run_within(tensors, mode, RECORDING.active(), numbers=own)
         found = [(paths[place], self.leaves[place], plain(assigned.get(paths[place][1:]))) for place in own]
-        return [path for path, old, new in found if type(new) is type(old) and (new != old or new in sizes)]
+        return {path for path, old, new in found if type(new) is type(old) and (new != old or new in sizes)}
 
     def comparisons(self, tensors: Sequence[Tensor]) -> set[Hashable]:
         """Those that a run on these tensors makes with the call's variables, or with numbers computed from them."""
         found: dict[Hashable, Any] = {}
         numbers = {place: watched(self.leaves[place], found) for place in self._variables}
-        self._run(self._flat(tensors), numbers, list(filter(None, [self._assumer(tensors)])))
+        self.run_within(tensors, numbers=numbers)
         return set(found)
 
-    def run_within(self, tensors: Sequence[Tensor], mode: Any) -> None:
-        self._run(self._flat(tensors), {}, [mode, *filter(None, [self._assumer(tensors)])])
+    def run_within(self, tensors: Sequence[Tensor], *modes: Any, numbers: Mapping[int, Any] = {}) -> Any:
+        """Run within these contexts, with other `numbers` at some places among the leaves. Gives what was assigned."""
+        return self._run(self._flat(tensors), numbers, [*modes, *filter(None, [self._assumer(tensors)])])[1]
 
     def _assumer(self, tensors: Sequence[Tensor]) -> Assumer | None:
         sizes = list(map(number_in, tensors[self.variable_places.stop :]))

@@ -8,15 +8,16 @@ operator that has no rule is expanded (`expansions.py`).
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import operator
 import pickle
 import random
 import threading
-import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
@@ -35,7 +36,7 @@ from lstmc.torch.expansions import expansion, without_write
 from lstmc.torch.functions import tracing_functions
 from lstmc.torch.operators import rule_for
 from lstmc.torch.operators.movement import with_gradient_to
-from lstmc.torch.origins import calling_module, current_line, user_line
+from lstmc.torch.origins import calling_module, current_line, line_of
 from lstmc.torch.substitutions import Substitutions, symbolic_math
 from lstmc.torch.trees import mapped, tensors_in
 from lstmc.torch.views import SCATTERS, View
@@ -81,10 +82,13 @@ class Captured(NamedTuple):
 def capture(call: Call, tensors: Sequence[Tensor], dynamic: Mapping[Axis, str]) -> Captured:
     """The `dynamic` axes stay symbolic unless the module's code needs their values, as a Python loop does."""
     generators = _generators()
+    # A trace's tensors may have methods of their own for these, which would hide the reads from an `Assumer`.
+    plain_reads = mock.patch.multiple(FakeTensor, tolist=Tensor.tolist, numpy=Tensor.numpy)
     try:
         with (
             _quiet(),
-            _unvalidated(),
+            mock.patch.object(torch.distributions.Distribution, "_validate_args", False),  # its checks read values
+            plain_reads if call.answers else contextlib.nullcontext(),
             symbolic_math(),
             enable_python_dispatcher(),
             _stand_ins(call, tensors, dynamic) as given,
@@ -100,11 +104,10 @@ def capture(call: Call, tensors: Sequence[Tensor], dynamic: Mapping[Axis, str]) 
     except Error:
         raise
     except Exception as error:
-        frames = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
         cause = str(error).strip().partition("\n")[0]
         if any(word in type(error).__name__ for word in ("DataDependent", "DynamicOutputShape")):
             cause = BY_VALUES
-        raise Error(f"{user_line(frames)}: cannot trace {type(call.module).__name__}: {cause}") from error
+        raise Error(f"{line_of(error)}: cannot trace {type(call.module).__name__}: {cause}") from error
 
 
 @contextlib.contextmanager
@@ -163,9 +166,7 @@ class _GraphRecorder(TorchDispatchMode):  # type: ignore[no-untyped-call]
         self._inputs = {own: own.node for own in self._contents.values()}
         self._foreign: dict[Tensor, Tensor] = {}  # stand-ins for the tensors that the call does not hold
         self._keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
-        self._early_keys = self._keys[1]
-        for key in _EARLY_KEYS:
-            self._early_keys = self._early_keys.add(key)
+        self._early_keys = functools.reduce(torch.DispatchKeySet.add, _EARLY_KEYS, self._keys[1])
         self._callers: list[Any] = []  # the operators that are being expanded
 
     @classmethod
@@ -292,9 +293,8 @@ class _GraphRecorder(TorchDispatchMode):  # type: ignore[no-untyped-call]
         node = self._node(func, mapped(self._operand, args), mapped(self._operand, kwargs), result)
         for index, y in enumerate(result) if isinstance(result, list | tuple) else [(None, result)]:
             if isinstance(y, Tensor) and y not in self._contents:
-                own = self._contents[y] = _Contents(
-                    y, node if index is None else self._node(operator.getitem, (node, index), {}, y)
-                )
+                part = node if index is None else self._node(operator.getitem, (node, index), {}, y)
+                own = self._contents[y] = _Contents(y, part)
                 if (source := next((x for x in operands if _share_memory(x, y)), None)) is not None:
                     own.view = View(func, args, kwargs, source, index, torch.is_grad_enabled())
                     own.parent = self._contents[source]
@@ -344,18 +344,6 @@ def _generators() -> bytes:
 
 
 @contextlib.contextmanager
-def _unvalidated() -> Iterator[None]:
-    """By default `torch.distributions` checks its arguments with an `if` on their values."""
-    base = torch.distributions.Distribution
-    validates = base._validate_args
-    base.set_default_validate_args(False)
-    try:
-        yield
-    finally:
-        base.set_default_validate_args(validates)
-
-
-@contextlib.contextmanager
 def _quiet() -> Iterator[None]:
     """Drops this thread's log records. Tensors that have no data cannot be formatted, and PyTorch logs their errors."""
     named = [x for x in list(logging.root.manager.loggerDict.values()) if isinstance(x, logging.Logger)]
@@ -364,10 +352,8 @@ def _quiet() -> Iterator[None]:
     def is_foreign(record: logging.LogRecord) -> bool:
         return threading.get_ident() != thread
 
-    for logger in loggers:
-        logger.addFilter(is_foreign)
-    try:
-        yield
-    finally:
+    with contextlib.ExitStack() as stack:
         for logger in loggers:
-            logger.removeFilter(is_foreign)
+            logger.addFilter(is_foreign)
+            stack.callback(logger.removeFilter, is_foreign)
+        yield

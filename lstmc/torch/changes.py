@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,8 +19,7 @@ class Changes:
     """What has been learnt about a module from its calls, so that fewer of them make a new kind."""
 
     number_types: tuple[type, ...] = (int, float)  # those that may become run-time values, or variables
-    paths: set[tuple[Any, ...]] = field(default_factory=set)  # of the variables
-    places_in: dict[optree.PyTreeSpec, frozenset[int]] = field(default_factory=dict)  # the same, by their places
+    paths: frozenset[tuple[Any, ...]] = frozenset()  # of the variables
     unread: dict[int, set[str]] = field(default_factory=dict)  # for each module, attributes that calls leave out
     has_identities: bool = False  # whether the code may ask if two tensors are one, as in `query is key`
 
@@ -35,23 +34,20 @@ class Changes:
             if not may_read(index, name):
                 self.unread.setdefault(index, set()).add(name)
         known = [path for path in changed if path in before and before[path][0] is after[path][0]]
-        self.add_variables(path for path in known if after[path][0] in self.number_types)
+        self.paths |= {path for path in known if after[path][0] in self.number_types}
 
     def restore_read(self, may_read: Callable[[int, str], bool]) -> None:
         """Take back the attributes that are named by code which has run since they were left out."""
         self.unread = {i: {name for name in names if not may_read(i, name)} for i, names in self.unread.items()}
 
-    def add_variables(self, paths: Iterable[tuple[Any, ...]]) -> None:
-        if new := set(paths) - self.paths:
-            self.paths, self.places_in = self.paths | new, {}
+    def places(self, structure: optree.PyTreeSpec) -> list[int]:
+        """Those of the variables, among the leaves of a call."""
+        return _places(structure, self.paths) if self.paths else []
 
-    def places(self, structure: optree.PyTreeSpec) -> frozenset[int]:
-        if not self.paths:
-            return frozenset()
-        if (found := self.places_in.get(structure)) is None:
-            found = frozenset(place for place, path in enumerate(structure.paths()) if path in self.paths)
-            self.places_in = {structure: found} | dict(itertools.islice(self.places_in.items(), 7))
-        return found
+
+@functools.lru_cache(maxsize=1024)
+def _places(structure: optree.PyTreeSpec, paths: frozenset[tuple[Any, ...]]) -> list[int]:
+    return [place for place, path in enumerate(structure.paths()) if path in paths]
 
 
 @dataclass(frozen=True)

@@ -133,6 +133,10 @@ class Compiled(torch.nn.Module):
         is_own = name in vars(self) or name == "_compiled_call_impl"
         vars(self).update({name: value}) if is_own else setattr(self._original, name, value)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy compiles its own code."""
+        return {name: x for name, x in vars(self).items() if name not in ("_dispatchers", "_compiled_call_impl")}
+
     def __repr__(self) -> str:
         return f"Compiled({self._original!r})"
 

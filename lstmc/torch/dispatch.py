@@ -80,20 +80,10 @@ class Dispatcher:
                 "int8 needs weights that never change; use lstmc.compile(lstmc.torch.trace(...), precision='int8')"
             )
         self._options, self._warns = (options.precision, threads), warns
-        self._forget()
-
-    def _forget(self) -> None:
         self.kinds: FIFOCache[Hashable, Kind] = FIFOCache(MOST_KINDS)
         # A narrow precision would round a float that the module updates itself.
-        self._changes = Changes((int, float) if self._options[0] in (None, "int16") else (int,))
+        self._changes = Changes((int, float) if options.precision in (None, "int16") else (int,))
         self._last: dict[Any, Any] = {}  # a snapshot of the last call of a new kind
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"_options": self._options, "_warns": self._warns}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._forget()
 
     def sorted(
         self, module: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any], function: Callable[..., Any]
@@ -122,7 +112,7 @@ class Dispatcher:
                 raise Error("a TorchScript module cannot be traced; use the module that it was made from")
             if is_checked and (kind := self.kinds.get(self._key(call))) and (found := kind.extended(call)):
                 return found
-            self._changes.add_variables(observe(call, observer := Observer()))
+            self._changes.paths |= observe(call, observer := Observer())
             (reads := Reads(call)).refuse_tensor_attributes()
             self._changes.restore_read(reads.may_read)
             self._changes.has_identities |= reads.tests_identity()

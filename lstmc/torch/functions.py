@@ -12,11 +12,13 @@ import inspect
 from collections.abc import Collection, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx, _is_setup_context_defined, _SingleLevelFunction
 
+from lstmc.support.concurrency import setting
 from lstmc.torch.courses import SYMBOLIC, unrecorded
 
 _operators: Any = torch.library.Library("lstmc", "FRAGMENT")  # type: ignore[no-untyped-call]
@@ -36,16 +38,9 @@ def tracing_functions(tensors: Sequence[Tensor]) -> Iterator[Collection[Any]]:
     It gives a collection that fills with each `backward`, and with what its context holds.
     """
     # Libraries keep `Function.apply` in attributes, so the hook goes where that method looks next.
-    base: Any = _SingleLevelFunction
-    is_outermost, token = "apply" not in vars(base), _held.set(tensors)
-    base.apply, roots_token = classmethod(_apply), _roots.set({})
-    try:
-        yield _roots.get().values()
-    finally:
-        _roots.reset(roots_token)
-        _held.reset(token)
-        if is_outermost:
-            del base.apply
+    hooked = mock.patch.object(_SingleLevelFunction, "apply", classmethod(_apply), create=True)
+    with hooked, setting(_held, tensors), setting(_roots, dict[int, Any]()) as roots:
+        yield roots.values()
 
 
 class _Context(FunctionCtx):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from collections.abc import Iterable
+import traceback
 from types import FrameType
 from typing import Any
 
@@ -45,10 +45,10 @@ def calling_frame() -> FrameType:
     return frame
 
 
-def user_line(frames: Iterable[tuple[str, Any]]) -> str:
-    """The innermost of these (file, line) pairs that is neither PyTorch's nor ours."""
-    own = [_line(file, line) for file, line in frames if not file.startswith(_LIBRARIES)]
-    return own[-1] if own else "forward"
+def line_of(error: Exception) -> str:
+    """The innermost line in the error's traceback that is neither PyTorch's nor ours."""
+    own = [x for x in traceback.extract_tb(error.__traceback__) if not x.filename.startswith(_LIBRARIES)]
+    return _line(own[-1].filename, own[-1].lineno) if own else "forward"
 
 
 @functools.lru_cache(maxsize=4096)

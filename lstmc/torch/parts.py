@@ -74,13 +74,8 @@ class Part(Replacement):
         self._is_outermost, self._phases = is_outermost, (_Phase(), _Phase())
         self._reasons: dict[str, None] = {}  # for the calls in PyTorch
 
-    def __getstate__(self) -> Any:
-        return self.module, self.name, self.previous, self.settings
-
-    def __setstate__(self, state: Any) -> None:
-        module, name, previous, settings = state
-        Part.__init__(self, module, name, *settings)
-        self.previous = previous
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Part, (self.module, self.name, *self.settings), {"previous": self.previous}
 
     @hidden_from_dynamo
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

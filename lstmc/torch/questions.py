@@ -23,6 +23,7 @@ from lstmc.torch.calls import Call
 from lstmc.torch.origins import current_line
 from lstmc.torch.reads import Reads
 from lstmc.torch.sizes import FreeSize, replaced_len, resized, tracing, trial_sizes
+from lstmc.torch.stand_ins import rebound
 from lstmc.torch.watching import AfterEachCall, noting_escapes, watched
 
 _LARGEST_OFFSET = 8
@@ -69,19 +70,11 @@ def _run(call: Call, reads: Reads, sizes: Mapping[Any, int], mark: Marker) -> No
             call.run_within(tensors, AfterEachCall(with_marks))
 
 
-@contextlib.contextmanager
-def _watching_math(reads: Reads) -> Iterator[None]:
+def _watching_math(reads: Reads) -> contextlib.AbstractContextManager[None]:
     """Most of these functions read a number without a call of any of its methods."""
     namespaces = vars(math), *reads.namespaces.values()
     entries = ((own, name, x) for own in namespaces for name, x in own.items() if type(x) is BuiltinFunctionType)
-    functions = [(own, name, x) for own, name, x in entries if x.__self__ is math]
-    try:
-        for namespace, name, function in functions:
-            namespace[name] = noting_escapes(function)
-        yield
-    finally:
-        for namespace, name, function in functions:
-            namespace[name] = function
+    return rebound([(own, name, noting_escapes(x)) for own, name, x in entries if x.__self__ is math])
 
 
 @contextlib.contextmanager

@@ -101,7 +101,7 @@ class Reads(Reachable):
     def integers(self) -> set[int]:
         """Those that the code names or can read, alone or in a container."""
         found = [*self._leaves, *self._seen.values(), *(x.expected for x in self._guards.values())]
-        found += [constant for code in self._codes for constant in _constants(code)]
+        found += [constant for code in self._codes for constant in code.co_consts]
         items = (x for own in found for x in (own if isinstance(own, _CONTAINERS) else [own]))
         return {int(x) for x in items if isinstance(x, int | np.integer)}
 
@@ -122,7 +122,8 @@ class Reads(Reachable):
         run()
         if self.has_drawn() or (id(torch.default_generator) in self._seen and self._names & _SEEDING):
             raise Error(f"cannot compile {self._module_name}: {DRAWS}")
-        loads = Counter(name for code in self._codes for name in _loaded(code))
+        instructions = (x for code in self._codes for x in dis.get_instructions(code))
+        loads = Counter(x.argval for x in instructions if x.opname.startswith("LOAD") and "FAST" not in x.opname)
         # An iterator does not show whether it has moved on.
         iterators = (x for x in self._seen.values() if isinstance(x, Iterator) and is_erratic(x) and loads["next"])
         read = [self._labels.get(id(x), "an iterator") for x in iterators if not _is_unstarted(x)]
@@ -223,7 +224,7 @@ class Reads(Reachable):
         self._labels |= zip(map(id, function.__closure__ or ()), function.__code__.co_freevars, strict=True)
         super()._function(function, instance)
         if (id(function), "__code__") in self._guards:
-            self._codes.add(function.__code__)
+            self._codes.update(_nested(function.__code__))
             self.namespaces[id(function.__globals__)] = function.__globals__
 
     def _guard_content(self, holder: Any, array: Any) -> None:
@@ -247,9 +248,9 @@ def _are(members: Any, before: tuple[Any, ...]) -> bool:
     return len(members) == len(before) and all(map(operator.is_, members.values(), before))
 
 
-def _constants(code: CodeType) -> Iterator[Any]:
-    for constant in code.co_consts:
-        yield from _constants(constant) if isinstance(constant, CodeType) else [constant]
+def _nested(code: CodeType) -> list[CodeType]:
+    """The code itself, and that of the functions that are defined in it at any depth."""
+    return [code, *(x for inner in code.co_consts if isinstance(inner, CodeType) for x in _nested(inner))]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -257,13 +258,4 @@ def _tests_identity(code: CodeType) -> bool:
     """Whether it has an `is` with something other than a constant such as None, or calls `id`."""
     pairs = itertools.pairwise(dis.get_instructions(code))
     has_test = any(second.opname == "IS_OP" and first.opname != "LOAD_CONST" for first, second in pairs)
-    inner = (x for x in code.co_consts if isinstance(x, CodeType))
-    return has_test or "id" in code.co_names or any(map(_tests_identity, inner))
-
-
-def _loaded(code: CodeType) -> Iterator[Any]:
-    for instruction in dis.get_instructions(code):
-        if isinstance(instruction.argval, CodeType):
-            yield from _loaded(instruction.argval)
-        elif instruction.opname.startswith("LOAD") and "FAST" not in instruction.opname:
-            yield instruction.argval
+    return has_test or "id" in code.co_names

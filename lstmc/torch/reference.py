@@ -84,7 +84,7 @@ def recorded_run(call: Call, tensors: Sequence[Tensor]) -> tuple[list[Tensor], L
         return call.run(copies(tensors)[1], is_recorded=True)
 
 
-def observe(call: Call, observer: Observer) -> list[tuple[Any, ...]]:
+def observe(call: Call, observer: Observer) -> set[tuple[Any, ...]]:
     """Show the observer a run. Gives the paths of the numbers that the run has changed."""
     RECORDING.has_asked_others = False  # so that the guards that are made next tell of this call alone
     with undisturbed(), _explained(call), warnings.catch_warnings(action="ignore"):

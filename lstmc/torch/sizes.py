@@ -29,6 +29,7 @@ from lstmc.torch.courses import Axis, Pattern
 from lstmc.torch.lengths import for_any_length
 from lstmc.torch.reads import Reads
 from lstmc.torch.reference import copies, undisturbed
+from lstmc.torch.stand_ins import rebound
 from lstmc.torch.translation import Translation, translate
 from lstmc.torch.watching import AfterEachCall
 
@@ -55,21 +56,18 @@ class Trace(NamedTuple):
 
     @classmethod
     def exact(cls, call: Call) -> Trace:
-        translation = exact_translation(call, with_autograd=torch.is_grad_enabled())
-        return cls(translation, Pattern(translation.layout.course, [], {}))
+        """For the call's own sizes only. It involves no guess."""
+        has_autograd = torch.is_grad_enabled()
+        with tracing(), torch.set_grad_enabled(has_autograd):
+            translation = translate(call, copies(call.tensors)[1], {})
+        rolled = replace(translation, module=dce(reroll(translation.module)))
+        return cls(rolled, Pattern(translation.layout.course, [], {}))
 
 
 @contextlib.contextmanager
 def tracing() -> Iterator[None]:
     with torch.inference_mode(False), torch.enable_grad(), undisturbed(), warnings.catch_warnings(action="ignore"):
         yield
-
-
-def exact_translation(call: Call, *, with_autograd: bool = True) -> Translation:
-    """For the call's own sizes only. It involves no guess."""
-    with tracing(), torch.set_grad_enabled(with_autograd):
-        translation = translate(call, copies(call.tensors)[1], {})
-    return replace(translation, module=dce(reroll(translation.module)))
 
 
 def general_trace(call: Call, free: Mapping[str, FreeSize]) -> Trace | None:
@@ -104,19 +102,10 @@ def _symbolic_len(x: Any) -> Any:
     return x.shape[0] if isinstance(x, Tensor) and x.dim() else len(x)
 
 
-@contextlib.contextmanager
-def replaced_len(call: Call, length: Callable[[Any], Any]) -> Iterator[None]:
+def replaced_len(call: Call, length: Callable[[Any], Any]) -> contextlib.AbstractContextManager[None]:
     """Within this block, the code of the call's modules takes this function for `len`."""
-    own = [x for x in Reads(call).namespaces.values() if "len" not in x]
-    changes = [(x, "len", length) for x in own]
-    changes.append((vars(torch.nn.modules.rnn), "int", torch.sym_int))  # for the rows of a packed sequence
-    for namespace, name, function in changes:
-        namespace[name] = function
-    try:
-        yield
-    finally:
-        for namespace, name, _ in changes:
-            del namespace[name]
+    own = [(x, "len", length) for x in Reads(call).namespaces.values() if "len" not in x]
+    return rebound([*own, (vars(torch.nn.modules.rnn), "int", torch.sym_int)])  # for the rows of a packed sequence
 
 
 def free_sizes(call: Call, *, is_hasty: bool = False, only_long: bool = False) -> dict[str, FreeSize]:

@@ -33,9 +33,9 @@ class StagedGradient:
         self._outputs, self._pullback = linearize(b, module.main, self._inputs, active)
         read, _ = self._reverse([is_float(output.dtype) for output in self._outputs])
         self._saved = _residuals(read, self._inputs, self._outputs)
-        self._forward = b.function([*self._outputs, *(value for value in self._saved if value not in self._outputs)])
-        place = {value: index for index, value in enumerate(self._forward.results)}
-        self.forward, self.residuals = _as_module(module, self._forward), [place[value] for value in self._saved]
+        results = [*self._outputs, *(value for value in self._saved if value not in self._outputs)]
+        place = {value: index for index, value in enumerate(results)}
+        self.forward, self.residuals = _module(b, results), [place[value] for value in self._saved]
 
     def backward(self, seeded: Sequence[bool]) -> Module:
         return self._with_seeds([*self._inputs, *self._saved], seeded)
@@ -77,8 +77,3 @@ def _inputs(b: Builder, stem: str, like: Sequence[Value]) -> list[Value]:
 
 def _module(b: Builder, results: Sequence[Value]) -> Module:
     return dce(b.module({f"output{index}": result for index, result in enumerate(results)}))
-
-
-def _as_module(source: Module, function: Function) -> Module:
-    b = builder_for(source)
-    return _module(b, b.inline(function, parameters_like(b, function)))

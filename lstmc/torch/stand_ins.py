@@ -1,4 +1,4 @@
-"""A run that lstmc makes gives modules other attributes, which only the thread that makes it may see."""
+"""What a run that lstmc makes finds in the place of a module's attributes, and of some global names."""
 
 from __future__ import annotations
 
@@ -25,6 +25,16 @@ def scratch_attributes(modules: Sequence[Module]) -> Iterator[None]:
         finally:
             for module in modules:
                 object.__setattr__(module, "__dict__", originals[id(module)])
+
+
+@contextlib.contextmanager
+def rebound(bindings: Sequence[tuple[dict[str, Any], str, Any]]) -> Iterator[None]:
+    """Within this block, each namespace has the given value under the given name."""
+    with contextlib.ExitStack() as stack:
+        for table, name, value in bindings:
+            stack.callback(table.update, {name: table[name]}) if name in table else stack.callback(table.pop, name)
+            table[name] = value
+        yield
 
 
 def _diverted(originals: dict[int, dict[str, Any]]) -> contextlib.AbstractContextManager[Any]:

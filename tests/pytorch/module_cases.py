@@ -40,7 +40,7 @@ def check(name, entry):
     module, *examples = runpy.run_path(CASES / "modules" / f"{name}.py")["build"]()
     twin = copy.deepcopy(module)
     compare = assert_as_exact_as_pytorch if name in AMPLIFY_ROUNDING else assert_same_outputs_and_gradients
-    with mock.patch.object(sizes, "exact_translation", wraps=sizes.exact_translation) as exact:
+    with mock.patch.object(sizes.Trace, "exact", wraps=sizes.Trace.exact) as exact:
         fast = lstmc.torch.compile(module, examples[0]) if entry == "compile" else lstmc.torch.accelerate(module)
         for inputs in examples * (2 if entry == "compile" else 3):
             compare(fast, twin, *inputs)

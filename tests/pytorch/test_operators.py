@@ -173,13 +173,13 @@ class Wrapped(nn.Module):
 @pytest.mark.parametrize("group", GROUPS)
 def test_values_types_and_gradients_are_pytorchs(group):
     from lstmc.torch.calls import Call
-    from lstmc.torch.sizes import exact_translation
+    from lstmc.torch.sizes import Trace
 
     torch.manual_seed(0)
     x, module = (torch.rand(2, 3, 4) * 0.8 + 0.1).requires_grad_(), Wrapped(GROUPS[group])
     expected = dict(enumerate(module(x)))
     seeds = {i: torch.randn_like(y) for i, y in expected.items() if y.is_floating_point()}
-    ours = gradient(exact_translation(Call(module, [x], {})).module)
+    ours = gradient(Trace.exact(Call(module, [x], {})).translation.module)
     found = interpret(ours, {"input0": x.detach().numpy()} | {f"seed_output{i}": s.numpy() for i, s in seeds.items()})
     torch.testing.assert_close({i: torch.tensor(found[f"output{i}"]) for i in expected}, expected, rtol=1e-5, atol=1e-5)
     sum((expected[i] * seed).sum() for i, seed in seeds.items()).backward()

@@ -8,6 +8,7 @@ import io
 import os
 import stat
 import time
+from collections.abc import Callable
 from operator import attrgetter
 
 from lstmc.support.guards.checks import Guard, equal_to_now
@@ -21,12 +22,12 @@ def file_guard(path: str | bytes | int) -> Guard:
     with contextlib.suppress(OSError, ValueError):
         if 0 <= (age := time.time() - os.stat(path).st_ctime) < _TICK_SECONDS:
             time.sleep(_TICK_SECONDS - age)
-    return equal_to_now(_file_status, path)
+    return equal_to_now(_status, _CHANGED_BY_WRITING, path)
 
 
 def existence_guard(path: str) -> Guard:
     """It still holds after a write to the file, or to what a folder contains."""
-    return equal_to_now(_file_type, path)
+    return equal_to_now(_status, lambda status: stat.S_IFMT(status.st_mode), path)
 
 
 def unstamped_write_guard(path: str | bytes) -> Guard | None:
@@ -56,15 +57,8 @@ def _digest(path: str | bytes) -> bytes:
         return hashlib.file_digest(file, "sha256").digest()
 
 
-def _file_type(path: str) -> int | None:
+def _status(part: Callable[[os.stat_result], object], path: str | bytes | int) -> object:
     try:
-        return stat.S_IFMT(os.stat(path).st_mode)
-    except (OSError, ValueError):
-        return None
-
-
-def _file_status(path: str | bytes | int) -> object:
-    try:
-        return _CHANGED_BY_WRITING(os.stat(path))
+        return part(os.stat(path))
     except (OSError, ValueError):
         return None
