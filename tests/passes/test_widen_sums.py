@@ -44,3 +44,29 @@ def test_a_scatter_into_more_rows_than_it_adds_stays_in_float32():
     picked = lstmc.grad(lambda x, labels: ops.take_along_axis(x, labels, 1).sum())
     compiled = lstmc.jit(picked, dynamic={"x": {0: "B"}, "labels": {0: "B"}})
     assert "float64" not in compiled.inspect(np.ones((5, 7), "float32"), np.ones((5, 1), int)).dump("optimized")
+
+
+@pytest.mark.parametrize("dynamic", [None, {"x": {0: "T"}}], ids=["static", "dynamic"])
+def test_windows_that_overlap_are_added_in_float32(dynamic):
+    def spread(x):
+        return ops.conv_transpose1d(x[None], np.ones((1, 1, 20), "float32"), stride=5)
+
+    compiled = lstmc.jit(spread, dynamic=dynamic)
+    assert "float64" not in compiled.inspect(TENTHS).dump("optimized")
+    np.testing.assert_allclose(compiled(TENTHS)[0, 20:-20], 0.4, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "indices",
+    [
+        lambda b, steps, zero: b.mul(steps, 0),
+        lambda b, steps, zero: b.mul(steps, zero),
+        lambda b, steps, zero: b.sub(steps, steps),
+        lambda b, steps, zero: b.add(b.div(steps, COUNT), zero),
+    ],
+)
+def test_positions_that_may_coincide_are_added_in_float64(indices):
+    b = lstmc.ir.Builder()
+    x, zero = b.input("x", lstmc.ir.TensorType(["T"])), b.input("zero", lstmc.ir.TensorType([], "int64"))
+    total = b.scatter(b.full((3,), 0, x.dtype), indices(b, b.iota(x.shape[0]), zero), x, 0, add=True)
+    assert "float64" in str(lstmc.passes.run(b.module({"total": total}), "widen-sums"))

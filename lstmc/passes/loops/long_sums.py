@@ -5,6 +5,7 @@ Products and reductions need none of this, as they add in blocks.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,10 +14,12 @@ import numpy as np
 from lstmc.ir import Builder, Kind, Module, Node, Value, ops
 from lstmc.ir.building.rewriting import rewrite_where
 from lstmc.ir.ops.reductions import LONGEST_CHAIN
+from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import FLOAT32, FLOAT64
 from lstmc.passes.loops.accumulators import find_accumulator
 from lstmc.passes.loops.loop import Loop, rewrite_loops
 from lstmc.passes.registry import register
+from lstmc.passes.subgraphs import source_of
 
 
 @register("widen-sums")
@@ -36,7 +39,7 @@ def widen_sums(module: Module) -> Module:
         count, rows = indices.type.size, table.shape[node.attrs["axis"]]
         if b.sizes.at_least(LONGEST_CHAIN, count) or b.sizes.at_least(rows, count):
             return None
-        if indices.constant is not None and np.unique(indices.constant, return_counts=True)[1].max() <= LONGEST_CHAIN:
+        if b.sizes.at_least(LONGEST_CHAIN, _most_repeats(indices)):
             return None
         if node not in outermost and not b.sizes.at_least(count, rows):
             return None  # each step might convert a large table for the sake of a few rows
@@ -47,6 +50,20 @@ def widen_sums(module: Module) -> Module:
 
 def _is_scattered_sum(node: Node) -> bool:
     return node.op is ops.SCATTER and node.attrs["add"] and node.result.dtype == FLOAT32
+
+
+def _most_repeats(indices: Value) -> Dim:
+    """A bound on how often one index occurs. Where windows overlap, it is their size, however many there are."""
+    x = source_of(indices, ops.RESHAPE)
+    copies: Dim = 1
+    while (node := x.producer) and node.op in (ops.ADD, ops.SUB, ops.MUL):
+        few, many = sorted(node.operands, key=lambda y: y.type.size if isinstance(y.type.size, int) else math.inf)
+        if node.op is ops.MUL and (few.constant is None or not few.constant.all()):
+            break
+        x, copies = source_of(many, ops.RESHAPE), copies * few.type.size
+    if x.constant is not None:
+        return copies * int(np.unique(x.constant, return_counts=True)[1].max(initial=0))
+    return copies if x.made_by(ops.IOTA) else copies * x.type.size
 
 
 def _with_wide_sums(loop: Loop) -> Loop | Sequence[Value]:
