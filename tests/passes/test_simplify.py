@@ -235,6 +235,11 @@ def test_the_transpose_of_a_weights_gradient(columns, left):
     assert outline(after) == left
 
 
+def test_a_product_reads_narrow_operands_itself():
+    after = simplified(lambda b, x: b.matmul(*[b.cast(x, "float32")] * 2), "float16", x=(3, 3))
+    assert outline(after) == "matmul"
+
+
 def cell(b, state, x):
     h = b.tanh(b.add(state[0], x[0]))
     return [h], [h]

@@ -38,7 +38,7 @@ _RULES: Rules = {
     ops.CAST: [arithmetic.merge_casts],
     ops.SELECT: [arithmetic.decide_select],
     ops.CHECK: [arithmetic.proved_check],
-    ops.MATMUL: [products.skip_zeros, products.weights_on_the_right, axes.sink_below_product],
+    ops.MATMUL: [products.skip_zeros, products.narrow_operands, products.weights_on_the_right, axes.sink_below_product],
     Kind.VIEW: [views.view_of_uniform],
     Kind.ELEMENTWISE: [
         arithmetic.sink_broadcasts,

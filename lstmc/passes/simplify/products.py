@@ -134,3 +134,11 @@ def _is_finite(b: Simplifier, matrix: Value) -> bool:
         return False
     with np.errstate(all="ignore"):
         return bool(np.isfinite(array).all())
+
+
+def narrow_operands(b: Simplifier, node: Node) -> Value | None:
+    """A product widens its operands itself, as it reads them."""
+    left, right = (operand_of(operand, ops.CAST) for operand in node.operands)
+    if not left or not right or left.dtype != right.dtype or left.dtype not in NARROW_FLOATS:
+        return None
+    return b.matmul(left, right, node.result.dtype) if node.operands[0].dtype == computation_dtype(left.dtype) else None
