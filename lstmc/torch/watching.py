@@ -12,12 +12,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from lstmc.torch.origins import calling_frame, current_line
+from lstmc.support.guards.values import package_of
+from lstmc.torch.origins import calling_frame, calling_module, current_line
 
 _BITWISE = ("and", "or", "xor", "rshift")
 _ARITHMETIC = ("add", "sub", "mul", "floordiv", "truediv", "mod", "pow", "neg", "abs", *_BITWISE)
 _TESTS = ("eq", "ne", "lt", "le", "gt", "ge")
 _IS_TEST = re.compile("COMPARE_OP|CONTAINS_OP|.*JUMP.*_IF_").match
+_DISPLAYS = {"logging", "rich", "tqdm"}  # what these packages compute from a number is only shown
 
 ESCAPE = "escape"  # in a log, in place of the name of a question
 
@@ -100,7 +102,7 @@ def noting_escapes(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def escaping(*args: Any, **kwargs: Any) -> Any:
         for x in args:
-            if isinstance(x, _Watched) and x.alternatives is not None:
+            if isinstance(x, _Watched) and x.alternatives is not None and package_of(calling_module()) not in _DISPLAYS:
                 _note(x, ESCAPE, [], None)
         return function(*map(plain, args), **kwargs)
 

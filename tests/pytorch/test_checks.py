@@ -58,6 +58,12 @@ def test_an_effect_on_a_tensor_at_a_late_step_is_not_lost(effect):
         fast(torch.randn(STEPS, requires_grad=True), torch.ones(()))
 
 
+def test_a_progress_bar_fixes_no_length():
+    tqdm = pytest.importorskip("tqdm").tqdm
+    traced = lstmc.torch.trace(Around(lambda self, x: sum(x[t].exp() for t in tqdm(range(len(x))))), torch.ones(20))
+    np.testing.assert_allclose(lstmc.compile(traced).run({"input0": np.zeros(50, "float32")})["output"], 50)
+
+
 def test_rounding_fails_no_right_guess(traces):
     def chaotic(self, x):
         h = x[0]
