@@ -30,8 +30,8 @@ _TRACE_GROWTH = 2  # a general trace costs about this many times as much as one 
 _MARGIN, _BRIEF_SECONDS = 1.1, 300e-6  # a race has warm caches
 _BOOKKEEPING_SECONDS = 30e-6  # a part's own, which a race leaves out
 _MOST_HEATS, _CLEAR_LEAD = 7, 1.5
-# The seconds that these take in a typical recurrent model.
-_TYPICAL_EAGER, _TYPICAL_NATIVE, _TYPICAL_MISS, _TYPICAL_CHECK, _TYPICAL_TRACE = 10e-3, 2e-3, 0.3e-3, 20e-3, 1.0
+# The seconds that these take in a typical recurrent model. A later trace may well be of an unrolled loop.
+_TYPICAL_EAGER, _TYPICAL_NATIVE, _TYPICAL_MISS, _TYPICAL_CHECK, _TYPICAL_TRACE = 10e-3, 2e-3, 0.3e-3, 20e-3, 3.0
 
 _TOO_SHORT = "its calls are too short to gain"
 _TOO_EARLY = "its calls are short, and have not yet taken long enough to pay for compiling"
@@ -137,7 +137,7 @@ class CountedBudget(Budget):
 
     def __init__(self, trace_count: Callable[[], int]) -> None:
         super().__init__()
-        self._is_first, self._trace_count, self._trace_cost = False, trace_count, _TYPICAL_TRACE
+        self._is_first, self._trace_count, self._trace_cost = False, trace_count, _MOST_CREDIT_SECONDS
         self._usual = self._total = _TYPICAL_EAGER
 
     def calls_to_skip(self, overhead: float, misses: int) -> int:
