@@ -126,10 +126,8 @@ def _some_rows(group: RowGroup, buffers: Mapping[Buffer, Buffer], first: Dim, ro
         return replace(view, buffer=buffers[view.buffer], offset=view.offset - first * row_sizes[view.buffer])
 
     def partial(kernel: Kernel) -> Kernel:
-        factor, views = _per_row(row_count(kernel), group), enumerate(kernel.views)
-        return kernel.with_views(
-            [v.slice(0, first * factor, rows * factor) if n in kernel.row_views else v for n, v in views]
-        )
+        factor = _per_row(row_count(kernel), group)
+        return kernel.with_rows(lambda view: view.slice(0, first * factor, rows * factor))
 
     return map_views([step if isinstance(step, LoopStep) else partial(step) for step in group.steps], rebased)
 
@@ -181,22 +179,17 @@ def _within_rows(
             return kernel
         if kernel.shape[0] != rows or isinstance(kernel.shape[1], int) or getattr(kernel, "kept", 2) < 2:
             return kernel
-        views = [
-            replace(v, shape=(rows * v.shape[1], *v.shape[2:]), strides=v.strides[1:]) if n in kernel.row_views else v
-            for n, v in enumerate(kernel.views)
-        ]
-        return (replace(kernel, kept=kernel.kept - 1) if isinstance(kernel, Reduce) else kernel).with_views(views)
+        kernel = kernel.with_rows(lambda v: replace(v, shape=(rows * v.shape[1], *v.shape[2:]), strides=v.strides[1:]))
+        return replace(kernel, kept=kernel.kept - 1) if isinstance(kernel, Reduce) else kernel
 
     def unmerged(part: Step, whole: Step) -> Step:
         assert isinstance(part, Kernel) and isinstance(whole, Kernel)
         if len(part.shape) == len(whole.shape):
             return part
-        views = [
-            replace(v, shape=(rows, v.shape[0] // rows, *v.shape[1:]), strides=old.strides)
-            if n in whole.row_views
-            else v
-            for n, (v, old) in enumerate(zip(part.views, whole.views, strict=True))
-        ]
+        views = list(part.views)
+        for n in whole.row_views:
+            shape = (rows, views[n].shape[0] // rows, *views[n].shape[1:])
+            views[n] = replace(views[n], shape=shape, strides=whole.views[n].strides)
         return whole.with_views(views)
 
     steps = list(map(merged, kernels))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import ClassVar, Self, TypeAlias
 
-from lstmc.backend.plan.dots import Dot
+from lstmc.backend.plan.dots import MULTIPLY_ADD, Dot
 from lstmc.backend.plan.formula import Formula
 from lstmc.backend.plan.views import Buffer, Space, View, local_symbol
 from lstmc.ir import Node, Op
@@ -66,6 +66,10 @@ class Kernel:
 
     def with_views(self, views: Sequence[View]) -> Self:
         return replace(self, reads=tuple(views[: len(self.reads)]), writes=tuple(views[len(self.reads) :]))
+
+    def with_rows(self, change: Callable[[View], View]) -> Self:
+        """Apply `change` to each of the `row_views`."""
+        return self.with_views([change(view) if n in self.row_views else view for n, view in enumerate(self.views)])
 
     def detached(self) -> Self:
         """Return the kernel without its buffers and offsets. Kernels that are equal in this form share their code."""
@@ -153,16 +157,16 @@ class Blocks:
 class Product(Kernel):
     """writes = epilogue(left x right, *extras), where reads = (left, right, *extras).
 
-    left is [*rows, K]. right is the columns in panels that are read in order: [panels, K, width], or one of the
-    forms in `packing.py`. The other views are [*rows, N]. Each sum runs through K in order whatever the tile, in
-    blocks that K alone decides, so no bit of the result depends on the number of rows or of threads.
+    left is [*rows, K]. `products.py` turns right from [K, N] into panels that are read in order: [panels, K, width], or
+    one of the forms in `packing.py`. The other views are [*rows, N]. Each sum runs through K in order whatever the
+    tile, in blocks that K alone decides, so no bit of the result depends on the number of rows or of threads.
 
     With pruned floats, the last read counts the NaNs and infinities in each row of left.
     """
 
     epilogue: Formula
-    lanes: int
-    dot: Dot
+    lanes: int = 1
+    dot: Dot = MULTIPLY_ADD
     blocks: Blocks | None = None
     interleaved: bool = False  # whether each two vectors of a bfloat16 panel alternate, so that one load gives both
     tilings: tuple[Tiling, ...] = ()  # the first that admits the number of rows is used

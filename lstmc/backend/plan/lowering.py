@@ -14,8 +14,8 @@ from lstmc.backend.plan.carries import close_carries
 from lstmc.backend.plan.chunks import run_in_chunks
 from lstmc.backend.plan.destinations import Destinations, StoreRequest
 from lstmc.backend.plan.formula import Formula, no_native_form
-from lstmc.backend.plan.kernels import Bind, Check, Map, Rank, Stop, copy, gather, reduction, scatter
-from lstmc.backend.plan.products import Epilogue, ProductPlanner, stored
+from lstmc.backend.plan.kernels import Bind, Check, Map, Product, Rank, Stop, copy, gather, reduction, scatter
+from lstmc.backend.plan.products import ProductPlanner, stored
 from lstmc.backend.plan.views import Buffer, Space, View, is_at_most
 from lstmc.backend.target import Target
 from lstmc.ir import Function, Kind, Module, Node, Op, Value, ops
@@ -175,8 +175,9 @@ class _FunctionLowering:
         formula, reads = _formula(inputs, nodes, stored, leading=anchor.results if anchor else ())
         reads = tuple(self._aligned(view, writes[0], node.origin).broadcast(writes[0].shape) for view in reads)
         if anchor:
-            left, right = (inputs[operand] for operand in anchor.operands)
-            self.shared.products.add(self.block, left, right, Epilogue(formula, reads, writes), node.origin)
+            reads = *(inputs[operand] for operand in anchor.operands), *reads
+            product = Product(reads=reads, writes=writes, epilogue=formula, origin=node.origin)
+            self.shared.products.add(self.block, product)
         else:
             self.block.add(Map(reads=reads, writes=writes, formula=formula, origin=node.origin))
         return [views[0] for views in homes]

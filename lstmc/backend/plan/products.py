@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -33,24 +33,6 @@ _PORTABLE_BLOCK_BYTES = 32
 
 
 @dataclass(frozen=True)
-class Epilogue:
-    """The elementwise work that is fused after a product: `writes = formula(sums, *extras)`."""
-
-    formula: Formula
-    extras: tuple[View, ...]
-    writes: tuple[View, ...]
-
-    def part(self, cut: Callable[[View], View]) -> Epilogue:
-        return Epilogue(self.formula, tuple(map(cut, self.extras)), tuple(map(cut, self.writes)))
-
-    def index(self, position: Dim) -> Epilogue:
-        return self.part(lambda view: view.index(position))
-
-    def columns(self, start: Dim, size: Dim) -> Epilogue:
-        return self.part(lambda view: view.slice(len(view.shape) - 1, start, size))
-
-
-@dataclass(frozen=True)
 class _Packed:
     """A packed right operand, with the kernel parameters that follow from its layout."""
 
@@ -68,73 +50,68 @@ class ProductPlanner:
     target: Target
     _packed_constants: dict[Hashable, _Packed] = field(default_factory=dict)
 
-    def add(self, block: Block, left: View, right: View, epilogue: Epilogue, origin: str) -> None:
-        if 0 in epilogue.writes[0].shape:
+    def add(self, block: Block, product: Product) -> None:
+        """The product's right operand is still [K, N], or a batch of such matrices."""
+        if 0 in product.shape:
             return
+        left, right, *others = product.views
         if len(right.shape) > 2 and right.shape[0] == 1:  # a loop of one step would hide those within it from fusion
-            self.add(block, left.index(0), right.index(0), epilogue.index(0), origin)
+            self.add(block, product.with_views([view.index(0) for view in product.views]))
         elif len(right.shape) > 2:
             batch = Block(block, right.shape[0], {right.buffer})
-            self.add(batch, left.index(batch.index), right.index(batch.index), epilogue.index(batch.index), origin)
+            self.add(batch, product.with_views([view.index(batch.index) for view in product.views]))
             block.add(batch.as_loop())
         elif _is_better_unpacked(block, left, right):
-            _add_as_dot_products(block, left, right, epilogue, origin)
-        elif cut := self._whole_vectors(block, left, right):
-            for start, size in ((0, cut), (cut, right.shape[1] - cut)):
-                self._add_kernel(block, left, right.slice(1, start, size), epilogue.columns(start, size), origin)
-        elif _is_too_deep(block, left, right):
-            self._add_in_slabs(block, left, right, epilogue, origin)
+            _add_as_dot_products(block, product)
+        elif cut := self._whole_vectors(block, right, product.rows):
+            for columns in ((0, cut), (cut, right.shape[1] - cut)):
+                parts = (view.slice(len(view.shape) - 1, *columns) for view in (right, *others))
+                self._add_kernel(block, product.with_views([left, *parts]))
+        elif _is_too_deep(block, right, product.rows):
+            self._add_in_slabs(block, product)
         else:
-            self._add_kernel(block, left, right, epilogue, origin)
+            self._add_kernel(block, product)
 
-    def _whole_vectors(self, block: Block, left: View, right: View) -> int:
+    def _whole_vectors(self, block: Block, right: View, rows: Dim) -> int:
         """The columns of a wide operand that can be read as they lie, once those that fill no vector are cut off."""
         columns, lanes = right.shape[1], self.target.lanes(right.dtype)
         is_plain = right.buffer.data is None and right.strides[1] == 1 and is_float(right.dtype)
-        if not (is_plain and isinstance(columns, int) and _is_read_once(block, right, dims.product(left.shape[:-1]))):
+        if not (is_plain and isinstance(columns, int) and _is_read_once(block, right, rows)):
             return 0
         return columns - columns % lanes if columns % lanes and columns > 4 * lanes else 0
 
-    def _add_in_slabs(self, block: Block, left: View, right: View, epilogue: Epilogue, origin: str) -> None:
+    def _add_in_slabs(self, block: Block, product: Product) -> None:
         """Adds up products over parts of K, so that the packed operands stay in cache however long K is.
 
         A weight's gradient is such a product, with every step of every sequence along K.
         """
-        dtype = sum_dtype(left.dtype)
-        store, total = Formula.conversion(dtype, dtype), _accumulator(block, dtype, epilogue)
+        (left, right), total = product.reads[:2], _accumulator(block, product)
 
-        def operands(start: Dim, depth: Dim) -> tuple[View, View]:
-            return left.slice(len(left.shape) - 1, start, depth), right.slice(0, start, depth)
+        def slab(start: Dim, depth: Dim, epilogue: Formula, *extras: View) -> Product:
+            operands = left.slice(len(left.shape) - 1, start, depth), right.slice(0, start, depth)
+            return replace(product, reads=(*operands, *extras), writes=(total,), epilogue=epilogue)
 
-        slabs = Block(block, right.shape[0] // _SLAB_DEPTH)
+        slabs = Block(block, product.depth // _SLAB_DEPTH)
         # The clamp changes nothing, but shows the workspace's layout that the rest does not grow with K.
-        rest = dims.maximum(dims.minimum(right.shape[0] % _SLAB_DEPTH, _SLAB_DEPTH), 0)
-        self._add_kernel(block, *operands(0, rest), Epilogue(store, (), (total,)), origin)
-        slab = operands(rest + slabs.index * _SLAB_DEPTH, _SLAB_DEPTH)
-        self._add_kernel(slabs, *slab, Epilogue(Formula.addition(dtype), (total,), (total,)), origin)
+        rest = dims.maximum(dims.minimum(product.depth % _SLAB_DEPTH, _SLAB_DEPTH), 0)
+        self._add_kernel(block, slab(0, rest, Formula.conversion(total.dtype, total.dtype)))
+        start = rest + slabs.index * _SLAB_DEPTH
+        self._add_kernel(slabs, slab(start, _SLAB_DEPTH, Formula.addition(total.dtype), total))
         block.add(slabs.as_loop())
-        _add_epilogue(block, total, epilogue, origin)
+        _add_epilogue(block, total, product)
 
-    def _add_kernel(self, block: Block, left: View, right: View, epilogue: Epilogue, origin: str) -> None:
-        rows = dims.product(left.shape[:-1])
+    def _add_kernel(self, block: Block, product: Product) -> None:
+        (left, right, *extras), rows, origin = product.reads, product.rows, product.origin
         packed = self._pack_constant(block, right, rows)
         dot = packed.dot if packed else self._run_time_dot(block, right, rows)
         left = self._left_operand(block, left, right.shape[1], dot, origin)
         if not packed:
             panels = self._panels(block, right, self._panel_width(right, rows, dot), rows, dot, origin)
             packed = _Packed(panels, dot, self.target.lanes(right.dtype))
-        skips_floats = packed.blocks and is_float(left.dtype)
-        counts = [_count_not_finite(block, left, right.shape[1], origin)] if skips_floats else []
-        kernel = Product(
-            reads=(left, packed.panels, *epilogue.extras, *counts),
-            writes=epilogue.writes,
-            epilogue=epilogue.formula,
-            lanes=packed.lanes,
-            dot=dot,
-            blocks=packed.blocks,
-            interleaved=packed.interleaved,
-            origin=origin,
-        )
+        if packed.blocks and is_float(left.dtype):
+            extras.append(_count_not_finite(block, left, right.shape[1], origin))
+        kernel = replace(product, reads=(left, packed.panels, *extras), dot=dot, lanes=packed.lanes)
+        kernel = replace(kernel, blocks=packed.blocks, interleaved=packed.interleaved)
         is_repeated = block.outermost_for(right) is not block
         fits_l1 = is_at_most(kernel.weight_bytes, costs_of(self.target).resident_weights)
         block.add(replace(kernel, sweep=block.index) if is_repeated and not fits_l1 else kernel)
@@ -254,30 +231,32 @@ def _is_better_unpacked(block: Block, left: View, right: View) -> bool:
     return is_deep and is_at_most(dims.product([*steps, *left.shape[:-1]]), _MOST_UNPACKED_ROWS)
 
 
-def _add_as_dot_products(block: Block, left: View, right: View, epilogue: Epilogue, origin: str) -> None:
+def _add_as_dot_products(block: Block, product: Product) -> None:
     """Lower the product to a reduction along K. The columns are its outermost loop, so each is read only once."""
+    (left, right), depth, origin = product.reads[:2], product.depth, product.origin
     left = left if left.strides[-1] in (0, 1) else block.dense_copy(left, origin)  # its layout orders the terms
-    total, depth = _accumulator(block, dtype := sum_dtype(left.dtype), epilogue), right.shape[0]
-    *rows, columns = total.shape
+    total = _accumulator(block, product)
+    (*rows, columns), dtype = total.shape, total.dtype
     order, shape = (len(rows), *range(len(rows))), (columns, *rows, depth)
     by_column = replace(right, shape=shape, strides=(right.strides[1], *[0] * len(rows), 1))
     widened = (Instruction(ops.CAST, (operand,), dtype) for operand in (0, 1))
     formula = Formula((left.dtype, right.dtype), (*widened, Instruction(ops.MUL, (2, 3), dtype)), (4,))
     reads, accumulator = (left.broadcast(shape), by_column), dtype if is_at_most(depth, _DEEPEST_UNPACKED) else FLOAT64
     block.add(reduction(ops.REDUCE_SUM, formula, reads, total.transpose(order), (depth,), accumulator, origin))
-    _add_epilogue(block, total, epilogue, origin)
+    _add_epilogue(block, total, product)
 
 
-def _accumulator(block: Block, dtype: DType, epilogue: Epilogue) -> View:
-    is_result = epilogue.formula == Formula.conversion(dtype, dtype)
-    return epilogue.writes[0] if is_result else block.temporary(epilogue.writes[0].shape, dtype)
+def _accumulator(block: Block, product: Product) -> View:
+    dtype = sum_dtype(product.reads[0].dtype)
+    is_result = product.epilogue == Formula.conversion(dtype, dtype)
+    return product.writes[0] if is_result else block.temporary(product.shape, dtype)
 
 
-def _add_epilogue(block: Block, total: View, epilogue: Epilogue, origin: str) -> None:
-    if total is not epilogue.writes[0]:
-        rounded = epilogue.formula.arguments[0]
-        sums = total if rounded == total.dtype else block.dense_copy(total, origin, rounded)
-        block.add(Map(reads=(sums, *epilogue.extras), writes=epilogue.writes, formula=epilogue.formula, origin=origin))
+def _add_epilogue(block: Block, total: View, product: Product) -> None:
+    if total is not product.writes[0]:
+        formula, origin = product.epilogue, product.origin
+        sums = total if formula.arguments[0] == total.dtype else block.dense_copy(total, origin, formula.arguments[0])
+        block.add(Map(reads=(sums, *product.reads[2:]), writes=product.writes, formula=formula, origin=origin))
 
 
 def _count_not_finite(block: Block, rows: View, columns: Dim, origin: str) -> View:
@@ -290,11 +269,10 @@ def _count_not_finite(block: Block, rows: View, columns: Dim, origin: str) -> Vi
     return counts.broadcast((*rows.shape[:-1], columns))
 
 
-def _is_too_deep(block: Block, left: View, right: View) -> bool:
+def _is_too_deep(block: Block, right: View, rows: Dim) -> bool:
     """A right operand that is packed once for many products, or read by one tile only, gains nothing from slabs."""
     is_packed_here = right.buffer.data is None and block.outermost_for(right) is block
-    is_one_tile = is_at_most(dims.product(left.shape[:-1]), tiles.TALLEST)
-    return is_packed_here and not is_one_tile and not is_at_most(right.shape[0], _DEEPEST_WHOLE)
+    return is_packed_here and not is_at_most(rows, tiles.TALLEST) and not is_at_most(right.shape[0], _DEEPEST_WHOLE)
 
 
 def _is_read_once(block: Block, right: View, rows: Dim) -> bool:

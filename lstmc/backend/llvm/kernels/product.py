@@ -38,6 +38,8 @@ _PREFETCH_DISTANCE = 8  # in steps of k
 # A sum that is too long for one chain is cut into blocks, which grow once there are many.
 _SHORTEST_BLOCK, _MOST_BLOCKS = 512, 4096
 
+_Row = Sequence[Cursor]  # where one row starts in the left operand, and then in each view after the right one
+
 
 def emit_product(f: Frame, kernel: Product) -> None:
     _ProductEmitter(f, kernel).emit()
@@ -104,7 +106,7 @@ class _ProductEmitter:
             for tiling in self._tilings(rows):
                 self._strips(tiling, first, f.integer(tiling.most_rows) if tiling.most_rows else rows)
 
-    def _is_live(self, row: Sequence[Cursor]) -> ir.Value:
+    def _is_live(self, row: _Row) -> ir.Value:
         assert self.kernel.row_mask is not None
         return self.f.load(row[self.kernel.row_mask], 1).lane(0)
 
@@ -139,7 +141,7 @@ class _ProductEmitter:
                     ahead = self._share_of(following, tiling, tile)
                     for case in f.cases([height.equals(option) for option in tiling.heights[:-1]]):
                         rows_here = self._take_live_rows(tiling.heights[case])
-                        self._tile(rows_here, strip, tiling.vectors, kinds[kind], ahead)
+                        self._tile(rows_here, strip, tiling, kinds[kind], ahead)
 
     def _share_of(self, strip: Int, tiling: Tiling, tile: Int) -> Cursor | None:
         """The part of a later strip that a tile brings into L2, one line for each k. A lone tile has no time to."""
@@ -149,22 +151,13 @@ class _ProductEmitter:
         top = self._at_vector(strip, tiling.vectors, 0)
         return top.moved(tile.at_most(shares - 1) * (self.depth // self.dot.depth) * self.line)
 
-    def _tile(
-        self,
-        rows: Sequence[Sequence[Cursor]],
-        strip: Int,
-        strip_vectors: int,
-        columns: int | None,
-        ahead: Cursor | None,
-    ) -> None:
-        f, lanes = self.f, self.lanes
+    def _tile(self, rows: list[_Row], strip: Int, tiling: Tiling, columns: int | None, ahead: Cursor | None) -> None:
+        f, lanes, strip_vectors = self.f, self.lanes, tiling.vectors
         vectors = strip_vectors if columns is None else -(-columns // lanes)
-        lefts, reads = [left for left, *_ in rows], len(self.kernel.reads) - 2
         if self.kernel.blocks:
-            counts = [row[reads] for row in rows] if is_float(self.dtype) else []
-            sums = self._pruned_sums(lefts, counts, strip * strip_vectors, vectors, self.kernel.blocks)
+            sums = self._pruned_sums(rows, strip * strip_vectors, vectors, self.kernel.blocks)
         else:
-            sums = self._sums(lefts, [self._at_vector(strip, strip_vectors, n) for n in range(vectors)], ahead)
+            sums = self._sums(rows, [self._at_vector(strip, strip_vectors, n) for n in range(vectors)], ahead)
 
         for vector in range(vectors):
             column = (strip * strip_vectors + vector) * lanes
@@ -173,7 +166,7 @@ class _ProductEmitter:
             for number, row in enumerate(rows):
                 self._finish(row, column, sums[number * vectors + vector].pick(range(count)), mask)
 
-    def _finish(self, row: Sequence[Cursor], column: Int, sums: Vector, mask: Vector | None = None) -> None:
+    def _finish(self, row: _Row, column: Int, sums: Vector, mask: Vector | None = None) -> None:
         """Store the epilogue of one vector of a row's sums."""
         f, epilogue, lanes, reads = self.f, self.kernel.epilogue, sums.lanes, len(self.kernel.reads) - 2
         here = [cursor.along(-1, column) for cursor in row[1:]]
@@ -182,7 +175,7 @@ class _ProductEmitter:
         for cursor, result in zip(here[reads:], f.compute(epilogue, arguments, lanes), strict=True):
             f.save(cursor, result, mask=mask)
 
-    def _sums(self, rows: Sequence[Cursor], columns: Sequence[Cursor], ahead: Cursor | None) -> list[Vector]:
+    def _sums(self, rows: list[_Row], columns: list[Cursor], ahead: Cursor | None) -> list[Vector]:
         f, depth = self.f, self.dot.depth
         sums, columns = self._start(len(rows), columns)
         with self._summing(sums, self.depth // depth) as step:
@@ -194,9 +187,7 @@ class _ProductEmitter:
             self._step(sums, rows, [self.depth - depth] * len(columns), columns, self.depth // depth)
         return sums
 
-    def _pruned_sums(
-        self, rows: Sequence[Cursor], counts: Sequence[Cursor], first: Int, vectors: int, blocks: Blocks
-    ) -> list[Vector]:
+    def _pruned_sums(self, rows: list[_Row], first: Int, vectors: int, blocks: Blocks) -> list[Vector]:
         """For `vectors` from the one numbered `first`, all in one panel. `packing.py` describes the tables."""
         f, per_block, depth = self.f, blocks.width // self.lanes, self.dot.depth
 
@@ -219,27 +210,21 @@ class _ProductEmitter:
                 self._prefetch(columns, row := step * parts + part)
                 ks = [position + part * depth for position in positions]
                 self._step(sums, rows, [ks[vector // per_block] for vector in range(vectors)], columns, row)
-        if counts:
-            self._spread_skipped_nans(sums, rows, counts, steps, positions_at, blocks)
+        if is_float(self.dtype):
+            self._spread_skipped_nans(sums, rows, steps, positions_at, blocks)
         return sums
 
     def _spread_skipped_nans(
-        self,
-        sums: list[Vector],
-        rows: Sequence[Cursor],
-        counts: Sequence[Cursor],
-        steps: Int,
-        positions_at: Callable[[Int], list[Int]],
-        blocks: Blocks,
+        self, sums: list[Vector], rows: list[_Row], steps: Int, positions_at: Callable[[Int], list[Int]], blocks: Blocks
     ) -> None:
         """A zero times a NaN or an infinity is NaN. So is a sum that has met fewer of those than its row holds."""
         f, vectors, per_block = self.f, len(sums) // len(rows), blocks.width // self.lanes
-        totals = [f.load(count, 1) for count in counts]
+        totals = [f.load(row[len(self.kernel.reads) - 2], 1) for row in rows]
         with f.folding(sums, f.integer(functools.reduce(operator.or_, totals).lane(0)).at_most(1)):
             skipped = [total for total in totals for _ in range(-(-vectors // per_block))]
             with f.folding(skipped, steps) as step, f.folding(skipped, blocks.depth) as k:
                 for index, (row, position) in enumerate(itertools.product(rows, positions_at(step))):
-                    x = f.load(row.along(-1, position + k), 1)
+                    x = f.load(row[0].along(-1, position + k), 1)
                     skipped[index] -= (x - x).is_nan().astype(INT32)
             for index, (number, vector) in enumerate(itertools.product(range(len(rows)), range(vectors))):
                 count = skipped[number * (len(skipped) // len(rows)) + vector // per_block]
@@ -275,15 +260,13 @@ class _ProductEmitter:
         for cursor in columns[:: self.vectors_per_line] if self.kernel.prefetch else ():
             self.f.prefetch(cursor.along(1, step + _PREFETCH_DISTANCE))
 
-    def _step(
-        self, sums: list[Vector], rows: Sequence[Cursor], ks: Sequence[Int], columns: Sequence[Cursor], step: Int
-    ) -> None:
+    def _step(self, sums: list[Vector], rows: list[_Row], ks: list[Int], columns: list[Cursor], step: Int) -> None:
         """Add one row of the packed weights to `sums`. Each column meets the left operand at its own of `ks`."""
         # The shorter side of the tile is held in registers while the longer one streams past it.
         pairs = [(row, column) for row in range(len(rows)) for column in range(len(columns))]
         if len(rows) <= len(columns):
             pairs.sort(key=lambda pair: pair[::-1])
-        factor = functools.cache(lambda row, k: self._load_factor(rows[row].along(-1, k)))
+        factor = functools.cache(lambda row, k: self._load_factor(rows[row][0].along(-1, k)))
         weights = functools.cache(lambda column: self._load_weights(columns, column, step))
         for row, column in pairs:
             index = row * len(columns) + column
@@ -316,9 +299,9 @@ class _ProductEmitter:
             row //= size
         return [row, *inner] if self.row_sizes else []
 
-    def _take_rows(self, count: int) -> list[list[Cursor]]:
+    def _take_rows(self, count: int) -> list[_Row]:
         """The cursors of the next rows. Their indices advance like an odometer, as dividing would be slow."""
-        f, rows = self.f, []
+        f, rows = self.f, list[_Row]()
         indices = [f.load_int(self.next_row, axis) for axis in range(len(self.row_sizes))]
         for _ in range(count):
             rows.append([self.left, *self.others])
@@ -332,7 +315,7 @@ class _ProductEmitter:
         self._start_at(indices)
         return rows
 
-    def _take_live_rows(self, count: int) -> list[list[Cursor]]:
+    def _take_live_rows(self, count: int) -> list[_Row]:
         if self.kernel.row_mask is None:
             return self._take_rows(count)
         rows = []

@@ -100,8 +100,7 @@ def _batch_axis(kernel: Kernel, batch: Dim) -> int | None:
 def _rows_of(kernel: Kernel, batch: Dim, first: Dim, count: Dim) -> Kernel:
     axis = _batch_axis(kernel, batch)
     assert axis is not None
-    is_product, views = isinstance(kernel, Product), enumerate(kernel.views)
-    return kernel.with_views([view if is_product and n == 1 else view.slice(axis, first, count) for n, view in views])
+    return kernel.with_rows(lambda view: view.slice(axis, first, count))
 
 
 def _row_sizes(loop: LoopStep, batch: Dim) -> dict[Buffer, Dim] | None:
