@@ -73,14 +73,15 @@ class Frame(Code):
     def _cursor(self, view: View, position: ir.Value) -> Cursor:
         return Cursor(self, position, view.dtype, tuple(map(self.dim, view.strides)))
 
-    def share(self, count: Int) -> tuple[Int, Int]:
-        """This thread's range of `count` items."""
+    def share(self, count: Int, condition: ir.Value | None = None) -> tuple[Int, Int]:
+        """This thread's range of `count` items. Where the `condition` is false, each thread has them all."""
         if self.parts.known == 1:
             return self.integer(0), count
         ends = self.local(I64, 2)
         self.store(ends, 0, 0)
         self.store(ends, 1, count)
-        with self.b.if_then(self.parts > 1):  # a small kernel that runs alone cannot afford two divisions
+        is_divided = self.parts > 1  # a small kernel that runs alone cannot afford two divisions
+        with self.b.if_then(self.b.and_(is_divided, condition) if condition else is_divided):
             self.store(ends, 0, count * self.part // self.parts)
             self.store(ends, 1, count * (self.part + 1) // self.parts)
         return self.load_int(ends, 0), self.load_int(ends, 1)

@@ -61,10 +61,7 @@ class _ProductEmitter:
 
     def emit(self) -> None:
         f = self.f
-        first, stop = f.integer(0), self.rows
-        if self.by_rows is not None:
-            own_first, own_stop = f.share(self.rows)
-            first, stop = f.select(self.by_rows, own_first, first), f.select(self.by_rows, own_stop, stop)
+        first, stop = f.share(self.rows, self.by_rows) if self.by_rows else (f.integer(0), self.rows)
         count = stop - first
         with f.b.if_then(count > 0):
             if self.kernel.row_mask is not None:
@@ -117,9 +114,7 @@ class _ProductEmitter:
     def _strips(self, tiling: Tiling, first_row: Int, rows: Int) -> None:
         f, width = self.f, tiling.vectors * self.lanes
         whole, strips = self.columns // width, self.columns.ceil_divide(width)
-        start, stop = f.share(strips)
-        if self.by_rows is not None:
-            start, stop = f.select(self.by_rows, 0, start), f.select(self.by_rows, strips, stop)
+        start, stop = f.share(strips, f.b.not_(self.by_rows) if self.by_rows else None)
         # Rows are dealt out evenly: the first `taller` tiles have one more than the others.
         tiles = rows.ceil_divide(max(tiling.heights))
         shorter = rows // tiles
