@@ -35,7 +35,7 @@ from lstmc.torch.changes import Changes, Deleted, StoredNumber
 from lstmc.torch.courses import Axis, Course, Recorder, number_in
 from lstmc.torch.origins import RECORDING
 from lstmc.torch.packed import packed_results, padded_arguments, run_packed
-from lstmc.torch.stand_ins import scratch_attributes
+from lstmc.torch.stand_ins import class_attribute, scratch_attributes
 from lstmc.torch.trees import RECORDS, flattened, nodes_of, origins, refilled
 from lstmc.torch.watching import plain, watched
 
@@ -65,13 +65,7 @@ class Replacement:
 
     @property
     def original(self) -> Any:
-        if self.previous is not None:
-            return self.previous
-        for base in type(self.module).__mro__:
-            if self.name in vars(base):
-                break
-        method = vars(base)[self.name]
-        return method.__get__(self.module, type(self.module)) if hasattr(method, "__get__") else method
+        return class_attribute(self.module, self.name) if self.previous is None else self.previous
 
     __wrapped__ = original  # for `inspect.signature`
 

@@ -16,6 +16,7 @@ from collections.abc import Callable, Container, Hashable, Iterable, Iterator, M
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
@@ -230,11 +231,8 @@ def unrecorded() -> Iterator[Callable[[Tensor, Tensor], None]]:
     modes = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
     # Within one of PyTorch's functions, nothing is being recorded anyway.
     recorder = next((mode for mode in modes if isinstance(mode, Recorder)), None) or Recorder([], [])
-    was_paused, recorder.is_paused = recorder.is_paused, True
-    try:
+    with mock.patch.object(recorder, "is_paused", True):
         yield recorder.stand_for
-    finally:
-        recorder.is_paused = was_paused
 
 
 class _Segment(NamedTuple):

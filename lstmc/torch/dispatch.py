@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -22,6 +21,7 @@ from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
 from lstmc.compiler.options import Options
 from lstmc.errors import Error
 from lstmc.passes.pipeline import INT8_PRECISION
+from lstmc.support.memory import collecting_only_new_objects
 from lstmc.torch.assumptions import Answers, Observer
 from lstmc.torch.calls import Call
 from lstmc.torch.changes import Changes
@@ -107,7 +107,7 @@ class Dispatcher:
 
         With `is_steady`, the arguments' sizes are not expected to change, which makes for a quicker trace.
         """
-        with _progress(type(call.module).__name__), _uncollected():
+        with _progress(type(call.module).__name__), collecting_only_new_objects():
             if call.has_scripts():
                 raise Error("a TorchScript module cannot be traced; use the module that it was made from")
             if is_checked and (kind := self.kinds.get(self._key(call))) and (found := kind.extended(call)):
@@ -148,18 +148,6 @@ def _readable(call: Call) -> Callable[[int, str], bool]:
     """Tells which attributes of which modules may be read. The search is slow, so it waits for the first question."""
     reads = functools.cache(lambda: Reads(call))
     return lambda index, name: reads().may_read(index, name)
-
-
-@contextlib.contextmanager
-def _uncollected() -> Iterator[None]:
-    """Compiling makes many objects, and each full collection would go through all that a training framework holds."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @contextlib.contextmanager

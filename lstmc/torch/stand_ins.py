@@ -47,13 +47,7 @@ def _diverted(originals: dict[int, dict[str, Any]]) -> contextlib.AbstractContex
     def get(module: Module, name: str) -> Any:
         if (attributes := original(module)) is None or _is_property(module, name):
             return attributes if name == "__dict__" and attributes is not None else own_get(module, name)
-        if name in attributes:
-            return attributes[name]
-        for base in type(module).__mro__:
-            if name in vars(base):
-                member = vars(base)[name]
-                return member.__get__(module, type(module)) if hasattr(type(member), "__get__") else member
-        raise AttributeError(name)  # so Python goes on to `Module.__getattr__`
+        return attributes[name] if name in attributes else class_attribute(module, name)
 
     def writing(write: Callable[..., None]) -> Callable[..., None]:
         def diverted(module: Module, name: str, *value: Any) -> None:
@@ -65,6 +59,15 @@ def _diverted(originals: dict[int, dict[str, Any]]) -> contextlib.AbstractContex
 
     writers = {name: writing(getattr(Module, name)) for name in ("__setattr__", "__delattr__")}
     return mock.patch.multiple(Module, __getattribute__=get, **writers)  # type: ignore[call-overload,no-any-return]
+
+
+def class_attribute(module: Module, name: str) -> Any:
+    """What `getattr` would find in the module's class, whatever the module itself holds."""
+    for base in type(module).__mro__:
+        if name in vars(base):
+            member = vars(base)[name]
+            return member.__get__(module, type(module)) if hasattr(type(member), "__get__") else member
+    raise AttributeError(name)  # so Python goes on to `Module.__getattr__`
 
 
 def _is_property(module: Module, name: str) -> bool:

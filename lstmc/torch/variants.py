@@ -98,15 +98,15 @@ class Variants:
 
     def _read_sizes(self, call: Call) -> list[int]:
         """Any trace may compute them, since the guard of the one that then runs has the last word."""
-        for executable in list(self._proven) if self._size_count else ():
+        if not self._size_count:
+            return []
+        for executable in list(self._proven):
             sizes: list[int] = []
             with contextlib.suppress(Error):
                 for slot in range(self._size_count):
                     sizes.append(max(executable.read_size(slot, self.assumed(call, sizes).tensors), 0))
                 return sizes
-        if self._size_count:
-            raise GuardFailure
-        return []
+        raise GuardFailure
 
     def prepare(self, call: Call) -> None:
         """Trace, so that what is not supported is refused now."""
