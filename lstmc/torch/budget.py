@@ -196,7 +196,7 @@ def race(call: Call, prepared: Call, checked: Checked, dispatch: Callable[[], ob
             eager = total(plain.run(given)[0], leaves)
             leaves, given = copies(prepared.tensors)
             timed(dispatch)
-            native = total(timed(checked.executable.outputs, given, checked), leaves) + _BOOKKEEPING_SECONDS
+            native = total(timed(checked.executable.outputs, given, checked.sources), leaves) + _BOOKKEEPING_SECONDS
             best = Race(min(eager, best.eager), min(native, best.native))
             # A loss is final, so on a busy machine it takes every heat to show one. So does a short call's win.
             if (heat or best.eager > _SURE_SECONDS) and best.eager > _CLEAR_LEAD * best.native + _SHORT_SECONDS:

@@ -50,14 +50,24 @@ class Checked:
     chained: Sequence[tuple[int, int]]  # pairs of outputs, of which the second is computed from the first
 
     def __call__(self, call: Call) -> Any:
-        return self.executable.run(call, self)
+        translation = self.executable.translation
+        if translation.written:
+            refuse_shared_writes(call, translation.written, self.executable.places)
+        if reused := translation.layout.reused:
+            refuse_shared_containers(call, reused)
+        results = self.executable.outputs(call.tensors, self.sources, is_guarded=True)
+        if reads := translation.backward_reads:
+            reads.refuse_later_changes(results)
+        for earlier, later in self.chained:
+            refuse_hooks_between(results[earlier], results[later])
+        return call.finish(self.sharing.restored(results, call.tensors), translation.layout)
 
 
 class CompiledTrace:
     def __init__(self, trace: Trace, precision: str | None, threads: int) -> None:
         self.translation, self.pattern = translation, _ = trace
         # Like PyTorch, it gives no gradient to a tensor that it does not read.
-        module, self._places = _without_unread_inputs(translation.module)
+        module, self.places = _without_unread_inputs(translation.module)
         self._exact = self._operation = _operation(module, threads=threads)
         if precision == str(INT16):  # integers have no gradient, so each direction is quantised by itself
             self._operation = _operation(module, threads=threads, precision=precision)
@@ -71,7 +81,7 @@ class CompiledTrace:
             read = module.main.results[self._guard : len(translation.layout.differentiable)]
             guard, *probes = (_slice(module, result) for result in read)
             # Trying paths until one holds would skew the draw.
-            places = dict(zip(module.inputs, self._places, strict=True))
+            places = dict(zip(module.inputs, self.places, strict=True))
             if translation.is_random and len(translation.module.inputs) - 1 in map(places.get, guard.inputs):
                 raise Error("Python reads a value that depends on a random draw; use torch.where or a mask")
             self._probes = [(_operation(x, threads=1), [places[name] for name in x.inputs]) for x in probes]
@@ -84,21 +94,9 @@ class CompiledTrace:
         with torch.no_grad():
             return int(probe(*[as_pairs(tensors[place]) for place in places])[0])
 
-    def outputs(self, tensors: Sequence[Tensor], checked: Checked, *, is_guarded: bool = False) -> Sequence[Tensor]:
+    def outputs(self, tensors: Sequence[Tensor], sources: Sources, *, is_guarded: bool = False) -> Sequence[Tensor]:
         seed = [torch.randint(2**62, ())] if self.translation.is_random else []
-        return self._run(self._operation, [*tensors, *seed], checked.sources, self._guard if is_guarded else None)
-
-    def run(self, call: Call, checked: Checked) -> Any:
-        if self.translation.written:
-            refuse_shared_writes(call, self.translation.written, self._places)
-        if reused := self.translation.layout.reused:
-            refuse_shared_containers(call, reused)
-        results = self.outputs(call.tensors, checked, is_guarded=True)
-        if reads := self.translation.backward_reads:
-            reads.refuse_later_changes(results)
-        for earlier, later in checked.chained:
-            refuse_hooks_between(results[earlier], results[later])
-        return call.finish(checked.sharing.restored(results, call.tensors), self.translation.layout)
+        return self._run(self._operation, [*tensors, *seed], sources, self._guard if is_guarded else None)
 
     def fits(self, call: Call) -> bool:
         """Whether the tensors that it reads have its shapes. One that `forward` only stores may have any."""
@@ -106,7 +104,7 @@ class CompiledTrace:
         params, shapes = self.translation.module.main.params, [as_pairs(x).shape for x in call.tensors]
         if any(x.rank != len(shape) for x, shape in zip(params, shapes, strict=False)):
             return False
-        axes = (axis for i in self._places if i < len(shapes) for axis in zip(params[i].shape, shapes[i], strict=True))
+        axes = (axis for i in self.places if i < len(shapes) for axis in zip(params[i].shape, shapes[i], strict=True))
         return all(size == (dim if isinstance(dim, int) else sizes.setdefault(dim, size)) for dim, size in axes)
 
     def check_course(self, call: Call, tensors: Sequence[Tensor]) -> bool:
@@ -134,7 +132,7 @@ class CompiledTrace:
             reference = EagerReference(call, tensors, is_random=self.translation.is_random)
             count = len(reference.seeded)
             own = [*reference.sources[:count], *(reference.sources[count + i] for i in self.translation.written)]
-            sources = [frozenset(i for i, place in enumerate(self._places) if place in x) for x in own]
+            sources = [frozenset(i for i, place in enumerate(self.places) if place in x) for x in own]
             leaves, given = copies(reference.tensors)
             results = self._run(self._exact, [*given, torch.tensor(_STILL_SEED)], sources)
             if not reference.admits(EagerOutcome.of([*results, *given], leaves, reference.seeded)):
@@ -149,7 +147,7 @@ class CompiledTrace:
     ) -> Sequence[Tensor]:
         written = self.translation.written
         # The backward pass may read what is about to be overwritten.
-        inputs = [tensors[i].clone() if i in written else tensors[i] for i in self._places]
+        inputs = [tensors[i].clone() if i in written else tensors[i] for i in self.places]
         # Autograd would go on into the history of a tensor that gives only its shape, which may have been freed.
         reached = frozenset().union(*sources)
         inputs = [x.detach() if x.requires_grad and i not in reached else x for i, x in enumerate(inputs)]

@@ -17,6 +17,7 @@ from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.sizes import Constraint
 from lstmc.passes.cleanup.dce import dce
 from lstmc.passes.subgraphs import needed_nodes
+from lstmc.support.names import numbered
 from lstmc.torch import sizes
 from lstmc.torch.assumptions import Observer
 from lstmc.torch.calls import Call, example_call
@@ -164,8 +165,5 @@ def _with_constants(call: Call, translation: Translation, limits: Sequence[Const
 def _symbol_names(module: Module) -> dict[str, Dim]:
     """T for a size that a loop runs over, and B for the others, with numbers for a second and a third."""
     lengths = {name for node in module.walk() if node.op in ops.LOOPS for name in dims.symbols(node.attrs["length"])}
-    names: dict[str, Dim] = {}
-    for stem in "TB":
-        members = [name for name in module.symbols if (name in lengths) == (stem == "T")]
-        names |= {name: dims.symbol(stem + (str(i + 1) if i else "")) for i, name in enumerate(members)}
-    return names
+    loops, others = numbered("T"), numbered("B")
+    return {name: dims.symbol(next(loops if name in lengths else others)) for name in module.symbols}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
 
@@ -28,10 +29,7 @@ _FIXED: _Bank = (ALIGNMENT,), 1
 
 def slot_offsets(code: Code, slots: Sequence[Slot]) -> list[Int]:
     """Where each slot starts if they stand in a row, and last the size of them all."""
-    offsets = [code.integer(0)]
-    for slot in slots:
-        offsets.append(code.add(offsets[-1], _room_for(code, slot.sizes)))
-    return offsets
+    return list(itertools.accumulate((_room_for(code, x.sizes) for x in slots), code.add, initial=code.integer(0)))
 
 
 def _room_for(code: Code, sizes: Sequence[Dim], parts: int = 1) -> Int:

@@ -20,7 +20,7 @@ from lstmc.backend.plan.views import Buffer, Space, View, is_at_most
 from lstmc.backend.target import Target
 from lstmc.ir import Function, Kind, Module, Node, Op, Value, ops
 from lstmc.ir.shapes import dims
-from lstmc.ir.types import FLOAT64, INT64, Array, computation_dtype, is_float
+from lstmc.ir.types import FLOAT64, INT64, computation_dtype, is_float
 from lstmc.support.limits import MAX_SIZE
 
 # A float32 sum of more terms than this loses digits that users would miss, so it is kept in float64.
@@ -283,11 +283,7 @@ def _formula(
 ) -> tuple[Formula, tuple[View, ...]]:
     """The formula, and the views to load for its arguments after the `leading` ones."""
     used = {*results, *(operand for node in nodes for operand in node.operands)}
-    loaded: dict[Value, View] = {}
-    literals: dict[Value, Array] = {}
-    for value, view in inputs.items():
-        if value in used and view.buffer.data is not None and view.buffer.size == 1:
-            literals[value] = view.buffer.data
-        elif value in used:
-            loaded[value] = view
+    buffers = {value: view.buffer for value, view in inputs.items() if value in used}
+    literals = {value: buffer.data for value, buffer in buffers.items() if buffer.data is not None and buffer.size == 1}
+    loaded = {value: inputs[value] for value in buffers if value not in literals}
     return Formula.of([*leading, *loaded], literals, nodes, results), tuple(loaded.values())

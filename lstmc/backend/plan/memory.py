@@ -37,13 +37,10 @@ class Weights:
     @classmethod
     def of(cls, steps: Sequence[Step]) -> Weights:
         """In order of use, so that a call reads through memory from start to end."""
-        offsets: dict[Buffer, int] = {}
-        size = 0
-        for buffer in (view.buffer for kernel in kernels_in(steps) for view in kernel.reads):
-            if buffer.data is not None and buffer not in offsets:
-                offsets[buffer] = size
-                size += _rounded(buffer.data.nbytes)
-        return cls(offsets, size)
+        buffers = (view.buffer for kernel in kernels_in(steps) for view in kernel.reads)
+        sizes = {buffer: _rounded(buffer.data.nbytes) for buffer in buffers if buffer.data is not None}
+        *offsets, size = itertools.accumulate(sizes.values(), initial=0)
+        return cls(dict(zip(sizes, offsets, strict=True)), size)
 
     @classmethod
     def shared(cls, parts: Sequence[Weights]) -> Weights:
