@@ -119,6 +119,12 @@ def _conversion(kind: type) -> Callable[[Any], Any]:
     return convert
 
 
+def _as_text(x: Any, specification: str = "") -> str:
+    """Text is mostly for messages, so it counts as an escape only on a line that tests something."""
+    is_tested = x.alternatives is not None and _is_at_test(calling_frame())
+    return str(noting_escapes(format)(x, specification)) if is_tested else format(plain(x), specification)
+
+
 def _is_at_test(frame: FrameType) -> bool:
     line = (x for x in dis.get_instructions(frame.f_code) if x.positions and x.positions.lineno == frame.f_lineno)
     return any(_IS_TEST(x.opname) for x in line)
@@ -127,6 +133,8 @@ def _is_at_test(frame: FrameType) -> bool:
 _OTHER_METHODS = {
     "__int__": _conversion(int),
     "__float__": _conversion(float),
+    "__str__": _as_text,
+    "__format__": _as_text,
     "__round__": noting_escapes(round),
     "__divmod__": noting_escapes(divmod),
     "__rdivmod__": noting_escapes(lambda x, other: divmod(other, x)),

@@ -233,6 +233,8 @@ def test_a_trace_stops_before_a_length_that_the_code_singles_out(is_special, lon
         lambda n: np.mod(n, 2 * STEPS) == 0,
         lambda n: not divmod(n, 2 * STEPS)[1],
         lambda n: int(n) == 2 * STEPS,
+        lambda n: str(n) == "58",
+        lambda n: f"{n:03}" in ("058",),
     ],
 )
 def test_a_length_that_goes_through_c_code_stays_fixed(is_special):
