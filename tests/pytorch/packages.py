@@ -235,6 +235,19 @@ def sb3_recurrent_ppo(prepare):
     return agent.learn(4096).policy
 
 
+@whole_run
+def speechbrain_ligru_on_many_lengths(prepare):
+    from speechbrain.nnet.RNN import LiGRU
+
+    network = prepare(LiGRU(32, (8, 50, 20)))
+    optimizer = torch.optim.SGD(network.parameters(), 1e-3)
+    for length in torch.randint(50, 200, (3000,), generator=torch.Generator().manual_seed(0)).tolist():
+        optimizer.zero_grad()
+        network(torch.randn(8, length, 20))[0].square().mean().backward()
+        optimizer.step()
+    return network
+
+
 def step(module, loss):
     module.zero_grad()
     start = time.process_time()
