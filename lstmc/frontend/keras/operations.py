@@ -60,7 +60,7 @@ def _activation(name: str) -> Function:
 
 
 def _reduction(function: Function) -> Function:
-    return lambda x, axis=None, keepdims=False: function(x, axis=_axes(axis), keepdims=keepdims)
+    return lambda x, axis=None, keepdims=False: function(x, axis=axis, keepdims=keepdims)
 
 
 def _sum(x: Any, **settings: Any) -> Any:
@@ -116,10 +116,6 @@ def _computed_as(dtype: str) -> str:
     return "float32" if dtype.endswith("float16") else dtype  # as for a layer's policy
 
 
-def _axes(axis: Any) -> Any:
-    return tuple(axis) if isinstance(axis, list) else axis
-
-
 _FUNCTIONS: dict[str, Function] = {
     "Add add __operators__.add": _arithmetic(operator.add),
     "Subtract subtract": _arithmetic(operator.sub),
@@ -152,7 +148,7 @@ _FUNCTIONS: dict[str, Function] = {
     "Sin sin": _on_floats(elementwise.sin),
     "Cos cos": _on_floats(elementwise.cos),
     **{f"{name.title()} {name}": _activation(name) for name in ("tanh", "sigmoid", "relu", "softplus", "silu")},
-    "Softmax softmax": lambda x, axis=-1: reductions.softmax(x, _axes(axis)),
+    "Softmax softmax": lambda x, axis=-1: reductions.softmax(x, axis),
     "l2_normalize": _l2_normalize,
     "Sum reduce_sum": _reduction(_sum),
     "Mean": _on_floats(_reduction(reductions.mean)),
@@ -168,13 +164,13 @@ _FUNCTIONS: dict[str, Function] = {
     "unstack": lambda x, axis=0: shapes.unstack(x, axis=axis),
     "Split": lambda x, indices_or_sections, axis=0: shapes.split(x, indices_or_sections, axis),
     "split": _split,
-    "ExpandDims expand_dims": lambda x, axis: shapes.expand_dims(x, _axes(axis)),
-    "Squeeze squeeze": lambda x, axis: shapes.squeeze(x, _axes(axis)),
+    "ExpandDims expand_dims": lambda x, axis: shapes.expand_dims(x, axis),
+    "Squeeze squeeze": lambda x, axis: shapes.squeeze(x, axis),
     "Reshape": lambda x, newshape: shapes.reshape(x, newshape),
     "reshape": lambda x, shape: shapes.reshape(x, shape),
     "Transpose": lambda x, axes=None: shapes.transpose(x, axes),
     "transpose": lambda x, perm=None, conjugate=False: shapes.transpose(x, perm),
-    "Flip reverse": lambda x, axis=None: shapes.flip(x, _axes(axis)),
+    "Flip reverse": lambda x, axis=None: shapes.flip(x, axis),
     "BroadcastTo broadcast_to": lambda x, shape: shapes.broadcast_to(x, shape),
     "Tile": lambda x, repeats: shapes.tile(x, repeats),
     "tile": lambda x, multiples: shapes.tile(x, multiples),
