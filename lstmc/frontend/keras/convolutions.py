@@ -14,21 +14,18 @@ from lstmc.ir import Value, ops
 from lstmc.ir.shapes.dims import Dim, Shape
 
 _SETTINGS = "strides dilation_rate activation use_bias"
+_CHANNEL_AXES = {"channels_last": -1, "channels_first": 1}
 _POOLINGS = [f"{kind}Pooling{rank}D" for kind in ("Max", "Average") for rank in (1, 2, 3)]
 
 
-def channels_last(c: LayerCall) -> bool:
-    return c.config.choice("data_format", ("channels_last", "channels_first"), "channels_last") == "channels_last"
+def channel_axis(c: LayerCall) -> int:
+    return _CHANNEL_AXES[c.config.choice("data_format", _CHANNEL_AXES, "channels_last")]
 
 
 def _channels_first(c: LayerCall) -> Value:
     """The input of a layer such as Conv2D, in the library's order of axes."""
-    x = c.floats(c.input(2 + int(c.layer.kind[-2])))
-    return c.b.move_axis(x, -1, 1) if channels_last(c) else x
-
-
-def _restored(c: LayerCall, y: Value) -> Value:
-    return c.b.move_axis(y, 1, -1) if channels_last(c) else y
+    rank = 2 + int(c.layer.kind[-2])
+    return c.b.move_axis(c.floats(c.input(rank)), channel_axis(c), 1)
 
 
 def _sliding(
@@ -64,7 +61,7 @@ def _convolution(c: LayerCall) -> Value:
     c.config.skip("lora_rank", "lora_alpha")
     axes, bias = kernel_axes(c, x.shape[2:]), c.optional_weight("bias", "use_bias", filters)
     y = convolution.conv(b, x, kernel(c, "kernel", axes, x.shape[1] // groups, filters), bias, axes, groups)
-    return activation(c)(b, _restored(c, y))
+    return activation(c)(b, b.move_axis(y, 1, channel_axis(c)))
 
 
 @builds("DepthwiseConv1D", "DepthwiseConv2D", settings=_SETTINGS, weights="depthwise_kernel bias")
@@ -80,16 +77,16 @@ def _depthwise_convolution(c: LayerCall) -> Value:
         x, axes, groups = convolution.conv(b, x, weight, None, axes, groups), [Sliding(1)] * len(axes), 1
         weight = kernel(c, "pointwise_kernel", axes, x.shape[1], c.config.count("filters"))
     y = convolution.conv(b, x, weight, c.optional_weight("bias", "use_bias", weight.shape[0]), axes, groups)
-    return activation(c)(b, _restored(c, y))
+    return activation(c)(b, b.move_axis(y, 1, channel_axis(c)))
 
 
 @builds(*_POOLINGS, settings="strides")
 def _pooling(c: LayerCall) -> Value:
-    x = _channels_first(c)
+    b, x = c.b, _channels_first(c)
     axes = _sliding(c, x.shape[2:], "pool_size", ("valid", "same"), [1] * (x.rank - 2))
     if c.layer.kind.startswith("Max"):
-        return _restored(c, pooling.pool(c.b, ops.REDUCE_MAX, x, axes))
-    return _restored(c, pooling.average(c.b, x, axes, axes, count_padding=False))
+        return b.move_axis(pooling.pool(b, ops.REDUCE_MAX, x, axes), 1, channel_axis(c))
+    return b.move_axis(pooling.average(b, x, axes, axes, count_padding=False), 1, channel_axis(c))
 
 
 @builds(*(f"Global{name}" for name in _POOLINGS), settings="data_format")
@@ -103,4 +100,4 @@ def _global_pooling(c: LayerCall) -> Value:
         y = b.div(*(b.reduce_sum(part, 2, keepdims=True) for part in (b.select(mask, x, 0), b.cast(mask, x.dtype))))
     else:
         y = reductions.mean(b, x, axes, keepdims=True)
-    return _restored(c, y) if c.config.get("keepdims", bool, False) else b.squeeze(y, *axes)
+    return b.move_axis(y, 1, channel_axis(c)) if c.config.get("keepdims", bool, False) else b.squeeze(y, *axes)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from lstmc.errors import Error
 from lstmc.frontend.keras.activations import activation
 from lstmc.frontend.keras.calls import LayerCall, Tensor, builds
-from lstmc.frontend.keras.convolutions import channels_last
+from lstmc.frontend.keras.convolutions import channel_axis
 from lstmc.frontend.keras.description import contents
 from lstmc.frontend.library import movement, normalization, reductions
 from lstmc.frontend.library.settings import numbers
@@ -121,7 +121,7 @@ def _rescaling(c: LayerCall) -> Tensor:
 @builds("Flatten", settings="data_format")
 def _flatten(c: LayerCall) -> Value:
     x = c.input().value
-    x = x if channels_last(c) or x.rank == 1 else c.b.move_axis(x, 1, -1)
+    x = x if channel_axis(c) == -1 or x.rank == 1 else c.b.move_axis(x, 1, -1)
     return c.b.reshape(x, (x.shape[0], dims.product(x.shape[1:])))
 
 
@@ -152,7 +152,7 @@ def _up_sampling(c: LayerCall) -> Value:
 @builds("ZeroPadding1D")
 def _zero_padding(c: LayerCall) -> Value:
     before, after = c.config.integers("padding", least=0, length=2)
-    return c.b.pad(c.input(3).value, 1 if channels_last(c) else 2, before, after)
+    return c.b.pad(c.input(3).value, 1 if channel_axis(c) == -1 else 2, before, after)
 
 
 @builds("Cropping1D")

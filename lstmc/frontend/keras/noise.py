@@ -6,7 +6,7 @@ import math
 
 from lstmc.errors import Error
 from lstmc.frontend.keras.calls import LayerCall, Tensor, builds
-from lstmc.frontend.keras.convolutions import channels_last
+from lstmc.frontend.keras.convolutions import channel_axis
 from lstmc.frontend.library import activations, random
 from lstmc.frontend.library.activations import SELU_ALPHA, SELU_SCALE
 from lstmc.frontend.library.settings import integer
@@ -42,7 +42,7 @@ def dropped(c: LayerCall, x: Value, rate: float, shape: Shape | None = None) -> 
 
 def _noise_shape(c: LayerCall, x: Value) -> Shape:
     if c.layer.kind.startswith("Spatial"):
-        channels = x.rank - 1 if channels_last(c) else 1
+        channels = x.rank - 1 if channel_axis(c) == -1 else 1
         return tuple(size if axis in (0, channels) else 1 for axis, size in enumerate(x.shape))
     given = c.config.get("noise_shape", list, [None] * x.rank)
     if len(given) != x.rank:

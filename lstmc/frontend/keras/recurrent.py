@@ -8,7 +8,7 @@ from dataclasses import replace
 from lstmc.errors import Error, within
 from lstmc.frontend.keras.activations import activation
 from lstmc.frontend.keras.calls import LayerCall, Tensor, builds, call, tensors_in
-from lstmc.frontend.keras.convolutions import channels_last, kernel, kernel_axes
+from lstmc.frontend.keras.convolutions import channel_axis, kernel, kernel_axes
 from lstmc.frontend.keras.description import CELLS, CONVOLUTIONAL, CUDNN, RECURRENT
 from lstmc.frontend.keras.noise import rate_of
 from lstmc.frontend.library import cells, convolution, reductions
@@ -60,7 +60,7 @@ def _from_cudnn(b: Builder, matrix: Value, units: int) -> Value:
 
 def _convolutional_cell(c: LayerCall, step: Shape) -> tuple[Cell, list[Shape]]:
     """Make an LSTM cell whose products are convolutions. The gates lie along the last axis, as the cell needs."""
-    filters, place = c.config.count("filters"), -1 if channels_last(c) else 1
+    filters, place = c.config.count("filters"), channel_axis(c)
     channels, lengths = (step[-1], step[:-1]) if place == -1 else (step[0], step[1:])
     axes = kernel_axes(c, lengths)
     recurrent_axes = [Sliding(axis.size).centred(axis.size - 1) for axis in axes]
