@@ -110,9 +110,7 @@ def _inner_entries(kind: str, config: Settings) -> list[Any]:
         # Keras 2 saves one description for both directions.
         own = forward.section("config")
         name, backwards = own.get("name", str, ""), own.get("go_backwards", bool, False)
-        halves: list[dict[str, Any]] = [
-            {"name": f"forward_{name}"},
-            {"name": f"backward_{name}", "go_backwards": not backwards},
-        ]
-        return [forward.content | {"config": own.content | half} for half in halves]
+        first = own.content | {"name": f"forward_{name}"}
+        second = own.content | {"name": f"backward_{name}", "go_backwards": not backwards}
+        return [forward.content | {"config": half} for half in (first, second)]
     return [config.any(key) for key in {"TimeDistributed": ["layer"], "RNN": ["cell"]}.get(kind, [])]

@@ -89,18 +89,13 @@ def _members(content: bytes, room: int, *names: str) -> list[bytes]:
 def _hdf5(content: bytes, room: int) -> tuple[dict[str, Any], dict[str, Array]]:
     if not importlib.util.find_spec("h5py"):
         raise Error("its weights are in HDF5, which needs h5py; run `pip install h5py`")
-    program = [sys.executable, "-P", str(Path(__file__).with_name("hdf5_reader.py"))]
+    reader = Path(__file__).with_name("hdf5_reader.py")
+    command = [sys.executable, "-P", str(reader), str(room), str(limits.MAX_HDF5_ENTRIES)]
     # "::" stops the library from loading the filter plugins that a file names.
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "HDF5_PLUGIN_PRELOAD": "::"}
     seconds = limits.HDF5_SECONDS + len(content) // limits.HDF5_BYTES_A_SECOND
     try:
-        done = subprocess.run(
-            [*program, str(room), str(limits.MAX_HDF5_ENTRIES)],
-            input=content,
-            capture_output=True,
-            env=environment,
-            timeout=seconds,
-        )
+        done = subprocess.run(command, input=content, capture_output=True, env=environment, timeout=seconds)
     except subprocess.TimeoutExpired:
         raise Error(f"its HDF5 data was not read within the limit of {seconds} s; copy or save it again") from None
     except OSError as error:

@@ -101,7 +101,5 @@ def _supplied(c: LayerCall) -> list[Tensor]:
     if not isinstance(results, list) or len(results) != 2 or isinstance(results[1], list):
         raise Error("its function takes `mask`, so it must return a pair: the result, and its mask or None")
     first, *others = tensors_returned(results[0])
-    return [
-        Tensor(first.value, c.b.cast(results[1].value, "bool") if results[1] else None),
-        *(Tensor(y.value) for y in others),
-    ]
+    passed = c.b.cast(results[1].value, "bool") if results[1] else None
+    return [Tensor(first.value, passed), *(Tensor(y.value) for y in others)]

@@ -111,18 +111,15 @@ def _cells(c: LayerCall, step: Shape) -> list[tuple[Cell, list[Shape]]]:
     return stack
 
 
-def _spatial_rank(c: LayerCall) -> int:
-    kind = c.layer.inner[0].kind if c.layer.kind == "Bidirectional" else c.layer.kind
-    return int(kind[-2]) if kind in CONVOLUTIONAL else 0
-
-
 def _arguments(c: LayerCall) -> tuple[Tensor, list[Tensor], Value | None]:
     """Give the sequence with the mask that the layer reads, the initial states, and the mask that it passes on."""
     # Keras 2 lists the initial states among the inputs, and Keras 3 names them.
     x, *states = c.tensors()
     named = c.keywords.any("initial_state", None)
     states = states or ([] if named is None else tensors_in(named))
-    (read,), (passed,) = c.masks_read([c.of_rank(x, 3 + _spatial_rank(c))]), c.masks_passed([x])
+    kind = c.layer.inner[0].kind if c.layer.kind == "Bidirectional" else c.layer.kind
+    spatial_rank = int(kind[-2]) if kind in CONVOLUTIONAL else 0
+    (read,), (passed,) = c.masks_read([c.of_rank(x, 3 + spatial_rank)]), c.masks_passed([x])
     # Keras 3 hands a layer the mask of its input only if the call has no other tensor, though it passes it on.
     if states and c.version >= (3, 0) and "mask" not in c.keywords:
         read = None

@@ -38,8 +38,8 @@ def attach_weights(model: Layer, file: KerasFile) -> None:
         group = f"model_weights/{layer.name}"
         listed = Settings(file.attributes.get(group, {})).get("weight_names", list, [])
         listed = _after_supplied(layer, listed, group, file.arrays)
-        trained, rest = _split_in_keras_2(layer) if file.version < (3, 0) else _split_in_keras_3(layer)
-        slots = _without_shared(layer, trained + rest) if len(trained + rest) > len(listed) else trained + rest
+        slots = [*itertools.chain(*_split_in_keras_2(layer))] if file.version < (3, 0) else _order_in_keras_3(layer)
+        slots = _without_shared(layer, slots) if len(slots) > len(listed) else slots
         slots = _by_name(layer, slots, listed) or slots
         _attach(layer, slots, [file.arrays.get(f"{group}/{path}") for path in listed])
         _check_names(layer, slots, listed, file.version)
@@ -102,13 +102,10 @@ def _split_in_keras_2(layer: Layer) -> tuple[list[_Slot], list[_Slot]]:
     return (trained, rest) if layer.trainable else ([], trained + rest)
 
 
-def _split_in_keras_3(layer: Layer) -> tuple[list[_Slot], list[_Slot]]:
-    """Split the weights likewise. Only the outermost layer and each weight's own layer have a say."""
-    trained, rest = list[_Slot](), list[_Slot]()
-    for slot in _all_slots(layer):
-        is_trained = layer.trainable and slot.owner.trainable and slot.name not in _STATISTICS
-        (trained if is_trained else rest).append(slot)
-    return trained, rest
+def _order_in_keras_3(layer: Layer) -> list[_Slot]:
+    """Put the trained weights before the rest. Only the outermost layer and each weight's own layer have a say."""
+    slots = _all_slots(layer)
+    return sorted(slots, key=lambda s: not (layer.trainable and s.owner.trainable and s.name not in _STATISTICS))
 
 
 def _by_name(layer: Layer, slots: Sequence[_Slot], listed: Sequence[str]) -> list[_Slot] | None:
