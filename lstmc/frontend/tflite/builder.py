@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -105,6 +105,9 @@ class Operand(NamedTuple):
         if not self.tensor.quantisation:
             return self.value
         return shaped_like(b, b.mul(self.centred(b), b.constant(self.quantisation.scale)), self.value)
+
+
+Operands: TypeAlias = Sequence[Operand | None]
 
 
 @dataclass

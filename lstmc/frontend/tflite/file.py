@@ -58,6 +58,7 @@ class Operator:
 
 @dataclass(frozen=True, eq=False)
 class Subgraph:
+    tensors: Sequence[Tensor]
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
     operators: Sequence[Operator]
@@ -102,7 +103,6 @@ class _Decoder:
         self._content, self._model = content, schema.Model.GetRootAs(content)
         self._tables_left = len(content) // _LEAST_TABLE_BYTES
         self._bytes_left = FREE_EXPANSION_BYTES + MAX_TFLITE_EXPANSION * len(content)
-        self._tensors: dict[Subgraph, list[Tensor]] = {}
         if (version := self._model.Version()) != _VERSION:
             raise Error(f"its schema has version {version}, but lstmc reads version {_VERSION}; convert it again")
         self._buffers = list(map(self._buffer, self._tables(self._model, "Buffers")))
@@ -115,11 +115,11 @@ class _Decoder:
         signatures = {}
         for table in self._tables(self._model, "SignatureDefs"):
             subgraph = item(subgraphs, table.SubgraphIndex(), "subgraph")
-            ends = (self._named_tensors(table, field, self._tensors[subgraph]) for field in ("Inputs", "Outputs"))
+            ends = (self._named_tensors(table, field, subgraph.tensors) for field in ("Inputs", "Outputs"))
             signatures[self._text(table.SignatureKey())] = EntryPoint(subgraph, *ends)
         return TfliteFile(subgraphs, signatures)
 
-    def _named_tensors(self, table: Any, field: str, tensors: list[Tensor]) -> list[tuple[str, Tensor]]:
+    def _named_tensors(self, table: Any, field: str, tensors: Sequence[Tensor]) -> list[tuple[str, Tensor]]:
         return [(self._text(x.Name()), item(tensors, x.TensorIndex(), "tensor")) for x in self._tables(table, field)]
 
     def _count(self, tables: int = 0, size: int = 0) -> None:
@@ -173,9 +173,7 @@ class _Decoder:
             )
             for x in self._tables(table, "Operators")
         ]
-        subgraph = Subgraph(listed(table, "Inputs"), listed(table, "Outputs"), operators)
-        self._tensors[subgraph] = tensors
-        return subgraph
+        return Subgraph(tensors, listed(table, "Inputs"), listed(table, "Outputs"), operators)
 
     def _options(self, union: type, tag: int, table: Any) -> dict[str, Any]:
         if not tag or table is None:

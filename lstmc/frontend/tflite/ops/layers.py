@@ -156,8 +156,9 @@ def _channels_first(b: TfliteBuilder, x: Value, what: str = "the input") -> Valu
     return b.move_axis(b.ranked(x, 4, what), -1, 1)
 
 
-def _check_scales(weights: Operand, axis: int) -> None:
-    if weights.tensor.quantisation and weights.quantisation.scale.ndim not in (0, 4 - axis):
+def _check_convolution(b: TfliteBuilder, x: Operand, weights: Operand, output_axis: int) -> None:
+    b.ranked(x.value, 4, "the input")
+    if weights.tensor.quantisation and weights.quantisation.scale.ndim not in (0, 4 - output_axis):
         raise Error(f"the weights {weights.tensor.name!r} need one scale, or one for each output channel")
 
 
@@ -167,8 +168,7 @@ def conv(
 ) -> Value:
     """The weights are `[outputs, height, width, inputs]`, with the ends swapped if depthwise."""
     is_depthwise = b.operator.kind == "DEPTHWISE_CONV_2D"
-    b.ranked(x.value, 4, "the input")
-    _check_scales(weights, 3 if is_depthwise else 0)
+    _check_convolution(b, x, weights, 3 if is_depthwise else 0)
 
     def product(x: Value, w: Value) -> Value:
         image, kernel = _channels_first(b, x), _channels_first(b, w, "the kernel")
@@ -194,8 +194,7 @@ def transpose_conv(
 ) -> Value:
     """It pads the start as the convolution from its result to its input would, and cuts the end to `shape`."""
     _, *lengths, _ = b.dims(shape.value, "the result's shape", 4)
-    b.ranked(x.value, 4, "the input")
-    _check_scales(weights, 0)
+    _check_convolution(b, x, weights, 0)
 
     def product(x: Value, w: Value) -> Value:
         image, kernel = _channels_first(b, x), b.swap_axes(_channels_first(b, w, "the kernel"), 0, 1)

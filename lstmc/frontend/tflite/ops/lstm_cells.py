@@ -11,7 +11,7 @@ import numpy as np
 from lstmc.errors import Error
 from lstmc.frontend.library import normalization
 from lstmc.frontend.tflite import fixed_point
-from lstmc.frontend.tflite.builder import Operand, TfliteBuilder
+from lstmc.frontend.tflite.builder import Operand, Operands, TfliteBuilder
 from lstmc.frontend.tflite.file import Damaged, Tensor
 from lstmc.frontend.tflite.ops.arithmetic import TANH, activated
 from lstmc.frontend.tflite.ops.layers import LayerOptions, joined, linear
@@ -20,7 +20,6 @@ from lstmc.ir.shapes.dims import Dim
 from lstmc.ir.types import FLOAT32, INT8, INT16, INT32, INT64
 from lstmc.passes.precision.integers import QuantisedOperand, integer_product
 
-Operands = Sequence[Operand | None]
 Step = Callable[[TfliteBuilder, Value, Sequence[Value]], list[Value]]
 
 _INPUT, _FORGET, _CANDIDATE, _OUTPUT = range(4)

@@ -9,19 +9,11 @@ from typing import cast
 from lstmc.errors import Error
 from lstmc.frontend.library import movement
 from lstmc.frontend.library.cells import Cell, run_cell
-from lstmc.frontend.tflite.builder import Operand, TfliteBuilder
+from lstmc.frontend.tflite.builder import Operand, Operands, TfliteBuilder
 from lstmc.frontend.tflite.file import Damaged
 from lstmc.frontend.tflite.ops.arithmetic import TANH, activated
 from lstmc.frontend.tflite.ops.layers import LayerOptions, joined, linear
-from lstmc.frontend.tflite.ops.lstm_cells import (
-    Lstm,
-    LstmOptions,
-    Operands,
-    SequenceOptions,
-    Step,
-    float_cell,
-    integer_cell,
-)
+from lstmc.frontend.tflite.ops.lstm_cells import Lstm, LstmOptions, SequenceOptions, Step, float_cell, integer_cell
 from lstmc.frontend.tflite.table import operator
 from lstmc.ir import Builder, Value
 from lstmc.ir.shapes.dims import Dim
@@ -140,17 +132,15 @@ def rnn(
     if len(inputs) != (11 if is_two_way else 4) or not is_float(x.value.dtype):
         raise Error(f"it must have {12 if is_two_way else 5} inputs, of which the first is in floats")
 
-    def product(b: TfliteBuilder, x: Operand, weights: Operand, bias: Operand | None = None) -> Value:
-        return linear(b, _with_rows(x), weights, bias, options)
-
     def direction(side: int, x: Operand, auxiliary: Operand | None) -> Value:
         weights, recurrent, bias, h = _required(inputs[4 * side :][:4], 4)
-        total, recurrent = product(b, x, joined(b, [weights]), bias), joined(b, [recurrent])
+        total, recurrent = linear(b, _with_rows(x), joined(b, [weights]), bias, options), joined(b, [recurrent])
         if auxiliary:
-            total = b.add(total, product(b, auxiliary, joined(b, _required([inputs[9 + side]], 1))))
+            weights = joined(b, _required([inputs[9 + side]], 1))
+            total = b.add(total, linear(b, _with_rows(auxiliary), weights, None, options))
 
         def step(b: TfliteBuilder, total: Value, state: Sequence[Value]) -> list[Value]:
-            from_h = product(b, h._replace(value=state[0]), recurrent)
+            from_h = linear(b, h._replace(value=state[0]), recurrent, None, options)
             return [activated(b, b.add(total, from_h), options.fused_activation_function)]
 
         return _scanned(b, step, total, [(h, total.shape[-1])], options.time_major, reverse=bool(side))
