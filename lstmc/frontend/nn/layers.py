@@ -73,7 +73,9 @@ class RecurrentLayer(LayerSpec):
 
         def cell(suffix: str) -> Cell:
             found = [weights.get(name + suffix) for name in _WEIGHT_NAMES]
-            return self._cell(b, CellWeights(*(w and _for_use_in(b, w, dtype) for w in found)))  # type: ignore[arg-type]
+            if dtype == FLOAT64:  # the cells widen narrow floats to float32 themselves
+                found = [w and b.cast(w, dtype) for w in found]
+            return self._cell(b, CellWeights(*found))  # type: ignore[arg-type]
 
         finals: list[tuple[Value, ...]] = []
         for depth, directions in enumerate(suffixes(self)):
@@ -202,11 +204,6 @@ def _as_json(attribute: Any) -> Any:
     if isinstance(plain, bytes):
         return plain.decode(errors="replace")
     return int(plain) if isinstance(plain, bool) else plain
-
-
-def _for_use_in(b: Builder, weight: Value, dtype: DType) -> Value:
-    """The cells widen narrow floats to float32 themselves."""
-    return b.cast(weight, dtype) if dtype == FLOAT64 else weight
 
 
 def _lengths(b: Builder, lengths: Any, batched: bool) -> Value:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from lstmc.errors import Error, suggestion
 from lstmc.frontend.library.cells import GATES, KERAS_GATE_ORDER, CellWeights, keras_weights, reordered_gates
@@ -21,8 +20,7 @@ Params: TypeAlias = Mapping[str, Value]
 _COMBINED_ORDER = {"LSTM": (0, 2, 1, 3), "RNN": (0,)}
 
 
-@dataclass(frozen=True)
-class WeightLayout:
+class WeightLayout(NamedTuple):
     read: Callable[[Builder, LayerSpec, Any], Params]
     write: Callable[[Builder, LayerSpec, Params], Any]
 
