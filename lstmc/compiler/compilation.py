@@ -160,7 +160,7 @@ class Compilation:
     ) -> None:
         def make() -> cache.Entry:
             if frugal and can_reread and options.backend == "llvm":
-                return cast(cache.Entry, imported("lstmc.compiler.frugal").frugal_entry(read, options))
+                return _compiler_class().frugal_entry(read, options)
             entry = self._once("compiler", read).entry()
             return entry._replace(module=None) if can_reread else entry
 

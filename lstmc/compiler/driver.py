@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from numbers import Real
 from typing import Any
@@ -40,6 +40,7 @@ from lstmc.runtime.found_sizes import with_entry_sizes
 from lstmc.runtime.native import NativeExecutor
 from lstmc.runtime.reports import Export, KernelTime
 from lstmc.support.concurrency import cached_property, compiling
+from lstmc.support.memory import collecting_only_new_objects, release_garbage, release_heap
 
 STAGES = ("graph", "optimized", "costs", "plan", "llvm", "asm")
 
@@ -84,6 +85,31 @@ class Compiler:
         watched, has_variables = watched_outputs(self.module), bool(self.module.stateful)
         return Entry(self.executable(Variant()), self.module, self.carry, self.pacing, watched, has_variables)
 
+    @staticmethod
+    @collecting_only_new_objects()
+    def frugal_entry(read: Callable[[], Compiler], options: Options) -> Entry:
+        """As `entry` for native code, but it keeps no module for later variants, as each has a copy of the weights.
+
+        Each stage lets go of the one before, so at most two copies exist at once, and the first call finds only one.
+        """
+
+        def release_memory() -> None:
+            release_garbage()
+            machine.release_llvm()
+
+        machine.release_llvm()
+        module = read().module
+        watched = watched_outputs(module)
+        release_garbage()
+        module = pipeline.optimize(module, options)
+        release_garbage()
+        build = pipeline.NativeBuild(pipeline.lower(module, Variant(), options), options)
+        del module
+        release_memory()
+        executable = build.finish(release_memory)
+        release_heap()
+        return Entry(executable, watched=watched)
+
     def executable(self, variant: Variant) -> Executable:
         options = self.options
 
@@ -91,7 +117,9 @@ class Compiler:
             return with_full_blocks(module) if self.pacing and variant.calls != "single" else module
 
         if options.backend == "llvm":
-            return pipeline.native_executable(pipeline.lower(prepare(self._optimized_call), variant, options), options)
+            return pipeline.NativeBuild(
+                pipeline.lower(prepare(self._optimized_call), variant, options), options
+            ).finish()
         stages = conversion(options.precision, options.accumulate)
         # A user's passes, placed or in a pipeline, may change the results, so the interpreter runs them too.
         converted = self._optimized_call if options.passes or options.pipeline else run(as_module(self.module), stages)

@@ -7,10 +7,12 @@ The JIT then loads each plan's code into this process, and export links it into 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from lstmc.backend.llvm.host.jit import native_code
+from lstmc.backend.llvm.host.jit import jit_module
+from lstmc.backend.llvm.host.linker import link
+from lstmc.backend.llvm.host.loading import NativeCode, weights_memory
 from lstmc.backend.llvm.targets import host_target
 from lstmc.backend.plan.kernels import uses_threads
 from lstmc.backend.plan.planner import Plan, make_plan
@@ -95,9 +97,27 @@ def routine_of(module: Module, plans: Iterator[Plan]) -> Routine:
     )
 
 
-@compiling()
-def native_executable(lowered: Lowered, options: Options) -> NativeExecutable:
-    # The plans are not kept, as they hold a second copy of the packed weights.
-    plans = [plan_for(each, options) for each in native_modules(lowered)]
-    routine, codes = routine_of(lowered.module, iter(plans)), list(map(native_code, plans))
-    return NativeExecutable(Outline.of(lowered.module), routine, codes, options.threads)
+class NativeBuild:
+    """The LLVM IR and the weights of a module, for this process. It keeps neither the module nor its plans."""
+
+    def __init__(self, lowered: Lowered, options: Options) -> None:
+        plans = [plan_for(each, options) for each in native_modules(lowered)]
+        self._outline, self._routine = Outline.of(lowered.module), routine_of(lowered.module, iter(plans))
+        self._texts = [(str(jit_module(plan)), plan.target) for plan in plans]
+        self._weights, self._threads = [plan.weights for plan in plans], options.threads
+
+    def finish(self, release_memory: Callable[[], None] = lambda: None) -> NativeExecutable:
+        """Uses up the build. It calls `release_memory` between its stages."""
+        images = [link(*each) for each in self._texts]
+        del self._texts
+        release_memory()
+        # A block of weights takes no memory until it is filled, and making the executable may need LLVM once more.
+        codes = [
+            NativeCode(image, weights_memory(packed.size), len(each.derived_sizes))
+            for image, packed, each in zip(images, self._weights, self._routine.walk(), strict=True)
+        ]
+        executable = NativeExecutable(self._outline, self._routine, codes, self._threads)
+        release_memory()
+        for code in codes:
+            self._weights.pop(0).fill(code.weights)
+        return executable

@@ -11,7 +11,7 @@ import onnx
 import pytest
 
 import lstmc.onnxruntime
-from lstmc.compiler import frugal, onnx_source
+from lstmc.compiler import onnx_source, pipeline
 from tests.frontend.onnx.support import model_of, normal, runtime_outputs
 
 
@@ -25,7 +25,7 @@ def convolutions(channels):
 def test_two_copies_of_the_weights_are_the_most_and_one_stays(tmp_path, monkeypatch):
     monkeypatch.setenv("LSTMC_CACHE", "off")
     monkeypatch.setattr(onnx_source, "MOST_HELD_BYTES", 0)
-    monkeypatch.setattr(frugal, "weights_memory", lstmc.backend.target.aligned_bytes)  # which tracemalloc can see
+    monkeypatch.setattr(pipeline, "weights_memory", lstmc.backend.target.aligned_bytes)  # which tracemalloc can see
     lstmc.onnxruntime.InferenceSession(convolutions(2).SerializeToString())  # for its imports
     onnx.save(proto := convolutions(384), path := tmp_path / "model.onnx")
     tracemalloc.start()

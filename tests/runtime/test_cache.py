@@ -41,8 +41,8 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def compiles(folder, monkeypatch):
-    made, compiled = [], pipeline.native_executable
-    monkeypatch.setattr(pipeline, "native_executable", lambda *args: made.append(args) or compiled(*args))
+    made, compiled = [], pipeline.NativeBuild
+    monkeypatch.setattr(pipeline, "NativeBuild", lambda *args: made.append(args) or compiled(*args))
     return made
 
 

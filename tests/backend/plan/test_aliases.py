@@ -25,7 +25,7 @@ def test_an_aliased_output_is_stored_in_its_input_after_every_read(body):
     inputs = {"t": np.linspace(0, 1, 12, dtype="float32").reshape(4, 3), "i": np.array([3, 1])}
     inputs["u"] = inputs["t"][:2] + 5
     expected = module(inputs)
-    outputs = pipeline.native_executable(pipeline.Lowered(optimize(module), {"t": "next"}), Options()).run(inputs)
+    outputs = pipeline.NativeBuild(pipeline.Lowered(optimize(module), {"t": "next"}), Options()).finish().run(inputs)
     assert list(outputs) == ["y"]
     np.testing.assert_allclose(outputs["y"], expected["y"])
     np.testing.assert_allclose(inputs["t"], expected["next"], atol=1e-6)
