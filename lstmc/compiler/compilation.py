@@ -91,10 +91,8 @@ def compile(
     is_onnx = type(source).__name__ == "ModelProto" or (is_path and Path(source).suffix.lower() == ".onnx")
     if is_onnx and signature is None:  # with one, loading says what is wrong
         return Model(OnnxProgram(OnnxSource.of(source), Settings(constants, shapes, checked_steps(max_steps)), options))
-    key, folder, files = _key(source, settings, options)
-    return Model(
-        Compilation(lambda: _compiler_class().loaded(source, options, **settings), options, key, folder, files)
-    )
+    key = _key(source, settings, options)
+    return Model(Compilation(lambda: _compiler_class().loaded(source, options, **settings), options, *key))
 
 
 def compile_module(module: Module, options: Options) -> Model:
@@ -190,16 +188,13 @@ class Compilation:
         ).executable
 
     def for_blocks(self, along: str, carry: Mapping[str, str]) -> Compilation:
-        name = "blocks", along, *carry.items()
-        return self._once(
-            name, lambda: Compilation(lambda: self.compiler.for_blocks(along, carry), self.options, self._key(name))
-        )
+        return self._derived(("blocks", along, *carry.items()), lambda: self.compiler.for_blocks(along, carry))
 
     def stateful(self) -> Compilation | None:
-        if not self._entry.has_variables:
-            return None
-        name = "stateful"
-        return self._once(name, lambda: Compilation(lambda: self.compiler.stateful(), self.options, self._key(name)))
+        return self._derived("stateful", lambda: self.compiler.stateful()) if self._entry.has_variables else None
+
+    def _derived(self, name: Hashable, read: Callable[[], Compiler]) -> Compilation:
+        return self._once(name, lambda: Compilation(read, self.options, self._key(name)))
 
     def _once(self, name: Hashable, make: Callable[[], T]) -> T:
         """All compiling happens here, under the lock."""

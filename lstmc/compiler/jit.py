@@ -183,6 +183,7 @@ class _Cache:
         self, function: Callable[..., Any], parameters: Parameters, dynamic: DynamicAxes, options: Options
     ) -> None:
         self._function, self._parameters, self._dynamic, self._options = function, parameters, dynamic, options
+        self._packed = functools.partial(parameters.mapped, dynamic.packed)
         # A slot for each call's exact shapes, which are quick to read. `lru_cache` needs no lock of ours.
         self._slot = functools.lru_cache(_MAX_CALL_KEYS)(lambda key: list[_Entry]())
         # With symbols for the dynamic axes. It is used only under the compiler's lock.
@@ -207,9 +208,6 @@ class _Cache:
     def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Entry, list[Any]]:
         leaves, structure = trees.flatten(self._packed(args, kwargs))
         return self._find(leaves, structure), leaves
-
-    def _packed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        return self._parameters.mapped(self._dynamic.packed, args, kwargs)
 
     def _find(self, leaves: Sequence[Any], structure: Structure) -> _Entry:
         names = self._parameters.leaf_names(structure)

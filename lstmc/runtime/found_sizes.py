@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,11 +14,6 @@ from lstmc.ir.sizes import Constraint
 from lstmc.ir.types import Array
 from lstmc.runtime.executor import Executor, Shortcut
 from lstmc.support.limits import MAX_SIZE
-
-
-def with_found_sizes(routine: Routine, make: Callable[[Routine], Executor]) -> Executor:
-    """`make` is called for each routine in the order of `Routine.walk`."""
-    return _Trimming(routine, make) if routine.entry_sizes or routine.shapes else make(routine)
 
 
 def with_entry_sizes(
@@ -36,10 +31,12 @@ def with_entry_sizes(
     return {**inputs, **{name: np.empty((sizes[name], 0), bool) for name in found}}, sizes
 
 
-class _Trimming:
-    def __init__(self, routine: Routine, make: Callable[[Routine], Executor]) -> None:
-        self._interface, self._inner, self._constraints = routine, make(routine), routine.outline.entry_constraints
-        self._finders = {name: with_found_sizes(finder, make) for name, _, finder in routine.entry_sizes}
+class FoundSizesExecutor:
+    """`inner` runs the routine's own code, and `finders` has an executor for each of its entry sizes."""
+
+    def __init__(self, routine: Routine, inner: Executor, finders: Mapping[str, Executor]) -> None:
+        self._interface, self._inner, self._finders = routine, inner, finders
+        self._constraints = routine.outline.entry_constraints
 
     def execute(self, inputs: Mapping[str, Array], sizes: Mapping[str, int]) -> dict[str, Array]:
         found = {

@@ -16,7 +16,7 @@ from lstmc.ir.calling.signature import shape_at
 from lstmc.ir.types import Array
 from lstmc.runtime.cores import usable_cores
 from lstmc.runtime.executor import Executor, Shortcut
-from lstmc.runtime.found_sizes import with_found_sizes
+from lstmc.runtime.found_sizes import FoundSizesExecutor
 from lstmc.support.limits import MAX_TENSOR_BYTES, MOST_THREADS
 
 # glibc gives freed memory back to the system beyond twice the largest block, of up to 32 MiB, that it has yet freed.
@@ -33,7 +33,9 @@ def thread_count(threads: int | None) -> int:
 def native_executor(routine: Routine, codes: Iterable[LoadedCode], threads: int | None) -> Executor:
     """`codes` are those of `routine.walk()`."""
     remaining = iter(codes)
-    return with_found_sizes(routine, lambda each: NativeExecutor(each, next(remaining), threads))
+    own = NativeExecutor(routine, next(remaining), threads)
+    finders = {name: native_executor(finder, remaining, threads) for name, _, finder in routine.entry_sizes}
+    return FoundSizesExecutor(routine, own, finders) if finders or routine.shapes else own
 
 
 class NativeExecutor:

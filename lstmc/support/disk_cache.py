@@ -16,6 +16,7 @@ import stat
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import platformdirs
@@ -44,12 +45,8 @@ def key_of(*parts: object) -> str | None:
     if folder() is None:
         return None
     digest = hashlib.sha256()
-
-    class Hasher:
-        write = digest.update
-
     try:
-        pickle.dump((_installation(), parts), Hasher, pickle.HIGHEST_PROTOCOL)
+        pickle.dump((_installation(), parts), SimpleNamespace(write=digest.update), pickle.HIGHEST_PROTOCOL)
     except Exception:  # a user's object may raise anything, and compiling will say what is wrong with it
         return None
     return digest.hexdigest()
