@@ -13,6 +13,8 @@ from lstmc.cli import options, output
 if TYPE_CHECKING:
     from lstmc.workbench.source import Source
 
+_EXPORT_OPTIONS = ("name", "target", "cpu", "pool", "cmake")
+
 
 @click.command(short_help="Write a model as native code, with a C header.")
 @options.destination("NAME.so|NAME.o|NAME.wasm", "The file to write.", required=True)
@@ -24,9 +26,7 @@ if TYPE_CHECKING:
 @click.option("--pool", is_flag=True, help="Step many streams in one call, which takes a row count.")
 @click.option("--cmake", is_flag=True, help="Write NAME.cmake too, which defines the target lstmc::NAME.")
 @options.source
-def compile(
-    source: Source, destination: Path, name: str | None, target: str | None, cpu: str | None, pool: bool, cmake: bool
-) -> output.Results:
+def compile(source: Source, destination: Path) -> output.Results:
     """Write a model as an object file or a shared library that needs no runtime, with a C header, NAME.h.
 
     NAME.wasm comes with an ES module, NAME.mjs, and its TypeScript types.
@@ -36,16 +36,7 @@ def compile(
 
         if source.loaded.stateful:
             source = replace(source, stateful=True)
-        export = write(
-            source.optimized(),
-            destination,
-            source.options,
-            name=name,
-            target=target,
-            cpu=cpu,
-            carry=source.carry,
-            pool=pool,
-            cmake=cmake,
-        )
+        settings = {name: x for name, x in options.given().items() if name in _EXPORT_OPTIONS}
+        export = write(source.optimized(), destination, source.options, carry=source.carry, **settings)
     output.say(str(export))
     return vars(export)

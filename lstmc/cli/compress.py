@@ -18,15 +18,7 @@ if TYPE_CHECKING:
 
 
 @click.command(short_help="Make the weights as small as an error budget allows.")
-@click.option(
-    "-i",
-    "--input",
-    "input_files",
-    metavar="FILE.npz|NAME=FILE.npy",
-    multiple=True,
-    required=True,
-    help="Real inputs to measure on. One that is given again starts another sample.",
-)
+@options.input_option(required=True, help="Real inputs to measure on. One that is given again starts another sample.")
 @click.option("--atol", type=float, metavar="A", required=True, help="The largest absolute error of any output.")
 @options.destination("FILE.lir", "The result.", required=True)
 @options.source

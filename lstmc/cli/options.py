@@ -48,14 +48,10 @@ def _pairs(flag: str, name: str, metavar: str, help_text: str) -> Decorator:
 seed = click.option(
     "--seed", type=click.IntRange(0), default=0, metavar="N", help="Seed for random inputs and weights."
 )
-inputs = click.option(
-    "-i",
-    "--input",
-    "input_files",
-    metavar="FILE.npz|NAME=FILE.npy",
-    multiple=True,
-    help="Inputs; repeat as needed. Without any, seeded random ones are used.",
+input_option = functools.partial(
+    click.option, "-i", "--input", "input_files", metavar="FILE.npz|NAME=FILE.npy", multiple=True
 )
+inputs = input_option(help="Inputs; repeat as needed. Without any, seeded random ones are used.")
 tolerances = _together(
     click.option("--rtol", type=float, metavar="R", help="Relative tolerance; the default suits the float type."),
     click.option("--atol", type=float, metavar="A", help="Absolute tolerance; the default suits the float type."),
