@@ -13,10 +13,11 @@ import pytest
 import lstmc
 from lstmc.backend.interpreter import interpret
 from lstmc.errors import IRError
-from lstmc.frontend.onnx.reading import ELEMENT_CODES, ELEMENT_TYPES
+from lstmc.frontend.onnx.reading import ELEMENT_TYPES
 from lstmc.ir import Builder, TensorType, ops
 from lstmc.ir.onnx.arithmetic import ARITHMETIC
 from lstmc.ir.onnx.model import RULES
+from lstmc.ir.onnx.writer import element_code
 from lstmc.workbench.fuzz.graphs import DECODING
 from tests.cases import Case, case_names
 from tests.frontend.onnx.support import model_of, normal
@@ -27,7 +28,7 @@ from tests.rounding import Expected
 def run(session, inputs):
     """ONNX Runtime takes and gives bfloat16 only as raw memory."""
     arrays = {name: np.array(x, order="C") for name, x in inputs.items()}
-    codes = {name: ELEMENT_CODES[x.dtype] for name, x in arrays.items()}
+    codes = {name: element_code(x.dtype) for name, x in arrays.items()}
     wrap = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type
     values = session.run_with_ort_values(None, {name: wrap(x, codes[name]) for name, x in arrays.items()})
 

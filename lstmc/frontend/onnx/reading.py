@@ -22,8 +22,7 @@ from lstmc.support.files import PathLike, note_reading, read_bytes
 
 Source: TypeAlias = PathLike | onnx.ModelProto
 
-ELEMENT_CODES: dict[DType, int] = {dtype: element_code(dtype) for dtype in DTYPES}
-ELEMENT_TYPES = {code: dtype for dtype, code in ELEMENT_CODES.items()}
+ELEMENT_TYPES = {element_code(dtype): dtype for dtype in DTYPES}
 
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint, a Keras model or a .npz file",

@@ -47,7 +47,7 @@ class Operator(ReaderRule):
     limits: what a user should know, for the docs.
     widen: narrow floats go in as float32 and are rounded once on the way out, as the operator has many steps.
     sequences: it takes sequences of tensors as well as tensors.
-    standard: ONNX defines it.
+    standard: ONNX defines it, which is the default for a name with no domain.
     """
 
     limits: str = ""
@@ -72,7 +72,8 @@ def operator(*names: str, **properties: Any) -> Callable[[F], F]:
     """Register a function under these names. The `properties` are the other fields of `Operator`."""
 
     def register(function: F) -> F:
-        OPERATORS.update(dict.fromkeys(names, Operator(function, **properties)))
+        for name in names:
+            OPERATORS[name] = Operator(function, **({"standard": "." not in name} | properties))
         return function
 
     return register

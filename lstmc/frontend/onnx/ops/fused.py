@@ -16,7 +16,7 @@ from lstmc.frontend.onnx.ops.normalization import Statistics, layer_normalizatio
 from lstmc.frontend.onnx.registry import OPERATORS, operator
 from lstmc.ir import Value
 
-_fused = functools.partial(operator, standard=False, widen=True)
+_fused = functools.partial(operator, widen=True)
 
 _GemmActivation = Literal[
     "Elu", "HardSigmoid", "LeakyRelu", "Relu", "Selu", "Sigmoid", "Softplus", "Softsign", "Tanh", "ThresholdedRelu"

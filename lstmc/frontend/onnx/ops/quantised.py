@@ -5,7 +5,6 @@ The pass `keep-bytes` then makes the products integer ones, so no operator here 
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -26,8 +25,6 @@ from lstmc.ir.types import FLOAT32, FLOAT64, INT32, UINT8, DType, computation_dt
 from lstmc.passes.precision.integers import BYTES
 
 _WIDTHS = "no 2-bit, 4-bit or float8 types"
-
-_microsoft = functools.partial(operator, standard=False)
 
 
 @dataclass(frozen=True)
@@ -80,8 +77,7 @@ def _converted(
     return b.slice(b.reshape(y, splice(x.shape, axis, count * block)), axis, 0, length)
 
 
-@_microsoft("com.microsoft.QuantizeLinear", limits=_WIDTHS)
-@operator("QuantizeLinear", limits=_WIDTHS)
+@operator("QuantizeLinear", "com.microsoft.QuantizeLinear", limits=_WIDTHS)
 def quantize_linear(
     b: OnnxBuilder,
     x: Value,
@@ -107,8 +103,7 @@ def quantize_linear(
     return _converted(b, convert, x, [scale, zero], axis, block_size)
 
 
-@_microsoft("com.microsoft.DequantizeLinear", limits=_WIDTHS)
-@operator("DequantizeLinear", limits=_WIDTHS)
+@operator("DequantizeLinear", "com.microsoft.DequantizeLinear", limits=_WIDTHS)
 def dequantize_linear(
     b: OnnxBuilder, x: Quantised, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Value:
@@ -204,7 +199,7 @@ def qlinear_conv(
     return _requantised(b, sums, scale, y)
 
 
-@_microsoft("com.microsoft.QGemm")
+@operator("com.microsoft.QGemm")
 def qgemm(
     b: OnnxBuilder,
     x: Quantised,
@@ -237,7 +232,7 @@ def _has_each_column(b: OnnxBuilder, scale: Value, w: Value) -> bool:
     return w.rank > 1 and b.shape(scale) == splice(b.shape(w), w.rank - 2, 1)
 
 
-@_microsoft("com.microsoft.MatMulIntegerToFloat")
+@operator("com.microsoft.MatMulIntegerToFloat")
 def matmul_integer_to_float(
     b: OnnxBuilder,
     x: Value,
@@ -266,7 +261,7 @@ def matmul_integer_to_float(
     return b.cast(shaped_like(b, b.add(y, b.cast(bias, FLOAT32)), y) if bias else y, x_scale.dtype)
 
 
-@_microsoft("com.microsoft.DynamicQuantizeMatMul")
+@operator("com.microsoft.DynamicQuantizeMatMul")
 def dynamic_quantize_matmul(
     b: OnnxBuilder, x: Value, w: Value, w_scale: Value, w_zero: Value | None = None, bias: Value | None = None
 ) -> Value:

@@ -96,6 +96,6 @@ def dynamic_quantize_lstm(
 
 
 # Each row of x and of h gets a scale of its own, as in the pass `quantize`.
-operator("com.microsoft.DynamicQuantizeLSTM", standard=False)(
+operator("com.microsoft.DynamicQuantizeLSTM")(
     functools.partial(dynamic_quantize_lstm, lambda b, x: (scaled_product, scaled_product))
 )

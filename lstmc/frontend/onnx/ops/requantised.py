@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Literal
 
@@ -14,8 +13,6 @@ from lstmc.frontend.onnx.ops import convolution, movement
 from lstmc.frontend.onnx.ops.quantised import Quantised, dequantize_linear
 from lstmc.frontend.onnx.registry import OPERATORS, operator
 from lstmc.ir import Value
-
-_microsoft = functools.partial(operator, standard=False)
 
 
 def _floats(b: OnnxBuilder, x: Quantised) -> Value:
@@ -34,36 +31,36 @@ def _operands(b: OnnxBuilder, inputs: Sequence[Value]) -> list[Value]:
     return [_floats(b, Quantised(*inputs[first : first + 3])) for first in range(0, len(inputs), 3)]
 
 
-@_microsoft("com.microsoft.QLinearAdd")
+@operator("com.microsoft.QLinearAdd")
 def add(b: OnnxBuilder, x: Quantised, other: Quantised, y_scale: Value, y_zero: Value | None = None) -> Value:
     return _steps(b, b.add(_floats(b, x), _floats(b, other)), y_scale, y_zero, x.steps)
 
 
-@_microsoft("com.microsoft.QLinearMul")
+@operator("com.microsoft.QLinearMul")
 def mul(b: OnnxBuilder, x: Quantised, other: Quantised, y_scale: Value, y_zero: Value | None = None) -> Value:
     return _steps(b, b.mul(_floats(b, x), _floats(b, other)), y_scale, y_zero, x.steps)
 
 
-@_microsoft("com.microsoft.QLinearSigmoid")
+@operator("com.microsoft.QLinearSigmoid")
 def sigmoid(b: OnnxBuilder, x: Quantised, y_scale: Value, y_zero: Value | None = None) -> Value:
     return _steps(b, b.sigmoid(_floats(b, x)), y_scale, y_zero, x.steps)
 
 
-@_microsoft("com.microsoft.QLinearLeakyRelu")
+@operator("com.microsoft.QLinearLeakyRelu")
 def leaky_relu(
     b: OnnxBuilder, x: Quantised, y_scale: Value, y_zero: Value | None = None, *, alpha: float = 0.01
 ) -> Value:
     return _steps(b, activations.leaky_relu(b, _floats(b, x), alpha), y_scale, y_zero, x.steps)
 
 
-@_microsoft("com.microsoft.QLinearGlobalAveragePool")
+@operator("com.microsoft.QLinearGlobalAveragePool")
 def global_average_pool(
     b: OnnxBuilder, x: Quantised, y_scale: Value, y_zero: Value | None = None, *, channels_last: Literal[0] = 0
 ) -> Value:
     return _steps(b, convolution.global_average_pool(b, _floats(b, x)), y_scale, y_zero, x.steps)
 
 
-@_microsoft("com.microsoft.QLinearAveragePool", limits="no `dilations`")
+@operator("com.microsoft.QLinearAveragePool", limits="no `dilations`")
 def average_pool(
     b: OnnxBuilder,
     x: Quantised,
@@ -83,7 +80,7 @@ def average_pool(
     return _steps(b, pooling.average(b, y, axes, axes, count_padding=bool(count_include_pad)), y_scale, y_zero, x.steps)
 
 
-@_microsoft("com.microsoft.QLinearSoftmax")
+@operator("com.microsoft.QLinearSoftmax")
 def softmax(b: OnnxBuilder, x: Quantised, y_scale: Value, y_zero: Value, *, opset: int, axis: int = -1) -> Value:
     """ONNX Runtime gives a probability of one a whole number of steps."""
     y_scale = b.div(1, b.floor(b.div(1, y_scale)))
@@ -91,11 +88,11 @@ def softmax(b: OnnxBuilder, x: Quantised, y_scale: Value, y_zero: Value, *, opse
         return _steps(b, OPERATORS["Softmax"](b, _floats(b, x), axis=axis), y_scale, y_zero, x.steps)
 
 
-@_microsoft("com.microsoft.QLinearConcat")
+@operator("com.microsoft.QLinearConcat")
 def concat(b: OnnxBuilder, y_scale: Value, y_zero: Value, *inputs: Value, axis: int) -> Value:
     return _steps(b, movement.concat(b, *_operands(b, inputs), axis=axis), y_scale, y_zero, y_zero)
 
 
-@_microsoft("com.microsoft.QLinearWhere")
+@operator("com.microsoft.QLinearWhere")
 def where(b: OnnxBuilder, condition: Value, x: Quantised, other: Quantised, y_scale: Value, y_zero: Value) -> Value:
     return _steps(b, b.select(condition, _floats(b, x), _floats(b, other)), y_scale, y_zero, y_zero)
