@@ -65,7 +65,6 @@ class OnnxBuilder(StaticsBuilder):
         self, sizes: Sizes | None = None, parent: OnnxBuilder | None = None, max_steps: Dim | None = None
     ) -> None:
         super().__init__(sizes, parent)
-        self.outer = parent
         self.root: OnnxBuilder = parent.root if parent else self
         self.open_sizes: dict[Dim, Error] = parent.open_sizes if parent else {}  # each with its refusal
         self.max_steps: Dim | None = parent.max_steps if parent else max_steps
@@ -181,7 +180,7 @@ class OnnxBuilder(StaticsBuilder):
         return self.reshape(value, ())
 
     def is_given_on_entry(self, value: Value) -> bool:
-        return not self.outer and not any(is_float(param.dtype) for param in self.statics.causes(value)[0])
+        return not self._parent and not any(is_float(param.dtype) for param in self.statics.causes(value)[0])
 
     def open_size(self, count: Value, what: str) -> Dim:
         """A size from data that shows no bound. It needs none if integer inputs give it before anything runs."""
@@ -205,7 +204,7 @@ class OnnxBuilder(StaticsBuilder):
         """The error for a value that has to be known now, with what would make it so."""
         params, symbols = self.statics.causes(value)
         inputs = [param for param in self.root._params if param in params]
-        if len(inputs) < len(params) or (self.outer and not self.root.found.keys() >= set(filter(is_found, symbols))):
+        if len(inputs) < len(params) or (self._parent and not self.root.found.keys() >= set(filter(is_found, symbols))):
             return Error(f"{what} must be known at compile time, but changes from one step of a loop to the next")
         if not inputs:
             return self.unsettled_sizes([dims.symbol(name) for name in symbols], what)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections import ChainMap
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import onnx
+from onnx import NodeProto, TensorProto
 
 from lstmc.errors import Error
 from lstmc.frontend.onnx import protos
@@ -25,6 +25,7 @@ from lstmc.support.limits import MAX_NESTING
 
 UNSUPPORTED = "lstmc does not support"
 
+Operands = Sequence[Item | None]
 Attributes = Mapping[str, onnx.AttributeProto]
 _Option = onnx.defs.OpSchema.FormalParameterOption
 
@@ -38,22 +39,16 @@ class Namespace:
 
     file: ModelFile
     opset: int
-    values: ChainMap[str, Item | None] = dataclasses.field(default_factory=ChainMap)
-    bound: Attributes = dataclasses.field(default_factory=dict)
+    values: ChainMap[str, Item | None] = field(default_factory=ChainMap)
+    bound: Attributes = field(default_factory=dict)
     depth: int = 0
     inherited: bool = False
 
     def run_graph(self, b: OnnxBuilder, graph: onnx.GraphProto, arguments: Mapping[str, Item]) -> list[Item]:
         """The graph's outputs, which may be `Partial`. An argument takes the place of an initializer with its name."""
-        frame = dataclasses.replace(self, values=self.values.new_child(dict(arguments)), depth=self.depth + 1)
+        frame = replace(self, values=self.values.new_child(dict(arguments)), depth=self.depth + 1)
         outputs = [output.name for output in graph.output]
-        nodes = protos.schedule(graph.node, outputs)
-        used = protos.names_used(nodes, outputs)
-        for tensor in graph.initializer:
-            if tensor.name in used and tensor.name not in arguments:
-                frame.values[tensor.name] = b.root.constant(self.file.array(tensor), name=protos.text(tensor.name))
-        frame._run(b, nodes, used)
-        results = [frame._lookup(name) for name in outputs]
+        results = frame._run(b, graph.node, outputs, [x for x in graph.initializer if x.name not in arguments])
         if None in results:
             raise Error(f"the graph's output {outputs[results.index(None)]!r} has no value")
         return [result for result in results if result is not None]
@@ -63,12 +58,20 @@ class Namespace:
             raise Error(f"nothing gives the value {name!r}; the model is not valid ONNX")
         return self.values[name] if name else None
 
-    def _run(self, b: OnnxBuilder, nodes: Iterable[onnx.NodeProto], used: Collection[str]) -> None:
+    def _run(
+        self, b: OnnxBuilder, nodes: Sequence[NodeProto], outputs: Sequence[str], weights: Iterable[TensorProto] = ()
+    ) -> list[Item | None]:
+        """Emit the nodes and the weights that the outputs need, and return those outputs."""
+        nodes = protos.schedule(nodes, outputs)
+        used = {*outputs, *(name for node in nodes for name in protos.names_read(node))}
+        for tensor in weights:
+            if tensor.name in used:
+                self.values[tensor.name] = b.root.constant(self.file.array(tensor), name=protos.text(tensor.name))
         if self.depth > MAX_NESTING:
             raise Error(f"the model's graphs and functions nest deeper than the limit of {MAX_NESTING}")
         failed: set[str] = set()
         for node in nodes:
-            if b.problems is not None and failed.intersection(protos.names_used([node], [])):
+            if b.problems is not None and failed.intersection(protos.names_read(node)):
                 failed.update(filter(None, node.output))
                 continue
             try:
@@ -80,8 +83,9 @@ class Namespace:
                 failed.update(filter(None, node.output))
         if failed:
             raise AlreadyReported
+        return [self._lookup(name) for name in outputs]
 
-    def _emit(self, b: OnnxBuilder, node: onnx.NodeProto, used: Collection[str]) -> None:
+    def _emit(self, b: OnnxBuilder, node: NodeProto, used: Collection[str]) -> None:
         wanted = [bool(name) and name in used for name in node.output]
         with b.at("" if self.inherited else f"{protos.text(node.op_type)} node {protos.label(node)!r}"):
             try:
@@ -94,7 +98,7 @@ class Namespace:
                 raise _located(self._malformed(node, error), b.origin) from error
         self.values.update((name, result) for name, result in zip(node.output, results, strict=False) if name)
 
-    def _malformed(self, node: onnx.NodeProto, cause: Exception) -> Error:
+    def _malformed(self, node: NodeProto, cause: Exception) -> Error:
         """An operator checks what users get wrong. This is for the rest of what a file can hold."""
         types = [str(x.type) for x in map(self.values.get, node.input) if isinstance(x, Value)]
         return Error(
@@ -103,7 +107,7 @@ class Namespace:
         )
 
     def _node(
-        self, b: OnnxBuilder, node: onnx.NodeProto, inputs: list[Item | None], wanted: Sequence[bool]
+        self, b: OnnxBuilder, node: NodeProto, inputs: list[Item | None], wanted: Sequence[bool]
     ) -> Sequence[Item | None]:
         attributes = {
             attribute.name: _renamed(self.bound[attribute.ref_attr_name], attribute.name)
@@ -113,7 +117,7 @@ class Namespace:
             if not attribute.ref_attr_name or attribute.ref_attr_name in self.bound
         }
         if function := self.file.functions.get(protos.callee(node)):
-            return self._inline(b, function, node, inputs, attributes, inherited=self.inherited)
+            return self._inline(b, function, node, inputs, attributes)
         for problem in node_problems(node, attributes.values(), self.opset):
             raise Error(f"{UNSUPPORTED} {problem}")
         operator, schema = OPERATORS[name := protos.operator_name(node)], schema_of(name, self.opset)
@@ -126,7 +130,7 @@ class Namespace:
         if not operator.function:
             defaults = {key: a.default_value for key, a in schema.attributes.items() if a.default_value.type}
             function = _definition(b, schema, self.opset, node, inputs, attributes)
-            return self._inline(b, function, node, inputs, {**defaults, **attributes}, inherited=True)
+            return replace(self, inherited=True)._inline(b, function, node, inputs, {**defaults, **attributes})
 
         narrow = next((x.dtype for x in inputs[:1] if isinstance(x, Value) and x.dtype in NARROW_FLOATS), None)
         if operator.widen:
@@ -147,26 +151,17 @@ class Namespace:
         return self.file.array(attribute.t) if attribute.type == attribute.TENSOR else protos.attribute_value(attribute)
 
     def _inline(
-        self,
-        b: OnnxBuilder,
-        function: onnx.FunctionProto,
-        call: onnx.NodeProto,
-        inputs: Sequence[Item | None],
-        attributes: Attributes,
-        *,
-        inherited: bool,
+        self, b: OnnxBuilder, function: onnx.FunctionProto, call: NodeProto, inputs: Operands, attributes: Attributes
     ) -> list[Item | None]:
         bound = {**{default.name: default for default in function.attribute_proto}, **attributes}
         declared = {*function.attribute, *(default.name for default in function.attribute_proto)}
-        if any(inputs[len(function.input) :]) or not (inherited or bound.keys() <= declared):
+        if any(inputs[len(function.input) :]) or not (self.inherited or bound.keys() <= declared):
             raise Error("it has inputs or attributes that its function does not declare")
         values: dict[str, Item | None] = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
         opset = protos.default_opset(function.opset_import, self.opset)
-        frame = Namespace(self.file, opset, ChainMap(values), bound, self.depth + 1, inherited)
+        frame = Namespace(self.file, opset, ChainMap(values), bound, self.depth + 1, self.inherited)
         outputs = [inner if outer else "" for inner, outer in zip(function.output, call.output, strict=False)]
-        nodes = protos.schedule(function.node, outputs)
-        frame._run(b, nodes, protos.names_used(nodes, outputs))
-        return [frame._lookup(name) for name in outputs]
+        return frame._run(b, function.node, outputs)
 
 
 @dataclass(frozen=True)
@@ -198,9 +193,7 @@ def _renamed(attribute: onnx.AttributeProto, name: str) -> onnx.AttributeProto:
     return copy
 
 
-def _check_operands(
-    schema: onnx.defs.OpSchema, operator: Operator, inputs: Sequence[Item | None], attributes: Attributes
-) -> None:
+def _check_operands(schema: onnx.defs.OpSchema, operator: Operator, inputs: Operands, attributes: Attributes) -> None:
     formals = schema.inputs
     if len(inputs) > schema.max_input:
         raise Error(f"it has {len(inputs)} inputs, but takes at most {schema.max_input}")
@@ -223,12 +216,7 @@ def _check_operands(
 
 
 def _definition(
-    b: OnnxBuilder,
-    schema: Any,
-    opset: int,
-    node: onnx.NodeProto,
-    inputs: Sequence[Any],
-    attributes: Attributes,
+    b: OnnxBuilder, schema: Any, opset: int, node: NodeProto, inputs: Sequence[Any], attributes: Attributes
 ) -> onnx.FunctionProto:
     """The function that ONNX defines an operator by. Some depend on the node's attributes and input types."""
     fixed = [version for version in schema.function_opset_versions if version <= opset]
@@ -236,7 +224,7 @@ def _definition(
     content = schema.get_function_with_opset_version(max(fixed)) if fixed else b""
     if dependent:
         given = [f"input{index}" if x else "" for index, x in enumerate(inputs)]
-        call = onnx.NodeProto(op_type=node.op_type, input=given, output=node.output, attribute=attributes.values())
+        call = NodeProto(op_type=node.op_type, input=given, output=node.output, attribute=attributes.values())
         types = [type_proto(b.sizes.simplify_type(x.type)).SerializeToString() if x else b"" for x in inputs]
         content = schema.get_context_dependent_function_with_opset_version(
             max(dependent), call.SerializeToString(), types

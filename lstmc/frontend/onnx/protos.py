@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -90,11 +89,6 @@ def names_read(node: onnx.NodeProto) -> list[str]:
         used = [*(name for inner in graph.node for name in names_read(inner)), *(out.name for out in graph.output)]
         names += [name for name in used if name not in local]
     return names
-
-
-def names_used(nodes: Iterable[onnx.NodeProto], outputs: Iterable[str]) -> Counter[str]:
-    """How often the nodes and the graph's outputs read each name."""
-    return Counter([*outputs, *(name for node in nodes for name in names_read(node))])
 
 
 def schedule(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[onnx.NodeProto]:

@@ -55,7 +55,10 @@ def _either(b: OnnxBuilder, condition: Value, graphs: Sequence[GraphAttribute]) 
     assemblies = [branches.add(*pair) for pair in zip(*given, strict=True)]
     if any(found_number(str(first_own)) > max(map(found_number, x.symbols)) for x in b.sizes.history[assumed:]):
         raise Error("one of its branches restricts sizes that the other takes too; test the size outside the model")
-    closed = (Branch(inner.function(own), inner.captured) for inner, own in zip(*branches.parts, strict=True))
+    closed = (
+        Branch(inner.function(own), inner.captured)
+        for inner, own in zip(branches.scopes, branches.results, strict=True)
+    )
     results = iter(conditional(b, condition, *closed))
     return [assemble(results) for assemble in assemblies]
 
@@ -67,8 +70,7 @@ class _Branches:
         self._b, self.scopes = b, (b.nested(), b.nested())
         for inner in self.scopes:
             inner.in_branch = True
-        self._results: tuple[list[Value], list[Value]] = [], []
-        self.parts = self.scopes, self._results
+        self.results: tuple[list[Value], list[Value]] = [], []
 
     def add(self, first: Item, second: Item) -> _Assembly:
         first, second = self._filled(0, first, second), self._filled(1, second, first)
@@ -125,7 +127,7 @@ class _Branches:
         shapes = [upper_shape(inner, x, inner.found) for inner, x in zip(self.scopes, pair, strict=True)]
         room = tuple(map(b.sizes.simplify, map(dims.maximum, *shapes)))
         varying = [axis for axis, size in enumerate(room) if any(b.shape(x)[axis] != size for x in pair)]
-        for inner, results, x in zip(self.scopes, self._results, pair, strict=True):
+        for inner, results, x in zip(self.scopes, self.results, pair, strict=True):
             results += [padded(inner, x, room), *(inner.dim(x.shape[axis]) for axis in varying)]
 
         def assemble(results: Iterator[Value]) -> Value:

@@ -68,27 +68,21 @@ def scan(
     # If all the inputs run backward, the scan does, and only the outputs that run the other way are flipped.
     reverse = all(backward)
 
-    def run(b: OnnxBuilder, given: list[Value]) -> list[Value]:
-        xs = [b.move_axis(x, axis, 0) for x, axis in zip(given[states:], axes, strict=True)]
-        xs = [x if bool(back) == reverse else b.flip(x, 0) for x, back in zip(xs, backward, strict=True)]
-        finals, ys = _scanned(b, body, given[:states], xs, reverse)
-        ys = [y if bool(back) == reverse else b.flip(y, 0) for y, back in zip(ys, y_backward, strict=True)]
-        return [*finals, *(b.move_axis(y, 0, axis) for y, axis in zip(ys, y_axes, strict=True))]
-
-    return b.scan(lambda b, _, row: ([], run(b, row)), [], given)[1] if batched else run(b, given)
-
-
-def _scanned(
-    b: OnnxBuilder, body: GraphAttribute, init: list[Value], xs: list[Value], reverse: bool
-) -> tuple[list[Value], list[Value]]:
     def step(inner: OnnxBuilder, carries: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
         results = tensors(list(map(inner.read, body(inner, [*carries, *rows]))))
         for formal, before, after in zip(body.proto.input, carries, results, strict=False):
             check_carry(inner, formal.name, before, after)
         check_step_results(inner, results)
-        return results[: len(init)], results[len(init) :]
+        return results[:states], results[states:]
 
-    return b.scan(step, init, xs, reverse=reverse)
+    def run(b: OnnxBuilder, given: list[Value]) -> list[Value]:
+        xs = [b.move_axis(x, axis, 0) for x, axis in zip(given[states:], axes, strict=True)]
+        xs = [x if bool(back) == reverse else b.flip(x, 0) for x, back in zip(xs, backward, strict=True)]
+        finals, ys = b.scan(step, given[:states], xs, reverse=reverse)
+        ys = [y if bool(back) == reverse else b.flip(y, 0) for y, back in zip(ys, y_backward, strict=True)]
+        return [*finals, *(b.move_axis(y, 0, axis) for y, axis in zip(ys, y_axes, strict=True))]
+
+    return b.scan(lambda b, _, row: ([], run(b, row)), [], given)[1] if batched else run(b, given)
 
 
 def _each(values: Sequence[int], count: int) -> Sequence[int]:
