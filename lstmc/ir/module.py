@@ -43,7 +43,7 @@ class Module(Graph):
         require_one_form(self, "save module.stateful.module, or dataclasses.replace(module, stateful=None)")
         # Each format's libraries are slow to import.
         if isinstance(path, str | os.PathLike) and os.fsdecode(path).lower().endswith(".onnx"):
-            imported("lstmc.ir.onnx").save(self, Path(os.fsdecode(path)))
+            imported("lstmc.ir.onnx.model").save(self, Path(os.fsdecode(path)))
         else:
             imported("lstmc.ir.text.storage").save(self, path)
 

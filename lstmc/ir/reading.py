@@ -9,7 +9,8 @@ from pathlib import Path
 
 from lstmc.errors import Error
 from lstmc.ir.module import Module, as_module
-from lstmc.ir.text.reader import build_module, read_items, read_text, stated_version
+from lstmc.ir.text.printer import printed_weights
+from lstmc.ir.text.reader import ModuleReader
 from lstmc.ir.text.storage import WEIGHTS_SUFFIX, read_safetensors
 from lstmc.ir.text.syntax import SourceText, WeightsFile
 from lstmc.ir.types import Array
@@ -28,20 +29,29 @@ def parse(text: str) -> Module:
     """
     if not isinstance(text, str):
         raise Error(f"parse takes the text of a module, not {type(text).__name__}; lstmc.load reads a file")
-    return as_module(read_text(text))
+    own: dict[str, Array] = getattr(text, "weights", {})
+
+    def printed(key: str) -> Array:
+        if (array := own.get(key, printed_weights.get(key))) is None:
+            remedy = "write the module with .save and read it with lstmc.load"
+            raise Error(f"the weights {key!r} are not in the text; {remedy}")
+        return array
+
+    source = SourceText(text, "<text>")
+    return as_module(ModuleReader(source, source.items(), printed).module())
 
 
 def load(path: PathLike) -> Module:
     """Read a `.lir` file, and such weights as it refers to from its own folder."""
     path = as_path(path, "a .lir file")
     source = _source(read_bytes(path, "lstmc's text IR"), path)
-    items = read_items(source)
+    items = source.items()
     names = []
     for token in (item.name for item in items if isinstance(item, WeightsFile)):
         names.append(source.unquoted(token))
         if not names[-1] or set(names[-1]) & set("/\\\0"):
             raise source.error(token, "the weights must be in the same folder as this file; give only their file name")
-    return as_module(build_module(source, items, _Weights(path, names).array))
+    return as_module(ModuleReader(source, items, _Weights(path, names).array).module())
 
 
 def load_piped(content: bytes) -> Module:
@@ -53,12 +63,12 @@ def load_piped(content: bytes) -> Module:
     if not content.strip():
         raise Error("standard input is empty, but a SOURCE of - should hold lstmc's text IR")
     source = _source(content, Path("<stdin>"))
-    return as_module(build_module(source, read_items(source), missing))
+    return as_module(ModuleReader(source, source.items(), missing).module())
 
 
 def _source(content: bytes, path: Path) -> SourceText:
     source = SourceText(_decoded(content, path), str(path))
-    if not stated_version(source):
+    if not source.stated_version:
         raise Error(f"'{path}' does not start with the line `lir 1`; add it, if this is lstmc's text IR")
     return source
 

@@ -32,7 +32,7 @@ def stored_module(model: onnx.ModelProto, read: Callable[[onnx.TensorProto], Arr
     entries = {entry.key: entry.value for entry in model.metadata_props}
     if not entries.keys() >= {_TEXT, _WEIGHTS, _DIGEST}:
         return None
-    from lstmc.ir.text.reader import build_module, read_items  # few files need the parser, which is slow to import
+    from lstmc.ir.text.reader import ModuleReader  # few files need the parser, which is slow to import
     from lstmc.ir.text.syntax import SourceText
 
     try:
@@ -40,7 +40,7 @@ def stored_module(model: onnx.ModelProto, read: Callable[[onnx.TensorProto], Arr
         if entries[_DIGEST] != _digest(model, entries, {name: x.tobytes() for name, x in arrays.items()}):
             return None
         source, names = SourceText(entries[_TEXT], _TEXT), json.loads(entries[_WEIGHTS])
-        return build_module(source, read_items(source), lambda key: arrays[names[key]])
+        return ModuleReader(source, source.items(), lambda key: arrays[names[key]]).module()
     except (Error, LookupError, TypeError, ValueError):  # a later lstmc wrote the text, or the file is damaged
         return None
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import graphlib
 import itertools
-import re
 from collections.abc import Callable, Sequence
 
 from lark import Token
@@ -18,47 +17,17 @@ from lstmc.ir.graph import Function, Graph, Value
 from lstmc.ir.shapes import dims
 from lstmc.ir.sizes import Constraint, Sizes
 from lstmc.ir.text.attributes import blaming, read_attributes, read_data, read_operand, read_type
-from lstmc.ir.text.printer import FORMAT_VERSION, printed_weights
 from lstmc.ir.text.syntax import Data, Definition, Item, Region, Requirement, SourceText, Statement
 from lstmc.ir.types import Array
 from lstmc.support.limits import MAX_NESTING
-
-_VERSION_LINE = re.compile(r"(?:\s|#[^\n]*+)*+lir[^\S\n]+([\w.]+)")
 
 # Looking for a close name takes time in proportion to the number of names.
 _MOST_NAMES_TO_SUGGEST_FROM = 2000
 
 
-def read_text(text: str) -> Graph:
-    source = SourceText(text, "<text>")
-    own: dict[str, Array] = getattr(text, "weights", {})
-    return build_module(source, read_items(source), lambda key: own[key] if key in own else _printed_weight(key))
+class ModuleReader:
+    """Builds the module that the items of a text describe. `weights` gives the array for a key."""
 
-
-def stated_version(source: SourceText) -> re.Match[str] | None:
-    return _VERSION_LINE.match(source.text)
-
-
-def read_items(source: SourceText) -> list[Item]:
-    # Checked first, since a later version may have a syntax that this one cannot read.
-    if (version := stated_version(source)) and version[1] not in map(str, range(1, FORMAT_VERSION + 1)):
-        problem = f"this is format version {version[1]}, but this lstmc reads up to version {FORMAT_VERSION}"
-        raise source.error(version.start(1), f"{problem}; upgrade lstmc")
-    return source.items()
-
-
-def build_module(source: SourceText, items: Sequence[Item], weights: Callable[[str], Array]) -> Graph:
-    """`weights` gives the array for a key."""
-    return _ModuleReader(source, items, weights).module()
-
-
-def _printed_weight(key: str) -> Array:
-    if (array := printed_weights.get(key)) is None:
-        raise Error(f"the weights {key!r} are not in the text; write the module with .save and read it with lstmc.load")
-    return array
-
-
-class _ModuleReader:
     def __init__(self, source: SourceText, items: Sequence[Item], weights: Callable[[str], Array]) -> None:
         held = {source.unquoted(item.key): read_data(source, item) for item in items if isinstance(item, Data)}
         self._source, self._weights = source, lambda key: held[key] if key in held else weights(key)

@@ -12,8 +12,10 @@ import lark
 from lark import Token
 
 from lstmc.errors import IRError
+from lstmc.ir.text.printer import FORMAT_VERSION
 
 _EXCERPT_WIDTH = 120
+_VERSION_LINE = re.compile(r"(?:\s|#[^\n]*+)*+lir[^\S\n]+([\w.]+)")
 
 _TERMINAL_DESCRIPTIONS = {
     "$END": "the end of the text",
@@ -94,9 +96,13 @@ class SourceText:
 
     def __init__(self, text: str, name: str) -> None:
         self.text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n") + "\n"
-        self.name = name
+        self.name, self.stated_version = name, _VERSION_LINE.match(self.text)
 
     def items(self) -> list[Item]:
+        # Checked first, since a later version may have a syntax that this one cannot read.
+        if (version := self.stated_version) and version[1] not in map(str, range(1, FORMAT_VERSION + 1)):
+            problem = f"this is format version {version[1]}, but this lstmc reads up to version {FORMAT_VERSION}"
+            raise self.error(version.start(1), f"{problem}; upgrade lstmc")
         try:
             items: Any = _parser().parse(self.text)
         except (lark.UnexpectedToken, lark.UnexpectedCharacters) as error:
