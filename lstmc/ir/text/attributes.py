@@ -51,10 +51,8 @@ def blaming(source: SourceText, token: Token) -> Iterator[None]:
 
 
 def read_type(source: SourceText, token: Token) -> TensorType:
-    try:
+    with blaming(source, token):
         return _tensor_type(token[:])
-    except IRError as error:
-        raise source.error(token, str(error)) from None
 
 
 def read_attributes(

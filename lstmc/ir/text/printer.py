@@ -80,22 +80,17 @@ class Names:
     """Distinct names within one function: the hint where there is one, and otherwise a number."""
 
     def __init__(self) -> None:
-        self._given: dict[object, str] = {}
         self._taken: set[str] = set()
         self._next: dict[str, int] = {}
 
-    def define(self, thing: object, hint: str, *, exact: bool = False) -> str:
+    def define(self, hint: str, *, exact: bool = False) -> str:
         name = hint
         while not exact and (not name or name in self._taken):
             number = self._next.get(hint, 1 if hint else 0)
             self._next[hint] = number + 1
             name = f"{hint}.{number}" if hint else str(number)
         self._taken.add(name)
-        self._given[thing] = quoted(name)
-        return self._given[thing]
-
-    def __getitem__(self, thing: object) -> str:
-        return self._given[thing]
+        return quoted(name)
 
 
 def _version_needed(module: Graph) -> int:
@@ -116,16 +111,17 @@ class Printer:
         self.node: Node | None = None  # the node to which the latest line belongs
         self.weights: dict[str, Array] = {}
         self.values: dict[Value, str] = {}
-        self._functions = Names()
+        self._functions: dict[Function | None, str] = {}
 
     def lines(self) -> Iterator[str]:
         yield f"lir {_version_needed(self.module)}"
         for constraint in self.module.constraints:
             yield f"require {constraint}"
-        self._functions.define(self.module.main, "main")
+        names = Names()
+        names.define("main")
         for function in self.module.functions:
             is_main = function is self.module.main
-            name = "main" if is_main else self._functions.define(function, function.name)
+            name = self._functions[function] = "main" if is_main else names.define(function.name)
             yield ""
             yield from self._function(function, f"func @{name}", "", Names(), is_main=is_main)
 
@@ -144,14 +140,14 @@ class Printer:
             self.node = node
             yield from self._node(node, indent + "  ", names)
         self.node = owner
-        results = [f"%{names[result]}" for result in function.results]
+        results = [self.values[result] for result in function.results]
         if is_main:
             results = [f"{quoted(n)} = {r}" for n, r in zip(self.module.output_names, results, strict=True)]
         yield f"{indent}  return {', '.join(results)}".rstrip()
         yield f"{indent}}}"
 
     def _node(self, node: Node, indent: str, names: Names) -> Iterator[str]:
-        operands = ", ".join(f"%{names[operand]}" for operand in node.operands)
+        operands = ", ".join(self.values[operand] for operand in node.operands)
         results = ", ".join(self._define(names, result) for result in node.results)
         attrs = ", ".join(f"{key}={self._attribute(x)}" for key, x in node.attrs.items() if key != "body")
         types = ", ".join(str(result.type) for result in node.results)
@@ -166,7 +162,7 @@ class Printer:
     def _define(self, names: Names, value: Value, *, exact: bool = False) -> str:
         # A number is the printer's own name, not a hint: keeping it would leave gaps after a rewrite.
         hint = value.name if exact or not value.name.isdigit() else ""
-        self.values[value] = f"%{names.define(value, hint, exact=exact)}"
+        self.values[value] = f"%{names.define(hint, exact=exact)}"
         return self.values[value]
 
     def _attribute(self, value: Any) -> str:
