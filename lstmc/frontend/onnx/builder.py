@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import shlex
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import onnx
 
@@ -33,13 +33,18 @@ _MOST_SIZES_FROM_DATA = 3  # in one list; a tensor's size is their product, mult
 GIVE_MAX_STEPS = "give one with max_steps=N, or --max-steps N. A call that would pass it then fails"
 
 
-class GraphAttribute(Protocol):
+@dataclass(frozen=True)
+class GraphAttribute:
     """A graph attribute. Calling it emits its nodes, and gives results that may be `Partial`."""
 
-    @property
-    def proto(self) -> onnx.GraphProto: ...
+    proto: onnx.GraphProto
+    run_graph: Callable[[OnnxBuilder, onnx.GraphProto, Mapping[str, Item]], list[Item]]  # sees the names around it
 
-    def __call__(self, b: OnnxBuilder, arguments: Sequence[Item]) -> list[Item]: ...
+    def __call__(self, b: OnnxBuilder, arguments: Sequence[Item]) -> list[Item]:
+        names = [value.name for value in self.proto.input]
+        if len(names) != len(arguments):
+            raise Error(f"its graph takes {len(names)} inputs, but is given {len(arguments)}")
+        return self.run_graph(b, self.proto, dict(zip(names, arguments, strict=True)))
 
 
 class AlreadyReported(Error):

@@ -12,7 +12,7 @@ from onnx import NodeProto, TensorProto
 
 from lstmc.errors import Error
 from lstmc.frontend.onnx import protos
-from lstmc.frontend.onnx.builder import AlreadyReported, OnnxBuilder
+from lstmc.frontend.onnx.builder import AlreadyReported, GraphAttribute, OnnxBuilder
 from lstmc.frontend.onnx.items import Absent, Item, Partial
 from lstmc.frontend.onnx.ops.runtime_dialect import RUNTIME_DIALECT
 from lstmc.frontend.onnx.reading import ModelFile
@@ -147,7 +147,7 @@ class Namespace:
 
     def _attribute(self, attribute: onnx.AttributeProto) -> Any:
         if attribute.type == attribute.GRAPH:
-            return Subgraph(attribute.g, self)
+            return GraphAttribute(attribute.g, self.run_graph)
         return self.file.array(attribute.t) if attribute.type == attribute.TENSOR else protos.attribute_value(attribute)
 
     def _inline(
@@ -162,20 +162,6 @@ class Namespace:
         frame = Namespace(self.file, opset, ChainMap(values), bound, self.depth + 1, self.inherited)
         outputs = [inner if outer else "" for inner, outer in zip(function.output, call.output, strict=False)]
         return frame._run(b, function.node, outputs)
-
-
-@dataclass(frozen=True)
-class Subgraph:
-    """A graph attribute, with the names that it can see. It is the `GraphAttribute` that operators are given."""
-
-    proto: onnx.GraphProto
-    frame: Namespace
-
-    def __call__(self, b: OnnxBuilder, arguments: Sequence[Item]) -> list[Item]:
-        names = [value.name for value in self.proto.input]
-        if len(names) != len(arguments):
-            raise Error(f"its graph takes {len(names)} inputs, but is given {len(arguments)}")
-        return self.frame.run_graph(b, self.proto, dict(zip(names, arguments, strict=True)))
 
 
 def _located(error: Error, origin: str) -> Error:

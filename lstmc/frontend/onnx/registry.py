@@ -73,7 +73,7 @@ def operator(*names: str, **properties: Any) -> Callable[[F], F]:
 
     def register(function: F) -> F:
         for name in names:
-            OPERATORS[name] = Operator(function, **({"standard": "." not in name} | properties))
+            OPERATORS[name] = Operator(function, **{"standard": "." not in name, **properties})
         return function
 
     return register

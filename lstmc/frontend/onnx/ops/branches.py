@@ -55,11 +55,8 @@ def _either(b: OnnxBuilder, condition: Value, graphs: Sequence[GraphAttribute]) 
     assemblies = [branches.add(*pair) for pair in zip(*given, strict=True)]
     if any(found_number(str(first_own)) > max(map(found_number, x.symbols)) for x in b.sizes.history[assumed:]):
         raise Error("one of its branches restricts sizes that the other takes too; test the size outside the model")
-    closed = (
-        Branch(inner.function(own), inner.captured)
-        for inner, own in zip(branches.scopes, branches.results, strict=True)
-    )
-    results = iter(conditional(b, condition, *closed))
+    parts = zip(branches.scopes, branches.results, strict=True)
+    results = iter(conditional(b, condition, *(Branch(inner.function(own), inner.captured) for inner, own in parts)))
     return [assemble(results) for assemble in assemblies]
 
 

@@ -99,12 +99,10 @@ def _scaled(b: OnnxBuilder, length: Dim, factor: float) -> Dim:
     """The floor of the product, after that is rounded to float32."""
     exact = Fraction(factor)
     ratio = exact.limit_denominator(_SMALLER_TERM) if exact >= 1 else 1 / (1 / exact).limit_denominator(_SMALLER_TERM)
-    if ratio == factor:
-        return length * ratio.numerator // ratio.denominator
     # The float32 nearest to p/q acts as p/q if it is not so far below that a whole product is rounded down, and
     # while the product's error stays under 1/q.
     stands_for_ratio = np.float32(ratio) == factor and Fraction(factor) / ratio > 1 - Fraction(1, 2**25)
-    if stands_for_ratio and b.sizes.assume_at_least(2**23 // ratio.numerator, length):
+    if ratio == factor or (stands_for_ratio and b.sizes.assume_at_least(2**23 // ratio.numerator, length)):
         return length * ratio.numerator // ratio.denominator
     return int(np.float32(factor) * np.float32(b.static(length, f"a size that is scaled by {factor:.6g}")))
 
