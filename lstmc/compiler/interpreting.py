@@ -8,6 +8,7 @@ import numpy as np
 
 from lstmc.ir import Module
 from lstmc.ir.calling.evaluate import Evaluator
+from lstmc.ir.calling.signature import shape_at
 from lstmc.ir.types import Array
 from lstmc.runtime.executor import Executor
 
@@ -24,7 +25,7 @@ class InterpretingExecutor(Executor):
     def execute(self, inputs: Mapping[str, Array], sizes: Mapping[str, int]) -> dict[str, Array]:
         module, evaluator = self._module, Evaluator(sizes, constraints=self._module.constraints)
         for tensor in self._symbolic_types:
-            evaluator.shape(tensor)  # refuses a size over the limit before anything is allocated
+            shape_at(tensor, sizes)  # refuses a size over the limit before anything is allocated
         results = evaluator.function(module.main, [inputs[name] for name in module.inputs])
         outputs = {name: np.array(x, order="C") for name, x in zip(module.output_names, results, strict=True)}
         for name, output in self._aliases.items():

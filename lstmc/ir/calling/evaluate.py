@@ -15,7 +15,7 @@ from lstmc.ir.graph import Function, Node
 from lstmc.ir.ops.elementwise import convert
 from lstmc.ir.shapes import dims
 from lstmc.ir.sizes import Constraint
-from lstmc.ir.types import Array, TensorType
+from lstmc.ir.types import Array
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Evaluator:
         """The results, each rounded to its type."""
         for result in node.results:
             if not result.type.is_static:
-                self.shape(result.type)
+                shape_at(result.type, self.sizes)
         if node.op in ops.LOOPS:
             results = self._scan(node, operands)
         elif node.op is ops.CUSTOM_VJP:
@@ -66,9 +66,6 @@ class Evaluator:
             self.observe(node, results)
         return results
 
-    def shape(self, tensor: TensorType) -> tuple[int, ...]:
-        return shape_at(tensor, self.sizes)
-
     def _with_size(self, node: Node, count: int) -> Self:
         sizes = {**self.sizes, node.attrs["name"]: count}
         facts = (fact for fact in self.constraints if sizes.keys() >= set(fact.symbols))
@@ -78,7 +75,7 @@ class Evaluator:
 
     def _scan(self, node: Node, operands: Sequence[Array]) -> list[Array]:
         consts, carries, xs = ops.split_scan_inputs(node, operands)
-        ys = [np.zeros(self.shape(y.type), y.dtype) for y in ops.split_scan_outputs(node, node.results)[1]]
+        ys = [np.zeros(shape_at(y.type, self.sizes), y.dtype) for y in ops.split_scan_outputs(node, node.results)[1]]
         steps = range(dims.evaluate(node.attrs["length"], self.sizes))
         for step in reversed(steps) if node.attrs["reverse"] else steps:
             if node.op is ops.WHILE and not carries[0]:

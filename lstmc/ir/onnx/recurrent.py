@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import reduce
 
 from lstmc.ir.graph import Function, Node, Value
 from lstmc.ir.onnx.layers import Layer, Term
@@ -30,7 +29,7 @@ def write_layer(w: Writer, layer: Layer, loop: Node, body: Function, names: Mapp
         parts = [
             w.slice(w.reshape(names[x.weight], [x.weight.type.size]), 0, x.column, x.column + units) for x in terms
         ]
-        return reduce(lambda a, b: w("Add", a, b), parts) if parts else w.full([units], 0, FLOAT32)
+        return w.folded("Add", parts) if parts else w.full([units], 0, FLOAT32)
 
     def joined(parts: Sequence[str]) -> str:
         return w.vector(w("Concat", *parts, axis=0))

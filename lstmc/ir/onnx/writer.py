@@ -103,10 +103,10 @@ class Writer:
             return self.constant(dim)
         if dim not in self.sizes:
             factors = ([*map(self._atom, atoms), *[self.constant(n)] * (n != 1 or not atoms)] for atoms, n in dim.terms)
-            self.sizes[dim] = self._folded("Add", (self._folded("Mul", term) for term in factors))
+            self.sizes[dim] = self.folded("Add", (self.folded("Mul", term) for term in factors))
         return self.sizes[dim]
 
-    def _folded(self, op: str, operands: Iterable[str]) -> str:
+    def folded(self, op: str, operands: Iterable[str]) -> str:
         return reduce(lambda left, right: self(op, left, right), operands)
 
     def _atom(self, atom: Atom) -> str:
@@ -169,4 +169,4 @@ class Writer:
 
     def guard(self) -> str:
         """A zero that needs every check so far."""
-        return self._folded("Add", [self.constant(0), *self.guards])
+        return self.folded("Add", [self.constant(0), *self.guards])

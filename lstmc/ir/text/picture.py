@@ -11,7 +11,7 @@ from lstmc.errors import Error
 from lstmc.ir import ops
 from lstmc.ir.graph import Graph
 from lstmc.ir.text.diagram import Diagram, Part
-from lstmc.ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, DType, shape_text
+from lstmc.ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INTEGERS, shape_text
 
 # Graphviz's layout takes minutes beyond this, and nobody could read the result.
 MOST_RENDERED_NODES = 3000
@@ -25,7 +25,7 @@ sys.stdout.buffer.write(pygraphviz.AGraph(string=sys.stdin.buffer.read().decode(
 """
 
 _COLOURS = {FLOAT32: "#bfdbfe", FLOAT16: "#fed7aa", BFLOAT16: "#fbcfe8", FLOAT64: "#ddd6fe", BOOL: "#e5e7eb"}
-_INTEGER_COLOUR = "#bbf7d0"
+_COLOURS |= dict.fromkeys(INTEGERS, "#bbf7d0")
 _FONT = 'fontname="Helvetica,Arial,sans-serif", fontsize=11'
 _STYLES = {
     "loop": 'style="rounded,filled", fillcolor="#fefce8", color="#ca8a04", penwidth=1.5, labelloc=t',
@@ -89,7 +89,7 @@ def _lines(diagram: Diagram) -> Iterator[str]:
     # An edge that is written inside a cluster would pull both of its ends in.
     yield from (f"{names[x.source]} -> {names[x.target]}{_CARRIED * x.is_carried};" for x in diagram.arrows)
     dtypes = dict.fromkeys(value.dtype for box in diagram.boxes for value in box.values)
-    if keys := "".join(f'<td bgcolor="{_colour(dtype)}"> {dtype} </td>' for dtype in dtypes):
+    if keys := "".join(f'<td bgcolor="{_COLOURS[dtype]}"> {dtype} </td>' for dtype in dtypes):
         yield f'label=<<table border="0" cellspacing="4"><tr>{keys}</tr></table>>;'
     yield "}"
 
@@ -98,7 +98,7 @@ def _members(cluster: Part, names: Mapping[Part, str]) -> Iterator[str]:
     for part in cluster.members.values():
         style = f"id={names[part]}, class={part.kind}, {_STYLES[part.kind]}"
         if part.is_box:
-            colour = _colour(part.values[0].dtype) if part.values else "white"
+            colour = _COLOURS[part.values[0].dtype] if part.values else "white"
             yield f'{names[part]} [label=<{_label(part)}>, fillcolor="{colour}", {style}];'
         else:
             yield f"subgraph cluster_{names[part]} {{"
@@ -113,10 +113,6 @@ def _label(box: Part) -> str:
     heading = f"<b>{_escaped(box.title)}</b>" if is_bold else _escaped(box.title)
     shapes = f"{box.copies:,} of " * (box.copies > 1) + " ".join(shape_text(value.shape) for value in box.values)
     return f'{heading}<br/><font point-size="9">{_escaped(shapes)}</font>'
-
-
-def _colour(dtype: DType) -> str:
-    return _COLOURS.get(dtype, _INTEGER_COLOUR)
 
 
 def _escaped(text: str) -> str:

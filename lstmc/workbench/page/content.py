@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from lstmc.backend.llvm import machine
 from lstmc.backend.llvm.host.jit import jit_module
@@ -26,6 +26,8 @@ from lstmc.workbench.bench.benchmarking import KernelSpeed
 from lstmc.workbench.listings import node_count, remark_records
 from lstmc.workbench.page.links import Links, Row
 from lstmc.workbench.page.measurements import measure
+
+_Listing: TypeAlias = Sequence[tuple[str, int | None]]  # each line with its link
 
 # The line on which a function starts, in LLVM or in assembly, with its name after the module's prefix.
 _FUNCTION = re.compile(r'(?:define [^@]*@"?|_?)model\.(\w+)[\w.]*"?[(:]')
@@ -65,7 +67,7 @@ def gather(
 def _passes(stages: Sequence[Stage], links: Links) -> Iterator[dict[str, Any]]:
     """A pass that leaves the text as it was has no listing and no picture, and shows those before it."""
     earlier: list[str] = []
-    earlier_links: list[int | None] = []
+    earlier_listing: _Listing = []
     for number, stage in enumerate(stages):
         record: dict[str, Any] = {
             "name": stage.name,
@@ -79,29 +81,24 @@ def _passes(stages: Sequence[Stage], links: Links) -> Iterator[dict[str, Any]]:
             printed, nodes = zip(*((line, printer.node) for line in printer.lines()), strict=True)
             lines = renamed_like(earlier, printed) if earlier else list(printed)
             own = list(map(links.to_node, nodes))
+            listing = list(zip(lines, own, strict=True))
             is_planned = stage.module is stages[-1].module  # only its nodes know their kernels
             if lines != earlier or is_planned:
                 record["listing"] = [links.row(line, "ir", link) for line, link in zip(printed, own, strict=True)]
-                record["diff"] = list(_diff(earlier, lines, earlier_links, own, links)) if earlier else []
+                record["diff"] = list(_diff(earlier_listing, listing, links)) if earlier else []
                 record["graph"] = _graph(stage.module, links, is_wanted=not number or is_planned)
-            earlier, earlier_links = lines, own
+            earlier, earlier_listing = lines, listing
         yield record
 
 
-def _diff(
-    old: Sequence[str],
-    new: Sequence[str],
-    old_links: Sequence[int | None],
-    new_links: Sequence[int | None],
-    links: Links,
-) -> Iterator[Any]:
+def _diff(old: _Listing, new: _Listing, links: Links) -> Iterator[Any]:
     """Rows with their signs, and None between hunks."""
-    for number, hunk in enumerate(hunks(old, new)):
+    for number, hunk in enumerate(hunks([line for line, _ in old], [line for line, _ in new])):
         yield from [None] * bool(number)
         for tag, old_start, old_stop, new_start, new_stop in hunk:
-            removed, sign = ((), " ") if tag == "equal" else (range(old_start, old_stop), "+")
-            yield from ((*links.row(old[at], "ir", old_links[at]), "-") for at in removed)
-            yield from ((*links.row(new[at], "ir", new_links[at]), sign) for at in range(new_start, new_stop))
+            removed, sign = ((), " ") if tag == "equal" else (old[old_start:old_stop], "+")
+            yield from ((*links.row(line, "ir", link), "-") for line, link in removed)
+            yield from ((*links.row(line, "ir", link), sign) for line, link in new[new_start:new_stop])
 
 
 def _graph(module: Module, links: Links, *, is_wanted: bool) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from lstmc.backend.interpreter import interpret
 from lstmc.errors import CheckError, Error
 from lstmc.ir import Builder, Function, Kind, Module, Node, Value, ops
 from lstmc.ir.building.rewriting import rewrite
-from lstmc.ir.calling.evaluate import Evaluator
+from lstmc.ir.calling.signature import shape_at
 from lstmc.ir.shapes import dims
 from lstmc.ir.sizes import Constraint
 from lstmc.ir.types import BOOL, Array, is_float, is_integer
@@ -94,18 +94,18 @@ def random_inputs(
     module: Module, seed: int = 0, carry: Mapping[str, str] | None = None, distribution: Distribution = _DEFAULT
 ) -> dict[str, Array]:
     """Draws inputs with uniform floats. With `carry` they are a recording, whose leading axis counts calls."""
-    evaluator, fan_in = Evaluator(_valid_sizes(module, distribution.sizes)), _fan_in(module)
+    sizes, fan_in = _valid_sizes(module, distribution.sizes), _fan_in(module)
     rng = np.random.default_rng(seed)
 
     def array(param: Value, low: int, high: int) -> Array:
-        shape = evaluator.shape(param.type)
+        shape = shape_at(param.type, sizes)
         if param.dtype == BOOL:
             return np.asarray(rng.random(shape) < 0.5)
         if is_integer(param.dtype):
             drawn: Any = rng.integers(max(low, np.iinfo(param.dtype).min), high, shape, endpoint=True)
         elif param in fan_in:
             # Unscaled weights would make a recurrence chaotic, and rounding errors would swamp a comparison.
-            scale = max(1, dims.evaluate(fan_in[param], evaluator.sizes)) ** -0.5
+            scale = max(1, dims.evaluate(fan_in[param], sizes)) ** -0.5
             drawn = rng.uniform(distribution.weights[0] * scale, distribution.weights[1] * scale, shape)
         else:
             floats, grid = rng.uniform(*distribution.floats, shape), distribution.grid

@@ -14,8 +14,7 @@ from lstmc.backend.llvm.targets import host_target, resolve_target
 from lstmc.backend.plan.planner import make_plan
 from lstmc.backend.plan.printer import print_plan
 from lstmc.backend.target import ALIGNMENT
-from lstmc.ir.calling.evaluate import Evaluator
-from lstmc.ir.calling.signature import Signature
+from lstmc.ir.calling.signature import Signature, shape_at
 from lstmc.ir.types import BFLOAT16
 from lstmc.passes.pipeline import optimize
 from lstmc.workbench.fuzz.graphs import DECODING
@@ -64,7 +63,7 @@ def run_guarded(module, calls, target=None, precision=None):
             code.weights_address = code.weights.ctypes.data
             arguments = [guarded(array, at_end) for array in arrays.values()]
             outputs = {
-                name: guarded(filled(Evaluator(sizes).shape(tensor), tensor.dtype, byte), at_end)
+                name: guarded(filled(shape_at(tensor, sizes), tensor.dtype, byte), at_end)
                 for name, tensor in module.outputs.items()
             }
             workspace = guarded(filled((code.workspace_size(parameters),), np.uint8, byte), at_end)

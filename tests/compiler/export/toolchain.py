@@ -11,8 +11,7 @@ import numpy as np
 import pytest
 
 from lstmc.backend.llvm.export.javascript import _array_class
-from lstmc.ir.calling.evaluate import Evaluator
-from lstmc.ir.calling.signature import Signature
+from lstmc.ir.calling.signature import Signature, shape_at
 from tests.hosts import runnable_targets
 
 STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic"]
@@ -150,13 +149,12 @@ def call_from_c(model, folder, inputs, *, machine=HOST, carry=None):
         return {name: array[0] for name, array in outputs.items()}
     (calls,) = {len(array) for array in inputs.values()}
     sizes = Signature.of(model.module).sizes_given_by({name: array.shape[1:] for name, array in inputs.items()})
-    shape = Evaluator(sizes).shape
 
     before, reads, writes, variables, layout = [], [], [], {}, []
     for role, tensors in (("in", model.inputs), ("out", model.outputs)):
         for name, tensor in tensors.items():
             variable = variables[role, name] = f"{role}{len(variables)}"
-            size = int(np.prod(shape(tensor))) * tensor.dtype.itemsize
+            size = int(np.prod(shape_at(tensor, sizes))) * tensor.dtype.itemsize
             before.append(f"void *{variable} = buffer({size}, {tensor.dtype.itemsize});")
             if role == "in" and name in carry:
                 before.append(f"memset({variable}, 0, {size});")
@@ -194,6 +192,6 @@ def call_from_c(model, folder, inputs, *, machine=HOST, carry=None):
     written = np.frombuffer(stdout, np.uint8).reshape(calls, -1)
     parts = np.split(written, np.cumsum([size for *_, size in layout]), axis=1)
     return {
-        name: np.frombuffer(part.tobytes(), tensor.dtype).reshape(calls, *shape(tensor))
+        name: np.frombuffer(part.tobytes(), tensor.dtype).reshape(calls, *shape_at(tensor, sizes))
         for (name, tensor, _), part in zip(layout, parts, strict=False)
     }
