@@ -19,22 +19,28 @@ from lstmc.ir.types import BOOL
 _NO_KEY_GIVES_ZERO = (3, 16)
 # MultiHeadAttention does so from this version, but only if it has dropout or returns its scores.
 _NO_KEY_GIVES_ZERO_IN_HEADS = (3, 10)
+# Without either, it attends to all keys exactly alike from this version, however large their scores are.
+_HEADS_REPLACE_SCORES = (3, 7)
 _HEADS_READ_MASKS = (2, 10)
-# From this version, MultiHeadAttention removes the masks from the very tensors that it is given.
+# From this version, MultiHeadAttention removes the masks from the very tensors that it is given. It also takes the
+# query's own mask, whatever `query_mask` the call names.
 _HEADS_REMOVE_MASKS = (3, 8)
 _MASKED_SCORE = -1e9
 _ROLES = ("query", "value", "key")
 
 
-def _weights(c: LayerCall, scores: Value, masks: list[Value], *, zeroes: bool) -> Value:
-    """Take a softmax over the keys that all `masks` allow. With `zeroes`, a query that has none gives zero."""
+def _weights(c: LayerCall, scores: Value, masks: list[Value], *, zeroes: bool, replaces: bool = False) -> Value:
+    """Take a softmax over the keys that all `masks` allow. With `zeroes`, a query that has none gives zero.
+
+    A masked score is lowered, which keeps a trace of a large one, unless the layer `replaces` it.
+    """
     b = c.b
     if not masks:
         return reductions.softmax(b, scores)
     valid = reduce(b.and_, masks)
-    if zeroes:
-        return b.select(valid, reductions.softmax(b, b.select(valid, scores, _MASKED_SCORE)), 0)
-    return reductions.softmax(b, b.select(valid, scores, b.add(scores, _MASKED_SCORE)))
+    masked = _MASKED_SCORE if zeroes or replaces else b.add(scores, _MASKED_SCORE)
+    weights = reductions.softmax(b, b.select(valid, scores, masked))
+    return b.select(valid, weights, 0) if zeroes else weights
 
 
 def _causal_mask(c: LayerCall, scores: Value) -> Value:
@@ -88,7 +94,9 @@ def _head_masks(c: LayerCall, inputs: dict[str, Tensor]) -> list[Value]:
     """Give the masks of the inputs and the call's `attention_mask`, as [batch, 1, queries, keys]."""
     b, masks = c.b, []
     for role, x in inputs.items():
-        if mask := _named_mask(c, f"{role}_mask") or (x.mask if c.version >= _HEADS_READ_MASKS else None):
+        named = _named_mask(c, f"{role}_mask")
+        named = None if role == "query" and c.version >= _HEADS_REMOVE_MASKS else named
+        if mask := named or (x.mask if c.version >= _HEADS_READ_MASKS else None):
             masks.append(b.expand_dims(c.fitting(mask, x.value.shape[:2]), 1, 3 if role == "query" else 2))
     c.keywords.skip("key_mask")
     if given := _named_mask(c, "attention_mask"):
@@ -118,8 +126,9 @@ def _multi_head_attention(c: LayerCall) -> list[Tensor]:
     masks = _head_masks(c, given)
     masks += [_causal_mask(c, scores)] if c.keywords.get("use_causal_mask", bool, False) else []
     returns_scores = c.keywords.get("return_attention_scores", bool, False)
-    zeroes = c.version >= _NO_KEY_GIVES_ZERO_IN_HEADS and (returns_scores or c.config.number("dropout", 0) > 0)
-    weights = _weights(c, scores, masks, zeroes=zeroes)
+    is_plain = not (returns_scores or c.config.number("dropout", 0) > 0)
+    zeroes = not is_plain and c.version >= _NO_KEY_GIVES_ZERO_IN_HEADS
+    weights = _weights(c, scores, masks, zeroes=zeroes, replaces=is_plain and c.version >= _HEADS_REPLACE_SCORES)
     y = products.matmul(b, dropped(c, weights, rate_of(c, "dropout")), b.swap_axes(value, 1, 2))
     y = _projected(c, 3, b.swap_axes(y, 1, 2), 2, shape)
 

@@ -172,6 +172,21 @@ def test_the_long_check_runs(tmp_path):
     assert verdicts == ["right", "right"]
 
 
+def test_attention_ignores_a_named_query_mask(tmp_path):
+    x = sequence()
+    model = keras.Model(x, L.MultiHeadAttention(1, 2)(x, x, query_mask=keras.ops.greater(x[..., 0], 0)))
+    assert_matches_keras(model, tmp_path / "m.keras")
+    older, current = (results(loaded(model, tmp_path / "m.keras", v), sample(model)) for v in ("3.7.0", "3.8.0"))
+    assert not np.allclose(older[0], current[0], atol=1e-3)
+
+
+def test_a_query_with_no_valid_key_takes_the_mean_however_large_its_scores(tmp_path):
+    x = sequence()
+    model = randomised(keras.Model(x, L.MultiHeadAttention(1, 2)(x, x, attention_mask=L.Dot(2)([x, x]) > 1e9)))
+    (y,) = results(loaded(model, tmp_path / "m.keras", "3.7.0"), [100 * array for array in sample(model)])
+    np.testing.assert_allclose(y, np.broadcast_to(y[:, :1], y.shape), atol=1e-4)
+
+
 def test_attention_that_takes_the_mask_from_a_layer_beside_it(tmp_path):
     masked = L.Masking()(x := sequence())
     model = keras.Model(x, [L.MultiHeadAttention(1, 2)(masked, masked), L.GRU(2)(masked)])
