@@ -37,6 +37,7 @@ class Tensor:
     mask: Value | None = None  # bool, with the value's leading axes; false at a step of padding
     keras_dtype: str | None = None  # may be narrower than the value's
     sizes: Shape | None = None  # the elements, if it is computed from a shape
+    suits_any_layer: bool = False  # whether no layer casts it, whatever that layer's type
 
 
 @dataclass
@@ -81,7 +82,8 @@ class LayerCall:
         if not is_float(x.value.dtype):
             return Tensor(x.value, x.mask)
         is_cast = x.keras_dtype not in (None, self.keras_dtype) and kind_of(self.layer).autocast
-        return Tensor(self.floats(x), None if is_cast and (3, 0) <= self.version < _CASTS_KEEP_MASKS else x.mask)
+        loses_mask = is_cast and not x.suits_any_layer and (3, 0) <= self.version < _CASTS_KEEP_MASKS
+        return Tensor(self.floats(x), None if loses_mask else x.mask)
 
     def floats(self, tensor: Tensor) -> Value:
         return self.b.cast(tensor.value, self.dtype)
@@ -225,7 +227,7 @@ def call(context: ModelContext, layer: Layer, arguments: Sequence[Any], keywords
         result = rule(made)
         made.finish()
     results = [Tensor(result)] if isinstance(result, Value) else [result] if isinstance(result, Tensor) else result
-    return [replace(y, keras_dtype=y.keras_dtype or made.keras_dtype) for y in results]
+    return [replace(y, keras_dtype=y.keras_dtype or made.keras_dtype, suits_any_layer=False) for y in results]
 
 
 def leaves(nest: Any) -> list[Any]:

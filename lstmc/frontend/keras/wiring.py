@@ -143,7 +143,7 @@ def _conformed(c: LayerCall, x: Tensor, config: Settings) -> Tensor:
     elif value.rank == len(shape) - 1 and shape[-1] == 1:
         value = c.b.expand_dims(value, -1)
     # Before Keras 3.5, an input took the type of the layer that read it, so no cast there lost the mask.
-    return Tensor(value, x.mask, dtype if c.version >= (3, 5) else None)
+    return Tensor(value, x.mask, dtype, suits_any_layer=c.version < (3, 5))
 
 
 def run_model(context: ModelContext, model: Layer, inputs: list[Tensor]) -> list[Tensor]:

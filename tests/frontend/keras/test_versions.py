@@ -55,6 +55,16 @@ def test_whether_a_mask_is_passed_on(step, keeping, dropping, tmp_path):
         assert_close([pooled], [steps.mean(1, where=counted)])
 
 
+@pytest.mark.parametrize("version", ["3.0.5", "3.5.0"])
+def test_a_cast_that_changes_nothing_keeps_the_mask_of_a_nested_input(version, tmp_path):
+    inner = keras.Model(x := sequence(), L.Dense(3)(keras.ops.cast(x, "float32")))
+    y = inner(L.Masking()(x := sequence()))
+    model = randomised(keras.Model(x, [y, L.GlobalAveragePooling1D()(y)]))
+    (array,) = sample(model)
+    steps, pooled = results(loaded(model, tmp_path / "m.keras", version), [array])
+    assert_close([pooled], [steps.mean(1, where=array.any(-1, keepdims=True))])
+
+
 @pytest.mark.parametrize(("version", "keeps"), [("2.2.4", True), ("2.4.0", False), ("2.5.0", True)])
 def test_the_mask_at_an_early_relu(version, keeps, tmp_path):
     model = keras.Sequential([sequence(), L.Masking(), L.ReLU(), L.GlobalAveragePooling1D()])
