@@ -74,7 +74,7 @@ class Dispatcher:
     """It learns from the calls which numbers change, and makes those run-time values."""
 
     def __init__(self, precision: str | None, threads: int | None, *, warns: bool = True) -> None:
-        options = Options.checked(precision=precision, accumulate=None, threads=threads, backend="llvm")
+        options = Options.checked(precision=precision, threads=threads)
         if options.precision == INT8_PRECISION:
             raise Error(
                 "int8 needs weights that never change; use lstmc.compile(lstmc.torch.trace(...), precision='int8')"

@@ -220,9 +220,11 @@ def _is_recurrence(call: Call) -> bool:
 
 
 def _refuse_repeated_draws(trial: _Trial) -> None:
+    if not trial.is_random:
+        return
     # Only the forward of a `torch.autograd.Function` and inference mode turn forward-mode differentiation off.
     is_in_forward = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-    if trial.is_random and (is_in_forward or torch._C._current_graph_task_id() >= 0):
+    if is_in_forward or torch._C._current_graph_task_id() >= 0:
         raise Error(f"it draws random numbers within a torch.autograd.Function, {_REPEATED}")
 
 

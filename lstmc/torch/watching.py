@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lstmc.support.guards.values import package_of
+from lstmc.support.guards.values import is_library, package_of
 from lstmc.torch.origins import calling_frame, calling_module, current_line
 
 _BITWISE = ("and", "or", "xor", "rshift")
@@ -20,6 +20,7 @@ _ARITHMETIC = ("add", "sub", "mul", "floordiv", "truediv", "mod", "pow", "neg", 
 _TESTS = ("eq", "ne", "lt", "le", "gt", "ge")
 _IS_TEST = re.compile("COMPARE_OP|CONTAINS_OP|.*JUMP.*_IF_").match
 _DISPLAYS = {"logging", "rich", "tqdm"}  # what these packages compute from a number is only shown
+_SHOWS = {"print", "debug", "info", "warning", "warn", "error", "set_description"}  # the functions that take a message
 
 ESCAPE = "escape"  # in a log, in place of the name of a question
 
@@ -120,14 +121,22 @@ def _conversion(kind: type) -> Callable[[Any], Any]:
 
 
 def _as_text(x: Any, specification: str = "") -> str:
-    """Text is mostly for messages, so it counts as an escape only on a line that tests something."""
-    is_tested = x.alternatives is not None and _is_at_test(calling_frame())
-    return str(noting_escapes(format)(x, specification)) if is_tested else format(plain(x), specification)
+    """No question about the text can be seen, so it is an escape, unless the user's line only shows it."""
+    frame = calling_frame()
+    is_shown = x.alternatives is None or is_library(calling_module()) or (_is_at_show(frame) and not _is_at_test(frame))
+    return format(plain(x), specification) if is_shown else str(noting_escapes(format)(x, specification))
 
 
 def _is_at_test(frame: FrameType) -> bool:
-    line = (x for x in dis.get_instructions(frame.f_code) if x.positions and x.positions.lineno == frame.f_lineno)
-    return any(_IS_TEST(x.opname) for x in line)
+    return any(_IS_TEST(x.opname) for x in _line_of(frame))
+
+
+def _is_at_show(frame: FrameType) -> bool:
+    return any(x.opcode in dis.hasname and x.argval in _SHOWS for x in _line_of(frame))
+
+
+def _line_of(frame: FrameType) -> list[dis.Instruction]:
+    return [x for x in dis.get_instructions(frame.f_code) if x.positions and x.positions.lineno == frame.f_lineno]
 
 
 _OTHER_METHODS = {

@@ -234,6 +234,7 @@ def test_a_trace_stops_before_a_length_that_the_code_singles_out(is_special, lon
         lambda n: not divmod(n, 2 * STEPS)[1],
         lambda n: int(n) == 2 * STEPS,
         lambda n: str(n) == "58",
+        lambda n: str(n).endswith("58"),
         lambda n: f"{n:03}" in ("058",),
     ],
 )
@@ -247,6 +248,7 @@ def test_a_length_that_goes_through_c_code_stays_fixed(is_special):
 def test_a_plain_conversion_or_another_number_in_c_code_leaves_a_length_free():
     def forward(self, x):
         length, width = int(x.shape[0]), x.shape[1]
+        print(f"{len(x)} steps")
         return sum(x[t] / math.sqrt(width) for t in range(length)) / float(length)
 
     traced = lstmc.torch.trace(Around(forward), torch.ones(9, 32))
